@@ -1,0 +1,3 @@
+from tracebench.cli.main import main
+
+main()

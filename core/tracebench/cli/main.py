@@ -1,0 +1,71 @@
+"""The `tracebench` program."""
+
+import io
+import re
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from tracebench.cli import auditing
+from tracebench.cli.output import tell
+from tracebench.errors import TraceBenchError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("audit-run")(auditing.audit_run)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Audit, seal and replay the decisions of ML runs.
+
+    Exit codes: 0 done, 1 a gate failed, 2 bad input, 3 the tracker could not be reached.
+    """
+    if version:
+        from importlib.metadata import version as installed
+
+        print(f"tracebench {installed('tracebench')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def _join_horizons(arguments: Sequence[str]) -> list[str]:
+    """Accept `--horizons 30 90 365`. Six digits or more are left alone: they may be a run's id."""
+    joined: list[str] = []
+    for argument in arguments:
+        if joined[-2:-1] == ["--horizons"] and re.fullmatch(r"\d{1,5}[dwmy]?,?", argument):
+            joined[-1] += f",{argument}"
+        else:
+            joined.append(argument)
+    return joined
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return int(app(_join_horizons(arguments), prog_name="tracebench", standalone_mode=False) or 0)
+    except TraceBenchError as error:
+        tell("error", str(error))
+        return error.exit_code
+    except typer.Abort:
+        return 130
+    except OSError as error:
+        tell("error", str(error))
+        return 2
+    except Exception as error:
+        # typer has no public name for its usage errors.
+        if not hasattr(error, "format_message"):
+            raise
+        tell("error", f"{error.format_message()} See --help.")
+        return 2
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

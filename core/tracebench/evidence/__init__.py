@@ -1,0 +1,1 @@
+"""The evidence record, and the rules for finding it that all trackers share."""

@@ -1,0 +1,123 @@
+"""Evidence in a run's named values: its params, config entries and tags."""
+
+import json
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from tracebench.evidence import values
+from tracebench.evidence.findings import Findings, collectable
+from tracebench.evidence.names import Kind, Match, Names, plain
+from tracebench.evidence.record import Component, Evidence, Signal, State
+from tracebench.safe_text import MASK, counted, is_secret_name, mask_secrets, shorten
+
+
+@dataclass(frozen=True)
+class Field:
+    kind: Kind
+    name: str
+    value: str
+    source: str
+    held: State
+    """What its place is worth: `preserved` if it is write-once, else `stored`."""
+    cut: bool = False
+    """The tracker kept only the start of it."""
+    deleted_holder: str | None = None
+
+
+Resolver = Callable[[Component, str, str, Mapping[str, str]], Findings | None]
+"""Looks up (component, value, source, sibling values) in the tracker; None if it is not the tracker's."""
+
+
+def read_fields(
+    fields: Iterable[Field], names: Names, resolve: Resolver, files: Mapping[str, Evidence], found: Findings
+) -> None:
+    """`files` has the run's own files by base name, since a logged path often names one of them."""
+    fields = list(fields)
+    siblings = {plain(field.name): field.value for field in fields if not values.is_unset(field.value)}
+    settings, seeds = [], []
+    for field in fields:
+        match = names.key(field.kind, field.name)
+        if match is None:
+            if field.kind == "params":
+                settings.append(field)
+        elif match.component is Component.SEED:
+            seeds.append((field, match))
+        elif match.declared or not values.is_unset(field.value):
+            _read_named(field, match, siblings, resolve, files, found)
+    _read_seeds(seeds, found)
+    if settings:
+        found.hint(Component.CONFIG, *_settings(settings))
+
+
+def _in_place(field: Field, evidence: Evidence) -> Evidence:
+    return collectable(evidence, field.deleted_holder) if field.deleted_holder else evidence
+
+
+def _cut(field: Field) -> Evidence:
+    return Evidence(State.LOST, f"{field.source} was cut at {len(field.value):,} characters")
+
+
+def _read_named(
+    field: Field,
+    match: Match,
+    siblings: Mapping[str, str],
+    resolve: Resolver,
+    files: Mapping[str, Evidence],
+    found: Findings,
+) -> None:
+    component, source = match.component, match.describe(field.source)
+    if component is Component.INDEX:
+        found.signals.add(Signal.RETRIEVAL)
+    if field.cut:
+        found.need(component, _cut(field))
+        return
+    if resolved := resolve(component, field.value.strip(), source, siblings):
+        found.absorb(resolved, lambda piece: _in_place(field, piece))
+        return
+    evidence = values.judge(component, field.value, source, field.held)
+    if component is Component.MODEL and evidence.name:
+        revision = siblings.get("model_revision") or siblings.get("revision")
+        evidence = values.model_name(evidence.name, evidence.source, revision)
+    if evidence.state is State.REFERENCE and not evidence.hosted:
+        base_name = posixpath.basename(field.value.replace("\\", "/").rstrip("/"))
+        evidence = files.get(base_name, evidence)
+    evidence = _in_place(field, evidence)
+    if match.declared and not evidence.hosted:
+        found.need(component, evidence)
+    elif component is Component.MODEL and not evidence.hosted:
+        found.hint(component, evidence)  # Beside a logged model, a bare name is its label or its base.
+    elif component is Component.PROMPT and evidence.state is State.REFERENCE and "name" in field.name:
+        found.hint(component, evidence)
+    else:
+        found.default(component, evidence)
+
+
+def _read_seeds(seeds: list[tuple[Field, Match]], found: Findings) -> None:
+    judged = {
+        field: _in_place(
+            field, values.judge(Component.SEED, field.value, match.describe(field.source), field.held)
+        )
+        for field, match in seeds
+    }
+    # A seed for the whole job also covers the estimators that leave their own unset.
+    for_the_job = [
+        judged[field]
+        for field, match in seeds
+        if (match.declared or field.name.lower() in ("seed", "random_seed"))
+        and judged[field].state is not State.MISSING
+    ]
+    if chosen := for_the_job or list(judged.values()):
+        found.default(Component.SEED, *chosen)
+
+
+def _settings(fields: list[Field]) -> list[Evidence]:
+    shown = {
+        field.name: MASK if is_secret_name(field.name) else mask_secrets(field.value) for field in fields
+    }
+    source = f"{counted(len(fields), 'param')} (inferred): {shorten(', '.join(sorted(shown)), 60)}"
+    held = State.PRESERVED if all(field.held is State.PRESERVED for field in fields) else State.STORED
+    contents = values.text_contents("params.json", json.dumps(shown, indent=1, sort_keys=True))
+    whole = Evidence(held, source, contents=contents)
+    holder = next((field for field in fields if field.deleted_holder), fields[0])
+    return [_in_place(holder, whole), *(_cut(field) for field in fields if field.cut)]

@@ -1,0 +1,73 @@
+"""Evidence in the files that a run logged."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+from tracebench.errors import TraceBenchError
+from tracebench.evidence import environments
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.names import Match, Names
+from tracebench.evidence.record import Component, Content, Evidence, Signal, State
+from tracebench.store.objects import Objects
+
+
+def file_contents(files: Objects, sizes: Mapping[str, int]) -> Callable[[], Iterator[Content]]:
+    return lambda: (Content(key, size, partial(files.open, key)) for key, size in sizes.items())
+
+
+def stored_files(files: Objects, sizes: Mapping[str, int], source: str) -> Evidence:
+    if not any(sizes.values()):
+        return Evidence(State.LOST, f"{source} is empty")
+    return Evidence(State.STORED, source, contents=file_contents(files, sizes))
+
+
+def environment_file(files: Objects, key: str, source: str) -> Evidence:
+    try:
+        data = files.read(key, environments.SIZE_LIMIT)
+    except FileNotFoundError:
+        return Evidence(State.LOST, f"{source} is gone")
+    except TraceBenchError as error:
+        return Evidence(State.UNKNOWN, str(error))
+    return environments.read_environment(posixpath.basename(key), data, source)
+
+
+def read_files(files: Objects, sizes: Mapping[str, int], names: Names, found: Findings) -> None:
+    matched: dict[Match, dict[str, int]] = defaultdict(dict)
+    for key, size in sizes.items():
+        if match := names.artifact(key):
+            matched[match][key] = size
+    for match, group in matched.items():
+        if match.component is Component.RUNTIME:
+            _read_runtime(files, group, match, found)
+            continue
+        if match.component is Component.INDEX:
+            found.signals.add(Signal.RETRIEVAL)
+        more = f" and {len(group) - 1:,} more" if len(group) > 1 else ""
+        evidence = stored_files(files, group, match.describe(f"artifact {next(iter(group))}{more}"))
+        found.need(match.component, evidence)
+
+
+def _read_runtime(files: Objects, group: Mapping[str, int], match: Match, found: Findings) -> None:
+    judged = {
+        key: environment_file(files, key, f"artifact {key}")
+        if key.endswith((".txt", ".yaml", ".yml", ".lock"))
+        else stored_files(files, {key: size}, match.describe(f"artifact {key}"))
+        for key, size in group.items()
+    }
+    # A lock file settles what the requirements beside it leave open.
+    locks = [each for key, each in judged.items() if key.endswith(".lock") and each.state is State.STORED]
+    found.need(Component.RUNTIME, *(locks or judged.values()))
+
+
+def by_base_name(files: Objects, sizes: Mapping[str, int]) -> dict[str, Evidence]:
+    """The run's files and top folders, under the names that a logged path would end in."""
+    groups: dict[str, dict[str, int]] = defaultdict(dict)
+    for key, size in sizes.items():
+        for name in {posixpath.basename(key), key.split("/")[0]}:
+            groups[name][key] = size
+    return {
+        name: stored_files(files, group, f"artifact {name} (inferred from a logged path)")
+        for name, group in groups.items()
+    }

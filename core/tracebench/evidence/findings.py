@@ -1,0 +1,63 @@
+"""Joins what a run says with what one of its decisions says."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from tracebench.evidence.record import Component, Evidence, Needs, Signal, State
+
+_Tier = dict[Component, list[Evidence]]
+
+_HOSTED_RUNTIME = Evidence(
+    State.MISSING,
+    "a hosted model runs on its provider's machines",
+    fix="none for a hosted model: gate on --level reconstructable",
+)
+
+
+@dataclass
+class Findings:
+    needed: _Tier = field(default_factory=dict)
+    defaults: _Tier = field(default_factory=dict)
+    hints: _Tier = field(default_factory=dict)
+    signals: set[Signal] = field(default_factory=set)
+
+    def need(self, component: Component, *evidence: Evidence) -> None:
+        """Needed whatever else is found."""
+        self.needed.setdefault(component, []).extend(evidence)
+
+    def default(self, component: Component, *evidence: Evidence) -> None:
+        """Needed, unless a decision names its own."""
+        self.defaults.setdefault(component, []).extend(evidence)
+
+    def hint(self, component: Component, *evidence: Evidence) -> None:
+        """Used only when nothing firmer is found."""
+        self.hints.setdefault(component, []).extend(evidence)
+
+    def absorb(self, other: "Findings", change: Callable[[Evidence], Evidence] = lambda same: same) -> None:
+        self.signals |= other.signals
+        for add, tier in (
+            (self.need, other.needed),
+            (self.default, other.defaults),
+            (self.hint, other.hints),
+        ):
+            for component, pieces in tier.items():
+                add(component, *map(change, pieces))
+
+    def needs(self, decision: "Findings | None" = None) -> Needs:
+        own = decision or Findings()
+        needs = {}
+        for component in Component:
+            firm = (
+                self.needed.get(component, [])
+                + own.needed.get(component, [])
+                + (own.defaults.get(component) or self.defaults.get(component, []))
+            )
+            if found := firm or self.hints.get(component) or own.hints.get(component):
+                needs[component] = tuple(dict.fromkeys(found))
+        if any(model.hosted for model in needs.get(Component.MODEL, ())):
+            needs[Component.RUNTIME] = (_HOSTED_RUNTIME,)
+        return needs
+
+
+def collectable(evidence: Evidence, holder: str) -> Evidence:
+    return replace(evidence, collectable=True, source=f"{evidence.source}, in deleted {holder}")

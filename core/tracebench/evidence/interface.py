@@ -1,0 +1,70 @@
+"""What a tracker's adapter provides. Core finds adapters in the entry-point group `tracebench.trackers`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+
+from tracebench.errors import BadInput
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import Component, RunEvidence, RunIdentity
+from tracebench.store.objects import Objects
+
+
+@dataclass(frozen=True)
+class Access:
+    uri: str | None = None
+    write: bool = False
+    own_process: bool = False
+    """The process is ours, not a user's job, so an adapter may tune its library's global settings."""
+
+
+class TrackedRun(ABC):
+    """One run in a tracker. No error of the tracker's library gets past these methods."""
+
+    identity: RunIdentity
+    fixes: Mapping[Component, str]
+    """For each component, the line of code that records it in this tracker."""
+
+    @abstractmethod
+    def evidence(self, names: Names) -> RunEvidence: ...
+
+    @abstractmethod
+    def attachments(self) -> Objects:
+        """The part of the run's files that is TraceBench's."""
+
+    @abstractmethod
+    def labels(self) -> Mapping[str, str]:
+        """TraceBench's searchable labels on the run."""
+
+    @abstractmethod
+    def require_writable(self) -> None:
+        """Raise if the tracker would refuse attachments, before any is half written."""
+
+    @abstractmethod
+    def set_labels(self, labels: Mapping[str, str | None]) -> None:
+        """Set labels; None removes one."""
+
+
+class Tracker(ABC):
+    @abstractmethod
+    def claims(self, locator: str) -> bool:
+        """Whether this looks like one of the tracker's runs. It must not import the tracker's library."""
+
+    @abstractmethod
+    def open(self, locator: str, access: Access) -> TrackedRun: ...
+
+
+def trackers() -> dict[str, Tracker]:
+    return {point.name: point.load()() for point in entry_points(group="tracebench.trackers")}
+
+
+def open_run(locator: str, access: Access) -> TrackedRun:
+    locator = locator.strip()
+    for tracker in trackers().values():
+        if tracker.claims(locator):
+            return tracker.open(locator, access)
+    raise BadInput(
+        f"'{locator}' does not name a run: give its id or a prefix of it, runs:/ID, "
+        "models:/NAME@ALIAS, its folder, or its URL in the tracker's UI"
+    )

@@ -1,0 +1,89 @@
+"""Which param, tag, artifact and column names stand for which component."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple
+
+from tracebench.evidence.record import Component
+
+Kind = Literal["params", "tags", "artifacts", "columns"]
+
+_KEYS = {
+    Component.MODEL: "model model_uri model_name model_path model_id model_name_or_path name_or_path "
+    "registered_model registered_model_name llm llm_model",
+    Component.PROMPT: "prompt prompt_uri prompt_name prompt_path prompt_file prompt_template system_prompt",
+    Component.CONFIG: "config config_uri config_path config_file",
+    Component.INDEX: "index_uri index_name index_path index_dir vector_index vector_store vectorstore",
+    Component.SEED: "seed random_seed random_state",
+    Component.BATCH: "batch_fingerprint batch_ids batch_members",
+    Component.RUNTIME: "runtime_digest docker_image container_image image_digest",
+}
+_COLUMNS = {
+    Component.MODEL: "model model_uri model_name",
+    Component.PROMPT: "prompt_uri prompt_template system_prompt",
+    Component.SEED: "seed random_seed",
+    Component.BATCH: "batch_fingerprint batch_ids batch_members",
+    Component.REQUEST: "request requests request_input input inputs question questions query prompt messages",
+    Component.OUTPUT: "output outputs reference_output response responses answer prediction predictions "
+    "completion",
+}
+_ARTIFACTS = {
+    Component.MODEL: "*.safetensors *.onnx *.gguf *.skops *.keras model.pkl model.joblib model.pt model.pth "
+    "model.h5 pytorch_model.bin",
+    Component.PROMPT: "prompt.* prompt_template.* system_prompt.* prompts/*",
+    Component.CONFIG: "config.json config.yaml config.yml config.toml",
+    Component.INDEX: "index/* faiss_index/* vector_store/* *.faiss *.hnsw chroma.sqlite3",
+    Component.RUNTIME: "requirements*.txt conda.yaml environment.yaml environment.yml uv.lock poetry.lock",
+}
+
+
+def _by_name(table: Mapping[Component, str]) -> dict[str, Component]:
+    return {name: component for component, names in table.items() for name in names.split()}
+
+
+_KNOWN_KEYS, _KNOWN_COLUMNS, _KNOWN_ARTIFACTS = _by_name(_KEYS), _by_name(_COLUMNS), _by_name(_ARTIFACTS)
+
+
+class Match(NamedTuple):
+    component: Component
+    declared: bool
+    """The project's config says so; otherwise it is inferred from the name."""
+
+    def describe(self, source: str) -> str:
+        return source if self.declared else f"{source} (inferred from its name)"
+
+
+def plain(name: str) -> str:
+    """The last part of a nested name, in snake case: `clf__randomState` is `random_state`."""
+    last = re.split(r"\.|/|__", name.strip())[-1]
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", last).strip("_").lower()
+
+
+def matches_path(path: str, pattern: str) -> bool:
+    """A pattern names a file, or a folder and all in it."""
+    return fnmatchcase(path, pattern) or path == pattern or path.startswith(pattern.rstrip("/") + "/")
+
+
+@dataclass(frozen=True)
+class Names:
+    declared: Mapping[Kind, Mapping[str, Component]] = field(default_factory=dict)
+    tables: tuple[str, ...] = ()
+    """Artifacts that are tables of decisions, beyond those that the tracker lists as tables."""
+
+    def key(self, kind: Kind, name: str) -> Match | None:
+        for pattern, component in self.declared.get(kind, {}).items():
+            if fnmatchcase(name.strip().lower(), pattern.lower()):
+                return Match(component, declared=True)
+        known = (_KNOWN_COLUMNS if kind == "columns" else _KNOWN_KEYS).get(plain(name))
+        return Match(known, declared=False) if known else None
+
+    def artifact(self, path: str) -> Match | None:
+        for pattern, component in self.declared.get("artifacts", {}).items():
+            if matches_path(path, pattern):
+                return Match(component, declared=True)
+        for pattern, component in _KNOWN_ARTIFACTS.items():
+            if fnmatchcase(path, pattern) or fnmatchcase(path, f"*/{pattern}"):
+                return Match(component, declared=False)
+        return None

@@ -1,0 +1,120 @@
+"""What was found about a run's decisions. Adapters fill it in; scoring decides what it is worth."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from typing import BinaryIO, NamedTuple
+
+
+class Component(StrEnum):
+    MODEL = "model"
+    PROMPT = "prompt"
+    CONFIG = "config"
+    INDEX = "index"
+    SEED = "random_seed"
+    BATCH = "batch_fingerprint"
+    RUNTIME = "runtime_digest"
+    REQUEST = "request_input"
+    OUTPUT = "reference_output"
+
+
+ARTIFACTS = (Component.MODEL, Component.PROMPT, Component.CONFIG, Component.INDEX)
+CONTROLS = (Component.SEED, Component.BATCH, Component.RUNTIME)
+PAYLOADS = (Component.REQUEST, Component.OUTPUT)
+ALWAYS_NEEDED = (Component.MODEL, Component.RUNTIME, *PAYLOADS)
+
+
+class State(StrEnum):
+    """From best to worst."""
+
+    NOT_APPLICABLE = "not_applicable"
+    PRESERVED = "preserved"
+    STORED = "stored"
+    PINNED = "pinned"
+    REFERENCE = "reference"
+    UNKNOWN = "unknown"
+    ERASED = "erased"
+    MISSING = "missing"
+    LOST = "lost"
+
+
+class Signal(Enum):
+    """Positive evidence of what kind of run this is."""
+
+    TABULAR_MODEL = auto()
+    CLASSIFIER_MODEL = auto()
+    OPAQUE_MODEL = auto()
+    MODEL_CALL = auto()
+    TOOL_CALL = auto()
+    RETRIEVAL = auto()
+
+
+class Content(NamedTuple):
+    """One file of what a piece of evidence names, not yet read."""
+
+    name: str
+    size: int
+    open: Callable[[], BinaryIO]
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """One thing that a component needs, as it was found. Times are microseconds since 1970."""
+
+    state: State
+    source: str
+    fix: str | None = None
+    warning: str | None = None
+    name: str | None = None
+    """The name under which a provider would retire it."""
+    ends: int | None = None
+    """A known end: a TTL, a retirement, the date of a loss."""
+    collectable: bool = False
+    """What holds it is deleted, and may be collected on any day."""
+    history: tuple[int, ...] = ()
+    """When each version of a reference's target was made."""
+    since: int | None = None
+    """When the version that a reference meant became current, if that is known."""
+    proved: bool = False
+    """The reference's target at the decision's time is known, and still held."""
+    moved: bool = False
+    """The reference is known to have left the target that it had."""
+    hosted: bool = False
+    untrusted: bool = False
+    contents: Callable[[], Iterator[Content]] | None = field(default=None, compare=False)
+
+
+Needs = Mapping[Component, tuple[Evidence, ...]]
+"""A component counts only when each of its pieces does. One with no pieces is missing."""
+
+
+class Decision(NamedTuple):
+    time: int
+    needs: Needs
+    origin: str | None = None
+    """The tracker's own name for it, such as a trace id."""
+    request: object = None
+    output: object = None
+    signals: frozenset[Signal] = frozenset()
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    tracker: str
+    id: str
+    name: str = ""
+    address: str = ""
+    """Where the tracker is, without credentials."""
+
+
+@dataclass
+class RunEvidence:
+    started: int
+    needs: Needs
+    """What holds for the run as a whole."""
+    decisions: Iterable[Decision]
+    """Read once, lazily. The fields below are complete only when it is exhausted."""
+    signals: set[Signal] = field(default_factory=set)
+    blind_spots: dict[Component, str] = field(default_factory=dict)
+    """Where we could not look, so that finding nothing is `unknown`, not `missing`."""
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,70 @@
+"""What a logged value is worth as evidence: the thing itself, a fixed name, or a name that can move."""
+
+import io
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tracebench.evidence.hub import hub_contents
+from tracebench.evidence.record import Component, Content, Evidence, State
+from tracebench.safe_text import shorten
+
+_UNSET = {"", "none", "null", "nan", "n/a", "unknown", "false", "true", "[]", "{}"}
+_HOSTED = re.compile(
+    r"(?:^|[/:.])(?:gpt-(?:[3-9]|audio|image)|chatgpt|o[1-9](?:$|-)|claude|gemini|command-|grok-|"
+    r"mistral-(?:large|medium|small)|text-(?:davinci|embedding)|deepseek-(?:chat|reasoner)|databricks-)"
+    r"|^(?:endpoints|gateway|openai|anthropic|bedrock|azure):/"
+)
+_DATED = re.compile(r"[-@](?:20\d\d-?[01]\d-?[0-3]\d|[01]\d[0-3]\d|2\d[01]\d|00\d)(?:-preview|-v\d+:\d+)?$")
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_DIGEST = re.compile(r"(?:^|@|sha256:)[0-9a-f]{64}$")
+_LOCATION = re.compile(r"[a-z][\w+.-]*:/\S*|(?:[A-Za-z]:\\|[/~]|\.\.?/).*|.*\.[a-z]{2,5}", re.IGNORECASE)
+
+
+def is_unset(value: str) -> bool:
+    return value.strip().lower() in _UNSET
+
+
+def text_contents(name: str, text: str) -> Callable[[], Iterator[Content]]:
+    def contents() -> Iterator[Content]:
+        data = text.encode(errors="backslashreplace")
+        yield Content(name, len(data), lambda: io.BytesIO(data))
+
+    return contents
+
+
+def model_name(name: str, source: str, revision: str | None = None, hosted: bool = False) -> Evidence:
+    if hosted or _HOSTED.search(name.lower()):
+        if _DATED.search(name):
+            return Evidence(State.PINNED, source, name=name, hosted=True)
+        fix = "call a dated snapshot of the model, and log the name in the response"
+        return Evidence(State.REFERENCE, source, fix, name=name, hosted=True)
+    on_hub = _HUB_NAME.fullmatch(name)
+    revision = revision or (on_hub["revision"] if on_hub else None)
+    contents = hub_contents(on_hub["name"], revision) if on_hub and revision else None
+    fixed = bool(revision and _COMMIT.fullmatch(revision)) or bool(_DIGEST.search(name))
+    return Evidence(State.PINNED if fixed else State.REFERENCE, source, name=name, contents=contents)
+
+
+def judge(component: Component, value: str, source: str, held: State) -> Evidence:
+    """`held` is what the value's own place is worth: `preserved` if it is write-once, else `stored`."""
+    value = value.strip()
+    if is_unset(value):
+        return Evidence(State.MISSING, f"{source} is '{value}'")
+    itself = Evidence(held, source, contents=text_contents(f"{component}.txt", value))
+    moving = Evidence(State.REFERENCE, f"'{shorten(value)}' in {source}")
+    match component:
+        case Component.MODEL:
+            return model_name(value, moving.source)
+        case Component.SEED:
+            # Libraries take -1 to mean "pick one".
+            is_seed = re.fullmatch(r"\d+(?:\.0)?", value)
+            return itself if is_seed else Evidence(State.MISSING, f"{moving.source} is not a seed")
+        case Component.INDEX | Component.RUNTIME:
+            return replace(moving, state=State.PINNED) if _DIGEST.search(value) else moving
+        case Component.PROMPT | Component.CONFIG:
+            is_text = "\n" in value or "{" in value or (" " in value and not _LOCATION.fullmatch(value))
+            return itself if is_text else moving
+        case _:
+            return itself

@@ -1,0 +1,1 @@
+"""One audit, as data and drawn in each format."""

@@ -1,0 +1,103 @@
+"""The audit as JSON, Markdown and CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+
+from tracebench.report.model import Audit, HorizonReport
+
+DISCLAIMER = "This is structural sufficiency: only a replay shows that the answer is the same."
+
+
+def as_json(audit: Audit) -> str:
+    return audit.model_dump_json(indent=2) + "\n"
+
+
+def spreadsheet_cell(value: object) -> object:
+    """Spreadsheets run a cell that starts like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+def as_csv(audit: Audit) -> str:
+    """One row for each horizon, so that the reports of many runs can be stacked."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    run = {
+        "tracker": audit.run.tracker,
+        "run_id": audit.run.id,
+        "run_name": audit.run.name,
+        "profile": audit.profile.name,
+        "decisions": audit.decisions,
+    }
+    writer.writerow([*run, *HorizonReport.model_fields, *audit.components])
+    for horizon in audit.horizons:
+        row = [*run.values(), *horizon.model_dump().values(), *(c.state for c in audit.components.values())]
+        writer.writerow(map(spreadsheet_cell, row))
+    return text.getvalue()
+
+
+def _text(value: object) -> str:
+    escaped = re.sub(r"[\\`*\[\]<>|&~$!#@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", str(value or ""))
+    return re.sub(r"(?<=www)\.|:(?=//)", r"\\\g<0>", escaped)  # Bare addresses would become links.
+
+
+def _code(line: str) -> str:
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    return f"{fence} {line} {fence}"
+
+
+def markdown_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> list[str]:
+    header = list(header)
+    lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
+    return [*(f"| {' | '.join(line)} |" for line in lines), ""]
+
+
+def as_markdown(audit: Audit) -> str:
+    lines = [
+        f"# Audit of {_text(audit.run.name or audit.run.id)}",
+        "",
+        f"**{_text(audit.summary)}**",
+        "",
+        f"Run {_text(audit.run.id)} in {audit.run.tracker}, as of {audit.as_of.date()}. "
+        f"Profile: {audit.profile.name}{', strict' if audit.strict else ''} ({_text(audit.profile.reason)}).",
+        "",
+    ]
+    if gate := audit.gate:
+        verdict = "passed" if gate.passed else f"failed: {_text('; '.join(gate.reasons))}"
+        lines += [f"The gate ({gate.level} at {gate.days} days) {verdict}.", ""]
+    lines += markdown_table(
+        ["Component", "State", "Decisions", "Source", "Expires", "Why then", "Warning"],
+        (
+            [name, each.state, each.decisions, each.source, each.expires, each.expiry_basis, each.warning]
+            for name, each in audit.components.items()
+        ),
+    )
+    lines += markdown_table(HORIZON_HEADER, map(horizon_cells, audit.horizons))
+    if audit.fixes:
+        lines += ["## Fixes, by gain", ""]
+        for number, fix in enumerate(audit.fixes, 1):
+            lines.append(f"{number}. {', '.join(fix.components)} (+{fix.gain_pct:.0f}%): {_code(fix.fix)}")
+        lines.append("")
+    if audit.notes:
+        lines += ["## Notes", "", *(f"- {_text(note)}" for note in audit.notes), ""]
+    return "\n".join([*lines, DISCLAIMER, ""])
+
+
+HORIZON_HEADER = ("Horizon", "Basis", "Artifacts", "Controls", "Payloads", "Reconstructable", "Replayable")
+
+
+def _share(value: float) -> str:
+    return f"{value:g}%" if value > 99 or value < 1 else f"{value:.0f}%"
+
+
+def horizon_cells(horizon: HorizonReport) -> list[str]:
+    shares = (
+        horizon.artifact_coverage_pct,
+        horizon.control_coverage_pct,
+        horizon.payload_coverage_pct,
+        horizon.reconstructable_pct,
+        horizon.replay_sufficient_pct,
+    )
+    return [f"{horizon.days} days", horizon.basis, *map(_share, shares)]

@@ -1,0 +1,75 @@
+"""The audit as data. The JSON report and its schema come from these models."""
+
+from datetime import date, datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tracebench.config import Level
+from tracebench.evidence.record import Component, State
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True)
+
+
+class RunReport(_Part):
+    tracker: str
+    id: str
+    name: str
+
+
+class ProfileReport(_Part):
+    name: str
+    reason: str
+
+
+class ComponentReport(_Part):
+    state: State = Field(description="The worst state over the run's decisions.")
+    source: str
+    expires: date | None = None
+    fix: str | None = None
+    expiry_basis: str | None = Field(None, description="A fact, measured drift, or the declared scenario.")
+    warning: str | None = None
+    decisions: int = Field(description="How many decisions have it in this state.")
+
+
+class HorizonReport(_Part):
+    days: int
+    basis: Literal["observed", "forecast"]
+    artifact_coverage_pct: float
+    artifact_complete_pct: float
+    control_coverage_pct: float
+    control_complete_pct: float
+    payload_coverage_pct: float
+    payload_complete_pct: float
+    reconstructable_pct: float
+    replay_sufficient_pct: float
+
+
+class FixReport(_Part):
+    components: list[Component]
+    fix: str
+    gain_pct: float = Field(description="The share of all evidence that it restores, over the horizons.")
+
+
+class GateReport(_Part):
+    days: int
+    level: Level
+    passed: bool
+    reasons: list[str]
+
+
+class Audit(_Part):
+    format: Literal["tracebench/audit/v1"] = Field("tracebench/audit/v1", alias="schema")
+    run: RunReport
+    summary: str
+    as_of: datetime
+    profile: ProfileReport
+    strict: bool
+    decisions: int
+    components: dict[Component, ComponentReport]
+    horizons: list[HorizonReport]
+    fixes: list[FixReport]
+    notes: list[str]
+    gate: GateReport | None = None

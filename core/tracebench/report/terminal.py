@@ -1,0 +1,66 @@
+"""The audit on one screen."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from tracebench.evidence.record import State
+from tracebench.report.formats import HORIZON_HEADER, horizon_cells
+from tracebench.report.model import Audit, ComponentReport
+
+_COLOURS = {
+    State.NOT_APPLICABLE: "dim",
+    State.PRESERVED: "green",
+    State.STORED: "cyan",
+    State.PINNED: "cyan",
+    State.REFERENCE: "yellow",
+    State.UNKNOWN: "magenta",
+}
+_HORIZON_WIDTHS = (11, 9, 10, 10, 10, 17, 12)
+
+
+def _component(name: str, report: ComponentReport, decisions: int) -> Text:
+    line = Text(f"{name:<18}").append(f"{report.state:<15}", _COLOURS.get(report.state, "red"))
+    if report.expires and report.expiry_basis:
+        line.append(f"until {report.expires} ({report.expiry_basis.split(':')[0]}); ", "yellow")
+    if report.decisions < decisions:
+        line.append(f"{report.decisions:,} of {decisions:,}: ")
+    return line.append(report.source)
+
+
+def _horizon(cells: tuple[str, ...] | list[str], style: str = "") -> Text:
+    padded = (
+        cell.ljust(width) if column < 2 else cell.rjust(width)
+        for column, (cell, width) in enumerate(zip(cells, _HORIZON_WIDTHS, strict=True))
+    )
+    return Text("".join(padded), style)
+
+
+def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
+    """Sources are cut to `width`. Fixes never are: they are there to be copied."""
+    yield Text(audit.summary, "bold")
+    yield Text(f"Run {audit.run.name} ({audit.run.tracker} {audit.run.id})", "dim")
+    yield Text(
+        f"Profile {audit.profile.name}{', strict' if audit.strict else ''}: {audit.profile.reason}", "dim"
+    )
+    yield Text()
+    for name, report in audit.components.items():
+        line = _component(name, report, audit.decisions)
+        if width:
+            line.truncate(width, overflow="ellipsis")
+        yield line
+    yield Text()
+    yield _horizon(HORIZON_HEADER, "bold")
+    for horizon in audit.horizons:
+        yield _horizon(horizon_cells(horizon))
+    if audit.fixes:
+        yield Text("\nFixes, by gain", "bold")
+    for fix in audit.fixes:
+        yield Text(f"{f'+{fix.gain_pct:.0f}%':>5} ", "green") + Text(
+            f"{', '.join(fix.components)}: {fix.fix}"
+        )
+    if gate := audit.gate:
+        verdict = "passed" if gate.passed else f"failed: {'; '.join(gate.reasons)}"
+        yield Text(
+            f"Gate ({gate.level} at {gate.days} days) {verdict}", "green" if gate.passed else "bold red"
+        )

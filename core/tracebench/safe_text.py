@@ -1,0 +1,58 @@
+"""Keeps secrets out of what we print or store, and keeps users' text from acting as anything else."""
+
+import re
+import unicodedata
+
+MASK = "***"
+
+_SECRET_WORD = (
+    r"(?:pass(?:word|wd|phrase)|pwd|secret(?:[_.-]?key)?|(?:api|access|private|account)[_.-]?key"
+    r"|(?:api|auth|access|refresh|session|security|bearer|hf|hub|github|tracking)[_.-]?token"
+    r"|credentials?|authorization)"
+)
+_SECRET_NAME = re.compile(rf"(?:{_SECRET_WORD}|^token)$", re.IGNORECASE)
+_SECRETS = (
+    # Greedy to the last @, since people leave @ and / unescaped in passwords.
+    re.compile(r"(://[^\s:/@'\"]*:)(?!\d+/)[^\s]+(?=@)"),
+    re.compile(r"(://)[A-Za-z0-9_-]{20,}(?=@)"),
+    re.compile(r"([?&;](?:token|key|sig|signature|x-amz-signature)=)[^\s&;'\"]+", re.IGNORECASE),
+    re.compile(rf"({_SECRET_WORD}['\"]?\s{{0,3}}[=:]\s{{0,3}}\")(?:[^\"\\\n]|\\.)+", re.IGNORECASE),
+    re.compile(rf"({_SECRET_WORD}['\"]?\s{{0,3}}[=:]\s{{0,3}}')[^'\n]+", re.IGNORECASE),
+    re.compile(rf"({_SECRET_WORD}[ ]?[=:][ ]?)(?:Bearer |Basic )?[^\s&;,'\"]+", re.IGNORECASE),
+    re.compile(r"()\b(?:sk-|hf_|gh[pousr]_|glpat-|xox[bap]-|dapi|AKIA)[A-Za-z0-9_-]{16,}"),
+)
+_UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
+
+def is_secret_name(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
+def mask_secrets(text: str) -> str:
+    for pattern in _SECRETS:
+        text = pattern.sub(rf"\g<1>{MASK}", text)
+    return text
+
+
+def printable(text: str) -> str:
+    """Spell out control and direction characters, so that a terminal shows them and does not obey them."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(character)[1:-1] if unicodedata.category(character) in _UNPRINTABLE else character
+        for character in text
+    )
+
+
+def one_line(text: str) -> str:
+    return printable(mask_secrets(" ".join(text.split())))
+
+
+def shorten(text: str, width: int = 80) -> str:
+    """Mask first: cutting a URI can remove the @ that shows where its password ends."""
+    text = mask_secrets(text)
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")

@@ -1,0 +1,1 @@
+"""What evidence is worth at a horizon. Pure: no I/O and no clock."""

@@ -1,0 +1,31 @@
+"""The five published evidence policies. The two with a vendor's name are controlled profiles: they say
+nothing of what that vendor's product can do."""
+
+from dataclasses import dataclass
+
+from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, Needs, State
+from tracebench.scoring.drift import Scenario
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    preserved: tuple[Component, ...]
+    referenced: tuple[Component, ...] = ()
+
+    def needs(self, decided: int, scenario: Scenario) -> Needs:
+        """The evidence that this policy keeps for a decision, where version 0 of everything began at 0."""
+        needs = {part: (Evidence(State.PRESERVED, self.name),) for part in self.preserved}
+        for part in self.referenced:
+            since = decided - decided % scenario.cadence(part)
+            needs[part] = (Evidence(State.REFERENCE, self.name, since=since),)
+        return needs
+
+
+POLICIES = (
+    Policy("input-output-only", PAYLOADS),
+    Policy("mlflow-reference", (Component.SEED,), (Component.MODEL, Component.CONFIG)),
+    Policy("wandb-reference", (Component.SEED,), (Component.MODEL, Component.PROMPT, Component.CONFIG)),
+    Policy("full-artifact-dedup", (*ARTIFACTS, Component.SEED, *PAYLOADS)),
+    Policy("capsule", (*ARTIFACTS, *CONTROLS, *PAYLOADS)),
+)

@@ -1,0 +1,61 @@
+"""What each kind of run is asked for."""
+
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
+
+from tracebench.evidence.record import ALWAYS_NEEDED, Component, Evidence, Needs, Signal, State
+
+ProfileName = Literal["auto", "generic", "tabular", "classifier", "llm", "rag"]
+
+_NOT_ASKED: Mapping[str, tuple[Component, ...]] = {
+    "tabular": (Component.PROMPT, Component.INDEX),
+    "classifier": (Component.PROMPT, Component.INDEX),
+    "llm": (Component.INDEX,),
+}
+
+
+class Profile(NamedTuple):
+    name: str
+    reason: str
+    waived: Mapping[Component, str]
+
+
+def _infer(signals: Collection[Signal]) -> tuple[str, str]:
+    if Signal.RETRIEVAL in signals:
+        return "rag", "the run retrieves from an index"
+    if Signal.TOOL_CALL in signals:
+        return "generic", "the traces call tools, which may use an index"
+    if Signal.MODEL_CALL in signals:
+        return "llm", "the traces show model calls and no retrieval"
+    if Signal.OPAQUE_MODEL not in signals:
+        if Signal.CLASSIFIER_MODEL in signals:
+            return "classifier", "the model classifies its input, with no prompt"
+        if Signal.TABULAR_MODEL in signals:
+            return "tabular", "the model is a classical estimator"
+    return "generic", "nothing shows what kind of run this is, so all nine are asked for"
+
+
+def choose(asked: ProfileName, signals: Collection[Signal], absent: Collection[Component]) -> Profile:
+    name, reason = _infer(signals) if asked == "auto" else (asked, "you chose it")
+    waived = dict.fromkeys(_NOT_ASKED.get(name, ()), f"not needed by the {name} profile")
+    waived |= dict.fromkeys(absent, "declared absent in the config")
+    if Signal.RETRIEVAL in signals and Component.INDEX in waived:
+        del waived[Component.INDEX]
+        reason += "; the index is still asked for, since the run retrieves"
+    return Profile(name, reason, {part: why for part, why in waived.items() if part not in ALWAYS_NEEDED})
+
+
+def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, str]) -> Needs:
+    """Give each component of which nothing was found its state. What was found is always scored."""
+    whole = dict(needs)
+    for component in Component:
+        found = needs.get(component, ())
+        if any(piece.state is not State.MISSING for piece in found):
+            continue
+        if component in profile.waived:
+            whole[component] = (Evidence(State.NOT_APPLICABLE, profile.waived[component]),)
+        elif component in blind_spots and not any(piece.fix for piece in found):
+            whole[component] = (Evidence(State.UNKNOWN, blind_spots[component]),)
+        elif not found:
+            whole[component] = (Evidence(State.MISSING, "nothing found"),)
+    return whole

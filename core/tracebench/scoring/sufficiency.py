@@ -1,0 +1,123 @@
+"""Which components count at a horizon, and the shares of decisions that follow from that."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import pairwise
+from typing import NamedTuple
+
+from tracebench.evidence.record import ARTIFACTS, PAYLOADS, Component, Evidence, Needs, State
+from tracebench.scoring.drift import Scenario, lifetime
+
+RECONSTRUCTION = (*ARTIFACTS, *PAYLOADS)
+REPLAY = tuple(Component)
+
+
+@dataclass(frozen=True)
+class Rules:
+    today: int
+    scenario: Scenario = field(default_factory=Scenario)
+    strict: bool = False
+
+
+class Cohort(NamedTuple):
+    """Decisions with the same evidence."""
+
+    needs: Needs
+    times: Sequence[int]
+    """Sorted."""
+
+
+class Outcome(NamedTuple):
+    applicable: frozenset[Component]
+    failing: frozenset[Component]
+
+
+def drifts_at(component: Component, reference: Evidence, decided: int, rules: Rules) -> int:
+    start = decided if reference.since is None else reference.since
+    return start + lifetime(component, reference, rules.scenario).span
+
+
+def counts(component: Component, evidence: Evidence, decided: int, horizon: int, rules: Rules) -> bool:
+    audited = decided + horizon
+    observed = audited <= rules.today
+    if rules.strict and evidence.state is not State.PRESERVED:
+        return False
+    if evidence.ends is not None and audited >= evidence.ends:
+        return False
+    if evidence.collectable and not observed:
+        return False
+    match evidence.state:
+        case State.PRESERVED | State.STORED | State.PINNED:
+            return True
+        case State.REFERENCE if observed:
+            return evidence.proved
+        case State.REFERENCE:
+            return not evidence.moved and audited < drifts_at(component, evidence, decided, rules)
+        case State.LOST:
+            return observed and evidence.ends is not None
+        case _:
+            return False
+
+
+def outcome(needs: Needs, decided: int, horizon: int, rules: Rules) -> Outcome:
+    applicable, failing = set(), set()
+    for component in Component:
+        found = needs.get(component, ())
+        pieces = [piece for piece in found if piece.state is not State.NOT_APPLICABLE]
+        if found and not pieces:
+            continue
+        applicable.add(component)
+        if not (pieces and all(counts(component, piece, decided, horizon, rules) for piece in pieces)):
+            failing.add(component)
+    return Outcome(frozenset(applicable), frozenset(failing))
+
+
+def _deadlines(needs: Needs, rules: Rules) -> Iterator[int]:
+    """The audit times at which an outcome can change. Between them, one decision speaks for all."""
+    yield rules.today + 1
+    for component, pieces in needs.items():
+        for piece in pieces:
+            if piece.ends is not None:
+                yield piece.ends
+            if piece.since is not None:
+                yield drifts_at(component, piece, piece.since, rules)
+
+
+@dataclass
+class Score:
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    observed: bool = True
+    """Every decision has reached the horizon."""
+
+    def coverage(self, group: Sequence[Component]) -> Fraction:
+        total = Fraction()
+        for (applicable, failing), decisions in self.outcomes.items():
+            asked = applicable.intersection(group)
+            total += decisions * (Fraction(len(asked - failing), len(asked)) if asked else 1)
+        return total / self.outcomes.total()
+
+    def completeness(self, group: Sequence[Component]) -> Fraction:
+        whole = sum(count for each, count in self.outcomes.items() if each.failing.isdisjoint(group))
+        return Fraction(whole, self.outcomes.total())
+
+    def failing(self, group: Sequence[Component] = REPLAY) -> list[Component]:
+        return [part for part in group if any(part in each.failing for each in self.outcomes)]
+
+
+def score(cohorts: Iterable[Cohort], horizon: int, rules: Rules) -> Score:
+    result = Score()
+    for needs, times in cohorts:
+        cuts = {bisect_left(times, deadline - horizon) for deadline in _deadlines(needs, rules)}
+        for start, end in pairwise(sorted(cuts | {0, len(times)})):
+            result.outcomes[outcome(needs, times[start], horizon, rules)] += end - start
+        result.observed &= times[-1] + horizon <= rules.today
+    return result
+
+
+def percent(share: Fraction) -> float:
+    """To three places, but never 100 for "nearly all", nor 0 for "a few"."""
+    rounded = float(round(share * 100, 3))
+    return rounded if share in (0, 1) else min(max(rounded, 0.001), 99.999)

@@ -1,0 +1,87 @@
+"""Objects in a folder on this machine."""
+
+import os
+import shutil
+import stat
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from tracebench.errors import Unreachable
+from tracebench.store import durable
+from tracebench.store.objects import Objects, checked_key
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class FolderObjects(Objects):
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.location = str(root)
+
+    def path(self, key: str) -> Path:
+        return self.root / checked_key(key)
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        waiting = deque([folder])
+        while waiting:
+            current = waiting.popleft()
+            with self._looking(current):
+                try:
+                    with os.scandir(self.path(current) if current else self.root) as scan:
+                        entries = sorted(scan, key=lambda entry: entry.name)
+                except _ABSENT:
+                    continue
+            for entry in entries:
+                key = f"{current}/{entry.name}" if current else entry.name
+                if entry.name.startswith(durable.TEMPORARY_PREFIX):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(key)
+                elif (size := self._size(key, entry.path)) is not None:
+                    yield key, size
+
+    def size(self, key: str) -> int | None:
+        return self._size(key, self.path(key))
+
+    def _size(self, key: str, path: str | Path) -> int | None:
+        with self._looking(key):
+            try:
+                status = os.stat(path)
+            except _ABSENT:
+                return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def open(self, key: str) -> BinaryIO:
+        if self.size(key) is None:  # Also keeps us from blocking on a pipe.
+            raise FileNotFoundError(self.place(key))
+        with self._looking(key):
+            return self.path(key).open("rb")
+
+    def put(self, key: str, data: bytes) -> None:
+        durable.write(self.path(key), data)
+
+    def put_file(self, key: str, source: Path) -> None:
+        with source.open("rb") as stream, durable.replacing(self.path(key)) as target:
+            shutil.copyfileobj(stream, target, 1 << 20)
+
+    def delete(self, key: str) -> None:
+        try:
+            self.path(key).unlink()
+        except FileNotFoundError:
+            return
+        durable.sync_folder(self.path(key).parent)
+
+    def below(self, folder: str) -> "FolderObjects":
+        return FolderObjects(self.path(folder)) if folder else self
+
+    @contextmanager
+    def _looking(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise Unreachable(f"cannot read {self.place(key)}: {error.strerror}") from error

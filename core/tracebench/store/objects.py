@@ -1,0 +1,93 @@
+"""The one interface to a place that holds bytes: a folder, a bucket, a run's artifacts."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from tracebench.errors import BadInput
+
+
+class Objects(ABC):
+    """Bytes by slash-separated key.
+
+    "It is not there" is None or FileNotFoundError. "We could not look" is always Unreachable.
+    """
+
+    location: str
+
+    @abstractmethod
+    def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        """Yield the key and size of each object below a folder, lazily."""
+
+    @abstractmethod
+    def size(self, key: str) -> int | None: ...
+
+    @abstractmethod
+    def open(self, key: str) -> BinaryIO:
+        """Return a seekable stream."""
+
+    @abstractmethod
+    def put_file(self, key: str, source: Path) -> None: ...
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Remove an object, if it is there."""
+
+    def put(self, key: str, data: bytes) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "object")
+            source.write_bytes(data)
+            self.put_file(key, source)
+
+    def read(self, key: str, limit: int) -> bytes:
+        with self.open(key) as stream:
+            size = stream.seek(0, 2)
+            if size > limit:
+                raise BadInput(f"{self.place(key)} is over the limit of {limit:,} bytes")
+            stream.seek(0)
+            return stream.read(size)
+
+    def place(self, key: str) -> str:
+        return f"{self.location}/{key}"
+
+    def below(self, folder: str) -> "Objects":
+        return _Below(self, checked_key(folder)) if folder else self
+
+
+def is_safe_key(key: str) -> bool:
+    parts = key.replace("\\", "/").split("/")
+    return "\0" not in key and key[1:2] != ":" and not {"", ".", ".."}.intersection(parts)
+
+
+def checked_key(key: str) -> str:
+    if not is_safe_key(key):
+        raise BadInput(f"'{key}' is not a plain relative path")
+    return key
+
+
+class _Below(Objects):
+    def __init__(self, parent: Objects, folder: str) -> None:
+        self._parent = parent
+        self._prefix = folder + "/"
+        self.location = parent.place(folder)
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        for key, size in self._parent.walk((self._prefix + folder).rstrip("/")):
+            yield key.removeprefix(self._prefix), size
+
+    def size(self, key: str) -> int | None:
+        return self._parent.size(self._prefix + key)
+
+    def open(self, key: str) -> BinaryIO:
+        return self._parent.open(self._prefix + key)
+
+    def put_file(self, key: str, source: Path) -> None:
+        self._parent.put_file(self._prefix + key, source)
+
+    def put(self, key: str, data: bytes) -> None:
+        self._parent.put(self._prefix + key, data)
+
+    def delete(self, key: str) -> None:
+        self._parent.delete(self._prefix + key)

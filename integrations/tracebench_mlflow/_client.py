@@ -1,0 +1,201 @@
+"""A database or a server, through MLflow's own stores."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import RunTag, ViewType
+from mlflow.exceptions import MlflowException
+from mlflow.tracking._model_registry.utils import _get_store as registry_store
+from mlflow.tracking._tracking_service.utils import _get_store as tracking_store
+
+from tracebench.errors import Unreachable
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
+from tracebench_mlflow._backend import (
+    PROMPT_FLAG,
+    Backend,
+    Dataset,
+    LoggedModel,
+    Registered,
+    Run,
+    Span,
+    Trace,
+    Version,
+    from_millis,
+)
+from tracebench_mlflow._places import find_folder, local_path
+from tracebench_mlflow._repository import asking, open_repository
+
+TRACES_PER_PAGE = 100
+_EXPERIMENTS_PER_SEARCH = 500
+
+
+def _pages(search: Callable[..., Any]) -> Iterator[Any]:
+    token = None
+    while True:
+        page = search(page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+class ClientBackend(Backend):
+    def __init__(self, uri: str, address: str, registry_uri: Callable[[], str], beside: Path | None) -> None:
+        """`uri` has been checked: MLflow would create or migrate a database that is not what it expects."""
+        self.address = address
+        self._uri = uri
+        self._registry_uri = registry_uri
+        self._beside = beside
+        with asking(address):
+            self._store = tracking_store(uri)
+
+    @cached_property
+    def _registry(self) -> Any:
+        return registry_store(self._registry_uri(), tracking_uri=self._uri)
+
+    def _get(self, fetch: Callable[[], Any]) -> Any:
+        with asking(self.address):
+            try:
+                return fetch()
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        return None
+
+    def run(self, run_id: str) -> Run | None:
+        run = self._get(lambda: self._store.get_run(run_id))
+        if run is None:
+            return None
+        return Run(
+            id=run.info.run_id,
+            experiment=run.info.experiment_id,
+            name=run.info.run_name or "",
+            started=from_millis(run.info.start_time),
+            ended=from_millis(run.info.end_time) or None,
+            deleted=run.info.lifecycle_stage == "deleted",
+            artifact_uri=run.info.artifact_uri,
+            params=run.data.params,
+            tags=run.data.tags,
+            model_inputs=tuple(each.model_id for each in (run.inputs and run.inputs.model_inputs) or ()),
+            model_outputs=tuple(each.model_id for each in (run.outputs and run.outputs.model_outputs) or ()),
+            datasets=tuple(map(_dataset, (run.inputs and run.inputs.dataset_inputs) or ())),
+        )
+
+    @cached_property
+    def _experiment_groups(self) -> list[list[str]]:
+        search = partial(self._store.search_experiments, view_type=ViewType.ALL, max_results=1000)
+        ids = [experiment.experiment_id for experiment in _pages(search)]
+        return [ids[at : at + _EXPERIMENTS_PER_SEARCH] for at in range(0, len(ids), _EXPERIMENTS_PER_SEARCH)]
+
+    def run_ids(self, prefix: str) -> list[str]:
+        query = f"attributes.run_id LIKE '{prefix}%'"
+        with asking(self.address):
+            return sorted(
+                run.info.run_id
+                for group in self._experiment_groups
+                for run in self._store.search_runs(group, query, ViewType.ALL, max_results=5)
+            )
+
+    def logged_model(self, model_id: str) -> LoggedModel | None:
+        model = self._get(lambda: self._store.get_logged_model(model_id))
+        if model is None:
+            return None
+        failed = str(model.status).endswith("FAILED")
+        return LoggedModel(
+            model_id,
+            model.name,
+            model.artifact_location,
+            model.source_run_id or None,
+            failed,
+            model.params,
+            model.tags,
+        )
+
+    def registered(self, name: str) -> Registered | None:
+        model = self._get(lambda: self._registry.get_registered_model(name))
+        if model is None:
+            return None
+        query = f'name = "{name}"' if "'" in name else f"name = '{name}'"
+        # The public `tags` hides this flag, and a search leaves prompts out unless it asks for them.
+        if model._tags.get(PROMPT_FLAG) == "true":
+            query += f" AND tag.`{PROMPT_FLAG}` = 'true'"
+        with asking(self.address):
+            search = partial(self._registry.search_model_versions, query, max_results=1000)
+            versions = {int(each.version): _version(each) for each in _pages(search)}
+        aliases = {alias: int(number) for alias, number in model.aliases.items()}
+        return Registered(name, from_millis(model.last_updated_timestamp), aliases, versions)
+
+    def traces(self, run: Run) -> Iterator[Trace]:
+        # A trace may be in another experiment than the run that it names.
+        with asking(self.address):
+            groups = self._experiment_groups
+        for group in groups:
+            token = None
+            while True:
+                with asking(self.address):
+                    infos, token = self._store.search_traces(
+                        locations=group,
+                        filter_string=f"attribute.run_id = '{run.id}'",
+                        max_results=TRACES_PER_PAGE,
+                        page_token=token,
+                    )
+                yield from self._with_spans(infos)
+                if not token:
+                    break
+
+    def _with_spans(self, infos: list[Any]) -> Iterator[Trace]:
+        in_store = [
+            info.trace_id
+            for info in infos
+            if info.tags.get("mlflow.trace.spansLocation") in ("TRACKING_STORE", "ARCHIVE_REPO")
+        ]
+        spans: dict[str, list[Span]] = {trace_id: [] for trace_id in in_store}
+        failure = None
+        try:
+            with asking(self.address):
+                for trace in self._store.batch_get_traces(in_store) if in_store else ():
+                    spans[trace.info.trace_id] = [span.to_dict() for span in trace.data.spans]
+        except Unreachable as error:
+            failure = str(error)
+        for info in infos:
+            yield Trace(
+                id=info.trace_id,
+                time=from_millis(info.request_time),
+                finished=not str(info.state).endswith("IN_PROGRESS"),
+                metadata=info.trace_metadata,
+                tags=info.tags,
+                spans=spans.get(info.trace_id),
+                unreadable=failure if info.trace_id in spans else None,
+            )
+
+    def files(self, uri: str) -> Objects:
+        if (path := local_path(uri)) is None:
+            return open_repository(uri, self._uri)
+        return FolderObjects(find_folder(path, beside=self._beside))
+
+    def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None:
+        written = [RunTag(name, value) for name, value in tags.items() if value is not None]
+        with asking(self.address):
+            for at in range(0, len(written), 100):
+                self._store.log_batch(run.id, metrics=[], params=[], tags=written[at : at + 100])
+        for name, value in tags.items():
+            if value is None:
+                self._get(partial(self._store.delete_tag, run.id, name))
+
+
+def _dataset(link: Any) -> Dataset:
+    context = next((tag.value for tag in link.tags if tag.key == "mlflow.data.context"), "")
+    return Dataset(link.dataset.name, link.dataset.digest, context)
+
+
+def _version(version: Any) -> Version:
+    return Version(
+        number=int(version.version),
+        created=from_millis(version.creation_timestamp),
+        stage=version.current_stage or "None",
+        source=version.source or "",
+        run_id=version.run_id or None,
+        tags=version.tags,
+    )

@@ -1,0 +1,102 @@
+"""Checks a SQL store before MLflow opens it, since MLflow creates or migrates what it does not recognise."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from tracebench.errors import BadInput, Unreachable, import_extra
+from tracebench.safe_text import shorten
+
+SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
+_CONNECT_SECONDS = 3
+_MAGIC = b"SQLite format 3\0"
+
+
+def _header(path: str | Path) -> bytes:
+    with open(path, "rb") as stream:
+        return stream.read(20)
+
+
+def is_sqlite_file(path: str | Path) -> bool:
+    return os.path.isfile(path) and _header(path).startswith(_MAGIC)
+
+
+def sqlite_uri(file: str | Path) -> str:
+    return "sqlite:///" + str(file).replace("%", "%25").replace("?", "%3F")
+
+
+def sqlite_file(uri: str) -> Path | None:
+    match = re.match(r"sqlite(?:\+\w+)?:///(?:file:)?([^?]+)", uri)
+    if not match:
+        return None
+    spelled = match[1] if os.path.exists(match[1]) else unquote(match[1])
+    return Path(spelled).expanduser().resolve()
+
+
+def require_sqlite_file(uri: str) -> Path:
+    file = sqlite_file(uri)
+    if file is None:
+        raise BadInput(f"'{uri}' is mistyped: write sqlite:///relative.db or sqlite:////absolute.db")
+    if not os.path.exists(file):
+        raise BadInput(f"the database {file} does not exist (an absolute path takes four slashes)")
+    if not is_sqlite_file(file):
+        raise BadInput(f"{file} is not a SQLite database")
+    return file
+
+
+def _read_only(file: Path) -> str:
+    # Encoded twice: SQLAlchemy decodes once and SQLite once, and MLflow must see no folder to create.
+    uri = f"sqlite:///file:{quote(quote(str(file), safe=''), safe='')}?mode=ro&uri=true"
+    is_idle_wal = _header(file)[18:19] == b"\2" and not Path(f"{file}-wal").exists()
+    return f"{uri}&immutable=1" if is_idle_wal else uri  # Else a reader leaves -wal and -shm files.
+
+
+def checked_uri(uri: str, write: bool) -> str:
+    """The URI to hand to MLflow, once the schema is known to be the one that it expects."""
+    sqlalchemy = import_extra("sqlalchemy", "mlflow", "reading a database")
+    import_extra("alembic", "mlflow", "reading a database")
+    file = require_sqlite_file(uri) if uri.startswith("sqlite") else None
+    timeout = {"connect_timeout": _CONNECT_SECONDS} if uri.startswith(("postgresql", "mysql")) else {}
+    try:
+        engine = sqlalchemy.create_engine(_read_only(file) if file else uri, connect_args=timeout)
+    except ImportError as error:
+        raise BadInput(f"the driver for {uri} is not installed: pip install {error.name}") from None
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise BadInput(f"'{uri}' is not a database URI: write it as postgresql://USER@HOST:PORT/DB") from None
+    try:
+        with engine.connect() as connection:
+            _require_current_schema(connection, str(file or uri))
+    except sqlalchemy.exc.DBAPIError as error:
+        cause = shorten(str(error.orig).splitlines()[0], 200)
+        is_mistyped = re.search(r"database .* does not exist|Unknown database|malformed", cause)
+        raise (BadInput if is_mistyped else Unreachable)(f"cannot open {file or uri}: {cause}") from None
+    finally:
+        engine.dispose()
+    if file is None:
+        return uri
+    return sqlite_uri(file) if write else _read_only(file)
+
+
+def _require_current_schema(connection: Any, name: str) -> None:
+    import mlflow
+    import sqlalchemy
+    from alembic.script import ScriptDirectory
+    from mlflow.store.db.utils import Base
+
+    tables = set(sqlalchemy.inspect(connection).get_table_names())
+    if not {"alembic_version", "runs", "experiments"} <= tables:
+        raise BadInput(f"{name} is not an MLflow database")
+    found = connection.execute(sqlalchemy.text("SELECT version_num FROM alembic_version")).scalar()
+    migrations = ScriptDirectory(str(Path(mlflow.__file__).parent / "store" / "db_migrations"))
+    expected = migrations.get_current_head()
+    if found != expected:
+        is_older = any(each.revision == found for each in migrations.walk_revisions())
+        raise BadInput(
+            f"{name} has {'the older' if is_older else 'the newer or unknown'} schema {found}, and MLflow "
+            f"{mlflow.__version__} reads {expected}: "
+            "install the MLflow that wrote it, or audit through its server"
+        )
+    if absent := sorted(set(Base.metadata.tables) - tables):
+        raise BadInput(f"{name} has schema {found} but lacks its table {absent[0]}")

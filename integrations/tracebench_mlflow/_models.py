@@ -1,0 +1,125 @@
+"""What the folder of a logged model holds, and what it only names."""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import yaml
+
+from tracebench.errors import TraceBenchError
+from tracebench.evidence import values
+from tracebench.evidence.files import environment_file, stored_files
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.record import Component, Evidence, Signal, State
+from tracebench.store.objects import Objects
+
+_YAML_LIMIT = 16 << 20
+_TABULAR = {
+    "sklearn",
+    "xgboost",
+    "lightgbm",
+    "catboost",
+    "statsmodels",
+    "prophet",
+    "pmdarima",
+    "h2o",
+    "spark",
+}
+_CALLS_OTHER_MODELS = {"langchain", "llama_index", "dspy", "openai"}
+_CLASSIFYING_TASKS = (
+    "text-classification",
+    "sentiment-analysis",
+    "token-classification",
+    "image-classification",
+)
+_PATH_KEYS = (
+    "model_path",
+    "pickled_model",
+    "data",
+    "model_data",
+    "python_model",
+    "model_binary",
+    "saved_model_dir",
+    "peft_adaptor",
+    "code",
+)
+
+
+def only(state: State, source: str, component: Component = Component.MODEL) -> Findings:
+    found = Findings()
+    found.need(component, Evidence(state, source))
+    if component is Component.MODEL and state is State.UNKNOWN:
+        found.hint(Component.RUNTIME, Evidence(state, source))
+    return found
+
+
+def read_model(files: Objects, source: str) -> Findings:
+    try:
+        sizes = dict(files.walk())
+        if "MLmodel" not in sizes:
+            return only(State.LOST, f"{source}: its {'MLmodel is' if sizes else 'files are'} gone")
+        flavors = yaml.safe_load(files.read("MLmodel", _YAML_LIMIT))["flavors"]
+        return _read_flavors(files, sizes, flavors, source)
+    except TraceBenchError as error:
+        return only(State.UNKNOWN, f"{source}: {error}")
+    except (yaml.YAMLError, KeyError, TypeError, AttributeError, FileNotFoundError, RecursionError):
+        return only(State.LOST, f"{source}: its MLmodel is malformed")
+
+
+def _named_paths(flavors: Mapping[str, Any]) -> Iterator[str]:
+    for flavor in flavors.values():
+        named = [flavor.get(key) for key in _PATH_KEYS]
+        named += [each.get("path") for each in (flavor.get("artifacts") or {}).values()]
+        named += [posixpath.basename(flavor.get("model_code_path") or "")]
+        yield from (
+            posixpath.normpath(path.replace("\\", "/")) for path in named if path and isinstance(path, str)
+        )
+
+
+def _read_flavors(
+    files: Objects, sizes: Mapping[str, int], flavors: Mapping[str, Any], source: str
+) -> Findings:
+    found = Findings()
+    gone = [
+        path
+        for path in _named_paths(flavors)
+        if path != "." and not any(size for key, size in sizes.items() if f"{key}/".startswith(f"{path}/"))
+    ]
+    if gone:
+        found.need(Component.MODEL, Evidence(State.LOST, f"{source}: its {gone[0]} is gone or empty"))
+    else:
+        found.need(Component.MODEL, stored_files(files, sizes, source))
+    _read_what_it_calls(files, flavors, source, found)
+    pyfunc = flavors.get("python_function", {})
+    if pyfunc.get("config"):
+        found.hint(
+            Component.CONFIG, stored_files(files, {"MLmodel": sizes["MLmodel"]}, f"config of {source}")
+        )
+    name = "conda.yaml" if "requirements.txt" not in sizes and "conda.yaml" in sizes else "requirements.txt"
+    if name in sizes or pyfunc.get("env"):
+        found.default(Component.RUNTIME, environment_file(files, name, f"{name} of {source}"))
+    if _TABULAR.intersection(flavors):
+        found.signals.add(Signal.TABULAR_MODEL)
+    elif flavors.get("transformers", {}).get("task") in _CLASSIFYING_TASKS:
+        found.signals.add(Signal.CLASSIFIER_MODEL)
+    else:
+        found.signals.add(Signal.OPAQUE_MODEL)
+    return found
+
+
+def _read_what_it_calls(files: Objects, flavors: Mapping[str, Any], source: str, found: Findings) -> None:
+    """Some flavors hold only the code around a model."""
+    hub = flavors.get("transformers", {})
+    if hub and not hub.get("model_binary"):
+        name, revision = str(hub.get("source_model_name")), hub.get("source_model_revision")
+        weights = values.model_name(name, f"{source} has no weights; it names {name} on the hub", revision)
+        warning = "the hub's head when it was logged, which may not be what was loaded"
+        found.need(Component.MODEL, replace(weights, warning=warning))
+    elif "openai" in flavors:
+        name = str(yaml.safe_load(files.read(flavors["openai"]["data"], _YAML_LIMIT))["model"])
+        found.default(Component.MODEL, values.model_name(name, f"'{name}', called by {source}", hosted=True))
+    elif _CALLS_OTHER_MODELS.intersection(flavors):
+        found.default(
+            Component.MODEL, Evidence(State.REFERENCE, f"{source} calls a model that it does not hold")
+        )

@@ -1,0 +1,37 @@
+"""The entry point. It loads with every command, so MLflow is imported only when a store needs it."""
+
+import os
+import sys
+from pathlib import Path
+
+from tracebench.errors import BadInput
+from tracebench.evidence.interface import Access, TrackedRun, Tracker
+from tracebench_mlflow import _locator
+
+
+class MlflowTracker(Tracker):
+    def claims(self, locator: str) -> bool:
+        return _locator.parse(locator) is not None
+
+    def open(self, locator: str, access: Access) -> TrackedRun:
+        from tracebench_mlflow._connect import connect
+        from tracebench_mlflow._run import open_target
+
+        target = _locator.parse(locator)
+        if target is None:
+            raise BadInput(f"'{locator}' does not name an MLflow run")
+        backend = connect(access.uri or target.tracking_uri or _default_uri(), access)
+        return open_target(backend, target)
+
+
+def _default_uri() -> str:
+    """Where MLflow itself would look."""
+    if (mlflow := sys.modules.get("mlflow")) and mlflow.is_tracking_uri_set():
+        return str(mlflow.get_tracking_uri())
+    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        return uri
+    if any(meta.parent.name.isdigit() for meta in Path("mlruns").glob("*/meta.yaml")):
+        return "mlruns"
+    if Path("mlflow.db").is_file():
+        return "sqlite:///mlflow.db"
+    raise BadInput("there is no mlflow.db or mlruns here: pass --tracking-uri, or set MLFLOW_TRACKING_URI")

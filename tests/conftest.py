@@ -1,0 +1,41 @@
+import os
+
+for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "TRACEBENCH_", "AWS_"))]:
+    del os.environ[_name]
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false",
+    MLFLOW_HTTP_REQUEST_MAX_RETRIES="1",
+    MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR="0",
+    MLFLOW_HTTP_REQUEST_BACKOFF_JITTER="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests.support.cli import Cli  # noqa: E402
+
+pytest_plugins = ["tests.support.servers", "tests.support.lab"]
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder, home and environment."""
+    before = dict(os.environ)
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    os.environ["TRACEBENCH_HOME"] = str(tmp_path / "home")
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def cli(capsys):
+    return Cli(capsys)

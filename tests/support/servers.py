@@ -1,0 +1,165 @@
+"""Real servers on loopback, started once for each test process."""
+
+import glob
+import http.client
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def program(name, *patterns):
+    found = next((path for pattern in patterns for path in glob.glob(pattern)), None) or shutil.which(name)
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"{name} is not installed; .ci/run installs it"
+        )
+    return Path(found)
+
+
+@contextmanager
+def serving(command, ready, **options):
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **options)
+        try:
+            deadline = time.monotonic() + 180
+            while not _answers(ready):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    pytest.fail(f"{command[0]} did not start: {log.read().decode()[-3000:]}")
+                time.sleep(0.2)
+            yield
+        finally:
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGINT)
+                process.wait(3)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _answers(ready):
+    try:
+        return ready()
+    except Exception:
+        return False
+
+
+def http_status(port, method, path):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+    connection.request(method, path)
+    return connection.getresponse().status
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    import psycopg
+
+    initdb = program("initdb", "/usr/lib/postgresql/*/bin/initdb")
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        as_user = {"cwd": folder}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            shutil.chown(folder, "nobody")
+            as_user["user"] = "nobody"
+        Path(folder, "password").write_text("s3cret-word")
+        setup = [initdb, "-D", "data", "-U", "ml", "-A", "password", "--pwfile=password", "-E", "UTF8", "-N"]
+        subprocess.run(setup, check=True, capture_output=True, **as_user)
+        uri = f"postgresql://ml:s3cret-word@127.0.0.1:{port}/postgres"
+        command = [
+            initdb.with_name("postgres"),
+            "-D",
+            "data",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            str(port),
+            "-k",
+            "",
+            "-F",
+        ]
+        with serving(command, lambda: psycopg.connect(uri).close() is None, **as_user):
+            yield uri
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory, empty_database):
+    folder, port = tmp_path_factory.mktemp("server"), free_port()
+    shutil.copy(empty_database, folder / "mlflow.db")
+    command = [
+        *(
+            sys.executable,
+            "-m",
+            "mlflow",
+            "server",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+            "--workers",
+            "1",
+        ),
+        *(
+            "--backend-store-uri",
+            f"sqlite:///{folder}/mlflow.db",
+            "--artifacts-destination",
+            folder / "files",
+        ),
+    ]
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with serving(command, lambda: http_status(port, "GET", "/health") == 200, cwd=folder, env=environment):
+        yield f"http://127.0.0.1:{port}", folder
+
+
+class _Forward(BaseHTTPRequestHandler):
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        fault = next((fault for part, fault in self.server.faults.items() if part in self.path), None)
+        if fault == "hang":
+            self.server.closing.wait(30)
+            return
+        status, reply = fault, b"<html>injected</html>"
+        if fault is None:
+            connection = http.client.HTTPConnection(self.server.target)
+            connection.request(self.command, self.path, body, dict(self.headers))
+            response = connection.getresponse()
+            status, reply = response.status, response.read()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    do_GET = do_POST = do_PUT = do_DELETE = do_PATCH = forward
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def faulty_proxy(mlflow_server):
+    """Forwards to the real server, but for paths that contain a key of `faults`."""
+    proxy = ThreadingHTTPServer(("127.0.0.1", 0), _Forward)
+    proxy.target, proxy.faults = mlflow_server[0].removeprefix("http://"), {}
+    proxy.closing = threading.Event()
+    proxy.uri = f"http://127.0.0.1:{proxy.server_port}"
+    threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+    yield proxy
+    proxy.closing.set()
+    proxy.shutdown()
+    proxy.server_close()

@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo check lint test
+.PHONY: demo check lint test bench
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py build/demo
@@ -18,6 +18,10 @@ lint: .venv/dev-installed
 
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+bench: .venv/dev-installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
+	$(BIN)/python -m benchmarks $(ONLY)
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

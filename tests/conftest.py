@@ -11,6 +11,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
     AWS_EC2_METADATA_DISABLED="true",
 )
 

@@ -32,6 +32,7 @@ def test_a_config_saved_on_windows_is_read(encoding):
         ('absent = ["model"]', "cannot be declared absent"),
         ("[drift]\nmodel_days = nan", "drift.model_days"),
         ('[names.seed]\nparams = ["s"]', "'random_seed'"),
+        ("require = 365\n[tool.other]", "tool is not a setting"),
         ("version = 2", "version"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
         pytest.param("#" * (SIZE_LIMIT + 1), "over the limit", id="large"),

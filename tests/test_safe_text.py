@@ -10,6 +10,8 @@ from tracebench.safe_text import is_secret_name, mask_secrets, one_line, shorten
     [
         "postgresql://ml:hunter2@db/x",
         "https://:hunter2@host",
+        "pg://me@corp:hunter2@host",
+        "pg://me:123/hunter2@host",
         "https://ml:a@hunter2/b@host",
         "postgresql://db/x?user=ml&password=hunter2",
         "https://blob/x?sig=hunter2",

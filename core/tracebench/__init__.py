@@ -1,5 +1,20 @@
 """Audit, seal and replay the decisions of ML runs. docs/interface.md lists what is public."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tracebench.errors import TraceBenchError
 
-__all__ = ["TraceBenchError"]
+if TYPE_CHECKING:
+    from tracebench.capsule.decisions import read_decisions
+    from tracebench.capsule.recorder import record
+
+__all__ = ["TraceBenchError", "read_decisions", "record"]
+
+_LOADED_ON_USE = {"record": "recorder", "read_decisions": "decisions"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LOADED_ON_USE:
+        raise AttributeError(f"module 'tracebench' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"tracebench.capsule.{_LOADED_ON_USE[name]}"), name)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import date
 
 from tracebench import instants
+from tracebench.capsule import counting
 from tracebench.config import Settings
 from tracebench.evidence.interface import TrackedRun
 from tracebench.evidence.record import Component, Decision, Evidence, Needs, RunEvidence, Signal, State
@@ -18,7 +19,12 @@ from tracebench.scoring.sufficiency import Cohort, Rules, score
 
 def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> Audit:
     evidence = run.evidence(settings.known_names())
-    cohorts = _cohorts(evidence.decisions, evidence.signals) or _one_decision(evidence)
+    capsules = counting.open_capsules(run)
+    found = (
+        counting.Counter(evidence, capsules).decisions(evidence.decisions) if capsules else evidence.decisions
+    )
+    cohorts = _cohorts(found, evidence.signals) or _one_decision(evidence)
+    fixes = {**counting.RECORDER_FIXES, **({} if evidence.recorded else run.fixes)}
     today = instants.now()
     if as_of is not None and instants.day_of(as_of) != instants.day_of(today):
         evidence.notes.append(f"the tracker was read on {instants.day_of(today)}, not on the --as-of date")
@@ -34,7 +40,7 @@ def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> 
     decisions = sum(len(cohort.times) for cohort in cohorts)
     horizons = sorted({*settings.horizons, *([] if settings.require is None else [settings.require])})
     scores = {days: score(cohorts, days * instants.DAY, rules) for days in horizons}
-    components = {part: build.component_report(part, cohorts, rules, run.fixes[part]) for part in Component}
+    components = {part: build.component_report(part, cohorts, rules, fixes[part]) for part in Component}
     return Audit(
         run=RunReport(tracker=run.identity.tracker, id=run.identity.id, name=one_line(run.identity.name)),
         summary=build.summary(decisions, scores),
@@ -54,8 +60,12 @@ def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> 
 
 def _cohorts(decisions: Iterable[Decision], signals: set[Signal]) -> list[Cohort]:
     times: dict[tuple[tuple[Component, tuple[Evidence, ...]], ...], array[int]] = {}
+    needs, cohort = None, array("q")
     for decision in decisions:
-        times.setdefault(tuple(decision.needs.items()), array("q")).append(decision.time)
+        if decision.needs is not needs:  # Hashing evidence is slow, and neighbours mostly share theirs.
+            needs = decision.needs
+            cohort = times.setdefault(tuple(needs.items()), array("q"))
+        cohort.append(decision.time)
         signals |= decision.signals
     return [Cohort(dict(needs), array("q", sorted(each))) for needs, each in times.items()]
 

@@ -23,7 +23,16 @@ LONGEST_HORIZON = 365_000
 Level = Literal["replayable", "reconstructable"]
 
 _DAYS_IN = {"": 1, "d": 1, "w": 7, "m": 30, "y": 365}
-_FROM_ENVIRONMENT = ("horizons", "profile", "strict", "level", "require", "tracking_uri")
+_FROM_ENVIRONMENT = (
+    "horizons",
+    "profile",
+    "strict",
+    "level",
+    "require",
+    "tracking_uri",
+    "store",
+    "raise_errors",
+)
 
 
 def parse_days(value: object) -> int:
@@ -55,6 +64,8 @@ class ComponentNames(_Section):
 class Settings(_Section):
     version: Literal[1] = 1
     tracking_uri: str | None = None
+    store: str | None = None
+    raise_errors: bool = False
     horizons: tuple[_Days, ...] = (30, 90, 365)
     profile: ProfileName = "auto"
     strict: bool = False
@@ -136,7 +147,7 @@ def _read(file: Path) -> dict[str, Any]:
         document = tomllib.loads(_text(file))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadInput(f"{file} is not valid TOML: {error}") from None
-    if file.name == "pyproject.toml" or "tool" in document:
+    if file.name == "pyproject.toml" or set(document) == {"tool"}:
         tools = document.get("tool")
         document = tools.get("tracebench", {}) if isinstance(tools, dict) else {}
     if not isinstance(document, dict):

@@ -19,6 +19,10 @@ class BadInput(TraceBenchError, ValueError):
     """What was asked for cannot be done as asked."""
 
 
+class NoSuchRun(BadInput):
+    """The tracker answered, and has no such run."""
+
+
 class Unreachable(TraceBenchError):
     """We could not look: a timeout, a refusal, a store that is not on this machine."""
 
@@ -36,3 +40,9 @@ def import_extra(module: str, extra: str, what: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise missing_extra(what, extra) from error
+
+
+class Damaged(TraceBenchError):
+    """Evidence is not what was sealed. The message starts with the place."""
+
+    exit_code = 1

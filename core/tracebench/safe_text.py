@@ -13,7 +13,7 @@ _SECRET_WORD = (
 _SECRET_NAME = re.compile(rf"(?:{_SECRET_WORD}|^token)$", re.IGNORECASE)
 _SECRETS = (
     # Greedy to the last @, since people leave @ and / unescaped in passwords.
-    re.compile(r"(://[^\s:/@'\"]*:)(?!\d+/)[^\s]+(?=@)"),
+    re.compile(r"(://[^\s:/'\"]*:)(?!\d+/[^\s@]*[/#?])[^\s]+(?=@)"),
     re.compile(r"(://)[A-Za-z0-9_-]{20,}(?=@)"),
     re.compile(r"([?&;](?:token|key|sig|signature|x-amz-signature)=)[^\s&;'\"]+", re.IGNORECASE),
     re.compile(rf"({_SECRET_WORD}['\"]?\s{{0,3}}[=:]\s{{0,3}}\")(?:[^\"\\\n]|\\.)+", re.IGNORECASE),
@@ -32,6 +32,15 @@ def mask_secrets(text: str) -> str:
     for pattern in _SECRETS:
         text = pattern.sub(rf"\g<1>{MASK}", text)
     return text
+
+
+def without_secrets(value: object) -> object:
+    """Plain JSON, with secrets masked by their key or their shape."""
+    if isinstance(value, dict):
+        return {key: MASK if is_secret_name(key) else without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(item) for item in value]
+    return mask_secrets(value) if isinstance(value, str) else value
 
 
 def printable(text: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tracebench.store.objects import Objects
 
 Span = Mapping[str, Any]
+HOLDER = "tracebench-store"
 PROMPT_FLAG = "mlflow.prompt.is_prompt"
 
 
@@ -99,6 +100,10 @@ class Backend(ABC):
 
     @abstractmethod
     def files(self, uri: str) -> Objects: ...
+
+    @abstractmethod
+    def holder_run(self, near: Run) -> Run:
+        """The live run that holds blobs beside this run's artifacts, made if there is none."""
 
     @abstractmethod
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None: ...

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import RunTag, ViewType
+from mlflow.entities import RunStatus, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.tracking._model_registry.utils import _get_store as registry_store
 from mlflow.tracking._tracking_service.utils import _get_store as tracking_store
 
+from tracebench import instants
 from tracebench.errors import Unreachable
+from tracebench.store.blobs import digest_of
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
 from tracebench_mlflow._backend import (
+    HOLDER,
     PROMPT_FLAG,
     Backend,
     Dataset,
@@ -25,9 +29,10 @@ from tracebench_mlflow._backend import (
     Version,
     from_millis,
 )
-from tracebench_mlflow._places import find_folder, local_path
+from tracebench_mlflow._places import artifact_root, find_folder, local_path
 from tracebench_mlflow._repository import asking, open_repository
 
+_HOLDER_NOTE = ("mlflow.note.content", "Holds the models that TraceBench capsules share. Do not delete it.")
 TRACES_PER_PAGE = 100
 _EXPERIMENTS_PER_SEARCH = 500
 
@@ -42,12 +47,15 @@ def _pages(search: Callable[..., Any]) -> Iterator[Any]:
 
 
 class ClientBackend(Backend):
-    def __init__(self, uri: str, address: str, registry_uri: Callable[[], str], beside: Path | None) -> None:
+    def __init__(
+        self, uri: str, address: str, registry_uri: Callable[[], str], beside: Path | None, in_job: bool
+    ) -> None:
         """`uri` has been checked: MLflow would create or migrate a database that is not what it expects."""
         self.address = address
         self._uri = uri
         self._registry_uri = registry_uri
         self._beside = beside
+        self._in_job = in_job
         with asking(address):
             self._store = tracking_store(uri)
 
@@ -66,22 +74,7 @@ class ClientBackend(Backend):
 
     def run(self, run_id: str) -> Run | None:
         run = self._get(lambda: self._store.get_run(run_id))
-        if run is None:
-            return None
-        return Run(
-            id=run.info.run_id,
-            experiment=run.info.experiment_id,
-            name=run.info.run_name or "",
-            started=from_millis(run.info.start_time),
-            ended=from_millis(run.info.end_time) or None,
-            deleted=run.info.lifecycle_stage == "deleted",
-            artifact_uri=run.info.artifact_uri,
-            params=run.data.params,
-            tags=run.data.tags,
-            model_inputs=tuple(each.model_id for each in (run.inputs and run.inputs.model_inputs) or ()),
-            model_outputs=tuple(each.model_id for each in (run.outputs and run.outputs.model_outputs) or ()),
-            datasets=tuple(map(_dataset, (run.inputs and run.inputs.dataset_inputs) or ())),
-        )
+        return _run(run) if run else None
 
     @cached_property
     def _experiment_groups(self) -> list[list[str]]:
@@ -131,12 +124,17 @@ class ClientBackend(Backend):
         # A trace may be in another experiment than the run that it names.
         with asking(self.address):
             groups = self._experiment_groups
+        scope = (
+            "locations"
+            if "locations" in signature(self._store.search_traces).parameters
+            else "experiment_ids"
+        )
         for group in groups:
             token = None
             while True:
                 with asking(self.address):
                     infos, token = self._store.search_traces(
-                        locations=group,
+                        **{scope: group},
                         filter_string=f"attribute.run_id = '{run.id}'",
                         max_results=TRACES_PER_PAGE,
                         page_token=token,
@@ -173,7 +171,36 @@ class ClientBackend(Backend):
     def files(self, uri: str) -> Objects:
         if (path := local_path(uri)) is None:
             return open_repository(uri, self._uri)
-        return FolderObjects(find_folder(path, beside=self._beside))
+        return FolderObjects(Path(path) if self._in_job else find_folder(path, beside=self._beside))
+
+    def holder_run(self, near: Run) -> Run:
+        with asking(self.address):
+            experiment = self._holder_experiment(artifact_root(near.artifact_uri))
+            oldest_first = ["attributes.start_time ASC"]
+            runs = self._store.search_runs([experiment], "", ViewType.ACTIVE_ONLY, 1, order_by=oldest_first)
+            if not runs:
+                now = instants.now() // 1000
+                runs = [
+                    self._store.create_run(experiment, "tracebench", now, [RunTag(*_HOLDER_NOTE)], HOLDER)
+                ]
+                self._store.update_run_info(runs[0].info.run_id, RunStatus.FINISHED, now, HOLDER)
+        return _run(runs[0])
+
+    def _holder_experiment(self, root: str) -> str:
+        """One for each artifact root, so that whoever can read a run's files can read its blobs."""
+        attempt = 0
+        while True:
+            name = f"{HOLDER}-{digest_of(f'{root} {attempt}'.encode())[:8]}"
+            if self._store.get_experiment_by_name(name) is None:
+                try:
+                    return str(self._store.create_experiment(name, f"{root}/{HOLDER}"))
+                except MlflowException as error:
+                    if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job was quicker.
+                        raise
+            experiment = self._store.get_experiment_by_name(name)
+            if experiment.lifecycle_stage == "active":
+                return str(experiment.experiment_id)
+            attempt += 1  # A deleted experiment keeps its name.
 
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None:
         written = [RunTag(name, value) for name, value in tags.items() if value is not None]
@@ -183,6 +210,23 @@ class ClientBackend(Backend):
         for name, value in tags.items():
             if value is None:
                 self._get(partial(self._store.delete_tag, run.id, name))
+
+
+def _run(run: Any) -> Run:
+    return Run(
+        id=run.info.run_id,
+        experiment=run.info.experiment_id,
+        name=run.info.run_name or "",
+        started=from_millis(run.info.start_time),
+        ended=from_millis(run.info.end_time) or None,
+        deleted=run.info.lifecycle_stage == "deleted",
+        artifact_uri=run.info.artifact_uri,
+        params=run.data.params,
+        tags=run.data.tags,
+        model_inputs=tuple(each.model_id for each in (run.inputs and run.inputs.model_inputs) or ()),
+        model_outputs=tuple(each.model_id for each in (run.outputs and run.outputs.model_outputs) or ()),
+        datasets=tuple(map(_dataset, (run.inputs and run.inputs.dataset_inputs) or ())),
+    )
 
 
 def _dataset(link: Any) -> Dataset:

@@ -23,7 +23,16 @@ _OWN_PROCESS_DEFAULTS = {
 }
 
 
-def connect(uri: str, access: Access) -> Backend:
+def address_of(uri: str) -> str:
+    """The store's URI, absolute and without its password."""
+    if (path := local_path(uri)) is not None:
+        return os.path.abspath(path)
+    file = _database.sqlite_file(uri)
+    return _database.sqlite_uri(file) if file else mask_secrets(uri).replace(":***@", "@")
+
+
+def connect(uri: str, access: Access, in_job: bool = False) -> Backend:
+    """A job that is logging to the store has already shown that its schema and paths are right."""
     uri = uri.strip()
     if access.own_process:
         for name, value in _OWN_PROCESS_DEFAULTS.items():
@@ -32,7 +41,7 @@ def connect(uri: str, access: Access) -> Backend:
         if not _database.is_sqlite_file(path := os.path.expanduser(path)):
             return _open_folder(Path(path))
         uri = _database.sqlite_uri(path)
-    checked = _check(uri, access)
+    checked = uri if in_job and not uri.startswith("http") else _check(uri, access)
     from tracebench_mlflow._client import ClientBackend
 
     def registry_uri() -> str:
@@ -42,8 +51,7 @@ def connect(uri: str, access: Access) -> Backend:
         return checked if other == uri else _check(other, access)
 
     file = _database.sqlite_file(uri)
-    address = _database.sqlite_uri(file) if file else mask_secrets(uri).replace(":***@", "@")
-    return ClientBackend(checked, address, registry_uri, file.parent if file else None)
+    return ClientBackend(checked, address_of(uri), registry_uri, file.parent if file else None, in_job)
 
 
 def _open_folder(folder: Path) -> Backend:
@@ -59,9 +67,10 @@ def _open_folder(folder: Path) -> Backend:
 
 def _require_plain_password(uri: str) -> None:
     """Libraries split such a password in the wrong place, and then print its pieces as a host's name."""
-    login = re.match(r"[^:]*:/*([^:/@]*):(?!\d+/[^@]*\?)(.*)@", uri, re.DOTALL)
-    is_server = uri.startswith("http")
-    if login and (re.search(r"[\s/?#]" if is_server else r"[\s@]", login[2]) or "://" not in uri):
+    login = re.match(r"(?:[^:]*:/+|(?![^:]*:/))[^:/]*:(.*)@", uri, re.DOTALL)
+    if login and (
+        re.search(r"[\s/?#]" if uri.startswith("http") else r"[\s/@]", login[1]) or "://" not in uri
+    ):
         raise BadInput("the tracking URI is malformed: check its ://, and percent-encode its password")
 
 

@@ -1,5 +1,6 @@
 """Checks a SQL store before MLflow opens it, since MLflow creates or migrates what it does not recognise."""
 
+import importlib
 import os
 import re
 from pathlib import Path
@@ -27,6 +28,13 @@ def sqlite_uri(file: str | Path) -> str:
     return "sqlite:///" + str(file).replace("%", "%25").replace("?", "%3F")
 
 
+def _decodes_paths() -> bool:
+    """SQLAlchemy does from 2.1 on."""
+    from sqlalchemy.engine import make_url
+
+    return bool(make_url("sqlite:///%41").database == "A")
+
+
 def sqlite_file(uri: str) -> Path | None:
     match = re.match(r"sqlite(?:\+\w+)?:///(?:file:)?([^?]+)", uri)
     if not match:
@@ -47,8 +55,9 @@ def require_sqlite_file(uri: str) -> Path:
 
 
 def _read_only(file: Path) -> str:
-    # Encoded twice: SQLAlchemy decodes once and SQLite once, and MLflow must see no folder to create.
-    uri = f"sqlite:///file:{quote(quote(str(file), safe=''), safe='')}?mode=ro&uri=true"
+    # Slashes are encoded too, so that MLflow sees no folder to create. SQLite decodes them.
+    encoded = quote(str(file), safe="")
+    uri = f"sqlite:///file:{quote(encoded) if _decodes_paths() else encoded}?mode=ro&uri=true"
     is_idle_wal = _header(file)[18:19] == b"\2" and not Path(f"{file}-wal").exists()
     return f"{uri}&immutable=1" if is_idle_wal else uri  # Else a reader leaves -wal and -shm files.
 
@@ -72,18 +81,25 @@ def checked_uri(uri: str, write: bool) -> str:
         cause = shorten(str(error.orig).splitlines()[0], 200)
         is_mistyped = re.search(r"database .* does not exist|Unknown database|malformed", cause)
         raise (BadInput if is_mistyped else Unreachable)(f"cannot open {file or uri}: {cause}") from None
+    except ImportError as error:
+        raise BadInput(f"the installed MLflow does not work with the installed SQLAlchemy: {error}") from None
     finally:
         engine.dispose()
     if file is None:
         return uri
-    return sqlite_uri(file) if write else _read_only(file)
+    if not write:
+        return _read_only(file)
+    return sqlite_uri(file) if _decodes_paths() else f"sqlite:///{file}"
 
 
 def _require_current_schema(connection: Any, name: str) -> None:
     import mlflow
     import sqlalchemy
     from alembic.script import ScriptDirectory
-    from mlflow.store.db.utils import Base
+    from mlflow.store.db.base_sql_model import Base
+
+    for store in ("tracking", "model_registry"):  # Importing them fills Base with the tables that they need.
+        importlib.import_module(f"mlflow.store.{store}.sqlalchemy_store")
 
     tables = set(sqlalchemy.inspect(connection).get_table_names())
     if not {"alembic_version", "runs", "experiments"} <= tables:

@@ -4,15 +4,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import yaml
 
 from tracebench import instants
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
+from tracebench.store import durable
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects, is_safe_key
 from tracebench.user_files import decode
 from tracebench_mlflow._backend import (
+    HOLDER,
     Backend,
     Dataset,
     LoggedModel,
@@ -26,6 +29,7 @@ from tracebench_mlflow._places import find_folder, local_path
 from tracebench_mlflow._repository import open_repository
 
 _FILE_LIMIT = 16 << 20
+_HOLDER_EXPERIMENT = "872232362400000001"
 _FAILED = "3"
 # Every scalar stays text: an id such as 012e4 is no number.
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -40,7 +44,11 @@ def _yaml(file: Path) -> dict[str, Any]:
 
 def _values(folder: Path) -> dict[str, str]:
     files = FolderObjects(folder)
-    return {key: decode(files.read(key, _FILE_LIMIT)) for key, _ in files.walk() if key != ".DS_Store"}
+    return {
+        key: files.read(key, _FILE_LIMIT).decode(errors="replace")
+        for key, _ in files.walk()
+        if key != ".DS_Store"
+    }
 
 
 @contextmanager
@@ -93,7 +101,7 @@ class FolderBackend(Backend):
             started=from_millis(meta["start_time"]),
             ended=from_millis(meta.get("end_time")) or None,
             deleted=meta.get("lifecycle_stage") == "deleted" or folder.parent.parent.name == ".trash",
-            artifact_uri=meta["artifact_uri"],
+            artifact_uri=str(meta.get("artifact_uri") or folder / "artifacts"),
             params=_values(folder / "params"),
             tags=tags,
             model_inputs=tuple(each["source_id"] for each in inputs if each["source_type"] == "MODEL"),
@@ -114,7 +122,7 @@ class FolderBackend(Backend):
             return LoggedModel(
                 id=model_id,
                 name=meta["name"],
-                location=meta["artifact_location"],
+                location=str(meta.get("artifact_location") or folder / "artifacts"),
                 run_id=meta.get("source_run_id"),
                 failed=meta.get("status") == _FAILED,
                 params=_values(folder / "params"),
@@ -145,6 +153,34 @@ class FolderBackend(Backend):
         if (path := local_path(uri)) is None:
             return open_repository(uri, self.address)
         return FolderObjects(find_folder(path, store=self._root))
+
+    def holder_run(self, near: Run) -> Run:
+        experiment = self._root / _HOLDER_EXPERIMENT
+        for folder in sorted(experiment.glob("*/meta.yaml")):
+            if (run := self.run(folder.parent.name)) and not run.deleted:
+                return run
+        folder, now = experiment / uuid4().hex, instants.now() // 1000
+        for name in ("artifacts", "metrics", "params", "tags"):
+            durable.make_folder(folder / name)
+        shared = {"experiment_id": experiment.name, "lifecycle_stage": "active"}
+        times = {"creation_time": now, "last_update_time": now}
+        described = {**shared, **times, "name": HOLDER, "artifact_location": experiment.as_uri()}
+        durable.write(experiment / "meta.yaml", yaml.safe_dump(described).encode())
+        described = {
+            **shared,
+            "run_id": folder.name,
+            "run_uuid": folder.name,
+            "run_name": HOLDER,
+            "user_id": "tracebench",
+        }
+        described |= {
+            "artifact_uri": (folder / "artifacts").as_uri(),
+            "status": 3,
+            "start_time": now,
+            "end_time": now,
+        }
+        durable.write(folder / "meta.yaml", yaml.safe_dump(described).encode())
+        return self._read_run(folder)
 
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None:
         files = FolderObjects(self._root / run.experiment / run.id / "tags")

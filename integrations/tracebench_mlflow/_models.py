@@ -63,7 +63,15 @@ def read_model(files: Objects, source: str) -> Findings:
         return _read_flavors(files, sizes, flavors, source)
     except TraceBenchError as error:
         return only(State.UNKNOWN, f"{source}: {error}")
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError, FileNotFoundError, RecursionError):
+    except (
+        yaml.YAMLError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        FileNotFoundError,
+        RecursionError,
+    ):
         return only(State.LOST, f"{source}: its MLmodel is malformed")
 
 

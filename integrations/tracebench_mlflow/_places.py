@@ -6,10 +6,11 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from tracebench.errors import Unreachable
+from tracebench_mlflow._backend import HOLDER
 
 _ID = "[0-9a-f]{32}"
 _LAYOUT = re.compile(
-    rf"(?P<root>.*?)/(?P<inside>(?P<experiment>\d+/)?(?:{_ID}|models/m-{_ID}|traces/(?:tr-)?{_ID})/artifacts)"
+    rf"(?P<root>.*?)/(?P<inside>(?P<experiment>\d+/|{HOLDER}/)?(?:{_ID}|models/m-{_ID}|traces/(?:tr-)?{_ID})/artifacts)"
     r"(?P<rest>/.*)?"
 )
 
@@ -20,6 +21,11 @@ def local_path(uri: str) -> str | None:
         path = unquote(re.sub(r"^file:(?://(?:localhost)?(?=/|\.|[A-Za-z]:))?", "", uri))
         return re.sub(r"^/(?=[A-Za-z]:)", "", path).replace("\\", "/")
     return None if re.match(r"[A-Za-z][\w+.-]+:", uri) else uri.replace("\\", "/")
+
+
+def artifact_root(uri: str) -> str:
+    layout = _LAYOUT.fullmatch(uri.rstrip("/"))
+    return layout["root"] if layout else uri.rstrip("/").rpartition("/")[0]
 
 
 def _has_entries(folder: Path) -> bool:

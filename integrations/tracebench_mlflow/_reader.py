@@ -34,7 +34,8 @@ class RunReader:
         self._files: Objects | None = None
         self._sizes: dict[str, int] = {}
         self._model_uri = model_uri
-        self._evidence = RunEvidence(run.started, {}, ())
+        self._cut_tags: set[str] = set()
+        self._evidence = RunEvidence(run.started, {}, (), deleted=run.deleted)
 
     def read(self) -> RunEvidence:
         run, evidence = self._run, self._evidence
@@ -81,6 +82,7 @@ class RunReader:
             entries = json.loads(self._run.tags.get(tag, "[]"))
             return [str(entry[key]) for entry in entries if kind is None or entry["type"] == kind]
         except (ValueError, TypeError, KeyError):
+            self._cut_tags.add(tag)
             self._evidence.notes.append(f"the tag {tag} is cut short or malformed")
             return []
 
@@ -189,6 +191,14 @@ class RunReader:
             )
         for path in self._table_paths():
             yield from (each for each in self._table_decisions(path) if each.origin not in traced)
+
+        if "mlflow.loggedArtifacts" in self._cut_tags:
+            yield self._unread(Evidence(State.UNKNOWN, "the run's list of tables cannot be read"))
+        for pattern in self._names.tables:
+            if self._files is None:
+                yield from self._table_decisions(pattern)
+            elif not any(matches_path(key, pattern) for key in self._sizes):
+                self._evidence.notes.append(f"no artifact matches the table {pattern} of the config")
 
     def _table_decisions(self, path: str) -> Iterator[Decision]:
         if self._files is None:

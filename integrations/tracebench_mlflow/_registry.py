@@ -129,7 +129,10 @@ class Lookups:
 
     def _version(self, component: Component, name: str, version: Version, source: str, hops: int) -> Findings:
         if version.tags.get(PROMPT_FLAG) != "true" and component is Component.MODEL:
-            return self._follow(component, version.source, source, hops + 1)
+            found = self._follow(component, version.source, source, hops + 1)
+            # MLflow 2 registers a folder inside a run, which goes when that run is collected.
+            is_in_run = version.run_id and f"/{version.run_id}/artifacts" in version.source
+            return _held_by(self._backend.run(version.run_id or ""), found) if is_in_run else found
         if component is not Component.PROMPT or "mlflow.prompt.text" not in version.tags:
             return only(State.LOST, f"{source}: that version holds no {component}", component)
         found = Findings()
@@ -202,9 +205,13 @@ class Lookups:
             found.need(component, stored_files(files, sizes, source))
         else:
             return only(State.LOST, f"{source}: that artifact is gone", component)
-        held = Findings()
-        held.absorb(found, lambda piece: collectable(piece, "run") if run.deleted else piece)
-        return held
+        return _held_by(run, found)
+
+
+def _held_by(run: Run | None, found: Findings) -> Findings:
+    held = Findings()
+    held.absorb(found, lambda piece: collectable(piece, "run") if run and run.deleted else piece)
+    return held
 
 
 def _pin_line(component: Component, uri: RegistryUri) -> str:

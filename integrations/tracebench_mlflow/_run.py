@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from tracebench.errors import BadInput
-from tracebench.evidence.interface import TrackedRun
+from tracebench.errors import BadInput, NoSuchRun
+from tracebench.evidence.interface import Holder, TrackedRun
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, RunIdentity
 from tracebench.store.objects import Objects
@@ -47,6 +47,16 @@ class MlflowRun(TrackedRun):
     def labels(self) -> Mapping[str, str]:
         return self._labels
 
+    def holder(self, holder_id: str) -> Holder | None:
+        run = self._backend.run(holder_id)
+        return self._as_holder(run) if run else None
+
+    def current_holder(self) -> Holder:
+        return self._as_holder(self._backend.holder_run(self._run))
+
+    def _as_holder(self, run: Run) -> Holder:
+        return Holder(run.id, self._backend.files(run.artifact_uri), run.deleted)
+
     def require_writable(self) -> None:
         if self._run.deleted:
             raise BadInput(f"run {self._run.id} is deleted, so nothing can be attached: restore it first")
@@ -68,7 +78,7 @@ def open_target(backend: Backend, target: Target) -> MlflowRun:
         raise BadInput(f"'{run_id}' starts the ids of several runs: {', '.join(matches[:3])}")
     run = backend.run(matches[0]) if matches else None
     if run is None:
-        raise BadInput(f"there is no run '{run_id}' in {backend.address}")
+        raise NoSuchRun(f"there is no run '{run_id}' in {backend.address}")
     return MlflowRun(backend, run, model_uri)
 
 

@@ -36,7 +36,8 @@ class _Attributes:
     """MLflow keeps each attribute as JSON text."""
 
     def __init__(self, span: Span) -> None:
-        self._raw: Mapping[str, Any] = span.get("attributes") or {}
+        attributes = span.get("attributes")
+        self._raw: Mapping[str, Any] = attributes if isinstance(attributes, dict) else {}
 
     def first(self, *names: str) -> Any:
         for name in names:
@@ -71,6 +72,13 @@ def trace_decision(trace: Trace, run: Findings, backend: Backend, lookups: Looku
     else:
         for span in spans:
             _read_span(span, own, lookups)
+        signals = run.signals | own.signals
+        is_other_kind = (
+            Signal.OPAQUE_MODEL not in signals and {Signal.TABULAR_MODEL, Signal.CLASSIFIER_MODEL} & signals
+        )
+        if Signal.MODEL_CALL in own.signals and is_other_kind and Component.MODEL not in own.defaults:
+            unnamed = Evidence(State.MISSING, "a span calls a model that it does not name")
+            own.need(Component.MODEL, *run.defaults.get(Component.MODEL, [unnamed]))
         root = next((span for span in spans if not (span.get("parent_span_id") or span.get("parent_id"))), {})
         for component, keys in _PAYLOAD_KEYS.items():
             payloads[component] = value = _Attributes(root).first(*keys)
@@ -79,7 +87,8 @@ def trace_decision(trace: Trace, run: Findings, backend: Backend, lookups: Looku
             else:
                 own.default(component, Evidence(State.STORED, "the trace's root span"))
     request, output = (payloads.get(component) for component in PAYLOADS)
-    return Decision(trace.time, run.needs(own), trace.id, request, output, frozenset(own.signals))
+    subject = trace.metadata.get("mlflow.trace.user")
+    return Decision(trace.time, run.needs(own), trace.id, request, output, frozenset(own.signals), subject)
 
 
 def _spans(trace: Trace, backend: Backend) -> list[Span] | Evidence:

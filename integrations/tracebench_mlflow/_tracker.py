@@ -5,13 +5,25 @@ import sys
 from pathlib import Path
 
 from tracebench.errors import BadInput
-from tracebench.evidence.interface import Access, TrackedRun, Tracker
+from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
+from tracebench.evidence.record import RunIdentity
 from tracebench_mlflow import _locator
 
 
 class MlflowTracker(Tracker):
     def claims(self, locator: str) -> bool:
         return _locator.parse(locator) is not None
+
+    def active(self) -> ActiveRun | None:
+        mlflow = sys.modules.get("mlflow")
+        if mlflow is None or (run := mlflow.active_run()) is None:
+            return None
+        from tracebench_mlflow._connect import address_of, connect
+        from tracebench_mlflow._run import open_target
+
+        uri, target = mlflow.get_tracking_uri(), _locator.Target(run=run.info.run_id)
+        identity = RunIdentity("mlflow", run.info.run_id, run.info.run_name or "", address_of(uri))
+        return ActiveRun(identity, lambda: open_target(connect(uri, Access(write=True), in_job=True), target))
 
     def open(self, locator: str, access: Access) -> TrackedRun:
         from tracebench_mlflow._connect import connect

@@ -287,3 +287,59 @@ def test_a_model_named_by_run_is_followed(lab, cli):
     assert states(cli.audit(lab.run_with({"model": f"runs:/{training}/clf"})))["model"] == "stored"
     assert states(cli.audit(lab.run_with({"model": f"runs:/{training}/../x"})))["model"] != "stored"
     assert states(cli.audit(lab.run_with({"model": f"runs:/{'0' * 32}/clf"})))["model"] == "lost"
+
+
+@pytest.mark.parametrize(
+    ("params", "artifact", "state"),
+    [
+        ({"model_path": "s3://b/prod/model"}, "model/confusion.png", "reference"),
+        ({"model_name_or_path": "org/base"}, "adapter_model.safetensors", "reference"),
+        ({}, "adapter_model.safetensors", "missing"),
+        ({"model_name": "org/base", "dataset.revision": "a" * 40}, "notes.txt", "reference"),
+        ({"model_name": "org/base", "revision": "a" * 40}, "notes.txt", "pinned"),
+        ({"model_path": "/tmp/out/net.bin"}, "net.bin", "stored"),
+    ],
+)
+def test_a_model_counts_only_with_its_weights(lab, cli, params, artifact, state):
+    with lab.run(params) as run:
+        lab.mlflow.log_text("bytes", artifact)
+    assert states(cli.audit(run))["model"] == state
+
+
+def test_a_git_lfs_pointer_is_not_the_model(lab, cli):
+    with lab.run() as run:
+        pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+        lab.mlflow.log_text(pointer, "model.pkl")
+    assert states(cli.audit(run))["model"] == "unknown"
+
+
+def test_a_classifier_does_not_stand_for_a_language_model_beside_it(lab, cli):
+    with lab.run() as traced:
+        lab.log_model()
+        lab.trace(spans=[("LLM", {})])
+    with lab.run({"llm_model": "gpt-4o-2024-08-06", "prompt_name": "Support Bot"}) as named:
+        lab.log_model()
+    assert states(cli.audit(traced))["model"] == "missing"
+    assert [states(cli.audit(named))[part] for part in ("prompt", "index")] == ["reference", "missing"]
+
+
+def test_a_version_inside_a_deleted_run_counts_in_no_forecast(lab, cli):
+    with lab.run() as training:
+        lab.log_v2_model()
+        source = lab.mlflow.get_artifact_uri("model")
+    lab.client.create_registered_model("old")
+    lab.client.create_model_version("old", source, training)
+    run = lab.run_with({"model_uri": "models:/old/1"})
+    assert shares(cli.audit(run), "artifact_coverage_pct")[0] == 50
+    lab.client.delete_run(training)
+    assert shares(cli.audit(run), "artifact_coverage_pct")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "state"), [('request,output\na,"yes\nb,\n', "lost"), ("request,output\na,NA\n", "missing")]
+)
+def test_a_bad_table_does_not_pass(lab, cli, text, state):
+    Path("tracebench.toml").write_text('tables = "t.csv"')
+    with lab.run() as run:
+        lab.mlflow.log_text(text, "t.csv")
+    assert states(cli.audit(run))["reference_output"] == state

@@ -17,8 +17,10 @@ def test_a_closed_port_is_not_retried_and_shows_no_password(scheme):
     assert "hunter2" not in result.err
 
 
-@pytest.mark.parametrize("scheme", ["http://", "postgresql://", "postgres://", "postgresql:/"])
-@pytest.mark.parametrize("password", ["hun ter2", "hun@ter2", "hun/ter2", "hun%40ter2"])
+@pytest.mark.parametrize(
+    "scheme", ["http://", "postgresql://", "postgres://", "postgresql:/", "", "postgresql://me@"]
+)
+@pytest.mark.parametrize("password", ["hun ter2", "hun@ter2", "hun/ter2", "hun%40ter2", "1/hunter2"])
 def test_no_piece_of_an_odd_password_is_printed(cli, scheme, password):
     result = cli("audit-run", "abcd", "--tracking-uri", f"{scheme}ml:{password}@127.0.0.1:{free_port()}/db")
     assert result.code in (2, 3)

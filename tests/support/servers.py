@@ -2,6 +2,7 @@
 
 import glob
 import http.client
+import json
 import os
 import shutil
 import signal
@@ -11,17 +12,23 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 
+def distinct_ports(count):
+    with ExitStack() as probes:
+        return [
+            probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in range(count)
+        ]
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return distinct_ports(1)[0]
 
 
 def program(name, *patterns):
@@ -125,6 +132,57 @@ def mlflow_server(tmp_path_factory, empty_database):
     environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with serving(command, lambda: http_status(port, "GET", "/health") == 200, cwd=folder, env=environment):
         yield f"http://127.0.0.1:{port}", folder
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    weed, folder = program("weed"), tmp_path_factory.mktemp("s3")
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, distinct_ports(len(names)), strict=True))
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}],
+        "actions": ["Admin"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    command = [
+        weed,
+        "server",
+        f"-dir={folder}",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-s3",
+        "-s3.config=s3.json",
+    ]
+    command += [
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=50",
+        "-s3.port.iceberg=0",
+    ]
+    command += [f"-{name}={port}" for name, port in ports.items()]
+    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+
+    def ready():
+        from obstore.store import S3Store
+
+        assert http_status(ports["filer.port"], "POST", "/buckets/evidence/") in (201, 409, 500)
+        bucket = S3Store(
+            "evidence",
+            endpoint=endpoint,
+            client_options={"allow_http": True},
+            retry_config={"max_retries": 0},
+        )
+        return bucket.put("probe", b"x" * 4096)
+
+    with serving(command, ready, cwd=folder):
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_server):
+    os.environ["AWS_ENDPOINT_URL"] = s3_server
+    return f"s3://evidence/{os.urandom(4).hex()}"
 
 
 class _Forward(BaseHTTPRequestHandler):

@@ -3,17 +3,23 @@
 import io
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from tracebench.cli import auditing
+from tracebench.cli import auditing, capsules, keys, store
 from tracebench.cli.output import tell
 from tracebench.errors import TraceBenchError
+from tracebench.safe_text import mask_secrets
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("audit-run")(auditing.audit_run)
+for _command in (capsules.seal, capsules.verify, capsules.export, capsules.show, capsules.erase):
+    app.command()(_command)
+app.add_typer(keys.app, name="keys")
+app.add_typer(store.app, name="store")
 
 
 @app.callback(invoke_without_command=True)
@@ -59,7 +65,9 @@ def run(arguments: Sequence[str]) -> int:
     except Exception as error:
         # typer has no public name for its usage errors.
         if not hasattr(error, "format_message"):
-            raise
+            # Python's own exit code, 1, would read as a failed gate, and its traceback could show a password.
+            print(mask_secrets(traceback.format_exc()), file=sys.stderr, end="")
+            return 70
         tell("error", f"{error.format_message()} See --help.")
         return 2
 

@@ -2,9 +2,13 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from tracebench.config import Settings
+    from tracebench.evidence.interface import Access
 
 
 class Format(StrEnum):
@@ -26,3 +30,20 @@ ConfigFile = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Default: tracebench.toml or pyproject.toml.")
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
+Target = Annotated[str, typer.Argument(metavar="TARGET", help="A run, or an exported capsule file.")]
+DecisionId = Annotated[str | None, typer.Option("--decision", metavar="ID", help="One decision, by its id.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
+KeyFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--key", metavar="FILE", help="Also trust this public key, for this command."),
+]
+
+
+def connect(
+    tracking_uri: str | None, config: Path | None, write: bool = False
+) -> tuple["Settings", "Access"]:
+    from tracebench.config import load_settings
+    from tracebench.evidence.interface import Access
+
+    settings = load_settings(config, tracking_uri=tracking_uri)
+    return settings, Access(settings.tracking_uri, write, own_process=True)

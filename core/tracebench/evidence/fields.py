@@ -30,11 +30,20 @@ Resolver = Callable[[Component, str, str, Mapping[str, str]], Findings | None]
 
 
 def read_fields(
-    fields: Iterable[Field], names: Names, resolve: Resolver, files: Mapping[str, Evidence], found: Findings
+    fields: Iterable[Field],
+    names: Names,
+    resolve: Resolver,
+    files: Mapping[str, Callable[[], Evidence]],
+    found: Findings,
 ) -> None:
     """`files` has the run's own files by base name, since a logged path often names one of them."""
     fields = list(fields)
-    siblings = {plain(field.name): field.value for field in fields if not values.is_unset(field.value)}
+    # By whole name: `dataset.revision` says nothing of the model.
+    siblings = {
+        field.name.lower().replace(".", "_"): field.value
+        for field in fields
+        if not values.is_unset(field.value)
+    }
     settings, seeds = [], []
     for field in fields:
         match = names.key(field.kind, field.name)
@@ -46,6 +55,10 @@ def read_fields(
         elif match.declared or not values.is_unset(field.value):
             _read_named(field, match, siblings, resolve, files, found)
     _read_seeds(seeds, found)
+    if any(name.startswith("adapter_model.") for name in files):
+        unnamed = [Evidence(State.MISSING, "the run holds an adapter, and names no base model")]
+        bases = found.hints.get(Component.MODEL) or found.defaults.get(Component.MODEL) or unnamed
+        found.default(Component.MODEL, *bases)
     if settings:
         found.hint(Component.CONFIG, *_settings(settings))
 
@@ -63,7 +76,7 @@ def _read_named(
     match: Match,
     siblings: Mapping[str, str],
     resolve: Resolver,
-    files: Mapping[str, Evidence],
+    files: Mapping[str, Callable[[], Evidence]],
     found: Findings,
 ) -> None:
     component, source = match.component, match.describe(field.source)
@@ -75,13 +88,17 @@ def _read_named(
     if resolved := resolve(component, field.value.strip(), source, siblings):
         found.absorb(resolved, lambda piece: _in_place(field, piece))
         return
-    evidence = values.judge(component, field.value, source, field.held)
+    evidence = values.judge(component, field.value, source, field.held, plain(field.name))
     if component is Component.MODEL and evidence.name:
         revision = siblings.get("model_revision") or siblings.get("revision")
         evidence = values.model_name(evidence.name, evidence.source, revision)
-    if evidence.state is State.REFERENCE and not evidence.hosted:
+    if evidence.hosted:
+        found.signals.add(Signal.OPAQUE_MODEL)
+    elif evidence.state is State.REFERENCE:
         base_name = posixpath.basename(field.value.replace("\\", "/").rstrip("/"))
-        evidence = files.get(base_name, evidence)
+        # A folder that shares a model's name may hold only its plots. Weights are found by their own names.
+        if base_name in files and (component is not Component.MODEL or "." in base_name):
+            evidence = files[base_name]()
     evidence = _in_place(field, evidence)
     if match.declared and not evidence.hosted:
         found.need(component, evidence)

@@ -4,6 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import islice
 
 from tracebench.errors import TraceBenchError
 from tracebench.evidence import environments
@@ -11,6 +12,8 @@ from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Match, Names
 from tracebench.evidence.record import Component, Content, Evidence, Signal, State
 from tracebench.store.objects import Objects
+
+_POINTER_SIZES = range(126, 140)
 
 
 def file_contents(files: Objects, sizes: Mapping[str, int]) -> Callable[[], Iterator[Content]]:
@@ -20,6 +23,12 @@ def file_contents(files: Objects, sizes: Mapping[str, int]) -> Callable[[], Iter
 def stored_files(files: Objects, sizes: Mapping[str, int], source: str) -> Evidence:
     if not any(sizes.values()):
         return Evidence(State.LOST, f"{source} is empty")
+    try:
+        for key in islice((key for key, size in sizes.items() if size in _POINTER_SIZES), 20):
+            if files.read(key, max(_POINTER_SIZES)).startswith(b"version https://git-lfs"):
+                return Evidence(State.UNKNOWN, f"{source}: {key} is a Git LFS pointer, not the file")
+    except (TraceBenchError, FileNotFoundError) as error:
+        return Evidence(State.UNKNOWN, f"{source}: {error}")
     return Evidence(State.STORED, source, contents=file_contents(files, sizes))
 
 
@@ -61,13 +70,13 @@ def _read_runtime(files: Objects, group: Mapping[str, int], match: Match, found:
     found.need(Component.RUNTIME, *(locks or judged.values()))
 
 
-def by_base_name(files: Objects, sizes: Mapping[str, int]) -> dict[str, Evidence]:
+def by_base_name(files: Objects, sizes: Mapping[str, int]) -> dict[str, Callable[[], Evidence]]:
     """The run's files and top folders, under the names that a logged path would end in."""
     groups: dict[str, dict[str, int]] = defaultdict(dict)
     for key, size in sizes.items():
         for name in {posixpath.basename(key), key.split("/")[0]}:
             groups[name][key] = size
     return {
-        name: stored_files(files, group, f"artifact {name} (inferred from a logged path)")
+        name: partial(stored_files, files, group, f"artifact {name} (inferred from a logged path)")
         for name, group in groups.items()
     }

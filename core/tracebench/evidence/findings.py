@@ -54,9 +54,12 @@ class Findings:
             )
             if found := firm or self.hints.get(component) or own.hints.get(component):
                 needs[component] = tuple(dict.fromkeys(found))
-        if any(model.hosted for model in needs.get(Component.MODEL, ())):
-            needs[Component.RUNTIME] = (_HOSTED_RUNTIME,)
-        return needs
+        return with_hosted_runtime(needs)
+
+
+def with_hosted_runtime(needs: Needs) -> Needs:
+    is_hosted = any(model.hosted for model in needs.get(Component.MODEL, ()))
+    return {**needs, Component.RUNTIME: (_HOSTED_RUNTIME,)} if is_hosted else needs
 
 
 def collectable(evidence: Evidence, holder: str) -> Evidence:

@@ -1,9 +1,11 @@
 """What a tracker's adapter provides. Core finds adapters in the entry-point group `tracebench.trackers`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import entry_points
+from typing import NamedTuple
 
 from tracebench.errors import BadInput
 from tracebench.evidence.names import Names
@@ -17,6 +19,14 @@ class Access:
     write: bool = False
     own_process: bool = False
     """The process is ours, not a user's job, so an adapter may tune its library's global settings."""
+
+
+class Holder(NamedTuple):
+    """Where a tracker keeps, once, the blobs that its runs share."""
+
+    id: str
+    files: Objects
+    deleted: bool = False
 
 
 class TrackedRun(ABC):
@@ -45,8 +55,24 @@ class TrackedRun(ABC):
     def set_labels(self, labels: Mapping[str, str | None]) -> None:
         """Set labels; None removes one."""
 
+    @abstractmethod
+    def holder(self, holder_id: str) -> Holder | None: ...
+
+    @abstractmethod
+    def current_holder(self) -> Holder:
+        """The holder for new blobs, made if there is none."""
+
+
+class ActiveRun(NamedTuple):
+    identity: RunIdentity
+    open: Callable[[], TrackedRun]
+
 
 class Tracker(ABC):
+    def active(self) -> ActiveRun | None:
+        """The run that this job is logging to. It must not import the tracker's library, or wait for it."""
+        return None
+
     @abstractmethod
     def claims(self, locator: str) -> bool:
         """Whether this looks like one of the tracker's runs. It must not import the tracker's library."""
@@ -55,8 +81,13 @@ class Tracker(ABC):
     def open(self, locator: str, access: Access) -> TrackedRun: ...
 
 
+@cache
 def trackers() -> dict[str, Tracker]:
     return {point.name: point.load()() for point in entry_points(group="tracebench.trackers")}
+
+
+def active_run() -> ActiveRun | None:
+    return next(filter(None, (tracker.active() for tracker in trackers().values())), None)
 
 
 def open_run(locator: str, access: Access) -> TrackedRun:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import StrEnum, auto
 from typing import BinaryIO, NamedTuple
 
 
@@ -38,7 +38,7 @@ class State(StrEnum):
     LOST = "lost"
 
 
-class Signal(Enum):
+class Signal(StrEnum):
     """Positive evidence of what kind of run this is."""
 
     TABULAR_MODEL = auto()
@@ -96,6 +96,7 @@ class Decision(NamedTuple):
     request: object = None
     output: object = None
     signals: frozenset[Signal] = frozenset()
+    subject: str | None = None
 
 
 @dataclass(frozen=True)
@@ -118,3 +119,6 @@ class RunEvidence:
     blind_spots: dict[Component, str] = field(default_factory=dict)
     """Where we could not look, so that finding nothing is `unknown`, not `missing`."""
     notes: list[str] = field(default_factory=list)
+    deleted: bool = False
+    recorded: bool = False
+    """The job calls `record()`, so fixes are given in its terms."""

@@ -17,6 +17,7 @@ from tracebench.user_files import decode
 
 SIZE_LIMIT = 512 << 20
 _HEADER_WITHIN = 20
+_NO_VALUE = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>"}
 
 Row = dict[str, Any]
 
@@ -60,16 +61,16 @@ def _delimited_rows(text: str, names: Names) -> Iterator[Row]:
         ),
         default=(0, 0, 0, ","),
     )
-    rows = islice(_split(text, separator), -at if known else 0, None)
+    rows = islice(_split(text, separator, strict=True), -at if known else 0, None)
     header = next(rows, [])
     for row in rows:
         if row != header and any(cell.strip() for cell in row):
-            cells = [cell if cell.strip() else None for cell in row]
+            cells = [None if cell.strip() in _NO_VALUE else cell for cell in row]
             yield dict(zip(header, cells + [None] * (len(header) - len(cells)), strict=False))
 
 
-def _split(text: str, separator: str) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _split(text: str, separator: str, strict: bool = False) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _columns(header: Sequence[str], names: Names) -> dict[Component, dict[str, Match]]:
@@ -115,7 +116,8 @@ def table_decisions(
         trace = next((row[column] for column in header if plain(str(column)) == "trace_id"), None)
         origin = trace if isinstance(trace, str) and trace else f"{name}#{number}"
         request, output = (payloads.get(component) for component in PAYLOADS)
-        yield Decision(time, run.needs(own), origin, request, output, frozenset(own.signals))
+        subject = next((str(row[column]) for column in header if plain(str(column)) == "subject"), None)
+        yield Decision(time, run.needs(own), origin, request, output, frozenset(own.signals), subject)
 
 
 def read_value(component: Component, value: str, source: str, resolve: Resolver, own: Findings) -> None:

@@ -17,9 +17,11 @@ _HOSTED = re.compile(
 )
 _DATED = re.compile(r"[-@](?:20\d\d-?[01]\d-?[0-3]\d|[01]\d[0-3]\d|2\d[01]\d|00\d)(?:-preview|-v\d+:\d+)?$")
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
+_NOT_THE_VALUE = re.compile(r"^<.* at 0x[0-9a-f]+>$|\s\.\.\.,?\s")
+_NAMES_A_PLACE = re.compile(r"_(?:name|path|uri|url|file|dir|id)$")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _DIGEST = re.compile(r"(?:^|@|sha256:)[0-9a-f]{64}$")
-_LOCATION = re.compile(r"[a-z][\w+.-]*:/\S*|(?:[A-Za-z]:\\|[/~]|\.\.?/).*|.*\.[a-z]{2,5}", re.IGNORECASE)
+_LOCATION = re.compile(r"[a-z][\w+.-]*:/.*|(?:[A-Za-z]:\\|[/~]|\.\.?/).*|.*\.[a-z]{2,5}", re.IGNORECASE)
 
 
 def is_unset(value: str) -> bool:
@@ -47,11 +49,13 @@ def model_name(name: str, source: str, revision: str | None = None, hosted: bool
     return Evidence(State.PINNED if fixed else State.REFERENCE, source, name=name, contents=contents)
 
 
-def judge(component: Component, value: str, source: str, held: State) -> Evidence:
+def judge(component: Component, value: str, source: str, held: State, name: str = "") -> Evidence:
     """`held` is what the value's own place is worth: `preserved` if it is write-once, else `stored`."""
     value = value.strip()
     if is_unset(value):
         return Evidence(State.MISSING, f"{source} is '{value}'")
+    if _NOT_THE_VALUE.search(value) and component is not Component.PROMPT:
+        return Evidence(State.LOST, f"{source} holds an object's description or abridgement, not its value")
     itself = Evidence(held, source, contents=text_contents(f"{component}.txt", value))
     moving = Evidence(State.REFERENCE, f"'{shorten(value)}' in {source}")
     match component:
@@ -64,7 +68,8 @@ def judge(component: Component, value: str, source: str, held: State) -> Evidenc
         case Component.INDEX | Component.RUNTIME:
             return replace(moving, state=State.PINNED) if _DIGEST.search(value) else moving
         case Component.PROMPT | Component.CONFIG:
-            is_text = "\n" in value or "{" in value or (" " in value and not _LOCATION.fullmatch(value))
-            return itself if is_text else moving
+            is_text = "\n" in value or (re.search("[{ ]", value) and not _LOCATION.fullmatch(value))
+            is_named = _NAMES_A_PLACE.search(name) or (value.startswith("<") and " at 0x" in value)
+            return itself if is_text and not is_named else moving
         case _:
             return itself

@@ -63,6 +63,8 @@ def component_report(
         fix = "restore access, and audit again"
     elif worst.collectable and _RANK[worst.state] < _RANK[State.REFERENCE]:
         fix = "restore the deleted run before it is collected"
+    elif worst.state is State.STORED:
+        fix = "tracebench seal RUN"
     warning = worst.warning or _WARNINGS.get(worst.state)
     return ComponentReport(
         state=worst.state,

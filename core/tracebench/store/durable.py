@@ -32,7 +32,7 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
 
 @contextmanager
 def synced_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+    with open(path, "xb", 1 << 18, opener=lambda name, flags: os.open(name, flags, mode)) as stream:
         yield stream
         stream.flush()
         os.fsync(stream.fileno())

@@ -1,0 +1,75 @@
+"""A model of 512 MiB in four files."""
+
+import hashlib
+import os
+import resource
+import shutil
+from pathlib import Path
+
+import tracebench
+from benchmarks.harness import medians, row
+from tracebench.capsule import keys, verifying
+from tracebench.capsule.targets import open_target
+from tracebench.evidence.interface import Access
+from tracebench.store.opening import local_store
+
+MODEL = Path("model")
+MODEL.mkdir()
+for number in range(4):
+    with (MODEL / f"part-{number}").open("wb") as part:
+        for _ in range(128):
+            part.write(os.urandom(1 << 20))
+
+
+def copy_and_sync():
+    for file in Path(shutil.copytree(MODEL, "copy")).iterdir():
+        with file.open("rb") as copy:
+            os.fsync(copy.fileno())
+
+
+def hash_on_one_thread():
+    for file in MODEL.iterdir():
+        with file.open("rb") as stream:
+            hashlib.file_digest(stream, "sha256")
+
+
+def empty_both():
+    for folder in ("copy", local_store().path("blobs")):
+        shutil.rmtree(folder, ignore_errors=True)
+    os.sync()
+
+
+def blob_bytes():
+    return sum(size for _, size in local_store().walk("blobs"))
+
+
+def take_in():
+    rec.artifact("model", MODEL)
+
+
+rec = tracebench.record(raise_errors=True)
+peer, ours = medians(copy_and_sync, take_in, between=empty_both)
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+row(f"Take in a 512 MiB model (peak {peak:.0f} MB)", ours, "Copy and sync", peer, at_most=1.15)
+rec.close()
+
+with tracebench.record(raise_errors=True) as rec:
+    before = blob_bytes()
+    [again] = medians(take_in, repeats=9)
+    assert blob_bytes() == before
+shelves = open_target(str(rec.capsule), Access()).copies()
+
+
+def verify():
+    assert verifying.verify(shelves, keys.load_trust()).verdict == "verified"
+
+
+checking, hashing = medians(verify, hash_on_one_thread)
+row("Verify that model", checking, "SHA-256 on one thread", hashing, at_most=0.7)
+
+import mlflow  # noqa: E402  (only now, so that the peak above is ours)
+
+with mlflow.start_run():
+    names = iter(range(9))
+    [logging] = medians(lambda: mlflow.log_artifacts(str(MODEL), f"model-{next(names)}"), repeats=3)
+row("The same model again (no new blob bytes)", again, "`mlflow.log_artifacts`", logging, faster=50)

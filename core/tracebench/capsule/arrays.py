@@ -1,0 +1,140 @@
+"""The payload encodings of numpy, pandas and torch values. None of them is imported until one is met."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tracebench.errors import BadInput
+
+Child = Callable[[Any], Any]
+Node = dict[str, Any]
+
+
+class MissingLibrary(BadInput):
+    pass
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise MissingLibrary(f"this payload needs {name}: pip install {name}") from None
+
+
+def to_node(value: Any, child: Child, buffer: Callable[[bytes], list[int]]) -> Node | None:
+    numpy, pandas, torch = (sys.modules.get(name) for name in ("numpy", "pandas", "torch"))
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+        return _array_node(numpy, value, child, buffer)
+    if torch and isinstance(value, torch.Tensor):
+        flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+        packed = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
+        data = packed.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+        return {"$": "tensor", "dtype": str(value.dtype)[6:], "shape": list(value.shape), "v": buffer(data)}
+    return _pandas_node(pandas, value, child, buffer) if pandas else None
+
+
+def _array_node(numpy: Any, value: Any, child: Child, buffer: Callable[[bytes], list[int]]) -> Node:
+    if type(value).__name__ == "MaskedArray":
+        return {"$": "masked", "v": child(value.data), "mask": child(numpy.ma.getmaskarray(value))}
+    array = numpy.asarray(value)
+    node = {"$": "array" if isinstance(value, numpy.ndarray) else "scalar", "shape": list(array.shape)}
+    if array.dtype.kind in "OT":
+        return {**node, "dtype": array.dtype.kind, "items": child(array.ravel().tolist())}
+    if array.dtype.hasobject:
+        raise BadInput("a structured array with objects in it cannot be stored without pickle")
+    return {
+        **node,
+        "dtype": child(numpy.lib.format.dtype_to_descr(array.dtype)),
+        "v": buffer(array.tobytes()),
+    }
+
+
+def _pandas_node(pandas: Any, value: Any, child: Child, buffer: Callable[[bytes], list[int]]) -> Node | None:
+    def column(values: Any) -> Any:
+        if isinstance(values.dtype, sys.modules["numpy"].dtype):
+            return child(values.to_numpy())
+        if isinstance(values.dtype, pandas.CategoricalDtype):
+            parts = values.array.codes, values.dtype.categories, bool(values.dtype.ordered)
+            return {"$": "categorical", "v": child(parts)}
+        arrow = _library("pyarrow")
+        table = arrow.Table.from_pandas(pandas.DataFrame({"v": values.array}), preserve_index=False)
+        sink = arrow.BufferOutputStream()
+        with arrow.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return {"$": "arrow", "v": buffer(sink.getvalue().to_pybytes())}
+
+    if value is pandas.NA or value is pandas.NaT:
+        return {"$": "NA" if value is pandas.NA else "NaT"}
+    if isinstance(value, pandas.Timestamp | pandas.Timedelta):
+        return {"$": "element", "v": child(pandas.Series([value]))}
+    if isinstance(value, pandas.DataFrame):
+        columns = [column(value.iloc[:, at]) for at in range(value.shape[1])]
+        return {"$": "frame", "v": columns, "columns": child(value.columns), "index": child(value.index)}
+    if isinstance(value, pandas.Series):
+        return {"$": "series", "v": column(value), "name": child(value.name), "index": child(value.index)}
+    if isinstance(value, pandas.RangeIndex):
+        return {"$": "range", "v": [value.start, value.stop, value.step], "name": child(value.name)}
+    if isinstance(value, pandas.MultiIndex):
+        return {"$": "levels", "v": [child(value.get_level_values(at)) for at in range(value.nlevels)]}
+    if isinstance(value, pandas.Index):
+        frequency = value.freqstr if isinstance(value, pandas.DatetimeIndex | pandas.TimedeltaIndex) else None
+        return {"$": "index", "v": column(value), "name": child(value.name), "freq": frequency}
+    return None
+
+
+def from_node(node: Node, child: Child, buffer: Callable[[list[int]], bytes]) -> Any:
+    match node["$"]:
+        case "array":
+            return _array(node, child, buffer)
+        case "scalar":
+            return _array(node, child, buffer)[()]
+        case "masked":
+            return _library("numpy").ma.MaskedArray(child(node["v"]), child(node["mask"]))
+        case "tensor":
+            torch = _library("torch")
+            dtype, data = getattr(torch, node["dtype"]), bytearray(buffer(node["v"]))
+            flat = torch.frombuffer(data, dtype=dtype).clone() if data else torch.empty(0, dtype=dtype)
+            return flat.reshape(node["shape"])
+        case "arrow":
+            return _library("pyarrow").ipc.open_stream(buffer(node["v"])).read_pandas()["v"].array
+        case _:
+            return _pandas_value(_library("pandas"), node, child(node.get("v")), child)
+
+
+def _array(node: Node, child: Child, buffer: Callable[[list[int]], bytes]) -> Any:
+    numpy = _library("numpy")
+    if "items" in node:
+        items = child(node["items"])
+        array = numpy.empty(len(items), dtype={"O": object, "T": "T"}[node["dtype"]])
+        for at, item in enumerate(items):
+            array[at] = item
+        return array.reshape(node["shape"])
+    dtype, data = numpy.lib.format.descr_to_dtype(child(node["dtype"])), buffer(node["v"])
+    return numpy.frombuffer(data, dtype).reshape(node["shape"]).copy()
+
+
+def _pandas_value(pandas: Any, node: Node, inner: Any, child: Child) -> Any:
+    match node["$"]:
+        case "NA" | "NaT":
+            return getattr(pandas, node["$"])
+        case "element":
+            return inner.iloc[0]
+        case "categorical":
+            return pandas.Categorical.from_codes(*inner)
+        case "range":
+            return pandas.RangeIndex(*inner, name=child(node["name"]))
+        case "levels":
+            return pandas.MultiIndex.from_arrays(inner)
+        case "index":
+            index = pandas.Index(inner, dtype=inner.dtype, name=child(node["name"]), tupleize_cols=False)
+            return type(index)(index, freq=node["freq"]) if node["freq"] else index
+        case "series":
+            return pandas.Series(inner, child(node["index"]), inner.dtype, child(node["name"]))
+        case "frame":
+            index = child(node["index"])
+            columns = {at: pandas.Series(values, dtype=values.dtype) for at, values in enumerate(inner)}
+            frame = pandas.DataFrame(columns, index=pandas.RangeIndex(len(index)))
+            frame.index, frame.columns = index, child(node["columns"])
+            return frame
+    raise ValueError(f"its tag {node['$']} is unknown")

@@ -1,0 +1,154 @@
+"""The signing key, and whose keys are trusted or revoked."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from tracebench.errors import BadInput
+from tracebench.store import durable
+from tracebench.store.blobs import digest_of
+from tracebench.store.opening import home
+from tracebench.user_files import decode
+
+Standing = Literal["trusted", "untrusted", "revoked"]
+_PUBLIC_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----", re.DOTALL)
+_SIGNING_VARIABLE = "TRACEBENCH_SIGNING_KEY"
+
+
+def key_id(key: Ed25519PublicKey) -> str:
+    return digest_of(key.public_bytes_raw())
+
+
+def public_pem(key: Ed25519PublicKey) -> str:
+    return key.public_bytes(
+        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    ).decode()
+
+
+def _folder() -> Path:
+    return home() / "keys" / "v1"
+
+
+def _texts(value: str, origin: str) -> Iterator[str]:
+    """A variable holds the text itself, or names a file or a folder of files. Its value is never printed."""
+    if "-----BEGIN" in value:
+        yield value.replace("\\n", "\n")
+        return
+    try:
+        path = Path(value)
+        files = sorted(each for each in path.glob("[!.]*") if each.is_file()) if path.is_dir() else [path]
+        yield from (decode(file.read_bytes()) for file in files)
+    except OSError as error:
+        raise BadInput(f"cannot read {origin}: {error.strerror}") from None
+
+
+def public_keys(value: str, origin: str) -> list[Ed25519PublicKey]:
+    blocks = [block for text in _texts(value, origin) for block in _PUBLIC_PEM.findall(text)]
+    try:
+        keys = [serialization.load_pem_public_key(block.encode()) for block in blocks]
+    except (ValueError, UnsupportedAlgorithm):
+        keys = []
+    if not keys or not all(isinstance(key, Ed25519PublicKey) for key in keys):
+        raise BadInput(f"{origin} holds no Ed25519 public key: make one with `tracebench keys export`")
+    return [key for key in keys if isinstance(key, Ed25519PublicKey)]
+
+
+def existing_signing_key() -> Ed25519PrivateKey | None:
+    file = _folder() / "signing.pem"
+    value = os.environ.get(_SIGNING_VARIABLE)
+    if not value and not os.path.exists(file):
+        return None
+    origin = _SIGNING_VARIABLE if value else str(file)
+    text = "".join(_texts(value or str(file), origin))
+    with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+        if isinstance(key := serialization.load_pem_private_key(text.encode(), None), Ed25519PrivateKey):
+            return key
+    raise BadInput(f"{origin} is not an unencrypted Ed25519 private key in PEM")
+
+
+def signing_key() -> Ed25519PrivateKey:
+    """Made on first use. Of several processes that start at once, one wins and all use its key."""
+    while (key := existing_signing_key()) is None:
+        _make_key(replace=False)
+    if key_id(key.public_key()) in load_trust().revoked:
+        raise BadInput("the signing key is revoked: run `tracebench keys rotate`")
+    return key
+
+
+def _make_key(replace: bool) -> Ed25519PrivateKey:
+    key = Ed25519PrivateKey.generate()
+    pem = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    durable.make_folder(home(), 0o700)
+    durable.make_folder(_folder(), 0o700)
+    staged = durable.temporary_name(_folder())
+    try:
+        with durable.synced_file(staged, 0o600) as stream:
+            stream.write(pem)
+        with suppress(FileExistsError):
+            (os.replace if replace else os.link)(staged, _folder() / "signing.pem")
+        durable.sync_folder(_folder())
+    finally:
+        staged.unlink(missing_ok=True)
+    return key
+
+
+def rotate() -> str:
+    """The old private key is destroyed. Its public half stays trusted, so what it signed still verifies."""
+    if os.environ.get(_SIGNING_VARIABLE):
+        raise BadInput(f"the signing key comes from {_SIGNING_VARIABLE}: replace it there")
+    if old := existing_signing_key():
+        trust([old.public_key()])
+    return key_id(_make_key(replace=True).public_key())
+
+
+def trust(keys: Iterable[Ed25519PublicKey]) -> None:
+    for key in keys:
+        durable.write(_folder() / "trusted" / f"{key_id(key)}.pem", public_pem(key).encode())
+
+
+def revoke(prefix: str) -> str:
+    known = load_trust()
+    matches = {each for each in known.trusted | known.revoked if prefix and each.startswith(prefix.lower())}
+    matches = matches or set(re.findall(r"^[0-9a-f]{64}$", prefix.lower()))
+    if len(matches) != 1:
+        raise BadInput(f"'{prefix}' names {len(matches)} keys: see `tracebench keys list`")
+    revoked = matches.pop()
+    durable.write(_folder() / "revoked" / revoked, b"")
+    return revoked
+
+
+@dataclass(frozen=True)
+class Trust:
+    trusted: frozenset[str]
+    revoked: frozenset[str] = frozenset()
+
+    def standing(self, key: str) -> Standing:
+        return "revoked" if key in self.revoked else "trusted" if key in self.trusted else "untrusted"
+
+
+def load_trust(key_files: Iterable[Path] = ()) -> Trust:
+    """Reads, and never creates, anything."""
+    files = [*key_files, *(_folder() / "trusted").glob("*.pem")]
+    keys = [key for file in files for key in public_keys(str(file), str(file))]
+    if value := os.environ.get("TRACEBENCH_TRUSTED_KEYS"):
+        keys += public_keys(value, "TRACEBENCH_TRUSTED_KEYS")
+    if own := existing_signing_key():
+        keys.append(own.public_key())
+    revoked = [file.name for file in (_folder() / "revoked").glob("[!.]*")]
+    if value := os.environ.get("TRACEBENCH_REVOKED_KEYS"):
+        listed = " ".join(_texts(value, "TRACEBENCH_REVOKED_KEYS")) if os.path.exists(value) else value
+        ids = listed.lower().replace(",", " ").split()
+        if not all(re.fullmatch(r"[0-9a-f]{64}", each) for each in ids):
+            raise BadInput("TRACEBENCH_REVOKED_KEYS must hold whole key ids, or name a file of them")
+        revoked += ids
+    return Trust(frozenset(map(key_id, keys)), frozenset(revoked))

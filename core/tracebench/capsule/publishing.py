@@ -1,0 +1,79 @@
+"""Copies sealed segments from the local store to where others can reach them: blobs first, the label last."""
+
+from contextlib import nullcontext, suppress
+
+from tracebench.capsule.envelope import RunName, Signed
+from tracebench.capsule.manifest import (
+    ENVELOPE,
+    LEDGER,
+    PAYLOADS,
+    Claim,
+    Manifest,
+    run_folder,
+    segment_folder,
+)
+from tracebench.capsule.shelf import CLAIM_LABEL, RunNote, name_of
+from tracebench.errors import Damaged
+from tracebench.evidence.interface import TrackedRun
+from tracebench.store import blobs, locks, strict_json
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
+from tracebench.store.opening import local_store, shared_store
+
+
+def note_run(store: Objects, run: RunName, address: str) -> None:
+    store.put(f"{run_folder(run)}/run.json", RunNote(run=run, address=address).canonical())
+
+
+def announce(run: TrackedRun, recording: str) -> None:
+    """If the job is killed, this is how an audit knows that decisions are unaccounted for."""
+    run.set_labels({CLAIM_LABEL + recording: Claim().canonical().decode()})
+
+
+def _claimed(run: TrackedRun, recording: str) -> Claim:
+    with suppress(KeyError, Damaged):
+        return strict_json.parse(Claim, run.labels()[CLAIM_LABEL + recording], "label")
+    return Claim()
+
+
+def publish(
+    run: TrackedRun, segments: list[Signed[Manifest]], store: str | None, repair: bool = False
+) -> None:
+    """`segments` are one recording's, from the first. With `repair`, nothing already there is taken on trust."""
+    run.require_writable()
+    local, name, recording = local_store(), name_of(run), segments[0].predicate.recording
+    before, records = _claimed(run, recording), run.attachments()
+    claim = Claim(segments=len(segments), head=segments[-1].digest)
+    if store := before.store or (None if before.holder else store):
+        shared = place = shared_store(store, create=True)
+        data, claim = shared.below(run_folder(name)), claim.model_copy(update={"store": shared.location})
+        note_run(shared, name, run.identity.address)
+    else:
+        holder = (run.holder(before.holder) if before.holder else None) or run.current_holder()
+        holder = run.current_holder() if holder.deleted else holder
+        shared, place = None, holder.files
+        data, claim = records, claim.model_copy(update={"holder": holder.id})
+    is_same_place = (before.store, before.holder) == (claim.store, claim.holder)
+    new = segments[before.segments :] if is_same_place and not repair else segments
+    source = local.below(run_folder(name))
+    with locks.writing(shared) if shared else nullcontext():
+        for tree in dict.fromkeys(tree for signed in new for tree in signed.predicate.trees()):
+            _copy_tree(local, place, tree, repair)
+        for signed in new:
+            folder = segment_folder(recording, signed.predicate.segment)
+            for target, names in (
+                (data, (LEDGER, PAYLOADS, ENVELOPE)),
+                (records, (ENVELOPE,) * bool(shared)),
+            ):
+                for key in (f"{folder}/{each}" for each in names if target.location != source.location):
+                    target.put_file(key, source.path(key))
+    run.set_labels({CLAIM_LABEL + recording: claim.canonical().decode()})
+
+
+def _copy_tree(local: FolderObjects, place: Objects, tree: str, repair: bool) -> None:
+    for digest in blobs.blobs_of(local, tree):
+        key = blobs.blob_key(digest)
+        is_there = blobs.is_intact(place, digest) if repair else place.size(key) == local.size(key)
+        if not is_there:
+            blobs.check_blob(local, digest)  # Other runs rely on what we put there.
+            place.put_file(key, local.path(key))

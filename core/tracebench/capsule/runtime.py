@@ -1,0 +1,87 @@
+"""What a job runs on. It reads a fixed list of facts, so no secret can get in."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+_VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "MKL_NUM_THREADS",
+    "NVIDIA_TF32_OVERRIDE",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_CORETYPE",
+    "OPENBLAS_NUM_THREADS",
+    "PYTHONHASHSEED",
+)
+_GIT_SECONDS = 3
+
+
+def describe_runtime() -> dict[str, Any]:
+    return {
+        "schema": "tracebench/runtime/v1",
+        "python": f"{platform.python_implementation()} {platform.python_version()}",
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": _processor(),
+        "cores": os.cpu_count(),
+        "gpus": _gpus(),
+        "packages": _packages(),
+        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "source": _source(),
+    }
+
+
+@cache
+def _packages() -> dict[str, str]:
+    found: dict[str, str] = {}
+    for distribution in distributions():
+        # Parsing the whole of each METADATA takes ten times as long.
+        head = (distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "")[:4096]
+        name, version = (re.search(rf"^{field}: *(\S+)", head, re.MULTILINE) for field in ("Name", "Version"))
+        if name and version:
+            found.setdefault(canonicalize_name(name[1]), version[1])
+    return dict(sorted(found.items()))
+
+
+@cache
+def _processor() -> str:
+    with suppress(OSError):
+        if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return name[1]
+    return platform.processor()
+
+
+def _gpus() -> list[str]:
+    """From the driver's own files: asking CUDA would start it, and break the job's later forks."""
+    cards = sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))
+    return [name for card in cards for name in re.findall(r"Model:\s*(.*)", card.read_text())]
+
+
+def _source() -> dict[str, Any] | None:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    is_own = script and not Path(script).is_relative_to(sys.prefix)
+    for folder in dict.fromkeys([Path(script).parent if script and is_own else Path.cwd(), Path.cwd()]):
+        command = [
+            "git",
+            "--no-optional-locks",
+            "-C",
+            str(folder),
+            "status",
+            "--porcelain=v2",
+            "--branch",
+            "-uno",
+        ]
+        with suppress(OSError, subprocess.SubprocessError):
+            lines = subprocess.run(
+                command, capture_output=True, check=True, timeout=_GIT_SECONDS
+            ).stdout.splitlines()
+            return {"commit": lines[0].split()[-1].decode(), "clean": all(line[:1] == b"#" for line in lines)}
+    return None

@@ -1,0 +1,173 @@
+"""tracebench seal, verify, export, show and erase"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracebench.cli.options import (
+    ConfigFile,
+    DecisionId,
+    DryRun,
+    Format,
+    FormatOption,
+    KeyFiles,
+    Run,
+    Target,
+    TrackingUri,
+    connect,
+)
+from tracebench.cli.output import exit_on, print_result, tell
+from tracebench.errors import BadInput, Damaged
+
+Subject = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="The subject, as it was given to record().")
+]
+
+
+def seal(
+    run: Run,
+    tracking_uri: TrackingUri = None,
+    dry_run: DryRun = False,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Freeze what is left of a run, or recover a killed job's decisions.
+
+    Example: tracebench seal 99f975e2 --dry-run
+    """
+    from tracebench.capsule.recovery import seal_run
+    from tracebench.evidence.interface import open_run
+    from tracebench.report.capsules import seal_lines
+
+    settings, access = connect(tracking_uri, config, write=not dry_run)
+    result = seal_run(open_run(run, access), settings, dry_run)
+    print_result(result, seal_lines(result), output_format)
+    exit_on(problem.kind for problem in result.problems)
+
+
+def verify(
+    target: Target,
+    tracking_uri: TrackingUri = None,
+    key: KeyFiles = None,
+    checkpoint: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DIGEST", help="A capsule digest kept elsewhere, which must be there."),
+    ] = None,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Check every byte of a run's capsules, or of an exported file.
+
+    Example: tracebench verify march.tar --key team.pem
+    """
+    from tracebench.capsule import keys, reading, verifying
+    from tracebench.capsule.targets import open_target
+    from tracebench.report.capsules import verification_lines
+
+    trust, (_, access) = keys.load_trust(key or ()), connect(tracking_uri, config)
+    try:
+        result = verifying.verify(open_target(target, access).copies(), trust, checkpoint or ())
+    except Damaged as error:
+        problems = verifying.report_problems([reading.problem_of(error)])
+        result = verifying.Verification(verdict="failed", problems=problems)
+    print_result(result, verification_lines(result), output_format)
+    exit_on(problem.kind for problem in result.problems)
+
+
+def export(
+    target: Target,
+    output: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE", help="A capsule file; or a table, if it ends in .parquet or .jsonl.zst."
+        ),
+    ],
+    decision: DecisionId = None,
+    tracking_uri: TrackingUri = None,
+    key: KeyFiles = None,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Write a run's capsules, or one decision with its proof, to one file.
+
+    Example: tracebench export 99f975e2 --output march.tar
+    """
+    from tracebench.capsule import exporting, keys
+    from tracebench.capsule.reading import read_shelf
+    from tracebench.capsule.targets import open_target
+    from tracebench.capsule.verifying import notes_on
+    from tracebench.safe_text import counted
+
+    contents = read_shelf(
+        open_target(target, connect(tracking_uri, config)[1]).shelf, keys.load_trust(key or ())
+    )
+    decisions = exporting.export(contents, output, decision)
+    for warning in [*(problem.message for problem in contents.problems), *notes_on(contents)]:
+        tell("warning", warning)
+    result = {"schema": "tracebench/exported/v1", "file": str(output), "decisions": decisions}
+    print_result(result, [f"Wrote {counted(decisions, 'decision')} to {output}"], output_format)
+
+
+def show(
+    target: Target,
+    decision: DecisionId = None,
+    subject: Subject = None,
+    date: Annotated[str | None, typer.Option(metavar="DAY", help="A day in UTC, such as 2026-03-14.")] = None,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="The most dossiers to print.")] = 20,
+    tracking_uri: TrackingUri = None,
+    key: KeyFiles = None,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Print a decision's dossier: what was asked and answered, by what, with what proof.
+
+    Example: tracebench show 99f975e2 --subject customer-81
+    """
+    from tracebench import instants
+    from tracebench.capsule import dossier, keys, targets
+    from tracebench.capsule.decisions import Query
+    from tracebench.capsule.reading import read_shelf
+    from tracebench.report.capsules import dossiers_lines
+
+    query = Query(decision, subject, None if date is None else instants.day_of(instants.parse(date)))
+    if targets.is_loose_ledger(target):
+        result = dossier.show_loose_ledger(Path(target), query, limit)
+    else:
+        shelf = targets.open_target(target, connect(tracking_uri, config)[1]).shelf
+        result = dossier.show(read_shelf(shelf, keys.load_trust(key or ())), query, limit)
+    print_result(result, dossiers_lines(result), output_format)
+    exit_on(problem.kind for problem in result.problems)
+
+
+def erase(
+    runs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RUN]...", help="Default: every run in the local and shared stores."),
+    ] = None,
+    subject: Subject = None,
+    decision: DecisionId = None,
+    dry_run: DryRun = False,
+    tracking_uri: TrackingUri = None,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Destroy one subject's payloads everywhere, and leave a signed tombstone.
+
+    Example: tracebench erase --subject customer-81 --dry-run
+    """
+    from tracebench.capsule import erasing
+    from tracebench.capsule.decisions import Query
+    from tracebench.evidence.interface import open_run
+    from tracebench.report.capsules import erasure_lines
+
+    if bool(subject) == bool(decision):
+        raise BadInput("say what to erase, with either --subject or --decision")
+    settings, access = connect(tracking_uri, config, write=not dry_run)
+    result = erasing.erase(
+        Query(decision, subject), [open_run(run, access) for run in runs or ()], settings, dry_run
+    )
+    if not result.runs_searched:
+        raise BadInput("the stores here know of no run, so nothing was searched: name the runs")
+    print_result(result, erasure_lines(result), output_format)
+    exit_on(problem.kind for problem in result.problems)

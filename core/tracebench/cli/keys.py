@@ -1,0 +1,83 @@
+"""tracebench keys"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracebench.cli.options import Format, FormatOption
+from tracebench.cli.output import emit, print_result, tell
+
+app = typer.Typer(help="Signing keys, and whose keys you trust.", rich_markup_mode=None)
+
+
+@app.command("list")
+def list_keys(output_format: FormatOption = Format.TABLE) -> None:
+    """List your signing key, and the keys that are trusted or revoked.
+
+    Example: tracebench keys list
+    """
+    from tracebench.capsule import keys
+
+    trust, own = keys.load_trust(), keys.existing_signing_key()
+    signing = keys.key_id(own.public_key()) if own else None
+    rows = [
+        {"id": key, "standing": trust.standing(key), "signing": key == signing}
+        for key in sorted(trust.trusted | trust.revoked)
+    ]
+    lines = [f"{row['id']}  {row['standing']}{'  (signs here)' if row['signing'] else ''}" for row in rows]
+    result = {"schema": "tracebench/keys/v1", "keys": rows}
+    print_result(result, lines or ["No keys yet: one is made on first use"], output_format)
+
+
+@app.command()
+def export(
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: stdout.")] = None,
+) -> None:
+    """Print your public key, for others to trust.
+
+    Example: tracebench keys export --output team.pem
+    """
+    from tracebench.capsule import keys
+
+    emit(keys.public_pem(keys.signing_key().public_key()), output)
+
+
+@app.command()
+def trust(file: Annotated[Path, typer.Argument(help="Public keys in PEM.")]) -> None:
+    """Trust what these keys sign.
+
+    Example: tracebench keys trust team.pem
+    """
+    from tracebench.capsule import keys
+
+    found = keys.public_keys(str(file), str(file))
+    keys.trust(found)
+    for key in map(keys.key_id, found):
+        print(f"{key}  {keys.load_trust().standing(key)}")
+
+
+@app.command()
+def rotate() -> None:
+    """Sign with a new key from now on. What the old key signed still verifies.
+
+    Example: tracebench keys rotate
+    """
+    from tracebench.capsule import keys
+
+    print(keys.rotate())
+    tell("note", "give the new public key to those who verify your capsules: `tracebench keys export`")
+
+
+@app.command()
+def revoke(key: Annotated[str, typer.Argument(help="A key's id, or a unique prefix.")]) -> None:
+    """Stop trusting all that a key has signed, whenever it claims to have signed it.
+
+    Example: tracebench keys revoke 3fa4c2d1
+    """
+    from tracebench.capsule import keys
+
+    revoked, own = keys.revoke(key), keys.existing_signing_key()
+    print(f"{revoked}  revoked")
+    if own and keys.key_id(own.public_key()) == revoked:
+        tell("warning", "that is your signing key: nothing can be sealed until `tracebench keys rotate`")

@@ -1,0 +1,145 @@
+"""tracebench store"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tracebench.cli.options import ConfigFile, DryRun, Format, FormatOption, TrackingUri, connect
+from tracebench.cli.output import exit_on, print_result
+from tracebench.errors import BadInput
+from tracebench.safe_text import counted
+
+if TYPE_CHECKING:
+    from tracebench.store.objects import Objects
+
+app = typer.Typer(help="The content-addressed store: check, collect, measure, hold.", rich_markup_mode=None)
+
+Store = Annotated[
+    str | None,
+    typer.Option(
+        "--store", metavar="PLACE", help="A folder, s3://… or 'local'. Default: the shared store, else local."
+    ),
+]
+HeldRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: the whole store.")]
+
+
+def _open(store: str | None, config: Path | None) -> "Objects":
+    from tracebench.config import load_settings
+    from tracebench.store.opening import local_store, shared_store
+
+    address = load_settings(config, store=store).store
+    return shared_store(address) if address and address != "local" else local_store()
+
+
+@app.command()
+def check(store: Store = None, config: ConfigFile = None, output_format: FormatOption = Format.TABLE) -> None:
+    """Hash every blob, and check every capsule.
+
+    Example: tracebench store check
+    """
+    from tracebench.capsule import keys, upkeep
+    from tracebench.report.capsules import problem_lines
+
+    result = upkeep.check(_open(store, config), keys.load_trust())
+    checked = f"{counted(result.blobs, 'blob')} and {counted(result.runs, 'run')} in {result.store}"
+    headline = f"{counted(len(result.problems), 'problem')} among {checked}"
+    print_result(result, [headline, *problem_lines(result.problems)], output_format)
+    exit_on(problem.kind for problem in result.problems)
+
+
+@app.command()
+def gc(
+    store: Store = None,
+    dry_run: DryRun = False,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Remove the blobs that no capsule and no open recording refers to.
+
+    Example: tracebench store gc --dry-run
+    """
+    from tracebench.capsule import upkeep
+    from tracebench.report.capsules import in_units
+
+    result = upkeep.collect(_open(store, config), dry_run)
+    line = f"{'Would remove' if dry_run else 'Removed'} {counted(result.blobs, 'blob')}, {in_units(result.bytes)}"
+    print_result(result, [f"{line}, from {result.store}"], output_format)
+
+
+@app.command()
+def size(store: Store = None, config: ConfigFile = None, output_format: FormatOption = Format.TABLE) -> None:
+    """Show how much the store holds.
+
+    Example: tracebench store size
+    """
+    from tracebench.capsule import upkeep
+    from tracebench.report.capsules import in_units
+
+    result = upkeep.sizes(_open(store, config))
+    rows = [
+        f"  {kind:<10}{in_units(each.bytes):>11}  {counted(each.objects, 'object')}"
+        for kind, each in result.sizes.items()
+    ]
+    print_result(result, [result.store, *rows], output_format)
+
+
+def _held_places(run: str | None, tracking_uri: str | None, config: Path | None) -> list["Objects"]:
+    from tracebench.capsule.manifest import run_folder
+    from tracebench.capsule.shelf import name_of
+    from tracebench.evidence.interface import open_run
+    from tracebench.store.opening import local_store, shared_store
+
+    settings, access = connect(tracking_uri, config, write=True)
+    stores = [local_store(create=True), *([shared_store(settings.store)] if settings.store else [])]
+    if run is None:
+        return stores
+    tracked = open_run(run, access)
+    return [tracked.attachments(), *(store.below(run_folder(name_of(tracked))) for store in stores)]
+
+
+@app.command()
+def hold(
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to whoever tries to erase.")],
+    run: HeldRun = None,
+    tracking_uri: TrackingUri = None,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Put a run, or the whole store, under a legal hold, which blocks `erase`.
+
+    Example: tracebench store hold 99f975e2 --reason "case 2027-114"
+    """
+    from tracebench.capsule.holds import place_hold
+
+    if not reason.strip():
+        raise BadInput("a hold needs a reason")
+    places = _held_places(run, tracking_uri, config)
+    for place in places:
+        place_hold(place, reason)
+    _print_places("held", places, output_format)
+
+
+@app.command()
+def release(
+    run: HeldRun = None,
+    tracking_uri: TrackingUri = None,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Lift a legal hold.
+
+    Example: tracebench store release 99f975e2
+    """
+    from tracebench.capsule.holds import release_hold
+
+    places = _held_places(run, tracking_uri, config)
+    for place in places:
+        release_hold(place)
+    _print_places("released", places, output_format)
+
+
+def _print_places(done: str, places: list["Objects"], output_format: Format) -> None:
+    locations = list(dict.fromkeys(place.location for place in places))
+    result = {"schema": "tracebench/holds/v1", done: locations}
+    print_result(result, [f"{done.capitalize()}: {location}" for location in locations], output_format)

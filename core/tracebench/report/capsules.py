@@ -1,0 +1,123 @@
+"""The results of the capsule commands, as lines for a terminal."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from tracebench.capsule.dossier import Dossier, Dossiers, PayloadReport
+from tracebench.capsule.erasing import Erasure
+from tracebench.capsule.recovery import SealReport
+from tracebench.capsule.verifying import ProblemReport, Verification
+from tracebench.safe_text import counted
+
+_HEADLINES = {
+    "verified": "Verified",
+    "untrusted": "Not trusted",
+    "failed": "FAILED",
+    "unknown": "Could not be checked",
+}
+_LISTED = 10
+
+
+def in_units(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def problem_lines(problems: Sequence[ProblemReport], notes: Sequence[str] = ()) -> Iterator[str]:
+    yield from (f"{problem.kind}: {problem.message}" for problem in problems)
+    yield from (f"note: {note}" for note in notes)
+
+
+def verification_lines(result: Verification) -> Iterator[str]:
+    headline = _HEADLINES[result.verdict]
+    if result.run:
+        erased = f" ({result.erased:,} erased)" if result.erased else ""
+        headline += f": {counted(result.decisions, 'decision')}{erased} and {counted(result.blobs, 'file')} of {result.run}"
+    yield headline
+    for each in result.recordings:
+        yield f"  capsule {each.digest}, {counted(each.segments, 'segment')}"
+        yield f"  signed by key {each.key[:16]}, at {each.signed_at:%Y-%m-%d %H:%M} UTC by the signer's own clock"
+    yield from problem_lines(result.problems, result.notes)
+
+
+def _payload(payload: PayloadReport) -> str:
+    if payload.form not in ("full", "redacted"):
+        return f"({payload.form})"
+    return json.dumps(payload.value, ensure_ascii=False) + (
+        " (redacted)" if payload.form == "redacted" else ""
+    )
+
+
+def _dossier_lines(dossier: Dossier) -> Iterator[str]:
+    yield f"Decision {dossier.id}, made {dossier.time:%Y-%m-%d %H:%M:%S} UTC by the recorder's clock"
+    rows = [("asked", _payload(dossier.request)), ("answered", _payload(dossier.output))]
+    for component, pieces in dossier.components.items():
+        for piece in pieces:
+            rows.append(
+                (
+                    component,
+                    f"{piece.state}: {piece.source}" + (f", tree {piece.tree[:16]}" if piece.tree else ""),
+                )
+            )
+            rows += [("", json.dumps(piece.text, ensure_ascii=False))] if piece.text else []
+    rows += [("seed", dossier.seed)] if dossier.seed else []
+    rows += [("batch", f"{dossier.batch}, of {dossier.batch_size}")] if dossier.batch else []
+    rows += [("taken from", dossier.origin)] if dossier.origin else []
+    if proof := dossier.proof:
+        key = f"{'trusted' if proof.trusted else 'UNTRUSTED'} key {proof.key[:16]}"
+        rows.append(
+            (
+                "proof",
+                f"record {proof.position + 1:,} of {proof.of:,} in capsule {proof.capsule[:16]}, signed by {key}",
+            )
+        )
+    yield from (f"  {name:<18}{value}" for name, value in rows)
+    yield ""
+
+
+def dossiers_lines(result: Dossiers) -> Iterator[str]:
+    for dossier in result.decisions:
+        yield from _dossier_lines(dossier)
+    yield f"{_HEADLINES[result.verdict]}: {len(result.decisions):,} shown of {counted(result.matches, 'match')}"
+    yield from problem_lines(result.problems, result.notes)
+
+
+def seal_lines(result: SealReport) -> Iterator[str]:
+    def did(verb: str, past: str) -> str:
+        return f"Would {verb}" if result.dry_run else past
+
+    yield from (
+        f"{did('recover', 'Recovered')} recording {each} from its journal" for each in result.recovered
+    )
+    yield from (
+        f"{did('attach', 'Attached')} recording {each} from the local store" for each in result.attached
+    )
+    if result.components or result.decisions:
+        capsule = f", in capsule {result.capsule[:16]}" if result.capsule else ""
+        yield f"{did('seal', 'Sealed')} {counted(result.decisions, 'decision')} of {result.run} after the fact{capsule}"
+    elif not (result.recovered or result.attached):
+        yield f"Nothing more of {result.run} can be sealed"
+    for each in result.components:
+        change = each.before if each.before == each.after else f"{each.before} -> {each.after}"
+        yield f"  {each.component:<18}{change:<23}{in_units(each.bytes):>10}  {each.source}"
+    yield from problem_lines(result.problems, result.notes)
+
+
+def _some(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:_LISTED]) + (f" and {len(ids) - _LISTED:,} more" if len(ids) > _LISTED else "")
+
+
+def erasure_lines(result: Erasure) -> Iterator[str]:
+    total = counted(sum(len(run.decisions) for run in result.runs), "decision")
+    verb = "Would erase" if result.dry_run else "Erased, but NOT everywhere," if result.problems else "Erased"
+    yield f"{verb} the payloads of {total}; {counted(result.runs_searched, 'run')} searched"
+    for run in result.runs:
+        yield f"{run.run}: {_some(run.decisions)}"
+        yield from (f"  in {place}" for place in run.places)
+        if run.batch_partners:
+            yield f"  batch partners that can no longer be replayed exactly: {_some(run.batch_partners)}"
+    yield from (f"not reached: {copy}" for copy in result.other_copies)
+    yield from problem_lines(result.problems)

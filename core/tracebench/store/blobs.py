@@ -1,0 +1,87 @@
+"""Bytes by their SHA-256, and trees that give them names."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeInt, StringConstraints
+
+from tracebench.errors import Damaged
+from tracebench.store import strict_json
+from tracebench.store.objects import Objects, checked_key
+from tracebench.store.strict_json import Document
+
+BLOCK = 1 << 20
+Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Blob(Document):
+    sha256: Digest
+    size: NonNegativeInt
+
+
+class Tree(Document):
+    format: Literal["tracebench/tree/v1"] = Field("tracebench/tree/v1", alias="schema")
+    files: dict[Annotated[str, AfterValidator(checked_key)], Blob]
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def blob_key(digest: str) -> str:
+    return f"blobs/sha256/{digest[:2]}/{digest}"
+
+
+def _require(objects: Objects, digest: str, found: str | None) -> None:
+    if found != digest:
+        how = f"its SHA-256 is {found}, not {digest}" if found else "it is gone"
+        raise Damaged(f"{objects.place(blob_key(digest))}: {how}")
+
+
+def check_blob(objects: Objects, digest: str) -> None:
+    try:
+        with objects.open(blob_key(digest)) as stream:
+            hashed = hashlib.sha256()
+            while block := stream.read(BLOCK // 4):
+                hashed.update(block)
+    except FileNotFoundError:
+        return _require(objects, digest, None)
+    return _require(objects, digest, hashed.hexdigest())
+
+
+def is_intact(objects: Objects, digest: str) -> bool:
+    try:
+        check_blob(objects, digest)
+    except Damaged:
+        return False
+    return True
+
+
+def read_blob(objects: Objects, digest: str) -> bytes:
+    try:
+        data = objects.read(blob_key(digest), strict_json.SIZE_LIMIT)
+    except FileNotFoundError:
+        raise Damaged(f"{objects.place(blob_key(digest))}: it is gone") from None
+    _require(objects, digest, digest_of(data))
+    return data
+
+
+def read_tree(objects: Objects, digest: str) -> Tree:
+    return strict_json.parse(Tree, read_blob(objects, digest), objects.place(blob_key(digest)))
+
+
+def blobs_of(objects: Objects, tree: str) -> list[str]:
+    """The tree's own digest comes last, so that a copy in this order never names what it lacks."""
+    return [*dict.fromkeys(blob.sha256 for blob in read_tree(objects, tree).files.values()), tree]
+
+
+def copy_out(objects: Objects, digest: str, target: Path) -> None:
+    """Write a blob to a file, checking the very bytes that are written."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    hashed = hashlib.sha256()
+    with objects.open(blob_key(digest)) as stream, target.open("xb") as copy:
+        while block := stream.read(BLOCK):
+            hashed.update(block)
+            copy.write(block)
+    _require(objects, digest, hashed.hexdigest())

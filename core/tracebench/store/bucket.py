@@ -1,0 +1,80 @@
+"""Objects in S3 and the like."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from tracebench.errors import Unreachable, import_extra
+from tracebench.safe_text import mask_secrets, shorten
+from tracebench.store.objects import Objects, checked_key
+from tracebench.store.ranges import seekable
+
+SCHEMES = ("s3://", "gs://", "az://")
+_READ_AHEAD = 8 << 20
+
+
+class BucketObjects(Objects):
+    def __init__(self, url: str) -> None:
+        stores = import_extra("obstore.store", "s3", f"the store {url}")
+        self.location = mask_secrets(url.rstrip("/"))
+        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT") or ""
+        with self._asking():
+            self._store = stores.from_url(
+                url,
+                client_options={
+                    "allow_http": endpoint.startswith("http://"),
+                    "connect_timeout": timedelta(seconds=3),
+                    "timeout": timedelta(seconds=120),
+                },
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=6)},
+            )
+
+    @contextmanager
+    def _asking(self, key: str | None = None) -> Iterator[None]:
+        """Only a request for one key can answer "not there"."""
+        try:
+            yield
+        except Exception as error:
+            if key and isinstance(error, FileNotFoundError):
+                raise FileNotFoundError(self.place(key)) from None
+            cause = shorten(str(error).partition("\n")[0], 240)
+            raise Unreachable(f"{self.location} did not answer: {cause}") from error
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        with self._asking():
+            for page in self._store.list(folder or None, chunk_size=1000):
+                yield from ((entry["path"], entry["size"]) for entry in page)
+
+    def size(self, key: str) -> int | None:
+        try:
+            with self._asking(key):
+                return int(self._store.head(checked_key(key))["size"])
+        except FileNotFoundError:
+            return None
+
+    def open(self, key: str) -> BinaryIO:
+        if (size := self.size(key)) is None:
+            raise FileNotFoundError(self.place(key))
+        return seekable(partial(self._fetch, key), size, _READ_AHEAD)
+
+    def _fetch(self, key: str, start: int, end: int) -> bytes:
+        with self._asking(key):
+            return bytes(self._store.get_range(key, start=start, end=end))
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._asking():
+            self._store.put(checked_key(key), data)
+
+    def put_file(self, key: str, source: Path) -> None:
+        part = max(_READ_AHEAD, source.stat().st_size // 9000)  # S3 takes 10,000 parts.
+        with self._asking():
+            self._store.put(checked_key(key), source, chunk_size=part, max_concurrency=4)
+
+    def delete(self, key: str) -> None:
+        if self.size(key) is not None:
+            with self._asking():
+                self._store.delete(key)

@@ -1,0 +1,127 @@
+"""Takes files into the local store: hashed and copied in one pass, and not at all when nothing has changed."""
+
+import hashlib
+import os
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from tracebench.errors import TraceBenchError
+from tracebench.store import durable
+from tracebench.store.blobs import BLOCK, Blob, Tree, blob_key, digest_of, is_intact
+from tracebench.store.folder import FolderObjects
+
+_THREADS = 4
+_WORTH_REMEMBERING = 1 << 20
+
+
+class SourceChanged(TraceBenchError):
+    pass
+
+
+def _signature(status: os.stat_result) -> str:
+    # A program can set mtime back, but not ctime.
+    return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _has_settled(status: os.stat_result) -> bool:
+    """Whether any later write must get a later ctime, given how coarse the file system's clock is."""
+    tick = 2_000_000_000 if status.st_ctime_ns % 1_000_000 == 0 else 20_000_000
+    return time.time_ns() - status.st_ctime_ns > tick
+
+
+class Ingest:
+    def __init__(self, store: FolderObjects) -> None:
+        self._store = store
+
+    def tree(self, files: Mapping[str, Blob]) -> str:
+        return self.data(Tree(files=dict(files)).canonical()).sha256
+
+    def data(self, data: bytes) -> Blob:
+        digest = digest_of(data)
+        if not is_intact(self._store, digest):
+            self._store.put(blob_key(digest), data)
+        return Blob(sha256=digest, size=len(data))
+
+    def files(self, paths: Mapping[str, Path]) -> dict[str, Blob]:
+        before = {name: _signature(path.stat()) for name, path in paths.items()}
+        blobs = {name: known for name, path in paths.items() if (known := self._recall(path))}
+        new = {name: path for name, path in paths.items() if name not in blobs}
+        if len(new) > 1:
+            with ThreadPoolExecutor(_THREADS) as pool:
+                blobs.update(zip(new, pool.map(self._file, new.values()), strict=True))
+        else:
+            blobs.update((name, self._file(path)) for name, path in new.items())
+        for name, path in paths.items():
+            if _signature(path.stat()) != before[name]:
+                raise SourceChanged(f"{path} changed while it was being read")
+        return blobs
+
+    def stream(self, source: BinaryIO) -> Blob:
+        durable.make_folder(scratch := self._store.path("scratch"))
+        staged, hashed, size = durable.temporary_name(scratch), hashlib.sha256(), 0
+        try:
+            with staged.open("xb") as copy:
+                while block := source.read(BLOCK):
+                    hashed.update(block)
+                    size += copy.write(block)
+                blob = Blob(sha256=hashed.hexdigest(), size=size)
+                if self._is_held(blob.sha256):
+                    return blob
+                copy.flush()
+                os.fsync(copy.fileno())
+            durable.move_into_place(staged, self._store.path(blob_key(blob.sha256)))
+        finally:
+            staged.unlink(missing_ok=True)
+        self._remember_held(blob)
+        return blob
+
+    def forget(self, digest: str) -> None:
+        """After this, taking the same bytes in again rewrites the blob."""
+        self._memo(digest).unlink(missing_ok=True)
+
+    def _file(self, path: Path) -> Blob:
+        with path.open("rb", buffering=0) as source:
+            status = os.fstat(source.fileno())
+            settled = _has_settled(status)
+            blob = self.stream(source)
+            if _signature(os.fstat(source.fileno())) != _signature(status) or blob.size != status.st_size:
+                raise SourceChanged(f"{path} changed while it was being read")
+        if settled and blob.size >= _WORTH_REMEMBERING:
+            self._note(os.path.abspath(path), f"{_signature(status)}\n{blob.sha256}\n")
+        return blob
+
+    def _recall(self, path: Path) -> Blob | None:
+        status = path.stat()
+        signature, _, digest = self._noted(os.path.abspath(path)).partition("\n")
+        if signature == _signature(status) and len(digest) == 65 and self._is_held(digest[:64]):
+            return Blob(sha256=digest[:64], size=status.st_size)
+        return None
+
+    def _is_held(self, digest: str) -> bool:
+        try:
+            status = self._store.path(blob_key(digest)).stat()
+        except FileNotFoundError:
+            return False
+        return self._noted(digest) == _signature(status) or is_intact(self._store, digest)
+
+    def _remember_held(self, blob: Blob) -> None:
+        if blob.size >= _WORTH_REMEMBERING:
+            self._note(blob.sha256, _signature(self._store.path(blob_key(blob.sha256)).stat()))
+
+    def _memo(self, subject: str) -> Path:
+        return self._store.path(f"cache/{digest_of(os.fsencode(subject))}")
+
+    def _noted(self, subject: str) -> str:
+        try:
+            return self._memo(subject).read_text(errors="replace")
+        except OSError:
+            return ""
+
+    def _note(self, subject: str, text: str) -> None:
+        with suppress(OSError):  # Without it we only read the file again.
+            self._memo(subject).parent.mkdir(exist_ok=True)
+            self._memo(subject).write_text(text)

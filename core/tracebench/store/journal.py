@@ -1,0 +1,104 @@
+"""Where one process appends decisions until they are sealed. One write each, so a kill cannot lose one."""
+
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+from zlib import crc32
+
+SUFFIX = ".journal"
+_MAGIC = b"TBJ1"
+_FIELDS = struct.Struct("<4sIIII")  # magic, sequence, line size, entry size, checksum of both
+_HEADER = struct.Struct(f"<{_FIELDS.size}sI")  # Its own checksum tells a torn tail from a damaged size.
+
+
+def frame(sequence: int, line: bytes, entry: bytes) -> bytes:
+    fields = _FIELDS.pack(_MAGIC, sequence, len(line), len(entry), crc32(entry, crc32(line)))
+    return b"".join((_HEADER.pack(fields, crc32(fields)), line, entry))
+
+
+class JournalWriter:
+    """Holds a lock on its file for as long as more may be written to it."""
+
+    def __init__(self, folder: Path, turn: int) -> None:
+        self.id = os.urandom(6).hex()
+        self.sequence = 0
+        path = folder / f"{turn:08d}-{self.id}{SUFFIX}"
+        unlocked = path.with_suffix(".new")
+        self._descriptor = os.open(unlocked, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            os.replace(unlocked, path)
+        except OSError:
+            self.close()
+            raise
+
+    def append(self, frames: bytes, count: int) -> None:
+        written = os.write(self._descriptor, frames)
+        while written < len(frames):
+            written += os.write(self._descriptor, frames[written:])
+        self.sequence += count
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.close(self._descriptor)
+
+
+def journal_id(path: Path) -> str:
+    return path.stem.partition("-")[2]
+
+
+def is_locked(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open("rb") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+class Frame(NamedTuple):
+    sequence: int
+    line: bytes
+    entry: bytes
+    end: int
+
+
+class JournalReader:
+    """Yields the whole frames, and says afterwards what else it met."""
+
+    def __init__(self, stream: BinaryIO, start: int) -> None:
+        self._stream = stream
+        self._size = stream.seek(0, os.SEEK_END)
+        self.end = start
+        self.torn = False
+        self.damaged_tail = False
+
+    def __iter__(self) -> Iterator[Frame]:
+        stream, at = self._stream, self._stream.seek(self.end)
+        while at + _HEADER.size <= self._size:
+            fields, checksum = _HEADER.unpack(stream.read(_HEADER.size))
+            if crc32(fields) != checksum:
+                self.damaged_tail = True
+                at = self.end = stream.seek(self._next_magic(at + 1))
+                continue
+            _, sequence, line_size, entry_size, checksum = _FIELDS.unpack(fields)
+            end = at + _HEADER.size + line_size + entry_size
+            if end > self._size:
+                break
+            line, entry = stream.read(line_size), stream.read(entry_size)
+            at = self.end = end
+            self.damaged_tail = crc32(entry, crc32(line)) != checksum
+            if not self.damaged_tail:
+                yield Frame(sequence, line, entry, end)
+        self.torn = at < self._size
+
+    def _next_magic(self, start: int) -> int:
+        for at in range(start, self._size, 1 << 16):
+            self._stream.seek(at)
+            if (found := self._stream.read((1 << 16) + len(_MAGIC) - 1).find(_MAGIC)) >= 0:
+                return at + found
+        return self._size

@@ -1,0 +1,56 @@
+"""The ledger's records: one checksummed line of JSON for each decision. It holds no personal data."""
+
+from typing import Annotated, Literal
+from zlib import crc32
+
+import msgspec
+
+SALT_SIZE = 16
+ENTRY_LIMIT = 256 << 20
+LINE_LIMIT = 4096
+
+Form = Literal["full", "redacted", "digest", "none"]
+_Size = Annotated[int, msgspec.Meta(ge=0, le=ENTRY_LIMIT)]
+
+
+class Batch(msgspec.Struct, array_like=True, frozen=True):
+    id: str
+    size: int
+
+
+class Record(msgspec.Struct, tag="decision/v1", omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    id: str
+    time: Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
+    context: str
+    entry: str
+    """SHA-256 of the decision's entry in the payload file: salt, request, output, detail."""
+    request: tuple[Form, _Size]
+    output: tuple[Form, _Size]
+    detail: _Size = 0
+    seed: str | None = None
+    batch: Batch | None = None
+    subject: str | None = None
+    origin: str | None = None
+
+    @property
+    def entry_size(self) -> int:
+        return SALT_SIZE + self.request[1] + self.output[1] + self.detail
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Record).decode
+
+
+def to_line(record: Record) -> bytes:
+    body = _encode(record)
+    return b"%08x %b\n" % (crc32(body), body)
+
+
+def from_line(line: bytes) -> Record:
+    """Raises ValueError. Only our own spelling of a record passes, which rules out duplicate keys."""
+    if line[:9] != b"%08x " % crc32(line[9:-1]):
+        raise ValueError("its checksum does not match")
+    record = _decode(line[9:])
+    if _encode(record) != line[9:-1] or line[-1:] != b"\n":
+        raise ValueError("it is not in canonical form")
+    return record

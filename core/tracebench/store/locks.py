@@ -1,0 +1,85 @@
+"""Keeps writers and the garbage collector apart, in a folder or a bucket.
+
+Each side announces itself, then looks for the other, so at least one of them sees the other.
+"""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from tracebench.errors import Unreachable
+from tracebench.store.blobs import digest_of
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
+
+COLLECTOR_TURN = 10.0
+_COLLECTOR_STALE = 120.0
+_WRITER_STALE = 24 * 3600
+_PATIENCE = 60.0
+
+
+def _machine() -> str:
+    """Process ids compare only within one host and one container."""
+    namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
+    return digest_of(f"{socket.gethostname()} {namespace}".encode())[:12]
+
+
+def _is_alive(name: str) -> bool:
+    try:
+        _, machine, process, since, _ = name.split("-")
+        if machine == _machine():
+            os.kill(int(process), 0)
+        return time.time() - int(since) < _WRITER_STALE
+    except (ProcessLookupError, ValueError):
+        return False
+    except PermissionError:
+        return True
+
+
+def _others(store: Objects, kind: str) -> list[str]:
+    keys = (key for key, _ in store.walk("locks") if key.startswith(f"locks/{kind}-"))
+    return [key for key in keys if _is_alive(key)]
+
+
+@contextmanager
+def _announced(store: Objects, kind: str) -> Iterator[None]:
+    key = f"locks/{kind}-{_machine()}-{os.getpid()}-{int(time.time())}-{os.urandom(4).hex()}"
+    if isinstance(store, FolderObjects):  # A lock need not outlive a power cut, so it is not synced.
+        store.path("locks").mkdir(parents=True, exist_ok=True)
+        store.path(key).touch()
+    else:
+        store.put(key, b"")
+    try:
+        yield
+    finally:
+        with suppress(OSError, Unreachable):
+            store.path(key).unlink() if isinstance(store, FolderObjects) else store.delete(key)
+
+
+@contextmanager
+def writing(store: Objects) -> Iterator[None]:
+    """Hold this from the first blob until something in the store refers to them all."""
+    with _announced(store, "put"):
+        deadline = time.monotonic() + _COLLECTOR_STALE
+        for collector in _others(store, "gc"):
+            while store.size(collector) is not None:
+                if time.monotonic() > deadline:  # Its turn ended long ago, so it is dead.
+                    store.delete(collector)
+                time.sleep(0.02)
+        yield
+
+
+@contextmanager
+def collecting(store: Objects) -> Iterator[Callable[[], bool]]:
+    """Yields a check that the turn is not over. A turn is short, since writers wait for it."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        ends = time.monotonic() + COLLECTOR_TURN
+        with _announced(store, "gc"):
+            if not _others(store, "put"):
+                yield lambda: time.monotonic() < ends  # noqa: B023
+                return
+        time.sleep(0.1)
+    raise Unreachable(f"{store.location} is being written to: run gc again later")

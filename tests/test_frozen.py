@@ -1,0 +1,71 @@
+"""What released versions stored, and what they let programs call. The samples are never regenerated.
+
+The private key in home-v1.tar.gz was made for that sample, and signs nothing else.
+"""
+
+import inspect
+import os
+import tarfile
+
+import typer.main
+
+import tracebench
+from tests.support.cli import ROOT
+from tests.support.recordings import home
+from tracebench.cli.main import app
+
+FROZEN = ROOT / "tests/frozen"
+
+
+def test_exported_files_of_version_1_open_whole(cli):
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(FROZEN / "key-v1.pem")
+    assert [
+        cli.json("verify", FROZEN / name)["decisions"] for name in ("export-v1.tar", "excerpt-v1.tar")
+    ] == [3, 1]
+    first, second, erased = tracebench.read_decisions(FROZEN / "export-v1.tar")
+    assert (first.request, first.output.tolist(), first.seed) == ("text", [0, 1, 2], "7")
+    assert (second.request, second.output["label"][0]) == ({"age": 30, "tags": ("a", b"\0")}, "yes")
+    assert erased.request_form == "erased"
+
+
+def test_a_home_of_version_1_opens_whole(cli):
+    with tarfile.open(FROZEN / "home-v1.tar.gz") as sample:
+        sample.extractall(home().parent, filter="data")
+    assert sorted(key["standing"] for key in cli.json("keys", "list")["keys"]) == [
+        "revoked",
+        "trusted",
+        "trusted",
+    ]
+    runs = list(home().glob("store/runs/*"))
+    assert [cli("seal", run).code for run in runs] == [0, 0]
+    assert sorted(cli.json("verify", run)["decisions"] for run in runs) == [1, 3]
+    assert cli("store", "check").code == 0
+    cli("erase", "--subject", "a").refused(1, "legal hold")
+
+
+def _flags(command, path=()):
+    for name, inner in getattr(command, "commands", {}).items():
+        assert "Example:" in inner.help or hasattr(inner, "commands")
+        yield from (
+            " ".join([*path, name, flag]) for each in inner.params for flag in each.opts if flag[0] == "-"
+        )
+        yield from _flags(inner, (*path, name))
+
+
+def public_surface():
+    from tracebench.capsule.decisions import RecordedDecision
+    from tracebench.capsule.recorder import Capsule, Recorder
+
+    methods = [method for name, method in vars(Recorder).items() if name[0] != "_"]
+    for function in (tracebench.record, tracebench.read_decisions, *methods, Capsule, RecordedDecision):
+        yield f"{function.__qualname__}()"
+        yield from (
+            f"{function.__qualname__}({name})"
+            for name in inspect.signature(function).parameters
+            if name != "self"
+        )
+    yield from _flags(typer.main.get_command(app))
+
+
+def test_no_public_name_or_flag_has_gone_or_come_unnoticed():
+    assert sorted(public_surface()) == (FROZEN / "public.txt").read_text().splitlines()

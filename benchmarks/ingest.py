@@ -34,8 +34,10 @@ def hash_on_one_thread():
 
 
 def empty_both():
-    for folder in ("copy", local_store().path("blobs")):
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree("copy", ignore_errors=True)
+    for key, size in list(local_store().walk("blobs")):
+        if size > 1 << 20:
+            local_store().delete(key)
     os.sync()
 
 

@@ -52,7 +52,7 @@ def a_million():
         at_most=2,
     )
     row("Verify them", checking, "The floor", peer, at_most=2)
-    row("Find and prove one of them", finding, "Verifying them all", checking)
+    row("Find and prove one of them", finding, "Verifying them all", checking, faster=1)
 
 
 def one_decision():
@@ -75,8 +75,10 @@ def one_decision():
     row("Record one decision", ours, "`wandb.log`, offline", logging, faster=5)
 
     traced = mlflow.trace(lambda request: OUTPUT)
-    [tracing] = medians(lambda: (traced(REQUEST), mlflow.flush_trace_async_logging()), repeats=30)
-    row("Record one decision", ours, "`mlflow.trace`, flushed", tracing, faster=100)
+    [tracing] = medians(
+        lambda: [*map(traced, [REQUEST] * 200), mlflow.flush_trace_async_logging()], repeats=3
+    )
+    row("Record one decision", ours, "`mlflow.trace`, flushed every 200", tracing / 200, faster=100)
 
 
 a_million()

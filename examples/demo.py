@@ -47,3 +47,7 @@ if __name__ == "__main__":
     fresh_folder(Path(sys.argv[1]).resolve())
     for run in example("existing_runs.py", "Two runs with nothing of TraceBench in them"):
         tracebench("audit-run", run)
+
+    [run] = example("record_decisions.py", "A job that records its decisions, and then loses its model file")
+    tracebench("audit-run", run, "--require", "365")
+    tracebench("show", run, "--subject", "customer-81")

@@ -30,6 +30,7 @@ _HOSTED_PROVIDERS = (
     "mistral",
     "groq",
 )
+_UNNAMED = Evidence(State.MISSING, "a span calls a model that it does not name")
 
 
 class _Attributes:
@@ -72,13 +73,7 @@ def trace_decision(trace: Trace, run: Findings, backend: Backend, lookups: Looku
     else:
         for span in spans:
             _read_span(span, own, lookups)
-        signals = run.signals | own.signals
-        is_other_kind = (
-            Signal.OPAQUE_MODEL not in signals and {Signal.TABULAR_MODEL, Signal.CLASSIFIER_MODEL} & signals
-        )
-        if Signal.MODEL_CALL in own.signals and is_other_kind and Component.MODEL not in own.defaults:
-            unnamed = Evidence(State.MISSING, "a span calls a model that it does not name")
-            own.need(Component.MODEL, *run.defaults.get(Component.MODEL, [unnamed]))
+        _ask_for_unnamed_model(own, run)
         root = next((span for span in spans if not (span.get("parent_span_id") or span.get("parent_id"))), {})
         for component, keys in _PAYLOAD_KEYS.items():
             payloads[component] = value = _Attributes(root).first(*keys)
@@ -89,6 +84,17 @@ def trace_decision(trace: Trace, run: Findings, backend: Backend, lookups: Looku
     request, output = (payloads.get(component) for component in PAYLOADS)
     subject = trace.metadata.get("mlflow.trace.user")
     return Decision(trace.time, run.needs(own), trace.id, request, output, frozenset(own.signals), subject)
+
+
+def _ask_for_unnamed_model(own: Findings, run: Findings) -> None:
+    """The run's own model may be the one that a span called, but not if it is a classifier."""
+    signals = run.signals | own.signals
+    only_classifies = Signal.OPAQUE_MODEL not in signals and signals & {
+        Signal.TABULAR_MODEL,
+        Signal.CLASSIFIER_MODEL,
+    }
+    if only_classifies and _UNNAMED in own.hints.get(Component.MODEL, ()):
+        own.need(Component.MODEL, *run.defaults.get(Component.MODEL, [_UNNAMED]))
 
 
 def _spans(trace: Trace, backend: Backend) -> list[Span] | Evidence:
@@ -147,6 +153,8 @@ def _read_model_call(attributes: _Attributes, span: str, own: Findings, lookups:
         provider = str(attributes.first("gen_ai.provider.name", "gen_ai.system", "mlflow.llm.provider"))
         hosted = provider.lower().startswith(_HOSTED_PROVIDERS)
         own.default(Component.MODEL, values.model_name(model, f"'{shorten(model)}' in {span}", hosted=hosted))
+    else:
+        own.hint(Component.MODEL, _UNNAMED)
 
     seed = attributes.first("gen_ai.request.seed", "seed")
     if (seed := inputs.get("seed") if seed is None else seed) is not None:

@@ -11,10 +11,12 @@ from typing import BinaryIO
 
 from tracebench.errors import TraceBenchError
 from tracebench.store import durable
-from tracebench.store.blobs import BLOCK, Blob, Tree, blob_key, digest_of, is_intact
+from tracebench.store.blobs import Blob, Tree, blob_key, digest_of, is_intact
 from tracebench.store.folder import FolderObjects
 
 _THREADS = 4
+_CACHE_SIZED = 256 << 10
+_FLUSH_EVERY = 8 << 20
 _WORTH_REMEMBERING = 1 << 20
 
 
@@ -65,9 +67,14 @@ class Ingest:
         staged, hashed, size = durable.temporary_name(scratch), hashlib.sha256(), 0
         try:
             with staged.open("xb") as copy:
-                while block := source.read(BLOCK):
+                while block := source.read(_CACHE_SIZED):
                     hashed.update(block)
                     size += copy.write(block)
+                    if size % _FLUSH_EVERY == 0 and hasattr(os, "posix_fadvise"):
+                        # Starts the disk writing while we hash, so that the sync has little left to do.
+                        os.posix_fadvise(
+                            copy.fileno(), size - _FLUSH_EVERY, _FLUSH_EVERY, os.POSIX_FADV_DONTNEED
+                        )
                 blob = Blob(sha256=hashed.hexdigest(), size=size)
                 if self._is_held(blob.sha256):
                     return blob

@@ -27,7 +27,7 @@ bench: .venv/dev-installed
 	$(PYTHON) -m venv .venv
 
 .venv/demo-installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[mlflow]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[mlflow,torch]'
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg

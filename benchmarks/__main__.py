@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-GROUPS = ("recording", "ingest", "commands")
+GROUPS = ("recording", "ingest", "commands", "replay")
 
 print("| Work | TraceBench | Peer | Peer's time | Ratio | Target |\n|---|---|---|---|---|---|", flush=True)
 for group in sys.argv[1:] or GROUPS:

@@ -7,6 +7,7 @@ from datetime import date
 
 from tracebench import instants
 from tracebench.capsule import counting
+from tracebench.capsule.reading import Contents
 from tracebench.config import Settings
 from tracebench.evidence.interface import TrackedRun
 from tracebench.evidence.record import Component, Decision, Evidence, Needs, RunEvidence, Signal, State
@@ -41,6 +42,7 @@ def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> 
     horizons = sorted({*settings.horizons, *([] if settings.require is None else [settings.require])})
     scores = {days: score(cohorts, days * instants.DAY, rules) for days in horizons}
     components = {part: build.component_report(part, cohorts, rules, fixes[part]) for part in Component}
+    replay = build.replay_report(capsules) if isinstance(capsules, Contents) else None
     return Audit(
         run=RunReport(tracker=run.identity.tracker, id=run.identity.id, name=one_line(run.identity.name)),
         summary=build.summary(decisions, scores),
@@ -54,7 +56,8 @@ def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> 
         notes=[one_line(note) for note in dict.fromkeys(evidence.notes)],
         gate=None
         if settings.require is None
-        else build.gate_report(settings.require, settings.level, cohorts, rules),
+        else build.gate_report(settings.require, settings.level, cohorts, rules, replay),
+        replay=replay,
     )
 
 

@@ -27,6 +27,8 @@ _ROWS_AT_ONCE = 2048
 def export(contents: Contents, output: Path, decision: str | None) -> int:
     """Returns how many decisions it wrote. The file appears only once it is whole and has been checked."""
     decisions.require_sound(contents, allow_untrusted=True)
+    if contents.verdict_problems:
+        raise Damaged(contents.verdict_problems[0].message)
     chosen = _find(contents, decision) if decision or contents.shelf.excerpt else None
     if output.is_dir():
         raise BadInput(f"{output} is a folder: name a file")
@@ -102,7 +104,7 @@ def _write_archive(stream: BinaryIO, contents: Contents, chosen: tuple[Segment, 
             copy(holding.data, f"{segment.folder}/{PAYLOADS}")
         for digest in (digest for tree in trees for digest in blobs.blobs_of(holding.blobs, tree)):
             copy(holding.blobs, blobs.blob_key(digest))
-    for key in contents.tombstones:
+    for key in (*contents.tombstones, *contents.verdicts):
         copy(shelf.records, key)
     archive.write_end(stream)
 

@@ -11,6 +11,7 @@ from tracebench.capsule.envelope import Predicate, Signed, open_envelope
 from tracebench.capsule.keys import Trust
 from tracebench.capsule.manifest import ENVELOPE, Claim, Manifest, Tombstone, segment_folder
 from tracebench.capsule.shelf import Holding, Shelf
+from tracebench.capsule.verdicts import Verdict, verdict_key
 from tracebench.errors import Damaged, TraceBenchError, Unreachable
 from tracebench.store import strict_json
 
@@ -50,6 +51,9 @@ class Contents:
     segments: list[Segment] = field(default_factory=list)
     tombstones: dict[str, Signed[Tombstone]] = field(default_factory=dict)
     """By key, whether trusted or not."""
+    verdicts: dict[str, Signed[Verdict]] = field(default_factory=dict)
+    verdict_problems: list[Problem] = field(default_factory=list)
+    """Kept apart: a verdict's fault, or its signer, says nothing against the evidence."""
     problems: list[Problem] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
     """Recordings with no final segment: the job is running, or was killed."""
@@ -101,7 +105,26 @@ def read_shelf(shelf: Shelf, trust: Trust) -> Contents:
             contents.tombstones[key] = signed = contents.open(key, Tombstone)
             for segment in contents.segments if contents.is_trusted(signed) else ():
                 segment.erased.update(signed.predicate.erased.get(segment.digest, ()))
+    _read_verdicts(contents)
     return contents
+
+
+def _read_verdicts(contents: Contents) -> None:
+    shelf = contents.shelf
+    apart = Contents(shelf, contents.trust)
+    with apart.noting():
+        listed = [key for key, _ in shelf.records.walk("verdicts")]
+        for key in dict.fromkeys([*listed, *map(verdict_key, shelf.verdicts)]):
+            with apart.noting():
+                signed = apart.open(key, Verdict)
+                if key != verdict_key(signed.digest):
+                    raise Damaged(f"{shelf.records.place(key)}: it is another verdict than its name says")
+                contents.verdicts[key] = signed
+    known = {signed.digest for signed in contents.verdicts.values()}
+    for signed in filter(contents.is_trusted, contents.verdicts.values()):
+        for key in map(verdict_key, set(signed.predicate.follows) - known):
+            apart.problems.append(Problem("damaged", f"{shelf.records.place(key)}: it is gone"))
+    contents.verdict_problems = [problem for problem in apart.problems if problem.kind != "untrusted"]
 
 
 def _read_recording(contents: Contents, recording: str, present: set[int], claim: Claim) -> None:

@@ -30,7 +30,7 @@ def describe_runtime() -> dict[str, Any]:
         "schema": "tracebench/runtime/v1",
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "system": f"{platform.system()} {platform.machine()}",
-        "cpu": _processor(),
+        "cpu": processor(),
         "cores": os.cpu_count(),
         "gpus": _gpus(),
         "packages": _packages(),
@@ -52,7 +52,7 @@ def _packages() -> dict[str, str]:
 
 
 @cache
-def _processor() -> str:
+def processor() -> str:
     with suppress(OSError):
         if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             return name[1]

@@ -142,7 +142,11 @@ def verify(shelves: Sequence[Shelf], trust: Trust, checkpoints: Iterable[str] = 
     """The first shelf is the one reported on. The others are further copies, and must be whole too."""
     checker = BlobChecker()
     (contents, erased), *copies = (check_shelf(shelf, trust, checker) for shelf in shelves)
-    problems = [problem for each in (contents, *(copy for copy, _ in copies)) for problem in each.problems]
+    problems = [
+        problem
+        for each in (contents, *(copy for copy, _ in copies))
+        for problem in each.problems + each.verdict_problems
+    ]
     segments = contents.segments
     if not segments and not contents.problems:
         problems.append(

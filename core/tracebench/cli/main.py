@@ -9,17 +9,26 @@ from typing import Annotated
 
 import typer
 
-from tracebench.cli import auditing, capsules, keys, store
+from tracebench.cli import auditing, capsules, experiment, keys, replaying, store
 from tracebench.cli.output import tell
 from tracebench.errors import TraceBenchError
 from tracebench.safe_text import mask_secrets
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("audit-run")(auditing.audit_run)
-for _command in (capsules.seal, capsules.verify, capsules.export, capsules.show, capsules.erase):
+for _command in (
+    capsules.seal,
+    capsules.verify,
+    capsules.export,
+    capsules.show,
+    capsules.erase,
+    replaying.replay,
+):
     app.command()(_command)
 app.add_typer(keys.app, name="keys")
 app.add_typer(store.app, name="store")
+for _command in (experiment.gpu_run, experiment.gpu_analyze, experiment.gpu_compare):
+    app.command()(_command)
 
 
 @app.callback(invoke_without_command=True)

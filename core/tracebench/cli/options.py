@@ -32,6 +32,9 @@ ConfigFile = Annotated[
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 Target = Annotated[str, typer.Argument(metavar="TARGET", help="A run, or an exported capsule file.")]
 DecisionId = Annotated[str | None, typer.Option("--decision", metavar="ID", help="One decision, by its id.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: as recorded, if it is here.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 KeyFiles = Annotated[
     list[Path] | None,

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from tracebench.capsule.reading import Contents
+from tracebench.capsule.verdicts import standing
 from tracebench.config import Level
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
 from tracebench.instants import DAY, day_of
-from tracebench.report.model import ComponentReport, FixReport, GateReport, HorizonReport
+from tracebench.report.model import ComponentReport, FixReport, GateReport, HorizonReport, ReplayReport
 from tracebench.safe_text import counted, one_line
 from tracebench.scoring.drift import lifetime
 from tracebench.scoring.sufficiency import (
@@ -118,7 +120,9 @@ def ranked_fixes(components: Mapping[Component, ComponentReport], scores: Sequen
     return sorted(fixes, key=lambda each: -each.gain_pct)
 
 
-def gate_report(days: int, level: Level, cohorts: Sequence[Cohort], rules: Rules) -> GateReport:
+def gate_report(
+    days: int, level: Level, cohorts: Sequence[Cohort], rules: Rules, replay: ReplayReport | None
+) -> GateReport:
     group = REPLAY if level == "replayable" else RECONSTRUCTION
     pieces = [(part, piece) for needs, _ in cohorts for part in group for piece in needs[part]]
     reasons = []
@@ -129,7 +133,28 @@ def gate_report(days: int, level: Level, cohorts: Sequence[Cohort], rules: Rules
         reasons.append(f"{_listed(gone)} is lost today")
     if any(piece.untrusted for _, piece in pieces):
         reasons.append("a capsule is signed by a key that you have not trusted")
+    if replay and replay.diverged:
+        reasons.append(f"{counted(replay.diverged, 'decision')} diverged on replay")
+    if replay and replay.problems:
+        reasons.append("a replay verdict is damaged or gone")
     return GateReport(days=days, level=level, passed=not reasons, reasons=reasons)
+
+
+def replay_report(contents: Contents) -> ReplayReport | None:
+    if not (contents.verdicts or contents.verdict_problems):
+        return None
+    capsules = {segment.digest for segment in contents.segments}
+    signed = list(contents.verdicts.values())
+    trusted = [
+        each for each in signed if contents.is_trusted(each) and set(each.predicate.positions) <= capsules
+    ]
+    latest, diverged = standing(trusted, [each for each in signed if each not in trusted])
+    return ReplayReport(
+        verdict="diverged" if diverged else latest.predicate.verdict if latest else None,
+        covered=latest.predicate.covered if latest else 0,
+        diverged=diverged,
+        problems=[one_line(problem.message) for problem in contents.verdict_problems],
+    )
 
 
 def _listed(components: Sequence[Component]) -> str:

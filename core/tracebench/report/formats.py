@@ -10,6 +10,16 @@ from tracebench.report.model import Audit, HorizonReport
 DISCLAIMER = "This is structural sufficiency: only a replay shows that the answer is the same."
 
 
+def replay_sentence(audit: Audit) -> str | None:
+    if (replay := audit.replay) is None:
+        return None
+    if replay.diverged:
+        return f"Replay: {replay.diverged:,} of {audit.decisions:,} DIVERGED, and not exact since"
+    if replay.problems or not replay.verdict:
+        return f"Replay: {replay.problems[0] if replay.problems else 'no verdict is signed by a trusted key'}"
+    return f"Replay: {replay.verdict}, on {replay.covered:,} of {audit.decisions:,}"
+
+
 def as_json(audit: Audit) -> str:
     return audit.model_dump_json(indent=2) + "\n"
 
@@ -64,6 +74,8 @@ def as_markdown(audit: Audit) -> str:
         f"Profile: {audit.profile.name}{', strict' if audit.strict else ''} ({_text(audit.profile.reason)}).",
         "",
     ]
+    if replay := replay_sentence(audit):
+        lines += [f"**{_text(replay)}.**", ""]
     if gate := audit.gate:
         verdict = "passed" if gate.passed else f"failed: {_text('; '.join(gate.reasons))}"
         lines += [f"The gate ({gate.level} at {gate.days} days) {verdict}.", ""]

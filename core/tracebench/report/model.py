@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tracebench.config import Level
 from tracebench.evidence.record import Component, State
+from tracebench.evidence.replayer import Outcome
 
 
 class _Part(BaseModel):
@@ -60,6 +61,17 @@ class GateReport(_Part):
     reasons: list[str]
 
 
+class ReplayReport(_Part):
+    verdict: Outcome | None = Field(
+        description="The last trusted verdict, or `diverged` while any decision is."
+    )
+    covered: int = Field(description="How many decisions the last trusted verdict covers.")
+    diverged: int = Field(description="Decisions that diverged, and have not replayed `exact` since.")
+    problems: list[str] = Field(
+        description="Verdicts that are damaged or gone, and so may hide a divergence."
+    )
+
+
 class Audit(_Part):
     format: Literal["tracebench/audit/v1"] = Field("tracebench/audit/v1", alias="schema")
     run: RunReport
@@ -73,3 +85,4 @@ class Audit(_Part):
     fixes: list[FixReport]
     notes: list[str]
     gate: GateReport | None = None
+    replay: ReplayReport | None = None

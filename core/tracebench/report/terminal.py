@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from tracebench.evidence.record import State
-from tracebench.report.formats import HORIZON_HEADER, horizon_cells
+from tracebench.report.formats import HORIZON_HEADER, horizon_cells, replay_sentence
 from tracebench.report.model import Audit, ComponentReport
 
 _COLOURS = {
@@ -39,6 +39,8 @@ def _horizon(cells: tuple[str, ...] | list[str], style: str = "") -> Text:
 def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
     """Sources are cut to `width`. Fixes never are: they are there to be copied."""
     yield Text(audit.summary, "bold")
+    if replay := replay_sentence(audit):
+        yield Text(replay, "bold red" if audit.replay and audit.replay.diverged else "bold")
     yield Text(f"Run {audit.run.name} ({audit.run.tracker} {audit.run.id})", "dim")
     yield Text(
         f"Profile {audit.profile.name}{', strict' if audit.strict else ''}: {audit.profile.reason}", "dim"

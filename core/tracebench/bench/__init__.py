@@ -1,0 +1,1 @@
+"""The batch experiment: its plan, its evidence bundle, and their analysis."""

@@ -1,0 +1,160 @@
+"""A preregistered plan, and the schedules of batches that follow from it."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from tracebench.errors import BadInput, Damaged
+from tracebench.store import strict_json
+from tracebench.store.blobs import Digest, digest_of
+from tracebench.user_files import decode
+
+SIZE_LIMIT = 16 << 20
+PINNED_VARIANT = "variant-00"
+Cell = Literal["baseline", "unpinned", "pinned_replay"]
+
+
+def hash_of(value: object) -> str:
+    return digest_of(strict_json.canonical(value))
+
+
+class Open(BaseModel):
+    """The published files have descriptive fields beyond those that we read."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, protected_namespaces=())
+
+
+class Mode(Open):
+    """Every field but the name is an argument of `generate`."""
+
+    name: str
+    do_sample: bool
+    max_new_tokens: PositiveInt
+
+
+class Request(Open):
+    request_id: str
+    prompt: str = Field(min_length=1)
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        return [{"role": "user", "content": self.prompt}]
+
+    @property
+    def input_sha256(self) -> str:
+        return hash_of({"messages": self.messages})
+
+
+class Model(Open):
+    repository: str
+    revision: str = Field(pattern="^[0-9a-f]{40}$")
+    files_sha256: dict[str, Digest] = Field(min_length=1)
+
+
+class Runtime(Open):
+    device: str
+    dtype: str
+    padding_side: Literal["left", "right"]
+    chat_template: str | None = None
+    add_generation_prompt: bool = True
+    allow_tf32: bool = False
+    cudnn_benchmark: bool = False
+    deterministic_algorithms: bool = False
+    strip_trailing_pad_tokens: bool = True
+
+
+class Scheduling(Open):
+    batch_sizes: list[PositiveInt] = Field(min_length=1)
+    global_seed: int
+    pinned_repetitions: int = Field(ge=1, le=10_000)
+    variant_count: PositiveInt
+    variant_seeds: list[int]
+
+
+class Schedule(NamedTuple):
+    mode: Mode
+    cell: Cell
+    id: str
+    repetition: int
+    batches: list[list[str]]
+
+    @property
+    def key(self) -> tuple[str, str, str, int]:
+        return self.mode.name, self.cell, self.id, self.repetition
+
+
+class Plan(Open):
+    format: Literal["tracebench/gpu-plan/v1"] = Field("tracebench/gpu-plan/v1", alias="schema")
+    experiment_id: str
+    decoding_modes: list[Mode] = Field(min_length=1)
+    model: Model
+    request_count: PositiveInt
+    requests: list[Request]
+    runtime: Runtime
+    schedule: Scheduling
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        if not len({each.request_id for each in self.requests}) == len(self.requests) == self.request_count:
+            raise ValueError("request_count is not the number of distinct requests")
+        if len(self.schedule.variant_seeds) != self.schedule.variant_count:
+            raise ValueError("variant_count is not the number of variant_seeds")
+        if len({mode.name for mode in self.decoding_modes}) != len(self.decoding_modes):
+            raise ValueError("two decoding modes have one name")
+        return self
+
+    def _variant(self, seed: int) -> list[list[str]]:
+        chance, waiting, batches = random.Random(seed), [each.request_id for each in self.requests], []
+        chance.shuffle(waiting)
+        while waiting:
+            size = chance.choice(self.schedule.batch_sizes)
+            batches.append(waiting[:size])
+            del waiting[:size]
+        return batches
+
+    def schedules(self) -> Iterator[Schedule]:
+        variants = {
+            f"variant-{at:02d}": self._variant(seed) for at, seed in enumerate(self.schedule.variant_seeds)
+        }
+        for mode in self.decoding_modes:
+            yield Schedule(mode, "baseline", "baseline", 0, [[each.request_id] for each in self.requests])
+            yield from (
+                Schedule(mode, "unpinned", name, at, variants[name]) for at, name in enumerate(variants)
+            )
+            for repetition in range(self.schedule.pinned_repetitions):
+                yield Schedule(mode, "pinned_replay", PINNED_VARIANT, repetition, variants[PINNED_VARIANT])
+
+    def batch_fingerprint(self, schedule: Schedule, members: list[str]) -> str:
+        seed = self.schedule.global_seed
+        return hash_of(
+            {"mode": schedule.mode.name, "schedule_id": schedule.id, "seed": seed, "batch_members": members}
+        )
+
+
+def load_plan(file: Path, smoke: bool = False) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and the JSON that its hash is of."""
+    if not file.is_file() or file.stat().st_size > SIZE_LIMIT:
+        raise BadInput(f"the plan {file} is not a file of at most {SIZE_LIMIT:,} bytes")
+    try:
+        document = strict_json.loads(decode(file.read_bytes()), str(file))
+        plan = strict_json.validate(Plan, document, str(file))
+    except Damaged as error:
+        raise BadInput(str(error)) from None
+    if not smoke:
+        return plan, document
+    requests = document["requests"][:4]
+    document |= {
+        "experiment_id": f"{plan.experiment_id}-smoke",
+        "requests": requests,
+        "request_count": len(requests),
+        "decoding_modes": [{**mode, "max_new_tokens": 4} for mode in document["decoding_modes"]],
+    }
+    document["schedule"] |= {
+        "variant_count": 1,
+        "variant_seeds": plan.schedule.variant_seeds[:1],
+        "pinned_repetitions": 1,
+    }
+    return Plan.model_validate(document), document

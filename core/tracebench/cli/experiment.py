@@ -1,0 +1,84 @@
+"""tracebench gpu-run, gpu-analyze and gpu-compare"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracebench.cli.output import emit, tell
+from tracebench.cli.replaying import progress_bar
+from tracebench.errors import BadInput, import_extra
+
+Output = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
+
+
+def gpu_run(
+    plan: Annotated[Path, typer.Option(metavar="FILE", help="A preregistered plan.")],
+    output: Output,
+    model_path: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The plan's model. Default: its revision on the hub.")
+    ] = None,
+    implementation_commit: Annotated[
+        str | None, typer.Option(metavar="SHA", help="Recorded in the bundle. Default: this folder's commit.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: the plan's.")
+    ] = None,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="Run a small part of the plan, to try the set-up.")
+    ] = False,
+) -> None:
+    """Run the batch experiment on any device. Run it again to resume.
+
+    Example: tracebench gpu-run --plan gpu/plans/distilgpt2.json --output build/evidence
+    """
+    from tracebench.bench.plan import load_plan
+    from tracebench.bench.running import run_plan
+    from tracebench.capsule.runtime import describe_runtime
+
+    planned, document = load_plan(plan, smoke)
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise BadInput(f"{output} already holds something, and evidence is never overwritten")
+    commit = implementation_commit or (describe_runtime()["source"] or {}).get("commit", "unknown")
+    engines = import_extra("tracebench_torch._experiment", "torch", "gpu-run")
+    with engines.TorchEngine(planned, model_path, device) as engine, progress_bar("Schedules") as advance:
+        for deviation in engine.describe()["deviations_from_plan"]:
+            tell("warning", f"not as planned: {deviation}")
+        manifest = run_plan(planned, document, engine, output.absolute(), commit, advance)
+    emit(
+        f"Wrote {manifest['execution_records']} records, {manifest['failed_records']} of them failed, to {output}\n"
+    )
+
+
+def gpu_analyze(
+    evidence: Annotated[Path, typer.Option(metavar="DIR", help="A bundle from gpu-run.")], output: Output
+) -> None:
+    """Verify a bundle, then write its divergence rates.
+
+    Example: tracebench gpu-analyze --evidence build/evidence --output build/results
+    """
+    from tracebench.bench import analysis
+    from tracebench.bench.bundle import read_bundle
+
+    bundle = read_bundle(evidence)
+    rows = analysis.divergence_rows(bundle)
+    document = {"schema": "tracebench/gpu-results/v1", "manifest": bundle.manifest, "results": rows}
+    emit(analysis.write_tables(output, "gpu-results", rows, document))
+
+
+def gpu_compare(
+    evidence: Annotated[tuple[Path, Path], typer.Option(metavar="A B", help="Two bundles.")], output: Output
+) -> None:
+    """Verify two runs of one plan on one runtime, and count where their outcomes differ.
+
+    Example: tracebench gpu-compare --evidence first second --output build/replication
+    """
+    from tracebench.bench import analysis
+    from tracebench.bench.bundle import read_bundle
+
+    row = analysis.replication_row(*map(read_bundle, evidence))
+    emit(
+        analysis.write_tables(
+            output, "gpu-replication", [row], {"schema": "tracebench/gpu-replication/v1", **row}
+        )
+    )

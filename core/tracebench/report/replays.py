@@ -1,0 +1,50 @@
+"""A replay's verdict, for whoever ran it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tracebench.capsule.replaying import Replayed, findings_of
+from tracebench.capsule.verdicts import Verdict
+from tracebench.safe_text import counted
+
+_SHOWN = 5
+
+
+def verdict_json(verdict: Verdict, results: Sequence[Replayed], attached: bool) -> dict[str, Any]:
+    """The verdict, with the differing tokens that the attached one leaves out."""
+    fields = verdict.model_dump(mode="json", exclude={"signer", "signed_at", "follows", "positions"})
+    for finding, replayed in zip(fields["findings"], findings_of(results), strict=True):
+        finding["recorded"], finding["replayed"] = replayed.result.candidates or (None, None)
+    return {
+        **fields,
+        "schema": "tracebench/replay/v1",
+        "capsules": list(verdict.positions),
+        "attached": attached,
+    }
+
+
+def verdict_lines(verdict: Verdict, results: Sequence[Replayed]) -> Iterator[str]:
+    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in verdict.counts.items())
+    covered = f"{verdict.covered:,} of {counted(verdict.decisions, 'decision')} of {verdict.run}"
+    yield f"{verdict.verdict}: {covered}" + (f" ({counts})" if len(verdict.counts) > 1 else "")
+    if (sample := verdict.sample) and sample.diverged_pct:
+        low, high = sample.diverged_pct
+        yield f"  From a random sample of {sample.size:,}: {low:g}% to {high:g}% would diverge (Wilson, 95%)"
+    reasons: dict[str, list[str]] = {}
+    for _, _, decision, result in findings_of(results):
+        reason = f"{result.outcome}: {result.reason}"
+        if result.position is not None:
+            reason += f"; token {result.position + 1} is the first to differ"
+        if result.candidates:
+            reason += f"; recorded {result.candidates[0]}, replayed {result.candidates[1]}"
+        if result.margin is not None:
+            reason += f", {result.margin:.3g} logits apart"
+        reasons.setdefault(reason, []).append(decision)
+    for reason, ids in list(reasons.items())[:_SHOWN]:
+        yield f"  {ids[0]}{' and others' if ids[1:] else ''} {reason}"
+    if len(reasons) > _SHOWN:
+        yield "  More are listed by --format json"
+    if verdict.runtime_differences:
+        yield f"  The runtime differs: {'; '.join(verdict.runtime_differences)}"
+        yield "  --requirements FILE writes what rebuilds the recorded one"
+    yield from (f"note: {note}" for note in verdict.notes)

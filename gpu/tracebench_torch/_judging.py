@@ -1,0 +1,271 @@
+"""From what a batch gave this time to a verdict for each of its decisions."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tracebench.capsule import payloads
+from tracebench.evidence.replayer import Member, Result
+from tracebench_torch import _calls, _runtime
+from tracebench_torch._calls import TEXT
+from tracebench_torch._one_pass import Noise, RowCheck, checks_choices, one_pass
+from tracebench_torch._tolerances import Tolerance, tolerance_for
+from tracebench_torch._values import from_json
+
+_SAME_RUNTIME = "the runtime is the recorded one, so only an equal answer will do"
+_ASKS_FOR_NUMBERS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+
+
+@dataclass
+class Rerun:
+    model: Any
+    tokenizer: Any
+    device: torch.device
+    dtype: torch.dtype | None
+    runtime: dict[str, Any]
+    call: dict[str, Any]
+    batch: Sequence[Member]
+    differences: tuple[str, ...]
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return tolerance_for(self.runtime, _runtime.facts(self.model)["dtype"])
+
+    def start(self) -> tuple[list[Any], dict[str, Any]]:
+        """Set the RNG as it was, and give the arguments."""
+        _runtime.set_rng_states(self.batch[0].detail["rng"], self.device)
+        args, kwargs = _calls.arguments(self.batch, self.device, self.dtype)
+        return args, {**kwargs, **({"tokenizer": self.tokenizer} if self.call["tokenizer"] else {})}
+
+    def settings(self) -> dict[str, Any]:
+        """As arguments: in a config, a None that turned a default off would be taken for unset."""
+        transformers = sys.modules["transformers"]
+        transformers.logging.set_verbosity_error()  # The job has had its advice on these settings.
+        self.model.generation_config = transformers.GenerationConfig()
+        recorded = {name: from_json(value, self.device) for name, value in self.call["generation"].items()}
+        return {
+            name: value for name, value in recorded.items() if hasattr(self.model.generation_config, name)
+        }
+
+    def noise(self, rows: int) -> Noise | None:
+        detail = self.batch[0].detail
+        if not (recorded := detail.get("noise")) or recorded["device"] not in ("cpu", self.device.type):
+            return None
+        device = self.device if recorded["device"] == self.device.type else torch.device("cpu")
+        if _runtime.noise_probe(device, rows, recorded["vocabulary"]) != recorded["probe"]:
+            return None
+        return Noise(device, _runtime.as_state(detail["rng"][device.type]))
+
+    def check(self) -> tuple[list[RowCheck], bool]:
+        """Each recorded row's check, and whether it covers the choice of each token."""
+        settings = self.settings()
+        tokens = torch.tensor([row for member in self.batch for row in member.output["tokens"]])
+        noise = self.noise(len(tokens)) if checks_choices(settings) else None
+        checks = one_pass(self.model, self.start()[1], settings, tokens, noise)
+        return checks, checks_choices(settings) and (noise is not None or not settings.get("do_sample"))
+
+    def misdescribed(self) -> set[int]:
+        """Members whose recorded text is not what their tokens say. A dossier shows the text."""
+        if self.differences:
+            return set()
+        requests, _ = _calls.requests_of(_calls.inputs_of(self.batch), len(self.batch), self.tokenizer)
+        return {at for at, each in enumerate(self.batch) if each.request.get(TEXT) != requests[at].get(TEXT)}
+
+
+_MISDESCRIBED = Result("diverged", "its recorded text is not that of its tokens")
+
+
+def judge_generation(rerun: Rerun) -> list[Result]:
+    batch, settings, (_, inputs) = rerun.batch, rerun.settings(), rerun.start()
+    tokens = _calls.new_tokens(rerun.model.generate(**inputs, **settings), inputs, rerun.model).tolist()
+    outputs = _calls.generated_outputs(tokens, len(batch), rerun.tokenizer)
+    wrong_text, pad = rerun.misdescribed(), _pad(settings)
+    firsts = [
+        _first_difference(member.output["tokens"], output["tokens"], pad)
+        for member, output in zip(batch, outputs, strict=True)
+    ]
+    notes = ("the tokens were compared, and not the scores that the caller also got",) * any(
+        map(settings.get, _ASKS_FOR_NUMBERS)
+    )
+    checks, covers_choices = _try_check(rerun) if any(firsts) else ([], False)
+    results = []
+    for at, (member, output, first) in enumerate(zip(batch, outputs, firsts, strict=True)):
+        if first is None:
+            is_misdescribed = at in wrong_text or (
+                not rerun.differences and member.output.get(TEXT) != output.get(TEXT)
+            )
+            result = _MISDESCRIBED if is_misdescribed else Result("exact", notes=notes)
+        else:
+            each = len(output["tokens"])
+            result = _explain(
+                rerun, member, output, first, checks[at * each : (at + 1) * each], covers_choices
+            )
+        results.append(replace(result, output=output))
+    return results
+
+
+def _pad(settings: dict[str, Any]) -> int | None:
+    ends = settings.get("eos_token_id")
+    pad: int | None = settings.get("pad_token_id")
+    return pad if pad is not None else ends[0] if isinstance(ends, list) else ends
+
+
+def _first_difference(
+    recorded: list[list[int]], replayed: list[list[int]], pad: int | None
+) -> tuple[int, int] | None:
+    """The sequence and the position. Padding to a batch partner's length is no difference."""
+    for number, (then, now) in enumerate(zip(recorded, replayed, strict=True)):
+        width = max(len(then), len(now))
+        pairs = zip(*([*row, *[pad] * (width - len(row))] for row in (then, now)), strict=True)
+        if (at := next((at for at, (left, right) in enumerate(pairs) if left != right), None)) is not None:
+            return number, at
+    return None
+
+
+def _try_check(rerun: Rerun) -> tuple[list[RowCheck], bool]:
+    """With dropout on, one pass would draw other masks than the steps did."""
+    if rerun.model.training or "inputs_embeds" in rerun.batch[0].request:
+        return [], False
+    rows = [row for member in rerun.batch for row in member.output["tokens"]]
+    vocabulary = rerun.model.config.get_text_config(decoder=True).vocab_size
+    if (
+        len(set(map(len, rows))) != 1
+        or not rows[0]
+        or not all(0 <= token < vocabulary for row in rows for token in row)
+    ):
+        return [], False
+    return rerun.check()
+
+
+def measure(member: Member, checks: Sequence[RowCheck], is_beam_search: bool) -> tuple[float, float]:
+    """A decision's worst shortfall, and the furthest that a log-probability has moved."""
+    shortfall = drift = 0.0
+    for check, recorded in zip(checks, member.detail["log_probabilities"], strict=True):
+        moved = (
+            (check.log_probabilities - recorded[: len(check.log_probabilities)]).abs().nan_to_num(math.inf)
+        )
+        drift = max(drift, float(moved.max()))
+        if not is_beam_search:
+            shortfall = max(shortfall, float(check.shortfalls.max()) if check.ends_right else math.inf)
+    return shortfall, drift
+
+
+def _explain(
+    rerun: Rerun,
+    member: Member,
+    output: dict[str, Any],
+    first: tuple[int, int],
+    checks: Sequence[RowCheck],
+    covers_choices: bool,
+) -> Result:
+    number, position = first
+    step = (
+        position - (len(member.output["tokens"][number]) - member.detail["log_probabilities"].shape[1])
+        if member.detail["log_probabilities"] is not None
+        else position
+    )
+    margin = (
+        float(checks[number].shortfalls[step])
+        if covers_choices and checks and 0 <= step < len(checks[number].shortfalls)
+        else math.inf
+    )
+
+    def token(rows: list[list[int]]) -> str:
+        found = rows[number][position : position + 1]
+        return (
+            f"{found[0]} {rerun.tokenizer.decode(found)!r}"
+            if found and rerun.tokenizer is not None
+            else str(found[0])
+            if found
+            else "the end"
+        )
+
+    result = Result(
+        "diverged",
+        _SAME_RUNTIME,
+        position,
+        round(margin, 6) if margin < 1e30 else None,
+        (token(member.output["tokens"]), token(output["tokens"])),
+    )
+    if not rerun.differences:
+        return result
+    if not checks or member.detail["log_probabilities"] is None:
+        return replace(result, reason="its tokens differ, and this kind of call has no check across runtimes")
+    tolerance, settings = rerun.tolerance, rerun.settings()
+    shortfall, drift = measure(member, checks, is_beam_search=not checks_choices(settings))
+    notes = [
+        f"one pass, at the {tolerance.dtype} tolerance: a token may fall {tolerance.shortfall:g} logits short, "
+        f"and its log-probability may move {tolerance.drift:g}. {tolerance.error_rates}"
+    ]
+    if not covers_choices:
+        why = (
+            "the sampling noise cannot be redrawn on this device"
+            if checks_choices(settings)
+            else "one pass cannot follow this way of decoding"
+        )
+        allowed = ", and that it could be sampled" if checks_choices(settings) else ""
+        notes.append(
+            f"{why}. Checked: each token's log-probability{allowed}. NOT checked: that these tokens are the ones that would be picked"
+        )
+    is_within = shortfall <= tolerance.shortfall and drift <= tolerance.drift
+    reason = f"its worst token falls {min(shortfall, 1e30):.3g} logits short, and a log-probability moved {drift:.3g}"
+    return replace(
+        result, outcome="within_tolerance" if is_within else "diverged", reason=reason, notes=tuple(notes)
+    )
+
+
+def judge_forward(rerun: Rerun) -> list[Result]:
+    args, kwargs = rerun.start()
+    rows, shared = _calls.split(_calls.forward_tensors(rerun.model(*args, **kwargs)), len(rerun.batch))
+    wrong_text, results = rerun.misdescribed(), []
+    for at, (member, row) in enumerate(zip(rerun.batch, rows, strict=True)):
+        output = _calls.labelled(row, rerun.model)
+        result = _compare(rerun, {**member.output, **rerun.batch[0].detail["outputs"]}, {**output, **shared})
+        results.append(replace(_MISDESCRIBED if at in wrong_text else result, output=output))
+    return results
+
+
+def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -> Result:
+    if payloads.encode(recorded) == payloads.encode(replayed):
+        return Result("exact")
+    pairs = [
+        (value, replayed.get(name)) for name, value in recorded.items() if isinstance(value, torch.Tensor)
+    ]
+    if recorded.keys() != replayed.keys() or any(
+        now is None or then.shape != now.shape for then, now in pairs
+    ):
+        return Result("diverged", "its output has another shape")
+    gap = max(
+        float((then.double() - now.double()).abs().nan_to_num(math.inf).max())
+        for then, now in pairs
+        if then.numel()
+    )
+    reason = f"its numbers differ by up to {gap:.3g}"
+    if recorded.get("label") != replayed.get("label"):
+        return Result(
+            "diverged",
+            f"its label differs, and {reason}",
+            candidates=(repr(recorded["label"]), repr(replayed["label"])),
+        )
+    if not rerun.differences:
+        return Result("diverged", f"{reason}; {_SAME_RUNTIME}")
+    limit, scores = (
+        rerun.tolerance.number,
+        [name for name in ("logits", "output") if name in recorded and recorded[name].ndim],
+    )
+    is_within = all(
+        torch.allclose(then.double(), now.double(), limit, limit)
+        if then.is_floating_point()
+        else torch.equal(then, now)
+        for then, now in pairs
+    ) and all(
+        torch.equal(recorded[name].argmax(-1), replayed[name].argmax(-1))
+        for name in scores
+        if recorded[name].is_floating_point()
+    )
+    note = f"numbers were compared within {limit:g}, absolute and relative, and the largest had to stay the largest; this tolerance has no measured error rates"
+    return Result("within_tolerance" if is_within else "diverged", reason, notes=(note,))

@@ -1,0 +1,172 @@
+"""One teacher-forced pass: how far the recorded tokens are from those that this model would choose."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+_SCORES_AT_ONCE = 1 << 26
+
+
+class RowCheck(NamedTuple):
+    shortfalls: torch.Tensor
+    """For each token, in logits: how much must change for it to have been chosen."""
+    log_probabilities: torch.Tensor
+    """Up to where the row ends."""
+    ends_right: bool
+
+
+@dataclass
+class Noise:
+    """`multinomial` takes the argmax of probability ÷ exponential noise, drawn for the whole batch each step."""
+
+    device: torch.device
+    state: torch.Tensor
+
+    def steps(self, rows: int, vocabulary: int) -> Iterator[torch.Tensor]:
+        generator = torch.Generator(self.device)
+        generator.set_state(self.state)
+        noise = torch.empty(rows, vocabulary, dtype=torch.float32, device=self.device)
+        while True:
+            yield noise.exponential_(generator=generator)
+
+
+def checks_choices(settings: Mapping[str, Any]) -> bool:
+    """Beams, and filters that can drop the likeliest token, are beyond a check of each token alone."""
+    is_odd_filter = settings.get("do_sample") and (
+        (settings.get("typical_p") or 1) < 1 or settings.get("top_h")
+    )
+    return (settings.get("num_beams") or 1) == 1 and not is_odd_filter
+
+
+def one_pass(
+    model: Any,
+    inputs: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    tokens: torch.Tensor,
+    noise: Noise | None,
+) -> list[RowCheck]:
+    """`tokens` are as `new_tokens` gives them. `generate` itself prepares masks, positions and processors."""
+
+    def decode(
+        model: Any,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **prepared: Any,
+    ) -> Any:
+        forced = tokens.to(input_ids.device)
+        whole = forced if model.config.is_encoder_decoder else torch.cat([input_ids, forced], 1)
+        start = input_ids.shape[1]
+        steps = whole.shape[1] - start
+        stops = torch.stack(
+            [stopping_criteria(whole[:, : start + step + 1], None) for step in range(steps)], 1
+        )
+        lengths = torch.where(stops.any(1), stops.int().argmax(1) + 1, steps)
+        pad = generation_config._pad_token_tensor
+        is_after = torch.arange(steps, device=whole.device) >= lengths[:, None]
+        padded_right = ((whole[:, start:] == pad) | ~is_after).all(1) if pad is not None else ~is_after.any(1)
+        ends_right = (stops.any(1) & padded_right & (whole[:, :start] == input_ids).all(1)).tolist()
+        penalties = [
+            each for each in logits_processor if not type(each).__name__.endswith(("Warper", "Normalization"))
+        ]
+        filters = [each for each in logits_processor if type(each).__name__.endswith("Warper")]
+        vocabulary = model.config.get_text_config(decoder=True).vocab_size
+        # Penalties look at the whole batch, so with them it cannot be split.
+        rows_at_once = len(whole) if penalties else max(1, _SCORES_AT_ONCE // (steps * vocabulary))
+        for first in range(0, len(whole), rows_at_once):
+            rows = slice(first, first + rows_at_once)
+            logits, chosen = _logits(model, whole, start, prepared, rows), whole[rows, start:, None]
+            logged = torch.stack(
+                [each.log_softmax(-1).gather(-1, at)[:, 0] for each, at in zip(logits, chosen, strict=True)]
+            )
+            for step in range(steps) if penalties else ():
+                for penalty in penalties:
+                    logits[:, step] = penalty(whole[:, : start + step], logits[:, step])
+            if generation_config.do_sample:
+                drawn = noise and (each[rows] for each in noise.steps(len(whole), logits.shape[-1]))
+                short = _sampled_shortfalls(logits, chosen, filters, generation_config, drawn)
+            else:
+                short = logits.amax(-1) - logits.gather(-1, chosen)[..., 0]
+            for row, length in enumerate(lengths[rows].tolist()):
+                checked.append(
+                    RowCheck(
+                        short[row, :length].nan_to_num(torch.inf).cpu(),
+                        logged[row, :length].cpu(),
+                        ends_right[first + row],
+                    )
+                )
+        return whole
+
+    checked: list[RowCheck] = []
+    if (settings.get("num_beams") or 1) > 1:
+        settings = {
+            **settings,
+            "num_beams": 1,
+            "do_sample": True,
+            "length_penalty": 1.0,
+            "early_stopping": False,
+        }
+    model.generate(**inputs, **{**settings, "use_cache": False}, custom_generate=decode)
+    return checked
+
+
+def _logits(
+    model: Any, whole: torch.Tensor, start: int, prepared: Mapping[str, Any], rows: slice
+) -> torch.Tensor:
+    steps = whole.shape[1] - start
+    given = {
+        name: value
+        for name, value in prepared.items()
+        if value is not None and name not in ("cache", "logits_to_keep")
+    }
+    prefix = "decoder_" if model.config.is_encoder_decoder else ""
+    given[f"{prefix}input_ids"] = whole[:, :-1]
+    if (mask := given.get(f"{prefix}attention_mask")) is not None:
+        given[f"{prefix}attention_mask"] = torch.cat([mask, mask.new_ones(len(mask), steps - 1)], 1)
+    if (types := given.get("token_type_ids")) is not None:
+        given["token_type_ids"] = torch.cat([types, types[:, -1:].expand(-1, steps - 1)], 1)
+    if (positions := given.get("position_ids")) is not None:
+        given["position_ids"] = torch.cat(
+            [positions, positions[:, -1:] + torch.arange(1, steps, device=whole.device)], 1
+        )
+    if encoded := given.get("encoder_outputs"):
+        given["encoder_outputs"] = type(encoded)(last_hidden_state=encoded.last_hidden_state[rows])
+    accepted = inspect.signature(model.forward).parameters
+    given = {
+        name: value[rows] if isinstance(value, torch.Tensor) and len(value) == len(whole) else value
+        for name, value in {**given, "logits_to_keep": steps}.items()
+        if name in accepted
+    }
+    logits: torch.Tensor = model(**given).logits[:, -steps:].float()
+    return logits
+
+
+def _sampled_shortfalls(
+    logits: torch.Tensor,
+    chosen: torch.Tensor,
+    filters: list[Any],
+    config: Any,
+    noise: Iterator[torch.Tensor] | None,
+) -> torch.Tensor:
+    """Cut-offs are soft: rounding may have moved a token across one, in either direction."""
+    width = min(config.top_k + 1 if config.top_k else logits.shape[-1], logits.shape[-1])
+    heat, shortfalls = config.temperature or 1.0, []
+    for step in range(logits.shape[1]):
+        scores, own = logits[:, step], logits[:, step].gather(1, chosen[:, step])
+        top, tokens = scores.topk(width, sorted=False)
+        filtered = top
+        for each in filters:
+            filtered = each(None, filtered)
+        is_kept = filtered > -torch.inf
+        shortfall = top.masked_fill(~is_kept, torch.inf).amin(1) - own[:, 0]
+        if noise is not None:
+            drawn = next(noise).to(scores.device)
+            lead = top - own - heat * (drawn.gather(1, tokens).log() - drawn.gather(1, chosen[:, step]).log())
+            above_cut = top - top.masked_fill(is_kept, -torch.inf).amax(1, keepdim=True)
+            shortfall = shortfall.maximum(lead.minimum(above_cut).masked_fill(~is_kept, 0).amax(1))
+        shortfalls.append(shortfall.clamp(min=0))
+    return torch.stack(shortfalls, 1)

@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo check lint test bench
+.PHONY: demo check lint test bench gpu
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py build/demo
@@ -22,6 +22,12 @@ test: .venv/dev-installed
 bench: .venv/dev-installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
+
+gpu: .venv/dev-installed
+	$(BIN)/python -c 'import torch; print(torch.cuda.get_device_name())'
+	$(BIN)/pytest -q -m cuda tests/torch_adapter
+	$(BIN)/tracebench gpu-run --plan gpu/plans/distilgpt2.json --device cuda --output build/gpu/evidence
+	$(BIN)/tracebench gpu-analyze --evidence build/gpu/evidence --output build/gpu
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

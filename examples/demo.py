@@ -34,7 +34,7 @@ def example(name, what):
     if done.returncode:
         sys.exit(done.stderr)
     *said, ids = done.stdout.splitlines()
-    print(*(line for line in said if line.startswith("#")), sep="\n", end="\n" if said else "")
+    print("".join(f"{line}\n" for line in said if line.startswith("#")), end="")
     return [run_id[:8] for run_id in ids.split()]
 
 
@@ -51,3 +51,6 @@ if __name__ == "__main__":
     [run] = example("record_decisions.py", "A job that records its decisions, and then loses its model file")
     tracebench("audit-run", run, "--require", "365")
     tracebench("show", run, "--subject", "customer-81")
+
+    [run] = example("capture_generation.py", "A language model, captured while it samples")
+    tracebench("replay", run, "--strict", "--attach")

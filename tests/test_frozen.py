@@ -55,8 +55,13 @@ def _flags(command, path=()):
 def public_surface():
     from tracebench.capsule.decisions import RecordedDecision
     from tracebench.capsule.recorder import Capsule, Recorder
+    from tracebench_torch import capture
+    from tracebench_torch._capture import Capture
 
-    methods = [method for name, method in vars(Recorder).items() if name[0] != "_"]
+    methods = [method for name, method in vars(Recorder).items() if name[0] != "_"] + [
+        capture,
+        Capture.subjects,
+    ]
     for function in (tracebench.record, tracebench.read_decisions, *methods, Capsule, RecordedDecision):
         yield f"{function.__qualname__}()"
         yield from (

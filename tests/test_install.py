@@ -52,6 +52,9 @@ def test_help_loads_no_tracker_and_no_torch():
     assert not modules & {"mlflow", "wandb", "torch", "pandas", "numpy"}
 
 
-def test_the_demo_runs():
-    printed = call(sys.executable, ROOT / "examples/demo.py", Path.cwd() / "demo")
-    assert "Profile tabular" in printed and "Profile llm" in printed
+def test_the_demo_runs_with_no_model_hub():
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    printed = call(sys.executable, ROOT / "examples/demo.py", Path.cwd() / "demo", env=offline)
+    for phrase in ("Profile tabular", "Profile llm", "at 365 days) passed", '"decline"', "random weights"):
+        assert phrase in printed
+    assert printed.splitlines()[-1].startswith("exact: 2 of 2")

@@ -39,7 +39,13 @@ def without_secrets(value: object) -> object:
     if isinstance(value, dict):
         return {key: MASK if is_secret_name(key) else without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [without_secrets(item) for item in value]
+        after_flag = [
+            False,
+            *(str(item).startswith("-") and is_secret_name(str(item).lstrip("-")) for item in value),
+        ]
+        return [
+            MASK if hide else without_secrets(item) for item, hide in zip(value, after_flag, strict=False)
+        ]
     return mask_secrets(value) if isinstance(value, str) else value
 
 

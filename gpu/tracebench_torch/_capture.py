@@ -13,6 +13,7 @@ import torch
 
 from tracebench.capsule.capturing import CallWriter, Pieces, held
 from tracebench.capsule.recorder import Capsule, Recorder, open_recorder, record
+from tracebench.capsule.subjects import subject_name
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component
 from tracebench.store.blobs import Blob, digest_of
@@ -34,7 +35,7 @@ class Watcher:
     def __init__(self, recorder: Recorder, tokenizer: Any) -> None:
         self.writer = CallWriter(recorder, "torch")
         self.tokenizer = tokenizer
-        self.subjects: deque[object] = deque()
+        self.subjects: deque[str | None] = deque()
         self._stored: dict[object, dict[str, Blob]] = {}
 
     def watch(
@@ -179,7 +180,7 @@ class Capture:
         """Say whom the next decisions are about, one subject for each row, so that they can be erased."""
         if self._watcher is None or isinstance(subjects, str):
             raise BadInput("call subjects() inside the `with` block, with a list")
-        self._watcher.subjects.extend(subjects)
+        self._watcher.subjects.extend(map(subject_name, subjects))
 
     def __enter__(self) -> Self:
         model = self._model
@@ -192,15 +193,9 @@ class Capture:
         def watch(
             called: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
         ) -> Any:
-            is_watched = called is model and is_open
+            is_watched = called is model and method in vars(model)
             return watcher.watch(model, method, run, args, kwargs) if is_watched else run(*args, **kwargs)
 
-        def close() -> None:
-            nonlocal is_open
-            is_open = False
-
-        is_open = True
-        self._undo.callback(close)
         self._patch(method, watch)
         if method == "generate":
             self._patch("_get_logits_processor", tapped)

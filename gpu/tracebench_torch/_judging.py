@@ -233,11 +233,11 @@ def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -
     if payloads.encode(recorded) == payloads.encode(replayed):
         return Result("exact")
     pairs = [
-        (value, replayed.get(name)) for name, value in recorded.items() if isinstance(value, torch.Tensor)
+        (value, replayed.get(name, torch.empty(0)))
+        for name, value in recorded.items()
+        if isinstance(value, torch.Tensor)
     ]
-    if recorded.keys() != replayed.keys() or any(
-        now is None or then.shape != now.shape for then, now in pairs
-    ):
+    if recorded.keys() != replayed.keys() or any(then.shape != now.shape for then, now in pairs):
         return Result("diverged", "its output has another shape")
     gap = max(
         float((then.double() - now.double()).abs().nan_to_num(math.inf).max())

@@ -87,7 +87,7 @@ def one_pass(
                 for penalty in penalties:
                     logits[:, step] = penalty(whole[:, : start + step], logits[:, step])
             if generation_config.do_sample:
-                drawn = noise and (each[rows] for each in noise.steps(len(whole), logits.shape[-1]))
+                drawn = (each[rows] for each in noise.steps(len(whole), logits.shape[-1])) if noise else None
                 short = _sampled_shortfalls(logits, chosen, filters, generation_config, drawn)
             else:
                 short = logits.amax(-1) - logits.gather(-1, chosen)[..., 0]

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -77,9 +77,9 @@ def _stock(description: dict[str, Any], device: torch.device) -> Any:
     )
     kernels = {part: name if name in portable else "eager" for part, name in description["kernels"].items()}
     with torch.device("meta"):
-        model: Any = cls._from_config(
+        model: Any = cast(Any, cls)._from_config(
             config, attn_implementation=kernels if len(kernels) > 1 else kernels[""]
-        )  # type: ignore[attr-defined]
+        )
         for name, settings in description["adapters"].items():
             peft = import_extra("peft", "torch", "replaying a model with an adapter")
             # Some ways to initialise an adapter rewrite the base weights, which the snapshot already has.

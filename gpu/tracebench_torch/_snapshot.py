@@ -36,10 +36,8 @@ _HARMLESS = ("transformers.", "accelerate.")
 
 def is_stock(model: torch.nn.Module) -> bool:
     """A class of transformers' own, which its config is enough to build."""
-    library = sys.modules.get("transformers")
-    return type(model).__module__.startswith("transformers.models.") and isinstance(
-        model, library.PreTrainedModel
-    )  # type: ignore[union-attr]
+    is_theirs = type(model).__module__.startswith("transformers.models.")
+    return is_theirs and isinstance(model, sys.modules["transformers"].PreTrainedModel)
 
 
 def _is_foreign(function: Any) -> bool:
@@ -128,7 +126,11 @@ class Snapshot:
             except NotPlain as what:
                 if self._source:  # A stock model's constructor makes these again.
                     self.obstacles.append(f"the attribute {path}.{name}, which needs {what}")
-        groups = {"parameters": module._parameters, "buffers": module._buffers, "tensors": plain_tensors}
+        groups: dict[str, Any] = {
+            "parameters": module._parameters,
+            "buffers": module._buffers,
+            "tensors": plain_tensors,
+        }
         return {
             "class": self._class(type(module)),
             "attributes": attributes,

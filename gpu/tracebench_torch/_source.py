@@ -51,7 +51,9 @@ def _uses(definition: Any) -> dict[str, Any]:
     """The values of the outer names in its source, leaving out those that are only its own locals."""
     functions = _functions(definition)
     module = vars(sys.modules[definition.__module__]) if definition.__module__ in sys.modules else {}
-    scope, local, outer = dict(functions[0].__globals__ if functions else module), set(), set()
+    scope = dict(functions[0].__globals__ if functions else module)
+    local: set[str] = set()
+    outer: set[str] = set()
     codes = [function.__code__ for function in functions]
     for function in functions:
         scope |= inspect.getclosurevars(function).nonlocals

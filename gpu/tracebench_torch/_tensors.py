@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 import xxhash
 
@@ -39,7 +40,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if not tensor.is_contiguous():
         tensor = tensor.permute(
-            sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+            sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
         ).contiguous()
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
@@ -49,7 +50,7 @@ def device_sums(data: torch.Tensor) -> Iterator[torch.Tensor]:
     whole = data.numel() - data.numel() % (4 * _WORDS_IN_ROW)
     if whole:
         aligned = data[:whole].clone() if data.storage_offset() % 4 else data[:whole]
-        for block in aligned.view(torch.int32).view(-1, _WORDS_IN_ROW).split(_ROWS_AT_ONCE):
+        for block in torch.split(aligned.view(torch.int32).view(-1, _WORDS_IN_ROW), _ROWS_AT_ONCE):
             yield block.sum(0, dtype=torch.int64).view(torch.uint8)
             yield block.sum(1, dtype=torch.int64).view(torch.uint8)
     yield data[whole:]
@@ -57,23 +58,20 @@ def device_sums(data: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def fingerprint(tensors: Mapping[str, torch.Tensor]) -> bytes:
     """Reads every byte: version counters miss fused optimizers, `.data` and NumPy."""
-    hashed, elsewhere = xxhash.xxh3_128(), []
+    hashed = xxhash.xxh3_128()
+    elsewhere: list[torch.Tensor] = []
     for name, tensor in tensors.items():
         hashed.update(f"{name} {tensor.dtype} {tensor.shape} {tensor.stride()}".encode())
         if tensor.device.type == "cpu":
             # Through DLPack, since `.numpy()` would stop the storage from ever being resized.
-            hashed.update(_as_array(_bytes(tensor)))
+            hashed.update(numpy.from_dlpack(_bytes(tensor)).data)
         else:
             elsewhere += device_sums(_bytes(tensor))
     for device in dict.fromkeys(each.device for each in elsewhere):
-        hashed.update(_as_array(torch.cat([each for each in elsewhere if each.device == device]).cpu()))
+        hashed.update(
+            numpy.from_dlpack(torch.cat([each for each in elsewhere if each.device == device]).cpu()).data
+        )
     return hashed.digest()
-
-
-def _as_array(data: torch.Tensor) -> Any:
-    import numpy
-
-    return numpy.from_dlpack(data)
 
 
 def tensors_in(value: Any, path: str = "") -> Iterable[tuple[str, torch.Tensor]]:

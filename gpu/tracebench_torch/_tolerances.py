@@ -15,12 +15,20 @@ class Tolerance(NamedTuple):
     error_rates: str
 
 
+def _measured(rejected: int, other_seed: int, other_prompt: int, other_word: int, near_weights: int) -> str:
+    return (
+        f"Measured on distilgpt2 on a CPU, it rejected {rejected} of 48 honest rows, and accepted {other_seed} of 32 "
+        f"with another seed, {other_prompt} of 48 with another prompt, {other_word} of 48 with one word of the prompt "
+        f"changed, and {near_weights} of 48 with 1% noise on the weights"
+    )
+
+
 TOLERANCES = {
     each.dtype: each
     for each in (  # From the finest to the coarsest.
-        Tolerance("float32", 0.001, 0.001, 0.0001, ""),
-        Tolerance("float16", 0.15, 0.15, 0.01, ""),
-        Tolerance("bfloat16", 1.0, 1.0, 0.05, ""),
+        Tolerance("float32", 0.001, 0.001, 0.0001, _measured(0, 0, 0, 0, 0)),
+        Tolerance("float16", 0.15, 0.15, 0.01, _measured(0, 0, 0, 0, 0)),
+        Tolerance("bfloat16", 1.0, 1.0, 0.05, _measured(0, 0, 0, 39, 46)),
     )
 }
 _STANDS_FOR = {"tf32": "float16", "bf16": "bfloat16"}  # TF32 has float16's ten bits.

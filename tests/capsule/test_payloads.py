@@ -1,6 +1,7 @@
 import dataclasses
 import enum
 from datetime import UTC
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from tracebench.errors import TraceBenchError
 
 atoms = st.one_of(
     st.none(), st.booleans(), st.integers(), st.floats(), st.text(st.characters()), st.binary(), st.just("$"),
-    st.dates(), st.datetimes(timezones=st.none() | st.just(UTC)).map(lambda at: at.replace(fold=0)),
+    st.dates(), st.datetimes(timezones=st.none() | st.sampled_from([UTC, ZoneInfo("Europe/Paris")])),
     st.timedeltas(), st.uuids(), st.decimals(allow_nan=False),
 )  # fmt: skip
 values = st.recursive(

@@ -3,7 +3,7 @@ import json
 import multiprocessing
 import os
 import subprocess
-import time
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -216,6 +216,48 @@ def test_sealing_from_outside_does_not_end_a_live_recording(cli):
     with tracebench.record(raise_errors=True) as rec:
         rec.decision(1, 1)
         assert "still open" in cli("seal", only_run()).out
-        time.sleep(0.001)
         rec.decision(2, 2)
     assert requests(rec.capsule) == [1, 2] and cli.json("verify", rec.capsule)["complete"]
+
+
+@pytest.mark.parametrize("subject", [81, 81.0, b"81", pd.DataFrame({"id": [81]}), pd.Series([81]).to_numpy()])
+def test_a_subject_is_found_by_the_name_that_a_person_would_type(cli, subject):
+    with tracebench.record() as rec:
+        rec.decision("a", "b", subject=subject, batch={"a": 1}.keys())
+        with pytest.raises(tracebench.TraceBenchError, match="a subject is"):
+            rec.decision("a", "b", subject=object())
+    assert cli.json("show", rec.capsule, "--subject", "81")["matches"] == 1
+
+
+@pytest.mark.parametrize("name", ["Claude Sonnet 4", b"gpt-4o", {"name": "gpt-4o"}])
+def test_a_name_is_not_the_bytes(cli, name):
+    with tracebench.record() as rec:
+        rec.artifact("model", text=name)
+        rec.artifact("index", text=name)
+    assert [states(cli.audit(rec.capsule))[part] for part in ("model", "index")] == ["reference"] * 2
+
+
+def test_a_prompt_is_kept_as_given_and_a_config_is_masked():
+    with tracebench.record() as rec:
+        rec.artifact("prompt", text={"system": "Reset the password: ask first"})
+        for config in (b"password=hunter2", {"args": ["--api-key", "hunter2"], "out": Path("x")}):
+            rec.artifact("config", text=config)
+    assert files_holding(home(), b"password: ask first") and not files_holding(home(), b"hunter2")
+
+
+def test_closing_from_a_signal_handler_in_mid_write_does_not_hang(monkeypatch):
+    real = os.write
+    with tracebench.record() as rec:
+        assert rec.decision("before", 1)
+        monkeypatch.setattr(os, "write", lambda *arguments: rec.close() or real(*arguments))
+        assert rec.decision("interrupted", 2) is None
+    assert requests(rec.capsule) == ["before"]
+
+
+def test_workers_that_outlive_the_script_are_waited_for():
+    script = (
+        "import multiprocessing as m, time, tracebench; m.Queue(); rec = tracebench.record(); "
+        "m.Process(target=lambda: (time.sleep(0.5), rec.decision('late', 1))).start()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert requests(only_run()) == ["late"]

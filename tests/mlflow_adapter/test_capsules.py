@@ -215,3 +215,19 @@ def test_a_hub_branch_is_sealed_at_its_commit_and_stays_a_reference(lab, cli):
     [model] = [each for each in result["components"] if each["component"] == "model"]
     assert model["after"] == "reference" and not Path(home()).exists()
     assert not result["notes"]
+
+
+def test_seal_does_not_take_back_from_a_trace_what_was_erased(lab, cli):
+    with lab.run() as run, tracebench.record() as rec:
+        lab.trace("secret", "b")
+        rec.decision("secret", "b", subject="ann")
+    assert "logged itself" in cli.json("erase", "--subject", "ann")["other_copies"][0]
+    assert cli.json("seal", run)["decisions"] == 0
+    assert not files_holding(home() / "store/runs", b"secret")
+
+
+def test_an_export_is_no_more_complete_than_its_run(lab, cli):
+    run = recorded_run(lab)
+    lab.client.set_tag(run, f"tracebench.capsule.{'0' * 16}", '{"schema": "tracebench/claim/v1"}')
+    cli.json("export", run, "--output", "out.tar")
+    assert [cli.json("verify", each)["complete"] for each in (run, "out.tar")] == [False, False]

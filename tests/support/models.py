@@ -4,13 +4,13 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-WORDS = ["<pad>", "<end>", *(f"w{number}" for number in range(198))]
+WORDS = ["<pad>", "<end>", "abcdef", *(f"w{number}" for number in range(197))]
 PROMPTS = ["w5 w6 w7 w8 w9", "w20", "w30 w31 w32"]
 SPECIAL = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 1}
 
 
 def tokenizer():
-    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, unk_token="<pad>"))
+    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, unk_token="abcdef"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="<pad>", eos_token="<end>", padding_side="left",

@@ -13,7 +13,14 @@ import tracebench
 from tests.support import models
 from tests.support.cli import in_new_process, shares, states
 from tests.support.recordings import files_holding, home
+from tracebench.capsule import keys, payloads
+from tracebench.capsule.reading import read_shelf
+from tracebench.capsule.scanning import scan
+from tracebench.capsule.targets import open_target
+from tracebench.evidence.interface import Access
+from tracebench.store import blobs
 from tracebench_torch import _tensors, capture
+from tracebench_torch._rebuild import rebuild
 
 SAMPLED = {"do_sample": True, "max_new_tokens": 8}
 WIDTH = 8
@@ -42,6 +49,11 @@ def assert_exact(cli, capsule, *flags, decisions=None):
     found = verdict(cli, capsule, *flags)
     assert (found["verdict"], found["runtime_differences"]) == ("exact", []), found["findings"]
     assert found["covered"] == (decisions or capsule.decisions) > 0
+
+
+def segment_of(capsule):
+    [segment] = read_shelf(open_target(str(capsule), Access()).shelf, keys.load_trust()).segments
+    return segment
 
 
 def model_file(name):
@@ -184,17 +196,8 @@ def test_an_adapter_on_a_classifier_and_its_being_turned_off_are_replayed(cli):
 
 
 def test_a_rounded_unsaved_buffer_and_strides_come_back(tmp_path):
-    from tracebench.capsule import keys
-    from tracebench.capsule.reading import read_shelf
-    from tracebench.capsule.targets import open_target
-    from tracebench.evidence.interface import Access
-    from tracebench.store import blobs
-    from tracebench_torch._rebuild import rebuild
-
     model = column_major(models.llama().to(torch.bfloat16))
-    [segment] = read_shelf(
-        open_target(str(captured(model, generating())), Access()).shelf, keys.load_trust()
-    ).segments
+    segment = segment_of(captured(model, generating()))
     [context] = segment.manifest.contexts.values()
     for name, blob in blobs.read_tree(
         segment.holding().blobs, context.components["model"][0].tree
@@ -319,28 +322,17 @@ def test_a_fault_in_capture_leaves_the_call_whole_and_the_decisions_counted(cli,
     assert (audit["decisions"], states(audit)["reference_output"]) == (3, "lost")
 
 
-def test_log_probabilities_are_the_models_own():
-    from tracebench.capsule import payloads
-
-    for options in (
+@pytest.mark.parametrize(
+    "options",
+    [
         SAMPLED,
         {"num_beams": 3, "max_new_tokens": 6, "num_return_sequences": 2, "eos_token_id": list(range(2, 40))},
-    ):
-        model, given = models.gpt2(), []
-        capsule = captured(
-            model,
-            lambda model: given.append(
-                generating(**options, output_logits=True, return_dict_in_generate=True)(model)
-            ),
-        )
-        expected = model.compute_transition_scores(
-            given[0].sequences, given[0].logits, given[0].get("beam_indices"), True
-        )
-        data = next(capsule.path.rglob("payloads.bin")).read_bytes()
-        ledger = [
-            json.loads(line[9:]) for line in next(capsule.path.rglob("ledger.log")).read_text().splitlines()
-        ]
-        start = 16 + ledger[0]["request"][1] + ledger[0]["output"][1]
-        ours = payloads.decode(data[start : start + ledger[0]["detail"]])["log_probabilities"]
-        is_real = expected[: len(ours)] != 0
-        torch.testing.assert_close(ours[is_real], expected[: len(ours)][is_real])
+    ],
+)
+def test_log_probabilities_are_the_models_own(options):
+    with capture(model := models.gpt2()) as watching:
+        given = generating(**options, output_logits=True, return_dict_in_generate=True)(model)
+    expected = model.compute_transition_scores(given.sequences, given.logits, given.get("beam_indices"), True)
+    details = (payloads.decode(entry.parts()[2]) for entry in scan(segment_of(watching.capsule)))
+    ours = torch.cat([detail["log_probabilities"] for detail in details])
+    torch.testing.assert_close(ours[expected != 0], expected[expected != 0])

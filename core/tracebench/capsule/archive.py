@@ -14,7 +14,7 @@ from tracebench.capsule.manifest import Claim, RecordingId
 from tracebench.capsule.shelf import Excerpt, Holding, Shelf
 from tracebench.errors import BadInput, Damaged
 from tracebench.store import strict_json
-from tracebench.store.blobs import BLOCK, Digest
+from tracebench.store.blobs import BLOCK, Digest, digest_of
 from tracebench.store.objects import Objects, is_safe_key
 from tracebench.store.ranges import seekable
 
@@ -34,6 +34,14 @@ class Index(strict_json.Document):
     run: RunName
     recordings: dict[RecordingId, Head]
     excerpt: Excerpt | None
+    unsealed: list[RecordingId]
+    """Recordings that the run announced, and that have no segment."""
+    unsealed_sha256: Digest
+    """Nothing signed names them, so only this shows a flipped byte."""
+
+
+def unsealed_digest(recordings: list[str]) -> str:
+    return digest_of(strict_json.canonical(recordings))
 
 
 def _header(name: str, size: int) -> bytes:
@@ -137,6 +145,8 @@ def archive_shelf(archive: Archive) -> Shelf:
     is_whole = heads <= folders and {folder.split("/")[1] for folder in folders if "/" in folder} <= set(
         claims
     )
+    is_whole &= index.unsealed_sha256 == unsealed_digest(index.unsealed)
+    claims = {**dict.fromkeys(index.unsealed, Claim()), **claims}
     if data != index.canonical() or not is_whole or (index.excerpt and len(folders) != 1):
         raise Damaged(f"{archive.place(INDEX)}: it does not list the capsules that the file holds")
     return Shelf(index.run, archive, lambda _: Holding(archive, archive), claims, excerpt=index.excerpt)

@@ -30,7 +30,8 @@ _SECRET_FILES = (
     "id_rsa",
     "id_ed25519",
 )
-_CONFIG_LIMIT = 1 << 20
+_CONFIG_LIMIT = 64 << 20
+_NAME_LIMIT = 250
 
 
 def list_files(path: Path) -> dict[str, Path]:
@@ -79,25 +80,39 @@ def files_piece(ingest: Ingest, component: Component, path: Path, files: dict[st
 
 
 def as_text(component: Component, text: object) -> tuple[str, bytes]:
+    if isinstance(text, str | bytes) and not text and component is Component.MODEL:
+        raise BadInput("the model is empty")
     if isinstance(text, bytes):
         return f"{component}.bin", text
     if isinstance(text, str):
         return f"{component}.txt", text.encode(errors="surrogatepass")
     plain = payloads.plain(payloads.decode(payloads.encode(text)))
-    return f"{component}.json", json.dumps(without_secrets(plain), indent=1).encode()
+    return f"{component}.json", json.dumps(plain, indent=1).encode()
 
 
-def text_piece(ingest: Ingest, component: Component, name: str, data: bytes) -> Piece:
-    text = data[:300].decode(errors="replace").strip()
-    # The name of a model or an index is not its bytes, however safely it is kept.
-    is_name = name.endswith(".txt") and re.fullmatch(r"[\w./:@~=?&%+-]{1,250}", text)
-    if is_name and (component is Component.MODEL or (component is Component.INDEX and "/" in text)):
-        named = values.judge(component, text, "the recording", State.PRESERVED)
-        return Piece(state=named.state, source=named.source, name=shorten(text, 250), hosted=named.hosted)
-    is_config_text = component is Component.CONFIG and name.endswith(".txt")
-    clean = _masked_config(data) if is_config_text else data
+def _only_a_name(file: str, data: bytes) -> str | None:
+    """The name of a model or an index is not its bytes, however safely it is kept."""
+    if len(data) > _NAME_LIMIT:
+        return None
+    text = data.decode(errors="replace").strip()
+    if file.endswith(".json") and isinstance(fields := json.loads(data), dict):
+        return next((each for each in fields.values() if isinstance(each, str)), None)
+    return text if re.fullmatch(r"[\w ./:@~=?&%+-]+", text) else None
+
+
+def text_piece(ingest: Ingest, component: Component, file: str, data: bytes) -> Piece:
+    if component in (Component.MODEL, Component.INDEX) and (name := _only_a_name(file, data)):
+        named = values.judge(component, name, "the recording", State.PRESERVED)
+        return Piece(
+            state=named.state, source=named.source, name=shorten(name, _NAME_LIMIT), hosted=named.hosted
+        )
+    clean = data
+    if component is Component.CONFIG and file.endswith(".json"):
+        clean = json.dumps(without_secrets(json.loads(data)), indent=1).encode()
+    elif component is Component.CONFIG and b"\0" not in data:
+        clean = _masked_config(data)
     warning = "secrets in it were masked" if clean != data else None
-    tree = ingest.tree({name: ingest.data(clean)})
+    tree = ingest.tree({file: ingest.data(clean)})
     return Piece(
         state=State.PRESERVED, source=f"{counted(len(clean), 'byte')} of text", tree=tree, warning=warning
     )

@@ -51,7 +51,7 @@ class CallWriter:
     def add(
         self,
         context: str,
-        rows: Sequence[tuple[object, object, object]],
+        rows: Sequence[tuple[object, object, str | None]],
         seed: str,
         details: Sequence[object],
     ) -> list[str]:

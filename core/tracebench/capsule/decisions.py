@@ -10,7 +10,7 @@ from tracebench import instants
 from tracebench.capsule import keys, payloads, scanning
 from tracebench.capsule.reading import Contents, Segment, read_shelf
 from tracebench.capsule.scanning import Entry
-from tracebench.capsule.subjects import is_about
+from tracebench.capsule.subjects import is_about, subject_name
 from tracebench.capsule.targets import open_target
 from tracebench.config import load_settings
 from tracebench.errors import BadInput, Damaged, Unreachable
@@ -80,7 +80,7 @@ def read_decisions(
     contents = read_shelf(open_target(os.fspath(target), access).shelf, keys.load_trust())
     require_sound(contents)
     for segment in contents.segments:
-        for entry in select(segment, Query(subject=None if subject is None else str(subject))):
+        for entry in select(segment, Query(subject=subject_name(subject))):
             if entry.fault:
                 raise Damaged(entry.fault)
             record, (request, output) = entry.record, payload_values(entry)

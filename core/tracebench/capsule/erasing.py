@@ -57,6 +57,7 @@ class _Run:
     copies: list[Contents] = field(default_factory=list)
     matches: dict[str, dict[int, Entry]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    has_own_records: bool = False
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -145,6 +146,7 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
                     tracked := run.tracked or _open_tracker(run, settings)
                 ):
                     run.search(read_shelf(tracker_shelf(tracked), trust), query)
+                    run.has_own_records = any(tracked.evidence(settings.known_names()).decisions)
             for contents in run.copies if run.matches or is_pending else ():
                 with run.noting():
                     holds.require_no_hold(contents.shelf.records)
@@ -282,5 +284,7 @@ def _other_copies(run: _Run, local: FolderObjects) -> Iterator[str]:
     for key, _ in exports.walk():
         yield f"the export {exports.read(key, 1 << 16).decode(errors='replace')}, and any copy of it"
     yield from (f"the tracker's own {entry.record.origin}" for entry in run.entries() if entry.record.origin)
+    if run.has_own_records and not all(entry.record.origin for entry in run.entries()):
+        yield f"the traces or tables that {run.name} logged itself, which may hold the same data"
     if not run.copies[0].segments:
         yield f"the local store of the machine that recorded {run.name}: run `tracebench erase` there too"

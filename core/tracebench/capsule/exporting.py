@@ -32,6 +32,8 @@ def export(contents: Contents, output: Path, decision: str | None) -> int:
     chosen = _find(contents, decision) if decision or contents.shelf.excerpt else None
     if output.is_dir():
         raise BadInput(f"{output} is a folder: name a file")
+    if output.suffix in (".csv", ".json", ".jsonl", ".zip", ".gz"):
+        raise BadInput(f"there is no {output.suffix} export: name a .tar, .parquet or .jsonl.zst file")
     durable.make_folder(output.parent)
     staged = durable.temporary_name(output.parent)
     is_table = output.name.endswith((".parquet", ".jsonl.zst"))
@@ -84,7 +86,11 @@ def _write_archive(stream: BinaryIO, contents: Contents, chosen: tuple[Segment, 
                 raise Damaged(f"{place.place(key)}: it is gone") from None
 
     shelf, segments = contents.shelf, [chosen[0]] if chosen else contents.segments
+    sealed = {each.manifest.recording for each in contents.segments}
+    unsealed = [] if chosen else [each for each in contents.unfinished if each not in sealed]
     index = archive.Index(
+        unsealed=unsealed,
+        unsealed_sha256=archive.unsealed_digest(unsealed),
         run=shelf.run,
         recordings={
             each.manifest.recording: archive.Head(segments=each.manifest.segment, digest=each.digest)

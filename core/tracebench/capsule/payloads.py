@@ -6,8 +6,10 @@ import struct
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import msgspec
 
@@ -91,6 +93,11 @@ class _Writer:
             return {"$": "dict", "v": [[child(key), child(item)] for key, item in value.items()]}
         if isinstance(value, tuple):
             return {"$": "tuple", "v": [child(item) for item in value]}
+        if kind is datetime and (value.fold or isinstance(value.tzinfo, ZoneInfo)):
+            zone = getattr(value.tzinfo, "key", None)
+            return {"$": "zoned", "v": [str(value.replace(tzinfo=None) if zone else value), zone, value.fold]}
+        if isinstance(value, PurePath):
+            return child(str(value))
         if kind in (complex, Decimal, UUID, date, time, datetime):
             return {"$": kind.__name__, "v": str(value)}
         if kind is timedelta:
@@ -142,6 +149,9 @@ def _value(node: Any, buffers: memoryview) -> Any:
             return buffer(node["v"])
         case "str":
             return buffer(node["v"]).decode(errors="surrogatepass")
+        case "zoned":
+            moment, zone = datetime.fromisoformat(node["v"][0]), node["v"][1]
+            return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=node["v"][2])
         case "timedelta":
             return timedelta(*node["v"])
         case tag if tag in _FROM_TEXT:

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from tracebench.capsule import artifacts, payloads, publishing, untracked
 from tracebench.capsule.envelope import Signed
 from tracebench.capsule.manifest import Context, Manifest, Piece, run_folder
 from tracebench.capsule.recording import NOT_KEPT, Draft, Part, Recording
+from tracebench.capsule.subjects import subject_name
 from tracebench.config import load_settings
 from tracebench.errors import BadInput
 from tracebench.evidence.interface import ActiveRun, active_run
@@ -92,7 +94,7 @@ class Recorder:
         self._context, self._context_id = Context(), digest_of(Context().canonical())
         self._start()
         _open.append(self)
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
         if segment_seconds:
             threading.Thread(target=self._seal_every, args=(segment_seconds,), daemon=True).start()
 
@@ -145,12 +147,11 @@ class Recorder:
         subject: object = None,
     ) -> str | None:
         """Record one decision. Returns its id once it is safe from a kill, or None if it was dropped."""
-        spelled = _seed(seed)
+        spelled, who = _seed(seed), subject_name(subject)
         try:
             recording = self._recording or self._not_started()
             parts = self._parts(request, output)
             members = None if batch is None else self._batch(recording, batch)
-            who = None if subject is None else str(subject)
             return recording.append([Draft(instants.now(), self._context_id, *parts, spelled, members, who)])[
                 0
             ]
@@ -168,7 +169,9 @@ class Recorder:
     ) -> list[str]:
         """Record a batch that ran together, one decision for each row. Returns [] if it was dropped."""
         asked, answered = _rows(requests), _rows(outputs)
-        about = [None] * len(asked) if subjects is None else _rows(subjects)
+        about: list[str | None] = (
+            [None] * len(asked) if subjects is None else list(map(subject_name, _rows(subjects)))
+        )
         if not len(asked) == len(answered) == len(about):
             raise BadInput(
                 f"the batch has {len(asked)} requests, {len(answered)} outputs and {len(about)} subjects"
@@ -188,13 +191,19 @@ class Recorder:
                 return
             _open.remove(self)
         self._stop.set()
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         self._seal(final=True)
+
+    def _close_at_exit(self) -> None:
+        # multiprocessing waits for its workers in an exit hook that may come after ours.
+        if (workers := sys.modules.get("multiprocessing.util")) and os.getpid() == self._process:
+            getattr(workers, "_exit_function", list)()
+        self.close()
 
     def _add_batch(
         self,
         context: str,
-        rows: Sequence[tuple[object, object, object]],
+        rows: Sequence[tuple[object, object, str | None]],
         seed: str | None,
         details: Sequence[object] = (),
     ) -> list[str]:
@@ -206,11 +215,7 @@ class Recorder:
                 # A detail repeats its payloads as tokens, so it is kept only if they are.
                 is_whole = details and parts[0][0] == parts[1][0] == "full"
                 detail = _within_limit(payloads.encode(details[at])) if is_whole else b""
-                drafts.append(
-                    Draft(
-                        time, context, *parts, seed, batch, None if subject is None else str(subject), detail
-                    )
-                )
+                drafts.append(Draft(time, context, *parts, seed, batch, subject, detail))
             return recording.append(drafts)
         except Exception as error:
             self._dropped(len(rows), error)
@@ -238,8 +243,14 @@ class Recorder:
             return NOT_KEPT
 
     def _batch(self, recording: Recording, members: object) -> Batch | None:
-        if isinstance(members, set | frozenset | range):
+        if isinstance(members, set | frozenset):
             members = sorted(members, key=repr)
+        elif (
+            isinstance(members, Iterable)
+            and not isinstance(members, list | str | bytes)
+            and not hasattr(members, "shape")
+        ):
+            members = list(members)
         size = len(members) if hasattr(members, "__len__") and not isinstance(members, str | bytes) else 1
         return recording.batch(payloads.encode(members), size) if size else None
 
@@ -337,8 +348,11 @@ def _rows(values: Any) -> list[Any]:
         raise BadInput(
             f"a batch is a list, array or data frame with a row for each decision, not a {type(values).__name__}"
         )
-    if hasattr(values, "columns"):
+    if hasattr(values, "iloc") and values.ndim == 2:
         return [values.iloc[at : at + 1] for at in range(len(values))]
+    for method in ("to_pylist", "to_dicts"):  # Arrow and Polars tables iterate by column.
+        if hasattr(values, method):
+            return list(getattr(values, method)())
     return list(values)
 
 

@@ -64,15 +64,19 @@ class Recording:
         self.spool = Spool(self.store, recording)
         self._counters = self.spool.counters()
         self._sealer = Sealer(self.spool)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._journal: journal.JournalWriter | None = None
         self._turn = -1
+        # A signal handler can call us while its own thread is inside `append` or `seal`.
+        self._is_appending = False
+        self._sealing_thread: int | None = None
         self._journals = 0
         self._batch_key = os.urandom(32)  # Never stored, so a batch's id cannot be traced to its members.
         _open_recordings.add(self)
 
     def leave_parent(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_appending, self._sealing_thread = False, None
         self._end_journal()
         self._release()
 
@@ -108,22 +112,30 @@ class Recording:
         """On return the decisions survive a kill of this process."""
         prepared = [_prepare(draft) for draft in drafts]
         with self._lock:
-            self._require_open()
-            if self._journal is None or self._turn != self._counters[TURN]:
-                self._end_journal()
-                self._turn, self._journals = self._counters[TURN], self._journals + 1
-                self._journal = journal.JournalWriter(self.spool.folder, self._journals)
-            writer, frames = self._journal, []
-            for sequence, (record, entry) in enumerate(prepared, writer.sequence):
-                record.id = f"{writer.id}-{sequence}"
-                frames.append(journal.frame(sequence, to_line(record), entry))
+            if self._is_appending:
+                raise BadInput("a signal handler interrupted another decision")
             try:
-                writer.append(b"".join(frames), len(frames))
+                self._is_appending = True
+                self._write(prepared)
             except BaseException:
                 self._end_journal()  # Nothing may follow a torn record.
                 raise
-            self._require_open()  # The last seal may have read the journal just before this write.
+            finally:
+                self._is_appending = False
         return [record.id for record, _ in prepared]
+
+    def _write(self, prepared: list[tuple[Record, bytes]]) -> None:
+        self._require_open()
+        if self._journal is None or self._turn != self._counters[TURN]:
+            self._end_journal()
+            self._turn, self._journals = self._counters[TURN], self._journals + 1
+            self._journal = journal.JournalWriter(self.spool.folder, self._journals)
+        writer, frames = self._journal, []
+        for sequence, (record, entry) in enumerate(prepared, writer.sequence):
+            record.id = f"{writer.id}-{sequence}"
+            frames.append(journal.frame(sequence, to_line(record), entry))
+        writer.append(b"".join(frames), len(frames))
+        self._require_open()  # The last seal may have read the journal just before this write.
 
     def _require_open(self) -> None:
         if self._counters[CLOSED]:
@@ -131,15 +143,20 @@ class Recording:
 
     def seal(self, final: bool, then: Callable[[list[Signed[Manifest]]], None]) -> list[Signed[Manifest]]:
         """`then` gets all segments so far, under the same lock, so that labels never go backwards."""
+        if self._sealing_thread == threading.get_ident():
+            raise BadInput("a signal handler interrupted another seal")
         with self._lock:
-            self._end_journal()
+            if not self._is_appending:
+                self._end_journal()
             self._counters[CLOSED] |= final
         try:
+            self._sealing_thread = threading.get_ident()
             with self.spool.sealing():
                 self._sealer.seal(final)
                 if self._sealer.segments:
                     then(self._sealer.segments)
         finally:
+            self._sealing_thread = None
             if final:
                 self._release()
         return self._sealer.segments

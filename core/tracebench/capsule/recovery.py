@@ -141,6 +141,12 @@ class _Sealing:
             with contents.noting():
                 for entry in scan(segment) if twins.unsealed else ():
                     twins.take(entry)
+                    forms = {entry.record.request[0], entry.record.output[0]}
+                    if not entry.record.origin and (entry.erased or forms & {"redacted", "digest"}):
+                        self.notes.append(
+                            "its traces and tables are not sealed: they may hold what was erased or redacted"
+                        )
+                        return iter(())
         origins = {decision.origin for decision in twins.unsealed.values()}
         return (each for each in decisions if each.origin in origins and is_sealable(each))
 

@@ -157,6 +157,10 @@ def verify(shelves: Sequence[Shelf], trust: Trust, checkpoints: Iterable[str] = 
     if not contents.problems and (absent := [each for each in kept_here if each not in digests]):
         message = f"capsule {absent[0][:16]} is in the local store but not on the run: `tracebench seal` attaches it"
         problems.append(Problem("damaged", message))
+    if not contents.problems and any(set(copy.tombstones) - set(contents.tombstones) for copy, _ in copies):
+        problems.append(
+            Problem("damaged", "an erasure has not reached the tracker: run `tracebench erase` again")
+        )
     for checkpoint in checkpoints:
         if checkpoint.removeprefix("sha256:") not in digests:
             problems.append(Problem("damaged", f"no segment has the checkpoint's digest {checkpoint}"))

@@ -16,19 +16,17 @@ from tracebench.safe_text import mask_secrets
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("audit-run")(auditing.audit_run)
-for _command in (
-    capsules.seal,
-    capsules.verify,
-    capsules.export,
-    capsules.show,
-    capsules.erase,
-    replaying.replay,
-):
-    app.command()(_command)
+app.command()(capsules.seal)
+app.command()(capsules.verify)
+app.command()(capsules.export)
+app.command()(capsules.show)
+app.command()(replaying.replay)
+app.command()(capsules.erase)
+app.command()(experiment.gpu_run)
+app.command()(experiment.gpu_analyze)
+app.command()(experiment.gpu_compare)
 app.add_typer(keys.app, name="keys")
 app.add_typer(store.app, name="store")
-for _command in (experiment.gpu_run, experiment.gpu_analyze, experiment.gpu_compare):
-    app.command()(_command)
 
 
 @app.callback(invoke_without_command=True)

@@ -86,7 +86,7 @@ def size(store: Store = None, config: ConfigFile = None, output_format: FormatOp
 
 def _held_places(run: str | None, tracking_uri: str | None, config: Path | None) -> list["Objects"]:
     from tracebench.capsule.manifest import run_folder
-    from tracebench.capsule.shelf import name_of
+    from tracebench.capsule.shelf import tracker_shelf
     from tracebench.evidence.interface import open_run
     from tracebench.store.opening import local_store, shared_store
 
@@ -95,7 +95,9 @@ def _held_places(run: str | None, tracking_uri: str | None, config: Path | None)
     if run is None:
         return stores
     tracked = open_run(run, access)
-    return [tracked.attachments(), *(store.below(run_folder(name_of(tracked))) for store in stores)]
+    shelf = tracker_shelf(tracked)
+    holding_payloads = [shelf.holding(recording).data for recording in shelf.claims]
+    return [shelf.records, *holding_payloads, *(store.below(run_folder(shelf.run)) for store in stores)]
 
 
 @app.command()

@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo check lint test bench gpu
+.PHONY: demo check lint test test-oldest-mlflow bench gpu
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py build/demo
@@ -18,6 +18,16 @@ lint: .venv/dev-installed
 
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The oldest MLflow that pyproject.toml allows, with the SQLAlchemy of its day.
+test-oldest-mlflow: .venv/oldest/installed
+	.venv/oldest/bin/pytest -q -n 2 --dist worksteal tests/mlflow_adapter/test_every_store.py tests/mlflow_adapter/test_autolog.py \
+		-k '(sqlite or server or every_way or prompts_seeds) and not transformers'
+
+.venv/oldest/installed: pyproject.toml | .venv/pyvenv.cfg
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet -e '.[mlflow]' 'mlflow==3.4.0' 'sqlalchemy<2.1' hypothesis pytest pytest-xdist
+	touch $@
 
 bench: .venv/dev-installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'

@@ -22,3 +22,23 @@ helping, checking, importing = medians(
 )
 row("`--help`", helping, "`import mlflow`", importing, at_most=0.25)
 row("`verify FILE`, small", checking, "`import mlflow`", importing, at_most=0.25)
+
+SHORT_RUN = "import mlflow\nwith mlflow.start_run(): mlflow.log_param('a', 1)"
+OURS = """
+import time, importlib.metadata
+[point] = importlib.metadata.entry_points(group="mlflow.run_context_provider", name="tracebench")
+import logging, typing  # MLflow has loaded these by then.
+start = time.perf_counter()
+point.load()().in_context()
+print(time.perf_counter() - start)
+"""
+[short_run] = medians(lambda: python("-c", SHORT_RUN))
+# Timing the job with and without us would drown this in noise, so our part is timed alone.
+added = sorted(float(python("-c", OURS)) for _ in range(5))[2]
+row(
+    "Added by the plugin when it is not enabled",
+    added,
+    "`import mlflow` and a short run",
+    short_run,
+    at_most=0.02,
+)

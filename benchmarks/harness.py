@@ -43,7 +43,7 @@ def row(work, ours, peer, theirs, at_most=None, faster=None):
         ratio, target, met = f"{theirs / ours:.1f}× faster", f"≥ {faster}×", theirs / ours >= faster
     else:
         ratio, target, met = (
-            f"{ours / theirs:.2f}×",
+            f"{ours / theirs:.{2 if ours / theirs > 0.01 else 4}f}×",
             f"≤ {at_most}×" if at_most else "",
             ours / theirs <= (at_most or 1e9),
         )

@@ -62,7 +62,14 @@ def public_surface():
         capture,
         Capture.subjects,
     ]
-    for function in (tracebench.record, tracebench.read_decisions, *methods, Capsule, RecordedDecision):
+    for function in (
+        tracebench.autolog,
+        tracebench.record,
+        tracebench.read_decisions,
+        *methods,
+        Capsule,
+        RecordedDecision,
+    ):
         yield f"{function.__qualname__}()"
         yield from (
             f"{function.__qualname__}({name})"
@@ -74,3 +81,8 @@ def public_surface():
 
 def test_no_public_name_or_flag_has_gone_or_come_unnoticed():
     assert sorted(public_surface()) == (FROZEN / "public.txt").read_text().splitlines()
+
+
+def test_autologged_predictions_of_version_1_still_replay(cli):
+    found = cli.json("replay", FROZEN / "sklearn-v1.tar", "--key", FROZEN / "sklearn-key-v1.pem")
+    assert (found["verdict"], found["covered"]) == ("exact", 2)

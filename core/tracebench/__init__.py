@@ -9,9 +9,17 @@ if TYPE_CHECKING:
     from tracebench.capsule.decisions import read_decisions
     from tracebench.capsule.recorder import record
 
-__all__ = ["TraceBenchError", "read_decisions", "record"]
+__all__ = ["TraceBenchError", "autolog", "read_decisions", "record"]
 
 _LOADED_ON_USE = {"record": "recorder", "read_decisions": "decisions"}
+
+
+def autolog() -> None:
+    """From now on every run ends with its capsule and audit attached. See docs/autolog.md."""
+    from tracebench.evidence.interface import trackers
+
+    for tracker in trackers().values():
+        tracker.autolog()
 
 
 def __getattr__(name: str) -> object:

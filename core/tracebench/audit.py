@@ -11,7 +11,7 @@ from tracebench.capsule.reading import Contents
 from tracebench.config import Settings
 from tracebench.evidence.interface import TrackedRun
 from tracebench.evidence.record import Component, Decision, Evidence, Needs, RunEvidence, Signal, State
-from tracebench.report import build, formats
+from tracebench.report import build, formats, page
 from tracebench.report.model import Audit, ProfileReport, RunReport
 from tracebench.safe_text import one_line
 from tracebench.scoring import profiles
@@ -94,6 +94,7 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
     run.require_writable()
     files = run.attachments()
     files.put("audit.json", formats.as_json(audit).encode())
+    files.put("audit.html", page.as_html(audit).encode())
     files.put("audit.md", formats.as_markdown(audit).encode())
     labels: dict[str, str | None] = {name: None for name in run.labels() if name.startswith("audit.")}
     labels["audit.as_of"] = audit.as_of.date().isoformat()

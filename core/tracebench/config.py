@@ -9,7 +9,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat, ValidationError, field_validator
 
 from tracebench.errors import BadInput
 from tracebench.evidence.names import Kind, Names
@@ -32,6 +32,11 @@ _FROM_ENVIRONMENT = (
     "tracking_uri",
     "store",
     "raise_errors",
+    "payloads",
+    "experiment",
+    "segment_seconds",
+    "finish_seconds",
+    "subject_column",
 )
 
 
@@ -66,6 +71,11 @@ class Settings(_Section):
     tracking_uri: str | None = None
     store: str | None = None
     raise_errors: bool = False
+    payloads: Literal["full", "digests"] = "full"
+    experiment: str = "tracebench-decisions"
+    segment_seconds: PositiveFloat = 60
+    finish_seconds: PositiveFloat = 300
+    subject_column: str | None = None
     horizons: tuple[_Days, ...] = (30, 90, 365)
     profile: ProfileName = "auto"
     strict: bool = False

@@ -1,7 +1,6 @@
 """`tracebench_torch.capture()`: each call of a model becomes a recorded batch."""
 
 import json
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,18 +10,19 @@ from typing import Any, Self
 
 import torch
 
-from tracebench.capsule.capturing import CallWriter, Pieces, held
+from tracebench.capsule.capturing import CallWriter, Pieces, held, outermost_call
+from tracebench.capsule.manifest import Piece
 from tracebench.capsule.recorder import Capsule, Recorder, open_recorder, record
 from tracebench.capsule.subjects import subject_name
 from tracebench.errors import BadInput
-from tracebench.evidence.record import Component
+from tracebench.evidence.record import Component, State
 from tracebench.store.blobs import Blob, digest_of
 from tracebench.store.ingest import Ingest
 from tracebench_torch import _calls, _runtime, _tap
 from tracebench_torch._calls import Call, Method
 from tracebench_torch._snapshot import Snapshot
 
-_inside = threading.local()
+_IN_THE_REQUEST = Piece(state=State.NOT_APPLICABLE, source="all that the model saw is in the request")
 
 
 def can_generate(model: Any) -> bool:
@@ -47,13 +47,10 @@ class Watcher:
         kwargs: Mapping[str, Any],
     ) -> Any:
         is_training_step = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
-        if getattr(_inside, "call", False) or (method == "forward" and is_training_step):
-            return run(*args, **kwargs)
-        _inside.call = True
-        try:
+        with outermost_call() as is_outermost:
+            if not is_outermost or (method == "forward" and is_training_step):
+                return run(*args, **kwargs)
             return self._watch(model, method, run, args, kwargs)
-        finally:
-            _inside.call = False
 
     def _watch(
         self,
@@ -104,6 +101,8 @@ class Watcher:
             facts = runtime["facts"]
             pieces = {
                 Component.MODEL: snapshot.store(ingest, self._stored),
+                Component.PROMPT: _IN_THE_REQUEST,
+                Component.INDEX: _IN_THE_REQUEST,
                 Component.CONFIG: held(
                     ingest, f"the effective settings of {call.method}", {"call.json": called}
                 ),
@@ -115,7 +114,7 @@ class Watcher:
                 pieces[Component.PROMPT] = held(
                     ingest, "the chat template", {"chat_template.jinja": str(template).encode()}
                 )
-            return pieces
+            return {component: (piece,) for component, piece in pieces.items()}
 
         lacks_tokenizer = ["a tokenizer that was not given to capture()"] * (
             call.needs_tokenizer and self.tokenizer is None

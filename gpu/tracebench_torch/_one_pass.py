@@ -84,8 +84,10 @@ def one_pass(
                 [each.log_softmax(-1).gather(-1, at)[:, 0] for each, at in zip(logits, chosen, strict=True)]
             )
             for step in range(steps) if penalties else ():
+                scores = logits[:, step]
                 for penalty in penalties:
-                    logits[:, step] = penalty(whole[:, : start + step], logits[:, step])
+                    scores = penalty(whole[:, : start + step], scores)
+                logits[:, step] = scores
             if generation_config.do_sample:
                 drawn = (each[rows] for each in noise.steps(len(whole), logits.shape[-1])) if noise else None
                 short = _sampled_shortfalls(logits, chosen, filters, generation_config, drawn)

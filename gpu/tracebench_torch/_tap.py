@@ -36,7 +36,12 @@ class Tap:
                 self._chosen.append(self._last[1].gather(1, input_ids[:, -1:]))
             else:
                 self._follow_beams(self._keys(input_ids, self._beams))
-            self._last = input_ids.clone() if self._beams > 1 else input_ids, scores.log_softmax(-1)
+            # Into the last step's memory: mapping new pages for it cost more than the arithmetic.
+            reused = self._last[1] if self._last else torch.empty_like(scores)
+            self._last = (
+                input_ids.clone() if self._beams > 1 else input_ids,
+                torch.log_softmax(scores, -1, out=reused),
+            )
         except Exception as error:
             self.error = error
         return scores
@@ -86,5 +91,6 @@ def with_tap(model: Any, processors: Any, config: Any) -> Any:
         and not config.prompt_lookup_num_tokens
     ):
         _current.tap.begin(config)
-        processors.insert(0, _current.tap)
+        if _current.tap not in processors:  # `capture()` and autologging may both be on.
+            processors.insert(0, _current.tap)
     return processors

@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from tracebench.errors import TraceBenchError
@@ -27,10 +27,18 @@ _TABULAR_LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")
 
 
 class RunReader:
-    def __init__(self, backend: Backend, run: Run, names: Names, model_uri: str | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        run: Run,
+        names: Names,
+        model_uri: str | None,
+        seen: Findings | None = None,
+        pins: Mapping[str, Findings] | None = None,
+    ) -> None:
         self._backend, self._run, self._names = backend, run, names
-        self._lookups = Lookups(backend, run)
-        self._found = Findings()
+        self._lookups = Lookups(backend, run, pins or {})
+        self._found = seen or Findings()
         self._files: Objects | None = None
         self._sizes: dict[str, int] = {}
         self._model_uri = model_uri
@@ -88,7 +96,9 @@ class RunReader:
 
     def _read_models(self) -> None:
         if self._model_uri:  # The user asked about this version, not about all that its run logged.
-            self._found.absorb(self._lookups.uri(Component.MODEL, self._model_uri, "the registry"))
+            asked = self._lookups.uri(Component.MODEL, self._model_uri, "the registry")
+            self._found.absorb(asked)
+            self._evidence.asked_model = asked.needed[Component.MODEL][0]
         else:
             for ids, role in ((self._run.model_inputs, "input"), (self._run.model_outputs, "logged")):
                 for model_id in dict.fromkeys(ids):

@@ -32,7 +32,8 @@ def select_version(registered: Registered, uri: RegistryUri) -> Version | None:
 class Lookups:
     """Each thing is looked up once, however many decisions name it."""
 
-    def __init__(self, backend: Backend, run: Run) -> None:
+    def __init__(self, backend: Backend, run: Run, pins: Mapping[str, Findings]) -> None:
+        self._pins = pins
         self._backend = backend
         self._run = run
         skew = _SERVER_CLOCK_SKEW if backend.address.startswith("http") else 0
@@ -65,6 +66,8 @@ class Lookups:
         return None
 
     def uri(self, component: Component, uri: str, source: str) -> Findings:
+        if uri in self._pins and component in self._pins[uri].needed:
+            return self._pins[uri]
         key = (component, uri, source)
         if key not in self._resolved:
             source = f"{uri} in {source}"

@@ -63,7 +63,9 @@ class _RepositoryObjects(Objects):
         if self.size(key) is None:
             raise FileNotFoundError(self.place(key))
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, asking(self.location):
-            return open(self._repository.download_artifacts(key, folder), "rb")
+            # `download_artifacts` needs a thread pool, and none can start while the interpreter exits.
+            self._repository._download_file(key, file := os.path.join(folder, "object"))
+            return open(file, "rb")
 
     def put_file(self, key: str, source: Path) -> None:
         folder, name = posixpath.split(checked_key(key))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tracebench.errors import BadInput, NoSuchRun
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.interface import Holder, TrackedRun
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, RunIdentity
@@ -40,6 +41,10 @@ class MlflowRun(TrackedRun):
 
     def evidence(self, names: Names) -> RunEvidence:
         return RunReader(self._backend, self._run, names, self._model_uri).read()
+
+    def evidence_with(self, names: Names, seen: Findings, pins: Mapping[str, Findings]) -> RunEvidence:
+        """With what the hooks saw. `pins` say what each URI gave when the job loaded it."""
+        return RunReader(self._backend, self._run, names, self._model_uri, seen, pins).read()
 
     def attachments(self) -> Objects:
         return self._backend.files(self._run.artifact_uri).below(OWN_FOLDER)

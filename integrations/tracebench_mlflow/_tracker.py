@@ -18,12 +18,12 @@ class MlflowTracker(Tracker):
         mlflow = sys.modules.get("mlflow")
         if mlflow is None or (run := mlflow.active_run()) is None:
             return None
-        from tracebench_mlflow._connect import address_of, connect
-        from tracebench_mlflow._run import open_target
+        return job_run(mlflow.get_tracking_uri(), run.info.run_id)
 
-        uri, target = mlflow.get_tracking_uri(), _locator.Target(run=run.info.run_id)
-        identity = RunIdentity("mlflow", run.info.run_id, run.info.run_name or "", address_of(uri))
-        return ActiveRun(identity, lambda: open_target(connect(uri, Access(write=True), in_job=True), target))
+    def autolog(self) -> None:
+        from tracebench_mlflow._hooks import install
+
+        install()
 
     def open(self, locator: str, access: Access) -> TrackedRun:
         from tracebench_mlflow._connect import connect
@@ -34,6 +34,15 @@ class MlflowTracker(Tracker):
             raise BadInput(f"'{locator}' does not name an MLflow run")
         backend = connect(access.uri or target.tracking_uri or _default_uri(), access)
         return open_target(backend, target)
+
+
+def job_run(uri: str, run_id: str) -> ActiveRun:
+    """A run that this process logs to."""
+    from tracebench_mlflow._connect import address_of, connect
+    from tracebench_mlflow._run import open_target
+
+    identity, target = RunIdentity("mlflow", run_id, address=address_of(uri)), _locator.Target(run=run_id)
+    return ActiveRun(identity, lambda: open_target(connect(uri, Access(write=True), in_job=True), target))
 
 
 def _default_uri() -> str:

@@ -87,6 +87,7 @@ def test_attaching_twice_leaves_one_searchable_report(lab, cli):
 
     assert second["components"] == first["components"]
     assert [each.path for each in lab.client.list_artifacts(run, "tracebench")] == [
+        "tracebench/audit.html",
         "tracebench/audit.json",
         "tracebench/audit.md",
     ]

@@ -38,6 +38,7 @@ def test_users_text_stays_text(lab, cli):
     assert "[red]a[/red]" in table and "\x1b" not in table and "hunter2" not in table + markdown
     page = MarkdownIt().enable("table").render(markdown)
     assert not any(tag in page for tag in ("<img", "<a ", "<em>", "<code>e"))
+    assert "<img" not in (html := cli("audit-run", run, "--format", "html").out) and "&lt;img" in html
     assert page.count("<td>") == 9 * 7 + 3 * 7
     rows = list(csv.DictReader(sheet.splitlines()))
     assert [row["days"] for row in rows] == ["30", "90", "365"] and rows[0]["run_name"].startswith("'=1+1")

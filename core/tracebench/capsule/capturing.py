@@ -1,16 +1,32 @@
 """How a capture of model calls writes to a recorder: with a context of its own for each state of the model."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
-from tracebench.capsule.manifest import Piece
+from tracebench.capsule.manifest import Context, Piece
 from tracebench.capsule.recorder import Recorder
-from tracebench.evidence.record import Component, State
+from tracebench.capsule.recording import Recording
+from tracebench.evidence.record import Component, Signal, State
 from tracebench.store.ingest import Ingest
 
-Pieces = Mapping[Component, Piece]
+Pieces = Mapping[Component, tuple[Piece, ...]]
 _CONTEXTS_REMEMBERED = 1024
-_IN_THE_REQUEST = (Piece(state=State.NOT_APPLICABLE, source="all that the model saw is in the request"),)
+_thread = threading.local()
+
+
+def is_inside_call() -> bool:
+    return bool(getattr(_thread, "is_inside", False))
+
+
+@contextmanager
+def outermost_call() -> Iterator[bool]:
+    """A model that calls another makes one decision, not two."""
+    was_inside, _thread.is_inside = is_inside_call(), True
+    try:
+        yield not was_inside
+    finally:
+        _thread.is_inside = was_inside
 
 
 class CallWriter:
@@ -18,31 +34,29 @@ class CallWriter:
         self.recorder, self._replayer = recorder, replayer
         self._contexts: dict[Hashable, str] = {}
 
+    def recording(self) -> Recording:
+        return self.recorder._recording or self.recorder._not_started()
+
     def context(
-        self, state: Hashable, store: Callable[[Ingest], Pieces], obstacles: Sequence[str] = ()
+        self,
+        state: Hashable,
+        store: Callable[[Ingest], Pieces],
+        obstacles: Sequence[str] = (),
+        signals: Iterable[Signal] = (),
     ) -> str:
         """`store` runs only for a state not seen before. Obstacles are what could not be captured."""
-        recorder = self.recorder
-        key = (recorder._context_id, state, tuple(obstacles))
+        key = (self.recorder._context_id, state, tuple(obstacles))
         if (known := self._contexts.get(key)) is None:
-            recording, base = recorder._recording or recorder._not_started(), recorder._context
-            with recording.storing() as ingest:
-                own = {
-                    part: base.components.get(part, _IN_THE_REQUEST)
-                    for part in (Component.PROMPT, Component.INDEX)
-                }
-                for part, piece in store(ingest).items():
-                    declared = [
-                        each
-                        for each in base.components.get(part, ())
-                        if each.state is not State.NOT_APPLICABLE
-                    ]
-                    own[part] = (piece,) if part is Component.MODEL else (*declared, piece)
-                reason = "; ".join(obstacles) or None
+            base, reason = self.recorder._context, "; ".join(obstacles) or None
+            with self.recording().storing() as ingest:
+                own = {part: _joined(part, base, pieces) for part, pieces in store(ingest).items()}
                 if reason:
                     gap = Piece(state=State.MISSING, source=f"not captured: {reason}")
                     own[Component.CONFIG] = (gap, *own.get(Component.CONFIG, ()))
-                known = recording.bind(base.but(own, replayer=self._replayer, not_replayable=reason))
+                context = base.but(
+                    own, replayer=self._replayer, not_replayable=reason, signals=sorted(signals)
+                )
+                known = self.recording().bind(context)
             if len(self._contexts) >= _CONTEXTS_REMEMBERED:
                 self._contexts.clear()
             self._contexts[key] = known
@@ -62,7 +76,13 @@ class CallWriter:
         self.recorder._dropped(count, error)
 
     def guard(self, doing: str) -> AbstractContextManager[None]:
-        return self.recorder._guard(doing)
+        return self.recorder._faults.guard(doing)
+
+
+def _joined(component: Component, declared: Context, captured: tuple[Piece, ...]) -> tuple[Piece, ...]:
+    """What the job declared stays, but for its model: the one in memory is the one that ran."""
+    pieces = (*(() if component is Component.MODEL else declared.components.get(component, ())), *captured)
+    return tuple(each for each in pieces if each.state is not State.NOT_APPLICABLE) or pieces[:1]
 
 
 def held(ingest: Ingest, source: str, files: Mapping[str, bytes]) -> Piece:

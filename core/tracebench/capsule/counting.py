@@ -16,7 +16,17 @@ from tracebench.capsule.verifying import BlobChecker, notes_on
 from tracebench.errors import Damaged, TraceBenchError
 from tracebench.evidence.findings import with_hosted_runtime
 from tracebench.evidence.interface import TrackedRun
-from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, RunEvidence, State
+from tracebench.evidence.record import (
+    PAYLOADS,
+    Component,
+    Content,
+    Decision,
+    Evidence,
+    Needs,
+    RunEvidence,
+    State,
+)
+from tracebench.store import blobs
 
 RECORDER_FIXES = {
     Component.MODEL: 'rec.artifact("model", model_dir)',
@@ -93,6 +103,7 @@ class Counter:
     def __init__(self, evidence: RunEvidence, contents: Contents | Problem) -> None:
         self._evidence, self._contents = evidence, contents
         self._checker = BlobChecker()
+        self._asked_files: dict[str, str] | None = None
 
     def decisions(self, tracked: Iterable[Decision]) -> Iterator[Decision]:
         evidence, contents, twins = self._evidence, self._contents, Twins(tracked)
@@ -168,6 +179,38 @@ class Counter:
         )
 
     def _context(self, segment: Segment, context: Context) -> Needs:
+        needs = self._bound(segment, context)
+        if (asked := self._evidence.asked_model) and Component.MODEL in needs:
+            return {**needs, Component.MODEL: needs[Component.MODEL] + self._beside(asked, segment, context)}
+        return needs
+
+    def _beside(self, asked: Evidence, segment: Segment, context: Context) -> tuple[Evidence, ...]:
+        """A capsule speaks for a registered model only if it holds that model's bytes."""
+        try:
+            trees = [
+                blobs.read_tree(segment.holding().blobs, each.tree)
+                for each in context.components[Component.MODEL]
+                if each.tree
+            ]
+            if self._asked_files is None:
+                self._asked_files = (
+                    {each.name: _digest(each) for each in asked.contents()} if asked.contents else {}
+                )
+        except (TraceBenchError, OSError):
+            return (asked,)
+        sealed = {blob.sha256 for tree in trees for blob in tree.files.values()}
+        if self._asked_files and sealed.issuperset(self._asked_files.values()):
+            return ()
+        if any(self._asked_files.keys() == tree.files.keys() for tree in trees):
+            fix = "record or evaluate the decisions with this version"
+            return (Evidence(State.MISSING, f"other bytes made these decisions than {asked.source}", fix),)
+        return (
+            replace(
+                asked, warning="the capsule holds a model in another form, which cannot be compared with it"
+            ),
+        )
+
+    def _bound(self, segment: Segment, context: Context) -> Needs:
         return {
             part: tuple(self._piece(segment, each) for each in pieces)
             for part, pieces in context.components.items()
@@ -209,6 +252,11 @@ class Counter:
             elif form != "none" or not record.origin:
                 needs[component] = (Evidence(State.MISSING, *_NOT_KEPT[form]),)
         return needs
+
+
+def _digest(content: Content) -> str:
+    with content.open() as stream:
+        return blobs.digest_of_stream(stream)
 
 
 def _merged(sealed: Needs, tracked: Needs, is_live: bool) -> Needs:

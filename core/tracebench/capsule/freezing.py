@@ -1,7 +1,7 @@
 """Seals, after the fact, what the tracker still holds of a run. It never invents what was not recorded."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tracebench.capsule import payloads
@@ -32,6 +32,9 @@ class Freezer:
     """With no recording it is a dry run: sizes are read, and bytes are not."""
 
     recording: Recording | None
+    known: Mapping[Evidence, Piece] = field(default_factory=dict)
+    """Evidence whose bytes are in the store already."""
+    digests_only: bool = False
     frozen: dict[Evidence, Frozen] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     _pieces: dict[tuple[Evidence, int], tuple[Evidence, Piece | None]] = field(default_factory=dict)
@@ -46,6 +49,8 @@ class Freezer:
         return Context(components=components, signals=tuple(sorted(signals)))
 
     def _piece(self, component: Component, evidence: Evidence, ingest: Ingest | None) -> Piece | None:
+        if evidence in self.known:
+            return self.known[evidence]
         # Equal evidence can have different bytes, such as the seeds of two traces.
         key = (evidence, id(evidence.contents))
         if key not in self._pieces:
@@ -93,7 +98,7 @@ class Freezer:
             context = self.context(decision.needs, signals | decision.signals, ingest)
             if (name := digest_of(context.canonical())) not in bound and self.recording:
                 bound.add(self.recording.bind(context))
-            request, output = _part(decision.request), _part(decision.output)
+            request, output = (_part(each, self.digests_only) for each in (decision.request, decision.output))
             yield Draft(
                 decision.time, name, request, output, subject=decision.subject, origin=decision.origin
             )
@@ -105,9 +110,9 @@ def is_sealable(decision: Decision) -> bool:
     return has_payload and 0 < len(os.fsencode(decision.origin or "")) <= ORIGIN_LIMIT
 
 
-def _part(value: object) -> Part:
+def _part(value: object, digest_only: bool) -> Part:
     try:
         data = b"" if value is None else payloads.encode(value)
     except TraceBenchError:
         return NOT_KEPT
-    return ("full", data) if 0 < len(data) <= ENTRY_LIMIT else NOT_KEPT
+    return ("digest" if digest_only else "full", data) if 0 < len(data) <= ENTRY_LIMIT else NOT_KEPT

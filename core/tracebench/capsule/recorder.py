@@ -1,12 +1,11 @@
 """`tracebench.record()`. A mistake in a call raises; a fault of ours, or of the machine, only warns."""
 
 import atexit
-import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -16,20 +15,19 @@ from typing import Any, Literal, Self
 from tracebench import instants
 from tracebench.capsule import artifacts, payloads, publishing, untracked
 from tracebench.capsule.envelope import Signed
+from tracebench.capsule.faults import Faults
 from tracebench.capsule.manifest import Context, Manifest, Piece, run_folder
 from tracebench.capsule.recording import NOT_KEPT, Draft, Part, Recording
 from tracebench.capsule.subjects import subject_name
-from tracebench.config import load_settings
+from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
 from tracebench.evidence.interface import ActiveRun, active_run
 from tracebench.evidence.record import ALWAYS_NEEDED, ARTIFACTS, Component, RunIdentity, State
-from tracebench.safe_text import one_line
 from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
 from tracebench.store.ledger import ENTRY_LIMIT, Batch
 from tracebench.store.opening import local_store
 
-_log = logging.getLogger("tracebench")
 _SEED_LIMIT = 200
 _open: list["Recorder"] = []
 _entered: ContextVar["Recorder | None"] = ContextVar("tracebench_recorder", default=None)
@@ -54,22 +52,21 @@ class Capsule:
 
 def record(
     *,
-    payloads: Literal["full", "digests"] = "full",
+    payloads: Literal["full", "digests"] | None = None,
     redact: Callable[[Any], Any] | None = None,
     segment_seconds: float | None = None,
     raise_errors: bool | None = None,
 ) -> "Recorder":
     """Start recording decisions, bound to the active MLflow run if there is one. See docs/record.md."""
-    if payloads not in ("full", "digests"):
-        raise BadInput(f"payloads must be 'full' or 'digests', not {payloads!r}")
+    settings = load_settings(payloads=payloads, raise_errors=raise_errors)
     if segment_seconds is not None and not segment_seconds > 0:
         raise BadInput("segment_seconds must be positive")
-    return Recorder(payloads == "digests", redact, segment_seconds, raise_errors)
+    return Recorder(settings, redact, segment_seconds)
 
 
 def open_recorder() -> "Recorder | None":
     entered = _entered.get()
-    return entered if entered in _open else next(reversed(_open), None)
+    return entered if entered in _open else next((each for each in reversed(_open) if each._joinable), None)
 
 
 class Recorder:
@@ -77,37 +74,40 @@ class Recorder:
 
     def __init__(
         self,
-        digests_only: bool,
+        settings: Settings,
         redact: Callable[[Any], Any] | None,
         segment_seconds: float | None,
-        raise_errors: bool | None,
+        run: ActiveRun | None = None,
+        faults: Faults | None = None,
     ) -> None:
-        settings = load_settings(raise_errors=raise_errors)
+        """The hooks pass their own `faults`. Their recorders are not for other code to join."""
+        self._joinable = faults is None
         self.capsule: Capsule | None = None
-        self._digests_only, self._redact = digests_only, redact
-        self._shared_store, self._raise_errors = settings.store, settings.raise_errors
+        self._digests_only, self._redact = settings.payloads == "digests", redact
+        self._shared_store, self._faults = settings.store, faults or Faults(settings.raise_errors)
         self._process = os.getpid()
-        self._warned: set[str] = set()
         self._changing = threading.RLock()
         self._stop = threading.Event()
         self._recording: Recording | None = None
         self._context, self._context_id = Context(), digest_of(Context().canonical())
-        self._start()
+        self._start(run)
         _open.append(self)
-        atexit.register(self._close_at_exit)
+        if self._joinable:  # The hooks close their own, after they have sealed what the run logged.
+            atexit.register(self._close_at_exit)
         if segment_seconds:
-            threading.Thread(target=self._seal_every, args=(segment_seconds,), daemon=True).start()
+            with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
+                threading.Thread(target=self._seal_every, args=(segment_seconds,), daemon=True).start()
 
-    def _start(self) -> None:
+    def _start(self, run: ActiveRun | None) -> None:
         name = os.urandom(8).hex()
         self._run = ActiveRun(
             RunIdentity(untracked.TRACKER, name), lambda: untracked.UntrackedRun(local_store(), name)
         )
-        with self._guard("find the active run"):
-            self._run = active_run() or self._run
-        with self._guard("start recording"):
+        with self._faults.guard("find the active run"):
+            self._run = run or (active_run() if self._joinable else None) or self._run
+        with self._faults.guard("start recording"):
             self._recording = Recording(name, self._run.identity)
-        with self._guard("reach the tracker"):
+        with self._faults.guard("reach the tracker"):
             publishing.announce(self._run.open(), name)
         self._change(Component.RUNTIME, artifacts.runtime_piece)
 
@@ -213,7 +213,7 @@ class Recorder:
             for at, (request, output, subject) in enumerate(rows):
                 parts = self._parts(request, output)
                 # A detail repeats its payloads as tokens, so it is kept only if they are.
-                is_whole = details and parts[0][0] == parts[1][0] == "full"
+                is_whole = details and details[at] is not None and parts[0][0] == parts[1][0] == "full"
                 detail = _within_limit(payloads.encode(details[at])) if is_whole else b""
                 drafts.append(Draft(time, context, *parts, seed, batch, subject, detail))
             return recording.append(drafts)
@@ -238,8 +238,10 @@ class Recorder:
             return "full", _within_limit(data)
         except Exception as error:
             # The hook's own message may quote the payload.
-            shown = error if isinstance(error, BadInput) or self._raise_errors else type(error).__name__
-            self._fault("keep a payload", shown)
+            shown = (
+                error if isinstance(error, BadInput) or self._faults.raise_errors else type(error).__name__
+            )
+            self._faults.report("keep a payload", shown)
             return NOT_KEPT
 
     def _batch(self, recording: Recording, members: object) -> Batch | None:
@@ -256,7 +258,7 @@ class Recorder:
 
     def _change(self, component: Component, make: Callable[[Ingest], Piece]) -> None:
         changed = False
-        with self._guard(f"keep the {component}"):
+        with self._faults.guard(f"keep the {component}"):
             try:
                 with (self._recording or self._not_started()).storing() as ingest:
                     self._bind(component, make(ingest))
@@ -281,7 +283,7 @@ class Recorder:
             self.seal()
 
     def _seal(self, final: bool) -> None:
-        with self._guard("seal the recording; `tracebench seal` will recover it"):
+        with self._faults.guard("seal the recording; `tracebench seal` will recover it"):
             recording = self._recording or self._not_started()
             recording.seal(final, partial(self._attach, recording))
 
@@ -292,7 +294,9 @@ class Recorder:
         capsule = partial(Capsule, self._run.identity.id, segments[-1].digest, decisions)
         path = recording.store.path(run_folder(recording.spool.run))
         self.capsule = capsule(False, path)
-        with self._guard(f"attach the capsule; `tracebench seal {self._run.identity.id}` will do it"):
+        with self._faults.guard(
+            f"attach the capsule; `tracebench seal {self._run.identity.id}` will do it", always=True
+        ):
             publishing.publish(self._run.open(), segments, self._shared_store)
             self.capsule = capsule(True, path)
 
@@ -302,22 +306,7 @@ class Recorder:
     def _dropped(self, count: int, error: Exception) -> None:
         if self._recording:
             self._recording.drop(count)
-        self._fault("record a decision", error)
-
-    @contextmanager
-    def _guard(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._fault(doing, error)
-
-    def _fault(self, doing: str, error: Exception | str) -> None:
-        if self._raise_errors and isinstance(error, Exception):
-            raise error
-        if doing not in self._warned:
-            self._warned.add(doing)
-            # A log line, since a job may have turned warnings into errors.
-            _log.warning("%s", one_line(f"TraceBench could not {doing} ({error})"))
+        self._faults.report("record a decision", error)
 
 
 def _after_fork() -> None:

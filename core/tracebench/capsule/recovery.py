@@ -1,7 +1,7 @@
 """`seal RUN`: recovers killed jobs, attaches or repairs what this machine holds, then freezes the rest."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
@@ -108,7 +108,9 @@ class _Sealing:
             for recording in contents.unfinished
         ]
         evidence = run.evidence(names)
-        pending = self._unsealed(contents, iter(evidence.decisions))
+        pending = unsealed(
+            contents, iter(evidence.decisions), lambda: run.evidence(names).decisions, self.notes
+        )
         first = next(pending, None)
         is_recorded = contents.segments or contents.unfinished or self.recovered or self.attached
         if first is None and (is_recorded or not Freezer(None).context(evidence.needs, (), None).components):
@@ -116,7 +118,7 @@ class _Sealing:
         recording = (
             None if self.dry_run else Recording(os.urandom(8).hex(), run.identity, after_the_fact=True)
         )
-        freezer = Freezer(recording)
+        freezer = Freezer(recording, digests_only=self.settings.payloads == "digests")
         with recording.storing() if recording else nullcontext() as ingest:
             if first is None:
                 context = freezer.context(evidence.needs, evidence.signals, ingest)
@@ -133,22 +135,29 @@ class _Sealing:
             self.capsule = segments[-1].digest
         return freezer
 
-    def _unsealed(self, contents: Contents, decisions: Iterator[Decision]) -> Iterator[Decision]:
-        if not contents.segments:
-            return filter(is_sealable, decisions)
-        twins = Twins(self.run.evidence(self.settings.known_names()).decisions)
-        for segment in contents.segments:
-            with contents.noting():
-                for entry in scan(segment) if twins.unsealed else ():
-                    twins.take(entry)
-                    forms = {entry.record.request[0], entry.record.output[0]}
-                    if not entry.record.origin and (entry.erased or forms & {"redacted", "digest"}):
-                        self.notes.append(
-                            "its traces and tables are not sealed: they may hold what was erased or redacted"
-                        )
-                        return iter(())
-        origins = {decision.origin for decision in twins.unsealed.values()}
-        return (each for each in decisions if each.origin in origins and is_sealable(each))
+
+def unsealed(
+    contents: Contents,
+    decisions: Iterator[Decision],
+    read_again: Callable[[], Iterable[Decision]],
+    notes: list[str],
+) -> Iterator[Decision]:
+    """The tracker's decisions that no capsule holds. They are read twice, so that no payload is kept in memory."""
+    if not contents.segments:
+        return filter(is_sealable, decisions)
+    twins = Twins(read_again())
+    for segment in contents.segments:
+        with contents.noting():
+            for entry in scan(segment) if twins.unsealed else ():
+                twins.take(entry)
+                forms = {entry.record.request[0], entry.record.output[0]}
+                if not entry.record.origin and (entry.erased or forms & {"redacted", "digest"}):
+                    notes.append(
+                        "its traces and tables are not sealed: they may hold what was erased or redacted"
+                    )
+                    return iter(())
+    origins = {decision.origin for decision in twins.unsealed.values()}
+    return (each for each in decisions if each.origin in origins and is_sealable(each))
 
 
 def seal_run(run: TrackedRun, settings: Settings, dry_run: bool) -> SealReport:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from functools import partial
 from typing import Literal
@@ -17,6 +16,7 @@ from tracebench.capsule.reading import Contents, Problem, Segment, problem_of, r
 from tracebench.capsule.scanning import scan
 from tracebench.capsule.shelf import Shelf
 from tracebench.errors import TraceBenchError
+from tracebench.parallel import parallel_map
 from tracebench.safe_text import counted, one_line
 from tracebench.store import blobs
 from tracebench.store.objects import Objects
@@ -78,9 +78,8 @@ class BlobChecker:
 
     def blobs(self, place: Objects, digests: Sequence[str]) -> list[Problem]:
         new = [digest for digest in digests if (place.location, digest) not in self._checked]
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            found = (pool.map if len(new) > 1 else map)(partial(_blob_problem, place), new)
-            self._checked.update(zip(((place.location, digest) for digest in new), found, strict=True))
+        found = parallel_map(partial(_blob_problem, place), new, min(8, os.cpu_count() or 1))
+        self._checked.update(zip(((place.location, digest) for digest in new), found, strict=True))
         return [problem for digest in digests if (problem := self._checked[place.location, digest])]
 
 

@@ -19,9 +19,15 @@ class ReportFormat(StrEnum):
     JSON = "json"
     MARKDOWN = "markdown"
     CSV = "csv"
+    HTML = "html"
 
 
-_BY_SUFFIX = {".json": ReportFormat.JSON, ".md": ReportFormat.MARKDOWN, ".csv": ReportFormat.CSV}
+_BY_SUFFIX = {
+    ".json": ReportFormat.JSON,
+    ".md": ReportFormat.MARKDOWN,
+    ".csv": ReportFormat.CSV,
+    ".html": ReportFormat.HTML,
+}
 
 
 def audit_run(
@@ -81,7 +87,7 @@ def audit_run(
     )
     if attach:
         auditing.attach_audit(tracked, audit)
-        tell("attached", f"tracebench/audit.md, audit.json and tags, on run {audit.run.id}")
+        tell("attached", f"tracebench/audit.html, .md, .json and tags, on run {audit.run.id}")
     if audit.gate and not audit.gate.passed:
         raise typer.Exit(1)
 
@@ -89,13 +95,16 @@ def audit_run(
 def _print(audit: "Audit", report_format: ReportFormat, output: Path | None) -> None:
     from rich.console import Console
 
-    from tracebench.report import formats
+    from tracebench.report import formats, page
     from tracebench.report.terminal import terminal_lines
 
     if report_format is not ReportFormat.TABLE:
-        draw = {"json": formats.as_json, "markdown": formats.as_markdown, "csv": formats.as_csv}[
-            report_format
-        ]
+        draw = {
+            "json": formats.as_json,
+            "markdown": formats.as_markdown,
+            "csv": formats.as_csv,
+            "html": page.as_html,
+        }[report_format]
         emit(draw(audit), output)
     elif output:
         emit("".join(f"{line.plain}\n" for line in terminal_lines(audit, None)), output)

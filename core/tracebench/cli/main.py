@@ -1,6 +1,7 @@
 """The `tracebench` program."""
 
 import io
+import os
 import re
 import sys
 import traceback
@@ -80,6 +81,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    os.environ.pop("TRACEBENCH_AUTOLOG", None)  # A replay's own predictions are no decisions.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -69,6 +69,9 @@ class ActiveRun(NamedTuple):
 
 
 class Tracker(ABC):
+    def autolog(self) -> None:  # noqa: B027
+        """Install the tracker's hooks, if it has any. Doing it twice changes nothing."""
+
     def active(self) -> ActiveRun | None:
         """The run that this job is logging to. It must not import the tracker's library, or wait for it."""
         return None

@@ -119,6 +119,8 @@ class RunEvidence:
     blind_spots: dict[Component, str] = field(default_factory=dict)
     """Where we could not look, so that finding nothing is `unknown`, not `missing`."""
     notes: list[str] = field(default_factory=list)
+    asked_model: Evidence | None = None
+    """Set when the user named a model, and not the run that made it."""
     deleted: bool = False
     recorded: bool = False
     """The job calls `record()`, so fixes are given in its terms."""

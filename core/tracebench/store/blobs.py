@@ -1,8 +1,9 @@
 """Bytes by their SHA-256, and trees that give them names."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, BinaryIO, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, StringConstraints
 
@@ -39,15 +40,18 @@ def _require(objects: Objects, digest: str, found: str | None) -> None:
         raise Damaged(f"{objects.place(blob_key(digest))}: {how}")
 
 
+def digest_of_stream(stream: BinaryIO) -> str:
+    hashed = hashlib.sha256()
+    while block := stream.read(BLOCK // 4):
+        hashed.update(block)
+    return hashed.hexdigest()
+
+
 def check_blob(objects: Objects, digest: str) -> None:
-    try:
-        with objects.open(blob_key(digest)) as stream:
-            hashed = hashlib.sha256()
-            while block := stream.read(BLOCK // 4):
-                hashed.update(block)
-    except FileNotFoundError:
-        return _require(objects, digest, None)
-    return _require(objects, digest, hashed.hexdigest())
+    found = None
+    with suppress(FileNotFoundError), objects.open(blob_key(digest)) as stream:
+        found = digest_of_stream(stream)
+    _require(objects, digest, found)
 
 
 def is_intact(objects: Objects, digest: str) -> bool:

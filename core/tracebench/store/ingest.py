@@ -4,12 +4,12 @@ import hashlib
 import os
 import time
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tracebench.errors import TraceBenchError
+from tracebench.parallel import parallel_map
 from tracebench.store import durable
 from tracebench.store.blobs import Blob, Tree, blob_key, digest_of, is_intact
 from tracebench.store.folder import FolderObjects
@@ -52,11 +52,7 @@ class Ingest:
         before = {name: _signature(path.stat()) for name, path in paths.items()}
         blobs = {name: known for name, path in paths.items() if (known := self._recall(path))}
         new = {name: path for name, path in paths.items() if name not in blobs}
-        if len(new) > 1:
-            with ThreadPoolExecutor(_THREADS) as pool:
-                blobs.update(zip(new, pool.map(self._file, new.values()), strict=True))
-        else:
-            blobs.update((name, self._file(path)) for name, path in new.items())
+        blobs.update(zip(new, parallel_map(self._file, list(new.values()), _THREADS), strict=True))
         for name, path in paths.items():
             if _signature(path.stat()) != before[name]:
                 raise SourceChanged(f"{path} changed while it was being read")

@@ -1,0 +1,20 @@
+"""Threads where they can be had: while the interpreter exits, which is when many jobs seal, they cannot."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+
+def parallel_map(work: Callable[[_In], _Out], items: Sequence[_In], threads: int) -> list[_Out]:
+    if len(items) > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                futures = [pool.submit(work, item) for item in items]
+            except RuntimeError:
+                pass
+            else:
+                return [future.result() for future in futures]
+    return list(map(work, items))

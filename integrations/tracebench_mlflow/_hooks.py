@@ -1,0 +1,362 @@
+"""Autologging. Every hook calls MLflow's own function exactly as the job did, and no fault of ours gets out."""
+
+import atexit
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracebench.capsule import payloads
+from tracebench.capsule.capturing import outermost_call
+from tracebench.capsule.faults import Faults
+from tracebench.capsule.runtime import describe_runtime
+from tracebench.config import load_settings
+from tracebench.errors import Unreachable
+from tracebench.evidence.record import Component
+from tracebench.patching import patch, when_imported
+from tracebench.store import strict_json
+from tracebench.store.blobs import digest_of
+from tracebench_mlflow import _internals, _loaded, _plugin
+from tracebench_mlflow._loaded import Loaded
+from tracebench_mlflow._tracker import job_run
+
+if TYPE_CHECKING:
+    from tracebench_mlflow._session import Session
+
+_SEEDERS = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
+_SERVICE = "service"
+
+
+@cache
+def install() -> "Autolog | None":
+    if _internals.is_mlflows_own_process():
+        return None
+    hooks = Autolog()
+    _internals.install(hooks)
+    for module, name in _SEEDERS.items():
+        when_imported(module, partial(_patch_seeder, hooks, name))
+    when_imported("transformers.modeling_utils", hooks.watch_transformers)
+    _plugin.hooks = hooks
+    atexit.register(hooks.exiting)
+    os.register_at_fork(before=hooks.forking, after_in_child=hooks.forked)
+    return hooks
+
+
+def _patch_seeder(hooks: "Autolog", name: str, module: Any) -> None:
+    patch(module, name, partial(hooks.seeding, f"{module.__name__}.{name}"))
+
+
+class Autolog:
+    def __init__(self) -> None:
+        self.settings = load_settings()
+        self._is_on, self._is_checked, self._is_child = True, False, False
+        self._lock = threading.RLock()
+        self._thread = threading.local()
+        self._faults = Faults(self.settings.raise_errors)
+        self._sessions: dict[str, Session] = {}
+        self._service: tuple[str, str] | None = None
+        self._inherited: Session | None = None
+        self._loaded: dict[tuple[str | None, tuple[str, ...]], Loaded] = {}
+        self._models: dict[int, Loaded] = {}  # By id: a pyfunc model cannot be hashed.
+        self._seeds: dict[str, str] = {}
+        self._expects_decisions = False
+
+    def turn_off(self, why: str) -> None:
+        if self._is_on:
+            self._is_on = False
+            self._faults.report("watch this job, so autologging is off", why)
+
+    def _is_watching(self) -> bool:
+        if not self._is_checked:
+            self._is_checked = True
+            _internals.require_all(self)
+        return self._is_on and not getattr(self._thread, "is_logging", False)
+
+    def start_tags(self) -> dict[str, str]:
+        with self._faults.guard("describe the runtime"):
+            return _runtime_tags() if self._is_watching() else {}
+        return {}
+
+    def seeding(self, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        seed = next(iter((*args, *kwargs.values())), None)
+        if hasattr(seed, "__index__") and getattr(seed, "ndim", 0) == 0:
+            self._seeds[name] = str(seed)
+        else:
+            self._seeds.pop(name, None)
+        return result
+
+    def model_logging(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """MLflow loads a model that it logs, and predicts on its example. Those are no decisions."""
+        was, self._thread.is_logging = getattr(self._thread, "is_logging", False), True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._thread.is_logging = was
+
+    def version_resolving(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        resolved = original(*args, **kwargs)
+        if load := getattr(self._thread, "load", None):
+            load.setdefault("resolved", resolved)
+        return resolved
+
+    def model_downloading(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        folder = original(*args, **kwargs)
+        if load := getattr(self._thread, "load", None):
+            load.setdefault("folder", folder)
+        return folder
+
+    def model_loading(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._is_watching():
+            return original(*args, **kwargs)
+        outer, load = (
+            getattr(self._thread, "load", None),
+            {"uri": args[0] if args else kwargs.get("model_uri")},
+        )
+        self._thread.load = load
+        try:
+            with outermost_call():  # A model that warms itself up makes no decision.
+                model = original(*args, **kwargs)
+        finally:
+            self._thread.load = outer
+        with self._faults.guard("pin a model that was loaded"):
+            config = args[3] if len(args) > 3 else kwargs.get("model_config")
+            self._pin_model(model, original.__module__.removeprefix("mlflow."), load, config)
+        return model
+
+    def _pin_model(self, model: Any, flavor: str, load: Mapping[str, Any], config: object) -> None:
+        from tracebench_mlflow._predictions import watch_estimator
+
+        name, version, _ = load.get("resolved") or (None, None, None)
+        uris = tuple(dict.fromkeys([str(load["uri"]), *([f"models:/{name}/{version}"] if name else [])]))
+        loaded = _loaded.unstored(Component.MODEL, uris, self._run_id())
+        try:
+            if isinstance(config, str | Path):
+                config = sys.modules["yaml"].safe_load(Path(config).read_text())
+            call = {"flavor": flavor, "model_config": payloads.plain(config)}
+            loaded = _loaded.pin_model(uris, Path(load["folder"]), loaded.run, call)
+        finally:
+            self._loaded[loaded.run, uris] = loaded
+            if flavor == "pyfunc":
+                self._watch(model, loaded)
+                # MLflow's evaluators, like some jobs, call the estimator inside it.
+                is_sklearn = (
+                    model.metadata.flavors["python_function"].get("loader_module") == "mlflow.sklearn"
+                )
+                model = model.get_raw_model() if is_sklearn else None
+            if flavor in ("pyfunc", "sklearn") and model is not None:
+                self._watch(model, replace(loaded, call={"flavor": "sklearn", "model_config": None}))
+                watch_estimator(model, self._predict, self._is_loaded, self._forget)
+
+    def _watch(self, model: Any, loaded: Loaded) -> None:
+        self._models[id(model)], self._expects_decisions = loaded, True
+        weakref.finalize(model, self._models.pop, id(model), None).atexit = False
+
+    def _is_loaded(self, model: Any) -> bool:
+        return id(model) in self._models
+
+    def _forget(self, model: Any) -> None:
+        """An estimator that is fitted again is no longer the one whose bytes we hold."""
+        loaded = self._models[id(model)]
+        changed = _loaded.unstored(Component.MODEL, loaded.uris, loaded.run, "was then changed by the job")
+        self._models.update(
+            {key: changed for key, each in list(self._models.items()) if each.piece is loaded.piece}
+        )
+
+    def prompt_loading(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        prompt = original(*args, **kwargs)
+        with self._faults.guard("pin a prompt that was loaded"):
+            if prompt is not None and self._is_watching():
+                asked = str(args[1] if len(args) > 1 else kwargs.get("name_or_uri"))
+                uris = tuple(dict.fromkeys([*([asked] if asked.startswith("prompts:/") else []), prompt.uri]))
+                key, text = (self._run_id(), uris), prompt.template
+                if key not in self._loaded or self._loaded[key].call.get("template") != text:
+                    self._loaded[key] = _loaded.pin_prompt(uris, text, key[0])
+        return prompt
+
+    def predicting(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._predict(model, "predict", partial(original, model), args, kwargs)
+
+    def _predict(
+        self, model: Any, method: str, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        with outermost_call() as is_outermost:
+            if not (is_outermost and self._is_watching() and self._is_loaded(model)):
+                return run(*args, **kwargs)
+            from tracebench_mlflow._predictions import Prediction
+
+            prediction, fault = None, None
+            try:
+                prediction = Prediction(self._models[id(model)], method, args, kwargs)
+            except Exception as error:
+                fault = error
+            result = run(*args, **kwargs)
+        with self._faults.guard("record a prediction"):
+            writer = self.session().writer
+            try:
+                if prediction is None:
+                    raise fault or RuntimeError
+                prompts = [
+                    each for each in self._loaded_for(self._run_id()) if each.component is Component.PROMPT
+                ]
+                prediction.record(writer, result, prompts, self.settings.subject_column)
+            except Exception as error:
+                writer.drop(prediction.size if prediction else 1, error)
+        return result
+
+    def watch_transformers(self, _: Any) -> None:
+        with self._faults.guard("watch transformers, which needs the 'torch' extra"):
+            from tracebench_torch._autolog import watch_all
+
+            self._expects_decisions = True
+            watch_all(self._torch_recorder)
+
+    def _torch_recorder(self) -> Any:
+        with self._faults.guard("record a model's call"):
+            return self.session().recorder if self._is_watching() else None
+        return None
+
+    def _run_id(self) -> str | None:
+        run = _internals.current_run()
+        return run.info.run_id if run else None
+
+    def _loaded_for(self, run_id: str | None) -> list[Loaded]:
+        return [each for each in list(self._loaded.values()) if each.run in (None, run_id)]
+
+    def session(self) -> "Session":
+        """That of the active run, or else of a run that we open."""
+        run_id, mlflow = self._run_id(), sys.modules["mlflow"]
+        with self._lock:
+            if run_id is None and self._inherited:
+                return self._inherited
+            if run_id is None and _SERVICE not in self._sessions:
+                with self._faults.guard("open a run for these decisions, so they stay in the local store"):
+                    self._service = _open_service_run(self.settings.experiment)
+                return self._session(_SERVICE, self._service)
+            return self._session(run_id or _SERVICE, (mlflow.get_tracking_uri(), run_id or ""))
+
+    def _session(self, key: str, place: tuple[str, str] | None) -> "Session":
+        from tracebench_mlflow._session import Session
+
+        if key not in self._sessions:
+            self._sessions[key] = Session(job_run(*place) if place else None, self.settings, self._faults)
+        return self._sessions[key]
+
+    def forking(self) -> None:
+        """Workers end without exit hooks, so they write to a recording that this process will seal."""
+        self._thread.for_child = None
+        if self._expects_decisions and self._is_watching():
+            with self._faults.guard("prepare for a forked worker"):
+                self._thread.for_child = self.session()
+
+    def forked(self) -> None:
+        self._lock, self._is_child, self._sessions = threading.RLock(), True, {}
+        self._inherited, self._service = getattr(self._thread, "for_child", None), None
+
+    def run_ending(self, original: Callable[..., Any], client: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(client, *args, **kwargs)
+        finally:
+            with self._faults.guard("seal and audit the run"):
+                self.finish(client.tracking_uri, args[0] if args else kwargs["run_id"])
+
+    def finish(self, uri: str, run_id: str) -> None:
+        """Seal, audit, attach. The job waits no longer than the settings allow."""
+        if not self._is_watching():
+            return
+        faults: list[Exception] = []
+
+        def work() -> None:
+            try:
+                self._finish(uri, run_id)
+            except Exception as error:
+                faults.append(error)
+
+        worker = threading.Thread(target=work, daemon=True)
+        try:
+            worker.start()
+        except RuntimeError:  # From Python 3.12, no thread starts at exit.
+            work()
+        else:
+            worker.join(self.settings.finish_seconds)
+        if worker.is_alive():
+            raise Unreachable(
+                f"it took over {self.settings.finish_seconds:g} s: `tracebench seal {run_id}` finishes it"
+            )
+        if faults:
+            raise faults[0]
+
+    def _finish(self, uri: str, run_id: str) -> None:
+        from tracebench.audit import attach_audit, audit_run
+
+        key = _SERVICE if self._service and self._service[1] == run_id else run_id
+        with self._lock:
+            session, loaded = self._session(key, (uri, run_id)), self._loaded_for(run_id)
+            del self._sessions[key]
+            self._service = None if key == _SERVICE else self._service
+            self._loaded = {name: each for name, each in self._loaded.items() if each.run != run_id}
+        session.finish(loaded, dict(self._seeds))
+        run = job_run(uri, run_id).open()
+        run.set_labels({name.removeprefix("tracebench."): value for name, value in _runtime_tags().items()})
+        attach_audit(run, audit_run(run, self.settings))
+
+    def exiting(self) -> None:
+        if "mlflow.tracking.fluent" not in sys.modules or not self._is_watching():
+            return
+        mlflow = sys.modules["mlflow"]
+        with self._faults.guard("seal and audit the run"):
+            if workers := sys.modules.get("multiprocessing.util"):
+                getattr(workers, "_exit_function", list)()
+            mlflow.end_run()  # As MLflow's own exit hook would, whichever of the two runs first.
+            left = [run.info.run_id for run in _internals.open_runs()] + [
+                key for key in self._sessions if key != _SERVICE
+            ]
+            for run_id in dict.fromkeys(left):
+                self.finish(mlflow.get_tracking_uri(), run_id)
+        with self._faults.guard("seal and audit the run"):
+            if self._service:
+                uri, run_id = self._service
+                try:
+                    job_run(uri, run_id).open()  # Fails fast where MLflow would retry for minutes.
+                except Exception:
+                    self._sessions.pop(_SERVICE).recorder.close()
+                    raise
+                mlflow.MlflowClient(uri).set_terminated(run_id)
+        for session in list(self._sessions.values()):
+            session.recorder.close()
+        _loaded.release_pins()
+
+
+@cache
+def _runtime_tags() -> dict[str, str]:
+    runtime = describe_runtime()
+    source = runtime["source"]
+    return {
+        "tracebench.runtime": f"sha256:{digest_of(strict_json.canonical(runtime))}",
+        "tracebench.source": f"{source['commit']} ({'clean' if source['clean'] else 'changed'})"
+        if source
+        else "not in git",
+    }
+
+
+def _open_service_run(experiment: str) -> tuple[str, str]:
+    from tracebench.evidence.interface import Access
+    from tracebench_mlflow._connect import connect
+
+    mlflow = sys.modules["mlflow"]
+    uri = mlflow.get_tracking_uri()
+    connect(uri, Access(write=True), in_job=True)  # Fails fast where MLflow would retry for minutes.
+    client = mlflow.MlflowClient(uri)
+    if client.get_experiment_by_name(experiment) is None:
+        try:
+            client.create_experiment(experiment)
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+    run = client.create_run(client.get_experiment_by_name(experiment).experiment_id, tags=_runtime_tags())
+    return uri, run.info.run_id

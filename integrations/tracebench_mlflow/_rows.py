@@ -1,0 +1,79 @@
+"""A model's input or output as a value for each row, and the form that puts the rows together again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import pandas
+
+Form = dict[str, Any]
+WHOLE: Form = {"kind": "whole"}
+
+
+def _order(array: Any) -> str:
+    """It chooses the BLAS routine, and so the last bits of the result."""
+    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, numpy.dtype) and dtype.kind in "biufU" and dtype.char != "g"
+
+
+def to_rows(value: Any) -> tuple[list[Any], Form]:
+    """Rows are plain values: a data frame for each would cost more than the prediction did."""
+    if isinstance(value, pandas.DataFrame) and value.columns.is_unique and value.size:
+        is_one_block = value.dtypes.nunique() == 1 and _is_plain(value.dtypes.iloc[0])
+        order = _order(value.to_numpy()) if is_one_block else None
+        names = list(value.columns)
+        columns = [value.iloc[:, at].tolist() for at in range(len(names))] if not order else None
+        cells = zip(*columns, strict=True) if columns else value.to_numpy().tolist()
+        empty = value.iloc[:0].reset_index(drop=True)
+        return [dict(zip(names, row, strict=True)) for row in cells], {
+            "kind": "frame",
+            "empty": empty,
+            "order": order,
+        }
+    if isinstance(value, pandas.Series) and len(value):
+        return value.tolist(), {"kind": "series", "empty": value.iloc[:0].reset_index(drop=True)}
+    if (
+        type(value) is numpy.ndarray
+        and value.ndim
+        and value.size
+        and (_is_plain(value.dtype) or value.dtype == object)
+    ):
+        rows = list(value) if value[0:1].size > 256 else value.tolist()
+        return rows, {"kind": "array", "dtype": value.dtype.str, "order": _order(value), "ndim": value.ndim}
+    if type(value) is list and value:
+        return list(value), {"kind": "list"}
+    return [value], WHOLE
+
+
+def from_rows(rows: Sequence[Any], form: Form) -> Any:
+    match form["kind"]:
+        case "frame" if form["order"]:
+            empty = form["empty"]
+            block = numpy.array(
+                [list(row.values()) for row in rows], empty.dtypes.iloc[0], order=form["order"]
+            )
+            return pandas.DataFrame(block, columns=empty.columns, copy=False)
+        case "frame":
+            empty = form["empty"]
+            columns = {
+                name: pandas.Series([row[name] for row in rows], dtype=empty[name].dtype) for name in empty
+            }
+            return pandas.DataFrame(columns).set_axis(empty.columns, axis=1)
+        case "series":
+            return pandas.Series(rows, dtype=form["empty"].dtype, name=form["empty"].name)
+        case "array" if form["ndim"] == 1:
+            return numpy.fromiter(rows, form["dtype"], len(rows))
+        case "array":
+            return numpy.array(rows, form["dtype"], order=form["order"])
+        case "list":
+            return list(rows)
+    return rows[0]
+
+
+def index_of(value: Any) -> list[Any] | None:
+    """Its labels, unless they are only 0, 1, 2. They may name people, so each goes with its own row."""
+    index = value.index if isinstance(value, pandas.DataFrame | pandas.Series) else None
+    return None if index is None or index.equals(pandas.RangeIndex(len(index))) else index.tolist()

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracebench.config import SIZE_LIMIT, load_settings, parse_days
+from tests.support.cli import ROOT
+from tracebench.config import SIZE_LIMIT, Settings, load_settings, parse_days
 
 
 def test_flags_beat_the_environment_which_beats_the_file():
@@ -60,3 +61,9 @@ def test_a_bad_flag_is_named(cli, flags, phrase):
 @given(st.integers(0, 1000), st.sampled_from([("", 1), ("d", 1), ("W", 7), ("m", 30), (" y", 365)]))
 def test_units_multiply(number, unit):
     assert parse_days(f"{number}{unit[0]}") == number * unit[1]
+
+
+def test_the_manuals_config_is_valid_and_shows_every_setting():
+    example = (ROOT / "docs/configuration.md").read_text().split("```toml")[1].split("```")[0]
+    Path("tracebench.toml").write_text(example)
+    assert load_settings().model_fields_set == set(Settings.model_fields)

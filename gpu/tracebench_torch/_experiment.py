@@ -112,7 +112,7 @@ class TorchEngine:
             inputs = tokenizer(
                 texts, return_tensors="pt", padding=True, add_special_tokens=not settings.chat_template
             ).to(self._device)
-            options = schedule.mode.model_dump(exclude={"name"})
+            options = schedule.mode.model_dump(exclude={"name"}, exclude_unset=True)
             rows = self._model.generate(**inputs, **options, pad_token_id=tokenizer.pad_token_id)
             tokens, error = (
                 [self._stripped(row) for row in rows[:, inputs["input_ids"].shape[1] :].tolist()],

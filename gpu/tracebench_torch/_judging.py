@@ -209,7 +209,8 @@ def _explain(
         )
         allowed = ", and that it could be sampled" if checks_choices(settings) else ""
         notes.append(
-            f"{why}. Checked: each token's log-probability{allowed}. NOT checked: that these tokens are the ones that would be picked"
+            f"{why}. Checked: each token's log-probability{allowed}. "
+            "NOT checked: that these tokens are the ones that would be picked"
         )
     is_within = shortfall <= tolerance.shortfall and drift <= tolerance.drift
     reason = f"its worst token falls {min(shortfall, 1e30):.3g} logits short, and a log-probability moved {drift:.3g}"
@@ -267,5 +268,8 @@ def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -
         for name in scores
         if recorded[name].is_floating_point()
     )
-    note = f"numbers were compared within {limit:g}, absolute and relative, and the largest had to stay the largest; this tolerance has no measured error rates"
+    note = (
+        f"numbers were compared within {limit:g}, absolute and relative, and the largest had to stay the "
+        "largest; this tolerance has no measured error rates"
+    )
     return Result("within_tolerance" if is_within else "diverged", reason, notes=(note,))

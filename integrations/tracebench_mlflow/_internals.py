@@ -22,7 +22,7 @@ def is_mlflows_own_process() -> bool:
 
 
 def _patches(hooks: "Autolog") -> dict[str, dict[str, Around]]:
-    patches = {
+    patches: dict[str, dict[str, Around]] = {
         "mlflow.tracking._tracking_service.client": {
             "TrackingServiceClient.set_terminated": hooks.run_ending
         },

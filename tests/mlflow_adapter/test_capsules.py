@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tracebench
-from tests.support.cli import shares, snapshot, states
+from tests.support.cli import ROOT, shares, snapshot, states
 from tests.support.lab import every_store
 from tests.support.recordings import bind_all, die, files_holding, flip, fork, home, recorded, wait
 from tracebench.store.blobs import digest_of
@@ -209,12 +209,12 @@ def test_an_alias_is_sealed_as_preserved_only_if_its_target_is_proved(lab, cli, 
 
 def test_a_hub_branch_is_sealed_at_its_commit_and_stays_a_reference(lab, cli):
     run = lab.run_with({"model_name": "sentence-transformers/all-MiniLM-L6-v2", "revision": "main"})
-    result = cli.json("seal", run, "--dry-run")
+    result = cli.json("seal", run)
     if result["notes"] and not os.environ.get("CI"):
         pytest.skip(f"the hub cannot be reached: {result['notes'][0]}")
     [model] = [each for each in result["components"] if each["component"] == "model"]
-    assert model["after"] == "reference" and not Path(home()).exists()
-    assert not result["notes"]
+    assert (result["notes"], model["after"]) == ([], "reference") and model["bytes"] > 80_000_000
+    assert states(cli.audit(run))["model"] == "reference"
 
 
 def test_seal_does_not_take_back_from_a_trace_what_was_erased(lab, cli):
@@ -231,3 +231,16 @@ def test_an_export_is_no_more_complete_than_its_run(lab, cli):
     lab.client.set_tag(run, f"tracebench.capsule.{'0' * 16}", '{"schema": "tracebench/claim/v1"}')
     cli.json("export", run, "--output", "out.tar")
     assert [cli.json("verify", each)["complete"] for each in (run, "out.tar")] == [False, False]
+
+
+def test_the_manuals_example_audits_whole_after_its_files_are_gone(lab, cli):
+    example = (ROOT / "docs/record.md").read_text().split("```python")[1].split("```")[0]
+    Path("models/credit").mkdir(parents=True)
+    Path("models/credit/weights").write_bytes(b"weights")
+    with lab.run() as run:
+        exec(
+            example,
+            {"template": "Hi {name}", "settings": {"a": 1}, "x": "asked", "y": "answered", "ids": [1]},
+        )
+    shutil.rmtree("models")
+    assert shares(cli.audit(run, "--strict")) == [100] * 3

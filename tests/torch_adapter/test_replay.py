@@ -168,7 +168,12 @@ def test_a_divergence_fails_the_gate_until_those_decisions_replay_exact(lab, cli
     gated = cli("audit-run", run, "--require", "365")
     assert gated.code == 1 and "1 of 3 DIVERGED" in gated.out
 
-    [diverged] = [name for name, value in lab.client.get_run(run).data.tags.items() if value == "diverged"]
+    [diverged] = [
+        name
+        for name, value in lab.client.get_run(run).data.tags.items()
+        if value == "diverged" and ".verdict." in name
+    ]
+    assert lab.client.get_run(run).data.tags["tracebench.replay"] == "diverged"
     file = lab.folder_of(run) / f"tracebench/verdicts/{diverged.rpartition('.')[2]}.json"
     file.rename("hidden")
     lab.client.delete_tag(run, diverged)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from tracebench.errors import BadInput, Damaged
 from tracebench.store import strict_json
@@ -30,9 +30,12 @@ class Open(BaseModel):
 class Mode(Open):
     """Every field but the name is an argument of `generate`."""
 
-    name: str
+    name: str = Field(pattern=r"^[\w -]+$")
     do_sample: bool
     max_new_tokens: PositiveInt
+    temperature: PositiveFloat = 1.0
+    top_k: NonNegativeInt = 50
+    top_p: float = Field(1.0, gt=0, le=1)
 
 
 class Request(Open):

@@ -2,21 +2,19 @@
 
 import json
 import random
-import secrets
 import tempfile
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from tracebench import instants
 from tracebench.capsule import decisions, envelope, keys, payloads, verdicts
 from tracebench.capsule.manifest import Context
+from tracebench.capsule.progress import Progress, Replayed
 from tracebench.capsule.reading import Contents, Segment
-from tracebench.capsule.runtime import describe_runtime
 from tracebench.capsule.scanning import Entry, scan
 from tracebench.capsule.verdicts import Finding, Sample, Verdict
 from tracebench.capsule.verifying import notes_on
@@ -35,17 +33,9 @@ from tracebench.evidence.replayer import (
 from tracebench.safe_text import one_line
 from tracebench.scoring.intervals import wilson_pct
 from tracebench.store import blobs, strict_json
-from tracebench.store.opening import home
 
 _FINDINGS_KEPT = 50
 _WORST_LAST: tuple[Outcome, ...] = get_args(Outcome)
-
-
-class Replayed(NamedTuple):
-    capsule: str
-    position: int
-    decision: str
-    result: Result
 
 
 class Replay:
@@ -135,50 +125,6 @@ def _members(batch: list[Entry]) -> list[Member]:
     if batch[0].record.batch and batch[0].record.batch.size != len(batch):
         raise NotReplayable("only part of its batch is here")
     return members
-
-
-class Progress:
-    """What an interrupted replay had done. It holds no payload, and serves only the same replay here."""
-
-    def __init__(self, contents: Contents, *choices: object) -> None:
-        state = [
-            [(each.digest, sorted(each.erased)) for each in contents.segments],
-            choices,
-            describe_runtime(),
-        ]
-        self._file = home() / "replays" / f"v1-{blobs.digest_of(strict_json.canonical(state))[:32]}.jsonl"
-        self.seed = secrets.randbits(32)
-        self.done: list[Replayed] = []
-        try:
-            lines = self._file.read_text().split("\n")[:-1]
-            self.seed = int(lines[0])
-            for *place, fields in map(json.loads, lines[1:]):
-                texts = {name: tuple(fields[name]) for name in ("differences", "notes")}
-                self.done.append(Replayed._make([*place, Result(**{**fields, **texts})]))
-        except (OSError, ValueError, IndexError, TypeError, KeyError):
-            pass  # Whatever could not be read is replayed again.
-        self._write("w", [str(self.seed), *map(self._line, self.done)])
-
-    @staticmethod
-    def _line(replayed: Replayed) -> str:
-        return json.dumps([*replayed[:3], asdict(replace(replayed.result, candidates=None, output=None))])
-
-    def _write(self, mode: str, lines: list[str]) -> None:
-        try:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            with self._file.open(mode) as stream:
-                stream.writelines(f"{line}\n" for line in lines)
-        except OSError:
-            pass  # A read-only home only rules out resuming.
-
-    def add(self, batch: list[Replayed]) -> None:
-        self.done += (each._replace(result=replace(each.result, output=None)) for each in batch)
-        # Another machine, more memory or more trust may change these, so they are tried again.
-        self._write("a", [self._line(each) for each in batch if each.result.outcome != "not_replayable"])
-
-    def finish(self) -> None:
-        if self._file.exists():
-            self._file.unlink()
 
 
 def _positions(segment: Segment) -> Sequence[int]:
@@ -278,12 +224,19 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
     )
 
 
-def attach_verdict(run: TrackedRun, verdict: Verdict) -> None:
+def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> None:
     key = keys.signing_key()
     data = envelope.sign(verdict.model_copy(update={"signer": envelope.signer_of(key)}), key)
-    digest = envelope.open_envelope(data, Verdict, "the new verdict").digest
-    run.attachments().put(verdicts.verdict_key(digest), data)
-    run.set_labels({f"verdict.{digest[:32]}": verdict.verdict, "replay": verdict.verdict})
+    signed = envelope.open_envelope(data, Verdict, "the new verdict")
+    run.attachments().put(verdicts.verdict_key(signed.digest), data)
+    # People read this label in the tracker's UI, so it must not hide a divergence, or a partial replay.
+    trusted = list(filter(contents.is_trusted, contents.verdicts.values()))
+    untrusted = [each for each in contents.verdicts.values() if each not in trusted]
+    part = "" if verdict.covered == verdict.decisions else f" on {verdict.covered} of {verdict.decisions}"
+    shown = (
+        "diverged" if verdicts.standing([*trusted, signed], untrusted).diverged else verdict.verdict + part
+    )
+    run.set_labels({f"verdict.{signed.digest[:32]}": verdict.verdict, "replay": shown})
 
 
 def requirements(contents: Contents, decision: str | None) -> str:

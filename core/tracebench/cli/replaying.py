@@ -95,7 +95,7 @@ def replay(
     verdict = replaying.make_verdict(contents, results, drawn)
     try:
         if attach and run:
-            replaying.attach_verdict(run, verdict)
+            replaying.attach_verdict(run, verdict, contents)
             tell("attached", f"the signed verdict, on run {run.identity.id}")
     except BaseException:
         attach = False

@@ -35,7 +35,8 @@ def verification_lines(result: Verification) -> Iterator[str]:
     headline = _HEADLINES[result.verdict]
     if result.run:
         erased = f" ({result.erased:,} erased)" if result.erased else ""
-        headline += f": {counted(result.decisions, 'decision')}{erased} and {counted(result.blobs, 'file')} of {result.run}"
+        headline += f": {counted(result.decisions, 'decision')}{erased} and {counted(result.blobs, 'file')}"
+        headline += f" of {result.run}"
     yield headline
     for each in result.recordings:
         yield f"  capsule {each.digest}, {counted(each.segments, 'segment')}"

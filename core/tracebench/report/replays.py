@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracebench.capsule.replaying import Replayed, findings_of
+from tracebench.capsule.progress import Replayed
+from tracebench.capsule.replaying import findings_of
 from tracebench.capsule.verdicts import Verdict
 from tracebench.safe_text import counted
 

@@ -88,11 +88,18 @@ def _check(uri: str, access: Access) -> str:
     if access.own_process:
         for library in ("mlflow", "urllib3", "alembic"):  # They log URIs whole, with their passwords.
             logging.getLogger(library).setLevel(logging.CRITICAL)
+        # Older MLflow resets these levels when it opens a database. It leaves filters alone.
+        for chatty in ("alembic.runtime.migration", "mlflow.store.db.utils"):
+            logging.getLogger(chatty).addFilter(_nothing)
     if scheme in _database.SCHEMES:
         return _database.checked_uri(uri, access.write)
     if scheme != "databricks":
         _greet_server(uri, access)
     return uri
+
+
+def _nothing(_: logging.LogRecord) -> bool:
+    return False
 
 
 def _greet_server(uri: str, access: Access) -> None:

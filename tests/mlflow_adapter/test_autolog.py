@@ -43,6 +43,11 @@ def newest(lab):
     return lab.client.search_runs([lab.experiment])[0]
 
 
+def strictly(lab):
+    """The oldest MLflow that we support can only pickle."""
+    return ["--strict"] + ["--trust-code"] * (not hasattr(lab.mlflow.sklearn, "SERIALIZATION_FORMAT_SKOPS"))
+
+
 def attached(run):
     return run.data.tags.get("tracebench.audit.replayable_365d")
 
@@ -70,7 +75,7 @@ def test_an_unmodified_scoring_script_outlives_its_alias_and_its_version(lab, cl
     audit = cli.audit(scoring.info.run_id, "--strict", "--require", "365")
     assert (audit["decisions"], shares(audit)) == (3, [100] * 3)
     assert "models:/credit@champion = models:/credit/1" in audit["components"]["model"]["source"]
-    assert cli.json("replay", scoring.info.run_id, "--strict")["covered"] == 3
+    assert cli.json("replay", scoring.info.run_id, *strictly(lab))["covered"] == 3
     lab.client.delete_registered_model("credit")
 
 
@@ -125,7 +130,7 @@ def test_every_way_that_a_run_ends_is_sealed_and_audited(lab, cli):
     assert (found["failed"].info.status, attached(found["by-client"])) == ("FAILED", "none")
     for name, decisions in (("resumed", 4), ("failed", 4), ("outer", 2), ("inner", 1)):
         assert attached(found[name]) == "all", name
-        assert cli.json("replay", found[name].info.run_id, "--strict")["covered"] == decisions
+        assert cli.json("replay", found[name].info.run_id, *strictly(lab))["covered"] == decisions
 
 
 def test_prompts_seeds_and_traces_become_evidence_and_a_hosted_model_is_not_replayable(lab, cli):

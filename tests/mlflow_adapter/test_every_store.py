@@ -54,8 +54,8 @@ def test_an_alias_is_a_reference_and_a_deleted_version_is_lost(lab, cli):
 def test_a_model_with_no_files_is_lost(lab, cli):
     with lab.run() as run:
         logged = lab.log_model()
-    (lab.folder_of(logged.model_id) / "model.skops").unlink()
-    assert "model.skops is gone" in cli.audit(run)["components"]["model"]["source"]
+    (weights := next(lab.folder_of(logged.model_id).glob("model.*"))).unlink()
+    assert f"{weights.name} is gone" in cli.audit(run)["components"]["model"]["source"]
     shutil.rmtree(lab.folder_of(logged.model_id))
     assert states(cli.audit(run))["model"] == "lost"
 

@@ -22,6 +22,8 @@ def patch(holder: Any, name: str, around: Around) -> None:
     def patched(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
+    if inspect.ismodule(holder):  # pickle finds a function by these.
+        patched.__module__, patched.__qualname__ = holder.__name__, name
     setattr(holder, name, kind(patched) if kind else patched)
 
 

@@ -10,7 +10,7 @@ from tracebench.capsule.capturing import is_inside_call
 from tracebench.capsule.recorder import Recorder
 from tracebench.patching import patch, when_imported
 from tracebench_torch._calls import Method
-from tracebench_torch._capture import Watcher, tapped
+from tracebench_torch._capture import Watcher, is_being_traced, tapped
 
 _HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
 _thread = threading.local()
@@ -22,6 +22,8 @@ def watch_all(current_recorder: Callable[[], Recorder | None]) -> None:
     def calling(
         method: Method, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
+        if is_being_traced():
+            return original(model, *args, **kwargs)
         # With labels it is training or validation, on weights that change from one call to the next.
         is_decision = method == "generate" or (
             type(model).__name__.endswith(_HEADS) and kwargs.get("labels") is None

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import torch
 
-from tracebench.evidence.replayer import Member
+from tracebench.evidence.replayer import Member, NotReplayable
 from tracebench.safe_text import is_secret_name
-from tracebench_torch._tensors import Layout, laid_out, layout_of, tensors_in
+from tracebench_torch._tensors import Layout, fingerprint, laid_out, layout_of, tensors_in
 from tracebench_torch._values import NotPlain, from_json, to_json
 
 FORMAT = "tracebench/torch-call/v1"
 Method = Literal["generate", "forward"]
-_NO_EFFECT = ("streamer", "synced_gpus")
+_NO_EFFECT = ("streamer", "synced_gpus", "trust_remote_code")
 _NOT_CAPTURED = {
     "logits_processor": "a custom logits processor",
     "stopping_criteria": "custom stopping criteria",
@@ -22,6 +22,7 @@ _NOT_CAPTURED = {
     "watermarking_config": "a watermark, whose key is a secret",
     "custom_generate": "a custom generate function",
 }
+_CPU = torch.device("cpu")
 TEXT = "text"
 
 
@@ -31,6 +32,7 @@ class Call:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     """Copies, since the model may write to its inputs."""
     layouts: dict[str, Layout] = field(default_factory=dict)
+    on_cpu: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] | None = None
     needs_tokenizer: bool = False
@@ -39,6 +41,7 @@ class Call:
     def take(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[name], self.layouts[name] = value.detach().to("cpu", copy=True), layout_of(value)
+            self.on_cpu += [name] * (value.device.type == "cpu")
         elif name in _NOT_CAPTURED:
             self.obstacles += [_NOT_CAPTURED[name]] * bool(value)
         elif name not in _NO_EFFECT and not is_secret_name(name):
@@ -146,10 +149,18 @@ def arguments(
     batch: Sequence[Member], device: torch.device, dtype: torch.dtype | None
 ) -> tuple[list[Any], dict[str, Any]]:
     detail = batch[0].detail
+    if refused := sorted(
+        {*_NO_EFFECT, *_NOT_CAPTURED}.intersection([*detail["options"], *detail["layouts"]])
+    ):
+        raise NotReplayable(
+            f"its call has {refused[0]}, which a capture never records, and which could run code"
+        )
     named = {name: from_json(value, device) for name, value in detail["options"].items()}
     for name, values in inputs_of(batch).items():
         values = values.to(dtype) if dtype and values.is_floating_point() else values
-        named[name] = laid_out(values, Layout(*detail["layouts"][name]), device)
+        named[name] = laid_out(
+            values, Layout(*detail["layouts"][name]), _CPU if name in detail.get("on_cpu", ()) else device
+        )
     return [named.pop(f"#{at}") for at in range(sum(name.startswith("#") for name in named))], named
 
 
@@ -170,6 +181,13 @@ def generated_outputs(tokens: list[list[int]], size: int, tokenizer: Any) -> lis
         {TEXT: [tokenizer.decode(row, skip_special_tokens=True) for row in output["tokens"]], **output}
         for output in outputs
     ]
+
+
+def numbers_digest(result: Any) -> bytes | None:
+    """Of the scores, logits and the like, if the caller asked `generate` for them. They are too large to keep."""
+    fields = result.items() if isinstance(result, Mapping) else ()
+    numbers = dict(tensors_in({name: value for name, value in fields if name != "sequences"}))
+    return fingerprint(numbers) if numbers else None
 
 
 def forward_tensors(result: Any) -> dict[str, torch.Tensor]:

@@ -29,6 +29,11 @@ def can_generate(model: Any) -> bool:
     return hasattr(model, "_get_logits_processor") and hasattr(model, "generation_config")
 
 
+def is_being_traced() -> bool:
+    """By torch.compile, torch.export or TorchScript: its tensors are not data, and our code must stay out."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
 class Watcher:
     """Records the calls of one model. It holds no reference to the model, and never changes a call."""
 
@@ -46,6 +51,8 @@ class Watcher:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
+        if is_being_traced():
+            return run(*args, **kwargs)
         is_training_step = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
         with outermost_call() as is_outermost:
             if not is_outermost or (method == "forward" and is_training_step):
@@ -82,6 +89,8 @@ class Watcher:
                 raise BadInput("the model's output is not made of tensors")
             requests, shared = _calls.requests_of(call.tensors, size, self.tokenizer)
             details[0] |= {"inputs": shared, "layouts": call.layouts, "options": call.options, "rng": rng}
+            if "cuda" in rng:
+                details[0]["on_cpu"] = call.on_cpu
             subjects = [self.subjects.popleft() if self.subjects else None for _ in requests]
         except Exception as error:
             for _ in range(min(call.size, len(self.subjects))):
@@ -135,6 +144,7 @@ def _generated(call: Call, result: Any, model: Any, tokenizer: Any, tap: _tap.Ta
     details: list[dict[str, Any]] = [
         {"log_probabilities": each} for each in (chosen.chunk(size) if chosen is not None else [None] * size)
     ]
+    details[0]["numbers"] = _calls.numbers_digest(result)
     if tap.shape and call.generation and call.generation.get("do_sample"):
         details[0]["noise"] = {
             "device": tap.device.type,

@@ -17,7 +17,6 @@ from tracebench_torch._tolerances import Tolerance, tolerance_for
 from tracebench_torch._values import from_json
 
 _SAME_RUNTIME = "the runtime is the recorded one, so only an equal answer will do"
-_ASKS_FOR_NUMBERS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 
 @dataclass
@@ -33,7 +32,9 @@ class Rerun:
 
     @property
     def tolerance(self) -> Tolerance:
-        return tolerance_for(self.runtime, _runtime.facts(self.model)["dtype"])
+        cudnn_layers = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
+        uses_cudnn = any(isinstance(each, cudnn_layers) for each in self.model.modules())
+        return tolerance_for(self.runtime, _runtime.facts(self.model), uses_cudnn)
 
     def start(self) -> tuple[list[Any], dict[str, Any]]:
         """Set the RNG as it was, and give the arguments."""
@@ -70,41 +71,55 @@ class Rerun:
 
     def misdescribed(self) -> set[int]:
         """Members whose recorded text is not what their tokens say. A dossier shows the text."""
-        if self.differences:
-            return set()
         requests, _ = _calls.requests_of(_calls.inputs_of(self.batch), len(self.batch), self.tokenizer)
-        return {at for at, each in enumerate(self.batch) if each.request.get(TEXT) != requests[at].get(TEXT)}
+
+        def said(member: Member) -> Any:
+            rows = member.output["tokens"] if self.call["method"] == "generate" else []
+            return _calls.generated_outputs(rows, 1, self.tokenizer)[0].get(TEXT) if rows else None
+
+        return {
+            at
+            for at, each in enumerate(self.batch)
+            if (each.request.get(TEXT), each.output.get(TEXT)) != (requests[at].get(TEXT), said(each))
+        }
 
 
+_OTHER_SCORES = Result("diverged", "its tokens are equal, but not the scores that its batch also returned")
 _MISDESCRIBED = Result("diverged", "its recorded text is not that of its tokens")
 
 
 def judge_generation(rerun: Rerun) -> list[Result]:
     batch, settings, (_, inputs) = rerun.batch, rerun.settings(), rerun.start()
-    tokens = _calls.new_tokens(rerun.model.generate(**inputs, **settings), inputs, rerun.model).tolist()
-    outputs = _calls.generated_outputs(tokens, len(batch), rerun.tokenizer)
+    given = rerun.model.generate(**inputs, **settings)
+    outputs = _calls.generated_outputs(
+        _calls.new_tokens(given, inputs, rerun.model).tolist(), len(batch), rerun.tokenizer
+    )
     wrong_text, pad = rerun.misdescribed(), _pad(settings)
     firsts = [
         _first_difference(member.output["tokens"], output["tokens"], pad)
         for member, output in zip(batch, outputs, strict=True)
     ]
-    notes = ("the tokens were compared, and not the scores that the caller also got",) * any(
-        map(settings.get, _ASKS_FOR_NUMBERS)
-    )
-    checks, covers_choices = _try_check(rerun) if any(firsts) else ([], False)
+    same_numbers = batch[0].detail.get("numbers") == _calls.numbers_digest(given)
+    checks, covers_choices = _try_check(rerun) if any(firsts) or not same_numbers else ([], False)
     results = []
     for at, (member, output, first) in enumerate(zip(batch, outputs, firsts, strict=True)):
-        if first is None:
-            is_misdescribed = at in wrong_text or (
-                not rerun.differences and member.output.get(TEXT) != output.get(TEXT)
+        own = checks[at * len(output["tokens"]) : (at + 1) * len(output["tokens"])]
+        result = Result("exact")
+        if first:
+            result = _tolerate(
+                rerun,
+                member,
+                _divergence(rerun, member, output, first, own if covers_choices else []),
+                own,
+                covers_choices,
             )
-            result = _MISDESCRIBED if is_misdescribed else Result("exact", notes=notes)
-        else:
-            each = len(output["tokens"])
-            result = _explain(
-                rerun, member, output, first, checks[at * each : (at + 1) * each], covers_choices
+        elif not same_numbers:
+            result = _tolerate(rerun, member, _OTHER_SCORES, own, covers_choices)
+        results.append(
+            replace(
+                _MISDESCRIBED if at in wrong_text and result.outcome != "diverged" else result, output=output
             )
-        results.append(replace(result, output=output))
+        )
     return results
 
 
@@ -154,47 +169,34 @@ def measure(member: Member, checks: Sequence[RowCheck], is_beam_search: bool) ->
     return shortfall, drift
 
 
-def _explain(
-    rerun: Rerun,
-    member: Member,
-    output: dict[str, Any],
-    first: tuple[int, int],
-    checks: Sequence[RowCheck],
-    covers_choices: bool,
+def _divergence(
+    rerun: Rerun, member: Member, output: dict[str, Any], first: tuple[int, int], checks: Sequence[RowCheck]
 ) -> Result:
     number, position = first
-    step = (
-        position - (len(member.output["tokens"][number]) - member.detail["log_probabilities"].shape[1])
-        if member.detail["log_probabilities"] is not None
-        else position
-    )
-    margin = (
-        float(checks[number].shortfalls[step])
-        if covers_choices and checks and 0 <= step < len(checks[number].shortfalls)
-        else math.inf
-    )
+    step = position - rerun.model.config.is_encoder_decoder  # Its output begins with a start token.
+    shortfalls = checks[number].shortfalls.tolist() if checks else []
+    margin = round(shortfalls[step], 6) if 0 <= step < len(shortfalls) and shortfalls[step] < 1e30 else None
 
     def token(rows: list[list[int]]) -> str:
-        found = rows[number][position : position + 1]
-        return (
-            f"{found[0]} {rerun.tokenizer.decode(found)!r}"
-            if found and rerun.tokenizer is not None
-            else str(found[0])
-            if found
-            else "the end"
-        )
+        if not (found := rows[number][position : position + 1]):
+            return "the end"
+        return str(found[0]) + ("" if rerun.tokenizer is None else f" {rerun.tokenizer.decode(found)!r}")
 
-    result = Result(
-        "diverged",
-        _SAME_RUNTIME,
-        position,
-        round(margin, 6) if margin < 1e30 else None,
-        (token(member.output["tokens"]), token(output["tokens"])),
+    return Result(
+        "diverged", _SAME_RUNTIME, position, margin, (token(member.output["tokens"]), token(output["tokens"]))
     )
+
+
+def _tolerate(
+    rerun: Rerun, member: Member, result: Result, checks: Sequence[RowCheck], covers_choices: bool
+) -> Result:
+    """On another runtime, a divergence that rounding explains is within tolerance."""
     if not rerun.differences:
         return result
     if not checks or member.detail["log_probabilities"] is None:
-        return replace(result, reason="its tokens differ, and this kind of call has no check across runtimes")
+        return replace(
+            result, reason="its answer differs, and this kind of call has no check across runtimes"
+        )
     tolerance, settings = rerun.tolerance, rerun.settings()
     shortfall, drift = measure(member, checks, is_beam_search=not checks_choices(settings))
     notes = [
@@ -230,6 +232,13 @@ def judge_forward(rerun: Rerun) -> list[Result]:
     return results
 
 
+def _choice(scores: torch.Tensor) -> torch.Tensor:
+    """The largest of several scores. A lone one is a logit or a probability: which side of 0, and of 0.5."""
+    if scores.ndim and scores.shape[-1] > 1:
+        return scores.argmax(-1)
+    return torch.stack([scores > 0, scores > 0.5])
+
+
 def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -> Result:
     if payloads.encode(recorded) == payloads.encode(replayed):
         return Result("exact")
@@ -256,7 +265,7 @@ def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -
         return Result("diverged", f"{reason}; {_SAME_RUNTIME}")
     limit, scores = (
         rerun.tolerance.number,
-        [name for name in ("logits", "output") if name in recorded and recorded[name].ndim],
+        [name for name in ("logits", "output") if name in recorded],
     )
     is_within = all(
         torch.allclose(then.double(), now.double(), limit, limit)
@@ -264,7 +273,7 @@ def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -
         else torch.equal(then, now)
         for then, now in pairs
     ) and all(
-        torch.equal(recorded[name].argmax(-1), replayed[name].argmax(-1))
+        torch.equal(_choice(recorded[name]), _choice(replayed[name]))
         for name in scores
         if recorded[name].is_floating_point()
     )

@@ -1,6 +1,7 @@
 """Builds a model from its snapshot. Weights are safetensors, and sealed code runs only with trust."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, cast
 
@@ -50,6 +51,8 @@ def rebuild(folder: Path, device: torch.device, dtype: torch.dtype | None, trust
         )
         module._buffers.update({key: weights.get(entry, False) for key, entry in each["buffers"].items()})
         vars(module).update({key: weights.get(entry, False) for key, entry in each["tensors"].items()})
+        if isinstance(module, torch.nn.RNNBase):
+            module._init_flat_weights()
     for name, each in description["modules"].items():
         if "same" in each:
             parent, _, child = name.rpartition(".")
@@ -65,12 +68,23 @@ def _bytes_of(file: Path) -> bytes | None:
     return file.read_bytes() if file.exists() else None
 
 
+def _inert(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys by which a config can name code to fetch."""
+    return {
+        key: _inert(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not re.search("implementation|auto_map|kernel_config|use_kernels|quantization_config", key)
+    }
+
+
 def _stock(description: dict[str, Any], device: torch.device) -> Any:
     transformers = import_extra("transformers", "torch", "replaying this model")
     cls = getattr(transformers, description["modules"][""]["class"], None)
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
         raise NotReplayable(f"the installed transformers has no {description['modules']['']['class']}")
-    config = transformers.CONFIG_MAPPING[description["config"]["model_type"]].from_dict(description["config"])
+    config = transformers.CONFIG_MAPPING[description["config"]["model_type"]].from_dict(
+        _inert(description["config"])
+    )
     # A kernel named by a repository would be fetched and run. FlashAttention needs a GPU.
     portable = ("eager", "sdpa", "flex_attention") + ("flash_attention_2", "flash_attention_3") * (
         device.type == "cuda"
@@ -123,7 +137,9 @@ class _Weights:
             values = self._saved[entry["key"]]
             if self._dtype and is_parameter and values.is_floating_point():
                 values = values.to(self._dtype)
-            tensor = laid_out(values, Layout(*entry["layout"]), self._device)
+            tensor = laid_out(
+                values, Layout(*entry["layout"]), torch.device("cpu") if entry.get("on_cpu") else self._device
+            )
             self._placed[key] = torch.nn.Parameter(tensor, entry["requires_grad"]) if is_parameter else tensor
         return self._placed[key]
 

@@ -16,6 +16,7 @@ from tracebench.evidence.record import State
 from tracebench.safe_text import counted, is_secret_name
 from tracebench.store.blobs import Blob
 from tracebench.store.ingest import Ingest
+from tracebench_torch._runtime import device_of
 from tracebench_torch._source import Source
 from tracebench_torch._tensors import fingerprint, layout_of
 from tracebench_torch._values import NotPlain, to_json
@@ -30,6 +31,8 @@ _BOOKKEEPING = {
     "warnings_issued",
     "_hf_hook",
     "_old_forward",
+    "_flat_weights",
+    "_flat_weight_refs",
 } - {"training"}
 _HARMLESS = ("transformers.", "accelerate.")
 
@@ -56,6 +59,9 @@ class Snapshot:
         self._tensors: dict[str, torch.Tensor] = {}
         self._names: dict[object, str] = {}
         self.obstacles: list[str] = []
+        if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
+            self.obstacles.append("a global module hook")
+        self._is_on_gpu = device_of(model).type != "cpu"
         seen: dict[int, str] = {}
         modules = {
             name: self._module(name, module)
@@ -162,7 +168,8 @@ class Snapshot:
         place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         key = self._names.setdefault(place, name)  # Tied weights are kept once.
         self._tensors[key] = tensor
-        return {"key": key, "layout": layout_of(tensor), "requires_grad": tensor.requires_grad}
+        stays = {"on_cpu": True} if self._is_on_gpu and tensor.device.type == "cpu" else {}
+        return {"key": key, "layout": layout_of(tensor), "requires_grad": tensor.requires_grad, **stays}
 
     def _sharded(self) -> Iterator[dict[str, torch.Tensor]]:
         """Frozen tensors go apart from trained ones, so that a new adapter does not store its base again."""

@@ -34,9 +34,12 @@ TOLERANCES = {
 _STANDS_FOR = {"tf32": "float16", "bf16": "bfloat16"}  # TF32 has float16's ten bits.
 
 
-def tolerance_for(recorded: Mapping[str, Any], replayed_dtypes: list[str]) -> Tolerance:
-    """That of the coarsest arithmetic on either side."""
-    matmul = "cuda" if recorded["facts"]["device"].startswith("cuda") else "mkldnn"
-    precision = _STANDS_FOR.get(recorded["switches"].get(f"{matmul}.matmul.fp32_precision"))
-    used = {"float32", *recorded["facts"]["dtype"], *replayed_dtypes, recorded["autocast"], precision}
+def tolerance_for(recorded: Mapping[str, Any], replayed: Mapping[str, Any], uses_cudnn: bool) -> Tolerance:
+    """That of the coarsest arithmetic on either side. `replayed` has the facts of this side."""
+    used = {"float32", recorded["autocast"]}
+    for facts in (recorded["facts"], replayed):
+        on_gpu = ["cuda.matmul", *["cudnn.conv", "cudnn.rnn"] * uses_cudnn]
+        for backend in on_gpu if facts["device"].startswith("cuda") else ["mkldnn.matmul", "mkldnn.conv"]:
+            used.add(_STANDS_FOR.get(recorded["switches"].get(f"{backend}.fp32_precision")))
+        used.update(facts["dtype"])
     return [each for name, each in TOLERANCES.items() if name in used][-1]

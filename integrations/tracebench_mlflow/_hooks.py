@@ -63,6 +63,7 @@ class Autolog:
         self._inherited: Session | None = None
         self._loaded: dict[tuple[str | None, tuple[str, ...]], Loaded] = {}
         self._models: dict[int, Loaded] = {}  # By id: a pyfunc model cannot be hashed.
+        self._parts: dict[int, Loaded] = {}
         self._seeds: dict[str, str] = {}
         self._expects_decisions = False
 
@@ -130,7 +131,12 @@ class Autolog:
         return model
 
     def _pin_model(self, model: Any, flavor: str, load: Mapping[str, Any], config: object) -> None:
-        from tracebench_mlflow._predictions import watch_estimator
+        from tracebench_mlflow._predictions import (
+            CHANGING_METHODS,
+            ESTIMATOR_METHODS,
+            parts_of,
+            watch_methods,
+        )
 
         name, version, _ = load.get("resolved") or (None, None, None)
         uris = tuple(dict.fromkeys([str(load["uri"]), *([f"models:/{name}/{version}"] if name else [])]))
@@ -151,22 +157,28 @@ class Autolog:
                 model = model.get_raw_model() if is_sklearn else None
             if flavor in ("pyfunc", "sklearn") and model is not None:
                 self._watch(model, replace(loaded, call={"flavor": "sklearn", "model_config": None}))
-                watch_estimator(model, self._predict, self._is_loaded, self._forget)
+                watch_methods(type(model), ESTIMATOR_METHODS, self._predict)
+                for part in parts_of(model):
+                    self._parts[id(part)] = loaded
+                    weakref.finalize(part, self._parts.pop, id(part), None).atexit = False
+                    watch_methods(type(part), CHANGING_METHODS, self._change)
 
     def _watch(self, model: Any, loaded: Loaded) -> None:
         self._models[id(model)], self._expects_decisions = loaded, True
         weakref.finalize(model, self._models.pop, id(model), None).atexit = False
 
-    def _is_loaded(self, model: Any) -> bool:
-        return id(model) in self._models
-
-    def _forget(self, model: Any) -> None:
+    def _change(
+        self, part: Any, _: str, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         """An estimator that is fitted again is no longer the one whose bytes we hold."""
-        loaded = self._models[id(model)]
-        changed = _loaded.unstored(Component.MODEL, loaded.uris, loaded.run, "was then changed by the job")
-        self._models.update(
-            {key: changed for key, each in list(self._models.items()) if each.piece is loaded.piece}
-        )
+        if loaded := self._parts.get(id(part)):
+            changed = _loaded.unstored(
+                Component.MODEL, loaded.uris, loaded.run, "was then changed by the job"
+            )
+            self._models.update(
+                {key: changed for key, each in list(self._models.items()) if each.piece is loaded.piece}
+            )
+        return run(*args, **kwargs)
 
     def prompt_loading(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         prompt = original(*args, **kwargs)
@@ -185,8 +197,10 @@ class Autolog:
     def _predict(
         self, model: Any, method: str, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
+        if id(model) not in self._models:
+            return run(*args, **kwargs)
         with outermost_call() as is_outermost:
-            if not (is_outermost and self._is_watching() and self._is_loaded(model)):
+            if not (is_outermost and self._is_watching()):
                 return run(*args, **kwargs)
             from tracebench_mlflow._predictions import Prediction
 

@@ -1,9 +1,10 @@
 """Each row of a `predict` call on a loaded model becomes a decision."""
 
+import copy
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from tracebench.capsule import payloads, rng
@@ -17,6 +18,7 @@ from tracebench_mlflow._loaded import Loaded
 
 FORMAT = "tracebench/mlflow-call/v1"
 ESTIMATOR_METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function")
+CHANGING_METHODS = ("fit", "partial_fit", "fit_transform", "set_params")
 
 
 class Prediction:
@@ -85,48 +87,31 @@ def _subject(row: Any, column: str | None) -> str | None:
     return subject_name(row.get(column)) if column and isinstance(row, dict) else None
 
 
-class Watched:
-    """Stands for a method on an estimator's class. On the instance it would get into the job's own pickles."""
+def watch_methods(owner: type, names: Sequence[str], around: Callable[..., Any]) -> None:
+    """On the class, since on an instance it would get into the job's own pickles.
 
-    def __init__(
-        self, owner: type, name: str, around: Callable[..., Any], is_watched: Callable[[Any], bool]
-    ) -> None:
-        self._owner, self._name, self._around, self._is_watched = owner, name, around, is_watched
-        self._own = vars(owner).get(name)
-
-    def __get__(self, instance: Any, kind: type) -> Any:
-        if self._own is not None:
-            method = self._own.__get__(instance, kind)
-        else:
-            method = getattr(super(self._owner, kind if instance is None else instance), self._name)
-        if instance is None or not self._is_watched(instance):
-            return method
-
-        @wraps(method)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            return self._around(instance, self._name, method, args, kwargs)
-
-        return watched
-
-
-def watch_estimator(
-    estimator: Any,
-    predict: Callable[..., Any],
-    is_watched: Callable[[Any], bool],
-    forget: Callable[[Any], None],
-) -> None:
-    def change(
-        instance: Any, name: str, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        forget(instance)
-        return run(*args, **kwargs)
-
-    owner = type(estimator)
-    for name in (*ESTIMATOR_METHODS, "fit", "partial_fit", "set_params"):
+    Each stays the kind of attribute that it was, or MLflow's own autologging would pass it over.
+    """
+    for name in names:
         found = inspect.getattr_static(owner, name, None)
-        if found is not None and not isinstance(found, Watched):
-            setattr(
-                owner,
-                name,
-                Watched(owner, name, predict if name in ESTIMATOR_METHODS else change, is_watched),
-            )
+        original = getattr(found, "fn", found)  # scikit-learn's `available_if` holds the method there.
+        if inspect.isfunction(original) and not getattr(original, "tracebench_watched", False):
+            watched = _watched(original, name, around)
+            if original is not found:
+                vars(found := copy.copy(found))["fn"] = watched
+            setattr(owner, name, found if hasattr(found, "fn") else watched)
+
+
+def _watched(original: Callable[..., Any], name: str, around: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def watched(estimator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(estimator, name, partial(original, estimator), args, kwargs)
+
+    vars(watched)["tracebench_watched"] = True
+    return watched
+
+
+def parts_of(estimator: Any) -> list[Any]:
+    """It, and the estimators inside it."""
+    inner = estimator.get_params(deep=True).values() if hasattr(estimator, "get_params") else ()
+    return [estimator, *(each for each in inner if hasattr(each, "fit") and not isinstance(each, type))]

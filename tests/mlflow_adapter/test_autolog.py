@@ -285,3 +285,32 @@ def test_a_service_seals_in_segments_while_it_runs(lab, cli):
     )
     result = cli.json("verify", newest(lab).info.run_id)
     assert (result["decisions"], result["complete"]) == (2, False)
+
+
+def test_a_watched_pipeline_still_pickles_and_autologs_and_a_refitted_step_unpins_it(lab, cli):
+    job(
+        lab,
+        """
+        import pickle, random
+        from sklearn.base import clone
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+
+        fitted = make_pipeline(StandardScaler(), LogisticRegression()).fit(ROWS, [0, 1])
+        mlflow.sklearn.save_model(fitted, "saved", pip_requirements=["numpy==2"])
+        model = mlflow.sklearn.load_model("saved")
+        assert pickle.loads(pickle.dumps(random.seed)) is random.seed and not hasattr(model, "transform")
+        with mlflow.start_run(run_name="whole"):
+            assert list(pickle.loads(pickle.dumps(model.predict))(ROWS)) == list(model.predict(ROWS))
+        with mlflow.start_run(run_name="step"):
+            model[-1].fit(ROWS, [1, 0])
+            model.predict(ROWS)
+        mlflow.sklearn.autolog(log_models=False)
+        with mlflow.start_run(run_name="autologged"):
+            clone(model).fit(ROWS, [0, 1])
+        """,
+    )
+    found = runs(lab)
+    assert [attached(found[name]) for name in ("whole", "step")] == ["all", "none"]
+    assert "standardscaler__copy" in found["autologged"].data.params

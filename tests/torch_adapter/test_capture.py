@@ -336,3 +336,17 @@ def test_log_probabilities_are_the_models_own(options):
     details = (payloads.decode(entry.parts()[2]) for entry in scan(segment_of(watching.capsule)))
     ours = torch.cat([detail["log_probabilities"] for detail in details])
     torch.testing.assert_close(ours[expected != 0], expected[expected != 0])
+
+
+def test_a_recurrent_layer_replays(cli):
+    model = nn.LSTM(WIDTH, 4, batch_first=True)
+    assert_exact(cli, captured(model, lambda model: model(torch.rand(3, 5, WIDTH)), tokenizer=False))
+
+
+def test_tracing_is_left_alone_and_a_global_hook_is_a_gap(cli):
+    model, row = nn.Linear(WIDTH, 2), torch.ones(1, WIDTH)
+    with capture(model) as watching:
+        torch.compile(model, backend="eager", fullgraph=True)(row)
+        with nn.modules.module.register_module_forward_hook(lambda *arguments: None):
+            model(row)
+    assert [each["reason"] for each in verdict(cli, watching.capsule)["findings"]] == ["a global module hook"]

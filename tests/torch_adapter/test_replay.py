@@ -90,7 +90,29 @@ def test_one_false_token_diverges_and_is_explained(cli, lie, options):
 
 def test_a_false_text_diverges(cli, lie):
     lie(lambda rows, details: rows[0][1].update(text=["approved"]))
-    assert "text" in cli.json("replay", generated(GREEDY), code=1)["findings"][0]["reason"]
+    for flags in ([], ["--dtype", "float16"]):
+        assert "text" in cli.json("replay", generated(GREEDY), *flags, code=1)["findings"][0]["reason"]
+
+
+def test_a_capsule_cannot_name_code_for_generate_to_run(cli, lie):
+    lie(lambda rows, details: details[0]["options"].update(custom_generate=".", trust_remote_code=True))
+    assert "could run code" in cli.json("replay", generated(GREEDY), code=1)["findings"][0]["reason"]
+
+
+def test_scores_that_the_caller_got_must_be_equal_too(cli, lie):
+    with_scores = {**GREEDY, "output_scores": True, "return_dict_in_generate": True}
+    assert cli.json("replay", generated(with_scores))["verdict"] == "exact"
+    assert cli.json("replay", generated(with_scores), "--dtype", "float16")["verdict"] == "within_tolerance"
+    lie(lambda rows, details: details[0].update(numbers=b"other"))
+    assert "scores" in cli.json("replay", generated(with_scores), code=1)["findings"][0]["reason"]
+
+
+def test_a_lone_score_may_not_cross_its_threshold(cli, lie, elsewhere):
+    lie(lambda rows, details: rows[0][1].update(output=torch.tensor([[0.50001]])))
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), torch.nn.Sigmoid())
+    with capture(model) as watching:
+        model(torch.zeros(1, 1))
+    assert cli.json("replay", watching.capsule, code=1)["verdict"] == "diverged"
 
 
 @pytest.mark.parametrize("build", [models.gpt2, models.llama, models.t5])

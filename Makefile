@@ -30,7 +30,6 @@ test-oldest-mlflow: .venv/oldest/installed
 	touch $@
 
 bench: .venv/dev-installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
 
 gpu: .venv/dev-installed

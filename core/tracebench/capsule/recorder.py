@@ -245,15 +245,13 @@ class Recorder:
             return NOT_KEPT
 
     def _batch(self, recording: Recording, members: object) -> Batch | None:
-        if isinstance(members, set | frozenset):
-            members = sorted(members, key=repr)
-        elif (
-            isinstance(members, Iterable)
-            and not isinstance(members, list | str | bytes)
-            and not hasattr(members, "shape")
-        ):
-            members = list(members)
-        size = len(members) if hasattr(members, "__len__") and not isinstance(members, str | bytes) else 1
+        if type(members) is list:  # The usual case, and the checks below cost more than the rest.
+            size = len(members)
+        elif isinstance(members, str | bytes) or not isinstance(members, Iterable):
+            size = 1
+        else:
+            rows = sorted(members, key=repr) if isinstance(members, set | frozenset) else list(members)
+            members, size = rows, len(rows)
         return recording.batch(payloads.encode(members), size) if size else None
 
     def _change(self, component: Component, make: Callable[[Ingest], Piece]) -> None:

@@ -36,9 +36,9 @@ def open_target(target: str, access: Access) -> Target:
         raise Damaged(
             f"{path}: one part of a capsule cannot be verified alone: name its run, or an exported file"
         )
-    if os.path.isfile(path):
-        return Target(archive_shelf(Archive(path)))
     if not any(tracker.claims(target.strip()) for tracker in trackers().values()):
+        if os.path.isfile(path):
+            return Target(archive_shelf(Archive(path)))
         if found := stored_run(path):
             return Target(store_shelf(*found))
         if ":/" not in target:

@@ -33,6 +33,7 @@ class TrackedRun(ABC):
     """One run in a tracker. No error of the tracker's library gets past these methods."""
 
     identity: RunIdentity
+    can_seal = True
     fixes: Mapping[Component, str]
     """For each component, the line of code that records it in this tracker."""
 

@@ -51,7 +51,7 @@ def _expiry(component: Component, piece: Evidence, decided: int, rules: Rules) -
 
 
 def component_report(
-    component: Component, cohorts: Sequence[Cohort], rules: Rules, fix: str
+    component: Component, cohorts: Sequence[Cohort], rules: Rules, fix: str, can_seal: bool
 ) -> ComponentReport:
     pieces = [
         (piece, _expiry(component, piece, times[0], rules))
@@ -65,7 +65,7 @@ def component_report(
         fix = "restore access, and audit again"
     elif worst.collectable and _RANK[worst.state] < _RANK[State.REFERENCE]:
         fix = "restore the deleted run before it is collected"
-    elif worst.state is State.STORED:
+    elif worst.state is State.STORED and can_seal:
         fix = "tracebench seal RUN"
     warning = worst.warning or _WARNINGS.get(worst.state)
     return ComponentReport(

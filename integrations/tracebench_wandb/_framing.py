@@ -1,0 +1,61 @@
+"""The framing of a `.wandb` log: records cut into checksummed chunks, in blocks of 32 KiB."""
+
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO
+from zlib import crc32
+
+HEADER = b":W&B\xe1\xbe\x00"
+BLOCK = 32768
+RECORD_LIMIT = 256 << 20
+_CHUNK = struct.Struct("<IHB")
+WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
+
+
+class Frames:
+    """Yields the whole records. Afterwards, `gaps` has the offset of each place where something was lost."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        """The header counts towards the first block, so the stream must be at its start."""
+        self._stream = stream
+        self.gaps: list[int] = []
+
+    def _chunks(self) -> Iterator[tuple[int, int | None, bytes]]:
+        """A chunk of no kind is a bad one. The rest of its block cannot be told from noise."""
+        start = 0
+        while block := self._stream.read(BLOCK):
+            at = 0 if start else len(HEADER)
+            while at < len(block) and BLOCK - at >= _CHUNK.size:
+                checksum, size, kind = _CHUNK.unpack(block[at : at + _CHUNK.size].ljust(_CHUNK.size, b"\0"))
+                data = block[at + _CHUNK.size : at + _CHUNK.size + size]
+                is_good = (
+                    WHOLE <= kind <= LAST
+                    and len(data) == size
+                    and crc32(data, crc32(bytes([kind]))) == checksum
+                )
+                yield start + at, kind if is_good else None, data
+                at = at + _CHUNK.size + size if is_good else BLOCK
+            start += BLOCK
+
+    def __iter__(self) -> Iterator[bytes]:
+        record: bytearray | None = None
+        began = 0
+        for offset, kind, data in self._chunks():
+            if kind is None or (
+                record is not None and (kind in (WHOLE, FIRST) or len(record) > RECORD_LIMIT)
+            ):
+                self.gaps.append(offset if record is None else began)
+                record = None
+            if kind == WHOLE:
+                yield data
+            elif kind == FIRST:
+                record, began = bytearray(data), offset
+            elif record is not None:
+                record += data
+                if kind == LAST:
+                    yield bytes(record)
+                    record = None
+            elif kind is not None and not self.gaps:  # After a gap, the rest of its record is expected.
+                self.gaps.append(offset)
+        if record is not None:
+            self.gaps.append(began)

@@ -26,7 +26,7 @@ test-oldest-mlflow: .venv/oldest/installed
 
 .venv/oldest/installed: pyproject.toml | .venv/pyvenv.cfg
 	$(PYTHON) -m venv .venv/oldest
-	.venv/oldest/bin/pip install --quiet -e '.[mlflow]' 'mlflow==3.4.0' 'sqlalchemy<2.1' hypothesis pytest pytest-xdist
+	.venv/oldest/bin/pip install --quiet --no-compile -e '.[mlflow]' 'mlflow==3.4.0' 'sqlalchemy<2.1' hypothesis pytest pytest-xdist
 	touch $@
 
 bench: .venv/dev-installed
@@ -42,9 +42,9 @@ gpu: .venv/dev-installed
 	$(PYTHON) -m venv .venv
 
 .venv/demo-installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[mlflow,torch]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[mlflow,torch]'
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[all,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[all,dev]'
 	touch $@ .venv/demo-installed

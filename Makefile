@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
+# Installs skip compiling, to save time, so Python must be free to cache what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check lint test test-oldest-mlflow bench gpu
 

@@ -48,8 +48,10 @@ def find_folder(path: str, *, store: Path | None = None, beside: Path | None = N
             # A file store makes an empty artifacts folder even for a run that keeps its files elsewhere.
             if moved and (_has_entries(moved) or (layout["experiment"] and store and moved.is_dir())):
                 return moved / rest
-    # MLflow makes its default ./mlruns only when the first artifact is logged.
-    is_here = (os.path.isdir(root) and root != root.parent) or root == Path.cwd() / "mlruns"
+    # MLflow makes the root only when the first artifact is logged. Shallow folders, such as /mnt/data,
+    # exist on many machines, and show nothing.
+    is_unmade = root.parent == Path.cwd() or (len(root.parent.parts) > 3 and os.path.isdir(root.parent))
+    is_here = (os.path.isdir(root) and root != root.parent) or is_unmade
     is_beside = beside is not None and beside != beside.parent and root.is_relative_to(beside)
     if os.path.exists(recorded) or is_here or is_beside:
         return recorded

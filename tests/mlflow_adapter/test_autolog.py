@@ -12,6 +12,7 @@ import pytest
 import tracebench
 from tests.support.cli import ROOT, shares, states
 from tests.support.recordings import home
+from tests.support.servers import free_port
 
 on_server = pytest.mark.parametrize("lab", ["server"], indirect=True)
 PRELUDE = """
@@ -239,6 +240,16 @@ def test_a_store_that_cannot_be_written_warns_once_and_the_audit_shows_the_gap(l
         and attached(newest(lab)) == "none"
     )
     assert "Error" in job(lab, SCORING, code=1, TRACEBENCH_RAISE_ERRORS="1").stderr
+
+
+def test_a_shared_store_that_is_down_leaves_a_gap_that_seal_closes(lab, cli):
+    lab.register(name="credit")
+    down = {"TRACEBENCH_STORE": "s3://evidence", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
+    [warning] = job(lab, SCORING, **down).warnings
+    run = newest(lab)
+    assert "tracebench seal" in warning and attached(run) == "none"
+    cli.json("seal", run.info.run_id)
+    assert shares(cli.audit(run.info.run_id)) == [100] * 3
 
 
 def test_a_bug_or_a_hang_of_ours_does_not_fail_the_job(lab, cli):

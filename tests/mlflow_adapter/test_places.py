@@ -178,3 +178,10 @@ def test_a_run_is_found_in_every_spelling(run, tail):
 def test_any_text_is_parsed_or_declined(text):
     target = _locator.parse(text)
     assert target is None or re.fullmatch("[0-9a-f]+", target.run or "0")
+
+
+def test_an_artifact_root_that_is_not_made_yet_is_empty_and_takes_a_report(lab, cli, tmp_path):
+    experiment = lab.client.create_experiment("elsewhere", str(tmp_path / "artifacts"))
+    run = lab.client.create_run(experiment).info.run_id
+    assert states(cli.audit(run, "--attach"))["model"] == "missing"
+    assert (tmp_path / "artifacts" / run / "artifacts/tracebench/audit.json").exists()

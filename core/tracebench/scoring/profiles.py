@@ -32,7 +32,7 @@ def _infer(signals: Collection[Signal]) -> tuple[str, str]:
             return "classifier", "the model classifies its input, with no prompt"
         if Signal.TABULAR_MODEL in signals:
             return "tabular", "the model is a classical estimator"
-    return "generic", "nothing shows what kind of run this is, so all nine are asked for"
+    return "generic", "nothing shows what kind of run this is, so it waives nothing"
 
 
 def choose(asked: ProfileName, signals: Collection[Signal], absent: Collection[Component]) -> Profile:

@@ -54,7 +54,7 @@ def _patch_seeder(hooks: "Autolog", name: str, module: Any) -> None:
 class Autolog:
     def __init__(self) -> None:
         self.settings = load_settings()
-        self._is_on, self._is_checked, self._is_child = True, False, False
+        self._is_on, self._is_checked = True, False
         self._lock = threading.RLock()
         self._thread = threading.local()
         self._faults = Faults(self.settings.raise_errors)
@@ -269,7 +269,7 @@ class Autolog:
                 self._thread.for_child = self.session()
 
     def forked(self) -> None:
-        self._lock, self._is_child, self._sessions = threading.RLock(), True, {}
+        self._lock, self._sessions = threading.RLock(), {}
         self._inherited, self._service = getattr(self._thread, "for_child", None), None
 
     def run_ending(self, original: Callable[..., Any], client: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -227,11 +227,8 @@ class RunReader:
                     if part in PAYLOADS
                 }
                 yield decision._replace(needs={**decision.needs, **needs})
-        except (FileNotFoundError, tables.Malformed) as error:
-            why = error if isinstance(error, tables.Malformed) else "it is gone"
-            yield self._unread(Evidence(State.LOST, f"table {path}: {why}"))
-        except TraceBenchError as error:
-            yield self._unread(Evidence(State.UNKNOWN, f"table {path}: {error}"))
+        except (FileNotFoundError, TraceBenchError) as error:
+            yield self._unread(tables.why_unread(f"table {path}", error))
         else:
             self._evidence.notes.append(
                 f"table {path} holds {counted(decisions, 'decision')}"

@@ -151,11 +151,8 @@ class FolderReader:
             ):
                 count += 1
                 yield decision._replace(origin=f"{table.fields.get('path')}#{count}")
-        except (FileNotFoundError, tables.Malformed) as error:
-            why = error if isinstance(error, tables.Malformed) else "it is gone"
-            yield self._unread(Evidence(State.LOST, f"{name}: {why}"))
-        except TraceBenchError as error:
-            yield self._unread(Evidence(State.UNKNOWN, f"{name}: {error}"))
+        except (FileNotFoundError, TraceBenchError) as error:
+            yield self._unread(tables.why_unread(name, error))
         else:
             logged = table.fields.get("nrows")
             is_increment = (

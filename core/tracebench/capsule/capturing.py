@@ -35,7 +35,7 @@ class CallWriter:
         self._contexts: dict[Hashable, str] = {}
 
     def recording(self) -> Recording:
-        return self.recorder._recording or self.recorder._not_started()
+        return self.recorder._started()
 
     def context(
         self,

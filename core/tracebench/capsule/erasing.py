@@ -154,7 +154,7 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
             problems += run.problems
     reports = [_report(run) for run in touched if run.matches]
     for run in [] if dry_run else touched:
-        _erase(run, local)
+        _erase(run)
     return Erasure(
         dry_run=dry_run,
         runs_searched=len(runs),
@@ -164,7 +164,7 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
     )
 
 
-def _erase(run: _Run, local: FolderObjects) -> None:
+def _erase(run: _Run) -> None:
     folder = local_store(create=True).below(run_folder(run.name))
     folder.put(_PENDING, b"")
     if run.matches:

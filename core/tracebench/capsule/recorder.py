@@ -149,7 +149,7 @@ class Recorder:
         """Record one decision. Returns its id once it is safe from a kill, or None if it was dropped."""
         spelled, who = _seed(seed), subject_name(subject)
         try:
-            recording = self._recording or self._not_started()
+            recording = self._started()
             parts = self._parts(request, output)
             members = None if batch is None else self._batch(recording, batch)
             return recording.append([Draft(instants.now(), self._context_id, *parts, spelled, members, who)])[
@@ -208,7 +208,7 @@ class Recorder:
         details: Sequence[object] = (),
     ) -> list[str]:
         try:
-            recording = self._recording or self._not_started()
+            recording = self._started()
             batch, time, drafts = recording.batch(os.urandom(16), len(rows)), instants.now(), []
             for at, (request, output, subject) in enumerate(rows):
                 parts = self._parts(request, output)
@@ -258,7 +258,7 @@ class Recorder:
         changed = False
         with self._faults.guard(f"keep the {component}"):
             try:
-                with (self._recording or self._not_started()).storing() as ingest:
+                with self._started().storing() as ingest:
                     self._bind(component, make(ingest))
                     changed = True
             finally:
@@ -282,7 +282,7 @@ class Recorder:
 
     def _seal(self, final: bool) -> None:
         with self._faults.guard("seal the recording; `tracebench seal` will recover it"):
-            recording = self._recording or self._not_started()
+            recording = self._started()
             recording.seal(final, partial(self._attach, recording))
 
     def _attach(self, recording: Recording, segments: list[Signed[Manifest]]) -> None:
@@ -298,7 +298,9 @@ class Recorder:
             publishing.publish(self._run.open(), segments, self._shared_store)
             self.capsule = capsule(True, path)
 
-    def _not_started(self) -> Recording:
+    def _started(self) -> Recording:
+        if self._recording:
+            return self._recording
         raise BadInput("the recording could not be started")
 
     def _dropped(self, count: int, error: Exception) -> None:

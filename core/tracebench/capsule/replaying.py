@@ -42,7 +42,7 @@ class Replay:
     """The capsules must have been verified. Use it as a context manager: it unpacks artifacts to disk."""
 
     def __init__(self, contents: Contents, options: Options) -> None:
-        self._contents, self._options = contents, options
+        self._options = options
         self._scratch = tempfile.TemporaryDirectory(prefix="tracebench-")
         self._replayers: dict[str, Replayer] = {}
         self._folders: dict[str, Path] = {}

@@ -24,7 +24,6 @@ class Holding(NamedTuple):
     """Ledgers and payloads."""
     blobs: Objects
     blobs_collectable: bool = False
-    data_in_run: bool = False
 
 
 class Excerpt(strict_json.Document):
@@ -78,8 +77,8 @@ def tracker_shelf(run: TrackedRun) -> Shelf:
         held = run.holder(holder) if holder else None
         if held is None:
             why = f"their holder run {holder} is gone" if holder else "the run's label for them is gone"
-            return Holding(records, _nowhere(f"the run's blobs ({why})", records), data_in_run=True)
-        return Holding(records, held.files, held.deleted, data_in_run=True)
+            return Holding(records, _nowhere(f"the run's blobs ({why})", records))
+        return Holding(records, held.files, held.deleted)
 
     def holding(recording: str) -> Holding:
         claim = shelf.claims.get(recording, Claim())

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from tracebench.errors import BadInput, import_extra
+from tracebench.errors import BadInput, TraceBenchError, import_extra
 from tracebench.evidence import values
 from tracebench.evidence.fields import Resolver
 from tracebench.evidence.findings import Findings
@@ -24,6 +24,15 @@ Row = dict[str, Any]
 
 class Malformed(BadInput):
     pass
+
+
+def why_unread(name: str, error: FileNotFoundError | TraceBenchError) -> Evidence:
+    """A table that is gone or malformed is lost. Any other failure says nothing about it."""
+    if isinstance(error, Malformed):
+        return Evidence(State.LOST, f"{name}: {error}")
+    if isinstance(error, FileNotFoundError):
+        return Evidence(State.LOST, f"{name}: it is gone")
+    return Evidence(State.UNKNOWN, f"{name}: {error}")
 
 
 def read_rows(name: str, data: bytes, names: Names) -> Iterator[Row]:

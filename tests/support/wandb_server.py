@@ -1,5 +1,6 @@
 """A stateful stand-in for a W&B server, on loopback, for the real SDK to talk to."""
 
+import base64
 import gzip
 import importlib
 import json
@@ -53,6 +54,7 @@ class WandbServer(State):
         self.after = {}
         self.requests = Counter()
         self.problems = []
+        self.keys = set()  # Every API key that was presented.
         self._faults_left = {}
         self._lock = threading.RLock()
         self._closing = threading.Event()
@@ -184,6 +186,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _serve(self):
         server, body = self.server.stand_in, self._body()
+        scheme, _, credentials = self.headers.get("Authorization", "").partition(" ")
+        if scheme == "Basic":
+            server.keys.add(base64.b64decode(credentials).decode().partition(":")[2])
         try:
             status, reply = server.answer(self.command, self.path, body)
         except Exception:

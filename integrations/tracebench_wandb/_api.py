@@ -239,6 +239,7 @@ class Server:
             yield from self._rows(path, key, start, middle)
             yield from self._rows(path, key, middle, stop)
         else:
+            # The server may include maxStep itself.
             yield from (row for row in rows if start <= row["_step"] < stop)
 
     def _unsupported(self) -> tuple[str, ...]:

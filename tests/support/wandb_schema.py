@@ -101,10 +101,11 @@ def _history_keys(run):
 
 
 def _sample(run, keys=None, minStep=0, maxStep=float("inf"), samples=500):
-    rows = [row for row in run.history if minStep <= row.get("_step", 0) < maxStep]
+    # The SDK takes maxStep as inclusive when it names keys, and as exclusive when it does not.
+    rows = [row for row in run.history if minStep <= row.get("_step", 0) < maxStep + bool(keys)]
     if keys:
         flat = [dict(_flat(row)) for row in rows]
-        rows = [{key: row[key] for key in ("_step", *keys)} for row in flat if row.keys() >= set(keys)]
+        rows = [{key: row[key] for key in keys} for row in flat if row.keys() >= set(keys)]
     return rows if len(rows) <= samples else [rows[i * len(rows) // samples] for i in range(samples)]
 
 

@@ -31,7 +31,7 @@ def measure(size, capture_target, check_target):
     row(f"`generate` while capturing, batch {size}", ours, "Plain `generate`", theirs, at_most=capture_target)
 
     contents = read_shelf(open_target(str(rec.capsule), Access()).shelf, keys.load_trust())
-    with Replay(contents, Options()) as session:
+    with Replay(Options()) as session:
 
         def replay():
             [batch] = session.run(contents.segments[0], range(size))

@@ -1,6 +1,6 @@
 import os
 
-for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "TRACEBENCH_", "AWS_"))]:
+for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "TRACEBENCH_", "AWS_", "WANDB_"))]:
     del os.environ[_name]
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
@@ -8,6 +8,8 @@ os.environ.update(
     MLFLOW_HTTP_REQUEST_MAX_RETRIES="1",
     MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR="0",
     MLFLOW_HTTP_REQUEST_BACKOFF_JITTER="0",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_BASE_URL="http://127.0.0.1:1",
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",
@@ -20,7 +22,12 @@ from hypothesis import settings  # noqa: E402
 
 from tests.support.cli import Cli  # noqa: E402
 
-pytest_plugins = ["tests.support.servers", "tests.support.lab"]
+pytest_plugins = [
+    "tests.support.servers",
+    "tests.support.lab",
+    "tests.support.wandb_server",
+    "tests.support.sites",
+]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 

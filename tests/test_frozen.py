@@ -57,10 +57,12 @@ def public_surface():
     from tracebench.capsule.recorder import Capsule, Recorder
     from tracebench_torch import capture
     from tracebench_torch._capture import Capture
+    from tracebench_wandb import TraceBenchCallback
 
     methods = [method for name, method in vars(Recorder).items() if name[0] != "_"] + [
         capture,
         Capture.subjects,
+        TraceBenchCallback,
     ]
     for function in (
         tracebench.autolog,

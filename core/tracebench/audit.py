@@ -41,9 +41,7 @@ def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> 
     decisions = sum(len(cohort.times) for cohort in cohorts)
     horizons = sorted({*settings.horizons, *([] if settings.require is None else [settings.require])})
     scores = {days: score(cohorts, days * instants.DAY, rules) for days in horizons}
-    components = {
-        part: build.component_report(part, cohorts, rules, fixes[part], run.can_seal) for part in Component
-    }
+    components = {part: build.component_report(part, cohorts, rules, fixes[part]) for part in Component}
     replay = build.replay_report(capsules) if isinstance(capsules, Contents) else None
     return Audit(
         run=RunReport(tracker=run.identity.tracker, id=run.identity.id, name=one_line(run.identity.name)),

@@ -1,5 +1,6 @@
 """Threads where they can be had: while the interpreter exits, which is when many jobs seal, they cannot."""
 
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -18,3 +19,8 @@ def parallel_map(work: Callable[[_In], _Out], items: Sequence[_In], threads: int
             else:
                 return [future.result() for future in futures]
     return list(map(work, items))
+
+
+def wait_for_workers() -> None:
+    """For an exit hook: multiprocessing waits for its workers in one that may come later."""
+    getattr(sys.modules.get("multiprocessing.util"), "_exit_function", list)()

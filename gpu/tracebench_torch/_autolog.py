@@ -10,7 +10,7 @@ from tracebench.capsule.capturing import is_inside_call
 from tracebench.capsule.recorder import Recorder
 from tracebench.patching import patch, when_imported
 from tracebench_torch._calls import Method
-from tracebench_torch._capture import Watcher, is_being_traced, tapped
+from tracebench_torch._capture import Watcher, is_being_traced, tapping_method
 
 _HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
 _thread = threading.local()
@@ -43,7 +43,7 @@ def watch_all(current_recorder: Callable[[], Recorder | None]) -> None:
 
     def patch_generation(module: Any) -> None:
         patch(module.GenerationMixin, "generate", partial(calling, "generate"))
-        patch(module.GenerationMixin, "_get_logits_processor", _tapping)
+        patch(module.GenerationMixin, "_get_logits_processor", tapping_method)
 
     when_imported("transformers.generation.utils", patch_generation)
     when_imported(
@@ -54,10 +54,6 @@ def watch_all(current_recorder: Callable[[], Recorder | None]) -> None:
         "transformers.tokenization_utils_base",
         lambda module: patch(module.PreTrainedTokenizerBase, "__call__", _tokenizing),
     )
-
-
-def _tapping(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return tapped(model, partial(original, model), args, kwargs)
 
 
 def _tokenizing(original: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """One call of a model, taken apart into a row for each decision, and put together again."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -23,6 +24,7 @@ _NOT_CAPTURED = {
     "custom_generate": "a custom generate function",
 }
 _CPU = torch.device("cpu")
+_CONDENSED_ABOVE = 16_384
 TEXT = "text"
 
 
@@ -36,6 +38,7 @@ class Call:
     options: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] | None = None
     needs_tokenizer: bool = False
+    is_condensed: bool = False
     obstacles: list[str] = field(default_factory=list)
 
     def take(self, name: str, value: Any) -> None:
@@ -57,6 +60,7 @@ class Call:
             "method": self.method,
             "generation": self.generation,
             "tokenizer": self.needs_tokenizer,
+            **({"condensed": _CONDENSED_ABOVE} if self.is_condensed else {}),
         }
 
     @property
@@ -205,3 +209,16 @@ def labelled(row: dict[str, Any], model: Any) -> dict[str, Any]:
     if labels and logits is not None and logits.numel() == len(labels) > 1:
         return {"label": labels[int(logits.argmax())], **row}
     return row
+
+
+def condensed(row: dict[str, Any], call: Mapping[str, Any]) -> dict[str, Any]:
+    """A language model's logits are megabytes a row. Their digest and their largest stand in for them."""
+    kept = {}
+    for name, value in row.items():
+        is_scores = isinstance(value, torch.Tensor) and value.is_floating_point()
+        if is_scores and value.numel() > call.get("condensed", math.inf):
+            kept[f"{name}.argmax"] = value.argmax(-1)
+            kept[f"{name}.digest"] = fingerprint({name: value.contiguous()}).hex()
+        else:
+            kept[name] = value
+    return kept

@@ -13,9 +13,9 @@ import torch
 from tracebench.capsule.capturing import CallWriter, Pieces, held, outermost_call
 from tracebench.capsule.manifest import Piece
 from tracebench.capsule.recorder import Capsule, Recorder, open_recorder, record
-from tracebench.capsule.subjects import subject_name
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
+from tracebench.evidence.subjects import subject_name
 from tracebench.store.blobs import Blob, digest_of
 from tracebench.store.ingest import Ingest
 from tracebench_torch import _calls, _runtime, _tap
@@ -29,6 +29,11 @@ def can_generate(model: Any) -> bool:
     return hasattr(model, "_get_logits_processor") and hasattr(model, "generation_config")
 
 
+def base_of(model: Any) -> Any:
+    """PEFT puts its layers inside the base model, and calls that."""
+    return model.get_base_model() if type(model).__module__.startswith("peft.") else model
+
+
 def is_being_traced() -> bool:
     """By torch.compile, torch.export or TorchScript: its tensors are not data, and our code must stay out."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
@@ -37,7 +42,8 @@ def is_being_traced() -> bool:
 class Watcher:
     """Records the calls of one model. It holds no reference to the model, and never changes a call."""
 
-    def __init__(self, recorder: Recorder, tokenizer: Any) -> None:
+    def __init__(self, recorder: Recorder, tokenizer: Any, condense: bool = False) -> None:
+        self._condense = condense
         self.writer = CallWriter(recorder, "torch")
         self.tokenizer = tokenizer
         self.subjects: deque[str | None] = deque()
@@ -72,6 +78,7 @@ class Watcher:
             call = (_calls.generate_call if method == "generate" else _calls.forward_call)(
                 args, kwargs, model
             )
+            call.is_condensed = self._condense and method == "forward"
             snapshot, runtime = Snapshot(model, self.tokenizer), _runtime.describe(model)
             context = self._context(call, snapshot, runtime)
             rng = _runtime.rng_states(_runtime.device_of(model))
@@ -100,6 +107,11 @@ class Watcher:
             seed = f"rng-state:{digest_of(b''.join(rng.values()))[:16]}"
             self.writer.add(context, list(zip(requests, outputs, subjects, strict=True)), seed, details)
         return result
+
+    def keep(self, model: Any) -> None:
+        """Seal the model as it is now, even if it is never called."""
+        context = self._context(Call("forward"), Snapshot(model, self.tokenizer), _runtime.describe(model))
+        self.writer.recording().spool.keep(context)
 
     def _context(self, call: Call, snapshot: Snapshot, runtime: dict[str, Any]) -> str:
         called, settings = (
@@ -158,7 +170,8 @@ def _forwarded(call: Call, result: Any, model: Any, tokenizer: Any, tap: _tap.Ta
     tensors = _calls.forward_tensors(result)
     size = call.size if _calls.split(tensors, call.size)[0][0] else 1
     rows, shared = _calls.split(tensors, size)
-    return size, [_calls.labelled(row, model) for row in rows], [{"outputs": shared}, *({} for _ in rows[1:])]
+    outputs = [_calls.condensed(_calls.labelled(row, model), call.description()) for row in rows]
+    return size, outputs, [{"outputs": shared}, *({} for _ in rows[1:])]
 
 
 def capture(model: torch.nn.Module, tokenizer: Any = None) -> "Capture":
@@ -174,8 +187,7 @@ class Capture:
     """Made by `capture()`."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        # PEFT puts its layers inside the base model, and calls that.
-        self._model = model.get_base_model() if type(model).__module__.startswith("peft.") else model
+        self._model = base_of(model)
         self._tokenizer = tokenizer
         self._undo = ExitStack()
         self._watcher: Watcher | None = None
@@ -227,6 +239,11 @@ class Capture:
         self._undo.callback(
             lambda: vars(model).update({name: previous}) if previous else vars(model).pop(name, None)
         )
+
+
+def tapping_method(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a patch of a class's `_get_logits_processor`."""
+    return tapped(model, partial(original, model), args, kwargs)
 
 
 def tapped(model: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -146,7 +146,7 @@ def _replay_capsule(capsule: str, device: str) -> list[BatchRun]:
             open_target(capsule, Access()).shelf, keys.load_trust(), verifying.BlobChecker()
         )
         decisions.require_sound(contents)
-        with Replay(contents, Options(device)) as session:
+        with Replay(Options(device)) as session:
             start = time.perf_counter()
             for segment in contents.segments:
                 for batch in session.run(segment, range(segment.manifest.decisions)):

@@ -226,7 +226,7 @@ def judge_forward(rerun: Rerun) -> list[Result]:
     rows, shared = _calls.split(_calls.forward_tensors(rerun.model(*args, **kwargs)), len(rerun.batch))
     wrong_text, results = rerun.misdescribed(), []
     for at, (member, row) in enumerate(zip(rerun.batch, rows, strict=True)):
-        output = _calls.labelled(row, rerun.model)
+        output = _calls.condensed(_calls.labelled(row, rerun.model), rerun.call)
         result = _compare(rerun, {**member.output, **rerun.batch[0].detail["outputs"]}, {**output, **shared})
         results.append(replace(_MISDESCRIBED if at in wrong_text else result, output=output))
     return results
@@ -254,7 +254,7 @@ def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -
         for then, now in pairs
         if then.numel()
     )
-    reason = f"its numbers differ by up to {gap:.3g}"
+    reason = f"its numbers differ by up to {gap:.3g}" if gap else "its numbers differ"
     if recorded.get("label") != replayed.get("label"):
         return Result(
             "diverged",
@@ -281,4 +281,6 @@ def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -
         f"numbers were compared within {limit:g}, absolute and relative, and the largest had to stay the "
         "largest; this tolerance has no measured error rates"
     )
+    if any(name.endswith(".digest") for name in recorded):
+        note += "; of outputs too large to keep, only the largest were compared"
     return Result("within_tolerance" if is_within else "diverged", reason, notes=(note,))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial, reduce
 from importlib.metadata import PackageNotFoundError, version
+from itertools import chain
 from typing import Any
 
 import torch
@@ -118,7 +119,7 @@ def _hardware(device: torch.device) -> dict[str, Any]:
 
 
 def device_of(model: torch.nn.Module) -> torch.device:
-    return next((each.device for each in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    return next((each.device for each in chain(model.parameters(), model.buffers())), torch.device("cpu"))
 
 
 def facts(model: Any) -> dict[str, Any]:

@@ -11,14 +11,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tracebench.capsule import payloads
+from tracebench.capsule import autologging, payloads
 from tracebench.capsule.capturing import outermost_call
 from tracebench.capsule.faults import Faults
+from tracebench.capsule.recorder import Recorder
 from tracebench.capsule.runtime import describe_runtime
 from tracebench.config import load_settings
-from tracebench.errors import Unreachable
 from tracebench.evidence.record import Component
-from tracebench.patching import patch, when_imported
+from tracebench.parallel import wait_for_workers
 from tracebench.store import strict_json
 from tracebench.store.blobs import digest_of
 from tracebench_mlflow import _internals, _loaded, _plugin
@@ -28,7 +28,6 @@ from tracebench_mlflow._tracker import job_run
 if TYPE_CHECKING:
     from tracebench_mlflow._session import Session
 
-_SEEDERS = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
 _SERVICE = "service"
 
 
@@ -38,17 +37,11 @@ def install() -> "Autolog | None":
         return None
     hooks = Autolog()
     _internals.install(hooks)
-    for module, name in _SEEDERS.items():
-        when_imported(module, partial(_patch_seeder, hooks, name))
-    when_imported("transformers.modeling_utils", hooks.watch_transformers)
+    autologging.watch("mlflow", hooks.current_recorder, hooks.faults)
     _plugin.hooks = hooks
     atexit.register(hooks.exiting)
     os.register_at_fork(before=hooks.forking, after_in_child=hooks.forked)
     return hooks
-
-
-def _patch_seeder(hooks: "Autolog", name: str, module: Any) -> None:
-    patch(module, name, partial(hooks.seeding, f"{module.__name__}.{name}"))
 
 
 class Autolog:
@@ -57,20 +50,19 @@ class Autolog:
         self._is_on, self._is_checked = True, False
         self._lock = threading.RLock()
         self._thread = threading.local()
-        self._faults = Faults(self.settings.raise_errors)
+        self.faults = Faults(self.settings.raise_errors)
         self._sessions: dict[str, Session] = {}
         self._service: tuple[str, str] | None = None
         self._inherited: Session | None = None
         self._loaded: dict[tuple[str | None, tuple[str, ...]], Loaded] = {}
         self._models: dict[int, Loaded] = {}  # By id: a pyfunc model cannot be hashed.
         self._parts: dict[int, Loaded] = {}
-        self._seeds: dict[str, str] = {}
         self._expects_decisions = False
 
     def turn_off(self, why: str) -> None:
         if self._is_on:
             self._is_on = False
-            self._faults.report("watch this job, so autologging is off", why)
+            self.faults.report("watch this job, so autologging is off", why)
 
     def _is_watching(self) -> bool:
         if not self._is_checked:
@@ -79,18 +71,9 @@ class Autolog:
         return self._is_on and not getattr(self._thread, "is_logging", False)
 
     def start_tags(self) -> dict[str, str]:
-        with self._faults.guard("describe the runtime"):
+        with self.faults.guard("describe the runtime"):
             return _runtime_tags() if self._is_watching() else {}
         return {}
-
-    def seeding(self, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        seed = next(iter((*args, *kwargs.values())), None)
-        if hasattr(seed, "__index__") and getattr(seed, "ndim", 0) == 0:
-            self._seeds[name] = str(seed)
-        else:
-            self._seeds.pop(name, None)
-        return result
 
     def model_logging(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """MLflow loads a model that it logs, and predicts on its example. Those are no decisions."""
@@ -125,7 +108,7 @@ class Autolog:
                 model = original(*args, **kwargs)
         finally:
             self._thread.load = outer
-        with self._faults.guard("pin a model that was loaded"):
+        with self.faults.guard("pin a model that was loaded"):
             config = args[3] if len(args) > 3 else kwargs.get("model_config")
             self._pin_model(model, original.__module__.removeprefix("mlflow."), load, config)
         return model
@@ -182,7 +165,7 @@ class Autolog:
 
     def prompt_loading(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         prompt = original(*args, **kwargs)
-        with self._faults.guard("pin a prompt that was loaded"):
+        with self.faults.guard("pin a prompt that was loaded"):
             if prompt is not None and self._is_watching():
                 asked = str(args[1] if len(args) > 1 else kwargs.get("name_or_uri"))
                 uris = tuple(dict.fromkeys([*([asked] if asked.startswith("prompts:/") else []), prompt.uri]))
@@ -210,7 +193,7 @@ class Autolog:
             except Exception as error:
                 fault = error
             result = run(*args, **kwargs)
-        with self._faults.guard("record a prediction"):
+        with self.faults.guard("record a prediction"):
             writer = self.session().writer
             try:
                 if prediction is None:
@@ -223,17 +206,8 @@ class Autolog:
                 writer.drop(prediction.size if prediction else 1, error)
         return result
 
-    def watch_transformers(self, _: Any) -> None:
-        with self._faults.guard("watch transformers, which needs the 'torch' extra"):
-            from tracebench_torch._autolog import watch_all
-
-            self._expects_decisions = True
-            watch_all(self._torch_recorder)
-
-    def _torch_recorder(self) -> Any:
-        with self._faults.guard("record a model's call"):
-            return self.session().recorder if self._is_watching() else None
-        return None
+    def current_recorder(self) -> Recorder | None:
+        return self.session().recorder if self._is_watching() else None
 
     def _run_id(self) -> str | None:
         run = _internals.current_run()
@@ -249,7 +223,7 @@ class Autolog:
             if run_id is None and self._inherited:
                 return self._inherited
             if run_id is None and _SERVICE not in self._sessions:
-                with self._faults.guard("open a run for these decisions, so they stay in the local store"):
+                with self.faults.guard("open a run for these decisions, so they stay in the local store"):
                     self._service = _open_service_run(self.settings.experiment)
                 return self._session(_SERVICE, self._service)
             return self._session(run_id or _SERVICE, (mlflow.get_tracking_uri(), run_id or ""))
@@ -258,14 +232,15 @@ class Autolog:
         from tracebench_mlflow._session import Session
 
         if key not in self._sessions:
-            self._sessions[key] = Session(job_run(*place) if place else None, self.settings, self._faults)
+            self._sessions[key] = Session(job_run(*place) if place else None, self.settings, self.faults)
         return self._sessions[key]
 
     def forking(self) -> None:
         """Workers end without exit hooks, so they write to a recording that this process will seal."""
         self._thread.for_child = None
-        if self._expects_decisions and self._is_watching():
-            with self._faults.guard("prepare for a forked worker"):
+        expects_decisions = self._expects_decisions or "transformers.modeling_utils" in sys.modules
+        if expects_decisions and "mlflow" in sys.modules and self._is_watching():
+            with self.faults.guard("prepare for a forked worker"):
                 self._thread.for_child = self.session()
 
     def forked(self) -> None:
@@ -276,34 +251,15 @@ class Autolog:
         try:
             return original(client, *args, **kwargs)
         finally:
-            with self._faults.guard("seal and audit the run"):
+            with self.faults.guard("seal and audit the run"):
                 self.finish(client.tracking_uri, args[0] if args else kwargs["run_id"])
 
     def finish(self, uri: str, run_id: str) -> None:
         """Seal, audit, attach. The job waits no longer than the settings allow."""
-        if not self._is_watching():
-            return
-        faults: list[Exception] = []
+        from tracebench.capsule.finishing import within
 
-        def work() -> None:
-            try:
-                self._finish(uri, run_id)
-            except Exception as error:
-                faults.append(error)
-
-        worker = threading.Thread(target=work, daemon=True)
-        try:
-            worker.start()
-        except RuntimeError:  # From Python 3.12, no thread starts at exit.
-            work()
-        else:
-            worker.join(self.settings.finish_seconds)
-        if worker.is_alive():
-            raise Unreachable(
-                f"it took over {self.settings.finish_seconds:g} s: `tracebench seal {run_id}` finishes it"
-            )
-        if faults:
-            raise faults[0]
+        if self._is_watching():
+            within(self.settings.finish_seconds, partial(self._finish, uri, run_id), run_id)
 
     def _finish(self, uri: str, run_id: str) -> None:
         from tracebench.audit import attach_audit, audit_run
@@ -314,7 +270,7 @@ class Autolog:
             del self._sessions[key]
             self._service = None if key == _SERVICE else self._service
             self._loaded = {name: each for name, each in self._loaded.items() if each.run != run_id}
-        session.finish(loaded, dict(self._seeds))
+        session.finish(loaded)
         run = job_run(uri, run_id).open()
         run.set_labels({name.removeprefix("tracebench."): value for name, value in _runtime_tags().items()})
         attach_audit(run, audit_run(run, self.settings))
@@ -323,16 +279,15 @@ class Autolog:
         if "mlflow.tracking.fluent" not in sys.modules or not self._is_watching():
             return
         mlflow = sys.modules["mlflow"]
-        with self._faults.guard("seal and audit the run"):
-            if workers := sys.modules.get("multiprocessing.util"):
-                getattr(workers, "_exit_function", list)()
+        with self.faults.guard("seal and audit the run"):
+            wait_for_workers()
             mlflow.end_run()  # As MLflow's own exit hook would, whichever of the two runs first.
             left = [run.info.run_id for run in _internals.open_runs()] + [
                 key for key in self._sessions if key != _SERVICE
             ]
             for run_id in dict.fromkeys(left):
                 self.finish(mlflow.get_tracking_uri(), run_id)
-        with self._faults.guard("seal and audit the run"):
+        with self.faults.guard("seal and audit the run"):
             if self._service:
                 uri, run_id = self._service
                 try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tracebench.capsule import artifacts
+from tracebench.capsule.capturing import held
 from tracebench.capsule.manifest import Context, Piece
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Evidence, Signal, State
@@ -34,18 +35,14 @@ class Loaded:
     call: dict[str, object] = field(default_factory=dict)
 
     def evidence(self) -> list[tuple[Evidence, Piece]]:
-        return [(as_evidence(piece), piece) for piece in (*self.called, self.piece)]
+        return [(piece.as_evidence(), piece) for piece in (*self.called, self.piece)]
 
     def findings(self) -> Findings:
         found = Findings(signals=set(self.signals))
-        found.need(self.component, as_evidence(self.piece))
+        found.need(self.component, self.piece.as_evidence())
         if self.called:
-            found.default(self.component, *map(as_evidence, self.called))
+            found.default(self.component, *map(Piece.as_evidence, self.called))
         return found
-
-
-def as_evidence(piece: Piece) -> Evidence:
-    return Evidence(piece.state, piece.source, name=piece.name, hosted=piece.hosted, warning=piece.warning)
 
 
 def _pins() -> Path:
@@ -105,7 +102,5 @@ def pin_prompt(uris: tuple[str, ...], template: object, run: str | None) -> Load
     store = local_store(create=True)
     text = template if isinstance(template, str) else json.dumps(template)
     with locks.writing(store):
-        ingest = Ingest(store)
-        tree = ingest.tree({"prompt.txt": ingest.data(text.encode())})
-        piece = _keep(Component.PROMPT, Piece(state=State.PRESERVED, source=_source(uris), tree=tree))
+        piece = _keep(Component.PROMPT, held(Ingest(store), _source(uris), {"prompt.txt": text.encode()}))
     return Loaded(Component.PROMPT, uris, piece, run, call={"template": template})

@@ -9,8 +9,8 @@ from typing import Any
 
 from tracebench.capsule import payloads, rng
 from tracebench.capsule.capturing import CallWriter, Pieces, held
-from tracebench.capsule.subjects import subject_name
 from tracebench.evidence.record import Component
+from tracebench.evidence.subjects import subject_name
 from tracebench.safe_text import without_secrets
 from tracebench.store.ingest import Ingest
 from tracebench_mlflow import _rows

@@ -8,7 +8,7 @@ from itertools import islice
 from tracebench.errors import TraceBenchError
 from tracebench.evidence import tables
 from tracebench.evidence.fields import Field, read_fields
-from tracebench.evidence.files import by_base_name, read_files
+from tracebench.evidence.files import MOST_FILES, by_base_name, read_files
 from tracebench.evidence.findings import Findings, collectable
 from tracebench.evidence.names import Kind, Names, matches_path
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, RunEvidence, Signal, State
@@ -20,7 +20,6 @@ from tracebench_mlflow._registry import Lookups
 from tracebench_mlflow._traces import trace_decision
 
 OWN_FOLDER = "tracebench"
-MOST_FILES = 100_000
 _CUT_AT: dict[Kind, int] = {"params": 6000, "tags": 8000}
 _IN_FILES = (Component.MODEL, Component.PROMPT, Component.CONFIG, Component.INDEX, Component.RUNTIME)
 _TABULAR_LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")

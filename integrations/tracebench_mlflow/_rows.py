@@ -41,7 +41,7 @@ def to_rows(value: Any) -> tuple[list[Any], Form]:
         and value.size
         and (_is_plain(value.dtype) or value.dtype == object)
     ):
-        rows = list(value) if value[0:1].size > 256 else value.tolist()
+        rows = list(value.copy()) if value[0:1].size > 256 else value.tolist()
         return rows, {"kind": "array", "dtype": value.dtype.str, "order": _order(value), "ndim": value.ndim}
     if type(value) is list and value:
         return list(value), {"kind": "list"}

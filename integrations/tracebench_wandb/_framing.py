@@ -1,7 +1,7 @@
 """The framing of a `.wandb` log: records cut into checksummed chunks, in blocks of 32 KiB."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 from zlib import crc32
 
@@ -59,3 +59,20 @@ class Frames:
                 self.gaps.append(offset)
         if record is not None:
             self.gaps.append(began)
+
+
+def framed(records: Iterable[bytes]) -> bytes:
+    """A whole log that holds these records."""
+    log = bytearray(HEADER)
+    for record in records:
+        at, is_first = 0, True
+        while is_first or at < len(record):
+            if (room := -len(log) % BLOCK) < _CHUNK.size:
+                log += bytes(room)
+                room = BLOCK
+            part = record[at : at + room - _CHUNK.size]
+            at += len(part)
+            kind = (WHOLE if is_first else LAST) if at == len(record) else (FIRST if is_first else MIDDLE)
+            log += _CHUNK.pack(crc32(part, crc32(bytes([kind]))), len(part), kind) + part
+            is_first = False
+    return bytes(log)

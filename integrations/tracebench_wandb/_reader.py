@@ -1,31 +1,30 @@
-"""Gathers the evidence of a run from its folders on disk."""
+"""Gathers the evidence of one run from everywhere that W&B keeps it."""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from itertools import islice, repeat
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from tracebench.errors import TraceBenchError
-from tracebench.evidence import tables
+from tracebench.evidence import environments, values
 from tracebench.evidence.fields import Field, read_fields
-from tracebench.evidence.files import by_base_name, read_files
+from tracebench.evidence.files import MOST_FILES, by_base_name, read_files
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names, matches_path
-from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, RunEvidence, Signal, State
-from tracebench.store.blobs import digest_of
-from tracebench.store.folder import FolderObjects
-from tracebench_wandb._artifacts import artifact_evidence, staged_fault
-from tracebench_wandb._log import Log, Table
+from tracebench.evidence.record import ARTIFACTS, Component, Evidence, RunEvidence, Signal, State
+from tracebench.instants import day_of
+from tracebench_wandb._artifacts import artifact_evidence
+from tracebench_wandb._source import CAPSULE_TYPE, OWN, Artifact, File, Source
+from tracebench_wandb._tables import TableReader
 
-_BY_TYPE = {
-    each.value: each for each in (Component.MODEL, Component.PROMPT, Component.CONFIG, Component.INDEX)
-}
-_NOT_THE_JOBS = ("config.yaml", "media", "tracebench", "code")
-_MOST_FILES = 100_000
-_MOST_ROWS_CUT = 10_000_000
+_BY_TYPE = {each.value: each for each in ARTIFACTS}
+_NOT_THE_JOBS = ("config.yaml", "media", OWN, "code", "artifact")
+_NO_EVIDENCE = ("run_table", "wandb-history", "wandb-events", "job", "code")
+_IN_FILES = (*ARTIFACTS, Component.RUNTIME)
+_ARTIFACT_NAME = re.compile(r"(?:wandb-artifact://)?((?:[\w.-]+/){0,2}[\w.-]+):([\w.-]+)")
 
 
 def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -36,130 +35,143 @@ def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield prefix + name, value if isinstance(value, str) else json.dumps(value)
 
 
-def _no_lookup(*_: object) -> None:
-    """A folder has no registry to ask."""
-
-
-class FolderReader:
-    def __init__(self, log: Log, names: Names) -> None:
-        self._log, self._names = log, names
-        self._found = Findings()
-        self._evidence = RunEvidence(log.started, {}, (), notes=list(log.gaps))
+class RunReader:
+    def __init__(self, source: Source, names: Names, seen: Findings | None = None) -> None:
+        self._source, self._names = source, names
+        self._found = seen or Findings()
+        self._artifacts: list[Artifact] = []
+        self._resolved: dict[tuple[Component, str, str], Findings | None] = {}
+        self._evidence = RunEvidence(source.account.started, {}, (), notes=list(source.account.notes))
 
     def read(self) -> RunEvidence:
-        log, evidence = self._log, self._evidence
-        if log.gaps:
-            evidence.blind_spots = dict.fromkeys(Component, log.gaps[0])
-        if len(log.folders) > 1:
-            evidence.notes.append(f"the run was resumed: its {len(log.folders)} folders are read as one")
-        if log.commit:
-            evidence.notes.append(f"it ran at commit {log.commit}")
-        named: dict[str, Callable[[], Evidence]] = {}
-        for folder in log.folders:
-            files = FolderObjects(folder / "files")
-            sizes = {
-                key: size
-                for key, size in islice(files.walk(), _MOST_FILES)
-                # `wandb.save` only links to a file, which the job may have changed since.
-                if not (
-                    any(matches_path(key, each) for each in _NOT_THE_JOBS) or files.path(key).is_symlink()
-                )
-            }
-            read_files(files, sizes, self._names, self._found)
-            named |= by_base_name(files, sizes)
+        account, evidence = self._source.account, self._evidence
+        for gap in account.gaps:
+            self._blind(Component, gap)
+        if account.unlisted:
+            self._blind(_IN_FILES, account.unlisted)
+        if account.commit:
+            evidence.notes.append(f"it ran at commit {account.commit}")
+        named_files = self._read_files()
         self._read_artifacts()
+        if account.image:
+            image = values.judge(Component.RUNTIME, account.image, "the run's metadata", State.STORED)
+            self._found.hint(Component.RUNTIME, image)
         # Unlike a param in MLflow, a config entry can be overwritten.
         fields = (
             Field("params", name, value, f"config {name}", State.STORED)
-            for name, value in _flattened(log.config)
+            for name, value in _flattened(account.config)
         )
-        read_fields(fields, self._names, _no_lookup, named, self._found)
+        read_fields(fields, self._names, self._resolve, named_files, self._found)
         evidence.needs, evidence.signals = self._found.needs(), set(self._found.signals)
-        evidence.decisions = self._decisions()
+        tables = TableReader(self._source, self._artifacts, self._found, self._names, self._resolve)
+        evidence.decisions = tables.decisions(evidence.notes)
         return evidence
 
-    def _component(self, name: str, kind: str, path: str) -> Component | None:
-        match = self._names.artifact(f"{name}/{path}")
-        return match.component if match and (match.declared or kind not in _BY_TYPE) else _BY_TYPE.get(kind)
+    def _blind(self, components: Iterable[Component], why: str) -> None:
+        self._evidence.notes.append(why)
+        for component in components:
+            self._evidence.blind_spots.setdefault(component, why)
+
+    def _read_files(self) -> dict[str, Callable[[], Evidence]]:
+        named: dict[str, Callable[[], Evidence]] = {}
+        try:
+            for files, listing in self._source.listings():
+                own = (
+                    each for each in listing if not any(matches_path(each[0], top) for top in _NOT_THE_JOBS)
+                )
+                if len(sizes := dict(islice(own, MOST_FILES))) == MOST_FILES:
+                    self._blind(_IN_FILES, f"only the first {MOST_FILES:,} files were listed")
+                read_files(files, sizes, self._names, self._found)
+                named |= by_base_name(files, sizes)
+        except TraceBenchError as error:
+            self._blind(_IN_FILES, f"cannot list the run's files: {error}")
+        return named
 
     def _read_artifacts(self) -> None:
-        for artifact in {
-            each.record.name: each for each in self._log.artifacts
-        }.values():  # Each name's last version.
-            record, groups = artifact.record, defaultdict(list)
-            for entry in record.manifest.contents:
-                groups[self._component(record.name, record.type, entry.path)].append(entry)
-            aliases = ", ".join(alias for alias in record.aliases if alias != "latest")
-            source = f"{record.type} artifact {record.name}" + (f" ({aliases})" if aliases else "")
-            for component, entries in (groups or {self._component(record.name, record.type, ""): []}).items():
-                # Staged bytes say nothing of whether requirements are pinned.
-                if component and component is not Component.RUNTIME:
-                    self._need(component, *artifact_evidence(artifact, entries, source))
-        for used in self._log.used:
-            if component := self._component(used.name.rpartition(":")[0], used.type, ""):
-                source = f"used artifact {used.name}"
-                is_version = re.search(r":v\d+$", used.name)
-                on_server = Evidence(
-                    State.UNKNOWN, f"{source} is on the server, which a run's folder cannot show"
-                )
-                self._need(component, on_server if is_version else Evidence(State.REFERENCE, source))
-
-    def _need(self, component: Component, *evidence: Evidence) -> None:
-        self._found.need(component, *evidence)
-        if component is Component.INDEX:
-            self._found.signals.add(Signal.RETRIEVAL)
-
-    def _decisions(self) -> Iterator[Decision]:
-        distinct: dict[object, Table] = {}
-        for table in self._log.tables:
-            # A mutable table is logged whole each time. Any other is new rows if its bytes are new.
-            is_mutable = table.fields.get("log_mode") == "MUTABLE"
-            distinct[table.key, None if is_mutable else str(table.fields.get("sha256"))] = table
-        count = 0
-        for table in distinct.values():
-            for decision in self._table_decisions(table):
-                count += 1
-                yield decision
-        if count and self._log.gaps:
-            yield self._unread(Evidence(State.UNKNOWN, self._log.gaps[0]))
-
-    def _unread(self, why: Evidence) -> Decision:
-        return Decision(self._log.started, {**self._found.needs(), **dict.fromkeys(PAYLOADS, (why,))})
-
-    def _table_bytes(self, table: Table) -> bytes:
-        """The artifact's copy holds 200,000 rows, and the one in the folder 10,000."""
-        client, _, path = (
-            str(table.fields.get("artifact_path")).removeprefix("wandb-client-artifact://").partition("/")
-        )
-        for record in (each.record for each in self._log.artifacts if each.record.client_id == client):
-            for entry in (each for each in record.manifest.contents if each.path == path):
-                if entry.size <= tables.SIZE_LIMIT and not staged_fault(
-                    entry, getattr(record, "digest_algorithm", "")
-                ):
-                    return Path(entry.local_path).read_bytes()
-        data = FolderObjects(table.folder / "files").read(str(table.fields.get("path")), tables.SIZE_LIMIT)
-        if digest_of(data) != table.fields.get("sha256"):
-            raise tables.Malformed("it no longer has its digest")
-        return data
-
-    def _table_decisions(self, table: Table) -> Iterator[Decision]:
-        name, count = f"table {table.key}", 0
         try:
-            rows = tables.read_rows("table.json", self._table_bytes(table), self._names)
-            for decision in tables.table_decisions(
-                name, rows, table.time, self._found, self._names, _no_lookup
-            ):
-                count += 1
-                yield decision._replace(origin=f"{table.fields.get('path')}#{count}")
-        except (FileNotFoundError, TraceBenchError) as error:
-            yield self._unread(tables.why_unread(name, error))
-        else:
-            logged = table.fields.get("nrows")
-            is_increment = (
-                table.fields.get("log_mode") == "INCREMENTAL"
-            )  # Its `nrows` counts earlier parts too.
-            if count and isinstance(logged, int) and logged > count and not is_increment:
-                cut = Evidence(
-                    State.UNKNOWN, f"{name} has {logged:,} rows, and only {count:,} are on this machine"
+            self._artifacts = self._source.artifacts()
+        except TraceBenchError as error:
+            # Whatever else is found, an artifact that we could not see may be the model that ran.
+            self._found.need(
+                Component.MODEL, Evidence(State.UNKNOWN, f"cannot list the run's artifacts: {error}")
+            )
+            self._blind(_IN_FILES, f"cannot list the run's artifacts: {error}")
+        last_logged = {each.name: each for each in self._artifacts if not each.is_used}
+        for artifact in (*last_logged.values(), *(each for each in self._artifacts if each.is_used)):
+            if artifact.type == CAPSULE_TYPE and artifact.ends is not None:
+                self._evidence.notes.append(
+                    f"the capsule's {artifact.source} expires on {day_of(artifact.ends)}: remove its TTL"
                 )
-                yield from repeat(self._unread(cut), min(logged - count, _MOST_ROWS_CUT))
+            if not (artifact.type in _NO_EVIDENCE or artifact.type.startswith(f"{OWN}-")):
+                self._found.absorb(self._findings(artifact, _BY_TYPE.get(artifact.type), artifact.source))
+
+    def _findings(self, artifact: Artifact, kind: Component | None, source: str) -> Findings:
+        """`kind` is what the whole artifact is, if its type or its use says so."""
+        found, instead = Findings(), artifact.instead
+        groups: dict[Component | None, list[File]] = defaultdict(list)
+        try:
+            for file in () if instead else artifact.files():
+                groups[self._component(artifact, kind, file.path)].append(file)
+        except TraceBenchError as error:
+            instead = Evidence(State.UNKNOWN, str(error))
+        except FileNotFoundError:
+            instead = Evidence(State.LOST, "its manifest is gone")
+        for component, files in (groups or {self._component(artifact, kind, ""): []}).items():
+            if component is Component.INDEX:
+                found.signals.add(Signal.RETRIEVAL)
+            if component and instead:
+                found.need(component, replace(instead, source=f"{source}: {instead.source}"))
+            elif component is Component.RUNTIME:
+                found.need(component, *(_environment(artifact, file, source) for file in files))
+            elif component:
+                found.need(component, *artifact_evidence(artifact, files, source))
+        return found
+
+    def _component(self, artifact: Artifact, kind: Component | None, path: str) -> Component | None:
+        match = self._names.artifact(f"{artifact.name}/{path}")
+        return match.component if match and (match.declared or kind is None) else kind
+
+    def _resolve(
+        self, component: Component, value: str, source: str, _: Mapping[str, str]
+    ) -> Findings | None:
+        if component not in ARTIFACTS or not (name := _ARTIFACT_NAME.fullmatch(value)):
+            return None
+        if (key := (component, value, source)) not in self._resolved:
+            self._resolved[key] = self._look_up(component, name[1], name[2], f"{value} in {source}")
+        return self._resolved[key]
+
+    def _look_up(self, component: Component, name: str, selector: str, source: str) -> Findings | None:
+        # The run's lineage says which version an alias gave it.
+        own = [each for each in self._artifacts if each.name == name.rpartition("/")[2] and each.is_used]
+        if len(own) == 1 and not re.fullmatch(r"v\d+", selector):
+            return self._findings(own[0], component, own[0].source)
+        found = Findings()
+        try:
+            if (named := self._source.named(name, selector)) is None:
+                return None
+        except TraceBenchError as error:
+            found.need(component, Evidence(State.UNKNOWN, f"{source}: {error}"))
+            return found
+        reference = named.as_reference
+
+        def loosened(piece: Evidence) -> Evidence:
+            if reference is None or piece.state not in (State.PRESERVED, State.PINNED):
+                return piece
+            return replace(
+                reference, source=f"{source} ({reference.source})", ends=piece.ends, contents=piece.contents
+            )
+
+        found.absorb(self._findings(named.artifact, component, source), loosened)
+        return found
+
+
+def _environment(artifact: Artifact, file: File, source: str) -> Evidence:
+    [held, *_] = artifact_evidence(artifact, [file], f"{file.path} of {source}")
+    if held.state is not State.PRESERVED:
+        return held
+    try:
+        with file.open() as stream:
+            data = stream.read(environments.SIZE_LIMIT)
+    except (TraceBenchError, OSError) as error:
+        return Evidence(State.UNKNOWN, f"{held.source}: {error}")
+    return replace(environments.read_environment(file.path, data, held.source), ends=held.ends)

@@ -1,69 +1,48 @@
-"""The entry point: W&B run folders on disk, read with no account and no network."""
+"""The entry point. It loads with every command, so the SDK is imported only when a run needs it."""
 
 import os
-from collections.abc import Mapping
+import sys
 from pathlib import Path
-from typing import NoReturn
 
-from tracebench.errors import BadInput
-from tracebench.evidence.interface import Access, TrackedRun, Tracker
-from tracebench.evidence.names import Names
-from tracebench.evidence.record import Component, RunEvidence, RunIdentity
-from tracebench.store.folder import FolderObjects
-from tracebench.store.objects import Objects
-from tracebench_wandb._log import Log, log_in, read_log
-from tracebench_wandb._reader import FolderReader
-
-_LOG_TABLE = 'run.log({"decisions": wandb.Table(["request", "output"], rows)})'
-FIXES = {
-    Component.MODEL: 'run.log_artifact(model_path, "model", type="model")',
-    Component.PROMPT: 'run.config["prompt"] = template',
-    Component.CONFIG: "run.config.update(settings)",
-    Component.INDEX: 'run.log_artifact(index_dir, "index", type="index")',
-    Component.SEED: 'run.config["seed"] = seed',
-    Component.BATCH: 'run.config["batch_ids"] = ids',
-    Component.RUNTIME: "wandb.init(settings=wandb.Settings(x_save_requirements=True))",
-    Component.REQUEST: _LOG_TABLE,
-    Component.OUTPUT: _LOG_TABLE,
-}
-
-
-class FolderRun(TrackedRun):
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self.identity = RunIdentity("wandb", log.id, log.name or log.id, str(log.folders[-1]))
-        self.fixes = FIXES
-        self.can_seal = False
-
-    def evidence(self, names: Names) -> RunEvidence:
-        return FolderReader(self._log, names).read()
-
-    def attachments(self) -> Objects:
-        return FolderObjects(self._log.folders[-1] / "files" / "tracebench")
-
-    def labels(self) -> Mapping[str, str]:
-        return {}
-
-    def require_writable(self) -> NoReturn:
-        raise BadInput("W&B runs can be audited, but nothing can be attached to them or sealed: use --output")
-
-    def set_labels(self, labels: Mapping[str, str | None]) -> None:
-        self.require_writable()
-
-    def holder(self, holder_id: str) -> None:
-        return None
-
-    def current_holder(self) -> NoReturn:
-        self.require_writable()
+from tracebench.errors import BadInput, Unreachable
+from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
+from tracebench_wandb._locator import folder_at, on_server
 
 
 class WandbTracker(Tracker):
     def claims(self, locator: str) -> bool:
-        return log_in(Path(locator)) is not None
+        return bool(locator and (folder_at(Path(locator)) or on_server(locator)))
+
+    def active(self) -> ActiveRun | None:
+        run = getattr(sys.modules.get("wandb"), "run", None)
+        if run is None or run.disabled:
+            return None
+        from tracebench_wandb._job import job_run
+
+        return job_run(run)
+
+    def autolog(self) -> None:
+        from tracebench_wandb._session import install
+
+        install()
+
+    def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
+        locator = f"{address}/runs/{run_id}" if "://" in address else address
+        if not self.claims(locator):
+            raise Unreachable(f"{locator} is not on this machine: name the run where it is now")
+        return self.open(locator, access)
 
     def open(self, locator: str, access: Access) -> TrackedRun:
-        if (file := log_in(Path(locator))) is None:
-            raise BadInput(f"'{locator}' is not a W&B run's folder, or its .wandb file")
         if access.own_process:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        return FolderRun(read_log(file))
+        if place := folder_at(Path(locator)):
+            from tracebench_wandb._folder_run import FolderRun
+            from tracebench_wandb._log import read_log
+
+            return FolderRun(read_log(place))
+        if found := on_server(locator):
+            from tracebench_wandb._api import RunPath, Server
+            from tracebench_wandb._server_run import RunOnServer
+
+            return RunOnServer.open(Server(found.base_url), RunPath(*found[1:]))
+        raise BadInput(f"'{locator}' is not a W&B run: give ENTITY/PROJECT/ID, its URL or its folder")

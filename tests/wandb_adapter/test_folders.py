@@ -1,10 +1,8 @@
 """Offline runs, written by the real SDK."""
 
 import io
-import os
 import shutil
-import struct
-import zlib
+import tarfile
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,28 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.cli import shares, snapshot, states
-from tracebench_wandb._framing import BLOCK, HEADER, Frames
-
-
-@pytest.fixture
-def wandb(tmp_path):
-    folders = {f"WANDB_{name}_DIR": str(tmp_path / name.lower()) for name in ("DATA", "CACHE", "CONFIG")}
-    os.environ.update(
-        WANDB_MODE="offline",
-        WANDB_SILENT="true",
-        WANDB_ERROR_REPORTING="false",
-        WANDB_CONSOLE="off",
-        **folders,
-    )
-    import wandb
-
-    Path("weights.bin").write_text("weights")
-    yield wandb
-    wandb.teardown()
-
-
-def folder_of(run):
-    return Path(run.dir).parent
+from tests.support.recordings import recorded
+from tests.support.sites import folder_of
+from tracebench_wandb._framing import BLOCK, HEADER, Frames, framed
 
 
 def log_of(run):
@@ -70,21 +49,7 @@ def test_each_fix_closes_its_gap_and_the_audit_changes_nothing(wandb, cli, tmp_p
     audit = cli.audit(log_of(run), "--require", "365")
     assert (audit["run"]["id"], states(audit)["model"], shares(audit)) == (run.id, "preserved", [100] * 3)
     assert "config seed" in audit["components"]["random_seed"]["source"]
-    assert cli("audit-run", folder_of(run), "--attach").code == cli("seal", folder_of(run)).code == 2
     assert snapshot(tmp_path) == before
-
-
-def test_the_same_job_gets_the_same_scores_on_both_trackers(wandb, lab, cli):
-    config, rows = (
-        {"seed": 3, "model": "gpt-4o", "prompt": "Say {it}", "temperature": 0},
-        [["a", "b"], ["c", None]],
-    )
-    with wandb.init(config=config) as run:
-        run.log({"t": wandb.Table(["request", "output"], rows)})
-    with lab.run(config) as twin:
-        lab.mlflow.log_table({"request": ["a", "c"], "output": ["b", None]}, "t.json")
-    ours, theirs = cli.audit(folder_of(run)), cli.audit(twin)
-    assert ours["horizons"] == theirs["horizons"] and shares(ours, "payload_coverage_pct")[0] == 75
 
 
 def test_bytes_are_checked_and_a_ttl_is_a_fact(wandb, cli, tmp_path):
@@ -167,22 +132,6 @@ def test_another_file_is_not_taken_for_a_log(cli):
     cli("audit-run", "x.wandb").refused(2, "not a W&B log")
 
 
-def framed(records):
-    data = bytearray(HEADER)
-    for record in records:
-        is_first = True
-        while is_first or record:
-            data += bytes(room if (room := -len(data) % BLOCK) < 7 else 0)
-            room = BLOCK - len(data) % BLOCK - 7
-            part, record = record[:room], record[room:]
-            kind = {(True, True): 1, (True, False): 2, (False, False): 3, (False, True): 4}[
-                is_first, not record
-            ]
-            data += struct.pack("<IHB", zlib.crc32(bytes([kind]) + part), len(part), kind) + part
-            is_first = False
-    return data
-
-
 @settings(max_examples=60)
 @given(
     st.lists(
@@ -192,10 +141,55 @@ def framed(records):
 )
 def test_records_come_back_and_damage_never_makes_one_up(sizes, data):
     records = [bytes([number + 1]) * size for number, size in enumerate(sizes)]
-    log = framed(records)
+    log = bytearray(framed(records))
     frames = Frames(io.BytesIO(log))
     assert (list(frames), frames.gaps) == (records, [])
     log[data.draw(st.integers(len(HEADER), len(log) - 1))] ^= 0x10
     frames = Frames(io.BytesIO(log))
     kept = list(frames)
     assert set(kept) <= set(records) and bool(frames.gaps) == (kept != records)
+
+
+@pytest.mark.parametrize("version", ["0.13.11", "0.16.6"])
+def test_a_folder_of_an_old_sdk_is_read(cli, version):
+    with tarfile.open(Path(__file__).with_name("old-sdks.tar.gz")) as sample:
+        sample.extractall(filter="data")
+    [folder] = Path(version).iterdir()
+    audit = cli.audit(folder)
+    assert (audit["decisions"], shares(audit, "payload_complete_pct")) == (2, [100] * 3)
+    assert "config seed" in audit["components"]["random_seed"]["source"]  # It is only in the log.
+    assert "optimizer.lr" in audit["components"]["config"]["source"]
+    assert (
+        states(audit)["model"] == "unknown"
+        and "not on this machine" in audit["components"]["model"]["source"]
+    )
+    assert cli("seal", folder).code == 0 and cli.json("verify", folder)["decisions"] == 2
+
+
+def test_a_folder_with_no_log_is_read_from_its_other_files(cli):
+    (files := Path("run-20220101_000000-abc/files")).mkdir(parents=True)
+    (files / "config.yaml").write_text("wandb_version: 1\nseed:\n  desc: null\n  value: 3\n")
+    (files / "wandb-metadata.json").write_text(f'{{"docker": "app@sha256:{"a" * 64}", "state": "running"}}')
+    found = states(cli.audit(files.parent))
+    assert (found["random_seed"], found["runtime_digest"], found["model"]) == ("stored", "pinned", "unknown")
+
+
+def test_a_manifest_that_points_at_a_deleted_file_is_not_believed(wandb, cli):
+    with wandb.init() as run:
+        artifact = wandb.Artifact("net", "model")
+        artifact.add_file("weights.bin", policy="immutable")
+        run.log_artifact(artifact)
+    assert states(cli.audit(folder_of(run)))["model"] == "preserved"
+    Path("weights.bin").unlink()
+    assert states(cli.audit(folder_of(run)))["model"] == "unknown"
+
+
+def test_one_id_in_two_projects_is_two_runs(wandb, cli):
+    folders = []
+    for number, project in enumerate(["a", "b"]):
+        with wandb.init(id="job", project=project, dir=project) as run:
+            recorded(count=number + 1)
+        folders.append(folder_of(run))
+    assert [cli("seal", folder).code for folder in folders] == [0, 0]
+    assert [cli.json("verify", folder)["decisions"] for folder in folders] == [1, 2]
+    assert "another run with the id job" in cli("erase", "--subject", "person-0").out

@@ -62,6 +62,10 @@ class CallWriter:
             self._contexts[key] = known
         return known
 
+    def declare(self, component: Component, source: str, files: Mapping[str, bytes]) -> None:
+        """Calls from now on bind these files, beside what is captured of them."""
+        self.recorder._change(component, lambda ingest: held(ingest, source, files))
+
     def add(
         self,
         context: str,

@@ -231,6 +231,13 @@ class Counter:
             return _unaccounted(problems[0])
         if holding.blobs_collectable:
             return replace(evidence, collectable=True, source=f"{evidence.source}, in a deleted holder run")
+        if holding.blobs_end is not None:
+            return replace(
+                evidence,
+                ends=holding.blobs_end,
+                warning="what holds the capsule's files has a TTL",
+                fix="remove the TTL of what holds the capsule's files",
+            )
         return evidence
 
     def _own(self, segment: Segment, entry: Entry, partner_erased: bool | None) -> Needs:

@@ -10,11 +10,12 @@ from tracebench import instants
 from tracebench.capsule import keys, payloads, scanning
 from tracebench.capsule.reading import Contents, Segment, read_shelf
 from tracebench.capsule.scanning import Entry
-from tracebench.capsule.subjects import is_about, subject_name
+from tracebench.capsule.subjects import is_about
 from tracebench.capsule.targets import open_target
 from tracebench.config import load_settings
 from tracebench.errors import BadInput, Damaged, Unreachable
 from tracebench.evidence.interface import Access
+from tracebench.evidence.subjects import subject_name
 
 
 class Query(NamedTuple):

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -21,7 +21,7 @@ from tracebench.capsule.spool import spools
 from tracebench.capsule.subjects import is_about
 from tracebench.capsule.verifying import ProblemReport, report_problems
 from tracebench.config import Settings
-from tracebench.errors import NoSuchRun, TraceBenchError
+from tracebench.errors import TraceBenchError
 from tracebench.evidence.interface import Access, TrackedRun, trackers
 from tracebench.safe_text import one_line
 from tracebench.store import durable, strict_json
@@ -57,6 +57,7 @@ class _Run:
     copies: list[Contents] = field(default_factory=list)
     matches: dict[str, dict[int, Entry]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    opened: list[TrackedRun] = field(default_factory=list)
     has_own_records: bool = False
 
     @contextmanager
@@ -86,6 +87,18 @@ class _Run:
                             Problem("damaged", f"{entry.fault}, so its subject cannot be told")
                         )
 
+    def search_tracker(self, tracked: TrackedRun, contents: Contents, query: Query) -> None:
+        if not (tracked.has_unique_id or self.tracked):
+            self.problems += [
+                Problem(
+                    "unreachable", f"another run with the id {self.name.id} may hold decisions too: name it"
+                )
+                for each in self.copies[0].segments
+                if each.digest in self.matches and each.manifest.recording not in contents.shelf.claims
+            ]
+        self.opened.append(tracked)
+        self.search(contents, query)
+
     def entries(self) -> list[Entry]:
         return [entry for found in self.matches.values() for entry in found.values()]
 
@@ -101,22 +114,17 @@ def _known_runs(stores: Sequence[Objects]) -> dict[RunName, _Run]:
 
 
 def _open_tracker(run: _Run, settings: Settings) -> TrackedRun | None:
-    """The run's address has no password, so the user's own setting is tried first."""
-    tracker = trackers()[run.name.tracker]
-    try:
-        tracked = tracker.open(run.name.id, Access(settings.tracking_uri, write=True, own_process=True))
-        if tracked.identity.address == run.address:
-            return tracked
-    except TraceBenchError:
-        tracked = None
-    try:
-        return tracker.open(run.name.id, Access(run.address, write=True, own_process=True))
-    except NoSuchRun:
-        return tracked
-    except TraceBenchError:
-        if tracked:  # The tracker has moved.
-            return tracked
-        raise
+    access = Access(settings.tracking_uri, write=True, own_process=True)
+    return trackers()[run.name.tracker].reopen(run.name.id, run.address, access)
+
+
+def _places(run: _Run, noted: _Run | None, settings: Settings) -> Iterator[TrackedRun]:
+    """The run, and where it was recorded, if it has been copied from there."""
+    if run.name.tracker in trackers() and (tracked := run.tracked or _open_tracker(run, settings)):
+        yield tracked
+        if noted and not tracked.has_unique_id and noted.address != tracked.identity.address:
+            with suppress(TraceBenchError):  # A folder is often removed once it has been uploaded.
+                yield from filter(None, [_open_tracker(noted, settings)])
 
 
 def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run: bool) -> Erasure:
@@ -124,9 +132,8 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
     stores = [local, *([shared_store(settings.store)] if settings.store else [])]
     for store in stores:
         holds.require_no_hold(store)
-    runs = [_Run(name_of(each), each.identity.address, each) for each in named] or list(
-        _known_runs(stores).values()
-    )
+    noted = _known_runs(stores)
+    runs = [_Run(name_of(each), each.identity.address, each) for each in named] or list(noted.values())
     touched, problems = [], []
     for run in runs:
         for spool in spools(local, run.name):
@@ -142,11 +149,9 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
         if run.tracked or run.matches or is_pending:
             touched.append(run)
             with run.noting():
-                if run.name.tracker in trackers() and (
-                    tracked := run.tracked or _open_tracker(run, settings)
-                ):
-                    run.search(read_shelf(tracker_shelf(tracked), trust), query)
-                    run.has_own_records = any(tracked.evidence(settings.known_names()).decisions)
+                for tracked in _places(run, noted.get(run.name), settings):
+                    run.search_tracker(tracked, read_shelf(tracker_shelf(tracked), trust), query)
+                    run.has_own_records |= any(tracked.evidence(settings.known_names()).decisions)
             for contents in run.copies if run.matches or is_pending else ():
                 with run.noting():
                     holds.require_no_hold(contents.shelf.records)
@@ -181,6 +186,8 @@ def _erase(run: _Run) -> None:
     trust = keys.load_trust()  # The key may be new.
     run.problems += carry_out([read_shelf(each.shelf, trust) for each in run.copies])
     run.problems += _still_there(run, trust)
+    for tracked in run.opened[:1]:  # Where the run was named, or recorded.
+        run.problems += (Problem("unreachable", copy) for copy in tracked.stale_copies())
     if all(problem.kind != "unreachable" for problem in run.problems):
         folder.delete(_PENDING)
 

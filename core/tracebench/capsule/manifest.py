@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from tracebench.capsule.envelope import Predicate, RunName
-from tracebench.evidence.record import ALWAYS_NEEDED, Component, Signal, State
+from tracebench.evidence.record import ALWAYS_NEEDED, Component, Evidence, Signal, State
 from tracebench.store import merkle
 from tracebench.store.blobs import Digest, digest_of
 from tracebench.store.strict_json import Document
@@ -34,6 +34,9 @@ class Piece(Document):
     name: str | None = None
     hosted: bool = False
     warning: str | None = None
+
+    def as_evidence(self) -> Evidence:
+        return Evidence(self.state, self.source, name=self.name, hosted=self.hosted, warning=self.warning)
 
 
 class Context(Document):

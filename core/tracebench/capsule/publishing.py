@@ -1,5 +1,6 @@
 """Copies sealed segments from the local store to where others can reach them: blobs first, the label last."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 
 from tracebench.capsule.envelope import RunName, Signed
@@ -46,19 +47,26 @@ def publish(
     claim = Claim(segments=len(segments), head=segments[-1].digest)
     if store := before.store or (None if before.holder else store):
         shared = place = shared_store(store, create=True)
+        commit = None
         data, claim = shared.below(run_folder(name)), claim.model_copy(update={"store": shared.location})
         note_run(shared, name, run.identity.address)
     else:
         holder = (run.holder(before.holder) if before.holder else None) or run.current_holder()
         holder = run.current_holder() if holder.deleted else holder
-        shared, place = None, holder.files
+        shared, place, commit = None, holder.files, holder.commit
         data, claim = records, claim.model_copy(update={"holder": holder.id})
     is_same_place = (before.store, before.holder) == (claim.store, claim.holder)
     new = segments[before.segments :] if is_same_place and not repair else segments
     source = local.below(run_folder(name))
     with locks.writing(shared) if shared else nullcontext():
-        for tree in dict.fromkeys(tree for signed in new for tree in signed.predicate.trees()):
-            _copy_tree(local, place, tree, repair)
+        if not commit:
+            for key in _lacking(local, place, _blobs_of(local, new), repair):
+                place.put_file(key, local.path(key))
+        elif any(_lacking(local, place, every := _blobs_of(local, segments), repair)):
+            for digest in every:
+                blobs.check_blob(local, digest)
+            held = {key: local.path(key) for key in map(blobs.blob_key, every)}
+            claim = claim.model_copy(update={"holder": commit(held)})
         for signed in new:
             folder = segment_folder(recording, signed.predicate.segment)
             for target, names in (
@@ -68,12 +76,21 @@ def publish(
                 for key in (f"{folder}/{each}" for each in names if target.location != source.location):
                     target.put_file(key, source.path(key))
     run.set_labels({CLAIM_LABEL + recording: claim.canonical().decode()})
+    if segments[-1].predicate.final:
+        folders = [segment_folder(recording, signed.predicate.segment) for signed in segments]
+        signed_keys = [f"{folder}/{each}" for folder in folders for each in (ENVELOPE, LEDGER)]
+        run.finished_capsule({key: source.path(key) for key in signed_keys})
 
 
-def _copy_tree(local: FolderObjects, place: Objects, tree: str, repair: bool) -> None:
-    for digest in blobs.blobs_of(local, tree):
+def _blobs_of(local: FolderObjects, segments: list[Signed[Manifest]]) -> list[str]:
+    trees = dict.fromkeys(tree for signed in segments for tree in signed.predicate.trees())
+    return list(dict.fromkeys(digest for tree in trees for digest in blobs.blobs_of(local, tree)))
+
+
+def _lacking(local: FolderObjects, place: Objects, digests: list[str], repair: bool) -> Iterator[str]:
+    for digest in digests:
         key = blobs.blob_key(digest)
         is_there = blobs.is_intact(place, digest) if repair else place.size(key) == local.size(key)
         if not is_there:
             blobs.check_blob(local, digest)  # Other runs rely on what we put there.
-            place.put_file(key, local.path(key))
+            yield key

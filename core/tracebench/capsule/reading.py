@@ -82,6 +82,14 @@ class Contents:
             self.problems += [problem] * (problem not in self.problems)
         return signed
 
+    def split_verdicts(self) -> tuple[list[Signed[Verdict]], list[Signed[Verdict]]]:
+        """Those that a trusted key signed about these very capsules, and the others."""
+        capsules, signed = {segment.digest for segment in self.segments}, list(self.verdicts.values())
+        trusted = [
+            each for each in signed if self.is_trusted(each) and set(each.predicate.positions) <= capsules
+        ]
+        return trusted, [each for each in signed if each not in trusted]
+
     def erased_batches(self) -> set[str]:
         return {batch for signed in self.tombstones.values() for batch in signed.predicate.batches}
 
@@ -98,11 +106,16 @@ def read_shelf(shelf: Shelf, trust: Trust) -> Contents:
         contents.problems.append(problem_of(error))
         return contents
     for recording, present in sorted(numbers.items()):
-        _read_recording(contents, recording, present, shelf.claims.get(recording, Claim()))
+        if shelf.only is None or recording in shelf.only:
+            _read_recording(contents, recording, present, shelf.claims.get(recording, Claim()))
     contents.segments.sort(key=lambda each: (each.manifest.recording, each.manifest.segment))
     for key in tombstones:
         with contents.noting():
-            contents.tombstones[key] = signed = contents.open(key, Tombstone)
+            signed = contents.open(key, Tombstone)
+            if shelf.only is None or any(
+                each.digest in signed.predicate.erased for each in contents.segments
+            ):
+                contents.tombstones[key] = signed
             for segment in contents.segments if contents.is_trusted(signed) else ():
                 segment.erased.update(signed.predicate.erased.get(segment.digest, ()))
     _read_verdicts(contents)

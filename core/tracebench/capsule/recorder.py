@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -18,11 +17,12 @@ from tracebench.capsule.envelope import Signed
 from tracebench.capsule.faults import Faults
 from tracebench.capsule.manifest import Context, Manifest, Piece, run_folder
 from tracebench.capsule.recording import NOT_KEPT, Draft, Part, Recording
-from tracebench.capsule.subjects import subject_name
 from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
 from tracebench.evidence.interface import ActiveRun, active_run
 from tracebench.evidence.record import ALWAYS_NEEDED, ARTIFACTS, Component, RunIdentity, State
+from tracebench.evidence.subjects import subject_name
+from tracebench.parallel import wait_for_workers
 from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
 from tracebench.store.ledger import ENTRY_LIMIT, Batch
@@ -57,7 +57,7 @@ def record(
     segment_seconds: float | None = None,
     raise_errors: bool | None = None,
 ) -> "Recorder":
-    """Start recording decisions, bound to the active MLflow run if there is one. See docs/record.md."""
+    """Start recording decisions, bound to the active MLflow or W&B run if there is one. See docs/record.md."""
     settings = load_settings(payloads=payloads, raise_errors=raise_errors)
     if segment_seconds is not None and not segment_seconds > 0:
         raise BadInput("segment_seconds must be positive")
@@ -79,8 +79,12 @@ class Recorder:
         segment_seconds: float | None,
         run: ActiveRun | None = None,
         faults: Faults | None = None,
+        announced: str | None = None,
     ) -> None:
-        """The hooks pass their own `faults`. Their recorders are not for other code to join."""
+        """The hooks pass their own `faults`. Their recorders are not for other code to join.
+
+        `announced` is the name of a recording that another process tells the tracker of, and seals.
+        """
         self._joinable = faults is None
         self.capsule: Capsule | None = None
         self._digests_only, self._redact = settings.payloads == "digests", redact
@@ -90,7 +94,7 @@ class Recorder:
         self._stop = threading.Event()
         self._recording: Recording | None = None
         self._context, self._context_id = Context(), digest_of(Context().canonical())
-        self._start(run)
+        self._start(run, announced)
         _open.append(self)
         if self._joinable:  # The hooks close their own, after they have sealed what the run logged.
             atexit.register(self._close_at_exit)
@@ -98,8 +102,8 @@ class Recorder:
             with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
                 threading.Thread(target=self._seal_every, args=(segment_seconds,), daemon=True).start()
 
-    def _start(self, run: ActiveRun | None) -> None:
-        name = os.urandom(8).hex()
+    def _start(self, run: ActiveRun | None, announced: str | None) -> None:
+        name = announced or os.urandom(8).hex()
         self._run = ActiveRun(
             RunIdentity(untracked.TRACKER, name), lambda: untracked.UntrackedRun(local_store(), name)
         )
@@ -108,7 +112,8 @@ class Recorder:
         with self._faults.guard("start recording"):
             self._recording = Recording(name, self._run.identity)
         with self._faults.guard("reach the tracker"):
-            publishing.announce(self._run.open(), name)
+            if not announced:
+                publishing.announce(self._run.open(), name)
         self._change(Component.RUNTIME, artifacts.runtime_piece)
 
     def __enter__(self) -> Self:
@@ -195,9 +200,8 @@ class Recorder:
         self._seal(final=True)
 
     def _close_at_exit(self) -> None:
-        # multiprocessing waits for its workers in an exit hook that may come after ours.
-        if (workers := sys.modules.get("multiprocessing.util")) and os.getpid() == self._process:
-            getattr(workers, "_exit_function", list)()
+        if os.getpid() == self._process:
+            wait_for_workers()
         self.close()
 
     def _add_batch(
@@ -292,9 +296,8 @@ class Recorder:
         capsule = partial(Capsule, self._run.identity.id, segments[-1].digest, decisions)
         path = recording.store.path(run_folder(recording.spool.run))
         self.capsule = capsule(False, path)
-        with self._faults.guard(
-            f"attach the capsule; `tracebench seal {self._run.identity.id}` will do it", always=True
-        ):
+        locator = self._run.locator or self._run.identity.id
+        with self._faults.guard(f"attach the capsule; `tracebench seal {locator}` will do it", always=True):
             publishing.publish(self._run.open(), segments, self._shared_store)
             self.capsule = capsule(True, path)
 

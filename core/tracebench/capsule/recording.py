@@ -40,10 +40,6 @@ class Draft(NamedTuple):
     origin: str | None = None
 
 
-class Closed(BadInput):
-    pass
-
-
 _open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
 
 
@@ -137,9 +133,12 @@ class Recording:
         writer.append(b"".join(frames), len(frames))
         self._require_open()  # The last seal may have read the journal just before this write.
 
+    def is_closed(self) -> bool:
+        return bool(self._counters[CLOSED])
+
     def _require_open(self) -> None:
         if self._counters[CLOSED]:
-            raise Closed("the recording is closed")
+            raise BadInput("the recording is closed")
 
     def seal(self, final: bool, then: Callable[[list[Signed[Manifest]]], None]) -> list[Signed[Manifest]]:
         """`then` gets all segments so far, under the same lock, so that labels never go backwards."""

@@ -18,7 +18,7 @@ from tracebench.capsule.reading import Contents, Problem, read_shelf
 from tracebench.capsule.recording import Recording
 from tracebench.capsule.scanning import scan
 from tracebench.capsule.sealing import seal_spool, sealed_segments
-from tracebench.capsule.shelf import name_of, store_shelf, tracker_shelf
+from tracebench.capsule.shelf import local_shelf, name_of, tracker_shelf
 from tracebench.capsule.spool import spools
 from tracebench.capsule.verifying import (
     BlobChecker,
@@ -61,14 +61,17 @@ class _Sealing:
     decisions: int = 0
 
     def recover(self) -> None:
+        own = local_shelf(self.run, tracker_shelf(self.run)).only
         for spool in spools(local_store(), name_of(self.run)):
+            if own is not None and spool.recording not in own:
+                continue
             self.recovered.append(spool.recording)
             if not self.dry_run:
                 self.notes += seal_spool(spool)
 
     def attach(self) -> None:
         store, name, trust = local_store(), name_of(self.run), keys.load_trust()
-        local = read_shelf(store_shelf(store, name), trust)
+        local = read_shelf(local_shelf(self.run, tracker_shelf(self.run)), trust)
         if not local.segments:
             self.problems += local.problems
             return
@@ -81,13 +84,14 @@ class _Sealing:
             return
         if remote.tombstones and not self.dry_run:
             erasing.carry_out([remote, local])  # A repair must not bring back what a colleague erased.
+        checker = BlobChecker()
         for recording in dict.fromkeys(segment.manifest.recording for segment in local.segments):
             own = [segment for segment in local.segments if segment.manifest.recording == recording]
             if not (is_hurt or self._is_behind(remote, recording, own[-1].digest)):
                 continue
             checked = Contents(local.shelf, trust)
             for segment in own:
-                check_segment(checked, segment, BlobChecker())
+                check_segment(checked, segment, checker)
             self.problems += checked.problems
             if not checked.problems:
                 self.attached.append(recording)

@@ -41,7 +41,7 @@ _WORST_LAST: tuple[Outcome, ...] = get_args(Outcome)
 class Replay:
     """The capsules must have been verified. Use it as a context manager: it unpacks artifacts to disk."""
 
-    def __init__(self, contents: Contents, options: Options) -> None:
+    def __init__(self, options: Options) -> None:
         self._options = options
         self._scratch = tempfile.TemporaryDirectory(prefix="tracebench-")
         self._replayers: dict[str, Replayer] = {}
@@ -165,7 +165,7 @@ def replay(
     wanted = choose(contents, decision, sample, progress.seed)
     total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
     advance(len(done), total)
-    with Replay(contents, options) as session:
+    with Replay(options) as session:
         for segment, positions in zip(contents.segments, wanted, strict=True):
             for batch in session.run(segment, [at for at in positions if (segment.digest, at) not in done]):
                 progress.add(batch)
@@ -230,8 +230,7 @@ def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> Non
     signed = envelope.open_envelope(data, Verdict, "the new verdict")
     run.attachments().put(verdicts.verdict_key(signed.digest), data)
     # People read this label in the tracker's UI, so it must not hide a divergence, or a partial replay.
-    trusted = list(filter(contents.is_trusted, contents.verdicts.values()))
-    untrusted = [each for each in contents.verdicts.values() if each not in trusted]
+    trusted, untrusted = contents.split_verdicts()
     part = "" if verdict.covered == verdict.decisions else f" on {verdict.covered} of {verdict.decisions}"
     shown = (
         "diverged" if verdicts.standing([*trusted, signed], untrusted).diverged else verdict.verdict + part

@@ -134,7 +134,9 @@ class Sealer:
         if not (final or stage.chunks or dropped):
             return
         key = keys.signing_key()
-        contexts = sorted(each.decode() for each in stage.contexts) or ([] if taken else spool.current())
+        kept = spool.kept().difference(*(each.predicate.contexts for each in self.segments))
+        contexts = sorted(kept.union(each.decode() for each in stage.contexts))
+        contexts = contexts or ([] if taken else spool.current())
         manifest = Manifest(
             run=spool.run,
             signed_at=instants.now(),
@@ -166,6 +168,15 @@ def seal_spool(spool: Spool) -> list[str]:
         is_dead = spool.is_abandoned() or bool(spool.counters()[CLOSED])
         sealer.seal(final=is_dead, recovered=is_dead)
     return sealer.segments[-1].predicate.notes if is_dead else []
+
+
+def close_spool(spool: Spool) -> list[Signed[Manifest]]:
+    """Seal, to its end, the recording of a live process that has done its part."""
+    sealer = Sealer(spool)
+    with spool.sealing():
+        spool.counters()[CLOSED] = 1
+        sealer.seal(final=True)
+    return sealer.segments
 
 
 def _validated(staging: Path) -> Signed[Manifest]:

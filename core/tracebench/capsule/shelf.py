@@ -1,6 +1,6 @@
 """One copy of a run's capsules, wherever it is kept: the tracker, a store, or an exported file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal, NamedTuple
@@ -14,7 +14,7 @@ from tracebench.evidence.interface import TrackedRun
 from tracebench.store import strict_json
 from tracebench.store.blobs import Digest
 from tracebench.store.objects import Objects
-from tracebench.store.opening import shared_store
+from tracebench.store.opening import local_store, shared_store
 
 CLAIM_LABEL = "capsule."
 
@@ -24,6 +24,7 @@ class Holding(NamedTuple):
     """Ledgers and payloads."""
     blobs: Objects
     blobs_collectable: bool = False
+    blobs_end: int | None = None
 
 
 class Excerpt(strict_json.Document):
@@ -54,6 +55,8 @@ class Shelf:
     excerpt: Excerpt | None = None
     verdicts: list[str] = field(default_factory=list)
     """The verdicts that the run's labels say it has."""
+    only: Collection[str] | None = None
+    """The recordings that are this run's, where another run may have the same id."""
 
 
 def name_of(run: TrackedRun) -> RunName:
@@ -63,6 +66,14 @@ def name_of(run: TrackedRun) -> RunName:
 def store_shelf(store: Objects, run: RunName) -> Shelf:
     folder = store.below(run_folder(run))
     return Shelf(run, folder, lambda _: Holding(folder, store))
+
+
+def local_shelf(run: TrackedRun, attached: Shelf) -> Shelf:
+    """This machine's own copy of a run's capsules."""
+    shelf = store_shelf(local_store(), attached.run)
+    if not run.has_unique_id:
+        shelf.only = {*attached.claims, *(key.split("/")[1] for key, _ in attached.records.walk("capsules"))}
+    return shelf
 
 
 def tracker_shelf(run: TrackedRun) -> Shelf:
@@ -76,9 +87,9 @@ def tracker_shelf(run: TrackedRun) -> Shelf:
             return Holding(shared.below(run_folder(name_of(run))), shared)
         held = run.holder(holder) if holder else None
         if held is None:
-            why = f"their holder run {holder} is gone" if holder else "the run's label for them is gone"
+            why = f"their holder {holder} is gone" if holder else "the run's label for them is gone"
             return Holding(records, _nowhere(f"the run's blobs ({why})", records))
-        return Holding(records, held.files, held.deleted)
+        return Holding(records, held.files, held.deleted, held.ends)
 
     def holding(recording: str) -> Holding:
         claim = shelf.claims.get(recording, Claim())

@@ -82,6 +82,13 @@ class Spool:
         file = self.folder / "current"
         return [digest] if file.exists() and len(digest := file.read_text(errors="replace")) == 64 else []
 
+    def keep(self, digest: str) -> None:
+        """Seal this context even if no decision binds it."""
+        durable.write(self.folder / "kept" / digest, b"")
+
+    def kept(self) -> set[str]:
+        return {path.name for path in self.folder.glob("kept/[0-9a-f]*")}
+
     @contextmanager
     def sealing(self) -> Iterator[None]:
         with (self.folder / "counters").open("rb") as stream:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tracebench.capsule.archive import Archive, archive_shelf
 from tracebench.capsule.manifest import ENVELOPE, LEDGER, run_folder
-from tracebench.capsule.shelf import Shelf, name_of, store_shelf, tracker_shelf
+from tracebench.capsule.shelf import Shelf, local_shelf, name_of, store_shelf, tracker_shelf
 from tracebench.capsule.untracked import TRACKER, stored_run
 from tracebench.errors import BadInput, Damaged
 from tracebench.evidence.interface import Access, TrackedRun, open_run, trackers
@@ -23,7 +23,7 @@ class Target(NamedTuple):
         if not self.run or self.shelf.run.tracker == TRACKER:
             return [self.shelf]
         is_kept = local.path(f"{run_folder(name_of(self.run))}/capsules").is_dir()
-        return [self.shelf, store_shelf(local, self.shelf.run)] if is_kept else [self.shelf]
+        return [self.shelf, local_shelf(self.run, self.shelf)] if is_kept else [self.shelf]
 
 
 def is_loose_ledger(target: str) -> bool:

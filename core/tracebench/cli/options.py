@@ -20,7 +20,7 @@ Run = Annotated[
     str,
     typer.Argument(
         metavar="RUN",
-        help="A run's id or a unique prefix, runs:/ID, models:/NAME@ALIAS, a run's folder, or its URL.",
+        help="A run's id or a unique prefix, runs:/ID, models:/NAME@ALIAS, W&B's ENTITY/PROJECT/ID, a run's folder, or its URL.",
     ),
 ]
 TrackingUri = Annotated[

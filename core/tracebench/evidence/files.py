@@ -13,6 +13,7 @@ from tracebench.evidence.names import Match, Names
 from tracebench.evidence.record import Component, Content, Evidence, Signal, State
 from tracebench.store.objects import Objects
 
+MOST_FILES = 100_000
 _POINTER_SIZES = range(126, 140)
 
 

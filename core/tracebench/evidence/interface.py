@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import NamedTuple
 
-from tracebench.errors import BadInput
+from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, RunIdentity
 from tracebench.store.objects import Objects
@@ -27,13 +28,18 @@ class Holder(NamedTuple):
     id: str
     files: Objects
     deleted: bool = False
+    ends: int | None = None
+    """When its TTL runs out."""
+    commit: Callable[[Mapping[str, Path]], str] | None = None
+    """Set if its files cannot be added to. It makes another holder of these files, and gives its id."""
 
 
 class TrackedRun(ABC):
     """One run in a tracker. No error of the tracker's library gets past these methods."""
 
     identity: RunIdentity
-    can_seal = True
+    has_unique_id = True
+    """If not, a recording in the local store under its id may be another run's."""
     fixes: Mapping[Component, str]
     """For each component, the line of code that records it in this tracker."""
 
@@ -63,10 +69,19 @@ class TrackedRun(ABC):
     def current_holder(self) -> Holder:
         """The holder for new blobs, made if there is none."""
 
+    def finished_capsule(self, files: Mapping[str, Path]) -> None:  # noqa: B027
+        """A recording's manifests and ledgers are all attached. They will not change, and hold no payload."""
+
+    def stale_copies(self) -> list[str]:
+        """Copies of the attachments, made by the tracker, that have not had their last changes."""
+        return []
+
 
 class ActiveRun(NamedTuple):
     identity: RunIdentity
     open: Callable[[], TrackedRun]
+    locator: str | None = None
+    """How to name it to a command, if its id is not enough."""
 
 
 class Tracker(ABC):
@@ -83,6 +98,23 @@ class Tracker(ABC):
 
     @abstractmethod
     def open(self, locator: str, access: Access) -> TrackedRun: ...
+
+    def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
+        """From a store's note on it. An address has no password, so the user's own setting is tried first."""
+        try:
+            run = self.open(run_id, access)
+            if run.identity.address == address:
+                return run
+        except TraceBenchError:
+            run = None
+        try:
+            return self.open(run_id, replace(access, uri=address))
+        except NoSuchRun:
+            return run
+        except TraceBenchError:
+            if run:  # The tracker has moved.
+                return run
+            raise
 
 
 @cache
@@ -101,5 +133,5 @@ def open_run(locator: str, access: Access) -> TrackedRun:
             return tracker.open(locator, access)
     raise BadInput(
         f"'{locator}' does not name a run: give its id or a prefix of it, runs:/ID, "
-        "models:/NAME@ALIAS, its folder, or its URL in the tracker's UI"
+        "models:/NAME@ALIAS, ENTITY/PROJECT/ID, its folder, or its URL in the tracker's UI"
     )

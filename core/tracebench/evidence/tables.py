@@ -13,6 +13,7 @@ from tracebench.evidence.fields import Resolver
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Match, Names, plain
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, State
+from tracebench.evidence.subjects import subject_name
 from tracebench.user_files import decode
 
 SIZE_LIMIT = 512 << 20
@@ -96,6 +97,13 @@ def _is_empty(cell: object) -> bool:
     return cell is None or cell != cell
 
 
+def _subject(cell: object) -> str | None:
+    try:
+        return subject_name(cell)
+    except BadInput:
+        return str(cell)
+
+
 def table_decisions(
     name: str, rows: Iterable[Row], time: int, run: Findings, names: Names, resolve: Resolver
 ) -> Iterator[Decision]:
@@ -125,7 +133,7 @@ def table_decisions(
         trace = next((row[column] for column in header if plain(str(column)) == "trace_id"), None)
         origin = trace if isinstance(trace, str) and trace else f"{name}#{number}"
         request, output = (payloads.get(component) for component in PAYLOADS)
-        subject = next((str(row[column]) for column in header if plain(str(column)) == "subject"), None)
+        subject = next((_subject(row[column]) for column in header if plain(str(column)) == "subject"), None)
         yield Decision(time, run.needs(own), origin, request, output, frozenset(own.signals), subject)
 
 

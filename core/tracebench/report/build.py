@@ -51,7 +51,7 @@ def _expiry(component: Component, piece: Evidence, decided: int, rules: Rules) -
 
 
 def component_report(
-    component: Component, cohorts: Sequence[Cohort], rules: Rules, fix: str, can_seal: bool
+    component: Component, cohorts: Sequence[Cohort], rules: Rules, fix: str
 ) -> ComponentReport:
     pieces = [
         (piece, _expiry(component, piece, times[0], rules))
@@ -65,7 +65,7 @@ def component_report(
         fix = "restore access, and audit again"
     elif worst.collectable and _RANK[worst.state] < _RANK[State.REFERENCE]:
         fix = "restore the deleted run before it is collected"
-    elif worst.state is State.STORED and can_seal:
+    elif worst.state is State.STORED:
         fix = "tracebench seal RUN"
     warning = worst.warning or _WARNINGS.get(worst.state)
     return ComponentReport(
@@ -143,12 +143,7 @@ def gate_report(
 def replay_report(contents: Contents) -> ReplayReport | None:
     if not (contents.verdicts or contents.verdict_problems):
         return None
-    capsules = {segment.digest for segment in contents.segments}
-    signed = list(contents.verdicts.values())
-    trusted = [
-        each for each in signed if contents.is_trusted(each) and set(each.predicate.positions) <= capsules
-    ]
-    latest, diverged = standing(trusted, [each for each in signed if each not in trusted])
+    latest, diverged = standing(*contents.split_verdicts())
     return ReplayReport(
         verdict="diverged" if diverged else latest.predicate.verdict if latest else None,
         covered=latest.predicate.covered if latest else 0,

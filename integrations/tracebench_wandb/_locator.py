@@ -1,0 +1,70 @@
+"""The ways in which people name a W&B run."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+_PART = r"([^/\\\s?#:]+)"
+_PATH = re.compile(rf"{_PART}/([^/\\?#:]+)/(?:runs/)?{_PART}")
+_URL = re.compile(rf"(https?://[^/?#]+|wandb\.ai)/{_PART}/{_PART}/runs/{_PART}(?:[/?#].*)?")
+_FOLDER = re.compile(r"(?:offline-|dry)?run-\d{8}_\d{6}-(.+)")
+_HOSTED = re.compile(r"(?:https?://)?(?:www\.|app\.)?wandb\.ai")
+_FILE_SUFFIXES = (".tar", ".wandb", ".json", ".log", ".db")
+
+
+class RunFolder(NamedTuple):
+    folder: Path
+    id: str
+    renamed_log: str | None = None
+
+    @property
+    def log(self) -> Path:
+        return self.folder / (self.renamed_log or f"run-{self.id}.wandb")
+
+
+class OnServer(NamedTuple):
+    base_url: str | None
+    entity: str
+    project: str
+    id: str
+
+
+def folder_at(path: Path) -> RunFolder | None:
+    """From a run's folder, its `files` folder, or a `.wandb` file in it."""
+    if not os.path.exists(path):
+        return None
+    path = path.resolve()
+    if path.suffix == ".wandb" and path.is_file():
+        name = re.sub(r"^(?:run|tracebench)-", "", path.stem)
+        is_usual = (path.parent / f"run-{name}.wandb").is_file()
+        return RunFolder(path.parent, name, None if is_usual else path.name)
+    for folder in (path, *[path.parent] * (path.name == "files")):
+        if log := next(folder.glob("run-*.wandb"), None):
+            return RunFolder(folder, log.stem.removeprefix("run-"))
+        if (named := _FOLDER.fullmatch(folder.name)) and (folder / "files").is_dir():
+            return RunFolder(folder, named[1])
+    return None
+
+
+def was_online(folder: Path) -> bool:
+    """By the SDK's name for it, as `wandb sync` tells."""
+    return folder.name.startswith("run-") and folder.name[4:12].isdecimal()
+
+
+def api_address(site: str) -> str:
+    return "https://api.wandb.ai" if _HOSTED.fullmatch(site) else site
+
+
+def is_mistyped_path(locator: str) -> bool:
+    return (
+        os.path.exists(locator.split("/")[0]) or locator.startswith("~") or locator.endswith(_FILE_SUFFIXES)
+    )
+
+
+def on_server(locator: str) -> OnServer | None:
+    if (url := _URL.fullmatch(locator)) and "#/" not in locator:
+        return OnServer(api_address(url[1]), *map(unquote, url.groups()[1:]))
+    path = _PATH.fullmatch(locator.rstrip("/"))
+    return OnServer(None, *path.groups()) if path and not is_mistyped_path(locator) else None

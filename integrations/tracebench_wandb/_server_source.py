@@ -11,7 +11,7 @@ from tracebench import instants
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Evidence, State
 from tracebench.store.objects import Objects
-from tracebench_wandb._api import Entry, Server, ServerArtifact, ServerRun
+from tracebench_wandb._api import Entry, RunPath, Server, ServerArtifact, ServerRun
 from tracebench_wandb._artifacts import checked
 from tracebench_wandb._log import tables_in
 from tracebench_wandb._source import Account, Artifact, File, Named, Source, Table

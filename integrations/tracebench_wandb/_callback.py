@@ -2,14 +2,16 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any, Literal
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import wandb
-from transformers import PreTrainedTokenizerBase, TrainerCallback
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
 from tracebench.capsule.capturing import is_inside_call
 from tracebench.capsule.recorder import Recorder
@@ -22,14 +24,45 @@ from tracebench_torch._capture import Watcher, base_of, can_generate, is_being_t
 from tracebench_wandb._ranks import rank_and_size, ranks
 from tracebench_wandb._session import faults, live_run, session_of
 
-_callbacks: "WeakKeyDictionary[Any, TraceBenchCallback]" = WeakKeyDictionary()
+_EVALUATING = ("evaluate", "predict", "evaluation_loop", "prediction_step")
+_TRAINING = ("train", "_inner_training_loop")
+_models: "WeakSet[Any]" = WeakSet()
 _patched: "WeakSet[type]" = WeakSet()
+_declared: "WeakKeyDictionary[Recorder, object]" = WeakKeyDictionary()
+
+
+def _trainer_in(methods: tuple[str, ...]) -> Any:
+    """The trainer that this thread is inside. No event starts an evaluation, or ends an interrupted training."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name in methods and isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            return trainer
+        frame = frame.f_back
+    return None
 
 
 def _calling(method: Method, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_being_traced() or model.training or (callback := _callbacks.get(model)) is None:
+    if is_being_traced() or model.training or model not in _models:
+        return original(model, *args, **kwargs)
+    callback = None
+    with faults().guard("tell whose batch this is"):
+        callback = _callback_for(model)
+    if callback is None:
         return original(model, *args, **kwargs)
     return callback._watch(model, method, partial(original, model), args, kwargs)
+
+
+def _callback_for(model: Any) -> "TraceBenchCallback | None":
+    """Trainers can share a model or a callback, and one's model can be another's teacher."""
+    if (trainer := _trainer_in(_EVALUATING)) is None:
+        return None
+    handler = trainer.callback_handler
+    found = [each for each in handler.callbacks if isinstance(each, TraceBenchCallback)]
+    if not found or not any(base_of(each) is model for each in (trainer.model, handler.model)):
+        return None
+    if found[0]._args is not trainer.args:
+        found[0]._follow(trainer.args, {"model": model, "processing_class": trainer.processing_class})
+    return found[0]
 
 
 def _patch_class(model: Any) -> None:
@@ -55,7 +88,8 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
         self._args: Any = None
         self._tokenizer: Any = None
         self._watcher: Watcher | None = None
-        self._is_training = self._has_had_run = False
+        self._has_had_run = False
+        self._turn = object()
         self._saw_call = False
         self._generated_from: list[Any] = []
         self._passed_over = 0
@@ -65,10 +99,10 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._follow(args, kwargs)  # A search makes a new model for each trial.
-        self._is_training, self._passed_over, self._has_had_run = True, 0, False
+        self._passed_over, self._has_had_run = 0, False
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._is_training, self._watcher = False, None
+        self._watcher = None
         with faults().guard("keep the final weights"):
             if state.is_world_process_zero and (watcher := self._watching(is_batch=False)):
                 watcher.keep(base_of(kwargs["model"]))
@@ -90,10 +124,10 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
             self._tokenizer = tokenizer if isinstance(tokenizer, PreTrainedTokenizerBase) else None
             self._args, self._watcher = args, None
             _patch_class(model)
-            _callbacks[model] = self
+            _models.add(model)
 
     def _is_recording(self) -> bool:
-        return self._every_checkpoint or not self._is_training
+        return self._every_checkpoint or _trainer_in(_TRAINING) is None
 
     def _watch(self, model: Any, method: Method, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # After generating, a step runs the model again on the same tensors, only for its loss.
@@ -111,8 +145,10 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
         if (recorder := self._recorder(is_batch)) is None:
             return None
         if self._watcher is None or self._watcher.writer.recorder is not recorder:
-            self._watcher = Watcher(recorder, self._tokenizer, condense=True)
+            self._watcher, self._turn = Watcher(recorder, self._tokenizer, condense=True), object()
+        if _declared.get(recorder) is not self._turn:  # Another trainer may have had the recorder since.
             self._declare(self._watcher)
+            _declared[recorder] = self._turn
         return self._watcher
 
     def _recorder(self, is_batch: bool) -> Recorder | None:

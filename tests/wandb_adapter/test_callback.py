@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -98,6 +99,43 @@ def test_a_batch_that_was_not_seen_stays_in_the_denominator(wandb, cli):
     trainer.add_callback(TraceBenchCallback())
     trainer.evaluate()
     assert shares(cli.audit(finished(wandb))) == [66.667] * 3
+
+
+def sealed_seeds(cli, folder):
+    shown = (cli("show", folder, "--decision", each.id).out for each in tracebench.read_decisions(folder))
+    return [re.search(r"trainer's seed (\d+)", text)[1] for text in shown]
+
+
+@pytest.mark.parametrize("shared", ["model", "callback"])
+def test_trainers_that_take_turns_each_seal_their_own_arguments(wandb, cli, shared):
+    model, callback = models.classifier(), TraceBenchCallback()
+    first = trainer_for(model, callback)
+    second = trainer_for(model) if shared == "model" else trainer_for(models.classifier(), callback)
+    second.args.seed = 12
+    for trainer in (first, second, first):
+        trainer.predict(ROWS[:1])
+    assert sealed_seeds(cli, finished(wandb)) == ["11", "12", "11"]
+
+
+def test_calls_outside_the_trainers_evaluation_start_no_run_and_store_no_weights(wandb):
+    model = trainer_for(models.classifier()).model
+    with torch.no_grad():
+        model(torch.tensor([[5, 6]]))
+    trainer_for(model, transformers.TrainerCallback()).train()
+    assert wandb.run is None and not home().exists()
+
+
+def test_an_evaluation_after_an_interrupted_training_is_recorded(wandb, cli):
+    class Interrupting(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    trainer = trainer_for(models.classifier())
+    trainer.add_callback(Interrupting())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.evaluate()
+    assert cli.json("replay", finished(wandb), "--strict")["covered"] == 6
 
 
 def test_a_store_that_cannot_be_written_does_not_fail_the_job(wandb, cli, caplog):

@@ -55,8 +55,11 @@ class FolderFiles(Objects):
     def place(self, key: str) -> str:
         return self._layer(key).place(key)
 
+    def _written_to(self, key: str) -> FolderObjects:
+        return self._layer(key)
+
     def put_file(self, key: str, source: Path) -> None:
-        layer = self._layer(key)
+        layer = self._written_to(key)
         if not self._linked(key, source, layer.path(key)):
             layer.put_file(key, source)
         self._changed(layer.path(key))

@@ -14,6 +14,7 @@ from tracebench.config import load_settings
 from tracebench.errors import Unreachable
 from tracebench.evidence.interface import ActiveRun, Holder, TrackedRun
 from tracebench.evidence.record import RunIdentity, State
+from tracebench.store.folder import FolderObjects
 from tracebench.store.opening import home
 from tracebench_wandb._api import RunPath, Server
 from tracebench_wandb._folder_files import FolderFiles, link, own_files
@@ -21,7 +22,7 @@ from tracebench_wandb._folder_run import FolderRun, InFolders
 from tracebench_wandb._folder_source import FolderSource
 from tracebench_wandb._framing import BLOCK
 from tracebench_wandb._locator import RunFolder
-from tracebench_wandb._log import Log, protocol, read_log, records_of
+from tracebench_wandb._log import Log, attempts_at, protocol, read_log, records_of
 from tracebench_wandb._run import BLOBS_FOLDER, BLOBS_NOTE, CAPSULE_NOTE, capsule_artifact_name
 from tracebench_wandb._server_run import RunOnServer, address_of
 from tracebench_wandb._server_source import artifacts_of
@@ -66,6 +67,18 @@ def _by_sdk(call: Callable[[], _T]) -> _T:
         raise Unreachable(f"the W&B SDK failed: {error}") from error
 
 
+def commit_open_step(run: Any) -> None:
+    """What is logged with `step=` or `commit=False` stays out of the log until the next step, or the end."""
+    request = protocol().PartialHistoryRequest(action={"flush": True})
+    _by_sdk(partial(run._interface._publish_partial_history, request))
+
+
+class _OfflineFiles(FolderFiles):
+    def _written_to(self, key: str) -> FolderObjects:
+        """The SDK uploads only from the live folder."""
+        return self._layers[0]
+
+
 class _OnlineFiles(FolderFiles):
     def _linked(self, key: str, source: Path, target: Path) -> bool:
         """The server gets the bytes, so the folder needs no copy, and `erase` has none to miss."""
@@ -75,11 +88,17 @@ class _OnlineFiles(FolderFiles):
 class JobRun(InFolders):
     def __init__(self, run: Any, place: RunFolder, identity: RunIdentity) -> None:
         self._run, self._place, self.identity = run, place, identity
-        self.files = (FolderFiles if run.offline else _OnlineFiles)([place.folder], self._upload)
+        self.files = (
+            _OfflineFiles(attempts_at(place, run.project), self._upload)
+            if run.offline
+            else _OnlineFiles([place.folder], self._upload)
+        )
 
     def _upload(self, file: Path) -> None:
+        if not file.exists():
+            return
         top = file.relative_to(own_files(self._place.folder).root).parts[0]
-        if top != LABELS_FOLDER and (self._run.offline or top != BLOBS_FOLDER) and file.exists():
+        if top != LABELS_FOLDER and (self._run.offline or top != BLOBS_FOLDER):
             _by_sdk(partial(self._run.save, file, self._place.folder / "files", "now", glob=False))
 
     @cached_property
@@ -89,7 +108,8 @@ class JobRun(InFolders):
         for filler in (mark, " " * BLOCK):
             _by_sdk(partial(self._run._interface._publish, protocol().Record(files={}, uuid=filler)))
         _wait_for(self._place, lambda record: record.uuid == mark)
-        return read_log(self._place, mark=mark)
+        # Online, what earlier attempts sealed is on the server, so their tables would be sealed twice.
+        return read_log(self._place, None if self._run.offline else [self._place], mark)
 
     def source(self) -> Source:
         return FolderSource(self._log) if self._run.offline else _OnlineSource(self._log, self._run)

@@ -72,6 +72,8 @@ def tables_in(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict
             yield prefix + name, value
         elif isinstance(value, dict):
             yield from tables_in(value, f"{prefix}{name}.")
+        elif isinstance(value, list):
+            yield from tables_in({str(at): each for at, each in enumerate(value)}, f"{prefix}{name}.")
 
 
 def records_of(file: Path, gaps: list[str]) -> Iterator[tuple[Any, bytes]]:
@@ -191,6 +193,13 @@ def folders_of(place: RunFolder) -> list[RunFolder]:
     beside = (folder_at(each) for each in place.folder.parent.glob(f"*run-*-{glob_escape(place.id)}"))
     found = {place, *(each for each in beside if each and each.id == place.id)}
     return sorted(found, key=lambda each: each.folder.name.removeprefix("offline-"))
+
+
+def attempts_at(place: RunFolder, project: str) -> list[Path]:
+    """The folders of a live run, its own last. Its own log may not have been written yet."""
+    others = (_Attempt(each, None) for each in folders_of(place) if each.folder != place.folder)
+    earlier = [each for each in others if _project(each) in (None, project or "uncategorized")]
+    return [*(each.folder for each in sorted(earlier, key=lambda each: each.started)), place.folder]
 
 
 def read_log(place: RunFolder, beside: Iterable[RunFolder] | None = None, mark: str | None = None) -> Log:

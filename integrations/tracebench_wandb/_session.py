@@ -64,6 +64,7 @@ class Session:
     def _finish(self) -> None:
         from tracebench.audit import attach_audit, audit_run
         from tracebench.capsule.finishing import freeze_logged
+        from tracebench_wandb._job import commit_open_step
         from tracebench_wandb._run import WandbRun
 
         names, run = self._settings.known_names(), self.run.open()
@@ -72,11 +73,17 @@ class Session:
                 step()
             with faults().guard("seal what the run logged"):
                 assert isinstance(run, WandbRun)
+                commit_open_step(self._sdk_run)
                 writer = CallWriter(self.recorder, "torch")
                 freeze_logged(writer, lambda: run, lambda seen: run.evidence(names, seen), {}, self._settings)
         finally:
             self.recorder.close()
-        attach_audit(run, audit_run(run, self._settings))
+        if self._sdk_run.resumed and not self._sdk_run.offline:
+            # A score of this attempt alone would pass for the run's.
+            why = f"it was resumed: `tracebench audit-run {self.run.locator} --attach` covers every attempt"
+            faults().report("audit the run", why, always=True)
+        else:
+            attach_audit(run, audit_run(run, self._settings))
 
 
 def session_of(run: Any) -> Session:

@@ -1,8 +1,11 @@
 """A run in its folders on disk, which needs no account and no network."""
 
 import os
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
+from glob import iglob
 from pathlib import Path
 
 from tracebench.errors import BadInput, Unreachable
@@ -19,6 +22,16 @@ from tracebench_wandb._source import Source
 from tracebench_wandb._sync_log import LABELS_FOLDER
 
 _LABEL_LIMIT = 1 << 16
+_CLOSING_SECONDS = 2
+
+
+def _is_held_open(file: Path) -> bool:
+    """A log cannot tell a live run from a killed one. Only Linux can, and only of this machine's processes."""
+    for descriptor in iglob("/proc/[0-9]*/fd/*"):
+        with suppress(OSError):
+            if os.readlink(descriptor) == str(file):
+                return True
+    return False
 
 
 class InFolders(WandbRun):
@@ -70,6 +83,13 @@ class FolderRun(InFolders):
             )
         if not os.access(folder, os.W_OK):
             raise Unreachable(f"{folder} is read-only")
+        deadline = time.monotonic() + _CLOSING_SECONDS  # The SDK's service outlives a killed job by a moment.
+        while self._log.end is None and _is_held_open(folder / f"run-{self._log.id}.wandb"):
+            if time.monotonic() > deadline:
+                raise BadInput(
+                    f"run {self._log.id} is running, so its log cannot say what to sync: wait for its end"
+                )
+            time.sleep(0.1)
 
     def set_labels(self, labels: Mapping[str, str | None]) -> None:
         self.require_writable()

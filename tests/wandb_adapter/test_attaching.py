@@ -114,6 +114,14 @@ def test_a_resumed_run_has_the_capsules_of_every_attempt(wandb, cli):
     assert not files_holding("wandb", b"question-1")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_live_offline_run_is_audited_as_unknown_and_nothing_is_attached(wandb, cli):
+    with wandb.init(project="lab") as run:
+        assert "missing" not in states(cli.audit(folder_of(run))).values()
+        cli("seal", folder_of(run)).refused(2, "is running")
+    assert len(list(folder_of(run).glob("*.wandb"))) == 1
+
+
 def job(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
 

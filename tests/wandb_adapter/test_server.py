@@ -85,7 +85,7 @@ def test_runs_share_one_version_of_their_blobs_whose_fate_enters_each_forecast(w
     [blobs] = wandb_server.versions("lab", "tracebench-blobs")
     assert "team/lab/tracebench-blobs:v0" in str(wandb_server.runs["lab", run.id].summary)
     assert [shares(cli.audit(path)) for path in paths] == [[100] * 3] * 2
-    cli("audit-run", folder_of(run), "--attach", "--output", "report").refused(2, f"/lab/{run.id}")
+    cli("seal", folder_of(run)).refused(2, f"/lab/{run.id}")
     blobs.ttl = wandb_server.artifact("lab", f"tracebench-capsule-{run.id}").ttl = 60 * 86400
     audit = cli.audit(paths[1])
     assert shares(audit) == [100, 0, 0] and any("remove its TTL" in note for note in audit["notes"])

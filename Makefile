@@ -5,9 +5,10 @@ export MLFLOW_DISABLE_TELEMETRY := true
 # Installs skip compiling, to save time, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check lint test test-oldest-mlflow bench gpu
+.PHONY: demo check lint test test-oldest-mlflow bench live gpu
 
 demo: .venv/demo-installed
+	$(BIN)/tracebench demo --output results/demo --plots > /dev/null
 	$(BIN)/python examples/demo.py build/demo
 
 check: lint test
@@ -34,6 +35,9 @@ test-oldest-mlflow: .venv/oldest/installed
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ONLY)
 
+live: .venv/dev-installed
+	$(BIN)/python -m benchmarks.live results/live
+
 gpu: .venv/dev-installed
 	$(BIN)/python -c 'import torch; print(torch.cuda.get_device_name())'
 	$(BIN)/pytest -q -m cuda tests/torch_adapter
@@ -44,7 +48,7 @@ gpu: .venv/dev-installed
 	$(PYTHON) -m venv .venv
 
 .venv/demo-installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[mlflow,torch]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[mlflow,plots,torch]'
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg

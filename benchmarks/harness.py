@@ -1,9 +1,16 @@
 """Times work beside its peer, and prints the ratio against the target."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
 
 
 def seconds(work):
@@ -22,10 +29,43 @@ def medians(*works, repeats=5, between=lambda: None):
     return [statistics.median(taken) for taken in times]
 
 
-def python(*arguments):
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True
-    ).stdout
+def python(*arguments, check=True, **options):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    if done.returncode and (check or not done.stdout):
+        raise RuntimeError(done.stderr[-4000:])
+    return done.stdout
+
+
+@contextmanager
+def in_scratch():
+    """Yields a folder, and a `python` that runs there with stores of its own, offline."""
+    with tempfile.TemporaryDirectory() as folder:
+        theirs = ("MLFLOW_", "TRACEBENCH_", "WANDB_")
+        environment = {
+            **{name: value for name, value in os.environ.items() if not name.startswith(theirs)},
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            "TRACEBENCH_HOME": f"{folder}/home",
+            "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_LOGGING_LEVEL": "ERROR",
+            "WANDB_MODE": "offline",
+            "WANDB_SILENT": "true",
+            "WANDB_ERROR_REPORTING": "false",
+            "WANDB_DATA_DIR": folder,
+            "WANDB_CACHE_DIR": folder,
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        yield Path(folder), partial(python, cwd=folder, env=environment)
+
+
+def peak_megabytes(*arguments):
+    """Of a Python process of its own. It is started by a small one, since a child inherits its parent's mark."""
+    starter = (
+        "import resource, subprocess, sys\n"
+        "subprocess.run([sys.executable, *sys.argv[1:]], check=True, stdout=subprocess.DEVNULL)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(python("-c", starter, *arguments)) // 1024
 
 
 def _time(value):

@@ -47,6 +47,17 @@ def parse_days(value: object) -> int:
     return days
 
 
+def _split_days(value: object) -> list[str]:
+    return [part for part in re.split(r"[,;\s]+", str(value)) if part]
+
+
+def parse_day_list(text: str, flag: str) -> list[int]:
+    try:
+        return sorted({parse_days(part) for part in _split_days(text) or [text]})
+    except ValueError as error:
+        raise BadInput(f"{flag}: {error}") from None
+
+
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -91,7 +102,7 @@ class Settings(_Section):
     @classmethod
     def _split_horizons(cls, value: object) -> object:
         if isinstance(value, str | int):
-            value = [part for part in re.split(r"[,;\s]+", str(value)) if part]
+            value = _split_days(value)
         if not value:
             raise ValueError("give at least one horizon")
         return value

@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
+
 from tracebench.capsule.capturing import is_inside_call
 from tracebench.capsule.recorder import Recorder
 from tracebench.patching import patch, when_imported
@@ -24,10 +26,9 @@ def watch_all(current_recorder: Callable[[], Recorder | None]) -> None:
     ) -> Any:
         if is_being_traced():
             return original(model, *args, **kwargs)
-        # With labels it is training or validation, on weights that change from one call to the next.
-        is_decision = method == "generate" or (
-            type(model).__name__.endswith(_HEADS) and kwargs.get("labels") is None
-        )
+        # Training and validation run on weights that change from one call to the next. A loss may be given no labels.
+        is_learning = kwargs.get("labels") is not None or (model.training and torch.is_grad_enabled())
+        is_decision = method == "generate" or (type(model).__name__.endswith(_HEADS) and not is_learning)
         if (
             not is_decision
             or is_inside_call()

@@ -8,13 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.cli import ROOT
+from tests.support.shared import PUBLISHED, needs_shared
 from tracebench.bench.plan import hash_of, load_plan
 
-PUBLISHED = ROOT.parent / "shared/reference/published"
 SHIPPED = ROOT / "results/distilgpt2"
-needs_reference = pytest.mark.skipif(
-    not PUBLISHED.exists(), reason="the reference data in ../shared is absent"
-)
 
 
 def rewritten(source, change, rehash):
@@ -38,13 +35,13 @@ def one_token(records):
     records[40]["output_token_ids"][0] += 1
 
 
-@needs_reference
+@needs_shared
 def test_the_published_bundle_gives_the_published_table(cli):
     assert cli("gpu-analyze", "--evidence", PUBLISHED / "gpu-evidence", "--output", "out").code == 0
     assert Path("out/gpu-results.csv").read_bytes() == (PUBLISHED / "gpu-results.csv").read_bytes()
 
 
-@needs_reference
+@needs_shared
 @pytest.mark.parametrize(("rehash", "phrase"), [(False, "its SHA-256"), (True, "line 41: output_sha256")])
 def test_the_published_bundle_with_one_token_changed_is_refused(cli, rehash, phrase):
     cli(

@@ -1,19 +1,13 @@
-import csv
 from fractions import Fraction
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.cli import ROOT
 from tracebench.evidence.record import Component, Evidence, State
 from tracebench.instants import DAY
-from tracebench.report.build import horizon_report
 from tracebench.scoring.drift import Scenario
-from tracebench.scoring.policies import POLICIES
 from tracebench.scoring.sufficiency import REPLAY, Cohort, Rules, counts, percent, score
-
-PUBLISHED = ROOT.parent / "shared/reference/published/demo-results.csv"
 
 
 def found(state, **facts):
@@ -87,18 +81,3 @@ def test_a_forecast_never_improves_with_distance(needs, near, further):
     cohorts = [Cohort(needs, [DAY])]
     failing = [set(score(cohorts, horizon, Rules(0)).failing()) for horizon in (near, near + further)]
     assert failing[0] <= failing[1]
-
-
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="the reference data in ../shared is absent")
-def test_the_five_policies_score_as_published():
-    policies = {policy.name: policy for policy in POLICIES}
-    rows = list(csv.DictReader(PUBLISHED.read_text().splitlines()))
-    assert len(rows) == 30
-    for row in rows:
-        cohorts = [
-            Cohort(policies[row["policy"]].needs(time, Scenario()), [time]) for time in (1, 400_000_000)
-        ]
-        days = int(row["horizon_days"])
-        ours = horizon_report(days, score(cohorts, days * DAY, Rules(0))).model_dump()
-        published = {name: float(value) for name, value in row.items() if name.endswith("_pct")}
-        assert {name: ours[name] for name in published} == published

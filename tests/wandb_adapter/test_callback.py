@@ -189,3 +189,18 @@ def test_the_manuals_example_audits_whole_and_replays_exact_from_its_folder(wand
     subprocess.run([sys.executable, ROOT / "examples/fine_tune.py"], check=True, capture_output=True)
     assert shares(cli.audit("wandb/latest-run", "--strict")) == [100] * 3
     assert cli.json("replay", "wandb/latest-run", "--strict")["covered"] == 8
+
+
+def test_autolog_records_no_training_step_and_opens_no_mlflow_run(wandb, cli):
+    code = """
+import mlflow, tracebench, wandb
+tracebench.autolog()
+from tests.support import models
+model = models.classifier()
+with wandb.init():
+    model.train()(**models.padded()).logits.sum().backward()
+    model.eval()(**models.padded())
+model(**models.padded())
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    assert cli.audit("wandb/latest-run")["decisions"] == 3 and not Path("mlflow.db").exists()

@@ -1,7 +1,5 @@
 """Divergence rates from one bundle, and whether two bundles agree."""
 
-import csv
-import io
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Any
 from tracebench.bench.bundle import Bundle
 from tracebench.bench.plan import PINNED_VARIANT
 from tracebench.errors import BadInput
-from tracebench.report.formats import markdown_table, spreadsheet_cell
+from tracebench.report.formats import csv_table, markdown_table
 from tracebench.scoring.intervals import wilson_pct
 from tracebench.store import durable
 
@@ -82,14 +80,10 @@ def replication_row(first: Bundle, second: Bundle) -> Row:
 
 def write_tables(folder: Path, stem: str, rows: Sequence[Row], document: Mapping[str, Any]) -> str:
     """Writes STEM.csv, .json and .md, and returns the Markdown."""
-    sheet = io.StringIO()
-    csv.writer(sheet, lineterminator="\n").writerows(
-        [rows[0], *(map(spreadsheet_cell, row.values()) for row in rows)]
-    )
     cells = (["" if value is None else str(value) for value in row.values()] for row in rows)
     markdown = "\n".join(markdown_table(rows[0], cells))
     for suffix, text in (
-        ("csv", sheet.getvalue()),
+        ("csv", csv_table(rows)),
         ("json", json.dumps(document, indent=2) + "\n"),
         ("md", markdown),
     ):

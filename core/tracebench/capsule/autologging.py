@@ -12,6 +12,7 @@ from tracebench.patching import patch, when_imported
 
 _SEEDERS = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
 _recorders: dict[str, Callable[[], Recorder | None]] = {}
+_last_active: list[str] = []
 
 seeds: dict[str, str] = {}
 """The last seed that the job gave to each seeding function."""
@@ -50,9 +51,9 @@ def _watch_transformers(faults: Faults) -> None:
 
 
 def _current_recorder(faults: Faults) -> Recorder | None:
-    """The tracker with an active run is asked first."""
+    """From the tracker with an active run, else the one that had the last, else any that will open one."""
     with faults.guard("record a model's call"):
-        active = active_run()
-        order = sorted(_recorders, key=lambda tracker: not active or tracker != active.identity.tracker)
-        return next(filter(None, (_recorders[tracker]() for tracker in order)), None)
+        if active := active_run():
+            _last_active[:] = [active.identity.tracker]
+        return next(filter(None, (_recorders[tracker]() for tracker in _last_active or _recorders)), None)
     return None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tracebench.cli.options import ConfigFile, Run, TrackingUri
+from tracebench.cli.options import ConfigFile, Horizons, Run, TrackingUri
 from tracebench.cli.output import emit, tell
 
 if TYPE_CHECKING:
@@ -33,9 +33,7 @@ _BY_SUFFIX = {
 def audit_run(
     run: Run,
     tracking_uri: TrackingUri = None,
-    horizons: Annotated[
-        str | None, typer.Option(metavar="DAYS", help="Such as 30,90,365 (the default) or 6m 10y.")
-    ] = None,
+    horizons: Horizons = None,
     as_of: Annotated[str | None, typer.Option(metavar="DATE", help="Score as if today were DATE.")] = None,
     profile: Annotated[
         str | None, typer.Option(metavar="NAME", help="auto, generic, tabular, classifier, llm or rag.")
@@ -81,6 +79,8 @@ def audit_run(
     )
     today = None if as_of is None else instants.parse(as_of)
     tracked = open_run(run, Access(settings.tracking_uri, write=attach, own_process=True))
+    if attach:
+        tracked.require_writable()
     audit = auditing.audit_run(tracked, settings, today)
     _print(
         audit, report_format or _BY_SUFFIX.get(output.suffix if output else "", ReportFormat.TABLE), output

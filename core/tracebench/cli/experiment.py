@@ -5,16 +5,15 @@ from typing import Annotated
 
 import typer
 
+from tracebench.cli.options import OutputFolder
 from tracebench.cli.output import emit, tell
 from tracebench.cli.replaying import progress_bar
 from tracebench.errors import BadInput, import_extra
 
-Output = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
-
 
 def gpu_run(
     plan: Annotated[Path, typer.Option(metavar="FILE", help="A preregistered plan.")],
-    output: Output,
+    output: OutputFolder,
     model_path: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The plan's model. Default: its revision on the hub.")
     ] = None,
@@ -51,7 +50,8 @@ def gpu_run(
 
 
 def gpu_analyze(
-    evidence: Annotated[Path, typer.Option(metavar="DIR", help="A bundle from gpu-run.")], output: Output
+    evidence: Annotated[Path, typer.Option(metavar="DIR", help="A bundle from gpu-run.")],
+    output: OutputFolder,
 ) -> None:
     """Verify a bundle, then write its divergence rates.
 
@@ -67,7 +67,8 @@ def gpu_analyze(
 
 
 def gpu_compare(
-    evidence: Annotated[tuple[Path, Path], typer.Option(metavar="A B", help="Two bundles.")], output: Output
+    evidence: Annotated[tuple[Path, Path], typer.Option(metavar="A B", help="Two bundles.")],
+    output: OutputFolder,
 ) -> None:
     """Verify two runs of one plan on one runtime, and count where their outcomes differ.
 

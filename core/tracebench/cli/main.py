@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from tracebench.cli import auditing, capsules, experiment, keys, replaying, store
+from tracebench.cli import auditing, capsules, experiment, keys, replaying, simulating, store
 from tracebench.cli.output import tell
 from tracebench.errors import TraceBenchError
 from tracebench.safe_text import mask_secrets
@@ -23,6 +23,10 @@ app.command()(capsules.export)
 app.command()(capsules.show)
 app.command()(replaying.replay)
 app.command()(capsules.erase)
+app.command()(simulating.demo)
+app.command()(simulating.benchmark)
+app.command()(simulating.generate)
+app.command()(simulating.calibrate)
 app.command()(experiment.gpu_run)
 app.command()(experiment.gpu_analyze)
 app.command()(experiment.gpu_compare)
@@ -52,7 +56,7 @@ def _join_horizons(arguments: Sequence[str]) -> list[str]:
     """Accept `--horizons 30 90 365`. Six digits or more are left alone: they may be a run's id."""
     joined: list[str] = []
     for argument in arguments:
-        if joined[-2:-1] == ["--horizons"] and re.fullmatch(r"\d{1,5}[dwmy]?,?", argument):
+        if joined[-2:-1] in (["--horizons"], ["--retention"]) and re.fullmatch(r"\d{1,5}[dwmy]?,?", argument):
             joined[-1] += f",{argument}"
         else:
             joined.append(argument)

@@ -29,6 +29,10 @@ TrackingUri = Annotated[
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Default: tracebench.toml or pyproject.toml.")
 ]
+Horizons = Annotated[
+    str | None, typer.Option(metavar="DAYS", help="Such as 30,90,365 (the default) or 6m 10y.")
+]
+OutputFolder = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 Target = Annotated[str, typer.Argument(metavar="TARGET", help="A run, or an exported capsule file.")]
 DecisionId = Annotated[str | None, typer.Option("--decision", metavar="ID", help="One decision, by its id.")]

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from tracebench.report.model import Audit, HorizonReport
 
@@ -30,10 +30,16 @@ def spreadsheet_cell(value: object) -> object:
     return f"'{value}" if is_formula else value
 
 
+def csv_table(rows: Sequence[Mapping[str, object]]) -> str:
+    sheet = io.StringIO()
+    csv.writer(sheet, lineterminator="\n").writerows(
+        [rows[0], *(map(spreadsheet_cell, row.values()) for row in rows)]
+    )
+    return sheet.getvalue()
+
+
 def as_csv(audit: Audit) -> str:
     """One row for each horizon, so that the reports of many runs can be stacked."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
     run = {
         "tracker": audit.run.tracker,
         "run_id": audit.run.id,
@@ -41,11 +47,8 @@ def as_csv(audit: Audit) -> str:
         "profile": audit.profile.name,
         "decisions": audit.decisions,
     }
-    writer.writerow([*run, *HorizonReport.model_fields, *audit.components])
-    for horizon in audit.horizons:
-        row = [*run.values(), *horizon.model_dump().values(), *(c.state for c in audit.components.values())]
-        writer.writerow(map(spreadsheet_cell, row))
-    return text.getvalue()
+    states = {str(name): each.state for name, each in audit.components.items()}
+    return csv_table([{**run, **horizon.model_dump(), **states} for horizon in audit.horizons])
 
 
 def _text(value: object) -> str:

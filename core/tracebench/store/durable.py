@@ -1,6 +1,7 @@
 """Writes that leave the old state or the new, whenever they are cut off."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +43,22 @@ def move_into_place(staged: Path, target: Path) -> None:
     make_folder(target.parent)
     os.replace(staged, target)
     sync_folder(target.parent)
+
+
+def exchange(staged: Path, target: Path) -> None:
+    """Put a folder in place. What was there, if anything, is left at `staged`."""
+    if not target.exists():
+        return move_into_place(staged, target)
+    import ctypes
+
+    working_folder, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if not rename or rename(working_folder, bytes(staged), working_folder, bytes(target), swap):
+        # Without it, a kill between these leaves the old folder whole, under this name.
+        os.rename(target, aside := target.with_name(f"{target.name}.replaced-{os.urandom(4).hex()}"))
+        os.rename(staged, target)
+        os.rename(aside, staged)
+    return sync_folder(target.parent)
 
 
 @contextmanager

@@ -1,0 +1,145 @@
+"""Runs the simulated benchmark, and writes its folder: staged, checked, then put in place in one step."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tracebench.bench.scenario import BenchConfig
+from tracebench.bench.simulation import Row, Simulation
+from tracebench.bench.workload import REGIMES, workload
+from tracebench.errors import BadInput, Damaged, import_extra
+from tracebench.report.capsules import in_units
+from tracebench.report.formats import csv_table, markdown_table
+from tracebench.safe_text import counted
+from tracebench.scoring.policies import POLICIES
+from tracebench.store import durable
+from tracebench.store.blobs import digest_of
+
+FORMAT = "tracebench/bench-results/v1"
+_MANIFEST = "manifest.json"
+SCOPE = {
+    "workload": "Simulated requests. No model ran, and no tracker was used.",
+    "vendor_rows": "mlflow-reference and wandb-reference are controlled profiles. "
+    "They say nothing of what those products can do.",
+    "sufficiency": "Structural: the evidence is there. Only a replay shows that the answer is the same.",
+    "bytes": "Artifact sizes are virtual. They, the cadences, the batch window and the horizons are knobs, not facts.",
+}
+
+
+def write_workload(config: BenchConfig, regime: str, output: Path, force: bool) -> None:
+    if output.is_dir() or (output.exists() and not force):
+        raise BadInput(
+            f"{output} {'is a folder' if output.is_dir() else 'exists: pass --force to replace it'}"
+        )
+    with durable.replacing(output.resolve()) as stream:
+        stream.writelines(requests.lines for requests in workload(config, regime))
+
+
+def run_benchmark(
+    config: BenchConfig, horizons: Sequence[int], retentions: Sequence[int], output: Path, plots: bool
+) -> str:
+    """Returns the Markdown."""
+    output = output.resolve()
+    _require_replaceable(output)
+    drawing = import_extra("tracebench.bench.plots", "plots", "--plots") if plots else None
+    simulations = {regime: Simulation(config, regime, horizons, retentions) for regime in REGIMES}
+    rows = [row for each in simulations.values() for row in each.rows()]
+    sweep = [row for each in simulations.values() for row in each.sweep_rows()]
+    markdown = "\n".join(_markdown(rows, list(simulations.values()), horizons))
+    tables = {"results.csv": csv_table(rows), "results.md": markdown, "retention.csv": csv_table(sweep)}
+    files = {name: text.encode() for name, text in tables.items()}
+    pictures: dict[str, bytes] = drawing.draw(rows, sweep) if drawing else {}
+    manifest = {
+        "schema": FORMAT,
+        "config": config.model_dump(mode="json"),
+        "horizons_days": list(horizons),
+        "retention_days": list(retentions),
+        "scope": SCOPE,
+        "workloads": {regime: each.summary() for regime, each in simulations.items()},
+        "files_sha256": {name: digest_of(data) for name, data in files.items()},
+        "plots": list(pictures),  # Not hashed: their bytes depend on the version of Matplotlib.
+    }
+    staged = durable.temporary_name(output.parent)
+    try:
+        for name, data in {
+            **files,
+            **pictures,
+            _MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode(),
+        }.items():
+            durable.write(staged / name, data)
+        _validate(staged, len(REGIMES) * len(POLICIES) * len(horizons))
+        _require_replaceable(output)
+        durable.exchange(staged, output)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    return markdown
+
+
+def _require_replaceable(output: Path) -> None:
+    if not output.exists():
+        return
+    if not output.is_dir() or Path.cwd().is_relative_to(output):
+        raise BadInput(
+            f"{output} is {'the working folder' if output.is_dir() else 'a file'}: name a new folder"
+        )
+    try:
+        manifest = json.loads((output / _MANIFEST).read_bytes())
+        ours = (
+            {_MANIFEST, *manifest["files_sha256"], *manifest["plots"]}
+            if manifest["schema"] == FORMAT
+            else set()
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = set()
+    if others := sorted(each.name for each in output.iterdir() if each.name not in ours):
+        raise BadInput(f"{output} holds {others[0]}, which is not a benchmark's result: name another folder")
+
+
+def _validate(folder: Path, rows: int) -> None:
+    for name, digest in json.loads((folder / _MANIFEST).read_bytes())["files_sha256"].items():
+        if digest_of((folder / name).read_bytes()) != digest:
+            raise Damaged(f"{folder / name}: what was written is not what was computed")
+    if (written := len((folder / "results.csv").read_bytes().splitlines()) - 1) != rows:
+        raise Damaged(f"{folder}: it has {written} rows, not {rows}")
+
+
+def _markdown(rows: list[Row], simulations: list[Simulation], horizons: Sequence[int]) -> Iterator[str]:
+    yield "# Simulated benchmark\n"
+    yield " ".join(SCOPE.values()) + "\n"
+    shares = (
+        "artifact_coverage_pct",
+        "control_coverage_pct",
+        "payload_coverage_pct",
+        "replay_sufficient_pct",
+    )
+    yield from markdown_table(
+        ["Workload", "Policy", "Days", "Artifacts", "Controls", "Payloads", "Replay sufficient", "Evidence"],
+        (
+            [
+                *(row["workload"], row["policy"], str(row["horizon_days"])),
+                *(f"{row[share]:g}%" for share in shares),
+                in_units(row["evidence_bytes"]),
+            ]
+            for row in rows
+        ),
+    )
+    yield "## How long to keep what is only named\n"
+    yield "For no request to lose it, a version must be kept this long after it is replaced. The size is the most on hand at once.\n"
+    needed = {
+        days: [
+            max(each) for each in zip(*(simulation.needed(days) for simulation in simulations), strict=True)
+        ]
+        for days in horizons
+    }
+    yield from markdown_table(
+        ["Horizon", *(part for part, _, _ in needed[horizons[0]]), "In all"],
+        (
+            [
+                f"{days} days",
+                *(f"{counted(retention, 'day')}, {in_units(size)}" for _, retention, size in parts),
+                in_units(sum(size for _, _, size in parts)),
+            ]
+            for days, parts in needed.items()
+        ),
+    )

@@ -1,0 +1,77 @@
+"""The knobs of the simulated benchmark. The defaults are the published demo's."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from tracebench.config import SIZE_LIMIT
+from tracebench.errors import BadInput, Damaged
+from tracebench.evidence.record import Component
+from tracebench.scoring.drift import Scenario
+from tracebench.store import strict_json
+from tracebench.store.strict_json import Document
+from tracebench.user_files import decode
+
+CALIBRATION = "tracebench/public-trace-calibration/v1"
+MOST_TOKENS = 32_768
+_Days = Annotated[float, Field(ge=1e-6, le=1e6)]
+_Seconds = Annotated[float, Field(ge=1e-3, le=1e9)]
+_Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS)]
+
+
+class Cadences(Document):
+    model_days: _Days = 90.0
+    prompt_days: _Days = 7.0
+    config_days: _Days = 30.0
+    index_days: _Days = 1.0
+
+
+class Sizes(Document):
+    """Virtual: no such bytes are written."""
+
+    model: NonNegativeInt = 1_250_000_000
+    prompt: NonNegativeInt = 16_384
+    config: NonNegativeInt = 8_192
+    index: NonNegativeInt = 250_000_000
+
+
+class BenchConfig(Document):
+    format: Literal["tracebench/bench-config/v1"] = Field("tracebench/bench-config/v1", alias="schema")
+    seed: int = 20260801
+    requests_per_regime: Annotated[int, Field(ge=1, le=10**9)] = 96
+    base_rate_rps: Annotated[float, Field(ge=1e-8, le=1e6)] = 0.2
+    burst_multiplier: Annotated[float, Field(ge=1, le=1e6)] = 8.0
+    mean_burst_seconds: _Seconds = 10.0
+    mean_quiet_seconds: _Seconds = 80.0
+    batch_window_ms: Annotated[float, Field(ge=1e-3, le=1e9)] = 100.0
+    median_input_tokens: _Tokens = 1024
+    median_output_tokens: _Tokens = 32
+    token_sigma: Annotated[float, Field(ge=0, le=10)] = 1.0
+    drift: Cadences = Cadences()
+    snapshot_retention_days: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    artifact_bytes: Sizes = Sizes()
+
+    def scenario(self, retention_days: float | None = None) -> Scenario:
+        retention = self.snapshot_retention_days if retention_days is None else retention_days
+        return Scenario(**dict(self.drift), retention_days=retention)
+
+    def size_of(self, artifact: Component) -> int:
+        return int(getattr(self.artifact_bytes, artifact))
+
+
+def load_config(file: Path | None) -> BenchConfig:
+    """What `calibrate` wrote will do as a config."""
+    if file is None:
+        return BenchConfig()
+    if not file.is_file() or file.stat().st_size > SIZE_LIMIT:
+        raise BadInput(f"the config {file} is not a file of at most {SIZE_LIMIT:,} bytes")
+    try:
+        document = strict_json.loads(decode(file.read_bytes()), str(file))
+        if isinstance(document, dict) and document.get("schema") == CALIBRATION:
+            document = document.get("derived_demo_parameters")
+        if not isinstance(document, dict):
+            raise BadInput(f"the config {file} is not a JSON object")
+        return strict_json.validate(BenchConfig, {"schema": BenchConfig().format, **document}, str(file))
+    except Damaged as error:
+        raise BadInput(str(error)) from None

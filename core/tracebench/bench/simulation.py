@@ -1,0 +1,151 @@
+"""Scores a workload under each policy, with the scorer that audits real runs."""
+
+import hashlib
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from math import ceil
+from typing import Any
+
+from tracebench.bench.scenario import BenchConfig
+from tracebench.bench.workload import Requests, workload
+from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component
+from tracebench.instants import DAY
+from tracebench.report.build import horizon_report
+from tracebench.scoring.drift import Scenario
+from tracebench.scoring.policies import POLICIES, Policy
+from tracebench.scoring.sufficiency import Cohort, Rules, Score, percent, score
+
+Row = dict[str, Any]
+BYTES_PER_TOKEN = 4
+_BY_NAME = Policy("by-name", (*CONTROLS, *PAYLOADS), ARTIFACTS)
+"""For the sweep: all is kept but the artifacts, which are only named."""
+_BEFORE_ANY_REQUEST = -1
+
+
+def _cohorts(policy: Policy, arrivals: list[int], scenario: Scenario) -> Iterator[Cohort]:
+    """Requests have the same evidence until one of the policy's references gets a new version."""
+    cadences, start = [scenario.cadence(part) for part in policy.referenced], 0
+    while start < len(arrivals):
+        first = arrivals[start]
+        change = min((first - first % cadence + cadence for cadence in cadences), default=arrivals[-1] + 1)
+        end = bisect_left(arrivals, change, start)
+        yield Cohort(policy.needs(first, scenario), arrivals[start:end])
+        start = end
+
+
+def _field_bytes(policy: Policy) -> int:
+    """What a policy adds to each request's line: a digest for what it holds, and a name for what it refers to."""
+    held = [f',"{part}":"sha256:{"0" * 64}"' for part in policy.preserved if part is not Component.SEED]
+    return len("".join([*held, *(f',"{part}":"{part}@production"' for part in policy.referenced)]))
+
+
+class Simulation:
+    """Takes the requests a few thousand at a time, and keeps only counts."""
+
+    def __init__(
+        self, config: BenchConfig, regime: str, horizons: Sequence[int], retentions: Sequence[int]
+    ) -> None:
+        self._config, self._regime, self._horizons, self._retentions = config, regime, horizons, retentions
+        self._scores: dict[tuple[Policy, int | None, int], Score] = defaultdict(Score)
+        self._totals: Counter[str] = Counter()
+        self._last: dict[str, int] = {}
+        self._oldest: Counter[Component] = Counter()
+        """The most that a version had aged when a request used it."""
+        self._digest = hashlib.sha256()
+        for requests in workload(config, regime):
+            self._count(requests)
+            self._score(requests.arrivals)
+
+    def _count(self, requests: Requests) -> None:
+        arrivals, scenario = requests.arrivals, self._config.scenario()
+        self._digest.update(requests.lines)
+        self._totals.update(
+            requests=len(arrivals),
+            line_bytes=len(requests.lines),
+            input_tokens=sum(requests.input_tokens),
+            output_tokens=sum(requests.output_tokens),
+        )
+        window = round(self._config.batch_window_ms * 1000)
+        self._count_distinct(
+            "batches", list({arrival // window for arrival in arrivals}), arrivals[-1] // window
+        )
+        for part in ARTIFACTS:
+            cadence = scenario.cadence(part)
+            lasts = [times[-1] for _, times in _cohorts(Policy("", (), (part,)), arrivals, scenario)]
+            self._count_distinct(part, [last // cadence for last in lasts], arrivals[-1] // cadence)
+            self._oldest[part] = max(self._oldest[part], *(last % cadence for last in lasts))
+        self._last["arrival"] = arrivals[-1]
+
+    def _count_distinct(self, name: str, values: list[int], last: int) -> None:
+        self._totals[name] += len(values) - (self._last.get(name) == min(values))
+        self._last[name] = last
+
+    def _score(self, arrivals: list[int]) -> None:
+        for policy in (*POLICIES, _BY_NAME):
+            cohorts = list(_cohorts(policy, arrivals, self._config.scenario()))
+            retentions: Sequence[int | None] = self._retentions if policy is _BY_NAME else [None]
+            for retention in retentions:
+                rules = Rules(_BEFORE_ANY_REQUEST, self._config.scenario(retention))
+                for days in self._horizons:
+                    self._scores[policy, retention, days].outcomes += score(
+                        cohorts, days * DAY, rules
+                    ).outcomes
+
+    def summary(self) -> Row:
+        totals = self._totals
+        return {
+            **{name: totals[name] for name in ("requests", "batches", "input_tokens", "output_tokens")},
+            "duration_ms": self._last["arrival"] / 1000,
+            "versions": {part: totals[part] for part in ARTIFACTS},
+            "sha256": self._digest.hexdigest(),
+        }
+
+    def rows(self) -> Iterator[Row]:
+        totals, requests = self._totals, self._totals["requests"]
+        for policy in POLICIES:
+            blobs = sum(
+                totals[part] * self._config.size_of(part) for part in ARTIFACTS if part in policy.preserved
+            )
+            metadata = totals["line_bytes"] + requests * _field_bytes(policy)
+            tokens = totals["input_tokens"] + totals["output_tokens"]
+            payloads = BYTES_PER_TOKEN * tokens * (Component.REQUEST in policy.preserved)
+            for days in self._horizons:
+                shares = horizon_report(days, self._scores[policy, None, days])
+                yield {
+                    "workload": self._regime,
+                    "policy": policy.name,
+                    "horizon_days": days,
+                    "requests": requests,
+                    **shares.model_dump(exclude={"days", "basis", "reconstructable_pct"}),
+                    "evidence_bytes": blobs + metadata + payloads,
+                    "bytes_per_request": round((blobs + metadata + payloads) / requests, 3),
+                    "unique_blob_bytes": blobs,
+                    "metadata_bytes": metadata,
+                    "payload_bytes": payloads,
+                }
+
+    def _held_bytes(self, part: Component, retention: float) -> int:
+        """The most that is on hand at once: the current version, and those replaced within the retention."""
+        versions = 1 + ceil(round(retention * DAY) / self._config.scenario().cadence(part))
+        return versions * self._config.size_of(part)
+
+    def sweep_rows(self) -> Iterator[Row]:
+        for retention in self._retentions:
+            for days in self._horizons:
+                scored = self._scores[_BY_NAME, retention, days]
+                yield {
+                    "workload": self._regime,
+                    "retention_days": retention,
+                    "horizon_days": days,
+                    "artifact_coverage_pct": percent(scored.coverage(ARTIFACTS)),
+                    "artifact_complete_pct": percent(scored.completeness(ARTIFACTS)),
+                    "held_bytes": sum(self._held_bytes(part, retention) for part in ARTIFACTS),
+                }
+
+    def needed(self, days: int) -> Iterator[tuple[Component, int, int]]:
+        """For each artifact, the fewest whole days of retention with which no request loses it, and their bytes."""
+        for part in ARTIFACTS:
+            overdue = self._oldest[part] + days * DAY - self._config.scenario().cadence(part)
+            retention = max(0, overdue // DAY + 1)
+            yield part, retention, self._held_bytes(part, retention)

@@ -1,0 +1,175 @@
+"""Reads a request trace as people save it, and names the line of a row that it cannot."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from decimal import Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from dateutil import parser as dates
+
+from tracebench import instants
+from tracebench.errors import BadInput
+from tracebench.safe_text import shorten
+from tracebench.store.blobs import digest_of
+from tracebench.user_files import decode
+
+DateOrder = Literal["dmy", "mdy"]
+SIZE_LIMIT = 2 << 30
+_HEADER_WITHIN = 50
+_SECONDS = re.compile(r"\d{1,19}(?:[.,]\d{1,12})?(?:[eE]\+?\d)?")
+_GROUPED = re.compile(r"\d{1,3}(?:([,.' \xa0\u202f])\d{3})(?:\1\d{3})*")
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2,4}\b")
+_SPREADSHEET_DAYS_AT_1970 = 25_569
+
+
+class Columns(NamedTuple):
+    time: str
+    input: str
+    output: str
+
+
+@dataclass
+class Trace:
+    sha256: str
+    times: list[int] = field(default_factory=list)
+    """Sorted, in microseconds."""
+    inputs: Counter[int] = field(default_factory=Counter)
+    outputs: Counter[int] = field(default_factory=Counter)
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def _rows(file: Path, text: str, columns: Columns) -> Iterator[tuple[int, list[str]]]:
+    """The line and the wanted cells of each row below the header."""
+    wanted = list(map(_bare, columns))
+    for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        try:
+            header = next(
+                (row for row in islice(reader, _HEADER_WITHIN) if {*map(_bare, row)} >= {*wanted}), None
+            )
+            if header is None:
+                continue
+            names = list(map(_bare, header))
+            if twice := [column for column in columns if names.count(_bare(column)) > 1]:
+                raise BadInput(f"{file}, line {reader.line_num}: two columns are called {twice[0]}")
+            places = [names.index(name) for name in wanted]
+            for row in reader:
+                if row != header and any(cell.strip() for cell in row):
+                    if len(row) <= max(places) or any(cell.strip() for cell in row[len(header) :]):
+                        raise BadInput(
+                            f"{file}, line {reader.line_num}: it has {len(row)} cells, not {len(header)}"
+                        )
+                    yield reader.line_num, [row[place].strip() for place in places]
+        except csv.Error as error:
+            raise BadInput(f"{file}, line {reader.line_num}: {error}") from None
+        return
+    raise BadInput(f"{file} has no header with {', '.join(columns)} in its first {_HEADER_WITHIN} lines")
+
+
+def _count(cell: str) -> int:
+    if cell.isascii() and cell.isdigit() and len(cell) < 13:
+        return int(cell)
+    # A count is whole, so 4.808 can only be grouped. 4.000 could be either.
+    if _GROUPED.fullmatch(cell) and len(cell) < 17 and not re.fullmatch(r"\d+\.000", cell):
+        return int(re.sub(r"\D", "", cell))
+    if whole := re.fullmatch(r"([0-9]{1,12})[.,]0{1,2}", cell):
+        return int(whole[1])
+    if re.fullmatch(r"[0-9](?:\.[0-9]{1,12})?[eE]\+?0?[0-9]", cell) and Decimal(cell) % 1 == 0:
+        return int(Decimal(cell))
+    raise ValueError("is not a whole number of tokens")
+
+
+class _Clock:
+    def __init__(self, in_seconds: bool, order: DateOrder | None) -> None:
+        self._in_seconds, self._order = in_seconds, order
+
+    def learn(self, cell: str) -> None:
+        if self._order is None and (parts := _DAY_AND_MONTH.match(cell)):
+            self._order = "dmy" if int(parts[1]) > 12 else "mdy" if int(parts[2]) > 12 else None
+
+    def read(self, cell: str) -> int:
+        if re.fullmatch(r"\d{1,3}(?:([,.' \xa0\u202f])\d{3})(?:\1\d{3})+", cell):
+            cell = re.sub(r"\D", "", cell)
+        if _SECONDS.fullmatch(cell):
+            return self._number(cell)
+        try:
+            return instants.from_date(datetime.fromisoformat(cell))
+        except ValueError:
+            return instants.from_date(self._spelled(cell))
+
+    def _number(self, cell: str) -> int:
+        if self._in_seconds and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+            raise ValueError(
+                "could have a decimal or a thousands comma: save it without grouping, or with a point"
+            )
+        number = Decimal(cell.replace(",", "."))
+        if self._in_seconds or 10**8 < number < 10**11:
+            return int(number * 10**6)
+        if 10**11 <= number < 10**14:
+            return int(number * 1000)
+        if _SPREADSHEET_DAYS_AT_1970 < number < 10**5:
+            return round((number - _SPREADSHEET_DAYS_AT_1970) * instants.DAY)
+        raise ValueError("is not a date and time")
+
+    def _spelled(self, cell: str) -> datetime:
+        parts = _DAY_AND_MONTH.match(cell)
+        if parts and self._order is None and int(parts[1]) != int(parts[2]):
+            raise ValueError("could be day or month first: pass --date-order dmy or mdy")
+        if parts and int(parts[2 if self._order == "dmy" else 1]) > 12:
+            raise ValueError(f"is not in the order {self._order}")
+        try:
+            # What the cell leaves out is taken from the default, so two defaults show it.
+            first, second = (
+                dates.parse(
+                    cell, default=default, dayfirst=bool(parts) and self._order == "dmy", tzinfos=_zone
+                )
+                for default in (datetime(2001, 1, 1), datetime(2002, 3, 3, 1))  # noqa: DTZ001
+            )
+        except (ValueError, OverflowError, ArithmeticError):
+            raise ValueError("is not a date and time") from None
+        if first != second:
+            raise ValueError("lacks part of its date or time")
+        return first
+
+
+def _zone(name: str | None, offset: int | None) -> int | None:
+    if name and offset is None:
+        raise ValueError  # A name such as CST stands for several offsets.
+    return offset
+
+
+def read_trace(file: Path, columns: Columns, in_seconds: bool, order: DateOrder | None) -> Trace:
+    if not file.is_file() or file.stat().st_size > SIZE_LIMIT:
+        raise BadInput(f"the trace {file} is not a file of at most {SIZE_LIMIT:,} bytes")
+    data = file.read_bytes()
+    trace, text, clock = Trace(digest_of(data)), decode(data), _Clock(in_seconds, order)
+    for _, cells in _rows(file, text, columns) if _DAY_AND_MONTH.search(text[: 1 << 16]) else ():
+        clock.learn(cells[0])
+    readers = (clock.read, _count, _count)
+    for line, cells in _rows(file, text, columns):
+        values = []
+        for name, cell, read in zip(columns, cells, readers, strict=True):
+            try:
+                values.append(read(cell))
+            except (ValueError, OverflowError) as error:
+                raise BadInput(f"{file}, line {line}: {name} '{shorten(cell, 40)}' {error}") from None
+        trace.times.append(values[0])
+        trace.inputs[values[1]] += 1
+        trace.outputs[values[2]] += 1
+    trace.times.sort()
+    if len({*trace.times[:1], *trace.times[-1:]}) < 2:
+        raise BadInput(f"{file} needs rows at two different times, to give a rate")
+    for name, counts in ((columns.input, trace.inputs), (columns.output, trace.outputs)):
+        if not max(counts):
+            raise BadInput(f"{file}: {name} is 0 in every row")
+    return trace

@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.harness import in_scratch
 
-GROUPS = ("recording", "ingest", "commands", "replay", "simulation")
+GROUPS = ("recording", "ingest", "commands", "replay", "simulation", "fleet")
 
 print("| Work | TraceBench | Peer | Peer's time | Ratio | Target |\n|---|---|---|---|---|---|", flush=True)
 for group in sys.argv[1:] or GROUPS:

@@ -4,25 +4,59 @@ from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import date
+from typing import TYPE_CHECKING
 
 from tracebench import instants
-from tracebench.capsule import counting
-from tracebench.capsule.reading import Contents
+from tracebench.capsule import counting, keys
+from tracebench.capsule.reading import Contents, read_shelf
+from tracebench.capsule.shelf import tracker_shelf
+from tracebench.capsule.verdicts import Verdict
+from tracebench.capsule.verifying import BlobChecker
 from tracebench.config import Settings
+from tracebench.errors import BadInput
 from tracebench.evidence.interface import TrackedRun
 from tracebench.evidence.record import Component, Decision, Evidence, Needs, RunEvidence, Signal, State
-from tracebench.report import build, formats, page
+from tracebench.report import build, formats
 from tracebench.report.model import Audit, ProfileReport, RunReport
 from tracebench.safe_text import one_line
 from tracebench.scoring import profiles
 from tracebench.scoring.sufficiency import Cohort, Rules, score
 
+if TYPE_CHECKING:
+    from tracebench.rerunning import ReplayOrder, Rerun
+
 
 def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> Audit:
+    return assess(run, settings, as_of).audit
+
+
+def audit_and_replay(
+    run: TrackedRun, settings: Settings, as_of: int | None, order: "ReplayOrder | None"
+) -> tuple[Audit, Verdict | None]:
+    if order is None:
+        return audit_run(run, settings, as_of), None
+    from tracebench.rerunning import rerun
+
+    trust, checker = keys.load_trust(), BlobChecker()
+    if (fresh := rerun(run, trust, order, checker)) is None:
+        raise BadInput(f"run {run.identity.id} has no capsule to replay")
+    return assess(run, settings, as_of, trust, checker, fresh).audit, fresh.verdict
+
+
+def assess(
+    run: TrackedRun,
+    settings: Settings,
+    as_of: int | None,
+    trust: keys.Trust | None = None,
+    checker: BlobChecker | None = None,
+    fresh: "Rerun | None" = None,
+) -> build.Assessment:
     evidence = run.evidence(settings.known_names())
-    capsules = counting.open_capsules(run)
+    capsules = counting.open_capsules(run, trust)
     found = (
-        counting.Counter(evidence, capsules).decisions(evidence.decisions) if capsules else evidence.decisions
+        counting.Counter(evidence, capsules, checker or BlobChecker()).decisions(evidence.decisions)
+        if capsules
+        else evidence.decisions
     )
     cohorts = _cohorts(found, evidence.signals) or _one_decision(evidence)
     fixes = {**counting.RECORDER_FIXES, **({} if evidence.recorded else run.fixes)}
@@ -39,11 +73,10 @@ def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> 
         for needs, times in cohorts
     ]
     decisions = sum(len(cohort.times) for cohort in cohorts)
-    horizons = sorted({*settings.horizons, *([] if settings.require is None else [settings.require])})
-    scores = {days: score(cohorts, days * instants.DAY, rules) for days in horizons}
+    scores = {days: score(cohorts, days * instants.DAY, rules) for days in settings.all_horizons()}
     components = {part: build.component_report(part, cohorts, rules, fixes[part]) for part in Component}
-    replay = build.replay_report(capsules) if isinstance(capsules, Contents) else None
-    return Audit(
+    replay = build.replay_report(capsules, *fresh or ()) if isinstance(capsules, Contents) else None
+    audit = Audit(
         run=RunReport(tracker=run.identity.tracker, id=run.identity.id, name=one_line(run.identity.name)),
         summary=build.summary(decisions, scores),
         as_of=instants.to_datetime(rules.today),
@@ -59,6 +92,7 @@ def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> 
         else build.gate_report(settings.require, settings.level, cohorts, rules, replay),
         replay=replay,
     )
+    return build.Assessment(audit, cohorts, scores, rules, fixes)
 
 
 def _cohorts(decisions: Iterable[Decision], signals: set[Signal]) -> list[Cohort]:
@@ -91,6 +125,8 @@ def _dated(needs: Needs, retirements: Mapping[str, date], rules: Rules) -> Needs
 
 def attach_audit(run: TrackedRun, audit: Audit) -> None:
     """Replace the attached report. Labels go last, so that they never promise one that is not there."""
+    from tracebench.report import page
+
     run.require_writable()
     files = run.attachments()
     files.put("audit.json", formats.as_json(audit).encode())
@@ -107,3 +143,12 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
         ):
             labels[f"audit.{level}_{horizon.days}d"] = "all" if share == 100 else "some" if share else "none"
     run.set_labels(labels)
+
+
+def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of: int | None) -> None:
+    """The report is made again from what is attached, so it quotes no payload."""
+    from tracebench.capsule.replaying import attach_verdict
+
+    run.require_writable()
+    attach_verdict(run, verdict, read_shelf(tracker_shelf(run), keys.load_trust()))
+    attach_audit(run, audit_run(run, settings, as_of))

@@ -114,6 +114,9 @@ class Settings(_Section):
             raise ValueError(f"every decision has a {needed[0]}, so it cannot be declared absent")
         return components
 
+    def all_horizons(self) -> list[int]:
+        return sorted({*self.horizons, *([] if self.require is None else [self.require])})
+
     def known_names(self) -> Names:
         declared = {
             kind: {pattern: part for part, names in self.names.items() for pattern in getattr(names, kind)}

@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from tracebench.errors import BadInput
 
 DAY = 86_400_000_000
+NEVER = 1 << 62
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _LAST = (datetime(9999, 12, 31, tzinfo=UTC) - _EPOCH) // _MICROSECOND

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 _In = TypeVar("_In")
@@ -13,7 +14,7 @@ def parallel_map(work: Callable[[_In], _Out], items: Sequence[_In], threads: int
     if len(items) > 1:
         with ThreadPoolExecutor(threads) as pool:
             try:
-                futures = [pool.submit(work, item) for item in items]
+                futures = [pool.submit(copy_context().run, work, item) for item in items]
             except RuntimeError:
                 pass
             else:

@@ -4,7 +4,7 @@ A thing that is not there is None. A failure to look is Unreachable.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +35,13 @@ class Run:
     model_inputs: tuple[str, ...]
     model_outputs: tuple[str, ...]
     datasets: tuple[Dataset, ...]
+    unreadable: str | None = None
+    """Only in a listing, where one bad run must not hide the rest."""
+
+
+class Experiment(NamedTuple):
+    id: str
+    name: str
 
 
 class LoggedModel(NamedTuple):
@@ -96,7 +103,7 @@ class Backend(ABC):
         """A registered model or prompt."""
 
     @abstractmethod
-    def traces(self, run: Run) -> Iterator[Trace]: ...
+    def traces(self, run_id: str, with_spans: bool = True) -> Iterator[Trace]: ...
 
     @abstractmethod
     def files(self, uri: str) -> Objects: ...
@@ -107,3 +114,22 @@ class Backend(ABC):
 
     @abstractmethod
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None: ...
+
+
+class ListingBackend(Backend):
+    lists_whole_runs = True
+    """A server's search leaves out a run's input models."""
+
+    @abstractmethod
+    def experiments(self) -> list[Experiment]: ...
+
+    @abstractmethod
+    def pages(self, experiments: Sequence[str], query: str | None) -> Iterator[list[Run]]:
+        """Deleted runs too."""
+
+    @abstractmethod
+    def by_ids(self, run_ids: Sequence[str]) -> list[Run]: ...
+
+    @abstractmethod
+    def traced(self, run_ids: Sequence[str]) -> set[str]:
+        """Those of them that may have traces."""

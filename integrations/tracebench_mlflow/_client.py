@@ -1,6 +1,8 @@
 """A database or a server, through MLflow's own stores."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from inspect import signature
 from pathlib import Path
@@ -10,17 +12,20 @@ from mlflow.entities import RunStatus, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.tracking._model_registry.utils import _get_store as registry_store
 from mlflow.tracking._tracking_service.utils import _get_store as tracking_store
+from mlflow.utils.search_utils import SearchUtils
 
 from tracebench import instants
-from tracebench.errors import Unreachable
+from tracebench.errors import BadInput, Unreachable
 from tracebench.store.blobs import digest_of
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
+from tracebench_mlflow import _sql
 from tracebench_mlflow._backend import (
     HOLDER,
     PROMPT_FLAG,
-    Backend,
     Dataset,
+    Experiment,
+    ListingBackend,
     LoggedModel,
     Registered,
     Run,
@@ -34,6 +39,8 @@ from tracebench_mlflow._repository import asking, open_repository
 
 _HOLDER_NOTE = ("mlflow.note.content", "Holds the models that TraceBench capsules share. Do not delete it.")
 TRACES_PER_PAGE = 100
+RUNS_PER_PAGE = 500
+_OLDEST_FIRST = ["attributes.start_time ASC"]
 _EXPERIMENTS_PER_SEARCH = 500
 
 
@@ -46,7 +53,13 @@ def _pages(search: Callable[..., Any]) -> Iterator[Any]:
             return
 
 
-class ClientBackend(Backend):
+def _groups(ids: Sequence[str]) -> list[list[str]]:
+    return [
+        list(ids[at : at + _EXPERIMENTS_PER_SEARCH]) for at in range(0, len(ids), _EXPERIMENTS_PER_SEARCH)
+    ]
+
+
+class ClientBackend(ListingBackend):
     def __init__(
         self, uri: str, address: str, registry_uri: Callable[[], str], beside: Path | None, in_job: bool
     ) -> None:
@@ -58,6 +71,7 @@ class ClientBackend(Backend):
         self._in_job = in_job
         with asking(address):
             self._store = tracking_store(uri)
+        self.lists_whole_runs = hasattr(self._store, "ManagedSessionMaker")
 
     @cached_property
     def _registry(self) -> Any:
@@ -77,10 +91,65 @@ class ClientBackend(Backend):
         return _run(run) if run else None
 
     @cached_property
-    def _experiment_groups(self) -> list[list[str]]:
+    def _experiments(self) -> list[Experiment]:
         search = partial(self._store.search_experiments, view_type=ViewType.ALL, max_results=1000)
-        ids = [experiment.experiment_id for experiment in _pages(search)]
-        return [ids[at : at + _EXPERIMENTS_PER_SEARCH] for at in range(0, len(ids), _EXPERIMENTS_PER_SEARCH)]
+        return [Experiment(each.experiment_id, each.name) for each in _pages(search)]
+
+    @property
+    def _experiment_groups(self) -> list[list[str]]:
+        return _groups([each.id for each in self._experiments])
+
+    def experiments(self) -> list[Experiment]:
+        with asking(self.address):
+            return self._experiments
+
+    def pages(self, experiments: Sequence[str], query: str | None) -> Iterator[list[Run]]:
+        try:
+            SearchUtils.parse_search_filter(query)
+        except MlflowException as error:
+            raise BadInput(f"--filter: {error.message}") from None
+        for group in _groups(experiments):
+            token = None
+            while True:
+                with asking(self.address):
+                    # Oldest first, so that a run started meanwhile shifts no page.
+                    found = self._store.search_runs(
+                        group, query or "", ViewType.ALL, RUNS_PER_PAGE, _OLDEST_FIRST, token
+                    )
+                    page = list(map(_run, found))
+                    inputs = (
+                        _sql.model_inputs(self._store, [run.id for run in page])
+                        if self.lists_whole_runs
+                        else {}
+                    )
+                yield [replace(run, model_inputs=inputs[run.id]) if run.id in inputs else run for run in page]
+                if not (token := found.token):
+                    break
+
+    def by_ids(self, run_ids: Sequence[str]) -> list[Run]:
+        query = f"attributes.run_id IN ({', '.join(map(repr, run_ids))})"
+        return [run for page in self.pages([each.id for each in self.experiments()], query) for run in page]
+
+    def traced(self, run_ids: Sequence[str]) -> set[str]:
+        with (
+            suppress(Unreachable),
+            asking(self.address),
+        ):  # Then each run asks for its own, and says why it cannot.
+            if self.lists_whole_runs:
+                return _sql.traced(self._store, run_ids)
+            if not any(self._search_traces(group, None, 1, None)[0] for group in self._experiment_groups):
+                return set()
+        return set(run_ids)
+
+    def _search_traces(self, experiments: list[str], query: str | None, most: int, token: str | None) -> Any:
+        scope = (
+            "locations"
+            if "locations" in signature(self._store.search_traces).parameters
+            else "experiment_ids"
+        )
+        return self._store.search_traces(
+            **{scope: experiments}, filter_string=query, max_results=most, page_token=token
+        )
 
     def run_ids(self, prefix: str) -> list[str]:
         query = f"attributes.run_id LIKE '{prefix}%'"
@@ -120,34 +189,27 @@ class ClientBackend(Backend):
         aliases = {alias: int(number) for alias, number in model.aliases.items()}
         return Registered(name, from_millis(model.last_updated_timestamp), aliases, versions)
 
-    def traces(self, run: Run) -> Iterator[Trace]:
+    def traces(self, run_id: str, with_spans: bool = True) -> Iterator[Trace]:
         # A trace may be in another experiment than the run that it names.
         with asking(self.address):
             groups = self._experiment_groups
-        scope = (
-            "locations"
-            if "locations" in signature(self._store.search_traces).parameters
-            else "experiment_ids"
-        )
         for group in groups:
             token = None
             while True:
                 with asking(self.address):
-                    infos, token = self._store.search_traces(
-                        **{scope: group},
-                        filter_string=f"attribute.run_id = '{run.id}'",
-                        max_results=TRACES_PER_PAGE,
-                        page_token=token,
+                    infos, token = self._search_traces(
+                        group, f"attribute.run_id = '{run_id}'", TRACES_PER_PAGE, token
                     )
-                yield from self._with_spans(infos)
+                yield from self._as_traces(infos, with_spans)
                 if not token:
                     break
 
-    def _with_spans(self, infos: list[Any]) -> Iterator[Trace]:
+    def _as_traces(self, infos: list[Any], with_spans: bool) -> Iterator[Trace]:
         in_store = [
             info.trace_id
             for info in infos
-            if info.tags.get("mlflow.trace.spansLocation") in ("TRACKING_STORE", "ARCHIVE_REPO")
+            if with_spans
+            and info.tags.get("mlflow.trace.spansLocation") in ("TRACKING_STORE", "ARCHIVE_REPO")
         ]
         spans: dict[str, list[Span]] = {trace_id: [] for trace_id in in_store}
         failure = None
@@ -176,8 +238,7 @@ class ClientBackend(Backend):
     def holder_run(self, near: Run) -> Run:
         with asking(self.address):
             experiment = self._holder_experiment(artifact_root(near.artifact_uri))
-            oldest_first = ["attributes.start_time ASC"]
-            runs = self._store.search_runs([experiment], "", ViewType.ACTIVE_ONLY, 1, order_by=oldest_first)
+            runs = self._store.search_runs([experiment], "", ViewType.ACTIVE_ONLY, 1, order_by=_OLDEST_FIRST)
             if not runs:
                 now = instants.now() // 1000
                 runs = [

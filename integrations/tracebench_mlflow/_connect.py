@@ -10,7 +10,7 @@ from tracebench.errors import BadInput, Unreachable, import_extra
 from tracebench.evidence.interface import Access
 from tracebench.safe_text import mask_secrets, shorten
 from tracebench_mlflow import _database
-from tracebench_mlflow._backend import Backend
+from tracebench_mlflow._backend import ListingBackend
 from tracebench_mlflow._folder import FolderBackend
 from tracebench_mlflow._places import local_path
 
@@ -23,6 +23,18 @@ _OWN_PROCESS_DEFAULTS = {
 }
 
 
+_PATIENT_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
+
+
+def absolute(uri: str) -> str:
+    """The same store from any working folder, with its password."""
+    return (
+        address_of(os.path.expanduser(uri))
+        if local_path(uri) is not None or uri.startswith("sqlite")
+        else uri
+    )
+
+
 def address_of(uri: str) -> str:
     """The store's URI, absolute and without its password."""
     if (path := local_path(uri)) is not None:
@@ -31,11 +43,11 @@ def address_of(uri: str) -> str:
     return _database.sqlite_uri(file) if file else mask_secrets(uri).replace(":***@", "@")
 
 
-def connect(uri: str, access: Access, in_job: bool = False) -> Backend:
+def connect(uri: str, access: Access, in_job: bool = False) -> ListingBackend:
     """A job that is logging to the store has already shown that its schema and paths are right."""
     uri = uri.strip()
     if access.own_process:
-        for name, value in _OWN_PROCESS_DEFAULTS.items():
+        for name, value in (_OWN_PROCESS_DEFAULTS | (_PATIENT_DEFAULTS if access.patient else {})).items():
             os.environ.setdefault(name, value)
     if (path := local_path(uri)) is not None:
         if not _database.is_sqlite_file(path := os.path.expanduser(path)):
@@ -54,7 +66,7 @@ def connect(uri: str, access: Access, in_job: bool = False) -> Backend:
     return ClientBackend(checked, address_of(uri), registry_uri, file.parent if file else None, in_job)
 
 
-def _open_folder(folder: Path) -> Backend:
+def _open_folder(folder: Path) -> ListingBackend:
     if not os.path.isdir(folder):
         raise BadInput(f"the tracking store {folder} does not exist")
     for candidate in (folder, folder / "mlruns"):

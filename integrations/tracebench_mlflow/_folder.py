@@ -1,7 +1,11 @@
 """An old `mlruns/` folder, read as plain files. MLflow refuses these, and writes to them when it does not."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -16,8 +20,9 @@ from tracebench.store.objects import Objects, is_safe_key
 from tracebench.user_files import decode
 from tracebench_mlflow._backend import (
     HOLDER,
-    Backend,
     Dataset,
+    Experiment,
+    ListingBackend,
     LoggedModel,
     Registered,
     Run,
@@ -61,7 +66,7 @@ def _reading(folder: Path) -> Iterator[None]:
         raise Unreachable(f"cannot read {folder}: {error!s}") from error
 
 
-class FolderBackend(Backend):
+class FolderBackend(ListingBackend):
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
         self.address = str(self._root)
@@ -142,12 +147,54 @@ class FolderBackend(Backend):
                 versions={each.number: each for each in versions if each.stage != "Deleted_Internal"},
             )
 
-    def traces(self, run: Run) -> Iterator[Trace]:
+    @cached_property
+    def _traces_by_run(self) -> dict[str, list[Path]]:
+        found = defaultdict(list)
         for experiment in self._experiments():
             for link in sorted(experiment.glob("traces/*/request_metadata/mlflow.sourceRun")):
                 with _reading(link):
-                    if decode(link.read_bytes()).strip() == run.id:
-                        yield _trace(link.parent.parent, run)
+                    found[decode(link.read_bytes()).strip()].append(link.parent.parent)
+        return dict(found)
+
+    def traces(self, run_id: str, with_spans: bool = True) -> Iterator[Trace]:
+        yield from map(_trace, self._traces_by_run.get(run_id, ()))
+
+    def traced(self, run_ids: Sequence[str]) -> set[str]:
+        try:
+            return self._traces_by_run.keys() & run_ids
+        except TraceBenchError:
+            return set(run_ids)
+
+    def experiments(self) -> list[Experiment]:
+        def name_of(folder: Path) -> str:
+            with suppress(TraceBenchError), _reading(folder):
+                return str(_yaml(folder / "meta.yaml")["name"])
+            return folder.name
+
+        return [Experiment(folder.name, name_of(folder)) for folder in self._experiments()]
+
+    def pages(self, experiments: Sequence[str], query: str | None) -> Iterator[list[Run]]:
+        if query:
+            raise BadInput(
+                "--filter needs a server or a database: for folders use --tag, --name, --since and --until"
+            )
+        for experiment in (each for each in self._experiments() if each.name in experiments):
+            with _reading(experiment):
+                names = sorted(name for name in os.listdir(experiment) if re.fullmatch(r"[0-9a-f]{32}", name))
+            yield from ([self._listed(experiment / name)] for name in names)
+
+    def by_ids(self, run_ids: Sequence[str]) -> list[Run]:
+        return [self._listed(folder) for folder in map(self._find, run_ids) if folder]
+
+    def _listed(self, folder: Path) -> Run:
+        try:
+            with _reading(folder):
+                return self._read_run(folder)
+        except TraceBenchError as error:
+            started = int(folder.stat().st_mtime * 1e6)
+            return Run(
+                folder.name, folder.parent.name, "", started, None, False, "", {}, {}, (), (), (), str(error)
+            )
 
     def files(self, uri: str) -> Objects:
         if (path := local_path(uri)) is None:
@@ -210,7 +257,7 @@ def _version(file: Path) -> Version:
     )
 
 
-def _trace(folder: Path, run: Run) -> Trace:
+def _trace(folder: Path) -> Trace:
     try:
         with _reading(folder):
             info = _yaml(folder / "trace_info.yaml")
@@ -221,4 +268,4 @@ def _trace(folder: Path, run: Run) -> Trace:
                 folder.name, time, finished, _values(folder / "request_metadata"), _values(folder / "tags")
             )
     except TraceBenchError as error:
-        return Trace(folder.name, run.started, True, {}, {}, unreadable=str(error))
+        return Trace(folder.name, int(folder.stat().st_mtime * 1e6), True, {}, {}, unreadable=str(error))

@@ -273,6 +273,8 @@ class Autolog:
         session.finish(loaded)
         run = job_run(uri, run_id).open()
         run.set_labels({name.removeprefix("tracebench."): value for name, value in _runtime_tags().items()})
+        if uris := [each for model in loaded for each in model.uris if each.startswith("models:/")]:
+            run.set_labels({"loaded": ",".join(dict.fromkeys(uris))[:5000]})  # For `audit models:/NAME`.
         attach_audit(run, audit_run(run, self.settings))
 
     def exiting(self) -> None:

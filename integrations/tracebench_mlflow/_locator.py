@@ -9,6 +9,7 @@ from urllib.parse import unquote
 _RUN_ID = re.compile(r"(?:runs:/+)?([0-9a-fA-F]{1,32})|runs:/+([0-9a-fA-F]{32})/.*")
 _UI_URL = re.compile(r"(https?://[^#?]+?)/*(?:\?[^#]*)?#(/.*)")
 _MODEL_URI = re.compile(r"(models|prompts):/+([^@/]+)(?:@([^/]+)|/([^/]+))?/?")
+EVERYTHING = "all"
 LOGGED_MODEL_ID = re.compile(r"m-[0-9a-f]{32}")
 
 
@@ -51,3 +52,24 @@ def parse(locator: str) -> Target | None:
         store = folder.parent.parent
         return Target(run=folder.name, tracking_uri=str(store.parent if store.name == ".trash" else store))
     return None
+
+
+def scope_at(url: str) -> tuple[str, str] | None:
+    """The server and the scope, from a URL of MLflow's UI."""
+    if not (match := _UI_URL.fullmatch(url)):
+        return None
+    if experiment := re.match(r"/experiments/(\d+)", match[2]):
+        return match[1], experiment[1]
+    model = re.match(r"/models/([^/?]+)(/versions/(\d+))?", match[2])
+    return match[1], f"models:/{unquote(model[1])}" + (
+        f"/{model[3]}" if model[3] else ""
+    ) if model else EVERYTHING
+
+
+def is_store(locator: str) -> bool:
+    if re.match(r"(?:sqlite|postgresql|mysql|mssql)(?:\+\w+)?://|https?://[^/]+/*$", locator):
+        return True
+    path = Path(os.path.expanduser(locator))
+    if os.path.isfile(path):
+        return path.suffix in (".db", ".sqlite", ".sqlite3")
+    return os.path.isdir(path) and any(each.parent.name.isdigit() for each in path.glob("*/meta.yaml"))

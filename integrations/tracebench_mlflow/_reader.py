@@ -102,9 +102,10 @@ class RunReader:
             for ids, role in ((self._run.model_inputs, "input"), (self._run.model_outputs, "logged")):
                 for model_id in dict.fromkeys(ids):
                     if role == "logged" or model_id not in self._run.model_outputs:
-                        self._found.absorb(
-                            self._lookups.logged_model(model_id, f"{role} model {model_id[:10]}")
-                        )
+                        found = self._lookups.logged_model(model_id, f"{role} model {model_id[:10]}")
+                        if role == "input":  # Other runs share it.
+                            found.name_target(f"models:/{model_id}")
+                        self._found.absorb(found)
         present = [posixpath.dirname(key) for key in self._sizes if posixpath.basename(key) == "MLmodel"]
         folders: list[str] = []
         for folder in sorted({*present, *self._listed_in("mlflow.log-model.history", "artifact_path")}):
@@ -188,7 +189,7 @@ class RunReader:
     def _decisions(self) -> Iterator[Decision]:
         traced = set()
         try:
-            for trace in self._backend.traces(self._run):
+            for trace in self._backend.traces(self._run.id):
                 if trace.id not in traced:  # Pages overlap when traces arrive meanwhile.
                     traced.add(trace.id)
                     yield trace_decision(trace, self._found, self._backend, self._lookups)

@@ -76,6 +76,7 @@ class Lookups:
                 self._resolved[key] = self._follow(component, uri, source)
             except TraceBenchError as error:
                 self._resolved[key] = only(State.UNKNOWN, f"{source}: {error}", component)
+            self._resolved[key].name_target(uri)
         return self._resolved[key]
 
     def linked_prompts(self, tags: Mapping[str, str], holder: str) -> list[Evidence]:

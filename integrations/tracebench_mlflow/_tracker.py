@@ -7,7 +7,10 @@ from pathlib import Path
 from tracebench.errors import BadInput
 from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
 from tracebench.evidence.record import RunIdentity
+from tracebench.evidence.scope import Handle, Scope
+from tracebench.safe_text import mask_secrets
 from tracebench_mlflow import _locator
+from tracebench_mlflow._locator import EVERYTHING
 
 
 class MlflowTracker(Tracker):
@@ -24,6 +27,42 @@ class MlflowTracker(Tracker):
         from tracebench_mlflow._hooks import install
 
         install()
+
+    def scope(self, locator: str, access: Access) -> Scope | None:
+        from tracebench_mlflow._connect import absolute, connect
+        from tracebench_mlflow._scope import MlflowScope
+
+        uri, is_surely_ours = (
+            access.uri,
+            access.is_handle or locator == EVERYTHING or locator.startswith("models:/"),
+        )
+        if access.is_handle:
+            pass
+        elif found := _locator.scope_at(locator):
+            uri, locator, is_surely_ours = uri or found[0], found[1], True
+        elif _locator.is_store(locator):
+            uri, locator, is_surely_ours = locator, EVERYTHING, True
+        elif ("://" in locator and not is_surely_ours) or (
+            os.path.isdir(locator) and not (access.is_named or is_surely_ours)
+        ):
+            return None
+        may_be_others = "/" in locator and not (is_surely_ours or access.is_named)
+        try:
+            uri = uri or _default_uri()
+            scope = MlflowScope(
+                connect(uri, access),
+                Handle("mlflow", locator, absolute(uri)),
+                access.write,
+                mask_secrets(uri),
+            )
+            if scope.experiments() or is_surely_ours:
+                return scope
+        except BadInput:
+            if not may_be_others:
+                raise
+        if may_be_others:
+            return None
+        raise BadInput(f"there is no experiment {scope.title}")
 
     def open(self, locator: str, access: Access) -> TrackedRun:
         from tracebench_mlflow._connect import connect

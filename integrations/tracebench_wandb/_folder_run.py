@@ -108,6 +108,8 @@ class FolderRun(InFolders):
         return _sync_log.summary_of(self._log)
 
     def _write_sync_logs(self, folders: set[Path]) -> None:
+        if self._log.start is None and _is_held_open(self._log.folders[-1] / f"run-{self._log.id}.wandb"):
+            return  # Its project is not known yet, and its own log lists these files.
         ours = self.summary_changes(self.labels(), {})
         for folder in (each for each in self._log.folders if each in folders and not was_online(each)):
             _sync_log.write_sync_log(self._log, folder, self._summary, ours)

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 from tracebench.errors import Damaged, Unreachable
 from tracebench.evidence.record import Evidence, State
+from tracebench.store import footprint
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
 from tracebench_wandb._artifacts import checked
@@ -18,11 +19,13 @@ _ON_SERVER = Evidence(State.UNKNOWN, "it is on the server, which a run's folder 
 
 
 def _open_staged(entry: Any, algorithm: str) -> BinaryIO:
+    footprint.saw_path(entry.local_path)
     try:
         stream = open(entry.local_path, "rb")  # noqa: SIM115
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise Unreachable(f"{entry.local_path or entry.path} is not on this machine") from None
     except OSError as error:
+        footprint.saw_volatile()
         raise Unreachable(f"{entry.local_path}: {error.strerror}") from None
     return checked(stream, entry.digest, algorithm, entry.local_path)
 

@@ -68,3 +68,13 @@ def on_server(locator: str) -> OnServer | None:
         return OnServer(api_address(url[1]), *map(unquote, url.groups()[1:]))
     path = _PATH.fullmatch(locator.rstrip("/"))
     return OnServer(None, *path.groups()) if path and not is_mistyped_path(locator) else None
+
+
+def project_at(locator: str) -> tuple[str | None, str, str] | None:
+    """The server if it is named, the entity and the project."""
+    if url := re.fullmatch(
+        rf"(https?://[^/?#]+|wandb\.ai)/{_PART}/{_PART}(?:/workspace|/table|/runs)?/?(?:[?#].*)?", locator
+    ):
+        return api_address(url[1]), unquote(url[2]), unquote(url[3])
+    path = re.fullmatch(rf"{_PART}/([^/\\?#:]+)/?", locator)
+    return (None, path[1], path[2]) if path and not locator.startswith((".", "~")) else None

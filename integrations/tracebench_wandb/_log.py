@@ -12,6 +12,7 @@ import yaml
 
 from tracebench import instants
 from tracebench.errors import BadInput, import_extra
+from tracebench.store import footprint
 from tracebench.store.folder import FolderObjects
 from tracebench_wandb._framing import HEADER, Frames
 from tracebench_wandb._locator import RunFolder, folder_at, was_online
@@ -103,6 +104,7 @@ class _Attempt:
         self.records: list[tuple[str, Any]] = []
         self.gaps: list[str] = []
         self.metadata = self._side_file("wandb-metadata.json")
+        footprint.saw_path(self.file)
         if self.file.is_file():
             self._read(mark)
         else:

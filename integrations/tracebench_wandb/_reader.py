@@ -138,6 +138,8 @@ class RunReader:
             return None
         if (key := (component, value, source)) not in self._resolved:
             self._resolved[key] = self._look_up(component, name[1], name[2], f"{value} in {source}")
+            if found := self._resolved[key]:
+                found.name_target(value)
         return self._resolved[key]
 
     def _look_up(self, component: Component, name: str, selector: str, source: str) -> Findings | None:

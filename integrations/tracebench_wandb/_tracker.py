@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tracebench.errors import BadInput, Unreachable
 from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
-from tracebench_wandb._locator import folder_at, on_server
+from tracebench.evidence.scope import Scope
+from tracebench_wandb._locator import folder_at, on_server, project_at
 
 
 class WandbTracker(Tracker):
@@ -25,6 +26,21 @@ class WandbTracker(Tracker):
         from tracebench_wandb._session import install
 
         install()
+
+    def scope(self, locator: str, access: Access) -> Scope | None:
+        project = (
+            None if os.path.isdir(locator) and not (access.is_handle and access.uri) else project_at(locator)
+        )
+        if not (project or os.path.isdir(locator)):
+            return None
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        if access.patient:
+            os.environ.setdefault("WANDB_HTTP_TIMEOUT", "60")
+        from tracebench_wandb._scope import FolderScope, ProjectScope
+
+        if project:
+            return ProjectScope(access.uri if access.is_handle else project[0], *project[1:])
+        return FolderScope(Path(locator))
 
     def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
         locator = f"{address}/runs/{run_id}" if "://" in address else address

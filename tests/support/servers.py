@@ -188,7 +188,9 @@ def bucket(s3_server):
 class _Forward(BaseHTTPRequestHandler):
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        self.server.paths.append(self.path)
         fault = next((fault for part, fault in self.server.faults.items() if part in self.path), None)
+        fault = fault() if callable(fault) else fault
         if fault == "hang":
             self.server.closing.wait(30)
             return
@@ -199,6 +201,8 @@ class _Forward(BaseHTTPRequestHandler):
             response = connection.getresponse()
             status, reply = response.status, response.read()
         self.send_response(status)
+        if status == 429:
+            self.send_header("Retry-After", "1")
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
@@ -214,6 +218,7 @@ def faulty_proxy(mlflow_server):
     """Forwards to the real server, but for paths that contain a key of `faults`."""
     proxy = ThreadingHTTPServer(("127.0.0.1", 0), _Forward)
     proxy.target, proxy.faults = mlflow_server[0].removeprefix("http://"), {}
+    proxy.paths = []
     proxy.closing = threading.Event()
     proxy.uri = f"http://127.0.0.1:{proxy.server_port}"
     threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()

@@ -88,7 +88,7 @@ def _unaccounted(problem: Problem) -> Evidence:
     return Evidence(State.LOST if problem.kind == "damaged" else State.UNKNOWN, problem.message, _REPAIR)
 
 
-def open_capsules(run: TrackedRun) -> Contents | Problem | None:
+def open_capsules(run: TrackedRun, trust: keys.Trust | None) -> Contents | Problem | None:
     is_claimed = any(name.startswith(CLAIM_LABEL) for name in run.labels())
     try:
         shelf = tracker_shelf(run)
@@ -96,13 +96,13 @@ def open_capsules(run: TrackedRun) -> Contents | Problem | None:
             return None
     except TraceBenchError as error:
         return problem_of(error) if is_claimed else None
-    return read_shelf(shelf, keys.load_trust())
+    return read_shelf(shelf, trust or keys.load_trust())
 
 
 class Counter:
-    def __init__(self, evidence: RunEvidence, contents: Contents | Problem) -> None:
+    def __init__(self, evidence: RunEvidence, contents: Contents | Problem, checker: BlobChecker) -> None:
         self._evidence, self._contents = evidence, contents
-        self._checker = BlobChecker()
+        self._checker = checker
         self._asked_files: dict[str, str] | None = None
 
     def decisions(self, tracked: Iterable[Decision]) -> Iterator[Decision]:

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from tracebench.capsule.runtime import describe_runtime
 from tracebench.evidence.replayer import Result
 from tracebench.store import blobs, strict_json
 from tracebench.store.opening import home
+
+_MOST_OUTPUTS = 50
 
 
 class Replayed(NamedTuple):
@@ -20,7 +23,7 @@ class Replayed(NamedTuple):
 
 
 class Progress:
-    """It holds no payload, and serves only the same replay here."""
+    """Its file holds no payload, and serves only the same replay here."""
 
     def __init__(self, contents: Contents, *choices: object) -> None:
         state = [
@@ -31,6 +34,7 @@ class Progress:
         self._file = home() / "replays" / f"v1-{blobs.digest_of(strict_json.canonical(state))[:32]}.jsonl"
         self.seed = secrets.randbits(32)
         self.done: list[Replayed] = []
+        self._outputs_kept = 0
         try:
             lines = self._file.read_text().split("\n")[:-1]
             self.seed = int(lines[0])
@@ -39,6 +43,9 @@ class Progress:
                 self.done.append(Replayed._make([*place, Result(**{**fields, **texts})]))
         except (OSError, ValueError, IndexError, TypeError, KeyError):
             pass  # Whatever could not be read is replayed again.
+        self.done = list(
+            {each[:2]: each for each in self.done}.values()
+        )  # Two replays may have shared the file.
         self._write("w", [str(self.seed), *map(self._line, self.done)])
 
     @staticmethod
@@ -54,10 +61,14 @@ class Progress:
             pass  # A read-only home only rules out resuming.
 
     def add(self, batch: list[Replayed]) -> None:
-        self.done += (each._replace(result=replace(each.result, output=None)) for each in batch)
+        for each in batch:
+            self._outputs_kept += (
+                is_kept := each.result.outcome != "exact" and self._outputs_kept < _MOST_OUTPUTS
+            )
+            self.done.append(each if is_kept else each._replace(result=replace(each.result, output=None)))
         # Another machine, more memory or more trust may change these, so they are tried again.
         self._write("a", [self._line(each) for each in batch if each.result.outcome != "not_replayable"])
 
     def finish(self) -> None:
-        if self._file.exists():
+        with suppress(OSError):
             self._file.unlink()

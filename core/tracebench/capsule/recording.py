@@ -133,6 +133,11 @@ class Recording:
         writer.append(b"".join(frames), len(frames))
         self._require_open()  # The last seal may have read the journal just before this write.
 
+    def discard(self) -> None:
+        self._end_journal()
+        self.spool.remove()
+        self._release()
+
     def is_closed(self) -> bool:
         return bool(self._counters[CLOSED])
 

@@ -28,6 +28,7 @@ from tracebench.capsule.verifying import (
     report_problems,
 )
 from tracebench.config import Settings
+from tracebench.errors import TraceBenchError
 from tracebench.evidence.interface import TrackedRun
 from tracebench.evidence.record import Decision
 from tracebench.safe_text import one_line
@@ -63,7 +64,8 @@ class _Sealing:
     def recover(self) -> None:
         own = local_shelf(self.run, tracker_shelf(self.run)).only
         for spool in spools(local_store(), name_of(self.run)):
-            if own is not None and spool.recording not in own:
+            is_being_frozen = spool.after_the_fact and not spool.is_abandoned()
+            if is_being_frozen or (own is not None and spool.recording not in own):
                 continue
             self.recovered.append(spool.recording)
             if not self.dry_run:
@@ -103,7 +105,7 @@ class _Sealing:
         claim = remote.shelf.claims.get(recording)
         return claim is None or claim.head != head or remote.shelf.holding(recording).blobs_collectable
 
-    def freeze(self) -> Freezer:
+    def freeze(self, require_turn: Callable[[], None]) -> Freezer:
         run, names = self.run, self.settings.known_names()
         contents = read_shelf(tracker_shelf(run), keys.load_trust())
         self.problems += [problem for problem in contents.problems if problem.kind != "untrusted"]
@@ -133,6 +135,11 @@ class _Sealing:
                 if recording:
                     recording.append([draft])
         if recording:
+            try:
+                require_turn()
+            except TraceBenchError:
+                recording.discard()
+                raise
             segments = recording.seal(
                 True, lambda sealed: publishing.publish(run, sealed, self.settings.store)
             )
@@ -164,13 +171,16 @@ def unsealed(
     return (each for each in decisions if each.origin in origins and is_sealable(each))
 
 
-def seal_run(run: TrackedRun, settings: Settings, dry_run: bool) -> SealReport:
+def seal_run(
+    run: TrackedRun, settings: Settings, dry_run: bool, require_turn: Callable[[], None] = lambda: None
+) -> SealReport:
+    """`require_turn` raises if another process may have taken the run over."""
     if not dry_run:
         run.require_writable()
     sealing = _Sealing(run, settings, dry_run)
     sealing.recover()
     sealing.attach()
-    freezer = sealing.freeze()
+    freezer = sealing.freeze(require_turn)
     return SealReport(
         run=name_of(run),
         dry_run=dry_run,

@@ -32,7 +32,7 @@ def describe_runtime() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": processor(),
         "cores": os.cpu_count(),
-        "gpus": _gpus(),
+        "gpus": gpu_names(),
         "packages": _packages(),
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "source": _source(),
@@ -59,7 +59,7 @@ def processor() -> str:
     return platform.processor()
 
 
-def _gpus() -> list[str]:
+def gpu_names() -> list[str]:
     """From the driver's own files: asking CUDA would start it, and break the job's later forks."""
     cards = sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))
     return [name for card in cards for name in re.findall(r"Model:\s*(.*)", card.read_text())]

@@ -1,7 +1,8 @@
 """Checks every byte of a run's capsules."""
 
 import os
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Literal
@@ -19,6 +20,7 @@ from tracebench.errors import TraceBenchError
 from tracebench.parallel import parallel_map
 from tracebench.safe_text import counted, one_line
 from tracebench.store import blobs
+from tracebench.store.footprint import Memo
 from tracebench.store.objects import Objects
 from tracebench.store.strict_json import Document
 
@@ -59,36 +61,50 @@ class Verification(Document):
 class BlobChecker:
     """Hashes each blob of each place once."""
 
-    def __init__(self) -> None:
-        self._checked: dict[tuple[str, str], Problem | None] = {}
-        self._trees: dict[tuple[str, str], list[Problem]] = {}
+    def __init__(self, remembers: int | None = None) -> None:
+        """With a limit on what it remembers, it keeps no count."""
+        self._memo = Memo(remembers or sys.maxsize)
+        self._seen: set[str] | None = None if remembers else set()
 
     @property
     def count(self) -> int:
-        return len({digest for _, digest in self._checked})
+        return len(self._seen or ())
+
+    def _once(self, key: tuple[str, ...], check: Callable[[], list[Problem]]) -> list[Problem]:
+        def is_final(found: list[Problem]) -> bool:
+            """In a long pass, a place that could not be reached is asked again."""
+            return self._seen is not None or all(each.kind == "damaged" for each in found)
+
+        return self._memo.get(key, check, is_final)
 
     def tree(self, place: Objects, tree: str) -> list[Problem]:
-        if (place.location, tree) not in self._trees:
+        def check() -> list[Problem]:
             try:
-                problems = self.blobs(place, blobs.blobs_of(place, tree)[:-1])
+                return self.blobs(place, blobs.blobs_of(place, tree)[:-1])
             except TraceBenchError as error:
-                problems = [problem_of(error)]
-            self._trees[place.location, tree] = problems
-        return self._trees[place.location, tree]
+                return [problem_of(error)]
+
+        return self._once(("tree", place.location, tree), check)
 
     def blobs(self, place: Objects, digests: Sequence[str]) -> list[Problem]:
-        new = [digest for digest in digests if (place.location, digest) not in self._checked]
-        found = parallel_map(partial(_blob_problem, place), new, min(8, os.cpu_count() or 1))
-        self._checked.update(zip(((place.location, digest) for digest in new), found, strict=True))
-        return [problem for digest in digests if (problem := self._checked[place.location, digest])]
+        def check(digest: str) -> list[Problem]:
+            return self._once((place.location, digest), partial(_blob_problems, place, digest))
+
+        if self._seen is not None:
+            self._seen.update(digests)
+        return [
+            problem
+            for found in parallel_map(check, digests, min(8, os.cpu_count() or 1))
+            for problem in found
+        ]
 
 
-def _blob_problem(place: Objects, digest: str) -> Problem | None:
+def _blob_problems(place: Objects, digest: str) -> list[Problem]:
     try:
         blobs.check_blob(place, digest)
     except TraceBenchError as error:
-        return problem_of(error)
-    return None
+        return [problem_of(error)]
+    return []
 
 
 def check_segment(contents: Contents, segment: Segment, checker: BlobChecker) -> int:

@@ -1,14 +1,15 @@
 """tracebench audit-run"""
 
-import os
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tracebench.cli import options
 from tracebench.cli.options import ConfigFile, Horizons, Run, TrackingUri
-from tracebench.cli.output import emit, tell
+from tracebench.cli.output import emit, print_lines, tell
+from tracebench.cli.replaying import replay_order
 
 if TYPE_CHECKING:
     from tracebench.report.model import Audit
@@ -34,14 +35,10 @@ def audit_run(
     run: Run,
     tracking_uri: TrackingUri = None,
     horizons: Horizons = None,
-    as_of: Annotated[str | None, typer.Option(metavar="DATE", help="Score as if today were DATE.")] = None,
-    profile: Annotated[
-        str | None, typer.Option(metavar="NAME", help="auto, generic, tabular, classifier, llm or rag.")
-    ] = None,
+    as_of: options.AsOf = None,
+    profile: options.Profile = None,
     config: ConfigFile = None,
-    strict: Annotated[
-        bool | None, typer.Option("--strict/--no-strict", help="Count only what is preserved.")
-    ] = None,
+    strict: options.Strict = None,
     report_format: Annotated[
         ReportFormat | None, typer.Option("--format", help="Default: by --output's suffix, else table.")
     ] = None,
@@ -49,15 +46,13 @@ def audit_run(
     attach: Annotated[
         bool, typer.Option("--attach", help="Write the report and its tags to the run.")
     ] = False,
-    require: Annotated[
-        str | None, typer.Option(metavar="DAYS", help="Exit 1 unless every decision holds at DAYS.")
-    ] = None,
-    level: Annotated[
-        str | None,
-        typer.Option(
-            "--level", metavar="LEVEL", help="What --require asks for: replayable or reconstructable."
-        ),
-    ] = None,
+    require: options.Require = None,
+    level: options.Level = None,
+    replay: options.Replay = False,
+    sample: options.Sample = None,
+    device: options.Device = None,
+    trust_code: options.TrustCode = False,
+    payloads: options.Payloads = False,
 ) -> None:
     """Score what could still be rebuilt of a run's decisions.
 
@@ -67,6 +62,7 @@ def audit_run(
     from tracebench import instants
     from tracebench.config import load_settings
     from tracebench.evidence.interface import Access, open_run
+    from tracebench.evidence.replayer import PASSING
 
     settings = load_settings(
         config,
@@ -78,22 +74,25 @@ def audit_run(
         level=level,
     )
     today = None if as_of is None else instants.parse(as_of)
+    order = replay_order(replay, sample, device, trust_code, payloads)
     tracked = open_run(run, Access(settings.tracking_uri, write=attach, own_process=True))
     if attach:
         tracked.require_writable()
-    audit = auditing.audit_run(tracked, settings, today)
+    audit, verdict = auditing.audit_and_replay(tracked, settings, today, order)
     _print(
         audit, report_format or _BY_SUFFIX.get(output.suffix if output else "", ReportFormat.TABLE), output
     )
     if attach:
-        auditing.attach_audit(tracked, audit)
+        if verdict:
+            auditing.attach_replayed(tracked, verdict, settings, today)
+        else:
+            auditing.attach_audit(tracked, audit)
         tell("attached", f"tracebench/audit.html, .md, .json and tags, on run {audit.run.id}")
-    if audit.gate and not audit.gate.passed:
+    if (audit.gate and not audit.gate.passed) or (verdict and verdict.verdict not in PASSING):
         raise typer.Exit(1)
 
 
 def _print(audit: "Audit", report_format: ReportFormat, output: Path | None) -> None:
-    from rich.console import Console
 
     from tracebench.report import formats, page
     from tracebench.report.terminal import terminal_lines
@@ -106,13 +105,8 @@ def _print(audit: "Audit", report_format: ReportFormat, output: Path | None) -> 
             "html": page.as_html,
         }[report_format]
         emit(draw(audit), output)
-    elif output:
-        emit("".join(f"{line.plain}\n" for line in terminal_lines(audit, None)), output)
     else:
-        console = Console(soft_wrap=True)
-        has_width = console.is_terminal or "COLUMNS" in os.environ
-        for line in terminal_lines(audit, console.width if has_width else None):
-            console.print(line)
+        print_lines(lambda width: terminal_lines(audit, width), output)
     warned: dict[str, list[str]] = {}
     for name, component in audit.components.items():
         if component.warning:

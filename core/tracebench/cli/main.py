@@ -10,13 +10,14 @@ from typing import Annotated
 
 import typer
 
-from tracebench.cli import auditing, capsules, experiment, keys, replaying, simulating, store
+from tracebench.cli import auditing, capsules, experiment, fleet, keys, replaying, simulating, store
 from tracebench.cli.output import tell
 from tracebench.errors import TraceBenchError
 from tracebench.safe_text import mask_secrets
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("audit-run")(auditing.audit_run)
+app.command()(fleet.audit)
 app.command()(capsules.seal)
 app.command()(capsules.verify)
 app.command()(capsules.export)

@@ -32,6 +32,33 @@ ConfigFile = Annotated[
 Horizons = Annotated[
     str | None, typer.Option(metavar="DAYS", help="Such as 30,90,365 (the default) or 6m 10y.")
 ]
+AsOf = Annotated[str | None, typer.Option(metavar="DATE", help="Score as if today were DATE.")]
+Profile = Annotated[
+    str | None, typer.Option(metavar="NAME", help="auto, generic, tabular, classifier, llm or rag.")
+]
+Strict = Annotated[bool | None, typer.Option("--strict/--no-strict", help="Count only what is preserved.")]
+Require = Annotated[
+    str | None, typer.Option(metavar="DAYS", help="Exit 1 unless every decision holds at DAYS.")
+]
+Level = Annotated[
+    str | None,
+    typer.Option("--level", metavar="LEVEL", help="What to ask for: replayable or reconstructable."),
+]
+Replay = Annotated[
+    bool, typer.Option("--replay", help="Also replay the capsules. Exit 1 unless all of it holds.")
+]
+Sample = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Replay N decisions of a run, drawn at random.")
+]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run source code and pickles that are sealed in a capsule.")
+]
+Payloads = Annotated[
+    bool,
+    typer.Option(
+        "--payloads", help="With --replay, quote what differs in the HTML and JSON. It is never attached."
+    ),
+]
 OutputFolder = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 Target = Annotated[str, typer.Argument(metavar="TARGET", help="A run, or an exported capsule file.")]

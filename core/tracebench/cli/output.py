@@ -1,10 +1,12 @@
 """Results go to stdout; progress, warnings and errors to stderr."""
 
 import json
+import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import typer
 
@@ -15,23 +17,49 @@ from tracebench.store import durable
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
+    from rich.text import Text
 
 
 def tell(kind: str, message: str) -> None:
     print(f"{kind}: {one_line(message)}", file=sys.stderr)
 
 
-def emit(text: str, output: Path | None = None) -> None:
+@contextmanager
+def writing(output: Path | None) -> Iterator[BinaryIO]:
+    """A file appears only once it is whole."""
     if output is None:
-        sys.stdout.write(text)
+        yield sys.stdout.buffer
         return
     try:
-        if output.exists() and not output.is_file():  # A pipe or a device cannot be replaced.
-            output.write_bytes(text.encode())
-        else:
-            durable.write(output.resolve(), text.encode())
+        is_special = output.exists() and not output.is_file()  # A pipe or a device cannot be replaced.
+        with output.open("wb") if is_special else durable.replacing(output.resolve()) as stream:
+            yield stream
     except OSError as error:
         raise BadInput(f"cannot write {output}: {error.strerror}") from None
+
+
+def emit_pieces(pieces: Iterable[str], output: Path | None) -> None:
+    if output is None:
+        sys.stdout.writelines(pieces)
+        return
+    with writing(output) as stream:
+        stream.writelines(piece.encode() for piece in pieces)
+
+
+def emit(text: str, output: Path | None = None) -> None:
+    emit_pieces([text], output)
+
+
+def print_lines(lines: Callable[[int | None], Iterable["Text"]], output: Path | None) -> None:
+    """`lines` is given the terminal's width, if there is one."""
+    if output:
+        return emit_pieces((f"{line.plain}\n" for line in lines(None)), output)
+    from rich.console import Console
+
+    console = Console(soft_wrap=True)
+    for line in lines(console.width if console.is_terminal or "COLUMNS" in os.environ else None):
+        console.print(line)
+    return None
 
 
 def print_result(

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,31 +15,53 @@ from tracebench.cli.options import (
     Format,
     FormatOption,
     KeyFiles,
+    Sample,
     Target,
     TrackingUri,
+    TrustCode,
     connect,
 )
 from tracebench.cli.output import emit, print_result, tell
 from tracebench.errors import BadInput
 
+if TYPE_CHECKING:
+    from tracebench.rerunning import ReplayOrder
+
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(title: str, resumes: bool = True) -> Iterator[Callable[[int | None, int | None], None]]:
+    """It takes what is done and the total, if that is known. With nothing done, it goes away."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    console = Console(stderr=True)
     with Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not sys.stderr.isatty()
     ) as bar:
         task = bar.add_task(title, total=None)
 
-        def advance(done: int, total: int) -> None:
-            if done and bar.tasks[0].total is None:
+        def advance(done: int | None, total: int | None) -> None:
+            if done is None:
+                return bar.live.stop()
+            if resumes and done and bar.tasks[0].total is None:
                 tell("resuming", f"{done:,} of {total:,} were done before")
-            bar.update(task, completed=done, total=total)
+            return bar.update(task, completed=done, total=total)
 
         yield advance
+
+
+def replay_order(
+    asked: bool, sample: int | None, device: str | None, trust_code: bool, payloads: bool
+) -> "ReplayOrder | None":
+    if not asked:
+        if sample or device or trust_code or payloads:
+            raise BadInput("--sample, --device, --trust-code and --payloads need --replay")
+        return None
+    from tracebench.evidence.replayer import Options
+    from tracebench.rerunning import ReplayOrder
+
+    return ReplayOrder(Options(device, None, trust_code), sample, payloads)
 
 
 def replay(
@@ -49,16 +71,12 @@ def replay(
         str | None, typer.Option(metavar="NAME", help="float32, float16 or bfloat16. Default: as recorded.")
     ] = None,
     decision: DecisionId = None,
-    sample: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Replay N decisions, drawn at random.")
-    ] = None,
+    sample: Sample = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 unless the verdict is exact.")] = False,
     attach: Annotated[
         bool, typer.Option("--attach", help="Sign the verdict, and attach it to the run.")
     ] = False,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Run source code and pickles that are sealed in the capsule.")
-    ] = False,
+    trust_code: TrustCode = False,
     requirements: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the requirements of the recorded runtime.")
     ] = None,
@@ -73,7 +91,7 @@ def replay(
     """
     from tracebench.capsule import decisions, keys, replaying, verifying
     from tracebench.capsule.targets import open_target
-    from tracebench.evidence.replayer import Options
+    from tracebench.evidence.replayer import PASSING, Options
     from tracebench.report.replays import verdict_json, verdict_lines
 
     if decision and sample:
@@ -102,5 +120,5 @@ def replay(
         raise
     finally:
         print_result(verdict_json(verdict, results, attach), verdict_lines(verdict, results), output_format)
-    if verdict.verdict not in (("exact",) if strict else ("exact", "within_tolerance")):
+    if verdict.verdict not in (("exact",) if strict else PASSING):
         raise typer.Exit(1)

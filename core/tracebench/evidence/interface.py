@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, RunIdentity
+from tracebench.evidence.scope import Handle, Scope
 from tracebench.store.objects import Objects
 
 
@@ -20,6 +21,12 @@ class Access:
     write: bool = False
     own_process: bool = False
     """The process is ours, not a user's job, so an adapter may tune its library's global settings."""
+    patient: bool = False
+    """Many runs will be read, so a rate limit is waited out."""
+    is_named: bool = False
+    """The user said which tracker is meant."""
+    is_handle: bool = False
+    """`uri` is the asked tracker's own, from a scope's handle."""
 
 
 class Holder(NamedTuple):
@@ -99,6 +106,10 @@ class Tracker(ABC):
     @abstractmethod
     def open(self, locator: str, access: Access) -> TrackedRun: ...
 
+    def scope(self, locator: str, access: Access) -> Scope | None:
+        """None if it does not name runs of this tracker. Given a handle's locator and URI, it opens the same."""
+        return None
+
     def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
         """From a store's note on it. An address has no password, so the user's own setting is tried first."""
         try:
@@ -135,3 +146,21 @@ def open_run(locator: str, access: Access) -> TrackedRun:
         f"'{locator}' does not name a run: give its id or a prefix of it, runs:/ID, "
         "models:/NAME@ALIAS, ENTITY/PROJECT/ID, its folder, or its URL in the tracker's UI"
     )
+
+
+def open_scope(locator: str, access: Access) -> Scope:
+    """With `TRACKER:` before it, only that tracker is asked."""
+    name, _, rest = (locator := locator.strip()).partition(":")
+    asked, locator = (
+        ([trackers()[name]], rest) if rest and name in trackers() else (list(trackers().values()), locator)
+    )
+    for tracker in asked:
+        if locator and (scope := tracker.scope(locator, replace(access, is_named=len(asked) == 1))):
+            return scope
+    raise BadInput(
+        f"'{locator}' is not an MLflow experiment, store or registered model, a W&B ENTITY/PROJECT, or a folder of runs"
+    )
+
+
+def open_handle(handle: Handle, access: Access) -> Scope:
+    return open_scope(f"{handle.tracker}:{handle.locator}", replace(access, uri=handle.uri, is_handle=True))

@@ -81,6 +81,8 @@ class Evidence:
     """The reference is known to have left the target that it had."""
     hosted: bool = False
     untrusted: bool = False
+    target: str | None = None
+    """The name that was followed to find it, by which a fleet's findings are grouped."""
     contents: Callable[[], Iterator[Content]] | None = field(default=None, compare=False)
 
 

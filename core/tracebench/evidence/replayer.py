@@ -12,6 +12,7 @@ from tracebench.evidence.record import Component
 
 Outcome = Literal["exact", "within_tolerance", "not_replayable", "diverged"]
 """From best to worst."""
+PASSING = ("exact", "within_tolerance")
 
 
 class NotReplayable(TraceBenchError):

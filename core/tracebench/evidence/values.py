@@ -57,7 +57,7 @@ def judge(component: Component, value: str, source: str, held: State, name: str 
     if _NOT_THE_VALUE.search(value) and component is not Component.PROMPT:
         return Evidence(State.LOST, f"{source} holds an object's description or abridgement, not its value")
     itself = Evidence(held, source, contents=text_contents(f"{component}.txt", value))
-    moving = Evidence(State.REFERENCE, f"'{shorten(value)}' in {source}")
+    moving = Evidence(State.REFERENCE, f"'{shorten(value)}' in {source}", target=value)
     match component:
         case Component.MODEL:
             return model_name(value, moving.source)

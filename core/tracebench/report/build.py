@@ -1,15 +1,26 @@
 """Turns scored evidence into the audit that people read."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from tracebench.capsule.envelope import Signed
 from tracebench.capsule.reading import Contents
-from tracebench.capsule.verdicts import standing
+from tracebench.capsule.verdicts import Verdict, standing
 from tracebench.config import Level
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
-from tracebench.instants import DAY, day_of
-from tracebench.report.model import ComponentReport, FixReport, GateReport, HorizonReport, ReplayReport
+from tracebench.instants import DAY, NEVER, day_of
+from tracebench.report.model import (
+    Audit,
+    ComponentReport,
+    FindingReport,
+    FixReport,
+    GateReport,
+    HorizonReport,
+    Quoted,
+    ReplayReport,
+)
 from tracebench.safe_text import counted, one_line
 from tracebench.scoring.drift import lifetime
 from tracebench.scoring.sufficiency import (
@@ -24,7 +35,7 @@ from tracebench.scoring.sufficiency import (
 )
 
 _RANK = {state: rank for rank, state in enumerate(State)}
-_NEVER = 1 << 62
+_FINDINGS_SHOWN = 10
 _WARNINGS = {
     State.STORED: "held with no digest: an overwrite would go unseen",
     State.PINNED: "held elsewhere, by someone who may withdraw it",
@@ -36,8 +47,8 @@ class _Expiry(NamedTuple):
     basis: str | None
 
 
-def _expiry(component: Component, piece: Evidence, decided: int, rules: Rules) -> _Expiry:
-    candidates = [_Expiry(_NEVER, None)]
+def expiry_of(component: Component, piece: Evidence, decided: int, rules: Rules) -> _Expiry:
+    candidates = [_Expiry(NEVER, None)]
     if piece.ends is not None:
         candidates.append(_Expiry(piece.ends, "fact: a known end date"))
     if _RANK[piece.state] <= _RANK[State.REFERENCE] and piece.collectable:
@@ -50,30 +61,60 @@ def _expiry(component: Component, piece: Evidence, decided: int, rules: Rules) -
     return min(candidates, key=lambda each: each.time)
 
 
+def fix_for(piece: Evidence, usual: str) -> str:
+    if piece.state is State.UNKNOWN:
+        usual = "restore access, and audit again"
+    elif piece.collectable and _RANK[piece.state] < _RANK[State.REFERENCE]:
+        usual = "restore the deleted run before it is collected"
+    elif piece.state is State.STORED:
+        usual = "tracebench seal RUN"
+    return one_line(piece.fix or usual)
+
+
+class Assessment(NamedTuple):
+    """An audit, with what it was made from."""
+
+    audit: Audit
+    cohorts: Sequence[Cohort]
+    scores: Mapping[int, Score]
+    rules: Rules
+    fixes: Mapping[Component, str]
+
+    def stands_until(self) -> int:
+        """The first instant at which the same evidence could give another audit."""
+        today = self.rules.today
+        changes = [NEVER]
+        for needs, times in self.cohorts:
+            for horizon in (days * DAY for days in self.scores):
+                at = bisect_right(times, today - horizon)
+                changes += [time + horizon for time in times[at : at + 1]]
+            for part, piece in ((part, piece) for part, pieces in needs.items() for piece in pieces):
+                changes += [
+                    piece.ends or 0,
+                    0 if piece.collectable else expiry_of(part, piece, times[0], self.rules).time + 1,
+                ]
+                changes += [today - today % DAY + DAY] * piece.collectable
+        return min(change for change in changes if change > today)
+
+
 def component_report(
     component: Component, cohorts: Sequence[Cohort], rules: Rules, fix: str
 ) -> ComponentReport:
     pieces = [
-        (piece, _expiry(component, piece, times[0], rules))
+        (piece, expiry_of(component, piece, times[0], rules))
         for needs, times in cohorts
         for piece in needs[component]
     ]
     worst = max(pieces, key=lambda each: (_RANK[each[0].state], -each[1].time))[0]
     expiry = min((each for _, each in pieces), key=lambda each: each.time)
-    settled = _RANK[worst.state] <= _RANK[State.PRESERVED] and expiry.time == _NEVER
-    if worst.state is State.UNKNOWN:
-        fix = "restore access, and audit again"
-    elif worst.collectable and _RANK[worst.state] < _RANK[State.REFERENCE]:
-        fix = "restore the deleted run before it is collected"
-    elif worst.state is State.STORED:
-        fix = "tracebench seal RUN"
+    settled = _RANK[worst.state] <= _RANK[State.PRESERVED] and expiry.time == NEVER
     warning = worst.warning or _WARNINGS.get(worst.state)
     return ComponentReport(
         state=worst.state,
         source=one_line(worst.source),
-        expires=None if expiry.time == _NEVER else day_of(expiry.time),
+        expires=None if expiry.time == NEVER else day_of(expiry.time),
         expiry_basis=expiry.basis,
-        fix=None if settled else one_line(worst.fix or fix),
+        fix=None if settled else fix_for(worst, fix),
         warning=one_line(warning) if warning else None,
         decisions=sum(
             len(times)
@@ -140,15 +181,39 @@ def gate_report(
     return GateReport(days=days, level=level, passed=not reasons, reasons=reasons)
 
 
-def replay_report(contents: Contents) -> ReplayReport | None:
-    if not (contents.verdicts or contents.verdict_problems):
+def replay_report(
+    contents: Contents, fresh: Verdict | None = None, quotes: Mapping[str, Quoted] | None = None
+) -> ReplayReport | None:
+    """`fresh` is a verdict that this process has just reached, and so trusts."""
+    if not (contents.verdicts or contents.verdict_problems or fresh):
         return None
-    latest, diverged = standing(*contents.split_verdicts())
+    trusted, untrusted = contents.split_verdicts()
+    trusted += [Signed(fresh, "", "")] if fresh else []
+    latest, diverged = standing(trusted, untrusted)
+    last = fresh or (latest and latest.predicate)
+    # A later, partial replay may not show the divergence that still stands.
+    telling = [last, *(each.predicate for each in trusted + untrusted)]
+    shown = (
+        next((each for each in telling if each and each.verdict == "diverged"), None) if diverged else last
+    )
     return ReplayReport(
-        verdict="diverged" if diverged else latest.predicate.verdict if latest else None,
-        covered=latest.predicate.covered if latest else 0,
+        verdict="diverged" if diverged else last.verdict if last else None,
+        covered=last.covered if last else 0,
         diverged=diverged,
         problems=[one_line(problem.message) for problem in contents.verdict_problems],
+        findings=[
+            FindingReport(
+                **{
+                    **dict(each),
+                    "decision": one_line(each.decision),
+                    "reason": each.reason and one_line(each.reason),
+                },
+                quoted=(quotes or {}).get(each.decision),
+            )
+            for each in (shown.findings[:_FINDINGS_SHOWN] if shown else ())
+        ],
+        runtime_differences=list(map(one_line, shown.runtime_differences if shown else ())),
+        notes=list(map(one_line, shown.notes if shown else ())),
     )
 
 

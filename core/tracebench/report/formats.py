@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from tracebench.report.model import Audit, HorizonReport
+from tracebench.report.model import Audit, GateReport, HorizonReport
 
 DISCLAIMER = "This is structural sufficiency: only a replay shows that the answer is the same."
 
@@ -18,6 +18,11 @@ def replay_sentence(audit: Audit) -> str | None:
     if replay.problems or not replay.verdict:
         return f"Replay: {replay.problems[0] if replay.problems else 'no verdict is signed by a trusted key'}"
     return f"Replay: {replay.verdict}, on {replay.covered:,} of {audit.decisions:,}"
+
+
+def gate_sentence(gate: GateReport) -> str:
+    verdict = "passed" if gate.passed else f"failed: {'; '.join(gate.reasons)}"
+    return f"Gate ({gate.level} at {gate.days} days) {verdict}"
 
 
 def as_json(audit: Audit) -> str:
@@ -51,37 +56,36 @@ def as_csv(audit: Audit) -> str:
     return csv_table([{**run, **horizon.model_dump(), **states} for horizon in audit.horizons])
 
 
-def _text(value: object) -> str:
+def markdown_text(value: object) -> str:
     escaped = re.sub(r"[\\`*\[\]<>|&~$!#@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", str(value or ""))
     return re.sub(r"(?<=www)\.|:(?=//)", r"\\\g<0>", escaped)  # Bare addresses would become links.
 
 
-def _code(line: str) -> str:
+def markdown_code(line: str) -> str:
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     return f"{fence} {line} {fence}"
 
 
 def markdown_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> list[str]:
     header = list(header)
-    lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
+    lines = [header, ["---"] * len(header), *([markdown_text(cell) for cell in row] for row in rows)]
     return [*(f"| {' | '.join(line)} |" for line in lines), ""]
 
 
 def as_markdown(audit: Audit) -> str:
     lines = [
-        f"# Audit of {_text(audit.run.name or audit.run.id)}",
+        f"# Audit of {markdown_text(audit.run.name or audit.run.id)}",
         "",
-        f"**{_text(audit.summary)}**",
+        f"**{markdown_text(audit.summary)}**",
         "",
-        f"Run {_text(audit.run.id)} in {audit.run.tracker}, as of {audit.as_of.date()}. "
-        f"Profile: {audit.profile.name}{', strict' if audit.strict else ''} ({_text(audit.profile.reason)}).",
+        f"Run {markdown_text(audit.run.id)} in {audit.run.tracker}, as of {audit.as_of.date()}. "
+        f"Profile: {audit.profile.name}{', strict' if audit.strict else ''} ({markdown_text(audit.profile.reason)}).",
         "",
     ]
     if replay := replay_sentence(audit):
-        lines += [f"**{_text(replay)}.**", ""]
-    if gate := audit.gate:
-        verdict = "passed" if gate.passed else f"failed: {_text('; '.join(gate.reasons))}"
-        lines += [f"The gate ({gate.level} at {gate.days} days) {verdict}.", ""]
+        lines += [f"**{markdown_text(replay)}.**", ""]
+    if audit.gate:
+        lines += [f"{markdown_text(gate_sentence(audit.gate))}.", ""]
     lines += markdown_table(
         ["Component", "State", "Decisions", "Source", "Expires", "Why then", "Warning"],
         (
@@ -93,17 +97,19 @@ def as_markdown(audit: Audit) -> str:
     if audit.fixes:
         lines += ["## Fixes, by gain", ""]
         for number, fix in enumerate(audit.fixes, 1):
-            lines.append(f"{number}. {', '.join(fix.components)} (+{fix.gain_pct:.0f}%): {_code(fix.fix)}")
+            lines.append(
+                f"{number}. {', '.join(fix.components)} (+{fix.gain_pct:.0f}%): {markdown_code(fix.fix)}"
+            )
         lines.append("")
     if audit.notes:
-        lines += ["## Notes", "", *(f"- {_text(note)}" for note in audit.notes), ""]
+        lines += ["## Notes", "", *(f"- {markdown_text(note)}" for note in audit.notes), ""]
     return "\n".join([*lines, DISCLAIMER, ""])
 
 
 HORIZON_HEADER = ("Horizon", "Basis", "Artifacts", "Controls", "Payloads", "Reconstructable", "Replayable")
 
 
-def _share(value: float) -> str:
+def share(value: float) -> str:
     return f"{value:g}%" if value > 99 or value < 1 else f"{value:.0f}%"
 
 
@@ -115,4 +121,4 @@ def horizon_cells(horizon: HorizonReport) -> list[str]:
         horizon.reconstructable_pct,
         horizon.replay_sufficient_pct,
     )
-    return [f"{horizon.days} days", horizon.basis, *map(_share, shares)]
+    return [f"{horizon.days} days", horizon.basis, *map(share, shares)]

@@ -10,22 +10,22 @@ from tracebench.evidence.record import Component, State
 from tracebench.evidence.replayer import Outcome
 
 
-class _Part(BaseModel):
+class Part(BaseModel):
     model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True)
 
 
-class RunReport(_Part):
+class RunReport(Part):
     tracker: str
     id: str
     name: str
 
 
-class ProfileReport(_Part):
+class ProfileReport(Part):
     name: str
     reason: str
 
 
-class ComponentReport(_Part):
+class ComponentReport(Part):
     state: State = Field(description="The worst state over the run's decisions.")
     source: str
     expires: date | None = None
@@ -35,7 +35,7 @@ class ComponentReport(_Part):
     decisions: int = Field(description="How many decisions have it in this state.")
 
 
-class HorizonReport(_Part):
+class HorizonReport(Part):
     days: int
     basis: Literal["observed", "forecast"]
     artifact_coverage_pct: float
@@ -48,20 +48,35 @@ class HorizonReport(_Part):
     replay_sufficient_pct: float
 
 
-class FixReport(_Part):
+class FixReport(Part):
     components: list[Component]
     fix: str
     gain_pct: float = Field(description="The share of all evidence that it restores, over the horizons.")
 
 
-class GateReport(_Part):
+class GateReport(Part):
     days: int
     level: Level
     passed: bool
     reasons: list[str]
 
 
-class ReplayReport(_Part):
+class Quoted(Part):
+    request: str
+    recorded: str
+    replayed: str
+
+
+class FindingReport(Part):
+    decision: str
+    verdict: Outcome
+    reason: str | None
+    position: int | None = Field(description="Of the first differing token, counted from 0.")
+    margin: float | None
+    quoted: Quoted | None = Field(None, description="Only with --payloads, and never in what is attached.")
+
+
+class ReplayReport(Part):
     verdict: Outcome | None = Field(
         description="The last trusted verdict, or `diverged` while any decision is."
     )
@@ -70,9 +85,12 @@ class ReplayReport(_Part):
     problems: list[str] = Field(
         description="Verdicts that are damaged or gone, and so may hide a divergence."
     )
+    findings: list[FindingReport] = []
+    runtime_differences: list[str] = []
+    notes: list[str] = []
 
 
-class Audit(_Part):
+class Audit(Part):
     format: Literal["tracebench/audit/v1"] = Field("tracebench/audit/v1", alias="schema")
     run: RunReport
     summary: str

@@ -1,74 +1,108 @@
-"""The audit as one page that fetches nothing and runs no script, as MLflow's artifact viewer needs."""
+"""A run's or a fleet's report as one page that fetches nothing. Templates escape all that they are given."""
 
-from collections.abc import Iterable
-from html import escape
+import base64
+import difflib
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, timedelta
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
 
-from tracebench.report.formats import DISCLAIMER, HORIZON_HEADER, horizon_cells, replay_sentence
-from tracebench.report.model import Audit
+from tracebench.evidence.record import Component
+from tracebench.report import fleet_words, formats
+from tracebench.report.fleet_model import Fleet, Outlook, RunRow
+from tracebench.report.fleet_totals import Outlooks
+from tracebench.report.model import Audit, Quoted
+from tracebench.safe_text import counted, printable
 
-_STYLE = """
-:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
-body { max-width: 62rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h1 { font-size: 1.35rem } h2 { font-size: 1.05rem; margin-top: 1.6rem }
-.scroll { overflow-x: auto } table { border-collapse: collapse; width: 100% }
-th, td { text-align: left; vertical-align: top; padding: .3rem .6rem .3rem 0; border-bottom: 1px solid #8884 }
-th, td:not(:last-child) { white-space: nowrap } td:last-child { min-width: 6rem }
-.quiet { opacity: .7 } .state { font-weight: 600; color: #d0452f }
-.preserved { color: #1b8f62 } .stored, .pinned { color: #2b83c2 } .reference, .unknown { color: #b87a00 }
-.not_applicable { color: #888; font-weight: 400 }
-"""
-
-
-def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """Cells are markup."""
-    head = "".join(f"<th>{cell}</th>" for cell in header)
-    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
+MOST_ROWS = 2000
+_MOST_REPLAYS = 20
 
 
-def _list(title: str, tag: str, items: list[str]) -> str:
-    return f"<h2>{title}</h2><{tag}>{''.join(f'<li>{item}</li>' for item in items)}</{tag}>" if items else ""
+class _Lane(NamedTuple):
+    component: Component
+    outlook: Outlook
+    points: str
+    """The share of runs that have it, over time, as a polygon in a box of 100 by 100."""
+    held_at_end: int
+
+
+def _lanes(outlooks: Mapping[Component, Outlook], today: date, days: int) -> Iterator[_Lane]:
+    for component, outlook in outlooks.items():
+        held, points = outlook.held, ["0,100"]
+        losses = [(100 * (day - today).days / days, runs) for day, runs in outlook.losses.items()]
+        for x, runs in [(0, 0), *(each for each in losses if each[0] < 100), (100, 0)]:
+            points += [
+                f"{x:.1f},{100 - 100 * each / (outlook.needed or 1):.1f}" for each in (held, held - runs)
+            ]
+            held -= runs
+        yield _Lane(component, outlook, " ".join([*points, "100,100"]), held)
+
+
+def _timeline(outlooks: Mapping[Component, Outlook], today: date, days: int) -> dict[str, Any]:
+    days = min(max(days, 1), (date.max - today).days or 1)
+    ticks = [today + timedelta(min(days * half // 2, (date.max - today).days)) for half in range(3)]
+    return {"lanes": list(_lanes(outlooks, today, days)), "ticks": ticks}
+
+
+def marked(quoted: Quoted) -> list[list[tuple[str, bool]]]:
+    """The recorded and the replayed output, each in pieces, with True for those that the other lacks."""
+    then, now = (
+        re.findall(r"\s+|[\w.+-]+|.", text, re.DOTALL) for text in (quoted.recorded, quoted.replayed)
+    )
+    steps = difflib.SequenceMatcher(None, then, now).get_opcodes()
+    return [
+        [("".join(then[start:end]), kind != "equal") for kind, start, end, _, _ in steps],
+        [("".join(now[start:end]), kind != "equal") for kind, _, _, start, end in steps],
+    ]
+
+
+def _readable(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+@cache
+def _templates() -> Any:
+    import jinja2
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    style, script = (
+        files(__package__).joinpath("templates", name).read_text("utf-8") for name in ("page.css", "grid.js")
+    )
+    templates.filters.update(number="{:,}".format, share=formats.share, readable=_readable)
+    templates.globals.update(
+        style=style,
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        components=list(Component),
+        formats=formats,
+        words=fleet_words,
+        counted=counted,
+        marked=marked,
+    )
+    return templates
 
 
 def as_html(audit: Audit) -> str:
-    verdicts = [replay_sentence(audit)]
-    if gate := audit.gate:
-        verdicts.append(f"Gate ({gate.level} at {gate.days} days): {'; '.join(gate.reasons) or 'passed'}")
-    components = (
-        [
-            name,
-            f'<span class="state {each.state}">{each.state}</span>',
-            str(each.expires or ""),
-            escape(each.source)
-            + "".join(
-                f'<div class="quiet">{escape(more)}</div>'
-                for more in (each.expiry_basis, each.warning)
-                if more
-            ),
-        ]
-        for name, each in audit.components.items()
-    )
-    fixes = [
-        f"{', '.join(fix.components)} (+{fix.gain_pct:.0f}%): <code>{escape(fix.fix)}</code>"
-        for fix in audit.fixes
+    outlooks = Outlooks(today := audit.as_of.date())
+    outlooks.add(audit)
+    timeline = _timeline(outlooks.result(), today, audit.horizons[-1].days)
+    return str(_templates().get_template("run.html").render(audit=audit, **timeline))
+
+
+def fleet_html(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
+    shown = fleet_words.worst(rows, fleet, MOST_ROWS)
+    replayed = [
+        row for row in shown if row.audit and row.audit.replay and row.audit.replay.verdict != "exact"
     ]
-    about = (
-        f"Run {audit.run.name} ({audit.run.tracker} {audit.run.id}), as of {audit.as_of.date()}. "
-        f"Profile {audit.profile.name}{', strict' if audit.strict else ''}: {audit.profile.reason}."
-    )
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
-        f"<title>Audit of {escape(audit.run.name)}</title><style>{_STYLE}</style>",
-        f"<h1>{escape(audit.summary)}</h1>",
-        *(f"<p><strong>{escape(verdict)}</strong></p>" for verdict in verdicts if verdict),
-        f'<p class="quiet">{escape(about)}</p>',
-        _table(["Component", "State", "Expires", "Source"], components),
-        "<h2>Horizons</h2>",
-        _table(HORIZON_HEADER, map(horizon_cells, audit.horizons)),
-        _list("Fixes, by gain", "ol", fixes),
-        _list("Notes", "ul", [escape(note) for note in audit.notes]),
-        f'<p class="quiet">{DISCLAIMER}</p></html>\n',
-    ]
-    return "\n".join(parts)
+    timeline = _timeline(fleet.components, fleet.as_of.date(), fleet.horizons[-1].days)
+    page = _templates().get_template("fleet.html")
+    yield from page.generate(fleet=fleet, rows=shown, replayed=replayed[:_MOST_REPLAYS], **timeline)

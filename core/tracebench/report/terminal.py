@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from tracebench.evidence.record import State
-from tracebench.report.formats import HORIZON_HEADER, horizon_cells, replay_sentence
+from tracebench.report.formats import HORIZON_HEADER, gate_sentence, horizon_cells, replay_sentence
 from tracebench.report.model import Audit, ComponentReport
 
 _COLOURS = {
@@ -62,7 +62,4 @@ def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
             f"{', '.join(fix.components)}: {fix.fix}"
         )
     if gate := audit.gate:
-        verdict = "passed" if gate.passed else f"failed: {'; '.join(gate.reasons)}"
-        yield Text(
-            f"Gate ({gate.level} at {gate.days} days) {verdict}", "green" if gate.passed else "bold red"
-        )
+        yield Text(gate_sentence(gate), "green" if gate.passed else "bold red")

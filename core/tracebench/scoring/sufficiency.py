@@ -99,21 +99,29 @@ class Score:
             total += decisions * (Fraction(len(asked - failing), len(asked)) if asked else 1)
         return total / self.outcomes.total()
 
+    def complete(self, group: Sequence[Component]) -> int:
+        return sum(count for each, count in self.outcomes.items() if each.failing.isdisjoint(group))
+
     def completeness(self, group: Sequence[Component]) -> Fraction:
-        whole = sum(count for each, count in self.outcomes.items() if each.failing.isdisjoint(group))
-        return Fraction(whole, self.outcomes.total())
+        return Fraction(self.complete(group), self.outcomes.total())
 
     def failing(self, group: Sequence[Component] = REPLAY) -> list[Component]:
         return [part for part in group if any(part in each.failing for each in self.outcomes)]
 
 
+def stretches(cohort: Cohort, horizon: int, rules: Rules) -> Iterator[tuple[int, int]]:
+    """The time of one decision that speaks for several, and how many they are."""
+    needs, times = cohort
+    cuts = {bisect_left(times, deadline - horizon) for deadline in _deadlines(needs, rules)}
+    return ((times[start], end - start) for start, end in pairwise(sorted(cuts | {0, len(times)})))
+
+
 def score(cohorts: Iterable[Cohort], horizon: int, rules: Rules) -> Score:
     result = Score()
-    for needs, times in cohorts:
-        cuts = {bisect_left(times, deadline - horizon) for deadline in _deadlines(needs, rules)}
-        for start, end in pairwise(sorted(cuts | {0, len(times)})):
-            result.outcomes[outcome(needs, times[start], horizon, rules)] += end - start
-        result.observed &= times[-1] + horizon <= rules.today
+    for cohort in cohorts:
+        for decided, count in stretches(cohort, horizon, rules):
+            result.outcomes[outcome(cohort.needs, decided, horizon, rules)] += count
+        result.observed &= cohort.times[-1] + horizon <= rules.today
     return result
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tracebench.errors import Unreachable
-from tracebench.store import durable
+from tracebench.store import durable, footprint
 from tracebench.store.objects import Objects, checked_key
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -28,6 +28,7 @@ class FolderObjects(Objects):
         waiting = deque([folder])
         while waiting:
             current = waiting.popleft()
+            footprint.saw_path(self.path(current) if current else self.root)
             with self._looking(current):
                 try:
                     with os.scandir(self.path(current) if current else self.root) as scan:
@@ -47,6 +48,7 @@ class FolderObjects(Objects):
         return self._size(key, self.path(key))
 
     def _size(self, key: str, path: str | Path) -> int | None:
+        footprint.saw_path(path)
         with self._looking(key):
             try:
                 status = os.stat(path)
@@ -84,4 +86,5 @@ class FolderObjects(Objects):
         except FileNotFoundError:
             raise
         except OSError as error:
+            footprint.saw_volatile()
             raise Unreachable(f"cannot read {self.place(key)}: {error.strerror}") from error

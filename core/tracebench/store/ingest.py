@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from tracebench.parallel import parallel_map
 from tracebench.store import durable
 from tracebench.store.blobs import Blob, Tree, blob_key, digest_of, is_intact
 from tracebench.store.folder import FolderObjects
+from tracebench.store.footprint import has_settled, signature
 
 _THREADS = 4
 _CACHE_SIZED = 256 << 10
@@ -22,17 +22,6 @@ _WORTH_REMEMBERING = 1 << 20
 
 class SourceChanged(TraceBenchError):
     pass
-
-
-def _signature(status: os.stat_result) -> str:
-    # A program can set mtime back, but not ctime.
-    return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def _has_settled(status: os.stat_result) -> bool:
-    """Whether any later write must get a later ctime, given how coarse the file system's clock is."""
-    tick = 2_000_000_000 if status.st_ctime_ns % 1_000_000 == 0 else 20_000_000
-    return time.time_ns() - status.st_ctime_ns > tick
 
 
 class Ingest:
@@ -49,12 +38,12 @@ class Ingest:
         return Blob(sha256=digest, size=len(data))
 
     def files(self, paths: Mapping[str, Path]) -> dict[str, Blob]:
-        before = {name: _signature(path.stat()) for name, path in paths.items()}
+        before = {name: signature(path.stat()) for name, path in paths.items()}
         blobs = {name: known for name, path in paths.items() if (known := self._recall(path))}
         new = {name: path for name, path in paths.items() if name not in blobs}
         blobs.update(zip(new, parallel_map(self._file, list(new.values()), _THREADS), strict=True))
         for name, path in paths.items():
-            if _signature(path.stat()) != before[name]:
+            if signature(path.stat()) != before[name]:
                 raise SourceChanged(f"{path} changed while it was being read")
         return blobs
 
@@ -89,18 +78,18 @@ class Ingest:
     def _file(self, path: Path) -> Blob:
         with path.open("rb", buffering=0) as source:
             status = os.fstat(source.fileno())
-            settled = _has_settled(status)
+            settled = has_settled(status)
             blob = self.stream(source)
-            if _signature(os.fstat(source.fileno())) != _signature(status) or blob.size != status.st_size:
+            if signature(os.fstat(source.fileno())) != signature(status) or blob.size != status.st_size:
                 raise SourceChanged(f"{path} changed while it was being read")
         if settled and blob.size >= _WORTH_REMEMBERING:
-            self._note(os.path.abspath(path), f"{_signature(status)}\n{blob.sha256}\n")
+            self._note(os.path.abspath(path), f"{signature(status)}\n{blob.sha256}\n")
         return blob
 
     def _recall(self, path: Path) -> Blob | None:
         status = path.stat()
-        signature, _, digest = self._noted(os.path.abspath(path)).partition("\n")
-        if signature == _signature(status) and len(digest) == 65 and self._is_held(digest[:64]):
+        noted, _, digest = self._noted(os.path.abspath(path)).partition("\n")
+        if noted == signature(status) and len(digest) == 65 and self._is_held(digest[:64]):
             return Blob(sha256=digest[:64], size=status.st_size)
         return None
 
@@ -109,11 +98,11 @@ class Ingest:
             status = self._store.path(blob_key(digest)).stat()
         except FileNotFoundError:
             return False
-        return self._noted(digest) == _signature(status) or is_intact(self._store, digest)
+        return self._noted(digest) == signature(status) or is_intact(self._store, digest)
 
     def _remember_held(self, blob: Blob) -> None:
         if blob.size >= _WORTH_REMEMBERING:
-            self._note(blob.sha256, _signature(self._store.path(blob_key(blob.sha256)).stat()))
+            self._note(blob.sha256, signature(self._store.path(blob_key(blob.sha256)).stat()))
 
     def _memo(self, subject: str) -> Path:
         return self._store.path(f"cache/{digest_of(os.fsencode(subject))}")

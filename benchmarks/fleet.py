@@ -1,0 +1,81 @@
+"""`audit` over a SQLite store, beside a loop of `get_run` and `list_artifacts`."""
+
+import os
+import shutil
+import sqlite3
+import uuid
+from contextlib import closing, redirect_stderr
+from pathlib import Path
+
+import mlflow
+from sklearn.linear_model import LogisticRegression
+
+from benchmarks.harness import medians, peak_megabytes, row
+from tracebench.cli.main import run
+
+client = mlflow.MlflowClient()
+with mlflow.start_run():
+    model = LogisticRegression().fit([[0], [1]], [0, 1])
+    mlflow.sklearn.log_model(
+        model, name="model", registered_model_name="credit", pip_requirements=["numpy==2.0.0"]
+    )
+client.set_registered_model_alias("credit", "champion", 1)
+experiment = mlflow.set_experiment("fleet").experiment_id
+with mlflow.start_run() as first:
+    mlflow.log_params(
+        {"model_uri": "models:/credit@champion", "seed": 0, **{f"option_{n}": n for n in range(8)}}
+    )
+    mlflow.log_metrics({"loss": 0.1, "accuracy": 0.9})
+    mlflow.log_text("numpy==2.0.0\nscikit-learn==1.5.0\n", "requirements.txt")
+    mlflow.log_text("Answer: {question}", "prompt.txt")
+ids = [first.info.run_id]
+
+
+def grow_to(count):
+    """Copies the run that MLflow logged, row by row and file by file, with its own id, seed and time."""
+    with closing(sqlite3.connect("mlflow.db")) as database, database:
+        while len(ids) < count:
+            ids.append(new := uuid.uuid4().hex)
+            for table in ("runs", "params", "tags", "metrics", "latest_metrics"):
+                for cells in database.execute(
+                    f"SELECT * FROM {table} WHERE run_uuid = ?", ids[:1]
+                ).fetchall():
+                    copy = [cell.replace(ids[0], new) if isinstance(cell, str) else cell for cell in cells]
+                    database.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(copy))})", copy)
+            database.execute(
+                "UPDATE params SET value = ? WHERE run_uuid = ? AND key = 'seed'", [len(ids), new]
+            )
+            database.execute(
+                "UPDATE runs SET start_time = start_time + ? WHERE run_uuid = ?", [len(ids), new]
+            )
+            shutil.copytree(Path("mlruns", experiment, ids[0]), Path("mlruns", experiment, new))
+
+
+def audit(*options):
+    with open(os.devnull, "w") as quiet, redirect_stderr(quiet):
+        assert run(["audit", "fleet", "--output", "fleet.txt", *options]) == 0
+
+
+def loop():
+    for run_id in ids:
+        client.get_run(run_id)
+        client.list_artifacts(run_id)
+
+
+if __name__ == "__main__":
+    for count in (1000, 10_000):
+        grow_to(count)
+        first_pass, second_pass, looping = medians(
+            lambda: audit("--fresh"), audit, loop, repeats=3 if count < 5000 else 1
+        )
+        assert f"{count:,} unchanged" in Path("fleet.txt").read_text()
+        peak = peak_megabytes("-m", "tracebench", "audit", "fleet", "--fresh", "--output", "fleet.json")
+        peer = "A loop of `get_run` and `list_artifacts`"
+        row(
+            f"Fleet audit, per run of {count:,} (peak {peak} MB)",
+            first_pass / count,
+            peer,
+            looping / count,
+            faster=3,
+        )
+        row("… a second pass", second_pass / count, "That loop", looping / count, faster=5)

@@ -1,0 +1,178 @@
+"""tracebench audit"""
+
+import sys
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tracebench.cli import options
+from tracebench.cli.output import emit_pieces, print_lines, tell, writing
+from tracebench.cli.replaying import progress_bar, replay_order
+from tracebench.errors import BadInput, import_extra
+
+if TYPE_CHECKING:
+    from tracebench.report.fleet_model import Fleet, RunRow
+
+
+class FleetFormat(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    MARKDOWN = "markdown"
+    CSV = "csv"
+    PARQUET = "parquet"
+    HTML = "html"
+
+
+_BY_SUFFIX = {".md": FleetFormat.MARKDOWN, **{f".{each}": each for each in FleetFormat}}
+_SCOPE_HELP = (
+    "An MLflow experiment (name, id, pattern or URL), 'all', models:/NAME, an MLflow store, "
+    "a W&B ENTITY/PROJECT or its URL, or a folder of W&B runs."
+)
+
+
+def audit(
+    scopes: Annotated[list[str], typer.Argument(metavar="SCOPE...", help=_SCOPE_HELP)],
+    tracking_uri: options.TrackingUri = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="DATE", help="Only runs started on or after DATE.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE", help="Only runs started before DATE.")] = None,
+    name: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="Only runs so named, such as 'prod-*'.")
+    ] = None,
+    tag: Annotated[
+        list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="Only runs with this tag.")
+    ] = None,
+    query: Annotated[
+        str | None,
+        typer.Option("--filter", metavar="QUERY", help="MLflow's search syntax, or W&B's JSON filters."),
+    ] = None,
+    skip_deleted: Annotated[bool, typer.Option("--skip-deleted", help="Leave out deleted runs.")] = False,
+    horizons: options.Horizons = None,
+    as_of: options.AsOf = None,
+    profile: options.Profile = None,
+    config: options.ConfigFile = None,
+    strict: options.Strict = None,
+    require: options.Require = None,
+    level: options.Level = None,
+    report_format: Annotated[
+        FleetFormat | None, typer.Option("--format", help="Default: by --output's suffix, else table.")
+    ] = None,
+    output: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Write the report here. Repeat it for more formats."),
+    ] = None,
+    attach: Annotated[
+        bool, typer.Option("--attach", help="Write each run's report, and verdict, to it.")
+    ] = False,
+    seal: Annotated[bool, typer.Option("--seal", help="First seal what is left of each run.")] = False,
+    replay: options.Replay = False,
+    sample: options.Sample = None,
+    device: options.Device = None,
+    trust_code: options.TrustCode = False,
+    payloads: options.Payloads = False,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Local workers; 0 for none. Default: one a core, if it pays."),
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to run on.")
+    ] = None,
+    queue: Annotated[
+        str | None,
+        typer.Option(metavar="URI", envvar="TRACEBENCH_QUEUE", help="A SQLite file, or postgresql://…."),
+    ] = None,
+    lease_seconds: Annotated[
+        float, typer.Option(min=1, max=86_400, metavar="S", help="How long a silent worker keeps its runs.")
+    ] = 30,
+    max_rate: Annotated[
+        float | None, typer.Option(min=0.001, metavar="N", help="The most runs a second.")
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Resume nothing, and read every run again.")] = False,
+) -> None:
+    """Audit many runs, and rank what to fix. Run it again to resume.
+
+    Example: tracebench audit 'prod-*' --since 2026-01-01 --output fleet.html
+    """
+    from tracebench import instants
+    from tracebench.capsule import keys
+    from tracebench.config import load_settings
+    from tracebench.evidence.interface import Access, open_scope
+    from tracebench.fleet.coordinator import Placement, fleet_pass
+    from tracebench.fleet.job import Order, Selection
+
+    flags = {"horizons": horizons, "profile": profile, "strict": strict, "require": require, "level": level}
+    settings = load_settings(config, tracking_uri=tracking_uri, **flags)
+    first, last, today = (None if each is None else instants.parse(each) for each in (since, until, as_of))
+    targets = _targets(output or [], report_format)
+    if cluster and workers is not None:
+        raise BadInput("give --cluster or --workers, not both")
+    replaying = replay_order(replay, sample, device, trust_code, payloads)
+    if seal or (attach and replay):
+        keys.signing_key()  # Made now if it is new, so that it is among the trusted.
+    access = Access(settings.tracking_uri, write=attach or seal, own_process=True, patient=True)
+    opened = [open_scope(scope, access) for scope in scopes]
+    selection = Selection(first, last, name, tuple(tag or ()), query, skip_deleted)
+    handles = tuple(scope.handle for scope in opened)
+    order = Order(handles, selection, settings, keys.load_trust(), today, attach, seal, replaying)
+    with (
+        progress_bar("Runs", resumes=False) as advance,
+        fleet_pass(
+            order, opened, Placement(queue, cluster, workers, lease_seconds, max_rate, fresh), advance
+        ) as work,
+    ):
+        fleet = work.run()
+        advance(None, None)
+        for file, chosen in targets:
+            _write(fleet, work.rows, chosen, file)
+    _finish(fleet, targets != [(None, FleetFormat.TABLE)])
+
+
+def _targets(files: list[Path], asked: FleetFormat | None) -> list[tuple[Path | None, FleetFormat]]:
+    """Checked first, since the pass may take hours."""
+    targets = [(file, asked or _BY_SUFFIX.get(file.suffix.lower(), FleetFormat.TABLE)) for file in files]
+    if folders := [file for file in files if file.is_dir()]:
+        raise BadInput(f"cannot write {folders[0]}: it is a folder")
+    if asked is FleetFormat.PARQUET and not files:
+        raise BadInput("Parquet needs --output FILE")
+    if any(chosen is FleetFormat.PARQUET for _, chosen in targets):
+        import_extra("pyarrow.parquet", "parquet", "Parquet")
+    return [*targets] or [(None, asked or FleetFormat.TABLE)]
+
+
+def _write(
+    fleet: "Fleet", rows: Callable[[], Iterable["RunRow"]], chosen: FleetFormat, file: Path | None
+) -> None:
+    from tracebench.report import fleet_formats, page
+
+    if chosen is FleetFormat.TABLE:
+        print_lines(lambda _: fleet_formats.terminal_lines(fleet, rows()), file)
+    elif chosen is FleetFormat.PARQUET:
+        with writing(file) as stream:
+            fleet_formats.write_parquet(fleet, rows(), stream)
+    elif chosen is FleetFormat.MARKDOWN:
+        emit_pieces([fleet_formats.as_markdown(fleet, rows())], file)
+    else:
+        draw = {"json": fleet_formats.json_pieces, "csv": fleet_formats.csv_pieces, "html": page.fleet_html}[
+            chosen
+        ]
+        emit_pieces(draw(fleet, rows()), file)
+
+
+def _finish(fleet: "Fleet", is_elsewhere: bool) -> None:
+    from tracebench.report.fleet_words import alerts
+
+    sys.stdout.flush()
+    if is_elsewhere:
+        tell("result", fleet.summary)
+        for alert in (alert for alert, is_bad in alerts(fleet) if is_bad):
+            tell("warning", alert)
+    for note in fleet.notes:
+        tell("note", note)
+    if (fleet.gate and not fleet.gate.passed) or fleet.failed_replays:
+        raise typer.Exit(1)
+    if fleet.failed_steps or fleet.unknown_runs == fleet.run_count:
+        raise typer.Exit(3)

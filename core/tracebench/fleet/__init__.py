@@ -1,0 +1,1 @@
+"""Many runs at once: the queue and its leases, the workers, and what one pass keeps for the next."""

@@ -1,0 +1,107 @@
+"""SQLite or PostgreSQL, one statement at a time. No transaction is left open, so a paused client holds no lock."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from tracebench.errors import BadInput, Unreachable, import_extra
+from tracebench.safe_text import mask_secrets, shorten
+from tracebench.store import durable
+
+_BUSY_SECONDS = 120
+_TRIES = 3
+
+
+def absolute_address(address: str) -> str:
+    if address.startswith(("postgresql://", "postgres://")):
+        return address
+    if "://" in address and not address.startswith("sqlite:///"):
+        raise BadInput(f"'{address}' is not a queue: give a file, or postgresql://USER@HOST/DB")
+    return os.path.abspath(os.path.expanduser(address.removeprefix("sqlite:///")))
+
+
+class Database:
+    def __init__(self, address: str, create: bool = False) -> None:
+        self._address, self._create, self._lock = absolute_address(address), create, threading.Lock()
+        self.is_postgres = "://" in self._address
+        self.name = mask_secrets(self._address)
+        self._driver: Any = (
+            import_extra("psycopg", "fleet", "a PostgreSQL queue") if self.is_postgres else sqlite3
+        )
+        self._connection: Any = None
+        self.now = (
+            "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)"
+            if self.is_postgres
+            else "CAST((julianday('now') - 2440587.5) * 86400000 AS BIGINT)"
+        )
+        """Milliseconds by the database's clock, the one that all machines agree on, as SQL."""
+
+    def _connect(self) -> Any:
+        if self.is_postgres:
+            return self._driver.connect(
+                self._address, autocommit=True, connect_timeout=10, prepare_threshold=None
+            )
+        if self._create:
+            durable.make_folder(Path(self._address).parent, 0o700)
+        elif not os.path.isfile(self._address):
+            raise BadInput(
+                f"the queue {self.name} is not on this worker's machine: pass --queue postgresql://…"
+            )
+        uri = f"file:{quote(self._address)}"
+        connection = sqlite3.connect(
+            uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
+        # A power cut may lose the last reports, whose work is then done again.
+        connection.executescript(
+            "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON"
+        )
+        return connection
+
+    def run(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
+        """Every statement of ours is safe to send twice, as one may be when a connection breaks."""
+        statement = statement.replace("?", "%s") if self.is_postgres else statement
+        with self._lock:
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    self._connection = self._connection or self._connect()
+                    cursor = self._connection.execute(statement, values)
+                    return list(cursor.fetchall()) if cursor.description else []
+                except self._driver.Error as error:
+                    self._close()
+                    if not tries_left:
+                        cause = shorten(str(error).splitlines()[0], 200)
+                        raise Unreachable(f"cannot use the database {self.name}: {cause}") from None
+        raise AssertionError
+
+    def _close(self) -> None:
+        with suppress(AttributeError, self._driver.Error):
+            self._connection.close()
+        self._connection = None
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
+
+    def prepare(self, name: str, version: int, tables: Sequence[str]) -> None:
+        """Make the tables, unless a newer TraceBench has."""
+        self.run(
+            "CREATE TABLE IF NOT EXISTS tracebench_formats (name TEXT PRIMARY KEY, version INTEGER NOT NULL)"
+        )
+        self.run("INSERT INTO tracebench_formats VALUES (?, ?) ON CONFLICT DO NOTHING", [name, version])
+        [[found]] = self.run("SELECT version FROM tracebench_formats WHERE name = ?", [name])
+        if found != version:
+            raise BadInput(
+                f"{self.name} has {name} format {found}, not {version}; it needs a newer TraceBench"
+            )
+        for table in tables:
+            self.run(table)
+
+
+def marks(rows: int, columns: int = 1) -> str:
+    row = "?" if columns == 1 else f"({', '.join('?' * columns)})"
+    return ", ".join([row] * rows)

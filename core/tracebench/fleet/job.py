@@ -1,0 +1,110 @@
+"""What a fleet job is asked to do, and what a worker says of one run."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from importlib.metadata import version
+from typing import Literal
+
+from pydantic import Field
+
+from tracebench.capsule.keys import Trust
+from tracebench.capsule.verdicts import Verdict
+from tracebench.config import Settings
+from tracebench.evidence.scope import Handle, Listed
+from tracebench.report.fleet_model import RunRow
+from tracebench.rerunning import ReplayOrder
+from tracebench.store import strict_json
+from tracebench.store.blobs import digest_of
+from tracebench.store.footprint import Footprint
+
+
+@dataclass(frozen=True)
+class Selection:
+    since: int | None = None
+    until: int | None = None
+    name: str | None = None
+    tags: tuple[str, ...] = ()
+    """Each is KEY or KEY=VALUE."""
+    query: str | None = None
+    skip_deleted: bool = False
+
+    def takes(self, run: Listed) -> bool:
+        wanted = (tag.partition("=") for tag in self.tags)
+        return (
+            (self.since is None or run.started >= self.since)
+            and (self.until is None or run.started < self.until)
+            and (self.name is None or fnmatchcase(run.identity.name, self.name))
+            and not (self.skip_deleted and run.deleted)
+            and all(
+                key + equals + value in run.tags or (equals and run.tags.get(key) == value)
+                for key, equals, value in wanted
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Order:
+    """It may hold passwords, so workers are sent it, and the queue holds only its digest."""
+
+    scopes: tuple[Handle, ...]
+    selection: Selection
+    settings: Settings
+    trust: Trust
+    as_of: int | None = None
+    attach: bool = False
+    seal: bool = False
+    replay: ReplayOrder | None = None
+
+    @property
+    def only_reads(self) -> bool:
+        return not (self.attach or self.seal or self.replay)
+
+    def _digest(self, *parts: object) -> str:
+        trust = [sorted(self.trust.trusted), sorted(self.trust.revoked)]
+        return digest_of(
+            repr([version("tracebench"), self.settings.model_dump_json(), trust, self.as_of, *parts]).encode()
+        )
+
+    def digest(self) -> str:
+        return self._digest(self.scopes, self.selection, self.attach, self.seal, self.replay)
+
+    def scoring_digest(self) -> str:
+        """Of all that a run's audit depends on, but for the run."""
+        return self._digest()
+
+    def listing_digest(self) -> str:
+        return digest_of(repr([self.scopes, self.selection]).encode())
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    queue: str
+    order: Order
+    today: int
+    lease_seconds: float
+
+
+class Reusable(strict_json.Document):
+    """When an audit still stands."""
+
+    stamp: str
+    footprint: Footprint
+    since: int
+    until: int
+
+
+class Outcome(strict_json.Document):
+    format: Literal["tracebench/outcome/v1"] = Field("tracebench/outcome/v1", alias="schema")
+    row: RunRow
+    verdict: Verdict | None = None
+    reusable: Reusable | None = None
+
+
+def task_key(scope: int, key: str) -> str:
+    return f"{scope}:{key}"
+
+
+def split_key(run: str) -> tuple[int, str]:
+    scope, _, key = run.partition(":")
+    return int(scope), key

@@ -1,0 +1,84 @@
+"""What one pass keeps for the next, on this machine. Removing it loses nothing."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.scope import Listed, Scope
+from tracebench.fleet.database import Database, marks
+from tracebench.fleet.job import Job, Reusable
+from tracebench.store.opening import home
+
+_TABLE = """CREATE TABLE IF NOT EXISTS tracebench_audits (
+    listing TEXT NOT NULL, run TEXT NOT NULL, locator TEXT NOT NULL, job TEXT NOT NULL,
+    scoring TEXT, reusable TEXT, outcome TEXT, PRIMARY KEY (listing, run))"""
+
+
+class Memory:
+    def __init__(self, job: Job) -> None:
+        self._job, self._listing, self._scoring = job, job.order.listing_digest(), job.order.scoring_digest()
+        self._database = Database(str(home() / "fleet" / "audits.db"), create=True)
+        self._database.prepare("audits", 1, [_TABLE])
+
+    def close(self) -> None:
+        self._database.close()
+
+    def note_listed(self, runs: Mapping[str, Listed]) -> None:
+        rows = [
+            value
+            for run, listed in runs.items()
+            for value in (self._listing, run, listed.locator, self._job.id)
+        ]
+        self._database.run(
+            f"INSERT INTO tracebench_audits (listing, run, locator, job) VALUES {marks(len(runs), 4)} "
+            "ON CONFLICT (listing, run) DO UPDATE SET job = excluded.job",
+            rows,
+        )
+
+    def unchanged(self, scope: Scope, runs: Mapping[str, Listed]) -> Iterator[tuple[str, str]]:
+        """The runs whose last audit stands, because all that it looked at is as it was; each with its outcome."""
+        rows = self._database.run(
+            "SELECT run, reusable, outcome FROM tracebench_audits "
+            f"WHERE listing = ? AND scoring = ? AND run IN ({marks(len(runs))})",
+            [self._listing, self._scoring, *runs],
+        )
+        for run, reusable, outcome in rows:
+            with suppress(TraceBenchError, OSError, ValidationError):
+                kept = Reusable.model_validate_json(reusable)
+                is_current = kept.stamp == runs[run].stamp and kept.since <= self._job.today < kept.until
+                if is_current and kept.footprint.is_unchanged(scope.fact):
+                    yield run, outcome
+
+    def keep(self, outcomes: Sequence[tuple[str, Reusable | None, str | None]]) -> None:
+        rows = [
+            value
+            for run, reusable, outcome in outcomes
+            for value in (
+                self._listing,
+                run,
+                "",
+                self._job.id,
+                reusable and self._scoring,
+                reusable and reusable.model_dump_json(),
+                outcome,
+            )
+        ]
+        if rows:
+            self._database.run(
+                f"INSERT INTO tracebench_audits VALUES {marks(len(outcomes), 7)} ON CONFLICT (listing, run) DO UPDATE "
+                "SET scoring = excluded.scoring, reusable = excluded.reusable, outcome = excluded.outcome",
+                rows,
+            )
+
+    def vanished(self) -> tuple[int, list[str]]:
+        """How many runs the last pass listed and this one has not, and a few of them."""
+        gone, values = "FROM tracebench_audits WHERE listing = ? AND job != ?", [self._listing, self._job.id]
+        some = [locator for [locator] in self._database.run(f"SELECT locator {gone} LIMIT 3", values)]
+        return int(self._database.run(f"SELECT count(*) {gone}", values)[0][0]), some
+
+    def forget_vanished(self) -> None:
+        self._database.run(
+            "DELETE FROM tracebench_audits WHERE listing = ? AND job != ?", [self._listing, self._job.id]
+        )

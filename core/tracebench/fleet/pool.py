@@ -1,0 +1,139 @@
+"""Offers runs to Dask's workers. Dask places the work, and the leases make a second offer harmless."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from tracebench.capsule.runtime import gpu_names
+from tracebench.errors import TraceBenchError, Unreachable, import_extra
+from tracebench.fleet.job import Job
+from tracebench.fleet.queue import Queue
+from tracebench.fleet.worker import work_remotely
+from tracebench.safe_text import shorten
+
+WORKERLESS_SECONDS = 300
+_GPU = "GPU"
+_BATCH = 25
+_TICK_SECONDS = 0.25
+_CONNECT_SECONDS = 10
+_MOST_FAILURES = 3
+
+
+def _local_cluster(dask: Any, workers: int, cards: Sequence[str]) -> Any:
+    # Dask runs whatever it is sent, so other users of this machine are kept out with throwaway certificates.
+    shared = {"host": "127.0.0.1", "protocol": "tls", "security": dask.Security.temporary()}
+    web = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options = {**shared, **web, "nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+    on_cards = [{"resources": {_GPU: 1}, "env": {"CUDA_VISIBLE_DEVICES": card}} for card in cards]
+    return dask.SpecCluster(
+        {
+            at: {"cls": dask.Nanny, "options": options | own}
+            for at, own in enumerate(on_cards[:workers] or [{}] * workers)
+        },
+        {"cls": dask.Scheduler, "options": {**shared, **web, "port": 0}},
+        security=shared["security"],
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def _wants_gpu(job: Job) -> bool:
+    return job.order.replay is not None and job.order.replay.options.device != "cpu"
+
+
+@contextmanager
+def connected(job: Job, cluster: str | None, workers: int) -> Iterator[Any]:
+    dask = import_extra("distributed", "fleet", "a pool of workers")
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # It would log a failed task's arguments.
+    with ExitStack() as stack:
+        try:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(gpu_names())))))
+            cards = [card for card in visible.split(",") if card and card[0] != "-" and _wants_gpu(job)]
+            where = cluster or stack.enter_context(_local_cluster(dask, workers, cards))
+            client = stack.enter_context(dask.Client(where, timeout=_CONNECT_SECONDS, set_as_default=False))
+        except (OSError, ValueError, RuntimeError, TypeError) as error:
+            raise Unreachable(
+                f"cannot {f'reach {cluster}' if cluster else 'start workers'}: {error}"
+            ) from None
+        yield client
+
+
+class Dispatcher:
+    def __init__(self, client: Any, job: Job, queue: Queue, pace: Callable[[int], None]) -> None:
+        self._client, self._job, self._queue, self._pace = client, job, queue, pace
+        self._offers: dict[Any, tuple[list[str], float]] = {}
+        self._failures = 0
+
+    def step(self) -> bool:
+        """Keeps the workers busy for a moment. False if there are none."""
+        dask = import_extra("distributed", "fleet", "a pool of workers")
+        try:
+            placement, threads = self._placement()
+            self._collect()
+            self._offer(placement, threads)
+            if self._offers:
+                with self._client.as_current():
+                    dask.wait(list(self._offers), _TICK_SECONDS, "FIRST_COMPLETED")
+            else:
+                time.sleep(_TICK_SECONDS)
+        except TimeoutError:
+            pass
+        except TraceBenchError:
+            raise
+        except Exception as error:
+            raise Unreachable(
+                f"the cluster was lost ({shorten(str(error), 200)}): run it again to resume"
+            ) from None
+        return bool(threads)
+
+    def _placement(self) -> tuple[dict[str, Any], int]:
+        workers = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=60)[
+            "workers"
+        ]
+        on_cards = {name: each for name, each in workers.items() if each["resources"].get(_GPU)}
+        workers = on_cards if on_cards and _wants_gpu(self._job) else workers
+        placement: dict[str, Any] = {"resources": {_GPU: 1}} if workers is on_cards else {}
+        # Dask gives up on a paused worker only after minutes, and until then would send it more.
+        newest = max((each["last_seen"] for each in workers.values()), default=0)
+        live = [
+            name for name, each in workers.items() if newest - each["last_seen"] < self._job.lease_seconds
+        ]
+        if len(live) < len(workers):
+            placement["workers"] = live
+        return placement, sum(workers[name]["nthreads"] for name in live)
+
+    def _collect(self) -> None:
+        for future in [each for each in self._offers if each.done()]:
+            del self._offers[future]
+            error = future.exception() if future.status == "error" else None
+            if error is None or type(error).__name__ == "KilledWorker":
+                self._failures = 0
+            elif (failures := self._failures + 1) < _MOST_FAILURES:
+                self._failures = failures
+            else:
+                raise (
+                    error
+                    if isinstance(error, TraceBenchError)
+                    else Unreachable(f"the workers fail with {error!r}")
+                )
+
+    def _offer(self, placement: dict[str, Any], threads: int) -> None:
+        size = _BATCH if self._job.order.only_reads else 1
+        offered = sum(len(runs) for runs, _ in self._offers.values())
+        claimable = dict(self._queue.claimable(offered + 2 * threads * size))
+        for future, (runs, since) in list(self._offers.items()):
+            if time.monotonic() - since > self._job.lease_seconds and not claimable.keys().isdisjoint(runs):
+                future.cancel()
+                del self._offers[future]
+        taken = {run for runs, _ in self._offers.values() for run in runs}
+        waiting = [run for run in claimable if run not in taken]
+        size = max(1, min(size, len(waiting) // max(threads, 1)))
+        while waiting and len(self._offers) < 2 * threads:
+            # A run that has been lost before may be what kills its worker, so it goes alone.
+            runs = waiting[:1] if any(claimable[run] for run in waiting[:size]) else waiting[:size]
+            del waiting[: len(runs)]
+            self._pace(len(runs))
+            future = self._client.submit(work_remotely, self._job, runs, pure=False, **placement)
+            self._offers[future] = runs, time.monotonic()

@@ -1,0 +1,182 @@
+"""The lease protocol. Each step is one conditional statement, so the database alone decides who holds a run."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Literal, NamedTuple
+
+from tracebench.errors import TraceBenchError
+from tracebench.fleet.database import Database, marks
+
+Status = Literal["completed", "failed", "cancelled"]
+RESUMABLE_HOURS = 24
+_FINISHED_KEPT_MS = 10 * 60_000
+_PAGE = 500
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS tracebench_jobs (
+        id TEXT PRIMARY KEY, spec TEXT NOT NULL, today BIGINT NOT NULL, created BIGINT NOT NULL, finished BIGINT)""",
+    """CREATE TABLE IF NOT EXISTS tracebench_tasks (
+        job TEXT NOT NULL, run TEXT NOT NULL, position BIGINT NOT NULL, label TEXT NOT NULL,
+        generation INTEGER NOT NULL DEFAULT 0, holder TEXT, expires BIGINT NOT NULL DEFAULT 0,
+        status TEXT, report_id TEXT, report TEXT, PRIMARY KEY (job, run))""",
+    "CREATE INDEX IF NOT EXISTS tracebench_tasks_in_order ON tracebench_tasks (job, position, run)",
+    "CREATE INDEX IF NOT EXISTS tracebench_tasks_open ON tracebench_tasks (job, position) WHERE status IS NULL",
+)
+
+
+class Conflict(TraceBenchError):
+    pass
+
+
+class Task(NamedTuple):
+    run: str
+    position: int
+    label: str
+    """Enough to report on the run if it can never be read."""
+    report: str | None = None
+    """Given if there is no work to do."""
+
+
+class Lease(NamedTuple):
+    run: str
+    holder: str
+    generation: int
+
+
+class Report(NamedTuple):
+    lease: Lease
+    id: str
+    status: Status
+    body: str
+
+
+def _flat(rows: Sequence[Sequence[object]]) -> list[object]:
+    return list(chain.from_iterable(rows))
+
+
+class Queue:
+    """One job's runs."""
+
+    def __init__(self, database: Database, job: str) -> None:
+        self.database, self.job = database, job
+
+    @classmethod
+    def open(cls, database: Database, spec: str, today: int, resume: bool) -> tuple["Queue", int]:
+        """The unfinished job with this digest, or a new one; and the instant that it scores as of."""
+        database.prepare("queue", 1, _TABLES)
+        too_old = f"created < {database.now} - {RESUMABLE_HOURS * 3_600_000}"
+        found = database.run(
+            f"SELECT id, today FROM tracebench_jobs WHERE spec = ? AND finished IS NULL AND NOT {too_old} "
+            "ORDER BY created DESC",
+            [spec],
+        )
+        stale = f"finished < {database.now} - {_FINISHED_KEPT_MS} OR (spec = ? AND finished IS NULL AND {too_old})"
+        for [job] in database.run(f"SELECT id FROM tracebench_jobs WHERE {stale}", [spec]):
+            cls(database, job).remove()
+        if found and resume:
+            return cls(database, found[0][0]), found[0][1]
+        database.run(
+            f"UPDATE tracebench_jobs SET finished = {database.now} WHERE spec = ? AND finished IS NULL",
+            [spec],
+        )
+        database.run(
+            f"INSERT INTO tracebench_jobs VALUES (?, ?, ?, {database.now}, NULL) ON CONFLICT DO NOTHING",
+            [job := secrets.token_hex(8), spec, today],
+        )
+        return cls(database, job), today
+
+    def exists(self) -> bool:
+        return bool(self.database.run("SELECT 1 FROM tracebench_jobs WHERE id = ?", [self.job]))
+
+    def finish(self) -> None:
+        self.database.run(
+            f"UPDATE tracebench_jobs SET finished = {self.database.now} WHERE id = ?", [self.job]
+        )
+
+    def remove(self) -> None:
+        self.database.run("DELETE FROM tracebench_tasks WHERE job = ?", [self.job])
+        self.database.run("DELETE FROM tracebench_jobs WHERE id = ?", [self.job])
+
+    def add(self, tasks: Sequence[Task]) -> list[str]:
+        """Returns the runs that are new to the job."""
+        rows = [(self.job, *task, None if task.report is None else "completed") for task in tasks]
+        statement = (
+            f"INSERT INTO tracebench_tasks (job, run, position, label, report, status) VALUES {marks(len(rows), 6)} "
+            "ON CONFLICT DO NOTHING RETURNING run"
+        )
+        return [run for [run] in self.database.run(statement, _flat(rows))] if rows else []
+
+    def claim(self, runs: Sequence[str], holder: str, milliseconds: int) -> list[tuple[Lease, str]]:
+        """Leases on those that are neither terminal nor under a live lease, each with its label."""
+        now = self.database.now
+        statement = (
+            f"UPDATE tracebench_tasks SET generation = generation + 1, holder = ?, expires = {now} + ? "
+            f"WHERE job = ? AND run IN ({marks(len(runs))}) AND status IS NULL AND expires <= {now} "
+            "RETURNING position, run, generation, label"
+        )
+        rows = self.database.run(statement, [holder, milliseconds, self.job, *runs]) if runs else []
+        return [(Lease(run, holder, generation), label) for _, run, generation, label in sorted(rows)]
+
+    def _where_held(
+        self, assignments: str, columns: str, rows: Sequence[Sequence[object]], *values: object
+    ) -> set[Lease]:
+        """Rows start with a lease. Only those that are current and unexpired are changed."""
+        if not rows:
+            return set()
+        statement = (
+            f"WITH given (given_run, given_holder, given_generation{columns}) AS (VALUES {marks(len(rows), len(rows[0]))}) "
+            f"UPDATE tracebench_tasks SET {assignments} FROM given "
+            "WHERE job = ? AND run = given_run AND holder = given_holder AND generation = given_generation "
+            f"AND run IN (SELECT given_run FROM given) AND status IS NULL AND expires > {self.database.now} "
+            "RETURNING run, holder, generation"
+        )
+        return set(map(Lease._make, self.database.run(statement, [*_flat(rows), *values, self.job])))
+
+    def heartbeat(self, leases: Sequence[Lease], milliseconds: int) -> set[Lease]:
+        """Returns those that are still held. With 0 it gives them up."""
+        return self._where_held(f"expires = {self.database.now} + ?", "", leases, milliseconds)
+
+    def report(self, reports: Sequence[Report]) -> list[bool]:
+        """Whether each is its run's one terminal report. Sending it again is accepted, and changes nothing."""
+        accepted = self._where_held(
+            "status = given_status, report_id = given_id, report = given_body",
+            ", given_id, given_status, given_body",
+            [(*each.lease, *each[1:]) for each in reports],
+        )
+        return [each.lease in accepted or self._is_repeat(each) for each in reports]
+
+    def _is_repeat(self, report: Report) -> bool:
+        found = self.database.run(
+            "SELECT status, report FROM tracebench_tasks WHERE job = ? AND run = ? AND report_id = ?",
+            [self.job, report.lease.run, report.id],
+        )
+        if found and tuple(found[0]) != (report.status, report.body):
+            raise Conflict(f"report {report.id} on {report.lease.run} was already made, with other contents")
+        return bool(found)
+
+    def claimable(self, limit: int) -> list[tuple[str, int]]:
+        """The first runs that nobody holds, each with how often it has been claimed."""
+        statement = (
+            "SELECT run, generation FROM tracebench_tasks "
+            f"WHERE job = ? AND status IS NULL AND expires <= {self.database.now} ORDER BY position LIMIT ?"
+        )
+        return [(run, generation) for run, generation in self.database.run(statement, [self.job, limit])]
+
+    def count(self, only_open: bool = False) -> int:
+        condition = " AND status IS NULL" * only_open
+        return int(
+            self.database.run(f"SELECT count(*) FROM tracebench_tasks WHERE job = ?{condition}", [self.job])[
+                0
+            ][0]
+        )
+
+    def reports(self) -> Iterator[tuple[str, int, str]]:
+        """The run, its generation and its report, in the order of listing, a page at a time."""
+        last: Sequence[object] = (-1, "")
+        while page := self.database.run(
+            "SELECT position, run, generation, report FROM tracebench_tasks "
+            "WHERE job = ? AND (position, run) > (?, ?) ORDER BY position, run LIMIT ?",
+            [self.job, *last, _PAGE],
+        ):
+            yield from ((run, generation, body) for _, run, generation, body in page if body is not None)
+            last = page[-1][:2]

@@ -1,0 +1,178 @@
+"""Claims runs, works on each under a lease that it keeps alive, and reports once."""
+
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import groupby
+
+from tracebench.audit import assess, attach_audit
+from tracebench.capsule.recovery import seal_run
+from tracebench.capsule.verifying import BlobChecker
+from tracebench.errors import BadInput, TraceBenchError, Unreachable
+from tracebench.evidence.interface import Access, open_handle
+from tracebench.evidence.scope import Listed, Scope
+from tracebench.fleet.database import Database
+from tracebench.fleet.job import Job, Outcome, Reusable, split_key, task_key
+from tracebench.fleet.queue import Lease, Queue, Report, Status
+from tracebench.report.fleet_model import RunLabel, RunRow
+from tracebench.report.fleet_rows import row_of
+from tracebench.rerunning import rerun
+from tracebench.safe_text import one_line
+from tracebench.store import footprint
+
+MOST_CLAIMS = 5
+_REPORT_EVERY_SECONDS = 1
+
+
+class _LeaseLost(Unreachable):
+    pass
+
+
+class Worker:
+    def __init__(self, job: Job, queue: Queue, scopes: Sequence[Scope] = ()) -> None:
+        self._job, self._order, self._queue = job, job.order, queue
+        self._scopes = dict(enumerate(scopes))
+        self._holder = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(3)}"
+        self._lease_ms = round(job.lease_seconds * 1000)
+
+    @cached_property
+    def _shared_checker(self) -> BlobChecker:
+        return BlobChecker(remembers=4096)
+
+    def work(self, runs: Sequence[str], at_hand: Mapping[str, Listed] | None = None) -> None:
+        claimed = self._queue.claim(runs, self._holder, self._lease_ms)
+        reports: list[Report] = []
+        with self._kept_alive([lease for lease, _ in claimed]):
+            found = at_hand or self._fetch(
+                [lease.run for lease, _ in claimed if lease.generation <= MOST_CLAIMS]
+            )
+            last = time.monotonic()
+            try:
+                for lease, label in claimed:
+                    with suppress(_LeaseLost):
+                        status, outcome = self._attempt(lease, label, found.get(lease.run))
+                        reports.append(
+                            Report(
+                                lease, f"{lease.holder}/{lease.generation}", status, outcome.model_dump_json()
+                            )
+                        )
+                    if not self._order.only_reads or time.monotonic() - last > _REPORT_EVERY_SECONDS:
+                        self._queue.report(reports)
+                        reports, last = [], time.monotonic()
+            finally:
+                self._queue.report(reports)
+
+    @contextmanager
+    def _kept_alive(self, leases: list[Lease]) -> Iterator[None]:
+        def beat() -> None:
+            while not stop.wait(self._job.lease_seconds / 4):
+                with suppress(Unreachable):  # If it lasts, the leases lapse, as they should.
+                    self._queue.heartbeat(leases, self._lease_ms)
+
+        stop, heart = threading.Event(), threading.Thread(target=beat, daemon=True)
+        heart.start()
+        try:
+            yield
+        except BaseException:
+            stop.set()
+            heart.join()
+            self._queue.heartbeat(leases, 0)
+            raise
+        finally:
+            stop.set()
+
+    def _fetch(self, runs: Sequence[str]) -> dict[str, Listed | TraceBenchError]:
+        found: dict[str, Listed | TraceBenchError] = {}
+        access = Access(write=self._order.attach or self._order.seal, own_process=True, patient=True)
+        for number, group in groupby(map(split_key, runs), lambda each: each[0]):
+            keys = [key for _, key in group]
+            if number not in self._scopes:
+                self._scopes[number] = open_handle(self._order.scopes[number], access)
+            try:
+                found |= {task_key(number, each.key): each for each in self._scopes[number].fetch(keys)}
+            except TraceBenchError as error:
+                found |= {task_key(number, key): error for key in keys}
+        return found
+
+    def _attempt(
+        self, lease: Lease, label: str, listed: Listed | TraceBenchError | None
+    ) -> tuple[Status, Outcome]:
+        status: Status = "failed"
+        named = RunLabel.model_validate_json(label)
+        if lease.generation > MOST_CLAIMS:
+            why = f"{MOST_CLAIMS} workers were lost while they held it"
+        elif listed is None:
+            status, why = "cancelled", "it was listed, and is no longer there"
+        elif isinstance(listed, TraceBenchError):
+            why = str(listed)
+        else:
+            try:
+                return "completed", self._examine(lease, named, listed)
+            except _LeaseLost:
+                raise
+            except Exception as error:  # One run that cannot be read is one row.
+                why = str(error) if isinstance(error, TraceBenchError | OSError) else repr(error)
+        return status, Outcome(row=RunRow(label=named, error=one_line(why)))
+
+    def _require_held(self, lease: Lease) -> None:
+        if not self._queue.heartbeat([lease], self._lease_ms):
+            raise _LeaseLost("another worker has taken the run over")
+
+    @contextmanager
+    def _step(self, doing: str, failures: list[str]) -> Iterator[None]:
+        """A step that fails leaves the run's audit standing."""
+        try:
+            yield
+        except _LeaseLost:
+            raise
+        except (TraceBenchError, OSError) as error:
+            failures.append(one_line(f"not {doing}: {error}"))
+
+    def _examine(self, lease: Lease, label: RunLabel, listed: Listed) -> Outcome:
+        order, failures = self._order, list[str]()
+        sealed = fresh = None
+        with footprint.recording() as seen:
+            run = listed.open()
+            with self._step("sealed", failures):
+                if order.seal:
+                    self._require_held(lease)
+                    result = seal_run(run, order.settings, False, lambda: self._require_held(lease))
+                    sealed, failures = (
+                        result.decisions,
+                        [f"not sealed: {each.message}" for each in result.problems[:1]],
+                    )
+            checker = BlobChecker() if order.seal else self._shared_checker  # Sealing can repair a blob.
+            with self._step("replayed", failures):
+                fresh = rerun(run, order.trust, order.replay, checker) if order.replay else None
+            assessed = assess(run, order.settings, self._job.today, order.trust, checker, fresh)
+        with self._step("attached", failures):
+            if order.attach and not fresh:  # A verdict is attached only once the queue has accepted it.
+                self._require_held(lease)
+                attach_audit(run, assessed.audit)
+        row = row_of(label, assessed, order.settings.level, sealed, failures)
+        reusable = None
+        if order.only_reads and listed.stamp and not seen.is_volatile:
+            until = assessed.stands_until()
+            reusable = Reusable(stamp=listed.stamp, footprint=seen, since=self._job.today, until=until)
+        return Outcome(row=row, verdict=fresh.verdict if fresh else None, reusable=reusable)
+
+
+_workers: dict[str, Worker] = {}
+
+
+def work_remotely(job: Job, runs: Sequence[str]) -> None:
+    """What a worker process is sent. It keeps its last job's connections and lookups."""
+    os.environ.pop("TRACEBENCH_AUTOLOG", None)
+    if (worker := _workers.get(job.id)) is None:
+        if not (queue := Queue(Database(job.queue), job.id)).exists():
+            raise BadInput(
+                f"a worker does not find the job in {queue.database.name}: pass --queue postgresql://…"
+            )
+        _workers.clear()
+        worker = _workers[job.id] = Worker(job, queue)
+    worker.work(runs)

@@ -1,0 +1,130 @@
+"""A fleet's report for a terminal, and as Markdown, JSON, CSV and Parquet. Rows are streamed."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, BinaryIO
+
+from rich.text import Text
+
+from tracebench.errors import import_extra
+from tracebench.evidence.record import Component, State
+from tracebench.report import fleet_words as words
+from tracebench.report.fleet_model import Fleet, RunRow
+from tracebench.report.formats import DISCLAIMER, csv_table, markdown_code, markdown_table, markdown_text
+from tracebench.report.model import HorizonReport
+
+_SHOWN = 8
+_ROWS_AT_ONCE = 2000
+_CALENDAR_HEADER = ("From", "What expires", "Runs", "Decisions", "Basis")
+
+
+def _troubled(fleet: Fleet, rows: Iterable[RunRow], most: int) -> list[list[str]]:
+    found = (
+        [row.label.run.name, row.label.locator, words.trouble(row, fleet)]
+        for row in words.worst(rows, fleet, most)
+    )
+    return [cells for cells in found if cells[-1]]
+
+
+def _aligned(header: Iterable[str], rows: Iterable[Iterable[str]], left: tuple[int, ...]) -> Iterator[Text]:
+    table = [list(header), *map(list, rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for number, row in enumerate(table):
+        cells = (
+            cell.ljust(widths[at]) if at in left else cell.rjust(widths[at]) for at, cell in enumerate(row)
+        )
+        yield Text("  ".join(cells).rstrip(), "" if number else "bold")
+
+
+def terminal_lines(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[Text]:
+    yield Text(fleet.summary, "bold")
+    yield from (Text(alert, "bold red" if is_bad else "bold") for alert, is_bad in words.alerts(fleet))
+    yield Text(words.about(fleet) + "\n", "dim")
+    yield from _aligned(words.HORIZON_HEADER, map(words.horizon_cells, fleet.horizons), (0,))
+    if fleet.causes:
+        yield Text("\nCauses, by what the fix would gain", "bold")
+    for number, cause in enumerate(fleet.causes[:_SHOWN], 1):
+        yield Text(f"{number:>2}. {words.cause_sentence(cause)}")
+        yield Text(f"    The fix {words.gain_sentence(cause)}: ", "green").append(Text(cause.fix, "default"))
+    if fleet.calendar:
+        yield Text()
+        yield from _aligned(_CALENDAR_HEADER, map(words.expiry_cells, fleet.calendar[:_SHOWN]), (0, 1, 4))
+    if troubled := _troubled(fleet, rows, _SHOWN):
+        yield Text("\nRuns to look at first", "bold")
+        yield from (Text(f"  {name} ({locator}): {trouble}") for name, locator, trouble in troubled)
+
+
+def as_markdown(fleet: Fleet, rows: Iterable[RunRow]) -> str:
+    """Short enough for a pull request's comment."""
+    lines = [f"## {markdown_text(fleet.summary)}", "", markdown_text(words.about(fleet)), ""]
+    lines += [f"**{markdown_text(alert)}.**\n" for alert, _ in words.alerts(fleet)]
+    lines += markdown_table(words.HORIZON_HEADER, map(words.horizon_cells, fleet.horizons))
+    if fleet.causes:
+        lines += ["### Causes, by what the fix would gain", ""]
+        lines += [
+            f"{number}. {markdown_text(words.cause_sentence(cause))}. "
+            f"The fix {words.gain_sentence(cause)}: {markdown_code(cause.fix)}"
+            for number, cause in enumerate(fleet.causes[:10], 1)
+        ]
+        lines.append("")
+    if fleet.calendar:
+        lines += [
+            "### What expires next",
+            "",
+            *markdown_table(_CALENDAR_HEADER, map(words.expiry_cells, fleet.calendar[:10])),
+        ]
+    if troubled := _troubled(fleet, rows, 20):
+        lines += ["### Runs to look at first", "", *markdown_table(["Run", "Id", "Why"], troubled)]
+    return "\n".join([*lines, *(f"- {markdown_text(note)}\n" for note in fleet.notes), DISCLAIMER, ""])
+
+
+def json_pieces(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
+    """Each run is on a line of its own."""
+    yield fleet.model_dump_json(indent=2, exclude={"runs"}).removesuffix("\n}") + ',\n  "runs": ['
+    yield from (f"{',' * bool(number)}\n    {row.model_dump_json()}" for number, row in enumerate(rows))
+    yield "\n  ]\n}\n"
+
+
+def _records(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[list[dict[str, Any]]]:
+    """Pages of `audit-run`'s CSV rows, one for each run and horizon, with a few more columns."""
+
+    def records(row: RunRow) -> Iterator[dict[str, Any]]:
+        audit, run = row.audit, row.label.run
+        start = {"tracker": run.tracker, "run_id": run.id, "run_name": run.name}
+        start |= {"profile": audit and audit.profile.name, "decisions": audit and audit.decisions}  # type: ignore[dict-item]
+        end = {
+            **{
+                str(part): str(audit.components[part].state if audit else State.UNKNOWN) for part in Component
+            },
+            "replay": audit and audit.replay and audit.replay.verdict,
+            "locator": row.label.locator,
+            "started": row.label.started,
+            "error": row.error or "; ".join(row.failures) or None,
+        }
+        for at, horizon in enumerate(fleet.horizons):
+            unread = {**dict.fromkeys(HorizonReport.model_fields), "days": horizon.days}
+            yield {**start, **(dict(audit.horizons[at]) if audit else unread), **end}
+
+    every = (record for row in rows for record in records(row))
+    while page := list(islice(every, _ROWS_AT_ONCE)):
+        yield page
+
+
+def csv_pieces(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
+    for number, page in enumerate(_records(fleet, rows)):
+        yield csv_table(page).partition("\n")[2] if number else csv_table(page)
+
+
+def write_parquet(fleet: Fleet, rows: Iterable[RunRow], stream: BinaryIO) -> None:
+    arrow, parquet = (import_extra(name, "parquet", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    kinds = {"decisions": arrow.int64(), "days": arrow.int64(), "started": arrow.timestamp("us", "UTC")}
+    pages = _records(fleet, rows)
+    first = next(pages)
+    columns = [
+        (name, arrow.float64() if name.endswith("_pct") else kinds.get(name, arrow.string()))
+        for name in first[0]
+    ]
+    schema = arrow.schema(columns, {"schema": fleet.format})
+    with parquet.ParquetWriter(stream, schema, compression="zstd") as writer:
+        for page in chain([first], pages):
+            writer.write_table(arrow.Table.from_pylist(page, schema))

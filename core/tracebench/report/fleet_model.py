@@ -1,0 +1,97 @@
+"""A fleet's audit as data. The JSON report and its schema come from these models."""
+
+from datetime import date, datetime
+from typing import Literal
+
+from pydantic import Field
+
+from tracebench.config import Level
+from tracebench.evidence.record import Component, State
+from tracebench.report.model import Audit, GateReport, Part, RunReport
+
+
+class RunLabel(Part):
+    run: RunReport
+    locator: str = Field(description="What to give to `audit-run`.")
+    started: datetime
+
+
+class Cause(Part):
+    """Something that keeps decisions from counting at the farthest horizon, and one change would mend."""
+
+    components: list[Component]
+    state: State
+    target: str | None = Field(description="The name that was followed, such as an alias.")
+    fix: str
+    runs: int = 1
+    decisions: int
+    saves: int = Field(description="Decisions that lack nothing else.")
+    gain: float = Field(description="Each decision, shared equally among the causes that it has.")
+    examples: list[str] = []
+
+
+class Expiry(Part):
+    day: date
+    component: Component
+    target: str | None
+    basis: str
+    runs: int = 1
+    decisions: int
+
+
+class RunRow(Part):
+    label: RunLabel
+    error: str | None = Field(
+        None, description="Why the run could not be read. It then counts as one unknown decision."
+    )
+    audit: Audit | None = None
+    replayable: list[int] = Field([], description="How many of its decisions are, at each horizon.")
+    reconstructable: list[int] = []
+    causes: list[Cause] = []
+    expiries: list[Expiry] = []
+    sealed: int | None = Field(None, description="Decisions that this pass sealed.")
+    failures: list[str] = Field([], description="Steps that were asked for, and could not be done.")
+
+
+class FleetHorizon(Part):
+    days: int
+    replayable_runs: int
+    replayable_decisions: int
+    replay_sufficient_pct: float
+    reconstructable_runs: int
+    reconstructable_decisions: int
+    reconstructable_pct: float
+
+
+class Outlook(Part):
+    """Of the runs that need a component, how many have it today, and on which days they lose it."""
+
+    needed: int
+    held: int
+    losses: dict[date, int]
+
+
+class Fleet(Part):
+    format: Literal["tracebench/fleet/v1"] = Field("tracebench/fleet/v1", alias="schema")
+    scope: str
+    summary: str
+    as_of: datetime
+    level: Level
+    strict: bool
+    run_count: int
+    unknown_runs: int
+    unchanged_runs: int = Field(description="Runs whose audit from the last pass was found to stand.")
+    failed_steps: int
+    failed_replays: int = Field(
+        description="Runs that this pass replayed, and that diverged or could not be run."
+    )
+    decisions: int
+    sealed_decisions: int
+    horizons: list[FleetHorizon]
+    causes: list[Cause] = Field(description="By what the fix would gain.")
+    calendar: list[Expiry] = Field(description="By month, each with its first day.")
+    components: dict[Component, Outlook]
+    replays: dict[str, int] = Field(description="Runs by their replay verdict.")
+    gate: GateReport | None
+    notes: list[str]
+    runs: list[RunRow] = []

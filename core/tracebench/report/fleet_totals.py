@@ -1,0 +1,220 @@
+"""Adds up a fleet's rows, in memory that does not grow with their number."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from datetime import date
+from fractions import Fraction
+
+from tracebench import instants
+from tracebench.config import Settings
+from tracebench.evidence.record import Component, State
+from tracebench.evidence.replayer import PASSING
+from tracebench.report.fleet_model import Cause, Expiry, Fleet, FleetHorizon, Outlook, RunRow
+from tracebench.report.model import Audit, ComponentReport, GateReport
+from tracebench.safe_text import counted
+from tracebench.scoring.sufficiency import percent
+
+_MOST_CAUSES = 5000
+_CAUSES_SHOWN = 100
+_CALENDAR_SHOWN = 100
+_EXAMPLES = 3
+_UNREAD = Cause(
+    components=[],
+    state=State.UNKNOWN,
+    target=None,
+    fix="restore access, and audit again",
+    decisions=1,
+    saves=0,
+    gain=0,
+)
+
+
+def is_held(report: ComponentReport, strict: bool, today: date) -> bool:
+    states = (State.PRESERVED,) if strict else (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
+    return report.state in states and (report.expires is None or report.expires >= today)
+
+
+class Outlooks:
+    def __init__(self, today: date) -> None:
+        self._today = today
+        self._needed: Counter[Component] = Counter()
+        self._ends: dict[Component, Counter[date | None]] = defaultdict(Counter)
+
+    def add(self, audit: Audit | None) -> None:
+        for part in Component:
+            report = audit.components[part] if audit else None
+            self._needed[part] += not report or report.state is not State.NOT_APPLICABLE
+            if audit and report and is_held(report, audit.strict, self._today):
+                self._ends[part][report.expires] += 1
+
+    def result(self) -> dict[Component, Outlook]:
+        return {
+            part: Outlook(
+                needed=self._needed[part],
+                held=self._ends[part].total(),
+                losses=dict(sorted((day, runs) for day, runs in self._ends[part].items() if day)),
+            )
+            for part in Component
+        }
+
+
+@dataclass
+class _Sum:
+    runs: int = 0
+    decisions: int = 0
+    saves: int = 0
+    gain: float = 0
+    first: date = date.max
+    components: set[Component] = field(default_factory=set)
+    examples: list[str] = field(default_factory=list)
+
+
+class Totals:
+    def __init__(self, settings: Settings, today: int, is_replaying: bool) -> None:
+        self._is_replaying = is_replaying
+        self._settings, self._today, self._days = settings, today, settings.all_horizons()
+        self._counts: Counter[object] = Counter()
+        self._replays: Counter[str] = Counter()
+        self._causes: dict[tuple[State, str | None, str], _Sum] = defaultdict(_Sum)
+        self._calendar: dict[tuple[date, Component, str, str], _Sum] = defaultdict(_Sum)
+        self._last_day = date.max
+        self._outlooks = Outlooks(instants.day_of(today))
+
+    def add(self, row: RunRow) -> None:
+        audit, counts = row.audit, self._counts
+        decisions = audit.decisions if audit else 1
+        counts.update(
+            runs=1, decisions=decisions, unknown=not audit, sealed=row.sealed or 0, failed=len(row.failures)
+        )
+        for level, whole in (("replayable", row.replayable), ("reconstructable", row.reconstructable)):
+            for days, count in zip(self._days, whole, strict=False):
+                counts[level, days, "decisions"] += count
+                counts[level, days, "runs"] += count == decisions
+        counts["failing"] += bool(audit and audit.gate and not audit.gate.passed)
+        if audit and audit.replay:
+            self._replays[audit.replay.verdict or "untrusted"] += 1
+            counts["failed replays"] += self._is_replaying and audit.replay.verdict not in PASSING
+        self._outlooks.add(audit)
+        for cause in row.causes if audit else [_UNREAD]:
+            self._add_cause(cause, row.label.locator)
+        for expiry in row.expiries:
+            self._add_expiry(expiry)
+
+    def _add_cause(self, cause: Cause, locator: str) -> None:
+        key = (cause.state, cause.target, cause.fix)
+        if key not in self._causes and len(self._causes) >= _MOST_CAUSES:
+            key = (cause.state, "various", "see each run's audit")
+        total = self._causes[key]
+        total.runs, total.decisions = total.runs + 1, total.decisions + cause.decisions
+        total.saves, total.gain = total.saves + cause.saves, total.gain + cause.gain
+        total.components.update(cause.components)
+        if len(total.examples) < _EXAMPLES:
+            total.examples.append(locator)
+
+    def _add_expiry(self, expiry: Expiry) -> None:
+        if (month := expiry.day.replace(day=1)) > self._last_day:
+            return
+        total = self._calendar[month, expiry.component, expiry.target or "", expiry.basis]
+        total.runs, total.decisions = total.runs + 1, total.decisions + expiry.decisions
+        total.first = min(total.first, expiry.day)
+        if len(self._calendar) > 2 * _MOST_CAUSES:
+            kept = sorted(self._calendar)[:_MOST_CAUSES]
+            self._calendar, self._last_day = (
+                defaultdict(_Sum, {key: self._calendar[key] for key in kept}),
+                kept[-1][0],
+            )
+
+    def _horizon(self, days: int) -> FleetHorizon:
+        counts = self._counts
+        replayable, rebuilt = (
+            counts[level, days, "decisions"] for level in ("replayable", "reconstructable")
+        )
+        return FleetHorizon(
+            days=days,
+            replayable_runs=counts["replayable", days, "runs"],
+            replayable_decisions=replayable,
+            replay_sufficient_pct=percent(Fraction(replayable, counts["decisions"])),
+            reconstructable_runs=counts["reconstructable", days, "runs"],
+            reconstructable_decisions=rebuilt,
+            reconstructable_pct=percent(Fraction(rebuilt, counts["decisions"])),
+        )
+
+    def _summary(self) -> str:
+        counts, level, days = self._counts, self._settings.level, self._days[-1]
+        lacking = counts["decisions"] - counts[level, days, "decisions"]
+        what = "a replay" if level == "replayable" else "a reconstruction"
+        if not lacking:
+            whole = f"every decision of {counted(counts['runs'], 'run')} has"
+            return f"At {counted(days, 'day')}, {whole} the evidence for {what}."
+        return (
+            f"At {counted(days, 'day')}, {lacking:,} of {counted(counts['decisions'], 'decision')} "
+            f"lack{'s' * (lacking == 1)} the evidence for {what}, "
+            f"in {counts['runs'] - counts[level, days, 'runs']:,} of {counted(counts['runs'], 'run')}."
+        )
+
+    def _gate(self) -> GateReport | None:
+        if self._settings.require is None:
+            return None
+        found = (("failing", "did not pass"), ("unknown", "could not be read"))
+        reasons = [
+            f"{counted(self._counts[name], 'run')} {what}" for name, what in found if self._counts[name]
+        ]
+        return GateReport(
+            days=self._settings.require, level=self._settings.level, passed=not reasons, reasons=reasons
+        )
+
+    def fleet(self, scope: str, unchanged: int, notes: list[str]) -> Fleet:
+        counts = self._counts
+        causes = sorted(
+            self._causes.items(), key=lambda each: (-each[1].saves, -round(each[1].gain, 6), -each[1].runs)
+        )
+        calendar = sorted(
+            self._calendar.items(), key=lambda each: (each[1].first, -each[1].decisions, each[0])
+        )
+        cut = [f"only the first {_CAUSES_SHOWN} of {len(causes):,} causes are listed"] * (
+            len(causes) > _CAUSES_SHOWN
+        )
+        return Fleet(
+            scope=scope,
+            summary=self._summary(),
+            as_of=instants.to_datetime(self._today),
+            level=self._settings.level,
+            strict=self._settings.strict,
+            run_count=counts["runs"],
+            unknown_runs=counts["unknown"],
+            unchanged_runs=unchanged,
+            failed_steps=counts["failed"],
+            failed_replays=counts["failed replays"],
+            decisions=counts["decisions"],
+            sealed_decisions=counts["sealed"],
+            horizons=list(map(self._horizon, self._days)),
+            causes=[
+                Cause(
+                    components=[part for part in Component if part in total.components],
+                    state=state,
+                    target=target,
+                    fix=fix,
+                    runs=total.runs,
+                    decisions=total.decisions,
+                    saves=total.saves,
+                    gain=round(total.gain, 3),
+                    examples=total.examples,
+                )
+                for (state, target, fix), total in causes[:_CAUSES_SHOWN]
+            ],
+            calendar=[
+                Expiry(
+                    day=total.first,
+                    component=part,
+                    target=target or None,
+                    basis=basis,
+                    runs=total.runs,
+                    decisions=total.decisions,
+                )
+                for (_, part, target, basis), total in calendar[:_CALENDAR_SHOWN]
+            ],
+            components=self._outlooks.result(),
+            replays=dict(self._replays.most_common()),
+            gate=self._gate(),
+            notes=notes + cut,
+        )

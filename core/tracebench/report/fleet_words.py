@@ -1,0 +1,98 @@
+"""The sentences and cells that every format of a fleet's report shares."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+
+from tracebench.evidence.record import State
+from tracebench.report.fleet_model import Cause, Expiry, Fleet, FleetHorizon, RunRow
+from tracebench.report.formats import gate_sentence, share
+from tracebench.safe_text import counted
+
+HORIZON_HEADER = ("Horizon", "Replayable decisions", "Runs", "Reconstructable decisions", "Runs")
+_TROUBLE = {
+    State.MISSING: "no {parts}",
+    State.REFERENCE: "only a movable name for the {parts}",
+    State.LOST: "lost {parts}",
+    State.ERASED: "{parts} erased",
+    State.UNKNOWN: "{parts} that could not be read",
+    State.STORED: "{parts} with no trusted digest, or about to expire",
+}
+
+
+def cause_sentence(cause: Cause) -> str:
+    runs, verb = counted(cause.runs, "run"), "has" if cause.runs == 1 else "have"
+    if not cause.components:
+        return f"{runs} could not be read"
+    trouble = _TROUBLE.get(cause.state, "{parts} that will not last").format(
+        parts=", ".join(cause.components)
+    )
+    return f"{runs} {verb} {trouble}" + (f": {cause.target}" if cause.target else "")
+
+
+def gain_sentence(cause: Cause) -> str:
+    others = cause.decisions - cause.saves
+    helps = f"closes one of several gaps in {counted(others, 'more decision' if cause.saves else 'decision')}"
+    return " and ".join(
+        [f"saves {counted(cause.saves, 'decision')}"] * bool(cause.saves) + [helps] * bool(others)
+    )
+
+
+def expiry_cells(expiry: Expiry) -> list[str]:
+    what = f"{expiry.component} {expiry.target or ''}".strip()
+    return [str(expiry.day), what, f"{expiry.runs:,}", f"{expiry.decisions:,}", expiry.basis]
+
+
+def horizon_cells(horizon: FleetHorizon) -> list[str]:
+    return [
+        f"{horizon.days} days",
+        f"{horizon.replayable_decisions:,} ({share(horizon.replay_sufficient_pct)})",
+        f"{horizon.replayable_runs:,}",
+        f"{horizon.reconstructable_decisions:,} ({share(horizon.reconstructable_pct)})",
+        f"{horizon.reconstructable_runs:,}",
+    ]
+
+
+def alerts(fleet: Fleet) -> Iterator[tuple[str, bool]]:
+    """What must be read with the answer, and whether it is bad."""
+    if fleet.gate:
+        yield gate_sentence(fleet.gate), not fleet.gate.passed
+    if fleet.replays:
+        verdicts = ", ".join(f"{runs:,} {verdict}" for verdict, runs in fleet.replays.items())
+        yield f"Runs by replay verdict: {verdicts}", "diverged" in fleet.replays
+    if fleet.sealed_decisions:
+        yield f"Sealed {counted(fleet.sealed_decisions, 'decision')} after the fact", False
+    if fleet.unknown_runs:
+        yield (
+            f"{counted(fleet.unknown_runs, 'run')} could not be read; each counts as one unknown decision",
+            True,
+        )
+    if fleet.failed_steps:
+        yield f"{counted(fleet.failed_steps, 'step')} of sealing, replaying or attaching failed", True
+
+
+def about(fleet: Fleet) -> str:
+    unchanged = f"; {fleet.unchanged_runs:,} unchanged since the last pass" if fleet.unchanged_runs else ""
+    return f"{fleet.scope}, as of {fleet.as_of.date()}{', strict' if fleet.strict else ''}{unchanged}"
+
+
+def lacking(row: RunRow, fleet: Fleet) -> int:
+    whole = row.replayable if fleet.level == "replayable" else row.reconstructable
+    return row.audit.decisions - whole[-1] if row.audit else 1
+
+
+def is_alarming(row: RunRow) -> bool:
+    return bool(not row.audit or row.failures or (row.audit.replay and row.audit.replay.diverged))
+
+
+def worst(rows: Iterable[RunRow], fleet: Fleet, most: int) -> list[RunRow]:
+    """Those that failed or diverged, then by how many decisions lack evidence."""
+    return heapq.nlargest(most, rows, key=lambda row: (is_alarming(row), lacking(row, fleet)))
+
+
+def trouble(row: RunRow, fleet: Fleet) -> str:
+    if row.audit is None:
+        return f"unknown: {row.error}"
+    replay, gaps = row.audit.replay, dict.fromkeys(part for cause in row.causes for part in cause.components)
+    found = [f"{replay.diverged:,} DIVERGED"] if replay and replay.diverged else []
+    found += [f"{lacking(row, fleet):,} of {row.audit.decisions:,} lack {', '.join(gaps)}"] * bool(gaps)
+    return "; ".join([*row.failures, *found])

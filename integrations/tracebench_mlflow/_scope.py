@@ -1,0 +1,110 @@
+"""The runs of some experiments, of a whole store, or behind a registered model."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+
+from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
+from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.names import plain
+from tracebench.evidence.record import RunIdentity
+from tracebench.evidence.scope import Handle, Listed, Scope
+from tracebench_mlflow._backend import HOLDER, Experiment, ListingBackend, Run
+from tracebench_mlflow._locator import EVERYTHING, RegistryUri, parse_registry_uri
+from tracebench_mlflow._registry import select_version
+from tracebench_mlflow._run import MlflowRun
+from tracebench_mlflow._shared import SharingBackend, stamp_of
+
+
+class MlflowScope(Scope):
+    def __init__(self, backend: ListingBackend, handle: Handle, writes: bool, shown_uri: str) -> None:
+        self.handle, self._backend, self._shared = handle, backend, SharingBackend(backend, writes)
+        self._model = parse_registry_uri(handle.locator) if handle.locator.startswith("models:/") else None
+        what = "every experiment" if handle.locator == EVERYTHING else handle.locator
+        self.title = f"{what} in {shown_uri}"
+
+    def experiments(self) -> list[Experiment]:
+        name = self.handle.locator
+        every = [each for each in self._backend.experiments() if not each.name.startswith(HOLDER)]
+        if name == EVERYTHING or self._model:
+            return every
+        return (
+            [each for each in every if each.name == name]
+            or [each for each in every if each.id == name]
+            or [each for each in every if fnmatchcase(each.name, name)]
+        )
+
+    def runs(self, query: str | None) -> Iterator[Listed]:
+        is_behind = self._behind(self._model) if self._model else None
+        for page in self._backend.pages([each.id for each in self.experiments()], query):
+            if is_behind:
+                whole = page if self._backend.lists_whole_runs else map(self._whole, page)
+                page = [run for run in whole if run.unreadable or is_behind(run)]
+            yield from self._listed(page)
+
+    def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
+        return self._listed(self._backend.by_ids(keys))
+
+    def fact(self, name: str) -> str:
+        return self._shared.fact(name)
+
+    def _whole(self, run: Run) -> Run:
+        try:
+            return self._backend.run(run.id) or run
+        except TraceBenchError as error:
+            return replace(run, unreadable=str(error))
+
+    def _listed(self, page: list[Run]) -> Iterator[Listed]:
+        traced = self._backend.traced([run.id for run in page]) if page else set()
+        for run in page:
+            is_settled = self._backend.lists_whole_runs and run.ended and not run.unreadable
+            yield Listed(
+                run.id,
+                RunIdentity("mlflow", run.id, run.name, self._backend.address),
+                run.id,
+                run.started,
+                run.tags,
+                partial(self._open, run, run.id in traced),
+                stamp_of(run, run.id in traced) if is_settled else None,
+                run.deleted,
+            )
+
+    def _open(self, run: Run, is_traced: bool) -> TrackedRun:
+        if run.unreadable:
+            raise BadInput(run.unreadable)
+        whole = run if self._backend.lists_whole_runs else self._backend.run(run.id)
+        if whole is None:
+            raise NoSuchRun(f"run {run.id} was listed, and is no longer there")
+        self._shared.untraced = set() if is_traced else {run.id}
+        return MlflowRun(self._shared, whole)
+
+    def _behind(self, uri: RegistryUri) -> Callable[[Run], bool]:
+        """Runs that made one of its versions, or that name it. An alias may once have meant any version."""
+        registered = self._shared.registered(uri.name)
+        versions = list(registered.versions.values()) if registered else []
+        if registered and (uri.alias or uri.selector):
+            versions = list(filter(None, [select_version(registered, uri)]))
+        if registered is None or (not versions and (uri.alias or uri.selector)):
+            raise BadInput(f"{self.handle.locator} is not in the registry of {self._backend.address}")
+        makers, sources = {each.run_id for each in versions}, {each.source for each in versions}
+        logged = {source.removeprefix("models:/") for source in sources}
+        number = f"(?!/(?!{versions[0].number}\\b)\\d)" if uri.alias or uri.selector else ""
+        naming = re.compile(rf"models:/+{re.escape(uri.name)}{number}(?:[/@,]|$)")
+
+        def is_behind(run: Run) -> bool:
+            values = (*run.params.items(), *run.tags.items())
+            return (
+                run.id in makers
+                or not logged.isdisjoint((*run.model_inputs, *run.model_outputs))
+                or any(
+                    naming.search(value)
+                    or value in sources
+                    or value in logged
+                    or (value == uri.name and "model" in plain(name))
+                    for name, value in values
+                )
+            )
+
+        return is_behind

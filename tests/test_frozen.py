@@ -4,8 +4,13 @@ The private key in home-v1.tar.gz was made for that sample, and signs nothing el
 """
 
 import inspect
+import json
 import os
+import shutil
+import sqlite3
 import tarfile
+from contextlib import closing
+from pathlib import Path
 
 import typer.main
 
@@ -13,6 +18,10 @@ import tracebench
 from tests.support.cli import ROOT
 from tests.support.recordings import home
 from tracebench.cli.main import app
+from tracebench.fleet.database import Database
+from tracebench.fleet.job import Outcome
+from tracebench.fleet.queue import Queue
+from tracebench.report.fleet_model import RunLabel
 
 FROZEN = ROOT / "tests/frozen"
 
@@ -88,3 +97,34 @@ def test_no_public_name_or_flag_has_gone_or_come_unnoticed():
 def test_autologged_predictions_of_version_1_still_replay(cli):
     found = cli.json("replay", FROZEN / "sklearn-v1.tar", "--key", FROZEN / "sklearn-key-v1.pem")
     assert (found["verdict"], found["covered"]) == ("exact", 2)
+
+
+def test_an_interrupted_job_in_a_queue_of_version_1_opens_whole():
+    with closing(sqlite3.connect("queue.db")) as connection:
+        connection.executescript((FROZEN / "queue-v1.sql").read_text())
+    (database := Database("queue.db")).now = "2000"
+    queue, _ = Queue.open(database, "sample", 0, resume=True)
+    [done] = (Outcome.model_validate_json(body) for _, _, body in queue.reports())
+    assert done.row.audit.components["model"].state == "reference" and done.row.causes[0].runs == 1
+    [(lease, label)] = queue.claim([run for run, _ in queue.claimable(9)], "me", 1)
+    assert (lease.generation, RunLabel.model_validate_json(label).run.name) == (2, "replies-1")
+
+
+def test_a_benchmarks_folder_and_a_calibration_of_version_1_still_serve(cli):
+    Path("out").mkdir()
+    manifest = json.loads(
+        Path(shutil.copy(FROZEN / "bench-manifest-v1.json", "out/manifest.json")).read_text()
+    )
+    Path("config.json").write_text(json.dumps(manifest["config"]))
+    assert cli("benchmark", "--config", "config.json", "--output", "out").code == 0
+    assert json.loads(Path("out/manifest.json").read_text())["workloads"] == manifest["workloads"]
+    assert cli("demo", "--config", FROZEN / "calibration-v1.json").code == 0
+
+
+def test_a_wandb_folder_of_version_1_opens_whole(cli):
+    with tarfile.open(FROZEN / "wandb-v1.tar.gz") as sample:
+        sample.extractall(filter="data")
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = "key.pem"
+    [folder] = Path().glob("offline-run-*")
+    assert cli.audit(folder, "--strict", "--require", "365")["decisions"] == 2
+    assert cli.json("replay", folder)["verdict"] in ("exact", "within_tolerance")  # By the processor.

@@ -2,8 +2,13 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import TypeVar
 
 MASK = "***"
+_SHORT = 400
+_T = TypeVar("_T")
 
 _SECRET_WORD = (
     r"(?:pass(?:word|wd|phrase)|pwd|secret(?:[_.-]?key)?|(?:api|access|private|account)[_.-]?key"
@@ -24,10 +29,18 @@ _SECRETS = (
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
+def _remembered(work: Callable[[str], _T]) -> Callable[[str], _T]:
+    """A fleet's runs repeat the same few short texts."""
+    recall = lru_cache(4096)(work)
+    return wraps(work)(lambda text: recall(text) if len(text) <= _SHORT else work(text))
+
+
+@_remembered
 def is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name) is not None
 
 
+@_remembered
 def mask_secrets(text: str) -> str:
     for pattern in _SECRETS:
         text = pattern.sub(rf"\g<1>{MASK}", text)
@@ -59,6 +72,7 @@ def printable(text: str) -> str:
     )
 
 
+@_remembered
 def one_line(text: str) -> str:
     return printable(mask_secrets(" ".join(text.split())))
 

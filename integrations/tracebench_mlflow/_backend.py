@@ -4,10 +4,11 @@ A thing that is not there is None. A failure to look is Unreachable.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tracebench.evidence.findings import Findings
 from tracebench.store.objects import Objects
 
 Span = Mapping[str, Any]
@@ -107,6 +108,10 @@ class Backend(ABC):
 
     @abstractmethod
     def files(self, uri: str) -> Objects: ...
+
+    def once(self, key: Hashable, read: Callable[[], Findings]) -> Findings:
+        """For what other runs may read too."""
+        return read()
 
     @abstractmethod
     def holder_run(self, near: Run) -> Run:

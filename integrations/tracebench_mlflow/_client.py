@@ -282,8 +282,8 @@ def _run(run: Any) -> Run:
         ended=from_millis(run.info.end_time) or None,
         deleted=run.info.lifecycle_stage == "deleted",
         artifact_uri=run.info.artifact_uri,
-        params=run.data.params,
-        tags=run.data.tags,
+        params=dict(sorted(run.data.params.items())),  # A search and a lookup give them in different orders.
+        tags=dict(sorted(run.data.tags.items())),
         model_inputs=tuple(each.model_id for each in (run.inputs and run.inputs.model_inputs) or ()),
         model_outputs=tuple(each.model_id for each in (run.outputs and run.outputs.model_outputs) or ()),
         datasets=tuple(map(_dataset, (run.inputs and run.inputs.dataset_inputs) or ())),

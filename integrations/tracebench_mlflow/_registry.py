@@ -97,7 +97,7 @@ class Lookups:
             run_id, _, path = uri.removeprefix("runs:/").strip("/").partition("/")
             return self._in_run(component, run_id, path, source)
         if not uri.startswith(("models:/", "prompts:/")):
-            return read_model(self._backend.files(uri), source)
+            return self._model_at(uri, source)
         parsed = parse_registry_uri(uri)
         if parsed is None or hops > 10:
             return only(State.MISSING, f"{source} is not a registry URI that resolves", component)
@@ -119,12 +119,15 @@ class Lookups:
             )
         return target
 
+    def _model_at(self, uri: str, source: str) -> Findings:
+        return self._backend.once((uri, source), lambda: read_model(self._backend.files(uri), source))
+
     def logged_model(self, model_id: str, source: str) -> Findings:
         try:
             model = self._backend.logged_model(model_id)
             if model is None or model.failed:
                 return only(State.LOST, f"{source}: {'logging it failed' if model else 'it is deleted'}")
-            found = read_model(self._backend.files(model.location), source)
+            found = self._model_at(model.location, source)
         except TraceBenchError as error:
             return only(State.UNKNOWN, f"{source}: {error}")
         if prompts := self.linked_prompts(model.tags, f"model {model.name}"):

@@ -1,7 +1,7 @@
 """A store for one pass over many runs. It looks up once what they share, and notes what each of them saw."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from hashlib import sha256
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.record import State
 from tracebench.store import footprint
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
@@ -68,7 +70,7 @@ class SharingBackend(Backend):
 
     def _place_of(self, uri: str) -> str:
         try:
-            return self.inner.files(uri).location
+            return self.files(uri).location
         except TraceBenchError:
             return ""
 
@@ -92,6 +94,16 @@ class SharingBackend(Backend):
                 stamp = _with_trace(stamp, trace)
                 yield trace
         footprint.saw_fact(f"traces {run_id}", stamp)
+
+    def once(self, key: Hashable, read: Callable[[], Findings]) -> Findings:
+        def was_read(found: Findings) -> bool:
+            return all(
+                each.state is not State.UNKNOWN for pieces in found.needs().values() for each in pieces
+            )
+
+        copy = Findings()
+        copy.absorb(self._files.get(key, read, was_read))
+        return copy
 
     def files(self, uri: str) -> Objects:
         return self._files.get(uri, partial(self._open_files, uri))

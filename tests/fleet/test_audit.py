@@ -209,7 +209,8 @@ def test_a_shared_model_is_looked_up_once_and_a_rate_limit_is_waited_out(lab, cl
         cli, f"{faulty_proxy.uri}/#/experiments/{lab.experiment}", "--name", "user-*", "--max-rate", "4"
     )
     assert (
-        time.monotonic() - start > 1.4 and not refusals
+        time.monotonic() - start > 1.4
+        and not refusals
         and [row["audit"]["components"]["model"]["state"] for row in fleet["runs"]] == ["reference"] * 4
     )
     shared = [path for path in faulty_proxy.paths if model in path or logged.model_id in path]

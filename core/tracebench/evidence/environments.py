@@ -3,11 +3,12 @@
 import re
 import tomllib
 from collections.abc import Iterator
+from functools import lru_cache
 
 import yaml
 from packaging.requirements import InvalidRequirement, Requirement
 
-from tracebench.evidence.record import Evidence, State
+from tracebench.evidence.record import Content, Evidence, State
 from tracebench.evidence.values import text_contents
 from tracebench.safe_text import counted, mask_secrets, shorten
 from tracebench.user_files import decode
@@ -30,7 +31,10 @@ def read_environment(name: str, data: bytes, source: str) -> Evidence:
         return Evidence(State.LOST, f"{source} is malformed")
     if not pins:
         return Evidence(State.MISSING, f"{source} names no package")
-    contents = text_contents(name, mask_secrets(text))
+
+    def contents() -> Iterator[Content]:
+        return text_contents(name, mask_secrets(text))()
+
     if loose := [line for line, pinned in pins if not pinned]:
         return Evidence(
             State.REFERENCE,
@@ -48,6 +52,7 @@ def _pip(text: str) -> Iterator[tuple[str, bool]]:
             yield line, _is_pinned(line)
 
 
+@lru_cache(4096)
 def _is_pinned(line: str) -> bool:
     if _FIXED_URL.search(line):
         return True

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from tracebench.evidence.record import Component
@@ -43,7 +44,13 @@ def _by_name(table: Mapping[Component, str]) -> dict[str, Component]:
     return {name: component for component, names in table.items() for name in names.split()}
 
 
-_KNOWN_KEYS, _KNOWN_COLUMNS, _KNOWN_ARTIFACTS = _by_name(_KEYS), _by_name(_COLUMNS), _by_name(_ARTIFACTS)
+_KNOWN_KEYS, _KNOWN_COLUMNS = _by_name(_KEYS), _by_name(_COLUMNS)
+_KNOWN_PATH = re.compile(
+    "|".join(
+        f"(?P<{component}>{'|'.join(translate(above + each) for each in patterns.split() for above in ('', '*/'))})"
+        for component, patterns in _ARTIFACTS.items()
+    )
+)
 
 
 class Match(NamedTuple):
@@ -55,6 +62,7 @@ class Match(NamedTuple):
         return source if self.declared else f"{source} (inferred from its name)"
 
 
+@lru_cache(4096)
 def plain(name: str) -> str:
     """The last part of a nested name, in snake case: `clf__randomState` is `random_state`."""
     last = re.split(r"\.|/|__", name.strip())[-1]
@@ -83,7 +91,5 @@ class Names:
         for pattern, component in self.declared.get("artifacts", {}).items():
             if matches_path(path, pattern):
                 return Match(component, declared=True)
-        for pattern, component in _KNOWN_ARTIFACTS.items():
-            if fnmatchcase(path, pattern) or fnmatchcase(path, f"*/{pattern}"):
-                return Match(component, declared=False)
-        return None
+        known = _KNOWN_PATH.match(path)
+        return Match(Component(str(known.lastgroup)), declared=False) if known else None

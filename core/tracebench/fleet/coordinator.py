@@ -1,5 +1,6 @@
 """One pass over a fleet: list, work, deliver, add up."""
 
+import gc
 import importlib.util
 import os
 import time
@@ -210,13 +211,26 @@ def _label(listed: Listed) -> str:
 
 
 @contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Each full collection would walk all that the tracker's library has imported, and took a fifth of a pass."""
+    before = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(50_000, 1, 1)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+        gc.unfreeze()
+
+
+@contextmanager
 def fleet_pass(
     order: Order, scopes: Sequence[Scope], placement: Placement, progress: Callable[[int, int | None], None]
 ) -> Iterator[Pass]:
     """The job can be resumed until the block ends without an error."""
     address = absolute_address(placement.queue or str(home() / "fleet" / "queue.db"))
     today = instants.now() if order.as_of is None else order.as_of
-    with closing(Database(address, create=True)) as database:
+    with closing(Database(address, create=True)) as database, _fewer_collections():
         queue, today = Queue.open(database, order.digest(), today, resume=not placement.fresh)
         job = Job(queue.job, address, order, today, placement.lease_seconds)
         with closing(Memory(job)) as memory:

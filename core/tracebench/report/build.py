@@ -1,8 +1,11 @@
 """Turns scored evidence into the audit that people read."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from functools import lru_cache
+from math import gcd
 from typing import NamedTuple
 
 from tracebench.capsule.envelope import Signed
@@ -27,6 +30,7 @@ from tracebench.scoring.sufficiency import (
     RECONSTRUCTION,
     REPLAY,
     Cohort,
+    Outcome,
     Rules,
     Score,
     drifts_at,
@@ -125,6 +129,18 @@ def component_report(
 
 
 def horizon_report(days: int, scored: Score) -> HorizonReport:
+    return _horizon_report(days, scored.observed, _proportions(scored))
+
+
+def _proportions(scored: Score) -> tuple[tuple[Outcome, int], ...]:
+    """All that its shares depend on. Exact fractions are slow, and a fleet's runs mostly have the same."""
+    divisor = gcd(*scored.outcomes.values())
+    return tuple((outcome, count // divisor) for outcome, count in scored.outcomes.items())
+
+
+@lru_cache(1024)
+def _horizon_report(days: int, observed: bool, proportions: tuple[tuple[Outcome, int], ...]) -> HorizonReport:
+    scored = Score(Counter(dict(proportions)), observed)
     return HorizonReport(
         days=days,
         basis="observed" if scored.observed else "forecast",
@@ -139,24 +155,26 @@ def horizon_report(days: int, scored: Score) -> HorizonReport:
     )
 
 
+@lru_cache(1024)
+def _gain_pct(group: tuple[Component, ...], horizons: tuple[tuple[tuple[Outcome, int], ...], ...]) -> float:
+    gain = Fraction()
+    for outcomes in horizons:
+        total = sum(count for _, count in outcomes)
+        for (applicable, failing), count in outcomes:
+            gain += Fraction(count * len(failing.intersection(group)), len(applicable) * total)
+    return percent(gain / len(horizons))
+
+
 def ranked_fixes(components: Mapping[Component, ComponentReport], scores: Sequence[Score]) -> list[FixReport]:
-    closes: dict[str, list[Component]] = {}
+    failing = {part for scored in scores for outcome in scored.outcomes for part in outcome.failing}
+    closes: dict[str, tuple[Component, ...]] = {}
     for component, report in components.items():
-        if report.fix and any(component in scored.failing() for scored in scores):
-            closes.setdefault(report.fix, []).append(component)
-
-    def gain(group: list[Component]) -> Fraction:
-        return sum(
-            (
-                Fraction(count * len(failing.intersection(group)), len(applicable) * scored.outcomes.total())
-                for scored in scores
-                for (applicable, failing), count in scored.outcomes.items()
-            ),
-            Fraction(),
-        ) / len(scores)
-
+        if report.fix and component in failing:
+            closes[report.fix] = (*closes.get(report.fix, ()), component)
+    proportions = tuple(map(_proportions, scores))
     fixes = [
-        FixReport(components=group, fix=fix, gain_pct=percent(gain(group))) for fix, group in closes.items()
+        FixReport(components=list(group), fix=fix, gain_pct=_gain_pct(group, proportions))
+        for fix, group in closes.items()
     ]
     return sorted(fixes, key=lambda each: -each.gain_pct)
 

@@ -21,6 +21,13 @@ def _target(piece: Evidence) -> str | None:
     return one_line(shorten(name, 200)) if name else None
 
 
+def _fix(piece: Evidence, usual: str) -> str:
+    """A line of code mends later runs. Sealing mends these, where it is not too late."""
+    if piece.state is State.REFERENCE and piece.proved and piece.contents:
+        return "tracebench audit SCOPE --seal # while its target can still be proved"
+    return fix_for(piece, usual)
+
+
 def _causes(assessed: Assessment, level: Level) -> Iterator[Cause]:
     horizon, rules = max(assessed.scores) * DAY, assessed.rules
     parts: dict[_CauseKey, dict[Component, None]] = defaultdict(dict)
@@ -35,7 +42,7 @@ def _causes(assessed: Assessment, level: Level) -> Iterator[Cause]:
                     if piece.state is not State.NOT_APPLICABLE and not counts(
                         part, piece, decided, horizon, rules
                     ):
-                        key: _CauseKey = (piece.state, _target(piece), fix_for(piece, assessed.fixes[part]))
+                        key: _CauseKey = (piece.state, _target(piece), _fix(piece, assessed.fixes[part]))
                         failing[key] = parts[key][part] = None
             for key in failing:
                 decisions[key] += count

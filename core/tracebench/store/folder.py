@@ -24,14 +24,18 @@ class FolderObjects(Objects):
     def path(self, key: str) -> Path:
         return self.root / checked_key(key)
 
+    def _spelled(self, key: str) -> str:
+        """For the paths that an audit takes, where making a Path costs more than the system call."""
+        return f"{self.location}/{checked_key(key)}"
+
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
         waiting = deque([folder])
         while waiting:
             current = waiting.popleft()
-            footprint.saw_path(self.path(current) if current else self.root)
+            footprint.saw_path(path := self._spelled(current) if current else self.location)
             with self._looking(current):
                 try:
-                    with os.scandir(self.path(current) if current else self.root) as scan:
+                    with os.scandir(path) as scan:
                         entries = sorted(scan, key=lambda entry: entry.name)
                 except _ABSENT:
                     continue
@@ -45,7 +49,7 @@ class FolderObjects(Objects):
                     yield key, size
 
     def size(self, key: str) -> int | None:
-        return self._size(key, self.path(key))
+        return self._size(key, self._spelled(key))
 
     def _size(self, key: str, path: str | Path) -> int | None:
         footprint.saw_path(path)
@@ -60,7 +64,7 @@ class FolderObjects(Objects):
         if self.size(key) is None:  # Also keeps us from blocking on a pipe.
             raise FileNotFoundError(self.place(key))
         with self._looking(key):
-            return self.path(key).open("rb")
+            return open(self._spelled(key), "rb")
 
     def put(self, key: str, data: bytes) -> None:
         durable.write(self.path(key), data)

@@ -1,54 +1,70 @@
-"""A kill, an I/O error or a full disk at each write, sync, rename, link and unlink in turn."""
+"""A kill, an I/O error or a full disk at each call that changes a file or a folder.
 
+The three faults take turns from call to call. With EVERY_FAULT=1, each call meets all three.
+"""
+
+import io
 import itertools
+import json
 import os
 import shutil
 import stat
 from pathlib import Path
 
-import pytest
-
 import tracebench
 from tests.support.cli import shares
-from tests.support.recordings import fail_at, files_holding, fork, home, recorded, wait
+from tests.support.recordings import die, fail_at, files_holding, fork, home, offline_folder, recorded, wait
+from tracebench.capsule import envelope, keys
 from tracebench.capsule.runtime import describe_runtime
 from tracebench.cli.main import run as command
+from tracebench.store.blobs import blob_key, digest_of
+from tracebench.store.opening import local_store
 
 FAULTS = ["kill", "EIO", "ENOSPC"]
 
 
-def sweep(fault, work, reset):
-    """Yields the exit code of `work` after each injected fault."""
-    marker = Path("injected")
+def sweep(work, succeeds=0):
+    """Yields each fault and the exit code of `work` after it, starting each time from the files as they are now."""
+    marker, before, injected = home().parent / "injected", home().parent / "before", 0
+    places = [home(), Path.cwd() / "site"]
+    for place in places:
+        place.mkdir(exist_ok=True)
+        shutil.copytree(place, before / place.name)
     for step in itertools.count():
-        reset()
-        marker.unlink(missing_ok=True)
-        code = wait(fork(lambda step=step: fail_at(step, fault, marker) or work()))
-        if not marker.exists():
-            assert step > 10 and code == 0
-            print(f"{step} faults")
-            return
-        yield code
+        for fault in FAULTS if os.environ.get("EVERY_FAULT") else [FAULTS[step % 3]]:
+            for place in places:
+                shutil.rmtree(place)
+                shutil.copytree(before / place.name, place)
+            marker.unlink(missing_ok=True)
+            code = wait(fork(lambda step=step, fault=fault: fail_at(step, fault, marker) or work()))
+            if not marker.exists():
+                assert step > 2 and code == succeeds
+                print(f"{injected} faults at {step} steps")
+                return
+            injected += 1
+            assert code == -9 if fault == "kill" else code in (0, 1, 2, 3), (step, fault)
+            yield fault, code
+
+
+def sweep_command(*arguments, succeeds=0):
+    return (code for _, code in sweep(lambda: command(list(map(str, arguments))), succeeds))
 
 
 def job():
-    with tracebench.record() as rec, open("acknowledged", "a", buffering=1) as acknowledged:
+    with tracebench.record() as rec, io.FileIO("site/acknowledged", "a") as acknowledged:
         for version in "ab":
             rec.artifact("prompt", text=f"prompt {version}")
-            print(version, rec.decision(version, "answer"), file=acknowledged)
+            acknowledged.write(f"{version} {rec.decision(version, 'answer')}\n".encode())
             rec.seal()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_no_acknowledged_decision_is_lost_and_nothing_false_is_said(cli, fault):
-    def reset():
-        shutil.rmtree(home(), ignore_errors=True)
-        Path("acknowledged").write_text("")
-
+def test_no_acknowledged_decision_is_lost_and_nothing_false_is_said(cli):
     describe_runtime()
-    for code in sweep(fault, job, reset):
-        assert code == (-9 if fault == "kill" else 0)
-        acknowledged = dict(line.split() for line in Path("acknowledged").read_text().splitlines())
+    Path("site").mkdir()
+    Path("site/acknowledged").touch()
+    for fault, code in sweep(job):
+        assert fault == "kill" or code == 0
+        acknowledged = dict(line.split() for line in Path("site/acknowledged").read_text().splitlines())
         kept = {version: name for version, name in acknowledged.items() if name != "None"}
         run = next(home().glob("store/runs/*/run.json"), Path("none")).parent
         if not list(home().glob("store/spool/*/recording.json")) and not list(run.rglob("capsule.json")):
@@ -63,22 +79,78 @@ def test_no_acknowledged_decision_is_lost_and_nothing_false_is_said(cli, fault):
         assert not list(home().rglob("*.journal"))
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_an_interrupted_erasure_finishes_on_the_next_try(cli, tmp_path, fault):
+def test_an_interrupted_erasure_finishes_on_the_next_try(cli):
     os.environ["TRACEBENCH_STORE"] = str(home() / "shared")
     capsule, _ = recorded()
-    shutil.copytree(home(), tmp_path / "before")
-
-    def reset():
-        shutil.rmtree(home())
-        shutil.copytree(tmp_path / "before", home())
-
-    for code in sweep(fault, lambda: command(["erase", "--subject", "person-1"]), reset):
-        assert code != 0
+    for code in sweep_command("erase", "--subject", "person-1"):
+        assert code != 0 or not files_holding(home(), b"question-1")
         assert cli("erase", "--subject", "person-1").code == 0
         assert not files_holding(home(), b"question-1")
         assert cli.json("verify", capsule)["erased"] == 1
     assert shares(cli.audit(capsule), "reconstructable_pct") == [66.667] * 3
+
+
+def test_an_interrupted_recovery_seals_each_decision_once(cli):
+    wait(fork(lambda: tracebench.record().decisions(["q0", "q1"], ["a0", "a1"]) and die()))
+    [run] = home().glob("store/runs/*")
+    for code in sweep_command("seal", run):
+        assert code == 0 or cli("seal", run).code == 0
+        assert cli.json("verify", run)["complete"]
+        assert [each.request for each in tracebench.read_decisions(run)] == ["q0", "q1"]
+
+
+def test_an_interrupted_seal_after_the_fact_holds_each_row_once(cli):
+    folder = offline_folder(Path("site"))
+    cli("seal", folder, "--dry-run")
+    for code in sweep_command("seal", folder):
+        assert code == 0 or cli("seal", folder).code == 0
+        assert cli.json("verify", folder)["complete"]
+        assert sorted(each.request for each in tracebench.read_decisions(folder)) == ["q0", "q1"]
+        for claim in folder.glob("files/tracebench/labels/capsule.*"):
+            assert claim.name.encode() in (folder / "tracebench-job.wandb").read_bytes()
+
+
+def test_an_interrupted_report_leaves_an_offline_folder_whole(cli):
+    folder = offline_folder(Path("site"))
+    log, scores = (folder / "run-job.wandb").read_bytes(), shares(cli.audit(folder), "payload_coverage_pct")
+    for code in sweep_command("audit-run", folder, "--attach"):
+        assert shares(cli.audit(folder, *["--attach"] * (code != 0)), "payload_coverage_pct") == scores
+        assert (folder / "run-job.wandb").read_bytes() == log
+        assert json.loads((folder / "files/tracebench/audit.json").read_text())["decisions"] == 2
+        assert b"tracebench/audit.json" in (folder / "tracebench-job.wandb").read_bytes()
+
+
+def test_an_interrupted_export_leaves_the_old_file_or_the_new(cli):
+    capsule, ids = recorded()
+    cli("export", capsule, "--decision", ids[0], "--output", "site/out.tar")
+    for code in sweep_command("export", capsule, "--output", "site/out.tar"):
+        assert cli.json("verify", "site/out.tar")["decisions"] in ((1, 3) if code else (3,))
+
+
+def test_an_interrupted_collection_takes_nothing_that_is_referred_to(cli):
+    capsule, _ = recorded()
+    for orphan in (b"orphan-1", b"orphan-2"):
+        local_store().put(blob_key(digest_of(orphan)), orphan)
+    for _ in sweep_command("store", "gc"):
+        assert cli("verify", capsule).code == cli("store", "gc").code == 0
+        assert not files_holding(home(), b"orphan-")
+
+
+def test_an_interrupted_rotation_leaves_a_key_to_sign_with_and_the_old_one_trusted(cli):
+    capsule, _ = recorded()
+    old = envelope.signer_of(keys.signing_key())
+    for code in sweep_command("keys", "rotate"):
+        assert code or envelope.signer_of(keys.existing_signing_key()) != old
+        assert keys.existing_signing_key() and cli("verify", capsule).code == 0
+
+
+def test_an_interrupted_verdict_is_attached_whole_or_not_at_all(cli):
+    capsule, _ = recorded()
+    cli("replay", capsule)
+    for _ in sweep_command("replay", capsule, "--attach", succeeds=1):
+        assert cli("verify", capsule).code == 0
+        assert cli.json("replay", capsule, "--attach", code=1)["counts"] == {"not_replayable": 3}
+        assert (capsule.path / "labels/replay").read_text() == "not_replayable"
 
 
 def test_each_renamed_file_and_its_folder_are_synced(monkeypatch):

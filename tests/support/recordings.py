@@ -1,10 +1,19 @@
+import builtins
 import errno
+import io
+import itertools
+import json
 import os
 import signal
 import traceback
+from base64 import b64decode
+from hashlib import sha256
 from pathlib import Path
 
 import tracebench
+from tracebench.capsule import envelope
+from tracebench.capsule.keys import key_id
+from tracebench.store.strict_json import canonical
 
 
 def home():
@@ -42,6 +51,15 @@ def flip(path, at=0):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
+def signed_again(data, key, change=lambda statement: None):
+    """An envelope with a valid signature by this key, whatever the change makes it say."""
+    statement = json.loads(b64decode(json.loads(data)["payload"]))
+    statement["predicate"]["signer"] = envelope.signer_of(key)
+    change(statement)
+    payload = canonical(statement)
+    return envelope._wrap(payload, key_id(key.public_key()), key.sign(envelope._to_sign(payload)))
+
+
 def files_holding(folder, needle):
     return [path for path in Path(folder).rglob("*") if path.is_file() and needle in path.read_bytes()]
 
@@ -67,8 +85,8 @@ def die():
 
 
 def fail_at(step, fault, marker):
-    """From here on, the step-th write, sync, rename, link or unlink of this process meets the fault."""
-    calls = iter(range(1 << 30))
+    """From here on, the step-th call of this process that changes a file or a folder meets the fault."""
+    calls, real_open = itertools.count(), io.open
 
     def wrap(name):
         real = getattr(os, name)
@@ -76,8 +94,8 @@ def fail_at(step, fault, marker):
         def call(*arguments, **options):
             if next(calls) == step:
                 marker.touch()
-                if name == "write":
-                    real(arguments[0], arguments[1][: len(arguments[1]) // 2])
+                if name in ("write", "pwrite"):
+                    real(arguments[0], arguments[1][: len(arguments[1]) // 2], *arguments[2:])
                 if fault == "kill":
                     die()
                 raise OSError(getattr(errno, fault), fault)
@@ -85,5 +103,69 @@ def fail_at(step, fault, marker):
 
         setattr(os, name, call)
 
-    for name in ("write", "fsync", "replace", "link", "unlink"):
+    class Raw(io.FileIO):
+        def write(self, data):
+            return os.write(self.fileno(), data)
+
+    def open_(
+        file, mode="r", buffering=-1, encoding=None, errors=None, newline=None, closefd=True, opener=None
+    ):
+        """Python's own files write from C, where no patch of `os` reaches."""
+        if not set(mode) & set("wxa+"):
+            return real_open(file, mode, buffering, encoding, errors, newline, closefd, opener)
+        stream = Raw(file, mode.replace("t", ""), closefd, opener)
+        if buffering:
+            stream = (io.BufferedRandom if "+" in mode else io.BufferedWriter)(stream)
+        return stream if "b" in mode else io.TextIOWrapper(stream, encoding, errors, newline)
+
+    for name in (
+        "write",
+        "pwrite",
+        "ftruncate",
+        "fsync",
+        "replace",
+        "rename",
+        "link",
+        "unlink",
+        "mkdir",
+        "rmdir",
+    ):
         wrap(name)
+    builtins.open = io.open = open_
+
+
+def wandb_records():
+    """The log of a finished run that logged a config and a table, and that table."""
+    from tracebench_wandb._log import protocol
+
+    table = json.dumps({"columns": ["request", "output"], "data": [["q0", "a0"], ["q1", "a1"]]}).encode()
+    cell = {"_type": "table-file", "path": "t.table.json", "sha256": sha256(table).hexdigest(), "nrows": 2}
+    records = [
+        {"run": {"run_id": "job", "project": "lab", "start_time": {"seconds": 1_790_000_000}}},
+        {
+            "config": {
+                "update": [{"key": "seed", "value_json": "7"}, {"key": "prompt", "value_json": '"Say {it}"'}]
+            }
+        },
+        {
+            "history": {
+                "item": [
+                    {"key": "t", "value_json": json.dumps(cell)},
+                    {"key": "_timestamp", "value_json": "1790000001"},
+                ]
+            }
+        },
+        {"exit": {"exit_code": 0}},
+    ]
+    return [protocol().Record(**record).SerializeToString() for record in records], table
+
+
+def offline_folder(parent):
+    """As the SDK would leave it, without the seconds that the SDK takes."""
+    from tracebench_wandb._framing import framed
+
+    (records, table), folder = wandb_records(), parent / "offline-run-20260921_141320-job"
+    (folder / "files").mkdir(parents=True)
+    (folder / "files/t.table.json").write_bytes(table)
+    (folder / "run-job.wandb").write_bytes(framed(records))
+    return folder

@@ -10,7 +10,7 @@ from typing import BinaryIO, Literal
 from pydantic import Field, PositiveInt
 
 from tracebench.capsule.envelope import RunName
-from tracebench.capsule.manifest import Claim, RecordingId
+from tracebench.capsule.manifest import Claim, RecordingId, segment_folder
 from tracebench.capsule.shelf import Excerpt, Holding, Shelf
 from tracebench.errors import BadInput, Damaged
 from tracebench.store import strict_json
@@ -141,10 +141,9 @@ def archive_shelf(archive: Archive) -> Shelf:
         name: Claim(segments=head.segments, head=head.digest) for name, head in index.recordings.items()
     }
     folders = {key.rpartition("/")[0] for key, _ in archive.walk("capsules")}
-    heads = {f"capsules/{name}/{head.segments:06d}" for name, head in index.recordings.items()}
-    is_whole = heads <= folders and {folder.split("/")[1] for folder in folders if "/" in folder} <= set(
-        claims
-    )
+    heads = {segment_folder(name, head.segments) for name, head in index.recordings.items()}
+    in_order = sorted(folders, key=lambda folder: (len(folder), folder))
+    is_whole = heads == set({folder.rpartition("/")[0]: folder for folder in in_order}.values())
     is_whole &= index.unsealed_sha256 == unsealed_digest(index.unsealed)
     claims = {**dict.fromkeys(index.unsealed, Claim()), **claims}
     if data != index.canonical() or not is_whole or (index.excerpt and len(folders) != 1):

@@ -69,6 +69,10 @@ def _to_sign(payload: bytes) -> bytes:
     return b"DSSEv1 %d %b %d %b" % (len(PAYLOAD_TYPE), PAYLOAD_TYPE.encode(), len(payload), payload)
 
 
+def _type(predicate: Predicate) -> str:
+    return "urn:" + predicate.format.replace("/", ":")
+
+
 def _subjects(predicate: Predicate) -> list[dict[str, Any]]:
     return [
         {"name": name, "digest": {"sha256": digest}} for name, digest in sorted(predicate.subjects().items())
@@ -89,7 +93,7 @@ def signer_of(key: Ed25519PrivateKey) -> str:
 def sign(predicate: Predicate, key: Ed25519PrivateKey) -> bytes:
     payload = _Statement(
         subject=_subjects(predicate),
-        predicateType="urn:" + predicate.format.replace("/", ":"),
+        predicateType=_type(predicate),
         predicate=predicate.model_dump(mode="json"),
     ).canonical()
     return _wrap(payload, key_id(key.public_key()), key.sign(_to_sign(payload)))
@@ -117,6 +121,6 @@ def open_envelope(data: bytes, kind: type[_P], place: str) -> Signed[_P]:
         raise Damaged(f"{place}: its signature does not match its content") from None
     if data != _wrap(payload, key_id(public), signature):
         raise Damaged(f"{place}: its envelope has been rewritten")
-    if statement.subject != _subjects(predicate):
-        raise Damaged(f"{place}: its subjects are not those of its predicate")
+    if (statement.subject, statement.predicateType) != (_subjects(predicate), _type(predicate)):
+        raise Damaged(f"{place}: its subjects or its type are not those of its predicate")
     return Signed(predicate, digest_of(payload), key_id(public))

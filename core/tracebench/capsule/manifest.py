@@ -104,6 +104,8 @@ class Manifest(Predicate):
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
+        if (self.segment == 1) != (self.previous is None):
+            raise ValueError("the first segment, and no other, follows nothing")
         if sum(each.count for each in self.stretches) != self.decisions:
             raise ValueError("its stretches do not add up to its decisions")
         if (

@@ -33,7 +33,7 @@ test-oldest-mlflow: .venv/oldest/installed
 	touch $@
 
 bench: .venv/dev-installed
-	$(BIN)/python -m benchmarks $(ONLY)
+	$(BIN)/python -m benchmarks $(ONLY) $(if $(SCALE),--scale $(SCALE))
 
 live: .venv/dev-installed
 	$(BIN)/python -m benchmarks.live results/live

@@ -10,7 +10,7 @@ from pathlib import Path
 import mlflow
 from sklearn.linear_model import LogisticRegression
 
-from benchmarks.harness import medians, peak_megabytes, row
+from benchmarks.harness import SCALE, medians, peak_megabytes, row
 from tracebench.cli.main import run
 
 client = mlflow.MlflowClient()
@@ -57,25 +57,20 @@ def audit(*options):
 
 
 def loop():
-    for run_id in ids:
+    for run_id in ids[::SCALE]:
         client.get_run(run_id)
         client.list_artifacts(run_id)
 
 
 if __name__ == "__main__":
-    for count in (1000, 10_000):
-        grow_to(count)
-        first_pass, second_pass, looping = medians(
-            lambda: audit("--fresh"), audit, loop, repeats=3 if count < 5000 else 1
-        )
-        assert f"{count:,} unchanged" in Path("fleet.txt").read_text()
-        peak = peak_megabytes("-m", "tracebench", "audit", "fleet", "--fresh", "--output", "fleet.json")
+    grow_to(count := 1000 * SCALE)
+    [first_pass, looping] = medians(lambda: audit("--fresh"), loop, repeats=3 if SCALE == 1 else 1)
+    [second_pass] = medians(audit, repeats=3 if SCALE == 1 else 1)
+    assert f"{count:,} unchanged" in Path("fleet.txt").read_text()
+    for work, taken, options, target in (
+        (f"Fleet audit, per run of {count:,}", first_pass, ["--fresh"], 3),
+        ("… a second pass", second_pass, [], 5),
+    ):
+        peak = peak_megabytes("-m", "tracebench", "audit", "fleet", "--output", "fleet.json", *options)
         peer = "A loop of `get_run` and `list_artifacts`"
-        row(
-            f"Fleet audit, per run of {count:,} (peak {peak} MB)",
-            first_pass / count,
-            peer,
-            looping / count,
-            faster=3,
-        )
-        row("… a second pass", second_pass / count, "That loop", looping / count, faster=5)
+        row(work, taken._replace(megabytes=peak).each_of(count), peer, looping.each_of(1000), faster=target)

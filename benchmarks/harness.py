@@ -1,6 +1,7 @@
 """Times work beside its peer, and prints the ratio against the target."""
 
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -9,24 +10,46 @@ import time
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def seconds(work):
+SCALE = int(os.environ.get("BENCH_SCALE", "1"))
+"""1 for the usual size, or 10."""
+
+
+class Taken(NamedTuple):
+    seconds: float
+    megabytes: int | None = None
+    """The peak of the whole process meanwhile, with all that it had imported."""
+
+    def each_of(self, count):
+        return self._replace(seconds=self.seconds / count)
+
+
+def timed(work):
+    is_linux = sys.platform == "linux"
+    if is_linux:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     start = time.perf_counter()
     work()
-    return time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()) if is_linux else None
+    return Taken(seconds, peak and int(peak[1]) // 1024)
 
 
 def medians(*works, repeats=5, between=lambda: None):
-    """Interleaved, so that a busy moment falls on all sides."""
+    """Interleaved, and in turn first and last, so that a busy moment falls on all sides."""
     times = [[] for _ in works]
-    for _ in range(repeats):
-        for work, taken in zip(works, times, strict=True):
+    for repeat in range(repeats):
+        for work, taken in list(zip(works, times, strict=True))[:: -1 if repeat % 2 else 1]:
             between()
-            taken.append(seconds(work))
-    return [statistics.median(taken) for taken in times]
+            taken.append(timed(work))
+    return [
+        Taken(statistics.median(each.seconds for each in taken), max(each.megabytes or 0 for each in taken))
+        for taken in times
+    ]
 
 
 def python(*arguments, check=True, **options):
@@ -37,7 +60,7 @@ def python(*arguments, check=True, **options):
 
 
 @contextmanager
-def in_scratch():
+def in_scratch(**variables):
     """Yields a folder, and a `python` that runs there with stores of its own, offline."""
     with tempfile.TemporaryDirectory() as folder:
         theirs = ("MLFLOW_", "TRACEBENCH_", "WANDB_")
@@ -54,6 +77,7 @@ def in_scratch():
             "WANDB_DATA_DIR": folder,
             "WANDB_CACHE_DIR": folder,
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            **variables,
         }
         yield Path(folder), partial(python, cwd=folder, env=environment)
 
@@ -79,15 +103,21 @@ def _time(value):
 
 
 def row(work, ours, peer, theirs, at_most=None, faster=None):
+    """`faster=1` is for a row with no target."""
+    ratio = ours.seconds / theirs.seconds
     if faster:
-        ratio, target, met = f"{theirs / ours:.1f}× faster", f"≥ {faster}×", theirs / ours >= faster
+        shown, target, met = f"{1 / ratio:,.1f}× faster", f"≥ {faster}×" * (faster > 1), 1 / ratio >= faster
     else:
-        ratio, target, met = (
-            f"{ours / theirs:.{2 if ours / theirs > 0.01 else 4}f}×",
-            f"≤ {at_most}×" if at_most else "",
-            ours / theirs <= (at_most or 1e9),
-        )
-    print(
-        f"| {work} | {_time(ours)} | {peer} | {_time(theirs)} | {ratio} | {target}{'' if met else ' **missed**'} |",
-        flush=True,
-    )
+        shown, target = f"{ratio:.{2 if ratio > 0.01 else 4}f}×", f"≤ {at_most}×" if at_most else ""
+        met = not at_most or ratio <= at_most
+    peak = f"{ours.megabytes:,} MB" if ours.megabytes else ""
+    cells = [
+        work,
+        _time(ours.seconds),
+        peak,
+        peer,
+        _time(theirs.seconds),
+        shown,
+        target + " **missed**" * (not met),
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)

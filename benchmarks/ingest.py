@@ -1,23 +1,22 @@
-"""A model of 512 MiB in four files."""
+"""A model in four files."""
 
 import hashlib
 import os
-import resource
 import shutil
 from pathlib import Path
 
 import tracebench
-from benchmarks.harness import medians, row
+from benchmarks.harness import SCALE, medians, row
 from tracebench.capsule import keys, verifying
 from tracebench.capsule.targets import open_target
 from tracebench.evidence.interface import Access
 from tracebench.store.opening import local_store
 
-MODEL = Path("model")
+MODEL, REPEATS = Path("model"), 5 if SCALE == 1 else 1
 MODEL.mkdir()
 for number in range(4):
     with (MODEL / f"part-{number}").open("wb") as part:
-        for _ in range(128):
+        for _ in range(128 * SCALE):
             part.write(os.urandom(1 << 20))
 
 
@@ -50,9 +49,8 @@ def take_in():
 
 
 rec = tracebench.record(raise_errors=True)
-peer, ours = medians(copy_and_sync, take_in, between=empty_both)
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-row(f"Take in a 512 MiB model (peak {peak:.0f} MB)", ours, "Copy and sync", peer, at_most=1.15)
+peer, ours = medians(copy_and_sync, take_in, between=empty_both, repeats=REPEATS)
+row(f"Take in a {512 * SCALE:,} MiB model", ours, "Copy and sync", peer, at_most=1.15)
 rec.close()
 
 with tracebench.record(raise_errors=True) as rec:
@@ -66,12 +64,14 @@ def verify():
     assert verifying.verify(shelves, keys.load_trust()).verdict == "verified"
 
 
-checking, hashing = medians(verify, hash_on_one_thread)
+checking, hashing = medians(verify, hash_on_one_thread, repeats=REPEATS)
 row("Verify that model", checking, "SHA-256 on one thread", hashing, at_most=0.7)
 
 import mlflow  # noqa: E402  (only now, so that the peak above is ours)
 
 with mlflow.start_run():
     names = iter(range(9))
-    [logging] = medians(lambda: mlflow.log_artifacts(str(MODEL), f"model-{next(names)}"), repeats=3)
+    [logging] = medians(
+        lambda: mlflow.log_artifacts(str(MODEL), f"model-{next(names)}"), repeats=min(REPEATS, 3)
+    )
 row("The same model again (no new blob bytes)", again, "`mlflow.log_artifacts`", logging, faster=50)

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import os
-import resource
+import shutil
 
 import tracebench
-from benchmarks.harness import medians, row, seconds
+from benchmarks.harness import SCALE, medians, row, timed
 from tracebench.capsule import keys, verifying
 from tracebench.capsule.decisions import Query
 from tracebench.capsule.dossier import show
@@ -14,72 +14,76 @@ from tracebench.capsule.reading import read_shelf
 from tracebench.capsule.targets import open_target
 from tracebench.evidence.interface import Access
 
-REQUEST, OUTPUT = "q" * 1024, "a" * 256
-MILLION, MANY = 1_000_000, 20_000
 FILE = os.open("floor.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+MILLION = 1_000_000
 
 
-def floor(count):
+def floor(count, request, output):
     for _ in range(count):
-        line = json.dumps({"request": REQUEST, "output": OUTPUT}).encode()
+        line = json.dumps({"request": request, "output": output}).encode()
         hashlib.sha256(line).digest()
         os.write(FILE, line)
 
 
-def decide(rec, count, **more):
-    for _ in range(count):
-        last = rec.decision(REQUEST, OUTPUT, seed=7, **more)
+def fill(rec, count, payloads):
+    """In two processes and in batches, since this part is not timed."""
+    rows = [[each] * 1000 for each in payloads]
+    child = os.fork()
+    for _ in range(count // 2000):
+        last = rec.decisions(*rows, seed=7)[-1]
+    if not child:
+        os._exit(0)
+    os.waitpid(child, 0)
     return last
 
 
-def a_million():
+def millions():
+    count, payloads = SCALE * MILLION, ("q" * 1024, "a" * 256)
     with tracebench.record(raise_errors=True) as rec:
-        last = decide(rec, MILLION)
+        last = fill(rec, count, payloads)
         os.sync()
-        sealing = seconds(rec.close)
+        sealing = timed(rec.close)
     shelf = open_target(str(rec.capsule), Access()).shelf
     results = []
-    checking = seconds(lambda: results.append(verifying.verify([shelf], keys.load_trust())))
-    assert (results[0].verdict, results[0].decisions) == ("verified", MILLION)
-    finding = seconds(lambda: show(read_shelf(shelf, keys.load_trust()), Query(last), 1))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    peer = seconds(lambda: floor(MILLION))
-    row(
-        f"Seal a million decisions (peak {peak:.0f} MB, with the next two)",
-        sealing,
-        "The floor",
-        peer,
-        at_most=2,
-    )
+    checking = timed(lambda: results.append(verifying.verify([shelf], keys.load_trust())))
+    assert (results[0].verdict, results[0].decisions) == ("verified", count)
+    finding = timed(lambda: show(read_shelf(shelf, keys.load_trust()), Query(last), 1))
+    shutil.rmtree(rec.capsule)
+    peer = timed(lambda: floor(MILLION, *payloads)).each_of(1 / SCALE)
+    row(f"Seal {count:,} decisions", sealing, "The floor", peer, at_most=2)
     row("Verify them", checking, "The floor", peer, at_most=2)
     row("Find and prove one of them", finding, "Verifying them all", checking, faster=1)
 
 
 def one_decision():
+    request, output, count = "q" * 1024 * SCALE, "a" * 256 * SCALE, 20_000 // SCALE
+
+    def decide():
+        for _ in range(count):
+            rec.decision(request, output, seed=7)
+
+    def decide_with_every_field():
+        for number in range(count):
+            rec.decision(request, output, seed=7, batch=[1, 2, 3, number], subject="customer-81")
+
     with tracebench.record(raise_errors=True) as rec:
-        every_field = {"batch": [1, 2, 3, 4], "subject": "customer-81"}
-        times = medians(
-            lambda: decide(rec, MANY), lambda: decide(rec, MANY, **every_field), lambda: floor(MANY)
-        )
-        ours, full, peer = (each / MANY for each in times)
-    row("Record one decision", ours, "The floor: `json.dumps`, SHA-256, `write`", peer, at_most=3)
+        times = medians(decide, decide_with_every_field, lambda: floor(count, request, output), repeats=9)
+    ours, full, peer = (each.each_of(count) for each in times)
+    row(f"Record one decision of {SCALE} KiB", ours, "The floor", peer, at_most=3)
     row("… with a subject and batch ids", full, "The floor", peer, at_most=3)
 
     import mlflow
     import wandb
 
     with wandb.init() as run:
-        logging = (
-            seconds(lambda: [run.log({"request": REQUEST, "output": OUTPUT}) for _ in range(3000)]) / 3000
-        )
-    row("Record one decision", ours, "`wandb.log`, offline", logging, faster=5)
-
-    traced = mlflow.trace(lambda request: OUTPUT)
+        logging = timed(lambda: [run.log({"request": request, "output": output}) for _ in range(3000)])
+    row("Record one decision", ours, "`wandb.log`, offline", logging.each_of(3000), faster=5)
+    traced = mlflow.trace(lambda request: output)
     [tracing] = medians(
-        lambda: [*map(traced, [REQUEST] * 200), mlflow.flush_trace_async_logging()], repeats=3
+        lambda: [*map(traced, [request] * 200), mlflow.flush_trace_async_logging()], repeats=1
     )
-    row("Record one decision", ours, "`mlflow.trace`, flushed every 200", tracing / 200, faster=100)
+    row("Record one decision", ours, "`mlflow.trace`, flushed every 200", tracing.each_of(200), faster=100)
 
 
-a_million()
+millions()
 one_decision()

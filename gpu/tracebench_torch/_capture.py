@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 
+from tracebench.capsule import rng as other_rng
 from tracebench.capsule.capturing import CallWriter, Pieces, held, outermost_call
 from tracebench.capsule.manifest import Piece
 from tracebench.capsule.recorder import Capsule, Recorder, open_recorder, record
@@ -23,6 +24,10 @@ from tracebench_torch._calls import Call, Method
 from tracebench_torch._snapshot import Snapshot
 
 _IN_THE_REQUEST = Piece(state=State.NOT_APPLICABLE, source="all that the model saw is in the request")
+
+
+def _other_states() -> dict[str, Any]:
+    return {name: state for name, state in other_rng.states().items() if name != "torch"}
 
 
 def can_generate(model: Any) -> bool:
@@ -81,7 +86,7 @@ class Watcher:
             call.is_condensed = self._condense and method == "forward"
             snapshot, runtime = Snapshot(model, self.tokenizer), _runtime.describe(model)
             context = self._context(call, snapshot, runtime)
-            rng = _runtime.rng_states(_runtime.device_of(model))
+            rng, others = _runtime.rng_states(_runtime.device_of(model)), _other_states()
         except Exception as error:
             fault = error
         with _tap.tapping(model) as tap:
@@ -96,6 +101,8 @@ class Watcher:
                 raise BadInput("the model's output is not made of tensors")
             requests, shared = _calls.requests_of(call.tensors, size, self.tokenizer)
             details[0] |= {"inputs": shared, "layouts": call.layouts, "options": call.options, "rng": rng}
+            if others != _other_states():  # The model drew from Python's or NumPy's.
+                details[0]["other_rng"] = others
             if "cuda" in rng:
                 details[0]["on_cpu"] = call.on_cpu
             subjects = [self.subjects.popleft() if self.subjects else None for _ in requests]

@@ -1,6 +1,7 @@
 """One teacher-forced pass: how far the recorded tokens are from those that this model would choose."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +17,15 @@ class RowCheck(NamedTuple):
     log_probabilities: torch.Tensor
     """Up to where the row ends."""
     ends_right: bool
+
+
+class _Candidates(NamedTuple):
+    """By row and step: the scores that sampling could pick and their tokens; the recorded token's score, and itself."""
+
+    top: torch.Tensor
+    tokens: torch.Tensor
+    own: torch.Tensor
+    chosen: torch.Tensor
 
 
 @dataclass
@@ -77,30 +87,43 @@ def one_pass(
         vocabulary = model.config.get_text_config(decoder=True).vocab_size
         # Penalties look at the whole batch, so with them it cannot be split.
         rows_at_once = len(whole) if penalties else max(1, _SCORES_AT_ONCE // (steps * vocabulary))
+        is_sampled, logged, shortfalls, candidates = generation_config.do_sample, [], [], []
+        width = (generation_config.top_k or sys.maxsize) + 1
         for first in range(0, len(whole), rows_at_once):
             rows = slice(first, first + rows_at_once)
             logits, chosen = _logits(model, whole, start, prepared, rows), whole[rows, start:, None]
-            logged = torch.stack(
-                [each.log_softmax(-1).gather(-1, at)[:, 0] for each, at in zip(logits, chosen, strict=True)]
-            )
+            logged += [
+                each.log_softmax(-1).gather(-1, at)[:, 0] for each, at in zip(logits, chosen, strict=True)
+            ]
             for step in range(steps) if penalties else ():
                 scores = logits[:, step]
                 for penalty in penalties:
                     scores = penalty(whole[:, : start + step], scores)
                 logits[:, step] = scores
-            if generation_config.do_sample:
-                drawn = (each[rows] for each in noise.steps(len(whole), logits.shape[-1])) if noise else None
-                short = _sampled_shortfalls(logits, chosen, filters, generation_config, drawn)
-            else:
-                short = logits.amax(-1) - logits.gather(-1, chosen)[..., 0]
-            for row, length in enumerate(lengths[rows].tolist()):
-                checked.append(
-                    RowCheck(
-                        short[row, :length].nan_to_num(torch.inf).cpu(),
-                        logged[row, :length].cpu(),
-                        ends_right[first + row],
-                    )
+            own, vocabulary_here = logits.gather(-1, chosen), logits.shape[-1]
+            if not is_sampled:
+                shortfalls += (logits.amax(-1) - own[..., 0]).unbind()
+                continue
+            candidates.append(_Candidates(*_top(logits, width), own, chosen))
+            del logits
+            # The noise is drawn for the whole batch however few rows want it, so they wait for one another.
+            waiting, end = sum(len(each.own) for each in candidates), min(first + rows_at_once, len(whole))
+            if end == len(whole) or waiting * steps * min(width, vocabulary) > _SCORES_AT_ONCE // 4:
+                draws = noise.steps(len(whole), vocabulary_here) if noise else None
+                drawn = (each[end - waiting : end] for each in draws) if draws else None
+                joined = (
+                    _Candidates(*map(torch.cat, zip(*candidates, strict=True)))
+                    if candidates[1:]
+                    else candidates[0]
                 )
+                shortfalls += _sampled_shortfalls(
+                    joined, filters, generation_config.temperature or 1.0, drawn
+                ).unbind()
+                candidates = []
+        for short, row, length, is_right in zip(
+            shortfalls, logged, lengths.tolist(), ends_right, strict=True
+        ):
+            checked.append(RowCheck(short[:length].nan_to_num(torch.inf).cpu(), row[:length].cpu(), is_right))
         return whole
 
     checked: list[RowCheck] = []
@@ -147,27 +170,26 @@ def _logits(
     return logits
 
 
+def _top(logits: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    if width < logits.shape[-1]:
+        return logits.topk(width, sorted=False)
+    return logits, torch.arange(logits.shape[-1], device=logits.device).expand(logits.shape)
+
+
 def _sampled_shortfalls(
-    logits: torch.Tensor,
-    chosen: torch.Tensor,
-    filters: list[Any],
-    config: Any,
-    noise: Iterator[torch.Tensor] | None,
+    candidates: _Candidates, filters: list[Any], heat: float, noise: Iterator[torch.Tensor] | None
 ) -> torch.Tensor:
     """Cut-offs are soft: rounding may have moved a token across one, in either direction."""
-    width = min(config.top_k + 1 if config.top_k else logits.shape[-1], logits.shape[-1])
-    heat, shortfalls = config.temperature or 1.0, []
-    for step in range(logits.shape[1]):
-        scores, own = logits[:, step], logits[:, step].gather(1, chosen[:, step])
-        top, tokens = scores.topk(width, sorted=False)
+    shortfalls = []
+    for top, tokens, own, chosen in zip(*(each.unbind(1) for each in candidates), strict=True):
         filtered = top
         for each in filters:
             filtered = each(None, filtered)
         is_kept = filtered > -torch.inf
         shortfall = top.masked_fill(~is_kept, torch.inf).amin(1) - own[:, 0]
         if noise is not None:
-            drawn = next(noise).to(scores.device)
-            lead = top - own - heat * (drawn.gather(1, tokens).log() - drawn.gather(1, chosen[:, step]).log())
+            drawn = next(noise).to(top.device)
+            lead = top - own - heat * (drawn.gather(1, tokens).log() - drawn.gather(1, chosen).log())
             above_cut = top - top.masked_fill(is_kept, -torch.inf).amax(1, keepdim=True)
             shortfall = shortfall.maximum(lead.minimum(above_cut).masked_fill(~is_kept, 0).amax(1))
         shortfalls.append(shortfall.clamp(min=0))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tracebench.capsule import rng
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Component
 from tracebench.evidence.replayer import Artifacts, Member, NotReplayable, Options, Replayer, Result
@@ -27,7 +28,10 @@ class TorchReplayer(Replayer):
     def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
         try:
             rerun = self.prepare(artifacts, batch)
-            with _runtime.restored(rerun.runtime, rerun.device):
+            with (
+                _runtime.restored(rerun.runtime, rerun.device),
+                rng.restored(batch[0].detail.get("other_rng", {})),
+            ):
                 results = (judge_generation if rerun.call["method"] == "generate" else judge_forward)(rerun)
         except TraceBenchError:
             raise

@@ -1,5 +1,6 @@
 """A model as it is in memory: every tensor, every module's settings, and how to build it again."""
 
+import inspect
 import io
 import json
 import sys
@@ -93,8 +94,6 @@ class Snapshot:
         model: Any = self._model
         config = {key: value for key, value in model.config.to_dict().items() if not is_secret_name(key)}
         adapters = {name: each.to_dict() for name, each in getattr(model, "peft_config", {}).items()}
-        if any(each.is_prompt_learning for each in getattr(model, "peft_config", {}).values()):
-            self.obstacles.append("a prompt-learning adapter")
         if getattr(model, "hf_quantizer", None):
             self.obstacles.append("quantized weights")
         parts = {
@@ -126,6 +125,13 @@ class Snapshot:
                 continue
             if isinstance(value, torch.Tensor):
                 plain_tensors[name] = value
+                continue
+            if (
+                callable(value)
+                and inspect.isfunction(getattr(type(module), name, None))
+                and _is_foreign(value)
+            ):
+                self.obstacles.append(f"the method {name} of the module '{path}', which was replaced")
                 continue
             try:
                 attributes[name] = to_json(value, self._source.name_of if self._source else None)

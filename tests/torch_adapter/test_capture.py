@@ -1,9 +1,11 @@
 import copy
 import json
 import pickle
+import random
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -292,6 +294,23 @@ def test_a_plain_module_is_sealed_with_its_source_and_runs_only_with_trust(cli):
     assert b"def squash" in source.read_bytes() and b"def test_" not in source.read_bytes()
 
 
+class Jittery(nn.Module):
+    def forward(self, values):
+        return values + numpy.random.rand() + random.random()
+
+
+def test_draws_from_numpy_and_python_inside_a_forward_are_replayed(cli):
+    capsule = captured(Jittery(), lambda model: [model(torch.ones(2, 1)) for _ in range(2)], tokenizer=False)
+    assert cli.json("replay", capsule, "--trust-code")["counts"] == {"exact": 4}
+
+
+def prompt_tuned(model):
+    import peft
+
+    tuned = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    return tuned.eval().generate(**models.padded(), max_new_tokens=2)
+
+
 def hooked(model):
     model.lm_head.register_forward_hook(lambda module, inputs, output: -output)
     return model.generate(**models.padded())
@@ -303,6 +322,7 @@ def hooked(model):
         (generating(logits_processor=[lambda ids, scores: -scores]), "a custom logits processor"),
         (generating(prefix_allowed_tokens_fn=lambda row, ids: [5]), "prefix_allowed_tokens_fn"),
         (generating(max_time=60.0), "max_time"),
+        (prompt_tuned, "prepare_inputs_for_generation"),
         (hooked, "a hook on the module 'lm_head'"),
     ],
 )

@@ -132,6 +132,14 @@ def test_one_pass_finds_no_shortfall_in_honest_tokens(cli, elsewhere, monkeypatc
     assert cli("replay", capsule, "--strict").code == 1
 
 
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_one_pass_gives_the_same_a_row_at_a_time(cli, elsewhere, monkeypatch, top_k):
+    capsule = generated({**SAMPLED, "top_k": top_k})
+    monkeypatch.setattr(_judging, "_first_difference", lambda *arguments: (0, 1))
+    monkeypatch.setattr("tracebench_torch._one_pass._SCORES_AT_ONCE", 1600)
+    assert cli.json("replay", capsule)["counts"] == {"within_tolerance": 3}
+
+
 @pytest.mark.parametrize("fault", [false_token, other_seed, other_prompt, cut_short])
 def test_one_pass_tells_a_lie_from_rounding(cli, elsewhere, lie, fault):
     lie(fault)

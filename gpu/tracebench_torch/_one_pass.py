@@ -87,7 +87,8 @@ def one_pass(
         vocabulary = model.config.get_text_config(decoder=True).vocab_size
         # Penalties look at the whole batch, so with them it cannot be split.
         rows_at_once = len(whole) if penalties else max(1, _SCORES_AT_ONCE // (steps * vocabulary))
-        is_sampled, logged, shortfalls, candidates = generation_config.do_sample, [], [], []
+        is_sampled, logged, candidates = generation_config.do_sample, [], []
+        shortfalls: list[torch.Tensor] = []
         width = (generation_config.top_k or sys.maxsize) + 1
         for first in range(0, len(whole), rows_at_once):
             rows = slice(first, first + rows_at_once)

@@ -12,6 +12,7 @@ import re
 import sys
 import tarfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,19 @@ def proved_root(line: bytes, position: int, count: int, proof: list[bytes]) -> b
     return node(proof[-1], proved_root(line, position - half, count - half, proof[:-1]))
 
 
+def trees(contexts: Iterable[Any]) -> set[str]:
+    pieces = (piece for context in contexts for each in context["components"].values() for piece in each)
+    return {piece["tree"] for piece in pieces if piece["tree"]}
+
+
+def subjects(kind: str, predicate: Any) -> dict[str, str]:
+    if kind == "capsule":
+        return {"decisions": predicate["root"]} | {
+            f"tree/{each}": each for each in trees(predicate["contexts"].values())
+        }
+    return {f"capsule/{each}": each for each in predicate["erased" if kind == "tombstone" else "positions"]}
+
+
 class Export:
     def __init__(self, data: bytes, trusted: set[bytes]) -> None:
         self.files, self.trusted = unpack(data), trusted
@@ -118,6 +132,11 @@ class Export:
         check(key in self.trusted or kind == "verdict", f"{name} is signed by a key that is not trusted")
         check(statement["predicateType"] == f"urn:tracebench:{kind}:v1", f"{name} is not a {kind}")
         check(predicate["schema"] == f"tracebench/{kind}/v1", f"{name} is not a {kind}")
+        named = [
+            {"digest": {"sha256": digest}, "name": each}
+            for each, digest in sorted(subjects(kind, predicate).items())
+        ]
+        check(statement["subject"] == named, f"{name} has other subjects")
         check(predicate["run"] == self.index["run"], f"{name} is of another run")
         return sha256(payload), predicate
 
@@ -154,11 +173,11 @@ class Export:
                 f"entry {position} of {folder} is altered",
             )
         check(not payloads.read(1), f"the payloads of {folder} go on past the last entry")
-        for name in contexts if excerpt else manifest["contexts"]:
-            for pieces in manifest["contexts"][name]["components"].values():
-                for tree in filter(None, (piece["tree"] for piece in pieces)):
-                    for file in load(self.blob(tree))["files"].values():
-                        self.blob(file["sha256"])
+        for tree in trees(
+            manifest["contexts"][name] for name in (contexts if excerpt else manifest["contexts"])
+        ):
+            for file in load(self.blob(tree))["files"].values():
+                self.blob(file["sha256"])
         return digest, manifest
 
     def verdicts(self) -> None:

@@ -1,6 +1,7 @@
 """A kill, an I/O error or a full disk at each call that changes a file or a folder.
 
-The three faults take turns from call to call. With EVERY_FAULT=1, each call meets all three.
+The three faults take turns from call to call. The longer sweeps skip calls.
+With EVERY_FAULT=1, each call meets all three.
 """
 
 import io
@@ -15,7 +16,6 @@ import tracebench
 from tests.support.cli import shares
 from tests.support.recordings import die, fail_at, files_holding, fork, home, offline_folder, recorded, wait
 from tracebench.capsule import envelope, keys
-from tracebench.capsule.runtime import describe_runtime
 from tracebench.cli.main import run as command
 from tracebench.store.blobs import blob_key, digest_of
 from tracebench.store.opening import local_store
@@ -23,15 +23,16 @@ from tracebench.store.opening import local_store
 FAULTS = ["kill", "EIO", "ENOSPC"]
 
 
-def sweep(work, succeeds=0):
-    """Yields each fault and the exit code of `work` after it, starting each time from the files as they are now."""
+def sweep(work, succeeds=0, stride=1):
+    """Yields each fault, and the exit code of `work` after it. Each starts from the files as they are now."""
     marker, before, injected = home().parent / "injected", home().parent / "before", 0
-    places = [home(), Path.cwd() / "site"]
+    places, is_full = [home(), Path.cwd() / "site"], os.environ.get("EVERY_FAULT")
     for place in places:
         place.mkdir(exist_ok=True)
         shutil.copytree(place, before / place.name)
-    for step in itertools.count():
-        for fault in FAULTS if os.environ.get("EVERY_FAULT") else [FAULTS[step % 3]]:
+    assert (work() or 0) == succeeds  # This also spares each child the imports.
+    for step in itertools.count(0, 1 if is_full else stride):
+        for fault in FAULTS if is_full else [FAULTS[step % 3]]:
             for place in places:
                 shutil.rmtree(place)
                 shutil.copytree(before / place.name, place)
@@ -39,15 +40,15 @@ def sweep(work, succeeds=0):
             code = wait(fork(lambda step=step, fault=fault: fail_at(step, fault, marker) or work()))
             if not marker.exists():
                 assert step > 2 and code == succeeds
-                print(f"{injected} faults at {step} steps")
+                print(f"{injected} faults")
                 return
             injected += 1
             assert code == -9 if fault == "kill" else code in (0, 1, 2, 3), (step, fault)
             yield fault, code
 
 
-def sweep_command(*arguments, succeeds=0):
-    return (code for _, code in sweep(lambda: command(list(map(str, arguments))), succeeds))
+def sweep_command(*arguments, **options):
+    return (code for _, code in sweep(lambda: command(list(map(str, arguments))), **options))
 
 
 def job():
@@ -59,7 +60,6 @@ def job():
 
 
 def test_no_acknowledged_decision_is_lost_and_nothing_false_is_said(cli):
-    describe_runtime()
     Path("site").mkdir()
     Path("site/acknowledged").touch()
     for fault, code in sweep(job):
@@ -93,7 +93,7 @@ def test_an_interrupted_erasure_finishes_on_the_next_try(cli):
 def test_an_interrupted_recovery_seals_each_decision_once(cli):
     wait(fork(lambda: tracebench.record().decisions(["q0", "q1"], ["a0", "a1"]) and die()))
     [run] = home().glob("store/runs/*")
-    for code in sweep_command("seal", run):
+    for code in sweep_command("seal", run, stride=4):
         assert code == 0 or cli("seal", run).code == 0
         assert cli.json("verify", run)["complete"]
         assert [each.request for each in tracebench.read_decisions(run)] == ["q0", "q1"]
@@ -101,8 +101,7 @@ def test_an_interrupted_recovery_seals_each_decision_once(cli):
 
 def test_an_interrupted_seal_after_the_fact_holds_each_row_once(cli):
     folder = offline_folder(Path("site"))
-    cli("seal", folder, "--dry-run")
-    for code in sweep_command("seal", folder):
+    for code in sweep_command("seal", folder, stride=11):
         assert code == 0 or cli("seal", folder).code == 0
         assert cli.json("verify", folder)["complete"]
         assert sorted(each.request for each in tracebench.read_decisions(folder)) == ["q0", "q1"]
@@ -113,7 +112,7 @@ def test_an_interrupted_seal_after_the_fact_holds_each_row_once(cli):
 def test_an_interrupted_report_leaves_an_offline_folder_whole(cli):
     folder = offline_folder(Path("site"))
     log, scores = (folder / "run-job.wandb").read_bytes(), shares(cli.audit(folder), "payload_coverage_pct")
-    for code in sweep_command("audit-run", folder, "--attach"):
+    for code in sweep_command("audit-run", folder, "--attach", stride=7):
         assert shares(cli.audit(folder, *["--attach"] * (code != 0)), "payload_coverage_pct") == scores
         assert (folder / "run-job.wandb").read_bytes() == log
         assert json.loads((folder / "files/tracebench/audit.json").read_text())["decisions"] == 2
@@ -146,8 +145,7 @@ def test_an_interrupted_rotation_leaves_a_key_to_sign_with_and_the_old_one_trust
 
 def test_an_interrupted_verdict_is_attached_whole_or_not_at_all(cli):
     capsule, _ = recorded()
-    cli("replay", capsule)
-    for _ in sweep_command("replay", capsule, "--attach", succeeds=1):
+    for _ in sweep_command("replay", capsule, "--attach", succeeds=1, stride=2):
         assert cli("verify", capsule).code == 0
         assert cli.json("replay", capsule, "--attach", code=1)["counts"] == {"not_replayable": 3}
         assert (capsule.path / "labels/replay").read_text() == "not_replayable"

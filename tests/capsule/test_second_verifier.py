@@ -118,6 +118,7 @@ def tamperings(members, draw):
         if name.startswith("tombstones/"):
             for field, lie in {
                 "run": lambda said: said["predicate"]["run"].update(id="other"),
+                "subject": lambda said: said.update(subject=[]),
                 "type": lambda said: said.update(predicateType="urn:tracebench:verdict:v1"),
             }.items():
                 yield f"another {field} in {name}", with_((name, signed_again(body, own, lie))), 1
@@ -159,8 +160,8 @@ def test_both_verifiers_refuse_a_story_that_does_not_hold_together(exports):
             name = f"{folder}/capsule.json"
             fields = {"previous": head.get("digest"), **says}
             told[name] = signed_again(
-                files[name], keys.signing_key(), lambda said: said["predicate"].update(fields)
-            )  # noqa: B023
+                files[name], keys.signing_key(), lambda said, new=fields: said["predicate"].update(new)
+            )
             head = {"segments": 2, "digest": digest(told[name])}
         told["export.json"] = canonical({**index, "recordings": {recording: head}})
         return {**told, **unerased}

@@ -90,7 +90,9 @@ def _archive():
             archive.write_entry(stream, name, io.BytesIO(change(data) if name == hurt else data))
         archive.write_end(stream)
         file = _file("x.tar", stream.getvalue() if hurt else change(stream.getvalue()))
-        verifying.verify([archive.archive_shelf(archive.Archive(file))], trust)
+        if verifying.verify([archive.archive_shelf(archive.Archive(file))], trust).verdict != "verified":
+            raise TraceBenchError("refused")
+        assert _members(file.resolve()) == members
 
     return one
 

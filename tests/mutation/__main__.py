@@ -33,6 +33,7 @@ GROUPS = {
             "tests/capsule/test_second_verifier.py",
             "tests/capsule/test_verify.py",
             "tests/capsule/test_erase.py",
+            "tests/capsule/test_verdicts.py",
             "-k",
             "not (anywhere or install or bucket or tables)",
         ],

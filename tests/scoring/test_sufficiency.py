@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracebench.evidence.record import Component, Evidence, State
+from tracebench.evidence.record import ARTIFACTS, PAYLOADS, Component, Evidence, State
 from tracebench.instants import DAY
 from tracebench.scoring.drift import Scenario
 from tracebench.scoring.sufficiency import REPLAY, Cohort, Rules, counts, percent, score
@@ -25,6 +25,8 @@ def found(state, **facts):
         (found("reference", since=-80 * DAY), 10 * DAY, 0, False),
         (found("reference", history=(0, 5 * DAY)), 30 * DAY, 0, True),
         (found("reference", history=(0, 5 * DAY, 10 * DAY)), 5 * DAY, 0, False),
+        (found("reference", history=(-20 * DAY, -15 * DAY, -10 * DAY)), 5 * DAY - 1, 0, True),
+        (found("lost", ends=60 * DAY), 30 * DAY, 0, False),
         (found("pinned", ends=30 * DAY), 30 * DAY - 1, 0, True),
         (found("pinned", ends=30 * DAY), 30 * DAY, 0, False),
         (found("lost"), 0, 90 * DAY, False),
@@ -55,6 +57,26 @@ def test_strict_counts_only_what_is_preserved():
 def test_nearly_all_is_not_a_hundred():
     assert percent(Fraction(999_999, 1_000_000)) == 99.999
     assert percent(Fraction(1, 1_000_000)) == 0.001
+
+
+def test_a_component_needs_every_piece_and_only_one_shown_unneeded_is_left_out():
+    needs = dict.fromkeys(Component, (found("preserved"),)) | {
+        Component.MODEL: (found("preserved"), found("lost")),
+        Component.PROMPT: (found("not_applicable"), found("stored")),
+        Component.CONFIG: (),
+        Component.INDEX: (found("not_applicable"),),
+    }
+    result = score([Cohort(needs, [0, 1, 2])], DAY, Rules(0))
+    assert result.failing() == [Component.MODEL, Component.CONFIG]
+    assert (result.coverage(ARTIFACTS), result.coverage([Component.INDEX])) == (Fraction(1, 3), 1)
+    assert (result.complete(ARTIFACTS), result.complete(PAYLOADS)) == (0, 3)
+
+
+def test_decisions_on_either_side_of_today_are_scored_apart():
+    needs = {Component.MODEL: (found("preserved", collectable=True),)}
+    result = score([Cohort(needs, [8, 9, 10, 11, 12])], 5, Rules(15))
+    assert (result.complete([Component.MODEL]), result.failing([Component.MODEL])) == (3, [Component.MODEL])
+    assert [score([Cohort(needs, [8, 12])], 5, Rules(today)).observed for today in (16, 17)] == [False, True]
 
 
 days = st.integers(0, 120).map(lambda day: day * DAY)

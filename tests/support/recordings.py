@@ -86,19 +86,29 @@ def die():
 
 def fail_at(step, fault, marker):
     """From here on, the step-th call of this process that changes a file or a folder meets the fault."""
-    calls, real_open = itertools.count(), io.open
+    calls, real_open, cut_short = itertools.count(), io.open, []
+
+    def fail():
+        if fault == "kill":
+            die()
+        raise OSError(getattr(errno, fault), fault)
 
     def wrap(name):
         real = getattr(os, name)
 
         def call(*arguments, **options):
+            is_write = name in ("write", "pwrite")
+            if is_write and arguments[0] in cut_short:
+                cut_short.clear()
+                fail()
             if next(calls) == step:
                 marker.touch()
-                if name in ("write", "pwrite"):
-                    real(arguments[0], arguments[1][: len(arguments[1]) // 2], *arguments[2:])
-                if fault == "kill":
-                    die()
-                raise OSError(getattr(errno, fault), fault)
+                if not is_write:
+                    fail()
+                # As the kernel does: a short count, and then the error.
+                cut_short.append(arguments[0])
+                written = real(arguments[0], arguments[1][: len(arguments[1]) // 2], *arguments[2:])
+                return die() if fault == "kill" else written or call(*arguments)
             return real(*arguments, **options)
 
         setattr(os, name, call)

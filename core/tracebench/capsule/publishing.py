@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from pathlib import Path
 
 from tracebench.capsule.envelope import RunName, Signed
 from tracebench.capsule.manifest import (
@@ -35,6 +36,11 @@ def _claimed(run: TrackedRun, recording: str) -> Claim:
     with suppress(KeyError, Damaged):
         return strict_json.parse(Claim, run.labels()[CLAIM_LABEL + recording], "label")
     return Claim()
+
+
+def pending_marker(run: RunName, recording: str) -> Path:
+    """The label is not the last write: a tracker may follow it with a sync log, or an artifact."""
+    return local_store().path(f"{run_folder(run)}/attaching-{recording}")
 
 
 def publish(
@@ -75,11 +81,16 @@ def publish(
             ):
                 for key in (f"{folder}/{each}" for each in names if target.location != source.location):
                     target.put_file(key, source.path(key))
+    marker = pending_marker(name, recording)
+    with suppress(OSError):  # A repair may come from a store that is read-only.
+        marker.touch()
     run.set_labels({CLAIM_LABEL + recording: claim.canonical().decode()})
     if segments[-1].predicate.final:
         folders = [segment_folder(recording, signed.predicate.segment) for signed in segments]
         signed_keys = [f"{folder}/{each}" for folder in folders for each in (ENVELOPE, LEDGER)]
         run.finished_capsule({key: source.path(key) for key in signed_keys})
+    with suppress(OSError):
+        marker.unlink()
 
 
 def _blobs_of(local: FolderObjects, segments: list[Signed[Manifest]]) -> list[str]:

@@ -89,7 +89,8 @@ class _Sealing:
         checker = BlobChecker()
         for recording in dict.fromkeys(segment.manifest.recording for segment in local.segments):
             own = [segment for segment in local.segments if segment.manifest.recording == recording]
-            if not (is_hurt or self._is_behind(remote, recording, own[-1].digest)):
+            was_cut_off = publishing.pending_marker(name, recording).exists()
+            if not (is_hurt or was_cut_off or self._is_behind(remote, recording, own[-1].digest)):
                 continue
             checked = Contents(local.shelf, trust)
             for segment in own:

@@ -50,7 +50,10 @@ def from_line(line: bytes) -> Record:
     """Raises ValueError. Only our own spelling of a record passes, which rules out duplicate keys."""
     if line[:9] != b"%08x " % crc32(line[9:-1]):
         raise ValueError("its checksum does not match")
-    record = _decode(line[9:])
+    try:
+        record = _decode(line[9:])
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     if _encode(record) != line[9:-1] or line[-1:] != b"\n":
         raise ValueError("it is not in canonical form")
     return record

@@ -1,5 +1,6 @@
 """The one interface to a place that holds bytes: a folder, a bucket, a run's artifacts."""
 
+import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -57,6 +58,10 @@ class Objects(ABC):
 
 
 def is_safe_key(key: str) -> bool:
+    if not key.isascii() and re.search(
+        "[\ud800-\udc7f\udd00-\udfff]", key
+    ):  # No file can have these in its name.
+        return False
     parts = key.replace("\\", "/").split("/")
     return "\0" not in key and key[1:2] != ":" and not {"", ".", ".."}.intersection(parts)
 

@@ -40,7 +40,7 @@ def sweep(work, succeeds=0, stride=1):
             code = wait(fork(lambda step=step, fault=fault: fail_at(step, fault, marker) or work()))
             if not marker.exists():
                 assert step > 2 and code == succeeds
-                print(f"{injected} faults")
+                os.write(1, b"%d faults\n" % injected)  # Where `cli` does not swallow it.
                 return
             injected += 1
             assert code == -9 if fault == "kill" else code in (0, 1, 2, 3), (step, fault)

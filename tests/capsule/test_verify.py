@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,14 @@ import tracebench
 from tests.support.cli import ROOT, in_new_process, shares, snapshot, states
 from tests.support.recordings import bind_all, flip, home, recorded
 from tracebench.capsule import envelope, keys, scanning
+from tracebench.capsule.envelope import RunName
+from tracebench.capsule.reading import read_shelf
+from tracebench.capsule.shelf import store_shelf
+from tracebench.capsule.targets import open_target
+from tracebench.capsule.verifying import verify
+from tracebench.evidence.interface import Access
+from tracebench.store.folder import FolderObjects
+from tracebench.store.journal import JournalWriter
 from tracebench.store.ledger import from_line, to_line
 
 
@@ -98,6 +107,59 @@ def test_a_cut_tail_is_found_against_the_label_or_a_checkpoint(cli):
     assert not cli.json("verify", rec.capsule)["complete"]
     assert "checkpoint" in failure(cli, rec.capsule, "--checkpoint", rec.capsule.digest)
     assert shares(cli.audit(rec.capsule)) == [50] * 3
+
+
+def test_what_is_not_covered_verifies_but_is_said_and_is_not_complete(cli, monkeypatch):
+    def said(capsule):
+        result = cli.json("verify", capsule)
+        return result["complete"], result["dropped"], " ".join(result["notes"])
+
+    assert said(recorded()[0]) == (True, 0, "")
+    with tracebench.record() as rec:
+        rec.decision("a", "b")
+        rec.seal()
+        run = rec.capsule.path
+        assert said(run)[:2] == (False, 0) and "no final segment" in said(run)[2]
+        with monkeypatch.context() as patch:
+            patch.setattr(JournalWriter, "append", lambda *_: os.write(-1, b""))
+            assert rec.decision("c", "d") is None
+    assert said(run)[:2] == (False, 1) and "dropped 1 decision" in said(run)[2]
+    assert "no final segment" not in said(run)[2]
+
+
+def test_an_altered_payload_is_told_from_a_blanked_one(cli):
+    capsule, _ = recorded(1)
+    file = next(capsule.path.rglob("payloads.bin"))
+    for data, phrase in ((b"x\0", "has SHA-256"), (b"\0\0", "is gone, with no trusted tombstone")):
+        file.write_bytes(data)
+        assert phrase in failure(cli, capsule)
+
+
+def test_a_shelf_reads_only_its_own_recordings_where_runs_share_an_id(cli):
+    capsule, _ = recorded()
+    cli("erase", "--subject", "person-0")
+    shelf = open_target(str(capsule.path), Access(None)).shelf
+    [own] = shelf.claims
+    for only, count in ((None, 1), ({own}, 1), ({"0" * 16}, 0)):
+        contents = read_shelf(replace(shelf, only=only), keys.load_trust())
+        assert len(contents.segments) == len(contents.tombstones) == count
+
+
+def test_a_run_that_lacks_what_the_local_store_has_is_not_verified(cli):
+    def problems():
+        shelves = [store_shelf(FolderObjects(store), run) for store in (Path("tracker"), home() / "store")]
+        return " ".join(each.message for each in verify(shelves, keys.load_trust()).problems)
+
+    with tracebench.record() as rec:
+        rec.decision("a", "b", subject="x")
+        rec.seal()
+        run = RunName(tracker="local", id=rec.capsule.run_id)
+        shutil.copytree(home() / "store", "tracker")
+        assert not problems()
+    assert "is in the local store but not on the run" in problems()
+    shutil.copytree(home() / "store", "tracker", dirs_exist_ok=True)
+    cli("erase", "--subject", "x")
+    assert "an erasure has not reached the tracker" in problems()
 
 
 def test_a_loose_ledger_is_read_with_a_warning_and_never_verified(cli):

@@ -1,4 +1,5 @@
 import io
+import zlib
 from hashlib import sha256
 
 import pytest
@@ -9,6 +10,7 @@ from tracebench.errors import Damaged
 from tracebench.store import journal, merkle, strict_json
 from tracebench.store.blobs import Tree
 from tracebench.store.ledger import Batch, Record, from_line, to_line
+from tracebench.store.objects import is_safe_key
 
 
 def rfc_root(leaves):
@@ -77,3 +79,14 @@ def test_a_journal_loses_only_the_frame_that_is_hurt(entries, data):
 def test_doubtful_json_is_refused_by_name(text, phrase):
     with pytest.raises(Damaged, match=phrase):
         strict_json.parse(Tree, text, "tree")
+
+
+def test_a_line_that_is_nested_too_deeply_is_refused():
+    body = b'{"id":' + b"[" * 5000 + b"]" * 5000 + b',"type":"decision/v1"}'
+    for each in (body, b'{"x":' + body + b"}"):
+        with pytest.raises(ValueError):
+            from_line(b"%08x %b\n" % (zlib.crc32(each), each))
+
+
+def test_a_key_that_no_file_can_have_is_unsafe():
+    assert [is_safe_key(key) for key in ("é", "\udce9", "\ud800")] == [True, True, False]

@@ -182,6 +182,7 @@ def test_both_verifiers_refuse_a_story_that_does_not_hold_together(exports):
     }
     found = {what: codes(packed({**files, **changed}.items())) for what, changed in stories.items()}
     assert found == dict.fromkeys(stories, (1, 1))
+    assert codes(packed([("export.json", canonical({**index, "recordings": {}}))])) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tests.support.recordings import bind_all, signed_again
 from tracebench.capsule import archive, keys
 from tracebench.cli.capsules import verify
 from tracebench.store.blobs import digest_of
+from tracebench.store.ledger import from_line, to_line
 from tracebench.store.strict_json import canonical
 
 SCRIPT = ROOT / "examples/verify_capsule.py"
@@ -183,6 +184,24 @@ def test_both_verifiers_refuse_a_story_that_does_not_hold_together(exports):
     found = {what: codes(packed({**files, **changed}.items())) for what, changed in stories.items()}
     assert found == dict.fromkeys(stories, (1, 1))
     assert codes(packed([("export.json", canonical({**index, "recordings": {}}))])) == (1, 1)
+
+
+def test_both_verifiers_refuse_an_excerpt_that_its_proof_does_not_reach(exports, cli):
+    files = dict(members_of("excerpt.tar"))
+    index = json.loads(files["export.json"])
+    proof, record = index["excerpt"]["proof"], from_line(index["excerpt"]["line"].encode())
+    record.seed = "8"
+    for change in (
+        {"line": to_line(record).decode()},
+        {"position": 3},
+        {"position": 5},
+        {"proof": proof[::-1]},
+        {"proof": proof[1:]},
+        {"proof": [*proof, proof[0]]},
+    ):
+        changed = canonical({**index, "excerpt": {**index["excerpt"], **change}})
+        assert codes(packed({**files, "export.json": changed}.items())) == (1, 1), change
+    assert "no final segment" not in cli("verify", "excerpt.tar").out
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -18,6 +19,7 @@ from tracebench.store.objects import Objects
 from tracebench_wandb._api_files import RunFiles
 from tracebench_wandb._api_link import Link, descend, sdk
 from tracebench_wandb._api_store import commit
+from tracebench_wandb._log import is_table_type, tables_in
 
 _RUN_FIELDS = "name displayName state createdAt commit config summaryMetrics tags"
 _RUN = """query Run($entity: String!, $project: String!, $run: String!) {
@@ -103,16 +105,30 @@ class Server:
         return RunFiles(self._link, _variables(path))
 
     def tables_logged(self, run: ServerRun) -> Iterator[tuple[str, dict[str, Any], int]]:
-        """Yield the key, the table-file dict and the time of each table in the history."""
+        """Yield the key, the dict and the time of each table in the history.
+
+        The server's index counts the rows of each key by type. If fewer arrive, this ends in Unreachable.
+        """
         with self._link.translated():
-            node = self._run_fields(run.path, "historyKeys")
-            index = _object(node["historyKeys"]) if node is not None else {}
-            for key, about in sorted((index.get("keys") or {}).items()):
-                kinds = [each["type"] for each in about.get("typeCounts") or ()]
-                if _is_table(run.summary.get(key)) or any("table" in kind for kind in kinds):
-                    for row in self._rows(run.path, key, 0, int(index["lastStep"]) + 1):
-                        if _is_table(row.get(key)):
-                            yield key, row[key], round(row["_timestamp"] * 1e6)
+            index = _object(self._existing_run(run.path, "historyKeys")["historyKeys"])
+            last = int(index["lastStep"]) if index else -1
+            keys = index["keys"] if last >= 0 else index.get("keys") or {}
+            if (last >= 0 and not keys) or last < run.summary.get("_step", -1):
+                raise self._link.unreachable("its index of the run's history is incomplete")
+            short = []
+            for key, about in sorted(keys.items()):
+                wanted = sum(kind["count"] for kind in about["typeCounts"] if _holds_tables(kind))
+                in_summary = any(tables_in({key: run.summary.get(key)}))
+                # The entries of a dict are listed under keys of their own.
+                if not (wanted or in_summary) or _is_dict_with_entries(key, keys):
+                    continue
+                for row in self._rows(run.path, key, 0, last + 1):
+                    found = list(tables_in({key: row.get(key)}))
+                    wanted -= bool(found) or isinstance(row.get(key), list)
+                    yield from ((name, table, round(row["_timestamp"] * 1e6)) for name, table in found)
+                short += [key] * (wanted > 0)
+            if short:
+                raise self._link.unreachable(f"it did not send every table that was logged as {short[0]}")
 
     def logged_artifacts(self, path: RunPath) -> list[ServerArtifact]:
         return self._artifacts("RUN_OUTPUT_ARTIFACTS", _variables(path), "run")
@@ -289,8 +305,14 @@ def _pinned(artifact: ServerArtifact) -> str:
     return f"{artifact.name}:v{artifact.version}"
 
 
-def _is_table(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("_type") in ("table-file", "incremental-table-file")
+def _holds_tables(kind: Mapping[str, Any]) -> bool:
+    inner = [*(kind.get("items") or ()), *chain.from_iterable((kind.get("keys") or {}).values())]
+    return is_table_type(kind["type"]) or any(map(_holds_tables, inner))
+
+
+def _is_dict_with_entries(key: str, keys: Mapping[str, Any]) -> bool:
+    is_dict = all(kind["type"] == "map" for kind in keys[key]["typeCounts"])
+    return is_dict and any(other.startswith(f"{key}.") for other in keys)
 
 
 def _object(value: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import BinaryIO
 
 from tracebench.errors import Damaged, import_extra
+from tracebench.evidence.files import absent_weights
 from tracebench.evidence.record import Content, Evidence, State
 from tracebench.safe_text import shorten
 from tracebench_wandb._source import Artifact, File
@@ -42,6 +43,8 @@ def artifact_evidence(artifact: Artifact, files: Sequence[File], source: str) ->
     if faults := [fault for each in held if (fault := each.fault())]:
         worst = next((each for each in faults if each.state is State.LOST), faults[0])
         yield Evidence(worst.state, f"{source}: {worst.source}")
+    elif gap := absent_weights({each.path: 1 if each.ref else each.size for each in files}):
+        yield Evidence(State.LOST, f"{source}: {gap}")
     elif any(each.size for each in held):
 
         def contents() -> Iterator[Content]:

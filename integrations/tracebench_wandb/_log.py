@@ -67,9 +67,13 @@ def _update(values: dict[str, Any], items: Iterable[Any], remove: bool = False) 
             inner[name] = json.loads(item.value_json)
 
 
+def is_table_type(name: object) -> bool:
+    return str(name).endswith(("table-file", "joined-table", "partitioned-table"))
+
+
 def tables_in(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     for name, value in row.items():
-        if isinstance(value, dict) and str(value.get("_type")).endswith("table-file"):
+        if isinstance(value, dict) and is_table_type(value.get("_type")):
             yield prefix + name, value
         elif isinstance(value, dict):
             yield from tables_in(value, f"{prefix}{name}.")

@@ -77,7 +77,7 @@ class ServerSource(Source):
         account = Account(run.started, run.config, run.commit)
         if run.state not in _ENDED:
             account.gaps.append(f"the run is {run.state}, so some of what it logged may not have arrived")
-        # Only a hint comes of it, and a listing that fails is reported with the other files.
+        # The image is a hint, which requirements outrank. A failed listing is reported with the other files.
         with suppress(TraceBenchError, FileNotFoundError, ValueError, AttributeError, RecursionError):
             if self._files.size("requirements.txt") is None:
                 metadata = json.loads(self._files.read("wandb-metadata.json", _METADATA_LIMIT))
@@ -93,8 +93,8 @@ class ServerSource(Source):
     def tables(self) -> Iterator[Table]:
         for key, fields in tables_in(self._run.summary):
             yield Table(key, self._files, fields, self._run.started)
-        logged = list(self._server.tables_logged(self._run))
-        yield from (Table(key, self._files, fields, time) for key, fields, time in logged)
+        for key, fields, time in self._server.tables_logged(self._run):
+            yield Table(key, self._files, fields, time)
 
     def named(self, name: str, selector: str) -> Named | None:
         server, run = self._server, self._run

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-from tracebench.errors import TraceBenchError
+from tracebench.errors import BadInput, TraceBenchError
 from tracebench.evidence import tables
 from tracebench.evidence.fields import Resolver
 from tracebench.evidence.findings import Findings
@@ -98,9 +98,12 @@ class TableReader:
 
     def _all(self) -> Iterator[Decision]:
         logged: dict[str, Table] = {}
+        composed: dict[str, object] = {}
         try:
             for table in self.source.tables():
-                if not table.key.startswith(f"{OWN}/"):
+                if not str(kind := table.fields.get("_type")).endswith("table-file"):
+                    composed[table.key] = kind
+                elif not table.key.startswith(f"{OWN}/"):
                     # One file can be under several keys, and in both the summary and the history.
                     logged.pop(path := str(table.fields.get("path")), None)
                     logged[path] = table
@@ -113,6 +116,8 @@ class TableReader:
         except TraceBenchError as error:
             declared = []
             yield self._unread(Evidence(State.UNKNOWN, f"cannot list the run's tables: {error}"))
+        for key, kind in composed.items():
+            yield self._unread(Evidence(State.UNKNOWN, f"table {key} is a {kind}, whose rows are not read"))
         for table, total in _with_sizes(self._distinct(logged.values())):
             yield from self._logged(table, total)
         for files, key in declared:
@@ -130,9 +135,8 @@ class TableReader:
             if (mode := table.fields.get("log_mode")) == "MUTABLE":
                 mutable[table.key].append(table)
             else:  # An increment is always new rows. Any other table is, if its bytes are new.
-                others[table.key, str(table.fields.get("path" if mode == "INCREMENTAL" else "sha256"))] = (
-                    table
-                )
+                digest = None if mode == "INCREMENTAL" else table.fields.get("sha256")
+                others[table.key, str(digest or table.fields.get("path"))] = table
         yield from others.values()
         for versions in mutable.values():
             # A mutable table is logged whole each time, but a job may start another under the same key.
@@ -225,7 +229,8 @@ class TableReader:
                 for file in () if artifact.instead else artifact.files():
                     if any(matches_path(place := f"{name}/{file.path}", each) for each in self.names.tables):
                         with file.open() as stream:
-                            data = stream.read(tables.SIZE_LIMIT)
+                            if len(data := stream.read(tables.SIZE_LIMIT + 1)) > tables.SIZE_LIMIT:
+                                raise BadInput(f"{place} is over the limit of {tables.SIZE_LIMIT:,} bytes")
                         if (version := (place, digest_of(data))) not in seen:
                             seen.add(version)
                             started, label = self.source.account.started, f"@{version[1][:8]}"

@@ -9,7 +9,6 @@ import functools
 import hashlib
 import json
 import re
-from collections import Counter
 from urllib.parse import quote
 
 from graphql import FieldNode, FragmentDefinitionNode, InlineFragmentNode, Undefined, parse
@@ -85,18 +84,28 @@ def _flat(row, prefix=""):
             yield prefix + key, value
 
 
+def _kind(value):
+    """As the server's index describes a value. Dicts are flattened into keys, but not inside a list."""
+    if isinstance(value, list):
+        return {"type": "list", "items": list(map(_kind, value))}
+    if isinstance(value, dict):
+        return {
+            "type": value.get("_type", "map"),
+            "keys": {key: [_kind(each)] for key, each in value.items()},
+        }
+    return {"type": "number" if isinstance(value, int | float) else "string"}
+
+
 def _history_keys(run):
-    counts = {}
+    kinds = {}
     for row in run.history:
         for key, value in _flat(row):
-            scalar = "number" if isinstance(value, int | float) else "string"
-            counts.setdefault(key, Counter())[value["_type"] if isinstance(value, dict) else scalar] += 1
+            kind = _kind(value)
+            known = kinds.setdefault(key, {}).setdefault(kind["type"], kind | {"count": 0})
+            known["count"] += 1
     return {
         "lastStep": run.history[-1].get("_step", -1) if run.history else -1,
-        "keys": {
-            key: {"typeCounts": [{"type": kind, "count": count} for kind, count in kinds.items()]}
-            for key, kinds in counts.items()
-        },
+        "keys": {key: {"typeCounts": list(each.values())} for key, each in kinds.items()},
     }
 
 

@@ -244,3 +244,30 @@ def test_refused_artifact_is_unreachable_even_when_wandb_is_disabled(wandb_serve
     Path("capsule.json").write_text("{}")
     with pytest.raises(Unreachable, match="was not stored.*403"):
         Server(None).log_artifact(RUN, "capsule", "evidence", {"capsule.json": Path("capsule.json")}, "")
+
+
+TABLE = {"_type": "table-file", "path": "t"}
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        None,
+        {"lastStep": 1},
+        {"lastStep": 1, "keys": {}},
+        {"lastStep": 1, "keys": {"rows": {"types": ["table-file"]}}},
+        {"lastStep": 0, "keys": {"rows": {"typeCounts": [{"type": "table-file", "count": 1}]}}},
+        {"lastStep": 1, "keys": {"rows": {"typeCounts": [{"type": "table-file", "count": 3}]}}},
+    ],
+)
+def test_an_index_that_does_not_match_the_history_is_not_fewer_tables(stored, api, monkeypatch, index):
+    stored.history = [{"_step": step, "_timestamp": step, "rows": TABLE} for step in range(2)]
+    stored.summary = {"_step": 1}
+    monkeypatch.setattr("tests.support.wandb_schema._history_keys", lambda run: index)
+    with pytest.raises(Unreachable):
+        list(api.tables_logged(api.run(RUN)))
+
+
+def test_tables_in_lists_are_found_at_every_step(stored, api):
+    stored.history = [{"_step": step, "_timestamp": step, "rows": [{"a": TABLE}]} for step in range(2)]
+    assert [key for key, _, _ in api.tables_logged(api.run(RUN))] == ["rows.0.a"] * 2

@@ -121,3 +121,10 @@ def test_a_resumed_online_job_seals_each_row_once_and_scores_no_single_attempt(
         folder_of(run).rename(folder_of(run).with_name(f"run-{year}0101_000000-job"))
     assert (cli.audit("team/lab/job")["decisions"], cli.json("verify", "team/lab/job")["decisions"]) == (2, 2)
     assert "tracebench audit-run team/lab/job --attach" in caplog.text
+
+
+def test_a_joined_table_stays_in_the_denominator(wandb, cli):
+    with wandb.init(project="lab", mode="offline") as run:
+        halves = [wandb.Table(["id", column], [[1, "a"]]) for column in COLUMNS]
+        run.log({"plain": wandb.Table(COLUMNS, [["c", "d"]]), "joined": wandb.JoinedTable(*halves, "id")})
+    assert shares(cli.audit(folder_of(run)), "payload_complete_pct")[0] == 50

@@ -90,11 +90,14 @@ def _read_named(
         return
     evidence = values.judge(component, field.value, source, field.held, plain(field.name))
     if component is Component.MODEL and evidence.name:
-        revision = siblings.get("model_revision") or siblings.get("revision")
+        # A bare `revision` beside a name that is not the hub's may be the commit of the code.
+        revision = siblings.get("model_revision") or (
+            siblings.get("revision") if "/" in evidence.name else None
+        )
         evidence = values.model_name(evidence.name, evidence.source, revision)
     if evidence.hosted:
         found.signals.add(Signal.OPAQUE_MODEL)
-    elif evidence.state is State.REFERENCE:
+    elif evidence.state is State.REFERENCE and component is not Component.RUNTIME:  # An image is no file.
         base_name = posixpath.basename(field.value.replace("\\", "/").rstrip("/"))
         # A folder that shares a model's name may hold only its plots. Weights are found by their own names.
         if base_name in files and (component is not Component.MODEL or "." in base_name):

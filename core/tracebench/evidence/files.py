@@ -1,7 +1,8 @@
 """Evidence in the files that a run logged."""
 
 import posixpath
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -9,21 +10,39 @@ from itertools import islice
 from tracebench.errors import TraceBenchError
 from tracebench.evidence import environments
 from tracebench.evidence.findings import Findings
-from tracebench.evidence.names import Match, Names
+from tracebench.evidence.names import ONLY_ABOUT, Match, Names
 from tracebench.evidence.record import Component, Content, Evidence, Signal, State
 from tracebench.store.objects import Objects
 
 MOST_FILES = 100_000
 _POINTER_SIZES = range(126, 140)
+_SHARD = re.compile(r"(?P<stem>.*-)\d{5}(?P<rest>-of-(?P<count>\d{5})\.(?:safetensors|bin|gguf))")
+_WEIGHTS = (".safetensors", ".gguf", ".onnx", ".pt", ".pth", "pytorch_model.bin")
 
 
 def file_contents(files: Objects, sizes: Mapping[str, int]) -> Callable[[], Iterator[Content]]:
     return lambda: (Content(key, size, partial(files.open, key)) for key, size in sizes.items())
 
 
+def absent_weights(sizes: Mapping[str, int]) -> str | None:
+    """What an upload that broke off leaves: an empty file, or fewer shards than their names say."""
+    shards: Counter[tuple[str, str, int]] = Counter()
+    for key, size in sizes.items():
+        if not size and key.endswith(_WEIGHTS):
+            return f"{key} is empty"
+        if "-of-" in key and (shard := _SHARD.fullmatch(key)):
+            shards[shard["stem"], shard["rest"], int(shard["count"])] += bool(size)
+    for (stem, rest, count), held in shards.items():
+        if held < count:
+            return f"only {held} of the shards {stem}*{rest} are there"
+    return None
+
+
 def stored_files(files: Objects, sizes: Mapping[str, int], source: str) -> Evidence:
     if not any(sizes.values()):
         return Evidence(State.LOST, f"{source} is empty")
+    if gap := absent_weights(sizes):
+        return Evidence(State.LOST, f"{source}: {gap}")
     try:
         for key in islice((key for key, size in sizes.items() if size in _POINTER_SIZES), 20):
             if files.read(key, max(_POINTER_SIZES)).startswith(b"version https://git-lfs"):
@@ -75,6 +94,8 @@ def by_base_name(files: Objects, sizes: Mapping[str, int]) -> dict[str, Callable
     """The run's files and top folders, under the names that a logged path would end in."""
     groups: dict[str, dict[str, int]] = defaultdict(dict)
     for key, size in sizes.items():
+        if key.endswith(ONLY_ABOUT):
+            continue
         for name in {posixpath.basename(key), key.split("/")[0]}:
             groups[name][key] = size
     return {

@@ -38,6 +38,8 @@ _ARTIFACTS = {
     Component.INDEX: "index/* faiss_index/* vector_store/* *.faiss *.hnsw chroma.sqlite3",
     Component.RUNTIME: "requirements*.txt conda.yaml environment.yaml environment.yml uv.lock poetry.lock",
 }
+ONLY_ABOUT = (".png", ".jpg", ".jpeg", ".svg", ".dvc", ".md5", ".sha256", "README.md", ".gitkeep")
+"""Files that picture a thing or point to it, whatever their names."""
 
 
 def _by_name(table: Mapping[Component, str]) -> dict[str, Component]:
@@ -91,5 +93,5 @@ class Names:
         for pattern, component in self.declared.get("artifacts", {}).items():
             if matches_path(path, pattern):
                 return Match(component, declared=True)
-        known = _KNOWN_PATH.match(path)
+        known = None if path.endswith(ONLY_ABOUT) else _KNOWN_PATH.match(path)
         return Match(Component(str(known.lastgroup)), declared=False) if known else None

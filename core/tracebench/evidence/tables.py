@@ -4,11 +4,11 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from tracebench.errors import BadInput, TraceBenchError, import_extra
 from tracebench.evidence import values
+from tracebench.evidence.delimited import MISALIGNED, delimited_rows
 from tracebench.evidence.fields import Resolver
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Match, Names, plain
@@ -17,8 +17,6 @@ from tracebench.evidence.subjects import subject_name
 from tracebench.user_files import decode
 
 SIZE_LIMIT = 512 << 20
-_HEADER_WITHIN = 20
-_NO_VALUE = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>"}
 
 Row = dict[str, Any]
 
@@ -47,7 +45,7 @@ def read_rows(name: str, data: bytes, names: Names) -> Iterator[Row]:
         elif name.endswith(".json"):
             yield from _json_rows(json.loads(decode(data)))
         else:
-            yield from _delimited_rows(decode(data), names)
+            yield from delimited_rows(decode(data), names)
     except BadInput:
         raise
     except (ValueError, TypeError, KeyError, OSError, RecursionError, csv.Error) as error:
@@ -58,29 +56,6 @@ def _json_rows(table: Any) -> Iterator[Row]:
     if isinstance(table, list):
         return (dict(row) for row in table)
     return (dict(zip(table["columns"], row, strict=True)) for row in table["data"])
-
-
-def _delimited_rows(text: str, names: Names) -> Iterator[Row]:
-    """The header is the row, under the separator, with the most names that we know."""
-    csv.field_size_limit(max(csv.field_size_limit(), SIZE_LIMIT))
-    known, _, at, separator = max(
-        (
-            (sum(names.key("columns", cell) is not None for cell in row), len(row), -at, separator)
-            for separator in ",;\t|"
-            for at, row in enumerate(islice(_split(text, separator), _HEADER_WITHIN))
-        ),
-        default=(0, 0, 0, ","),
-    )
-    rows = islice(_split(text, separator, strict=True), -at if known else 0, None)
-    header = next(rows, [])
-    for row in rows:
-        if row != header and any(cell.strip() for cell in row):
-            cells = [None if cell.strip() in _NO_VALUE else cell for cell in row]
-            yield dict(zip(header, cells + [None] * (len(header) - len(cells)), strict=False))
-
-
-def _split(text: str, separator: str, strict: bool = False) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _columns(header: Sequence[str], names: Names) -> dict[Component, dict[str, Match]]:
@@ -94,12 +69,12 @@ def _columns(header: Sequence[str], names: Names) -> dict[Component, dict[str, M
 
 
 def _is_empty(cell: object) -> bool:
-    return cell is None or cell != cell
+    return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
 def _subject(cell: object) -> str | None:
     try:
-        return subject_name(cell)
+        return None if cell is MISALIGNED else subject_name(cell)
     except BadInput:
         return str(cell)
 
@@ -107,15 +82,19 @@ def _subject(cell: object) -> str | None:
 def table_decisions(
     name: str, rows: Iterable[Row], time: int, run: Findings, names: Names, resolve: Resolver
 ) -> Iterator[Decision]:
-    """Rows with no request and no output column are not decisions, and yield nothing."""
+    """A table with no request and no output column yields nothing. In any other, every row is a decision."""
     header: list[str] = []
     columns: dict[Component, dict[str, Match]] = {}
+    bare: list[int] = []
+    has_decisions = False
     for number, row in enumerate(rows):
         if list(row) != header:
             header = list(row)
             columns = _columns(header, names)
         if not any(component in columns for component in PAYLOADS):
+            bare.append(number)
             continue
+        has_decisions = True
         own = Findings()
         payloads: dict[Component, object] = {}
         for component, group in columns.items():
@@ -124,8 +103,12 @@ def table_decisions(
             cells = {column: row[column] for column in group}
             if all(map(_is_empty, cells.values())):
                 own.default(component, Evidence(State.MISSING, f"empty cell in {source}"))
+            elif MISALIGNED in cells.values():
+                own.default(
+                    component, Evidence(State.LOST, f"{source}: a row has more cells than the header")
+                )
             elif component in PAYLOADS:
-                own.default(component, Evidence(State.STORED, source))
+                own.default(component, values.payload(cells, source))
                 payloads[component] = cells if len(cells) > 1 else next(iter(cells.values()))
             else:
                 for cell in cells.values():
@@ -135,6 +118,10 @@ def table_decisions(
         request, output = (payloads.get(component) for component in PAYLOADS)
         subject = next((_subject(row[column]) for column in header if plain(str(column)) == "subject"), None)
         yield Decision(time, run.needs(own), origin, request, output, frozenset(own.signals), subject)
+    if has_decisions and bare:
+        lacking = dict.fromkeys(PAYLOADS, (Evidence(State.MISSING, f"a row of {name} has no such column"),))
+        needs = {**run.needs(), **lacking}
+        yield from (Decision(time, needs, f"{name}#{number}") for number in bare)
 
 
 def read_value(component: Component, value: str, source: str, resolve: Resolver, own: Findings) -> None:

@@ -17,7 +17,14 @@ _HOSTED = re.compile(
 )
 _DATED = re.compile(r"[-@](?:20\d\d-?[01]\d-?[0-3]\d|[01]\d[0-3]\d|2\d[01]\d|00\d)(?:-preview|-v\d+:\d+)?$")
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
-_NOT_THE_VALUE = re.compile(r"^<.* at 0x[0-9a-f]+>$|\s\.\.\.,?\s")
+_ADDRESS = r" at 0x[0-9a-fA-F]+>"
+_PANDAS_CUT = r"(?:\[\d+ rows x \d+ columns\]|Length: \d+, dtype: \w+)$"
+_NOT_THE_VALUE = re.compile(rf"{_ADDRESS}[\])]?$|\s\.\.\.,?\s|{_PANDAS_CUT}")
+_PRINTED = re.compile(
+    rf"<.*{_ADDRESS}$|\[REDACTED\]$|(?:array\(|tensor\()?\[[-+\d\s.,e\[\]]*\s\.\.\.,?\s[-+\d\s\[]"
+)
+_NOT_INPUTS = ("self", "cls", "context", "client")
+_LIST_FILE = re.compile(r"[^\s,]+\.(?:txt|csv|jsonl?|npy|pkl|parquet)|[a-z][\w+.-]*://[^\s,]+")
 _NAMES_A_PLACE = re.compile(r"_(?:name|path|uri|url|file|dir|id)$")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _DIGEST = re.compile(r"(?:^|@|sha256:)[0-9a-f]{64}$")
@@ -45,7 +52,8 @@ def model_name(name: str, source: str, revision: str | None = None, hosted: bool
     on_hub = _HUB_NAME.fullmatch(name)
     revision = revision or (on_hub["revision"] if on_hub else None)
     contents = hub_contents(on_hub["name"], revision) if on_hub and revision else None
-    fixed = bool(revision and _COMMIT.fullmatch(revision)) or bool(_DIGEST.search(name))
+    is_place = name.startswith(("/", ".", "~")) or ":" in name  # A commit fixes nothing there.
+    fixed = bool(revision and not is_place and _COMMIT.fullmatch(revision)) or bool(_DIGEST.search(name))
     return Evidence(State.PINNED if fixed else State.REFERENCE, source, name=name, contents=contents)
 
 
@@ -71,5 +79,28 @@ def judge(component: Component, value: str, source: str, held: State, name: str 
             is_text = "\n" in value or (re.search("[{ ]", value) and not _LOCATION.fullmatch(value))
             is_named = _NAMES_A_PLACE.search(name) or (value.startswith("<") and " at 0x" in value)
             return itself if is_text and not is_named else moving
+        case Component.BATCH if _LIST_FILE.fullmatch(value):
+            return moving
         case _:
             return itself
+
+
+def payload(value: object, source: str) -> Evidence:
+    """A tracker prints what it cannot serialise, and keeps media in files of their own."""
+    waiting = [value]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, str):
+            if _PRINTED.match(part) or ("\n" in part and re.search(_PANDAS_CUT, part[-60:])):
+                return Evidence(State.LOST, f"{source} holds an object's description or abridgement")
+            if part.startswith("mlflow-attachment://"):
+                return Evidence(State.UNKNOWN, f"{source} names media, whose bytes are not there")
+        elif isinstance(part, dict):
+            if part.get("type") == "image" and "filepath" in part:
+                return Evidence(State.UNKNOWN, f"{source} names media, whose bytes are not there")
+            waiting += (
+                each for key, each in part.items() if not (key in _NOT_INPUTS and str(each).startswith("<"))
+            )
+        elif isinstance(part, list) and part and not isinstance(part[0], int | float):
+            waiting += part
+    return Evidence(State.STORED, source)

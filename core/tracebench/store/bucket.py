@@ -22,6 +22,7 @@ class BucketObjects(Objects):
     def __init__(self, url: str) -> None:
         stores = import_extra("obstore.store", "s3", f"the store {url}")
         self.location = mask_secrets(url.rstrip("/"))
+        self._has_bucket = False
         endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT") or ""
         with self._asking():
             self._store = stores.from_url(
@@ -56,6 +57,10 @@ class BucketObjects(Objects):
             with self._asking(key):
                 return int(self._store.head(checked_key(key))["size"])
         except FileNotFoundError:
+            if not self._has_bucket:  # A bucket that is not there gives the same 404, and fails a listing.
+                with self._asking():
+                    self._store.list_with_delimiter(key)
+                self._has_bucket = True
             return None
 
     def open(self, key: str) -> BinaryIO:

@@ -42,6 +42,7 @@ TRACES_PER_PAGE = 100
 RUNS_PER_PAGE = 500
 _OLDEST_FIRST = ["attributes.start_time ASC"]
 _EXPERIMENTS_PER_SEARCH = 500
+_TRACES_PER_URL = 50  # Their ids go in the request's line, which gunicorn limits to 4,094 bytes.
 
 
 def _pages(search: Callable[..., Any]) -> Iterator[Any]:
@@ -53,10 +54,8 @@ def _pages(search: Callable[..., Any]) -> Iterator[Any]:
             return
 
 
-def _groups(ids: Sequence[str]) -> list[list[str]]:
-    return [
-        list(ids[at : at + _EXPERIMENTS_PER_SEARCH]) for at in range(0, len(ids), _EXPERIMENTS_PER_SEARCH)
-    ]
+def _groups(ids: Sequence[str], size: int = _EXPERIMENTS_PER_SEARCH) -> list[list[str]]:
+    return [list(ids[at : at + size]) for at in range(0, len(ids), size)]
 
 
 class ClientBackend(ListingBackend):
@@ -215,8 +214,9 @@ class ClientBackend(ListingBackend):
         failure = None
         try:
             with asking(self.address):
-                for trace in self._store.batch_get_traces(in_store) if in_store else ():
-                    spans[trace.info.trace_id] = [span.to_dict() for span in trace.data.spans]
+                for group in _groups(in_store, TRACES_PER_PAGE if self.lists_whole_runs else _TRACES_PER_URL):
+                    for trace in self._store.batch_get_traces(group):
+                        spans[trace.info.trace_id] = [span.to_dict() for span in trace.data.spans]
         except Unreachable as error:
             failure = str(error)
         for info in infos:

@@ -4,26 +4,23 @@ import atexit
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracebench.capsule import autologging, payloads
-from tracebench.capsule.capturing import outermost_call
+from tracebench.capsule.capturing import is_inside_call, outermost_call
 from tracebench.capsule.faults import Faults
 from tracebench.capsule.recorder import Recorder
-from tracebench.capsule.runtime import describe_runtime
 from tracebench.config import load_settings
 from tracebench.evidence.record import Component
 from tracebench.parallel import wait_for_workers
-from tracebench.store import strict_json
-from tracebench.store.blobs import digest_of
 from tracebench_mlflow import _internals, _loaded, _plugin
 from tracebench_mlflow._loaded import Loaded
+from tracebench_mlflow._starting import open_service_run, runtime_tags
 from tracebench_mlflow._tracker import job_run
+from tracebench_mlflow._watched import WatchedModels
 
 if TYPE_CHECKING:
     from tracebench_mlflow._session import Session
@@ -55,9 +52,9 @@ class Autolog:
         self._service: tuple[str, str] | None = None
         self._inherited: Session | None = None
         self._loaded: dict[tuple[str | None, tuple[str, ...]], Loaded] = {}
-        self._models: dict[int, Loaded] = {}  # By id: a pyfunc model cannot be hashed.
-        self._parts: dict[int, Loaded] = {}
-        self._expects_decisions = False
+        self._models = WatchedModels(self._predict, self._lose_sight)
+        self._unseen: set[str | None] = set()
+        """Runs with calls that we cannot count. None, for outside any run, bears on every later one."""
 
     def turn_off(self, why: str) -> None:
         if self._is_on:
@@ -72,7 +69,7 @@ class Autolog:
 
     def start_tags(self) -> dict[str, str]:
         with self.faults.guard("describe the runtime"):
-            return _runtime_tags() if self._is_watching() else {}
+            return runtime_tags() if self._is_watching() else {}
         return {}
 
     def model_logging(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -114,13 +111,6 @@ class Autolog:
         return model
 
     def _pin_model(self, model: Any, flavor: str, load: Mapping[str, Any], config: object) -> None:
-        from tracebench_mlflow._predictions import (
-            CHANGING_METHODS,
-            ESTIMATOR_METHODS,
-            parts_of,
-            watch_methods,
-        )
-
         name, version, _ = load.get("resolved") or (None, None, None)
         uris = tuple(dict.fromkeys([str(load["uri"]), *([f"models:/{name}/{version}"] if name else [])]))
         loaded = _loaded.unstored(Component.MODEL, uris, self._run_id())
@@ -131,37 +121,19 @@ class Autolog:
             loaded = _loaded.pin_model(uris, Path(load["folder"]), loaded.run, call)
         finally:
             self._loaded[loaded.run, uris] = loaded
-            if flavor == "pyfunc":
-                self._watch(model, loaded)
-                # MLflow's evaluators, like some jobs, call the estimator inside it.
-                is_sklearn = (
-                    model.metadata.flavors["python_function"].get("loader_module") == "mlflow.sklearn"
-                )
-                model = model.get_raw_model() if is_sklearn else None
-            if flavor in ("pyfunc", "sklearn") and model is not None:
-                self._watch(model, replace(loaded, call={"flavor": "sklearn", "model_config": None}))
-                watch_methods(type(model), ESTIMATOR_METHODS, self._predict)
-                for part in parts_of(model):
-                    self._parts[id(part)] = loaded
-                    weakref.finalize(part, self._parts.pop, id(part), None).atexit = False
-                    watch_methods(type(part), CHANGING_METHODS, self._change)
+            self._models.add(model, flavor, loaded)
 
-    def _watch(self, model: Any, loaded: Loaded) -> None:
-        self._models[id(model)], self._expects_decisions = loaded, True
-        weakref.finalize(model, self._models.pop, id(model), None).atexit = False
+    def _lose_sight(self, why: str) -> None:
+        with self.faults.guard("count a call that is not recorded"):
+            if self._is_watching() and not is_inside_call():
+                self._unseen.add(self._run_id())
+                self.faults.report("count every decision", why)
 
-    def _change(
-        self, part: Any, _: str, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        """An estimator that is fitted again is no longer the one whose bytes we hold."""
-        if loaded := self._parts.get(id(part)):
-            changed = _loaded.unstored(
-                Component.MODEL, loaded.uris, loaded.run, "was then changed by the job"
-            )
-            self._models.update(
-                {key: changed for key, each in list(self._models.items()) if each.piece is loaded.piece}
-            )
-        return run(*args, **kwargs)
+    def class_patching(self, original: Callable[..., Any], patch: Any) -> Any:
+        result = original(patch)
+        with self.faults.guard("keep watching a loaded model"):
+            self._models.wrap_again(patch.destination)
+        return result
 
     def prompt_loading(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         prompt = original(*args, **kwargs)
@@ -180,7 +152,7 @@ class Autolog:
     def _predict(
         self, model: Any, method: str, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if id(model) not in self._models:
+        if (loaded := self._models.get(model)) is None:
             return run(*args, **kwargs)
         with outermost_call() as is_outermost:
             if not (is_outermost and self._is_watching()):
@@ -189,7 +161,7 @@ class Autolog:
 
             prediction, fault = None, None
             try:
-                prediction = Prediction(self._models[id(model)], method, args, kwargs)
+                prediction = Prediction(loaded, method, args, kwargs)
             except Exception as error:
                 fault = error
             result = run(*args, **kwargs)
@@ -224,7 +196,7 @@ class Autolog:
                 return self._inherited
             if run_id is None and _SERVICE not in self._sessions:
                 with self.faults.guard("open a run for these decisions, so they stay in the local store"):
-                    self._service = _open_service_run(self.settings.experiment)
+                    self._service = open_service_run(self.settings.experiment)
                 return self._session(_SERVICE, self._service)
             return self._session(run_id or _SERVICE, (mlflow.get_tracking_uri(), run_id or ""))
 
@@ -238,7 +210,7 @@ class Autolog:
     def forking(self) -> None:
         """Workers end without exit hooks, so they write to a recording that this process will seal."""
         self._thread.for_child = None
-        expects_decisions = self._expects_decisions or "transformers.modeling_utils" in sys.modules
+        expects_decisions = self._models.has_had_any or "transformers.modeling_utils" in sys.modules
         if expects_decisions and "mlflow" in sys.modules and self._is_watching():
             with self.faults.guard("prepare for a forked worker"):
                 self._thread.for_child = self.session()
@@ -268,11 +240,13 @@ class Autolog:
         with self._lock:
             session, loaded = self._session(key, (uri, run_id)), self._loaded_for(run_id)
             del self._sessions[key]
+            has_unseen_calls = not self._unseen.isdisjoint((run_id, None))
+            self._unseen.discard(run_id)
             self._service = None if key == _SERVICE else self._service
             self._loaded = {name: each for name, each in self._loaded.items() if each.run != run_id}
-        session.finish(loaded)
+        session.finish(loaded, has_unseen_calls)
         run = job_run(uri, run_id).open()
-        run.set_labels({name.removeprefix("tracebench."): value for name, value in _runtime_tags().items()})
+        run.set_labels({name.removeprefix("tracebench."): value for name, value in runtime_tags().items()})
         if uris := [each for model in loaded for each in model.uris if each.startswith("models:/")]:
             run.set_labels({"loaded": ",".join(dict.fromkeys(uris))[:5000]})  # For `audit models:/NAME`.
         attach_audit(run, audit_run(run, self.settings))
@@ -301,33 +275,3 @@ class Autolog:
         for session in list(self._sessions.values()):
             session.recorder.close()
         _loaded.release_pins()
-
-
-@cache
-def _runtime_tags() -> dict[str, str]:
-    runtime = describe_runtime()
-    source = runtime["source"]
-    return {
-        "tracebench.runtime": f"sha256:{digest_of(strict_json.canonical(runtime))}",
-        "tracebench.source": f"{source['commit']} ({'clean' if source['clean'] else 'changed'})"
-        if source
-        else "not in git",
-    }
-
-
-def _open_service_run(experiment: str) -> tuple[str, str]:
-    from tracebench.evidence.interface import Access
-    from tracebench_mlflow._connect import connect
-
-    mlflow = sys.modules["mlflow"]
-    uri = mlflow.get_tracking_uri()
-    connect(uri, Access(write=True), in_job=True)  # Fails fast where MLflow would retry for minutes.
-    client = mlflow.MlflowClient(uri)
-    if client.get_experiment_by_name(experiment) is None:
-        try:
-            client.create_experiment(experiment)
-        except mlflow.MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
-    run = client.create_run(client.get_experiment_by_name(experiment).experiment_id, tags=_runtime_tags())
-    return uri, run.info.run_id

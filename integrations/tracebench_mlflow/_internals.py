@@ -27,6 +27,7 @@ def _patches(hooks: "Autolog") -> dict[str, dict[str, Around]]:
             "TrackingServiceClient.set_terminated": hooks.run_ending
         },
         "mlflow.tracking.client": {"MlflowClient.load_prompt": hooks.prompt_loading},
+        "mlflow.utils.gorilla": dict.fromkeys(("apply", "revert"), hooks.class_patching),
         "mlflow.models.model": {"Model.log": hooks.model_logging},
         "mlflow.store.artifact.models_artifact_repo": {
             "ModelsArtifactRepository._get_model_uri_infos": hooks.version_resolving

@@ -15,6 +15,7 @@ from tracebench.evidence.record import Component, Evidence, Signal, State
 from tracebench.store.objects import Objects
 
 _YAML_LIMIT = 16 << 20
+_EXTERNAL = "is an external model: MLflow holds only its name"
 _TABULAR = {
     "sklearn",
     "xgboost",
@@ -51,6 +52,14 @@ def only(state: State, source: str, component: Component = Component.MODEL) -> F
     found.need(component, Evidence(state, source))
     if component is Component.MODEL and state is State.UNKNOWN:
         found.hint(Component.RUNTIME, Evidence(state, source))
+    return found
+
+
+def label_aside(found: Findings) -> Findings:
+    """`set_active_model` labels runs and traces with an external model. Any real model outranks it."""
+    models = found.needed.get(Component.MODEL, [])
+    if len(models) == 1 and models[0].source.endswith(_EXTERNAL):
+        return Findings(hints={Component.MODEL: models}, signals=found.signals)
     return found
 
 
@@ -96,6 +105,8 @@ def _read_flavors(
     ]
     if gone:
         found.need(Component.MODEL, Evidence(State.LOST, f"{source}: its {gone[0]} is gone or empty"))
+    elif not flavors:
+        found.need(Component.MODEL, Evidence(State.MISSING, f"{source} {_EXTERNAL}"))
     else:
         found.need(Component.MODEL, stored_files(files, sizes, source))
     _read_what_it_calls(files, flavors, source, found)

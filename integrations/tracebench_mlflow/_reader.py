@@ -15,12 +15,13 @@ from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, 
 from tracebench.safe_text import counted
 from tracebench.store.objects import Objects
 from tracebench_mlflow._backend import Backend, Run
-from tracebench_mlflow._models import only, read_model
+from tracebench_mlflow._models import label_aside, only, read_model
 from tracebench_mlflow._registry import Lookups
 from tracebench_mlflow._traces import trace_decision
 
 OWN_FOLDER = "tracebench"
-_CUT_AT: dict[Kind, int] = {"params": 6000, "tags": 8000}
+_CUT_AT: dict[Kind, tuple[int, ...]] = {"params": (6000,), "tags": (5000, 8000)}
+_ONCE_CUT_AT = (250, 500)  # Older autologging cut there, and ended the value with dots.
 _IN_FILES = (Component.MODEL, Component.PROMPT, Component.CONFIG, Component.INDEX, Component.RUNTIME)
 _TABULAR_LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")
 
@@ -40,6 +41,7 @@ class RunReader:
         self._found = seen or Findings()
         self._files: Objects | None = None
         self._sizes: dict[str, int] = {}
+        self._is_listing_cut = False
         self._model_uri = model_uri
         self._cut_tags: set[str] = set()
         self._evidence = RunEvidence(run.started, {}, (), deleted=run.deleted)
@@ -81,7 +83,8 @@ class RunReader:
             self._sizes, self._files = dict(islice(listing, MOST_FILES)), files
         except TraceBenchError as error:
             self._blind((*_IN_FILES, *declared), f"cannot list the run's artifacts: {error}")
-        if len(self._sizes) == MOST_FILES:
+        self._is_listing_cut = len(self._sizes) == MOST_FILES
+        if self._is_listing_cut:
             self._blind((*_IN_FILES, *declared), f"only the first {MOST_FILES:,} artifacts were listed")
 
     def _listed_in(self, tag: str, key: str, kind: str | None = None) -> list[str]:
@@ -105,7 +108,7 @@ class RunReader:
                         found = self._lookups.logged_model(model_id, f"{role} model {model_id[:10]}")
                         if role == "input":  # Other runs share it.
                             found.name_target(f"models:/{model_id}")
-                        self._found.absorb(found)
+                        self._found.absorb(label_aside(found))
         present = [posixpath.dirname(key) for key in self._sizes if posixpath.basename(key) == "MLmodel"]
         folders: list[str] = []
         for folder in sorted({*present, *self._listed_in("mlflow.log-model.history", "artifact_path")}):
@@ -152,9 +155,8 @@ class RunReader:
                 for name, value in getattr(run, kind).items():
                     source = f"{kind[:-1]} {name}" + ("" if run is self._run else f" of {holder}")
                     held = State.PRESERVED if kind == "params" else State.STORED
-                    field = Field(
-                        kind, name, value, source, held, len(value) == cut_at, holder if run.deleted else None
-                    )
+                    cut = len(value) in cut_at or (len(value) in _ONCE_CUT_AT and value.endswith("..."))
+                    field = Field(kind, name, value, source, held, cut, holder if run.deleted else None)
                     if not name.startswith(f"{OWN_FOLDER}."):
                         fields.setdefault((kind, name), field)
         return fields.values()
@@ -204,6 +206,10 @@ class RunReader:
 
         if "mlflow.loggedArtifacts" in self._cut_tags:
             yield self._unread(Evidence(State.UNKNOWN, "the run's list of tables cannot be read"))
+        if self._is_listing_cut and self._names.tables:
+            yield self._unread(
+                Evidence(State.UNKNOWN, "a table may be among the artifacts that were not listed")
+            )
         for pattern in self._names.tables:
             if self._files is None:
                 yield from self._table_decisions(pattern)

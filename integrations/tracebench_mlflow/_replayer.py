@@ -48,7 +48,8 @@ class MlflowReplayer(Replayer):
     def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
         import_extra("mlflow", "mlflow", "replaying this model")
         from tracebench_mlflow import _rows
-        from tracebench_mlflow._predictions import ESTIMATOR_METHODS, FORMAT
+        from tracebench_mlflow._predictions import FORMAT
+        from tracebench_mlflow._watched import ESTIMATOR_METHODS
 
         call, detail = json.loads((artifacts(Component.CONFIG) / "call.json").read_bytes()), batch[0].detail
         if call["schema"] != FORMAT or call["method"] not in ESTIMATOR_METHODS:

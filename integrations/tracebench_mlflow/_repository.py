@@ -5,7 +5,8 @@ import posixpath
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -34,9 +35,23 @@ def open_repository(uri: str, tracking_uri: str) -> Objects:
         return _RepositoryObjects(registry.get_artifact_repository(uri, tracking_uri=tracking_uri), uri)
 
 
+class _PoolOrInline(ThreadPoolExecutor):
+    """A server in front of a bucket has files sent in parts, through a pool. No pool takes work at exit."""
+
+    def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        try:
+            return super().submit(work, *args, **kwargs)
+        except RuntimeError:
+            future: Future[Any] = Future()
+            future.set_result(work(*args, **kwargs))
+            return future
+
+
 class _RepositoryObjects(Objects):
     def __init__(self, repository: Any, uri: str) -> None:
         self._repository = repository
+        if hasattr(repository, "_chunk_thread_pool"):
+            repository.thread_pool = repository._chunk_thread_pool = _PoolOrInline(repository.max_workers)
         self.location = mask_secrets(uri)
 
     def _list(self, folder: str) -> list[Any]:

@@ -1,6 +1,7 @@
 """A model's input or output as a value for each row, and the form that puts the rows together again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy
@@ -46,6 +47,21 @@ def to_rows(value: Any) -> tuple[list[Any], Form]:
     if type(value) is list and value:
         return list(value), {"kind": "list"}
     return [value], WHOLE
+
+
+def may_share_cells(rows: Sequence[Any], form: Form) -> bool:
+    """Whether the rows may hold objects of the caller's, which a model could change."""
+    cells: Iterable[Any]
+    match form["kind"]:
+        case "frame":
+            cells = () if form["order"] else chain.from_iterable(map(dict.values, rows))
+        case "series":
+            cells = rows
+        case "array":
+            return bool(form["dtype"] == "|O")
+        case _:
+            return True
+    return any(issubclass(kind, list | dict | set | numpy.ndarray) for kind in set(map(type, cells)))
 
 
 def from_rows(rows: Sequence[Any], form: Form) -> Any:

@@ -23,9 +23,12 @@ class Session:
         self.recorder = Recorder(settings, None, settings.segment_seconds, run, faults)
         self.writer = CallWriter(self.recorder, "mlflow")
 
-    def finish(self, loaded: Sequence[Loaded]) -> None:
+    def finish(self, loaded: Sequence[Loaded], has_unseen_calls: bool) -> None:
         """Seal the run's traces, tables and logged models beside its recorded calls, and attach it all."""
         try:
+            if has_unseen_calls:  # Calls that we cannot count stay in the denominator, as one.
+                with self.writer.guard("count a call that is not recorded"):
+                    self.writer.recording().drop(1)
             with self.writer.guard("seal what the run logged"):
                 if self._run and isinstance(run := self._run.open(), MlflowRun):
                     sys.modules["mlflow"].flush_trace_async_logging()

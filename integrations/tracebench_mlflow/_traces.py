@@ -10,6 +10,7 @@ from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Signal, State
 from tracebench.safe_text import mask_secrets, shorten
 from tracebench_mlflow._backend import Backend, Span, Trace
+from tracebench_mlflow._models import label_aside
 from tracebench_mlflow._registry import Lookups
 
 _SPAN_FILE_LIMIT = 512 << 20
@@ -59,7 +60,7 @@ class _Attributes:
 def trace_decision(trace: Trace, run: Findings, backend: Backend, lookups: Lookups) -> Decision:
     own = Findings()
     if model_id := trace.metadata.get("mlflow.modelId"):
-        own.absorb(lookups.uri(Component.MODEL, f"models:/{model_id}", "the trace"))
+        own.absorb(label_aside(lookups.uri(Component.MODEL, f"models:/{model_id}", "the trace")))
     if prompts := lookups.linked_prompts(trace.tags, "the trace"):
         own.default(Component.PROMPT, *prompts)
     payloads: dict[Component, object] = {}
@@ -80,7 +81,7 @@ def trace_decision(trace: Trace, run: Findings, backend: Backend, lookups: Looku
             if value is None or (component is Component.REQUEST and value == {}):
                 own.default(component, Evidence(State.MISSING, "not on the trace's root span"))
             else:
-                own.default(component, Evidence(State.STORED, "the trace's root span"))
+                own.default(component, values.payload(value, "the trace's root span"))
     request, output = (payloads.get(component) for component in PAYLOADS)
     subject = trace.metadata.get("mlflow.trace.user")
     return Decision(trace.time, run.needs(own), trace.id, request, output, frozenset(own.signals), subject)

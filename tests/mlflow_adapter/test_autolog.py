@@ -312,16 +312,34 @@ def test_a_watched_pipeline_still_pickles_and_autologs_and_a_refitted_step_unpin
         mlflow.sklearn.save_model(fitted, "saved", pip_requirements=["numpy==2"])
         model = mlflow.sklearn.load_model("saved")
         assert pickle.loads(pickle.dumps(random.seed)) is random.seed and not hasattr(model, "transform")
-        with mlflow.start_run(run_name="whole"):
+        with mlflow.start_run(run_name="copied"):
             assert list(pickle.loads(pickle.dumps(model.predict))(ROWS)) == list(model.predict(ROWS))
+        with mlflow.start_run(run_name="whole"):
+            model.predict(ROWS)
         with mlflow.start_run(run_name="step"):
             model[-1].fit(ROWS, [1, 0])
             model.predict(ROWS)
         mlflow.sklearn.autolog(log_models=False)
         with mlflow.start_run(run_name="autologged"):
             clone(model).fit(ROWS, [0, 1])
+
+        mlflow.sklearn.save_model(fitted[-1], "last", pip_requirements=["numpy==2"])
+        last = mlflow.sklearn.load_model("last")
+        mlflow.sklearn.autolog(disable=True)
+        with mlflow.start_run(run_name="after"):
+            last.predict(ROWS)
+
+        class Own:
+            def predict(self, rows):
+                return rows
+
+        import cloudpickle
+        mlflow.sklearn.save_model(Own(), "own", serialization_format="cloudpickle", pip_requirements=[])
+        assert list(pickle.loads(cloudpickle.dumps(mlflow.sklearn.load_model("own"))).predict([1])) == [1]
         """,
     )
     found = runs(lab)
-    assert [attached(found[name]) for name in ("whole", "step")] == ["all", "none"]
+    assert [attached(found[name]) for name in ("whole", "step", "after")] == ["all", "none", "all"]
+    copied = cli.audit(found["copied"].info.run_id)
+    assert (copied["decisions"], shares(copied)[0]) == (3, pytest.approx(66.667))
     assert "standardscaler__copy" in found["autologged"].data.params

@@ -343,3 +343,40 @@ def test_a_bad_table_does_not_pass(lab, cli, text, state):
     with lab.run() as run:
         lab.mlflow.log_text(text, "t.csv")
     assert states(cli.audit(run))["reference_output"] == state
+
+
+def test_an_external_model_is_only_a_name_and_hides_no_real_one(lab, cli):
+    external = lab.mlflow.create_external_model(name="app")
+    with lab.mlflow.set_active_model(model_id=external.model_id):
+        with lab.run() as labelled:
+            lab.trace()
+        with lab.run() as calling:
+            lab.trace(spans=[("LLM", {"gen_ai.response.model": "gpt-4o-2024-08-06"})])
+    named = lab.run_with({"model_uri": external.model_uri})
+    found = [states(cli.audit(run))["model"] for run in (labelled, named, calling)]
+    assert found == ["missing", "missing", "pinned"]
+
+
+def test_an_input_that_mlflow_only_printed_is_lost(lab, cli):
+    with lab.run() as run:
+        lab.trace({"model": object()})
+    assert states(cli.audit(run))["request_input"] == "lost"
+
+
+@pytest.mark.parametrize(
+    ("params", "artifact", "part", "state"),
+    [
+        ({}, "model-00001-of-00002.safetensors", "model", "lost"),
+        ({"model_name": "resnet", "revision": "a" * 40}, "notes.txt", "model", "reference"),
+        ({"model_path": "/tmp/net", "model_revision": "a" * 40}, "notes.txt", "model", "reference"),
+        ({"docker_image": "registry/scorer"}, "scorer/log.txt", "runtime_digest", "reference"),
+        ({"index_name": "docs"}, "docs/recall.png", "index", "reference"),
+        ({}, "prompt.txt.dvc", "prompt", "missing"),
+        ({"batch_ids": "s3://b/ids.txt"}, "notes.txt", "batch_fingerprint", "reference"),
+        ({"prompt": "word " * 99 + "wo..."}, "notes.txt", "prompt", "lost"),
+    ],
+)
+def test_what_only_resembles_a_component_does_not_count(lab, cli, params, artifact, part, state):
+    with lab.run(params) as run:
+        lab.mlflow.log_text("bytes", artifact)
+    assert states(cli.audit(run))[part] == state

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tracebench.capsule.payloads import decode, encode
+from tracebench_mlflow._predictions import Prediction
 from tracebench_mlflow._replayer import _compare
 from tracebench_mlflow._rows import from_rows, to_rows
 
@@ -58,3 +61,31 @@ def test_a_frame_comes_back_with_its_dtypes_and_order(frame):
 )
 def test_rounding_passes_only_on_another_runtime(replayed, differences, outcome):
     assert _compare([0.5, "yes"], replayed, differences).outcome == outcome
+
+
+def wide():
+    return np.ones((2, 300))
+
+
+def labelled():
+    return pd.DataFrame({"tokens": [[1], [2]]}, index=["x", "y"])
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "result"),
+    [
+        (wide, lambda data: data.fill(0), [0, 1]),
+        (labelled, lambda data: data["tokens"].iloc[0].clear(), [0, 1]),
+        (labelled, lambda data: data.insert(0, "score", 1), 0.5),
+    ],
+)
+def test_a_model_that_changes_its_input_does_not_alter_the_recorded_request(make, change, result):
+    data, params, writer = make(), {"stop": ["."]}, Mock()
+    prediction = Prediction(Mock(call={}), "predict", [data], {"params": params})
+    change(data)
+    params.clear()
+    prediction.record(writer, result, [], None)
+    _, rows, _, details = writer.add.call_args.args
+    recorded = from_rows([request for request, _, _ in rows], details[0]["input"])
+    assert np.asarray(recorded).tolist() == np.asarray(make()).tolist()
+    assert details[0]["kwargs"] == {"params": {"stop": ["."]}}

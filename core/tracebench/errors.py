@@ -1,6 +1,7 @@
 """The errors that reach a user. Each is one line, and carries the exit code of its kind."""
 
 import importlib
+from contextlib import suppress
 from types import ModuleType
 
 from tracebench.safe_text import one_line
@@ -29,17 +30,28 @@ class Unreachable(TraceBenchError):
     exit_code = 3
 
 
-def missing_extra(what: str, extra: str) -> BadInput:
-    return BadInput(
-        f"{what} needs the '{extra}' extra: in your TraceBench checkout, run pip install '.[{extra}]'"
-    )
+def _how_to_install(extra: str) -> str:
+    """From where TraceBench itself came (PEP 610). The name alone is another project's on PyPI."""
+    import json
+    from importlib.metadata import distribution
+
+    with suppress(ImportError, ValueError, KeyError):
+        origin = json.loads(distribution("tracebench").read_text("direct_url.json") or "{}")
+        if repository := origin.get("vcs_info"):
+            url = f"{repository['vcs']}+{origin['url']}@{repository['commit_id']}"
+            return f"run pip install 'tracebench[{extra}] @ {url}'"
+        if "archive_info" in origin:
+            return f"run pip install 'tracebench[{extra}] @ {origin['url']}'"
+    return f"in your TraceBench checkout, run pip install '.[{extra}]'"
 
 
 def import_extra(module: str, extra: str, what: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise missing_extra(what, extra) from error
+        # A library that is there, and broken, is not mended by the same install.
+        cause = "" if isinstance(error, ModuleNotFoundError) else f" (importing it failed: {error})"
+        raise BadInput(f"{what} needs the '{extra}' extra{cause}: {_how_to_install(extra)}") from error
 
 
 class Damaged(TraceBenchError):

@@ -10,6 +10,7 @@ from tracebench.cli import options
 from tracebench.cli.options import ConfigFile, Horizons, Run, TrackingUri
 from tracebench.cli.output import emit, print_lines, tell
 from tracebench.cli.replaying import replay_order
+from tracebench.errors import BadInput
 
 if TYPE_CHECKING:
     from tracebench.report.model import Audit
@@ -23,12 +24,7 @@ class ReportFormat(StrEnum):
     HTML = "html"
 
 
-_BY_SUFFIX = {
-    ".json": ReportFormat.JSON,
-    ".md": ReportFormat.MARKDOWN,
-    ".csv": ReportFormat.CSV,
-    ".html": ReportFormat.HTML,
-}
+_BY_SUFFIX = {".md": ReportFormat.MARKDOWN, **{f".{each}": each for each in ReportFormat}}
 
 
 def audit_run(
@@ -44,7 +40,7 @@ def audit_run(
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report here.")] = None,
     attach: Annotated[
-        bool, typer.Option("--attach", help="Write the report and its tags to the run.")
+        bool, typer.Option("--attach", help="Write the report and its scores to the run.")
     ] = False,
     require: options.Require = None,
     level: options.Level = None,
@@ -75,25 +71,28 @@ def audit_run(
     )
     today = None if as_of is None else instants.parse(as_of)
     order = replay_order(replay, sample, device, trust_code, payloads)
+    if output and output.is_dir():  # Now, since a replay may take hours.
+        raise BadInput(f"cannot write {output}: it is a folder")
     tracked = open_run(run, Access(settings.tracking_uri, write=attach, own_process=True))
     if attach:
         tracked.require_writable()
     audit, verdict = auditing.audit_and_replay(tracked, settings, today, order)
     _print(
-        audit, report_format or _BY_SUFFIX.get(output.suffix if output else "", ReportFormat.TABLE), output
+        audit,
+        report_format or _BY_SUFFIX.get(output.suffix.lower() if output else "", ReportFormat.TABLE),
+        output,
     )
     if attach:
         if verdict:
             auditing.attach_replayed(tracked, verdict, settings, today)
         else:
             auditing.attach_audit(tracked, audit)
-        tell("attached", f"tracebench/audit.html, .md, .json and tags, on run {audit.run.id}")
+        tell("attached", f"tracebench/audit.html, .md, .json and the scores, on run {audit.run.id}")
     if (audit.gate and not audit.gate.passed) or (verdict and verdict.verdict not in PASSING):
         raise typer.Exit(1)
 
 
 def _print(audit: "Audit", report_format: ReportFormat, output: Path | None) -> None:
-
     from tracebench.report import formats, page
     from tracebench.report.terminal import terminal_lines
 
@@ -107,6 +106,8 @@ def _print(audit: "Audit", report_format: ReportFormat, output: Path | None) -> 
         emit(draw(audit), output)
     else:
         print_lines(lambda width: terminal_lines(audit, width), output)
+    if output:
+        tell("result", audit.summary)
     warned: dict[str, list[str]] = {}
     for name, component in audit.components.items():
         if component.warning:

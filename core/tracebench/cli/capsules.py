@@ -21,7 +21,7 @@ from tracebench.cli.output import exit_on, print_result, tell
 from tracebench.errors import BadInput, Damaged
 
 Subject = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="The subject, as it was given to record().")
+    str | None, typer.Option(metavar="TEXT", help="Whom it is about, exactly as it was recorded.")
 ]
 
 
@@ -72,6 +72,8 @@ def verify(
         problems = verifying.report_problems([reading.problem_of(error)])
         result = verifying.Verification(verdict="failed", problems=problems)
     print_result(result, verification_lines(result), output_format)
+    if not key and any(problem.kind == "untrusted" for problem in result.problems):
+        tell("note", "to trust a signer, ask them for their public key, and pass it as --key FILE")
     exit_on(problem.kind for problem in result.problems)
 
 
@@ -80,7 +82,7 @@ def export(
     output: Annotated[
         Path,
         typer.Option(
-            metavar="FILE", help="A capsule file; or a table, if it ends in .parquet or .jsonl.zst."
+            metavar="FILE", help="A capsule file (.tar), or an unsigned table (.parquet or .jsonl.zst)."
         ),
     ],
     decision: DecisionId = None,
@@ -143,7 +145,7 @@ def show(
 def erase(
     runs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUN]...", help="Default: every run in the local and shared stores."),
+        typer.Argument(metavar="RUN", help="Default: every run in the local and shared stores."),
     ] = None,
     subject: Subject = None,
     decision: DecisionId = None,
@@ -152,7 +154,7 @@ def erase(
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Destroy one subject's payloads everywhere, and leave a signed tombstone.
+    """Destroy one subject's sealed payloads, and list the copies that are out of reach.
 
     Example: tracebench erase --subject customer-81 --dry-run
     """
@@ -170,4 +172,8 @@ def erase(
     if not result.runs_searched:
         raise BadInput("the stores here know of no run, so nothing was searched: name the runs")
     print_result(result, erasure_lines(result), output_format)
+    if not (result.runs or result.problems):
+        tell("warning", "nothing matched: it was erased before, is spelt differently, or was never sealed")
+    if subject:
+        tell("note", "decisions recorded with no subject, and runs with no capsule, cannot be searched")
     exit_on(problem.kind for problem in result.problems)

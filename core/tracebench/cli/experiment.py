@@ -72,7 +72,7 @@ def gpu_compare(
 ) -> None:
     """Verify two runs of one plan on one runtime, and count where their outcomes differ.
 
-    Example: tracebench gpu-compare --evidence first second --output build/replication
+    Example: tracebench gpu-compare --evidence build/first build/second --output build/replication
     """
     from tracebench.bench import analysis
     from tracebench.bench.bundle import read_bundle

@@ -5,14 +5,12 @@ from typing import Annotated
 
 import typer
 
+from tracebench.cli.helping import group
 from tracebench.cli.options import Format, FormatOption
 from tracebench.cli.output import emit, print_result, tell
 
-app = typer.Typer(help="Signing keys, and whose keys you trust.", rich_markup_mode=None)
 
-
-@app.command("list")
-def list_keys(output_format: FormatOption = Format.TABLE) -> None:
+def list_(output_format: FormatOption = Format.TABLE) -> None:
     """List your signing key, and the keys that are trusted or revoked.
 
     Example: tracebench keys list
@@ -30,7 +28,6 @@ def list_keys(output_format: FormatOption = Format.TABLE) -> None:
     print_result(result, lines or ["No keys yet: one is made on first use"], output_format)
 
 
-@app.command()
 def export(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: stdout.")] = None,
 ) -> None:
@@ -43,8 +40,7 @@ def export(
     emit(keys.public_pem(keys.signing_key().public_key()), output)
 
 
-@app.command()
-def trust(file: Annotated[Path, typer.Argument(help="Public keys in PEM.")]) -> None:
+def trust(file: Annotated[Path, typer.Argument(metavar="FILE", help="Public keys in PEM.")]) -> None:
     """Trust what these keys sign.
 
     Example: tracebench keys trust team.pem
@@ -57,9 +53,8 @@ def trust(file: Annotated[Path, typer.Argument(help="Public keys in PEM.")]) -> 
         print(f"{key}  {keys.load_trust().standing(key)}")
 
 
-@app.command()
 def rotate() -> None:
-    """Sign with a new key from now on. What the old key signed still verifies.
+    """Destroy your private key and make another. What the old one signed still verifies.
 
     Example: tracebench keys rotate
     """
@@ -69,9 +64,8 @@ def rotate() -> None:
     tell("note", "give the new public key to those who verify your capsules: `tracebench keys export`")
 
 
-@app.command()
-def revoke(key: Annotated[str, typer.Argument(help="A key's id, or a unique prefix.")]) -> None:
-    """Stop trusting all that a key has signed, whenever it claims to have signed it.
+def revoke(key: Annotated[str, typer.Argument(metavar="ID", help="A key's id, or a unique prefix.")]) -> None:
+    """On this machine, stop trusting all that a key has signed, whatever its date.
 
     Example: tracebench keys revoke 3fa4c2d1
     """
@@ -81,3 +75,7 @@ def revoke(key: Annotated[str, typer.Argument(help="A key's id, or a unique pref
     print(f"{revoked}  revoked")
     if own and keys.key_id(own.public_key()) == revoked:
         tell("warning", "that is your signing key: nothing can be sealed until `tracebench keys rotate`")
+
+
+app = group(list_, export, trust, rotate, revoke)
+app.info.help = "Signing keys, and whose keys you trust.\n\nExample: tracebench keys list"

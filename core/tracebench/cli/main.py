@@ -11,28 +11,30 @@ from typing import Annotated
 import typer
 
 from tracebench.cli import auditing, capsules, experiment, fleet, keys, replaying, simulating, store
+from tracebench.cli.helping import group, print_help_if_alone
 from tracebench.cli.output import tell
 from tracebench.errors import TraceBenchError
 from tracebench.safe_text import mask_secrets
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("audit-run")(auditing.audit_run)
-app.command()(fleet.audit)
-app.command()(capsules.seal)
-app.command()(capsules.verify)
-app.command()(capsules.export)
-app.command()(capsules.show)
-app.command()(replaying.replay)
-app.command()(capsules.erase)
-app.command()(simulating.demo)
-app.command()(simulating.benchmark)
-app.command()(simulating.generate)
-app.command()(simulating.calibrate)
-app.command()(experiment.gpu_run)
-app.command()(experiment.gpu_analyze)
-app.command()(experiment.gpu_compare)
-app.add_typer(keys.app, name="keys")
-app.add_typer(store.app, name="store")
+app = group(
+    auditing.audit_run,
+    fleet.audit,
+    capsules.seal,
+    capsules.verify,
+    capsules.export,
+    capsules.show,
+    replaying.replay,
+    capsules.erase,
+    simulating.demo,
+    simulating.benchmark,
+    simulating.generate,
+    simulating.calibrate,
+    experiment.gpu_run,
+    experiment.gpu_analyze,
+    experiment.gpu_compare,
+)
+app.add_typer(keys.app, name="keys", callback=print_help_if_alone, invoke_without_command=True)
+app.add_typer(store.app, name="store", callback=print_help_if_alone, invoke_without_command=True)
 
 
 @app.callback(invoke_without_command=True)
@@ -40,17 +42,18 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Audit, seal and replay the decisions of ML runs.
+    """Audit, seal and replay the decisions of MLflow and W&B runs.
 
-    Exit codes: 0 done, 1 a gate failed, 2 bad input, 3 the tracker could not be reached.
+    Example: tracebench audit-run 99f975e2
+
+    Exit codes: 0 done, 1 a gate failed, 2 bad input, 3 a tracker or store could not be reached, 70 a bug.
     """
     if version:
         from importlib.metadata import version as installed
 
         print(f"tracebench {installed('tracebench')}")
         raise typer.Exit
-    if context.invoked_subcommand is None:
-        print(context.get_help())
+    print_help_if_alone(context)
 
 
 def _join_horizons(arguments: Sequence[str]) -> list[str]:
@@ -81,7 +84,9 @@ def run(arguments: Sequence[str]) -> int:
             # Python's own exit code, 1, would read as a failed gate, and its traceback could show a password.
             print(mask_secrets(traceback.format_exc()), file=sys.stderr, end="")
             return 70
-        tell("error", f"{error.format_message()} See --help.")
+        message, context = error.format_message(), getattr(error, "ctx", None)
+        command = context.command_path if context else "tracebench"
+        tell("error", f"{message}{'' if message.endswith(('.', '?')) else '.'} See `{command} --help`.")
         return 2
 
 

@@ -20,17 +20,25 @@ Run = Annotated[
     str,
     typer.Argument(
         metavar="RUN",
-        help="A run's id or a unique prefix, runs:/ID, models:/NAME@ALIAS, W&B's ENTITY/PROJECT/ID, a run's folder, or its URL.",
+        help="A run's folder or URL; MLflow's id or a unique prefix, runs:/ID or models:/NAME@ALIAS; or W&B's ENTITY/PROJECT/ID.",
     ),
 ]
 TrackingUri = Annotated[
-    str | None, typer.Option(metavar="URI", help="The tracker. Default: MLFLOW_TRACKING_URI, or ./mlflow.db.")
+    str | None,
+    typer.Option(
+        metavar="URI",
+        help="MLflow's store. Default: MLFLOW_TRACKING_URI, else ./mlruns or ./mlflow.db. For W&B, set WANDB_BASE_URL.",
+    ),
 ]
 ConfigFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="Default: tracebench.toml or pyproject.toml.")
+    Path | None,
+    typer.Option(
+        "--config", metavar="FILE", help="Settings. Default: the nearest tracebench.toml or pyproject.toml."
+    ),
 ]
 Horizons = Annotated[
-    str | None, typer.Option(metavar="DAYS", help="Such as 30,90,365 (the default) or 6m 10y.")
+    str | None,
+    typer.Option(metavar="DAYS", help="Days after each decision, such as 30,90,365 (the default) or 6m 10y."),
 ]
 AsOf = Annotated[str | None, typer.Option(metavar="DATE", help="Score as if today were DATE.")]
 Profile = Annotated[
@@ -42,10 +50,17 @@ Require = Annotated[
 ]
 Level = Annotated[
     str | None,
-    typer.Option("--level", metavar="LEVEL", help="What to ask for: replayable or reconstructable."),
+    typer.Option(
+        "--level",
+        metavar="LEVEL",
+        help="What --require asks for: replayable (the default) or reconstructable.",
+    ),
 ]
 Replay = Annotated[
-    bool, typer.Option("--replay", help="Also replay the capsules. Exit 1 unless all of it holds.")
+    bool,
+    typer.Option(
+        "--replay", help="Also replay the capsules. Exit 1 if a decision diverges or cannot be replayed."
+    ),
 ]
 Sample = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Replay N decisions of a run, drawn at random.")
@@ -61,7 +76,9 @@ Payloads = Annotated[
 ]
 OutputFolder = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
-Target = Annotated[str, typer.Argument(metavar="TARGET", help="A run, or an exported capsule file.")]
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A run, as audit-run takes it, or an exported capsule file.")
+]
 DecisionId = Annotated[str | None, typer.Option("--decision", metavar="ID", help="One decision, by its id.")]
 Device = Annotated[
     str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: as recorded, if it is here.")

@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tracebench.cli.helping import group
 from tracebench.cli.options import ConfigFile, DryRun, Format, FormatOption, TrackingUri, connect
-from tracebench.cli.output import exit_on, print_result
-from tracebench.errors import BadInput
+from tracebench.cli.output import exit_on, print_result, tell
+from tracebench.errors import BadInput, Damaged
 from tracebench.safe_text import counted
 
 if TYPE_CHECKING:
     from tracebench.store.objects import Objects
-
-app = typer.Typer(help="The content-addressed store: check, collect, measure, hold.", rich_markup_mode=None)
 
 Store = Annotated[
     str | None,
@@ -21,7 +20,7 @@ Store = Annotated[
         "--store", metavar="PLACE", help="A folder, s3://… or 'local'. Default: the shared store, else local."
     ),
 ]
-HeldRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: the whole store.")]
+HeldRun = Annotated[str | None, typer.Argument(metavar="RUN", help="Default: the whole store.")]
 
 
 def _open(store: str | None, config: Path | None) -> "Objects":
@@ -32,7 +31,6 @@ def _open(store: str | None, config: Path | None) -> "Objects":
     return shared_store(address) if address and address != "local" else local_store()
 
 
-@app.command()
 def check(store: Store = None, config: ConfigFile = None, output_format: FormatOption = Format.TABLE) -> None:
     """Hash every blob, and check every capsule.
 
@@ -48,7 +46,6 @@ def check(store: Store = None, config: ConfigFile = None, output_format: FormatO
     exit_on(problem.kind for problem in result.problems)
 
 
-@app.command()
 def gc(
     store: Store = None,
     dry_run: DryRun = False,
@@ -67,7 +64,6 @@ def gc(
     print_result(result, [f"{line}, from {result.store}"], output_format)
 
 
-@app.command()
 def size(store: Store = None, config: ConfigFile = None, output_format: FormatOption = Format.TABLE) -> None:
     """Show how much the store holds.
 
@@ -100,7 +96,6 @@ def _held_places(run: str | None, tracking_uri: str | None, config: Path | None)
     return [shelf.records, *holding_payloads, *(store.below(run_folder(shelf.run)) for store in stores)]
 
 
-@app.command()
 def hold(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to whoever tries to erase.")],
     run: HeldRun = None,
@@ -122,26 +117,44 @@ def hold(
     _print_places("held", places, output_format)
 
 
-@app.command()
 def release(
     run: HeldRun = None,
     tracking_uri: TrackingUri = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Lift a legal hold.
+    """Lift the legal hold of a run, or of the whole store. Neither lifts the other.
 
     Example: tracebench store release 99f975e2
     """
     from tracebench.capsule.holds import release_hold
 
-    places = _held_places(run, tracking_uri, config)
+    places = [place for place in _held_places(run, tracking_uri, config) if _is_held(place)]
     for place in places:
         release_hold(place)
+    if not places:
+        tell(
+            "note",
+            "the run has no hold of its own" if run else "the store has no hold; name a run to lift its own",
+        )
     _print_places("released", places, output_format)
+
+
+def _is_held(place: "Objects") -> bool:
+    from tracebench.capsule.holds import OnHold, require_no_hold
+
+    try:
+        require_no_hold(place)
+    except (OnHold, Damaged):  # A hold that cannot be read blocks `erase` too.
+        return True
+    return False
 
 
 def _print_places(done: str, places: list["Objects"], output_format: Format) -> None:
     locations = list(dict.fromkeys(place.location for place in places))
     result = {"schema": "tracebench/holds/v1", done: locations}
     print_result(result, [f"{done.capitalize()}: {location}" for location in locations], output_format)
+
+
+app = group(check, gc, size, hold, release)
+app.info.help = "The store of capsules: check, collect, measure, hold.\n\nExample: tracebench store check"

@@ -16,6 +16,20 @@ def test_flags_beat_the_environment_which_beats_the_file():
     assert (settings.horizons, settings.profile, settings.strict) == ((180, 3650), "llm", True)
 
 
+@pytest.mark.parametrize("text", ['[tool."tracebench"]\nrequire = 9', "[tool]\ntracebench.require = 9"])
+def test_a_gate_is_found_however_its_table_is_spelt(text):
+    Path("pyproject.toml").write_text(text)
+    assert load_settings().require == 9
+
+
+def test_a_comment_that_names_the_table_does_not_hide_a_config_above(monkeypatch):
+    Path("tracebench.toml").write_text("require = 9")
+    Path("inner").mkdir()
+    Path("inner/pyproject.toml").write_text("# There is no [tool.tracebench] here.")
+    monkeypatch.chdir("inner")
+    assert load_settings().require == 9
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_config_saved_on_windows_is_read(encoding):
     Path("tracebench.toml").write_bytes('# café\r\nhorizons = ["1y"]\r\n'.encode(encoding))

@@ -148,8 +148,12 @@ def _discover() -> tuple[Path | None, dict[str, Any]]:
         if (own := folder / "tracebench.toml").is_file():
             return own, _read(own)
         project = folder / "pyproject.toml"
-        if project.is_file() and "tool.tracebench" in _text(project):
-            return project, _read(project)
+        if (
+            project.is_file()
+            and re.search(r"tool\W+tracebench", _text(project))
+            and (values := _read(project))
+        ):
+            return project, values
         if (folder / ".git").exists():
             break
     return None, {}

@@ -50,7 +50,9 @@ def assess(
     trust: keys.Trust | None = None,
     checker: BlobChecker | None = None,
     fresh: "Rerun | None" = None,
+    began: int | None = None,
 ) -> build.Assessment:
+    """`began` stands for the present, so that all of a fleet's runs are scored at one instant."""
     evidence = run.evidence(settings.known_names())
     capsules = counting.open_capsules(run, trust)
     found = (
@@ -63,7 +65,7 @@ def assess(
     today = instants.now()
     if as_of is not None and instants.day_of(as_of) != instants.day_of(today):
         evidence.notes.append(f"the tracker was read on {instants.day_of(today)}, not on the --as-of date")
-    rules = Rules(today if as_of is None else as_of, settings.drift, settings.strict)
+    rules = Rules((began or today) if as_of is None else as_of, settings.drift, settings.strict)
     profile = profiles.choose(settings.profile, evidence.signals, settings.absent)
     cohorts = [
         Cohort(

@@ -60,10 +60,9 @@ def scope_at(url: str) -> tuple[str, str] | None:
         return None
     if experiment := re.match(r"/experiments/(\d+)", match[2]):
         return match[1], experiment[1]
-    model = re.match(r"/models/([^/?]+)(/versions/(\d+))?", match[2])
-    return match[1], f"models:/{unquote(model[1])}" + (
-        f"/{model[3]}" if model[3] else ""
-    ) if model else EVERYTHING
+    if model := re.match(r"/models/([^/?]+)(?:/versions(/\d+))?", match[2]):
+        return match[1], f"models:/{unquote(model[1])}{model[2] or ''}"
+    return match[1], EVERYTHING
 
 
 def is_store(locator: str) -> bool:

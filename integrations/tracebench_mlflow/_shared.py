@@ -1,6 +1,7 @@
 """A store for one pass over many runs. It looks up once what they share, and notes what each of them saw."""
 
 import io
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -70,7 +71,7 @@ class SharingBackend(Backend):
 
     def _place_of(self, uri: str) -> str:
         try:
-            return self.files(uri).location
+            return os.path.abspath(self.files(uri).location)
         except TraceBenchError:
             return ""
 
@@ -89,7 +90,10 @@ class SharingBackend(Backend):
         stamp = ""
         with _unrepeatable_if_it_fails():
             for trace in self.inner.traces(run_id, with_spans):
-                if trace.unreadable or not trace.finished:
+                is_archived = (
+                    trace.tags.get("mlflow.trace.spansLocation") == "ARCHIVE_REPO"
+                )  # MLflow reads it.
+                if trace.unreadable or is_archived or not trace.finished:
                     footprint.saw_volatile()
                 stamp = _with_trace(stamp, trace)
                 yield trace
@@ -112,7 +116,7 @@ class SharingBackend(Backend):
         with _unrepeatable_if_it_fails():
             files = self.inner.files(uri)
         if isinstance(files, FolderObjects):
-            footprint.saw_fact(f"files {uri}", files.location)
+            footprint.saw_fact(f"files {uri}", os.path.abspath(files.location))
             return files
         footprint.saw_volatile()  # MLflow lists a remote file with its size alone.
         return files if self._writes and "/models/m-" not in uri else _ReadOnce(files)

@@ -29,13 +29,11 @@ class MlflowTracker(Tracker):
         install()
 
     def scope(self, locator: str, access: Access) -> Scope | None:
-        from tracebench_mlflow._connect import absolute, connect
+        from tracebench_mlflow._connect import connect
         from tracebench_mlflow._scope import MlflowScope
 
-        uri, is_surely_ours = (
-            access.uri,
-            access.is_handle or locator == EVERYTHING or locator.startswith("models:/"),
-        )
+        uri = access.uri
+        is_surely_ours = access.is_handle or locator == EVERYTHING or locator.startswith("models:/")
         if access.is_handle:
             pass
         elif found := _locator.scope_at(locator):
@@ -49,12 +47,13 @@ class MlflowTracker(Tracker):
         may_be_others = "/" in locator and not (is_surely_ours or access.is_named)
         try:
             uri = uri or _default_uri()
-            scope = MlflowScope(
-                connect(uri, access),
-                Handle("mlflow", locator, absolute(uri)),
-                access.write,
-                mask_secrets(uri),
+            backend = connect(uri, access)
+            # One spelling for each store, or a run in two scopes would count twice.
+            place = (
+                backend.address if backend.address.startswith(("/", "sqlite")) else uri.strip().rstrip("/")
             )
+            place = os.path.realpath(place) if os.path.isabs(place) else place
+            scope = MlflowScope(backend, Handle("mlflow", locator, place), access.write, mask_secrets(uri))
             if scope.experiments() or is_surely_ours:
                 return scope
         except BadInput:
@@ -62,7 +61,7 @@ class MlflowTracker(Tracker):
                 raise
         if may_be_others:
             return None
-        raise BadInput(f"there is no experiment {scope.title}")
+        raise scope.not_found()
 
     def open(self, locator: str, access: Access) -> TrackedRun:
         from tracebench_mlflow._connect import connect

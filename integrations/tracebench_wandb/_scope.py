@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from tracebench_wandb._log import read_log, records_of
 from tracebench_wandb._server_run import RunOnServer, address_of
 
 _RECORDS_BEFORE_THE_START = 5
-_PASSED_OVER = (".git", ".venv", "node_modules", "site-packages", "mlruns", "mlartifacts")
+_PASSED_OVER = (".git", ".venv", "node_modules", "site-packages", "mlruns", "mlartifacts", "latest-run")
 
 
 def _tags(names: Sequence[str]) -> dict[str, str]:
@@ -75,19 +75,32 @@ class ProjectScope(Scope):
 
 
 def _runs_in(folder: Path) -> tuple[dict[str, list[RunFolder]], list[Path]]:
-    """The run folders directly in a folder, by id and in order of their start; and its other folders."""
+    """The run folders directly in a folder, by id and in order of their start; and its other folders and links."""
     runs, others = defaultdict(list), []
     try:
         with os.scandir(folder) as entries:
-            names = [each.name for each in entries if each.is_dir() and each.name != "latest-run"]
+            is_link = {each.name: each.is_symlink() for each in entries if _may_hold_runs(each)}
     except OSError as error:
         raise Unreachable(f"cannot list {folder}: {error.strerror}") from None
-    for name in sorted(names, key=lambda each: each.removeprefix("offline-")):
-        if place := folder_at(folder / name):
+    for name in sorted(is_link, key=lambda each: each.removeprefix("offline-")):
+        place = None if is_link[name] or name == "files" else folder_at(folder / name)
+        if place:
             runs[place.id].append(place)
-        elif name not in _PASSED_OVER and not (folder / name).is_symlink():
+        if not (place and _is_named_for_run(place)):
             others.append(folder / name)
     return runs, others
+
+
+def _may_hold_runs(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.name not in _PASSED_OVER and entry.is_dir()
+    except OSError:  # A link in a loop.
+        return False
+
+
+def _is_named_for_run(place: RunFolder) -> bool:
+    """Any other folder may hold a stray log, with runs below it."""
+    return "run-" in place.folder.name and place.folder.name.endswith(f"-{place.id}")
 
 
 class FolderScope(Scope):
@@ -101,25 +114,48 @@ class FolderScope(Scope):
             raise BadInput(
                 "--filter needs a server or a database: for folders use --tag, --name, --since and --until"
             )
-        if place := folder_at(self._root):
-            yield from (
-                each for each in self._with_id(place) if str(place.folder) in (each.stamp or "").split("\0")
+        found = self._below()
+        if (first := next(found, None)) is None:
+            raise BadInput(
+                f"the folder {self.title} holds no W&B run: for MLflow, give its store, or mlflow:EXPERIMENT"
             )
-            return
-        waiting = [self._root]
+        return chain([first], found)
+
+    def _below(self) -> Iterator[Listed]:
+        waiting, tops = [self._root], [self._root]
         while waiting:
-            runs, others = _runs_in(waiting.pop())
+            folder = waiting.pop()
+            if folder.is_symlink():
+                folder = folder.resolve()
+                if self._root.is_relative_to(folder) or any(map(folder.is_relative_to, tops)):
+                    continue
+                tops.append(folder)
+            if folder in tops and (place := folder_at(folder)):
+                yield from (
+                    each
+                    for each in self._with_id(place)
+                    if str(place.folder) in (each.stamp or "").split("\0")
+                )
+                if _is_named_for_run(place):
+                    continue
+            runs, others = _runs_in(folder)
             waiting += reversed(others)
             for places in runs.values():
                 yield from _listed(places)
 
     def _with_id(self, place: RunFolder) -> Iterator[Listed]:
-        return _listed(self._beside(place.folder.parent)[0][place.id])
+        return _listed(self._beside(place.folder.parent)[0][place.id] or [place])
 
     def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
         for key in keys:
             if place := folder_at(Path(key)):
                 yield from (each for each in self._with_id(place) if each.key == key)
+
+
+def _without_copies(attempts: list[tuple[RunFolder, Any]]) -> list[list[tuple[RunFolder, Any]]]:
+    """As for one run, only folders with the SDK's names are joined. Beside them, any other is a copy."""
+    named = [each for each in attempts if _is_named_for_run(each[0])]
+    return [named] if named else [[each] for each in attempts]
 
 
 def _listed(places: list[RunFolder]) -> Iterator[Listed]:
@@ -129,7 +165,7 @@ def _listed(places: list[RunFolder]) -> Iterator[Listed]:
         start = _start_of(place)
         by_project[start and (start.project or "uncategorized")].append((place, start))
     unknown = by_project.pop(None, []) if len(by_project) > 1 else []
-    for attempts in by_project.values():
+    for attempts in chain.from_iterable(map(_without_copies, by_project.values())):
         starts, own = [start for _, start in attempts if start], [place for place, _ in attempts]
         every = [place for place in places if place in own or any(place == other for other, _ in unknown)]
         name = next((start.display_name for start in reversed(starts) if start.display_name), own[0].id)
@@ -141,6 +177,7 @@ def _listed(places: list[RunFolder]) -> Iterator[Listed]:
             _tags([tag for start in starts for tag in start.tags]),
             partial(_open, own[-1], every),
             "\0".join(str(place.folder) for place in every),
+            is_unlabelled=not starts,
         )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from tracebench.errors import BadInput, Unreachable
 from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
 from tracebench.evidence.scope import Scope
-from tracebench_wandb._locator import folder_at, on_server, project_at
+from tracebench_wandb._locator import folder_at, is_mistyped_path, on_server, project_at
 
 
 class WandbTracker(Tracker):
@@ -31,6 +31,8 @@ class WandbTracker(Tracker):
         project = (
             None if os.path.isdir(locator) and not (access.is_handle and access.uri) else project_at(locator)
         )
+        if project and not (access.is_named or access.is_handle) and is_mistyped_path(locator):
+            raise BadInput(f"there is no folder {locator}: for a W&B project, write wandb:{locator}")
         if not (project or os.path.isdir(locator)):
             return None
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")

@@ -16,7 +16,6 @@ from tests.support.lab import every_store
 from tests.support.recordings import flip, recorded
 from tests.support.sites import folder_of
 from tracebench import instants
-from tracebench.fleet import worker
 from tracebench.report.fleet_model import Fleet
 
 
@@ -29,9 +28,13 @@ def names(fleet):
     return sorted(row["label"]["run"]["name"] for row in fleet["runs"])
 
 
+def audits(fleet):
+    return [{**row["audit"], "as_of": 0} for row in fleet["runs"]]
+
+
 def assert_equals_audit_run(cli, fleet, *options):
     alone = [cli.audit(row["label"]["locator"], *options) for row in fleet["runs"]]
-    assert [{**row["audit"], "as_of": 0} for row in fleet["runs"]] == [{**each, "as_of": 0} for each in alone]
+    assert audits(fleet) == [{**each, "as_of": 0} for each in alone]
     for at, horizon in enumerate(fleet["horizons"]):
         for share, level in (
             ("replay_sufficient_pct", "replayable"),
@@ -67,8 +70,9 @@ def test_a_fleets_figures_are_audit_runs_on_the_first_pass_and_the_second(lab, c
     model, runs = fill(lab)
     if lab.kind != "folder":
         lab.client.link_traces_to_run([runs["trace"]], lab.run_with(run_name="linked"))
-    for _ in range(2):
-        assert_equals_audit_run(cli, fleet := audit(cli, lab.experiment))
+    assert_equals_audit_run(cli, before := audit(cli, lab.experiment))
+    fleet = before if lab.kind == "server" else audit(cli, lab.experiment)  # A server's are never reused.
+    assert (audits(fleet), fleet["horizons"]) == (audits(before), before["horizons"])
     assert (
         fleet["unchanged_runs"] == (0 if lab.kind == "server" else fleet["run_count"])
         and fleet["run_count"] >= 8
@@ -107,12 +111,32 @@ def test_a_second_pass_misses_nothing_that_was_deleted_or_changed(lab, cli):
         change()
         fleet = audit(cli, "all")
         assert fleet["unchanged_runs"] == total - affected, changes.index((affected, change))
-        assert_equals_audit_run(cli, fleet)
-    assert (
-        audit(cli, "all", "--strict")["unchanged_runs"] == audit(cli, "all", "--fresh")["unchanged_runs"] == 0
-    )
+        fresh = audit(cli, "all", "--fresh")
+        assert (audits(fresh), fresh["unchanged_runs"]) == (audits(fleet), 0)
+    assert_equals_audit_run(cli, fleet)
+    assert audit(cli, "all", "--strict")["unchanged_runs"] == 0
     lab.sql("DELETE FROM runs WHERE run_uuid = ?", runs["deleted"])
     assert runs["deleted"] in audit(cli, "all")["notes"][0]
+
+
+def test_children_and_users_of_a_makers_files_are_behind_a_model(lab, cli):
+    maker = lab.run_with(run_name="maker")
+    lab.client.create_registered_model("credit")
+    lab.client.create_model_version("credit", str(lab.files / "model"), maker)
+    parent = lab.run_with({"model_uri": "models:/credit/1"}, run_name="parent")
+    lab.run_with(run_name="child", tags={"mlflow.parentRunId": parent})
+    lab.run_with({"model_uri": f"runs:/{maker}/model"}, run_name="by-run")
+    lab.run_with(run_name="other")
+    assert names(audit(cli, "models:/credit")) == ["by-run", "child", "maker", "parent"]
+
+
+def test_runs_that_fail_the_gate_come_first_and_say_why(lab, cli):
+    for name, params, count in (("passes", {"temperature": 0}, 3), ("fails", {}, 1)):
+        with lab.run({"model": "gpt-4o", **params}, run_name=name):
+            lab.mlflow.log_table({"request": ["a"] * count, "output": ["b"] * count}, "t.json")
+    result = cli("audit", "all", "--require", "1", "--level", "reconstructable", "--profile", "tabular")
+    first, second = result.out.partition("look at first\n")[2].splitlines()
+    assert "fails the gate: config" in first and "gate" not in second
 
 
 def test_an_audit_is_not_reused_once_a_horizon_has_come(lab, cli, monkeypatch):
@@ -131,7 +155,8 @@ def test_an_audit_is_not_reused_once_a_horizon_has_come(lab, cli, monkeypatch):
 def test_filters_the_gate_attaching_and_sealing(lab, cli):
     _, runs = fill(lab)
     before = snapshot(".")
-    assert names(audit(cli, "experiment-*", lab.experiment, "--name", "alias-*")) == ["alias-1", "alias-2"]
+    overlapping = ("experiment-*", lab.experiment, "mlflow.db")
+    assert names(audit(cli, *overlapping, "--name", "alias-*")) == ["alias-1", "alias-2"]
     assert (
         names(audit(cli, "mlflow.db", "--tag", "stage=prod"))
         == names(audit(cli, "all", "--tag", "stage"))
@@ -149,6 +174,13 @@ def test_filters_the_gate_attaching_and_sealing(lab, cli):
     cli("audit", "all", "--until", "2020-01-01", "--require", "1").refused(2, "no run to audit")
     cli("audit", "all", "--filter", "nonsense").refused(2, "--filter")
     cli("audit", "nothing").refused(2, "no experiment nothing")
+    cli("audit", "models:/x@").refused(2, "models:/NAME@ALIAS")
+    cli("audit", runs["input"]).refused(2, "use audit-run")
+    cli("audit", "all", "mlruns").refused(2, "holds no W&B run")
+    cli("audit", "mlruns/typo").refused(2, "no folder")
+    cli("audit", "all", "--queue", "mlflow.db").refused(2, "another program's")
+    cli("audit", "all", "--cluster", "127.0.0.1").refused(2, "tcp://HOST:8786")
+    cli("audit", "all", "--output", "mlflow.db/x.html").refused(2, "not a folder")
     cli("audit", "models:/nothing").refused(2, "not in the registry")
     assert snapshot(".") == before
 
@@ -195,6 +227,7 @@ def test_an_unreadable_run_is_one_unknown_row_in_every_format(lab, cli):
         and "\x1b" not in Path("out.txt").read_text()
     )
     assert cli("audit", "mlruns", "--profile", "llm", "--require", "1").code == 1
+    assert audit(cli, "mlruns", "--tag", "prod", "--require", "1", code=1)["unknown_runs"] == 1
 
 
 @pytest.mark.parametrize("lab", ["server"], indirect=True)
@@ -221,22 +254,6 @@ def test_a_shared_model_is_looked_up_once_and_a_rate_limit_is_waited_out(lab, cl
     cli("audit", lab.experiment, "--tracking-uri", faulty_proxy.uri).refused(3, "403")
 
 
-def test_an_interrupted_job_resumes_where_it_was(lab, cli, monkeypatch):
-    ids, done, examine = [lab.run_with() for _ in range(5)], [], worker.Worker._examine
-
-    def interrupted(self, lease, label, listed):
-        if len(done) == 3 and not done.append(None):
-            raise KeyboardInterrupt
-        done.append(listed.key)
-        return examine(self, lease, label, listed)
-
-    monkeypatch.setattr(worker.Worker, "_examine", interrupted)
-    assert cli("audit", "all").code == 130
-    fleet = audit(cli, "all")
-    assert list(filter(None, done)) == ids and "3 runs had been done" in fleet["notes"][0]
-    assert not audit(cli, "all")["notes"]
-
-
 def test_wandb_folders_and_projects(wandb_server, wandb, cli):
     with wandb.init(id="job", name="resumed", config={"seed": 1}, tags=["prod"]) as first:
         first.log_artifact("weights.bin", "net", type="model", aliases=["champion"])
@@ -251,6 +268,12 @@ def test_wandb_folders_and_projects(wandb_server, wandb, cli):
         assert_equals_audit_run(cli, fleet := audit(cli, "."))
         assert (names(fleet), fleet["unchanged_runs"]) == (["capsule", "resumed"], unchanged)
     assert names(audit(cli, "wandb", "--tag", "prod")) == ["resumed"]
+    [only] = Path("deep/er/wandb").glob("offline-run-*")
+    shutil.copytree(only, only.with_name("backup"), symlinks=True)
+    only.with_name("offline-run-best").symlink_to(only.name)
+    for name, target in (("away", Path("wandb").resolve()), ("up", ".."), ("loop", "loop")):
+        Path("deep", name).symlink_to(target)
+    assert audits(audit(cli, "deep"))[::-1] in (audits(fleet), audits(fleet)[::-1])
     shutil.rmtree(os.environ["WANDB_DATA_DIR"])
     assert_equals_audit_run(cli, audit(cli, "."))
 

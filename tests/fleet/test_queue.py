@@ -162,3 +162,18 @@ def test_a_queue_that_cannot_be_used_is_named_without_its_password(tmp_path):
     database.prepare("queue", 2, [])
     with pytest.raises(BadInput, match="newer TraceBench"):
         Queue.open(database, "", 0, True)
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "postgresql://u:hun%ter2@host/db",
+        "postgresql://u:hun@ter2@host/db",
+        "host=db password=hunter2",
+        "db:5432",
+    ],
+)
+def test_a_mistyped_queue_is_refused_without_its_password(address):
+    with pytest.raises(BadInput) as refusal:
+        Database(address)
+    assert "ter2" not in str(refusal.value)

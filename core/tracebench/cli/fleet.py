@@ -1,5 +1,6 @@
 """tracebench audit"""
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from enum import StrEnum
@@ -136,6 +137,10 @@ def _targets(files: list[Path], asked: FleetFormat | None) -> list[tuple[Path | 
     targets = [(file, asked or _BY_SUFFIX.get(file.suffix.lower(), FleetFormat.TABLE)) for file in files]
     if folders := [file for file in files if file.is_dir()]:
         raise BadInput(f"cannot write {folders[0]}: it is a folder")
+    for file in (file for file in files if not file.exists()):
+        folder = next(each for each in file.absolute().parents if each.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise BadInput(f"cannot write {file}: {folder} is not a folder that can be written to")
     if asked is FleetFormat.PARQUET and not files:
         raise BadInput("Parquet needs --output FILE")
     if any(chosen is FleetFormat.PARQUET for _, chosen in targets):

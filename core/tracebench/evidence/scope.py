@@ -22,6 +22,8 @@ class Listed(NamedTuple):
     stamp: str | None = None
     """It changes with all that the listing told of the run. With None, the run is read on every pass."""
     deleted: bool = False
+    is_unlabelled: bool = False
+    """Its name, tags and start could not be read, so no filter can rule it out."""
 
 
 class Handle(NamedTuple):

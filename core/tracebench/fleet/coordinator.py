@@ -2,20 +2,23 @@
 
 import gc
 import importlib.util
-import os
+import json
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from typing import IO
 
 from tracebench import instants
 from tracebench.audit import attach_replayed
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
+from tracebench.evidence.record import State
 from tracebench.evidence.scope import Listed, Scope
 from tracebench.fleet import pool
 from tracebench.fleet.database import Database, absolute_address
-from tracebench.fleet.job import Job, Order, Outcome, Reusable, split_key, task_key
+from tracebench.fleet.job import Job, Order, Outcome, Reusable, Selection, split_key, task_key
 from tracebench.fleet.memory import Memory
 from tracebench.fleet.queue import Queue, Task
 from tracebench.fleet.worker import Worker
@@ -50,36 +53,35 @@ class Pass:
         scopes: Sequence[Scope],
         queue: Queue,
         memory: Memory,
+        collected: IO[bytes],
         placement: Placement,
         progress: Callable[[int, int | None], None],
     ) -> None:
         self._job, self._order, self._scopes, self._queue = job, job.order, scopes, queue
         self._memory, self._placement, self._progress = memory, placement, progress
         self._worker = Worker(job, queue, scopes)
+        self._title = one_line(", ".join(scope.title for scope in scopes))
         self._as_of = instants.to_datetime(job.today)
+        self._collected = collected
         self._notes: list[str] = []
+        self._unlisted = queue.runs()
+        """Those that an unfinished job had, and that this pass has not met."""
         self._undelivered: dict[str, str] = {}
-        self._worked = self._reused = 0
+        self._worked = self._reused = self._kept = 0
         self._seconds_worked = self._next_start = 0.0
         self._may_pool = placement.workers is None and importlib.util.find_spec("distributed") is not None
 
     def run(self) -> Fleet:
-        if (before := self._queue.count()) and (done := before - self._queue.count(only_open=True)):
-            since = instants.to_datetime(self._job.today)
-            self._notes.append(
-                f"an interrupted job was resumed: {counted(done, 'run')} had been done, as of {since:%Y-%m-%d %H:%M} UTC"
-            )
         self._list()
-        if not (total := self._queue.count()):
-            self._queue.remove()
-            raise BadInput(f"there is no run to audit in {self._title()}, with these filters")
-        self._drain(total)
+        if self._kept:
+            done = f"{counted(self._kept, 'run')} had been done, as of {self._as_of:%Y-%m-%d %H:%M} UTC"
+            self._notes.append(f"an unfinished job was resumed: {done}")
+        self._drain()
+        while not self._collect():
+            self._drain()
         if self._order.attach and self._order.replay:
             self._deliver()
         return self._add_up()
-
-    def _title(self) -> str:
-        return one_line(", ".join(scope.title for scope in self._scopes))
 
     def _wants_pool(self) -> bool:
         if self._placement.cluster or self._placement.workers:
@@ -96,10 +98,8 @@ class Pass:
         self._pace(len(runs))
         start = time.monotonic()
         self._worker.work(runs, at_hand)
-        self._worked, self._seconds_worked = (
-            self._worked + len(runs),
-            self._seconds_worked + time.monotonic() - start,
-        )
+        self._worked += len(runs)
+        self._seconds_worked += time.monotonic() - start
 
     def _batch_size(self) -> int:
         """About a second's work, so that the bar moves and a pool can take over."""
@@ -108,37 +108,80 @@ class Pass:
 
     def _list(self) -> None:
         position, selection = 0, self._order.selection
+        # What is written to a run can take it out of a search, whose later pages would then skip others.
+        may_work = self._order.only_reads or not selection.query
         # Scopes can overlap. Those in one tracker at one address name a run by the same key.
         places = [(scope.handle.tracker, scope.handle.uri) for scope in self._scopes]
         for scope, place in zip(self._scopes, places, strict=True):
-            listing = filter(selection.takes, scope.runs(selection.query))
+            first, listing = position, filter(selection.takes, scope.runs(selection.query))
             while page := {task_key(places.index(place), each.key): each for each in islice(listing, _PAGE)}:
-                may_reuse = self._order.only_reads and not self._placement.fresh
-                known = dict(self._memory.unchanged(scope, page)) if may_reuse else {}
-                self._memory.note_listed(page)
-                tasks = [
-                    Task(run, at, "" if run in known else _label(listed), known.get(run))
-                    for at, (run, listed) in enumerate(page.items(), position)
-                ]
-                added, position = set(self._queue.add(tasks)), position + len(tasks)
-                self._reused += len(added & known.keys())
-                waiting = [run for run in page if run in added and run not in known]
-                while waiting and not self._wants_pool():
+                waiting, position = self._enter(scope, page, position), position + len(page)
+                while waiting and may_work and not self._wants_pool():
                     self._work_here(waiting[: (size := self._batch_size())], page)
                     del waiting[:size]
-                    self._progress(self._worked + self._reused, None)
-                self._progress(self._worked + self._reused, None)
+                    self._progress(self._worked + self._reused + self._kept, None)
+                self._progress(self._worked + self._reused + self._kept, None)
+            if position == first:
+                self._notes.append(f"there is no run to audit in {scope.title}")
+        if not position and (self._order.only_reads or not self._unlisted):
+            self._queue.remove()
+            filtered = ", with these filters" * (selection != Selection())
+            raise BadInput(f"there is no run to audit in {self._title}{filtered}")
 
-    def _drain(self, total: int) -> None:
+    def _enter(self, scope: Scope, page: dict[str, Listed], position: int) -> list[str]:
+        """Puts a page in the queue, and returns the runs that this leaves to be done."""
+        may_reuse = self._order.only_reads and not self._placement.fresh
+        known = dict(self._memory.unchanged(scope, page)) if may_reuse else {}
+        self._memory.note_listed(page)
+        tasks = [
+            Task(run, at, "" if run in known else _label(listed), known.get(run))
+            for at, (run, listed) in enumerate(page.items(), position)
+        ]
+        added = set(self._queue.add(tasks))
+        self._reused += len(added & known.keys())
+        to_do = added - known.keys()
+        earlier = [run for run in page if run in self._unlisted]
+        self._unlisted.difference_update(earlier)
+        for run, generation, body in self._queue.reports_on(earlier):
+            if self._stands(scope, page[run], body) if generation else known.get(run) == body:
+                self._kept += 1
+            else:
+                self._queue.reopen(run, _label(page[run]), body)
+                to_do.add(run)
+        return [run for run in page if run in to_do]
+
+    def _stands(self, scope: Scope, listed: Listed, body: str) -> bool:
+        """Whether what an unfinished job reported is still to be believed."""
+        outcome = Outcome.model_validate_json(body)
+        if outcome.verdict:
+            return True
+        if outcome.reusable:
+            return self._memory.stands(outcome.reusable, scope, listed)
+        audit = outcome.row.audit
+        if audit is None or audit.gate or outcome.row.failures:
+            return False
+        return all(each.state is not State.UNKNOWN for each in audit.components.values())
+
+    def _start_pool(self, stack: ExitStack, left: int) -> pool.Dispatcher | None:
+        cluster, workers = self._placement.cluster, self._placement.workers
+        if not (cluster or workers or (left > 1 and self._wants_pool())):
+            return None
+        try:
+            client = stack.enter_context(pool.connected(self._job, cluster, workers, left))
+        except Unreachable as error:
+            if cluster or workers:
+                raise
+            self._may_pool = False
+            self._notes.append(f"no pool was used: {error}")
+            return None
+        return pool.Dispatcher(client, self._job, self._queue, self._pace)
+
+    def _drain(self) -> None:
         with ExitStack() as stack:
-            dispatcher, idle_since = None, time.monotonic()
+            dispatcher, idle_since, total = None, time.monotonic(), self._queue.count()
             while left := self._queue.count(only_open=True):
                 self._progress(total - left, total)
-                is_worth_it = left > 1 or self._placement.cluster or self._placement.workers
-                if dispatcher is None and self._wants_pool() and is_worth_it:
-                    workers = min(self._placement.workers or os.cpu_count() or 1, left)
-                    client = stack.enter_context(pool.connected(self._job, self._placement.cluster, workers))
-                    dispatcher = pool.Dispatcher(client, self._job, self._queue, self._pace)
+                dispatcher = dispatcher or self._start_pool(stack, left)
                 if dispatcher is None:
                     if claimable := self._queue.claimable(self._batch_size()):
                         is_suspect = any(generation for _, generation in claimable)
@@ -150,11 +193,26 @@ class Pass:
                 elif time.monotonic() - idle_since > pool.WORKERLESS_SECONDS:
                     raise Unreachable("the cluster has no workers: add some, and run it again to resume")
 
+    def _collect(self) -> bool:
+        """Copies the reports, since another command may change the job. False if it has reopened a run."""
+        self._collected.seek(0)
+        self._collected.truncate()
+        reported = 0
+        for run, generation, body in self._queue.reports():
+            reported += 1
+            if not (self._order.only_reads and run in self._unlisted):
+                self._collected.write(f"{json.dumps([run, generation])}\t{body}\n".encode())
+        total = self._queue.count()
+        if not (total and self._queue.exists()):
+            raise Unreachable("another command has removed this job from the queue: run it again")
+        return reported == total
+
     def _outcomes(self) -> Iterator[tuple[str, int, Outcome]]:
-        return (
-            (run, generation, Outcome.model_validate_json(body))
-            for run, generation, body in self._queue.reports()
-        )
+        self._collected.seek(0)
+        for line in self._collected:
+            task, _, body = line.partition(b"\t")
+            run, generation = json.loads(task)
+            yield run, generation, Outcome.model_validate_json(body)
 
     def _deliver(self) -> None:
         """Only the verdict that the queue accepted is signed. Signing it again gives the same bytes."""
@@ -183,10 +241,8 @@ class Pass:
         return (self._row(run, outcome) for run, _, outcome in self._outcomes())
 
     def _add_up(self) -> Fleet:
-        totals, outcomes = (
-            Totals(self._order.settings, self._job.today, bool(self._order.replay)),
-            self._outcomes(),
-        )
+        totals = Totals(self._order.settings, self._job.today, bool(self._order.replay))
+        outcomes = self._outcomes()
         while page := list(islice(outcomes, _PAGE)):
             read: list[tuple[str, Reusable | None, str | None]] = []
             for run, generation, outcome in page:
@@ -195,12 +251,13 @@ class Pass:
                     body = outcome.model_dump_json(exclude={"reusable"}) if outcome.reusable else None
                     read.append((run, outcome.reusable, body))
             self._memory.keep(read)
-        if (vanished := self._memory.vanished())[0]:
+        vanished, some = self._memory.vanished()
+        if vanished:
             self._notes.append(
-                f"{counted(vanished[0], 'run')} that the last pass listed, such as {', '.join(vanished[1])}, "
-                "can no longer be found, and cannot be scored"
+                f"{counted(vanished, 'run')} that the last pass listed, such as {', '.join(some)}, "
+                "went unscored: gone, or no longer in the scope"
             )
-        return totals.fleet(self._title(), self._reused, [one_line(note) for note in self._notes])
+        return totals.fleet(self._title, self._reused, [one_line(note) for note in self._notes])
 
 
 def _label(listed: Listed) -> str:
@@ -230,12 +287,15 @@ def fleet_pass(
     """The job can be resumed until the block ends without an error."""
     address = absolute_address(placement.queue or str(home() / "fleet" / "queue.db"))
     today = instants.now() if order.as_of is None else order.as_of
+    if placement.cluster or placement.workers:
+        pool.check(placement.cluster)
     with closing(Database(address, create=True)) as database, _fewer_collections():
-        queue, today = Queue.open(database, order.digest(), today, resume=not placement.fresh)
-        job = Job(queue.job, address, order, today, placement.lease_seconds)
-        with closing(Memory(job)) as memory:
+        queue, began = Queue.open(database, order.digest(), today, resume=not placement.fresh)
+        is_all_checked = order.settings.require is not None and not order.replay
+        job = Job(queue.job, address, order, today if is_all_checked else began, placement.lease_seconds)
+        with closing(Memory(job)) as memory, tempfile.TemporaryFile(dir=home() / "fleet") as collected:
             try:
-                yield Pass(job, scopes, queue, memory, placement, progress)
+                yield Pass(job, scopes, queue, memory, collected, placement, progress)
             finally:
                 if order.replay and order.replay.payloads:  # `erase` does not look in a queue.
                     queue.remove()

@@ -1,6 +1,7 @@
 """SQLite or PostgreSQL, one statement at a time. No transaction is left open, so a paused client holds no lock."""
 
 import os
+import re
 import sqlite3
 import threading
 from collections.abc import Sequence
@@ -19,8 +20,14 @@ _TRIES = 3
 
 def absolute_address(address: str) -> str:
     if address.startswith(("postgresql://", "postgres://")):
+        login = re.match(r"[^:]*://[^:/]*:(?!\d+/[^@]*\?)(.*)@", address, re.DOTALL)
+        # The driver would quote such a password, or a piece of it, in its error.
+        if re.search(r"%(?![0-9a-fA-F]{2})", address) or (login and re.search(r"[@/?\s]", login[1])):
+            raise BadInput("in the queue's URI, write each of % @ / ? and space in a password as %XX")
         return address
-    if "://" in address and not address.startswith("sqlite:///"):
+    if re.search(r"(?:^|\s)(?:host|dbname|user|password)=", address):
+        raise BadInput("write the queue as postgresql://USER@HOST/DB, not as keys and values")
+    if re.match(r"[\w.+@-]{2,}:", address) and not address.startswith("sqlite:///"):
         raise BadInput(f"'{address}' is not a queue: give a file, or postgresql://USER@HOST/DB")
     return os.path.abspath(os.path.expanduser(address.removeprefix("sqlite:///")))
 
@@ -56,6 +63,10 @@ class Database:
         connection = sqlite3.connect(
             uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
+        tables = [name for [name] in connection.execute("SELECT name FROM sqlite_master LIMIT 50")]
+        if tables and "tracebench_formats" not in tables:
+            connection.close()
+            raise BadInput(f"{self.name} is another program's database: give the queue a file of its own")
         # A power cut may lose the last reports, whose work is then done again.
         connection.executescript(
             "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON"

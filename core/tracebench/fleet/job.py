@@ -1,12 +1,14 @@
 """What a fleet job is asked to do, and what a worker says of one run."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from importlib.metadata import version
 from typing import Literal
 
 from pydantic import Field
 
+from tracebench import instants
 from tracebench.capsule.keys import Trust
 from tracebench.capsule.verdicts import Verdict
 from tracebench.config import Settings
@@ -30,7 +32,7 @@ class Selection:
 
     def takes(self, run: Listed) -> bool:
         wanted = (tag.partition("=") for tag in self.tags)
-        return (
+        return run.is_unlabelled or (
             (self.since is None or run.started >= self.since)
             and (self.until is None or run.started < self.until)
             and (self.name is None or fnmatchcase(run.identity.name, self.name))
@@ -70,7 +72,8 @@ class Order:
 
     def scoring_digest(self) -> str:
         """Of all that a run's audit depends on, but for the run."""
-        return self._digest()
+        # With --as-of, an audit notes the day on which it was read.
+        return self._digest(self.as_of is not None and instants.day_of(instants.now()))
 
     def listing_digest(self) -> str:
         return digest_of(repr([self.scopes, self.selection]).encode())
@@ -83,6 +86,8 @@ class Job:
     order: Order
     today: int
     lease_seconds: float
+    attempt: int = field(default_factory=time.time_ns)
+    """When this command took the job up."""
 
 
 class Reusable(strict_json.Document):

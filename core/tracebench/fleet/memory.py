@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
-from tracebench.errors import TraceBenchError
+from tracebench.errors import TraceBenchError, Unreachable
 from tracebench.evidence.scope import Listed, Scope
 from tracebench.fleet.database import Database, marks
 from tracebench.fleet.job import Job, Reusable
@@ -15,12 +15,23 @@ _TABLE = """CREATE TABLE IF NOT EXISTS tracebench_audits (
     listing TEXT NOT NULL, run TEXT NOT NULL, locator TEXT NOT NULL, job TEXT NOT NULL,
     scoring TEXT, reusable TEXT, outcome TEXT, PRIMARY KEY (listing, run))"""
 
+_KEPT_NS = 90 * 86_400 * 10**9
+
+
+def _mark(time: int) -> str:
+    """What the column `job` holds: when a run was last listed, as text that sorts by time."""
+    return f"t{time:020}"
+
 
 class Memory:
     def __init__(self, job: Job) -> None:
         self._job, self._listing, self._scoring = job, job.order.listing_digest(), job.order.scoring_digest()
         self._database = Database(str(home() / "fleet" / "audits.db"), create=True)
-        self._database.prepare("audits", 1, [_TABLE])
+        self._mark = _mark(job.attempt)
+        try:
+            self._database.prepare("audits", 1, [_TABLE])
+        except Unreachable as error:
+            raise Unreachable(f"{error}; it only saves time, and can be removed") from None
 
     def close(self) -> None:
         self._database.close()
@@ -29,11 +40,11 @@ class Memory:
         rows = [
             value
             for run, listed in runs.items()
-            for value in (self._listing, run, listed.locator, self._job.id)
+            for value in (self._listing, run, listed.locator, self._mark)
         ]
         self._database.run(
             f"INSERT INTO tracebench_audits (listing, run, locator, job) VALUES {marks(len(runs), 4)} "
-            "ON CONFLICT (listing, run) DO UPDATE SET job = excluded.job",
+            "ON CONFLICT (listing, run) DO UPDATE SET job = max(job, excluded.job)",
             rows,
         )
 
@@ -45,11 +56,16 @@ class Memory:
             [self._listing, self._scoring, *runs],
         )
         for run, reusable, outcome in rows:
-            with suppress(TraceBenchError, OSError, ValidationError):
-                kept = Reusable.model_validate_json(reusable)
-                is_current = kept.stamp == runs[run].stamp and kept.since <= self._job.today < kept.until
-                if is_current and kept.footprint.is_unchanged(scope.fact):
+            with suppress(ValidationError):
+                if self.stands(Reusable.model_validate_json(reusable), scope, runs[run]):
                     yield run, outcome
+
+    def stands(self, kept: Reusable, scope: Scope, listed: Listed) -> bool:
+        try:
+            is_current = kept.stamp == listed.stamp and kept.since <= self._job.today < kept.until
+            return is_current and kept.footprint.is_unchanged(scope.fact)
+        except (TraceBenchError, OSError):
+            return False
 
     def keep(self, outcomes: Sequence[tuple[str, Reusable | None, str | None]]) -> None:
         rows = [
@@ -59,7 +75,7 @@ class Memory:
                 self._listing,
                 run,
                 "",
-                self._job.id,
+                self._mark,
                 reusable and self._scoring,
                 reusable and reusable.model_dump_json(),
                 outcome,
@@ -74,11 +90,12 @@ class Memory:
 
     def vanished(self) -> tuple[int, list[str]]:
         """How many runs the last pass listed and this one has not, and a few of them."""
-        gone, values = "FROM tracebench_audits WHERE listing = ? AND job != ?", [self._listing, self._job.id]
+        gone, values = "FROM tracebench_audits WHERE listing = ? AND job < ?", [self._listing, self._mark]
         some = [locator for [locator] in self._database.run(f"SELECT locator {gone} LIMIT 3", values)]
         return int(self._database.run(f"SELECT count(*) {gone}", values)[0][0]), some
 
     def forget_vanished(self) -> None:
         self._database.run(
-            "DELETE FROM tracebench_audits WHERE listing = ? AND job != ?", [self._listing, self._job.id]
+            "DELETE FROM tracebench_audits WHERE (listing = ? AND job < ?) OR job < ?",
+            [self._listing, self._mark, _mark(self._job.attempt - _KEPT_NS)],
         )

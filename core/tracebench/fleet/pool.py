@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tracebench.capsule.runtime import gpu_names
-from tracebench.errors import TraceBenchError, Unreachable, import_extra
+from tracebench.errors import BadInput, TraceBenchError, Unreachable, import_extra
 from tracebench.fleet.job import Job
 from tracebench.fleet.queue import Queue
 from tracebench.fleet.worker import work_remotely
@@ -43,17 +43,36 @@ def _wants_gpu(job: Job) -> bool:
     return job.order.replay is not None and job.order.replay.options.device != "cpu"
 
 
+def _dask() -> Any:
+    return import_extra("distributed", "fleet", "a pool of workers")
+
+
+def check(cluster: str | None) -> None:
+    """Before the listing, which may be long. A client made with a bad address would also hang at exit."""
+    dask = _dask()
+    if cluster:
+        try:
+            dask.comm.get_address_host_port(cluster)
+        except (ValueError, RuntimeError, ImportError):
+            raise BadInput(
+                f"'{cluster}' is not a Dask scheduler's address: write it as tcp://HOST:8786"
+            ) from None
+
+
 @contextmanager
-def connected(job: Job, cluster: str | None, workers: int) -> Iterator[Any]:
-    dask = import_extra("distributed", "fleet", "a pool of workers")
+def connected(job: Job, cluster: str | None, workers: int | None, runs: int) -> Iterator[Any]:
+    dask = _dask()
+    cores = import_extra(
+        "dask.system", "fleet", "a pool of workers"
+    ).CPU_COUNT  # It heeds a container's limit.
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # It would log a failed task's arguments.
     with ExitStack() as stack:
         try:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(gpu_names())))))
             cards = [card for card in visible.split(",") if card and card[0] != "-" and _wants_gpu(job)]
-            where = cluster or stack.enter_context(_local_cluster(dask, workers, cards))
+            where = cluster or stack.enter_context(_local_cluster(dask, min(workers or cores, runs), cards))
             client = stack.enter_context(dask.Client(where, timeout=_CONNECT_SECONDS, set_as_default=False))
-        except (OSError, ValueError, RuntimeError, TypeError) as error:
+        except (OSError, ValueError, RuntimeError, TypeError, ImportError) as error:
             raise Unreachable(
                 f"cannot {f'reach {cluster}' if cluster else 'start workers'}: {error}"
             ) from None
@@ -68,7 +87,7 @@ class Dispatcher:
 
     def step(self) -> bool:
         """Keeps the workers busy for a moment. False if there are none."""
-        dask = import_extra("distributed", "fleet", "a pool of workers")
+        dask = _dask()
         try:
             placement, threads = self._placement()
             self._collect()
@@ -89,9 +108,8 @@ class Dispatcher:
         return bool(threads)
 
     def _placement(self) -> tuple[dict[str, Any], int]:
-        workers = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=60)[
-            "workers"
-        ]
+        identity = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=60)
+        workers = identity["workers"]
         on_cards = {name: each for name, each in workers.items() if each["resources"].get(_GPU)}
         workers = on_cards if on_cards and _wants_gpu(self._job) else workers
         placement: dict[str, Any] = {"resources": {_GPU: 1}} if workers is on_cards else {}

@@ -70,8 +70,12 @@ class Queue:
             "ORDER BY created DESC",
             [spec],
         )
-        stale = f"finished < {database.now} - {_FINISHED_KEPT_MS} OR (spec = ? AND finished IS NULL AND {too_old})"
-        for [job] in database.run(f"SELECT id FROM tracebench_jobs WHERE {stale}", [spec]):
+        is_abandoned = (
+            f"finished IS NULL AND {too_old} AND NOT EXISTS (SELECT 1 FROM tracebench_tasks "
+            f"WHERE job = id AND expires > {database.now} - {RESUMABLE_HOURS * 3_600_000})"
+        )
+        stale = f"finished < {database.now} - {_FINISHED_KEPT_MS} OR ({is_abandoned})"
+        for [job] in database.run(f"SELECT id FROM tracebench_jobs WHERE {stale}"):
             cls(database, job).remove()
         if found and resume:
             return cls(database, found[0][0]), found[0][1]
@@ -105,6 +109,14 @@ class Queue:
             "ON CONFLICT DO NOTHING RETURNING run"
         )
         return [run for [run] in self.database.run(statement, _flat(rows))] if rows else []
+
+    def reopen(self, run: str, label: str, report: str) -> None:
+        """Withdraws a report that no longer stands, unless another has already taken its place."""
+        self.database.run(
+            "UPDATE tracebench_tasks SET label = ?, generation = 0, expires = 0, status = NULL, report_id = NULL, "
+            "report = NULL WHERE job = ? AND run = ? AND report = ?",
+            [label, self.job, run, report],
+        )
 
     def claim(self, runs: Sequence[str], holder: str, milliseconds: int) -> list[tuple[Lease, str]]:
         """Leases on those that are neither terminal nor under a live lease, each with its label."""
@@ -164,11 +176,20 @@ class Queue:
 
     def count(self, only_open: bool = False) -> int:
         condition = " AND status IS NULL" * only_open
-        return int(
-            self.database.run(f"SELECT count(*) FROM tracebench_tasks WHERE job = ?{condition}", [self.job])[
-                0
-            ][0]
+        statement = f"SELECT count(*) FROM tracebench_tasks WHERE job = ?{condition}"
+        return int(self.database.run(statement, [self.job])[0][0])
+
+    def runs(self) -> set[str]:
+        return {
+            run for [run] in self.database.run("SELECT run FROM tracebench_tasks WHERE job = ?", [self.job])
+        }
+
+    def reports_on(self, runs: Sequence[str]) -> list[tuple[str, int, str]]:
+        statement = (
+            "SELECT run, generation, report FROM tracebench_tasks "
+            f"WHERE job = ? AND run IN ({marks(len(runs))}) AND report IS NOT NULL"
         )
+        return self.database.run(statement, [self.job, *runs]) if runs else []
 
     def reports(self) -> Iterator[tuple[str, int, str]]:
         """The run, its generation and its report, in the order of listing, a page at a time."""

@@ -37,7 +37,7 @@ class Worker:
     def __init__(self, job: Job, queue: Queue, scopes: Sequence[Scope] = ()) -> None:
         self._job, self._order, self._queue = job, job.order, queue
         self._scopes = dict(enumerate(scopes))
-        self._holder = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(3)}"
+        self._holder = f"{socket.gethostname()}/{os.getpid()}"
         self._lease_ms = round(job.lease_seconds * 1000)
 
     @cached_property
@@ -45,7 +45,8 @@ class Worker:
         return BlobChecker(remembers=4096)
 
     def work(self, runs: Sequence[str], at_hand: Mapping[str, Listed] | None = None) -> None:
-        claimed = self._queue.claim(runs, self._holder, self._lease_ms)
+        # A reopened run counts its generations anew, so no two claims may have the same holder.
+        claimed = self._queue.claim(runs, f"{self._holder}/{secrets.token_hex(6)}", self._lease_ms)
         reports: list[Report] = []
         with self._kept_alive([lease for lease, _ in claimed]):
             found = at_hand or self._fetch(
@@ -149,7 +150,7 @@ class Worker:
             checker = BlobChecker() if order.seal else self._shared_checker  # Sealing can repair a blob.
             with self._step("replayed", failures):
                 fresh = rerun(run, order.trust, order.replay, checker) if order.replay else None
-            assessed = assess(run, order.settings, self._job.today, order.trust, checker, fresh)
+            assessed = assess(run, order.settings, order.as_of, order.trust, checker, fresh, self._job.today)
         with self._step("attached", failures):
             if order.attach and not fresh:  # A verdict is attached only once the queue has accepted it.
                 self._require_held(lease)
@@ -162,17 +163,17 @@ class Worker:
         return Outcome(row=row, verdict=fresh.verdict if fresh else None, reusable=reusable)
 
 
-_workers: dict[str, Worker] = {}
+_workers: dict[tuple[str, int], Worker] = {}
 
 
 def work_remotely(job: Job, runs: Sequence[str]) -> None:
-    """What a worker process is sent. It keeps its last job's connections and lookups."""
+    """What a worker process is sent. It keeps its connections and lookups for one command, and no longer."""
     os.environ.pop("TRACEBENCH_AUTOLOG", None)
-    if (worker := _workers.get(job.id)) is None:
+    if (worker := _workers.get((job.id, job.attempt))) is None:
         if not (queue := Queue(Database(job.queue), job.id)).exists():
             raise BadInput(
                 f"a worker does not find the job in {queue.database.name}: pass --queue postgresql://…"
             )
         _workers.clear()
-        worker = _workers[job.id] = Worker(job, queue)
+        worker = _workers[job.id, job.attempt] = Worker(job, queue)
     worker.work(runs)

@@ -171,9 +171,11 @@ class Totals:
         calendar = sorted(
             self._calendar.items(), key=lambda each: (each[1].first, -each[1].decisions, each[0])
         )
-        cut = [f"only the first {_CAUSES_SHOWN} of {len(causes):,} causes are listed"] * (
+        more = [f"only the first {_CAUSES_SHOWN} of {len(causes):,} causes are listed"] * (
             len(causes) > _CAUSES_SHOWN
         )
+        if self._is_replaying and (left_out := counts["runs"] - counts["unknown"] - self._replays.total()):
+            more.append(f"{counted(left_out, 'run')} had no capsule that could be replayed")
         return Fleet(
             scope=scope,
             summary=self._summary(),
@@ -216,5 +218,5 @@ class Totals:
             components=self._outlooks.result(),
             replays=dict(self._replays.most_common()),
             gate=self._gate(),
-            notes=notes + cut,
+            notes=notes + more,
         )

@@ -85,8 +85,15 @@ def is_alarming(row: RunRow) -> bool:
 
 
 def worst(rows: Iterable[RunRow], fleet: Fleet, most: int) -> list[RunRow]:
-    """Those that failed or diverged, then by how many decisions lack evidence."""
-    return heapq.nlargest(most, rows, key=lambda row: (is_alarming(row), lacking(row, fleet)))
+    """Those that failed or diverged, those that fail the gate, then by how many decisions lack evidence."""
+    return heapq.nlargest(
+        most, rows, key=lambda row: (is_alarming(row), bool(gate_failure(row)), lacking(row, fleet))
+    )
+
+
+def gate_failure(row: RunRow) -> str:
+    gate = row.audit.gate if row.audit else None
+    return f"fails the gate: {'; '.join(gate.reasons)}" if gate and not gate.passed else ""
 
 
 def trouble(row: RunRow, fleet: Fleet) -> str:
@@ -94,5 +101,7 @@ def trouble(row: RunRow, fleet: Fleet) -> str:
         return f"unknown: {row.error}"
     replay, gaps = row.audit.replay, dict.fromkeys(part for cause in row.causes for part in cause.components)
     found = [f"{replay.diverged:,} DIVERGED"] if replay and replay.diverged else []
-    found += [f"{lacking(row, fleet):,} of {row.audit.decisions:,} lack {', '.join(gaps)}"] * bool(gaps)
-    return "; ".join([*row.failures, *found])
+    found += [
+        f"{lacking(row, fleet):,} of {counted(row.audit.decisions, 'decision')} lack {', '.join(gaps)}"
+    ] * bool(gaps)
+    return "; ".join(filter(None, [*row.failures, *found, gate_failure(row)]))

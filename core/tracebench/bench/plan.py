@@ -139,6 +139,8 @@ class Plan(Open):
 
 def load_plan(file: Path, smoke: bool = False) -> tuple[Plan, dict[str, Any]]:
     """The plan, and the JSON that its hash is of."""
+    if not file.exists():
+        raise BadInput(f"the plan {file} does not exist")
     if not file.is_file() or file.stat().st_size > SIZE_LIMIT:
         raise BadInput(f"the plan {file} is not a file of at most {SIZE_LIMIT:,} bytes")
     try:

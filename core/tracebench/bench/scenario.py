@@ -64,6 +64,8 @@ def load_config(file: Path | None) -> BenchConfig:
     """What `calibrate` wrote will do as a config."""
     if file is None:
         return BenchConfig()
+    if not file.exists():
+        raise BadInput(f"the config {file} does not exist")
     if not file.is_file() or file.stat().st_size > SIZE_LIMIT:
         raise BadInput(f"the config {file} is not a file of at most {SIZE_LIMIT:,} bytes")
     try:

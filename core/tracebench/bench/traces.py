@@ -149,6 +149,8 @@ def _zone(name: str | None, offset: int | None) -> int | None:
 
 
 def read_trace(file: Path, columns: Columns, in_seconds: bool, order: DateOrder | None) -> Trace:
+    if not file.exists():
+        raise BadInput(f"the trace {file} does not exist")
     if not file.is_file() or file.stat().st_size > SIZE_LIMIT:
         raise BadInput(f"the trace {file} is not a file of at most {SIZE_LIMIT:,} bytes")
     data = file.read_bytes()

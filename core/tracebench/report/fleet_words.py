@@ -58,7 +58,7 @@ def alerts(fleet: Fleet) -> Iterator[tuple[str, bool]]:
         yield gate_sentence(fleet.gate), not fleet.gate.passed
     if fleet.replays:
         verdicts = ", ".join(f"{runs:,} {verdict}" for verdict, runs in fleet.replays.items())
-        yield f"Runs by replay verdict: {verdicts}", "diverged" in fleet.replays
+        yield f"Runs by replay verdict: {verdicts}", "diverged" in fleet.replays or bool(fleet.failed_replays)
     if fleet.sealed_decisions:
         yield f"Sealed {counted(fleet.sealed_decisions, 'decision')} after the fact", False
     if fleet.unknown_runs:
@@ -101,6 +101,7 @@ def trouble(row: RunRow, fleet: Fleet) -> str:
         return f"unknown: {row.error}"
     replay, gaps = row.audit.replay, dict.fromkeys(part for cause in row.causes for part in cause.components)
     found = [f"{replay.diverged:,} DIVERGED"] if replay and replay.diverged else []
+    found += ["not replayable"] * bool(replay and replay.verdict == "not_replayable")
     found += [
         f"{lacking(row, fleet):,} of {counted(row.audit.decisions, 'decision')} lack {', '.join(gaps)}"
     ] * bool(gaps)

@@ -105,4 +105,6 @@ def fleet_html(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
     ]
     timeline = _timeline(fleet.components, fleet.as_of.date(), fleet.horizons[-1].days)
     page = _templates().get_template("fleet.html")
-    yield from page.generate(fleet=fleet, rows=shown, replayed=replayed[:_MOST_REPLAYS], **timeline)
+    yield from page.generate(
+        fleet=fleet, rows=shown, replayed=replayed, most_replays=_MOST_REPLAYS, **timeline
+    )

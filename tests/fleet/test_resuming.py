@@ -103,6 +103,23 @@ def test_attaching_skips_no_run_of_a_search_that_it_changes(lab, cli, monkeypatc
     assert audit(cli, "all", "--attach", "--filter", "tags.`tracebench.audit.gaps` = 'old'")["run_count"] == 3
 
 
+def test_a_seal_that_loses_its_lease_signs_nothing(lab, cli, monkeypatch):
+    with lab.run({"seed": 1}) as run_id:
+        lab.mlflow.log_table({"request": ["a"], "output": ["b"]}, "t.json")
+    checks, require_held = [], worker.Worker._require_held
+
+    def lapsing(self, lease):
+        checks.append(lease.generation)
+        if checks == [1, 1]:
+            self._queue.heartbeat([lease], 0)
+        require_held(self, lease)
+
+    monkeypatch.setattr(worker.Worker, "_require_held", lapsing)
+    fleet = audit(cli, "all", "--seal")
+    assert (fleet["sealed_decisions"], fleet["decisions"], checks[-1]) == (1, 1, 2)
+    assert len(list(lab.folder_of(run_id).glob("tracebench/capsules/*"))) == 1
+
+
 def test_a_pool_that_nobody_asked_for_may_fail_to_start(lab, cli, monkeypatch):
     def refuse(*_):
         raise Unreachable("cannot start workers")

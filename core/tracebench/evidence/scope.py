@@ -23,7 +23,7 @@ class Listed(NamedTuple):
     """It changes with all that the listing told of the run. With None, the run is read on every pass."""
     deleted: bool = False
     is_unlabelled: bool = False
-    """Its name, tags and start could not be read, so no filter can rule it out."""
+    """Its name and tags could not be read, and `started` is only its folder's time."""
 
 
 class Handle(NamedTuple):

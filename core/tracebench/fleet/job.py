@@ -31,10 +31,11 @@ class Selection:
     skip_deleted: bool = False
 
     def takes(self, run: Listed) -> bool:
+        if self.since is not None and run.started < self.since:
+            return False
         wanted = (tag.partition("=") for tag in self.tags)
         return run.is_unlabelled or (
-            (self.since is None or run.started >= self.since)
-            and (self.until is None or run.started < self.until)
+            (self.until is None or run.started < self.until)
             and (self.name is None or fnmatchcase(run.identity.name, self.name))
             and not (self.skip_deleted and run.deleted)
             and all(

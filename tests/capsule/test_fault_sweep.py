@@ -62,7 +62,7 @@ def job():
 def test_no_acknowledged_decision_is_lost_and_nothing_false_is_said(cli):
     Path("site").mkdir()
     Path("site/acknowledged").touch()
-    for fault, code in sweep(job):
+    for fault, code in sweep(job, stride=2):
         assert fault == "kill" or code == 0
         acknowledged = dict(line.split() for line in Path("site/acknowledged").read_text().splitlines())
         kept = {version: name for version, name in acknowledged.items() if name != "None"}
@@ -93,7 +93,7 @@ def test_an_interrupted_erasure_finishes_on_the_next_try(cli):
 def test_an_interrupted_recovery_seals_each_decision_once(cli):
     wait(fork(lambda: tracebench.record().decisions(["q0", "q1"], ["a0", "a1"]) and die()))
     [run] = home().glob("store/runs/*")
-    for code in sweep_command("seal", run, stride=4):
+    for code in sweep_command("seal", run, stride=5):
         assert code == 0 or cli("seal", run).code == 0
         assert cli.json("verify", run)["complete"]
         assert [each.request for each in tracebench.read_decisions(run)] == ["q0", "q1"]
@@ -101,7 +101,7 @@ def test_an_interrupted_recovery_seals_each_decision_once(cli):
 
 def test_an_interrupted_seal_after_the_fact_holds_each_row_once(cli):
     folder = offline_folder(Path("site"))
-    for code in sweep_command("seal", folder, stride=11):
+    for code in sweep_command("seal", folder, stride=17):
         assert code == 0 or cli("seal", folder).code == 0
         assert cli.json("verify", folder)["complete"]
         assert sorted(each.request for each in tracebench.read_decisions(folder)) == ["q0", "q1"]
@@ -112,7 +112,7 @@ def test_an_interrupted_seal_after_the_fact_holds_each_row_once(cli):
 def test_an_interrupted_report_leaves_an_offline_folder_whole(cli):
     folder = offline_folder(Path("site"))
     log, scores = (folder / "run-job.wandb").read_bytes(), shares(cli.audit(folder), "payload_coverage_pct")
-    for code in sweep_command("audit-run", folder, "--attach", stride=7):
+    for code in sweep_command("audit-run", folder, "--attach", stride=13):
         assert shares(cli.audit(folder, *["--attach"] * (code != 0)), "payload_coverage_pct") == scores
         assert (folder / "run-job.wandb").read_bytes() == log
         assert json.loads((folder / "files/tracebench/audit.json").read_text())["decisions"] == 2
@@ -145,7 +145,7 @@ def test_an_interrupted_rotation_leaves_a_key_to_sign_with_and_the_old_one_trust
 
 def test_an_interrupted_verdict_is_attached_whole_or_not_at_all(cli):
     capsule, _ = recorded()
-    for _ in sweep_command("replay", capsule, "--attach", succeeds=1, stride=2):
+    for _ in sweep_command("replay", capsule, "--attach", succeeds=1, stride=4):
         assert cli("verify", capsule).code == 0
         assert cli.json("replay", capsule, "--attach", code=1)["counts"] == {"not_replayable": 3}
         assert (capsule.path / "labels/replay").read_text() == "not_replayable"

@@ -12,6 +12,7 @@ from tracebench.capsule.reading import Contents, Segment, read_shelf
 from tracebench.capsule.scanning import Entry
 from tracebench.capsule.subjects import is_about
 from tracebench.capsule.targets import open_target
+from tracebench.capsule.verifying import NO_CAPSULE
 from tracebench.config import load_settings
 from tracebench.errors import BadInput, Damaged, Unreachable
 from tracebench.evidence.interface import Access
@@ -44,7 +45,7 @@ def require_sound(contents: Contents, allow_untrusted: bool = False) -> None:
         if kind != "untrusted" or not allow_untrusted:
             raise (Unreachable if kind == "unreachable" else Damaged)(message)
     if not contents.segments:
-        raise BadInput(f"{contents.shelf.run} has no capsule: `tracebench seal` makes one")
+        raise BadInput(f"{contents.shelf.run} {NO_CAPSULE}")
 
 
 def payload_state(entry: Entry, form: str) -> str:

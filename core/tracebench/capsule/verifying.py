@@ -24,6 +24,7 @@ from tracebench.store.footprint import Memo
 from tracebench.store.objects import Objects
 from tracebench.store.strict_json import Document
 
+NO_CAPSULE = "has no capsule: `tracebench seal` makes one"
 _PROBLEMS_SHOWN = 20
 Outcome = Literal["verified", "untrusted", "failed", "unknown"]
 
@@ -164,9 +165,7 @@ def verify(shelves: Sequence[Shelf], trust: Trust, checkpoints: Iterable[str] = 
     ]
     segments = contents.segments
     if not segments and not contents.problems:
-        problems.append(
-            Problem("damaged", f"{contents.shelf.run} has no capsule: `tracebench seal` makes one")
-        )
+        problems.append(Problem("damaged", f"{contents.shelf.run} {NO_CAPSULE}"))
     digests = {segment.digest for segment in segments}
     kept_here = [segment.digest for copy, _ in copies for segment in copy.segments]
     if not contents.problems and (absent := [each for each in kept_here if each not in digests]):

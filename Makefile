@@ -20,7 +20,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 test: .venv/dev-installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal --durations 15
 
 # The oldest MLflow that pyproject.toml allows, with the SQLAlchemy of its day.
 test-oldest-mlflow: .venv/oldest/installed

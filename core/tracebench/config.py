@@ -173,7 +173,7 @@ def _text(file: Path) -> str:
 def _read(file: Path) -> dict[str, Any]:
     try:
         document = tomllib.loads(_text(file))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadInput(f"{file} is not valid TOML: {error}") from None
     if file.name == "pyproject.toml" or set(document) == {"tool"}:
         tools = document.get("tool")

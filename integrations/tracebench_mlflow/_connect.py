@@ -26,15 +26,6 @@ _OWN_PROCESS_DEFAULTS = {
 _PATIENT_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
 
 
-def absolute(uri: str) -> str:
-    """The same store from any working folder, with its password."""
-    return (
-        address_of(os.path.expanduser(uri))
-        if local_path(uri) is not None or uri.startswith("sqlite")
-        else uri
-    )
-
-
 def address_of(uri: str) -> str:
     """The store's URI, absolute and without its password."""
     if (path := local_path(uri)) is not None:

@@ -42,6 +42,11 @@ class Prediction:
         outputs, output_form = _rows.to_rows(result)
         labels = self._labels
         subjects = [_subject(row, subject) for row in requests]
+        if subject and not any(isinstance(row, dict) and subject in row for row in requests[:1]):
+            writer.warn(
+                "name whom decisions are about, so `erase --subject` will miss them",
+                f"the input has no column {subject}",
+            )
         if len(outputs) != len(requests) or _rows.WHOLE in (form, output_form):
             whole = _rows.from_rows(requests, form)
             if labels:

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.errors import BadInput, Unreachable
+from tracebench.errors import BadInput, Unreachable, import_extra
 from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
 from tracebench.evidence.scope import Scope
 from tracebench_wandb._locator import folder_at, is_mistyped_path, on_server, project_at
@@ -38,6 +38,7 @@ class WandbTracker(Tracker):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         if access.patient:
             os.environ.setdefault("WANDB_HTTP_TIMEOUT", "60")
+        import_extra("wandb", "wandb", "reading W&B runs")
         from tracebench_wandb._scope import FolderScope, ProjectScope
 
         if project:

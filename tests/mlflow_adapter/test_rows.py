@@ -7,7 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+import tracebench
+from tracebench.capsule.capturing import CallWriter
 from tracebench.capsule.payloads import decode, encode
+from tracebench.evidence.record import Component
+from tracebench_mlflow._loaded import unstored
 from tracebench_mlflow._predictions import Prediction
 from tracebench_mlflow._replayer import _compare
 from tracebench_mlflow._rows import from_rows, to_rows
@@ -89,3 +93,13 @@ def test_a_model_that_changes_its_input_does_not_alter_the_recorded_request(make
     recorded = from_rows([request for request, _, _ in rows], details[0]["input"])
     assert np.asarray(recorded).tolist() == np.asarray(make()).tolist()
     assert details[0]["kwargs"] == {"params": {"stop": ["."]}}
+
+
+def test_a_subject_column_that_the_input_lacks_is_warned_of(caplog):
+    loaded = unstored(Component.MODEL, ("models:/credit/1",), None)
+    with tracebench.record() as rec:
+        for column in ("customer", "costumer"):
+            assert "will miss them" not in caplog.text
+            prediction = Prediction(loaded, "predict", [[{"customer": 81}]], {})
+            prediction.record(CallWriter(rec, "mlflow"), [1], [], column)
+    assert "no column costumer" in caplog.text

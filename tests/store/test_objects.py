@@ -63,3 +63,8 @@ def test_a_bucket_that_refuses_us_is_not_empty(bucket):
     os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(Unreachable):
         list(BucketObjects(bucket).walk())
+
+
+def test_a_bucket_that_does_not_exist_is_unreachable_not_empty(bucket):
+    with pytest.raises(Unreachable):
+        BucketObjects("s3://no-such-bucket/store").size("x")

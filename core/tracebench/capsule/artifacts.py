@@ -76,6 +76,9 @@ def files_piece(ingest: Ingest, component: Component, path: Path, files: dict[st
     blobs = ingest.files({name: file for name, file in files.items() if name not in masked}) | masked
     source = f"{os.path.basename(os.path.abspath(path))} ({counted(len(blobs), 'file')})"
     warning = "secrets in it were masked" if masked else None
+    if component is Component.CONFIG and any(blob.size > _CONFIG_LIMIT for blob in blobs.values()):
+        warning = f"a file of it is over {_CONFIG_LIMIT:,} bytes, so no secret in that was masked"
+        logging.getLogger("tracebench").warning("%s: %s", one_line(str(path)), warning)
     return Piece(state=State.PRESERVED, source=source, tree=ingest.tree(blobs), warning=warning)
 
 

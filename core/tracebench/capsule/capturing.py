@@ -79,6 +79,9 @@ class CallWriter:
     def drop(self, count: int, error: Exception) -> None:
         self.recorder._dropped(count, error)
 
+    def warn(self, doing: str, why: str) -> None:
+        self.recorder._faults.report(doing, why, always=True)
+
     def guard(self, doing: str) -> AbstractContextManager[None]:
         return self.recorder._faults.guard(doing)
 

@@ -290,7 +290,11 @@ def _other_copies(run: _Run, local: FolderObjects) -> Iterator[str]:
     exports = local.below(f"{run_folder(run.name)}/exports")
     for key, _ in exports.walk():
         yield f"the export {exports.read(key, 1 << 16).decode(errors='replace')}, and any copy of it"
-    yield from (f"the tracker's own {entry.record.origin}" for entry in run.entries() if entry.record.origin)
+    yield from (
+        f"the tracker's own {entry.record.origin} of {run.name}"
+        for entry in run.entries()
+        if entry.record.origin
+    )
     if run.has_own_records and not all(entry.record.origin for entry in run.entries()):
         yield f"the traces or tables that {run.name} logged itself, which may hold the same data"
     if not run.copies[0].segments:

@@ -29,6 +29,7 @@ from tracebench.store.ledger import ENTRY_LIMIT, Batch
 from tracebench.store.opening import local_store
 
 _SEED_LIMIT = 200
+_PLAIN_IDS = {int, str}
 _open: list["Recorder"] = []
 _entered: ContextVar["Recorder | None"] = ContextVar("tracebench_recorder", default=None)
 
@@ -154,12 +155,14 @@ class Recorder:
         """Record one decision. Returns its id once it is safe from a kill, or None if it was dropped."""
         spelled, who = _seed(seed), subject_name(subject)
         try:
-            recording = self._started()
-            parts = self._parts(request, output)
+            recording = self._recording or self._started()
             members = None if batch is None else self._batch(recording, batch)
-            return recording.append([Draft(instants.now(), self._context_id, *parts, spelled, members, who)])[
-                0
-            ]
+            parts = self._part(request), self._part(output)
+            # Made as a plain tuple is: calling the class would cost a twentieth of the decision.
+            draft = tuple.__new__(
+                Draft, (instants.now(), self._context_id, *parts, spelled, members, who, b"", None)
+            )
+            return recording.append([draft])[0]
         except Exception as error:
             self._dropped(1, error)
             return None
@@ -215,7 +218,7 @@ class Recorder:
             recording = self._started()
             batch, time, drafts = recording.batch(os.urandom(16), len(rows)), instants.now(), []
             for at, (request, output, subject) in enumerate(rows):
-                parts = self._parts(request, output)
+                parts = self._part(request), self._part(output)
                 # A detail repeats its payloads as tokens, so it is kept only if they are.
                 is_whole = details and details[at] is not None and parts[0][0] == parts[1][0] == "full"
                 detail = _within_limit(payloads.encode(details[at])) if is_whole else b""
@@ -224,9 +227,6 @@ class Recorder:
         except Exception as error:
             self._dropped(len(rows), error)
             return []
-
-    def _parts(self, request: object, output: object) -> tuple[Part, Part]:
-        return self._part(request), self._part(output)
 
     def _part(self, value: object) -> Part:
         try:
@@ -250,13 +250,13 @@ class Recorder:
 
     def _batch(self, recording: Recording, members: object) -> Batch | None:
         if type(members) is list:  # The usual case, and the checks below cost more than the rest.
-            size = len(members)
+            rows = members
         elif isinstance(members, str | bytes) or not isinstance(members, Iterable):
-            size = 1
+            return recording.batch(payloads.encode(members), 1)
         else:
             rows = sorted(members, key=repr) if isinstance(members, set | frozenset) else list(members)
-            members, size = rows, len(rows)
-        return recording.batch(payloads.encode(members), size) if size else None
+        spelled = ascii(rows).encode() if {*map(type, rows)} <= _PLAIN_IDS else payloads.encode(rows)
+        return recording.batch(spelled, len(rows)) if rows else None
 
     def _change(self, component: Component, make: Callable[[Ingest], Piece]) -> None:
         changed = False
@@ -329,6 +329,8 @@ def _component(name: str, allowed: Sequence[Component]) -> Component:
 def _seed(seed: object) -> str | None:
     if seed is None:
         return None
+    if type(seed) is int and 0 <= seed < 1 << 64:
+        return str(seed)
     is_number = hasattr(seed, "__index__") and not isinstance(seed, bool)
     if not (is_number or isinstance(seed, str)) or not 0 < len(str(seed)) <= _SEED_LIMIT:
         raise BadInput(f"a seed is a whole number or a short string, not a {type(seed).__name__}")

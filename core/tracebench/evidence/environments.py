@@ -73,4 +73,4 @@ def _conda(text: str) -> Iterator[tuple[str, bool]]:
 
 def _lock(text: str) -> Iterator[tuple[str, bool]]:
     for package in tomllib.loads(text).get("package", []):
-        yield package["name"], "version" in package
+        yield str(package["name"]), "version" in package

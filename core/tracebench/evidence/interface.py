@@ -1,5 +1,6 @@
 """What a tracker's adapter provides. Core finds adapters in the entry-point group `tracebench.trackers`."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -142,6 +143,13 @@ def open_run(locator: str, access: Access) -> TrackedRun:
     for tracker in trackers().values():
         if tracker.claims(locator):
             return tracker.open(locator, access)
+    if os.path.exists(locator):
+        other = (
+            "for the runs below a folder, use `audit`"
+            if os.path.isdir(locator)
+            else "for a capsule file, use `verify`"
+        )
+        raise BadInput(f"'{locator}' does not name a run: {other}")
     raise BadInput(
         f"'{locator}' does not name a run: give its id or a prefix of it, runs:/ID, "
         "models:/NAME@ALIAS, ENTITY/PROJECT/ID, its folder, or its URL in the tracker's UI"

@@ -169,7 +169,7 @@ def ranked_fixes(components: Mapping[Component, ComponentReport], scores: Sequen
     failing = {part for scored in scores for outcome in scored.outcomes for part in outcome.failing}
     closes: dict[str, tuple[Component, ...]] = {}
     for component, report in components.items():
-        if report.fix and component in failing:
+        if report.fix and component in failing and report.state is not State.ERASED:
             closes[report.fix] = (*closes.get(report.fix, ()), component)
     proportions = tuple(map(_proportions, scores))
     fixes = [

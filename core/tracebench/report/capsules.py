@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from tracebench.capsule.dossier import Dossier, Dossiers, PayloadReport
 from tracebench.capsule.erasing import Erasure
 from tracebench.capsule.recovery import SealReport
-from tracebench.capsule.verifying import ProblemReport, Verification
-from tracebench.safe_text import counted
+from tracebench.capsule.verifying import NO_CAPSULE, ProblemReport, Verification
+from tracebench.safe_text import counted, shorten
 
 _HEADLINES = {
     "verified": "Verified",
@@ -16,6 +16,7 @@ _HEADLINES = {
     "unknown": "Could not be checked",
 }
 _LISTED = 10
+_LONGEST_TEXT = 600
 
 
 def in_units(size: float) -> str:
@@ -32,6 +33,9 @@ def problem_lines(problems: Sequence[ProblemReport], notes: Sequence[str] = ()) 
 
 
 def verification_lines(result: Verification) -> Iterator[str]:
+    if len(result.problems) == 1 and result.problems[0].message.endswith(NO_CAPSULE):
+        yield f"Not verified: {result.problems[0].message}"
+        return
     headline = _HEADLINES[result.verdict]
     if result.run:
         erased = f" ({result.erased:,} erased)" if result.erased else ""
@@ -63,7 +67,11 @@ def _dossier_lines(dossier: Dossier) -> Iterator[str]:
                     f"{piece.state}: {piece.source}" + (f", tree {piece.tree[:16]}" if piece.tree else ""),
                 )
             )
-            rows += [("", json.dumps(piece.text, ensure_ascii=False))] if piece.text else []
+            rows += (
+                [("", json.dumps(shorten(piece.text, _LONGEST_TEXT), ensure_ascii=False))]
+                if piece.text
+                else []
+            )
     rows += [("seed", dossier.seed)] if dossier.seed else []
     rows += [("batch", f"{dossier.batch}, of {dossier.batch_size}")] if dossier.batch else []
     rows += [("taken from", dossier.origin)] if dossier.origin else []

@@ -26,6 +26,10 @@ class _Ranges(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
+    def readall(self) -> bytes:
+        """The default would make a request for each 8 KiB."""
+        return self.read(max(0, self._size - self._at)) or b""
+
     def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer)
         end = min(self._size, self._at + len(view))

@@ -188,7 +188,7 @@ def test_a_divergence_fails_the_gate_until_those_decisions_replay_exact(lab, cli
         "verdict": "exact",
         "covered": 3,
         "diverged": 0,
-        "problems": [],
+        **{name: [] for name in ("problems", "findings", "runtime_differences", "notes")},
     }
     with monkeypatch.context() as faulty_machine:
         faulty_machine.setattr(_judging, "_first_difference", lambda *arguments: (0, 1))

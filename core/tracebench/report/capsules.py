@@ -1,13 +1,18 @@
 """The results of the capsule commands, as lines for a terminal."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from tracebench.capsule.dossier import Dossier, Dossiers, PayloadReport
-from tracebench.capsule.erasing import Erasure
-from tracebench.capsule.recovery import SealReport
 from tracebench.capsule.verifying import NO_CAPSULE, ProblemReport, Verification
 from tracebench.safe_text import counted, shorten
+
+if TYPE_CHECKING:  # `verify` would otherwise spend a tenth of its time loading these.
+    from tracebench.capsule.dossier import Dossier, Dossiers, PayloadReport
+    from tracebench.capsule.erasing import Erasure
+    from tracebench.capsule.recovery import SealReport
 
 _HEADLINES = {
     "verified": "Verified",

@@ -24,7 +24,7 @@ test: .venv/dev-installed
 
 # The oldest MLflow that pyproject.toml allows, with the SQLAlchemy of its day.
 test-oldest-mlflow: .venv/oldest/installed
-	.venv/oldest/bin/pytest -q -n 2 --dist worksteal tests/mlflow_adapter/test_every_store.py tests/mlflow_adapter/test_autolog.py \
+	.venv/oldest/bin/pytest -q -n 2 --dist worksteal tests/mlflow_adapter/backends/test_every_store.py tests/mlflow_adapter/autolog/test_autolog.py \
 		-k '(sqlite or server or every_way or prompts_seeds) and not transformers'
 
 .venv/oldest/installed: pyproject.toml | .venv/pyvenv.cfg

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import tracebench
 from benchmarks.harness import SCALE, medians, row
-from tracebench.capsule import keys, verifying
-from tracebench.capsule.targets import open_target
+from tracebench.capsule.crypto import keys
+from tracebench.capsule.read import verifying
+from tracebench.capsule.read.targets import open_target
 from tracebench.evidence.interface import Access
 from tracebench.store.opening import local_store
 

@@ -7,11 +7,12 @@ import shutil
 
 import tracebench
 from benchmarks.harness import SCALE, medians, row, timed
-from tracebench.capsule import keys, verifying
-from tracebench.capsule.decisions import Query
-from tracebench.capsule.dossier import show
-from tracebench.capsule.reading import read_shelf
-from tracebench.capsule.targets import open_target
+from tracebench.capsule.crypto import keys
+from tracebench.capsule.read import verifying
+from tracebench.capsule.read.contents import read_shelf
+from tracebench.capsule.read.decisions import Query
+from tracebench.capsule.read.dossier import show
+from tracebench.capsule.read.targets import open_target
 from tracebench.evidence.interface import Access
 
 FILE = os.open("floor.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND)

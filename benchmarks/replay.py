@@ -5,14 +5,14 @@ import torch
 import tracebench
 from benchmarks.harness import SCALE, medians, row
 from benchmarks.language_model import PROMPTS, TOKENIZER, encoded, load
-from tracebench.capsule import keys
-from tracebench.capsule.reading import read_shelf
-from tracebench.capsule.replaying import Replay
-from tracebench.capsule.targets import open_target
+from tracebench.capsule.crypto import keys
+from tracebench.capsule.read.contents import read_shelf
+from tracebench.capsule.read.targets import open_target
 from tracebench.evidence.interface import Access
-from tracebench.evidence.replayer import Options
+from tracebench.replay.interface import Options
+from tracebench.replay.replaying import Replay
 from tracebench_torch import capture
-from tracebench_torch._one_pass import Noise, one_pass
+from tracebench_torch.replay.one_pass import Noise, one_pass
 
 TOKENS, REPEATS = 64 * SCALE, 5 if SCALE == 1 else 1
 GREEDY = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "pad_token_id": TOKENIZER.pad_token_id}

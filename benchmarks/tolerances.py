@@ -9,10 +9,10 @@ import copy
 import torch
 
 from benchmarks.language_model import PROMPTS, TOKENIZER, encoded, load
-from tracebench.evidence.replayer import Member
-from tracebench_torch._judging import measure
-from tracebench_torch._one_pass import Noise, one_pass
-from tracebench_torch._tolerances import TOLERANCES
+from tracebench.replay.interface import Member
+from tracebench_torch.replay.judging import measure
+from tracebench_torch.replay.one_pass import Noise, one_pass
+from tracebench_torch.replay.tolerances import TOLERANCES
 
 COMMON = {"max_new_tokens": 16, "pad_token_id": TOKENIZER.pad_token_id}
 MODES = [COMMON, {**COMMON, "do_sample": True, "temperature": 0.8, "top_k": 50}]

@@ -62,10 +62,10 @@ def _flags(command, path=()):
 
 
 def public_surface():
-    from tracebench.capsule.decisions import RecordedDecision
-    from tracebench.capsule.recorder import Capsule, Recorder
+    from tracebench.capsule.read.decisions import RecordedDecision
+    from tracebench.capsule.write.recorder import Capsule, Recorder
     from tracebench_torch import capture
-    from tracebench_torch._capture import Capture
+    from tracebench_torch.capturing.watcher import Capture
     from tracebench_wandb import TraceBenchCallback
 
     methods = [method for name, method in vars(Recorder).items() if name[0] != "_"] + [

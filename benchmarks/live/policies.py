@@ -7,7 +7,7 @@ from pathlib import Path
 import tracebench
 from benchmarks.live.worlds import PARTS, MlflowWorld, WandbWorld
 from tracebench import instants
-from tracebench.audit import audit_run
+from tracebench.audit.assessment import audit_run
 from tracebench.bench.scenario import BenchConfig
 from tracebench.bench.simulation import Simulation
 from tracebench.bench.workload import REGIMES, workload

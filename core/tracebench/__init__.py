@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from tracebench.errors import TraceBenchError
 
 if TYPE_CHECKING:
-    from tracebench.capsule.decisions import read_decisions
-    from tracebench.capsule.recorder import record
+    from tracebench.capsule.read.decisions import read_decisions
+    from tracebench.capsule.write.recorder import record
 
 __all__ = ["TraceBenchError", "autolog", "read_decisions", "record"]
 
-_LOADED_ON_USE = {"record": "recorder", "read_decisions": "decisions"}
+_LOADED_ON_USE = {"record": "write.recorder", "read_decisions": "read.decisions"}
 
 
 def autolog() -> None:

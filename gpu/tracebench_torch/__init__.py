@@ -4,6 +4,6 @@ from tracebench.errors import import_extra
 
 import_extra("torch", "torch", "tracebench_torch")
 
-from tracebench_torch._capture import capture  # noqa: E402
+from tracebench_torch.capturing.watcher import capture  # noqa: E402
 
 __all__ = ["capture"]

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tracebench_wandb._callback import TraceBenchCallback
+    from tracebench_wandb.autolog.callback import TraceBenchCallback
 
 __all__ = ["TraceBenchCallback"]
 
@@ -16,6 +16,6 @@ def __getattr__(name: str) -> object:
 
     for library, extra in (("wandb", "wandb"), ("torch", "torch"), ("transformers", "torch")):
         import_extra(library, extra, name)
-    from tracebench_wandb._callback import TraceBenchCallback
+    from tracebench_wandb.autolog.callback import TraceBenchCallback
 
     return TraceBenchCallback

@@ -92,7 +92,7 @@ def small_plan():
 
 
 def test_a_run_resumes_keeps_its_failures_and_compares(cli, monkeypatch):
-    from tracebench_torch._experiment import TorchEngine
+    from tracebench_torch.experiment.engine import TorchEngine
 
     command, real, calls = small_plan(), TorchEngine._stripped, []
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import tracebench
 from tests.support.cli import shares
 from tests.support.recordings import die, fail_at, files_holding, fork, home, offline_folder, recorded, wait
-from tracebench.capsule import envelope, keys
+from tracebench.capsule.crypto import envelope, keys
 from tracebench.cli.main import run as command
 from tracebench.store.blobs import blob_key, digest_of
 from tracebench.store.opening import local_store

@@ -16,7 +16,7 @@ from tests.support.cli import ROOT
 from tests.support.recordings import bind_all
 from tests.support.servers import free_port
 from tests.support.slow_replayer import INSTALLED
-from tracebench.capsule.capturing import CallWriter
+from tracebench.capture.calls import CallWriter
 from tracebench.fleet.database import Database
 
 

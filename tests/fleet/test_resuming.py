@@ -8,7 +8,7 @@ from tests.support.recordings import recorded
 from tracebench import instants
 from tracebench.errors import Unreachable
 from tracebench.fleet import coordinator, pool, worker
-from tracebench_mlflow import _client
+from tracebench_mlflow.backends import client
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_a_job_that_another_command_reopens_or_removes_leaves_no_run_out(lab, cl
 
 
 def test_attaching_skips_no_run_of_a_search_that_it_changes(lab, cli, monkeypatch):
-    monkeypatch.setattr(_client, "RUNS_PER_PAGE", 1)
+    monkeypatch.setattr(client, "RUNS_PER_PAGE", 1)
     monkeypatch.setattr(coordinator, "_PAGE", 1)
     for _ in range(3):
         lab.run_with(tags={"tracebench.audit.gaps": "old"})

@@ -22,16 +22,19 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from tests.support.cli import ROOT
 from tests.support.recordings import fork, offline_folder, wait, wandb_records
 from tracebench.bench.traces import Columns, read_trace
-from tracebench.capsule import archive, envelope, keys, payloads, verifying
-from tracebench.capsule.manifest import Manifest, Tombstone
+from tracebench.capsule.crypto import envelope, keys
+from tracebench.capsule.format import ledger, payloads
+from tracebench.capsule.format.manifest import Manifest, Tombstone
+from tracebench.capsule.read import archive, verifying
+from tracebench.capsule.write import journal
 from tracebench.config import load_settings
 from tracebench.errors import TraceBenchError
 from tracebench.evidence import environments, tables
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.interface import Access, open_run
-from tracebench.store import journal, ledger, strict_json
+from tracebench.store import strict_json
 from tracebench.store.blobs import Tree
-from tracebench_wandb._framing import Frames, framed
+from tracebench_wandb.offline.framing import Frames, framed
 
 FROZEN = ROOT / "tests/frozen"
 HEADROOM = 512 << 20
@@ -183,7 +186,7 @@ def _wandb_framing():
 
 
 def _wandb_log():
-    from tracebench_wandb._log import protocol
+    from tracebench_wandb.offline.log import protocol
 
     folder, (records, _), names = offline_folder(Path.cwd()), wandb_records(), load_settings().known_names()
 

@@ -27,28 +27,28 @@ GROUPS = {
     "verifier": (
         {
             f"core/tracebench/capsule/{name}.py": ""
-            for name in ("verifying", "reading", "scanning", "envelope")
+            for name in ("read/verifying", "read/contents", "read/entries", "crypto/envelope")
         },
         [
-            "tests/capsule/test_second_verifier.py",
-            "tests/capsule/test_verify.py",
-            "tests/capsule/test_erase.py",
-            "tests/capsule/test_verdicts.py",
+            "tests/capsule/read/test_second_verifier.py",
+            "tests/capsule/read/test_verify.py",
+            "tests/capsule/maintain/test_erase.py",
+            "tests/replay/test_verdicts.py",
             "-k",
             "not (anywhere or install or bucket or tables)",
         ],
     ),
     "gate": (
         {
-            "core/tracebench/capsule/verdicts.py": "",
-            "core/tracebench/capsule/replaying.py": "make_verdict attach_verdict findings_of _members",
+            "core/tracebench/capsule/format/verdicts.py": "",
+            "core/tracebench/replay/replaying.py": "make_verdict attach_verdict findings_of _members",
             "core/tracebench/report/build.py": "gate_report",
         },
-        ["tests/capsule/test_verdicts.py"],
+        ["tests/replay/test_verdicts.py"],
     ),
     "judge": (
-        {"gpu/tracebench_torch/_judging.py": "_first_difference measure _tolerate _choice _compare"},
-        ["tests/capsule/test_judging.py"],
+        {"gpu/tracebench_torch/replay/judging.py": "_first_difference measure _tolerate _choice _compare"},
+        ["tests/torch_adapter/replay/test_judging.py"],
     ),
 }
 _PAIRS = [

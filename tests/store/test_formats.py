@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracebench.capsule.format.ledger import Batch, Record, from_line, to_line
+from tracebench.capsule.write import journal
 from tracebench.errors import Damaged
-from tracebench.store import journal, merkle, strict_json
+from tracebench.store import merkle, strict_json
 from tracebench.store.blobs import Tree
-from tracebench.store.ledger import Batch, Record, from_line, to_line
 from tracebench.store.objects import is_safe_key
 
 

@@ -11,8 +11,8 @@ from hashlib import sha256
 from pathlib import Path
 
 import tracebench
-from tracebench.capsule import envelope
-from tracebench.capsule.keys import key_id
+from tracebench.capsule.crypto import envelope
+from tracebench.capsule.crypto.keys import key_id
 from tracebench.store.strict_json import canonical
 
 
@@ -146,7 +146,7 @@ def fail_at(step, fault, marker):
 
 def wandb_records():
     """The log of a finished run that logged a config and a table, and that table."""
-    from tracebench_wandb._log import protocol
+    from tracebench_wandb.offline.log import protocol
 
     table = json.dumps({"columns": ["request", "output"], "data": [["q0", "a0"], ["q1", "a1"]]}).encode()
     cell = {"_type": "table-file", "path": "t.table.json", "sha256": sha256(table).hexdigest(), "nrows": 2}
@@ -172,7 +172,7 @@ def wandb_records():
 
 def offline_folder(parent):
     """As the SDK would leave it, without the seconds that the SDK takes."""
-    from tracebench_wandb._framing import framed
+    from tracebench_wandb.offline.framing import framed
 
     (records, table), folder = wandb_records(), parent / "offline-run-20260921_141320-job"
     (folder / "files").mkdir(parents=True)

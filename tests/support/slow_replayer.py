@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from tracebench.evidence.replayer import Replayer, Result
+from tracebench.replay.interface import Replayer, Result
 
 INSTALLED = f"[tracebench.replayers]\nslow = {__name__}:SlowReplayer\n"
 

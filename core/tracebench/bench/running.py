@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from tracebench import instants
 from tracebench.bench.bundle import CHECKSUMS, read_bundle
 from tracebench.bench.plan import PINNED_VARIANT, Plan, Schedule, hash_of
-from tracebench.capsule.runtime import describe_runtime
+from tracebench.environment.runtime import describe_runtime
 from tracebench.errors import BadInput
 from tracebench.store import durable, strict_json
 from tracebench.store.blobs import digest_of

@@ -1,1 +1,1 @@
-"""Recording decisions, sealing them into capsules, and all that is done with a capsule afterwards."""
+"""Capsules: their format, and how they are written, read and maintained."""

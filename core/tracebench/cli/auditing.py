@@ -54,11 +54,11 @@ def audit_run(
 
     Example: tracebench audit-run models:/credit@champion --require 365
     """
-    from tracebench import audit as auditing
     from tracebench import instants
+    from tracebench.audit import assessment as auditing
+    from tracebench.capsule.format.verdicts import PASSING
     from tracebench.config import load_settings
     from tracebench.evidence.interface import Access, open_run
-    from tracebench.evidence.replayer import PASSING
 
     settings = load_settings(
         config,

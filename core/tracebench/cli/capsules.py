@@ -36,7 +36,7 @@ def seal(
 
     Example: tracebench seal 99f975e2 --dry-run
     """
-    from tracebench.capsule.recovery import seal_run
+    from tracebench.capsule.maintain.recovery import seal_run
     from tracebench.evidence.interface import open_run
     from tracebench.report.capsules import seal_lines
 
@@ -61,15 +61,17 @@ def verify(
 
     Example: tracebench verify march.tar --key team.pem
     """
-    from tracebench.capsule import keys, reading, verifying
-    from tracebench.capsule.targets import open_target
+    from tracebench.capsule.crypto import keys
+    from tracebench.capsule.read import verifying
+    from tracebench.capsule.read.contents import problem_of
+    from tracebench.capsule.read.targets import open_target
     from tracebench.report.capsules import verification_lines
 
     trust, (_, access) = keys.load_trust(key or ()), connect(tracking_uri, config)
     try:
         result = verifying.verify(open_target(target, access).copies(), trust, checkpoint or ())
     except Damaged as error:
-        problems = verifying.report_problems([reading.problem_of(error)])
+        problems = verifying.report_problems([problem_of(error)])
         result = verifying.Verification(verdict="failed", problems=problems)
     print_result(result, verification_lines(result), output_format)
     if not key and any(problem.kind == "untrusted" for problem in result.problems):
@@ -95,10 +97,11 @@ def export(
 
     Example: tracebench export 99f975e2 --output march.tar
     """
-    from tracebench.capsule import exporting, keys
-    from tracebench.capsule.reading import read_shelf
-    from tracebench.capsule.targets import open_target
-    from tracebench.capsule.verifying import notes_on
+    from tracebench.capsule.crypto import keys
+    from tracebench.capsule.read import exporting
+    from tracebench.capsule.read.contents import read_shelf
+    from tracebench.capsule.read.targets import open_target
+    from tracebench.capsule.read.verifying import notes_on
     from tracebench.safe_text import counted
 
     contents = read_shelf(
@@ -127,9 +130,10 @@ def show(
     Example: tracebench show 99f975e2 --subject customer-81
     """
     from tracebench import instants
-    from tracebench.capsule import dossier, keys, targets
-    from tracebench.capsule.decisions import Query
-    from tracebench.capsule.reading import read_shelf
+    from tracebench.capsule.crypto import keys
+    from tracebench.capsule.read import dossier, targets
+    from tracebench.capsule.read.contents import read_shelf
+    from tracebench.capsule.read.decisions import Query
     from tracebench.report.capsules import dossiers_lines
 
     query = Query(decision, subject, None if date is None else instants.day_of(instants.parse(date)))
@@ -158,8 +162,8 @@ def erase(
 
     Example: tracebench erase --subject customer-81 --dry-run
     """
-    from tracebench.capsule import erasing
-    from tracebench.capsule.decisions import Query
+    from tracebench.capsule.maintain import erasing
+    from tracebench.capsule.read.decisions import Query
     from tracebench.evidence.interface import open_run
     from tracebench.report.capsules import erasure_lines
 

@@ -33,13 +33,13 @@ def gpu_run(
     """
     from tracebench.bench.plan import load_plan
     from tracebench.bench.running import run_plan
-    from tracebench.capsule.runtime import describe_runtime
+    from tracebench.environment.runtime import describe_runtime
 
     planned, document = load_plan(plan, smoke)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise BadInput(f"{output} already holds something, and evidence is never overwritten")
     commit = implementation_commit or (describe_runtime()["source"] or {}).get("commit", "unknown")
-    engines = import_extra("tracebench_torch._experiment", "torch", "gpu-run")
+    engines = import_extra("tracebench_torch.experiment.engine", "torch", "gpu-run")
     with engines.TorchEngine(planned, model_path, device) as engine, progress_bar("Schedules") as advance:
         for deviation in engine.describe()["deviations_from_plan"]:
             tell("warning", f"not as planned: {deviation}")

@@ -99,7 +99,7 @@ def audit(
     Example: tracebench audit 'prod-*' --since 2026-01-01 --output fleet.html
     """
     from tracebench import instants
-    from tracebench.capsule import keys
+    from tracebench.capsule.crypto import keys
     from tracebench.config import load_settings
     from tracebench.evidence.interface import Access, open_scope
     from tracebench.fleet.coordinator import Placement, fleet_pass

@@ -15,7 +15,7 @@ def list_(output_format: FormatOption = Format.TABLE) -> None:
 
     Example: tracebench keys list
     """
-    from tracebench.capsule import keys
+    from tracebench.capsule.crypto import keys
 
     trust, own = keys.load_trust(), keys.existing_signing_key()
     signing = keys.key_id(own.public_key()) if own else None
@@ -35,7 +35,7 @@ def export(
 
     Example: tracebench keys export --output team.pem
     """
-    from tracebench.capsule import keys
+    from tracebench.capsule.crypto import keys
 
     emit(keys.public_pem(keys.signing_key().public_key()), output)
 
@@ -45,7 +45,7 @@ def trust(file: Annotated[Path, typer.Argument(metavar="FILE", help="Public keys
 
     Example: tracebench keys trust team.pem
     """
-    from tracebench.capsule import keys
+    from tracebench.capsule.crypto import keys
 
     found = keys.public_keys(str(file), str(file))
     keys.trust(found)
@@ -58,7 +58,7 @@ def rotate() -> None:
 
     Example: tracebench keys rotate
     """
-    from tracebench.capsule import keys
+    from tracebench.capsule.crypto import keys
 
     print(keys.rotate())
     tell("note", "give the new public key to those who verify your capsules: `tracebench keys export`")
@@ -69,7 +69,7 @@ def revoke(key: Annotated[str, typer.Argument(metavar="ID", help="A key's id, or
 
     Example: tracebench keys revoke 3fa4c2d1
     """
-    from tracebench.capsule import keys
+    from tracebench.capsule.crypto import keys
 
     revoked, own = keys.revoke(key), keys.existing_signing_key()
     print(f"{revoked}  revoked")

@@ -25,7 +25,7 @@ from tracebench.cli.output import emit, print_result, tell
 from tracebench.errors import BadInput
 
 if TYPE_CHECKING:
-    from tracebench.rerunning import ReplayOrder
+    from tracebench.audit.replays import ReplayOrder
 
 
 @contextmanager
@@ -58,8 +58,8 @@ def replay_order(
         if sample or device or trust_code or payloads:
             raise BadInput("--sample, --device, --trust-code and --payloads need --replay")
         return None
-    from tracebench.evidence.replayer import Options
-    from tracebench.rerunning import ReplayOrder
+    from tracebench.audit.replays import ReplayOrder
+    from tracebench.replay.interface import Options
 
     return ReplayOrder(Options(device, None, trust_code), sample, payloads)
 
@@ -89,9 +89,12 @@ def replay(
 
     Example: tracebench replay 99f975e2 --sample 200 --attach
     """
-    from tracebench.capsule import decisions, keys, replaying, verifying
-    from tracebench.capsule.targets import open_target
-    from tracebench.evidence.replayer import PASSING, Options
+    from tracebench.capsule.crypto import keys
+    from tracebench.capsule.format.verdicts import PASSING
+    from tracebench.capsule.read import decisions, verifying
+    from tracebench.capsule.read.targets import open_target
+    from tracebench.replay import replaying
+    from tracebench.replay.interface import Options
     from tracebench.report.replays import verdict_json, verdict_lines
 
     if decision and sample:

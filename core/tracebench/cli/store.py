@@ -36,10 +36,11 @@ def check(store: Store = None, config: ConfigFile = None, output_format: FormatO
 
     Example: tracebench store check
     """
-    from tracebench.capsule import keys, upkeep
+    from tracebench.capsule.crypto import keys
+    from tracebench.capsule.maintain import stores
     from tracebench.report.capsules import problem_lines
 
-    result = upkeep.check(_open(store, config), keys.load_trust())
+    result = stores.check(_open(store, config), keys.load_trust())
     checked = f"{counted(result.blobs, 'blob')} and {counted(result.runs, 'run')} in {result.store}"
     headline = f"{counted(len(result.problems), 'problem')} among {checked}"
     print_result(result, [headline, *problem_lines(result.problems)], output_format)
@@ -56,10 +57,10 @@ def gc(
 
     Example: tracebench store gc --dry-run
     """
-    from tracebench.capsule import upkeep
+    from tracebench.capsule.maintain import stores
     from tracebench.report.capsules import in_units
 
-    result = upkeep.collect(_open(store, config), dry_run)
+    result = stores.collect(_open(store, config), dry_run)
     line = f"{'Would remove' if dry_run else 'Removed'} {counted(result.blobs, 'blob')}, {in_units(result.bytes)}"
     print_result(result, [f"{line}, from {result.store}"], output_format)
 
@@ -69,10 +70,10 @@ def size(store: Store = None, config: ConfigFile = None, output_format: FormatOp
 
     Example: tracebench store size
     """
-    from tracebench.capsule import upkeep
+    from tracebench.capsule.maintain import stores
     from tracebench.report.capsules import in_units
 
-    result = upkeep.sizes(_open(store, config))
+    result = stores.sizes(_open(store, config))
     rows = [
         f"  {kind:<10}{in_units(each.bytes):>11}  {counted(each.objects, 'object')}"
         for kind, each in result.sizes.items()
@@ -81,8 +82,8 @@ def size(store: Store = None, config: ConfigFile = None, output_format: FormatOp
 
 
 def _held_places(run: str | None, tracking_uri: str | None, config: Path | None) -> list["Objects"]:
-    from tracebench.capsule.manifest import run_folder
-    from tracebench.capsule.shelf import tracker_shelf
+    from tracebench.capsule.format.manifest import run_folder
+    from tracebench.capsule.read.location import tracker_shelf
     from tracebench.evidence.interface import open_run
     from tracebench.store.opening import local_store, shared_store
 
@@ -107,7 +108,7 @@ def hold(
 
     Example: tracebench store hold 99f975e2 --reason "case 2027-114"
     """
-    from tracebench.capsule.holds import place_hold
+    from tracebench.capsule.maintain.holds import place_hold
 
     if not reason.strip():
         raise BadInput("a hold needs a reason")
@@ -127,7 +128,7 @@ def release(
 
     Example: tracebench store release 99f975e2
     """
-    from tracebench.capsule.holds import release_hold
+    from tracebench.capsule.maintain.holds import release_hold
 
     places = [place for place in _held_places(run, tracking_uri, config) if _is_held(place)]
     for place in places:
@@ -141,7 +142,7 @@ def release(
 
 
 def _is_held(place: "Objects") -> bool:
-    from tracebench.capsule.holds import OnHold, require_no_hold
+    from tracebench.capsule.maintain.holds import OnHold, require_no_hold
 
     try:
         require_no_hold(place)

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import IO
 
 from tracebench import instants
-from tracebench.audit import attach_replayed
+from tracebench.audit.assessment import attach_replayed
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.evidence.record import State
 from tracebench.evidence.scope import Listed, Scope

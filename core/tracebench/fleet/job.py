@@ -9,15 +9,15 @@ from typing import Literal
 from pydantic import Field
 
 from tracebench import instants
-from tracebench.capsule.keys import Trust
-from tracebench.capsule.verdicts import Verdict
+from tracebench.audit.replays import ReplayOrder
+from tracebench.capsule.crypto.keys import Trust
+from tracebench.capsule.format.verdicts import Verdict
 from tracebench.config import Settings
 from tracebench.evidence.scope import Handle, Listed
 from tracebench.report.fleet_model import RunRow
-from tracebench.rerunning import ReplayOrder
 from tracebench.store import strict_json
 from tracebench.store.blobs import digest_of
-from tracebench.store.footprint import Footprint
+from tracebench.store.dependencies import Footprint
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tracebench.capsule.runtime import gpu_names
+from tracebench.environment.runtime import gpu_names
 from tracebench.errors import BadInput, TraceBenchError, Unreachable, import_extra
 from tracebench.fleet.job import Job
 from tracebench.fleet.queue import Queue

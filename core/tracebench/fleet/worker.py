@@ -10,9 +10,10 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import groupby
 
-from tracebench.audit import assess, attach_audit
-from tracebench.capsule.recovery import seal_run
-from tracebench.capsule.verifying import BlobChecker
+from tracebench.audit.assessment import assess, attach_audit
+from tracebench.audit.replays import rerun
+from tracebench.capsule.maintain.recovery import seal_run
+from tracebench.capsule.read.verifying import BlobChecker
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.evidence.interface import Access, open_handle
 from tracebench.evidence.scope import Listed, Scope
@@ -21,9 +22,8 @@ from tracebench.fleet.job import Job, Outcome, Reusable, split_key, task_key
 from tracebench.fleet.queue import Lease, Queue, Report, Status
 from tracebench.report.fleet_model import RunLabel, RunRow
 from tracebench.report.fleet_rows import row_of
-from tracebench.rerunning import rerun
 from tracebench.safe_text import one_line
-from tracebench.store import footprint
+from tracebench.store import dependencies
 
 MOST_CLAIMS = 5
 _REPORT_EVERY_SECONDS = 1
@@ -137,7 +137,7 @@ class Worker:
     def _examine(self, lease: Lease, label: RunLabel, listed: Listed) -> Outcome:
         order, failures = self._order, list[str]()
         sealed = fresh = None
-        with footprint.recording() as seen:
+        with dependencies.recording() as seen:
             run = listed.open()
             with self._step("sealed", failures):
                 if order.seal:

@@ -8,9 +8,9 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from tracebench.capsule.envelope import Signed
-from tracebench.capsule.reading import Contents
-from tracebench.capsule.verdicts import Verdict, standing
+from tracebench.capsule.crypto.envelope import Signed
+from tracebench.capsule.format.verdicts import Verdict, standing
+from tracebench.capsule.read.contents import Contents
 from tracebench.config import Level
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
 from tracebench.instants import DAY, NEVER, day_of

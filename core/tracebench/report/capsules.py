@@ -6,13 +6,13 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tracebench.capsule.verifying import NO_CAPSULE, ProblemReport, Verification
+from tracebench.capsule.read.verifying import NO_CAPSULE, ProblemReport, Verification
 from tracebench.safe_text import counted, shorten
 
 if TYPE_CHECKING:  # `verify` would otherwise spend a tenth of its time loading these.
-    from tracebench.capsule.dossier import Dossier, Dossiers, PayloadReport
-    from tracebench.capsule.erasing import Erasure
-    from tracebench.capsule.recovery import SealReport
+    from tracebench.capsule.maintain.erasing import Erasure
+    from tracebench.capsule.maintain.recovery import SealReport
+    from tracebench.capsule.read.dossier import Dossier, Dossiers, PayloadReport
 
 _HEADLINES = {
     "verified": "Verified",

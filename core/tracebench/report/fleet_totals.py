@@ -6,9 +6,9 @@ from datetime import date
 from fractions import Fraction
 
 from tracebench import instants
+from tracebench.capsule.format.verdicts import PASSING
 from tracebench.config import Settings
 from tracebench.evidence.record import Component, State
-from tracebench.evidence.replayer import PASSING
 from tracebench.report.fleet_model import Cause, Expiry, Fleet, FleetHorizon, Outlook, RunRow
 from tracebench.report.model import Audit, ComponentReport, GateReport
 from tracebench.safe_text import counted

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tracebench.capsule.format.verdicts import Outcome
 from tracebench.config import Level
 from tracebench.evidence.record import Component, State
-from tracebench.evidence.replayer import Outcome
 
 
 class Part(BaseModel):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracebench.capsule.progress import Replayed
-from tracebench.capsule.replaying import findings_of
-from tracebench.capsule.verdicts import Verdict
+from tracebench.capsule.format.verdicts import Verdict
+from tracebench.replay.progress import Replayed
+from tracebench.replay.replaying import findings_of
 from tracebench.safe_text import counted
 
 _SHOWN = 5

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from tracebench.errors import Unreachable, import_extra
 from tracebench.safe_text import mask_secrets, shorten
-from tracebench.store import footprint
+from tracebench.store import dependencies
 from tracebench.store.objects import Objects, checked_key
 from tracebench.store.ranges import seekable
 
@@ -38,7 +38,7 @@ class BucketObjects(Objects):
     @contextmanager
     def _asking(self, key: str | None = None) -> Iterator[None]:
         """Only a request for one key can answer "not there"."""
-        footprint.saw_volatile()
+        dependencies.saw_volatile()
         try:
             yield
         except Exception as error:

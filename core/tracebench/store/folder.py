@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tracebench.errors import Unreachable
-from tracebench.store import durable, footprint
+from tracebench.store import dependencies, durable
 from tracebench.store.objects import Objects, checked_key
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -32,7 +32,7 @@ class FolderObjects(Objects):
         waiting = deque([folder])
         while waiting:
             current = waiting.popleft()
-            footprint.saw_path(path := self._spelled(current) if current else self.location)
+            dependencies.saw_path(path := self._spelled(current) if current else self.location)
             with self._looking(current):
                 try:
                     with os.scandir(path) as scan:
@@ -52,7 +52,7 @@ class FolderObjects(Objects):
         return self._size(key, self._spelled(key))
 
     def _size(self, key: str, path: str | Path) -> int | None:
-        footprint.saw_path(path)
+        dependencies.saw_path(path)
         with self._looking(key):
             try:
                 status = os.stat(path)
@@ -90,5 +90,5 @@ class FolderObjects(Objects):
         except FileNotFoundError:
             raise
         except OSError as error:
-            footprint.saw_volatile()
+            dependencies.saw_volatile()
             raise Unreachable(f"cannot read {self.place(key)}: {error.strerror}") from error

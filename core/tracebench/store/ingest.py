@@ -11,8 +11,8 @@ from tracebench.errors import TraceBenchError
 from tracebench.parallel import parallel_map
 from tracebench.store import durable
 from tracebench.store.blobs import Blob, Tree, blob_key, digest_of, is_intact
+from tracebench.store.dependencies import has_settled, signature
 from tracebench.store.folder import FolderObjects
-from tracebench.store.footprint import has_settled, signature
 
 _THREADS = 4
 _CACHE_SIZED = 256 << 10

@@ -1,0 +1,1 @@
+"""Turn a run's evidence and capsules into an audit."""

@@ -1,0 +1,157 @@
+"""The audit of one run: tracker, evidence record, score, report."""
+
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import date
+from typing import TYPE_CHECKING
+
+from tracebench import instants
+from tracebench.audit.capsules import RECORDER_FIXES, Counter, open_capsules
+from tracebench.capsule.crypto import keys
+from tracebench.capsule.format.verdicts import Verdict
+from tracebench.capsule.read.contents import Contents, read_shelf
+from tracebench.capsule.read.location import tracker_shelf
+from tracebench.capsule.read.verifying import BlobChecker
+from tracebench.config import Settings
+from tracebench.errors import BadInput
+from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.record import Component, Decision, Evidence, Needs, RunEvidence, Signal, State
+from tracebench.report import build, formats
+from tracebench.report.model import Audit, ProfileReport, RunReport
+from tracebench.safe_text import one_line
+from tracebench.scoring import profiles
+from tracebench.scoring.sufficiency import Cohort, Rules, score
+
+if TYPE_CHECKING:
+    from tracebench.audit.replays import ReplayOrder, Rerun
+
+
+def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> Audit:
+    return assess(run, settings, as_of).audit
+
+
+def audit_and_replay(
+    run: TrackedRun, settings: Settings, as_of: int | None, order: "ReplayOrder | None"
+) -> tuple[Audit, Verdict | None]:
+    if order is None:
+        return audit_run(run, settings, as_of), None
+    from tracebench.audit.replays import rerun
+
+    trust, checker = keys.load_trust(), BlobChecker()
+    if (fresh := rerun(run, trust, order, checker)) is None:
+        raise BadInput(f"run {run.identity.id} has no capsule to replay")
+    return assess(run, settings, as_of, trust, checker, fresh).audit, fresh.verdict
+
+
+def assess(
+    run: TrackedRun,
+    settings: Settings,
+    as_of: int | None,
+    trust: keys.Trust | None = None,
+    checker: BlobChecker | None = None,
+    fresh: "Rerun | None" = None,
+    began: int | None = None,
+) -> build.Assessment:
+    """`began` stands for the present, so that all of a fleet's runs are scored at one instant."""
+    evidence = run.evidence(settings.known_names())
+    capsules = open_capsules(run, trust)
+    found = (
+        Counter(evidence, capsules, checker or BlobChecker()).decisions(evidence.decisions)
+        if capsules
+        else evidence.decisions
+    )
+    cohorts = _cohorts(found, evidence.signals) or _one_decision(evidence)
+    fixes = {**RECORDER_FIXES, **({} if evidence.recorded else run.fixes)}
+    today = instants.now()
+    if as_of is not None and instants.day_of(as_of) != instants.day_of(today):
+        evidence.notes.append(f"the tracker was read on {instants.day_of(today)}, not on the --as-of date")
+    rules = Rules((began or today) if as_of is None else as_of, settings.drift, settings.strict)
+    profile = profiles.choose(settings.profile, evidence.signals, settings.absent)
+    cohorts = [
+        Cohort(
+            profiles.complete(_dated(needs, settings.retirements, rules), profile, evidence.blind_spots),
+            times,
+        )
+        for needs, times in cohorts
+    ]
+    decisions = sum(len(cohort.times) for cohort in cohorts)
+    scores = {days: score(cohorts, days * instants.DAY, rules) for days in settings.all_horizons()}
+    components = {part: build.component_report(part, cohorts, rules, fixes[part]) for part in Component}
+    replay = build.replay_report(capsules, *fresh or ()) if isinstance(capsules, Contents) else None
+    audit = Audit(
+        run=RunReport(tracker=run.identity.tracker, id=run.identity.id, name=one_line(run.identity.name)),
+        summary=build.summary(decisions, scores),
+        as_of=instants.to_datetime(rules.today),
+        profile=ProfileReport(name=profile.name, reason=profile.reason),
+        strict=settings.strict,
+        decisions=decisions,
+        components=components,
+        horizons=[build.horizon_report(days, scored) for days, scored in scores.items()],
+        fixes=build.ranked_fixes(components, list(scores.values())),
+        notes=[one_line(note) for note in dict.fromkeys(evidence.notes)],
+        gate=None
+        if settings.require is None
+        else build.gate_report(settings.require, settings.level, cohorts, rules, replay),
+        replay=replay,
+    )
+    return build.Assessment(audit, cohorts, scores, rules, fixes)
+
+
+def _cohorts(decisions: Iterable[Decision], signals: set[Signal]) -> list[Cohort]:
+    times: dict[tuple[tuple[Component, tuple[Evidence, ...]], ...], array[int]] = {}
+    needs, cohort = None, array("q")
+    for decision in decisions:
+        if decision.needs is not needs:  # Hashing evidence is slow, and neighbours mostly share theirs.
+            needs = decision.needs
+            cohort = times.setdefault(tuple(needs.items()), array("q"))
+        cohort.append(decision.time)
+        signals |= decision.signals
+    return [Cohort(dict(needs), array("q", sorted(each))) for needs, each in times.items()]
+
+
+def _one_decision(evidence: RunEvidence) -> list[Cohort]:
+    evidence.notes.append("the run recorded no decisions, so it is scored as one, made at its start")
+    return [Cohort(evidence.needs, [evidence.started])]
+
+
+def _dated(needs: Needs, retirements: Mapping[str, date], rules: Rules) -> Needs:
+    def dated(piece: Evidence) -> Evidence:
+        if piece.name and piece.name in retirements and piece.state in (State.PINNED, State.REFERENCE):
+            piece = replace(piece, ends=instants.from_date(retirements[piece.name]))
+        if piece.ends is not None and piece.ends <= rules.today and piece.state is State.PINNED:
+            piece = replace(piece, state=State.LOST, source=f"{piece.source}, now retired")
+        return piece
+
+    return {component: tuple(map(dated, pieces)) for component, pieces in needs.items()}
+
+
+def attach_audit(run: TrackedRun, audit: Audit) -> None:
+    """Replace the attached report. Labels go last, so that they never promise one that is not there."""
+    from tracebench.report import page
+
+    run.require_writable()
+    files = run.attachments()
+    files.put("audit.json", formats.as_json(audit).encode())
+    files.put("audit.html", page.as_html(audit).encode())
+    files.put("audit.md", formats.as_markdown(audit).encode())
+    labels: dict[str, str | None] = {name: None for name in run.labels() if name.startswith("audit.")}
+    labels["audit.as_of"] = audit.as_of.date().isoformat()
+    labels["audit.profile"] = audit.profile.name
+    labels["audit.gaps"] = ",".join(part for fix in audit.fixes for part in fix.components) or "none"
+    for horizon in audit.horizons:
+        for level, share in (
+            ("replayable", horizon.replay_sufficient_pct),
+            ("reconstructable", horizon.reconstructable_pct),
+        ):
+            labels[f"audit.{level}_{horizon.days}d"] = "all" if share == 100 else "some" if share else "none"
+    run.set_labels(labels)
+
+
+def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of: int | None) -> None:
+    """The report is made again from what is attached, so it quotes no payload."""
+    from tracebench.replay.replaying import attach_verdict
+
+    run.require_writable()
+    attach_verdict(run, verdict, read_shelf(tracker_shelf(run), keys.load_trust()))
+    attach_audit(run, audit_run(run, settings, as_of))

@@ -1,0 +1,242 @@
+"""Brings a run's capsules into its audit. A capsule counts only as far as it checks out."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import repeat
+
+from tracebench.capsule.crypto import keys
+from tracebench.capsule.format.manifest import Context, Piece
+from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_shelf
+from tracebench.capsule.read.duplicates import Twins
+from tracebench.capsule.read.entries import Entry, scan
+from tracebench.capsule.read.location import CLAIM_LABEL, tracker_shelf
+from tracebench.capsule.read.verifying import BlobChecker, notes_on
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import with_hosted_runtime
+from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.record import (
+    PAYLOADS,
+    Component,
+    Content,
+    Decision,
+    Evidence,
+    Needs,
+    RunEvidence,
+    State,
+)
+from tracebench.store import blobs
+
+RECORDER_FIXES = {
+    Component.MODEL: 'rec.artifact("model", model_dir)',
+    Component.PROMPT: 'rec.artifact("prompt", text=template)  # or rec.absent("prompt")',
+    Component.CONFIG: 'rec.artifact("config", text=settings)  # or rec.absent("config")',
+    Component.INDEX: 'rec.artifact("index", index_dir)  # or rec.absent("index")',
+    Component.SEED: 'rec.decision(x, y, seed=seed)  # or rec.absent("random_seed")',
+    Component.BATCH: "rec.decisions(requests, outputs)  # or rec.decision(x, y, batch=ids)",
+    Component.RUNTIME: "with tracebench.record() as rec: ...",
+    Component.REQUEST: "rec.decision(request=x, output=y)",
+    Component.OUTPUT: "rec.decision(request=x, output=y)",
+}
+_NOT_KEPT = {
+    "redacted": ("redacted: it is not what the model saw or gave", "record it without redact="),
+    "digest": ("only its digest is held", 'tracebench.record(payloads="full")'),
+    "none": ("the recorder could not keep it", None),
+}
+_REPAIR = "tracebench seal RUN  # on the machine that recorded it"
+_MOST_DROPPED = 10_000_000
+
+
+def _unaccounted(problem: Problem) -> Evidence:
+    return Evidence(State.LOST if problem.kind == "damaged" else State.UNKNOWN, problem.message, _REPAIR)
+
+
+def open_capsules(run: TrackedRun, trust: keys.Trust | None) -> Contents | Problem | None:
+    is_claimed = any(name.startswith(CLAIM_LABEL) for name in run.labels())
+    try:
+        shelf = tracker_shelf(run)
+        if not is_claimed and not any(shelf.records.walk("capsules")):
+            return None
+    except TraceBenchError as error:
+        return problem_of(error) if is_claimed else None
+    return read_shelf(shelf, trust or keys.load_trust())
+
+
+class Counter:
+    def __init__(self, evidence: RunEvidence, contents: Contents | Problem, checker: BlobChecker) -> None:
+        self._evidence, self._contents = evidence, contents
+        self._checker = checker
+        self._asked_files: dict[str, str] | None = None
+
+    def decisions(self, tracked: Iterable[Decision]) -> Iterator[Decision]:
+        evidence, contents, twins = self._evidence, self._contents, Twins(tracked)
+        if isinstance(contents, Problem):
+            yield self._gap(_unaccounted(contents))
+        else:
+            evidence.notes += [problem.message for problem in contents.problems] + notes_on(contents)
+            for segment in contents.segments:
+                yield from self._segment(contents, segment, twins)
+            yield from (
+                self._gap(_unaccounted(each)) for each in contents.problems if each.kind != "untrusted"
+            )
+            for recording in contents.unfinished:
+                yield self._gap(
+                    Evidence(State.UNKNOWN, f"recording {recording} is not sealed to its end", _REPAIR)
+                )
+        yield from twins.unsealed.values()
+
+    def _gap(self, why: Evidence, needs: Needs | None = None, time: int | None = None) -> Decision:
+        known = self._evidence.needs if needs is None else needs
+        return Decision(time or self._evidence.started, {**known, **dict.fromkeys(PAYLOADS, (why,))})
+
+    def _segment(self, contents: Contents, segment: Segment, twins: Twins) -> Iterator[Decision]:
+        manifest, evidence, erased_batches = segment.manifest, self._evidence, contents.erased_batches()
+        bound = {name: self._context(segment, context) for name, context in manifest.contexts.items()}
+        evidence.signals.update(signal for each in manifest.contexts.values() for signal in each.signals)
+        is_live = manifest.sealed != "after_the_fact"
+        evidence.recorded |= is_live
+        fallback: Needs = {
+            part: pieces
+            for part, pieces in evidence.needs.items()
+            if part not in (Component.BATCH, *PAYLOADS)
+        }
+        general = _merged(next(iter(bound.values()), {}), fallback if is_live else evidence.needs, is_live)
+        if bound and not manifest.decisions:
+            evidence.needs = general  # What a run with no decisions is scored on.
+        shapes: dict[object, Needs] = {}
+        read = 0
+        try:
+            for entry in scan(segment):
+                record, twin = entry.record, twins.take(entry)
+                batch = record.batch.id in erased_batches if record.batch else None
+                shape = (record.context, record.request[0], record.output[0], record.seed is None, batch)
+                key = (*shape, entry.erased, entry.fault, twin and id(twin.needs))
+                if key not in shapes:
+                    behind = {**(fallback if is_live else {}), **(twin.needs if twin else {})}
+                    shapes[key] = _merged(
+                        {**bound[record.context], **self._own(segment, entry, batch)}, behind, is_live
+                    )
+                read += 1
+                yield Decision(record.time, shapes[key], signals=twin.signals if twin else frozenset())
+        except TraceBenchError as error:
+            unread = self._gap(_unaccounted(problem_of(error)), general)
+            yield from repeat(unread, max(1, min(manifest.decisions - read, _MOST_DROPPED)))
+        dropped = Evidence(
+            State.LOST, f"dropped by recording {manifest.recording}", "see the job's log for the fault"
+        )
+        yield from repeat(
+            self._gap(dropped, general, manifest.signed_at), min(manifest.dropped, _MOST_DROPPED)
+        )
+
+    def _sealed(self, segment: Segment, state: State, source: str) -> Evidence:
+        how = "sealed after the fact" if segment.manifest.sealed == "after_the_fact" else "sealed"
+        evidence = Evidence(state, f"{how}: {source}", collectable=self._evidence.deleted)
+        if segment.trusted:
+            return evidence
+        return replace(
+            evidence,
+            state=State.STORED if state is State.PRESERVED else state,
+            untrusted=True,
+            warning=f"signed by key {segment.key[:16]}, which is not trusted",
+            fix="tracebench keys trust FILE  # the signer's public key",
+        )
+
+    def _context(self, segment: Segment, context: Context) -> Needs:
+        needs = self._bound(segment, context)
+        if (asked := self._evidence.asked_model) and Component.MODEL in needs:
+            return {**needs, Component.MODEL: needs[Component.MODEL] + self._beside(asked, segment, context)}
+        return needs
+
+    def _beside(self, asked: Evidence, segment: Segment, context: Context) -> tuple[Evidence, ...]:
+        """A capsule speaks for a registered model only if it holds that model's bytes."""
+        try:
+            trees = [
+                blobs.read_tree(segment.holding().blobs, each.tree)
+                for each in context.components[Component.MODEL]
+                if each.tree
+            ]
+            if self._asked_files is None:
+                self._asked_files = (
+                    {each.name: _digest(each) for each in asked.contents()} if asked.contents else {}
+                )
+        except (TraceBenchError, OSError):
+            return (asked,)
+        sealed = {blob.sha256 for tree in trees for blob in tree.files.values()}
+        if self._asked_files and sealed.issuperset(self._asked_files.values()):
+            return ()
+        if any(self._asked_files.keys() == tree.files.keys() for tree in trees):
+            fix = "record or evaluate the decisions with this version"
+            return (Evidence(State.MISSING, f"other bytes made these decisions than {asked.source}", fix),)
+        return (
+            replace(
+                asked, warning="the capsule holds a model in another form, which cannot be compared with it"
+            ),
+        )
+
+    def _bound(self, segment: Segment, context: Context) -> Needs:
+        return {
+            part: tuple(self._piece(segment, each) for each in pieces)
+            for part, pieces in context.components.items()
+        }
+
+    def _piece(self, segment: Segment, piece: Piece) -> Evidence:
+        evidence = self._sealed(segment, piece.state, piece.source)
+        evidence = replace(
+            evidence, name=piece.name, hosted=piece.hosted, warning=evidence.warning or piece.warning
+        )
+        if not piece.tree:
+            return evidence
+        try:
+            holding = segment.holding()
+        except TraceBenchError as error:
+            return _unaccounted(problem_of(error))
+        if problems := self._checker.tree(holding.blobs, piece.tree):
+            return _unaccounted(problems[0])
+        if holding.blobs_collectable:
+            return replace(evidence, collectable=True, source=f"{evidence.source}, in a deleted holder run")
+        if holding.blobs_end is not None:
+            return replace(
+                evidence,
+                ends=holding.blobs_end,
+                warning="what holds the capsule's files has a TTL",
+                fix="remove the TTL of what holds the capsule's files",
+            )
+        return evidence
+
+    def _own(self, segment: Segment, entry: Entry, partner_erased: bool | None) -> Needs:
+        record, needs = entry.record, {}
+        held = self._sealed(segment, State.PRESERVED, "in the ledger")
+        erased = Evidence(State.ERASED, "erased, with a signed tombstone", "none: it was erased on purpose")
+        if record.seed is not None:
+            needs[Component.SEED] = (held,)
+        if record.batch:
+            partner = replace(erased, source="a member of its batch was erased")
+            needs[Component.BATCH] = (partner if partner_erased else held,)
+        for component, (form, _) in zip(PAYLOADS, (record.request, record.output), strict=True):
+            if entry.erased:
+                needs[component] = (erased,)
+            elif entry.fault:
+                needs[component] = (Evidence(State.LOST, entry.fault, _REPAIR),)
+            elif form == "full":
+                needs[component] = (self._sealed(segment, State.PRESERVED, "under a salted digest"),)
+            elif form != "none" or not record.origin:
+                needs[component] = (Evidence(State.MISSING, *_NOT_KEPT[form]),)
+        return needs
+
+
+def _digest(content: Content) -> str:
+    with content.open() as stream:
+        return blobs.digest_of_stream(stream)
+
+
+def _merged(sealed: Needs, tracked: Needs, is_live: bool) -> Needs:
+    """The tracker speaks only where the capsule is silent, or holds no more than a name that can move."""
+    needs = {**tracked, **sealed}
+    for component, pieces in tracked.items():
+        own = sealed.get(component, ())
+        if not is_live and any(piece.state is State.REFERENCE for piece in own):
+            fresh = [each for each in pieces if each.state not in (State.PRESERVED, State.STORED)]
+            needs[component] = (
+                *(each for each in own if each.state is not State.REFERENCE or not fresh),
+                *fresh,
+            )
+    return with_hosted_runtime(needs)

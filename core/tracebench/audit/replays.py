@@ -1,0 +1,70 @@
+"""A replay as one step of an audit."""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tracebench.capsule.crypto.keys import Trust
+from tracebench.capsule.format import payloads
+from tracebench.capsule.format.verdicts import Verdict
+from tracebench.capsule.read import decisions
+from tracebench.capsule.read.contents import Contents
+from tracebench.capsule.read.location import tracker_shelf
+from tracebench.capsule.read.verifying import BlobChecker, check_shelf
+from tracebench.evidence.interface import TrackedRun
+from tracebench.replay import replaying
+from tracebench.replay.interface import Options
+from tracebench.replay.progress import Replayed
+from tracebench.report.model import Quoted
+from tracebench.safe_text import shorten
+
+_QUOTED = 10
+_LONGEST_QUOTE = 4000
+
+
+class ReplayOrder(NamedTuple):
+    options: Options = Options()
+    sample: int | None = None
+    payloads: bool = False
+    """Quote the request and both outputs of decisions that differ."""
+
+
+class Rerun(NamedTuple):
+    verdict: Verdict
+    quotes: dict[str, Quoted]
+
+
+def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecker) -> Rerun | None:
+    """None if the run has no capsule."""
+    contents, _ = check_shelf(tracker_shelf(run), trust, checker)
+    if not (contents.segments or contents.problems):
+        return None
+    decisions.require_sound(contents)
+    results, drawn = replaying.replay(contents, order.options, None, order.sample, lambda *_: None)
+    differing = [each for each in replaying.findings_of(results) if each.result.output is not None]
+    quotes = dict(_quotes(contents, differing[:_QUOTED])) if order.payloads else {}
+    return Rerun(replaying.make_verdict(contents, results, drawn), quotes)
+
+
+def _quotes(contents: Contents, differing: list[Replayed]) -> Iterator[tuple[str, Quoted]]:
+    segments = {segment.digest: segment for segment in contents.segments}
+    for capsule, _, decision, result in differing:
+        for entry in decisions.select(segments[capsule], decisions.Query(decision)):
+            request, recorded = decisions.payload_values(entry)
+            # Other tokens can decode to the same text.
+            as_text = _text(recorded, True) != _text(result.output, True)
+            yield (
+                decision,
+                Quoted(
+                    request=_text(request, True),
+                    recorded=_text(recorded, as_text),
+                    replayed=_text(result.output, as_text),
+                ),
+            )
+
+
+def _text(value: object, prefer_text: bool) -> str:
+    plain = payloads.plain(value)
+    if prefer_text and isinstance(plain, dict) and "text" in plain:
+        plain = "\n".join(map(str, plain["text"])) if isinstance(plain["text"], list) else plain["text"]
+    return shorten(plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False), _LONGEST_QUOTE)

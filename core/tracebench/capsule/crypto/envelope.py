@@ -1,0 +1,126 @@
+"""in-toto Statements in DSSE envelopes, signed with Ed25519. No I/O."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from pydantic import Field
+
+from tracebench.capsule.crypto.keys import key_id
+from tracebench.errors import Damaged
+from tracebench.store import strict_json
+from tracebench.store.blobs import Digest, digest_of
+from tracebench.store.strict_json import Document
+
+PAYLOAD_TYPE = "application/vnd.in-toto+json"
+
+
+class RunName(Document):
+    tracker: str
+    id: str
+
+    def __str__(self) -> str:
+        return f"{self.tracker} run {self.id}"
+
+
+class Predicate(Document):
+    format: str = Field(alias="schema")
+    run: RunName
+    signed_at: int
+    """The signer's own claim."""
+    signer: Digest
+    """The raw public key, in hex. It lets a stranger's valid signature be told from a broken one."""
+
+    def subjects(self) -> Mapping[str, str]:
+        raise NotImplementedError
+
+
+_P = TypeVar("_P", bound=Predicate)
+
+
+class _Signature(Document):
+    keyid: str
+    sig: str
+
+
+class _Envelope(Document):
+    payloadType: Literal["application/vnd.in-toto+json"]
+    payload: str
+    signatures: list[_Signature]
+
+
+class _Statement(Document):
+    type: Literal["https://in-toto.io/Statement/v1"] = Field("https://in-toto.io/Statement/v1", alias="_type")
+    subject: list[dict[str, Any]]
+    predicateType: str
+    predicate: dict[str, Any]
+
+
+class Signed(NamedTuple, Generic[_P]):
+    predicate: _P
+    digest: str
+    """SHA-256 of the statement."""
+    key: str
+
+
+def _to_sign(payload: bytes) -> bytes:
+    return b"DSSEv1 %d %b %d %b" % (len(PAYLOAD_TYPE), PAYLOAD_TYPE.encode(), len(payload), payload)
+
+
+def _type(predicate: Predicate) -> str:
+    return "urn:" + predicate.format.replace("/", ":")
+
+
+def _subjects(predicate: Predicate) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "digest": {"sha256": digest}} for name, digest in sorted(predicate.subjects().items())
+    ]
+
+
+def _wrap(payload: bytes, key: str, signature: bytes) -> bytes:
+    signatures = [_Signature(keyid=key, sig=b64encode(signature).decode())]
+    return _Envelope(
+        payloadType=PAYLOAD_TYPE, payload=b64encode(payload).decode(), signatures=signatures
+    ).canonical()
+
+
+def signer_of(key: Ed25519PrivateKey) -> str:
+    return key.public_key().public_bytes_raw().hex()
+
+
+def sign(predicate: Predicate, key: Ed25519PrivateKey) -> bytes:
+    payload = _Statement(
+        subject=_subjects(predicate),
+        predicateType=_type(predicate),
+        predicate=predicate.model_dump(mode="json"),
+    ).canonical()
+    return _wrap(payload, key_id(key.public_key()), key.sign(_to_sign(payload)))
+
+
+def open_envelope(data: bytes, kind: type[_P], place: str) -> Signed[_P]:
+    """Checks that the signature is valid. Whether its key is trusted is for the caller."""
+    envelope = strict_json.parse(_Envelope, data, place)
+    if len(envelope.signatures) != 1:
+        raise Damaged(
+            f"{place}: {'it has several signatures' if envelope.signatures else 'it is not signed'}"
+        )
+    try:
+        payload, signature = b64decode(envelope.payload), b64decode(envelope.signatures[0].sig)
+    except ValueError:
+        raise Damaged(f"{place}: malformed: it is not base64") from None
+    statement = strict_json.parse(_Statement, payload, place)
+    predicate = strict_json.validate(kind, statement.predicate, place)
+    public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(predicate.signer))
+    if envelope.signatures[0].keyid != key_id(public):
+        raise Damaged(f"{place}: it is signed by another key than the one that sealed it")
+    try:
+        public.verify(signature, _to_sign(payload))
+    except InvalidSignature:
+        raise Damaged(f"{place}: its signature does not match its content") from None
+    if data != _wrap(payload, key_id(public), signature):
+        raise Damaged(f"{place}: its envelope has been rewritten")
+    if (statement.subject, statement.predicateType) != (_subjects(predicate), _type(predicate)):
+        raise Damaged(f"{place}: its subjects or its type are not those of its predicate")
+    return Signed(predicate, digest_of(payload), key_id(public))

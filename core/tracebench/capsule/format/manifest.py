@@ -1,0 +1,164 @@
+"""What is signed: a capsule's manifest, and a tombstone. And where each is kept."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+
+from tracebench.capsule.crypto.envelope import Predicate, RunName
+from tracebench.evidence.record import ALWAYS_NEEDED, Component, Evidence, Signal, State
+from tracebench.store import merkle
+from tracebench.store.blobs import Digest, digest_of
+from tracebench.store.strict_json import Document
+
+CHUNK = 1024
+ENVELOPE, LEDGER, PAYLOADS = "capsule.json", "ledger.log", "payloads.bin"
+RecordingId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
+
+
+def run_folder(run: RunName) -> str:
+    name = f"{run.tracker}-{run.id}"
+    return f"runs/{name if name.replace('-', '').isalnum() and name.isascii() else digest_of(name.encode())}"
+
+
+def segment_folder(recording: str, number: int) -> str:
+    return f"capsules/{recording}/{number:06d}"
+
+
+class Piece(Document):
+    """One thing that a component needs."""
+
+    state: State
+    source: str
+    tree: Digest | None = None
+    name: str | None = None
+    hosted: bool = False
+    warning: str | None = None
+
+    def as_evidence(self) -> Evidence:
+        return Evidence(self.state, self.source, name=self.name, hosted=self.hosted, warning=self.warning)
+
+
+class Context(Document):
+    """The versions that were in force when a decision was made."""
+
+    components: dict[Component, tuple[Piece, ...]] = {}
+    signals: tuple[Signal, ...] = ()
+    replayer: str | None = None
+    not_replayable: str | None = None
+
+    @model_validator(mode="after")
+    def _claims_only_what_it_holds(self) -> Self:
+        for component, piece in self.pieces():
+            if piece.state in (State.PRESERVED, State.STORED) and not piece.tree:
+                raise ValueError(f"{component} is {piece.state}, but has no tree")
+            if piece.state is State.NOT_APPLICABLE and component in ALWAYS_NEEDED:
+                raise ValueError(f"{component} cannot be declared absent")
+        return self
+
+    def pieces(self) -> Iterator[tuple[Component, Piece]]:
+        return ((component, piece) for component, pieces in self.components.items() for piece in pieces)
+
+    def trees(self) -> list[str]:
+        return [piece.tree for _, piece in self.pieces() if piece.tree]
+
+    def but(self, changed: Mapping[Component, tuple[Piece, ...]], **fields: object) -> "Context":
+        return Context.model_validate({**dict(self), "components": {**self.components, **changed}, **fields})
+
+
+class Stretch(Document):
+    """Consecutive decisions from one journal. Their ids are JOURNAL-FIRST and on."""
+
+    journal: str
+    first: NonNegativeInt
+    count: NonNegativeInt
+    end: NonNegativeInt
+    """How far the journal has been taken, so that sealing again takes nothing twice."""
+
+
+class Chunk(Document):
+    """1,024 records, so that one can be found and proved without reading the others."""
+
+    root: Digest
+    ledger_end: NonNegativeInt
+    payloads_end: NonNegativeInt
+
+
+class Manifest(Predicate):
+    format: Literal["tracebench/capsule/v1"] = Field("tracebench/capsule/v1", alias="schema")
+    recording: RecordingId
+    segment: PositiveInt
+    previous: Digest | None
+    final: bool
+    sealed: Literal["live", "recovered", "after_the_fact"]
+    decisions: NonNegativeInt
+    dropped: NonNegativeInt
+    """Decisions that were made, and are not in the ledger."""
+    damaged: NonNegativeInt
+    """How many of those were written, but found damaged when they were to be sealed."""
+    root: Digest
+    stretches: list[Stretch]
+    chunks: list[Chunk]
+    contexts: dict[Digest, Context]
+    notes: list[str]
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        if (self.segment == 1) != (self.previous is None):
+            raise ValueError("the first segment, and no other, follows nothing")
+        if sum(each.count for each in self.stretches) != self.decisions:
+            raise ValueError("its stretches do not add up to its decisions")
+        if (
+            len(self.chunks) != -(-self.decisions // CHUNK)
+            or merkle.root(self.chunk_roots()).hex() != self.root
+        ):
+            raise ValueError("its chunks do not give its root")
+        return self
+
+    def chunk_roots(self) -> list[bytes]:
+        return [bytes.fromhex(chunk.root) for chunk in self.chunks]
+
+    def sizes(self) -> tuple[int, int]:
+        """Of the ledger, and of the payload file."""
+        return (self.chunks[-1].ledger_end, self.chunks[-1].payloads_end) if self.chunks else (0, 0)
+
+    def trees(self) -> list[str]:
+        return list(dict.fromkeys(tree for context in self.contexts.values() for tree in context.trees()))
+
+    def subjects(self) -> Mapping[str, str]:
+        return {"decisions": self.root, **{f"tree/{tree}": tree for tree in self.trees()}}
+
+    def position_of(self, decision: str) -> int | None:
+        journal, _, number = decision.partition("-")
+        before = 0
+        for each in self.stretches if number.isdecimal() and len(number) < 20 else ():
+            if each.journal == journal and 0 <= int(number) - each.first < each.count:
+                return before + int(number) - each.first
+            before += each.count
+        return None
+
+    def ids(self, start: int, stop: int) -> Iterator[str]:
+        for each in self.stretches:
+            numbers = range(each.first, each.first + each.count)[max(start, 0) : max(stop, 0)]
+            yield from (f"{each.journal}-{number}" for number in numbers)
+            start, stop = start - each.count, stop - each.count
+
+
+class Tombstone(Predicate):
+    format: Literal["tracebench/tombstone/v1"] = Field("tracebench/tombstone/v1", alias="schema")
+    erased: dict[Digest, list[NonNegativeInt]]
+    """Positions, by capsule."""
+    batches: list[str]
+
+    def subjects(self) -> Mapping[str, str]:
+        return {f"capsule/{digest}": digest for digest in self.erased}
+
+
+class Claim(Document):
+    """A run's label for one recording. It is not signed: it says what to look for, and where."""
+
+    format: Literal["tracebench/claim/v1"] = Field("tracebench/claim/v1", alias="schema")
+    segments: NonNegativeInt = 0
+    head: Digest | None = None
+    holder: str | None = None
+    store: str | None = None

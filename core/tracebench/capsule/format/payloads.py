@@ -1,0 +1,179 @@
+"""Requests and outputs as bytes and back, exactly and with no pickle. docs/format.md has the encoding."""
+
+import dataclasses
+import math
+import struct
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from tracebench.capsule.format import arrays
+from tracebench.errors import BadInput, Damaged, TraceBenchError
+
+DEPTH_LIMIT = 100
+_LENGTH = struct.Struct("<I")
+_to_json = msgspec.json.Encoder().encode
+_from_json = msgspec.json.Decoder().decode
+
+_FROM_TEXT: Mapping[str, Callable[[str], object]] = {
+    "int": lambda text: int(text, 16),
+    "float": float,
+    "complex": complex,
+    "Decimal": Decimal,
+    "UUID": UUID,
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "datetime": datetime.fromisoformat,
+}
+_BASES: Mapping[type, Callable[[Any], object]] = {str: str.__str__, int: int, float: float, list: list}
+
+
+class Unsupported(BadInput):
+    pass
+
+
+def encode(value: object) -> bytes:
+    if type(value) is str:
+        return b"s" + value.encode(errors="surrogatepass")
+    if type(value) is bytes:
+        return b"b" + value
+    writer = _Writer()
+    tree = _to_json(writer.node(value, 0))
+    return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.buffers: list[bytes] = []
+        self._size = 0
+
+    def buffer(self, data: bytes) -> list[int]:
+        self.buffers.append(data)
+        self._size += len(data)
+        return [self._size - len(data), len(data)]
+
+    def node(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is str:
+            return value if value.isascii() else self._text(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            return value if -(1 << 53) < value < 1 << 53 else {"$": "int", "v": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"$": "float", "v": repr(value)}
+        if depth >= DEPTH_LIMIT:
+            raise Unsupported(f"it is nested past the limit of {DEPTH_LIMIT}")
+        if kind is list:
+            return [self.node(item, depth + 1) for item in value]
+        if kind is dict and all(type(key) is str and key.isascii() and key != "$" for key in value):
+            return {key: self.node(item, depth + 1) for key, item in value.items()}
+        return self._tagged(value, lambda inner: self.node(inner, depth + 1))
+
+    def _text(self, text: str) -> object:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return {"$": "str", "v": self.buffer(text.encode(errors="surrogatepass"))}
+        return text
+
+    def _tagged(self, value: Any, child: Callable[[object], Any]) -> Any:
+        kind = type(value)
+        if (node := arrays.to_node(value, child, self.buffer)) is not None:
+            return node
+        if isinstance(value, bytes | bytearray | memoryview):
+            return {"$": "bytes", "v": self.buffer(bytes(value))}
+        if isinstance(value, Mapping):
+            return {"$": "dict", "v": [[child(key), child(item)] for key, item in value.items()]}
+        if isinstance(value, tuple):
+            return {"$": "tuple", "v": [child(item) for item in value]}
+        if kind is datetime and (value.fold or isinstance(value.tzinfo, ZoneInfo)):
+            zone = getattr(value.tzinfo, "key", None)
+            return {"$": "zoned", "v": [str(value.replace(tzinfo=None) if zone else value), zone, value.fold]}
+        if isinstance(value, PurePath):
+            return child(str(value))
+        if kind in (complex, Decimal, UUID, date, time, datetime):
+            return {"$": kind.__name__, "v": str(value)}
+        if kind is timedelta:
+            return {"$": "timedelta", "v": [value.days, value.seconds, value.microseconds]}
+        # Classes are not rebuilt, as that would run their code: these come back as the data in them.
+        for base, convert in _BASES.items():
+            if isinstance(value, base):
+                return child(convert(value))
+        if dataclasses.is_dataclass(value):
+            return child({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+        if hasattr(kind, "model_dump"):
+            return child(value.model_dump())
+        raise Unsupported(f"a {kind.__module__}.{kind.__qualname__} cannot be stored without pickle")
+
+
+def decode(data: bytes) -> Any:
+    try:
+        if data[:1] == b"s":
+            return data[1:].decode(errors="surrogatepass")
+        if data[:1] == b"b":
+            return data[1:]
+        if data[:1] != b"t":
+            raise ValueError("its encoding is unknown")
+        end = 5 + _LENGTH.unpack_from(data, 1)[0]
+        return _value(_from_json(data[5:end]), memoryview(data)[end:])
+    except TraceBenchError:
+        raise
+    except Exception as error:
+        raise Damaged(f"a payload cannot be decoded: {error!r}") from error
+
+
+def _value(node: Any, buffers: memoryview) -> Any:
+    if type(node) is list:
+        return [_value(item, buffers) for item in node]
+    if type(node) is not dict:
+        return node
+    if "$" not in node:
+        return {key: _value(item, buffers) for key, item in node.items()}
+
+    def buffer(span: list[int]) -> bytes:
+        return bytes(buffers[span[0] : span[0] + span[1]])
+
+    match node["$"]:
+        case "tuple":
+            return tuple(_value(node["v"], buffers))
+        case "dict":
+            return dict(_value(node["v"], buffers))
+        case "bytes":
+            return buffer(node["v"])
+        case "str":
+            return buffer(node["v"]).decode(errors="surrogatepass")
+        case "zoned":
+            moment, zone = datetime.fromisoformat(node["v"][0]), node["v"][1]
+            return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=node["v"][2])
+        case "timedelta":
+            return timedelta(*node["v"])
+        case tag if tag in _FROM_TEXT:
+            return _FROM_TEXT[tag](node["v"])
+        case _:
+            return arrays.from_node(node, lambda inner: _value(inner, buffers), buffer)
+
+
+def plain(value: Any) -> Any:
+    """A view of a decoded payload in plain JSON, for people and other tools. It does not keep types."""
+    if value is None or isinstance(value, bool | int):
+        return value
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else repr(float(value))
+    if isinstance(value, bytes):
+        return {"hex": value.hex()}
+    if isinstance(value, Mapping):
+        return {str(plain(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "columns"):
+        return plain(value.to_dict("records"))
+    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,94 @@
+"""The signed result of a replay, and what a run's verdicts add up to."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from pydantic import Field, NonNegativeInt
+
+from tracebench.capsule.crypto.envelope import Predicate, Signed
+from tracebench.store.blobs import Digest
+from tracebench.store.strict_json import Document
+
+Outcome = Literal["exact", "within_tolerance", "not_replayable", "diverged"]
+"""From best to worst."""
+PASSING = ("exact", "within_tolerance")
+Spans = list[tuple[NonNegativeInt, NonNegativeInt]]
+"""Half-open ranges of positions in a ledger."""
+
+
+class Finding(Document):
+    decision: str
+    verdict: Outcome
+    reason: str | None
+    position: int | None = Field(description="Of the first differing token, counted from 0.")
+    margin: float | None
+
+
+class Sample(Document):
+    size: int
+    seed: int
+    compared: int
+    diverged_pct: tuple[float, float] | None = Field(
+        description="Wilson's 95 % interval, over those compared."
+    )
+
+
+class Verdict(Predicate):
+    format: Literal["tracebench/verdict/v1"] = Field("tracebench/verdict/v1", alias="schema")
+    verdict: Outcome
+    covered: int
+    decisions: int
+    counts: dict[Outcome, int]
+    positions: dict[Digest, dict[Outcome, Spans]]
+    """By capsule."""
+    follows: list[Digest]
+    """Verdicts that were attached before this one. This, and no clock, orders them."""
+    sample: Sample | None
+    findings: list[Finding]
+    runtime_differences: list[str]
+    notes: list[str]
+
+    def subjects(self) -> Mapping[str, str]:
+        return {f"capsule/{digest}": digest for digest in self.positions}
+
+    def decisions_with(self, outcome: Outcome) -> set[tuple[str, int]]:
+        return {
+            (capsule, position)
+            for capsule, found in self.positions.items()
+            for start, end in found.get(outcome, ())
+            for position in range(start, min(end, start + self.covered))
+        }
+
+
+def verdict_key(digest: str) -> str:
+    return f"verdicts/{digest[:32]}.json"
+
+
+def spans_of(positions: Iterable[int]) -> Spans:
+    spans: Spans = []
+    for position in sorted(positions):
+        start = spans.pop()[0] if spans and spans[-1][1] == position else position
+        spans.append((start, position + 1))
+    return spans
+
+
+class Standing(NamedTuple):
+    latest: Signed[Verdict] | None
+    """The last trusted one."""
+    diverged: int
+    """Decisions that have diverged, and not replayed `exact` since."""
+
+
+def standing(trusted: list[Signed[Verdict]], untrusted: list[Signed[Verdict]]) -> Standing:
+    """Anyone's divergence is heard. Only a trusted replay clears it."""
+    diverged: set[tuple[str, int]] = set()
+    for signed in trusted + untrusted:
+        still = signed.predicate.decisions_with("diverged")
+        for later in trusted if still else ():
+            if signed.digest in later.predicate.follows:
+                still -= later.predicate.decisions_with("exact")
+        diverged |= still
+    latest = max(
+        trusted, key=lambda each: (len(each.predicate.follows), each.predicate.signed_at), default=None
+    )
+    return Standing(latest, len(diverged))

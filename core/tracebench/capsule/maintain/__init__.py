@@ -1,0 +1,1 @@
+"""Work on existing capsules: recovery, backfill, erasure, legal holds and garbage collection."""

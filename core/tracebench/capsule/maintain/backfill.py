@@ -1,0 +1,118 @@
+"""Seals, after the fact, what the tracker still holds of a run. It never invents what was not recorded."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from tracebench.capsule.format import payloads
+from tracebench.capsule.format.ledger import ENTRY_LIMIT
+from tracebench.capsule.format.manifest import Context, Piece
+from tracebench.capsule.write.recording import NOT_KEPT, Draft, Part, Recording
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, Signal, State
+from tracebench.safe_text import one_line
+from tracebench.store.blobs import Blob, Tree, digest_of
+from tracebench.store.ingest import Ingest
+from tracebench.store.strict_json import Document
+
+_WORTH_SEALING = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
+ORIGIN_LIMIT = 500
+
+
+class Frozen(Document):
+    component: Component
+    source: str
+    before: State
+    after: State
+    bytes: int
+
+
+@dataclass
+class Freezer:
+    """With no recording it is a dry run: sizes are read, and bytes are not."""
+
+    recording: Recording | None
+    known: Mapping[Evidence, Piece] = field(default_factory=dict)
+    """Evidence whose bytes are in the store already."""
+    digests_only: bool = False
+    frozen: dict[Evidence, Frozen] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    _pieces: dict[tuple[Evidence, int], tuple[Evidence, Piece | None]] = field(default_factory=dict)
+
+    def context(self, needs: Needs, signals: Iterable[Signal], ingest: Ingest | None) -> Context:
+        components = {}
+        for component, found in needs.items():
+            pieces = [self._piece(component, each, ingest) for each in found if component not in PAYLOADS]
+            # Part of a component would pass for the whole of it.
+            if pieces and all(pieces):
+                components[component] = tuple(filter(None, pieces))
+        return Context(components=components, signals=tuple(sorted(signals)))
+
+    def _piece(self, component: Component, evidence: Evidence, ingest: Ingest | None) -> Piece | None:
+        if evidence in self.known:
+            return self.known[evidence]
+        # Equal evidence can have different bytes, such as the seeds of two traces.
+        key = (evidence, id(evidence.contents))
+        if key not in self._pieces:
+            piece, size = self._take(evidence, ingest)
+            self._pieces[key] = evidence, piece
+            after, source = piece.state if piece else evidence.state, one_line(evidence.source)
+            self.frozen[evidence] = Frozen(
+                component=component, source=source, before=evidence.state, after=after, bytes=size
+            )
+        return self._pieces[key][1]
+
+    def _take(self, evidence: Evidence, ingest: Ingest | None) -> tuple[Piece | None, int]:
+        if evidence.state not in _WORTH_SEALING:
+            return None, 0
+        is_the_one_used = evidence.state is not State.REFERENCE or evidence.proved
+        files: dict[str, Blob] = {}
+        try:
+            for name, size, open_content in evidence.contents() if evidence.contents else ():
+                files[name] = Blob(sha256="0" * 64, size=size)
+                if ingest:
+                    with open_content() as stream:
+                        files[name] = ingest.stream(stream)
+        except (TraceBenchError, FileNotFoundError) as error:
+            self.notes.append(f"{evidence.source} could not be taken: {error}")
+            return None, 0
+        if not files and evidence.state in (State.PRESERVED, State.STORED):
+            return None, 0
+        piece = Piece(
+            state=State.PRESERVED if files and is_the_one_used else evidence.state,
+            source=one_line(evidence.source),
+            tree=(ingest.tree(files) if ingest else digest_of(Tree(files=files).canonical()))
+            if files
+            else None,
+            name=evidence.name and one_line(evidence.name),
+            hosted=evidence.hosted,
+            warning=evidence.warning,
+        )
+        return piece, sum(blob.size for blob in files.values())
+
+    def drafts(
+        self, decisions: Iterable[Decision], signals: set[Signal], ingest: Ingest | None
+    ) -> Iterator[Draft]:
+        bound: set[str] = set()
+        for decision in decisions:
+            context = self.context(decision.needs, signals | decision.signals, ingest)
+            if (name := digest_of(context.canonical())) not in bound and self.recording:
+                bound.add(self.recording.bind(context))
+            request, output = (_part(each, self.digests_only) for each in (decision.request, decision.output))
+            yield Draft(
+                decision.time, name, request, output, subject=decision.subject, origin=decision.origin
+            )
+
+
+def is_sealable(decision: Decision) -> bool:
+    """What we could not read, or is gone, is left to the tracker to account for."""
+    has_payload = decision.request is not None or decision.output is not None
+    return has_payload and 0 < len(os.fsencode(decision.origin or "")) <= ORIGIN_LIMIT
+
+
+def _part(value: object, digest_only: bool) -> Part:
+    try:
+        data = b"" if value is None else payloads.encode(value)
+    except TraceBenchError:
+        return NOT_KEPT
+    return ("digest" if digest_only else "full", data) if 0 < len(data) <= ENTRY_LIMIT else NOT_KEPT

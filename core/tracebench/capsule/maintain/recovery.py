@@ -1,0 +1,197 @@
+"""`seal RUN`: recovers killed jobs, attaches or repairs what this machine holds, then freezes the rest."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Literal
+
+from pydantic import Field
+
+from tracebench.capsule.crypto import keys
+from tracebench.capsule.crypto.envelope import RunName
+from tracebench.capsule.format.manifest import run_folder
+from tracebench.capsule.maintain import erasing
+from tracebench.capsule.maintain.backfill import Freezer, Frozen, is_sealable
+from tracebench.capsule.read.contents import Contents, Problem, read_shelf
+from tracebench.capsule.read.duplicates import Twins
+from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.location import local_shelf, name_of, tracker_shelf
+from tracebench.capsule.read.verifying import (
+    BlobChecker,
+    ProblemReport,
+    check_segment,
+    check_shelf,
+    report_problems,
+)
+from tracebench.capsule.write import publishing
+from tracebench.capsule.write.recording import Recording
+from tracebench.capsule.write.sealing import seal_spool, sealed_segments
+from tracebench.capsule.write.spool import spools
+from tracebench.config import Settings
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.record import Decision
+from tracebench.safe_text import one_line
+from tracebench.store.opening import local_store
+from tracebench.store.strict_json import Document
+
+
+class SealReport(Document):
+    format: Literal["tracebench/seal/v1"] = Field("tracebench/seal/v1", alias="schema")
+    run: RunName
+    dry_run: bool
+    recovered: list[str] = Field(description="Recordings sealed from the journals on this machine.")
+    attached: list[str] = Field(description="Recordings attached or repaired from the local store.")
+    capsule: str | None = Field(description="The digest of what was sealed after the fact.")
+    decisions: int
+    components: list[Frozen]
+    problems: list[ProblemReport]
+    notes: list[str]
+
+
+@dataclass
+class _Sealing:
+    run: TrackedRun
+    settings: Settings
+    dry_run: bool
+    recovered: list[str] = field(default_factory=list)
+    attached: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    capsule: str | None = None
+    decisions: int = 0
+
+    def recover(self) -> None:
+        own = local_shelf(self.run, tracker_shelf(self.run)).only
+        for spool in spools(local_store(), name_of(self.run)):
+            is_being_frozen = spool.after_the_fact and not spool.is_abandoned()
+            if is_being_frozen or (own is not None and spool.recording not in own):
+                continue
+            self.recovered.append(spool.recording)
+            if not self.dry_run:
+                self.notes += seal_spool(spool)
+
+    def attach(self) -> None:
+        store, name, trust = local_store(), name_of(self.run), keys.load_trust()
+        local = read_shelf(local_shelf(self.run, tracker_shelf(self.run)), trust)
+        if not local.segments:
+            self.problems += local.problems
+            return
+        remote, _ = check_shelf(tracker_shelf(self.run), trust, BlobChecker())
+        is_hurt = any(problem.kind != "untrusted" for problem in remote.problems)
+        if not all(map(remote.is_trusted, remote.tombstones.values())):
+            self.notes.append(
+                "nothing is attached from here: it could undo an erasure whose key you have not trusted"
+            )
+            return
+        if remote.tombstones and not self.dry_run:
+            erasing.carry_out([remote, local])  # A repair must not bring back what a colleague erased.
+        checker = BlobChecker()
+        for recording in dict.fromkeys(segment.manifest.recording for segment in local.segments):
+            own = [segment for segment in local.segments if segment.manifest.recording == recording]
+            was_cut_off = publishing.pending_marker(name, recording).exists()
+            if not (is_hurt or was_cut_off or self._is_behind(remote, recording, own[-1].digest)):
+                continue
+            checked = Contents(local.shelf, trust)
+            for segment in own:
+                check_segment(checked, segment, checker)
+            self.problems += checked.problems
+            if not checked.problems:
+                self.attached.append(recording)
+                if not self.dry_run:
+                    segments = sealed_segments(store.below(run_folder(name)), recording, [])
+                    publishing.publish(self.run, segments, self.settings.store, repair=is_hurt)
+
+    def _is_behind(self, remote: Contents, recording: str, head: str) -> bool:
+        claim = remote.shelf.claims.get(recording)
+        return claim is None or claim.head != head or remote.shelf.holding(recording).blobs_collectable
+
+    def freeze(self, require_turn: Callable[[], None]) -> Freezer:
+        run, names = self.run, self.settings.known_names()
+        contents = read_shelf(tracker_shelf(run), keys.load_trust())
+        self.problems += [problem for problem in contents.problems if problem.kind != "untrusted"]
+        self.notes += [
+            f"recording {recording} is still open: if its job is dead, run `tracebench seal` where it ran"
+            for recording in contents.unfinished
+        ]
+        evidence = run.evidence(names)
+        pending = unsealed(
+            contents, iter(evidence.decisions), lambda: run.evidence(names).decisions, self.notes
+        )
+        first = next(pending, None)
+        is_recorded = contents.segments or contents.unfinished or self.recovered or self.attached
+        if first is None and (is_recorded or not Freezer(None).context(evidence.needs, (), None).components):
+            return Freezer(None)
+        recording = (
+            None if self.dry_run else Recording(os.urandom(8).hex(), run.identity, after_the_fact=True)
+        )
+        freezer = Freezer(recording, digests_only=self.settings.payloads == "digests")
+        with recording.storing() if recording else nullcontext() as ingest:
+            if first is None:
+                context = freezer.context(evidence.needs, evidence.signals, ingest)
+                if recording:
+                    recording.bind(context)
+            for draft in freezer.drafts(chain([first] if first else [], pending), evidence.signals, ingest):
+                self.decisions += 1
+                if recording:
+                    recording.append([draft])
+        if recording:
+            try:
+                require_turn()
+            except TraceBenchError:
+                recording.discard()
+                raise
+            segments = recording.seal(
+                True, lambda sealed: publishing.publish(run, sealed, self.settings.store)
+            )
+            self.capsule = segments[-1].digest
+        return freezer
+
+
+def unsealed(
+    contents: Contents,
+    decisions: Iterator[Decision],
+    read_again: Callable[[], Iterable[Decision]],
+    notes: list[str],
+) -> Iterator[Decision]:
+    """The tracker's decisions that no capsule holds. They are read twice, so that no payload is kept in memory."""
+    if not contents.segments:
+        return filter(is_sealable, decisions)
+    twins = Twins(read_again())
+    for segment in contents.segments:
+        with contents.noting():
+            for entry in scan(segment) if twins.unsealed else ():
+                twins.take(entry)
+                forms = {entry.record.request[0], entry.record.output[0]}
+                if not entry.record.origin and (entry.erased or forms & {"redacted", "digest"}):
+                    notes.append(
+                        "its traces and tables are not sealed: they may hold what was erased or redacted"
+                    )
+                    return iter(())
+    origins = {decision.origin for decision in twins.unsealed.values()}
+    return (each for each in decisions if each.origin in origins and is_sealable(each))
+
+
+def seal_run(
+    run: TrackedRun, settings: Settings, dry_run: bool, require_turn: Callable[[], None] = lambda: None
+) -> SealReport:
+    """`require_turn` raises if another process may have taken the run over."""
+    if not dry_run:
+        run.require_writable()
+    sealing = _Sealing(run, settings, dry_run)
+    sealing.recover()
+    sealing.attach()
+    freezer = sealing.freeze(require_turn)
+    return SealReport(
+        run=name_of(run),
+        dry_run=dry_run,
+        recovered=sealing.recovered,
+        attached=sealing.attached,
+        capsule=sealing.capsule,
+        decisions=sealing.decisions,
+        components=list(freezer.frozen.values()),
+        problems=report_problems(sealing.problems),
+        notes=[one_line(note) for note in sealing.notes + freezer.notes],
+    )

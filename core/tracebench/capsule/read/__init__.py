@@ -1,0 +1,1 @@
+"""Locate, open, verify, search and export capsules."""

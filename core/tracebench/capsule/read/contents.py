@@ -1,0 +1,165 @@
+"""Opens a shelf's signed records, and checks that they name this run and that none is left out."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar
+
+from tracebench.capsule.crypto.envelope import Predicate, Signed, open_envelope
+from tracebench.capsule.crypto.keys import Trust
+from tracebench.capsule.format.manifest import ENVELOPE, Claim, Manifest, Tombstone, segment_folder
+from tracebench.capsule.format.verdicts import Verdict, verdict_key
+from tracebench.capsule.read.location import Holding, Shelf
+from tracebench.errors import Damaged, TraceBenchError, Unreachable
+from tracebench.store import strict_json
+
+_P = TypeVar("_P", bound=Predicate)
+
+
+class Problem(NamedTuple):
+    kind: Literal["damaged", "untrusted", "unreachable"]
+    message: str
+
+
+def problem_of(error: TraceBenchError) -> Problem:
+    return Problem("damaged" if isinstance(error, Damaged) else "unreachable", str(error))
+
+
+@dataclass
+class Segment:
+    shelf: Shelf
+    manifest: Manifest
+    digest: str
+    key: str
+    trusted: bool
+    erased: set[int] = field(default_factory=set)
+
+    @property
+    def folder(self) -> str:
+        return segment_folder(self.manifest.recording, self.manifest.segment)
+
+    def holding(self) -> Holding:
+        return self.shelf.holding(self.manifest.recording)
+
+
+@dataclass
+class Contents:
+    shelf: Shelf
+    trust: Trust
+    segments: list[Segment] = field(default_factory=list)
+    tombstones: dict[str, Signed[Tombstone]] = field(default_factory=dict)
+    """By key, whether trusted or not."""
+    verdicts: dict[str, Signed[Verdict]] = field(default_factory=dict)
+    verdict_problems: list[Problem] = field(default_factory=list)
+    """Kept apart: a verdict's fault, or its signer, says nothing against the evidence."""
+    problems: list[Problem] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)
+    """Recordings with no final segment: the job is running, or was killed."""
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except TraceBenchError as error:
+            self.problems.append(problem_of(error))
+
+    def is_trusted(self, signed: Signed[_P]) -> bool:
+        return self.trust.standing(signed.key) == "trusted"
+
+    def open(self, key: str, kind: type[_P]) -> Signed[_P]:
+        records = self.shelf.records
+        try:
+            signed = open_envelope(records.read(key, strict_json.SIZE_LIMIT), kind, records.place(key))
+        except FileNotFoundError:
+            raise Damaged(f"{records.place(key)}: it is gone") from None
+        if signed.predicate.run != self.shelf.run:
+            raise Damaged(f"{records.place(key)}: it belongs to {signed.predicate.run}, not {self.shelf.run}")
+        if not self.is_trusted(signed):
+            how = "is revoked" if self.trust.standing(signed.key) == "revoked" else "you have not trusted"
+            problem = Problem("untrusted", f"a valid signature, but by key {signed.key[:16]}, which {how}")
+            self.problems += [problem] * (problem not in self.problems)
+        return signed
+
+    def split_verdicts(self) -> tuple[list[Signed[Verdict]], list[Signed[Verdict]]]:
+        """Those that a trusted key signed about these very capsules, and the others."""
+        capsules, signed = {segment.digest for segment in self.segments}, list(self.verdicts.values())
+        trusted = [
+            each for each in signed if self.is_trusted(each) and set(each.predicate.positions) <= capsules
+        ]
+        return trusted, [each for each in signed if each not in trusted]
+
+    def erased_batches(self) -> set[str]:
+        return {batch for signed in self.tombstones.values() for batch in signed.predicate.batches}
+
+
+def read_shelf(shelf: Shelf, trust: Trust) -> Contents:
+    contents = Contents(shelf, trust, problems=list(map(problem_of, shelf.faults)))
+    numbers: dict[str, set[int]] = defaultdict(set, {recording: set() for recording in shelf.claims})
+    try:
+        for key, _ in shelf.records.walk("capsules"):
+            if match := re.fullmatch(r"capsules/([^/]+)/([0-9]{6,12})/[^/]+", key):
+                numbers[match[1]].add(int(match[2]))
+        tombstones = [key for key, _ in shelf.records.walk("tombstones")]
+    except Unreachable as error:
+        contents.problems.append(problem_of(error))
+        return contents
+    for recording, present in sorted(numbers.items()):
+        if shelf.only is None or recording in shelf.only:
+            _read_recording(contents, recording, present, shelf.claims.get(recording, Claim()))
+    contents.segments.sort(key=lambda each: (each.manifest.recording, each.manifest.segment))
+    for key in tombstones:
+        with contents.noting():
+            signed = contents.open(key, Tombstone)
+            if shelf.only is None or any(
+                each.digest in signed.predicate.erased for each in contents.segments
+            ):
+                contents.tombstones[key] = signed
+            for segment in contents.segments if contents.is_trusted(signed) else ():
+                segment.erased.update(signed.predicate.erased.get(segment.digest, ()))
+    _read_verdicts(contents)
+    return contents
+
+
+def _read_verdicts(contents: Contents) -> None:
+    shelf = contents.shelf
+    apart = Contents(shelf, contents.trust)
+    with apart.noting():
+        listed = [key for key, _ in shelf.records.walk("verdicts")]
+        for key in dict.fromkeys([*listed, *map(verdict_key, shelf.verdicts)]):
+            with apart.noting():
+                signed = apart.open(key, Verdict)
+                if key != verdict_key(signed.digest):
+                    raise Damaged(f"{shelf.records.place(key)}: it is another verdict than its name says")
+                contents.verdicts[key] = signed
+    known = {signed.digest for signed in contents.verdicts.values()}
+    for signed in filter(contents.is_trusted, contents.verdicts.values()):
+        for key in map(verdict_key, set(signed.predicate.follows) - known):
+            apart.problems.append(Problem("damaged", f"{shelf.records.place(key)}: it is gone"))
+    contents.verdict_problems = [problem for problem in apart.problems if problem.kind != "untrusted"]
+
+
+def _read_recording(contents: Contents, recording: str, present: set[int], claim: Claim) -> None:
+    shelf = contents.shelf
+    first_absent = next(number for number in range(1, len(present) + 2) if number not in present)
+    is_gap = first_absent <= max([claim.segments, *present]) and not shelf.excerpt
+    read: dict[int, Segment] = {}
+    for number in sorted(present | ({first_absent} if is_gap else set())):
+        key = f"{segment_folder(recording, number)}/{ENVELOPE}"
+        place = shelf.records.place(key)
+        with contents.noting():
+            manifest, digest, signer = signed = contents.open(key, Manifest)
+            if (manifest.recording, manifest.segment) != (recording, number):
+                raise Damaged(f"{place}: it is segment {manifest.segment} of recording {manifest.recording}")
+            if (before := read.get(number - 1)) and (
+                before.digest != manifest.previous or before.manifest.final
+            ):
+                raise Damaged(f"{place}: it does not follow the segment before it")
+            if number == claim.segments and digest != claim.head:
+                raise Damaged(f"{place}: its digest is {digest}, but {claim.head} is on record")
+            read[number] = Segment(shelf, manifest, digest, signer, contents.is_trusted(signed))
+    contents.segments += read.values()
+    last = read.get(max(present, default=0))
+    if not (is_gap or shelf.excerpt) and (not present or (last and not last.manifest.final)):
+        contents.unfinished.append(recording)

@@ -1,0 +1,187 @@
+"""`show`: what was asked and answered, by what, and with what proof."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tracebench import instants
+from tracebench.capsule.crypto.envelope import RunName
+from tracebench.capsule.format import arrays, payloads
+from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
+from tracebench.capsule.format.manifest import Piece
+from tracebench.capsule.read import decisions, entries
+from tracebench.capsule.read.contents import Contents, Problem, Segment
+from tracebench.capsule.read.decisions import Query
+from tracebench.capsule.read.entries import Entry
+from tracebench.capsule.read.verifying import (
+    BlobChecker,
+    Outcome,
+    ProblemReport,
+    notes_on,
+    outcome_of,
+    report_problems,
+)
+from tracebench.errors import BadInput, Damaged
+from tracebench.evidence.record import Component, State
+from tracebench.store import blobs
+from tracebench.store.strict_json import Document
+
+_TEXT_SHOWN = 4096
+
+
+class PayloadReport(Document):
+    form: str
+    value: Any = None
+
+
+class PieceReport(Document):
+    state: State
+    source: str
+    tree: str | None
+    text: str | None = None
+
+
+class Proof(Document):
+    capsule: str
+    sealed: str
+    position: int
+    of: int
+    root: str
+    path: list[str]
+    key: str
+    trusted: bool
+
+
+class Dossier(Document):
+    id: str
+    time: datetime = Field(description="The recorder's own claim.")
+    origin: str | None
+    seed: str | None
+    batch: str | None
+    batch_size: int | None
+    request: PayloadReport
+    output: PayloadReport
+    components: dict[Component, list[PieceReport]] = {}
+    proof: Proof | None = None
+
+
+class Dossiers(Document):
+    format: Literal["tracebench/dossiers/v1"] = Field("tracebench/dossiers/v1", alias="schema")
+    run: RunName | None
+    verdict: Outcome
+    matches: int
+    decisions: list[Dossier]
+    problems: list[ProblemReport] = []
+    notes: list[str] = []
+
+
+def plain_payloads(entry: Entry) -> list[PayloadReport]:
+    try:
+        values = list(map(payloads.plain, decisions.payload_values(entry)))
+    except arrays.MissingLibrary as error:
+        values = [f"({error})"] * 2
+    forms = (entry.record.request[0], entry.record.output[0])
+    return [
+        PayloadReport(form=decisions.payload_state(entry, form), value=value)
+        for form, value in zip(forms, values, strict=True)
+    ]
+
+
+def _dossier(record: Record, request: PayloadReport, output: PayloadReport, **rest: Any) -> Dossier:
+    return Dossier(
+        id=record.id,
+        time=instants.to_datetime(record.time),
+        origin=record.origin,
+        seed=record.seed,
+        batch=record.batch.id if record.batch else None,
+        batch_size=record.batch.size if record.batch else None,
+        request=request,
+        output=output,
+        **rest,
+    )
+
+
+def _piece(
+    contents: Contents, segment: Segment, component: Component, piece: Piece, checker: BlobChecker
+) -> PieceReport:
+    state, text, place = piece.state, None, segment.holding().blobs
+    if piece.tree and (problems := checker.tree(place, piece.tree)):
+        contents.problems += problems
+        state = State.LOST if problems[0].kind == "damaged" else State.UNKNOWN
+    elif piece.tree and component in (Component.PROMPT, Component.CONFIG, Component.SEED):
+        files = list(blobs.read_tree(place, piece.tree).files.values())
+        if len(files) == 1 and files[0].size <= _TEXT_SHOWN:
+            text = blobs.read_blob(place, files[0].sha256).decode(errors="backslashreplace")
+    if state is State.PRESERVED and not segment.trusted:
+        state = State.STORED
+    return PieceReport(state=state, source=piece.source, tree=piece.tree, text=text)
+
+
+def _proved(contents: Contents, segment: Segment, entry: Entry, checker: BlobChecker) -> Dossier:
+    manifest = segment.manifest
+    if entry.fault:
+        contents.problems.append(Problem("damaged", entry.fault))
+    proof = Proof(
+        capsule=segment.digest,
+        sealed=manifest.sealed,
+        position=entry.position,
+        of=manifest.decisions,
+        root=manifest.root,
+        path=entries.excerpt_of(segment, entry.position).proof,
+        key=segment.key,
+        trusted=segment.trusted,
+    )
+    components = {
+        component: [_piece(contents, segment, component, piece, checker) for piece in pieces]
+        for component, pieces in manifest.contexts[entry.record.context].components.items()
+    }
+    return _dossier(entry.record, *plain_payloads(entry), components=components, proof=proof)
+
+
+def show(contents: Contents, query: Query, limit: int) -> Dossiers:
+    checker, shown, matches = BlobChecker(), [], 0
+    for segment in contents.segments:
+        with contents.noting():
+            for entry in decisions.select(segment, query):
+                if (matches := matches + 1) <= limit:
+                    shown.append(_proved(contents, segment, entry, checker))
+    if not matches:
+        decisions.require_sound(contents, allow_untrusted=True)
+        erased = "; an erased decision is found only by its id or date" if contents.tombstones else ""
+        raise BadInput(f"no sealed decision of {contents.shelf.run} matches{erased}")
+    return Dossiers(
+        run=contents.shelf.run,
+        verdict=outcome_of(contents.problems),
+        matches=matches,
+        decisions=shown,
+        problems=report_problems(contents.problems),
+        notes=notes_on(contents),
+    )
+
+
+def _loose_records(path: Path) -> Iterator[Record]:
+    with path.open("rb") as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(LINE_LIMIT), b""), 1):
+            try:
+                yield from_line(line)
+            except ValueError as error:
+                raise Damaged(f"{path}: record {number} is altered: {error}") from None
+
+
+def show_loose_ledger(path: Path, query: Query, limit: int) -> Dossiers:
+    if query.subject is not None:
+        raise BadInput("a ledger alone cannot tell subjects: name its run, or an exported file")
+    unread, shown, matches = PayloadReport(form="not read"), [], 0
+    for record in _loose_records(path):
+        is_match = query.decision in (None, record.id) and query.day in (None, instants.day_of(record.time))
+        if is_match and (matches := matches + 1) <= limit:
+            shown.append(_dossier(record, unread, unread))
+    problem = Problem(
+        "untrusted", "a ledger without its manifest is unsigned: removals and edits cannot be ruled out"
+    )
+    return Dossiers(
+        run=None, verdict="untrusted", matches=matches, decisions=shown, problems=report_problems([problem])
+    )

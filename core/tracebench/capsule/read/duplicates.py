@@ -1,0 +1,48 @@
+"""Match a tracker's own decisions with the sealed ones, so that each is counted once."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from hashlib import sha256
+
+from tracebench.capsule.format import arrays, payloads
+from tracebench.capsule.read import decisions
+from tracebench.capsule.read.entries import Entry
+from tracebench.errors import Damaged
+from tracebench.evidence.record import Decision, Needs
+
+
+def _fingerprint(request: object, output: object) -> bytes | None:
+    """A traced function's inputs are {argument: value}, so one argument stands for its value."""
+    while isinstance(request, dict) and len(request) == 1:
+        request = next(iter(request.values()))
+    if request is None or output is None:
+        return None
+    return sha256(json.dumps(payloads.plain([request, output]), sort_keys=True).encode()).digest()
+
+
+class Twins:
+    """The tracker's own decisions, less those that a capsule turns out to hold too."""
+
+    def __init__(self, tracked: Iterable[Decision]) -> None:
+        self.unsealed: dict[int, Decision] = {}
+        self._numbers: dict[str | bytes | None, list[int]] = defaultdict(list)
+        shared: dict[object, Needs] = {}
+        for number, decision in enumerate(tracked):
+            self._numbers[decision.origin].append(number)
+            self._numbers[_fingerprint(decision.request, decision.output)].append(number)
+            needs = shared.setdefault(tuple(decision.needs.items()), decision.needs)
+            self.unsealed[number] = decision._replace(needs=needs, request=None, output=None)
+
+    def take(self, entry: Entry) -> Decision | None:
+        if not self.unsealed:
+            return None
+        try:
+            key = entry.record.origin or _fingerprint(*decisions.payload_values(entry))
+        except (arrays.MissingLibrary, Damaged):
+            return None
+        numbers = self._numbers.get(key, []) if key else []
+        while numbers:
+            if twin := self.unsealed.pop(numbers.pop(), None):
+                return twin
+        return None

@@ -1,0 +1,142 @@
+"""Reads a segment's decisions. No record is handed on before it is shown to be under the signed root."""
+
+import io
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from typing import BinaryIO, NamedTuple
+
+from tracebench.capsule.format.ledger import LINE_LIMIT, SALT_SIZE, Record, from_line
+from tracebench.capsule.format.manifest import CHUNK, LEDGER, PAYLOADS
+from tracebench.capsule.read.contents import Segment
+from tracebench.capsule.read.location import Excerpt
+from tracebench.errors import Damaged
+from tracebench.store import merkle
+
+
+class Entry(NamedTuple):
+    position: int
+    record: Record
+    offset: int
+    data: bytes
+    """As found. It is what was sealed only if `is_whole`."""
+    erased: bool
+    fault: str | None
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.erased or self.fault)
+
+    def parts(self) -> tuple[bytes, bytes, bytes]:
+        """The request, the output and the detail."""
+        output = SALT_SIZE + self.record.request[1]
+        detail = output + self.record.output[1]
+        return self.data[SALT_SIZE:output], self.data[output:detail], self.data[detail:]
+
+
+def _open(segment: Segment, name: str) -> tuple[BinaryIO, str]:
+    data, key = segment.holding().data, f"{segment.folder}/{name}"
+    try:
+        return data.open(key), data.place(key)
+    except FileNotFoundError:
+        return io.BytesIO(), f"{data.place(key)} (which is gone)"
+
+
+def _starts(segment: Segment, chunk: int) -> tuple[int, int]:
+    before = segment.manifest.chunks[chunk - 1]
+    return (before.ledger_end, before.payloads_end) if chunk else (0, 0)
+
+
+def _chunk(segment: Segment, ledger: BinaryIO, place: str, chunk: int) -> tuple[list[bytes], list[bytes]]:
+    """A chunk's lines and their leaves."""
+    start, signed = ledger.seek(_starts(segment, chunk)[0]), segment.manifest.chunks[chunk]
+    lines = io.BytesIO(ledger.read(max(0, min(signed.ledger_end - start, CHUNK * LINE_LIMIT)))).readlines()
+    leaves = list(map(merkle.leaf, lines))
+    first = chunk * CHUNK
+    expected = min(CHUNK, segment.manifest.decisions - first)
+    if len(lines) == expected and merkle.root(leaves).hex() == signed.root:
+        return lines, leaves
+    for at, decision in enumerate(segment.manifest.ids(first, first + expected)):
+        where = f"{place}: record {first + at + 1} (decision {decision})"
+        if at >= len(lines):
+            raise Damaged(f"{where} is gone: the ledger is cut short")
+        if (found := _record(lines[at], where).id) != decision:
+            raise Damaged(f"{where} was dropped or moved: {found} is in its place")
+    raise Damaged(f"{place}: one of records {first + 1} to {first + expected} was edited, with its checksum")
+
+
+def _record(line: bytes, where: str) -> Record:
+    try:
+        return from_line(line)
+    except ValueError as error:
+        raise Damaged(f"{where} is altered: {error}") from None
+
+
+def _entry(
+    segment: Segment, position: int, record: Record, payloads: BinaryIO, offset: int, place: str
+) -> Entry:
+    size = record.entry_size
+    data, erased, fault = payloads.read(size), position in segment.erased, None
+    if erased and data.count(0) != size:
+        fault = (
+            f"{place}: decision {record.id} has a tombstone, but is not blank: run `tracebench erase` again"
+        )
+    elif not erased and (found := sha256(data).hexdigest()) != record.entry:
+        how = (
+            f"has SHA-256 {found}, not {record.entry}" if any(data) else "is gone, with no trusted tombstone"
+        )
+        fault = f"{place}: decision {record.id}, at byte {offset}, {how}"
+    if record.context not in segment.manifest.contexts:
+        raise Damaged(f"{place}: decision {record.id} names a context that its manifest lacks")
+    return Entry(position, record, offset, data, erased, fault)
+
+
+def scan(segment: Segment, chunks: Iterable[int] | None = None) -> Iterator[Entry]:
+    """A damaged payload is an entry with a fault. A damaged ledger raises."""
+    if excerpt := segment.shelf.excerpt:
+        yield from _scan_excerpt(segment, excerpt)
+        return
+    ledger, ledger_place = _open(segment, LEDGER)
+    payloads, payloads_place = _open(segment, PAYLOADS)
+    with ledger, payloads:
+        for chunk in range(len(segment.manifest.chunks)) if chunks is None else chunks:
+            offset = payloads.seek(_starts(segment, chunk)[1])
+            for position, line in enumerate(_chunk(segment, ledger, ledger_place, chunk)[0], chunk * CHUNK):
+                record = _record(line, ledger_place)
+                yield _entry(segment, position, record, payloads, offset, payloads_place)
+                offset += record.entry_size
+        ends = zip((ledger, payloads), (ledger_place, payloads_place), segment.manifest.sizes(), strict=True)
+        for stream, place, size in ends if chunks is None else ():
+            if stream.seek(0, io.SEEK_END) > size:
+                raise Damaged(f"{place}: it goes on past byte {size}, where it was sealed")
+
+
+def _scan_excerpt(segment: Segment, excerpt: Excerpt) -> Iterator[Entry]:
+    line, path = excerpt.line.encode(errors="replace"), list(map(bytes.fromhex, excerpt.proof))
+    root = merkle.root_from_proof(merkle.leaf(line), excerpt.position, segment.manifest.decisions, path)
+    place = segment.shelf.records.place("export.json")
+    if root is None or root.hex() != segment.manifest.root:
+        raise Damaged(f"{place}: its inclusion proof does not lead to the signed root")
+    record = _record(line, place)
+    payloads, place = _open(segment, PAYLOADS)
+    with payloads:
+        yield _entry(segment, excerpt.position, record, payloads, 0, place)
+        if payloads.read(1):
+            raise Damaged(f"{place}: it goes on past its one decision")
+
+
+def find(segment: Segment, decision: str) -> Entry | None:
+    """Reads one chunk, however many decisions there are."""
+    if (position := segment.manifest.position_of(decision)) is None:
+        return None
+    return next((entry for entry in scan(segment, [position // CHUNK]) if entry.position == position), None)
+
+
+def excerpt_of(segment: Segment, position: int) -> Excerpt:
+    if segment.shelf.excerpt:
+        return segment.shelf.excerpt
+    chunk, at = divmod(position, CHUNK)
+    ledger, place = _open(segment, LEDGER)
+    with ledger:
+        lines, leaves = _chunk(segment, ledger, place, chunk)
+    path = merkle.proof(leaves, at) + merkle.proof(segment.manifest.chunk_roots(), chunk)
+    return Excerpt(position=position, line=lines[at].decode(), proof=[each.hex() for each in path])

@@ -1,0 +1,47 @@
+"""From what a person names, a run or a capsule file, to its shelves."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from tracebench.capsule.format.manifest import ENVELOPE, LEDGER, run_folder
+from tracebench.capsule.read.archive import Archive, archive_shelf
+from tracebench.capsule.read.location import Shelf, local_shelf, name_of, store_shelf, tracker_shelf
+from tracebench.capsule.read.untracked import TRACKER, stored_run
+from tracebench.errors import BadInput, Damaged
+from tracebench.evidence.interface import Access, TrackedRun, open_run, trackers
+from tracebench.store.opening import local_store
+
+
+class Target(NamedTuple):
+    shelf: Shelf
+    run: TrackedRun | None = None
+
+    def copies(self) -> list[Shelf]:
+        """The shelf, then this machine's own copy of it if there is one."""
+        local = local_store()
+        if not self.run or self.shelf.run.tracker == TRACKER:
+            return [self.shelf]
+        is_kept = local.path(f"{run_folder(name_of(self.run))}/capsules").is_dir()
+        return [self.shelf, local_shelf(self.run, self.shelf)] if is_kept else [self.shelf]
+
+
+def is_loose_ledger(target: str) -> bool:
+    return os.path.isfile(target) and Path(target).name == LEDGER
+
+
+def open_target(target: str, access: Access) -> Target:
+    path = Path(target)
+    if os.path.isfile(path) and path.name in (LEDGER, ENVELOPE):
+        raise Damaged(
+            f"{path}: one part of a capsule cannot be verified alone: name its run, or an exported file"
+        )
+    if not any(tracker.claims(target.strip()) for tracker in trackers().values()):
+        if os.path.isfile(path):
+            return Target(archive_shelf(Archive(path)))
+        if found := stored_run(path):
+            return Target(store_shelf(*found))
+        if ":/" not in target:
+            raise BadInput(f"'{target}' is neither a capsule file nor a run")
+    run = open_run(target, access)
+    return Target(tracker_shelf(run), run)

@@ -1,0 +1,77 @@
+"""A recording made with no tracker. Its folder in a store stands in for the run, so every command takes it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from tracebench import instants
+from tracebench.capsule.crypto.envelope import RunName
+from tracebench.capsule.format.manifest import run_folder
+from tracebench.capsule.read.location import RunNote
+from tracebench.errors import NoSuchRun, Unreachable
+from tracebench.evidence.interface import Access, Holder, TrackedRun, Tracker
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import RunEvidence, RunIdentity
+from tracebench.store import strict_json
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
+from tracebench.store.opening import local_store
+
+TRACKER = "local"
+
+
+class UntrackedRun(TrackedRun):
+    def __init__(self, store: FolderObjects, run_id: str) -> None:
+        self._store = store
+        self._files = store.below(run_folder(RunName(tracker=TRACKER, id=run_id)))
+        self.identity = RunIdentity(TRACKER, run_id, run_id)
+        self.fixes = {}
+
+    def evidence(self, names: Names) -> RunEvidence:
+        return RunEvidence(instants.now(), {}, ())
+
+    def attachments(self) -> Objects:
+        return self._files
+
+    def labels(self) -> Mapping[str, str]:
+        labels = self._files.below("labels")
+        return {key: labels.read(key, 1 << 16).decode(errors="replace") for key, _ in labels.walk()}
+
+    def require_writable(self) -> None:
+        if not os.access(self._store.root, os.W_OK):
+            raise Unreachable(f"{self._store.root} is read-only")
+
+    def set_labels(self, labels: Mapping[str, str | None]) -> None:
+        for name, value in labels.items():
+            if value is None:
+                self._files.delete(f"labels/{name}")
+            else:
+                self._files.put(f"labels/{name}", value.encode())
+
+    def holder(self, holder_id: str) -> Holder:
+        return self.current_holder()
+
+    def current_holder(self) -> Holder:
+        return Holder(TRACKER, self._store)
+
+
+def stored_run(path: Path) -> tuple[FolderObjects, RunName] | None:
+    """The store and the run, if this is a run's folder in a store."""
+    if not os.path.isfile(note := path / "run.json") or path.resolve().parent.name != "runs":
+        return None
+    store = FolderObjects(path.resolve().parent.parent)
+    return store, strict_json.parse(RunNote, note.read_bytes(), str(note)).run
+
+
+class UntrackedTracker(Tracker):
+    def claims(self, locator: str) -> bool:
+        return locator.startswith(f"{TRACKER}:") or bool(
+            (found := stored_run(Path(locator))) and found[1].tracker == TRACKER
+        )
+
+    def open(self, locator: str, access: Access) -> TrackedRun:
+        run_id = locator.removeprefix(f"{TRACKER}:")
+        store, run = stored_run(Path(locator)) or (local_store(), RunName(tracker=TRACKER, id=run_id))
+        if store.size(f"{run_folder(run)}/run.json") is None:
+            raise NoSuchRun(f"there is no recording {locator} in {store.location}")
+        return UntrackedRun(store, run.id)

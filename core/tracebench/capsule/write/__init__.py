@@ -1,0 +1,1 @@
+"""Record decisions, seal them into segments, and publish the segments."""

@@ -1,0 +1,132 @@
+"""Turns what a job hands us as an artifact into a piece of a context, with its bytes in the store."""
+
+import json
+import logging
+import os
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+
+from tracebench.capsule.format import payloads
+from tracebench.capsule.format.manifest import Piece
+from tracebench.environment.runtime import describe_runtime
+from tracebench.errors import BadInput
+from tracebench.evidence import values
+from tracebench.evidence.record import Component, State
+from tracebench.safe_text import counted, mask_secrets, one_line, shorten, without_secrets
+from tracebench.store import strict_json
+from tracebench.store.ingest import Ingest
+from tracebench.store.objects import checked_key
+
+_NEVER_TAKEN = (".git", "__pycache__", ".DS_Store")
+_SECRET_FILES = (
+    ".env",
+    ".env.*",
+    ".netrc",
+    ".pypirc",
+    ".git-credentials",
+    ".aws",
+    ".ssh",
+    "id_rsa",
+    "id_ed25519",
+)
+_CONFIG_LIMIT = 64 << 20
+_NAME_LIMIT = 250
+
+
+def list_files(path: Path) -> dict[str, Path]:
+    """Links are followed, since a hub's cache is made of them."""
+    if path.is_file():
+        return {checked_key(path.name): path}
+    if not path.is_dir():
+        raise BadInput(f"{path} is not a file or a folder; for text, pass text=")
+    files: dict[str, Path] = {}
+
+    def visit(folder: Path, above: tuple[Path, ...]) -> None:
+        for entry in sorted(folder.iterdir()):
+            if any(fnmatch(entry.name, pattern) for pattern in _SECRET_FILES):
+                logging.getLogger("tracebench").warning(
+                    "left out %s: it may hold secrets", one_line(str(entry))
+                )
+            elif entry.name in _NEVER_TAKEN:
+                continue
+            elif entry.is_file():
+                files[checked_key(entry.relative_to(path).as_posix())] = entry
+            elif not entry.is_dir():
+                raise BadInput(f"{entry} is a broken link, or not a regular file")
+            elif entry.resolve() not in above:
+                visit(entry, (*above, entry.resolve()))
+
+    visit(path, (path.resolve(),))
+    if not files:
+        raise BadInput(f"{path} holds no files")
+    return files
+
+
+def _masked_config(data: bytes) -> bytes:
+    return mask_secrets(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def files_piece(ingest: Ingest, component: Component, path: Path, files: dict[str, Path]) -> Piece:
+    masked = {}
+    for name, file in files.items() if component is Component.CONFIG else ():
+        data = file.read_bytes() if file.stat().st_size <= _CONFIG_LIMIT else b""
+        if b"\0" not in data and (clean := _masked_config(data)) != data:
+            masked[name] = ingest.data(clean)
+    blobs = ingest.files({name: file for name, file in files.items() if name not in masked}) | masked
+    source = f"{os.path.basename(os.path.abspath(path))} ({counted(len(blobs), 'file')})"
+    warning = "secrets in it were masked" if masked else None
+    if component is Component.CONFIG and any(blob.size > _CONFIG_LIMIT for blob in blobs.values()):
+        warning = f"a file of it is over {_CONFIG_LIMIT:,} bytes, so no secret in that was masked"
+        logging.getLogger("tracebench").warning("%s: %s", one_line(str(path)), warning)
+    return Piece(state=State.PRESERVED, source=source, tree=ingest.tree(blobs), warning=warning)
+
+
+def as_text(component: Component, text: object) -> tuple[str, bytes]:
+    if isinstance(text, str | bytes) and not text and component is Component.MODEL:
+        raise BadInput("the model is empty")
+    if isinstance(text, bytes):
+        return f"{component}.bin", text
+    if isinstance(text, str):
+        return f"{component}.txt", text.encode(errors="surrogatepass")
+    plain = payloads.plain(payloads.decode(payloads.encode(text)))
+    return f"{component}.json", json.dumps(plain, indent=1).encode()
+
+
+def _only_a_name(file: str, data: bytes) -> str | None:
+    """The name of a model or an index is not its bytes, however safely it is kept."""
+    if len(data) > _NAME_LIMIT:
+        return None
+    text = data.decode(errors="replace").strip()
+    if file.endswith(".json") and isinstance(fields := json.loads(data), dict):
+        return next((each for each in fields.values() if isinstance(each, str)), None)
+    return text if re.fullmatch(r"[\w ./:@~=?&%+-]+", text) else None
+
+
+def text_piece(ingest: Ingest, component: Component, file: str, data: bytes) -> Piece:
+    if component in (Component.MODEL, Component.INDEX) and (name := _only_a_name(file, data)):
+        named = values.judge(component, name, "the recording", State.PRESERVED)
+        return Piece(
+            state=named.state, source=named.source, name=shorten(name, _NAME_LIMIT), hosted=named.hosted
+        )
+    clean = data
+    if component is Component.CONFIG and file.endswith(".json"):
+        clean = json.dumps(without_secrets(json.loads(data)), indent=1).encode()
+    elif component is Component.CONFIG and b"\0" not in data:
+        clean = _masked_config(data)
+    warning = "secrets in it were masked" if clean != data else None
+    tree = ingest.tree({file: ingest.data(clean)})
+    return Piece(
+        state=State.PRESERVED, source=f"{counted(len(clean), 'byte')} of text", tree=tree, warning=warning
+    )
+
+
+def runtime_piece(ingest: Ingest) -> Piece:
+    runtime = describe_runtime()
+    source = f"{runtime['python']}, {counted(len(runtime['packages']), 'package')}"
+    warning = None
+    if commit := runtime["source"]:
+        source += f", commit {commit['commit'][:8]}"
+        warning = None if commit["clean"] else "the source tree had uncommitted changes, which are not sealed"
+    tree = ingest.tree({"runtime.json": ingest.data(strict_json.canonical(runtime))})
+    return Piece(state=State.PRESERVED, source=source, tree=tree, warning=warning)

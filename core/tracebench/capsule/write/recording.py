@@ -1,0 +1,190 @@
+"""The machinery under `record()`: one recording, written by any number of threads and forked workers."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from hashlib import sha256
+from typing import NamedTuple
+
+from tracebench.capsule.crypto.envelope import RunName, Signed
+from tracebench.capsule.format.ledger import SALT_SIZE, Batch, Form, Record, to_line
+from tracebench.capsule.format.manifest import Context, Manifest
+from tracebench.capsule.format.subjects import subject_tag
+from tracebench.capsule.write import journal, publishing
+from tracebench.capsule.write.sealing import Sealer
+from tracebench.capsule.write.spool import CLOSED, DROPPED, TURN, Spool
+from tracebench.errors import BadInput
+from tracebench.evidence.record import RunIdentity
+from tracebench.store import locks
+from tracebench.store.blobs import digest_of
+from tracebench.store.ingest import Ingest
+from tracebench.store.opening import local_store
+
+Part = tuple[Form, bytes]
+NOT_KEPT: Part = ("none", b"")
+
+
+class Draft(NamedTuple):
+    """A decision whose payloads are encoded. A part in the form `digest` still has its bytes here."""
+
+    time: int
+    context: str
+    request: Part
+    output: Part
+    seed: str | None = None
+    batch: Batch | None = None
+    subject: str | None = None
+    detail: bytes = b""
+    origin: str | None = None
+
+
+_open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for recording in _open_recordings:
+        recording.leave_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Recording:
+    def __init__(self, recording: str, identity: RunIdentity, after_the_fact: bool = False) -> None:
+        self.store = local_store(create=True)
+        run = RunName(tracker=identity.tracker, id=identity.id)
+        publishing.note_run(self.store, run, identity.address)
+        self._owner: int | None = Spool.create(self.store, recording, run, after_the_fact)
+        self.spool = Spool(self.store, recording)
+        self._counters = self.spool.counters()
+        self._sealer = Sealer(self.spool)
+        self._lock = threading.RLock()
+        self._journal: journal.JournalWriter | None = None
+        self._turn = -1
+        # A signal handler can call us while its own thread is inside `append` or `seal`.
+        self._is_appending = False
+        self._sealing_thread: int | None = None
+        self._journals = 0
+        self._batch_key = os.urandom(32)  # Never stored, so a batch's id cannot be traced to its members.
+        _open_recordings.add(self)
+
+    def leave_parent(self) -> None:
+        self._lock = threading.RLock()
+        self._is_appending, self._sealing_thread = False, None
+        self._end_journal()
+        self._release()
+
+    def _release(self) -> None:
+        if self._owner is not None:
+            os.close(self._owner)
+            self._owner = None
+
+    def _end_journal(self) -> None:
+        if self._journal:
+            self._journal.close()
+            self._journal = None
+
+    @contextmanager
+    def storing(self) -> Iterator[Ingest]:
+        """Bind a context that names the new trees before leaving, or `gc` may take them."""
+        with locks.writing(self.store):
+            yield Ingest(self.store)
+
+    def bind(self, context: Context) -> str:
+        self.spool.add_context(context)
+        self.spool.set_current(digest := digest_of(context.canonical()))
+        return digest
+
+    def batch(self, members: bytes, size: int) -> Batch:
+        return Batch(sha256(self._batch_key + members).hexdigest()[:32], size)
+
+    def drop(self, count: int) -> None:
+        with self._lock:
+            self._counters[DROPPED] += count
+
+    def append(self, drafts: Sequence[Draft]) -> list[str]:
+        """On return the decisions survive a kill of this process."""
+        prepared = [_prepare(draft) for draft in drafts]
+        with self._lock:
+            if self._is_appending:
+                raise BadInput("a signal handler interrupted another decision")
+            try:
+                self._is_appending = True
+                self._write(prepared)
+            except BaseException:
+                self._end_journal()  # Nothing may follow a torn record.
+                raise
+            finally:
+                self._is_appending = False
+        return [record.id for record, _ in prepared]
+
+    def _write(self, prepared: list[tuple[Record, bytes]]) -> None:
+        self._require_open()
+        if self._journal is None or self._turn != self._counters[TURN]:
+            self._end_journal()
+            self._turn, self._journals = self._counters[TURN], self._journals + 1
+            self._journal = journal.JournalWriter(self.spool.folder, self._journals)
+        writer, frames = self._journal, []
+        for sequence, (record, entry) in enumerate(prepared, writer.sequence):
+            record.id = f"{writer.id}-{sequence}"
+            frames.append(journal.frame(sequence, to_line(record), entry))
+        writer.append(b"".join(frames), len(frames))
+        self._require_open()  # The last seal may have read the journal just before this write.
+
+    def discard(self) -> None:
+        self._end_journal()
+        self.spool.remove()
+        self._release()
+
+    def is_closed(self) -> bool:
+        return bool(self._counters[CLOSED])
+
+    def _require_open(self) -> None:
+        if self._counters[CLOSED]:
+            raise BadInput("the recording is closed")
+
+    def seal(self, final: bool, then: Callable[[list[Signed[Manifest]]], None]) -> list[Signed[Manifest]]:
+        """`then` gets all segments so far, under the same lock, so that labels never go backwards."""
+        if self._sealing_thread == threading.get_ident():
+            raise BadInput("a signal handler interrupted another seal")
+        with self._lock:
+            if not self._is_appending:
+                self._end_journal()
+            self._counters[CLOSED] |= final
+        try:
+            self._sealing_thread = threading.get_ident()
+            with self.spool.sealing():
+                self._sealer.seal(final)
+                if self._sealer.segments:
+                    then(self._sealer.segments)
+        finally:
+            self._sealing_thread = None
+            if final:
+                self._release()
+        return self._sealer.segments
+
+
+def _prepare(draft: Draft) -> tuple[Record, bytes]:
+    salt = os.urandom(SALT_SIZE)
+    (request_form, request), (output_form, output) = draft.request, draft.output
+    if request_form == "digest":
+        request = sha256(salt + request).digest()
+    if output_form == "digest":
+        output = sha256(salt + output).digest()
+    entry = b"".join((salt, request, output, draft.detail))
+    record = Record(
+        "",
+        draft.time,
+        draft.context,
+        sha256(entry).hexdigest(),
+        (request_form, len(request)),
+        (output_form, len(output)),
+        len(draft.detail),
+        draft.seed,
+        draft.batch,
+        None if draft.subject is None else subject_tag(salt, draft.subject),
+        draft.origin,
+    )
+    return record, entry

@@ -1,0 +1,118 @@
+"""A recording that is not yet all sealed: its journals, its contexts, and what its processes share."""
+
+import fcntl
+import mmap
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from tracebench.capsule.crypto.envelope import RunName
+from tracebench.capsule.format.manifest import Context
+from tracebench.capsule.write import journal
+from tracebench.store import durable, strict_json
+from tracebench.store.blobs import digest_of
+from tracebench.store.folder import FolderObjects
+
+CLOSED, TURN, DROPPED = range(3)
+"""The counters. They are a mapped file, so forked workers share them, and a full disk cannot stop them."""
+_COUNTERS_SIZE = 3 * 8
+
+
+class _Header(strict_json.Document):
+    format: Literal["tracebench/spool/v1"] = Field("tracebench/spool/v1", alias="schema")
+    run: RunName
+    after_the_fact: bool
+
+
+class Spool:
+    def __init__(self, store: FolderObjects, recording: str) -> None:
+        self.store, self.recording = store, recording
+        self.folder = store.path(f"spool/{recording}")
+        file = self.folder / "recording.json"
+        header = strict_json.parse(_Header, file.read_bytes(), str(file))
+        self.run, self.after_the_fact = header.run, header.after_the_fact
+
+    @staticmethod
+    def create(store: FolderObjects, recording: str, run: RunName, after_the_fact: bool) -> int:
+        """Returns a descriptor whose lock shows that the job is alive."""
+        folder = store.path(f"spool/{recording}")
+        durable.write(folder / "counters", bytes(_COUNTERS_SIZE))
+        owner = os.open(folder / "owner.lock", os.O_CREAT | os.O_RDONLY, 0o600)
+        try:
+            fcntl.flock(owner, fcntl.LOCK_EX)
+            durable.write(
+                folder / "recording.json", _Header(run=run, after_the_fact=after_the_fact).canonical()
+            )
+        except OSError:
+            # Left behind, it would be recovered as a complete recording of no decisions.
+            shutil.rmtree(folder, ignore_errors=True)
+            os.close(owner)
+            raise
+        return owner
+
+    def counters(self) -> memoryview:
+        with (self.folder / "counters").open("r+b") as stream:
+            return memoryview(mmap.mmap(stream.fileno(), _COUNTERS_SIZE)).cast("q")
+
+    def journals(self) -> list[Path]:
+        return sorted(self.folder.glob(f"*{journal.SUFFIX}"))
+
+    def is_abandoned(self) -> bool:
+        return not any(map(journal.is_locked, [self.folder / "owner.lock", *self.journals()]))
+
+    def add_context(self, context: Context) -> None:
+        data = context.canonical()
+        if not (file := self.folder / "contexts" / digest_of(data)).exists():
+            durable.write(file, data)
+
+    def context(self, digest: str) -> Context:
+        """A context that could not be written binds nothing, rather than an older version."""
+        file = self.folder / "contexts" / digest
+        data = file.read_bytes() if file.exists() else b""
+        return strict_json.parse(Context, data, str(file)) if digest_of(data) == digest else Context()
+
+    def set_current(self, digest: str) -> None:
+        (self.folder / "current").write_text(digest)
+
+    def current(self) -> list[str]:
+        file = self.folder / "current"
+        return [digest] if file.exists() and len(digest := file.read_text(errors="replace")) == 64 else []
+
+    def keep(self, digest: str) -> None:
+        """Seal this context even if no decision binds it."""
+        durable.write(self.folder / "kept" / digest, b"")
+
+    def kept(self) -> set[str]:
+        return {path.name for path in self.folder.glob("kept/[0-9a-f]*")}
+
+    @contextmanager
+    def sealing(self) -> Iterator[None]:
+        with (self.folder / "counters").open("rb") as stream:
+            fcntl.flock(stream, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(stream, fcntl.LOCK_UN)  # Closing is not enough if we have forked meanwhile.
+
+    def remove(self) -> None:
+        # Payloads go first: without its header, nothing would find them again.
+        for path in self.journals():
+            path.unlink()
+        (self.folder / "recording.json").unlink()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        durable.sync_folder(self.folder.parent)
+
+
+def spools(store: FolderObjects, run: RunName | None = None) -> Iterator[Spool]:
+    for header in sorted(store.path("spool").glob("*/recording.json")):
+        try:
+            spool = Spool(store, header.parent.name)
+        except FileNotFoundError:
+            continue
+        if run is None or spool.run == run:
+            yield spool

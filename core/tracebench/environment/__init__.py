@@ -1,0 +1,1 @@
+"""The runtime that a job runs on, and its global random state."""

@@ -1,0 +1,1 @@
+"""Run sealed decisions again, compare the answers, and sign the verdict."""

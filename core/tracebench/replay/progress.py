@@ -1,0 +1,74 @@
+"""What a replay has done so far, kept so that an interrupted one can resume."""
+
+import json
+import secrets
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+from tracebench.capsule.read.contents import Contents
+from tracebench.environment.runtime import describe_runtime
+from tracebench.replay.interface import Result
+from tracebench.store import blobs, strict_json
+from tracebench.store.opening import home
+
+_MOST_OUTPUTS = 50
+
+
+class Replayed(NamedTuple):
+    capsule: str
+    position: int
+    decision: str
+    result: Result
+
+
+class Progress:
+    """Its file holds no payload, and serves only the same replay here."""
+
+    def __init__(self, contents: Contents, *choices: object) -> None:
+        state = [
+            [(each.digest, sorted(each.erased)) for each in contents.segments],
+            choices,
+            describe_runtime(),
+        ]
+        self._file = home() / "replays" / f"v1-{blobs.digest_of(strict_json.canonical(state))[:32]}.jsonl"
+        self.seed = secrets.randbits(32)
+        self.done: list[Replayed] = []
+        self._outputs_kept = 0
+        try:
+            lines = self._file.read_text().split("\n")[:-1]
+            self.seed = int(lines[0])
+            for *place, fields in map(json.loads, lines[1:]):
+                texts = {name: tuple(fields[name]) for name in ("differences", "notes")}
+                self.done.append(Replayed._make([*place, Result(**{**fields, **texts})]))
+        except (OSError, ValueError, IndexError, TypeError, KeyError):
+            pass  # Whatever could not be read is replayed again.
+        self.done = list(
+            {each[:2]: each for each in self.done}.values()
+        )  # Two replays may have shared the file.
+        self._write("w", [str(self.seed), *map(self._line, self.done)])
+
+    @staticmethod
+    def _line(replayed: Replayed) -> str:
+        return json.dumps([*replayed[:3], asdict(replace(replayed.result, candidates=None, output=None))])
+
+    def _write(self, mode: str, lines: list[str]) -> None:
+        try:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with self._file.open(mode) as stream:
+                stream.writelines(f"{line}\n" for line in lines)
+        except OSError:
+            pass  # A read-only home only rules out resuming.
+
+    def add(self, batch: list[Replayed]) -> None:
+        for each in batch:
+            self._outputs_kept += (
+                is_kept := each.result.outcome != "exact" and self._outputs_kept < _MOST_OUTPUTS
+            )
+            self.done.append(each if is_kept else each._replace(result=replace(each.result, output=None)))
+        # Another machine, more memory or more trust may change these, so they are tried again.
+        self._write("a", [self._line(each) for each in batch if each.result.outcome != "not_replayable"])
+
+    def finish(self) -> None:
+        with suppress(OSError):
+            self._file.unlink()

@@ -1,0 +1,224 @@
+"""One call of a model, taken apart into a row for each decision, and put together again."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from tracebench.replay.interface import Member, NotReplayable
+from tracebench.safe_text import is_secret_name
+from tracebench_torch.tensors import Layout, fingerprint, laid_out, layout_of, tensors_in
+from tracebench_torch.values import NotPlain, from_json, to_json
+
+FORMAT = "tracebench/torch-call/v1"
+Method = Literal["generate", "forward"]
+_NO_EFFECT = ("streamer", "synced_gpus", "trust_remote_code")
+_NOT_CAPTURED = {
+    "logits_processor": "a custom logits processor",
+    "stopping_criteria": "custom stopping criteria",
+    "max_time": "max_time, which depends on the clock",
+    "watermarking_config": "a watermark, whose key is a secret",
+    "custom_generate": "a custom generate function",
+}
+_CPU = torch.device("cpu")
+_CONDENSED_ABOVE = 16_384
+TEXT = "text"
+
+
+@dataclass
+class Call:
+    method: Method
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Copies, since the model may write to its inputs."""
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    on_cpu: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    generation: dict[str, Any] | None = None
+    needs_tokenizer: bool = False
+    is_condensed: bool = False
+    obstacles: list[str] = field(default_factory=list)
+
+    def take(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            self.tensors[name], self.layouts[name] = value.detach().to("cpu", copy=True), layout_of(value)
+            self.on_cpu += [name] * (value.device.type == "cpu")
+        elif name in _NOT_CAPTURED:
+            self.obstacles += [_NOT_CAPTURED[name]] * bool(value)
+        elif name not in _NO_EFFECT and not is_secret_name(name):
+            try:
+                self.options[name] = to_json(value)
+            except NotPlain as what:
+                self.obstacles.append(f"the argument {name}, which holds {what}")
+
+    def description(self) -> dict[str, Any]:
+        """The part that is the same for every request, and holds nothing of any."""
+        return {
+            "schema": FORMAT,
+            "method": self.method,
+            "generation": self.generation,
+            "tokenizer": self.needs_tokenizer,
+            **({"condensed": _CONDENSED_ABOVE} if self.is_condensed else {}),
+        }
+
+    @property
+    def size(self) -> int:
+        return next((len(each) for each in self.tensors.values() if each.ndim > 1), 0) or 1
+
+
+def forward_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Call:
+    call = Call("forward")
+    for name, value in (*((f"#{at}", each) for at, each in enumerate(args)), *kwargs.items()):
+        call.take(name, value)
+    return call
+
+
+def generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Call:
+    given = {
+        **dict(zip(list(inspect.signature(type(model).generate).parameters)[1:], args, strict=False)),
+        **kwargs,
+    }
+    config = given.pop("generation_config", None)
+    call = Call("generate", needs_tokenizer=given.pop("tokenizer", None) is not None)
+    # `model.generation_config` is not what applies: the call and the library's defaults are merged into it.
+    settings = {name: value for name, value in given.items() if hasattr(model.generation_config, name)}
+    effective = {**model.generation_config.to_dict(), **_set_in(config), **settings}
+    defaults = model.generation_config._get_default_generation_params()
+    for name, value in defaults.items():
+        # Unset, these two count from the prompt's end. Set, they count from its start.
+        if effective.get(name) is None and name not in (*settings, "max_length", "min_length"):
+            effective[name] = value
+    for name, value in given.items():
+        if name not in settings and value is not None:
+            call.take(model.main_input_name if name == "inputs" else name, value)
+    call.generation = {}
+    for name, value in effective.items():
+        if name in _NOT_CAPTURED:
+            call.take(name, value)
+        elif (
+            not name.startswith("_")
+            and name != "transformers_version"
+            and (value is not None or name in settings)
+        ):
+            try:
+                call.generation[name] = to_json(value.tolist() if isinstance(value, torch.Tensor) else value)
+            except NotPlain as what:
+                call.obstacles.append(f"the setting {name}, which holds {what}")
+    return call
+
+
+def _set_in(config: Any) -> dict[str, Any]:
+    return {name: value for name, value in (config.to_dict() if config else {}).items() if value is not None}
+
+
+def split(
+    tensors: Mapping[str, torch.Tensor], size: int
+) -> tuple[list[dict[str, Any]], dict[str, torch.Tensor]]:
+    """A dict for each row, and what belongs to no row. A lone decision keeps its tensors whole."""
+    if size == 1:
+        return [dict(tensors)], {}
+    rows = {name: each for name, each in tensors.items() if each.ndim and len(each) == size}
+    shared = {name: each for name, each in tensors.items() if name not in rows}
+    return [{name: each[at : at + 1] for name, each in rows.items()} for at in range(size)], shared
+
+
+def requests_of(
+    tensors: Mapping[str, torch.Tensor], size: int, tokenizer: Any
+) -> tuple[list[dict[str, Any]], dict[str, torch.Tensor]]:
+    rows, shared = split(tensors, size)
+    name = next(
+        (name for name in ("input_ids", "#0") if name in rows[0] and not rows[0][name].is_floating_point()),
+        None,
+    )
+    if tokenizer is not None and name:
+        rows = [
+            {TEXT: tokenizer.decode(row[name].flatten().tolist(), skip_special_tokens=True), **row}
+            for row in rows
+        ]
+    return rows, shared
+
+
+def inputs_of(batch: Sequence[Member]) -> dict[str, torch.Tensor]:
+    names = [name for name, value in batch[0].request.items() if isinstance(value, torch.Tensor)]
+    rows = {name: [member.request[name] for member in batch] for name in names}
+    return {
+        **{name: torch.cat(each) if len(each) > 1 else each[0] for name, each in rows.items()},
+        **batch[0].detail["inputs"],
+    }
+
+
+def arguments(
+    batch: Sequence[Member], device: torch.device, dtype: torch.dtype | None
+) -> tuple[list[Any], dict[str, Any]]:
+    detail = batch[0].detail
+    if refused := sorted(
+        {*_NO_EFFECT, *_NOT_CAPTURED}.intersection([*detail["options"], *detail["layouts"]])
+    ):
+        raise NotReplayable(
+            f"its call has {refused[0]}, which a capture never records, and which could run code"
+        )
+    named = {name: from_json(value, device) for name, value in detail["options"].items()}
+    for name, values in inputs_of(batch).items():
+        values = values.to(dtype) if dtype and values.is_floating_point() else values
+        named[name] = laid_out(
+            values, Layout(*detail["layouts"][name]), _CPU if name in detail.get("on_cpu", ()) else device
+        )
+    return [named.pop(f"#{at}") for at in range(sum(name.startswith("#") for name in named))], named
+
+
+def new_tokens(result: Any, inputs: Mapping[str, torch.Tensor], model: Any) -> torch.Tensor:
+    """The rows that `generate` gave, less the prompt that a decoder-only model repeats."""
+    sequences: torch.Tensor = getattr(result, "sequences", result)
+    repeats_prompt = not model.config.is_encoder_decoder and "input_ids" in inputs
+    return sequences[:, inputs["input_ids"].shape[1] if repeats_prompt else 0 :]
+
+
+def generated_outputs(tokens: list[list[int]], size: int, tokenizer: Any) -> list[dict[str, Any]]:
+    """Each request has a list of sequences, since it may ask for several."""
+    each = len(tokens) // size
+    outputs: list[dict[str, Any]] = [{"tokens": tokens[at * each : (at + 1) * each]} for at in range(size)]
+    if tokenizer is None:
+        return outputs
+    return [
+        {TEXT: [tokenizer.decode(row, skip_special_tokens=True) for row in output["tokens"]], **output}
+        for output in outputs
+    ]
+
+
+def numbers_digest(result: Any) -> bytes | None:
+    """Of the scores, logits and the like, if the caller asked `generate` for them. They are too large to keep."""
+    fields = result.items() if isinstance(result, Mapping) else ()
+    numbers = dict(tensors_in({name: value for name, value in fields if name != "sequences"}))
+    return fingerprint(numbers) if numbers else None
+
+
+def forward_tensors(result: Any) -> dict[str, torch.Tensor]:
+    return {name: each.detach().to("cpu", copy=True) for name, each in tensors_in(result)}
+
+
+def holds_only_tensors(result: Any) -> bool:
+    if isinstance(result, Mapping | list | tuple):
+        return all(map(holds_only_tensors, result.values() if isinstance(result, Mapping) else result))
+    return result is None or isinstance(result, torch.Tensor) or type(result).__name__.endswith("Cache")
+
+
+def labelled(row: dict[str, Any], model: Any) -> dict[str, Any]:
+    logits, labels = row.get("logits"), getattr(getattr(model, "config", None), "id2label", None)
+    if labels and logits is not None and logits.numel() == len(labels) > 1:
+        return {"label": labels[int(logits.argmax())], **row}
+    return row
+
+
+def condensed(row: dict[str, Any], call: Mapping[str, Any]) -> dict[str, Any]:
+    """A language model's logits are megabytes a row. Their digest and their largest stand in for them."""
+    kept = {}
+    for name, value in row.items():
+        is_scores = isinstance(value, torch.Tensor) and value.is_floating_point()
+        if is_scores and value.numel() > call.get("condensed", math.inf):
+            kept[f"{name}.argmax"] = value.argmax(-1)
+            kept[f"{name}.digest"] = fingerprint({name: value.contiguous()}).hex()
+        else:
+            kept[name] = value
+    return kept

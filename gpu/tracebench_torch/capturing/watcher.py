@@ -1,0 +1,258 @@
+"""`tracebench_torch.capture()`: each call of a model becomes a recorded batch."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial, wraps
+from types import MethodType
+from typing import Any, Self
+
+import torch
+
+from tracebench.capsule.format.manifest import Piece
+from tracebench.capsule.write.recorder import Capsule, Recorder, open_recorder, record
+from tracebench.capture.calls import CallWriter, Pieces, held, outermost_call
+from tracebench.environment import rng as other_rng
+from tracebench.errors import BadInput
+from tracebench.evidence.record import Component, State
+from tracebench.evidence.subjects import subject_name
+from tracebench.store.blobs import Blob, digest_of
+from tracebench.store.ingest import Ingest
+from tracebench_torch import calls, torch_runtime
+from tracebench_torch.calls import Call, Method
+from tracebench_torch.capturing import logit_tap
+from tracebench_torch.snapshot import Snapshot
+
+_IN_THE_REQUEST = Piece(state=State.NOT_APPLICABLE, source="all that the model saw is in the request")
+
+
+def _other_states() -> dict[str, Any]:
+    return {name: state for name, state in other_rng.states().items() if name != "torch"}
+
+
+def can_generate(model: Any) -> bool:
+    return hasattr(model, "_get_logits_processor") and hasattr(model, "generation_config")
+
+
+def base_of(model: Any) -> Any:
+    """PEFT puts its layers inside the base model, and calls that."""
+    return model.get_base_model() if type(model).__module__.startswith("peft.") else model
+
+
+def is_being_traced() -> bool:
+    """By torch.compile, torch.export or TorchScript: its tensors are not data, and our code must stay out."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
+class Watcher:
+    """Records the calls of one model. It holds no reference to the model, and never changes a call."""
+
+    def __init__(self, recorder: Recorder, tokenizer: Any, condense: bool = False) -> None:
+        self._condense = condense
+        self.writer = CallWriter(recorder, "torch")
+        self.tokenizer = tokenizer
+        self.subjects: deque[str | None] = deque()
+        self._stored: dict[object, dict[str, Blob]] = {}
+
+    def watch(
+        self,
+        model: Any,
+        method: Method,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        if is_being_traced():
+            return run(*args, **kwargs)
+        is_training_step = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
+        with outermost_call() as is_outermost:
+            if not is_outermost or (method == "forward" and is_training_step):
+                return run(*args, **kwargs)
+            return self._watch(model, method, run, args, kwargs)
+
+    def _watch(
+        self,
+        model: Any,
+        method: Method,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        call, fault = Call(method), None
+        try:
+            call = (calls.generate_call if method == "generate" else calls.forward_call)(args, kwargs, model)
+            call.is_condensed = self._condense and method == "forward"
+            snapshot, runtime = Snapshot(model, self.tokenizer), torch_runtime.describe(model)
+            context = self._context(call, snapshot, runtime)
+            rng, others = torch_runtime.rng_states(torch_runtime.device_of(model)), _other_states()
+        except Exception as error:
+            fault = error
+        with logit_tap.tapping(model) as tap:
+            result = run(*args, **kwargs)
+        try:
+            if fault:
+                raise fault
+            size, outputs, details = (_generated if method == "generate" else _forwarded)(
+                call, result, model, self.tokenizer, tap
+            )
+            if method == "forward" and not (outputs[0] and calls.holds_only_tensors(result)):
+                raise BadInput("the model's output is not made of tensors")
+            requests, shared = calls.requests_of(call.tensors, size, self.tokenizer)
+            details[0] |= {"inputs": shared, "layouts": call.layouts, "options": call.options, "rng": rng}
+            if others != _other_states():  # The model drew from Python's or NumPy's.
+                details[0]["other_rng"] = others
+            if "cuda" in rng:
+                details[0]["on_cpu"] = call.on_cpu
+            subjects = [self.subjects.popleft() if self.subjects else None for _ in requests]
+        except Exception as error:
+            for _ in range(min(call.size, len(self.subjects))):
+                self.subjects.popleft()
+            self.writer.drop(call.size, error)
+        else:
+            seed = f"rng-state:{digest_of(b''.join(rng.values()))[:16]}"
+            self.writer.add(context, list(zip(requests, outputs, subjects, strict=True)), seed, details)
+        return result
+
+    def keep(self, model: Any) -> None:
+        """Seal the model as it is now, even if it is never called."""
+        context = self._context(
+            Call("forward"), Snapshot(model, self.tokenizer), torch_runtime.describe(model)
+        )
+        self.writer.recording().spool.keep(context)
+
+    def _context(self, call: Call, snapshot: Snapshot, runtime: dict[str, Any]) -> str:
+        called, settings = (
+            json.dumps(each, sort_keys=True).encode() for each in (call.description(), runtime)
+        )
+
+        def store(ingest: Ingest) -> Pieces:
+            facts = runtime["facts"]
+            pieces = {
+                Component.MODEL: snapshot.store(ingest, self._stored),
+                Component.PROMPT: _IN_THE_REQUEST,
+                Component.INDEX: _IN_THE_REQUEST,
+                Component.CONFIG: held(
+                    ingest, f"the effective settings of {call.method}", {"call.json": called}
+                ),
+                Component.RUNTIME: held(
+                    ingest, f"torch {facts['torch']} on {facts['processor']}", {"torch.json": settings}
+                ),
+            }
+            if template := getattr(self.tokenizer, "chat_template", None):
+                pieces[Component.PROMPT] = held(
+                    ingest, "the chat template", {"chat_template.jinja": str(template).encode()}
+                )
+            return {component: (piece,) for component, piece in pieces.items()}
+
+        lacks_tokenizer = ["a tokenizer that was not given to capture()"] * (
+            call.needs_tokenizer and self.tokenizer is None
+        )
+        obstacles = list(dict.fromkeys(call.obstacles + lacks_tokenizer + snapshot.obstacles))[:5]
+        return self.writer.context((snapshot.state, called, settings), store, obstacles)
+
+
+_Rows = tuple[int, list[dict[str, Any]], list[dict[str, Any]]]
+
+
+def _generated(call: Call, result: Any, model: Any, tokenizer: Any, tap: logit_tap.Tap) -> _Rows:
+    size = call.size
+    outputs = calls.generated_outputs(calls.new_tokens(result, call.tensors, model).tolist(), size, tokenizer)
+    chosen = tap.log_probabilities(getattr(result, "sequences", result), size)
+    details: list[dict[str, Any]] = [
+        {"log_probabilities": each} for each in (chosen.chunk(size) if chosen is not None else [None] * size)
+    ]
+    details[0]["numbers"] = calls.numbers_digest(result)
+    if tap.shape and call.generation and call.generation.get("do_sample"):
+        details[0]["noise"] = {
+            "device": tap.device.type,
+            "vocabulary": tap.shape[1],
+            "probe": torch_runtime.noise_probe(tap.device, *tap.shape),
+        }
+    return size, outputs, details
+
+
+def _forwarded(call: Call, result: Any, model: Any, tokenizer: Any, tap: logit_tap.Tap) -> _Rows:
+    tensors = calls.forward_tensors(result)
+    size = call.size if calls.split(tensors, call.size)[0][0] else 1
+    rows, shared = calls.split(tensors, size)
+    outputs = [calls.condensed(calls.labelled(row, model), call.description()) for row in rows]
+    return size, outputs, [{"outputs": shared}, *({} for _ in rows[1:])]
+
+
+def capture(model: torch.nn.Module, tokenizer: Any = None) -> "Capture":
+    """Record each `generate` of a generative model, or each `forward` of any other. See docs/replay.md."""
+    if not isinstance(model, torch.nn.Module):
+        raise BadInput(
+            f"capture() takes a torch module, not a {type(model).__name__}: for a pipeline, pass its .model"
+        )
+    return Capture(model, tokenizer)
+
+
+class Capture:
+    """Made by `capture()`."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model = base_of(model)
+        self._tokenizer = tokenizer
+        self._undo = ExitStack()
+        self._watcher: Watcher | None = None
+
+    @property
+    def capsule(self) -> Capsule | None:
+        """What the recorder has sealed so far."""
+        return self._watcher.writer.recorder.capsule if self._watcher else None
+
+    def subjects(self, subjects: Iterable[object]) -> None:
+        """Say whom the next decisions are about, one subject for each row, so that they can be erased."""
+        if self._watcher is None or isinstance(subjects, str):
+            raise BadInput("call subjects() inside the `with` block, with a list")
+        self._watcher.subjects.extend(map(subject_name, subjects))
+
+    def __enter__(self) -> Self:
+        model = self._model
+        method: Method = "generate" if can_generate(model) else "forward"
+        if getattr(vars(model).get(method), "tracebench_patch", False):
+            raise BadInput("this model is already being captured")
+        recorder = open_recorder() or self._undo.enter_context(record())
+        watcher = self._watcher = Watcher(recorder, self._tokenizer)
+
+        def watch(
+            called: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        ) -> Any:
+            is_watched = called is model and method in vars(model)
+            return watcher.watch(model, method, run, args, kwargs) if is_watched else run(*args, **kwargs)
+
+        self._patch(method, watch)
+        if method == "generate":
+            self._patch("_get_logits_processor", tapped)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    def _patch(self, name: str, around: Callable[..., Any]) -> None:
+        """As a bound method, so that a deep copy or a pickle of the model runs itself, not the original."""
+        model, previous = self._model, vars(self._model).get(name)
+
+        @wraps(getattr(type(model), name))
+        def patched(called: Any, *args: Any, **kwargs: Any) -> Any:
+            run = previous if previous and called is model else partial(getattr(type(called), name), called)
+            return around(called, run, args, kwargs)
+
+        vars(patched).update(tracebench_patch=True, tracebench_previous=previous)
+        vars(model)[name] = MethodType(patched, model)
+        self._undo.callback(
+            lambda: vars(model).update({name: previous}) if previous else vars(model).pop(name, None)
+        )
+
+
+def tapping_method(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a patch of a class's `_get_logits_processor`."""
+    return tapped(model, partial(original, model), args, kwargs)
+
+
+def tapped(model: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return logit_tap.with_tap(
+        model, run(*args, **kwargs), args[0] if args else kwargs.get("generation_config")
+    )

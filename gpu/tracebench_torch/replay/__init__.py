@@ -1,0 +1,1 @@
+"""Rebuild a torch model from its capsule, run it, and judge the result."""

@@ -1,0 +1,153 @@
+"""Builds a model from its snapshot. Weights are safetensors, and sealed code runs only with trust."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, cast
+
+import safetensors.torch
+import torch
+
+from tracebench.errors import import_extra
+from tracebench.replay.interface import NotReplayable
+from tracebench_torch import source_code
+from tracebench_torch.snapshot import FORMAT
+from tracebench_torch.tensors import Layout, laid_out
+from tracebench_torch.values import from_json
+
+
+def read_json(file: Path, schema: str) -> dict[str, Any]:
+    document: dict[str, Any] = json.loads(file.read_bytes())
+    if document.get("schema") != schema:
+        raise NotReplayable(f"its {file.name} is in the format {document.get('schema')}, not {schema}")
+    return document
+
+
+def rebuild(folder: Path, device: torch.device, dtype: torch.dtype | None, trust_code: bool) -> Any:
+    description = read_json(folder / "model.json", FORMAT)
+    described = {name: each for name, each in description["modules"].items() if "same" not in each}
+    named = None
+    if "config" in description:
+        modules = dict(_stock(description, device).named_modules(remove_duplicate=False))
+        built = {name: type(module).__name__ for name, module in modules.items()}
+        recorded = {
+            name: described[each.get("same", name)]["class"] for name, each in description["modules"].items()
+        }
+        if different := sorted({name for name, _ in built.items() ^ recorded.items()}):
+            raise NotReplayable(
+                f"the installed libraries build another '{different[0]}' than the one recorded"
+            )
+    else:
+        named = source_code.loader(lambda name: _bytes_of(folder / name), trust_code, device)
+        modules = _bare(description["modules"], named)
+    weights = _Weights(folder, device, dtype)
+    for name, each in described.items():
+        module = modules[name]
+        vars(module).update(
+            {key: from_json(value, device, named) for key, value in each["attributes"].items()}
+        )
+        module._parameters.update(
+            {key: weights.get(entry, True) for key, entry in each["parameters"].items()}
+        )
+        module._buffers.update({key: weights.get(entry, False) for key, entry in each["buffers"].items()})
+        vars(module).update({key: weights.get(entry, False) for key, entry in each["tensors"].items()})
+        if isinstance(module, torch.nn.RNNBase):
+            module._init_flat_weights()
+    for name, each in description["modules"].items():
+        if "same" in each:
+            parent, _, child = name.rpartition(".")
+            modules[parent]._modules[child] = modules[name] = modules[each["same"]]
+    if unfilled := [
+        name for name, each in (*modules[""].named_parameters(), *modules[""].named_buffers()) if each.is_meta
+    ]:
+        raise NotReplayable(f"the installed libraries need a tensor '{unfilled[0]}' that was not recorded")
+    return modules[""]
+
+
+def _bytes_of(file: Path) -> bytes | None:
+    return file.read_bytes() if file.exists() else None
+
+
+def _inert(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys by which a config can name code to fetch."""
+    return {
+        key: _inert(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not re.search("implementation|auto_map|kernel_config|use_kernels|quantization_config", key)
+    }
+
+
+def _stock(description: dict[str, Any], device: torch.device) -> Any:
+    transformers = import_extra("transformers", "torch", "replaying this model")
+    cls = getattr(transformers, description["modules"][""]["class"], None)
+    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+        raise NotReplayable(f"the installed transformers has no {description['modules']['']['class']}")
+    config = transformers.CONFIG_MAPPING[description["config"]["model_type"]].from_dict(
+        _inert(description["config"])
+    )
+    # A kernel named by a repository would be fetched and run. FlashAttention needs a GPU.
+    portable = ("eager", "sdpa", "flex_attention") + ("flash_attention_2", "flash_attention_3") * (
+        device.type == "cuda"
+    )
+    kernels = {part: name if name in portable else "eager" for part, name in description["kernels"].items()}
+    with torch.device("meta"):
+        model: Any = cast(Any, cls)._from_config(
+            config, attn_implementation=kernels if len(kernels) > 1 else kernels[""]
+        )
+        for name, settings in description["adapters"].items():
+            peft = import_extra("peft", "torch", "replaying a model with an adapter")
+            # Some ways to initialise an adapter rewrite the base weights, which the snapshot already has.
+            plain_start = {"init_lora_weights": True} if "init_lora_weights" in settings else {}
+            adapter = peft.PeftConfig.from_peft_type(**{**settings, **plain_start})
+            model = peft.inject_adapter_in_model(adapter, model, name)
+    return model
+
+
+def _bare(described: dict[str, Any], named: Any) -> dict[str, Any]:
+    """No constructor runs, so its arguments are not needed: the snapshot has what it would have set."""
+    modules: dict[str, Any] = {}
+    for name, each in described.items():
+        if "same" in each:
+            modules[name] = modules[each["same"]]
+            continue
+        cls = named(each["class"])
+        module = modules[name] = cls.__new__(cls)
+        torch.nn.Module.__init__(module)
+        module._modules.update(dict.fromkeys(each["children"]))
+        if name:
+            parent, _, child = name.rpartition(".")
+            modules[parent]._modules[child] = module
+    return modules
+
+
+class _Weights:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype | None) -> None:
+        self._device, self._dtype = device, dtype
+        self._saved = {
+            key: tensor
+            for file in sorted(folder.glob("*.safetensors"))
+            for key, tensor in safetensors.torch.load_file(file).items()
+        }
+        self._placed: dict[tuple[str, bool], torch.Tensor] = {}
+
+    def get(self, entry: dict[str, Any] | None, is_parameter: bool) -> torch.Tensor | None:
+        if entry is None:
+            return None
+        if (key := (entry["key"], is_parameter)) not in self._placed:
+            values = self._saved[entry["key"]]
+            if self._dtype and is_parameter and values.is_floating_point():
+                values = values.to(self._dtype)
+            tensor = laid_out(
+                values, Layout(*entry["layout"]), torch.device("cpu") if entry.get("on_cpu") else self._device
+            )
+            self._placed[key] = torch.nn.Parameter(tensor, entry["requires_grad"]) if is_parameter else tensor
+        return self._placed[key]
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not (folder / "tokenizer").is_dir():
+        return None
+    transformers = import_extra("transformers", "torch", "replaying this model")
+    return transformers.AutoTokenizer.from_pretrained(
+        folder / "tokenizer", trust_remote_code=False, local_files_only=True
+    )

@@ -1,0 +1,74 @@
+"""Runs a recorded batch again, and judges each decision."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tracebench.environment import rng
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import Component
+from tracebench.replay.interface import Artifacts, Member, NotReplayable, Options, Replayer, Result
+from tracebench_torch import calls, torch_runtime
+from tracebench_torch.replay import rebuilding
+from tracebench_torch.replay.judging import Rerun, judge_forward, judge_generation
+
+_log = logging.getLogger("tracebench")
+
+
+class TorchReplayer(Replayer):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._device = torch_runtime.parse_device(options.device) if options.device else None
+        self._dtype = torch_runtime.parse_dtype(options.dtype) if options.dtype else None
+        self._loaded: dict[tuple[Path, torch.device], tuple[Any, Any]] = {}
+
+    def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
+        try:
+            rerun = self.prepare(artifacts, batch)
+            with (
+                torch_runtime.restored(rerun.runtime, rerun.device),
+                rng.restored(batch[0].detail.get("other_rng", {})),
+            ):
+                results = (judge_generation if rerun.call["method"] == "generate" else judge_forward)(rerun)
+        except TraceBenchError:
+            raise
+        except Exception as error:
+            self._loaded.clear()
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
+                error
+            ):
+                raise NotReplayable(
+                    "out of memory: its batch cannot be split without changing the result, so use a larger device"
+                ) from error
+            # The message may quote a payload, so it stays out of the verdict.
+            _log.warning("the replay raised %r", error)
+            raise NotReplayable(f"running it raised {type(error).__name__}") from error
+        finally:
+            if _running_changes_model(self._loaded):
+                self._loaded.clear()
+        return [replace(result, differences=rerun.differences) for result in results]
+
+    def prepare(self, artifacts: Artifacts, batch: Sequence[Member]) -> Rerun:
+        runtime = rebuilding.read_json(artifacts(Component.RUNTIME) / "torch.json", torch_runtime.FORMAT)
+        call = rebuilding.read_json(artifacts(Component.CONFIG) / "call.json", calls.FORMAT)
+        torch_runtime.before_cuda_starts(runtime)
+        was_on_gpu = runtime["facts"]["device"].startswith("cuda") and torch.cuda.is_available()
+        device = self._device or torch_runtime.parse_device("cuda" if was_on_gpu else "cpu")
+        folder = artifacts(Component.MODEL)
+        if (folder, device) not in self._loaded:
+            self._loaded.clear()
+            model = rebuilding.rebuild(folder, device, self._dtype, self.options.trust_code)
+            self._loaded[folder, device] = model, rebuilding.load_tokenizer(folder)
+        model, tokenizer = self._loaded[folder, device]
+        differences = torch_runtime.differences(runtime, model)
+        return Rerun(model, tokenizer, device, self._dtype, runtime, call, batch, differences)
+
+
+def _running_changes_model(loaded: dict[Any, tuple[Any, Any]]) -> bool:
+    """In train mode a batch norm updates its statistics, so the next batch needs the sealed ones again."""
+    modules = (module for model, _ in loaded.values() for module in model.modules())
+    return any(module.training and getattr(module, "track_running_stats", False) for module in modules)

@@ -1,0 +1,219 @@
+"""A model as it is in memory: every tensor, every module's settings, and how to build it again."""
+
+import inspect
+import io
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from tracebench.capsule.format.manifest import Piece
+from tracebench.evidence.record import State
+from tracebench.safe_text import counted, is_secret_name
+from tracebench.store.blobs import Blob
+from tracebench.store.ingest import Ingest
+from tracebench_torch.source_code import Source
+from tracebench_torch.tensors import fingerprint, layout_of
+from tracebench_torch.torch_runtime import device_of
+from tracebench_torch.values import NotPlain, to_json
+
+FORMAT = "tracebench/torch-model/v1"
+PATCHED = ("forward", "generate", "_get_logits_processor")
+_SHARD_BYTES = 64 << 20
+_BOOKKEEPING = {
+    *vars(torch.nn.Module()),
+    *PATCHED,
+    "name_or_path",
+    "warnings_issued",
+    "_hf_hook",
+    "_old_forward",
+    "_flat_weights",
+    "_flat_weight_refs",
+} - {"training"}
+_HARMLESS = ("transformers.", "accelerate.")
+
+
+def is_stock(model: torch.nn.Module) -> bool:
+    """A class of transformers' own, which its config is enough to build."""
+    is_theirs = type(model).__module__.startswith("transformers.models.")
+    return is_theirs and isinstance(model, sys.modules["transformers"].PreTrainedModel)
+
+
+def _is_foreign(function: Any) -> bool:
+    function = getattr(function, "func", function)
+    if getattr(function, "tracebench_patch", False):
+        return function.tracebench_previous is not None and _is_foreign(function.tracebench_previous)
+    return not str(getattr(function, "__module__", "")).startswith(_HARMLESS)
+
+
+class Snapshot:
+    """Cheap to take: `state` says whether anything changed, and only `store` writes."""
+
+    def __init__(self, model: torch.nn.Module, tokenizer: Any) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self._source = None if is_stock(model) else Source()
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._names: dict[object, str] = {}
+        self.obstacles: list[str] = []
+        if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
+            self.obstacles.append("a global module hook")
+        self._is_on_gpu = device_of(model).type != "cpu"
+        seen: dict[int, str] = {}
+        modules = {
+            name: self._module(name, module)
+            if seen.setdefault(id(module), name) == name
+            else {"same": seen[id(module)]}
+            for name, module in model.named_modules(remove_duplicate=False)
+        }
+        description = {"schema": FORMAT, "modules": modules, **self._recipe()}
+        self._files = {
+            "model.json": json.dumps(description).encode(),
+            **(self._source.files() if self._source else {}),
+        }
+        self._shards = [(fingerprint(shard), shard) for shard in self._sharded()]
+        self._vocabulary = tokenizer is not None and (
+            len(tokenizer),
+            str(tokenizer.chat_template),
+            tokenizer.padding_side,
+            tokenizer.pad_token_id,
+        )
+        self.state = (
+            tuple(self._files.values()),
+            tuple(digest for digest, _ in self._shards),
+            self._vocabulary,
+        )
+
+    def _recipe(self) -> dict[str, Any]:
+        if self._source:
+            return {}
+        model: Any = self._model
+        config = {key: value for key, value in model.config.to_dict().items() if not is_secret_name(key)}
+        adapters = {name: each.to_dict() for name, each in getattr(model, "peft_config", {}).items()}
+        if getattr(model, "hf_quantizer", None):
+            self.obstacles.append("quantized weights")
+        parts = {
+            "": model.config,
+            **{name: getattr(model.config, name, None) for name in model.config.sub_configs},
+        }
+        return {
+            "config": json.loads(json.dumps({**config, "_name_or_path": ""}, default=str)),
+            "kernels": {name: part._attn_implementation for name, part in parts.items() if part is not None},
+            "adapters": json.loads(
+                json.dumps(
+                    adapters, default=lambda value: sorted(value) if isinstance(value, set) else str(value)
+                )
+            ),
+        }
+
+    def _module(self, path: str, module: torch.nn.Module) -> dict[str, Any]:
+        own = vars(module)
+        hooks = [
+            *module._forward_hooks.values(),
+            *module._forward_pre_hooks.values(),
+            *filter(None, [own.get("forward")]),
+        ]
+        if any(map(_is_foreign, hooks)):
+            self.obstacles.append(f"a hook on the module '{path}'")
+        attributes, plain_tensors = {}, {}
+        for name, value in own.items():
+            if name in _BOOKKEEPING or is_secret_name(name):
+                continue
+            if isinstance(value, torch.Tensor):
+                plain_tensors[name] = value
+                continue
+            if (
+                callable(value)
+                and inspect.isfunction(getattr(type(module), name, None))
+                and _is_foreign(value)
+            ):
+                self.obstacles.append(f"the method {name} of the module '{path}', which was replaced")
+                continue
+            try:
+                attributes[name] = to_json(value, self._source.name_of if self._source else None)
+            except NotPlain as what:
+                if self._source:  # A stock model's constructor makes these again.
+                    self.obstacles.append(f"the attribute {path}.{name}, which needs {what}")
+        groups: dict[str, Any] = {
+            "parameters": module._parameters,
+            "buffers": module._buffers,
+            "tensors": plain_tensors,
+        }
+        return {
+            "class": self._class(type(module)),
+            "attributes": attributes,
+            "children": list(module._modules),
+            **{
+                kind: {name: self._tensor(f"{path}.{name}".lstrip("."), each) for name, each in group.items()}
+                for kind, group in groups.items()
+            },
+        }
+
+    def _class(self, cls: type) -> str:
+        if not self._source:
+            if not cls.__module__.startswith(("torch.", "transformers.", "peft.")):
+                self.obstacles.append(f"a {cls.__name__} put into a stock model")
+            return cls.__name__
+        try:
+            return self._source.name_of(cls)
+        except NotPlain as what:
+            self.obstacles.append(f"the source of {cls.__name__}, which needs {what}")
+            return ""
+
+    def _tensor(self, name: str, tensor: torch.Tensor | None) -> dict[str, Any] | None:
+        if tensor is None:
+            return None
+        is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+        if not is_ordinary or tensor.is_meta or tensor.is_quantized:
+            self.obstacles.append("weights that are offloaded, sharded, sparse or quantized")
+            return None
+        place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        key = self._names.setdefault(place, name)  # Tied weights are kept once.
+        self._tensors[key] = tensor
+        stays = {"on_cpu": True} if self._is_on_gpu and tensor.device.type == "cpu" else {}
+        return {"key": key, "layout": layout_of(tensor), "requires_grad": tensor.requires_grad, **stays}
+
+    def _sharded(self) -> Iterator[dict[str, torch.Tensor]]:
+        """Frozen tensors go apart from trained ones, so that a new adapter does not store its base again."""
+        for is_trained in (False, True):
+            shard: dict[str, torch.Tensor] = {}
+            size = 0
+            for name, tensor in self._tensors.items():
+                if (tensor.requires_grad or "lora_" in name) == is_trained:
+                    if shard and size + tensor.nbytes > _SHARD_BYTES:
+                        yield shard
+                        shard, size = {}, 0
+                    shard[name] = tensor
+                    size += tensor.nbytes
+            if shard:
+                yield shard
+
+    def store(self, ingest: Ingest, stored: dict[object, dict[str, Blob]]) -> Piece:
+        """`stored` remembers what this recording already holds."""
+        files = {name: ingest.data(data) for name, data in self._files.items()}
+        for number, (digest, shard) in enumerate(self._shards):
+            if digest not in stored:
+                copies = {
+                    name: each.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+                    for name, each in shard.items()
+                }
+                blob = ingest.stream(io.BytesIO(safetensors.torch.save(copies)))
+                if fingerprint(shard) != digest:
+                    raise RuntimeError("the weights changed while they were being stored")
+                stored[digest] = {"": blob}
+            files[f"weights-{number:05d}.safetensors"] = stored[digest][""]
+        if self._vocabulary and self._vocabulary not in stored:
+            with tempfile.TemporaryDirectory() as folder:
+                self._tokenizer.save_pretrained(folder)
+                saved = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
+                stored[self._vocabulary] = {
+                    f"tokenizer/{path.relative_to(folder).as_posix()}": ingest.data(path.read_bytes())
+                    for path in saved
+                }
+        files |= stored.get(self._vocabulary, {})
+        source = f"{type(self._model).__name__} as it was in memory, {counted(len(self._tensors), 'tensor')}"
+        return Piece(state=State.PRESERVED, source=source, tree=ingest.tree(files))

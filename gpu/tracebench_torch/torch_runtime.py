@@ -1,0 +1,214 @@
+"""The torch settings that change results, which a replay restores, and the facts that it cannot."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial, reduce
+from importlib.metadata import PackageNotFoundError, version
+from itertools import chain
+from typing import Any
+
+import torch
+import xxhash
+
+from tracebench.environment.runtime import processor
+from tracebench.errors import BadInput
+
+FORMAT = "tracebench/torch-runtime/v1"
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+_Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _attribute(path: str) -> _Switch:
+    *owners, name = path.split(".")
+
+    def owner() -> Any:
+        return reduce(getattr, owners, torch.backends)
+
+    return lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value)
+
+
+def _reduction(kind: str) -> _Switch:
+    name, matmul = f"allow_{kind}_reduced_precision_reduction", torch.backends.cuda.matmul
+    return lambda: [getattr(matmul, name), getattr(matmul, f"{name}_split_k")], lambda pair: setattr(
+        matmul, name, tuple(pair)
+    )
+
+
+def _attention(kernel: str) -> _Switch:
+    return getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"), getattr(
+        torch.backends.cuda, f"enable_{kernel}_sdp"
+    )
+
+
+# `fp32_precision`, not `allow_tf32`: reading that raises once the other has been set.
+_PRECISIONS = [
+    f"{part}.fp32_precision"
+    for part in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv")
+]
+_FLAGS = [
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "mkldnn.enabled",
+    "cuda.matmul.allow_fp16_accumulation",
+]
+_SWITCHES: Mapping[str, _Switch] = {
+    **{path: _attribute(path) for path in (*_PRECISIONS, *_FLAGS)},
+    **{f"{kind}_reduction": _reduction(kind) for kind in ("fp16", "bf16")},
+    **{f"{kernel}_sdp": _attention(kernel) for kernel in ("flash", "mem_efficient", "math", "cudnn")},
+    "math_sdp_reduction": (
+        torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp,
+    ),
+    "attention_fast_path": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "default_dtype": (
+        lambda: dtype_name(torch.get_default_dtype()),
+        lambda name: torch.set_default_dtype(parse_dtype(name)),
+    ),
+    "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def parse_dtype(name: str) -> torch.dtype:
+    dtype = getattr(torch, {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}.get(name, name), None)
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise BadInput(f"'{name}' is not a dtype: use float32, float16 or bfloat16")
+    return dtype
+
+
+def parse_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise BadInput(f"'{name}' is not a device: use cpu, cuda or cuda:N") from None
+    if device.type != "cpu" and not (
+        device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
+    ):
+        raise BadInput(f"this machine, or this build of torch, has no device '{name}' to run on")
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else torch.device("cpu")
+
+
+@cache
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+@cache
+def _hardware(device: torch.device) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {
+            "processor": f"{processor()} ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+        }
+    card = torch.cuda.get_device_properties(device)
+    return {
+        "processor": card.name,
+        "multiprocessors": [card.multi_processor_count, card.max_threads_per_multi_processor],
+        "cuda": [torch.version.cuda, torch.backends.cudnn.version()],  # type: ignore[no-untyped-call]
+    }
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next((each.device for each in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+def facts(model: Any) -> dict[str, Any]:
+    """What a replay cannot set. Where all of it is equal, only `exact` will do."""
+    device, parameters = device_of(model), list(model.parameters())
+    libraries = (
+        ["torch"] + ["transformers"] * hasattr(model, "config") + ["peft"] * hasattr(model, "peft_config")
+    )
+    return {
+        **{library: _version(library) for library in libraries},
+        "device": "+".join(
+            each.type for each in dict.fromkeys([device, *(each.device for each in parameters)])
+        ),
+        **_hardware(device),
+        "dtype": sorted({dtype_name(each.dtype) for each in parameters if each.is_floating_point()}),
+        "attention": getattr(getattr(model, "config", None), "_attn_implementation", None),
+        "compiled": any(getattr(module, "_compiled_call_impl", None) for module in model.modules()),
+    }
+
+
+def describe(model: torch.nn.Module) -> dict[str, Any]:
+    kind, switches = device_of(model).type, {}
+    for name, (read, _) in _SWITCHES.items():
+        with suppress(AttributeError):  # Not in this version of torch.
+            switches[name] = read()
+    return {
+        "schema": FORMAT,
+        "facts": facts(model),
+        "switches": switches,
+        "autocast": dtype_name(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None,
+        "cublas_workspace": os.environ.get(_WORKSPACE),
+    }
+
+
+def differences(recorded: Mapping[str, Any], model: torch.nn.Module) -> tuple[str, ...]:
+    then, now = recorded["facts"], facts(model)
+
+    def shown(value: object) -> str:
+        return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    return tuple(
+        f"{name} {shown(then.get(name))} -> {shown(now.get(name))}"
+        for name in {**then, **now}
+        if then.get(name) != now.get(name)
+    )
+
+
+def before_cuda_starts(recorded: Mapping[str, Any]) -> None:
+    if recorded["cublas_workspace"] and not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        os.environ[_WORKSPACE] = recorded["cublas_workspace"]
+
+
+@contextmanager
+def restored(recorded: Mapping[str, Any], device: torch.device) -> Iterator[None]:
+    """The recorded settings, never stricter ones; and afterwards, the caller's own and its RNG."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        for name, (read, write) in _SWITCHES.items():
+            with suppress(AttributeError, KeyError):
+                if (before := read()) != recorded["switches"][name]:
+                    write(recorded["switches"][name])
+                    undo.callback(partial(write, before))
+        if recorded["autocast"]:
+            undo.enter_context(torch.autocast(device.type, parse_dtype(recorded["autocast"])))
+        yield
+
+
+def rng_states(device: torch.device) -> dict[str, bytes]:
+    states = {"cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        states["cuda"] = torch.cuda.get_rng_state(device)
+    return {kind: state.numpy().tobytes() for kind, state in states.items()}
+
+
+def as_state(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def set_rng_states(states: Mapping[str, bytes], device: torch.device) -> None:
+    torch.set_rng_state(as_state(states["cpu"]))
+    if device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(as_state(states["cuda"]), device)
+
+
+@cache
+def noise_probe(device: torch.device, rows: int, vocabulary: int) -> str:
+    """Sampling noise differs between devices, and between GPU models. Equal probes mean equal streams."""
+    generator = torch.Generator(device).manual_seed(0)
+    noise = torch.empty(rows, vocabulary, dtype=torch.float32, device=device).exponential_(
+        generator=generator
+    )
+    return xxhash.xxh3_64_hexdigest(noise.cpu().numpy().tobytes())

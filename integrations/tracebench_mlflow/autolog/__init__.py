@@ -1,0 +1,1 @@
+"""The hooks that run inside a job that logs to MLflow."""

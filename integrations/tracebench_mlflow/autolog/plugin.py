@@ -1,0 +1,34 @@
+"""The entry point that `import mlflow` loads. Unless it is enabled, it imports nothing and does nothing."""
+
+import logging
+import os
+from typing import Any
+
+hooks: Any = None
+"""Set once autologging is on."""
+
+
+class ContextProvider:
+    """Of `mlflow.run_context_provider`: the only entry point that runs before any model is loaded."""
+
+    def __init__(self) -> None:
+        if os.environ.get("TRACEBENCH_AUTOLOG", "").strip().lower() in ("1", "true", "yes", "on"):
+            try:
+                from tracebench_mlflow.autolog.hooks import install
+
+                install()
+            except Exception as error:  # It would break `import mlflow`.
+                if os.environ.get("TRACEBENCH_RAISE_ERRORS", "").strip().lower() in (
+                    "1",
+                    "true",
+                    "yes",
+                    "on",
+                ):
+                    raise
+                logging.getLogger("tracebench").warning("TraceBench autologging is off: %s", error)
+
+    def in_context(self) -> bool:
+        return hooks is not None
+
+    def tags(self) -> dict[str, str]:
+        return dict(hooks.start_tags())

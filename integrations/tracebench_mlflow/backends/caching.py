@@ -1,0 +1,169 @@
+"""A store for one pass over many runs. It looks up once what they share, and notes what each of them saw."""
+
+import io
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from hashlib import sha256
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.record import State
+from tracebench.store import dependencies
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
+from tracebench_mlflow.backends.interface import Backend, LoggedModel, Registered, Run, Trace
+
+_SMALL_FILE = 64 << 10
+_SHORT_LISTING = 200
+_T = TypeVar("_T")
+
+
+def stamp_of(*values: object) -> str:
+    return sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _with_trace(stamp: str, trace: Trace) -> str:
+    return stamp_of(stamp, trace.id, trace.time, sorted(trace.metadata.items()), sorted(trace.tags.items()))
+
+
+@contextmanager
+def _unrepeatable_if_it_fails() -> Iterator[None]:
+    try:
+        yield
+    except TraceBenchError:
+        dependencies.saw_volatile()
+        raise
+
+
+class SharingBackend(Backend):
+    def __init__(self, inner: Backend, writes: bool) -> None:
+        self.inner, self.address, self._writes = inner, inner.address, writes
+        self._records, self._files = dependencies.Memo(2048), dependencies.Memo(256)
+        self.untraced: set[str] = set()
+        """Runs of the page at hand that are known to have no trace."""
+
+    def _look_up(self, kind: str, name: str) -> tuple[Any, str]:
+        def ask() -> tuple[Any, str]:
+            with _unrepeatable_if_it_fails():
+                found = getattr(self.inner, kind)(name)
+            dependencies.saw_fact(f"{kind} {name}", stamp := stamp_of(found))
+            return found, stamp
+
+        if kind == "run" and self._writes:  # Sealing makes holder runs.
+            return ask()
+        return self._records.get((kind, name), ask)
+
+    def fact(self, name: str) -> str:
+        kind, _, subject = name.partition(" ")
+        if kind == "files":
+            return self._place_of(subject)
+        if kind != "traces":
+            return self._look_up(kind, subject)[1]
+        stamp = ""
+        for trace in self.inner.traces(subject, with_spans=False):
+            stamp = _with_trace(stamp, trace)
+        return stamp
+
+    def _place_of(self, uri: str) -> str:
+        try:
+            return os.path.abspath(self.files(uri).location)
+        except TraceBenchError:
+            return ""
+
+    def run(self, run_id: str) -> Run | None:
+        return self._look_up("run", run_id)[0]  # type: ignore[no-any-return]
+
+    def logged_model(self, model_id: str) -> LoggedModel | None:
+        return self._look_up("logged_model", model_id)[0]  # type: ignore[no-any-return]
+
+    def registered(self, name: str) -> Registered | None:
+        return self._look_up("registered", name)[0]  # type: ignore[no-any-return]
+
+    def traces(self, run_id: str, with_spans: bool = True) -> Iterator[Trace]:
+        if run_id in self.untraced:
+            return
+        stamp = ""
+        with _unrepeatable_if_it_fails():
+            for trace in self.inner.traces(run_id, with_spans):
+                is_archived = (
+                    trace.tags.get("mlflow.trace.spansLocation") == "ARCHIVE_REPO"
+                )  # MLflow reads it.
+                if trace.unreadable or is_archived or not trace.finished:
+                    dependencies.saw_volatile()
+                stamp = _with_trace(stamp, trace)
+                yield trace
+        dependencies.saw_fact(f"traces {run_id}", stamp)
+
+    def once(self, key: Hashable, read: Callable[[], Findings]) -> Findings:
+        def was_read(found: Findings) -> bool:
+            return all(
+                each.state is not State.UNKNOWN for pieces in found.needs().values() for each in pieces
+            )
+
+        copy = Findings()
+        copy.absorb(self._files.get(key, read, was_read))
+        return copy
+
+    def files(self, uri: str) -> Objects:
+        return self._files.get(uri, partial(self._open_files, uri))
+
+    def _open_files(self, uri: str) -> Objects:
+        with _unrepeatable_if_it_fails():
+            files = self.inner.files(uri)
+        if isinstance(files, FolderObjects):
+            dependencies.saw_fact(f"files {uri}", os.path.abspath(files.location))
+            return files
+        dependencies.saw_volatile()  # MLflow lists a remote file with its size alone.
+        return files if self._writes and "/models/m-" not in uri else _ReadOnce(files)
+
+    def run_ids(self, prefix: str) -> list[str]:
+        return self.inner.run_ids(prefix)
+
+    def holder_run(self, near: Run) -> Run:
+        return self.inner.holder_run(near)
+
+    def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None:
+        self.inner.set_tags(run, tags)
+
+
+class _ReadOnce(Objects):
+    """Remote files that nothing writes to: short listings and small files are fetched once."""
+
+    def __init__(self, inner: Objects) -> None:
+        self._inner, self.location, self._memo = inner, inner.location, dependencies.Memo(16)
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        rest = self._inner.walk(folder)
+        start = self._memo.get(
+            ("walk", folder),
+            lambda: list(islice(rest, _SHORT_LISTING)),
+            lambda found: len(found) < _SHORT_LISTING,
+        )
+        return iter(start) if len(start) < _SHORT_LISTING else chain(start, rest)
+
+    def size(self, key: str) -> int | None:
+        return self._inner.size(key)
+
+    def open(self, key: str) -> BinaryIO:
+        def fetch() -> bytes | BinaryIO:
+            stream = self._inner.open(key)
+            is_small = stream.seek(0, io.SEEK_END) <= _SMALL_FILE
+            stream.seek(0)
+            if not is_small:
+                return stream
+            with stream:
+                return stream.read()
+
+        found = self._memo.get(("open", key), fetch, lambda each: isinstance(each, bytes))
+        return io.BytesIO(found) if isinstance(found, bytes) else found
+
+    def put_file(self, key: str, source: Path) -> None:
+        self._inner.put_file(key, source)
+
+    def delete(self, key: str) -> None:
+        self._inner.delete(key)

@@ -1,0 +1,140 @@
+"""From a tracking URI to a backend, without letting MLflow create, migrate or wait for anything."""
+
+import logging
+import os
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from tracebench.errors import BadInput, Unreachable, import_extra
+from tracebench.evidence.interface import Access
+from tracebench.safe_text import mask_secrets, shorten
+from tracebench_mlflow.backends import databases
+from tracebench_mlflow.backends.artifact_paths import local_path
+from tracebench_mlflow.backends.folder import FolderBackend
+from tracebench_mlflow.backends.interface import ListingBackend
+
+_FIRST_REPLY_SECONDS = 4
+_OWN_PROCESS_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+}
+
+
+_PATIENT_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
+
+
+def address_of(uri: str) -> str:
+    """The store's URI, absolute and without its password."""
+    if (path := local_path(uri)) is not None:
+        return os.path.abspath(path)
+    file = databases.sqlite_file(uri)
+    return databases.sqlite_uri(file) if file else mask_secrets(uri).replace(":***@", "@")
+
+
+def connect(uri: str, access: Access, in_job: bool = False) -> ListingBackend:
+    """A job that is logging to the store has already shown that its schema and paths are right."""
+    uri = uri.strip()
+    if access.own_process:
+        for name, value in (_OWN_PROCESS_DEFAULTS | (_PATIENT_DEFAULTS if access.patient else {})).items():
+            os.environ.setdefault(name, value)
+    if (path := local_path(uri)) is not None:
+        if not databases.is_sqlite_file(path := os.path.expanduser(path)):
+            return _open_folder(Path(path))
+        uri = databases.sqlite_uri(path)
+    checked = uri if in_job and not uri.startswith("http") else _check(uri, access)
+    from tracebench_mlflow.backends.client import ClientBackend
+
+    def registry_uri() -> str:
+        other = os.environ.get("MLFLOW_REGISTRY_URI") or uri
+        if local_path(other) is not None:
+            raise Unreachable("MLFLOW_REGISTRY_URI names a folder, which is read only as a tracking store")
+        return checked if other == uri else _check(other, access)
+
+    file = databases.sqlite_file(uri)
+    return ClientBackend(checked, address_of(uri), registry_uri, file.parent if file else None, in_job)
+
+
+def _open_folder(folder: Path) -> ListingBackend:
+    if not os.path.isdir(folder):
+        raise BadInput(f"the tracking store {folder} does not exist")
+    for candidate in (folder, folder / "mlruns"):
+        if any(candidate.glob("*/meta.yaml")) or any(candidate.glob("*/*/meta.yaml")):
+            if any(candidate.glob("*/params")) or (candidate / "mlruns").is_dir():
+                continue  # One level too deep, or too high.
+            return FolderBackend(candidate)
+    raise BadInput(f"{folder} is not an mlruns folder: it holds no experiment")
+
+
+def _require_plain_password(uri: str) -> None:
+    """Libraries split such a password in the wrong place, and then print its pieces as a host's name."""
+    login = re.match(r"(?:[^:]*:/+|(?![^:]*:/))[^:/]*:(.*)@", uri, re.DOTALL)
+    if login and (
+        re.search(r"[\s/?#]" if uri.startswith("http") else r"[\s/@]", login[1]) or "://" not in uri
+    ):
+        raise BadInput("the tracking URI is malformed: check its ://, and percent-encode its password")
+
+
+def _check(uri: str, access: Access) -> str:
+    if not uri.startswith("sqlite"):
+        _require_plain_password(uri)
+    scheme = re.split(r"[:+]", uri)[0].lower()
+    if scheme not in ("http", "https", "databricks", *databases.SCHEMES):
+        raise BadInput(
+            f"'{uri}' is not a tracking URI: use sqlite:///FILE, postgresql://…, http://… or a folder"
+        )
+    if scheme == "sqlite":
+        databases.require_sqlite_file(uri)
+    import_extra("mlflow", "mlflow", f"reading {mask_secrets(uri)}")
+    if access.own_process:
+        for library in ("mlflow", "urllib3", "alembic"):  # They log URIs whole, with their passwords.
+            logging.getLogger(library).setLevel(logging.CRITICAL)
+        # Older MLflow resets these levels when it opens a database. It leaves filters alone.
+        for chatty in ("alembic.runtime.migration", "mlflow.store.db.utils"):
+            logging.getLogger(chatty).addFilter(_nothing)
+    if scheme in databases.SCHEMES:
+        return databases.checked_uri(uri, access.write)
+    if scheme != "databricks":
+        _greet_server(uri, access)
+    return uri
+
+
+def _nothing(_: logging.LogRecord) -> bool:
+    return False
+
+
+def _greet_server(uri: str, access: Access) -> None:
+    """MLflow would retry a closed port for four minutes."""
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    try:
+        parts = urlsplit(uri)
+        host = f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname
+    except ValueError:
+        host = None
+    if not host:
+        raise BadInput(f"'{uri}' is not a server's address: write it as http://HOST:PORT")
+    chosen = os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT", "")
+    try:
+        reply = http_request(
+            get_default_host_creds(uri),
+            "/api/2.0/mlflow/experiments/get?experiment_id=0",
+            "GET",
+            max_retries=0,
+            raise_on_status=False,
+            timeout=int(chosen) if chosen.isdigit() else _FIRST_REPLY_SECONDS,
+        )
+    except Exception as error:
+        cause = re.search(
+            r"Connection refused|timed out|Failed to resolve|certificate verify failed", str(error)
+        )
+        raise Unreachable(
+            f"cannot reach {host}: {cause[0] if cause else shorten(str(error), 200)}"
+        ) from error
+    if reply.status_code in (200, 404) and not reply.text.lstrip().startswith("{"):
+        raise BadInput(f"{uri} answers, but not as an MLflow server")
+    if access.own_process:
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")

@@ -1,0 +1,1 @@
+"""Find a run's evidence in MLflow."""

@@ -1,0 +1,247 @@
+"""Gathers the evidence of one run from everywhere that MLflow keeps it."""
+
+import json
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+
+from tracebench.errors import TraceBenchError
+from tracebench.evidence import tables
+from tracebench.evidence.fields import Field, read_fields
+from tracebench.evidence.files import MOST_FILES, by_base_name, read_files
+from tracebench.evidence.findings import Findings, collectable
+from tracebench.evidence.names import Kind, Names, matches_path
+from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, RunEvidence, Signal, State
+from tracebench.safe_text import counted
+from tracebench.store.objects import Objects
+from tracebench_mlflow.backends.interface import Backend, Run
+from tracebench_mlflow.evidence.models import label_aside, only, read_model
+from tracebench_mlflow.evidence.registry import Lookups
+from tracebench_mlflow.evidence.traces import trace_decision
+
+OWN_FOLDER = "tracebench"
+_CUT_AT: dict[Kind, tuple[int, ...]] = {"params": (6000,), "tags": (5000, 8000)}
+_ONCE_CUT_AT = (250, 500)  # Older autologging cut there, and ended the value with dots.
+_IN_FILES = (Component.MODEL, Component.PROMPT, Component.CONFIG, Component.INDEX, Component.RUNTIME)
+_TABULAR_LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")
+
+
+class RunReader:
+    def __init__(
+        self,
+        backend: Backend,
+        run: Run,
+        names: Names,
+        model_uri: str | None,
+        seen: Findings | None = None,
+        pins: Mapping[str, Findings] | None = None,
+    ) -> None:
+        self._backend, self._run, self._names = backend, run, names
+        self._lookups = Lookups(backend, run, pins or {})
+        self._found = seen or Findings()
+        self._files: Objects | None = None
+        self._sizes: dict[str, int] = {}
+        self._is_listing_cut = False
+        self._model_uri = model_uri
+        self._cut_tags: set[str] = set()
+        self._evidence = RunEvidence(run.started, {}, (), deleted=run.deleted)
+
+    def read(self) -> RunEvidence:
+        run, evidence = self._run, self._evidence
+        if run.deleted:
+            evidence.notes.append(
+                "the run is deleted: `mlflow gc` may remove it and its artifacts on any day"
+            )
+        if run.ended is None:
+            evidence.notes.append("the run has no end time: it is still running, or was killed")
+        self._list_files()
+        self._read_models()
+        self._read_values_and_files()
+        if prompts := self._lookups.linked_prompts(run.tags, "the run"):
+            self._found.default(Component.PROMPT, *map(self._held, prompts))
+        self._read_datasets()
+        if run.tags.get("estimator_class", "").startswith(_TABULAR_LIBRARIES):
+            self._found.signals.add(Signal.TABULAR_MODEL)
+        evidence.needs = self._found.needs()
+        evidence.signals = set(self._found.signals)
+        evidence.decisions = self._decisions()
+        return evidence
+
+    def _held(self, evidence: Evidence) -> Evidence:
+        return collectable(evidence, "run") if self._run.deleted else evidence
+
+    def _blind(self, components: Iterable[Component], why: str) -> None:
+        self._evidence.notes.append(why)
+        for component in components:
+            self._evidence.blind_spots.setdefault(component, why)
+
+    def _list_files(self) -> None:
+        declared = self._names.declared.get("artifacts", {}).values()
+        try:
+            files = self._backend.files(self._run.artifact_uri)
+            listing = (each for each in files.walk() if not each[0].startswith(f"{OWN_FOLDER}/"))
+            self._sizes, self._files = dict(islice(listing, MOST_FILES)), files
+        except TraceBenchError as error:
+            self._blind((*_IN_FILES, *declared), f"cannot list the run's artifacts: {error}")
+        self._is_listing_cut = len(self._sizes) == MOST_FILES
+        if self._is_listing_cut:
+            self._blind((*_IN_FILES, *declared), f"only the first {MOST_FILES:,} artifacts were listed")
+
+    def _listed_in(self, tag: str, key: str, kind: str | None = None) -> list[str]:
+        try:
+            entries = json.loads(self._run.tags.get(tag, "[]"))
+            return [str(entry[key]) for entry in entries if kind is None or entry["type"] == kind]
+        except (ValueError, TypeError, KeyError):
+            self._cut_tags.add(tag)
+            self._evidence.notes.append(f"the tag {tag} is cut short or malformed")
+            return []
+
+    def _read_models(self) -> None:
+        if self._model_uri:  # The user asked about this version, not about all that its run logged.
+            asked = self._lookups.uri(Component.MODEL, self._model_uri, "the registry")
+            self._found.absorb(asked)
+            self._evidence.asked_model = asked.needed[Component.MODEL][0]
+        else:
+            for ids, role in ((self._run.model_inputs, "input"), (self._run.model_outputs, "logged")):
+                for model_id in dict.fromkeys(ids):
+                    if role == "logged" or model_id not in self._run.model_outputs:
+                        found = self._lookups.logged_model(model_id, f"{role} model {model_id[:10]}")
+                        if role == "input":  # Other runs share it.
+                            found.name_target(f"models:/{model_id}")
+                        self._found.absorb(label_aside(found))
+        present = [posixpath.dirname(key) for key in self._sizes if posixpath.basename(key) == "MLmodel"]
+        folders: list[str] = []
+        for folder in sorted({*present, *self._listed_in("mlflow.log-model.history", "artifact_path")}):
+            if not any(matches_path(folder, outer) for outer in folders):  # MLflow keeps a copy in metadata/.
+                folders.append(folder)
+        for folder in [] if self._model_uri else folders:
+            self._found.absorb(self._model_in_run(folder), self._held)
+        self._sizes = {
+            key: size
+            for key, size in self._sizes.items()
+            if not any(matches_path(key, each) for each in folders)
+        }
+
+    def _model_in_run(self, folder: str) -> Findings:
+        source = f"logged model {folder}"
+        if self._files is None:
+            return only(State.UNKNOWN, f"{source}: {self._evidence.blind_spots[Component.MODEL]}")
+        try:
+            return read_model(self._files.below(folder), source)
+        except TraceBenchError as error:
+            return only(State.LOST, f"{source}: {error}")
+
+    def _lineage(self) -> Iterator[Run]:
+        run: Run | None = self._run
+        seen = set()
+        while run and run.id not in seen:
+            yield run
+            seen.add(run.id)
+            if not (parent := run.tags.get("mlflow.parentRunId")):
+                return
+            try:
+                run = self._backend.run(parent)
+            except TraceBenchError as error:
+                self._blind((part for part in Component if part not in PAYLOADS), f"its parent run: {error}")
+                return
+            if run is None:
+                self._evidence.notes.append(f"its parent run {parent} is gone")
+
+    def _fields(self) -> Iterable[Field]:
+        fields: dict[tuple[Kind, str], Field] = {}
+        for run in self._lineage():
+            holder = "run" if run is self._run else f"parent run {run.id[:8]}"
+            for kind, cut_at in _CUT_AT.items():
+                for name, value in getattr(run, kind).items():
+                    source = f"{kind[:-1]} {name}" + ("" if run is self._run else f" of {holder}")
+                    held = State.PRESERVED if kind == "params" else State.STORED
+                    cut = len(value) in cut_at or (len(value) in _ONCE_CUT_AT and value.endswith("..."))
+                    field = Field(kind, name, value, source, held, cut, holder if run.deleted else None)
+                    if not name.startswith(f"{OWN_FOLDER}."):
+                        fields.setdefault((kind, name), field)
+        return fields.values()
+
+    def _read_values_and_files(self) -> None:
+        named_files = {}
+        if self._files:
+            in_files = Findings()
+            tabled = set(self._table_paths())
+            plain = {key: size for key, size in self._sizes.items() if key not in tabled}
+            read_files(self._files, plain, self._names, in_files)
+            self._found.absorb(in_files, self._held)
+            named_files = by_base_name(self._files, self._sizes)
+        read_fields(self._fields(), self._names, self._lookups.resolve, named_files, self._found)
+        if image := self._run.tags.get("mlflow.docker.image.id"):
+            pinned = Evidence(State.PINNED, f"Docker image {image[:19]}")
+            self._found.hint(Component.RUNTIME, self._held(pinned))
+
+    def _read_datasets(self) -> None:
+        for dataset in self._run.datasets:
+            source = f"dataset {dataset.name} ({dataset.digest}) has a source, but no rows"
+            if dataset.context.lower() in ("index", "retrieval", "corpus"):
+                self._found.signals.add(Signal.RETRIEVAL)
+                self._found.hint(Component.INDEX, self._held(Evidence(State.REFERENCE, source)))
+            else:
+                self._found.hint(Component.REQUEST, Evidence(State.MISSING, source))
+
+    def _table_paths(self) -> list[str]:
+        declared = [key for key in self._sizes if any(matches_path(key, each) for each in self._names.tables)]
+        return list(dict.fromkeys([*self._listed_in("mlflow.loggedArtifacts", "path", "table"), *declared]))
+
+    def _decisions(self) -> Iterator[Decision]:
+        traced = set()
+        try:
+            for trace in self._backend.traces(self._run.id):
+                if trace.id not in traced:  # Pages overlap when traces arrive meanwhile.
+                    traced.add(trace.id)
+                    yield trace_decision(trace, self._found, self._backend, self._lookups)
+        except TraceBenchError as error:
+            yield self._unread(Evidence(State.UNKNOWN, f"cannot list the run's traces: {error}"))
+        if traced:
+            self._evidence.notes.append(
+                f"{counted(len(traced), 'trace')} found; any that were sampled out or dropped left no record"
+            )
+        for path in self._table_paths():
+            yield from (each for each in self._table_decisions(path) if each.origin not in traced)
+
+        if "mlflow.loggedArtifacts" in self._cut_tags:
+            yield self._unread(Evidence(State.UNKNOWN, "the run's list of tables cannot be read"))
+        if self._is_listing_cut and self._names.tables:
+            yield self._unread(
+                Evidence(State.UNKNOWN, "a table may be among the artifacts that were not listed")
+            )
+        for pattern in self._names.tables:
+            if self._files is None:
+                yield from self._table_decisions(pattern)
+            elif not any(matches_path(key, pattern) for key in self._sizes):
+                self._evidence.notes.append(f"no artifact matches the table {pattern} of the config")
+
+    def _table_decisions(self, path: str) -> Iterator[Decision]:
+        if self._files is None:
+            yield self._unread(Evidence(State.UNKNOWN, f"table {path}: the run's artifacts cannot be read"))
+            return
+        decisions = 0
+        try:
+            rows = tables.read_rows(path, self._files.read(path, tables.SIZE_LIMIT), self._names)
+            for decision in tables.table_decisions(
+                path, rows, self._run.started, self._found, self._names, self._lookups.resolve
+            ):
+                decisions += 1
+                needs = {
+                    part: tuple(map(self._held, pieces))
+                    for part, pieces in decision.needs.items()
+                    if part in PAYLOADS
+                }
+                yield decision._replace(needs={**decision.needs, **needs})
+        except (FileNotFoundError, TraceBenchError) as error:
+            yield self._unread(tables.why_unread(f"table {path}", error))
+        else:
+            self._evidence.notes.append(
+                f"table {path} holds {counted(decisions, 'decision')}"
+                + ("" if decisions else ": name its request and output columns in the config, if it has them")
+            )
+
+    def _unread(self, why: Evidence) -> Decision:
+        """Decisions that we cannot count stay in the denominator, as one."""
+        self._evidence.notes.append(f"{why.source}; its decisions count as one")
+        return Decision(self._run.started, {**self._found.needs(), **dict.fromkeys(PAYLOADS, (why,))})

@@ -1,0 +1,109 @@
+"""An MLflow run, as core sees it."""
+
+from collections.abc import Mapping
+
+from tracebench.errors import BadInput, NoSuchRun
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.interface import Holder, TrackedRun
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import Component, RunEvidence, RunIdentity
+from tracebench.store.objects import Objects
+from tracebench_mlflow.backends.interface import Backend, Run
+from tracebench_mlflow.evidence.reader import OWN_FOLDER, RunReader
+from tracebench_mlflow.evidence.registry import select_version
+from tracebench_mlflow.locators import LOGGED_MODEL_ID, Target, parse_registry_uri
+
+_LOG_TABLE = 'mlflow.log_table({"request": requests, "output": outputs}, "decisions.json")'
+FIXES = {
+    Component.MODEL: 'mlflow.log_artifact("model.safetensors")  # or log_model',
+    Component.PROMPT: 'mlflow.log_text(template, "prompt.txt")',
+    Component.CONFIG: 'mlflow.log_dict(settings, "config.json")',
+    Component.INDEX: 'mlflow.log_artifacts(index_dir, "index")',
+    Component.SEED: 'mlflow.log_param("seed", seed)',
+    Component.BATCH: 'mlflow.log_param("batch_ids", ids)',
+    Component.RUNTIME: 'mlflow.log_text(subprocess.getoutput("pip list --format=freeze"), "requirements.txt")',
+    Component.REQUEST: _LOG_TABLE,
+    Component.OUTPUT: _LOG_TABLE,
+}
+_LABEL_PREFIX = f"{OWN_FOLDER}."
+
+
+class MlflowRun(TrackedRun):
+    def __init__(self, backend: Backend, run: Run, model_uri: str | None = None) -> None:
+        self._backend, self._run, self._model_uri = backend, run, model_uri
+        self.identity = RunIdentity("mlflow", run.id, run.name, backend.address)
+        self.fixes = FIXES
+        self._labels = {
+            name.removeprefix(_LABEL_PREFIX): value
+            for name, value in run.tags.items()
+            if name.startswith(_LABEL_PREFIX)
+        }
+
+    def evidence(self, names: Names) -> RunEvidence:
+        return RunReader(self._backend, self._run, names, self._model_uri).read()
+
+    def evidence_with(self, names: Names, seen: Findings, pins: Mapping[str, Findings]) -> RunEvidence:
+        """With what the hooks saw. `pins` say what each URI gave when the job loaded it."""
+        return RunReader(self._backend, self._run, names, self._model_uri, seen, pins).read()
+
+    def attachments(self) -> Objects:
+        return self._backend.files(self._run.artifact_uri).below(OWN_FOLDER)
+
+    def labels(self) -> Mapping[str, str]:
+        return self._labels
+
+    def holder(self, holder_id: str) -> Holder | None:
+        run = self._backend.run(holder_id)
+        return self._as_holder(run) if run else None
+
+    def current_holder(self) -> Holder:
+        return self._as_holder(self._backend.holder_run(self._run))
+
+    def _as_holder(self, run: Run) -> Holder:
+        return Holder(run.id, self._backend.files(run.artifact_uri), run.deleted)
+
+    def require_writable(self) -> None:
+        if self._run.deleted:
+            raise BadInput(f"run {self._run.id} is deleted, so nothing can be attached: restore it first")
+
+    def set_labels(self, labels: Mapping[str, str | None]) -> None:
+        self.require_writable()
+        self._backend.set_tags(self._run, {_LABEL_PREFIX + name: value for name, value in labels.items()})
+        self._labels = {
+            name: value for name, value in {**self._labels, **labels}.items() if value is not None
+        }
+
+
+def open_target(backend: Backend, target: Target) -> MlflowRun:
+    run_id, model_uri = (
+        _source_run(backend, target.model_uri) if target.model_uri else (target.run or "", None)
+    )
+    matches = [run_id] if len(run_id) == 32 else backend.run_ids(run_id)
+    if len(matches) > 1:
+        raise BadInput(f"'{run_id}' starts the ids of several runs: {', '.join(matches[:3])}")
+    run = backend.run(matches[0]) if matches else None
+    if run is None:
+        raise NoSuchRun(f"there is no run '{run_id}' in {backend.address}")
+    return MlflowRun(backend, run, model_uri)
+
+
+def _source_run(backend: Backend, model_uri: str) -> tuple[str, str]:
+    """The run that made a model, and the model's URI by version."""
+    uri = parse_registry_uri(model_uri)
+    if uri is None:
+        raise BadInput(f"'{model_uri}' is not a model URI")
+    run_id, logged_id = None, uri.name
+    if not LOGGED_MODEL_ID.fullmatch(uri.name):
+        registered = backend.registered(uri.name)
+        version = select_version(registered, uri) if registered else None
+        if version is None:
+            raise BadInput(f"{model_uri} is not in the registry of {backend.address}")
+        run_id, logged_id = version.run_id, version.source.removeprefix("models:/")
+        model_uri = f"models:/{uri.name}/{version.number}"
+    if not run_id and LOGGED_MODEL_ID.fullmatch(logged_id):
+        if (logged := backend.logged_model(logged_id)) is None:
+            raise BadInput(f"there is no model {logged_id} in {backend.address}")
+        run_id = logged.run_id
+    if not run_id:
+        raise BadInput(f"{model_uri} names no run that made it")
+    return run_id, model_uri

@@ -1,0 +1,137 @@
+"""The runs of some experiments, of a whole store, or behind a registered model."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import partial
+
+from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
+from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.names import plain
+from tracebench.evidence.record import RunIdentity
+from tracebench.evidence.scope import Handle, Listed, Scope
+from tracebench_mlflow.backends.caching import SharingBackend, stamp_of
+from tracebench_mlflow.backends.interface import HOLDER, Experiment, ListingBackend, Run
+from tracebench_mlflow.evidence.registry import select_version
+from tracebench_mlflow.locators import EVERYTHING, RegistryUri, parse_registry_uri
+from tracebench_mlflow.run import MlflowRun
+
+
+class MlflowScope(Scope):
+    def __init__(self, backend: ListingBackend, handle: Handle, writes: bool, shown_uri: str) -> None:
+        self.handle, self._backend, self._shared = handle, backend, SharingBackend(backend, writes)
+        is_model = handle.locator.startswith("models:/")
+        self._model = parse_registry_uri(handle.locator) if is_model else None
+        if is_model and not self._model:
+            raise BadInput(f"write {handle.locator} as models:/NAME, models:/NAME/3 or models:/NAME@ALIAS")
+        what = "every experiment" if handle.locator == EVERYTHING else handle.locator
+        self.title = f"{what} in {shown_uri}"
+
+    def experiments(self) -> list[Experiment]:
+        name = self.handle.locator
+        every = [each for each in self._backend.experiments() if not each.name.startswith(HOLDER)]
+        if name == EVERYTHING or self._model:
+            return every
+        return (
+            [each for each in every if each.name == name]
+            or [each for each in every if each.id == name]
+            or [each for each in every if fnmatchcase(each.name, name)]
+        )
+
+    def not_found(self) -> BadInput:
+        name = self.handle.locator
+        hint = "".join(
+            f": did you mean {each}?"
+            for each in get_close_matches(name, [each.name for each in self._backend.experiments()], 1)
+        )
+        if re.fullmatch(r"[0-9a-f]{8,32}", name):
+            hint = ": for one run, use audit-run"
+        return BadInput(f"there is no experiment {self.title}{hint}")
+
+    def runs(self, query: str | None) -> Iterator[Listed]:
+        is_behind = self._behind(self._model) if self._model else None
+        for page in self._backend.pages([each.id for each in self.experiments()], query):
+            if is_behind:
+                whole = page if self._backend.lists_whole_runs else map(self._whole, page)
+                page = [run for run in whole if run.unreadable or is_behind(run)]
+            yield from self._listed(page)
+
+    def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
+        return self._listed(self._backend.by_ids(keys))
+
+    def fact(self, name: str) -> str:
+        return self._shared.fact(name)
+
+    def _whole(self, run: Run) -> Run:
+        try:
+            return self._backend.run(run.id) or run
+        except TraceBenchError as error:
+            return replace(run, unreadable=str(error))
+
+    def _listed(self, page: list[Run]) -> Iterator[Listed]:
+        traced = self._backend.traced([run.id for run in page]) if page else set()
+        for run in page:
+            is_settled = self._backend.lists_whole_runs and run.ended and not run.unreadable
+            yield Listed(
+                run.id,
+                RunIdentity("mlflow", run.id, run.name, self._backend.address),
+                run.id,
+                run.started,
+                run.tags,
+                partial(self._open, run, run.id in traced),
+                stamp_of(run, run.id in traced) if is_settled else None,
+                run.deleted,
+                bool(run.unreadable and not run.tags),
+            )
+
+    def _open(self, run: Run, is_traced: bool) -> TrackedRun:
+        if run.unreadable:
+            raise BadInput(run.unreadable)
+        whole = run if self._backend.lists_whole_runs else self._backend.run(run.id)
+        if whole is None:
+            raise NoSuchRun(f"run {run.id} was listed, and is no longer there")
+        self._shared.untraced = set() if is_traced else {run.id}
+        return MlflowRun(self._shared, whole)
+
+    def _behind(self, uri: RegistryUri) -> Callable[[Run], bool]:
+        """Runs that made one of its versions or name it, and their children. An alias may once have meant any version."""
+        registered = self._shared.registered(uri.name)
+        versions = list(registered.versions.values()) if registered else []
+        if registered and (uri.alias or uri.selector):
+            versions = list(filter(None, [select_version(registered, uri)]))
+        if registered is None or (not versions and (uri.alias or uri.selector)):
+            raise BadInput(f"{self.handle.locator} is not in the registry of {self._backend.address}")
+        makers, sources = {each.run_id for each in versions}, {each.source for each in versions} - {""}
+        logged = {source.removeprefix("models:/") for source in sources}
+        number = f"(?!/(?!{versions[0].number}\\b)\\d)" if uri.alias or uri.selector else ""
+        naming = re.compile(rf"models:/+{re.escape(uri.name)}{number}(?:[/@,]|$)")
+
+        def names_it(run: Run) -> bool:
+            values = (*run.params.items(), *run.tags.items())
+            return not logged.isdisjoint((*run.model_inputs, *run.model_outputs)) or any(
+                naming.search(value)
+                or value in sources
+                or value in logged
+                or (value.startswith("runs:/") and value[6:].lstrip("/")[:32] in makers)
+                or (value == uri.name and "model" in plain(name))
+                for name, value in values
+            )
+
+        def is_behind(run: Run) -> bool:
+            try:
+                return run.id in makers or any(map(names_it, self._lineage(run)))
+            except TraceBenchError:
+                return True  # Its audit will say that its parent cannot be read.
+
+        return is_behind
+
+    def _lineage(self, run: Run | None) -> Iterator[Run]:
+        """A child's audit takes the model from its parents."""
+        seen = set()
+        while run and run.id not in seen:
+            yield run
+            seen.add(run.id)
+            parent = run.tags.get("mlflow.parentRunId")
+            run = self._shared.run(parent) if parent else None

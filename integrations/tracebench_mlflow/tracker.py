@@ -1,0 +1,96 @@
+"""The entry point. It loads with every command, so MLflow is imported only when a store needs it."""
+
+import os
+import sys
+from pathlib import Path
+
+from tracebench.errors import BadInput
+from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
+from tracebench.evidence.record import RunIdentity
+from tracebench.evidence.scope import Handle, Scope
+from tracebench.safe_text import mask_secrets
+from tracebench_mlflow import locators
+from tracebench_mlflow.locators import EVERYTHING
+
+
+class MlflowTracker(Tracker):
+    def claims(self, locator: str) -> bool:
+        return locators.parse(locator) is not None
+
+    def active(self) -> ActiveRun | None:
+        mlflow = sys.modules.get("mlflow")
+        if mlflow is None or (run := mlflow.active_run()) is None:
+            return None
+        return job_run(mlflow.get_tracking_uri(), run.info.run_id)
+
+    def autolog(self) -> None:
+        from tracebench_mlflow.autolog.hooks import install
+
+        install()
+
+    def scope(self, locator: str, access: Access) -> Scope | None:
+        from tracebench_mlflow.backends.connect import connect
+        from tracebench_mlflow.scope import MlflowScope
+
+        uri = access.uri
+        is_surely_ours = access.is_handle or locator == EVERYTHING or locator.startswith("models:/")
+        if access.is_handle:
+            pass
+        elif found := locators.scope_at(locator):
+            uri, locator, is_surely_ours = uri or found[0], found[1], True
+        elif locators.is_store(locator):
+            uri, locator, is_surely_ours = locator, EVERYTHING, True
+        elif ("://" in locator and not is_surely_ours) or (
+            os.path.isdir(locator) and not (access.is_named or is_surely_ours)
+        ):
+            return None
+        may_be_others = "/" in locator and not (is_surely_ours or access.is_named)
+        try:
+            uri = uri or _default_uri()
+            backend = connect(uri, access)
+            # One spelling for each store, or a run in two scopes would count twice.
+            place = (
+                backend.address if backend.address.startswith(("/", "sqlite")) else uri.strip().rstrip("/")
+            )
+            place = os.path.realpath(place) if os.path.isabs(place) else place
+            scope = MlflowScope(backend, Handle("mlflow", locator, place), access.write, mask_secrets(uri))
+            if scope.experiments() or is_surely_ours:
+                return scope
+        except BadInput:
+            if not may_be_others:
+                raise
+        if may_be_others:
+            return None
+        raise scope.not_found()
+
+    def open(self, locator: str, access: Access) -> TrackedRun:
+        from tracebench_mlflow.backends.connect import connect
+        from tracebench_mlflow.run import open_target
+
+        target = locators.parse(locator)
+        if target is None:
+            raise BadInput(f"'{locator}' does not name an MLflow run")
+        backend = connect(access.uri or target.tracking_uri or _default_uri(), access)
+        return open_target(backend, target)
+
+
+def job_run(uri: str, run_id: str) -> ActiveRun:
+    """A run that this process logs to."""
+    from tracebench_mlflow.backends.connect import address_of, connect
+    from tracebench_mlflow.run import open_target
+
+    identity, target = RunIdentity("mlflow", run_id, address=address_of(uri)), locators.Target(run=run_id)
+    return ActiveRun(identity, lambda: open_target(connect(uri, Access(write=True), in_job=True), target))
+
+
+def _default_uri() -> str:
+    """Where MLflow itself would look."""
+    if (mlflow := sys.modules.get("mlflow")) and mlflow.is_tracking_uri_set():
+        return str(mlflow.get_tracking_uri())
+    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        return uri
+    if any(meta.parent.name.isdigit() for meta in Path("mlruns").glob("*/meta.yaml")):
+        return "mlruns"
+    if Path("mlflow.db").is_file():
+        return "sqlite:///mlflow.db"
+    raise BadInput("there is no mlflow.db or mlruns here: pass --tracking-uri, or set MLFLOW_TRACKING_URI")

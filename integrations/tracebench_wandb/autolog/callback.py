@@ -1,0 +1,187 @@
+"""The callback for `transformers.Trainer`. Its events carry no batches, so it watches the model itself."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any, Literal
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+import wandb
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
+
+from tracebench.capsule.write.recorder import Recorder
+from tracebench.capture.calls import is_inside_call
+from tracebench.capture.patching import patch
+from tracebench.errors import BadInput
+from tracebench.evidence.record import Component
+from tracebench.safe_text import counted, without_secrets
+from tracebench_torch.calls import Method
+from tracebench_torch.capturing.watcher import Watcher, base_of, can_generate, is_being_traced, tapping_method
+from tracebench_wandb.autolog.ranks import rank_and_size, ranks
+from tracebench_wandb.autolog.session import faults, live_run, session_of
+
+_EVALUATING = ("evaluate", "predict", "evaluation_loop", "prediction_step")
+_TRAINING = ("train", "_inner_training_loop")
+_models: "WeakSet[Any]" = WeakSet()
+_patched: "WeakSet[type]" = WeakSet()
+_declared: "WeakKeyDictionary[Recorder, object]" = WeakKeyDictionary()
+
+
+def _trainer_in(methods: tuple[str, ...]) -> Any:
+    """The trainer that this thread is inside. No event starts an evaluation, or ends an interrupted training."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name in methods and isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            return trainer
+        frame = frame.f_back
+    return None
+
+
+def _calling(method: Method, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_being_traced() or model.training or model not in _models:
+        return original(model, *args, **kwargs)
+    callback = None
+    with faults().guard("tell whose batch this is"):
+        callback = _callback_for(model)
+    if callback is None:
+        return original(model, *args, **kwargs)
+    return callback._watch(model, method, partial(original, model), args, kwargs)
+
+
+def _callback_for(model: Any) -> "TraceBenchCallback | None":
+    """Trainers can share a model or a callback, and one's model can be another's teacher."""
+    if (trainer := _trainer_in(_EVALUATING)) is None:
+        return None
+    handler = trainer.callback_handler
+    found = [each for each in handler.callbacks if isinstance(each, TraceBenchCallback)]
+    if not found or not any(base_of(each) is model for each in (trainer.model, handler.model)):
+        return None
+    if found[0]._args is not trainer.args:
+        found[0]._follow(trainer.args, {"model": model, "processing_class": trainer.processing_class})
+    return found[0]
+
+
+def _patch_class(model: Any) -> None:
+    """The class, not the object: DataParallel copies an object's attributes to replicas on other devices."""
+    if (cls := type(model)) not in _patched:
+        _patched.add(cls)
+        patch(cls, "forward", partial(_calling, "forward"))
+        if can_generate(model):
+            patch(cls, "generate", partial(_calling, "generate"))
+            patch(cls, "_get_logits_processor", tapping_method)
+
+
+class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
+    """Seals a Trainer's seeds, arguments, runtime, weights and predictions into its W&B run. See docs/wandb.md.
+
+    With `weights="all"`, evaluations in mid-training are recorded too, and each stores the weights that it ran on.
+    """
+
+    def __init__(self, weights: Literal["final", "all"] = "final") -> None:
+        if weights not in ("final", "all"):
+            raise BadInput(f"weights is 'final' or 'all', not {weights!r}")
+        self._every_checkpoint = weights == "all"
+        self._args: Any = None
+        self._tokenizer: Any = None
+        self._watcher: Watcher | None = None
+        self._has_had_run = False
+        self._turn = object()
+        self._saw_call = False
+        self._generated_from: list[Any] = []
+        self._passed_over = 0
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._follow(args, kwargs)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._follow(args, kwargs)  # A search makes a new model for each trial.
+        self._passed_over, self._has_had_run = 0, False
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._watcher = None
+        with faults().guard("keep the final weights"):
+            if state.is_world_process_zero and (watcher := self._watching(is_batch=False)):
+                watcher.keep(base_of(kwargs["model"]))
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        saw_call, self._saw_call, self._generated_from = self._saw_call, False, []
+        if not self._is_recording():
+            self._passed_over += 1
+        elif not saw_call:
+            self._follow(args, kwargs)
+            with faults().guard("count a batch that was not recorded"):
+                if watcher := self._watching():
+                    why = "the model was compiled or replicated, or the callback was added late"
+                    watcher.writer.drop(args.eval_batch_size, BadInput(why))
+
+    def _follow(self, args: Any, given: dict[str, Any]) -> None:
+        with faults().guard("watch the trainer's model"):
+            tokenizer, model = given.get("processing_class"), base_of(given["model"])
+            self._tokenizer = tokenizer if isinstance(tokenizer, PreTrainedTokenizerBase) else None
+            self._args, self._watcher = args, None
+            _patch_class(model)
+            _models.add(model)
+
+    def _is_recording(self) -> bool:
+        return self._every_checkpoint or _trainer_in(_TRAINING) is None
+
+    def _watch(self, model: Any, method: Method, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # After generating, a step runs the model again on the same tensors, only for its loss.
+        inputs, self._saw_call = kwargs.get(getattr(model, "main_input_name", "")), True
+        is_for_loss = method == "forward" and any(inputs is each for each in self._generated_from)
+        if method == "generate" and inputs is not None:
+            self._generated_from = [inputs]
+        watcher = None
+        if self._is_recording() and not (is_for_loss or is_inside_call()):
+            with faults().guard("record a batch"):
+                watcher = self._watching() if method == "generate" or not torch.is_grad_enabled() else None
+        return watcher.watch(model, method, run, args, kwargs) if watcher else run(*args, **kwargs)
+
+    def _watching(self, is_batch: bool = True) -> Watcher | None:
+        if (recorder := self._recorder(is_batch)) is None:
+            return None
+        if self._watcher is None or self._watcher.writer.recorder is not recorder:
+            self._watcher, self._turn = Watcher(recorder, self._tokenizer, condense=True), object()
+        if _declared.get(recorder) is not self._turn:  # Another trainer may have had the recorder since.
+            self._declare(self._watcher)
+            _declared[recorder] = self._turn
+        return self._watcher
+
+    def _recorder(self, is_batch: bool) -> Recorder | None:
+        rank, size = rank_and_size()
+        if rank:
+            return ranks.follow(rank)
+        if wandb.run is None and not self._has_had_run:
+            self._has_had_run = True
+            # As the stock callback would. It takes this run over if it comes later.
+            name = None if self._args.run_name == self._args.output_dir else self._args.run_name
+            with faults().guard("start a W&B run"):
+                wandb.init(project=os.environ.get("WANDB_PROJECT", "huggingface"), name=name)
+        self._has_had_run = True
+        if (run := live_run()) is None:
+            if size > 1:
+                ranks.dismiss()
+            return None
+        session = session_of(run)
+        if size > 1 and is_batch:
+            ranks.lead(session, size)
+        return session.recorder
+
+    def _declare(self, watcher: Watcher) -> None:
+        arguments = without_secrets(json.loads(json.dumps(self._args.to_dict(), default=str)))
+        source = "the training arguments"
+        if self._passed_over:
+            source += f"; {counted(self._passed_over, 'evaluation batch')} in mid-training went unrecorded"
+        watcher.writer.declare(
+            Component.CONFIG, source, {"training_args.json": json.dumps(arguments).encode()}
+        )
+        seeds = {"seed": self._args.seed, "data_seed": self._args.data_seed}
+        watcher.writer.declare(
+            Component.SEED,
+            f"the trainer's seed {self._args.seed}",
+            {"seeds.json": json.dumps(seeds).encode()},
+        )

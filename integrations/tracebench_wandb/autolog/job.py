@@ -1,0 +1,163 @@
+"""The run that this process is logging to. Writes go through the SDK, which uploads them behind the job's back."""
+
+import os
+import secrets
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tracebench.config import load_settings
+from tracebench.errors import Unreachable
+from tracebench.evidence.interface import ActiveRun, Holder, TrackedRun
+from tracebench.evidence.record import RunIdentity, State
+from tracebench.store.folder import FolderObjects
+from tracebench.store.opening import home
+from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, Artifact, Source
+from tracebench_wandb.locators import RunFolder
+from tracebench_wandb.offline.files import FolderFiles, link, own_files
+from tracebench_wandb.offline.framing import BLOCK
+from tracebench_wandb.offline.log import Log, attempts_at, protocol, read_log, records_of
+from tracebench_wandb.offline.run import FolderRun, InFolders
+from tracebench_wandb.offline.source import FolderSource
+from tracebench_wandb.offline.sync_log import LABELS_FOLDER
+from tracebench_wandb.run import BLOBS_FOLDER, BLOBS_NOTE, CAPSULE_NOTE, capsule_artifact_name
+from tracebench_wandb.server.api import RunPath, Server
+from tracebench_wandb.server.run import RunOnServer, address_of
+from tracebench_wandb.server.source import artifacts_of
+
+_FLUSH_SECONDS = 20
+_T = TypeVar("_T")
+
+
+def job_run(run: Any) -> ActiveRun:
+    settings = run.settings
+    place = RunFolder(Path(run.dir).resolve().parent, run.id)
+    path, base_url = RunPath(run.entity or "", run.project or "", run.id), settings.base_url
+    address = str(place.folder) if run.offline else address_of(base_url, path.entity, path.project)
+    identity = RunIdentity("wandb", run.id, run.name or run.id, address)
+    is_offline, process = run.offline, os.getpid()
+
+    def open_run() -> TrackedRun:
+        if not run._is_finished and os.getpid() == process:
+            return JobRun(run, place, identity)
+        if is_offline:
+            _wait_for(place, lambda record: record.HasField("exit"))
+            return FolderRun(read_log(place))
+        return RunOnServer.open(Server(base_url), path)
+
+    return ActiveRun(identity, open_run, address if is_offline else "/".join(path))
+
+
+def _wait_for(place: RunFolder, is_it: Callable[[Any], bool]) -> None:
+    deadline = time.monotonic() + _FLUSH_SECONDS
+    while not any(is_it(record) for record, _ in records_of(place.log, [])):
+        if time.monotonic() > deadline:
+            raise Unreachable(f"the SDK has not written {place.log}")
+        time.sleep(0.05)
+
+
+def _by_sdk(call: Callable[[], _T]) -> _T:
+    try:
+        return call()
+    except Exception as error:
+        raise Unreachable(f"the W&B SDK failed: {error}") from error
+
+
+def commit_open_step(run: Any) -> None:
+    """What is logged with `step=` or `commit=False` stays out of the log until the next step, or the end."""
+    request = protocol().PartialHistoryRequest(action={"flush": True})
+    _by_sdk(partial(run._interface._publish_partial_history, request))
+
+
+class _OfflineFiles(FolderFiles):
+    def _written_to(self, key: str) -> FolderObjects:
+        """The SDK uploads only from the live folder."""
+        return self._layers[0]
+
+
+class _OnlineFiles(FolderFiles):
+    def _linked(self, key: str, source: Path, target: Path) -> bool:
+        """The server gets the bytes, so the folder needs no copy, and `erase` has none to miss."""
+        return source.is_relative_to(home()) and (link(source, target) or link(source, target, os.symlink))
+
+
+class JobRun(InFolders):
+    def __init__(self, run: Any, place: RunFolder, identity: RunIdentity) -> None:
+        self._run, self._place, self.identity = run, place, identity
+        self.files = (
+            _OfflineFiles(attempts_at(place, run.project), self._upload)
+            if run.offline
+            else _OnlineFiles([place.folder], self._upload)
+        )
+
+    def _upload(self, file: Path) -> None:
+        if not file.exists():
+            return
+        top = file.relative_to(own_files(self._place.folder).root).parts[0]
+        if top != LABELS_FOLDER and (self._run.offline or top != BLOBS_FOLDER):
+            _by_sdk(partial(self._run.save, file, self._place.folder / "files", "now", glob=False))
+
+    @cached_property
+    def _log(self) -> Log:
+        """The SDK writes its log a block at a time, so empty records push out what it still holds."""
+        mark = f"tracebench-{secrets.token_hex(8)}"
+        for filler in (mark, " " * BLOCK):
+            _by_sdk(partial(self._run._interface._publish, protocol().Record(files={}, uuid=filler)))
+        _wait_for(self._place, lambda record: record.uuid == mark)
+        # Online, what earlier attempts sealed is on the server, so their tables would be sealed twice.
+        return read_log(self._place, None if self._run.offline else [self._place], mark)
+
+    def source(self) -> Source:
+        return FolderSource(self._log) if self._run.offline else _OnlineSource(self._log, self._run)
+
+    def require_writable(self) -> None:
+        """A live run takes all."""
+
+    def set_labels(self, labels: Mapping[str, str | None]) -> None:
+        self.store_labels(labels)
+        summary = self._run.summary
+        changes = self.summary_changes(labels, {})
+        _by_sdk(lambda: summary.update({key: value for key, value in changes.items() if value is not None}))
+
+    def holder(self, holder_id: str) -> Holder:
+        return super().holder(holder_id)._replace(commit=None if self._run.offline else self._commit)
+
+    def _artifact(self, name: str, kind: str, note: str, files: Mapping[str, Path]) -> Any:
+        artifact = sys.modules["wandb"].Artifact(name, kind, note)
+        for key, path in files.items():
+            artifact.add_file(str(path), key, policy="immutable", skip_cache=True)
+        artifact.ttl = None
+        return self._run.log_artifact(artifact)
+
+    def _commit(self, blobs: Mapping[str, Path]) -> str:
+        seconds = int(load_settings().finish_seconds) + 1
+        artifact = _by_sdk(lambda: self._artifact(BLOBS_TYPE, BLOBS_TYPE, BLOBS_NOTE, blobs).wait(seconds))
+        for key, path in blobs.items():
+            self.files.put_file(f"{BLOBS_FOLDER}/{key}", path)
+        return str(artifact.qualified_name)
+
+    def finished_capsule(self, files: Mapping[str, Path]) -> None:
+        in_folder = {key: own_files(self._place.folder).path(key) for key in files}
+        name = capsule_artifact_name(self.identity.id)
+        _by_sdk(partial(self._artifact, name, CAPSULE_TYPE, CAPSULE_NOTE, in_folder))
+
+
+class _OnlineSource(FolderSource):
+    """Online, the SDK sends artifacts to the server and leaves them out of its log."""
+
+    def __init__(self, log: Log, run: Any) -> None:
+        super().__init__(replace(log, account=replace(log.account, unlisted=None)))
+        self._server, self._path = Server(run.settings.base_url), RunPath(run.entity, run.project, run.id)
+
+    def artifacts(self) -> list[Artifact]:
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while True:
+            found = artifacts_of(self._server, self._path)
+            is_uploading = any(each.instead and each.instead.state is State.UNKNOWN for each in found)
+            if not is_uploading or time.monotonic() > deadline:
+                return found
+            time.sleep(0.5)

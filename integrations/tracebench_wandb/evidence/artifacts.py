@@ -1,0 +1,56 @@
+"""What an artifact's files are worth."""
+
+import base64
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import BinaryIO
+
+from tracebench.errors import Damaged, import_extra
+from tracebench.evidence.files import absent_weights
+from tracebench.evidence.record import Content, Evidence, State
+from tracebench.safe_text import shorten
+from tracebench_wandb.evidence.source import Artifact, File
+
+
+def digest_of_file(stream: BinaryIO, algorithm: str = "MD5") -> str:
+    """As a manifest spells it. The stream is left at its start."""
+    make = (
+        import_extra("xxhash", "wandb", "this artifact").xxh128
+        if "XXH" in algorithm
+        else partial(hashlib.md5, usedforsecurity=False)
+    )
+    digest = hashlib.file_digest(stream, make).digest()  # type: ignore[call-overload]
+    stream.seek(0)
+    return base64.b64encode(digest).decode()
+
+
+def checked(stream: BinaryIO, digest: str, algorithm: str, place: str) -> BinaryIO:
+    if digest_of_file(stream, algorithm) != digest:
+        stream.close()
+        raise Damaged(f"{place} no longer has its digest")
+    return stream
+
+
+def artifact_evidence(artifact: Artifact, files: Sequence[File], source: str) -> Iterator[Evidence]:
+    ends = artifact.ends
+    # W&B holds no bytes for these. Their digests may be only of the URI, so they prove nothing.
+    if elsewhere := [each for each in files if each.ref]:
+        state = State.PINNED if all(each.is_versioned for each in elsewhere) else State.REFERENCE
+        fix = "artifact.add_dir(path)  # not add_reference"
+        yield Evidence(state, f"{source} refers to {shorten(elsewhere[0].ref or '')}", fix, ends=ends)
+    held = [each for each in files if not each.ref]
+    if faults := [fault for each in held if (fault := each.fault())]:
+        worst = next((each for each in faults if each.state is State.LOST), faults[0])
+        yield Evidence(worst.state, f"{source}: {worst.source}")
+    elif gap := absent_weights({each.path: 1 if each.ref else each.size for each in files}):
+        yield Evidence(State.LOST, f"{source}: {gap}")
+    elif any(each.size for each in held):
+
+        def contents() -> Iterator[Content]:
+            return (Content(each.path, each.size, each.open) for each in held)
+
+        fix_ttl = "artifact.ttl = None" if ends else None
+        yield Evidence(State.PRESERVED, source, fix_ttl, artifact.warning, ends=ends, contents=contents)
+    elif not elsewhere:
+        yield Evidence(State.LOST, f"{source} is empty")

@@ -1,0 +1,179 @@
+"""Gathers the evidence of one run from everywhere that W&B keeps it."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from tracebench.errors import TraceBenchError
+from tracebench.evidence import environments, values
+from tracebench.evidence.fields import Field, read_fields
+from tracebench.evidence.files import MOST_FILES, by_base_name, read_files
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.names import Names, matches_path
+from tracebench.evidence.record import ARTIFACTS, Component, Evidence, RunEvidence, Signal, State
+from tracebench.instants import day_of
+from tracebench_wandb.evidence.artifacts import artifact_evidence
+from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Artifact, File, Source
+from tracebench_wandb.evidence.tables import TableReader
+
+_BY_TYPE = {each.value: each for each in ARTIFACTS}
+_NOT_THE_JOBS = ("config.yaml", "media", OWN, "code", "artifact")
+_NO_EVIDENCE = ("run_table", "wandb-history", "wandb-events", "job", "code")
+_IN_FILES = (*ARTIFACTS, Component.RUNTIME)
+_ARTIFACT_NAME = re.compile(r"(?:wandb-artifact://)?((?:[\w.-]+/){0,2}[\w.-]+):([\w.-]+)")
+
+
+def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value if isinstance(value, str) else json.dumps(value)
+
+
+class RunReader:
+    def __init__(self, source: Source, names: Names, seen: Findings | None = None) -> None:
+        self._source, self._names = source, names
+        self._found = seen or Findings()
+        self._artifacts: list[Artifact] = []
+        self._resolved: dict[tuple[Component, str, str], Findings | None] = {}
+        self._evidence = RunEvidence(source.account.started, {}, (), notes=list(source.account.notes))
+
+    def read(self) -> RunEvidence:
+        account, evidence = self._source.account, self._evidence
+        for gap in account.gaps:
+            self._blind(Component, gap)
+        if account.unlisted:
+            self._blind(_IN_FILES, account.unlisted)
+        if account.commit:
+            evidence.notes.append(f"it ran at commit {account.commit}")
+        named_files = self._read_files()
+        self._read_artifacts()
+        if account.image:
+            image = values.judge(Component.RUNTIME, account.image, "the run's metadata", State.STORED)
+            self._found.hint(Component.RUNTIME, image)
+        # Unlike a param in MLflow, a config entry can be overwritten.
+        fields = (
+            Field("params", name, value, f"config {name}", State.STORED)
+            for name, value in _flattened(account.config)
+        )
+        read_fields(fields, self._names, self._resolve, named_files, self._found)
+        evidence.needs, evidence.signals = self._found.needs(), set(self._found.signals)
+        tables = TableReader(self._source, self._artifacts, self._found, self._names, self._resolve)
+        evidence.decisions = tables.decisions(evidence.notes)
+        return evidence
+
+    def _blind(self, components: Iterable[Component], why: str) -> None:
+        self._evidence.notes.append(why)
+        for component in components:
+            self._evidence.blind_spots.setdefault(component, why)
+
+    def _read_files(self) -> dict[str, Callable[[], Evidence]]:
+        named: dict[str, Callable[[], Evidence]] = {}
+        try:
+            for files, listing in self._source.listings():
+                own = (
+                    each for each in listing if not any(matches_path(each[0], top) for top in _NOT_THE_JOBS)
+                )
+                if len(sizes := dict(islice(own, MOST_FILES))) == MOST_FILES:
+                    self._blind(_IN_FILES, f"only the first {MOST_FILES:,} files were listed")
+                read_files(files, sizes, self._names, self._found)
+                named |= by_base_name(files, sizes)
+        except TraceBenchError as error:
+            self._blind(_IN_FILES, f"cannot list the run's files: {error}")
+        return named
+
+    def _read_artifacts(self) -> None:
+        try:
+            self._artifacts = self._source.artifacts()
+        except TraceBenchError as error:
+            # Whatever else is found, an artifact that we could not see may be the model that ran.
+            self._found.need(
+                Component.MODEL, Evidence(State.UNKNOWN, f"cannot list the run's artifacts: {error}")
+            )
+            self._blind(_IN_FILES, f"cannot list the run's artifacts: {error}")
+        last_logged = {each.name: each for each in self._artifacts if not each.is_used}
+        for artifact in (*last_logged.values(), *(each for each in self._artifacts if each.is_used)):
+            if artifact.type == CAPSULE_TYPE and artifact.ends is not None:
+                self._evidence.notes.append(
+                    f"the capsule's {artifact.source} expires on {day_of(artifact.ends)}: remove its TTL"
+                )
+            if not (artifact.type in _NO_EVIDENCE or artifact.type.startswith(f"{OWN}-")):
+                self._found.absorb(self._findings(artifact, _BY_TYPE.get(artifact.type), artifact.source))
+
+    def _findings(self, artifact: Artifact, kind: Component | None, source: str) -> Findings:
+        """`kind` is what the whole artifact is, if its type or its use says so."""
+        found, instead = Findings(), artifact.instead
+        groups: dict[Component | None, list[File]] = defaultdict(list)
+        try:
+            for file in () if instead else artifact.files():
+                groups[self._component(artifact, kind, file.path)].append(file)
+        except TraceBenchError as error:
+            instead = Evidence(State.UNKNOWN, str(error))
+        except FileNotFoundError:
+            instead = Evidence(State.LOST, "its manifest is gone")
+        for component, files in (groups or {self._component(artifact, kind, ""): []}).items():
+            if component is Component.INDEX:
+                found.signals.add(Signal.RETRIEVAL)
+            if component and instead:
+                found.need(component, replace(instead, source=f"{source}: {instead.source}"))
+            elif component is Component.RUNTIME:
+                found.need(component, *(_environment(artifact, file, source) for file in files))
+            elif component:
+                found.need(component, *artifact_evidence(artifact, files, source))
+        return found
+
+    def _component(self, artifact: Artifact, kind: Component | None, path: str) -> Component | None:
+        match = self._names.artifact(f"{artifact.name}/{path}")
+        return match.component if match and (match.declared or kind is None) else kind
+
+    def _resolve(
+        self, component: Component, value: str, source: str, _: Mapping[str, str]
+    ) -> Findings | None:
+        if component not in ARTIFACTS or not (name := _ARTIFACT_NAME.fullmatch(value)):
+            return None
+        if (key := (component, value, source)) not in self._resolved:
+            self._resolved[key] = self._look_up(component, name[1], name[2], f"{value} in {source}")
+            if found := self._resolved[key]:
+                found.name_target(value)
+        return self._resolved[key]
+
+    def _look_up(self, component: Component, name: str, selector: str, source: str) -> Findings | None:
+        # The run's lineage says which version an alias gave it.
+        own = [each for each in self._artifacts if each.name == name.rpartition("/")[2] and each.is_used]
+        if len(own) == 1 and not re.fullmatch(r"v\d+", selector):
+            return self._findings(own[0], component, own[0].source)
+        found = Findings()
+        try:
+            if (named := self._source.named(name, selector)) is None:
+                return None
+        except TraceBenchError as error:
+            found.need(component, Evidence(State.UNKNOWN, f"{source}: {error}"))
+            return found
+        reference = named.as_reference
+
+        def loosened(piece: Evidence) -> Evidence:
+            if reference is None or piece.state not in (State.PRESERVED, State.PINNED):
+                return piece
+            return replace(
+                reference, source=f"{source} ({reference.source})", ends=piece.ends, contents=piece.contents
+            )
+
+        found.absorb(self._findings(named.artifact, component, source), loosened)
+        return found
+
+
+def _environment(artifact: Artifact, file: File, source: str) -> Evidence:
+    [held, *_] = artifact_evidence(artifact, [file], f"{file.path} of {source}")
+    if held.state is not State.PRESERVED:
+        return held
+    try:
+        with file.open() as stream:
+            data = stream.read(environments.SIZE_LIMIT)
+    except (TraceBenchError, OSError) as error:
+        return Evidence(State.UNKNOWN, f"{held.source}: {error}")
+    return replace(environments.read_environment(file.path, data, held.source), ends=held.ends)

@@ -1,0 +1,239 @@
+"""The decisions in a run's tables. W&B cuts the copy in the run at 10,000 rows, and its artifact at 200,000."""
+
+import json
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+from tracebench.errors import BadInput, TraceBenchError
+from tracebench.evidence import tables
+from tracebench.evidence.fields import Resolver
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.names import Names, matches_path
+from tracebench.evidence.record import PAYLOADS, Decision, Evidence, State
+from tracebench.safe_text import counted
+from tracebench.store.blobs import digest_of
+from tracebench_wandb.evidence.source import OWN, Artifact, Source, Table
+
+_MOST_ROWS_CUT = 10_000_000
+_MOST_ROWS_IN_RUN = 10_000
+_SUFFIX = ".table.json"
+_TABLE_TYPES = ("run_table", "wandb-run-incremental-table")
+# For a media cell, the run's copy of a table has only its class's name, and an artifact's has a path.
+_MEDIA_NAME = "Image|Audio|Video|Html|Object3D|Molecule|Table|Bokeh|Plotly|Graph|ImageMask|BoundingBoxes2D"
+_MAY_HAVE_MEDIA = re.compile(rf'"(?:{_MEDIA_NAME})"|-file"'.encode())
+_MEDIA = object()
+
+
+def _is_media(cell: object) -> bool:
+    if isinstance(cell, dict):
+        return str(cell.get("_type")).endswith("-file") or any(map(_is_media, cell.values()))
+    if isinstance(cell, list):
+        return any(map(_is_media, cell))
+    return isinstance(cell, str) and re.fullmatch(_MEDIA_NAME, cell) is not None
+
+
+def _media_columns(rows: Iterable[tables.Row]) -> set[str]:
+    """A column has one type, so one plain cell shows that "Image" in another is only a word."""
+    verdicts: dict[str, bool] = {}
+    for row in rows:
+        for column, cell in row.items():
+            if cell not in (None, [], {}) and verdicts.get(column, True):
+                verdicts[column] = _is_media(cell)
+    return {column for column, is_media in verdicts.items() if is_media}
+
+
+def _without_media(decision: Decision, name: str) -> Decision:
+    why = Evidence(State.UNKNOWN, f"{name} has media there, whose bytes are not in the table")
+    for part, field in zip(PAYLOADS, ("request", "output"), strict=True):
+        value = getattr(decision, field)
+        if value is _MEDIA or (isinstance(value, dict) and _MEDIA in value.values()):
+            changes: dict[str, Any] = {field: None, "needs": {**decision.needs, part: (why,)}}
+            decision = decision._replace(**changes)
+    return decision
+
+
+def _bytes_of(table: Table) -> bytes:
+    data = table.files.read(str(table.fields.get("path")), tables.SIZE_LIMIT)
+    if table.fields.get("sha256") not in (None, digest_of(data)):
+        raise tables.Malformed("it no longer has its digest")
+    return data
+
+
+def _with_sizes(logged: Iterable[Table]) -> Iterator[tuple[Table, int]]:
+    """Each with the number of rows that were logged in it. An increment's `nrows` counts the earlier ones too."""
+    before: dict[str, int] = {}
+    for table in logged:
+        total = rows if isinstance(rows := table.fields.get("nrows"), int) else 0
+        if table.fields.get("log_mode") == "INCREMENTAL":
+            earlier = before.get(table.key, 0) if table.fields.get("increment_num") else 0
+            before[table.key] = total
+            added = total - earlier if total > earlier else total  # A resumed run counts afresh.
+            total = added if added > _MOST_ROWS_IN_RUN else 0
+        yield table, total
+
+
+@dataclass
+class TableReader:
+    source: Source
+    artifacts: Sequence[Artifact]
+    found: Findings
+    names: Names
+    resolve: Resolver
+
+    def decisions(self, notes: list[str]) -> Iterator[Decision]:
+        count, gaps = 0, self.source.account.gaps
+        for decision in self._all():
+            count += 1
+            yield decision
+        if count and gaps:
+            yield self._unread(Evidence(State.UNKNOWN, gaps[0]))
+        if count:
+            notes.append(f"its tables hold {counted(count, 'decision')}")
+
+    def _all(self) -> Iterator[Decision]:
+        logged: dict[str, Table] = {}
+        composed: dict[str, object] = {}
+        try:
+            for table in self.source.tables():
+                if not str(kind := table.fields.get("_type")).endswith("table-file"):
+                    composed[table.key] = kind
+                elif not table.key.startswith(f"{OWN}/"):
+                    # One file can be under several keys, and in both the summary and the history.
+                    logged.pop(path := str(table.fields.get("path")), None)
+                    logged[path] = table
+            declared = [
+                (files, key)
+                for files, listing in (self.source.listings() if self.names.tables else ())
+                for key, _ in listing
+                if any(matches_path(key, pattern) for pattern in self.names.tables)
+            ]
+        except TraceBenchError as error:
+            declared = []
+            yield self._unread(Evidence(State.UNKNOWN, f"cannot list the run's tables: {error}"))
+        for key, kind in composed.items():
+            yield self._unread(Evidence(State.UNKNOWN, f"table {key} is a {kind}, whose rows are not read"))
+        for table, total in _with_sizes(self._distinct(logged.values())):
+            yield from self._logged(table, total)
+        for files, key in declared:
+            try:
+                data = files.read(key, tables.SIZE_LIMIT)
+                yield from self._rows(key, key, data, self.source.account.started)
+            except (FileNotFoundError, TraceBenchError) as error:
+                yield self._unread(tables.why_unread(f"table {key}", error))
+        yield from self._in_artifacts()
+
+    def _distinct(self, logged: Iterable[Table]) -> Iterator[Table]:
+        mutable: dict[str, list[Table]] = defaultdict(list)
+        others: dict[object, Table] = {}
+        for table in logged:
+            if (mode := table.fields.get("log_mode")) == "MUTABLE":
+                mutable[table.key].append(table)
+            else:  # An increment is always new rows. Any other table is, if its bytes are new.
+                digest = None if mode == "INCREMENTAL" else table.fields.get("sha256")
+                others[table.key, str(digest or table.fields.get("path"))] = table
+        yield from others.values()
+        for versions in mutable.values():
+            # A mutable table is logged whole each time, but a job may start another under the same key.
+            while versions:
+                yield (last := versions.pop())
+                grew_into_last = partial(self._grew_into, last)
+                is_one_table = not versions or grew_into_last(versions[0])
+                del versions[0 if is_one_table else bisect_left(versions, True, key=grew_into_last) :]
+
+    def _grew_into(self, later: Table, earlier: Table) -> bool:
+        try:
+            old, new = (
+                list(tables.read_rows(_SUFFIX, _bytes_of(each), self.names)) for each in (earlier, later)
+            )
+        except (FileNotFoundError, TraceBenchError):
+            return False
+        return len(old) <= len(new) and all(
+            json.dumps(cell) == json.dumps(after.get(column)) or cell is None
+            for row, after in zip(old, new, strict=False)
+            for column, cell in row.items()
+        )
+
+    def _unread(self, why: Evidence) -> Decision:
+        return Decision(
+            self.source.account.started, {**self.found.needs(), **dict.fromkeys(PAYLOADS, (why,))}
+        )
+
+    def _rows(
+        self, name: str, place: str, data: bytes, time: int, ends: int | None = None, label: str = ""
+    ) -> Iterator[Decision]:
+        """`label` tells apart the versions of one place."""
+        read = partial(tables.read_rows, place, data, self.names)
+        media = _media_columns(read()) if place.endswith(_SUFFIX) and _MAY_HAVE_MEDIA.search(data) else set()
+        rows = (row | {key: _MEDIA for key in media if row.get(key) is not None} for row in read())
+        found = tables.table_decisions(name, rows, time, self.found, self.names, self.resolve)
+        for number, decision in enumerate(found, 1):
+            dated = {
+                part: tuple(replace(each, ends=ends) for each in decision.needs.get(part, ()))
+                for part in (PAYLOADS if ends else ())
+            }
+            placed = decision._replace(origin=f"{place}{label}#{number}", needs={**decision.needs, **dated})
+            yield _without_media(placed, name) if media else placed
+
+    def _logged(self, table: Table, total: int) -> Iterator[Decision]:
+        name, path, count = f"table {table.key}", str(table.fields.get("path")), 0
+        try:
+            data, ends = _bytes_of(table), None
+            if total > _MOST_ROWS_IN_RUN:
+                data, ends = self._longer_copy(data, total) or (data, None)
+            for decision in self._rows(name, path, data, table.time, ends):
+                count += 1
+                yield decision
+        except (FileNotFoundError, TraceBenchError) as error:
+            yield self._unread(tables.why_unread(name, error))
+        else:
+            if 0 < count < total:
+                cut = Evidence(State.UNKNOWN, f"{name} has {total:,} rows, and only {count:,} could be read")
+                yield from repeat(self._unread(cut), min(total - count, _MOST_ROWS_CUT))
+
+    def _longer_copy(self, start: bytes, total: int) -> tuple[bytes, int | None] | None:
+        """A server does not say which artifact a table was logged with, so it is told by its first rows."""
+        for artifact in self.artifacts:
+            try:
+                for file in (
+                    artifact.files() if artifact.type in _TABLE_TYPES and not artifact.instead else ()
+                ):
+                    if file.path.endswith(_SUFFIX) and len(start) < file.size <= tables.SIZE_LIMIT:
+                        with file.open() as stream:
+                            rows, first = json.loads(data := stream.read())["data"], json.loads(start)["data"]
+                        if len(first) < len(rows) <= total and json.dumps(rows[: len(first)]) == json.dumps(
+                            first
+                        ):
+                            return data, artifact.ends
+            except (TraceBenchError, OSError, ValueError, KeyError, TypeError, RecursionError):
+                continue
+        return None
+
+    def _in_artifacts(self) -> Iterator[Decision]:
+        """Tables that the config names, as ARTIFACT/PATH. Any other may be a dataset."""
+        seen: set[tuple[str, str]] = set()
+        for artifact in (each for each in reversed(self.artifacts) if not each.is_used):
+            name = artifact.name
+            if not any(pattern.split("/")[0] == name for pattern in self.names.tables):
+                continue
+            try:
+                if artifact.instead:
+                    yield self._unread(
+                        replace(artifact.instead, source=f"{artifact.source}: {artifact.instead.source}")
+                    )
+                for file in () if artifact.instead else artifact.files():
+                    if any(matches_path(place := f"{name}/{file.path}", each) for each in self.names.tables):
+                        with file.open() as stream:
+                            if len(data := stream.read(tables.SIZE_LIMIT + 1)) > tables.SIZE_LIMIT:
+                                raise BadInput(f"{place} is over the limit of {tables.SIZE_LIMIT:,} bytes")
+                        if (version := (place, digest_of(data))) not in seen:
+                            seen.add(version)
+                            started, label = self.source.account.started, f"@{version[1][:8]}"
+                            yield from self._rows(place, place, data, started, artifact.ends, label)
+            except (FileNotFoundError, TraceBenchError) as error:
+                yield self._unread(tables.why_unread(artifact.source, error))

@@ -1,0 +1,1 @@
+"""Runs in W&B's folders on disk."""

@@ -1,0 +1,74 @@
+"""Our files in a run's folders. They are under `files/`, so they move with the folder and upload with it."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from tracebench.store import durable
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
+from tracebench_wandb.evidence.source import OWN
+from tracebench_wandb.run import BLOBS_FOLDER
+
+
+def own_files(folder: Path) -> FolderObjects:
+    return FolderObjects(folder / "files" / OWN)
+
+
+def link(source: Path, target: Path, make: Callable[[Path, Path], None] = os.link) -> bool:
+    """False if the file system cannot."""
+    durable.make_folder(target.parent)
+    staged = durable.temporary_name(target.parent)
+    try:
+        make(source, staged)
+    except OSError:
+        return False
+    durable.move_into_place(staged, target)
+    with suppress(FileNotFoundError):  # Renaming one link of a file over another does nothing.
+        staged.unlink()
+    return True
+
+
+class FolderFiles(Objects):
+    """Over all of a resumed run's folders. A new file goes into the last."""
+
+    def __init__(self, folders: Sequence[Path], changed: Callable[[Path], None]) -> None:
+        self._layers, self._changed = [own_files(folder) for folder in reversed(folders)], changed
+        self.location = self._layers[0].location
+
+    def _layer(self, key: str) -> FolderObjects:
+        return next((each for each in self._layers if each.size(key) is not None), self._layers[0])
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        return iter(
+            {key: size for layer in reversed(self._layers) for key, size in layer.walk(folder)}.items()
+        )
+
+    def size(self, key: str) -> int | None:
+        return self._layer(key).size(key)
+
+    def open(self, key: str) -> BinaryIO:
+        return self._layer(key).open(key)
+
+    def place(self, key: str) -> str:
+        return self._layer(key).place(key)
+
+    def _written_to(self, key: str) -> FolderObjects:
+        return self._layer(key)
+
+    def put_file(self, key: str, source: Path) -> None:
+        layer = self._written_to(key)
+        if not self._linked(key, source, layer.path(key)):
+            layer.put_file(key, source)
+        self._changed(layer.path(key))
+
+    def _linked(self, key: str, source: Path, target: Path) -> bool:
+        """A blob never changes, so every run on this disk can share one copy."""
+        return key.startswith(f"{BLOBS_FOLDER}/") and link(source, target)
+
+    def delete(self, key: str) -> None:
+        for layer in (each for each in self._layers if each.size(key) is not None):
+            layer.delete(key)
+            self._changed(layer.path(key))

@@ -1,0 +1,230 @@
+"""What one run's folders say, folded into one account of the run."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from glob import escape as glob_escape
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from tracebench import instants
+from tracebench.errors import BadInput, import_extra
+from tracebench.store import dependencies
+from tracebench.store.folder import FolderObjects
+from tracebench_wandb.evidence.source import Account, Table
+from tracebench_wandb.locators import RunFolder, folder_at, was_online
+from tracebench_wandb.offline.framing import HEADER, Frames
+
+_SIDE_FILE_LIMIT = 64 << 20
+_KEPT = ("run", "config", "artifact", "use_artifact", "environment", "exit")
+
+
+class Logged(NamedTuple):
+    artifact: Any
+    time: int
+
+
+@dataclass
+class Log:
+    id: str
+    folders: list[Path]
+    account: Account
+    name: str = ""
+    start: Any = None
+    """The last run record."""
+    end: Any = None
+    """The last attempt's exit record."""
+    artifacts: list[Logged] = field(default_factory=list)
+    used: list[Any] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+
+    def files(self) -> list[Path]:
+        return [file for folder in self.folders if (file := folder / f"run-{self.id}.wandb").is_file()]
+
+
+def protocol() -> Any:
+    return import_extra("wandb.proto.wandb_internal_pb2", "wandb", "reading a W&B run")
+
+
+def path_of(item: Any) -> tuple[str, ...]:
+    return tuple(item.nested_key) or (item.key,)
+
+
+def _update(values: dict[str, Any], items: Iterable[Any], remove: bool = False) -> None:
+    for item in items:
+        *parents, name = path_of(item)
+        inner = values
+        for parent in parents:
+            if not isinstance(inner.get(parent), dict):
+                inner[parent] = {}
+            inner = inner[parent]
+        if remove:
+            inner.pop(name, None)
+        else:
+            inner[name] = json.loads(item.value_json)
+
+
+def is_table_type(name: object) -> bool:
+    return str(name).endswith(("table-file", "joined-table", "partitioned-table"))
+
+
+def tables_in(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, value in row.items():
+        if isinstance(value, dict) and is_table_type(value.get("_type")):
+            yield prefix + name, value
+        elif isinstance(value, dict):
+            yield from tables_in(value, f"{prefix}{name}.")
+        elif isinstance(value, list):
+            yield from tables_in({str(at): each for at, each in enumerate(value)}, f"{prefix}{name}.")
+
+
+def records_of(file: Path, gaps: list[str]) -> Iterator[tuple[Any, bytes]]:
+    record_type = protocol().Record
+    from google.protobuf.message import DecodeError
+
+    with file.open("rb") as stream:
+        if not HEADER.startswith(header := stream.read(len(HEADER))):
+            is_newer = header[:-1] == HEADER[:-1]
+            raise BadInput(
+                f"{file} {f'has log format {header[-1]}, not 0' if is_newer else 'is not a W&B log'}"
+            )
+        stream.seek(0)
+        for data in (frames := Frames(stream)):
+            try:
+                yield record_type.FromString(data), data
+            except DecodeError:
+                gaps.append(f"{file.name} has a malformed record")
+    gaps += [f"{file.name} is damaged or cut short at byte {offset:,}" for offset in frames.gaps[:3]]
+
+
+class _Attempt:
+    """One folder. A requeued job leaves several with one id."""
+
+    def __init__(self, place: RunFolder, mark: str | None) -> None:
+        self.folder, self.file = place.folder, place.log
+        self.records: list[tuple[str, Any]] = []
+        self.gaps: list[str] = []
+        self.metadata = self._side_file("wandb-metadata.json")
+        dependencies.saw_path(self.file)
+        if self.file.is_file():
+            self._read(mark)
+        else:
+            self.gaps.append(f"{self.file.name} is not there, so only the folder's other files were read")
+        starts = [body.start_time.ToMicroseconds() for kind, body in self.records if kind == "run"]
+        self.started = next(filter(None, starts), None) or self._start_without_log()
+
+    def _read(self, mark: str | None) -> None:
+        for record, data in records_of(self.file, self.gaps):
+            if mark and record.uuid == mark:
+                return
+            kind = record.WhichOneof("record_type")
+            if kind in _KEPT or (kind in ("history", "summary") and b"table-file" in data):
+                self.records.append((kind, getattr(record, kind)))
+        if not self.records:
+            self.gaps.append(
+                f"{self.file.name} is empty: its run is still going, or was killed before it wrote"
+            )
+        elif all(kind != "exit" for kind, _ in self.records):
+            self.gaps.append(f"{self.file.name} has no end: its run is still going, or was killed")
+
+    def _side_file(self, name: str) -> dict[str, Any]:
+        """Online runs and old SDKs write these. They only add to the log, so a bad one is passed over."""
+        try:
+            data = FolderObjects(self.folder / "files").read(name, _SIDE_FILE_LIMIT)
+            found = yaml.safe_load(data) if name.endswith(".yaml") else json.loads(data)
+        except (OSError, ValueError, RecursionError, yaml.YAMLError):
+            return {}
+        return json.loads(json.dumps(found, default=str)) if isinstance(found, dict) else {}
+
+    def _start_without_log(self) -> int:
+        named = re.search(r"run-(\d{8})_(\d{6})-", self.folder.name)
+        for text in (self.metadata.get("startedAt"), named and "T".join(named.groups())):
+            try:
+                return instants.parse(str(text))
+            except BadInput:
+                continue
+        return int(self.folder.stat().st_mtime * 1e6)
+
+    def fold_into(self, log: Log) -> None:
+        account, git = log.account, self.metadata.get("git")
+        account.gaps += self.gaps
+        account.image = str(self.metadata.get("docker") or account.image)
+        account.commit = str((isinstance(git, dict) and git.get("commit")) or account.commit)
+        log.end = None
+        if self.gaps:  # The log is the better witness, so it comes after these.
+            for name, entry in self._side_file("config.yaml").items():
+                if isinstance(entry, dict) and "value" in entry:
+                    account.config[name] = entry["value"]
+            self._add_tables(self._side_file("wandb-summary.json"), self.started, log)
+        for kind, body in self.records:
+            try:
+                self._fold(kind, body, log)
+            except (ValueError, TypeError, OverflowError, RecursionError):
+                account.gaps.append(f"{self.file.name} has a malformed {kind} record")
+
+    def _fold(self, kind: str, body: Any, log: Log) -> None:
+        account = log.account
+        if kind == "run":
+            log.start, log.name = body, body.display_name or log.name
+            account.commit = body.git.commit or account.commit
+            _update(account.config, body.config.update)
+        elif kind == "environment":
+            account.image, account.commit = body.docker or account.image, body.git.commit or account.commit
+        elif kind == "config":
+            _update(account.config, body.update)
+            _update(account.config, body.remove, remove=True)
+        elif kind == "artifact":
+            # The log does not date it. The run's start is the earliest that its TTL can begin.
+            log.artifacts.append(Logged(body, self.started))
+        elif kind == "use_artifact":
+            log.used.append(body)
+        elif kind == "exit":
+            log.end = body
+        else:
+            row: dict[str, Any] = {}
+            _update(row, body.item if kind == "history" else body.update)
+            is_dated = kind == "history" and "_timestamp" in row
+            self._add_tables(row, int(row["_timestamp"] * 1e6) if is_dated else self.started, log)
+
+    def _add_tables(self, row: dict[str, Any], time: int, log: Log) -> None:
+        files = FolderObjects(self.folder / "files")
+        log.tables += (Table(key, files, fields, time) for key, fields in tables_in(row))
+
+
+def folders_of(place: RunFolder) -> list[RunFolder]:
+    """The folder, and those beside it with the same id, by name and so by their start."""
+    beside = (folder_at(each) for each in place.folder.parent.glob(f"*run-*-{glob_escape(place.id)}"))
+    found = {place, *(each for each in beside if each and each.id == place.id)}
+    return sorted(found, key=lambda each: each.folder.name.removeprefix("offline-"))
+
+
+def attempts_at(place: RunFolder, project: str) -> list[Path]:
+    """The folders of a live run, its own last. Its own log may not have been written yet."""
+    others = (_Attempt(each, None) for each in folders_of(place) if each.folder != place.folder)
+    earlier = [each for each in others if _project(each) in (None, project or "uncategorized")]
+    return [*(each.folder for each in sorted(earlier, key=lambda each: each.started)), place.folder]
+
+
+def read_log(place: RunFolder, beside: Iterable[RunFolder] | None = None, mark: str | None = None) -> Log:
+    """With a `mark`, the run is this process's own, and its log is whole as far as that record."""
+    places = folders_of(place) if beside is None else beside
+    attempts = sorted((_Attempt(each, mark) for each in places), key=lambda each: each.started)
+    own = next(each for each in attempts if each.folder == place.folder)
+    # An id is unique only within a project.
+    attempts = [each for each in attempts if len({_project(each), _project(own)} - {None}) < 2]
+    log = Log(place.id, [each.folder for each in attempts], Account(attempts[0].started))
+    for attempt in attempts:
+        attempt.fold_into(log)
+    log.account.config.pop("_wandb", None)
+    if any(map(was_online, log.folders)):
+        log.account.unlisted = "an online run's artifacts are on its server: audit it as ENTITY/PROJECT/ID"
+    if len(attempts) > 1:
+        log.account.notes.append(f"the run was resumed: its {len(attempts)} folders are read as one")
+    return log
+
+
+def _project(attempt: _Attempt) -> str | None:
+    return next((body.project or "uncategorized" for kind, body in attempt.records if kind == "run"), None)

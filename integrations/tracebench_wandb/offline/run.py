@@ -1,0 +1,127 @@
+"""A run in its folders on disk, which needs no account and no network."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from glob import iglob
+from pathlib import Path
+
+from tracebench.errors import BadInput, Unreachable
+from tracebench.evidence.interface import Holder
+from tracebench.evidence.record import RunIdentity
+from tracebench.store.objects import Objects
+from tracebench_wandb.evidence.source import Source
+from tracebench_wandb.locators import was_online
+from tracebench_wandb.offline import sync_log
+from tracebench_wandb.offline.files import FolderFiles, own_files
+from tracebench_wandb.offline.log import Log
+from tracebench_wandb.offline.source import FolderSource
+from tracebench_wandb.offline.sync_log import LABELS_FOLDER
+from tracebench_wandb.run import BLOBS_FOLDER, IN_THE_RUN, WandbRun
+
+_LABEL_LIMIT = 1 << 16
+_CLOSING_SECONDS = 2
+
+
+def _is_held_open(file: Path) -> bool:
+    """A log cannot tell a live run from a killed one. Only Linux can, and only of this machine's processes."""
+    for descriptor in iglob("/proc/[0-9]*/fd/*"):
+        with suppress(OSError):
+            if os.readlink(descriptor) == str(file):
+                return True
+    return False
+
+
+class InFolders(WandbRun):
+    """Labels are files here, one each, since a log cannot be changed."""
+
+    files: FolderFiles
+
+    def attachments(self) -> Objects:
+        return self.files
+
+    def labels(self) -> Mapping[str, str]:
+        labels = self.files.below(LABELS_FOLDER)
+        return {key: labels.read(key, _LABEL_LIMIT).decode(errors="replace") for key, _ in labels.walk()}
+
+    def store_labels(self, labels: Mapping[str, str | None]) -> None:
+        for name, value in labels.items():
+            if value is None:
+                self.files.delete(f"{LABELS_FOLDER}/{name}")
+            else:
+                self.files.put(f"{LABELS_FOLDER}/{name}", value.encode())
+
+    def holder(self, holder_id: str) -> Holder:
+        """A folder has its own copy of the blobs, wherever else they are."""
+        return Holder(holder_id, self.files.below(BLOBS_FOLDER))
+
+    def current_holder(self) -> Holder:
+        return self.holder(IN_THE_RUN)
+
+
+class FolderRun(InFolders):
+    def __init__(self, log: Log) -> None:
+        self._log, self._touched = log, {log.folders[-1]}
+        self.files = FolderFiles(log.folders, self._changed)
+        self.identity = RunIdentity("wandb", log.id, log.name or log.id, str(log.folders[-1]))
+
+    def source(self) -> Source:
+        return FolderSource(self._log)
+
+    def _on_server(self) -> str:
+        start = self._log.start
+        return (
+            f"{(start and start.entity) or 'ENTITY'}/{(start and start.project) or 'PROJECT'}/{self._log.id}"
+        )
+
+    def require_writable(self) -> None:
+        if was_online(folder := self._log.folders[-1]):
+            raise BadInput(
+                f"{folder.name} is the local copy of an online run: name it as {self._on_server()}"
+            )
+        if not os.access(folder, os.W_OK):
+            raise Unreachable(f"{folder} is read-only")
+        deadline = time.monotonic() + _CLOSING_SECONDS  # The SDK's service outlives a killed job by a moment.
+        while self._log.end is None and _is_held_open(folder / f"run-{self._log.id}.wandb"):
+            if time.monotonic() > deadline:
+                raise BadInput(
+                    f"run {self._log.id} is running, so its log cannot say what to sync: wait for its end"
+                )
+            time.sleep(0.1)
+
+    def set_labels(self, labels: Mapping[str, str | None]) -> None:
+        self.require_writable()
+        self.store_labels(labels)
+        self._write_sync_logs(self._touched)
+
+    def _changed(self, file: Path) -> None:
+        folder = next(each for each in self._log.folders if file.is_relative_to(own_files(each).root))
+        self._touched.add(folder)
+        # These are the changes that no label follows. Files are read at the sync, so a later blanking is not missed.
+        if file.name in ("hold.json", "payloads.bin") or file.parent.name == "tombstones":
+            self._write_sync_logs(self._touched)
+
+    @cached_property
+    def _summary(self) -> dict[tuple[str, ...], str | None]:
+        return sync_log.summary_of(self._log)
+
+    def _write_sync_logs(self, folders: set[Path]) -> None:
+        if self._log.start is None and _is_held_open(self._log.folders[-1] / f"run-{self._log.id}.wandb"):
+            return  # Its project is not known yet, and its own log lists these files.
+        ours = self.summary_changes(self.labels(), {})
+        for folder in (each for each in self._log.folders if each in folders and not was_online(each)):
+            sync_log.write_sync_log(self._log, folder, self._summary, ours)
+
+    def stale_copies(self) -> list[str]:
+        def is_synced(file: Path) -> bool:
+            return sync_log.synced_marker(file).exists()
+
+        ours = [sync_log.sync_log_of(self._log, folder) for folder in self._log.folders]
+        is_behind = any(file.exists() and not is_synced(file) for file in ours)
+        if any(map(was_online, self._log.folders)):
+            return [f"the W&B server has a copy: erase in {self._on_server()} too"]
+        if is_behind and any(map(is_synced, self._log.files())):
+            return [f"the W&B server has a copy: run `wandb sync {self._log.folders[-1]}`, then erase again"]
+        return []

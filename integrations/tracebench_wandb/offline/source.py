@@ -1,0 +1,95 @@
+"""A run's evidence, from its folders on disk. An artifact's manifest is in the log, and its bytes are staged."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, BinaryIO
+
+from tracebench.errors import Damaged, Unreachable
+from tracebench.evidence.record import Evidence, State
+from tracebench.store import dependencies
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
+from tracebench_wandb.evidence.artifacts import checked
+from tracebench_wandb.evidence.source import Artifact, File, Named, Source, Table
+from tracebench_wandb.offline.log import Log, Logged
+
+_NO_TTL = -2
+_ON_SERVER = Evidence(State.UNKNOWN, "it is on the server, which a run's folder cannot show")
+
+
+def _open_staged(entry: Any, algorithm: str) -> BinaryIO:
+    dependencies.saw_path(entry.local_path)
+    try:
+        stream = open(entry.local_path, "rb")  # noqa: SIM115
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise Unreachable(f"{entry.local_path or entry.path} is not on this machine") from None
+    except OSError as error:
+        dependencies.saw_volatile()
+        raise Unreachable(f"{entry.local_path}: {error.strerror}") from None
+    return checked(stream, entry.digest, algorithm, entry.local_path)
+
+
+def _fault(entry: Any, algorithm: str) -> Evidence | None:
+    try:
+        _open_staged(entry, algorithm).close()
+    except (Damaged, Unreachable) as error:
+        return Evidence(State.LOST if isinstance(error, Damaged) else State.UNKNOWN, str(error))
+    return None
+
+
+def _logged(logged: Logged) -> Artifact:
+    record, ttl = logged.artifact, logged.artifact.ttl_duration_seconds
+    files = [
+        File(
+            entry.path,
+            entry.size,
+            entry.ref or None,
+            any(item.key == "versionID" for item in entry.extra),
+            partial(_open_staged, entry, record.digest_algorithm),
+            partial(_fault, entry, record.digest_algorithm),
+        )
+        for entry in record.manifest.contents
+    ]
+    aliases = ", ".join(alias for alias in record.aliases if alias != "latest")
+    is_apart = record.manifest.manifest_file_path or record.base_id
+    return Artifact(
+        record.name,
+        record.type,
+        f"{record.type} artifact {record.name}" + (f" ({aliases})" if aliases else ""),
+        lambda: files,
+        Evidence(State.UNKNOWN, "its whole manifest is not in the log") if is_apart else None,
+        logged.time + ttl * 1_000_000 if ttl > 0 else None,
+        None if ttl > 0 or ttl == _NO_TTL else "its team's default TTL may apply once it is synced",
+    )
+
+
+def _only_named(name: str, kind: str) -> Artifact:
+    collection, _, selector = name.rpartition("/")[2].partition(":")
+    instead = _ON_SERVER if re.fullmatch(r"v\d+", selector) else Evidence(State.REFERENCE, "an alias")
+    return Artifact(collection, kind, f"used artifact {name}", list, instead, is_used=True)
+
+
+class FolderSource(Source):
+    def __init__(self, log: Log) -> None:
+        self._log, self.account = log, log.account
+
+    def listings(self) -> Iterator[tuple[Objects, Iterator[tuple[str, int]]]]:
+        for folder in self._log.folders:
+            files = FolderObjects(folder / "files")
+            yield files, _held(files)
+
+    def artifacts(self) -> list[Artifact]:
+        used = dict.fromkeys((each.name, each.type) for each in self._log.used)
+        return [*map(_logged, self._log.artifacts), *(_only_named(*each) for each in used)]
+
+    def tables(self) -> Iterator[Table]:
+        return iter(self._log.tables)
+
+    def named(self, name: str, selector: str) -> Named | None:
+        return Named(_only_named(f"{name}:{selector}", "")) if re.fullmatch(r"v\d+", selector) else None
+
+
+def _held(files: FolderObjects) -> Iterator[tuple[str, int]]:
+    """`wandb.save` only links to a file, which the job may have changed since."""
+    return (each for each in files.walk() if not files.path(each[0]).is_symlink())

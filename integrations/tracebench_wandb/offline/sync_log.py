@@ -1,0 +1,124 @@
+"""A second log beside an offline run's own, which makes `wandb sync` upload what was attached afterwards.
+
+Records after a log's exit are ignored, and the user's log is never rewritten. This one resumes the run. It repeats the
+summary and the exit code, since a sync would otherwise replace them.
+"""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tracebench import instants
+from tracebench.capsule.format.manifest import ENVELOPE, LEDGER
+from tracebench.store import durable
+from tracebench_wandb.evidence.artifacts import digest_of_file
+from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN
+from tracebench_wandb.offline.files import own_files
+from tracebench_wandb.offline.framing import framed
+from tracebench_wandb.offline.log import Log, path_of, protocol, records_of
+from tracebench_wandb.run import CAPSULE_NOTE, KEY_PREFIX, capsule_artifact_name
+
+LABELS_FOLDER = "labels"
+_NO_TTL = -2
+
+
+def sync_log_of(log: Log, folder: Path) -> Path:
+    return folder / f"{OWN}-{log.id}.wandb"
+
+
+def synced_marker(file: Path) -> Path:
+    return file.with_suffix(".wandb.synced")
+
+
+def summary_of(log: Log) -> dict[tuple[str, ...], str | None]:
+    """JSON by path, in the order to set it, with None to remove it. Old SDKs leave it to follow from the history."""
+    summary: dict[tuple[str, ...], str | None] = {}
+    for file in log.files():
+        follows_history = True
+        for record, _ in records_of(file, []):
+            follows_history &= not any(item.latest_from_history for item in record.summary.update)
+            changes = [(item, item.value_json) for item in record.summary.update]
+            changes += [(item, None) for item in record.summary.remove]
+            changes += [(item, item.value_json) for item in (record.history.item if follows_history else ())]
+            for item, value in changes:
+                summary.pop(path_of(item), None)
+                summary[path_of(item)] = value
+    return summary
+
+
+def write_sync_log(
+    log: Log, folder: Path, summary: Mapping[tuple[str, ...], str | None], ours: Mapping[str, Any]
+) -> None:
+    new = protocol().Record
+    keys = [key for key, _ in own_files(folder).walk() if not key.startswith(f"{LABELS_FOLDER}/")]
+    records = [_resuming(log)]
+    stale: dict[tuple[str, ...], str | None] = {
+        path[:1]: None for path in summary if path[0].startswith(KEY_PREFIX) and path[0] not in ours
+    }
+    theirs = {path: value for path, value in summary.items() if not path[0].startswith(KEY_PREFIX)}
+    for path, value in (
+        *theirs.items(),
+        *stale.items(),
+        *(((key,), json.dumps(each)) for key, each in ours.items()),
+    ):
+        item = {"nested_key": path, "value_json": value}
+        records.append(new(summary={"remove" if value is None else "update": [item]}))
+    records.append(new(files={"files": [{"path": f"{OWN}/{key}"} for key in keys]}))
+    if signed := [key for key in keys if key.startswith("capsules/") and key.endswith((ENVELOPE, LEDGER))]:
+        records.append(_capsule_artifact(log, {key: own_files(folder).path(key) for key in sorted(signed)}))
+    if log.end is not None:  # Without one, a sync marks the run as its own log would: as crashed.
+        records.append(new(exit=log.end))
+    for number, record in enumerate(records, 1):
+        record.num, record._info.stream_id = number, log.id
+    file = sync_log_of(log, folder)
+    synced_marker(file).unlink(missing_ok=True)
+    durable.write(file, framed(record.SerializeToString() for record in records))
+
+
+def _resuming(log: Log) -> Any:
+    record = protocol().Record(run={"run_id": log.id, "resume": True})
+    for name in ("entity", "project") if log.start else ():
+        setattr(record.run, name, getattr(log.start, name))
+    # Logs of one run are synced in order of their start.
+    last_start = log.start.start_time.ToMicroseconds() if log.start else 0
+    record.run.start_time.FromMicroseconds(max(instants.now(), last_start + 1))
+    return record
+
+
+def _capsule_artifact(log: Log, files: Mapping[str, Path]) -> Any:
+    """Its paths are absolute, so a sync on another machine drops it. The same files still go up as the run's."""
+    entries = []
+    for key, path in files.items():
+        with path.open("rb") as stream:
+            digest, size = digest_of_file(stream), path.stat().st_size
+        entries.append(
+            {"path": key, "digest": digest, "size": size, "local_path": str(path), "skip_cache": True}
+        )
+    listing = "wandb-artifact-manifest-v1\n" + "".join(
+        f"{each['path']}:{each['digest']}\n" for each in entries
+    )
+    return protocol().Record(
+        artifact={
+            "run_id": log.id,
+            "entity": log.start.entity if log.start else "",
+            "project": log.start.project if log.start else "",
+            "type": CAPSULE_TYPE,
+            "name": capsule_artifact_name(log.id),
+            "description": CAPSULE_NOTE,
+            "digest": hashlib.md5(listing.encode(), usedforsecurity=False).hexdigest(),
+            "aliases": ["latest"],
+            "finalize": True,
+            "ttl_duration_seconds": _NO_TTL,
+            "client_id": secrets.token_hex(64),
+            "sequence_client_id": secrets.token_hex(64),
+            "manifest": {
+                "version": 1,
+                "storage_policy": "wandb-storage-policy-v1",
+                "storage_policy_config": [{"key": "storageLayout", "value_json": '"V2"'}],
+                "contents": entries,
+            },
+        }
+    )

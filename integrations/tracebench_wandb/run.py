@@ -1,0 +1,89 @@
+"""What every W&B run has in common, as core sees it."""
+
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import Component, RunEvidence
+from tracebench.store import strict_json
+from tracebench.store.blobs import digest_of
+from tracebench.store.objects import Objects
+from tracebench_wandb.evidence.reader import RunReader
+from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Source
+
+_LOG_TABLE = 'run.log({"decisions": wandb.Table(["request", "output"], rows)})'
+FIXES = {
+    Component.MODEL: 'run.log_artifact(model_path, "model", type="model")',
+    Component.PROMPT: 'run.config["prompt"] = template',
+    Component.CONFIG: "run.config.update(settings)",
+    Component.INDEX: 'run.log_artifact(index_dir, "index", type="index")',
+    Component.SEED: 'run.config["seed"] = seed',
+    Component.BATCH: 'run.config["batch_ids"] = ids',
+    Component.RUNTIME: "wandb.init(settings=wandb.Settings(x_save_requirements=True))",
+    Component.REQUEST: _LOG_TABLE,
+    Component.OUTPUT: _LOG_TABLE,
+}
+KEY_PREFIX = f"{OWN}/"
+IN_THE_RUN = "run-files"
+"""The id of the holder that is a folder among the run's own files."""
+BLOBS_FOLDER = "store"
+CAPSULE_NOTE = "Signed manifests and ledgers of a TraceBench capsule. Its payloads are among the run's files."
+BLOBS_NOTE = "Holds the models that TraceBench capsules share. Do not delete it."
+_SCORE_PREFIX = f"{KEY_PREFIX}score."
+_TABLE = "audit.table.json"
+
+
+def capsule_artifact_name(run_id: str) -> str:
+    return f"{CAPSULE_TYPE}-{re.sub(r'[^A-Za-z0-9_.-]', '_', run_id)}"[:128]
+
+
+class WandbRun(TrackedRun):
+    has_unique_id = False
+    fixes = FIXES
+
+    @abstractmethod
+    def source(self) -> Source: ...
+
+    def evidence(self, names: Names, seen: Findings | None = None) -> RunEvidence:
+        return RunReader(self.source(), names, seen).read()
+
+    def summary_changes(self, labels: Mapping[str, str | None], summary: Mapping[str, Any]) -> dict[str, Any]:
+        """The labels as summary keys. With an audit's come its scores, their table and the report."""
+        changes: dict[str, Any] = {KEY_PREFIX + name: value for name, value in labels.items()}
+        if labels.get("audit.as_of"):
+            changes |= dict.fromkeys(key for key in summary if key.startswith(_SCORE_PREFIX))
+            changes |= _scores(self.attachments())
+        return changes
+
+
+def _scores(files: Objects) -> dict[str, Any]:
+    horizons = json.loads(files.read("audit.json", strict_json.SIZE_LIMIT))["horizons"]
+    columns = list(horizons[0])
+    table = json.dumps({"columns": columns, "data": [list(each.values()) for each in horizons]}).encode()
+    if files.size(_TABLE) is None or files.read(_TABLE, strict_json.SIZE_LIMIT) != table:
+        files.put(_TABLE, table)
+    return {
+        **{
+            f"{_SCORE_PREFIX}{level}_{each['days']}d": each[column]
+            for each in horizons
+            for level, column in (
+                ("replayable", "replay_sufficient_pct"),
+                ("reconstructable", "reconstructable_pct"),
+            )
+        },
+        f"{KEY_PREFIX}scores": {
+            **_media("table", _TABLE, table),
+            "ncols": len(columns),
+            "nrows": len(horizons),
+        },
+        f"{KEY_PREFIX}report": _media("html", "audit.html", files.read("audit.html", strict_json.SIZE_LIMIT)),
+    }
+
+
+def _media(kind: str, name: str, data: bytes) -> dict[str, Any]:
+    return {"_type": f"{kind}-file", "path": f"{OWN}/{name}", "sha256": digest_of(data), "size": len(data)}

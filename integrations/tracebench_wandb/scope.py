@@ -1,0 +1,200 @@
+"""The runs of a project on a server, or below a folder."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from tracebench.errors import BadInput, TraceBenchError, Unreachable
+from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.record import RunIdentity
+from tracebench.evidence.scope import Handle, Listed, Scope
+from tracebench.store.dependencies import Memo
+from tracebench_wandb.locators import RunFolder, folder_at
+from tracebench_wandb.offline.log import read_log, records_of
+from tracebench_wandb.offline.run import FolderRun
+from tracebench_wandb.server.api import Entry, RunPath, Server, ServerArtifact, ServerRun
+from tracebench_wandb.server.helper_run import HELPER_RUN
+from tracebench_wandb.server.run import RunOnServer, address_of
+
+_RECORDS_BEFORE_THE_START = 5
+_PASSED_OVER = (".git", ".venv", "node_modules", "site-packages", "mlruns", "mlartifacts", "latest-run")
+
+
+def _tags(names: Sequence[str]) -> dict[str, str]:
+    return dict.fromkeys(names, "")
+
+
+class _SharingServer(Server):
+    def __init__(self, base_url: str | None) -> None:
+        super().__init__(base_url)
+        self._memo = Memo(512)
+
+    def artifact(self, name: str) -> ServerArtifact | None:
+        def is_final(found: ServerArtifact | None) -> bool:
+            return found is not None or "/tracebench-" not in name  # Sealing makes these.
+
+        return self._memo.get(("artifact", name), partial(super().artifact, name), is_final)
+
+    def versions(self, name: str, type: str) -> list[ServerArtifact]:
+        return self._memo.get(("versions", name), partial(super().versions, name, type))
+
+    def entries(self, artifact: ServerArtifact) -> list[Entry]:
+        key = ("entries", artifact.name, artifact.version)
+        return self._memo.get(key, partial(super().entries, artifact), lambda found: len(found) < 1000)
+
+
+class ProjectScope(Scope):
+    def __init__(self, base_url: str | None, entity: str, project: str) -> None:
+        self._server, self._entity, self._project = _SharingServer(base_url), entity, project
+        self.handle = Handle("wandb", f"{entity}/{project}", self._server.address)
+        self.title = f"{entity}/{project} in {self._server.address}"
+
+    def runs(self, query: str | None) -> Iterator[Listed]:
+        try:
+            filters = dict(json.loads(query or "{}"))
+        except (ValueError, TypeError):
+            raise BadInput('for W&B, --filter is a JSON object, such as {"config.stage": "prod"}') from None
+        runs = self._server.runs(self._entity, self._project, filters)
+        return (self._listed(run) for run in runs if run.path.id != HELPER_RUN)
+
+    def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
+        found = (self._server.run(RunPath(*key.split("/", 2))) for key in keys)
+        return (self._listed(run) for run in found if run)
+
+    def _listed(self, run: ServerRun) -> Listed:
+        key, address = "/".join(run.path), address_of(self._server.address, *run.path[:2])
+        identity = RunIdentity("wandb", run.path.id, run.name or run.path.id, address)
+        return Listed(
+            key, identity, key, run.started, _tags(run.tags), partial(RunOnServer, self._server, run)
+        )
+
+
+def _runs_in(folder: Path) -> tuple[dict[str, list[RunFolder]], list[Path]]:
+    """The run folders directly in a folder, by id and in order of their start; and its other folders and links."""
+    runs, others = defaultdict(list), []
+    try:
+        with os.scandir(folder) as entries:
+            is_link = {each.name: each.is_symlink() for each in entries if _may_hold_runs(each)}
+    except OSError as error:
+        raise Unreachable(f"cannot list {folder}: {error.strerror}") from None
+    for name in sorted(is_link, key=lambda each: each.removeprefix("offline-")):
+        place = None if is_link[name] or name == "files" else folder_at(folder / name)
+        if place:
+            runs[place.id].append(place)
+        if not (place and _is_named_for_run(place)):
+            others.append(folder / name)
+    return runs, others
+
+
+def _may_hold_runs(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.name not in _PASSED_OVER and entry.is_dir()
+    except OSError:  # A link in a loop.
+        return False
+
+
+def _is_named_for_run(place: RunFolder) -> bool:
+    """Any other folder may hold a stray log, with runs below it."""
+    return "run-" in place.folder.name and place.folder.name.endswith(f"-{place.id}")
+
+
+class FolderScope(Scope):
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+        self.handle, self.title = Handle("wandb", str(self._root)), str(root)
+        self._beside = cache(_runs_in)
+
+    def runs(self, query: str | None) -> Iterator[Listed]:
+        if query:
+            raise BadInput(
+                "--filter needs a server or a database: for folders use --tag, --name, --since and --until"
+            )
+        found = self._below()
+        if (first := next(found, None)) is None:
+            raise BadInput(
+                f"the folder {self.title} holds no W&B run: for MLflow, give its store, or mlflow:EXPERIMENT"
+            )
+        return chain([first], found)
+
+    def _below(self) -> Iterator[Listed]:
+        waiting, tops = [self._root], [self._root]
+        while waiting:
+            folder = waiting.pop()
+            if folder.is_symlink():
+                folder = folder.resolve()
+                if self._root.is_relative_to(folder) or any(map(folder.is_relative_to, tops)):
+                    continue
+                tops.append(folder)
+            if folder in tops and (place := folder_at(folder)):
+                yield from (
+                    each
+                    for each in self._with_id(place)
+                    if str(place.folder) in (each.stamp or "").split("\0")
+                )
+                if _is_named_for_run(place):
+                    continue
+            runs, others = _runs_in(folder)
+            waiting += reversed(others)
+            for places in runs.values():
+                yield from _listed(places)
+
+    def _with_id(self, place: RunFolder) -> Iterator[Listed]:
+        return _listed(self._beside(place.folder.parent)[0][place.id] or [place])
+
+    def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
+        for key in keys:
+            if place := folder_at(Path(key)):
+                yield from (each for each in self._with_id(place) if each.key == key)
+
+
+def _without_copies(attempts: list[tuple[RunFolder, Any]]) -> list[list[tuple[RunFolder, Any]]]:
+    """As for one run, only folders with the SDK's names are joined. Beside them, any other is a copy."""
+    named = [each for each in attempts if _is_named_for_run(each[0])]
+    return [named] if named else [[each] for each in attempts]
+
+
+def _listed(places: list[RunFolder]) -> Iterator[Listed]:
+    """One id in several projects is several runs. Only the start of each log is read."""
+    by_project: dict[str | None, list[tuple[RunFolder, Any]]] = defaultdict(list)
+    for place in places:
+        start = _start_of(place)
+        by_project[start and (start.project or "uncategorized")].append((place, start))
+    unknown = by_project.pop(None, []) if len(by_project) > 1 else []
+    for attempts in chain.from_iterable(map(_without_copies, by_project.values())):
+        starts, own = [start for _, start in attempts if start], [place for place, _ in attempts]
+        every = [place for place in places if place in own or any(place == other for other, _ in unknown)]
+        name = next((start.display_name for start in reversed(starts) if start.display_name), own[0].id)
+        yield Listed(
+            str(own[0].folder),
+            RunIdentity("wandb", own[0].id, name, str(every[-1].folder)),
+            str(own[-1].folder),
+            starts[0].start_time.ToMicroseconds() if starts else _started_without_start(own[0]),
+            _tags([tag for start in starts for tag in start.tags]),
+            partial(_open, own[-1], every),
+            "\0".join(str(place.folder) for place in every),
+            is_unlabelled=not starts,
+        )
+
+
+def _start_of(place: RunFolder) -> Any:
+    try:
+        records = islice(records_of(place.log, []), _RECORDS_BEFORE_THE_START)
+        return next((record.run for record, _ in records if record.HasField("run")), None)
+    except (OSError, TraceBenchError):
+        return None  # Opening the run will say why.
+
+
+def _started_without_start(place: RunFolder) -> int:
+    try:
+        return read_log(place, [place]).account.started
+    except (OSError, TraceBenchError):
+        return int(place.folder.stat().st_mtime * 1e6)
+
+
+def _open(place: RunFolder, beside: list[RunFolder]) -> TrackedRun:
+    return FolderRun(read_log(place, beside))

@@ -1,0 +1,97 @@
+"""Commit an artifact from the project's helper run.
+
+This runs as a child process. A run started in the user's process would share its settings, its
+WANDB_RUN_ID and its exit hooks, and could replace `wandb.run`.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tracebench_wandb.server.link import Link, sdk
+
+HELPER_RUN = "tracebench-store"
+_SLOWEST_BYTES_PER_SECOND = 100_000
+
+
+def commit(link: Link, files: Mapping[str, Path], **request: str) -> str:
+    """Return the version, as "v3"."""
+    size = sum(source.stat().st_size for source in files.values())
+    sources = {name: str(source.absolute()) for name, source in files.items()}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        folders = dict.fromkeys(
+            ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"), folder
+        )
+        search_path = os.pathsep.join(os.path.abspath(each) for each in sys.path)
+        result = Path(folder, "result.json")
+        try:
+            subprocess.run(
+                [sys.executable, "-m", __name__, result],
+                input=json.dumps({**request, "files": sources, "timeout": link.timeout}).encode(),
+                env=link.environment() | folders | {"PYTHONPATH": search_path},
+                cwd=folder,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                timeout=20 + 3 * link.timeout + len(files) + size / _SLOWEST_BYTES_PER_SECOND,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            outcome = {"error": "it did not finish in time"}
+        else:
+            outcome = {"error": "the process that stores it ended early"}
+        if result.exists():
+            outcome = json.loads(result.read_bytes())
+    if "error" in outcome:
+        raise link.unreachable(f"artifact {request['name']} was not stored: {outcome['error']}")
+    return outcome["version"]
+
+
+def _log(request: Mapping[str, Any], result: Path) -> None:
+    wandb = sdk("wandb")
+    timeout = request["timeout"]
+    retries = {"max": 5, "wait_min_seconds": timeout / 40, "wait_max_seconds": timeout / 2}
+    settings = wandb.Settings(
+        silent=True,
+        console="off",
+        disable_git=True,
+        disable_code=True,
+        x_disable_meta=True,
+        x_disable_stats=True,
+        x_disable_machine_info=True,
+        x_save_requirements=False,
+        init_timeout=timeout + 5,
+        x_graphql_timeout_seconds=timeout,
+        **{
+            f"x_{kind}_retry_{name}": value
+            for kind in ("graphql", "file_transfer")
+            for name, value in retries.items()
+        },
+    )
+    artifact = wandb.Artifact(request["name"], request["type"], description=request["description"])
+    artifact.ttl = None
+    for name, source in request["files"].items():
+        artifact.add_file(source, name=name, skip_cache=True, policy="immutable")
+    with wandb.init(
+        entity=request["entity"],
+        project=request["project"],
+        id=HELPER_RUN,
+        name=HELPER_RUN,
+        job_type="tracebench",
+        resume="allow",
+        settings=settings,
+    ) as run:
+        result.write_text(json.dumps({"version": run.log_artifact(artifact).wait().version}))
+
+
+if __name__ == "__main__":
+    _result = Path(sys.argv[1])
+    try:
+        _log(json.load(sys.stdin), _result)
+    except Exception as error:
+        if not _result.exists():
+            _result.write_text(json.dumps({"error": str(error)}))

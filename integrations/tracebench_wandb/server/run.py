@@ -1,0 +1,123 @@
+"""A run on a W&B server. Our files are among the run's, labels are summary keys, and blobs are in an artifact."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO, NoReturn
+from urllib.parse import quote
+
+from tracebench.errors import BadInput, NoSuchRun
+from tracebench.evidence.interface import Holder
+from tracebench.evidence.record import RunIdentity
+from tracebench.store.objects import Objects
+from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, OWN, Source
+from tracebench_wandb.run import (
+    BLOBS_FOLDER,
+    BLOBS_NOTE,
+    CAPSULE_NOTE,
+    IN_THE_RUN,
+    KEY_PREFIX,
+    WandbRun,
+    capsule_artifact_name,
+)
+from tracebench_wandb.server.api import RunPath, Server, ServerArtifact, ServerRun
+from tracebench_wandb.server.source import ServerSource, end_of
+
+
+def address_of(base_url: str, entity: str, project: str) -> str:
+    """With /runs/ID after it, this is the run's URL."""
+    return f"{base_url.rstrip('/')}/{quote(entity)}/{quote(project)}"
+
+
+class _ArtifactFiles(Objects):
+    def __init__(self, server: Server, artifact: ServerArtifact | None) -> None:
+        self._server, self._artifact = server, artifact
+        self.location = f"{artifact.name}:v{artifact.version}" if artifact else BLOBS_TYPE
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        try:
+            entries = self._server.entries(self._artifact) if self._artifact else []
+        except FileNotFoundError:
+            return {}
+        return {each.path: each.size for each in entries if not each.ref}
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        return (each for each in self._sizes.items() if not folder or each[0].startswith(f"{folder}/"))
+
+    def size(self, key: str) -> int | None:
+        return self._sizes.get(key)
+
+    def open(self, key: str) -> BinaryIO:
+        if self._artifact is None or key not in self._sizes:
+            raise FileNotFoundError(self.place(key))
+        return self._server.open_entry(self._artifact, key)
+
+    def put_file(self, key: str, source: Path) -> NoReturn:
+        self.delete(key)
+
+    def delete(self, key: str) -> NoReturn:
+        raise BadInput(f"the artifact {self.location} cannot be changed")
+
+
+class RunOnServer(WandbRun):
+    def __init__(self, server: Server, run: ServerRun) -> None:
+        self._server, self._run, self._files = server, run, server.files(run.path)
+        address = address_of(server.address, run.path.entity, run.path.project)
+        self.identity = RunIdentity("wandb", run.path.id, run.name or run.path.id, address)
+
+    @classmethod
+    def open(cls, server: Server, path: RunPath) -> "RunOnServer":
+        if (run := server.run(path)) is None:
+            raise NoSuchRun(
+                f"there is no run {'/'.join(path)} in {server.address}, or your key may not see it"
+            )
+        return cls(server, run)
+
+    def source(self) -> Source:
+        return ServerSource(self._server, self._run, self._files)
+
+    def attachments(self) -> Objects:
+        return self._files.below(OWN)
+
+    def labels(self) -> Mapping[str, str]:
+        return {
+            key.removeprefix(KEY_PREFIX): value
+            for key, value in self._run.summary.items()
+            if key.startswith(KEY_PREFIX) and isinstance(value, str)
+        }
+
+    def require_writable(self) -> None:
+        if self._run.state == "running":
+            raise BadInput(
+                f"run {self.identity.id} is running, and would overwrite what is attached: wait for its end"
+            )
+
+    def set_labels(self, labels: Mapping[str, str | None]) -> None:
+        self.require_writable()
+        changes = self.summary_changes(labels, self._run.summary)
+        self._server.update_summary(self._run.path, changes)
+        summary = {key: value for key, value in {**self._run.summary, **changes}.items() if value is not None}
+        self._run = replace(self._run, summary=summary)
+
+    def holder(self, holder_id: str) -> Holder | None:
+        if holder_id == IN_THE_RUN:
+            return Holder(holder_id, self.attachments().below(BLOBS_FOLDER))
+        artifact = self._server.artifact(holder_id)
+        if artifact is None or artifact.state != "COMMITTED":
+            return None
+        return Holder(
+            holder_id, _ArtifactFiles(self._server, artifact), False, end_of(artifact), self._commit
+        )
+
+    def current_holder(self) -> Holder:
+        return Holder("", _ArtifactFiles(self._server, None), commit=self._commit)
+
+    def _commit(self, blobs: Mapping[str, Path]) -> str:
+        artifact = self._server.log_artifact(self._run.path, BLOBS_TYPE, BLOBS_TYPE, blobs, BLOBS_NOTE)
+        return f"{artifact.name}:v{artifact.version}"
+
+    def finished_capsule(self, files: Mapping[str, Path]) -> None:
+        name = capsule_artifact_name(self.identity.id)
+        self._server.log_artifact(self._run.path, name, CAPSULE_TYPE, files, CAPSULE_NOTE)

@@ -1,0 +1,136 @@
+"""A run's evidence, from a W&B server."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from typing import BinaryIO
+
+from tracebench import instants
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import Evidence, State
+from tracebench.store.objects import Objects
+from tracebench_wandb.evidence.artifacts import checked
+from tracebench_wandb.evidence.source import Account, Artifact, File, Named, Source, Table
+from tracebench_wandb.offline.log import tables_in
+from tracebench_wandb.server.api import Entry, RunPath, Server, ServerArtifact, ServerRun
+
+_METADATA_LIMIT = 16 << 20
+_CLOCK_SKEW = 1_000_000
+_ENDED = ("finished", "failed")
+_PIN = 'run.use_artifact("{name}:{alias}")  # the run then names the version that it got'
+
+
+def end_of(artifact: ServerArtifact) -> int | None:
+    return artifact.created + artifact.ttl_seconds * 1_000_000 if artifact.ttl_seconds else None
+
+
+def files_of(server: Server, artifact: ServerArtifact) -> list[File]:
+    def open_checked(entry: Entry) -> BinaryIO:
+        place = f"{entry.path} of {artifact.name}:v{artifact.version}"
+        return checked(
+            server.open_entry(artifact, entry.path), entry.digest, artifact.digest_algorithm, place
+        )
+
+    return [
+        File(entry.path, entry.size, entry.ref, entry.is_versioned, partial(open_checked, entry))
+        for entry in server.entries(artifact)
+    ]
+
+
+def as_artifact(server: Server, found: ServerArtifact, is_used: bool = False) -> Artifact:
+    name = found.name.rpartition("/")[2]
+    aliases = ", ".join(alias for alias in found.aliases if not re.fullmatch(r"latest|v\d+", alias))
+    instead = None
+    if found.state != "COMMITTED":
+        is_gone = found.state in ("DELETED", "GARBAGE_COLLECTED", "PENDING_DELETION")
+        instead = Evidence(State.LOST if is_gone else State.UNKNOWN, f"it is {found.state.lower()}")
+    return Artifact(
+        name,
+        found.type,
+        f"{'used' if is_used else found.type} artifact {name}:v{found.version}"
+        + (f" ({aliases})" if aliases else ""),
+        cache(partial(files_of, server, found)),
+        instead,
+        end_of(found),
+        "its TTL is its team's default" if found.ttl_seconds and found.ttl_is_inherited else None,
+        is_used,
+    )
+
+
+def artifacts_of(server: Server, path: RunPath) -> list[Artifact]:
+    logged = sorted(server.logged_artifacts(path), key=lambda each: (each.name, each.version))
+    return [
+        *(as_artifact(server, each) for each in logged),
+        *(as_artifact(server, each, is_used=True) for each in server.used_artifacts(path)),
+    ]
+
+
+class ServerSource(Source):
+    def __init__(self, server: Server, run: ServerRun, files: Objects) -> None:
+        self._server, self._run, self._files = server, run, files
+
+    @cached_property
+    def account(self) -> Account:  # type: ignore[override]
+        run = self._run
+        account = Account(run.started, run.config, run.commit)
+        if run.state not in _ENDED:
+            account.gaps.append(f"the run is {run.state}, so some of what it logged may not have arrived")
+        # The image is a hint, which requirements outrank. A failed listing is reported with the other files.
+        with suppress(TraceBenchError, FileNotFoundError, ValueError, AttributeError, RecursionError):
+            if self._files.size("requirements.txt") is None:
+                metadata = json.loads(self._files.read("wandb-metadata.json", _METADATA_LIMIT))
+                account.image = str(metadata.get("docker") or "")
+        return account
+
+    def listings(self) -> Iterator[tuple[Objects, Iterator[tuple[str, int]]]]:
+        yield self._files, self._files.walk()
+
+    def artifacts(self) -> list[Artifact]:
+        return artifacts_of(self._server, self._run.path)
+
+    def tables(self) -> Iterator[Table]:
+        for key, fields in tables_in(self._run.summary):
+            yield Table(key, self._files, fields, self._run.started)
+        for key, fields, time in self._server.tables_logged(self._run):
+            yield Table(key, self._files, fields, time)
+
+    def named(self, name: str, selector: str) -> Named | None:
+        server, run = self._server, self._run
+        whole = "/".join([*run.path[: 2 - name.count("/")], name])
+        found, is_version = server.artifact(f"{whole}:{selector}"), re.fullmatch(r"v\d+", selector)
+        if found is None:
+            # `llama3:8b` has the same shape.
+            if not (is_version or server.artifact(f"{whole}:latest")):
+                return None
+            return Named(Artifact(name, "", "", list, Evidence(State.LOST, "deleted from the project")))
+        if is_version:
+            return Named(as_artifact(server, found))
+        versions = {each.version: each for each in server.versions(whole, found.type)}
+        ended = self._last_activity()
+        # An alias keeps no history, but the dates of versions can leave only one possible target.
+        is_proved = (
+            0 in versions
+            and 1 in versions
+            and versions[0].created < run.started < ended < versions[1].created
+        )
+        moved = not is_proved and found.created > ended
+        reference = Evidence(
+            State.REFERENCE,
+            "then v0" if is_proved else f"today v{found.version}{', made after the run' if moved else ''}",
+            _PIN.format(name=name, alias=selector),
+            history=tuple(sorted(each.created for each in versions.values())),
+            proved=is_proved,
+            moved=moved,
+        )
+        return Named(as_artifact(server, versions[0] if is_proved else found), reference)
+
+    def _last_activity(self) -> int:
+        summary = self._run.summary
+        runtime, logged = summary.get("_runtime"), summary.get("_timestamp")
+        if self._run.state not in _ENDED or not isinstance(runtime, int | float):
+            return instants.now()
+        # The runtime is in whole seconds, and leaves out the time between a run's attempts.
+        last = max(self._run.started / 1e6 + runtime + 1, logged if isinstance(logged, int | float) else 0)
+        return int(last * 1e6) + _CLOCK_SKEW

@@ -1,0 +1,67 @@
+"""The entry point. It loads with every command, so the SDK is imported only when a run needs it."""
+
+import os
+import sys
+from pathlib import Path
+
+from tracebench.errors import BadInput, Unreachable, import_extra
+from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
+from tracebench.evidence.scope import Scope
+from tracebench_wandb.locators import folder_at, is_mistyped_path, on_server, project_at
+
+
+class WandbTracker(Tracker):
+    def claims(self, locator: str) -> bool:
+        return bool(locator and (folder_at(Path(locator)) or on_server(locator)))
+
+    def active(self) -> ActiveRun | None:
+        run = getattr(sys.modules.get("wandb"), "run", None)
+        if run is None or run.disabled:
+            return None
+        from tracebench_wandb.autolog.job import job_run
+
+        return job_run(run)
+
+    def autolog(self) -> None:
+        from tracebench_wandb.autolog.session import install
+
+        install()
+
+    def scope(self, locator: str, access: Access) -> Scope | None:
+        project = (
+            None if os.path.isdir(locator) and not (access.is_handle and access.uri) else project_at(locator)
+        )
+        if project and not (access.is_named or access.is_handle) and is_mistyped_path(locator):
+            raise BadInput(f"there is no folder {locator}: for a W&B project, write wandb:{locator}")
+        if not (project or os.path.isdir(locator)):
+            return None
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        if access.patient:
+            os.environ.setdefault("WANDB_HTTP_TIMEOUT", "60")
+        import_extra("wandb", "wandb", "reading W&B runs")
+        from tracebench_wandb.scope import FolderScope, ProjectScope
+
+        if project:
+            return ProjectScope(access.uri if access.is_handle else project[0], *project[1:])
+        return FolderScope(Path(locator))
+
+    def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
+        locator = f"{address}/runs/{run_id}" if "://" in address else address
+        if not self.claims(locator):
+            raise Unreachable(f"{locator} is not on this machine: name the run where it is now")
+        return self.open(locator, access)
+
+    def open(self, locator: str, access: Access) -> TrackedRun:
+        if access.own_process:
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        if place := folder_at(Path(locator)):
+            from tracebench_wandb.offline.log import read_log
+            from tracebench_wandb.offline.run import FolderRun
+
+            return FolderRun(read_log(place))
+        if found := on_server(locator):
+            from tracebench_wandb.server.api import RunPath, Server
+            from tracebench_wandb.server.run import RunOnServer
+
+            return RunOnServer.open(Server(found.base_url), RunPath(*found[1:]))
+        raise BadInput(f"'{locator}' is not a W&B run: give ENTITY/PROJECT/ID, its URL or its folder")

@@ -1,0 +1,345 @@
+"""Hooks patch a whole process, so each job here runs in one of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import tracebench
+from tests.support.cli import ROOT, shares, states
+from tests.support.recordings import home
+from tests.support.servers import free_port
+
+on_server = pytest.mark.parametrize("lab", ["server"], indirect=True)
+PRELUDE = """
+import mlflow, numpy as np
+URI = "models:/credit@champion"
+ROWS = np.array([[0.1], [0.9]])
+"""
+
+
+def job(lab, script, *arguments, code=0, **variables):
+    if not isinstance(script, Path):
+        Path("job.py").write_text(PRELUDE + textwrap.dedent(script))
+        script = "job.py"
+    environment = {**os.environ, "MLFLOW_TRACKING_URI": lab.uri, "TRACEBENCH_AUTOLOG": "1", **variables}
+    environment.setdefault("TRACEBENCH_EXPERIMENT", lab.client.get_experiment(lab.experiment).name)
+    done = subprocess.run(
+        [sys.executable, script, *arguments], env=environment, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == code, done.stderr
+    done.warnings = [line for line in done.stderr.splitlines() if "TraceBench" in line]
+    return done
+
+
+def runs(lab):
+    return {run.info.run_name: run for run in reversed(lab.client.search_runs([lab.experiment]))}
+
+
+def newest(lab):
+    return lab.client.search_runs([lab.experiment])[0]
+
+
+def strictly(lab):
+    """The oldest MLflow that we support can only pickle."""
+    return ["--strict"] + ["--trust-code"] * (not hasattr(lab.mlflow.sklearn, "SERIALIZATION_FORMAT_SKOPS"))
+
+
+def attached(run):
+    return run.data.tags.get("tracebench.audit.replayable_365d")
+
+
+@on_server
+def test_an_unmodified_scoring_script_outlives_its_alias_and_its_version(lab, cli):
+    job(lab, ROOT / "examples/train_credit_model.py")
+    assert attached(newest(lab)) == "none" and cli.audit(newest(lab).info.run_id)["decisions"] == 1
+    assert job(lab, ROOT / "examples/score_applications.py").warnings == []
+    scoring = newest(lab)
+    assert (scoring.info.status, attached(scoring)) == ("FINISHED", "all")
+    assert scoring.data.tags["tracebench.runtime"].startswith("sha256:")
+    assert job(lab, ROOT / "examples/gate_evaluation.py").warnings == []
+    assert newest(lab).data.metrics["tracebench_replay_sufficient_pct_365d"] == 100
+
+    old = lab.client.get_model_version("credit", 1)
+    with lab.run():
+        lab.client.set_registered_model_alias(
+            "credit", "champion", lab.log_model(registered_model_name="credit").registered_model_version
+        )
+    lab.client.delete_model_version("credit", 1)
+    shutil.rmtree(lab.folder_of(old.source.removeprefix("models:/")))
+    shutil.rmtree(home() / "store")
+
+    audit = cli.audit(scoring.info.run_id, "--strict", "--require", "365")
+    assert (audit["decisions"], shares(audit)) == (3, [100] * 3)
+    assert "models:/credit@champion = models:/credit/1" in audit["components"]["model"]["source"]
+    assert cli.json("replay", scoring.info.run_id, *strictly(lab))["covered"] == 3
+    lab.client.delete_registered_model("credit")
+
+
+@on_server
+def test_an_unmodified_transformers_script_audits_whole_and_replays_exact(lab, cli):
+    from tests.support import models
+
+    models.gpt2().save_pretrained("model")
+    models.tokenizer().save_pretrained("model")
+    done = job(lab, ROOT / "examples/write_letters.py", "model")
+    shutil.rmtree("model")
+    run = newest(lab)
+    assert (done.warnings, attached(run)) == ([], "all")
+    assert cli.json("replay", run.info.run_id, "--strict")["covered"] == 2
+    assert "text" in next(tracebench.read_decisions(run.info.run_id)).output
+
+
+def test_every_way_that_a_run_ends_is_sealed_and_audited(lab, cli):
+    lab.register(name="credit")
+    done = job(
+        lab,
+        """
+        import threading, multiprocessing, tracebench
+        tracebench.autolog()
+        model = mlflow.sklearn.load_model(URI)
+        with mlflow.start_run(run_name="resumed") as first:
+            model.predict(ROWS)
+        with mlflow.start_run(first.info.run_id):
+            model.predict_proba(X=ROWS)
+        try:
+            with mlflow.start_run(run_name="failed"):
+                for worker in (threading.Thread, multiprocessing.Process):
+                    each = worker(target=model.predict, args=(ROWS,))
+                    each.start()
+                    each.join()
+                1 / 0
+        except ZeroDivisionError:
+            pass
+        client = mlflow.MlflowClient()
+        client.set_terminated(client.create_run(first.info.experiment_id, run_name="by-client").info.run_id)
+        mlflow.start_run(run_name="outer")
+        model.predict(ROWS)
+        mlflow.start_run(run_name="inner", nested=True)
+        model.predict(ROWS[:1])
+        raise SystemExit(5)
+        """,
+        code=5,
+        TRACEBENCH_AUTOLOG="",
+    )
+    assert done.warnings == []
+    found = runs(lab)
+    assert (found["failed"].info.status, attached(found["by-client"])) == ("FAILED", "none")
+    for name, decisions in (("resumed", 4), ("failed", 4), ("outer", 2), ("inner", 1)):
+        assert attached(found[name]) == "all", name
+        assert cli.json("replay", found[name].info.run_id, *strictly(lab))["covered"] == decisions
+
+
+def test_prompts_seeds_and_traces_become_evidence_and_a_hosted_model_is_not_replayable(lab, cli):
+    lab.mlflow.genai.register_prompt("support", "Answer: {{question}}")
+    lab.mlflow.genai.set_prompt_alias("support", "live", 1)
+    done = job(
+        lab,
+        """
+        np.random.seed(11)
+        with mlflow.start_run():
+            mlflow.log_param("prompt_uri", "prompts:/support@live")
+            with mlflow.start_span("chat", span_type="CHAT_MODEL") as span:
+                mlflow.genai.load_prompt("prompts:/support@live")
+                span.set_inputs({"model": "gpt-4o", "temperature": 0, "question": "why"})
+                span.set_outputs({"model": "gpt-4o-2024-08-06", "answer": "because"})
+            mlflow.MlflowClient().set_prompt_version_tag("support", 1, "mlflow.prompt.text", "Edited")
+        """,
+    )
+    run = newest(lab).info.run_id
+    lab.client.delete_traces(lab.experiment, max_timestamp_millis=1 << 50)
+    audit = cli.audit(run, "--require", "365", "--level", "reconstructable")
+    assert (done.warnings, audit["decisions"], shares(audit)) == ([], 1, [0] * 3)
+    assert [states(audit)[part] for part in ("model", "prompt", "random_seed")] == [
+        "pinned",
+        "preserved",
+        "preserved",
+    ]
+    [dossier] = cli.json("show", run)["decisions"]
+    assert [piece["text"] for piece in dossier["components"]["prompt"]] == ["Answer: {{question}}"]
+    assert "reconstructed, not re-executed" in cli("replay", run).out
+
+
+def test_pickles_need_trust_subjects_are_kept_and_a_refitted_model_is_not_the_pinned_one(lab, cli):
+    lab.register(name="credit")
+    job(
+        lab,
+        """
+        import pandas as pd, pickle
+        from sklearn.ensemble import RandomForestClassifier
+
+        class Lottery(mlflow.pyfunc.PythonModel):
+            def predict(self, context, model_input, params=None):
+                return model_input.assign(draw=np.random.rand(len(model_input)))
+
+        with mlflow.start_run(run_name="pyfunc"):
+            uri = mlflow.pyfunc.log_model(name="m", python_model=Lottery(), pip_requirements=["numpy==2"]).model_uri
+            people = pd.DataFrame({"who": ["ann", "bob"], "age": np.array([30, 40], "i4")}, index=["x", "y"])
+            mlflow.pyfunc.load_model(uri).predict(people)
+        with mlflow.start_run(run_name="forest"):
+            forest = RandomForestClassifier(3).fit(ROWS, [0, 1])
+            trusted = {"skops_trusted_types": ["sklearn.tree._tree.Tree"], "pip_requirements": ["numpy==2"]}
+            for name in ("used", "unused"):
+                logged = mlflow.sklearn.log_model(forest, name=name, registered_model_name=name, **trusted)
+            mlflow.sklearn.load_model("models:/used/latest").predict_proba(ROWS)
+        with mlflow.start_run(run_name="refitted"):
+            model = mlflow.sklearn.load_model(URI)
+            assert b"tracebench" not in pickle.dumps(model)
+            model.fit(ROWS, [1, 0]).predict(ROWS)
+        """,
+        TRACEBENCH_SUBJECT_COLUMN="who",
+    )
+    found = {name: run.info.run_id for name, run in runs(lab).items()}
+    assert "--trust-code" in cli("replay", found["pyfunc"]).out
+    assert cli.json("replay", found["pyfunc"], "--trust-code", "--strict")["covered"] == 2
+    assert states(cli.audit(found["pyfunc"]))["index"] == "missing"
+    assert cli.json("show", found["pyfunc"], "--subject", "bob")["decisions"][0]["request"]["value"] == {
+        "who": "bob",
+        "age": 40,
+    }
+    assert cli.json("replay", found["forest"], "--strict")["covered"] == 2
+    assert [
+        cli("audit-run", f"models:/{name}/1", "--require", "365").code for name in ("used", "unused")
+    ] == [0, 1]
+    assert "changed by the job" in cli.audit(found["refitted"])["components"]["model"]["source"]
+
+
+SCORING = """
+with mlflow.start_run():
+    model = mlflow.pyfunc.load_model(URI)
+    for _ in range(3):
+        print(model.predict(ROWS))
+"""
+
+
+def test_installed_but_not_enabled_it_changes_no_run_and_loads_no_core(lab):
+    lab.register(name="credit")
+    evaluating = """
+mlflow.models.evaluate(URI, ROWS, targets=np.array([0, 1]), model_type="regressor")
+import sys
+assert "tracebench.config" not in sys.modules
+"""
+    job(lab, SCORING + evaluating, TRACEBENCH_AUTOLOG="0")
+    assert "tracebench" not in str(
+        [run.data.to_dictionary()["tags"].keys() | run.data.metrics.keys() for run in runs(lab).values()]
+    )
+    assert not home().exists()
+
+
+def test_a_store_that_cannot_be_written_warns_once_and_the_audit_shows_the_gap(lab, cli):
+    lab.register(name="credit")
+    home().write_text("not a folder")
+    done = job(lab, SCORING)
+    assert done.stdout.count("[0 1]") == 3 and len(done.warnings) == 1
+    assert (
+        states(cli.audit(newest(lab).info.run_id))["request_input"] == "unknown"
+        and attached(newest(lab)) == "none"
+    )
+    assert "Error" in job(lab, SCORING, code=1, TRACEBENCH_RAISE_ERRORS="1").stderr
+
+
+def test_a_shared_store_that_is_down_leaves_a_gap_that_seal_closes(lab, cli):
+    lab.register(name="credit")
+    down = {"TRACEBENCH_STORE": "s3://evidence", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
+    [warning] = job(lab, SCORING, **down).warnings
+    run = newest(lab)
+    assert "tracebench seal" in warning and attached(run) == "none"
+    cli.json("seal", run.info.run_id)
+    assert shares(cli.audit(run.info.run_id)) == [100] * 3
+
+
+def test_a_bug_or_a_hang_of_ours_does_not_fail_the_job(lab, cli):
+    lab.register(name="credit")
+    sabotage = """
+import time, tracebench_mlflow.autolog.batches, tracebench.audit.assessment
+tracebench_mlflow.autolog.batches.to_rows = None
+tracebench.audit.assessment.attach_audit = lambda *arguments: time.sleep(1000)
+"""
+    done = job(lab, sabotage + SCORING, TRACEBENCH_FINISH_SECONDS="6")
+    audit = cli.audit(newest(lab).info.run_id)
+    assert (done.stdout.count("[0 1]"), audit["decisions"], states(audit)["request_input"]) == (3, 3, "lost")
+
+
+def test_an_mlflow_without_our_hook_points_turns_autologging_off(lab):
+    done = job(
+        lab,
+        """
+        import tracebench
+        del mlflow.tracking.fluent._get_latest_active_run
+        tracebench.autolog()
+        client = mlflow.MlflowClient()
+        client.set_terminated(client.create_run("0").info.run_id)
+        """,
+        TRACEBENCH_AUTOLOG="",
+    )
+    assert len(done.warnings) == 1 and "autologging is off" in done.warnings[0] and not home().exists()
+
+
+def test_a_service_seals_in_segments_while_it_runs(lab, cli):
+    lab.register(name="credit")
+    job(
+        lab,
+        """
+        import os, time
+        model = mlflow.pyfunc.load_model(URI)
+        model.predict(ROWS)
+        while not any('"segments":1' in str(run.data.tags) for run in mlflow.search_runs(output_format="list")):
+            time.sleep(0.2)
+        os.kill(os.getpid(), 9)
+        """,
+        code=-9,
+        TRACEBENCH_SEGMENT_SECONDS="0.2",
+    )
+    result = cli.json("verify", newest(lab).info.run_id)
+    assert (result["decisions"], result["complete"]) == (2, False)
+
+
+def test_a_watched_pipeline_still_pickles_and_autologs_and_a_refitted_step_unpins_it(lab, cli):
+    job(
+        lab,
+        """
+        import pickle, random
+        from sklearn.base import clone
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+
+        fitted = make_pipeline(StandardScaler(), LogisticRegression()).fit(ROWS, [0, 1])
+        mlflow.sklearn.save_model(fitted, "saved", pip_requirements=["numpy==2"])
+        model = mlflow.sklearn.load_model("saved")
+        assert pickle.loads(pickle.dumps(random.seed)) is random.seed and not hasattr(model, "transform")
+        with mlflow.start_run(run_name="copied"):
+            assert list(pickle.loads(pickle.dumps(model.predict))(ROWS)) == list(model.predict(ROWS))
+        with mlflow.start_run(run_name="whole"):
+            model.predict(ROWS)
+        with mlflow.start_run(run_name="step"):
+            model[-1].fit(ROWS, [1, 0])
+            model.predict(ROWS)
+        mlflow.sklearn.autolog(log_models=False)
+        with mlflow.start_run(run_name="autologged"):
+            clone(model).fit(ROWS, [0, 1])
+
+        mlflow.sklearn.save_model(fitted[-1], "last", pip_requirements=["numpy==2"])
+        last = mlflow.sklearn.load_model("last")
+        mlflow.sklearn.autolog(disable=True)
+        with mlflow.start_run(run_name="after"):
+            last.predict(ROWS)
+
+        class Own:
+            def predict(self, rows):
+                return rows
+
+        import cloudpickle
+        mlflow.sklearn.save_model(Own(), "own", serialization_format="cloudpickle", pip_requirements=[])
+        assert list(pickle.loads(cloudpickle.dumps(mlflow.sklearn.load_model("own"))).predict([1])) == [1]
+        """,
+    )
+    found = runs(lab)
+    assert [attached(found[name]) for name in ("whole", "step", "after")] == ["all", "none", "all"]
+    copied = cli.audit(found["copied"].info.run_id)
+    assert (copied["decisions"], shares(copied)[0]) == (3, pytest.approx(66.667))
+    assert "standardscaler__copy" in found["autologged"].data.params

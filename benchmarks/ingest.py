@@ -58,11 +58,11 @@ with tracebench.record(raise_errors=True) as rec:
     before = blob_bytes()
     [again] = medians(take_in, repeats=9)
     assert blob_bytes() == before
-shelves = open_target(str(rec.capsule), Access()).copies()
+locations = open_target(str(rec.capsule), Access()).copies()
 
 
 def verify():
-    assert verifying.verify(shelves, keys.load_trust()).verdict == "verified"
+    assert verifying.verify(locations, keys.load_trust()).verdict == "verified"
 
 
 checking, hashing = medians(verify, hash_on_one_thread, repeats=REPEATS)

@@ -9,7 +9,7 @@ import tracebench
 from benchmarks.harness import SCALE, medians, row, timed
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.read import verifying
-from tracebench.capsule.read.contents import read_shelf
+from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.dossier import show
 from tracebench.capsule.read.targets import open_target
@@ -44,11 +44,11 @@ def millions():
         last = fill(rec, count, payloads)
         os.sync()
         sealing = timed(rec.close)
-    shelf = open_target(str(rec.capsule), Access()).shelf
+    location = open_target(str(rec.capsule), Access()).location
     results = []
-    checking = timed(lambda: results.append(verifying.verify([shelf], keys.load_trust())))
+    checking = timed(lambda: results.append(verifying.verify([location], keys.load_trust())))
     assert (results[0].verdict, results[0].decisions) == ("verified", count)
-    finding = timed(lambda: show(read_shelf(shelf, keys.load_trust()), Query(last), 1))
+    finding = timed(lambda: show(read_contents(location, keys.load_trust()), Query(last), 1))
     shutil.rmtree(rec.capsule)
     peer = timed(lambda: floor(MILLION, *payloads)).each_of(1 / SCALE)
     row(f"Seal {count:,} decisions", sealing, "The floor", peer, at_most=2)

@@ -6,7 +6,7 @@ import tracebench
 from benchmarks.harness import SCALE, medians, row
 from benchmarks.language_model import PROMPTS, TOKENIZER, encoded, load
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.read.contents import read_shelf
+from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.targets import open_target
 from tracebench.evidence.interface import Access
 from tracebench.replay.interface import Options
@@ -42,7 +42,7 @@ def measure(size, capture_target, check_target):
         ours, theirs = medians(lambda: model.generate(**inputs, **GREEDY), plain, repeats=2 * REPEATS - 1)
     row(f"`generate` while capturing, {case}", ours, "Plain `generate`", theirs, at_most=capture_target)
 
-    contents = read_shelf(open_target(str(rec.capsule), Access()).shelf, keys.load_trust())
+    contents = read_contents(open_target(str(rec.capsule), Access()).location, keys.load_trust())
     with Replay(Options()) as session:
         replay(0)
         ours, checking, *again = medians(replay, check, *[plain] * (REPEATS > 1), repeats=REPEATS)

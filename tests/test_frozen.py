@@ -19,7 +19,7 @@ from tests.support.cli import ROOT
 from tests.support.recordings import home
 from tracebench.cli.main import app
 from tracebench.fleet.database import Database
-from tracebench.fleet.job import Outcome
+from tracebench.fleet.job import RunResult
 from tracebench.fleet.queue import Queue
 from tracebench.report.fleet_model import RunLabel
 
@@ -104,7 +104,7 @@ def test_an_interrupted_job_in_a_queue_of_version_1_opens_whole():
         connection.executescript((FROZEN / "queue-v1.sql").read_text())
     (database := Database("queue.db")).now = "2000"
     queue, _ = Queue.open(database, "sample", 0, resume=True)
-    [done] = (Outcome.model_validate_json(body) for _, _, body in queue.reports())
+    [done] = (RunResult.model_validate_json(body) for _, _, body in queue.reports())
     assert done.row.audit.components["model"].state == "reference" and done.row.causes[0].runs == 1
     [(lease, label)] = queue.claim([run for run, _ in queue.claimable(9)], "me", 1)
     assert (lease.generation, RunLabel.model_validate_json(label).run.name) == (2, "replies-1")

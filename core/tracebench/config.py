@@ -119,7 +119,11 @@ class Settings(_Section):
 
     def known_names(self) -> Names:
         declared = {
-            kind: {pattern: part for part, names in self.names.items() for pattern in getattr(names, kind)}
+            kind: {
+                pattern: component
+                for component, names in self.names.items()
+                for pattern in getattr(names, kind)
+            }
             for kind in get_args(Kind)
         }
         return Names(declared, self.tables)

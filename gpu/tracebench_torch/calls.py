@@ -39,19 +39,19 @@ class Call:
     generation: dict[str, Any] | None = None
     needs_tokenizer: bool = False
     is_condensed: bool = False
-    obstacles: list[str] = field(default_factory=list)
+    blockers: list[str] = field(default_factory=list)
 
     def take(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[name], self.layouts[name] = value.detach().to("cpu", copy=True), layout_of(value)
             self.on_cpu += [name] * (value.device.type == "cpu")
         elif name in _NOT_CAPTURED:
-            self.obstacles += [_NOT_CAPTURED[name]] * bool(value)
+            self.blockers += [_NOT_CAPTURED[name]] * bool(value)
         elif name not in _NO_EFFECT and not is_secret_name(name):
             try:
                 self.options[name] = to_json(value)
             except NotPlain as what:
-                self.obstacles.append(f"the argument {name}, which holds {what}")
+                self.blockers.append(f"the argument {name}, which holds {what}")
 
     def description(self) -> dict[str, Any]:
         """The part that is the same for every request, and holds nothing of any."""
@@ -105,7 +105,7 @@ def generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) ->
             try:
                 call.generation[name] = to_json(value.tolist() if isinstance(value, torch.Tensor) else value)
             except NotPlain as what:
-                call.obstacles.append(f"the setting {name}, which holds {what}")
+                call.blockers.append(f"the setting {name}, which holds {what}")
     return call
 
 

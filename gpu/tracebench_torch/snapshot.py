@@ -12,7 +12,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from tracebench.capsule.format.manifest import Piece
+from tracebench.capsule.format.manifest import Part
 from tracebench.evidence.record import State
 from tracebench.safe_text import counted, is_secret_name
 from tracebench.store.blobs import Blob
@@ -59,9 +59,9 @@ class Snapshot:
         self._source = None if is_stock(model) else Source()
         self._tensors: dict[str, torch.Tensor] = {}
         self._names: dict[object, str] = {}
-        self.obstacles: list[str] = []
+        self.blockers: list[str] = []
         if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
-            self.obstacles.append("a global module hook")
+            self.blockers.append("a global module hook")
         self._is_on_gpu = device_of(model).type != "cpu"
         seen: dict[int, str] = {}
         modules = {
@@ -95,7 +95,7 @@ class Snapshot:
         config = {key: value for key, value in model.config.to_dict().items() if not is_secret_name(key)}
         adapters = {name: each.to_dict() for name, each in getattr(model, "peft_config", {}).items()}
         if getattr(model, "hf_quantizer", None):
-            self.obstacles.append("quantized weights")
+            self.blockers.append("quantized weights")
         parts = {
             "": model.config,
             **{name: getattr(model.config, name, None) for name in model.config.sub_configs},
@@ -118,7 +118,7 @@ class Snapshot:
             *filter(None, [own.get("forward")]),
         ]
         if any(map(_is_foreign, hooks)):
-            self.obstacles.append(f"a hook on the module '{path}'")
+            self.blockers.append(f"a hook on the module '{path}'")
         attributes, plain_tensors = {}, {}
         for name, value in own.items():
             if name in _BOOKKEEPING or is_secret_name(name):
@@ -131,13 +131,13 @@ class Snapshot:
                 and inspect.isfunction(getattr(type(module), name, None))
                 and _is_foreign(value)
             ):
-                self.obstacles.append(f"the method {name} of the module '{path}', which was replaced")
+                self.blockers.append(f"the method {name} of the module '{path}', which was replaced")
                 continue
             try:
                 attributes[name] = to_json(value, self._source.name_of if self._source else None)
             except NotPlain as what:
                 if self._source:  # A stock model's constructor makes these again.
-                    self.obstacles.append(f"the attribute {path}.{name}, which needs {what}")
+                    self.blockers.append(f"the attribute {path}.{name}, which needs {what}")
         groups: dict[str, Any] = {
             "parameters": module._parameters,
             "buffers": module._buffers,
@@ -156,12 +156,12 @@ class Snapshot:
     def _class(self, cls: type) -> str:
         if not self._source:
             if not cls.__module__.startswith(("torch.", "transformers.", "peft.")):
-                self.obstacles.append(f"a {cls.__name__} put into a stock model")
+                self.blockers.append(f"a {cls.__name__} put into a stock model")
             return cls.__name__
         try:
             return self._source.name_of(cls)
         except NotPlain as what:
-            self.obstacles.append(f"the source of {cls.__name__}, which needs {what}")
+            self.blockers.append(f"the source of {cls.__name__}, which needs {what}")
             return ""
 
     def _tensor(self, name: str, tensor: torch.Tensor | None) -> dict[str, Any] | None:
@@ -169,7 +169,7 @@ class Snapshot:
             return None
         is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
         if not is_ordinary or tensor.is_meta or tensor.is_quantized:
-            self.obstacles.append("weights that are offloaded, sharded, sparse or quantized")
+            self.blockers.append("weights that are offloaded, sharded, sparse or quantized")
             return None
         place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         key = self._names.setdefault(place, name)  # Tied weights are kept once.
@@ -178,7 +178,7 @@ class Snapshot:
         return {"key": key, "layout": layout_of(tensor), "requires_grad": tensor.requires_grad, **stays}
 
     def _sharded(self) -> Iterator[dict[str, torch.Tensor]]:
-        """Frozen tensors go apart from trained ones, so that a new adapter does not store its base again."""
+        """BackfilledPart tensors go apart from trained ones, so that a new adapter does not store its base again."""
         for is_trained in (False, True):
             shard: dict[str, torch.Tensor] = {}
             size = 0
@@ -192,7 +192,7 @@ class Snapshot:
             if shard:
                 yield shard
 
-    def store(self, ingest: Ingest, stored: dict[object, dict[str, Blob]]) -> Piece:
+    def store(self, ingest: Ingest, stored: dict[object, dict[str, Blob]]) -> Part:
         """`stored` remembers what this recording already holds."""
         files = {name: ingest.data(data) for name, data in self._files.items()}
         for number, (digest, shard) in enumerate(self._shards):
@@ -216,4 +216,4 @@ class Snapshot:
                 }
         files |= stored.get(self._vocabulary, {})
         source = f"{type(self._model).__name__} as it was in memory, {counted(len(self._tensors), 'tensor')}"
-        return Piece(state=State.PRESERVED, source=source, tree=ingest.tree(files))
+        return Part(state=State.PRESERVED, source=source, tree=ingest.tree(files))

@@ -80,7 +80,7 @@ def test_a_job_that_goes_on_past_midnight_claims_no_as_of_date(lab, cli, interru
 def test_a_job_that_another_command_reopens_or_removes_leaves_no_run_out(lab, cli, monkeypatch):
     def reopen(queue):
         run, _, body = next(queue.reports())
-        label = coordinator.Outcome.model_validate_json(body).row.label
+        label = coordinator.RunResult.model_validate_json(body).row.label
         queue.reopen(run, label.model_dump_json(), body)
 
     def meddled(self):

@@ -93,7 +93,7 @@ def _archive():
             archive.write_entry(stream, name, io.BytesIO(change(data) if name == hurt else data))
         archive.write_end(stream)
         file = _file("x.tar", stream.getvalue() if hurt else change(stream.getvalue()))
-        if verifying.verify([archive.archive_shelf(archive.Archive(file))], trust).verdict != "verified":
+        if verifying.verify([archive.archive_location(archive.Archive(file))], trust).verdict != "verified":
             raise TraceBenchError("refused")
         assert _members(file.resolve()) == members
 

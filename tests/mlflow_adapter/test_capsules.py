@@ -162,7 +162,7 @@ def test_a_recorded_trace_counts_once_and_an_unrecorded_one_still_counts(lab, cl
     assert (audit["decisions"], shares(audit)) == (2, [50] * 3)
 
 
-def test_seal_freezes_an_old_run_so_that_it_outlives_its_sources(lab, cli, tmp_path):
+def test_seal_backfills_an_old_run_so_that_it_outlives_its_sources(lab, cli, tmp_path):
     prompt = lab.mlflow.genai.register_prompt("support", "Answer: {{question}}")
     with lab.run({"temperature": 0, "api_key": "hunter2"}) as run:
         logged = lab.log_model()

@@ -99,7 +99,7 @@ def test_spans_are_half_open_and_as_few_as_can_be():
 
 
 @pytest.mark.parametrize(
-    ("component", "piece", "level", "phrases"),
+    ("component", "part", "level", "phrases"),
     [
         (Component.SEED, Evidence(State.MISSING, ""), "reconstructable", []),
         (Component.SEED, Evidence(State.MISSING, ""), "replayable", ["would not count"]),
@@ -108,8 +108,8 @@ def test_spans_are_half_open_and_as_few_as_can_be():
         (Component.MODEL, Evidence(State.STORED, "", untrusted=True), "replayable", ["not trusted"]),
     ],
 )
-def test_the_gate_gives_each_reason_once(component, piece, level, phrases):
-    needs = dict.fromkeys(Component, (Evidence(State.PRESERVED, ""),)) | {component: (piece,)}
+def test_the_gate_gives_each_reason_once(component, part, level, phrases):
+    needs = dict.fromkeys(Component, (Evidence(State.PRESERVED, ""),)) | {component: (part,)}
     gate = gate_report(30, level, [Cohort(needs, [0])], Rules(90 * DAY), None)
     assert gate.passed == (not phrases)
     assert all(phrase in reason for phrase, reason in zip(phrases, gate.reasons, strict=True))

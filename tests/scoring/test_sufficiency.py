@@ -59,7 +59,7 @@ def test_nearly_all_is_not_a_hundred():
     assert percent(Fraction(1, 1_000_000)) == 0.001
 
 
-def test_a_component_needs_every_piece_and_only_one_shown_unneeded_is_left_out():
+def test_a_component_needs_every_part_and_only_one_shown_unneeded_is_left_out():
     needs = dict.fromkeys(Component, (found("preserved"),)) | {
         Component.MODEL: (found("preserved"), found("lost")),
         Component.PROMPT: (found("not_applicable"), found("stored")),
@@ -80,7 +80,7 @@ def test_decisions_on_either_side_of_today_are_scored_apart():
 
 
 days = st.integers(0, 120).map(lambda day: day * DAY)
-pieces = st.builds(
+parts = st.builds(
     found,
     st.sampled_from(State),
     ends=st.none() | days,
@@ -88,7 +88,7 @@ pieces = st.builds(
     proved=st.booleans(),
     collectable=st.booleans(),
 )
-needs = st.dictionaries(st.sampled_from(Component), st.lists(pieces, max_size=2).map(tuple))
+needs = st.dictionaries(st.sampled_from(Component), st.lists(parts, max_size=2).map(tuple))
 
 
 @given(needs, st.lists(days, min_size=1, max_size=12).map(sorted), days, days)

@@ -10,8 +10,8 @@ from tracebench import instants
 from tracebench.audit.capsules import RECORDER_FIXES, Counter, open_capsules
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.verdicts import Verdict
-from tracebench.capsule.read.contents import Contents, read_shelf
-from tracebench.capsule.read.location import tracker_shelf
+from tracebench.capsule.read.contents import Contents, read_contents
+from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.verifying import BlobChecker
 from tracebench.config import Settings
 from tracebench.errors import BadInput
@@ -77,7 +77,10 @@ def assess(
     ]
     decisions = sum(len(cohort.times) for cohort in cohorts)
     scores = {days: score(cohorts, days * instants.DAY, rules) for days in settings.all_horizons()}
-    components = {part: build.component_report(part, cohorts, rules, fixes[part]) for part in Component}
+    components = {
+        component: build.component_report(component, cohorts, rules, fixes[component])
+        for component in Component
+    }
     replay = build.replay_report(capsules, *fresh or ()) if isinstance(capsules, Contents) else None
     audit = Audit(
         run=RunReport(tracker=run.identity.tracker, id=run.identity.id, name=one_line(run.identity.name)),
@@ -116,14 +119,14 @@ def _one_decision(evidence: RunEvidence) -> list[Cohort]:
 
 
 def _dated(needs: Needs, retirements: Mapping[str, date], rules: Rules) -> Needs:
-    def dated(piece: Evidence) -> Evidence:
-        if piece.name and piece.name in retirements and piece.state in (State.PINNED, State.REFERENCE):
-            piece = replace(piece, ends=instants.from_date(retirements[piece.name]))
-        if piece.ends is not None and piece.ends <= rules.today and piece.state is State.PINNED:
-            piece = replace(piece, state=State.LOST, source=f"{piece.source}, now retired")
-        return piece
+    def dated(part: Evidence) -> Evidence:
+        if part.name and part.name in retirements and part.state in (State.PINNED, State.REFERENCE):
+            part = replace(part, ends=instants.from_date(retirements[part.name]))
+        if part.ends is not None and part.ends <= rules.today and part.state is State.PINNED:
+            part = replace(part, state=State.LOST, source=f"{part.source}, now retired")
+        return part
 
-    return {component: tuple(map(dated, pieces)) for component, pieces in needs.items()}
+    return {component: tuple(map(dated, parts)) for component, parts in needs.items()}
 
 
 def attach_audit(run: TrackedRun, audit: Audit) -> None:
@@ -138,7 +141,9 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
     labels: dict[str, str | None] = {name: None for name in run.labels() if name.startswith("audit.")}
     labels["audit.as_of"] = audit.as_of.date().isoformat()
     labels["audit.profile"] = audit.profile.name
-    labels["audit.gaps"] = ",".join(part for fix in audit.fixes for part in fix.components) or "none"
+    labels["audit.gaps"] = (
+        ",".join(component for fix in audit.fixes for component in fix.components) or "none"
+    )
     for horizon in audit.horizons:
         for level, share in (
             ("replayable", horizon.replay_sufficient_pct),
@@ -153,5 +158,5 @@ def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of
     from tracebench.replay.replaying import attach_verdict
 
     run.require_writable()
-    attach_verdict(run, verdict, read_shelf(tracker_shelf(run), keys.load_trust()))
+    attach_verdict(run, verdict, read_contents(tracker_location(run), keys.load_trust()))
     attach_audit(run, audit_run(run, settings, as_of))

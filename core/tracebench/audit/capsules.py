@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import repeat
 
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.format.manifest import Context, Piece
-from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_shelf
-from tracebench.capsule.read.duplicates import Twins
+from tracebench.capsule.format.manifest import Context, Part
+from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
+from tracebench.capsule.read.duplicates import Duplicates
 from tracebench.capsule.read.entries import Entry, scan
-from tracebench.capsule.read.location import CLAIM_LABEL, tracker_shelf
+from tracebench.capsule.read.location import CLAIM_LABEL, tracker_location
 from tracebench.capsule.read.verifying import BlobChecker, notes_on
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.findings import with_hosted_runtime
@@ -53,12 +53,12 @@ def _unaccounted(problem: Problem) -> Evidence:
 def open_capsules(run: TrackedRun, trust: keys.Trust | None) -> Contents | Problem | None:
     is_claimed = any(name.startswith(CLAIM_LABEL) for name in run.labels())
     try:
-        shelf = tracker_shelf(run)
-        if not is_claimed and not any(shelf.records.walk("capsules")):
+        location = tracker_location(run)
+        if not is_claimed and not any(location.records.walk("capsules")):
             return None
     except TraceBenchError as error:
         return problem_of(error) if is_claimed else None
-    return read_shelf(shelf, trust or keys.load_trust())
+    return read_contents(location, trust or keys.load_trust())
 
 
 class Counter:
@@ -68,13 +68,13 @@ class Counter:
         self._asked_files: dict[str, str] | None = None
 
     def decisions(self, tracked: Iterable[Decision]) -> Iterator[Decision]:
-        evidence, contents, twins = self._evidence, self._contents, Twins(tracked)
+        evidence, contents, duplicates = self._evidence, self._contents, Duplicates(tracked)
         if isinstance(contents, Problem):
             yield self._gap(_unaccounted(contents))
         else:
             evidence.notes += [problem.message for problem in contents.problems] + notes_on(contents)
             for segment in contents.segments:
-                yield from self._segment(contents, segment, twins)
+                yield from self._segment(contents, segment, duplicates)
             yield from (
                 self._gap(_unaccounted(each)) for each in contents.problems if each.kind != "untrusted"
             )
@@ -82,22 +82,22 @@ class Counter:
                 yield self._gap(
                     Evidence(State.UNKNOWN, f"recording {recording} is not sealed to its end", _REPAIR)
                 )
-        yield from twins.unsealed.values()
+        yield from duplicates.unsealed.values()
 
     def _gap(self, why: Evidence, needs: Needs | None = None, time: int | None = None) -> Decision:
         known = self._evidence.needs if needs is None else needs
         return Decision(time or self._evidence.started, {**known, **dict.fromkeys(PAYLOADS, (why,))})
 
-    def _segment(self, contents: Contents, segment: Segment, twins: Twins) -> Iterator[Decision]:
+    def _segment(self, contents: Contents, segment: Segment, duplicates: Duplicates) -> Iterator[Decision]:
         manifest, evidence, erased_batches = segment.manifest, self._evidence, contents.erased_batches()
         bound = {name: self._context(segment, context) for name, context in manifest.contexts.items()}
         evidence.signals.update(signal for each in manifest.contexts.values() for signal in each.signals)
         is_live = manifest.sealed != "after_the_fact"
         evidence.recorded |= is_live
         fallback: Needs = {
-            part: pieces
-            for part, pieces in evidence.needs.items()
-            if part not in (Component.BATCH, *PAYLOADS)
+            component: parts
+            for component, parts in evidence.needs.items()
+            if component not in (Component.BATCH, *PAYLOADS)
         }
         general = _merged(next(iter(bound.values()), {}), fallback if is_live else evidence.needs, is_live)
         if bound and not manifest.decisions:
@@ -106,17 +106,19 @@ class Counter:
         read = 0
         try:
             for entry in scan(segment):
-                record, twin = entry.record, twins.take(entry)
+                record, duplicate = entry.record, duplicates.take(entry)
                 batch = record.batch.id in erased_batches if record.batch else None
                 shape = (record.context, record.request[0], record.output[0], record.seed is None, batch)
-                key = (*shape, entry.erased, entry.fault, twin and id(twin.needs))
+                key = (*shape, entry.erased, entry.fault, duplicate and id(duplicate.needs))
                 if key not in shapes:
-                    behind = {**(fallback if is_live else {}), **(twin.needs if twin else {})}
+                    behind = {**(fallback if is_live else {}), **(duplicate.needs if duplicate else {})}
                     shapes[key] = _merged(
                         {**bound[record.context], **self._own(segment, entry, batch)}, behind, is_live
                     )
                 read += 1
-                yield Decision(record.time, shapes[key], signals=twin.signals if twin else frozenset())
+                yield Decision(
+                    record.time, shapes[key], signals=duplicate.signals if duplicate else frozenset()
+                )
         except TraceBenchError as error:
             unread = self._gap(_unaccounted(problem_of(error)), general)
             yield from repeat(unread, max(1, min(manifest.decisions - read, _MOST_DROPPED)))
@@ -150,7 +152,7 @@ class Counter:
         """A capsule speaks for a registered model only if it holds that model's bytes."""
         try:
             trees = [
-                blobs.read_tree(segment.holding().blobs, each.tree)
+                blobs.read_tree(segment.storage().blobs, each.tree)
                 for each in context.components[Component.MODEL]
                 if each.tree
             ]
@@ -174,29 +176,29 @@ class Counter:
 
     def _bound(self, segment: Segment, context: Context) -> Needs:
         return {
-            part: tuple(self._piece(segment, each) for each in pieces)
-            for part, pieces in context.components.items()
+            component: tuple(self._part(segment, each) for each in parts)
+            for component, parts in context.components.items()
         }
 
-    def _piece(self, segment: Segment, piece: Piece) -> Evidence:
-        evidence = self._sealed(segment, piece.state, piece.source)
+    def _part(self, segment: Segment, part: Part) -> Evidence:
+        evidence = self._sealed(segment, part.state, part.source)
         evidence = replace(
-            evidence, name=piece.name, hosted=piece.hosted, warning=evidence.warning or piece.warning
+            evidence, name=part.name, hosted=part.hosted, warning=evidence.warning or part.warning
         )
-        if not piece.tree:
+        if not part.tree:
             return evidence
         try:
-            holding = segment.holding()
+            storage = segment.storage()
         except TraceBenchError as error:
             return _unaccounted(problem_of(error))
-        if problems := self._checker.tree(holding.blobs, piece.tree):
+        if problems := self._checker.tree(storage.blobs, part.tree):
             return _unaccounted(problems[0])
-        if holding.blobs_collectable:
+        if storage.blobs_collectable:
             return replace(evidence, collectable=True, source=f"{evidence.source}, in a deleted holder run")
-        if holding.blobs_end is not None:
+        if storage.blobs_end is not None:
             return replace(
                 evidence,
-                ends=holding.blobs_end,
+                ends=storage.blobs_end,
                 warning="what holds the capsule's files has a TTL",
                 fix="remove the TTL of what holds the capsule's files",
             )
@@ -231,10 +233,10 @@ def _digest(content: Content) -> str:
 def _merged(sealed: Needs, tracked: Needs, is_live: bool) -> Needs:
     """The tracker speaks only where the capsule is silent, or holds no more than a name that can move."""
     needs = {**tracked, **sealed}
-    for component, pieces in tracked.items():
+    for component, parts in tracked.items():
         own = sealed.get(component, ())
-        if not is_live and any(piece.state is State.REFERENCE for piece in own):
-            fresh = [each for each in pieces if each.state not in (State.PRESERVED, State.STORED)]
+        if not is_live and any(part.state is State.REFERENCE for part in own):
+            fresh = [each for each in parts if each.state not in (State.PRESERVED, State.STORED)]
             needs[component] = (
                 *(each for each in own if each.state is not State.REFERENCE or not fresh),
                 *fresh,

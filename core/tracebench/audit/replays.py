@@ -9,8 +9,8 @@ from tracebench.capsule.format import payloads
 from tracebench.capsule.format.verdicts import Verdict
 from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents
-from tracebench.capsule.read.location import tracker_shelf
-from tracebench.capsule.read.verifying import BlobChecker, check_shelf
+from tracebench.capsule.read.location import tracker_location
+from tracebench.capsule.read.verifying import BlobChecker, check_contents
 from tracebench.evidence.interface import TrackedRun
 from tracebench.replay import replaying
 from tracebench.replay.interface import Options
@@ -36,7 +36,7 @@ class Rerun(NamedTuple):
 
 def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecker) -> Rerun | None:
     """None if the run has no capsule."""
-    contents, _ = check_shelf(tracker_shelf(run), trust, checker)
+    contents, _ = check_contents(tracker_location(run), trust, checker)
     if not (contents.segments or contents.problems):
         return None
     decisions.require_sound(contents)

@@ -25,7 +25,7 @@ _BEFORE_ANY_REQUEST = -1
 
 def _cohorts(policy: Policy, arrivals: list[int], scenario: Scenario) -> Iterator[Cohort]:
     """Requests have the same evidence until one of the policy's references gets a new version."""
-    cadences, start = [scenario.cadence(part) for part in policy.referenced], 0
+    cadences, start = [scenario.cadence(component) for component in policy.referenced], 0
     while start < len(arrivals):
         first = arrivals[start]
         change = min((first - first % cadence + cadence for cadence in cadences), default=arrivals[-1] + 1)
@@ -36,8 +36,14 @@ def _cohorts(policy: Policy, arrivals: list[int], scenario: Scenario) -> Iterato
 
 def _field_bytes(policy: Policy) -> int:
     """What a policy adds to each request's line: a digest for what it holds, and a name for what it refers to."""
-    held = [f',"{part}":"sha256:{"0" * 64}"' for part in policy.preserved if part is not Component.SEED]
-    return len("".join([*held, *(f',"{part}":"{part}@production"' for part in policy.referenced)]))
+    held = [
+        f',"{component}":"sha256:{"0" * 64}"'
+        for component in policy.preserved
+        if component is not Component.SEED
+    ]
+    return len(
+        "".join([*held, *(f',"{component}":"{component}@production"' for component in policy.referenced)])
+    )
 
 
 class Simulation:
@@ -70,11 +76,11 @@ class Simulation:
         self._count_distinct(
             "batches", list({arrival // window for arrival in arrivals}), arrivals[-1] // window
         )
-        for part in ARTIFACTS:
-            cadence = scenario.cadence(part)
-            lasts = [times[-1] for _, times in _cohorts(Policy("", (), (part,)), arrivals, scenario)]
-            self._count_distinct(part, [last // cadence for last in lasts], arrivals[-1] // cadence)
-            self._oldest[part] = max(self._oldest[part], *(last % cadence for last in lasts))
+        for component in ARTIFACTS:
+            cadence = scenario.cadence(component)
+            lasts = [times[-1] for _, times in _cohorts(Policy("", (), (component,)), arrivals, scenario)]
+            self._count_distinct(component, [last // cadence for last in lasts], arrivals[-1] // cadence)
+            self._oldest[component] = max(self._oldest[component], *(last % cadence for last in lasts))
         self._last["arrival"] = arrivals[-1]
 
     def _count_distinct(self, name: str, values: list[int], last: int) -> None:
@@ -105,7 +111,9 @@ class Simulation:
         totals, requests = self._totals, self._totals["requests"]
         for policy in POLICIES:
             blobs = sum(
-                totals[part] * self._config.size_of(part) for part in ARTIFACTS if part in policy.preserved
+                totals[component] * self._config.size_of(component)
+                for component in ARTIFACTS
+                if component in policy.preserved
             )
             metadata = totals["line_bytes"] + requests * _field_bytes(policy)
             tokens = totals["input_tokens"] + totals["output_tokens"]
@@ -125,10 +133,10 @@ class Simulation:
                     "payload_bytes": payloads,
                 }
 
-    def _held_bytes(self, part: Component, retention: float) -> int:
+    def _held_bytes(self, component: Component, retention: float) -> int:
         """The most that is on hand at once: the current version, and those replaced within the retention."""
-        versions = 1 + ceil(round(retention * DAY) / self._config.scenario().cadence(part))
-        return versions * self._config.size_of(part)
+        versions = 1 + ceil(round(retention * DAY) / self._config.scenario().cadence(component))
+        return versions * self._config.size_of(component)
 
     def sweep_rows(self) -> Iterator[Row]:
         for retention in self._retentions:
@@ -140,12 +148,12 @@ class Simulation:
                     "horizon_days": days,
                     "artifact_coverage_pct": percent(scored.coverage(ARTIFACTS)),
                     "artifact_complete_pct": percent(scored.completeness(ARTIFACTS)),
-                    "held_bytes": sum(self._held_bytes(part, retention) for part in ARTIFACTS),
+                    "held_bytes": sum(self._held_bytes(component, retention) for component in ARTIFACTS),
                 }
 
     def needed(self, days: int) -> Iterator[tuple[Component, int, int]]:
         """For each artifact, the fewest whole days of retention with which no request loses it, and their bytes."""
-        for part in ARTIFACTS:
-            overdue = self._oldest[part] + days * DAY - self._config.scenario().cadence(part)
+        for component in ARTIFACTS:
+            overdue = self._oldest[component] + days * DAY - self._config.scenario().cadence(component)
             retention = max(0, overdue // DAY + 1)
-            yield part, retention, self._held_bytes(part, retention)
+            yield component, retention, self._held_bytes(component, retention)

@@ -4,13 +4,13 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from tracebench.capsule.format.manifest import Context, Piece
+from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write.recorder import Recorder
 from tracebench.capsule.write.recording import Recording
 from tracebench.evidence.record import Component, Signal, State
 from tracebench.store.ingest import Ingest
 
-Pieces = Mapping[Component, tuple[Piece, ...]]
+Parts = Mapping[Component, tuple[Part, ...]]
 _CONTEXTS_REMEMBERED = 1024
 _thread = threading.local()
 
@@ -40,18 +40,20 @@ class CallWriter:
     def context(
         self,
         state: Hashable,
-        store: Callable[[Ingest], Pieces],
-        obstacles: Sequence[str] = (),
+        store: Callable[[Ingest], Parts],
+        blockers: Sequence[str] = (),
         signals: Iterable[Signal] = (),
     ) -> str:
-        """`store` runs only for a state not seen before. Obstacles are what could not be captured."""
-        key = (self.recorder._context_id, state, tuple(obstacles))
+        """`store` runs only for a state not seen before. Replay blockers are what could not be captured."""
+        key = (self.recorder._context_id, state, tuple(blockers))
         if (known := self._contexts.get(key)) is None:
-            base, reason = self.recorder._context, "; ".join(obstacles) or None
+            base, reason = self.recorder._context, "; ".join(blockers) or None
             with self.recording().storing() as ingest:
-                own = {part: _joined(part, base, pieces) for part, pieces in store(ingest).items()}
+                own = {
+                    component: _joined(component, base, parts) for component, parts in store(ingest).items()
+                }
                 if reason:
-                    gap = Piece(state=State.MISSING, source=f"not captured: {reason}")
+                    gap = Part(state=State.MISSING, source=f"not captured: {reason}")
                     own[Component.CONFIG] = (gap, *own.get(Component.CONFIG, ()))
                 context = base.but(
                     own, replayer=self._replayer, not_replayable=reason, signals=sorted(signals)
@@ -86,12 +88,12 @@ class CallWriter:
         return self.recorder._faults.guard(doing)
 
 
-def _joined(component: Component, declared: Context, captured: tuple[Piece, ...]) -> tuple[Piece, ...]:
+def _joined(component: Component, declared: Context, captured: tuple[Part, ...]) -> tuple[Part, ...]:
     """What the job declared stays, but for its model: the one in memory is the one that ran."""
-    pieces = (*(() if component is Component.MODEL else declared.components.get(component, ())), *captured)
-    return tuple(each for each in pieces if each.state is not State.NOT_APPLICABLE) or pieces[:1]
+    parts = (*(() if component is Component.MODEL else declared.components.get(component, ())), *captured)
+    return tuple(each for each in parts if each.state is not State.NOT_APPLICABLE) or parts[:1]
 
 
-def held(ingest: Ingest, source: str, files: Mapping[str, bytes]) -> Piece:
+def held(ingest: Ingest, source: str, files: Mapping[str, bytes]) -> Part:
     tree = ingest.tree({name: ingest.data(data) for name, data in files.items()})
-    return Piece(state=State.PRESERVED, source=source, tree=tree)
+    return Part(state=State.PRESERVED, source=source, tree=tree)

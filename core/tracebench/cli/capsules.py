@@ -99,13 +99,13 @@ def export(
     """
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.read import exporting
-    from tracebench.capsule.read.contents import read_shelf
+    from tracebench.capsule.read.contents import read_contents
     from tracebench.capsule.read.targets import open_target
     from tracebench.capsule.read.verifying import notes_on
     from tracebench.safe_text import counted
 
-    contents = read_shelf(
-        open_target(target, connect(tracking_uri, config)[1]).shelf, keys.load_trust(key or ())
+    contents = read_contents(
+        open_target(target, connect(tracking_uri, config)[1]).location, keys.load_trust(key or ())
     )
     decisions = exporting.export(contents, output, decision)
     for warning in [*(problem.message for problem in contents.problems), *notes_on(contents)]:
@@ -132,7 +132,7 @@ def show(
     from tracebench import instants
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.read import dossier, targets
-    from tracebench.capsule.read.contents import read_shelf
+    from tracebench.capsule.read.contents import read_contents
     from tracebench.capsule.read.decisions import Query
     from tracebench.report.capsules import dossiers_lines
 
@@ -140,8 +140,8 @@ def show(
     if targets.is_loose_ledger(target):
         result = dossier.show_loose_ledger(Path(target), query, limit)
     else:
-        shelf = targets.open_target(target, connect(tracking_uri, config)[1]).shelf
-        result = dossier.show(read_shelf(shelf, keys.load_trust(key or ())), query, limit)
+        location = targets.open_target(target, connect(tracking_uri, config)[1]).location
+        result = dossier.show(read_contents(location, keys.load_trust(key or ())), query, limit)
     print_result(result, dossiers_lines(result), output_format)
     exit_on(problem.kind for problem in result.problems)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracebench.cli import options
-from tracebench.cli.output import emit_pieces, print_lines, tell, writing
+from tracebench.cli.output import emit_chunks, print_lines, tell, writing
 from tracebench.cli.replaying import progress_bar, replay_order
 from tracebench.errors import BadInput, import_extra
 
@@ -159,12 +159,12 @@ def _write(
         with writing(file) as stream:
             fleet_formats.write_parquet(fleet, rows(), stream)
     elif chosen is FleetFormat.MARKDOWN:
-        emit_pieces([fleet_formats.as_markdown(fleet, rows())], file)
+        emit_chunks([fleet_formats.as_markdown(fleet, rows())], file)
     else:
-        draw = {"json": fleet_formats.json_pieces, "csv": fleet_formats.csv_pieces, "html": page.fleet_html}[
+        draw = {"json": fleet_formats.json_chunks, "csv": fleet_formats.csv_chunks, "html": page.fleet_html}[
             chosen
         ]
-        emit_pieces(draw(fleet, rows()), file)
+        emit_chunks(draw(fleet, rows()), file)
 
 
 def _finish(fleet: "Fleet", is_elsewhere: bool) -> None:

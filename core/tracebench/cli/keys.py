@@ -20,7 +20,7 @@ def list_(output_format: FormatOption = Format.TABLE) -> None:
     trust, own = keys.load_trust(), keys.existing_signing_key()
     signing = keys.key_id(own.public_key()) if own else None
     rows = [
-        {"id": key, "standing": trust.standing(key), "signing": key == signing}
+        {"id": key, "standing": trust.status(key), "signing": key == signing}
         for key in sorted(trust.trusted | trust.revoked)
     ]
     lines = [f"{row['id']}  {row['standing']}{'  (signs here)' if row['signing'] else ''}" for row in rows]
@@ -50,7 +50,7 @@ def trust(file: Annotated[Path, typer.Argument(metavar="FILE", help="Public keys
     found = keys.public_keys(str(file), str(file))
     keys.trust(found)
     for key in map(keys.key_id, found):
-        print(f"{key}  {keys.load_trust().standing(key)}")
+        print(f"{key}  {keys.load_trust().status(key)}")
 
 
 def rotate() -> None:

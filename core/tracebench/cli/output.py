@@ -38,22 +38,22 @@ def writing(output: Path | None) -> Iterator[BinaryIO]:
         raise BadInput(f"cannot write {output}: {error.strerror}") from None
 
 
-def emit_pieces(pieces: Iterable[str], output: Path | None) -> None:
+def emit_chunks(chunks: Iterable[str], output: Path | None) -> None:
     if output is None:
-        sys.stdout.writelines(pieces)
+        sys.stdout.writelines(chunks)
         return
     with writing(output) as stream:
-        stream.writelines(piece.encode() for piece in pieces)
+        stream.writelines(chunk.encode() for chunk in chunks)
 
 
 def emit(text: str, output: Path | None = None) -> None:
-    emit_pieces([text], output)
+    emit_chunks([text], output)
 
 
 def print_lines(lines: Callable[[int | None], Iterable["Text"]], output: Path | None) -> None:
     """`lines` is given the terminal's width, if there is one."""
     if output:
-        return emit_pieces((f"{line.plain}\n" for line in lines(None)), output)
+        return emit_chunks((f"{line.plain}\n" for line in lines(None)), output)
     from rich.console import Console
 
     console = Console(soft_wrap=True)

@@ -99,13 +99,13 @@ def replay(
 
     if decision and sample:
         raise BadInput("give --decision or --sample, not both")
-    shelf, run = open_target(target, connect(tracking_uri, config, write=attach)[1])
+    location, run = open_target(target, connect(tracking_uri, config, write=attach)[1])
     if attach:
         if run is None:
             raise BadInput("--attach needs a run, not a file")
         run.require_writable()
         keys.signing_key()  # Better to find out now than after the replay.
-    contents, _ = verifying.check_shelf(shelf, keys.load_trust(key or ()), verifying.BlobChecker())
+    contents, _ = verifying.check_contents(location, keys.load_trust(key or ()), verifying.BlobChecker())
     decisions.require_sound(contents)
     if requirements:
         emit(replaying.requirements(contents, decision), requirements)

@@ -83,7 +83,7 @@ def size(store: Store = None, config: ConfigFile = None, output_format: FormatOp
 
 def _held_places(run: str | None, tracking_uri: str | None, config: Path | None) -> list["Objects"]:
     from tracebench.capsule.format.manifest import run_folder
-    from tracebench.capsule.read.location import tracker_shelf
+    from tracebench.capsule.read.location import tracker_location
     from tracebench.evidence.interface import open_run
     from tracebench.store.opening import local_store, shared_store
 
@@ -92,9 +92,9 @@ def _held_places(run: str | None, tracking_uri: str | None, config: Path | None)
     if run is None:
         return stores
     tracked = open_run(run, access)
-    shelf = tracker_shelf(tracked)
-    holding_payloads = [shelf.holding(recording).data for recording in shelf.claims]
-    return [shelf.records, *holding_payloads, *(store.below(run_folder(shelf.run)) for store in stores)]
+    location = tracker_location(tracked)
+    with_payloads = [location.storage(recording).data for recording in location.claims]
+    return [location.records, *with_payloads, *(store.below(run_folder(location.run)) for store in stores)]
 
 
 def hold(

@@ -86,7 +86,7 @@ def _read_named(
         found.need(component, _cut(field))
         return
     if resolved := resolve(component, field.value.strip(), source, siblings):
-        found.absorb(resolved, lambda piece: _in_place(field, piece))
+        found.absorb(resolved, lambda part: _in_place(field, part))
         return
     evidence = values.judge(component, field.value, source, field.held, plain(field.name))
     if component is Component.MODEL and evidence.name:

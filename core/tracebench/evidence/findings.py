@@ -40,14 +40,14 @@ class Findings:
             (self.default, other.defaults),
             (self.hint, other.hints),
         ):
-            for component, pieces in tier.items():
-                add(component, *map(change, pieces))
+            for component, parts in tier.items():
+                add(component, *map(change, parts))
 
     def name_target(self, target: str) -> None:
         """Says what name led to all this. What a further name led to keeps that one."""
         for tier in (self.needed, self.defaults, self.hints):
-            for component, pieces in tier.items():
-                tier[component] = [each if each.target else replace(each, target=target) for each in pieces]
+            for component, parts in tier.items():
+                tier[component] = [each if each.target else replace(each, target=target) for each in parts]
 
     def needs(self, decision: "Findings | None" = None) -> Needs:
         own = decision or Findings()

@@ -50,7 +50,7 @@ class Signal(StrEnum):
 
 
 class Content(NamedTuple):
-    """One file of what a piece of evidence names, not yet read."""
+    """One file of what a part of evidence names, not yet read."""
 
     name: str
     size: int
@@ -87,7 +87,7 @@ class Evidence:
 
 
 Needs = Mapping[Component, tuple[Evidence, ...]]
-"""A component counts only when each of its pieces does. One with no pieces is missing."""
+"""A component counts only when each of its parts does. One with no parts is missing."""
 
 
 class Decision(NamedTuple):

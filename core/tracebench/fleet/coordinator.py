@@ -18,7 +18,7 @@ from tracebench.evidence.record import State
 from tracebench.evidence.scope import Listed, Scope
 from tracebench.fleet import pool
 from tracebench.fleet.database import Database, absolute_address
-from tracebench.fleet.job import Job, Order, Outcome, Reusable, Selection, split_key, task_key
+from tracebench.fleet.job import Job, Order, Reusable, RunResult, Selection, split_key, task_key
 from tracebench.fleet.memory import Memory
 from tracebench.fleet.queue import Queue, Task
 from tracebench.fleet.worker import Worker
@@ -152,7 +152,7 @@ class Pass:
 
     def _stands(self, scope: Scope, listed: Listed, body: str) -> bool:
         """Whether what an unfinished job reported is still to be believed."""
-        outcome = Outcome.model_validate_json(body)
+        outcome = RunResult.model_validate_json(body)
         if outcome.verdict:
             return True
         if outcome.reusable:
@@ -207,12 +207,12 @@ class Pass:
             raise Unreachable("another command has removed this job from the queue: run it again")
         return reported == total
 
-    def _outcomes(self) -> Iterator[tuple[str, int, Outcome]]:
+    def _outcomes(self) -> Iterator[tuple[str, int, RunResult]]:
         self._collected.seek(0)
         for line in self._collected:
             task, _, body = line.partition(b"\t")
             run, generation = json.loads(task)
-            yield run, generation, Outcome.model_validate_json(body)
+            yield run, generation, RunResult.model_validate_json(body)
 
     def _deliver(self) -> None:
         """Only the verdict that the queue accepted is signed. Signing it again gives the same bytes."""
@@ -229,7 +229,7 @@ class Pass:
             except (TraceBenchError, OSError) as error:
                 self._undelivered[key] = one_line(f"not attached: {error}")
 
-    def _row(self, run: str, outcome: Outcome) -> RunRow:
+    def _row(self, run: str, outcome: RunResult) -> RunRow:
         row = outcome.row
         if row.audit and row.audit.as_of != self._as_of:  # It is from the last pass, and stands.
             row = row.model_copy(update={"audit": row.audit.model_copy(update={"as_of": self._as_of})})

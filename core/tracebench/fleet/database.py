@@ -21,7 +21,7 @@ _TRIES = 3
 def absolute_address(address: str) -> str:
     if address.startswith(("postgresql://", "postgres://")):
         login = re.match(r"[^:]*://[^:/]*:(?!\d+/[^@]*\?)(.*)@", address, re.DOTALL)
-        # The driver would quote such a password, or a piece of it, in its error.
+        # The driver would quote such a password, or a part of it, in its error.
         if re.search(r"%(?![0-9a-fA-F]{2})", address) or (login and re.search(r"[@/?\s]", login[1])):
             raise BadInput("in the queue's URI, write each of % @ / ? and space in a password as %XX")
         return address

@@ -17,7 +17,7 @@ from tracebench.evidence.scope import Handle, Listed
 from tracebench.report.fleet_model import RunRow
 from tracebench.store import strict_json
 from tracebench.store.blobs import digest_of
-from tracebench.store.dependencies import Footprint
+from tracebench.store.dependencies import Dependencies
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,12 @@ class Reusable(strict_json.Document):
     """When an audit still stands."""
 
     stamp: str
-    footprint: Footprint
+    footprint: Dependencies
     since: int
     until: int
 
 
-class Outcome(strict_json.Document):
+class RunResult(strict_json.Document):
     format: Literal["tracebench/outcome/v1"] = Field("tracebench/outcome/v1", alias="schema")
     row: RunRow
     verdict: Verdict | None = None

@@ -18,7 +18,7 @@ from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.evidence.interface import Access, open_handle
 from tracebench.evidence.scope import Listed, Scope
 from tracebench.fleet.database import Database
-from tracebench.fleet.job import Job, Outcome, Reusable, split_key, task_key
+from tracebench.fleet.job import Job, Reusable, RunResult, split_key, task_key
 from tracebench.fleet.queue import Lease, Queue, Report, Status
 from tracebench.report.fleet_model import RunLabel, RunRow
 from tracebench.report.fleet_rows import row_of
@@ -102,7 +102,7 @@ class Worker:
 
     def _attempt(
         self, lease: Lease, label: str, listed: Listed | TraceBenchError | None
-    ) -> tuple[Status, Outcome]:
+    ) -> tuple[Status, RunResult]:
         status: Status = "failed"
         named = RunLabel.model_validate_json(label)
         if lease.generation > MOST_CLAIMS:
@@ -118,7 +118,7 @@ class Worker:
                 raise
             except Exception as error:  # One run that cannot be read is one row.
                 why = str(error) if isinstance(error, TraceBenchError | OSError) else repr(error)
-        return status, Outcome(row=RunRow(label=named, error=one_line(why)))
+        return status, RunResult(row=RunRow(label=named, error=one_line(why)))
 
     def _require_held(self, lease: Lease) -> None:
         if not self._queue.heartbeat([lease], self._lease_ms):
@@ -134,7 +134,7 @@ class Worker:
         except (TraceBenchError, OSError) as error:
             failures.append(one_line(f"not {doing}: {error}"))
 
-    def _examine(self, lease: Lease, label: RunLabel, listed: Listed) -> Outcome:
+    def _examine(self, lease: Lease, label: RunLabel, listed: Listed) -> RunResult:
         order, failures = self._order, list[str]()
         sealed = fresh = None
         with dependencies.recording() as seen:
@@ -160,7 +160,7 @@ class Worker:
         if order.only_reads and listed.stamp and not seen.is_volatile:
             until = assessed.stands_until()
             reusable = Reusable(stamp=listed.stamp, footprint=seen, since=self._job.today, until=until)
-        return Outcome(row=row, verdict=fresh.verdict if fresh else None, reusable=reusable)
+        return RunResult(row=row, verdict=fresh.verdict if fresh else None, reusable=reusable)
 
 
 _workers: dict[tuple[str, int], Worker] = {}

@@ -84,7 +84,7 @@ class Replay:
 
     def _replayer(self, context: Context) -> Replayer:
         if context.not_replayable or not context.replayer:
-            is_hosted = any(piece.hosted for _, piece in context.pieces())
+            is_hosted = any(part.hosted for _, part in context.parts())
             general = "a hosted model can be reconstructed, not re-executed" if is_hosted else _NO_REPLAYER
             raise NotReplayable(context.not_replayable or general)
         if context.replayer not in self._replayers:
@@ -92,12 +92,12 @@ class Replay:
         return self._replayers[context.replayer]
 
     def _folder(self, segment: Segment, context: Context, component: Component) -> Path:
-        """A capture adds its own piece last."""
-        pieces = context.components.get(component)
-        if not pieces or not (tree := pieces[-1].tree):
+        """A capture adds its own part last."""
+        parts = context.components.get(component)
+        if not parts or not (tree := parts[-1].tree):
             raise NotReplayable(f"its {component} was not kept")
         if tree not in self._folders:
-            folder, place = Path(self._scratch.name, tree), segment.holding().blobs
+            folder, place = Path(self._scratch.name, tree), segment.storage().blobs
             for name, blob in blobs.read_tree(place, tree).files.items():
                 if (copied := self._folders.get(blob.sha256)) is None:
                     blobs.copy_out(place, blob.sha256, folder / name)
@@ -121,7 +121,7 @@ def _members(batch: list[Entry]) -> list[Member]:
             raise NotReplayable("it, or a member of its batch, was erased")
         if (entry.record.request[0], entry.record.output[0]) != ("full", "full"):
             raise NotReplayable("a payload in its batch was redacted, or not kept")
-        (request, output), detail = decisions.payload_values(entry), entry.parts()[2]
+        (request, output), detail = decisions.payload_values(entry), entry.payloads()[2]
         members.append(Member(request, output, payloads.decode(detail) if detail else None))
     if batch[0].record.batch and batch[0].record.batch.size != len(batch):
         raise NotReplayable("only part of its batch is here")
@@ -129,7 +129,7 @@ def _members(batch: list[Entry]) -> list[Member]:
 
 
 def _positions(segment: Segment) -> Sequence[int]:
-    excerpt = segment.shelf.excerpt
+    excerpt = segment.location.excerpt
     return [excerpt.position] if excerpt else range(segment.manifest.decisions)
 
 
@@ -142,7 +142,7 @@ def choose(contents: Contents, decision: str | None, sample: int | None, seed: i
             [at] if at is not None and at in held else [] for at, held in zip(found, every, strict=True)
         ]
         if not any(chosen):
-            raise BadInput(f"{contents.shelf.run} has no sealed decision '{decision}'")
+            raise BadInput(f"{contents.location.run} has no sealed decision '{decision}'")
         return chosen
     total = sum(map(len, every))
     if sample is None or sample >= total:
@@ -192,7 +192,7 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
     counts = Counter(each.result.outcome for each in results)
     notes = [note for each in results for note in each.result.notes] + notes_on(contents)
     return Verdict(
-        run=contents.shelf.run,
+        run=contents.location.run,
         signed_at=instants.now(),
         signer="0" * 64,  # Filled in if it is signed.
         verdict=max(counts, key=_WORST_LAST.index, default="not_replayable"),
@@ -246,9 +246,9 @@ def requirements(contents: Contents, decision: str | None) -> str:
         entry = next(decisions.select(segment, decisions.Query(decision)), None) if decision else None
         for name, context in segment.manifest.contexts.items():
             is_wanted = not decision or (entry and entry.record.context == name)
-            for piece in context.components.get(Component.RUNTIME, ()) if is_wanted else ():
-                place = segment.holding().blobs
-                if piece.tree and (file := blobs.read_tree(place, piece.tree).files.get("runtime.json")):
+            for part in context.components.get(Component.RUNTIME, ()) if is_wanted else ():
+                place = segment.storage().blobs
+                if part.tree and (file := blobs.read_tree(place, part.tree).files.get("runtime.json")):
                     runtime = json.loads(blobs.read_blob(place, file.sha256))
                     runtimes[strict_json.canonical([runtime["python"], runtime["packages"]])] = runtime
     if len(runtimes) != 1:

@@ -30,7 +30,7 @@ from tracebench.scoring.sufficiency import (
     RECONSTRUCTION,
     REPLAY,
     Cohort,
-    Outcome,
+    Gaps,
     Rules,
     Score,
     drifts_at,
@@ -51,28 +51,28 @@ class _Expiry(NamedTuple):
     basis: str | None
 
 
-def expiry_of(component: Component, piece: Evidence, decided: int, rules: Rules) -> _Expiry:
+def expiry_of(component: Component, part: Evidence, decided: int, rules: Rules) -> _Expiry:
     candidates = [_Expiry(NEVER, None)]
-    if piece.ends is not None:
-        candidates.append(_Expiry(piece.ends, "fact: a known end date"))
-    if _RANK[piece.state] <= _RANK[State.REFERENCE] and piece.collectable:
+    if part.ends is not None:
+        candidates.append(_Expiry(part.ends, "fact: a known end date"))
+    if _RANK[part.state] <= _RANK[State.REFERENCE] and part.collectable:
         candidates.append(_Expiry(rules.today, "fact: deleted, and may be collected on any day"))
-    if piece.state is State.REFERENCE and piece.moved:
+    if part.state is State.REFERENCE and part.moved:
         candidates.append(_Expiry(decided, "fact: it has already moved"))
-    elif piece.state is State.REFERENCE:
-        basis = lifetime(component, piece, rules.scenario).basis
-        candidates.append(_Expiry(drifts_at(component, piece, decided, rules), basis))
+    elif part.state is State.REFERENCE:
+        basis = lifetime(component, part, rules.scenario).basis
+        candidates.append(_Expiry(drifts_at(component, part, decided, rules), basis))
     return min(candidates, key=lambda each: each.time)
 
 
-def fix_for(piece: Evidence, usual: str) -> str:
-    if piece.state is State.UNKNOWN:
+def fix_for(part: Evidence, usual: str) -> str:
+    if part.state is State.UNKNOWN:
         usual = "restore access, and audit again"
-    elif piece.collectable and _RANK[piece.state] < _RANK[State.REFERENCE]:
+    elif part.collectable and _RANK[part.state] < _RANK[State.REFERENCE]:
         usual = "restore the deleted run before it is collected"
-    elif piece.state is State.STORED:
+    elif part.state is State.STORED:
         usual = "tracebench seal RUN"
-    return one_line(piece.fix or usual)
+    return one_line(part.fix or usual)
 
 
 class Assessment(NamedTuple):
@@ -92,25 +92,27 @@ class Assessment(NamedTuple):
             for horizon in (days * DAY for days in self.scores):
                 at = bisect_right(times, today - horizon)
                 changes += [time + horizon for time in times[at : at + 1]]
-            for part, piece in ((part, piece) for part, pieces in needs.items() for piece in pieces):
+            for component, part in (
+                (component, part) for component, parts in needs.items() for part in parts
+            ):
                 changes += [
-                    piece.ends or 0,
-                    0 if piece.collectable else expiry_of(part, piece, times[0], self.rules).time + 1,
+                    part.ends or 0,
+                    0 if part.collectable else expiry_of(component, part, times[0], self.rules).time + 1,
                 ]
-                changes += [today - today % DAY + DAY] * piece.collectable
+                changes += [today - today % DAY + DAY] * part.collectable
         return min(change for change in changes if change > today)
 
 
 def component_report(
     component: Component, cohorts: Sequence[Cohort], rules: Rules, fix: str
 ) -> ComponentReport:
-    pieces = [
-        (piece, expiry_of(component, piece, times[0], rules))
+    parts = [
+        (part, expiry_of(component, part, times[0], rules))
         for needs, times in cohorts
-        for piece in needs[component]
+        for part in needs[component]
     ]
-    worst = max(pieces, key=lambda each: (_RANK[each[0].state], -each[1].time))[0]
-    expiry = min((each for _, each in pieces), key=lambda each: each.time)
+    worst = max(parts, key=lambda each: (_RANK[each[0].state], -each[1].time))[0]
+    expiry = min((each for _, each in parts), key=lambda each: each.time)
     settled = _RANK[worst.state] <= _RANK[State.PRESERVED] and expiry.time == NEVER
     warning = worst.warning or _WARNINGS.get(worst.state)
     return ComponentReport(
@@ -123,7 +125,7 @@ def component_report(
         decisions=sum(
             len(times)
             for needs, times in cohorts
-            if any(piece.state is worst.state for piece in needs[component])
+            if any(part.state is worst.state for part in needs[component])
         ),
     )
 
@@ -132,14 +134,14 @@ def horizon_report(days: int, scored: Score) -> HorizonReport:
     return _horizon_report(days, scored.observed, _proportions(scored))
 
 
-def _proportions(scored: Score) -> tuple[tuple[Outcome, int], ...]:
+def _proportions(scored: Score) -> tuple[tuple[Gaps, int], ...]:
     """All that its shares depend on. Exact fractions are slow, and a fleet's runs mostly have the same."""
     divisor = gcd(*scored.outcomes.values())
     return tuple((outcome, count // divisor) for outcome, count in scored.outcomes.items())
 
 
 @lru_cache(1024)
-def _horizon_report(days: int, observed: bool, proportions: tuple[tuple[Outcome, int], ...]) -> HorizonReport:
+def _horizon_report(days: int, observed: bool, proportions: tuple[tuple[Gaps, int], ...]) -> HorizonReport:
     scored = Score(Counter(dict(proportions)), observed)
     return HorizonReport(
         days=days,
@@ -156,7 +158,7 @@ def _horizon_report(days: int, observed: bool, proportions: tuple[tuple[Outcome,
 
 
 @lru_cache(1024)
-def _gain_pct(group: tuple[Component, ...], horizons: tuple[tuple[tuple[Outcome, int], ...], ...]) -> float:
+def _gain_pct(group: tuple[Component, ...], horizons: tuple[tuple[tuple[Gaps, int], ...], ...]) -> float:
     gain = Fraction()
     for outcomes in horizons:
         total = sum(count for _, count in outcomes)
@@ -183,14 +185,16 @@ def gate_report(
     days: int, level: Level, cohorts: Sequence[Cohort], rules: Rules, replay: ReplayReport | None
 ) -> GateReport:
     group = REPLAY if level == "replayable" else RECONSTRUCTION
-    pieces = [(part, piece) for needs, _ in cohorts for part in group for piece in needs[part]]
+    parts = [(component, part) for needs, _ in cohorts for component in group for part in needs[component]]
     reasons = []
     if failing := score(cohorts, days * DAY, rules).failing(group):
         reasons.append(f"{_listed(failing)} would not count at {counted(days, 'day')}")
     # A horizon in the past can be met by evidence that has gone since. That is no reason to pass.
-    if gone := [part for part, piece in pieces if piece.state is State.LOST and part not in failing]:
+    if gone := [
+        component for component, part in parts if part.state is State.LOST and component not in failing
+    ]:
         reasons.append(f"{_listed(gone)} is lost today")
-    if any(piece.untrusted for _, piece in pieces):
+    if any(part.untrusted for _, part in parts):
         reasons.append("a capsule is signed by a key that you have not trusted")
     if replay and replay.diverged:
         reasons.append(f"{counted(replay.diverged, 'decision')} diverged on replay")

@@ -64,18 +64,16 @@ def _payload(payload: PayloadReport) -> str:
 def _dossier_lines(dossier: Dossier) -> Iterator[str]:
     yield f"Decision {dossier.id}, made {dossier.time:%Y-%m-%d %H:%M:%S} UTC by the recorder's clock"
     rows = [("asked", _payload(dossier.request)), ("answered", _payload(dossier.output))]
-    for component, pieces in dossier.components.items():
-        for piece in pieces:
+    for component, parts in dossier.components.items():
+        for part in parts:
             rows.append(
                 (
                     component,
-                    f"{piece.state}: {piece.source}" + (f", tree {piece.tree[:16]}" if piece.tree else ""),
+                    f"{part.state}: {part.source}" + (f", tree {part.tree[:16]}" if part.tree else ""),
                 )
             )
             rows += (
-                [("", json.dumps(shorten(piece.text, _LONGEST_TEXT), ensure_ascii=False))]
-                if piece.text
-                else []
+                [("", json.dumps(shorten(part.text, _LONGEST_TEXT), ensure_ascii=False))] if part.text else []
             )
     rows += [("seed", dossier.seed)] if dossier.seed else []
     rows += [("batch", f"{dossier.batch}, of {dossier.batch_size}")] if dossier.batch else []

@@ -78,7 +78,7 @@ def as_markdown(fleet: Fleet, rows: Iterable[RunRow]) -> str:
     return "\n".join([*lines, *(f"- {markdown_text(note)}\n" for note in fleet.notes), DISCLAIMER, ""])
 
 
-def json_pieces(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
+def json_chunks(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
     """Each run is on a line of its own."""
     yield fleet.model_dump_json(indent=2, exclude={"runs"}).removesuffix("\n}") + ',\n  "runs": ['
     yield from (f"{',' * bool(number)}\n    {row.model_dump_json()}" for number, row in enumerate(rows))
@@ -94,7 +94,8 @@ def _records(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[list[dict[str, An
         start |= {"profile": audit and audit.profile.name, "decisions": audit and audit.decisions}  # type: ignore[dict-item]
         end = {
             **{
-                str(part): str(audit.components[part].state if audit else State.UNKNOWN) for part in Component
+                str(component): str(audit.components[component].state if audit else State.UNKNOWN)
+                for component in Component
             },
             "replay": audit and audit.replay and audit.replay.verdict,
             "locator": row.label.locator,
@@ -110,7 +111,7 @@ def _records(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[list[dict[str, An
         yield page
 
 
-def csv_pieces(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
+def csv_chunks(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
     for number, page in enumerate(_records(fleet, rows)):
         yield csv_table(page).partition("\n")[2] if number else csv_table(page)
 

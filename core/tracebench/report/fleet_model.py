@@ -7,16 +7,16 @@ from pydantic import Field
 
 from tracebench.config import Level
 from tracebench.evidence.record import Component, State
-from tracebench.report.model import Audit, GateReport, Part, RunReport
+from tracebench.report.model import Audit, GateReport, RunReport, Section
 
 
-class RunLabel(Part):
+class RunLabel(Section):
     run: RunReport
     locator: str = Field(description="What to give to `audit-run`.")
     started: datetime
 
 
-class Cause(Part):
+class Cause(Section):
     """Something that keeps decisions from counting at the farthest horizon, and one change would mend."""
 
     components: list[Component]
@@ -30,7 +30,7 @@ class Cause(Part):
     examples: list[str] = []
 
 
-class Expiry(Part):
+class Expiry(Section):
     day: date
     component: Component
     target: str | None
@@ -39,7 +39,7 @@ class Expiry(Part):
     decisions: int
 
 
-class RunRow(Part):
+class RunRow(Section):
     label: RunLabel
     error: str | None = Field(
         None, description="Why the run could not be read. It then counts as one unknown decision."
@@ -53,7 +53,7 @@ class RunRow(Part):
     failures: list[str] = Field([], description="Steps that were asked for, and could not be done.")
 
 
-class FleetHorizon(Part):
+class FleetHorizon(Section):
     days: int
     replayable_runs: int
     replayable_decisions: int
@@ -63,7 +63,7 @@ class FleetHorizon(Part):
     reconstructable_pct: float
 
 
-class Outlook(Part):
+class Outlook(Section):
     """Of the runs that need a component, how many have it today, and on which days they lose it."""
 
     needed: int
@@ -71,7 +71,7 @@ class Outlook(Part):
     losses: dict[date, int]
 
 
-class Fleet(Part):
+class Fleet(Section):
     format: Literal["tracebench/fleet/v1"] = Field("tracebench/fleet/v1", alias="schema")
     scope: str
     summary: str

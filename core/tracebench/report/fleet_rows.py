@@ -10,45 +10,45 @@ from tracebench.instants import DAY, NEVER, day_of
 from tracebench.report.build import Assessment, expiry_of, fix_for
 from tracebench.report.fleet_model import Cause, Expiry, RunLabel, RunRow
 from tracebench.safe_text import one_line, shorten
-from tracebench.scoring.sufficiency import RECONSTRUCTION, REPLAY, counts, stretches
+from tracebench.scoring.sufficiency import RECONSTRUCTION, REPLAY, counts, representatives
 
 _CauseKey = tuple[State, str | None, str]
 _HELD = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
 
 
-def _target(piece: Evidence) -> str | None:
-    name = piece.target or piece.name
+def _target(part: Evidence) -> str | None:
+    name = part.target or part.name
     return one_line(shorten(name, 200)) if name else None
 
 
-def _fix(piece: Evidence, usual: str) -> str:
+def _fix(part: Evidence, usual: str) -> str:
     """A line of code mends later runs. Sealing mends these, where it is not too late."""
-    if piece.state is State.REFERENCE and piece.proved and piece.contents:
+    if part.state is State.REFERENCE and part.proved and part.contents:
         return "tracebench audit SCOPE --seal # while its target can still be proved"
-    return fix_for(piece, usual)
+    return fix_for(part, usual)
 
 
 def _causes(assessed: Assessment, level: Level) -> Iterator[Cause]:
     horizon, rules = max(assessed.scores) * DAY, assessed.rules
-    parts: dict[_CauseKey, dict[Component, None]] = defaultdict(dict)
+    affected: dict[_CauseKey, dict[Component, None]] = defaultdict(dict)
     decisions: Counter[_CauseKey] = Counter()
     saves: Counter[_CauseKey] = Counter()
     gains: dict[_CauseKey, float] = defaultdict(float)
     for cohort in assessed.cohorts:
-        for decided, count in stretches(cohort, horizon, rules):
+        for decided, count in representatives(cohort, horizon, rules):
             failing: dict[_CauseKey, None] = {}
-            for part in REPLAY if level == "replayable" else RECONSTRUCTION:
-                for piece in cohort.needs[part]:
-                    if piece.state is not State.NOT_APPLICABLE and not counts(
-                        part, piece, decided, horizon, rules
+            for component in REPLAY if level == "replayable" else RECONSTRUCTION:
+                for part in cohort.needs[component]:
+                    if part.state is not State.NOT_APPLICABLE and not counts(
+                        component, part, decided, horizon, rules
                     ):
-                        key: _CauseKey = (piece.state, _target(piece), _fix(piece, assessed.fixes[part]))
-                        failing[key] = parts[key][part] = None
+                        key: _CauseKey = (part.state, _target(part), _fix(part, assessed.fixes[component]))
+                        failing[key] = affected[key][component] = None
             for key in failing:
                 decisions[key] += count
                 saves[key] += count * (len(failing) == 1)
                 gains[key] += count / len(failing)
-    for key, components in parts.items():
+    for key, components in affected.items():
         yield Cause(
             components=list(components),
             state=key[0],
@@ -66,16 +66,18 @@ def _expiries(assessed: Assessment) -> Iterator[Expiry]:
     decisions: Counter[tuple[Component, str | None]] = Counter()
     for needs, times in assessed.cohorts:
         ending = set()
-        for part, piece in (
-            (part, piece) for part, pieces in needs.items() for piece in pieces if piece.state in _HELD
+        for component, part in (
+            (component, part) for component, parts in needs.items() for part in parts if part.state in _HELD
         ):
-            time, basis = expiry_of(part, piece, times[0], rules)
+            time, basis = expiry_of(component, part, times[0], rules)
             if basis and rules.today <= time < NEVER:
-                ending.add(key := (part, _target(piece)))
+                ending.add(key := (component, _target(part)))
                 first[key] = min(first.get(key, (date.max, "")), (day_of(time), basis.partition(":")[0]))
         decisions.update(dict.fromkeys(ending, len(times)))
-    for (part, target), (day, basis) in first.items():
-        yield Expiry(day=day, component=part, target=target, basis=basis, decisions=decisions[part, target])
+    for (component, target), (day, basis) in first.items():
+        yield Expiry(
+            day=day, component=component, target=target, basis=basis, decisions=decisions[component, target]
+        )
 
 
 def row_of(

@@ -41,20 +41,20 @@ class Outlooks:
         self._ends: dict[Component, Counter[date | None]] = defaultdict(Counter)
 
     def add(self, audit: Audit | None) -> None:
-        for part in Component:
-            report = audit.components[part] if audit else None
-            self._needed[part] += not report or report.state is not State.NOT_APPLICABLE
+        for component in Component:
+            report = audit.components[component] if audit else None
+            self._needed[component] += not report or report.state is not State.NOT_APPLICABLE
             if audit and report and is_held(report, audit.strict, self._today):
-                self._ends[part][report.expires] += 1
+                self._ends[component][report.expires] += 1
 
     def result(self) -> dict[Component, Outlook]:
         return {
-            part: Outlook(
-                needed=self._needed[part],
-                held=self._ends[part].total(),
-                losses=dict(sorted((day, runs) for day, runs in self._ends[part].items() if day)),
+            component: Outlook(
+                needed=self._needed[component],
+                held=self._ends[component].total(),
+                losses=dict(sorted((day, runs) for day, runs in self._ends[component].items() if day)),
             )
-            for part in Component
+            for component in Component
         }
 
 
@@ -192,7 +192,7 @@ class Totals:
             horizons=list(map(self._horizon, self._days)),
             causes=[
                 Cause(
-                    components=[part for part in Component if part in total.components],
+                    components=[component for component in Component if component in total.components],
                     state=state,
                     target=target,
                     fix=fix,
@@ -207,13 +207,13 @@ class Totals:
             calendar=[
                 Expiry(
                     day=total.first,
-                    component=part,
+                    component=component,
                     target=target or None,
                     basis=basis,
                     runs=total.runs,
                     decisions=total.decisions,
                 )
-                for (_, part, target, basis), total in calendar[:_CALENDAR_SHOWN]
+                for (_, component, target, basis), total in calendar[:_CALENDAR_SHOWN]
             ],
             components=self._outlooks.result(),
             replays=dict(self._replays.most_common()),

@@ -99,7 +99,10 @@ def gate_failure(row: RunRow) -> str:
 def trouble(row: RunRow, fleet: Fleet) -> str:
     if row.audit is None:
         return f"unknown: {row.error}"
-    replay, gaps = row.audit.replay, dict.fromkeys(part for cause in row.causes for part in cause.components)
+    replay, gaps = (
+        row.audit.replay,
+        dict.fromkeys(component for cause in row.causes for component in cause.components),
+    )
     found = [f"{replay.diverged:,} DIVERGED"] if replay and replay.diverged else []
     found += ["not replayable"] * bool(replay and replay.verdict == "not_replayable")
     found += [

@@ -10,22 +10,22 @@ from tracebench.config import Level
 from tracebench.evidence.record import Component, State
 
 
-class Part(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True)
 
 
-class RunReport(Part):
+class RunReport(Section):
     tracker: str
     id: str
     name: str
 
 
-class ProfileReport(Part):
+class ProfileReport(Section):
     name: str
     reason: str
 
 
-class ComponentReport(Part):
+class ComponentReport(Section):
     state: State = Field(description="The worst state over the run's decisions.")
     source: str
     expires: date | None = None
@@ -35,7 +35,7 @@ class ComponentReport(Part):
     decisions: int = Field(description="How many decisions have it in this state.")
 
 
-class HorizonReport(Part):
+class HorizonReport(Section):
     days: int
     basis: Literal["observed", "forecast"]
     artifact_coverage_pct: float
@@ -48,26 +48,26 @@ class HorizonReport(Part):
     replay_sufficient_pct: float
 
 
-class FixReport(Part):
+class FixReport(Section):
     components: list[Component]
     fix: str
     gain_pct: float = Field(description="The share of all evidence that it restores, over the horizons.")
 
 
-class GateReport(Part):
+class GateReport(Section):
     days: int
     level: Level
     passed: bool
     reasons: list[str]
 
 
-class Quoted(Part):
+class Quoted(Section):
     request: str
     recorded: str
     replayed: str
 
 
-class FindingReport(Part):
+class FindingReport(Section):
     decision: str
     verdict: Outcome
     reason: str | None
@@ -76,7 +76,7 @@ class FindingReport(Part):
     quoted: Quoted | None = Field(None, description="Only with --payloads, and never in what is attached.")
 
 
-class ReplayReport(Part):
+class ReplayReport(Section):
     verdict: Outcome | None = Field(
         description="The last trusted verdict, or `diverged` while any decision is."
     )
@@ -90,7 +90,7 @@ class ReplayReport(Part):
     notes: list[str] = []
 
 
-class Audit(Part):
+class Audit(Section):
     format: Literal["tracebench/audit/v1"] = Field("tracebench/audit/v1", alias="schema")
     run: RunReport
     summary: str

@@ -15,10 +15,10 @@ class Policy:
 
     def needs(self, decided: int, scenario: Scenario) -> Needs:
         """The evidence that this policy keeps for a decision, where version 0 of everything began at 0."""
-        needs = {part: (Evidence(State.PRESERVED, self.name),) for part in self.preserved}
-        for part in self.referenced:
-            since = decided - decided % scenario.cadence(part)
-            needs[part] = (Evidence(State.REFERENCE, self.name, since=since),)
+        needs = {component: (Evidence(State.PRESERVED, self.name),) for component in self.preserved}
+        for component in self.referenced:
+            since = decided - decided % scenario.cadence(component)
+            needs[component] = (Evidence(State.REFERENCE, self.name, since=since),)
         return needs
 
 

@@ -42,7 +42,9 @@ def choose(asked: ProfileName, signals: Collection[Signal], absent: Collection[C
     if Signal.RETRIEVAL in signals and Component.INDEX in waived:
         del waived[Component.INDEX]
         reason += "; the index is still asked for, since the run retrieves"
-    return Profile(name, reason, {part: why for part, why in waived.items() if part not in ALWAYS_NEEDED})
+    return Profile(
+        name, reason, {component: why for component, why in waived.items() if component not in ALWAYS_NEEDED}
+    )
 
 
 def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, str]) -> Needs:
@@ -50,11 +52,11 @@ def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, str
     whole = dict(needs)
     for component in Component:
         found = needs.get(component, ())
-        if any(piece.state is not State.MISSING for piece in found):
+        if any(part.state is not State.MISSING for part in found):
             continue
         if component in profile.waived:
             whole[component] = (Evidence(State.NOT_APPLICABLE, profile.waived[component]),)
-        elif component in blind_spots and not any(piece.fix for piece in found):
+        elif component in blind_spots and not any(part.fix for part in found):
             whole[component] = (Evidence(State.UNKNOWN, blind_spots[component]),)
         elif not found:
             whole[component] = (Evidence(State.MISSING, "nothing found"),)

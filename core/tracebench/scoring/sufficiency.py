@@ -30,7 +30,7 @@ class Cohort(NamedTuple):
     """Sorted."""
 
 
-class Outcome(NamedTuple):
+class Gaps(NamedTuple):
     applicable: frozenset[Component]
     failing: frozenset[Component]
 
@@ -62,33 +62,33 @@ def counts(component: Component, evidence: Evidence, decided: int, horizon: int,
             return False
 
 
-def outcome(needs: Needs, decided: int, horizon: int, rules: Rules) -> Outcome:
+def outcome(needs: Needs, decided: int, horizon: int, rules: Rules) -> Gaps:
     applicable, failing = set(), set()
     for component in Component:
         found = needs.get(component, ())
-        pieces = [piece for piece in found if piece.state is not State.NOT_APPLICABLE]
-        if found and not pieces:
+        parts = [part for part in found if part.state is not State.NOT_APPLICABLE]
+        if found and not parts:
             continue
         applicable.add(component)
-        if not (pieces and all(counts(component, piece, decided, horizon, rules) for piece in pieces)):
+        if not (parts and all(counts(component, part, decided, horizon, rules) for part in parts)):
             failing.add(component)
-    return Outcome(frozenset(applicable), frozenset(failing))
+    return Gaps(frozenset(applicable), frozenset(failing))
 
 
 def _deadlines(needs: Needs, rules: Rules) -> Iterator[int]:
     """The audit times at which an outcome can change. Between them, one decision speaks for all."""
     yield rules.today + 1
-    for component, pieces in needs.items():
-        for piece in pieces:
-            if piece.ends is not None:
-                yield piece.ends
-            if piece.since is not None:
-                yield drifts_at(component, piece, piece.since, rules)
+    for component, parts in needs.items():
+        for part in parts:
+            if part.ends is not None:
+                yield part.ends
+            if part.since is not None:
+                yield drifts_at(component, part, part.since, rules)
 
 
 @dataclass
 class Score:
-    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    outcomes: Counter[Gaps] = field(default_factory=Counter)
     observed: bool = True
     """Every decision has reached the horizon."""
 
@@ -106,10 +106,10 @@ class Score:
         return Fraction(self.complete(group), self.outcomes.total())
 
     def failing(self, group: Sequence[Component] = REPLAY) -> list[Component]:
-        return [part for part in group if any(part in each.failing for each in self.outcomes)]
+        return [component for component in group if any(component in each.failing for each in self.outcomes)]
 
 
-def stretches(cohort: Cohort, horizon: int, rules: Rules) -> Iterator[tuple[int, int]]:
+def representatives(cohort: Cohort, horizon: int, rules: Rules) -> Iterator[tuple[int, int]]:
     """The time of one decision that speaks for several, and how many they are."""
     needs, times = cohort
     cuts = {bisect_left(times, deadline - horizon) for deadline in _deadlines(needs, rules)}
@@ -119,7 +119,7 @@ def stretches(cohort: Cohort, horizon: int, rules: Rules) -> Iterator[tuple[int,
 def score(cohorts: Iterable[Cohort], horizon: int, rules: Rules) -> Score:
     result = Score()
     for cohort in cohorts:
-        for decided, count in stretches(cohort, horizon, rules):
+        for decided, count in representatives(cohort, horizon, rules):
             result.outcomes[outcome(cohort.needs, decided, horizon, rules)] += count
         result.observed &= cohort.times[-1] + horizon <= rules.today
     return result

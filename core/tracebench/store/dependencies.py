@@ -1,4 +1,4 @@
-"""What a piece of work looked at, so that a later pass can tell cheaply whether it would see the same."""
+"""What a part of work looked at, so that a later pass can tell cheaply whether it would see the same."""
 
 import os
 import threading
@@ -33,7 +33,7 @@ def _status(path: str) -> os.stat_result | None:
 
 
 @dataclass
-class Footprint:
+class Dependencies:
     paths: dict[str, str] = field(default_factory=dict)
     """The signature of each file and folder, or nothing if it was not there."""
     facts: dict[str, str] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Footprint:
     is_volatile: bool = False
     """It saw something whose change could not be told without reading it again."""
 
-    def absorb(self, other: "Footprint") -> None:
+    def absorb(self, other: "Dependencies") -> None:
         self.is_volatile |= other.is_volatile or len(self.paths) + len(other.paths) > _MOST_PATHS
         for own, theirs in () if self.is_volatile else ((self.paths, other.paths), (self.facts, other.facts)):
             for name, stamp in theirs.items():
@@ -54,43 +54,43 @@ class Footprint:
         return all(ask(name) == stamp for name, stamp in self.facts.items())
 
 
-_current: ContextVar[Footprint | None] = ContextVar("tracebench_footprint", default=None)
+_current: ContextVar[Dependencies | None] = ContextVar("tracebench_dependencies", default=None)
 
 
 @contextmanager
-def recording() -> Iterator[Footprint]:
-    token = _current.set(footprint := Footprint())
+def recording() -> Iterator[Dependencies]:
+    token = _current.set(found := Dependencies())
     try:
-        yield footprint
+        yield found
     finally:
         _current.reset(token)
-        _add(footprint)
+        _add(found)
 
 
-def _add(seen: Footprint) -> None:
-    if footprint := _current.get():
-        footprint.absorb(seen)
+def _add(seen: Dependencies) -> None:
+    if found := _current.get():
+        found.absorb(seen)
 
 
 def saw_path(path: str | os.PathLike[str]) -> None:
     """Call it before the path is read."""
-    if (footprint := _current.get()) and not footprint.is_volatile:
+    if (found := _current.get()) and not found.is_volatile:
         try:
             status = _status(name := os.path.abspath(path))
         except OSError:
             return saw_volatile()
         stamp = signature(status) if status else ""
-        is_sure = (not status or has_settled(status)) and len(footprint.paths) < _MOST_PATHS
-        footprint.is_volatile = footprint.paths.setdefault(name, stamp) != stamp or not is_sure
+        is_sure = (not status or has_settled(status)) and len(found.paths) < _MOST_PATHS
+        found.is_volatile = found.paths.setdefault(name, stamp) != stamp or not is_sure
     return None
 
 
 def saw_fact(name: str, stamp: str) -> None:
-    _add(Footprint(facts={name: stamp}))
+    _add(Dependencies(facts={name: stamp}))
 
 
 def saw_volatile() -> None:
-    _add(Footprint(is_volatile=True))
+    _add(Dependencies(is_volatile=True))
 
 
 class Memo:
@@ -98,7 +98,7 @@ class Memo:
 
     def __init__(self, size: int = 4096) -> None:
         self._size, self._lock = size, threading.Lock()
-        self._results: OrderedDict[Hashable, tuple[Any, Footprint]] = OrderedDict()
+        self._results: OrderedDict[Hashable, tuple[Any, Dependencies]] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], _T], keep: Callable[[_T], bool] = lambda _: True) -> _T:
         with self._lock:
@@ -107,11 +107,11 @@ class Memo:
         if known:
             _add(known[1])
             return known[0]  # type: ignore[no-any-return]
-        with recording() as footprint:
+        with recording() as found:
             result = make()
         if keep(result):
             with self._lock:
-                self._results[key] = result, footprint
+                self._results[key] = result, found
                 if len(self._results) > self._size:
                     self._results.popitem(last=False)
         return result

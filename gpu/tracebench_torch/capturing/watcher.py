@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import torch
 
-from tracebench.capsule.format.manifest import Piece
+from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.recorder import Capsule, Recorder, open_recorder, record
-from tracebench.capture.calls import CallWriter, Pieces, held, outermost_call
+from tracebench.capture.calls import CallWriter, Parts, held, outermost_call
 from tracebench.environment import rng as other_rng
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
@@ -24,7 +24,7 @@ from tracebench_torch.calls import Call, Method
 from tracebench_torch.capturing import logit_tap
 from tracebench_torch.snapshot import Snapshot
 
-_IN_THE_REQUEST = Piece(state=State.NOT_APPLICABLE, source="all that the model saw is in the request")
+_IN_THE_REQUEST = Part(state=State.NOT_APPLICABLE, source="all that the model saw is in the request")
 
 
 def _other_states() -> dict[str, Any]:
@@ -126,9 +126,9 @@ class Watcher:
             json.dumps(each, sort_keys=True).encode() for each in (call.description(), runtime)
         )
 
-        def store(ingest: Ingest) -> Pieces:
+        def store(ingest: Ingest) -> Parts:
             facts = runtime["facts"]
-            pieces = {
+            parts = {
                 Component.MODEL: snapshot.store(ingest, self._stored),
                 Component.PROMPT: _IN_THE_REQUEST,
                 Component.INDEX: _IN_THE_REQUEST,
@@ -140,16 +140,16 @@ class Watcher:
                 ),
             }
             if template := getattr(self.tokenizer, "chat_template", None):
-                pieces[Component.PROMPT] = held(
+                parts[Component.PROMPT] = held(
                     ingest, "the chat template", {"chat_template.jinja": str(template).encode()}
                 )
-            return {component: (piece,) for component, piece in pieces.items()}
+            return {component: (part,) for component, part in parts.items()}
 
         lacks_tokenizer = ["a tokenizer that was not given to capture()"] * (
             call.needs_tokenizer and self.tokenizer is None
         )
-        obstacles = list(dict.fromkeys(call.obstacles + lacks_tokenizer + snapshot.obstacles))[:5]
-        return self.writer.context((snapshot.state, called, settings), store, obstacles)
+        blockers = list(dict.fromkeys(call.blockers + lacks_tokenizer + snapshot.blockers))[:5]
+        return self.writer.context((snapshot.state, called, settings), store, blockers)
 
 
 _Rows = tuple[int, list[dict[str, Any]], list[dict[str, Any]]]

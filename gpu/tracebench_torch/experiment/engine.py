@@ -143,8 +143,8 @@ class TorchEngine:
 def _replay_capsule(capsule: str, device: str) -> list[BatchRun]:
     runs = []
     try:
-        contents, _ = verifying.check_shelf(
-            open_target(capsule, Access()).shelf, keys.load_trust(), verifying.BlobChecker()
+        contents, _ = verifying.check_contents(
+            open_target(capsule, Access()).location, keys.load_trust(), verifying.BlobChecker()
         )
         decisions.require_sound(contents)
         with Replay(Options(device)) as session:

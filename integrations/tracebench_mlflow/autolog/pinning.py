@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tracebench.capsule.format.manifest import Context, Piece
+from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write import artifacts
 from tracebench.capture.calls import held
 from tracebench.evidence.findings import Findings
@@ -26,22 +26,22 @@ class Loaded:
     component: Component
     uris: tuple[str, ...]
     """As it was asked for, and by version."""
-    piece: Piece
+    part: Part
     run: str | None
     """The run that was active. What is loaded outside any run may serve every later one."""
-    called: tuple[Piece, ...] = ()
+    called: tuple[Part, ...] = ()
     """Models that it calls, and does not hold."""
     signals: frozenset[Signal] = frozenset()
     call: dict[str, object] = field(default_factory=dict)
 
-    def evidence(self) -> list[tuple[Evidence, Piece]]:
-        return [(piece.as_evidence(), piece) for piece in (*self.called, self.piece)]
+    def evidence(self) -> list[tuple[Evidence, Part]]:
+        return [(part.as_evidence(), part) for part in (*self.called, self.part)]
 
     def findings(self) -> Findings:
         found = Findings(signals=set(self.signals))
-        found.need(self.component, self.piece.as_evidence())
+        found.need(self.component, self.part.as_evidence())
         if self.called:
-            found.default(self.component, *map(Piece.as_evidence, self.called))
+            found.default(self.component, *map(Part.as_evidence, self.called))
         return found
 
 
@@ -49,11 +49,11 @@ def _pins() -> Path:
     return local_store().path(f"spool/loaded-{os.getpid()}-{_PROCESS}")
 
 
-def _keep(component: Component, piece: Piece) -> Piece:
+def _keep(component: Component, part: Part) -> Part:
     """No recording may refer to it yet, and `store gc` must leave it alone."""
-    data = Context(components={component: (piece,)}).canonical()
+    data = Context(components={component: (part,)}).canonical()
     FolderObjects(_pins()).put(f"contexts/{blobs.digest_of(data)}", data)
-    return piece
+    return part
 
 
 def release_pins() -> None:
@@ -67,7 +67,7 @@ def _source(uris: tuple[str, ...]) -> str:
 def unstored(
     component: Component, uris: tuple[str, ...], run: str | None, why: str = "could not be stored"
 ) -> Loaded:
-    return Loaded(component, uris, Piece(state=State.MISSING, source=f"{_source(uris)}, {why}"), run)
+    return Loaded(component, uris, Part(state=State.MISSING, source=f"{_source(uris)}, {why}"), run)
 
 
 def pin_model(uris: tuple[str, ...], folder: Path, run: str | None, call: dict[str, object]) -> Loaded:
@@ -79,13 +79,13 @@ def pin_model(uris: tuple[str, ...], folder: Path, run: str | None, call: dict[s
             for name, path in artifacts.list_files(folder).items()
             if name != "registered_model_meta"
         }
-        piece = _keep(
+        part = _keep(
             Component.MODEL,
-            Piece(state=State.PRESERVED, source=_source(uris), tree=ingest.tree(ingest.files(files))),
+            Part(state=State.PRESERVED, source=_source(uris), tree=ingest.tree(ingest.files(files))),
         )
     found = read_model(FolderObjects(folder), uris[-1])
     called = tuple(
-        Piece(
+        Part(
             state=each.state,
             source=one_line(each.source),
             name=each.name,
@@ -95,12 +95,12 @@ def pin_model(uris: tuple[str, ...], folder: Path, run: str | None, call: dict[s
         for each in found.needs()[Component.MODEL]
         if each.state is not State.STORED
     )
-    return Loaded(Component.MODEL, uris, piece, run, called, frozenset(found.signals), call)
+    return Loaded(Component.MODEL, uris, part, run, called, frozenset(found.signals), call)
 
 
 def pin_prompt(uris: tuple[str, ...], template: object, run: str | None) -> Loaded:
     store = local_store(create=True)
     text = template if isinstance(template, str) else json.dumps(template)
     with locks.writing(store):
-        piece = _keep(Component.PROMPT, held(Ingest(store), _source(uris), {"prompt.txt": text.encode()}))
-    return Loaded(Component.PROMPT, uris, piece, run, call={"template": template})
+        part = _keep(Component.PROMPT, held(Ingest(store), _source(uris), {"prompt.txt": text.encode()}))
+    return Loaded(Component.PROMPT, uris, part, run, call={"template": template})

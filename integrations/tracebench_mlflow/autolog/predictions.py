@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tracebench.capsule.format import payloads
-from tracebench.capture.calls import CallWriter, Pieces, held
+from tracebench.capture.calls import CallWriter, Parts, held
 from tracebench.environment import rng
 from tracebench.evidence.record import Component
 from tracebench.evidence.subjects import subject_name
@@ -64,11 +64,11 @@ class Prediction:
             without_secrets({"schema": FORMAT, "method": self._method, **loaded.call}), sort_keys=True
         ).encode()
 
-        def store(ingest: Ingest) -> Pieces:
+        def store(ingest: Ingest) -> Parts:
             return {
-                Component.MODEL: (*loaded.called, loaded.piece),
+                Component.MODEL: (*loaded.called, loaded.part),
                 Component.CONFIG: (held(ingest, f"the call of {self._method}", {"call.json": call}),),
-                **({Component.PROMPT: tuple(each.piece for each in prompts)} if prompts else {}),
+                **({Component.PROMPT: tuple(each.part for each in prompts)} if prompts else {}),
             }
 
         after = rng.states()

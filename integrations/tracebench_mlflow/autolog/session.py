@@ -7,7 +7,7 @@ from functools import partial
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.recorder import Recorder
 from tracebench.capture.calls import CallWriter
-from tracebench.capture.finishing import freeze_logged
+from tracebench.capture.finishing import backfill_logged
 from tracebench.config import Settings
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.interface import ActiveRun
@@ -32,9 +32,9 @@ class Session:
             with self.writer.guard("seal what the run logged"):
                 if self._run and isinstance(run := self._run.open(), MlflowRun):
                     sys.modules["mlflow"].flush_trace_async_logging()
-                    stored = {evidence: piece for each in loaded for evidence, piece in each.evidence()}
+                    stored = {evidence: part for each in loaded for evidence, part in each.evidence()}
                     read = partial(self._evidence, run, loaded)
-                    freeze_logged(self.writer, self._run.open, read, stored, self._settings)
+                    backfill_logged(self.writer, self._run.open, read, stored, self._settings)
         finally:
             self.recorder.close()
 
@@ -43,6 +43,6 @@ class Session:
             if each.component is Component.MODEL:
                 seen.absorb(each.findings())
             else:
-                seen.hint(each.component, each.piece.as_evidence())
+                seen.hint(each.component, each.part.as_evidence())
         pins = {uri: each.findings() for each in loaded for uri in each.uris}
         return run.evidence_with(self._settings.known_names(), seen, pins)

@@ -64,7 +64,7 @@ class WatchedModels:
         if loaded := self._parts.get(id(part)):
             changed = unstored(Component.MODEL, loaded.uris, loaded.run, "was then changed by the job")
             self._models.update(
-                {key: changed for key, each in list(self._models.items()) if each.piece is loaded.piece}
+                {key: changed for key, each in list(self._models.items()) if each.part is loaded.part}
             )
         return run(*args, **kwargs)
 

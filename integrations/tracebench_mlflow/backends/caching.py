@@ -101,9 +101,7 @@ class SharingBackend(Backend):
 
     def once(self, key: Hashable, read: Callable[[], Findings]) -> Findings:
         def was_read(found: Findings) -> bool:
-            return all(
-                each.state is not State.UNKNOWN for pieces in found.needs().values() for each in pieces
-            )
+            return all(each.state is not State.UNKNOWN for parts in found.needs().values() for each in parts)
 
         copy = Findings()
         copy.absorb(self._files.get(key, read, was_read))

@@ -142,7 +142,10 @@ class RunReader:
             try:
                 run = self._backend.run(parent)
             except TraceBenchError as error:
-                self._blind((part for part in Component if part not in PAYLOADS), f"its parent run: {error}")
+                self._blind(
+                    (component for component in Component if component not in PAYLOADS),
+                    f"its parent run: {error}",
+                )
                 return
             if run is None:
                 self._evidence.notes.append(f"its parent run {parent} is gone")
@@ -228,9 +231,9 @@ class RunReader:
             ):
                 decisions += 1
                 needs = {
-                    part: tuple(map(self._held, pieces))
-                    for part, pieces in decision.needs.items()
-                    if part in PAYLOADS
+                    component: tuple(map(self._held, parts))
+                    for component, parts in decision.needs.items()
+                    if component in PAYLOADS
                 }
                 yield decision._replace(needs={**decision.needs, **needs})
         except (FileNotFoundError, TraceBenchError) as error:

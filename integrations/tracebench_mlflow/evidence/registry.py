@@ -87,9 +87,7 @@ class Lookups:
         except (ValueError, TypeError, KeyError):
             return [Evidence(State.LOST, f"{source} are cut short or malformed")]
         return [
-            piece
-            for uri in uris
-            for piece in self.uri(Component.PROMPT, uri, source).needed[Component.PROMPT]
+            part for uri in uris for part in self.uri(Component.PROMPT, uri, source).needed[Component.PROMPT]
         ]
 
     def _follow(self, component: Component, uri: str, source: str, hops: int = 0) -> Findings:
@@ -171,7 +169,7 @@ class Lookups:
             moved=moved,
         )
         found = Findings(signals=target.signals)
-        found.absorb(target, lambda piece: as_reference(piece) if piece.state is State.STORED else piece)
+        found.absorb(target, lambda part: as_reference(part) if part.state is State.STORED else part)
         # Today's target says what kind of model this is, and no more, unless it is proved to be the one.
         if not proved:
             found.hints.clear()
@@ -217,7 +215,7 @@ class Lookups:
 
 def _held_by(run: Run | None, found: Findings) -> Findings:
     held = Findings()
-    held.absorb(found, lambda piece: collectable(piece, "run") if run and run.deleted else piece)
+    held.absorb(found, lambda part: collectable(part, "run") if run and run.deleted else part)
     return held
 
 

@@ -63,7 +63,7 @@ class Session:
 
     def _finish(self) -> None:
         from tracebench.audit.assessment import attach_audit, audit_run
-        from tracebench.capture.finishing import freeze_logged
+        from tracebench.capture.finishing import backfill_logged
         from tracebench_wandb.autolog.job import commit_open_step
         from tracebench_wandb.run import WandbRun
 
@@ -75,7 +75,9 @@ class Session:
                 assert isinstance(run, WandbRun)
                 commit_open_step(self._sdk_run)
                 writer = CallWriter(self.recorder, "torch")
-                freeze_logged(writer, lambda: run, lambda seen: run.evidence(names, seen), {}, self._settings)
+                backfill_logged(
+                    writer, lambda: run, lambda seen: run.evidence(names, seen), {}, self._settings
+                )
         finally:
             self.recorder.close()
         if self._sdk_run.resumed and not self._sdk_run.offline:

@@ -156,11 +156,11 @@ class RunReader:
             return found
         reference = named.as_reference
 
-        def loosened(piece: Evidence) -> Evidence:
-            if reference is None or piece.state not in (State.PRESERVED, State.PINNED):
-                return piece
+        def loosened(part: Evidence) -> Evidence:
+            if reference is None or part.state not in (State.PRESERVED, State.PINNED):
+                return part
             return replace(
-                reference, source=f"{source} ({reference.source})", ends=piece.ends, contents=piece.contents
+                reference, source=f"{source} ({reference.source})", ends=part.ends, contents=part.contents
             )
 
         found.absorb(self._findings(named.artifact, component, source), loosened)

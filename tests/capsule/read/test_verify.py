@@ -21,8 +21,8 @@ from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.ledger import from_line, to_line
 from tracebench.capsule.read import entries
-from tracebench.capsule.read.contents import read_shelf
-from tracebench.capsule.read.location import store_shelf
+from tracebench.capsule.read.contents import read_contents
+from tracebench.capsule.read.location import store_location
 from tracebench.capsule.read.targets import open_target
 from tracebench.capsule.read.verifying import verify
 from tracebench.capsule.write.journal import JournalWriter
@@ -136,20 +136,22 @@ def test_an_altered_payload_is_told_from_a_blanked_one(cli):
         assert phrase in failure(cli, capsule)
 
 
-def test_a_shelf_reads_only_its_own_recordings_where_runs_share_an_id(cli):
+def test_a_location_reads_only_its_own_recordings_where_runs_share_an_id(cli):
     capsule, _ = recorded()
     cli("erase", "--subject", "person-0")
-    shelf = open_target(str(capsule.path), Access(None)).shelf
-    [own] = shelf.claims
+    location = open_target(str(capsule.path), Access(None)).location
+    [own] = location.claims
     for only, count in ((None, 1), ({own}, 1), ({"0" * 16}, 0)):
-        contents = read_shelf(replace(shelf, only=only), keys.load_trust())
+        contents = read_contents(replace(location, only=only), keys.load_trust())
         assert len(contents.segments) == len(contents.tombstones) == count
 
 
 def test_a_run_that_lacks_what_the_local_store_has_is_not_verified(cli):
     def problems():
-        shelves = [store_shelf(FolderObjects(store), run) for store in (Path("tracker"), home() / "store")]
-        return " ".join(each.message for each in verify(shelves, keys.load_trust()).problems)
+        locations = [
+            store_location(FolderObjects(store), run) for store in (Path("tracker"), home() / "store")
+        ]
+        return " ".join(each.message for each in verify(locations, keys.load_trust()).problems)
 
     with tracebench.record() as rec:
         rec.decision("a", "b", subject="x")

@@ -160,7 +160,7 @@ def test_prompts_seeds_and_traces_become_evidence_and_a_hosted_model_is_not_repl
         "preserved",
     ]
     [dossier] = cli.json("show", run)["decisions"]
-    assert [piece["text"] for piece in dossier["components"]["prompt"]] == ["Answer: {{question}}"]
+    assert [part["text"] for part in dossier["components"]["prompt"]] == ["Answer: {{question}}"]
     assert "reconstructed, not re-executed" in cli("replay", run).out
 
 

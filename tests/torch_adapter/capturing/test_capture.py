@@ -17,7 +17,7 @@ from tests.support.cli import in_new_process, shares, states
 from tests.support.recordings import files_holding, home
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format import payloads
-from tracebench.capsule.read.contents import read_shelf
+from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
 from tracebench.evidence.interface import Access
@@ -55,7 +55,7 @@ def assert_exact(cli, capsule, *flags, decisions=None):
 
 
 def segment_of(capsule):
-    [segment] = read_shelf(open_target(str(capsule), Access()).shelf, keys.load_trust()).segments
+    [segment] = read_contents(open_target(str(capsule), Access()).location, keys.load_trust()).segments
     return segment
 
 
@@ -115,9 +115,9 @@ def test_capturing_changes_neither_outputs_nor_the_rng(options):
 def test_a_copy_of_a_captured_model_runs_itself():
     model, row = nn.Linear(2, 1), torch.ones(1, 2)
     with capture(model) as watching:
-        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-            nn.init.zeros_(twin.weight)
-            assert twin(row).item() == twin.bias.item()
+        for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            nn.init.zeros_(duplicate.weight)
+            assert duplicate(row).item() == duplicate.bias.item()
     assert watching.capsule.decisions == 0
 
 
@@ -203,9 +203,9 @@ def test_a_rounded_unsaved_buffer_and_strides_come_back(tmp_path):
     segment = segment_of(captured(model, generating()))
     [context] = segment.manifest.contexts.values()
     for name, blob in blobs.read_tree(
-        segment.holding().blobs, context.components["model"][0].tree
+        segment.storage().blobs, context.components["model"][0].tree
     ).files.items():
-        blobs.copy_out(segment.holding().blobs, blob.sha256, tmp_path / "model" / name)
+        blobs.copy_out(segment.storage().blobs, blob.sha256, tmp_path / "model" / name)
     built = rebuild(tmp_path / "model", torch.device("cpu"), None, trust_code=False)
     for ours, theirs in zip(
         [*built.parameters(), *built.buffers()], [*model.parameters(), *model.buffers()], strict=True
@@ -354,7 +354,7 @@ def test_log_probabilities_are_the_models_own(options):
     with capture(model := models.gpt2()) as watching:
         given = generating(**options, output_logits=True, return_dict_in_generate=True)(model)
     expected = model.compute_transition_scores(given.sequences, given.logits, given.get("beam_indices"), True)
-    details = (payloads.decode(entry.parts()[2]) for entry in scan(segment_of(watching.capsule)))
+    details = (payloads.decode(entry.payloads()[2]) for entry in scan(segment_of(watching.capsule)))
     ours = torch.cat([detail["log_probabilities"] for detail in details])
     torch.testing.assert_close(ours[expected != 0], expected[expected != 0])
 

@@ -18,7 +18,7 @@ from tracebench.store.blobs import digest_of
 from tracebench.store.opening import home
 from tracebench.user_files import decode
 
-Standing = Literal["trusted", "untrusted", "revoked"]
+TrustStatus = Literal["trusted", "untrusted", "revoked"]
 _PUBLIC_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----", re.DOTALL)
 _SIGNING_VARIABLE = "TRACEBENCH_SIGNING_KEY"
 
@@ -132,7 +132,7 @@ class Trust:
     trusted: frozenset[str]
     revoked: frozenset[str] = frozenset()
 
-    def standing(self, key: str) -> Standing:
+    def status(self, key: str) -> TrustStatus:
         return "revoked" if key in self.revoked else "trusted" if key in self.trusted else "untrusted"
 
 

@@ -25,7 +25,7 @@ def segment_folder(recording: str, number: int) -> str:
     return f"capsules/{recording}/{number:06d}"
 
 
-class Piece(Document):
+class Part(Document):
     """One thing that a component needs."""
 
     state: State
@@ -42,31 +42,31 @@ class Piece(Document):
 class Context(Document):
     """The versions that were in force when a decision was made."""
 
-    components: dict[Component, tuple[Piece, ...]] = {}
+    components: dict[Component, tuple[Part, ...]] = {}
     signals: tuple[Signal, ...] = ()
     replayer: str | None = None
     not_replayable: str | None = None
 
     @model_validator(mode="after")
     def _claims_only_what_it_holds(self) -> Self:
-        for component, piece in self.pieces():
-            if piece.state in (State.PRESERVED, State.STORED) and not piece.tree:
-                raise ValueError(f"{component} is {piece.state}, but has no tree")
-            if piece.state is State.NOT_APPLICABLE and component in ALWAYS_NEEDED:
+        for component, part in self.parts():
+            if part.state in (State.PRESERVED, State.STORED) and not part.tree:
+                raise ValueError(f"{component} is {part.state}, but has no tree")
+            if part.state is State.NOT_APPLICABLE and component in ALWAYS_NEEDED:
                 raise ValueError(f"{component} cannot be declared absent")
         return self
 
-    def pieces(self) -> Iterator[tuple[Component, Piece]]:
-        return ((component, piece) for component, pieces in self.components.items() for piece in pieces)
+    def parts(self) -> Iterator[tuple[Component, Part]]:
+        return ((component, part) for component, parts in self.components.items() for part in parts)
 
     def trees(self) -> list[str]:
-        return [piece.tree for _, piece in self.pieces() if piece.tree]
+        return [part.tree for _, part in self.parts() if part.tree]
 
-    def but(self, changed: Mapping[Component, tuple[Piece, ...]], **fields: object) -> "Context":
+    def but(self, changed: Mapping[Component, tuple[Part, ...]], **fields: object) -> "Context":
         return Context.model_validate({**dict(self), "components": {**self.components, **changed}, **fields})
 
 
-class Stretch(Document):
+class IdRange(Document):
     """Consecutive decisions from one journal. Their ids are JOURNAL-FIRST and on."""
 
     journal: str
@@ -97,7 +97,7 @@ class Manifest(Predicate):
     damaged: NonNegativeInt
     """How many of those were written, but found damaged when they were to be sealed."""
     root: Digest
-    stretches: list[Stretch]
+    stretches: list[IdRange]
     chunks: list[Chunk]
     contexts: dict[Digest, Context]
     notes: list[str]

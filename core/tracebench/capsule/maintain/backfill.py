@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.ledger import ENTRY_LIMIT
-from tracebench.capsule.format.manifest import Context, Piece
-from tracebench.capsule.write.recording import NOT_KEPT, Draft, Part, Recording
+from tracebench.capsule.format.manifest import Context, Part
+from tracebench.capsule.write.recording import NOT_KEPT, Draft, Payload, Recording
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, Signal, State
 from tracebench.safe_text import one_line
@@ -19,7 +19,7 @@ _WORTH_SEALING = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
 ORIGIN_LIMIT = 500
 
 
-class Frozen(Document):
+class BackfilledPart(Document):
     component: Component
     source: str
     before: State
@@ -28,41 +28,41 @@ class Frozen(Document):
 
 
 @dataclass
-class Freezer:
+class Backfill:
     """With no recording it is a dry run: sizes are read, and bytes are not."""
 
     recording: Recording | None
-    known: Mapping[Evidence, Piece] = field(default_factory=dict)
+    known: Mapping[Evidence, Part] = field(default_factory=dict)
     """Evidence whose bytes are in the store already."""
     digests_only: bool = False
-    frozen: dict[Evidence, Frozen] = field(default_factory=dict)
+    report: dict[Evidence, BackfilledPart] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    _pieces: dict[tuple[Evidence, int], tuple[Evidence, Piece | None]] = field(default_factory=dict)
+    _parts: dict[tuple[Evidence, int], tuple[Evidence, Part | None]] = field(default_factory=dict)
 
     def context(self, needs: Needs, signals: Iterable[Signal], ingest: Ingest | None) -> Context:
         components = {}
         for component, found in needs.items():
-            pieces = [self._piece(component, each, ingest) for each in found if component not in PAYLOADS]
+            parts = [self._part(component, each, ingest) for each in found if component not in PAYLOADS]
             # Part of a component would pass for the whole of it.
-            if pieces and all(pieces):
-                components[component] = tuple(filter(None, pieces))
+            if parts and all(parts):
+                components[component] = tuple(filter(None, parts))
         return Context(components=components, signals=tuple(sorted(signals)))
 
-    def _piece(self, component: Component, evidence: Evidence, ingest: Ingest | None) -> Piece | None:
+    def _part(self, component: Component, evidence: Evidence, ingest: Ingest | None) -> Part | None:
         if evidence in self.known:
             return self.known[evidence]
         # Equal evidence can have different bytes, such as the seeds of two traces.
         key = (evidence, id(evidence.contents))
-        if key not in self._pieces:
-            piece, size = self._take(evidence, ingest)
-            self._pieces[key] = evidence, piece
-            after, source = piece.state if piece else evidence.state, one_line(evidence.source)
-            self.frozen[evidence] = Frozen(
+        if key not in self._parts:
+            part, size = self._take(evidence, ingest)
+            self._parts[key] = evidence, part
+            after, source = part.state if part else evidence.state, one_line(evidence.source)
+            self.report[evidence] = BackfilledPart(
                 component=component, source=source, before=evidence.state, after=after, bytes=size
             )
-        return self._pieces[key][1]
+        return self._parts[key][1]
 
-    def _take(self, evidence: Evidence, ingest: Ingest | None) -> tuple[Piece | None, int]:
+    def _take(self, evidence: Evidence, ingest: Ingest | None) -> tuple[Part | None, int]:
         if evidence.state not in _WORTH_SEALING:
             return None, 0
         is_the_one_used = evidence.state is not State.REFERENCE or evidence.proved
@@ -78,7 +78,7 @@ class Freezer:
             return None, 0
         if not files and evidence.state in (State.PRESERVED, State.STORED):
             return None, 0
-        piece = Piece(
+        part = Part(
             state=State.PRESERVED if files and is_the_one_used else evidence.state,
             source=one_line(evidence.source),
             tree=(ingest.tree(files) if ingest else digest_of(Tree(files=files).canonical()))
@@ -88,7 +88,7 @@ class Freezer:
             hosted=evidence.hosted,
             warning=evidence.warning,
         )
-        return piece, sum(blob.size for blob in files.values())
+        return part, sum(blob.size for blob in files.values())
 
     def drafts(
         self, decisions: Iterable[Decision], signals: set[Signal], ingest: Ingest | None
@@ -98,7 +98,9 @@ class Freezer:
             context = self.context(decision.needs, signals | decision.signals, ingest)
             if (name := digest_of(context.canonical())) not in bound and self.recording:
                 bound.add(self.recording.bind(context))
-            request, output = (_part(each, self.digests_only) for each in (decision.request, decision.output))
+            request, output = (
+                _payload(each, self.digests_only) for each in (decision.request, decision.output)
+            )
             yield Draft(
                 decision.time, name, request, output, subject=decision.subject, origin=decision.origin
             )
@@ -110,7 +112,7 @@ def is_sealable(decision: Decision) -> bool:
     return has_payload and 0 < len(os.fsencode(decision.origin or "")) <= ORIGIN_LIMIT
 
 
-def _part(value: object, digest_only: bool) -> Part:
+def _payload(value: object, digest_only: bool) -> Payload:
     try:
         data = b"" if value is None else payloads.encode(value)
     except TraceBenchError:

@@ -14,10 +14,10 @@ from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import CHUNK, PAYLOADS, Tombstone, run_folder
 from tracebench.capsule.format.subjects import is_about
 from tracebench.capsule.maintain import holds
-from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_shelf
+from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.entries import Entry, scan
-from tracebench.capsule.read.location import RunNote, name_of, store_shelf, tracker_shelf
+from tracebench.capsule.read.location import RunNote, name_of, store_location, tracker_location
 from tracebench.capsule.read.verifying import ProblemReport, report_problems
 from tracebench.capsule.write.sealing import blank, seal_spool
 from tracebench.capsule.write.spool import spools
@@ -95,7 +95,7 @@ class _Run:
                     "unreachable", f"another run with the id {self.name.id} may hold decisions too: name it"
                 )
                 for each in self.copies[0].segments
-                if each.digest in self.matches and each.manifest.recording not in contents.shelf.claims
+                if each.digest in self.matches and each.manifest.recording not in contents.location.claims
             ]
         self.opened.append(tracked)
         self.search(contents, query)
@@ -145,17 +145,17 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
             else:
                 seal_spool(spool)
         for store in stores:
-            run.search(read_shelf(store_shelf(store, run.name), trust), query)
+            run.search(read_contents(store_location(store, run.name), trust), query)
         is_pending = local.size(f"{run_folder(run.name)}/{_PENDING}") is not None
         if run.tracked or run.matches or is_pending:
             touched.append(run)
             with run.noting():
                 for tracked in _places(run, noted.get(run.name), settings):
-                    run.search_tracker(tracked, read_shelf(tracker_shelf(tracked), trust), query)
+                    run.search_tracker(tracked, read_contents(tracker_location(tracked), trust), query)
                     run.has_own_records |= any(tracked.evidence(settings.known_names()).decisions)
             for contents in run.copies if run.matches or is_pending else ():
                 with run.noting():
-                    holds.require_no_hold(contents.shelf.records)
+                    holds.require_no_hold(contents.location.records)
         else:
             problems += run.problems
     reports = [_report(run) for run in touched if run.matches]
@@ -185,7 +185,7 @@ def _erase(run: _Run) -> None:
         data = envelope.sign(tombstone, key)
         folder.put(f"tombstones/{digest_of(data)[:32]}.json", data)
     trust = keys.load_trust()  # The key may be new.
-    run.problems += carry_out([read_shelf(each.shelf, trust) for each in run.copies])
+    run.problems += carry_out([read_contents(each.location, trust) for each in run.copies])
     run.problems += _still_there(run, trust)
     for tracked in run.opened[:1]:  # Where the run was named, or recorded.
         run.problems += (Problem("unreachable", copy) for copy in tracked.stale_copies())
@@ -195,7 +195,7 @@ def _erase(run: _Run) -> None:
 
 def _still_there(run: _Run, trust: keys.Trust) -> Iterator[Problem]:
     """Read each copy back: "erased" is said only of what is seen to be gone."""
-    for contents in (read_shelf(each.shelf, trust) for each in run.copies):
+    for contents in (read_contents(each.location, trust) for each in run.copies):
         yield from (problem for problem in contents.problems if problem.kind == "unreachable")
         for segment in contents.segments:
             positions = run.matches.get(segment.digest, {})
@@ -204,7 +204,7 @@ def _still_there(run: _Run, trust: keys.Trust) -> Iterator[Problem]:
                     scan(segment, sorted({each // CHUNK for each in positions})) if positions else ()
                 ):
                     if entry.position in positions and any(entry.data):
-                        place = segment.holding().data.place(segment.folder)
+                        place = segment.storage().data.place(segment.folder)
                         yield Problem("unreachable", f"{place} still holds decision {entry.record.id}")
             except TraceBenchError as error:
                 yield problem_of(error)
@@ -213,7 +213,7 @@ def _still_there(run: _Run, trust: keys.Trust) -> Iterator[Problem]:
 def carry_out(copies: Sequence[Contents]) -> list[Problem]:
     """Give each copy every trusted tombstone, and blank what the tombstones name."""
     tombstones = {
-        key: (contents.shelf.records, signed.predicate)
+        key: (contents.location.records, signed.predicate)
         for contents in copies
         for key, signed in contents.tombstones.items()
         if contents.is_trusted(signed)
@@ -223,7 +223,7 @@ def carry_out(copies: Sequence[Contents]) -> list[Problem]:
         try:
             for key, (source, tombstone) in tombstones.items():
                 if key not in contents.tombstones:
-                    contents.shelf.records.put(key, source.read(key, strict_json.SIZE_LIMIT))
+                    contents.location.records.put(key, source.read(key, strict_json.SIZE_LIMIT))
                 for segment in contents.segments:
                     segment.erased.update(tombstone.erased.get(segment.digest, ()))
         except TraceBenchError as error:
@@ -237,7 +237,7 @@ def carry_out(copies: Sequence[Contents]) -> list[Problem]:
 
 
 def _blank_segment(segment: Segment) -> None:
-    data, key = segment.holding().data, f"{segment.folder}/{PAYLOADS}"
+    data, key = segment.storage().data, f"{segment.folder}/{PAYLOADS}"
     chunks = sorted(
         {position // CHUNK for position in segment.erased if position < segment.manifest.decisions}
     )
@@ -278,7 +278,7 @@ def _report(run: _Run) -> ErasedRun:
             ]
     for segment in segments:
         with run.noting():
-            places += [segment.holding().data.location] * (segment.digest in run.matches)
+            places += [segment.storage().data.location] * (segment.digest in run.matches)
     return ErasedRun(
         run=run.name,
         decisions=sorted(erased),

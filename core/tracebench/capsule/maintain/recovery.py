@@ -13,16 +13,16 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.maintain import erasing
-from tracebench.capsule.maintain.backfill import Freezer, Frozen, is_sealable
-from tracebench.capsule.read.contents import Contents, Problem, read_shelf
-from tracebench.capsule.read.duplicates import Twins
+from tracebench.capsule.maintain.backfill import Backfill, BackfilledPart, is_sealable
+from tracebench.capsule.read.contents import Contents, Problem, read_contents
+from tracebench.capsule.read.duplicates import Duplicates
 from tracebench.capsule.read.entries import scan
-from tracebench.capsule.read.location import local_shelf, name_of, tracker_shelf
+from tracebench.capsule.read.location import local_location, name_of, tracker_location
 from tracebench.capsule.read.verifying import (
     BlobChecker,
     ProblemReport,
+    check_contents,
     check_segment,
-    check_shelf,
     report_problems,
 )
 from tracebench.capsule.write import publishing
@@ -46,7 +46,7 @@ class SealReport(Document):
     attached: list[str] = Field(description="Recordings attached or repaired from the local store.")
     capsule: str | None = Field(description="The digest of what was sealed after the fact.")
     decisions: int
-    components: list[Frozen]
+    components: list[BackfilledPart]
     problems: list[ProblemReport]
     notes: list[str]
 
@@ -64,10 +64,10 @@ class _Sealing:
     decisions: int = 0
 
     def recover(self) -> None:
-        own = local_shelf(self.run, tracker_shelf(self.run)).only
+        own = local_location(self.run, tracker_location(self.run)).only
         for spool in spools(local_store(), name_of(self.run)):
-            is_being_frozen = spool.after_the_fact and not spool.is_abandoned()
-            if is_being_frozen or (own is not None and spool.recording not in own):
+            is_being_backfilled = spool.after_the_fact and not spool.is_abandoned()
+            if is_being_backfilled or (own is not None and spool.recording not in own):
                 continue
             self.recovered.append(spool.recording)
             if not self.dry_run:
@@ -75,11 +75,11 @@ class _Sealing:
 
     def attach(self) -> None:
         store, name, trust = local_store(), name_of(self.run), keys.load_trust()
-        local = read_shelf(local_shelf(self.run, tracker_shelf(self.run)), trust)
+        local = read_contents(local_location(self.run, tracker_location(self.run)), trust)
         if not local.segments:
             self.problems += local.problems
             return
-        remote, _ = check_shelf(tracker_shelf(self.run), trust, BlobChecker())
+        remote, _ = check_contents(tracker_location(self.run), trust, BlobChecker())
         is_hurt = any(problem.kind != "untrusted" for problem in remote.problems)
         if not all(map(remote.is_trusted, remote.tombstones.values())):
             self.notes.append(
@@ -94,7 +94,7 @@ class _Sealing:
             was_cut_off = publishing.pending_marker(name, recording).exists()
             if not (is_hurt or was_cut_off or self._is_behind(remote, recording, own[-1].digest)):
                 continue
-            checked = Contents(local.shelf, trust)
+            checked = Contents(local.location, trust)
             for segment in own:
                 check_segment(checked, segment, checker)
             self.problems += checked.problems
@@ -105,12 +105,12 @@ class _Sealing:
                     publishing.publish(self.run, segments, self.settings.store, repair=is_hurt)
 
     def _is_behind(self, remote: Contents, recording: str, head: str) -> bool:
-        claim = remote.shelf.claims.get(recording)
-        return claim is None or claim.head != head or remote.shelf.holding(recording).blobs_collectable
+        claim = remote.location.claims.get(recording)
+        return claim is None or claim.head != head or remote.location.storage(recording).blobs_collectable
 
-    def freeze(self, require_turn: Callable[[], None]) -> Freezer:
+    def backfill(self, require_turn: Callable[[], None]) -> Backfill:
         run, names = self.run, self.settings.known_names()
-        contents = read_shelf(tracker_shelf(run), keys.load_trust())
+        contents = read_contents(tracker_location(run), keys.load_trust())
         self.problems += [problem for problem in contents.problems if problem.kind != "untrusted"]
         self.notes += [
             f"recording {recording} is still open: if its job is dead, run `tracebench seal` where it ran"
@@ -122,18 +122,18 @@ class _Sealing:
         )
         first = next(pending, None)
         is_recorded = contents.segments or contents.unfinished or self.recovered or self.attached
-        if first is None and (is_recorded or not Freezer(None).context(evidence.needs, (), None).components):
-            return Freezer(None)
+        if first is None and (is_recorded or not Backfill(None).context(evidence.needs, (), None).components):
+            return Backfill(None)
         recording = (
             None if self.dry_run else Recording(os.urandom(8).hex(), run.identity, after_the_fact=True)
         )
-        freezer = Freezer(recording, digests_only=self.settings.payloads == "digests")
+        backfill = Backfill(recording, digests_only=self.settings.payloads == "digests")
         with recording.storing() if recording else nullcontext() as ingest:
             if first is None:
-                context = freezer.context(evidence.needs, evidence.signals, ingest)
+                context = backfill.context(evidence.needs, evidence.signals, ingest)
                 if recording:
                     recording.bind(context)
-            for draft in freezer.drafts(chain([first] if first else [], pending), evidence.signals, ingest):
+            for draft in backfill.drafts(chain([first] if first else [], pending), evidence.signals, ingest):
                 self.decisions += 1
                 if recording:
                     recording.append([draft])
@@ -147,7 +147,7 @@ class _Sealing:
                 True, lambda sealed: publishing.publish(run, sealed, self.settings.store)
             )
             self.capsule = segments[-1].digest
-        return freezer
+        return backfill
 
 
 def unsealed(
@@ -159,18 +159,18 @@ def unsealed(
     """The tracker's decisions that no capsule holds. They are read twice, so that no payload is kept in memory."""
     if not contents.segments:
         return filter(is_sealable, decisions)
-    twins = Twins(read_again())
+    duplicates = Duplicates(read_again())
     for segment in contents.segments:
         with contents.noting():
-            for entry in scan(segment) if twins.unsealed else ():
-                twins.take(entry)
+            for entry in scan(segment) if duplicates.unsealed else ():
+                duplicates.take(entry)
                 forms = {entry.record.request[0], entry.record.output[0]}
                 if not entry.record.origin and (entry.erased or forms & {"redacted", "digest"}):
                     notes.append(
                         "its traces and tables are not sealed: they may hold what was erased or redacted"
                     )
                     return iter(())
-    origins = {decision.origin for decision in twins.unsealed.values()}
+    origins = {decision.origin for decision in duplicates.unsealed.values()}
     return (each for each in decisions if each.origin in origins and is_sealable(each))
 
 
@@ -183,7 +183,7 @@ def seal_run(
     sealing = _Sealing(run, settings, dry_run)
     sealing.recover()
     sealing.attach()
-    freezer = sealing.freeze(require_turn)
+    backfill = sealing.backfill(require_turn)
     return SealReport(
         run=name_of(run),
         dry_run=dry_run,
@@ -191,7 +191,7 @@ def seal_run(
         attached=sealing.attached,
         capsule=sealing.capsule,
         decisions=sealing.decisions,
-        components=list(freezer.frozen.values()),
+        components=list(backfill.report.values()),
         problems=report_problems(sealing.problems),
-        notes=[one_line(note) for note in sealing.notes + freezer.notes],
+        notes=[one_line(note) for note in sealing.notes + backfill.notes],
     )

@@ -11,8 +11,8 @@ from tracebench.capsule.crypto.envelope import open_envelope
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.format.manifest import ENVELOPE, Context, Manifest
 from tracebench.capsule.read.contents import Problem, problem_of
-from tracebench.capsule.read.location import RunNote, store_shelf
-from tracebench.capsule.read.verifying import BlobChecker, ProblemReport, check_shelf, report_problems
+from tracebench.capsule.read.location import RunNote, store_location
+from tracebench.capsule.read.verifying import BlobChecker, ProblemReport, check_contents, report_problems
 from tracebench.errors import Damaged, TraceBenchError
 from tracebench.store import blobs, locks, strict_json
 from tracebench.store.folder import FolderObjects
@@ -77,7 +77,7 @@ def check(store: Objects, trust: Trust) -> StoreCheck:
     for key in (f"{folder}/run.json" for folder in sorted(folders)):
         try:
             note = strict_json.parse(RunNote, store.read(key, 1 << 20), store.place(key))
-            found = check_shelf(store_shelf(store, note.run), trust, checker)[0].problems
+            found = check_contents(store_location(store, note.run), trust, checker)[0].problems
             problems += [problem for problem in found if problem.kind != "untrusted"]
         except FileNotFoundError:
             problems.append(Problem("damaged", f"{store.place(key)}: it is gone"))

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import Claim, RecordingId, segment_folder
-from tracebench.capsule.read.location import Excerpt, Holding, Shelf
+from tracebench.capsule.read.location import Excerpt, Location, SegmentStorage
 from tracebench.errors import BadInput, Damaged
 from tracebench.store import strict_json
 from tracebench.store.blobs import BLOCK, Digest, digest_of
@@ -132,7 +132,7 @@ class Archive(Objects):
         raise BadInput(f"{self.location} is an exported file, which is never changed")
 
 
-def archive_shelf(archive: Archive) -> Shelf:
+def archive_location(archive: Archive) -> Location:
     if archive.size(INDEX) is None:
         raise Damaged(f"{archive.place(INDEX)}: it is gone")
     data = archive.read(INDEX, strict_json.SIZE_LIMIT)
@@ -148,4 +148,6 @@ def archive_shelf(archive: Archive) -> Shelf:
     claims = {**dict.fromkeys(index.unsealed, Claim()), **claims}
     if data != index.canonical() or not is_whole or (index.excerpt and len(folders) != 1):
         raise Damaged(f"{archive.place(INDEX)}: it does not list the capsules that the file holds")
-    return Shelf(index.run, archive, lambda _: Holding(archive, archive), claims, excerpt=index.excerpt)
+    return Location(
+        index.run, archive, lambda _: SegmentStorage(archive, archive), claims, excerpt=index.excerpt
+    )

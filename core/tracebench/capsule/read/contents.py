@@ -1,4 +1,4 @@
-"""Opens a shelf's signed records, and checks that they name this run and that none is left out."""
+"""Opens a location's signed records, and checks that they name this run and that none is left out."""
 
 import re
 from collections import defaultdict
@@ -11,7 +11,7 @@ from tracebench.capsule.crypto.envelope import Predicate, Signed, open_envelope
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.format.manifest import ENVELOPE, Claim, Manifest, Tombstone, segment_folder
 from tracebench.capsule.format.verdicts import Verdict, verdict_key
-from tracebench.capsule.read.location import Holding, Shelf
+from tracebench.capsule.read.location import Location, SegmentStorage
 from tracebench.errors import Damaged, TraceBenchError, Unreachable
 from tracebench.store import strict_json
 
@@ -29,7 +29,7 @@ def problem_of(error: TraceBenchError) -> Problem:
 
 @dataclass
 class Segment:
-    shelf: Shelf
+    location: Location
     manifest: Manifest
     digest: str
     key: str
@@ -40,13 +40,13 @@ class Segment:
     def folder(self) -> str:
         return segment_folder(self.manifest.recording, self.manifest.segment)
 
-    def holding(self) -> Holding:
-        return self.shelf.holding(self.manifest.recording)
+    def storage(self) -> SegmentStorage:
+        return self.location.storage(self.manifest.recording)
 
 
 @dataclass
 class Contents:
-    shelf: Shelf
+    location: Location
     trust: Trust
     segments: list[Segment] = field(default_factory=list)
     tombstones: dict[str, Signed[Tombstone]] = field(default_factory=dict)
@@ -66,18 +66,20 @@ class Contents:
             self.problems.append(problem_of(error))
 
     def is_trusted(self, signed: Signed[_P]) -> bool:
-        return self.trust.standing(signed.key) == "trusted"
+        return self.trust.status(signed.key) == "trusted"
 
     def open(self, key: str, kind: type[_P]) -> Signed[_P]:
-        records = self.shelf.records
+        records = self.location.records
         try:
             signed = open_envelope(records.read(key, strict_json.SIZE_LIMIT), kind, records.place(key))
         except FileNotFoundError:
             raise Damaged(f"{records.place(key)}: it is gone") from None
-        if signed.predicate.run != self.shelf.run:
-            raise Damaged(f"{records.place(key)}: it belongs to {signed.predicate.run}, not {self.shelf.run}")
+        if signed.predicate.run != self.location.run:
+            raise Damaged(
+                f"{records.place(key)}: it belongs to {signed.predicate.run}, not {self.location.run}"
+            )
         if not self.is_trusted(signed):
-            how = "is revoked" if self.trust.standing(signed.key) == "revoked" else "you have not trusted"
+            how = "is revoked" if self.trust.status(signed.key) == "revoked" else "you have not trusted"
             problem = Problem("untrusted", f"a valid signature, but by key {signed.key[:16]}, which {how}")
             self.problems += [problem] * (problem not in self.problems)
         return signed
@@ -94,25 +96,25 @@ class Contents:
         return {batch for signed in self.tombstones.values() for batch in signed.predicate.batches}
 
 
-def read_shelf(shelf: Shelf, trust: Trust) -> Contents:
-    contents = Contents(shelf, trust, problems=list(map(problem_of, shelf.faults)))
-    numbers: dict[str, set[int]] = defaultdict(set, {recording: set() for recording in shelf.claims})
+def read_contents(location: Location, trust: Trust) -> Contents:
+    contents = Contents(location, trust, problems=list(map(problem_of, location.faults)))
+    numbers: dict[str, set[int]] = defaultdict(set, {recording: set() for recording in location.claims})
     try:
-        for key, _ in shelf.records.walk("capsules"):
+        for key, _ in location.records.walk("capsules"):
             if match := re.fullmatch(r"capsules/([^/]+)/([0-9]{6,12})/[^/]+", key):
                 numbers[match[1]].add(int(match[2]))
-        tombstones = [key for key, _ in shelf.records.walk("tombstones")]
+        tombstones = [key for key, _ in location.records.walk("tombstones")]
     except Unreachable as error:
         contents.problems.append(problem_of(error))
         return contents
     for recording, present in sorted(numbers.items()):
-        if shelf.only is None or recording in shelf.only:
-            _read_recording(contents, recording, present, shelf.claims.get(recording, Claim()))
+        if location.only is None or recording in location.only:
+            _read_recording(contents, recording, present, location.claims.get(recording, Claim()))
     contents.segments.sort(key=lambda each: (each.manifest.recording, each.manifest.segment))
     for key in tombstones:
         with contents.noting():
             signed = contents.open(key, Tombstone)
-            if shelf.only is None or any(
+            if location.only is None or any(
                 each.digest in signed.predicate.erased for each in contents.segments
             ):
                 contents.tombstones[key] = signed
@@ -123,31 +125,31 @@ def read_shelf(shelf: Shelf, trust: Trust) -> Contents:
 
 
 def _read_verdicts(contents: Contents) -> None:
-    shelf = contents.shelf
-    apart = Contents(shelf, contents.trust)
+    location = contents.location
+    apart = Contents(location, contents.trust)
     with apart.noting():
-        listed = [key for key, _ in shelf.records.walk("verdicts")]
-        for key in dict.fromkeys([*listed, *map(verdict_key, shelf.verdicts)]):
+        listed = [key for key, _ in location.records.walk("verdicts")]
+        for key in dict.fromkeys([*listed, *map(verdict_key, location.verdicts)]):
             with apart.noting():
                 signed = apart.open(key, Verdict)
                 if key != verdict_key(signed.digest):
-                    raise Damaged(f"{shelf.records.place(key)}: it is another verdict than its name says")
+                    raise Damaged(f"{location.records.place(key)}: it is another verdict than its name says")
                 contents.verdicts[key] = signed
     known = {signed.digest for signed in contents.verdicts.values()}
     for signed in filter(contents.is_trusted, contents.verdicts.values()):
         for key in map(verdict_key, set(signed.predicate.follows) - known):
-            apart.problems.append(Problem("damaged", f"{shelf.records.place(key)}: it is gone"))
+            apart.problems.append(Problem("damaged", f"{location.records.place(key)}: it is gone"))
     contents.verdict_problems = [problem for problem in apart.problems if problem.kind != "untrusted"]
 
 
 def _read_recording(contents: Contents, recording: str, present: set[int], claim: Claim) -> None:
-    shelf = contents.shelf
+    location = contents.location
     first_absent = next(number for number in range(1, len(present) + 2) if number not in present)
-    is_gap = first_absent <= max([claim.segments, *present]) and not shelf.excerpt
+    is_gap = first_absent <= max([claim.segments, *present]) and not location.excerpt
     read: dict[int, Segment] = {}
     for number in sorted(present | ({first_absent} if is_gap else set())):
         key = f"{segment_folder(recording, number)}/{ENVELOPE}"
-        place = shelf.records.place(key)
+        place = location.records.place(key)
         with contents.noting():
             manifest, digest, signer = signed = contents.open(key, Manifest)
             if (manifest.recording, manifest.segment) != (recording, number):
@@ -158,8 +160,8 @@ def _read_recording(contents: Contents, recording: str, present: set[int], claim
                 raise Damaged(f"{place}: it does not follow the segment before it")
             if number == claim.segments and digest != claim.head:
                 raise Damaged(f"{place}: its digest is {digest}, but {claim.head} is on record")
-            read[number] = Segment(shelf, manifest, digest, signer, contents.is_trusted(signed))
+            read[number] = Segment(location, manifest, digest, signer, contents.is_trusted(signed))
     contents.segments += read.values()
     last = read.get(max(present, default=0))
-    if not (is_gap or shelf.excerpt) and (not present or (last and not last.manifest.final)):
+    if not (is_gap or location.excerpt) and (not present or (last and not last.manifest.final)):
         contents.unfinished.append(recording)

@@ -11,7 +11,7 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.subjects import is_about
 from tracebench.capsule.read import entries
-from tracebench.capsule.read.contents import Contents, Segment, read_shelf
+from tracebench.capsule.read.contents import Contents, Segment, read_contents
 from tracebench.capsule.read.entries import Entry
 from tracebench.capsule.read.targets import open_target
 from tracebench.capsule.read.verifying import NO_CAPSULE
@@ -47,7 +47,7 @@ def require_sound(contents: Contents, allow_untrusted: bool = False) -> None:
         if kind != "untrusted" or not allow_untrusted:
             raise (Unreachable if kind == "unreachable" else Damaged)(message)
     if not contents.segments:
-        raise BadInput(f"{contents.shelf.run} {NO_CAPSULE}")
+        raise BadInput(f"{contents.location.run} {NO_CAPSULE}")
 
 
 def payload_state(entry: Entry, form: str) -> str:
@@ -58,7 +58,7 @@ def payload_values(entry: Entry) -> list[Any]:
     forms = (entry.record.request[0], entry.record.output[0])
     return [
         payloads.decode(data) if entry.is_whole and form in ("full", "redacted") else None
-        for form, data in zip(forms, entry.parts(), strict=False)
+        for form, data in zip(forms, entry.payloads(), strict=False)
     ]
 
 
@@ -81,7 +81,7 @@ def read_decisions(
 ) -> Iterator[RecordedDecision]:
     """Yield the decisions of a run or a capsule file. Each is checked against a trusted signature first."""
     access = Access(load_settings(tracking_uri=tracking_uri).tracking_uri)
-    contents = read_shelf(open_target(os.fspath(target), access).shelf, keys.load_trust())
+    contents = read_contents(open_target(os.fspath(target), access).location, keys.load_trust())
     require_sound(contents)
     for segment in contents.segments:
         for entry in select(segment, Query(subject=subject_name(subject))):

@@ -11,18 +11,18 @@ from tracebench import instants
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
-from tracebench.capsule.format.manifest import Piece
+from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.read import decisions, entries
 from tracebench.capsule.read.contents import Contents, Problem, Segment
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.entries import Entry
 from tracebench.capsule.read.verifying import (
     BlobChecker,
-    Outcome,
     ProblemReport,
+    Status,
     notes_on,
-    outcome_of,
     report_problems,
+    status_of,
 )
 from tracebench.errors import BadInput, Damaged
 from tracebench.evidence.record import Component, State
@@ -37,7 +37,7 @@ class PayloadReport(Document):
     value: Any = None
 
 
-class PieceReport(Document):
+class PartReport(Document):
     state: State
     source: str
     tree: str | None
@@ -64,14 +64,14 @@ class Dossier(Document):
     batch_size: int | None
     request: PayloadReport
     output: PayloadReport
-    components: dict[Component, list[PieceReport]] = {}
+    components: dict[Component, list[PartReport]] = {}
     proof: Proof | None = None
 
 
 class Dossiers(Document):
     format: Literal["tracebench/dossiers/v1"] = Field("tracebench/dossiers/v1", alias="schema")
     run: RunName | None
-    verdict: Outcome
+    verdict: Status
     matches: int
     decisions: list[Dossier]
     problems: list[ProblemReport] = []
@@ -104,20 +104,20 @@ def _dossier(record: Record, request: PayloadReport, output: PayloadReport, **re
     )
 
 
-def _piece(
-    contents: Contents, segment: Segment, component: Component, piece: Piece, checker: BlobChecker
-) -> PieceReport:
-    state, text, place = piece.state, None, segment.holding().blobs
-    if piece.tree and (problems := checker.tree(place, piece.tree)):
+def _part(
+    contents: Contents, segment: Segment, component: Component, part: Part, checker: BlobChecker
+) -> PartReport:
+    state, text, place = part.state, None, segment.storage().blobs
+    if part.tree and (problems := checker.tree(place, part.tree)):
         contents.problems += problems
         state = State.LOST if problems[0].kind == "damaged" else State.UNKNOWN
-    elif piece.tree and component in (Component.PROMPT, Component.CONFIG, Component.SEED):
-        files = list(blobs.read_tree(place, piece.tree).files.values())
+    elif part.tree and component in (Component.PROMPT, Component.CONFIG, Component.SEED):
+        files = list(blobs.read_tree(place, part.tree).files.values())
         if len(files) == 1 and files[0].size <= _TEXT_SHOWN:
             text = blobs.read_blob(place, files[0].sha256).decode(errors="backslashreplace")
     if state is State.PRESERVED and not segment.trusted:
         state = State.STORED
-    return PieceReport(state=state, source=piece.source, tree=piece.tree, text=text)
+    return PartReport(state=state, source=part.source, tree=part.tree, text=text)
 
 
 def _proved(contents: Contents, segment: Segment, entry: Entry, checker: BlobChecker) -> Dossier:
@@ -135,8 +135,8 @@ def _proved(contents: Contents, segment: Segment, entry: Entry, checker: BlobChe
         trusted=segment.trusted,
     )
     components = {
-        component: [_piece(contents, segment, component, piece, checker) for piece in pieces]
-        for component, pieces in manifest.contexts[entry.record.context].components.items()
+        component: [_part(contents, segment, component, part, checker) for part in parts]
+        for component, parts in manifest.contexts[entry.record.context].components.items()
     }
     return _dossier(entry.record, *plain_payloads(entry), components=components, proof=proof)
 
@@ -151,10 +151,10 @@ def show(contents: Contents, query: Query, limit: int) -> Dossiers:
     if not matches:
         decisions.require_sound(contents, allow_untrusted=True)
         erased = "; an erased decision is found only by its id or date" if contents.tombstones else ""
-        raise BadInput(f"no sealed decision of {contents.shelf.run} matches{erased}")
+        raise BadInput(f"no sealed decision of {contents.location.run} matches{erased}")
     return Dossiers(
-        run=contents.shelf.run,
-        verdict=outcome_of(contents.problems),
+        run=contents.location.run,
+        verdict=status_of(contents.problems),
         matches=matches,
         decisions=shown,
         problems=report_problems(contents.problems),

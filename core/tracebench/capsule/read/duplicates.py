@@ -21,7 +21,7 @@ def _fingerprint(request: object, output: object) -> bytes | None:
     return sha256(json.dumps(payloads.plain([request, output]), sort_keys=True).encode()).digest()
 
 
-class Twins:
+class Duplicates:
     """The tracker's own decisions, less those that a capsule turns out to hold too."""
 
     def __init__(self, tracked: Iterable[Decision]) -> None:
@@ -43,6 +43,6 @@ class Twins:
             return None
         numbers = self._numbers.get(key, []) if key else []
         while numbers:
-            if twin := self.unsealed.pop(numbers.pop(), None):
-                return twin
+            if duplicate := self.unsealed.pop(numbers.pop(), None):
+                return duplicate
         return None

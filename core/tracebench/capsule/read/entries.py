@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     def is_whole(self) -> bool:
         return not (self.erased or self.fault)
 
-    def parts(self) -> tuple[bytes, bytes, bytes]:
+    def payloads(self) -> tuple[bytes, bytes, bytes]:
         """The request, the output and the detail."""
         output = SALT_SIZE + self.record.request[1]
         detail = output + self.record.output[1]
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 
 def _open(segment: Segment, name: str) -> tuple[BinaryIO, str]:
-    data, key = segment.holding().data, f"{segment.folder}/{name}"
+    data, key = segment.storage().data, f"{segment.folder}/{name}"
     try:
         return data.open(key), data.place(key)
     except FileNotFoundError:
@@ -92,7 +92,7 @@ def _entry(
 
 def scan(segment: Segment, chunks: Iterable[int] | None = None) -> Iterator[Entry]:
     """A damaged payload is an entry with a fault. A damaged ledger raises."""
-    if excerpt := segment.shelf.excerpt:
+    if excerpt := segment.location.excerpt:
         yield from _scan_excerpt(segment, excerpt)
         return
     ledger, ledger_place = _open(segment, LEDGER)
@@ -113,7 +113,7 @@ def scan(segment: Segment, chunks: Iterable[int] | None = None) -> Iterator[Entr
 def _scan_excerpt(segment: Segment, excerpt: Excerpt) -> Iterator[Entry]:
     line, path = excerpt.line.encode(errors="replace"), list(map(bytes.fromhex, excerpt.proof))
     root = merkle.root_from_proof(merkle.leaf(line), excerpt.position, segment.manifest.decisions, path)
-    place = segment.shelf.records.place("export.json")
+    place = segment.location.records.place("export.json")
     if root is None or root.hex() != segment.manifest.root:
         raise Damaged(f"{place}: its inclusion proof does not lead to the signed root")
     record = _record(line, place)
@@ -132,8 +132,8 @@ def find(segment: Segment, decision: str) -> Entry | None:
 
 
 def excerpt_of(segment: Segment, position: int) -> Excerpt:
-    if segment.shelf.excerpt:
-        return segment.shelf.excerpt
+    if segment.location.excerpt:
+        return segment.location.excerpt
     chunk, at = divmod(position, CHUNK)
     ledger, place = _open(segment, LEDGER)
     with ledger:

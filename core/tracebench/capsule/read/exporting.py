@@ -13,7 +13,7 @@ from tracebench.capsule.format.manifest import ENVELOPE, LEDGER, PAYLOADS, run_f
 from tracebench.capsule.read import archive, decisions, dossier, entries
 from tracebench.capsule.read.contents import Contents, Segment
 from tracebench.capsule.read.entries import Entry
-from tracebench.capsule.read.verifying import BlobChecker, check_shelf
+from tracebench.capsule.read.verifying import BlobChecker, check_contents
 from tracebench.errors import BadInput, Damaged, import_extra
 from tracebench.evidence.record import ARTIFACTS, Component
 from tracebench.store import blobs, durable
@@ -29,7 +29,7 @@ def export(contents: Contents, output: Path, decision: str | None) -> int:
     decisions.require_sound(contents, allow_untrusted=True)
     if contents.verdict_problems:
         raise Damaged(contents.verdict_problems[0].message)
-    chosen = _find(contents, decision) if decision or contents.shelf.excerpt else None
+    chosen = _find(contents, decision) if decision or contents.location.excerpt else None
     if output.is_dir():
         raise BadInput(f"{output} is a folder: name a file")
     if output.suffix in (".csv", ".json", ".jsonl", ".zip", ".gz"):
@@ -46,9 +46,11 @@ def export(contents: Contents, output: Path, decision: str | None) -> int:
             else:
                 _write_archive(stream, contents, chosen)
         if not is_table:
-            shelf = archive.archive_shelf(archive.Archive(staged, Path(contents.shelf.records.location)))
+            location = archive.archive_location(
+                archive.Archive(staged, Path(contents.location.records.location))
+            )
             decisions.require_sound(
-                check_shelf(shelf, contents.trust, BlobChecker())[0], allow_untrusted=True
+                check_contents(location, contents.trust, BlobChecker())[0], allow_untrusted=True
             )
         _note_export(contents, output)
         durable.move_into_place(staged, output)
@@ -61,7 +63,7 @@ def _find(contents: Contents, decision: str | None) -> tuple[Segment, Entry]:
     for segment in contents.segments:
         for entry in decisions.select(segment, decisions.Query(decision)):
             return segment, entry
-    raise BadInput(f"{contents.shelf.run} has no sealed decision '{decision}'")
+    raise BadInput(f"{contents.location.run} has no sealed decision '{decision}'")
 
 
 def _note_export(contents: Contents, output: Path) -> None:
@@ -69,7 +71,7 @@ def _note_export(contents: Contents, output: Path) -> None:
     path = str(output.resolve()).encode(errors="surrogateescape")
     with suppress(OSError):  # An auditor's home may be read-only.
         local_store(create=True).put(
-            f"{run_folder(contents.shelf.run)}/exports/{blobs.digest_of(path)}", path
+            f"{run_folder(contents.location.run)}/exports/{blobs.digest_of(path)}", path
         )
 
 
@@ -85,13 +87,13 @@ def _write_archive(stream: BinaryIO, contents: Contents, chosen: tuple[Segment, 
             except FileNotFoundError:
                 raise Damaged(f"{place.place(key)}: it is gone") from None
 
-    shelf, segments = contents.shelf, [chosen[0]] if chosen else contents.segments
+    location, segments = contents.location, [chosen[0]] if chosen else contents.segments
     sealed = {each.manifest.recording for each in contents.segments}
     unsealed = [] if chosen else [each for each in contents.unfinished if each not in sealed]
     index = archive.Index(
         unsealed=unsealed,
         unsealed_sha256=archive.unsealed_digest(unsealed),
-        run=shelf.run,
+        run=location.run,
         recordings={
             each.manifest.recording: archive.Head(segments=each.manifest.segment, digest=each.digest)
             for each in segments
@@ -100,18 +102,18 @@ def _write_archive(stream: BinaryIO, contents: Contents, chosen: tuple[Segment, 
     )
     archive.write_entry(stream, archive.INDEX, io.BytesIO(index.canonical()))
     for segment in segments:
-        holding, trees = segment.holding(), segment.manifest.trees()
-        copy(shelf.records, f"{segment.folder}/{ENVELOPE}")
+        storage, trees = segment.storage(), segment.manifest.trees()
+        copy(location.records, f"{segment.folder}/{ENVELOPE}")
         if chosen:
             archive.write_entry(stream, f"{segment.folder}/{PAYLOADS}", io.BytesIO(chosen[1].data))
             trees = segment.manifest.contexts[chosen[1].record.context].trees()
         else:
-            copy(holding.data, f"{segment.folder}/{LEDGER}")
-            copy(holding.data, f"{segment.folder}/{PAYLOADS}")
-        for digest in (digest for tree in trees for digest in blobs.blobs_of(holding.blobs, tree)):
-            copy(holding.blobs, blobs.blob_key(digest))
+            copy(storage.data, f"{segment.folder}/{LEDGER}")
+            copy(storage.data, f"{segment.folder}/{PAYLOADS}")
+        for digest in (digest for tree in trees for digest in blobs.blobs_of(storage.blobs, tree)):
+            copy(storage.blobs, blobs.blob_key(digest))
     for key in (*contents.tombstones, *contents.verdicts):
-        copy(shelf.records, key)
+        copy(location.records, key)
     archive.write_end(stream)
 
 
@@ -132,8 +134,8 @@ def _rows(contents: Contents, chosen: tuple[Segment, Entry] | None) -> Iterator[
             "seed": record.seed,
             "batch": record.batch.id if record.batch else None,
             **{
-                part: ",".join(each.tree or each.state for each in bound.get(part, ())) or None
-                for part in _BOUND
+                component: ",".join(each.tree or each.state for each in bound.get(component, ())) or None
+                for component in _BOUND
             },
             "capsule": segment.digest,
         }

@@ -19,7 +19,7 @@ from tracebench.store.opening import local_store, shared_store
 CLAIM_LABEL = "capsule."
 
 
-class Holding(NamedTuple):
+class SegmentStorage(NamedTuple):
     data: Objects
     """Ledgers and payloads."""
     blobs: Objects
@@ -44,11 +44,11 @@ class RunNote(strict_json.Document):
 
 
 @dataclass
-class Shelf:
+class Location:
     run: RunName
     records: Objects
     """Envelopes, tombstones and verdicts."""
-    holding: Callable[[str], Holding]
+    storage: Callable[[str], SegmentStorage]
     """For a recording. Raises Damaged or Unreachable."""
     claims: dict[str, Claim] = field(default_factory=dict)
     faults: list[Damaged] = field(default_factory=list)
@@ -63,50 +63,53 @@ def name_of(run: TrackedRun) -> RunName:
     return RunName(tracker=run.identity.tracker, id=run.identity.id)
 
 
-def store_shelf(store: Objects, run: RunName) -> Shelf:
+def store_location(store: Objects, run: RunName) -> Location:
     folder = store.below(run_folder(run))
-    return Shelf(run, folder, lambda _: Holding(folder, store))
+    return Location(run, folder, lambda _: SegmentStorage(folder, store))
 
 
-def local_shelf(run: TrackedRun, attached: Shelf) -> Shelf:
+def local_location(run: TrackedRun, attached: Location) -> Location:
     """This machine's own copy of a run's capsules."""
-    shelf = store_shelf(local_store(), attached.run)
+    location = store_location(local_store(), attached.run)
     if not run.has_unique_id:
-        shelf.only = {*attached.claims, *(key.split("/")[1] for key, _ in attached.records.walk("capsules"))}
-    return shelf
+        location.only = {
+            *attached.claims,
+            *(key.split("/")[1] for key, _ in attached.records.walk("capsules")),
+        }
+    return location
 
 
-def tracker_shelf(run: TrackedRun) -> Shelf:
+def tracker_location(run: TrackedRun) -> Location:
     """What someone who has only the tracker's address can reach."""
     records = run.attachments()
 
     @cache
-    def place(store: str | None, holder: str | None) -> Holding:
+    def place(store: str | None, holder: str | None) -> SegmentStorage:
         if store:
             shared = shared_store(store)
-            return Holding(shared.below(run_folder(name_of(run))), shared)
+            return SegmentStorage(shared.below(run_folder(name_of(run))), shared)
         held = run.holder(holder) if holder else None
         if held is None:
             why = f"their holder {holder} is gone" if holder else "the run's label for them is gone"
-            return Holding(records, _nowhere(f"the run's blobs ({why})", records))
-        return Holding(records, held.files, held.deleted, held.ends)
+            return SegmentStorage(records, _nowhere(f"the run's blobs ({why})", records))
+        return SegmentStorage(records, held.files, held.deleted, held.ends)
 
-    def holding(recording: str) -> Holding:
-        claim = shelf.claims.get(recording, Claim())
+    def storage(recording: str) -> SegmentStorage:
+        claim = location.claims.get(recording, Claim())
         return place(claim.store, claim.holder)
 
-    shelf = Shelf(name_of(run), records, holding)
+    location = Location(name_of(run), records, storage)
     for name, value in run.labels().items():
         if name.startswith("verdict."):
-            shelf.verdicts.append(name.removeprefix("verdict."))
+            location.verdicts.append(name.removeprefix("verdict."))
         elif name.startswith(CLAIM_LABEL):
             try:
-                shelf.claims[name.removeprefix(CLAIM_LABEL)] = strict_json.parse(
+                location.claims[name.removeprefix(CLAIM_LABEL)] = strict_json.parse(
                     Claim, value, f"the label {name}"
                 )
             except Damaged as error:
-                shelf.faults.append(error)
-    return shelf
+                location.faults.append(error)
+    return location
 
 
 def _nowhere(location: str, records: Objects) -> Objects:

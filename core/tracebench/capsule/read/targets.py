@@ -1,12 +1,18 @@
-"""From what a person names, a run or a capsule file, to its shelves."""
+"""From what a person names, a run or a capsule file, to its locations."""
 
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 from tracebench.capsule.format.manifest import ENVELOPE, LEDGER, run_folder
-from tracebench.capsule.read.archive import Archive, archive_shelf
-from tracebench.capsule.read.location import Shelf, local_shelf, name_of, store_shelf, tracker_shelf
+from tracebench.capsule.read.archive import Archive, archive_location
+from tracebench.capsule.read.location import (
+    Location,
+    local_location,
+    name_of,
+    store_location,
+    tracker_location,
+)
 from tracebench.capsule.read.untracked import TRACKER, stored_run
 from tracebench.errors import BadInput, Damaged
 from tracebench.evidence.interface import Access, TrackedRun, open_run, trackers
@@ -14,16 +20,16 @@ from tracebench.store.opening import local_store
 
 
 class Target(NamedTuple):
-    shelf: Shelf
+    location: Location
     run: TrackedRun | None = None
 
-    def copies(self) -> list[Shelf]:
-        """The shelf, then this machine's own copy of it if there is one."""
+    def copies(self) -> list[Location]:
+        """The location, then this machine's own copy of it if there is one."""
         local = local_store()
-        if not self.run or self.shelf.run.tracker == TRACKER:
-            return [self.shelf]
+        if not self.run or self.location.run.tracker == TRACKER:
+            return [self.location]
         is_kept = local.path(f"{run_folder(name_of(self.run))}/capsules").is_dir()
-        return [self.shelf, local_shelf(self.run, self.shelf)] if is_kept else [self.shelf]
+        return [self.location, local_location(self.run, self.location)] if is_kept else [self.location]
 
 
 def is_loose_ledger(target: str) -> bool:
@@ -38,10 +44,10 @@ def open_target(target: str, access: Access) -> Target:
         )
     if not any(tracker.claims(target.strip()) for tracker in trackers().values()):
         if os.path.isfile(path):
-            return Target(archive_shelf(Archive(path)))
+            return Target(archive_location(Archive(path)))
         if found := stored_run(path):
-            return Target(store_shelf(*found))
+            return Target(store_location(*found))
         if ":/" not in target:
             raise BadInput(f"'{target}' is neither a capsule file nor a run")
     run = open_run(target, access)
-    return Target(tracker_shelf(run), run)
+    return Target(tracker_location(run), run)

@@ -13,9 +13,9 @@ from tracebench import instants
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.read.archive import Archive
-from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_shelf
+from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
 from tracebench.capsule.read.entries import scan
-from tracebench.capsule.read.location import Shelf
+from tracebench.capsule.read.location import Location
 from tracebench.errors import TraceBenchError
 from tracebench.parallel import parallel_map
 from tracebench.safe_text import counted, one_line
@@ -26,7 +26,7 @@ from tracebench.store.strict_json import Document
 
 NO_CAPSULE = "has no capsule: `tracebench seal` makes one"
 _PROBLEMS_SHOWN = 20
-Outcome = Literal["verified", "untrusted", "failed", "unknown"]
+Status = Literal["verified", "untrusted", "failed", "unknown"]
 
 
 class ProblemReport(Document):
@@ -45,7 +45,7 @@ class RecordingReport(Document):
 
 class Verification(Document):
     format: Literal["tracebench/verification/v1"] = Field("tracebench/verification/v1", alias="schema")
-    verdict: Outcome
+    verdict: Status
     run: RunName | None = None
     decisions: int = 0
     erased: int = 0
@@ -116,7 +116,7 @@ def check_segment(contents: Contents, segment: Segment, checker: BlobChecker) ->
             erased += entry.erased
             if entry.fault and (faults := faults + 1) <= _PROBLEMS_SHOWN:
                 contents.problems.append(Problem("damaged", entry.fault))
-            if segment.shelf.excerpt:
+            if segment.location.excerpt:
                 trees = segment.manifest.contexts[entry.record.context].trees()
     if faults > _PROBLEMS_SHOWN:
         contents.problems.append(
@@ -124,20 +124,20 @@ def check_segment(contents: Contents, segment: Segment, checker: BlobChecker) ->
         )
     with contents.noting():
         for tree in trees:
-            contents.problems += checker.tree(segment.holding().blobs, tree)
+            contents.problems += checker.tree(segment.storage().blobs, tree)
     return erased
 
 
-def check_shelf(shelf: Shelf, trust: Trust, checker: BlobChecker) -> tuple[Contents, int]:
-    contents = read_shelf(shelf, trust)
+def check_contents(location: Location, trust: Trust, checker: BlobChecker) -> tuple[Contents, int]:
+    contents = read_contents(location, trust)
     erased = sum(check_segment(contents, segment, checker) for segment in contents.segments)
-    if isinstance(shelf.records, Archive) and all(each.kind == "untrusted" for each in contents.problems):
+    if isinstance(location.records, Archive) and all(each.kind == "untrusted" for each in contents.problems):
         with contents.noting():
-            shelf.records.require_all_read()
+            location.records.require_all_read()
     return contents, erased
 
 
-def outcome_of(problems: Iterable[Problem]) -> Outcome:
+def status_of(problems: Iterable[Problem]) -> Status:
     kinds = {problem.kind for problem in problems}
     return (
         "failed"
@@ -154,10 +154,10 @@ def report_problems(problems: Iterable[Problem]) -> list[ProblemReport]:
     return [ProblemReport(kind=kind, message=one_line(message)) for kind, message in dict.fromkeys(problems)]
 
 
-def verify(shelves: Sequence[Shelf], trust: Trust, checkpoints: Iterable[str] = ()) -> Verification:
-    """The first shelf is the one reported on. The others are further copies, and must be whole too."""
+def verify(locations: Sequence[Location], trust: Trust, checkpoints: Iterable[str] = ()) -> Verification:
+    """The first location is the one reported on. The others are further copies, and must be whole too."""
     checker = BlobChecker()
-    (contents, erased), *copies = (check_shelf(shelf, trust, checker) for shelf in shelves)
+    (contents, erased), *copies = (check_contents(location, trust, checker) for location in locations)
     problems = [
         problem
         for each in (contents, *(copy for copy, _ in copies))
@@ -165,7 +165,7 @@ def verify(shelves: Sequence[Shelf], trust: Trust, checkpoints: Iterable[str] = 
     ]
     segments = contents.segments
     if not segments and not contents.problems:
-        problems.append(Problem("damaged", f"{contents.shelf.run} {NO_CAPSULE}"))
+        problems.append(Problem("damaged", f"{contents.location.run} {NO_CAPSULE}"))
     digests = {segment.digest for segment in segments}
     kept_here = [segment.digest for copy, _ in copies for segment in copy.segments]
     if not contents.problems and (absent := [each for each in kept_here if each not in digests]):
@@ -178,11 +178,11 @@ def verify(shelves: Sequence[Shelf], trust: Trust, checkpoints: Iterable[str] = 
     for checkpoint in checkpoints:
         if checkpoint.removeprefix("sha256:") not in digests:
             problems.append(Problem("damaged", f"no segment has the checkpoint's digest {checkpoint}"))
-    excerpt = contents.shelf.excerpt
+    excerpt = contents.location.excerpt
     dropped = sum(segment.manifest.dropped for segment in segments)
     return Verification(
-        verdict=outcome_of(problems),
-        run=contents.shelf.run,
+        verdict=status_of(problems),
+        run=contents.location.run,
         decisions=len(segments) if excerpt else sum(segment.manifest.decisions for segment in segments),
         erased=erased,
         dropped=dropped,
@@ -222,6 +222,6 @@ def notes_on(contents: Contents) -> list[str]:
             notes.append(f"{name} was recovered from the journal of a job that did not seal it")
         if manifest.dropped:
             notes.append(f"{name} dropped {counted(manifest.dropped, 'decision')}")
-    if contents.shelf.excerpt:
+    if contents.location.excerpt:
         notes.append("this file holds one decision of its run, with the proof that it was sealed")
     return list(dict.fromkeys(notes))

@@ -1,4 +1,4 @@
-"""Turns what a job hands us as an artifact into a piece of a context, with its bytes in the store."""
+"""Turns what a job hands us as an artifact into a part of a context, with its bytes in the store."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from tracebench.capsule.format import payloads
-from tracebench.capsule.format.manifest import Piece
+from tracebench.capsule.format.manifest import Part
 from tracebench.environment.runtime import describe_runtime
 from tracebench.errors import BadInput
 from tracebench.evidence import values
@@ -67,7 +67,7 @@ def _masked_config(data: bytes) -> bytes:
     return mask_secrets(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
-def files_piece(ingest: Ingest, component: Component, path: Path, files: dict[str, Path]) -> Piece:
+def files_part(ingest: Ingest, component: Component, path: Path, files: dict[str, Path]) -> Part:
     masked = {}
     for name, file in files.items() if component is Component.CONFIG else ():
         data = file.read_bytes() if file.stat().st_size <= _CONFIG_LIMIT else b""
@@ -79,7 +79,7 @@ def files_piece(ingest: Ingest, component: Component, path: Path, files: dict[st
     if component is Component.CONFIG and any(blob.size > _CONFIG_LIMIT for blob in blobs.values()):
         warning = f"a file of it is over {_CONFIG_LIMIT:,} bytes, so no secret in that was masked"
         logging.getLogger("tracebench").warning("%s: %s", one_line(str(path)), warning)
-    return Piece(state=State.PRESERVED, source=source, tree=ingest.tree(blobs), warning=warning)
+    return Part(state=State.PRESERVED, source=source, tree=ingest.tree(blobs), warning=warning)
 
 
 def as_text(component: Component, text: object) -> tuple[str, bytes]:
@@ -103,10 +103,10 @@ def _only_a_name(file: str, data: bytes) -> str | None:
     return text if re.fullmatch(r"[\w ./:@~=?&%+-]+", text) else None
 
 
-def text_piece(ingest: Ingest, component: Component, file: str, data: bytes) -> Piece:
+def text_part(ingest: Ingest, component: Component, file: str, data: bytes) -> Part:
     if component in (Component.MODEL, Component.INDEX) and (name := _only_a_name(file, data)):
         named = values.judge(component, name, "the recording", State.PRESERVED)
-        return Piece(
+        return Part(
             state=named.state, source=named.source, name=shorten(name, _NAME_LIMIT), hosted=named.hosted
         )
     clean = data
@@ -116,12 +116,12 @@ def text_piece(ingest: Ingest, component: Component, file: str, data: bytes) -> 
         clean = _masked_config(data)
     warning = "secrets in it were masked" if clean != data else None
     tree = ingest.tree({file: ingest.data(clean)})
-    return Piece(
+    return Part(
         state=State.PRESERVED, source=f"{counted(len(clean), 'byte')} of text", tree=tree, warning=warning
     )
 
 
-def runtime_piece(ingest: Ingest) -> Piece:
+def runtime_part(ingest: Ingest) -> Part:
     runtime = describe_runtime()
     source = f"{runtime['python']}, {counted(len(runtime['packages']), 'package')}"
     warning = None
@@ -129,4 +129,4 @@ def runtime_piece(ingest: Ingest) -> Piece:
         source += f", commit {commit['commit'][:8]}"
         warning = None if commit["clean"] else "the source tree had uncommitted changes, which are not sealed"
     tree = ingest.tree({"runtime.json": ingest.data(strict_json.canonical(runtime))})
-    return Piece(state=State.PRESERVED, source=source, tree=tree, warning=warning)
+    return Part(state=State.PRESERVED, source=source, tree=tree, warning=warning)

@@ -15,11 +15,11 @@ from tracebench import instants
 from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.ledger import ENTRY_LIMIT, Batch
-from tracebench.capsule.format.manifest import Context, Manifest, Piece, run_folder
+from tracebench.capsule.format.manifest import Context, Manifest, Part, run_folder
 from tracebench.capsule.read import untracked
 from tracebench.capsule.write import artifacts, publishing
 from tracebench.capsule.write.faults import Faults
-from tracebench.capsule.write.recording import NOT_KEPT, Draft, Part, Recording
+from tracebench.capsule.write.recording import NOT_KEPT, Draft, Payload, Recording
 from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
 from tracebench.evidence.interface import ActiveRun, active_run
@@ -117,7 +117,7 @@ class Recorder:
         with self._faults.guard("reach the tracker"):
             if not announced:
                 publishing.announce(self._run.open(), name)
-        self._change(Component.RUNTIME, artifacts.runtime_piece)
+        self._change(Component.RUNTIME, artifacts.runtime_part)
 
     def __enter__(self) -> Self:
         _entered.set(self)
@@ -133,17 +133,15 @@ class Recorder:
             raise BadInput(f"give the {name} either as a path or as text=")
         if path is None:
             file, data = artifacts.as_text(component, text)
-            self._change(component, lambda ingest: artifacts.text_piece(ingest, component, file, data))
+            self._change(component, lambda ingest: artifacts.text_part(ingest, component, file, data))
         else:
             files = artifacts.list_files(Path(path))
-            self._change(
-                component, lambda ingest: artifacts.files_piece(ingest, component, Path(path), files)
-            )
+            self._change(component, lambda ingest: artifacts.files_part(ingest, component, Path(path), files))
 
     def absent(self, name: str) -> None:
         """Declare that decisions from now on have no such component."""
         component = _component(name, [each for each in Component if each not in ALWAYS_NEEDED])
-        self._change(component, lambda _: Piece(state=State.NOT_APPLICABLE, source="declared absent"))
+        self._change(component, lambda _: Part(state=State.NOT_APPLICABLE, source="declared absent"))
 
     def decision(
         self,
@@ -159,7 +157,7 @@ class Recorder:
         try:
             recording = self._recording or self._started()
             members = None if batch is None else self._batch(recording, batch)
-            parts = self._part(request), self._part(output)
+            parts = self._payload(request), self._payload(output)
             # Made as a plain tuple is: calling the class would cost a twentieth of the decision.
             draft = tuple.__new__(
                 Draft, (instants.now(), self._context_id, *parts, spelled, members, who, b"", None)
@@ -220,7 +218,7 @@ class Recorder:
             recording = self._started()
             batch, time, drafts = recording.batch(os.urandom(16), len(rows)), instants.now(), []
             for at, (request, output, subject) in enumerate(rows):
-                parts = self._part(request), self._part(output)
+                parts = self._payload(request), self._payload(output)
                 # A detail repeats its payloads as tokens, so it is kept only if they are.
                 is_whole = details and details[at] is not None and parts[0][0] == parts[1][0] == "full"
                 detail = _within_limit(payloads.encode(details[at])) if is_whole else b""
@@ -230,7 +228,7 @@ class Recorder:
             self._dropped(len(rows), error)
             return []
 
-    def _part(self, value: object) -> Part:
+    def _payload(self, value: object) -> Payload:
         try:
             data = payloads.encode(value)
             if self._digests_only:
@@ -260,7 +258,7 @@ class Recorder:
         spelled = ascii(rows).encode() if {*map(type, rows)} <= _PLAIN_IDS else payloads.encode(rows)
         return recording.batch(spelled, len(rows)) if rows else None
 
-    def _change(self, component: Component, make: Callable[[Ingest], Piece]) -> None:
+    def _change(self, component: Component, make: Callable[[Ingest], Part]) -> None:
         changed = False
         with self._faults.guard(f"keep the {component}"):
             try:
@@ -269,13 +267,11 @@ class Recorder:
                     changed = True
             finally:
                 if not changed:  # Later decisions must not bind the version that this one replaced.
-                    self._bind(
-                        component, Piece(state=State.MISSING, source="the recorder could not store it")
-                    )
+                    self._bind(component, Part(state=State.MISSING, source="the recorder could not store it"))
 
-    def _bind(self, component: Component, piece: Piece) -> None:
+    def _bind(self, component: Component, part: Part) -> None:
         with self._changing:
-            self._context = self._context.but({component: (piece,)})
+            self._context = self._context.but({component: (part,)})
             try:
                 if self._recording:
                     self._recording.bind(self._context)

@@ -22,8 +22,8 @@ from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
 from tracebench.store.opening import local_store
 
-Part = tuple[Form, bytes]
-NOT_KEPT: Part = ("none", b"")
+Payload = tuple[Form, bytes]
+NOT_KEPT: Payload = ("none", b"")
 
 
 class Draft(NamedTuple):
@@ -31,8 +31,8 @@ class Draft(NamedTuple):
 
     time: int
     context: str
-    request: Part
-    output: Part
+    request: Payload
+    output: Payload
     seed: str | None = None
     batch: Batch | None = None
     subject: str | None = None

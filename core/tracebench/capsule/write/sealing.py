@@ -15,8 +15,8 @@ from tracebench.capsule.format.manifest import (
     LEDGER,
     PAYLOADS,
     Chunk,
+    IdRange,
     Manifest,
-    Stretch,
     run_folder,
     segment_folder,
 )
@@ -44,12 +44,12 @@ class _Stage:
         self._ledger, self._payloads = ledger, payloads
         self._leaves: list[bytes] = []
         self.chunks: list[Chunk] = []
-        self.stretches: list[Stretch] = []
+        self.id_ranges: list[IdRange] = []
         self.contexts: set[bytes] = set()
         self.notes: list[str] = []
         self.damaged = 0
 
-    def take(self, path: Path, taken: Stretch | None, finished: bool) -> None:
+    def take(self, path: Path, taken: IdRange | None, finished: bool) -> None:
         name = journal.journal_id(path)
         first = expected = taken.first + taken.count if taken else 0
         start = taken.end if taken else 0
@@ -59,14 +59,14 @@ class _Stage:
                 if sequence < expected:
                     continue
                 if sequence > expected:
-                    self.stretches.append(Stretch(journal=name, first=first, count=expected - first, end=end))
+                    self.id_ranges.append(IdRange(journal=name, first=first, count=expected - first, end=end))
                     self.damaged += sequence - expected
                     first = sequence
                 expected = sequence + 1
                 self._add(line, entry)
         self.damaged += finished and reader.damaged_tail
         if reader.end > start:
-            self.stretches.append(Stretch(journal=name, first=first, count=expected - first, end=reader.end))
+            self.id_ranges.append(IdRange(journal=name, first=first, count=expected - first, end=reader.end))
         if finished and reader.torn:
             self.notes.append(f"journal {name} ended in a torn record, which was never acknowledged")
 
@@ -115,10 +115,10 @@ class Sealer:
         for path, is_finished in finished.items():
             if is_finished:
                 path.unlink()
-            elif stretch := taken.get(journal.journal_id(path)):
-                blank(path, [(0, stretch.end)])  # Erasure must find no second copy here.
+            elif id_range := taken.get(journal.journal_id(path)):
+                blank(path, [(0, id_range.end)])  # Erasure must find no second copy here.
 
-    def _taken(self) -> dict[str, Stretch]:
+    def _taken(self) -> dict[str, IdRange]:
         return {each.journal: each for signed in self.segments for each in signed.predicate.stretches}
 
     def _seal_next(self, staging: Path, finished: dict[Path, bool], final: bool, recovered: bool) -> None:
@@ -147,11 +147,11 @@ class Sealer:
             previous=self.segments[-1].digest if self.segments else None,
             final=final,
             sealed="after_the_fact" if spool.after_the_fact else "recovered" if recovered else "live",
-            decisions=sum(each.count for each in stage.stretches),
+            decisions=sum(each.count for each in stage.id_ranges),
             dropped=dropped,
             damaged=stage.damaged,
             root=merkle.root([bytes.fromhex(chunk.root) for chunk in stage.chunks]).hex(),
-            stretches=stage.stretches,
+            stretches=stage.id_ranges,
             chunks=stage.chunks,
             contexts={digest: spool.context(digest) for digest in contexts},
             notes=stage.notes,

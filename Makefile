@@ -5,7 +5,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 # Installs skip compiling, to save time, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check lint test test-oldest-mlflow bench live gpu
+.PHONY: demo check quick lint test test-oldest-mlflow bench live gpu
 
 demo: .venv/demo-installed
 	$(BIN)/tracebench demo --output results/demo --plots > /dev/null
@@ -21,6 +21,10 @@ lint: .venv/dev-installed
 
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal --durations 15
+
+# The tests that need no server, download or subprocess.
+quick: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 # The oldest MLflow that pyproject.toml allows, with the SQLAlchemy of its day.
 test-oldest-mlflow: .venv/oldest/installed

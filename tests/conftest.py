@@ -1,9 +1,11 @@
 import os
+import sys
 
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "TRACEBENCH_", "AWS_", "WANDB_"))]:
     del os.environ[_name]
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",
     MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false",
     MLFLOW_HTTP_REQUEST_MAX_RETRIES="1",
     MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR="0",
@@ -40,6 +42,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     os.environ["TRACEBENCH_HOME"] = str(tmp_path / "home")
     yield
+    if session := sys.modules.get("tracebench.capture.session"):
+        session.current_session().stop()
     os.environ.clear()
     os.environ.update(before)
 
@@ -47,3 +51,20 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def cli(capsys):
     return Cli(capsys)
+
+
+_SERVERS = {"postgres", "mlflow_server", "s3_server", "wandb", "wandb_server"}
+
+
+def pytest_collection_modifyitems(items):
+    """A test that starts a server is slow without being marked. `make quick` leaves the slow ones out."""
+    for item in items:
+        chosen = [
+            each
+            for each in getattr(getattr(item, "callspec", None), "params", {}).values()
+            if isinstance(each, str)
+        ]
+        if _SERVERS.intersection(item.fixturenames) or {"postgres", "server", "bucket", "s3"}.intersection(
+            chosen
+        ):
+            item.add_marker(pytest.mark.slow)

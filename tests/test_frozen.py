@@ -63,12 +63,13 @@ def _flags(command, path=()):
 
 def public_surface():
     from tracebench.capsule.read.decisions import RecordedDecision
-    from tracebench.capsule.write.recorder import Capsule, Recorder
+    from tracebench.capsule.write.recorder import Recorder
+    from tracebench.capsule.write.writer import Capsule
     from tracebench_torch import capture
     from tracebench_torch.capturing.watcher import Capture
     from tracebench_wandb import TraceBenchCallback
 
-    methods = [method for name, method in vars(Recorder).items() if name[0] != "_"] + [
+    methods = [method for name, method in vars(Recorder).items() if name[0] != "_" and callable(method)] + [
         capture,
         Capture.subjects,
         TraceBenchCallback,

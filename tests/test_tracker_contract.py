@@ -4,6 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 import tracebench
 from tests.support.cli import shares, states
 from tests.support.recordings import files_holding, home, recorded
@@ -17,6 +19,7 @@ def as_colleague(cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_same_job_gets_the_same_scores_then_is_sealed_after_the_fact(site, cli, tmp_path):
     Path("model.onnx").write_text("weights")
     config = {"seed": 3, "prompt": "Say {it}", "temperature": 0, "index_name": "docs"}
@@ -43,6 +46,7 @@ def test_the_same_job_gets_the_same_scores_then_is_sealed_after_the_fact(site, c
     assert [each.request for each in tracebench.read_decisions(job.run)] == ["a", "c"]
 
 
+@pytest.mark.slow
 def test_a_colleague_audits_verifies_and_exports_and_the_owner_erases(site, cli, tmp_path):
     with site.job() as job:
         capsule, ids = recorded()
@@ -72,6 +76,7 @@ def test_a_colleague_audits_verifies_and_exports_and_the_owner_erases(site, cli,
     )
 
 
+@pytest.mark.slow
 def test_damage_is_found_and_repaired_and_a_strangers_key_is_not_trusted(site, cli, tmp_path):
     with site.job() as job:
         recorded()

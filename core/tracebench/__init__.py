@@ -16,10 +16,9 @@ _LOADED_ON_USE = {"record": "write.recorder", "read_decisions": "read.decisions"
 
 def autolog() -> None:
     """From now on every run ends with its capsule and audit attached. See docs/autolog.md."""
-    from tracebench.evidence.interface import trackers
+    from tracebench.capture.session import current_session
 
-    for tracker in trackers().values():
-        tracker.autolog()
+    current_session().autolog()
 
 
 def __getattr__(name: str) -> object:

@@ -1,14 +1,15 @@
 """Text as editors and spreadsheets save it."""
 
-import codecs
+import sys
 
 
 def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+    """Read UTF-8, or UTF-16 with its byte order mark. Anything else is Windows-1252, which has no mark."""
+    from charset_normalizer import from_bytes
+
+    # The threshold is off, so that no text is refused for looking odd.
+    found = from_bytes(
+        data, 1, 16, sys.float_info.max, ["utf_8", "utf_16"], preemptive_behaviour=False
+    ).best()
+    text = data.decode("cp1252", errors="replace") if found is None else str(found)
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -8,12 +8,11 @@ from typing import Any, Literal
 
 import torch
 
-from tracebench.replay.interface import Member, NotReplayable
-from tracebench.safe_text import is_secret_name
+from tracebench.adapter import is_secret_name, versions
+from tracebench.adapter.replay import Member, NotReplayable, Reason
 from tracebench_torch.tensors import Layout, fingerprint, laid_out, layout_of, tensors_in
 from tracebench_torch.values import NotPlain, from_json, to_json
 
-FORMAT = "tracebench/torch-call/v1"
 Method = Literal["generate", "forward"]
 _NO_EFFECT = ("streamer", "synced_gpus", "trust_remote_code")
 _NOT_CAPTURED = {
@@ -44,9 +43,11 @@ class Call:
     def take(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[name], self.layouts[name] = value.detach().to("cpu", copy=True), layout_of(value)
-            self.on_cpu += [name] * (value.device.type == "cpu")
+            if value.device.type == "cpu":
+                self.on_cpu.append(name)
         elif name in _NOT_CAPTURED:
-            self.blockers += [_NOT_CAPTURED[name]] * bool(value)
+            if value:
+                self.blockers.append(_NOT_CAPTURED[name])
         elif name not in _NO_EFFECT and not is_secret_name(name):
             try:
                 self.options[name] = to_json(value)
@@ -56,7 +57,7 @@ class Call:
     def description(self) -> dict[str, Any]:
         """The part that is the same for every request, and holds nothing of any."""
         return {
-            "schema": FORMAT,
+            "schema": versions.newest(versions.TORCH_CALL),
             "method": self.method,
             "generation": self.generation,
             "tokenizer": self.needs_tokenizer,
@@ -157,7 +158,8 @@ def arguments(
         {*_NO_EFFECT, *_NOT_CAPTURED}.intersection([*detail["options"], *detail["layouts"]])
     ):
         raise NotReplayable(
-            f"its call has {refused[0]}, which a capture never records, and which could run code"
+            Reason.NOT_CAPTURED,
+            f"its call has {refused[0]}, which a capture never records, and which could run code",
         )
     named = {name: from_json(value, device) for name, value in detail["options"].items()}
     for name, values in inputs_of(batch).items():

@@ -12,17 +12,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from tracebench.capsule.format.manifest import Part
-from tracebench.evidence.record import State
-from tracebench.safe_text import counted, is_secret_name
-from tracebench.store.blobs import Blob
-from tracebench.store.ingest import Ingest
+from tracebench.adapter import Blob, State, counted, is_secret_name, versions
+from tracebench.adapter.capture import Ingest, Part
 from tracebench_torch.source_code import Source
 from tracebench_torch.tensors import fingerprint, layout_of
 from tracebench_torch.torch_runtime import device_of
 from tracebench_torch.values import NotPlain, to_json
 
-FORMAT = "tracebench/torch-model/v1"
 PATCHED = ("forward", "generate", "_get_logits_processor")
 _SHARD_BYTES = 64 << 20
 _BOOKKEEPING = {
@@ -70,7 +66,7 @@ class Snapshot:
             else {"same": seen[id(module)]}
             for name, module in model.named_modules(remove_duplicate=False)
         }
-        description = {"schema": FORMAT, "modules": modules, **self._recipe()}
+        description = {"schema": versions.newest(versions.TORCH_MODEL), "modules": modules, **self._recipe()}
         self._files = {
             "model.json": json.dumps(description).encode(),
             **(self._source.files() if self._source else {}),

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from tracebench.replay.interface import NotReplayable
-from tracebench.safe_text import is_secret_name
+from tracebench.adapter import is_secret_name
+from tracebench.adapter.replay import NotReplayable, Reason
 from tracebench_torch.values import NotPlain, from_json, to_json
 
 _SEALED = "sealed"
@@ -104,7 +104,7 @@ class Source:
         else:
             for used, its_value in _uses(value).items():
                 self._bind(used, its_value)
-            alias = f"{name} = {value.__name__}\n" * (name != value.__name__)
+            alias = "" if name == value.__name__ else f"{name} = {value.__name__}\n"
             self._definitions.append(_parsed(value)[0] + alias)
 
     def files(self) -> dict[str, bytes]:
@@ -122,7 +122,7 @@ def _lookup(module: Any, path: str) -> Any:
 def _imported(name: str) -> Any:
     module, _, path = name.partition(":")
     if (found := _lookup(importlib.import_module(module), path)) is None:
-        raise NotReplayable(f"the installed {module} has no {path}")
+        raise NotReplayable(Reason.OTHER_RUNTIME, f"the installed {module} has no {path}")
     return found
 
 
@@ -133,7 +133,7 @@ def loader(
     sealed = ModuleType(f"tracebench_{_SEALED}")
     if code := read("source.py"):
         if not trust_code:
-            raise NotReplayable(_NEEDS_TRUST)
+            raise NotReplayable(Reason.NEEDS_TRUST, _NEEDS_TRUST)
         names = json.loads(read("source.json") or "")
         vars(sealed).update({name: _imported(each) for name, each in names["imports"].items()})
         vars(sealed).update({name: from_json(each, device) for name, each in names["constants"].items()})
@@ -151,6 +151,6 @@ def loader(
             is_layer = isinstance(found, type) and issubclass(found, torch.nn.Module)
             if is_layer or getattr(found, "__module__", None) in ("torch.nn.functional", "torch._C._nn"):
                 return found
-        raise NotReplayable(_NEEDS_TRUST)
+        raise NotReplayable(Reason.NEEDS_TRUST, _NEEDS_TRUST)
 
     return named

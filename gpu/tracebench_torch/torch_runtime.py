@@ -12,10 +12,8 @@ from typing import Any
 import torch
 import xxhash
 
-from tracebench.environment.runtime import processor
-from tracebench.errors import BadInput
+from tracebench.adapter import BadInput, processor, versions
 
-FORMAT = "tracebench/torch-runtime/v1"
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -125,9 +123,8 @@ def device_of(model: torch.nn.Module) -> torch.device:
 def facts(model: Any) -> dict[str, Any]:
     """What a replay cannot set. Where all of it is equal, only `exact` will do."""
     device, parameters = device_of(model), list(model.parameters())
-    libraries = (
-        ["torch"] + ["transformers"] * hasattr(model, "config") + ["peft"] * hasattr(model, "peft_config")
-    )
+    marks = {"torch": "forward", "transformers": "config", "peft": "peft_config"}
+    libraries = [library for library, attribute in marks.items() if hasattr(model, attribute)]
     return {
         **{library: _version(library) for library in libraries},
         "device": "+".join(
@@ -146,7 +143,7 @@ def describe(model: torch.nn.Module) -> dict[str, Any]:
         with suppress(AttributeError):  # Not in this version of torch.
             switches[name] = read()
     return {
-        "schema": FORMAT,
+        "schema": versions.newest(versions.TORCH_RUNTIME),
         "facts": facts(model),
         "switches": switches,
         "autocast": dtype_name(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None,

@@ -2,12 +2,20 @@
 
 from collections.abc import Mapping
 
-from tracebench.errors import BadInput, NoSuchRun
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.interface import Holder, TrackedRun
-from tracebench.evidence.names import Names
-from tracebench.evidence.record import Component, RunEvidence, RunIdentity
-from tracebench.store.objects import Objects
+from tracebench.adapter import (
+    Access,
+    ActiveRun,
+    BadInput,
+    Component,
+    Holder,
+    NoSuchRun,
+    Objects,
+    RunEvidence,
+    RunIdentity,
+    TrackedRun,
+)
+from tracebench.adapter.evidence import Findings, Names
+from tracebench_mlflow.backends.connect import address_of, connect
 from tracebench_mlflow.backends.interface import Backend, Run
 from tracebench_mlflow.evidence.reader import OWN_FOLDER, RunReader
 from tracebench_mlflow.evidence.registry import select_version
@@ -39,11 +47,10 @@ class MlflowRun(TrackedRun):
             if name.startswith(_LABEL_PREFIX)
         }
 
-    def evidence(self, names: Names) -> RunEvidence:
-        return RunReader(self._backend, self._run, names, self._model_uri).read()
-
-    def evidence_with(self, names: Names, seen: Findings, pins: Mapping[str, Findings]) -> RunEvidence:
-        """With what the hooks saw. `pins` say what each URI gave when the job loaded it."""
+    def evidence(
+        self, names: Names, seen: Findings | None = None, pins: Mapping[str, Findings] | None = None
+    ) -> RunEvidence:
+        """Inside a job, `seen` is what the hooks saw, and `pins` say what each URI gave when it was loaded."""
         return RunReader(self._backend, self._run, names, self._model_uri, seen, pins).read()
 
     def attachments(self) -> Objects:
@@ -72,6 +79,17 @@ class MlflowRun(TrackedRun):
         self._labels = {
             name: value for name, value in {**self._labels, **labels}.items() if value is not None
         }
+
+
+def job_run(uri: str, run_id: str) -> ActiveRun:
+    """A run that this process logs to."""
+    return ActiveRun(
+        RunIdentity("mlflow", run_id, address=address_of(uri)), lambda: open_job_run(uri, run_id)
+    )
+
+
+def open_job_run(uri: str, run_id: str) -> MlflowRun:
+    return open_target(connect(uri, Access(write=True), in_job=True), Target(run=run_id))
 
 
 def open_target(backend: Backend, target: Target) -> MlflowRun:

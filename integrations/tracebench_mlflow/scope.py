@@ -7,11 +7,17 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
 
-from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
-from tracebench.evidence.interface import TrackedRun
-from tracebench.evidence.names import plain
-from tracebench.evidence.record import RunIdentity
-from tracebench.evidence.scope import Handle, Listed, Scope
+from tracebench.adapter import (
+    BadInput,
+    Handle,
+    Listed,
+    NoSuchRun,
+    RunIdentity,
+    Scope,
+    TraceBenchError,
+    TrackedRun,
+)
+from tracebench.adapter.evidence import plain
 from tracebench_mlflow.backends.caching import SharingBackend, stamp_of
 from tracebench_mlflow.backends.interface import HOLDER, Experiment, ListingBackend, Run
 from tracebench_mlflow.evidence.registry import select_version

@@ -4,11 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.errors import BadInput
-from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
-from tracebench.evidence.record import RunIdentity
-from tracebench.evidence.scope import Handle, Scope
-from tracebench.safe_text import mask_secrets
+from tracebench.adapter import Access, ActiveRun, BadInput, Handle, Scope, TrackedRun, Tracker, mask_secrets
 from tracebench_mlflow import locators
 from tracebench_mlflow.locators import EVERYTHING
 
@@ -21,12 +17,9 @@ class MlflowTracker(Tracker):
         mlflow = sys.modules.get("mlflow")
         if mlflow is None or (run := mlflow.active_run()) is None:
             return None
+        from tracebench_mlflow.run import job_run
+
         return job_run(mlflow.get_tracking_uri(), run.info.run_id)
-
-    def autolog(self) -> None:
-        from tracebench_mlflow.autolog.hooks import install
-
-        install()
 
     def scope(self, locator: str, access: Access) -> Scope | None:
         from tracebench_mlflow.backends.connect import connect
@@ -72,15 +65,6 @@ class MlflowTracker(Tracker):
             raise BadInput(f"'{locator}' does not name an MLflow run")
         backend = connect(access.uri or target.tracking_uri or _default_uri(), access)
         return open_target(backend, target)
-
-
-def job_run(uri: str, run_id: str) -> ActiveRun:
-    """A run that this process logs to."""
-    from tracebench_mlflow.backends.connect import address_of, connect
-    from tracebench_mlflow.run import open_target
-
-    identity, target = RunIdentity("mlflow", run_id, address=address_of(uri)), locators.Target(run=run_id)
-    return ActiveRun(identity, lambda: open_target(connect(uri, Access(write=True), in_job=True), target))
 
 
 def _default_uri() -> str:

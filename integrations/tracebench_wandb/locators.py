@@ -40,7 +40,7 @@ def folder_at(path: Path) -> RunFolder | None:
         name = re.sub(r"^(?:run|tracebench)-", "", path.stem)
         is_usual = (path.parent / f"run-{name}.wandb").is_file()
         return RunFolder(path.parent, name, None if is_usual else path.name)
-    for folder in (path, *[path.parent] * (path.name == "files")):
+    for folder in (path, path.parent) if path.name == "files" else (path,):
         if log := next(folder.glob("run-*.wandb"), None):
             return RunFolder(folder, log.stem.removeprefix("run-"))
         if (named := _FOLDER.fullmatch(folder.name)) and (folder / "files").is_dir():

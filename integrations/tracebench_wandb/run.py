@@ -6,13 +6,8 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.interface import TrackedRun
-from tracebench.evidence.names import Names
-from tracebench.evidence.record import Component, RunEvidence
-from tracebench.store import strict_json
-from tracebench.store.blobs import digest_of
-from tracebench.store.objects import Objects
+from tracebench.adapter import Component, Objects, RunEvidence, TrackedRun, digest_of, strict_json
+from tracebench.adapter.evidence import Findings, Names
 from tracebench_wandb.evidence.reader import RunReader
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Source
 

@@ -9,11 +9,17 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tracebench.errors import BadInput, TraceBenchError, Unreachable
-from tracebench.evidence.interface import TrackedRun
-from tracebench.evidence.record import RunIdentity
-from tracebench.evidence.scope import Handle, Listed, Scope
-from tracebench.store.dependencies import Memo
+from tracebench.adapter import (
+    BadInput,
+    Handle,
+    Listed,
+    Memo,
+    RunIdentity,
+    Scope,
+    TraceBenchError,
+    TrackedRun,
+    Unreachable,
+)
 from tracebench_wandb.locators import RunFolder, folder_at
 from tracebench_wandb.offline.log import read_log, records_of
 from tracebench_wandb.offline.run import FolderRun

@@ -4,9 +4,16 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.errors import BadInput, Unreachable, import_extra
-from tracebench.evidence.interface import Access, ActiveRun, TrackedRun, Tracker
-from tracebench.evidence.scope import Scope
+from tracebench.adapter import (
+    Access,
+    ActiveRun,
+    BadInput,
+    Scope,
+    TrackedRun,
+    Tracker,
+    Unreachable,
+    import_extra,
+)
 from tracebench_wandb.locators import folder_at, is_mistyped_path, on_server, project_at
 
 
@@ -18,14 +25,9 @@ class WandbTracker(Tracker):
         run = getattr(sys.modules.get("wandb"), "run", None)
         if run is None or run.disabled:
             return None
-        from tracebench_wandb.autolog.job import job_run
+        from tracebench_wandb.autolog.live_run import job_run
 
         return job_run(run)
-
-    def autolog(self) -> None:
-        from tracebench_wandb.autolog.session import install
-
-        install()
 
     def scope(self, locator: str, access: Access) -> Scope | None:
         project = (

@@ -91,6 +91,7 @@ def small_plan():
     return ["gpu-run", "--plan", "plan.json", "--model-path", "model", "--smoke", "--output"]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_keeps_its_failures_and_compares(cli, monkeypatch):
     from tracebench_torch.experiment.engine import TorchEngine
 
@@ -121,6 +122,7 @@ def test_a_run_resumes_keeps_its_failures_and_compares(cli, monkeypatch):
     cli(*command, "third").refused(2, "config.json", "the plan says")
 
 
+@pytest.mark.slow
 def test_the_shipped_plan_runs_on_the_real_model(cli):
     result = cli("gpu-run", "--plan", ROOT / "gpu/plans/distilgpt2.json", "--smoke", "--output", "evidence")
     if result.code == 3 and not os.environ.get("CI"):

@@ -10,6 +10,7 @@ RESULTS = ROOT / "results/live"
 
 
 @pytest.mark.parametrize("tracker", ["mlflow", "wandb"])
+@pytest.mark.slow
 def test_the_live_policies_give_the_checked_in_figures_and_never_claim_what_is_gone(tracker):
     rows = policy_rows(tracker)
     checked_in = json.loads((RESULTS / "results.json").read_text())["policies"]

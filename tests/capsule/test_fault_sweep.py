@@ -12,6 +12,8 @@ import shutil
 import stat
 from pathlib import Path
 
+import pytest
+
 import tracebench
 from tests.support.cli import shares
 from tests.support.recordings import die, fail_at, files_holding, fork, home, offline_folder, recorded, wait
@@ -19,6 +21,8 @@ from tracebench.capsule.crypto import envelope, keys
 from tracebench.cli.main import run as command
 from tracebench.store.blobs import blob_key, digest_of
 from tracebench.store.opening import local_store
+
+pytestmark = pytest.mark.slow
 
 FAULTS = ["kill", "EIO", "ENOSPC"]
 

@@ -66,6 +66,7 @@ def fill(lab):
 
 
 @every_store
+@pytest.mark.slow
 def test_a_fleets_figures_are_audit_runs_on_the_first_pass_and_the_second(lab, cli):
     model, runs = fill(lab)
     if lab.kind != "folder":
@@ -93,6 +94,7 @@ def test_a_fleets_figures_are_audit_runs_on_the_first_pass_and_the_second(lab, c
         assert len(behind) == 5  # With the run that made it.
 
 
+@pytest.mark.slow
 def test_a_second_pass_misses_nothing_that_was_deleted_or_changed(lab, cli):
     model, runs = fill(lab)
     table, total = lab.folder_of(runs["alias-1"]) / "t.json", audit(cli, "all")["run_count"]
@@ -152,6 +154,7 @@ def test_an_audit_is_not_reused_once_a_horizon_has_come(lab, cli, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_filters_the_gate_attaching_and_sealing(lab, cli):
     _, runs = fill(lab)
     before = snapshot(".")

@@ -19,6 +19,8 @@ from tests.support.slow_replayer import INSTALLED
 from tracebench.capture.calls import CallWriter
 from tracebench.fleet.database import Database
 
+pytestmark = pytest.mark.slow
+
 
 def replayable_run(lab, answer="answer"):
     with lab.run() as run_id, tracebench.record(raise_errors=True) as rec:

@@ -159,7 +159,7 @@ def test_a_queue_that_cannot_be_used_is_named_without_its_password(tmp_path):
     with pytest.raises(Unreachable, match=r"postgresql://me:\*\*\*@127.0.0.1:1"):
         Queue.open(Database("postgresql://me:hunter2@127.0.0.1:1/x"), "", 0, True)
     database = Database(str(tmp_path / "queue.db"), create=True)
-    database.prepare("queue", 2, [])
+    database.prepare("queue", [2], [])
     with pytest.raises(BadInput, match="newer TraceBench"):
         Queue.open(database, "", 0, True)
 

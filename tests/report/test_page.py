@@ -10,6 +10,8 @@ from tests.support import models
 from tests.support.recordings import files_holding
 from tests.support.servers import program
 
+pytestmark = pytest.mark.slow
+
 MARKUP = """</title></td><img src=x onerror="window.hit=1"><script>window.hit=1</script>"'{{7*7}}"""
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 

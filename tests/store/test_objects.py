@@ -26,6 +26,7 @@ def objects(request):
     return open_run(run.info.run_id, Access(uri, write=True)).attachments()
 
 
+@pytest.mark.slow
 def test_objects_are_put_read_listed_and_deleted(objects):
     large = os.urandom(9 << 20)
     Path("large").write_bytes(large)

@@ -15,8 +15,8 @@ from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.verifying import BlobChecker
 from tracebench.config import Settings
 from tracebench.errors import BadInput
-from tracebench.evidence.interface import TrackedRun
 from tracebench.evidence.record import Component, Decision, Evidence, Needs, RunEvidence, Signal, State
+from tracebench.evidence.runs import TrackedRun
 from tracebench.report import build, formats
 from tracebench.report.model import Audit, ProfileReport, RunReport
 from tracebench.safe_text import one_line

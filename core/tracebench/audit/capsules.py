@@ -5,25 +5,27 @@ from dataclasses import replace
 from itertools import repeat
 
 from tracebench.capsule.crypto import keys
+from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
 from tracebench.capsule.read.duplicates import Duplicates
-from tracebench.capsule.read.entries import Entry, scan
+from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.location import CLAIM_LABEL, tracker_location
 from tracebench.capsule.read.verifying import BlobChecker, notes_on
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.findings import with_hosted_runtime
-from tracebench.evidence.interface import TrackedRun
 from tracebench.evidence.record import (
     PAYLOADS,
     Component,
     Content,
     Decision,
     Evidence,
+    Gap,
     Needs,
     RunEvidence,
     State,
 )
+from tracebench.evidence.runs import TrackedRun
 from tracebench.store import blobs
 
 RECORDER_FIXES = {
@@ -80,7 +82,12 @@ class Counter:
             )
             for recording in contents.unfinished:
                 yield self._gap(
-                    Evidence(State.UNKNOWN, f"recording {recording} is not sealed to its end", _REPAIR)
+                    Evidence(
+                        State.UNKNOWN,
+                        f"recording {recording} is not sealed to its end",
+                        _REPAIR,
+                        gap=Gap.UNSEALED,
+                    )
                 )
         yield from duplicates.unsealed.values()
 
@@ -123,7 +130,10 @@ class Counter:
             unread = self._gap(_unaccounted(problem_of(error)), general)
             yield from repeat(unread, max(1, min(manifest.decisions - read, _MOST_DROPPED)))
         dropped = Evidence(
-            State.LOST, f"dropped by recording {manifest.recording}", "see the job's log for the fault"
+            State.LOST,
+            f"dropped by recording {manifest.recording}",
+            "see the job's log for the fault",
+            gap=Gap.DROPPED,
         )
         yield from repeat(
             self._gap(dropped, general, manifest.signed_at), min(manifest.dropped, _MOST_DROPPED)

@@ -11,7 +11,7 @@ from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.verifying import BlobChecker, check_contents
-from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.runs import TrackedRun
 from tracebench.replay import replaying
 from tracebench.replay.interface import Options
 from tracebench.replay.progress import Replayed
@@ -50,7 +50,7 @@ def _quotes(contents: Contents, differing: list[Replayed]) -> Iterator[tuple[str
     segments = {segment.digest: segment for segment in contents.segments}
     for capsule, _, decision, result in differing:
         for entry in decisions.select(segments[capsule], decisions.Query(decision)):
-            request, recorded = decisions.payload_values(entry)
+            request, recorded = entry.values()
             # Other tokens can decode to the same text.
             as_text = _text(recorded, True) != _text(result.output, True)
             yield (

@@ -1,64 +1,66 @@
-"""How a capture of model calls writes to a recorder: with a context of its own for each state of the model."""
+"""Captured model calls: which call is the outermost, and how one is written to a run."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tracebench.capsule.format.manifest import Context, Part
-from tracebench.capsule.write.recorder import Recorder
-from tracebench.capsule.write.recording import Recording
+from tracebench.capsule.write.writer import RunWriter
 from tracebench.evidence.record import Component, Signal, State
 from tracebench.store.ingest import Ingest
 
 Parts = Mapping[Component, tuple[Part, ...]]
 _CONTEXTS_REMEMBERED = 1024
-_thread = threading.local()
+_call: ContextVar[list[bool]] = ContextVar("tracebench_call")
+"""Holds [True] while the outermost call runs. It is a list so that a task that outlives the call sees its end."""
 
 
 def is_inside_call() -> bool:
-    return bool(getattr(_thread, "is_inside", False))
+    return bool(_call.get(None))
 
 
 @contextmanager
 def outermost_call() -> Iterator[bool]:
-    """A model that calls another makes one decision, not two."""
-    was_inside, _thread.is_inside = is_inside_call(), True
+    """Yield whether no captured call encloses this one. A model that calls another makes one decision, not two."""
+    if is_inside_call():
+        yield False
+        return
+    token = _call.set(running := [True])
     try:
-        yield not was_inside
+        yield True
     finally:
-        _thread.is_inside = was_inside
+        running.clear()
+        _call.reset(token)
 
 
 class CallWriter:
-    def __init__(self, recorder: Recorder, replayer: str) -> None:
-        self.recorder, self._replayer = recorder, replayer
-        self._contexts: dict[Hashable, str] = {}
+    """Writes captured model calls to a run, with a context for each state of the model."""
 
-    def recording(self) -> Recording:
-        return self.recorder._started()
+    def __init__(self, run: RunWriter) -> None:
+        self.run = run
+        self._contexts: dict[Hashable, str] = {}
 
     def context(
         self,
+        replayer: str,
         state: Hashable,
         store: Callable[[Ingest], Parts],
         blockers: Sequence[str] = (),
         signals: Iterable[Signal] = (),
     ) -> str:
-        """`store` runs only for a state not seen before. Replay blockers are what could not be captured."""
-        key = (self.recorder._context_id, state, tuple(blockers))
+        """The id of the context for this state. `store` runs only for a new one. `blockers` name what was not captured."""
+        key = (self.run.context_id, state, tuple(blockers))
         if (known := self._contexts.get(key)) is None:
-            base, reason = self.recorder._context, "; ".join(blockers) or None
-            with self.recording().storing() as ingest:
+            base, reason = self.run.context, "; ".join(blockers) or None
+            with self.run.recording().storing() as ingest:
                 own = {
                     component: _joined(component, base, parts) for component, parts in store(ingest).items()
                 }
                 if reason:
                     gap = Part(state=State.MISSING, source=f"not captured: {reason}")
                     own[Component.CONFIG] = (gap, *own.get(Component.CONFIG, ()))
-                context = base.but(
-                    own, replayer=self._replayer, not_replayable=reason, signals=sorted(signals)
-                )
-                known = self.recording().bind(context)
+                context = base.but(own, replayer=replayer, not_replayable=reason, signals=sorted(signals))
+                known = self.run.recording().bind(context)
             if len(self._contexts) >= _CONTEXTS_REMEMBERED:
                 self._contexts.clear()
             self._contexts[key] = known
@@ -66,7 +68,7 @@ class CallWriter:
 
     def declare(self, component: Component, source: str, files: Mapping[str, bytes]) -> None:
         """Calls from now on bind these files, beside what is captured of them."""
-        self.recorder._change(component, lambda ingest: held(ingest, source, files))
+        self.run.change(component, lambda ingest: held(ingest, source, files))
 
     def add(
         self,
@@ -76,16 +78,7 @@ class CallWriter:
         details: Sequence[object],
     ) -> list[str]:
         """Rows are (request, output, subject)."""
-        return self.recorder._add_batch(context, rows, seed, details)
-
-    def drop(self, count: int, error: Exception) -> None:
-        self.recorder._dropped(count, error)
-
-    def warn(self, doing: str, why: str) -> None:
-        self.recorder._faults.report(doing, why, always=True)
-
-    def guard(self, doing: str) -> AbstractContextManager[None]:
-        return self.recorder._faults.guard(doing)
+        return self.run.add_batch(context, rows, seed, details)
 
 
 def _joined(component: Component, declared: Context, captured: tuple[Part, ...]) -> tuple[Part, ...]:

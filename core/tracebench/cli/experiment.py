@@ -8,7 +8,7 @@ import typer
 from tracebench.cli.options import OutputFolder
 from tracebench.cli.output import emit, tell
 from tracebench.cli.replaying import progress_bar
-from tracebench.errors import BadInput, import_extra
+from tracebench.errors import BadInput
 
 
 def gpu_run(
@@ -34,13 +34,14 @@ def gpu_run(
     from tracebench.bench.plan import load_plan
     from tracebench.bench.running import run_plan
     from tracebench.environment.runtime import describe_runtime
+    from tracebench.plugins import plugins
 
     planned, document = load_plan(plan, smoke)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise BadInput(f"{output} already holds something, and evidence is never overwritten")
     commit = implementation_commit or (describe_runtime()["source"] or {}).get("commit", "unknown")
-    engines = import_extra("tracebench_torch.experiment.engine", "torch", "gpu-run")
-    with engines.TorchEngine(planned, model_path, device) as engine, progress_bar("Schedules") as advance:
+    [engine_class] = (point.load() for point in plugins("engines").values())
+    with engine_class(planned, model_path, device) as engine, progress_bar("Schedules") as advance:
         for deviation in engine.describe()["deviations_from_plan"]:
             tell("warning", f"not as planned: {deviation}")
         manifest = run_plan(planned, document, engine, output.absolute(), commit, advance)

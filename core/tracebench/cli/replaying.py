@@ -91,7 +91,6 @@ def replay(
     """
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.format.verdicts import PASSING
-    from tracebench.capsule.read import decisions, verifying
     from tracebench.capsule.read.targets import open_target
     from tracebench.replay import replaying
     from tracebench.replay.interface import Options
@@ -105,8 +104,7 @@ def replay(
             raise BadInput("--attach needs a run, not a file")
         run.require_writable()
         keys.signing_key()  # Better to find out now than after the replay.
-    contents, _ = verifying.check_contents(location, keys.load_trust(key or ()), verifying.BlobChecker())
-    decisions.require_sound(contents)
+    contents = replaying.verified_contents(location, key or ())
     if requirements:
         emit(replaying.requirements(contents, decision), requirements)
     with progress_bar("Replaying") as advance:

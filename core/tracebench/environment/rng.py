@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch, as far as the job has imported them."""
+"""The global random generators of Python, NumPy and the tensor libraries, as far as the job has imported them."""
 
 import importlib
 import random
@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from tracebench.plugins import tensor_libraries
+
 
 def states() -> dict[str, Any]:
     found: dict[str, Any] = {"random": random.getstate()}
@@ -14,29 +16,27 @@ def states() -> dict[str, Any]:
         found["numpy"] = tuple(
             each.tolist() if hasattr(each, "tolist") else each for each in numpy.random.get_state()
         )
-    if torch := sys.modules.get("torch"):
-        found["torch"] = torch.get_rng_state().numpy().tobytes()
+    for name, tensors in tensor_libraries().items():
+        if name in sys.modules:
+            found[name] = tensors.random_state(sys.modules[name])
     return found
 
 
-def _set(name: str, state: Any) -> None:
-    library = importlib.import_module(name)
-    if name == "torch":
-        library.set_rng_state(library.frombuffer(bytearray(state), dtype=library.uint8))
-    elif name == "numpy":
-        library.random.set_state(state)
-    else:
-        random.setstate(state)
+def _set(states: Mapping[str, Any]) -> None:
+    for name, state in states.items():
+        if name == "random":
+            random.setstate(state)
+        elif name == "numpy":
+            importlib.import_module(name).random.set_state(state)
+        else:
+            tensor_libraries()[name].set_random_state(importlib.import_module(name), state)
 
 
 @contextmanager
 def restored(recorded: Mapping[str, Any]) -> Iterator[None]:
     before = states()
-    for name in ("random", "numpy", "torch"):
-        if name in recorded:
-            _set(name, recorded[name])
+    _set(recorded)
     try:
         yield
     finally:
-        for name, state in before.items():
-            _set(name, state)
+        _set(before)

@@ -2,18 +2,13 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib.metadata import entry_points
-from pathlib import Path
-from typing import NamedTuple
 
 from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
-from tracebench.evidence.names import Names
-from tracebench.evidence.record import Component, RunEvidence, RunIdentity
+from tracebench.evidence.runs import ActiveRun, TrackedRun
 from tracebench.evidence.scope import Handle, Scope
-from tracebench.store.objects import Objects
+from tracebench.plugins import plugins
 
 
 @dataclass(frozen=True)
@@ -30,72 +25,7 @@ class Access:
     """`uri` is the asked tracker's own, from a scope's handle."""
 
 
-class Holder(NamedTuple):
-    """Where a tracker keeps, once, the blobs that its runs share."""
-
-    id: str
-    files: Objects
-    deleted: bool = False
-    ends: int | None = None
-    """When its TTL runs out."""
-    commit: Callable[[Mapping[str, Path]], str] | None = None
-    """Set if its files cannot be added to. It makes another holder of these files, and gives its id."""
-
-
-class TrackedRun(ABC):
-    """One run in a tracker. No error of the tracker's library gets past these methods."""
-
-    identity: RunIdentity
-    has_unique_id = True
-    """If not, a recording in the local store under its id may be another run's."""
-    fixes: Mapping[Component, str]
-    """For each component, the line of code that records it in this tracker."""
-
-    @abstractmethod
-    def evidence(self, names: Names) -> RunEvidence: ...
-
-    @abstractmethod
-    def attachments(self) -> Objects:
-        """The part of the run's files that is TraceBench's."""
-
-    @abstractmethod
-    def labels(self) -> Mapping[str, str]:
-        """TraceBench's searchable labels on the run."""
-
-    @abstractmethod
-    def require_writable(self) -> None:
-        """Raise if the tracker would refuse attachments, before any is half written."""
-
-    @abstractmethod
-    def set_labels(self, labels: Mapping[str, str | None]) -> None:
-        """Set labels; None removes one."""
-
-    @abstractmethod
-    def holder(self, holder_id: str) -> Holder | None: ...
-
-    @abstractmethod
-    def current_holder(self) -> Holder:
-        """The holder for new blobs, made if there is none."""
-
-    def finished_capsule(self, files: Mapping[str, Path]) -> None:  # noqa: B027
-        """A recording's manifests and ledgers are all attached. They will not change, and hold no payload."""
-
-    def stale_copies(self) -> list[str]:
-        """Copies of the attachments, made by the tracker, that have not had their last changes."""
-        return []
-
-
-class ActiveRun(NamedTuple):
-    identity: RunIdentity
-    open: Callable[[], TrackedRun]
-    locator: str | None = None
-    """How to name it to a command, if its id is not enough."""
-
-
 class Tracker(ABC):
-    def autolog(self) -> None:  # noqa: B027
-        """Install the tracker's hooks, if it has any. Doing it twice changes nothing."""
-
     def active(self) -> ActiveRun | None:
         """The run that this job is logging to. It must not import the tracker's library, or wait for it."""
         return None
@@ -131,7 +61,7 @@ class Tracker(ABC):
 
 @cache
 def trackers() -> dict[str, Tracker]:
-    return {point.name: point.load()() for point in entry_points(group="tracebench.trackers")}
+    return {name: point.load()() for name, point in plugins("trackers").items()}
 
 
 def active_run() -> ActiveRun | None:

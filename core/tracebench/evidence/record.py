@@ -49,6 +49,14 @@ class Signal(StrEnum):
     RETRIEVAL = auto()
 
 
+class Gap(StrEnum):
+    """The cause of a gap, where the state alone does not tell it. Logic reads this code, and never `source`."""
+
+    EXTERNAL_MODEL = auto()
+    DROPPED = auto()
+    UNSEALED = auto()
+
+
 class Content(NamedTuple):
     """One file of what a part of evidence names, not yet read."""
 
@@ -83,6 +91,7 @@ class Evidence:
     untrusted: bool = False
     target: str | None = None
     """The name that was followed to find it, by which a fleet's findings are grouped."""
+    gap: Gap | None = None
     contents: Callable[[], Iterator[Content]] | None = field(default=None, compare=False)
 
 

@@ -2,12 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tracebench.evidence.record import RunIdentity
-
-if TYPE_CHECKING:
-    from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.runs import TrackedRun
 
 
 class Listed(NamedTuple):
@@ -18,7 +16,7 @@ class Listed(NamedTuple):
     """What a person would give to `audit-run`."""
     started: int
     tags: Mapping[str, str]
-    open: Callable[[], "TrackedRun"]
+    open: Callable[[], TrackedRun]
     stamp: str | None = None
     """It changes with all that the listing told of the run. With None, the run is read on every pass."""
     deleted: bool = False

@@ -125,7 +125,7 @@ class Pass:
                 self._notes.append(f"there is no run to audit in {scope.title}")
         if not position and (self._order.only_reads or not self._unlisted):
             self._queue.remove()
-            filtered = ", with these filters" * (selection != Selection())
+            filtered = "" if selection == Selection() else ", with these filters"
             raise BadInput(f"there is no run to audit in {self._title}{filtered}")
 
     def _enter(self, scope: Scope, page: dict[str, Listed], position: int) -> list[str]:

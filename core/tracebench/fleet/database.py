@@ -98,16 +98,16 @@ class Database:
         with self._lock:
             self._close()
 
-    def prepare(self, name: str, version: int, tables: Sequence[str]) -> None:
+    def prepare(self, name: str, versions: Sequence[int], tables: Sequence[str]) -> None:
         """Make the tables, unless a newer TraceBench has."""
         self.run(
             "CREATE TABLE IF NOT EXISTS tracebench_formats (name TEXT PRIMARY KEY, version INTEGER NOT NULL)"
         )
-        self.run("INSERT INTO tracebench_formats VALUES (?, ?) ON CONFLICT DO NOTHING", [name, version])
+        self.run("INSERT INTO tracebench_formats VALUES (?, ?) ON CONFLICT DO NOTHING", [name, versions[-1]])
         [[found]] = self.run("SELECT version FROM tracebench_formats WHERE name = ?", [name])
-        if found != version:
+        if found not in versions:
             raise BadInput(
-                f"{self.name} has {name} format {found}, not {version}; it needs a newer TraceBench"
+                f"{self.name} has {name} format {found}, not {versions[-1]}; it needs a newer TraceBench"
             )
         for table in tables:
             self.run(table)

@@ -29,7 +29,7 @@ class Memory:
         self._database = Database(str(home() / "fleet" / "audits.db"), create=True)
         self._mark = _mark(job.attempt)
         try:
-            self._database.prepare("audits", 1, [_TABLE])
+            self._database.prepare("audits", [1], [_TABLE])
         except Unreachable as error:
             raise Unreachable(f"{error}; it only saves time, and can be removed") from None
 

@@ -63,7 +63,7 @@ class Queue:
     @classmethod
     def open(cls, database: Database, spec: str, today: int, resume: bool) -> tuple["Queue", int]:
         """The unfinished job with this digest, or a new one; and the instant that it scores as of."""
-        database.prepare("queue", 1, _TABLES)
+        database.prepare("queue", [1], _TABLES)
         too_old = f"created < {database.now} - {RESUMABLE_HOURS * 3_600_000}"
         found = database.run(
             f"SELECT id, today FROM tracebench_jobs WHERE spec = ? AND finished IS NULL AND NOT {too_old} "
@@ -175,7 +175,7 @@ class Queue:
         return [(run, generation) for run, generation in self.database.run(statement, [self.job, limit])]
 
     def count(self, only_open: bool = False) -> int:
-        condition = " AND status IS NULL" * only_open
+        condition = " AND status IS NULL" if only_open else ""
         statement = f"SELECT count(*) FROM tracebench_tasks WHERE job = ?{condition}"
         return int(self.database.run(statement, [self.job])[0][0])
 

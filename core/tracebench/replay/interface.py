@@ -1,19 +1,25 @@
 """What a replayer provides. Core finds them in the entry-point group `tracebench.replayers`."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracebench.capsule.format.verdicts import Outcome
+from tracebench.capsule.format.verdicts import Outcome, Reason
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Component
+from tracebench.plugins import plugins
+from tracebench.versions import why_unreadable
 
 
 class NotReplayable(TraceBenchError):
-    """The message is the reason. It goes into the attached verdict, so it quotes no payload."""
+    """A replay blocker. Its message goes into the attached verdict, so it quotes no payload."""
+
+    def __init__(self, code: Reason, message: str) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class Options(NamedTuple):
@@ -42,6 +48,8 @@ class Result:
     differences: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """What was and was not checked."""
+    blocker: Reason | None = None
+    """Set if the outcome is `not_replayable`."""
 
 
 Artifacts = Callable[[Component], Path]
@@ -58,7 +66,15 @@ class Replayer(ABC):
 
 
 def load_replayer(name: str, options: Options) -> Replayer:
-    for point in entry_points(group="tracebench.replayers", name=name):
-        replayer: Replayer = point.load()(options)
-        return replayer
-    raise NotReplayable(f"no replayer called '{name}' is installed")
+    if (point := plugins("replayers").get(name)) is None:
+        raise NotReplayable(Reason.OTHER_RUNTIME, f"no replayer called '{name}' is installed")
+    replayer: Replayer = point.load()(options)
+    return replayer
+
+
+def read_json(file: Path, known: object) -> dict[str, Any]:
+    """Read a sealed JSON file whose `schema` must be one of the `known` versions."""
+    document: dict[str, Any] = json.loads(file.read_bytes())
+    if why := why_unreadable(document, known):
+        raise NotReplayable(Reason.OTHER_RUNTIME, f"its {file.name}: {why}")
+    return document

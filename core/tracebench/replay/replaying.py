@@ -5,23 +5,25 @@ import random
 import tempfile
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import get_args
 
 from tracebench import instants
 from tracebench.capsule.crypto import envelope, keys
-from tracebench.capsule.format import payloads, verdicts
+from tracebench.capsule.format import verdicts
+from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import Context
-from tracebench.capsule.format.verdicts import Finding, Outcome, Sample, Verdict
+from tracebench.capsule.format.verdicts import Finding, Outcome, Reason, Sample, Verdict
 from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents, Segment
-from tracebench.capsule.read.entries import Entry, scan
-from tracebench.capsule.read.verifying import notes_on
+from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.location import Location
+from tracebench.capsule.read.verifying import BlobChecker, check_contents, notes_on
 from tracebench.errors import BadInput, Damaged
-from tracebench.evidence.interface import TrackedRun
 from tracebench.evidence.record import Component
+from tracebench.evidence.runs import TrackedRun
 from tracebench.replay.interface import (
     Member,
     NotReplayable,
@@ -80,13 +82,15 @@ class Replay:
             replayer = self._replayer(context)
             return replayer.replay(lambda part: self._folder(segment, context, part), _members(batch))
         except NotReplayable as error:
-            return [Result("not_replayable", str(error))] * len(batch)
+            return [Result("not_replayable", str(error), blocker=error.code)] * len(batch)
 
     def _replayer(self, context: Context) -> Replayer:
-        if context.not_replayable or not context.replayer:
+        if context.not_replayable:
+            raise NotReplayable(Reason.NOT_CAPTURED, context.not_replayable)
+        if not context.replayer:
             is_hosted = any(part.hosted for _, part in context.parts())
             general = "a hosted model can be reconstructed, not re-executed" if is_hosted else _NO_REPLAYER
-            raise NotReplayable(context.not_replayable or general)
+            raise NotReplayable(Reason.NO_REPLAYER, general)
         if context.replayer not in self._replayers:
             self._replayers[context.replayer] = load_replayer(context.replayer, self._options)
         return self._replayers[context.replayer]
@@ -95,7 +99,7 @@ class Replay:
         """A capture adds its own part last."""
         parts = context.components.get(component)
         if not parts or not (tree := parts[-1].tree):
-            raise NotReplayable(f"its {component} was not kept")
+            raise NotReplayable(Reason.NOT_CAPTURED, f"its {component} was not kept")
         if tree not in self._folders:
             folder, place = Path(self._scratch.name, tree), segment.storage().blobs
             for name, blob in blobs.read_tree(place, tree).files.items():
@@ -109,7 +113,9 @@ class Replay:
         return self._folders[tree]
 
 
-_NO_REPLAYER = "nothing that can run its model was recorded with it: use tracebench_torch.capture"
+_NO_REPLAYER = (
+    "nothing that can run its model was recorded with it: capture the model's calls with tracebench.autolog()"
+)
 
 
 def _members(batch: list[Entry]) -> list[Member]:
@@ -118,14 +124,20 @@ def _members(batch: list[Entry]) -> list[Member]:
         if entry.fault:
             raise Damaged(entry.fault)
         if entry.erased:
-            raise NotReplayable("it, or a member of its batch, was erased")
+            raise NotReplayable(Reason.ERASED, "it, or a member of its batch, was erased")
         if (entry.record.request[0], entry.record.output[0]) != ("full", "full"):
-            raise NotReplayable("a payload in its batch was redacted, or not kept")
-        (request, output), detail = decisions.payload_values(entry), entry.payloads()[2]
-        members.append(Member(request, output, payloads.decode(detail) if detail else None))
+            raise NotReplayable(Reason.PAYLOAD_NOT_KEPT, "a payload in its batch was redacted, or not kept")
+        members.append(Member._make([*entry.values(), entry.detail()]))
     if batch[0].record.batch and batch[0].record.batch.size != len(batch):
-        raise NotReplayable("only part of its batch is here")
+        raise NotReplayable(Reason.PARTIAL_BATCH, "only part of its batch is here")
     return members
+
+
+def verified_contents(location: Location, key_files: Iterable[Path] = ()) -> Contents:
+    """Check every byte before a replay. Raises if anything is damaged or untrusted."""
+    contents, _ = check_contents(location, keys.load_trust(key_files), BlobChecker())
+    decisions.require_sound(contents)
+    return contents
 
 
 def _positions(segment: Segment) -> Sequence[int]:
@@ -252,10 +264,8 @@ def requirements(contents: Contents, decision: str | None) -> str:
                     runtime = json.loads(blobs.read_blob(place, file.sha256))
                     runtimes[strict_json.canonical([runtime["python"], runtime["packages"]])] = runtime
     if len(runtimes) != 1:
-        raise BadInput(
-            f"these decisions have {len(runtimes)} recorded runtimes"
-            + ": name one with --decision" * bool(runtimes)
-        )
+        advice = ": name one with --decision" if runtimes else ""
+        raise BadInput(f"these decisions have {len(runtimes)} recorded runtimes{advice}")
     [runtime] = runtimes.values()
     lines = [f"# {runtime['python']} on {runtime['system']}, {runtime['cpu']}"]
     for name, version in runtime["packages"].items():

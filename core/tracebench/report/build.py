@@ -99,7 +99,8 @@ class Assessment(NamedTuple):
                     part.ends or 0,
                     0 if part.collectable else expiry_of(component, part, times[0], self.rules).time + 1,
                 ]
-                changes += [today - today % DAY + DAY] * part.collectable
+                if part.collectable:
+                    changes.append(today - today % DAY + DAY)
         return min(change for change in changes if change > today)
 
 
@@ -122,6 +123,7 @@ def component_report(
         expiry_basis=expiry.basis,
         fix=None if settled else fix_for(worst, fix),
         warning=one_line(warning) if warning else None,
+        gap=worst.gap,
         decisions=sum(
             len(times)
             for needs, times in cohorts

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tracebench.capsule.read.verifying import NO_CAPSULE, ProblemReport, Verification
+from tracebench.capsule.read.verifying import ProblemReport, Verification
 from tracebench.safe_text import counted, shorten
 
 if TYPE_CHECKING:  # `verify` would otherwise spend a tenth of its time loading these.
@@ -38,7 +38,7 @@ def problem_lines(problems: Sequence[ProblemReport], notes: Sequence[str] = ()) 
 
 
 def verification_lines(result: Verification) -> Iterator[str]:
-    if len(result.problems) == 1 and result.problems[0].message.endswith(NO_CAPSULE):
+    if len(result.problems) == 1 and not result.has_capsule:
         yield f"Not verified: {result.problems[0].message}"
         return
     headline = _HEADLINES[result.verdict]

@@ -81,7 +81,7 @@ def as_markdown(fleet: Fleet, rows: Iterable[RunRow]) -> str:
 def json_chunks(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
     """Each run is on a line of its own."""
     yield fleet.model_dump_json(indent=2, exclude={"runs"}).removesuffix("\n}") + ',\n  "runs": ['
-    yield from (f"{',' * bool(number)}\n    {row.model_dump_json()}" for number, row in enumerate(rows))
+    yield from (f"{',' if number else ''}\n    {row.model_dump_json()}" for number, row in enumerate(rows))
     yield "\n  ]\n}\n"
 
 

@@ -148,7 +148,7 @@ class Totals:
             return f"At {counted(days, 'day')}, {whole} the evidence for {what}."
         return (
             f"At {counted(days, 'day')}, {lacking:,} of {counted(counts['decisions'], 'decision')} "
-            f"lack{'s' * (lacking == 1)} the evidence for {what}, "
+            f"{'lacks' if lacking == 1 else 'lack'} the evidence for {what}, "
             f"in {counts['runs'] - counts[level, days, 'runs']:,} of {counted(counts['runs'], 'run')}."
         )
 
@@ -171,9 +171,9 @@ class Totals:
         calendar = sorted(
             self._calendar.items(), key=lambda each: (each[1].first, -each[1].decisions, each[0])
         )
-        more = [f"only the first {_CAUSES_SHOWN} of {len(causes):,} causes are listed"] * (
-            len(causes) > _CAUSES_SHOWN
-        )
+        more = []
+        if len(causes) > _CAUSES_SHOWN:
+            more.append(f"only the first {_CAUSES_SHOWN} of {len(causes):,} causes are listed")
         if self._is_replaying and (left_out := counts["runs"] - counts["unknown"] - self._replays.total()):
             more.append(f"{counted(left_out, 'run')} had no capsule that could be replayed")
         return Fleet(

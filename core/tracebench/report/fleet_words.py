@@ -32,9 +32,8 @@ def cause_sentence(cause: Cause) -> str:
 def gain_sentence(cause: Cause) -> str:
     others = cause.decisions - cause.saves
     helps = f"closes one of several gaps in {counted(others, 'more decision' if cause.saves else 'decision')}"
-    return " and ".join(
-        [f"saves {counted(cause.saves, 'decision')}"] * bool(cause.saves) + [helps] * bool(others)
-    )
+    saves = f"saves {counted(cause.saves, 'decision')}"
+    return " and ".join(text for text, count in ((saves, cause.saves), (helps, others)) if count)
 
 
 def expiry_cells(expiry: Expiry) -> list[str]:
@@ -104,8 +103,10 @@ def trouble(row: RunRow, fleet: Fleet) -> str:
         dict.fromkeys(component for cause in row.causes for component in cause.components),
     )
     found = [f"{replay.diverged:,} DIVERGED"] if replay and replay.diverged else []
-    found += ["not replayable"] * bool(replay and replay.verdict == "not_replayable")
-    found += [
-        f"{lacking(row, fleet):,} of {counted(row.audit.decisions, 'decision')} lack {', '.join(gaps)}"
-    ] * bool(gaps)
+    if replay and replay.verdict == "not_replayable":
+        found.append("not replayable")
+    if gaps:
+        found.append(
+            f"{lacking(row, fleet):,} of {counted(row.audit.decisions, 'decision')} lack {', '.join(gaps)}"
+        )
     return "; ".join(filter(None, [*row.failures, *found, gate_failure(row)]))

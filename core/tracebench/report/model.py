@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tracebench.capsule.format.verdicts import Outcome
 from tracebench.config import Level
-from tracebench.evidence.record import Component, State
+from tracebench.evidence.record import Component, Gap, State
 
 
 class Section(BaseModel):
@@ -32,6 +32,7 @@ class ComponentReport(Section):
     fix: str | None = None
     expiry_basis: str | None = Field(None, description="A fact, measured drift, or the declared scenario.")
     warning: str | None = None
+    gap: Gap | None = Field(None, description="A code for the cause, where the state alone does not tell it.")
     decisions: int = Field(description="How many decisions have it in this state.")
 
 

@@ -1,13 +1,12 @@
 """JSON that means one thing to every reader."""
 
 import json
-import re
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tracebench.errors import Damaged
-from tracebench.safe_text import shorten
+from tracebench.versions import why_unreadable
 
 SIZE_LIMIT = 128 << 20
 DEPTH_LIMIT = 64
@@ -66,11 +65,8 @@ def loads(data: bytes | str, place: str) -> Any:
 
 def validate(model: type[_Model], value: object, place: str) -> _Model:
     schema = model.model_fields.get("format")
-    found = value.get("schema") if isinstance(value, dict) else None
-    if schema and found != schema.default:
-        is_other_version = re.sub(r"\d+$", "", str(found)) == re.sub(r"\d+$", "", schema.default)
-        advice = "; it needs a newer TraceBench" if is_other_version else ""
-        raise Damaged(f"{place}: its format is {shorten(str(found))}, not {schema.default}{advice}")
+    if schema and (why := why_unreadable(value, schema.annotation)):
+        raise Damaged(f"{place}: {why}")
     try:
         return model.model_validate(value)
     except ValidationError as error:

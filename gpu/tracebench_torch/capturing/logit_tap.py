@@ -1,13 +1,13 @@
 """Notes the log-probability of each chosen token, as the model gave it, before any penalty or temperature."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-_current = threading.local()
+_current: ContextVar[tuple[Any, "Tap | None"]] = ContextVar("tracebench_tap", default=(None, None))
 
 
 class Tap:
@@ -76,21 +76,18 @@ class Tap:
 
 @contextmanager
 def tapping(model: Any) -> Iterator[Tap]:
-    _current.tap, _current.model = Tap(), model
+    token = _current.set((model, tap := Tap()))
     try:
-        yield _current.tap
+        yield tap
     finally:
-        _current.tap = _current.model = None
+        _current.reset(token)
 
 
 def with_tap(model: Any, processors: Any, config: Any) -> Any:
-    """For the wrapper of `_get_logits_processor`, since a processor passed to `generate` runs after penalties."""
-    if (
-        getattr(_current, "model", None) is model
-        and config is not None
-        and not config.prompt_lookup_num_tokens
-    ):
-        _current.tap.begin(config)
-        if _current.tap not in processors:  # `capture()` and autologging may both be on.
-            processors.insert(0, _current.tap)
+    """Put the tap first among a call's processors. One that is passed to `generate` would run after the penalties."""
+    tapped, tap = _current.get()
+    if tap and tapped is model and config is not None and not config.prompt_lookup_num_tokens:
+        tap.begin(config)
+        if tap not in processors:  # `capture()` and autologging may both be on.
+            processors.insert(0, tap)
     return processors

@@ -10,15 +10,20 @@ from typing import Any, Self
 
 import torch
 
-from tracebench.capsule.format.manifest import Part
-from tracebench.capsule.write.recorder import Capsule, Recorder, open_recorder, record
-from tracebench.capture.calls import CallWriter, Parts, held, outermost_call
-from tracebench.environment import rng as other_rng
-from tracebench.errors import BadInput
-from tracebench.evidence.record import Component, State
-from tracebench.evidence.subjects import subject_name
-from tracebench.store.blobs import Blob, digest_of
-from tracebench.store.ingest import Ingest
+from tracebench.adapter import BadInput, Blob, Component, State, digest_of
+from tracebench.adapter import rng as other_rng
+from tracebench.adapter.capture import (
+    CallWriter,
+    Capsule,
+    Ingest,
+    Part,
+    Parts,
+    held,
+    open_writer,
+    outermost_call,
+    record,
+    subject_name,
+)
 from tracebench_torch import calls, torch_runtime
 from tracebench_torch.calls import Call, Method
 from tracebench_torch.capturing import logit_tap
@@ -48,9 +53,9 @@ def is_being_traced() -> bool:
 class Watcher:
     """Records the calls of one model. It holds no reference to the model, and never changes a call."""
 
-    def __init__(self, recorder: Recorder, tokenizer: Any, condense: bool = False) -> None:
+    def __init__(self, writer: CallWriter, tokenizer: Any, condense: bool = False) -> None:
         self._condense = condense
-        self.writer = CallWriter(recorder, "torch")
+        self.writer = writer
         self.tokenizer = tokenizer
         self.subjects: deque[str | None] = deque()
         self._stored: dict[object, dict[str, Blob]] = {}
@@ -108,7 +113,7 @@ class Watcher:
         except Exception as error:
             for _ in range(min(call.size, len(self.subjects))):
                 self.subjects.popleft()
-            self.writer.drop(call.size, error)
+            self.writer.run.drop(call.size, error)
         else:
             seed = f"rng-state:{digest_of(b''.join(rng.values()))[:16]}"
             self.writer.add(context, list(zip(requests, outputs, subjects, strict=True)), seed, details)
@@ -119,7 +124,7 @@ class Watcher:
         context = self._context(
             Call("forward"), Snapshot(model, self.tokenizer), torch_runtime.describe(model)
         )
-        self.writer.recording().spool.keep(context)
+        self.writer.run.recording().spool.keep(context)
 
     def _context(self, call: Call, snapshot: Snapshot, runtime: dict[str, Any]) -> str:
         called, settings = (
@@ -145,11 +150,10 @@ class Watcher:
                 )
             return {component: (part,) for component, part in parts.items()}
 
-        lacks_tokenizer = ["a tokenizer that was not given to capture()"] * (
-            call.needs_tokenizer and self.tokenizer is None
-        )
-        blockers = list(dict.fromkeys(call.blockers + lacks_tokenizer + snapshot.blockers))[:5]
-        return self.writer.context((snapshot.state, called, settings), store, blockers)
+        if call.needs_tokenizer and self.tokenizer is None:
+            call.blockers.append("a tokenizer that was not given to capture()")
+        blockers = list(dict.fromkeys(call.blockers + snapshot.blockers))[:5]
+        return self.writer.context("torch", (snapshot.state, called, settings), store, blockers)
 
 
 _Rows = tuple[int, list[dict[str, Any]], list[dict[str, Any]]]
@@ -201,7 +205,7 @@ class Capture:
     @property
     def capsule(self) -> Capsule | None:
         """What the recorder has sealed so far."""
-        return self._watcher.writer.recorder.capsule if self._watcher else None
+        return self._watcher.writer.run.capsule if self._watcher else None
 
     def subjects(self, subjects: Iterable[object]) -> None:
         """Say whom the next decisions are about, one subject for each row, so that they can be erased."""
@@ -214,11 +218,14 @@ class Capture:
         method: Method = "generate" if can_generate(model) else "forward"
         if getattr(vars(model).get(method), "tracebench_patch", False):
             raise BadInput("this model is already being captured")
-        recorder = open_recorder() or self._undo.enter_context(record())
-        watcher = self._watcher = Watcher(recorder, self._tokenizer)
+        if open_writer() is None:
+            self._undo.enter_context(record())
+        writer = open_writer()
+        assert writer
+        watcher = self._watcher = Watcher(CallWriter(writer), self._tokenizer)
 
         def watch(
-            called: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+            run: Callable[..., Any], called: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
         ) -> Any:
             is_watched = called is model and method in vars(model)
             return watcher.watch(model, method, run, args, kwargs) if is_watched else run(*args, **kwargs)
@@ -238,7 +245,7 @@ class Capture:
         @wraps(getattr(type(model), name))
         def patched(called: Any, *args: Any, **kwargs: Any) -> Any:
             run = previous if previous and called is model else partial(getattr(type(called), name), called)
-            return around(called, run, args, kwargs)
+            return around(run, called, args, kwargs)
 
         vars(patched).update(tracebench_patch=True, tracebench_previous=previous)
         vars(model)[name] = MethodType(patched, model)
@@ -247,12 +254,8 @@ class Capture:
         )
 
 
-def tapping_method(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """For a patch of a class's `_get_logits_processor`."""
-    return tapped(model, partial(original, model), args, kwargs)
-
-
-def tapped(model: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def tapped(run: Callable[..., Any], model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The wrapper of `_get_logits_processor`."""
     return logit_tap.with_tap(
         model, run(*args, **kwargs), args[0] if args else kwargs.get("generation_config")
     )

@@ -11,16 +11,17 @@ from typing import Any, Self
 import torch
 import transformers
 
-from tracebench.bench.plan import Plan, Schedule
-from tracebench.bench.running import BatchRun, require_planned_model
-from tracebench.capsule.crypto import keys
-from tracebench.capsule.read import decisions, verifying
-from tracebench.capsule.read.targets import open_target
-from tracebench.errors import TraceBenchError, Unreachable
-from tracebench.evidence.interface import Access
-from tracebench.replay.interface import Options
-from tracebench.replay.replaying import Replay
-from tracebench.safe_text import one_line, shorten
+from tracebench.adapter import Access, TraceBenchError, Unreachable, one_line, shorten
+from tracebench.adapter.experiment import (
+    BatchRun,
+    Plan,
+    Replay,
+    Schedule,
+    open_target,
+    require_planned_model,
+    verified_contents,
+)
+from tracebench.adapter.replay import Options
 from tracebench_torch import capture, torch_runtime
 
 
@@ -143,10 +144,7 @@ class TorchEngine:
 def _replay_capsule(capsule: str, device: str) -> list[BatchRun]:
     runs = []
     try:
-        contents, _ = verifying.check_contents(
-            open_target(capsule, Access()).location, keys.load_trust(), verifying.BlobChecker()
-        )
-        decisions.require_sound(contents)
+        contents = verified_contents(open_target(capsule, Access()).location)
         with Replay(Options(device)) as session:
             start = time.perf_counter()
             for segment in contents.segments:

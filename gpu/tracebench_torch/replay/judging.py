@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tracebench.capsule.format import payloads
-from tracebench.replay.interface import Member, Result
+from tracebench.adapter import payloads
+from tracebench.adapter.replay import Member, Result
 from tracebench_torch import calls, torch_runtime
 from tracebench_torch.calls import TEXT
 from tracebench_torch.replay.one_pass import Noise, RowCheck, checks_choices, one_pass

@@ -1,6 +1,5 @@
 """Builds a model from its snapshot. Weights are safetensors, and sealed code runs only with trust."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any, cast
@@ -8,23 +7,15 @@ from typing import Any, cast
 import safetensors.torch
 import torch
 
-from tracebench.errors import import_extra
-from tracebench.replay.interface import NotReplayable
+from tracebench.adapter import import_extra, versions
+from tracebench.adapter.replay import NotReplayable, Reason, read_json
 from tracebench_torch import source_code
-from tracebench_torch.snapshot import FORMAT
 from tracebench_torch.tensors import Layout, laid_out
 from tracebench_torch.values import from_json
 
 
-def read_json(file: Path, schema: str) -> dict[str, Any]:
-    document: dict[str, Any] = json.loads(file.read_bytes())
-    if document.get("schema") != schema:
-        raise NotReplayable(f"its {file.name} is in the format {document.get('schema')}, not {schema}")
-    return document
-
-
 def rebuild(folder: Path, device: torch.device, dtype: torch.dtype | None, trust_code: bool) -> Any:
-    description = read_json(folder / "model.json", FORMAT)
+    description = read_json(folder / "model.json", versions.TORCH_MODEL)
     described = {name: each for name, each in description["modules"].items() if "same" not in each}
     named = None
     if "config" in description:
@@ -35,7 +26,8 @@ def rebuild(folder: Path, device: torch.device, dtype: torch.dtype | None, trust
         }
         if different := sorted({name for name, _ in built.items() ^ recorded.items()}):
             raise NotReplayable(
-                f"the installed libraries build another '{different[0]}' than the one recorded"
+                Reason.OTHER_RUNTIME,
+                f"the installed libraries build another '{different[0]}' than the one recorded",
             )
     else:
         named = source_code.loader(lambda name: _bytes_of(folder / name), trust_code, device)
@@ -60,7 +52,10 @@ def rebuild(folder: Path, device: torch.device, dtype: torch.dtype | None, trust
     if unfilled := [
         name for name, each in (*modules[""].named_parameters(), *modules[""].named_buffers()) if each.is_meta
     ]:
-        raise NotReplayable(f"the installed libraries need a tensor '{unfilled[0]}' that was not recorded")
+        raise NotReplayable(
+            Reason.OTHER_RUNTIME,
+            f"the installed libraries need a tensor '{unfilled[0]}' that was not recorded",
+        )
     return modules[""]
 
 
@@ -81,14 +76,15 @@ def _stock(description: dict[str, Any], device: torch.device) -> Any:
     transformers = import_extra("transformers", "torch", "replaying this model")
     cls = getattr(transformers, description["modules"][""]["class"], None)
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
-        raise NotReplayable(f"the installed transformers has no {description['modules']['']['class']}")
+        raise NotReplayable(
+            Reason.OTHER_RUNTIME, f"the installed transformers has no {description['modules']['']['class']}"
+        )
     config = transformers.CONFIG_MAPPING[description["config"]["model_type"]].from_dict(
         _inert(description["config"])
     )
     # A kernel named by a repository would be fetched and run. FlashAttention needs a GPU.
-    portable = ("eager", "sdpa", "flex_attention") + ("flash_attention_2", "flash_attention_3") * (
-        device.type == "cuda"
-    )
+    flash = ("flash_attention_2", "flash_attention_3") if device.type == "cuda" else ()
+    portable = ("eager", "sdpa", "flex_attention", *flash)
     kernels = {part: name if name in portable else "eager" for part, name in description["kernels"].items()}
     with torch.device("meta"):
         model: Any = cast(Any, cls)._from_config(

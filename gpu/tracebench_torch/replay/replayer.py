@@ -8,11 +8,18 @@ from typing import Any
 
 import torch
 
-from tracebench.environment import rng
-from tracebench.errors import TraceBenchError
-from tracebench.evidence.record import Component
-from tracebench.replay.interface import Artifacts, Member, NotReplayable, Options, Replayer, Result
-from tracebench_torch import calls, torch_runtime
+from tracebench.adapter import Component, TraceBenchError, rng, versions
+from tracebench.adapter.replay import (
+    Artifacts,
+    Member,
+    NotReplayable,
+    Options,
+    Reason,
+    Replayer,
+    Result,
+    read_json,
+)
+from tracebench_torch import torch_runtime
 from tracebench_torch.replay import rebuilding
 from tracebench_torch.replay.judging import Rerun, judge_forward, judge_generation
 
@@ -42,19 +49,20 @@ class TorchReplayer(Replayer):
                 error
             ):
                 raise NotReplayable(
-                    "out of memory: its batch cannot be split without changing the result, so use a larger device"
+                    Reason.OUT_OF_MEMORY,
+                    "out of memory: its batch cannot be split without changing the result, so use a larger device",
                 ) from error
             # The message may quote a payload, so it stays out of the verdict.
             _log.warning("the replay raised %r", error)
-            raise NotReplayable(f"running it raised {type(error).__name__}") from error
+            raise NotReplayable(Reason.RAISED, f"running it raised {type(error).__name__}") from error
         finally:
             if _running_changes_model(self._loaded):
                 self._loaded.clear()
         return [replace(result, differences=rerun.differences) for result in results]
 
     def prepare(self, artifacts: Artifacts, batch: Sequence[Member]) -> Rerun:
-        runtime = rebuilding.read_json(artifacts(Component.RUNTIME) / "torch.json", torch_runtime.FORMAT)
-        call = rebuilding.read_json(artifacts(Component.CONFIG) / "call.json", calls.FORMAT)
+        runtime = read_json(artifacts(Component.RUNTIME) / "torch.json", versions.TORCH_RUNTIME)
+        call = read_json(artifacts(Component.CONFIG) / "call.json", versions.TORCH_CALL)
         torch_runtime.before_cuda_starts(runtime)
         was_on_gpu = runtime["facts"]["device"].startswith("cuda") and torch.cuda.is_available()
         device = self._device or torch_runtime.parse_device("cuda" if was_on_gpu else "cpu")

@@ -38,7 +38,7 @@ def tolerance_for(recorded: Mapping[str, Any], replayed: Mapping[str, Any], uses
     """That of the coarsest arithmetic on either side. `replayed` has the facts of this side."""
     used = {"float32", recorded["autocast"]}
     for facts in (recorded["facts"], replayed):
-        on_gpu = ["cuda.matmul", *["cudnn.conv", "cudnn.rnn"] * uses_cudnn]
+        on_gpu = ["cuda.matmul", "cudnn.conv", "cudnn.rnn"] if uses_cudnn else ["cuda.matmul"]
         for backend in on_gpu if facts["device"].startswith("cuda") else ["mkldnn.matmul", "mkldnn.conv"]:
             used.add(_STANDS_FOR.get(recorded["switches"].get(f"{backend}.fp32_precision")))
         used.update(facts["dtype"])

@@ -1,12 +1,13 @@
 """`mlflow.models.evaluate(..., evaluators=["default", "tracebench"])` logs the sufficiency metrics."""
 
+import sys
 from typing import Any
 
 from mlflow import MlflowClient, get_tracking_uri
 from mlflow.entities import Metric
 from mlflow.models.evaluation import EvaluationResult
 
-from tracebench_mlflow.autolog import internals, plugin
+from tracebench_mlflow.autolog import plugin
 
 
 class SufficiencyEvaluator:
@@ -14,13 +15,13 @@ class SufficiencyEvaluator:
 
     @classmethod
     def can_evaluate(cls, **_: Any) -> bool:
-        return internals.is_chosen_evaluator()
+        """MLflow asks twice: to pick default evaluators, and before it runs a chosen one."""
+        return sys._getframe(1).f_code.co_name == "_evaluate"
 
     def evaluate(self, *, run_id: str, evaluator_config: dict[str, Any], **_: Any) -> Any:
-        from tracebench import instants
-        from tracebench.audit.assessment import audit_run
-        from tracebench.config import load_settings
-        from tracebench_mlflow.tracker import job_run
+        from tracebench.adapter import instants
+        from tracebench.adapter.capture import audit_run, load_settings
+        from tracebench_mlflow.run import open_job_run
 
         chosen = {
             name: value
@@ -30,7 +31,7 @@ class SufficiencyEvaluator:
         settings, uri = load_settings(**chosen), get_tracking_uri()
         if plugin.hooks:  # What has been recorded so far must be sealed before it can count.
             plugin.hooks.finish(uri, run_id)
-        audit = audit_run(job_run(uri, run_id).open(), settings)
+        audit = audit_run(open_job_run(uri, run_id), settings)
         metrics = {
             f"tracebench_{name}_{horizon.days}d": getattr(horizon, name)
             for horizon in audit.horizons

@@ -1,106 +1,61 @@
-"""What a job has loaded, pinned to the version and the bytes that it got at that moment."""
+"""Pins what a job loads from MLflow to the version and the bytes that it got."""
 
 import json
-import os
-import shutil
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from tracebench.capsule.format.manifest import Context, Part
-from tracebench.capsule.write import artifacts
-from tracebench.capture.calls import held
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.record import Component, Evidence, Signal, State
-from tracebench.safe_text import one_line
-from tracebench.store import blobs, locks
-from tracebench.store.folder import FolderObjects
-from tracebench.store.ingest import Ingest
-from tracebench.store.opening import local_store
+import yaml
+
+from tracebench.adapter import Component, FolderObjects, State, one_line, payloads, versions
+from tracebench.adapter.capture import Capturing, Part, Pin, list_files
 from tracebench_mlflow.evidence.models import read_model
-
-_PROCESS = os.urandom(4).hex()
-
-
-@dataclass(frozen=True, eq=False)
-class Loaded:
-    component: Component
-    uris: tuple[str, ...]
-    """As it was asked for, and by version."""
-    part: Part
-    run: str | None
-    """The run that was active. What is loaded outside any run may serve every later one."""
-    called: tuple[Part, ...] = ()
-    """Models that it calls, and does not hold."""
-    signals: frozenset[Signal] = frozenset()
-    call: dict[str, object] = field(default_factory=dict)
-
-    def evidence(self) -> list[tuple[Evidence, Part]]:
-        return [(part.as_evidence(), part) for part in (*self.called, self.part)]
-
-    def findings(self) -> Findings:
-        found = Findings(signals=set(self.signals))
-        found.need(self.component, self.part.as_evidence())
-        if self.called:
-            found.default(self.component, *map(Part.as_evidence, self.called))
-        return found
-
-
-def _pins() -> Path:
-    return local_store().path(f"spool/loaded-{os.getpid()}-{_PROCESS}")
-
-
-def _keep(component: Component, part: Part) -> Part:
-    """No recording may refer to it yet, and `store gc` must leave it alone."""
-    data = Context(components={component: (part,)}).canonical()
-    FolderObjects(_pins()).put(f"contexts/{blobs.digest_of(data)}", data)
-    return part
-
-
-def release_pins() -> None:
-    shutil.rmtree(_pins(), ignore_errors=True)
 
 
 def _source(uris: tuple[str, ...]) -> str:
     return one_line(" = ".join(uris) + ", as it was loaded")
 
 
-def unstored(
-    component: Component, uris: tuple[str, ...], run: str | None, why: str = "could not be stored"
-) -> Loaded:
-    return Loaded(component, uris, Part(state=State.MISSING, source=f"{_source(uris)}, {why}"), run)
+def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, Any], config: object) -> None:
+    """`load` has the `uri` that was asked for, the version that it `resolved` to, and the downloaded `folder`."""
+    name, version, _ = load.get("resolved") or (None, None, None)
+    uris = tuple(dict.fromkeys([str(load["uri"]), *([f"models:/{name}/{version}"] if name else [])]))
+    unstored = Part(state=State.MISSING, source=f"{_source(uris)}, could not be stored")
+    pin = Pin(Component.MODEL, unstored, uris, session.active_key(), replayer="mlflow")
+    try:
+        if isinstance(config, str | Path):
+            config = yaml.safe_load(Path(config).read_text())
+        folder = Path(load["folder"])
+        files = {name: path for name, path in list_files(folder).items() if name != "registered_model_meta"}
+        part = session.pins.store(Component.MODEL, _source(uris), files)
+        found = read_model(FolderObjects(folder), uris[-1])
+        called = tuple(
+            Part.naming(each) for each in found.needs()[Component.MODEL] if each.state is not State.STORED
+        )
+        pin = replace(pin, part=part, called=called, signals=frozenset(found.signals))
+    finally:
+        session.pins.loaded[pin.run, uris] = pin
+        _watch(session, model, flavor, pin, payloads.plain(config))
 
 
-def pin_model(uris: tuple[str, ...], folder: Path, run: str | None, call: dict[str, object]) -> Loaded:
-    store = local_store(create=True)
-    with locks.writing(store):
-        ingest = Ingest(store)
-        files = {
-            name: path
-            for name, path in artifacts.list_files(folder).items()
-            if name != "registered_model_meta"
-        }
-        part = _keep(
-            Component.MODEL,
-            Part(state=State.PRESERVED, source=_source(uris), tree=ingest.tree(ingest.files(files))),
-        )
-    found = read_model(FolderObjects(folder), uris[-1])
-    called = tuple(
-        Part(
-            state=each.state,
-            source=one_line(each.source),
-            name=each.name,
-            hosted=each.hosted,
-            warning=each.warning,
-        )
-        for each in found.needs()[Component.MODEL]
-        if each.state is not State.STORED
+def _watch(session: Capturing, model: Any, flavor: str, pin: Pin, config: object) -> None:
+    pin = replace(
+        pin, call={"schema": versions.newest(versions.MLFLOW_CALL), "flavor": flavor, "model_config": config}
     )
-    return Loaded(Component.MODEL, uris, part, run, called, frozenset(found.signals), call)
+    if flavor == "sklearn":
+        session.instrumentor("sklearn").watch_model(model, pin)
+    elif flavor == "pyfunc":
+        session.pins.attach(model, pin)
+        # MLflow's evaluators, like some jobs, call the estimator inside it.
+        if model.metadata.flavors["python_function"].get("loader_module") == "mlflow.sklearn":
+            _watch(session, model.get_raw_model(), "sklearn", pin, None)
 
 
-def pin_prompt(uris: tuple[str, ...], template: object, run: str | None) -> Loaded:
-    store = local_store(create=True)
-    text = template if isinstance(template, str) else json.dumps(template)
-    with locks.writing(store):
-        part = _keep(Component.PROMPT, held(Ingest(store), _source(uris), {"prompt.txt": text.encode()}))
-    return Loaded(Component.PROMPT, uris, part, run, call={"template": template})
+def pin_prompt(session: Capturing, asked: str, prompt: Any) -> None:
+    uris = tuple(dict.fromkeys([*([asked] if asked.startswith("prompts:/") else []), prompt.uri]))
+    key, template = (session.active_key(), uris), prompt.template
+    if key not in session.pins.loaded or session.pins.loaded[key].call["template"] != template:
+        text = (template if isinstance(template, str) else json.dumps(template)).encode()
+        part = session.pins.store(Component.PROMPT, _source(uris), text)
+        session.pins.loaded[key] = Pin(Component.PROMPT, part, uris, key[0], call={"template": template})

@@ -12,18 +12,13 @@ class ContextProvider:
     """Of `mlflow.run_context_provider`: the only entry point that runs before any model is loaded."""
 
     def __init__(self) -> None:
-        if os.environ.get("TRACEBENCH_AUTOLOG", "").strip().lower() in ("1", "true", "yes", "on"):
+        if _is_set("TRACEBENCH_AUTOLOG"):
             try:
-                from tracebench_mlflow.autolog.hooks import install
+                import tracebench
 
-                install()
+                tracebench.autolog()
             except Exception as error:  # It would break `import mlflow`.
-                if os.environ.get("TRACEBENCH_RAISE_ERRORS", "").strip().lower() in (
-                    "1",
-                    "true",
-                    "yes",
-                    "on",
-                ):
+                if _is_set("TRACEBENCH_RAISE_ERRORS"):
                     raise
                 logging.getLogger("tracebench").warning("TraceBench autologging is off: %s", error)
 
@@ -32,3 +27,7 @@ class ContextProvider:
 
     def tags(self) -> dict[str, str]:
         return dict(hooks.start_tags())
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")

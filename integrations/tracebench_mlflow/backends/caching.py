@@ -8,19 +8,14 @@ from functools import partial
 from hashlib import sha256
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
-from tracebench.errors import TraceBenchError
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.record import State
-from tracebench.store import dependencies
-from tracebench.store.folder import FolderObjects
-from tracebench.store.objects import Objects
+from tracebench.adapter import FolderObjects, Objects, State, TraceBenchError, dependencies
+from tracebench.adapter.evidence import Findings
 from tracebench_mlflow.backends.interface import Backend, LoggedModel, Registered, Run, Trace
 
 _SMALL_FILE = 64 << 10
 _SHORT_LISTING = 200
-_T = TypeVar("_T")
 
 
 def stamp_of(*values: object) -> str:

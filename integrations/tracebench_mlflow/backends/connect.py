@@ -6,9 +6,7 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tracebench.errors import BadInput, Unreachable, import_extra
-from tracebench.evidence.interface import Access
-from tracebench.safe_text import mask_secrets, shorten
+from tracebench.adapter import Access, BadInput, Unreachable, import_extra, mask_secrets, shorten
 from tracebench_mlflow.backends import databases
 from tracebench_mlflow.backends.artifact_paths import local_path
 from tracebench_mlflow.backends.folder import FolderBackend

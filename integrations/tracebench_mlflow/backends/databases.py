@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from tracebench.errors import BadInput, Unreachable, import_extra
-from tracebench.safe_text import shorten
+from tracebench.adapter import BadInput, Unreachable, import_extra, shorten
 
 SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
 _CONNECT_SECONDS = 3

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tracebench.evidence.findings import Findings
-from tracebench.store.objects import Objects
+from tracebench.adapter import Objects
+from tracebench.adapter.evidence import Findings
 
 Span = Mapping[str, Any]
 HOLDER = "tracebench-store"

@@ -11,9 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracebench.errors import Unreachable, import_extra
-from tracebench.safe_text import mask_secrets, shorten
-from tracebench.store.objects import Objects, checked_key
+from tracebench.adapter import Objects, Unreachable, checked_key, import_extra, mask_secrets, shorten
 
 
 @contextmanager

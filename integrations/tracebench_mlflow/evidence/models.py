@@ -7,15 +7,10 @@ from typing import Any
 
 import yaml
 
-from tracebench.errors import TraceBenchError
-from tracebench.evidence import values
-from tracebench.evidence.files import environment_file, stored_files
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.record import Component, Evidence, Signal, State
-from tracebench.store.objects import Objects
+from tracebench.adapter import Component, Evidence, Gap, Objects, Signal, State, TraceBenchError
+from tracebench.adapter.evidence import Findings, environment_file, stored_files, values
 
 _YAML_LIMIT = 16 << 20
-_EXTERNAL = "is an external model: MLflow holds only its name"
 _TABULAR = {
     "sklearn",
     "xgboost",
@@ -58,7 +53,7 @@ def only(state: State, source: str, component: Component = Component.MODEL) -> F
 def label_aside(found: Findings) -> Findings:
     """`set_active_model` labels runs and traces with an external model. Any real model outranks it."""
     models = found.needed.get(Component.MODEL, [])
-    if len(models) == 1 and models[0].source.endswith(_EXTERNAL):
+    if len(models) == 1 and models[0].gap is Gap.EXTERNAL_MODEL:
         return Findings(hints={Component.MODEL: models}, signals=found.signals)
     return found
 
@@ -106,7 +101,8 @@ def _read_flavors(
     if gone:
         found.need(Component.MODEL, Evidence(State.LOST, f"{source}: its {gone[0]} is gone or empty"))
     elif not flavors:
-        found.need(Component.MODEL, Evidence(State.MISSING, f"{source} {_EXTERNAL}"))
+        why = f"{source} is an external model: MLflow holds only its name"
+        found.need(Component.MODEL, Evidence(State.MISSING, why, gap=Gap.EXTERNAL_MODEL))
     else:
         found.need(Component.MODEL, stored_files(files, sizes, source))
     _read_what_it_calls(files, flavors, source, found)

@@ -5,15 +5,31 @@ import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
-from tracebench.errors import TraceBenchError
-from tracebench.evidence import tables
-from tracebench.evidence.fields import Field, read_fields
-from tracebench.evidence.files import MOST_FILES, by_base_name, read_files
-from tracebench.evidence.findings import Findings, collectable
-from tracebench.evidence.names import Kind, Names, matches_path
-from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, RunEvidence, Signal, State
-from tracebench.safe_text import counted
-from tracebench.store.objects import Objects
+from tracebench.adapter import (
+    PAYLOADS,
+    Component,
+    Decision,
+    Evidence,
+    Objects,
+    RunEvidence,
+    Signal,
+    State,
+    TraceBenchError,
+    counted,
+)
+from tracebench.adapter.evidence import (
+    MOST_FILES,
+    Field,
+    Findings,
+    Kind,
+    Names,
+    by_base_name,
+    collectable,
+    matches_path,
+    read_fields,
+    read_files,
+    tables,
+)
 from tracebench_mlflow.backends.interface import Backend, Run
 from tracebench_mlflow.evidence.models import label_aside, only, read_model
 from tracebench_mlflow.evidence.registry import Lookups

@@ -4,11 +4,18 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tracebench.errors import TraceBenchError
-from tracebench.evidence import values
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Signal, State
-from tracebench.safe_text import mask_secrets, shorten
+from tracebench.adapter import (
+    PAYLOADS,
+    Component,
+    Decision,
+    Evidence,
+    Signal,
+    State,
+    TraceBenchError,
+    mask_secrets,
+    shorten,
+)
+from tracebench.adapter.evidence import Findings, values
 from tracebench_mlflow.backends.interface import Backend, Span, Trace
 from tracebench_mlflow.evidence.models import label_aside
 from tracebench_mlflow.evidence.registry import Lookups

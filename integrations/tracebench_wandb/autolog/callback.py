@@ -13,22 +13,17 @@ import torch
 import wandb
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
-from tracebench.capsule.write.recorder import Recorder
-from tracebench.capture.calls import is_inside_call
-from tracebench.capture.patching import patch
-from tracebench.errors import BadInput
-from tracebench.evidence.record import Component
-from tracebench.safe_text import counted, without_secrets
+from tracebench.adapter import BadInput, Component, counted, without_secrets
+from tracebench.adapter.capture import CallWriter, RunWriter, current_session, is_inside_call
 from tracebench_torch.calls import Method
-from tracebench_torch.capturing.watcher import Watcher, base_of, can_generate, is_being_traced, tapping_method
+from tracebench_torch.capturing.watcher import Watcher, base_of, can_generate, is_being_traced, tapped
+from tracebench_wandb.autolog.hooks import live_run, watch_run
 from tracebench_wandb.autolog.ranks import rank_and_size, ranks
-from tracebench_wandb.autolog.session import faults, live_run, session_of
 
 _EVALUATING = ("evaluate", "predict", "evaluation_loop", "prediction_step")
 _TRAINING = ("train", "_inner_training_loop")
 _models: "WeakSet[Any]" = WeakSet()
-_patched: "WeakSet[type]" = WeakSet()
-_declared: "WeakKeyDictionary[Recorder, object]" = WeakKeyDictionary()
+_declared: "WeakKeyDictionary[RunWriter, object]" = WeakKeyDictionary()
 
 
 def _trainer_in(methods: tuple[str, ...]) -> Any:
@@ -41,15 +36,18 @@ def _trainer_in(methods: tuple[str, ...]) -> Any:
     return None
 
 
-def _calling(method: Method, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_being_traced() or model.training or model not in _models:
-        return original(model, *args, **kwargs)
+def _calling(method: Method, original: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    if is_being_traced() or model is None or model.training or model not in _models:
+        return original(*args, **kwargs)
     callback = None
-    with faults().guard("tell whose batch this is"):
+    with current_session().faults.guard("tell whose batch this is"):
         callback = _callback_for(model)
     if callback is None:
-        return original(model, *args, **kwargs)
-    return callback._watch(model, method, partial(original, model), args, kwargs)
+        return original(*args, **kwargs)
+    return callback._watch(model, method, original, args, kwargs)
+
+
+_FORWARDING, _GENERATING = partial(_calling, "forward"), partial(_calling, "generate")
 
 
 def _callback_for(model: Any) -> "TraceBenchCallback | None":
@@ -67,12 +65,11 @@ def _callback_for(model: Any) -> "TraceBenchCallback | None":
 
 def _patch_class(model: Any) -> None:
     """The class, not the object: DataParallel copies an object's attributes to replicas on other devices."""
-    if (cls := type(model)) not in _patched:
-        _patched.add(cls)
-        patch(cls, "forward", partial(_calling, "forward"))
-        if can_generate(model):
-            patch(cls, "generate", partial(_calling, "generate"))
-            patch(cls, "_get_logits_processor", tapping_method)
+    patches = current_session().patches
+    patches.wrap(type(model), "forward", _FORWARDING)
+    if can_generate(model):
+        patches.wrap(type(model), "generate", _GENERATING)
+        patches.wrap(type(model), "_get_logits_processor", tapped)
 
 
 class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
@@ -103,7 +100,7 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watcher = None
-        with faults().guard("keep the final weights"):
+        with current_session().faults.guard("keep the final weights"):
             if state.is_world_process_zero and (watcher := self._watching(is_batch=False)):
                 watcher.keep(base_of(kwargs["model"]))
 
@@ -113,13 +110,13 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
             self._passed_over += 1
         elif not saw_call:
             self._follow(args, kwargs)
-            with faults().guard("count a batch that was not recorded"):
+            with current_session().faults.guard("count a batch that was not recorded"):
                 if watcher := self._watching():
                     why = "the model was compiled or replicated, or the callback was added late"
-                    watcher.writer.drop(args.eval_batch_size, BadInput(why))
+                    watcher.writer.run.drop(args.eval_batch_size, BadInput(why))
 
     def _follow(self, args: Any, given: dict[str, Any]) -> None:
-        with faults().guard("watch the trainer's model"):
+        with current_session().faults.guard("watch the trainer's model"):
             tokenizer, model = given.get("processing_class"), base_of(given["model"])
             self._tokenizer = tokenizer if isinstance(tokenizer, PreTrainedTokenizerBase) else None
             self._args, self._watcher = args, None
@@ -137,21 +134,21 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
             self._generated_from = [inputs]
         watcher = None
         if self._is_recording() and not (is_for_loss or is_inside_call()):
-            with faults().guard("record a batch"):
+            with current_session().faults.guard("record a batch"):
                 watcher = self._watching() if method == "generate" or not torch.is_grad_enabled() else None
         return watcher.watch(model, method, run, args, kwargs) if watcher else run(*args, **kwargs)
 
     def _watching(self, is_batch: bool = True) -> Watcher | None:
-        if (recorder := self._recorder(is_batch)) is None:
+        if (writer := self._writer(is_batch)) is None:
             return None
-        if self._watcher is None or self._watcher.writer.recorder is not recorder:
-            self._watcher, self._turn = Watcher(recorder, self._tokenizer, condense=True), object()
-        if _declared.get(recorder) is not self._turn:  # Another trainer may have had the recorder since.
+        if self._watcher is None or self._watcher.writer.run is not writer:
+            self._watcher, self._turn = Watcher(CallWriter(writer), self._tokenizer, condense=True), object()
+        if _declared.get(writer) is not self._turn:  # Another trainer may have had the recorder since.
             self._declare(self._watcher)
-            _declared[recorder] = self._turn
+            _declared[writer] = self._turn
         return self._watcher
 
-    def _recorder(self, is_batch: bool) -> Recorder | None:
+    def _writer(self, is_batch: bool) -> RunWriter | None:
         rank, size = rank_and_size()
         if rank:
             return ranks.follow(rank)
@@ -159,17 +156,17 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
             self._has_had_run = True
             # As the stock callback would. It takes this run over if it comes later.
             name = None if self._args.run_name == self._args.output_dir else self._args.run_name
-            with faults().guard("start a W&B run"):
+            with current_session().faults.guard("start a W&B run"):
                 wandb.init(project=os.environ.get("WANDB_PROJECT", "huggingface"), name=name)
         self._has_had_run = True
         if (run := live_run()) is None:
             if size > 1:
                 ranks.dismiss()
             return None
-        session = session_of(run)
+        watched = watch_run(run)
         if size > 1 and is_batch:
-            ranks.lead(session, size)
-        return session.recorder
+            ranks.lead(watched, size)
+        return watched.writer
 
     def _declare(self, watcher: Watcher) -> None:
         arguments = without_secrets(json.loads(json.dumps(self._args.to_dict(), default=str)))

@@ -5,7 +5,6 @@ hang the others.
 """
 
 import json
-import os
 from dataclasses import asdict
 from datetime import timedelta
 from itertools import count
@@ -13,17 +12,8 @@ from typing import Any, NoReturn
 
 import torch.distributed
 
-from tracebench.capsule.write import publishing
-from tracebench.capsule.write.recorder import Recorder
-from tracebench.capsule.write.sealing import close_spool
-from tracebench.capsule.write.spool import spools
-from tracebench.capture.calls import CallWriter
-from tracebench.config import load_settings
-from tracebench.errors import BadInput
-from tracebench.evidence.interface import ActiveRun
-from tracebench.evidence.record import RunIdentity
-from tracebench.store.opening import local_store
-from tracebench_wandb.autolog.session import Session, faults
+from tracebench.adapter import ActiveRun, BadInput, RunIdentity
+from tracebench.adapter.capture import RunWriter, WatchedRun, current_session
 
 _WAIT = timedelta(seconds=120)
 _rounds = count()
@@ -43,27 +33,16 @@ class Ranks:
     """One for the process, however many trainers it makes."""
 
     def __init__(self) -> None:
-        self._led: Session | None = None
-        self._recorder: Recorder | None = None
+        self._led: WatchedRun | None = None
+        self._writer: RunWriter | None = None
         self._is_abandoned = False
 
-    def lead(self, session: Session, size: int) -> None:
+    def lead(self, run: WatchedRun, size: int) -> None:
         """On rank 0. Until a rank's recording is sealed, the run's audit shows it as a gap."""
-        if session is self._led:
+        if run is self._led:
             return
-        self._led, names = session, [os.urandom(8).hex() for _ in range(1, size)]
-        _store().set(f"tracebench/{next(_rounds)}", json.dumps([asdict(session.run.identity), names]))
-        for name in names:
-            publishing.announce(session.run.open(), name)
-
-        def seal_others() -> None:
-            for spool in (each for each in spools(local_store()) if each.recording in names):
-                with faults().guard(
-                    "seal another rank's decisions; `tracebench seal` will do it", always=True
-                ):
-                    publishing.publish(session.run.open(), close_spool(spool), load_settings().store)
-
-        session.before_sealing.append(seal_others)
+        self._led, names = run, [run.invite() for _ in range(1, size)]
+        _store().set(f"tracebench/{next(_rounds)}", json.dumps([asdict(run.writer.run.identity), names]))
 
     def dismiss(self) -> None:
         """On rank 0, when it has no run, so that the others do not wait for one."""
@@ -71,21 +50,21 @@ class Ranks:
             self._is_abandoned = True
             _store().set(f"tracebench/{next(_rounds)}", "null")
 
-    def follow(self, rank: int) -> Recorder | None:
+    def follow(self, rank: int) -> RunWriter | None:
         """On any other rank."""
-        if self._is_abandoned or (
-            self._recorder and not CallWriter(self._recorder, "torch").recording().is_closed()
-        ):
-            return self._recorder
-        self._is_abandoned, self._recorder, key = True, None, f"tracebench/{next(_rounds)}"
+        if self._is_abandoned or (self._writer and not self._writer.recording().is_closed()):
+            return self._writer
+        self._is_abandoned, self._writer, key = True, None, f"tracebench/{next(_rounds)}"
         _store().wait([key], _WAIT)
         if (invitation := json.loads(_store().get(key))) is None:
             return None
         identity, names = invitation
         run = ActiveRun(RunIdentity(**identity), _not_ours)
-        self._recorder = Recorder(load_settings(), None, None, run, faults(), announced=names[rank - 1])
+        self._writer = RunWriter(
+            current_session().settings, current_session().faults, run, announced=names[rank - 1]
+        )
         self._is_abandoned = False
-        return self._recorder
+        return self._writer
 
 
 def _not_ours() -> NoReturn:

@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import BinaryIO
 
-from tracebench.errors import Damaged, import_extra
-from tracebench.evidence.files import absent_weights
-from tracebench.evidence.record import Content, Evidence, State
-from tracebench.safe_text import shorten
+from tracebench.adapter import Content, Damaged, Evidence, State, import_extra, shorten
+from tracebench.adapter.evidence import absent_weights
 from tracebench_wandb.evidence.source import Artifact, File
 
 

@@ -8,14 +8,28 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from tracebench.errors import TraceBenchError
-from tracebench.evidence import environments, values
-from tracebench.evidence.fields import Field, read_fields
-from tracebench.evidence.files import MOST_FILES, by_base_name, read_files
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.names import Names, matches_path
-from tracebench.evidence.record import ARTIFACTS, Component, Evidence, RunEvidence, Signal, State
-from tracebench.instants import day_of
+from tracebench.adapter import (
+    ARTIFACTS,
+    Component,
+    Evidence,
+    RunEvidence,
+    Signal,
+    State,
+    TraceBenchError,
+    day_of,
+)
+from tracebench.adapter.evidence import (
+    MOST_FILES,
+    Field,
+    Findings,
+    Names,
+    by_base_name,
+    environments,
+    matches_path,
+    read_fields,
+    read_files,
+    values,
+)
 from tracebench_wandb.evidence.artifacts import artifact_evidence
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Artifact, File, Source
 from tracebench_wandb.evidence.tables import TableReader

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
-from tracebench.evidence.record import Evidence
-from tracebench.store.objects import Objects
+from tracebench.adapter import Evidence, Objects
 
 OWN = "tracebench"
 """Our folder among a run's files, and the start of our summary keys, artifact names and artifact types."""

@@ -10,14 +10,17 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-from tracebench.errors import BadInput, TraceBenchError
-from tracebench.evidence import tables
-from tracebench.evidence.fields import Resolver
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.names import Names, matches_path
-from tracebench.evidence.record import PAYLOADS, Decision, Evidence, State
-from tracebench.safe_text import counted
-from tracebench.store.blobs import digest_of
+from tracebench.adapter import (
+    PAYLOADS,
+    BadInput,
+    Decision,
+    Evidence,
+    State,
+    TraceBenchError,
+    counted,
+    digest_of,
+)
+from tracebench.adapter.evidence import Findings, Names, Resolver, matches_path, tables
 from tracebench_wandb.evidence.source import OWN, Artifact, Source, Table
 
 _MOST_ROWS_CUT = 10_000_000

@@ -6,9 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tracebench.store import durable
-from tracebench.store.folder import FolderObjects
-from tracebench.store.objects import Objects
+from tracebench.adapter import FolderObjects, Objects, durable
 from tracebench_wandb.evidence.source import OWN
 from tracebench_wandb.run import BLOBS_FOLDER
 

@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from tracebench import instants
-from tracebench.errors import BadInput, import_extra
-from tracebench.store import dependencies
-from tracebench.store.folder import FolderObjects
+from tracebench.adapter import BadInput, FolderObjects, dependencies, import_extra, instants
 from tracebench_wandb.evidence.source import Account, Table
 from tracebench_wandb.locators import RunFolder, folder_at, was_online
 from tracebench_wandb.offline.framing import HEADER, Frames

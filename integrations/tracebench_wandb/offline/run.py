@@ -8,10 +8,7 @@ from functools import cached_property
 from glob import iglob
 from pathlib import Path
 
-from tracebench.errors import BadInput, Unreachable
-from tracebench.evidence.interface import Holder
-from tracebench.evidence.record import RunIdentity
-from tracebench.store.objects import Objects
+from tracebench.adapter import BadInput, Holder, Objects, RunIdentity, Unreachable
 from tracebench_wandb.evidence.source import Source
 from tracebench_wandb.locators import was_online
 from tracebench_wandb.offline import sync_log

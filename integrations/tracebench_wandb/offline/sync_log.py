@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tracebench import instants
-from tracebench.capsule.format.manifest import ENVELOPE, LEDGER
-from tracebench.store import durable
+from tracebench.adapter import durable, instants
+from tracebench.adapter.evidence import ENVELOPE, LEDGER
 from tracebench_wandb.evidence.artifacts import digest_of_file
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN
 from tracebench_wandb.offline.files import own_files

@@ -14,8 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from tracebench.errors import BadInput, NoSuchRun
-from tracebench.store.objects import Objects
+from tracebench.adapter import BadInput, NoSuchRun, Objects
 from tracebench_wandb.offline.log import is_table_type, tables_in
 from tracebench_wandb.server.files import RunFiles
 from tracebench_wandb.server.helper_run import commit
@@ -126,7 +125,8 @@ class Server:
                     found = list(tables_in({key: row.get(key)}))
                     wanted -= bool(found) or isinstance(row.get(key), list)
                     yield from ((name, table, round(row["_timestamp"] * 1e6)) for name, table in found)
-                short += [key] * (wanted > 0)
+                if wanted > 0:
+                    short.append(key)
             if short:
                 raise self._link.unreachable(f"it did not send every table that was logged as {short[0]}")
 

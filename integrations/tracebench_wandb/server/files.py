@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracebench.errors import NoSuchRun
-from tracebench.store.objects import Objects, checked_key
+from tracebench.adapter import NoSuchRun, Objects, checked_key
 from tracebench_wandb.server.link import Link, descend
 
 _LIST = """query RunFiles($entity: String!, $project: String!, $run: String!, $names: [String] = [], $cursor: String) {

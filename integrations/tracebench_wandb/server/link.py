@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 from urllib.parse import urljoin, urlsplit
 
-from tracebench.errors import BadInput, TraceBenchError, Unreachable, import_extra
+from tracebench.adapter import BadInput, TraceBenchError, Unreachable, import_extra
 
 T = TypeVar("T")
 

@@ -7,10 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 from urllib.parse import quote
 
-from tracebench.errors import BadInput, NoSuchRun
-from tracebench.evidence.interface import Holder
-from tracebench.evidence.record import RunIdentity
-from tracebench.store.objects import Objects
+from tracebench.adapter import BadInput, Holder, NoSuchRun, Objects, RunIdentity
 from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, OWN, Source
 from tracebench_wandb.run import (
     BLOBS_FOLDER,

@@ -7,10 +7,7 @@ from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import BinaryIO
 
-from tracebench import instants
-from tracebench.errors import TraceBenchError
-from tracebench.evidence.record import Evidence, State
-from tracebench.store.objects import Objects
+from tracebench.adapter import Evidence, Objects, State, TraceBenchError, instants
 from tracebench_wandb.evidence.artifacts import checked
 from tracebench_wandb.evidence.source import Account, Artifact, File, Named, Source, Table
 from tracebench_wandb.offline.log import tables_in

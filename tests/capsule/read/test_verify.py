@@ -55,6 +55,7 @@ def test_a_flipped_byte_in_any_file_is_found_and_placed(cli):
 
 
 @pytest.mark.parametrize("one", [False, True])
+@pytest.mark.slow
 def test_a_flipped_byte_anywhere_in_an_exported_file_is_found(cli, one):
     capsule, ids = recorded()
     cli.json("export", capsule, "--output", "out.tar", *(["--decision", ids[1]] if one else []))
@@ -314,6 +315,7 @@ def test_show_finds_by_subject_or_date_and_keeps_text_as_text(cli):
     cli("show", rec.capsule, "--date", "2001-01-01").refused(2, "no sealed decision")
 
 
+@pytest.mark.slow
 def test_a_file_verifies_with_only_the_base_install(tmp_path):
     for name in ("mlflow", "numpy", "pandas", "pyarrow", "torch", "obstore", "transformers"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")

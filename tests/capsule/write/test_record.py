@@ -254,6 +254,7 @@ def test_closing_from_a_signal_handler_in_mid_write_does_not_hang(monkeypatch):
     assert requests(rec.capsule) == ["before"]
 
 
+@pytest.mark.slow
 def test_workers_that_outlive_the_script_are_waited_for():
     script = (
         "import multiprocessing as m, time, tracebench; m.Queue(); rec = tracebench.record(); "

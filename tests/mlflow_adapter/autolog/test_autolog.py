@@ -1,4 +1,4 @@
-"""Hooks patch a whole process, so each job here runs in one of its own."""
+"""Jobs under autologging. One that needs its own process, for its imports or its exit, uses `job`; the rest use `here`."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ import tracebench
 from tests.support.cli import ROOT, shares, states
 from tests.support.recordings import home
 from tests.support.servers import free_port
+from tracebench.capture.session import current_session
 
 on_server = pytest.mark.parametrize("lab", ["server"], indirect=True)
 PRELUDE = """
@@ -34,6 +36,25 @@ def job(lab, script, *arguments, code=0, **variables):
     assert done.returncode == code, done.stderr
     done.warnings = [line for line in done.stderr.splitlines() if "TraceBench" in line]
     return done
+
+
+@pytest.fixture
+def here(lab, caplog, capsys):
+    """Runs a job in this process. Stopping the session stands in for the job's exit."""
+
+    def run(script, **variables):
+        os.environ.update(TRACEBENCH_EXPERIMENT=lab.client.get_experiment(lab.experiment).name, **variables)
+        tracebench.autolog()
+        try:
+            exec(PRELUDE + textwrap.dedent(script), {"__name__": "__main__"})
+        finally:
+            current_session().stop()
+            for name in variables:
+                del os.environ[name]
+        warnings = [line for line in caplog.messages if "TraceBench" in line]
+        return SimpleNamespace(stdout=capsys.readouterr().out, warnings=warnings)
+
+    return run
 
 
 def runs(lab):
@@ -94,6 +115,7 @@ def test_an_unmodified_transformers_script_audits_whole_and_replays_exact(lab, c
     assert "text" in next(tracebench.read_decisions(run.info.run_id)).output
 
 
+@pytest.mark.slow
 def test_every_way_that_a_run_ends_is_sealed_and_audited(lab, cli):
     lab.register(name="credit")
     done = job(
@@ -134,11 +156,10 @@ def test_every_way_that_a_run_ends_is_sealed_and_audited(lab, cli):
         assert cli.json("replay", found[name].info.run_id, *strictly(lab))["covered"] == decisions
 
 
-def test_prompts_seeds_and_traces_become_evidence_and_a_hosted_model_is_not_replayable(lab, cli):
+def test_prompts_seeds_and_traces_become_evidence_and_a_hosted_model_is_not_replayable(lab, cli, here):
     lab.mlflow.genai.register_prompt("support", "Answer: {{question}}")
     lab.mlflow.genai.set_prompt_alias("support", "live", 1)
-    done = job(
-        lab,
+    done = here(
         """
         np.random.seed(11)
         with mlflow.start_run():
@@ -164,10 +185,9 @@ def test_prompts_seeds_and_traces_become_evidence_and_a_hosted_model_is_not_repl
     assert "reconstructed, not re-executed" in cli("replay", run).out
 
 
-def test_pickles_need_trust_subjects_are_kept_and_a_refitted_model_is_not_the_pinned_one(lab, cli):
+def test_pickles_need_trust_subjects_are_kept_and_a_refitted_model_is_not_the_pinned_one(lab, cli, here):
     lab.register(name="credit")
-    job(
-        lab,
+    here(
         """
         import pandas as pd, pickle
         from sklearn.ensemble import RandomForestClassifier
@@ -216,6 +236,7 @@ with mlflow.start_run():
 """
 
 
+@pytest.mark.slow
 def test_installed_but_not_enabled_it_changes_no_run_and_loads_no_core(lab):
     lab.register(name="credit")
     evaluating = """
@@ -230,6 +251,7 @@ assert "tracebench.config" not in sys.modules
     assert not home().exists()
 
 
+@pytest.mark.slow
 def test_a_store_that_cannot_be_written_warns_once_and_the_audit_shows_the_gap(lab, cli):
     lab.register(name="credit")
     home().write_text("not a folder")
@@ -242,21 +264,22 @@ def test_a_store_that_cannot_be_written_warns_once_and_the_audit_shows_the_gap(l
     assert "Error" in job(lab, SCORING, code=1, TRACEBENCH_RAISE_ERRORS="1").stderr
 
 
-def test_a_shared_store_that_is_down_leaves_a_gap_that_seal_closes(lab, cli):
+def test_a_shared_store_that_is_down_leaves_a_gap_that_seal_closes(lab, cli, here):
     lab.register(name="credit")
     down = {"TRACEBENCH_STORE": "s3://evidence", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
-    [warning] = job(lab, SCORING, **down).warnings
+    [warning] = here(SCORING, **down).warnings
     run = newest(lab)
     assert "tracebench seal" in warning and attached(run) == "none"
     cli.json("seal", run.info.run_id)
     assert shares(cli.audit(run.info.run_id)) == [100] * 3
 
 
+@pytest.mark.slow
 def test_a_bug_or_a_hang_of_ours_does_not_fail_the_job(lab, cli):
     lab.register(name="credit")
     sabotage = """
-import time, tracebench_mlflow.autolog.batches, tracebench.audit.assessment
-tracebench_mlflow.autolog.batches.to_rows = None
+import time, tracebench.capsule.format.rows, tracebench.audit.assessment
+tracebench.capsule.format.rows.to_rows = None
 tracebench.audit.assessment.attach_audit = lambda *arguments: time.sleep(1000)
 """
     done = job(lab, sabotage + SCORING, TRACEBENCH_FINISH_SECONDS="6")
@@ -264,6 +287,7 @@ tracebench.audit.assessment.attach_audit = lambda *arguments: time.sleep(1000)
     assert (done.stdout.count("[0 1]"), audit["decisions"], states(audit)["request_input"]) == (3, 3, "lost")
 
 
+@pytest.mark.slow
 def test_an_mlflow_without_our_hook_points_turns_autologging_off(lab):
     done = job(
         lab,
@@ -279,6 +303,7 @@ def test_an_mlflow_without_our_hook_points_turns_autologging_off(lab):
     assert len(done.warnings) == 1 and "autologging is off" in done.warnings[0] and not home().exists()
 
 
+@pytest.mark.slow
 def test_a_service_seals_in_segments_while_it_runs(lab, cli):
     lab.register(name="credit")
     job(
@@ -298,9 +323,8 @@ def test_a_service_seals_in_segments_while_it_runs(lab, cli):
     assert (result["decisions"], result["complete"]) == (2, False)
 
 
-def test_a_watched_pipeline_still_pickles_and_autologs_and_a_refitted_step_unpins_it(lab, cli):
-    job(
-        lab,
+def test_a_watched_pipeline_still_pickles_and_autologs_and_a_refitted_step_unpins_it(lab, cli, here):
+    here(
         """
         import pickle, random
         from sklearn.base import clone

@@ -22,6 +22,7 @@ in_folder = pytest.mark.parametrize("lab", ["folder"], indirect=True)
 @pytest.mark.parametrize(
     "origin", ["/home/someone/mlruns", "file:///C:/Users/some%20one/mlruns", r"D:\ml\mlruns"]
 )
+@pytest.mark.slow
 def test_a_moved_folder_is_read_from_inside(lab, cli, tmp_path, origin):
     name, _ = lab.register()
     with lab.run({"model_uri": f"models:/{name}/1"}) as run:
@@ -53,6 +54,7 @@ def test_strays_and_broken_runs_do_not_spoil_the_rest(lab, cli):
 
 
 @in_folder
+@pytest.mark.slow
 def test_a_folder_is_read_without_mlflow_installed(lab, tmp_path):
     run = lab.run_with()
     (tmp_path / "mlflow.py").write_text("raise ImportError('not installed')")
@@ -147,6 +149,7 @@ def test_a_mistyped_uri_creates_nothing(cli, uri, phrase):
     assert not os.listdir()
 
 
+@pytest.mark.slow
 def test_with_no_store_at_all_none_is_made():
     in_new_process("audit-run", "abcd").refused(2, "--tracking-uri")
     assert not os.listdir()

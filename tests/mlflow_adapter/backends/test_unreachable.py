@@ -5,6 +5,8 @@ import pytest
 from tests.support.cli import in_new_process, states
 from tests.support.servers import free_port
 
+pytestmark = pytest.mark.slow
+
 on_server = pytest.mark.parametrize("lab", ["server"], indirect=True)
 
 

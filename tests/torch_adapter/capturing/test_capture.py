@@ -16,7 +16,6 @@ from tests.support import models
 from tests.support.cli import in_new_process, shares, states
 from tests.support.recordings import files_holding, home
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.format import payloads
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
@@ -63,6 +62,7 @@ def model_file(name):
     return json.loads(files_holding(home(), name)[0].read_bytes())
 
 
+@pytest.mark.slow
 def test_what_users_trip_over_replays_exact_in_a_fresh_process():
     tokenizer = models.tokenizer()
     lora, rotary, piped = (
@@ -285,6 +285,7 @@ class Scorer(nn.Module):
         }
 
 
+@pytest.mark.slow
 def test_a_plain_module_is_sealed_with_its_source_and_runs_only_with_trust(cli):
     capsule = captured(
         Scorer(Settings(2.0)), lambda model: model(torch.rand(2, 3, WIDTH), scale=3), tokenizer=False
@@ -354,7 +355,7 @@ def test_log_probabilities_are_the_models_own(options):
     with capture(model := models.gpt2()) as watching:
         given = generating(**options, output_logits=True, return_dict_in_generate=True)(model)
     expected = model.compute_transition_scores(given.sequences, given.logits, given.get("beam_indices"), True)
-    details = (payloads.decode(entry.payloads()[2]) for entry in scan(segment_of(watching.capsule)))
+    details = (entry.detail() for entry in scan(segment_of(watching.capsule)))
     ours = torch.cat([detail["log_probabilities"] for detail in details])
     torch.testing.assert_close(ours[expected != 0], expected[expected != 0])
 

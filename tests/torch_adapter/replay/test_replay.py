@@ -246,7 +246,7 @@ def test_nothing_compared_is_never_exact(cli):
     whole = generated(GREEDY)
     cli.json("export", whole, "--decision", next(tracebench.read_decisions(whole)).id, "--output", "one.tar")
     with tracebench.record(payloads="digests"):
-        digests = generated(GREEDY) or tracebench.capsule.write.recorder.open_recorder()
+        digests = generated(GREEDY) or tracebench.capsule.write.recorder.open_writer()
     for target, phrase in (
         (unused.capsule, "no decision"),
         (erased, "erased"),

@@ -14,7 +14,6 @@ from tests.support.cli import ROOT, shares, states
 from tests.support.recordings import files_holding, home
 from tests.support.servers import free_port
 from tracebench_wandb import TraceBenchCallback
-from tracebench_wandb.autolog.session import faults
 
 ROWS = [{"input_ids": [5 + n, 6, 7 + n, 8], "attention_mask": [1] * 4} for n in range(6)]
 
@@ -139,7 +138,6 @@ def test_an_evaluation_after_an_interrupted_training_is_recorded(wandb, cli):
 
 
 def test_a_store_that_cannot_be_written_does_not_fail_the_job(wandb, cli, caplog):
-    faults.cache_clear()
     home().write_text("not a folder")
     trainer = trainer_for(models.classifier())
     trainer.train()

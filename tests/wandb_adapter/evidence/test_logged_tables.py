@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.cli import shares, states
 from tests.support.sites import folder_of
-from tracebench_wandb.autolog.session import faults, session_of
+from tracebench_wandb.autolog.hooks import watch_run
 
 COLUMNS = ["request", "output"]
 
@@ -92,7 +92,7 @@ def test_a_declared_table_counts_in_every_version_of_its_artifact(wandb, cli):
 def test_a_table_in_the_last_open_step_is_sealed_and_the_history_gains_no_row(wandb_server, wandb, cli):
     for name, step in (("open", 5), ("committed", None)):
         with wandb.init(project="lab", id=name, mode="online") as run:
-            session_of(run)
+            watch_run(run)
             run.log({"t": wandb.Table(COLUMNS, [["a", "b"]])}, step=step)
         assert states(cli.audit(f"team/lab/{name}"))["request_input"] == "preserved"
         assert [row["_step"] for row in wandb_server.runs["lab", name].history] == [step or 0]
@@ -101,7 +101,7 @@ def test_a_table_in_the_last_open_step_is_sealed_and_the_history_gains_no_row(wa
 def test_a_resumed_offline_job_seals_each_row_once_and_audits_every_attempt(wandb, cli):
     for year in (2020, 2021):
         with wandb.init(id="job") as run:
-            session_of(run)
+            watch_run(run)
             run.log({"t": wandb.Table(COLUMNS, [[year, "b"]])})
         wandb.teardown()
         folder = folder_of(run).rename(folder_of(run).with_name(f"offline-run-{year}0101_000000-job"))
@@ -113,10 +113,9 @@ def test_a_resumed_offline_job_seals_each_row_once_and_audits_every_attempt(wand
 def test_a_resumed_online_job_seals_each_row_once_and_scores_no_single_attempt(
     wandb_server, wandb, cli, caplog
 ):
-    faults.cache_clear()
     for year in (2020, 2021):
         with wandb.init(project="lab", id="job", resume="allow", mode="online") as run:
-            session_of(run)
+            watch_run(run)
             run.log({"t": wandb.Table(COLUMNS, [[year, "b"]])})
         folder_of(run).rename(folder_of(run).with_name(f"run-{year}0101_000000-job"))
     assert (cli.audit("team/lab/job")["decisions"], cli.json("verify", "team/lab/job")["decisions"]) == (2, 2)

@@ -1,4 +1,4 @@
-"""The payload encodings of numpy, pandas and torch values. None of them is imported until one is met."""
+"""The payload encodings of NumPy arrays, pandas objects and tensors. A library is imported only to decode its values."""
 
 import importlib
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracebench.errors import BadInput
+from tracebench.plugins import tensor_libraries
 
 Child = Callable[[Any], Any]
 Node = dict[str, Any]
@@ -23,14 +24,12 @@ def _library(name: str) -> Any:
 
 
 def to_node(value: Any, child: Child, buffer: Callable[[bytes], list[int]]) -> Node | None:
-    numpy, pandas, torch = (sys.modules.get(name) for name in ("numpy", "pandas", "torch"))
+    numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
     if numpy and isinstance(value, numpy.ndarray | numpy.generic):
         return _array_node(numpy, value, child, buffer)
-    if torch and isinstance(value, torch.Tensor):
-        flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-        packed = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
-        data = packed.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
-        return {"$": "tensor", "dtype": str(value.dtype)[6:], "shape": list(value.shape), "v": buffer(data)}
+    for name, tensors in tensor_libraries().items():
+        if name in sys.modules and (node := tensors.to_node(sys.modules[name], value, buffer)):
+            return node
     return _pandas_node(pandas, value, child, buffer) if pandas else None
 
 
@@ -91,15 +90,12 @@ def from_node(node: Node, child: Child, buffer: Callable[[list[int]], bytes]) ->
             return _array(node, child, buffer)[()]
         case "masked":
             return _library("numpy").ma.MaskedArray(child(node["v"]), child(node["mask"]))
-        case "tensor":
-            torch = _library("torch")
-            dtype, data = getattr(torch, node["dtype"]), bytearray(buffer(node["v"]))
-            flat = torch.frombuffer(data, dtype=dtype).clone() if data else torch.empty(0, dtype=dtype)
-            return flat.reshape(node["shape"])
         case "arrow":
             return _library("pyarrow").ipc.open_stream(buffer(node["v"])).read_pandas()["v"].array
-        case _:
-            return _pandas_value(_library("pandas"), node, child(node.get("v")), child)
+    for name, tensors in tensor_libraries().items():
+        if node["$"] == tensors.TAG:
+            return tensors.from_node(_library(name), node, buffer(node["v"]))
+    return _pandas_value(_library("pandas"), node, child(node.get("v")), child)
 
 
 def _array(node: Node, child: Child, buffer: Callable[[list[int]], bytes]) -> Any:

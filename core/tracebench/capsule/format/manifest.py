@@ -5,8 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
+from tracebench import versions
 from tracebench.capsule.crypto.envelope import Predicate, RunName
 from tracebench.evidence.record import ALWAYS_NEEDED, Component, Evidence, Signal, State
+from tracebench.safe_text import one_line
 from tracebench.store import merkle
 from tracebench.store.blobs import Digest, digest_of
 from tracebench.store.strict_json import Document
@@ -34,6 +36,14 @@ class Part(Document):
     name: str | None = None
     hosted: bool = False
     warning: str | None = None
+
+    @classmethod
+    def naming(cls, evidence: Evidence) -> Self:
+        """A part that says what the evidence says, and holds no bytes."""
+        name, source = evidence.name and one_line(evidence.name), one_line(evidence.source)
+        return cls(
+            state=evidence.state, source=source, name=name, hosted=evidence.hosted, warning=evidence.warning
+        )
 
     def as_evidence(self) -> Evidence:
         return Evidence(self.state, self.source, name=self.name, hosted=self.hosted, warning=self.warning)
@@ -85,7 +95,7 @@ class Chunk(Document):
 
 
 class Manifest(Predicate):
-    format: Literal["tracebench/capsule/v1"] = Field("tracebench/capsule/v1", alias="schema")
+    format: versions.CAPSULE = Field(versions.newest(versions.CAPSULE), alias="schema")
     recording: RecordingId
     segment: PositiveInt
     previous: Digest | None
@@ -145,7 +155,7 @@ class Manifest(Predicate):
 
 
 class Tombstone(Predicate):
-    format: Literal["tracebench/tombstone/v1"] = Field("tracebench/tombstone/v1", alias="schema")
+    format: versions.TOMBSTONE = Field(versions.newest(versions.TOMBSTONE), alias="schema")
     erased: dict[Digest, list[NonNegativeInt]]
     """Positions, by capsule."""
     batches: list[str]

@@ -1,10 +1,12 @@
 """The signed result of a replay, and what a run's verdicts add up to."""
 
 from collections.abc import Iterable, Mapping
+from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
+from tracebench import versions
 from tracebench.capsule.crypto.envelope import Predicate, Signed
 from tracebench.store.blobs import Digest
 from tracebench.store.strict_json import Document
@@ -12,6 +14,24 @@ from tracebench.store.strict_json import Document
 Outcome = Literal["exact", "within_tolerance", "not_replayable", "diverged"]
 """From best to worst."""
 PASSING = ("exact", "within_tolerance")
+
+
+class Reason(StrEnum):
+    """Why a decision did not replay `exact`. Logic reads this code, and never the message beside it."""
+
+    ROUNDING = auto()
+    ANSWER_DIFFERS = auto()
+    NO_REPLAYER = auto()
+    NOT_CAPTURED = auto()
+    PAYLOAD_NOT_KEPT = auto()
+    ERASED = auto()
+    PARTIAL_BATCH = auto()
+    RAISED = auto()
+    NEEDS_TRUST = auto()
+    OTHER_RUNTIME = auto()
+    OUT_OF_MEMORY = auto()
+
+
 Spans = list[tuple[NonNegativeInt, NonNegativeInt]]
 """Half-open ranges of positions in a ledger."""
 
@@ -34,7 +54,7 @@ class Sample(Document):
 
 
 class Verdict(Predicate):
-    format: Literal["tracebench/verdict/v1"] = Field("tracebench/verdict/v1", alias="schema")
+    format: versions.VERDICT = Field(versions.newest(versions.VERDICT), alias="schema")
     verdict: Outcome
     covered: int
     decisions: int

@@ -4,10 +4,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tracebench.capsule.format import payloads
-from tracebench.capsule.format.ledger import ENTRY_LIMIT
+from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, encode_payload
 from tracebench.capsule.format.manifest import Context, Part
-from tracebench.capsule.write.recording import NOT_KEPT, Draft, Payload, Recording
+from tracebench.capsule.write.recording import Recording
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, Signal, State
 from tracebench.safe_text import one_line
@@ -78,16 +77,12 @@ class Backfill:
             return None, 0
         if not files and evidence.state in (State.PRESERVED, State.STORED):
             return None, 0
-        part = Part(
-            state=State.PRESERVED if files and is_the_one_used else evidence.state,
-            source=one_line(evidence.source),
-            tree=(ingest.tree(files) if ingest else digest_of(Tree(files=files).canonical()))
-            if files
-            else None,
-            name=evidence.name and one_line(evidence.name),
-            hosted=evidence.hosted,
-            warning=evidence.warning,
-        )
+        part = Part.naming(evidence)
+        if files:
+            tree = ingest.tree(files) if ingest else digest_of(Tree(files=files).canonical())
+            part = part.model_copy(
+                update={"tree": tree, "state": State.PRESERVED if is_the_one_used else part.state}
+            )
         return part, sum(blob.size for blob in files.values())
 
     def drafts(
@@ -114,7 +109,6 @@ def is_sealable(decision: Decision) -> bool:
 
 def _payload(value: object, digest_only: bool) -> Payload:
     try:
-        data = b"" if value is None else payloads.encode(value)
+        return NOT_KEPT if value is None else encode_payload(value, digest_only)
     except TraceBenchError:
         return NOT_KEPT
-    return ("digest" if digest_only else "full", data) if 0 < len(data) <= ENTRY_LIMIT else NOT_KEPT

@@ -11,19 +11,20 @@ from pydantic import Field
 from tracebench import instants
 from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.crypto.envelope import RunName
+from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import CHUNK, PAYLOADS, Tombstone, run_folder
-from tracebench.capsule.format.subjects import is_about
 from tracebench.capsule.maintain import holds
 from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
 from tracebench.capsule.read.decisions import Query
-from tracebench.capsule.read.entries import Entry, scan
+from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.location import RunNote, name_of, store_location, tracker_location
 from tracebench.capsule.read.verifying import ProblemReport, report_problems
 from tracebench.capsule.write.sealing import blank, seal_spool
 from tracebench.capsule.write.spool import spools
 from tracebench.config import Settings
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.interface import Access, TrackedRun, trackers
+from tracebench.evidence.interface import Access, trackers
+from tracebench.evidence.runs import TrackedRun
 from tracebench.safe_text import one_line
 from tracebench.store import durable, strict_json
 from tracebench.store.blobs import BLOCK, digest_of
@@ -79,9 +80,7 @@ class _Run:
                     record = entry.record
                     if entry.erased:
                         continue
-                    if record.id == query.decision or (
-                        query.subject and is_about(entry.data, record.subject, query.subject)
-                    ):
+                    if record.id == query.decision or (query.subject and entry.is_about(query.subject)):
                         self.matches.setdefault(segment.digest, {})[entry.position] = entry._replace(data=b"")
                     elif query.subject and entry.fault and record.subject and any(entry.data):
                         self.problems.append(
@@ -276,9 +275,9 @@ def _report(run: _Run) -> ErasedRun:
                 for entry in scan(segment)
                 if entry.record.batch and entry.record.batch.id in batches and not entry.erased
             ]
-    for segment in segments:
+    for segment in (each for each in segments if each.digest in run.matches):
         with run.noting():
-            places += [segment.storage().data.location] * (segment.digest in run.matches)
+            places.append(segment.storage().data.location)
     return ErasedRun(
         run=run.name,
         decisions=sorted(erased),

@@ -31,8 +31,8 @@ from tracebench.capsule.write.sealing import seal_spool, sealed_segments
 from tracebench.capsule.write.spool import spools
 from tracebench.config import Settings
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.interface import TrackedRun
 from tracebench.evidence.record import Decision
+from tracebench.evidence.runs import TrackedRun
 from tracebench.safe_text import one_line
 from tracebench.store.opening import local_store
 from tracebench.store.strict_json import Document
@@ -71,7 +71,7 @@ class _Sealing:
                 continue
             self.recovered.append(spool.recording)
             if not self.dry_run:
-                self.notes += seal_spool(spool)
+                self.notes += (note for last in seal_spool(spool)[-1:] for note in last.predicate.notes)
 
     def attach(self) -> None:
         store, name, trust = local_store(), name_of(self.run), keys.load_trust()

@@ -5,10 +5,11 @@ import os
 import tarfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
 from pydantic import Field, PositiveInt
 
+from tracebench import versions
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import Claim, RecordingId, segment_folder
 from tracebench.capsule.read.location import Excerpt, Location, SegmentStorage
@@ -30,7 +31,7 @@ class Head(strict_json.Document):
 
 
 class Index(strict_json.Document):
-    format: Literal["tracebench/export/v1"] = Field("tracebench/export/v1", alias="schema")
+    format: versions.EXPORT = Field(versions.newest(versions.EXPORT), alias="schema")
     run: RunName
     recordings: dict[RecordingId, Head]
     excerpt: Excerpt | None

@@ -81,7 +81,8 @@ class Contents:
         if not self.is_trusted(signed):
             how = "is revoked" if self.trust.status(signed.key) == "revoked" else "you have not trusted"
             problem = Problem("untrusted", f"a valid signature, but by key {signed.key[:16]}, which {how}")
-            self.problems += [problem] * (problem not in self.problems)
+            if problem not in self.problems:
+                self.problems.append(problem)
         return signed
 
     def split_verdicts(self) -> tuple[list[Signed[Verdict]], list[Signed[Verdict]]]:

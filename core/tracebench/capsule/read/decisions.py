@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 from tracebench import instants
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.format import payloads
-from tracebench.capsule.format.subjects import is_about
+from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.read import entries
 from tracebench.capsule.read.contents import Contents, Segment, read_contents
-from tracebench.capsule.read.entries import Entry
 from tracebench.capsule.read.targets import open_target
 from tracebench.capsule.read.verifying import NO_CAPSULE
 from tracebench.config import load_settings
@@ -36,7 +34,7 @@ def select(segment: Segment, query: Query) -> Iterator[Entry]:
     for entry in found:
         if query.day and instants.day_of(entry.record.time) != query.day:
             continue
-        if query.subject is None or is_about(entry.data, entry.record.subject, query.subject):
+        if query.subject is None or entry.is_about(query.subject):
             yield entry
         elif entry.fault and entry.record.subject and not entry.erased:
             raise Damaged(f"{entry.fault}, so its subject cannot be told")
@@ -48,18 +46,6 @@ def require_sound(contents: Contents, allow_untrusted: bool = False) -> None:
             raise (Unreachable if kind == "unreachable" else Damaged)(message)
     if not contents.segments:
         raise BadInput(f"{contents.location.run} {NO_CAPSULE}")
-
-
-def payload_state(entry: Entry, form: str) -> str:
-    return "erased" if entry.erased else "damaged" if entry.fault else form
-
-
-def payload_values(entry: Entry) -> list[Any]:
-    forms = (entry.record.request[0], entry.record.output[0])
-    return [
-        payloads.decode(data) if entry.is_whole and form in ("full", "redacted") else None
-        for form, data in zip(forms, entry.payloads(), strict=False)
-    ]
 
 
 @dataclass(frozen=True)
@@ -87,14 +73,14 @@ def read_decisions(
         for entry in select(segment, Query(subject=subject_name(subject))):
             if entry.fault:
                 raise Damaged(entry.fault)
-            record, (request, output) = entry.record, payload_values(entry)
+            record, (request, output) = entry.record, entry.values()
             yield RecordedDecision(
                 record.id,
                 instants.to_datetime(record.time),
                 request,
                 output,
-                payload_state(entry, record.request[0]),
-                payload_state(entry, record.output[0]),
+                entry.state(record.request[0]),
+                entry.state(record.output[0]),
                 record.seed,
                 record.batch.id if record.batch else None,
             )

@@ -10,12 +10,12 @@ from pydantic import Field
 from tracebench import instants
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format import arrays, payloads
+from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.read import decisions, entries
 from tracebench.capsule.read.contents import Contents, Problem, Segment
 from tracebench.capsule.read.decisions import Query
-from tracebench.capsule.read.entries import Entry
 from tracebench.capsule.read.verifying import (
     BlobChecker,
     ProblemReport,
@@ -80,13 +80,12 @@ class Dossiers(Document):
 
 def plain_payloads(entry: Entry) -> list[PayloadReport]:
     try:
-        values = list(map(payloads.plain, decisions.payload_values(entry)))
+        values = list(map(payloads.plain, entry.values()))
     except arrays.MissingLibrary as error:
         values = [f"({error})"] * 2
     forms = (entry.record.request[0], entry.record.output[0])
     return [
-        PayloadReport(form=decisions.payload_state(entry, form), value=value)
-        for form, value in zip(forms, values, strict=True)
+        PayloadReport(form=entry.state(form), value=value) for form, value in zip(forms, values, strict=True)
     ]
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from hashlib import sha256
 
 from tracebench.capsule.format import arrays, payloads
-from tracebench.capsule.read import decisions
-from tracebench.capsule.read.entries import Entry
+from tracebench.capsule.format.entry import Entry
 from tracebench.errors import Damaged
 from tracebench.evidence.record import Decision, Needs
 
@@ -38,7 +37,7 @@ class Duplicates:
         if not self.unsealed:
             return None
         try:
-            key = entry.record.origin or _fingerprint(*decisions.payload_values(entry))
+            key = entry.record.origin or _fingerprint(*entry.values())
         except (arrays.MissingLibrary, Damaged):
             return None
         numbers = self._numbers.get(key, []) if key else []

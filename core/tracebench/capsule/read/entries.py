@@ -2,35 +2,15 @@
 
 import io
 from collections.abc import Iterable, Iterator
-from hashlib import sha256
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
-from tracebench.capsule.format.ledger import LINE_LIMIT, SALT_SIZE, Record, from_line
+from tracebench.capsule.format.entry import Entry, open_entry
+from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
 from tracebench.capsule.format.manifest import CHUNK, LEDGER, PAYLOADS
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.location import Excerpt
 from tracebench.errors import Damaged
 from tracebench.store import merkle
-
-
-class Entry(NamedTuple):
-    position: int
-    record: Record
-    offset: int
-    data: bytes
-    """As found. It is what was sealed only if `is_whole`."""
-    erased: bool
-    fault: str | None
-
-    @property
-    def is_whole(self) -> bool:
-        return not (self.erased or self.fault)
-
-    def payloads(self) -> tuple[bytes, bytes, bytes]:
-        """The request, the output and the detail."""
-        output = SALT_SIZE + self.record.request[1]
-        detail = output + self.record.output[1]
-        return self.data[SALT_SIZE:output], self.data[output:detail], self.data[detail:]
 
 
 def _open(segment: Segment, name: str) -> tuple[BinaryIO, str]:
@@ -74,20 +54,11 @@ def _record(line: bytes, where: str) -> Record:
 def _entry(
     segment: Segment, position: int, record: Record, payloads: BinaryIO, offset: int, place: str
 ) -> Entry:
-    size = record.entry_size
-    data, erased, fault = payloads.read(size), position in segment.erased, None
-    if erased and data.count(0) != size:
-        fault = (
-            f"{place}: decision {record.id} has a tombstone, but is not blank: run `tracebench erase` again"
-        )
-    elif not erased and (found := sha256(data).hexdigest()) != record.entry:
-        how = (
-            f"has SHA-256 {found}, not {record.entry}" if any(data) else "is gone, with no trusted tombstone"
-        )
-        fault = f"{place}: decision {record.id}, at byte {offset}, {how}"
     if record.context not in segment.manifest.contexts:
         raise Damaged(f"{place}: decision {record.id} names a context that its manifest lacks")
-    return Entry(position, record, offset, data, erased, fault)
+    return open_entry(
+        position, record, offset, payloads.read(record.entry_size), position in segment.erased, place
+    )
 
 
 def scan(segment: Segment, chunks: Iterable[int] | None = None) -> Iterator[Entry]:

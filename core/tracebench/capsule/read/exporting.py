@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tracebench import instants
+from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import ENVELOPE, LEDGER, PAYLOADS, run_folder
 from tracebench.capsule.read import archive, decisions, dossier, entries
 from tracebench.capsule.read.contents import Contents, Segment
-from tracebench.capsule.read.entries import Entry
 from tracebench.capsule.read.verifying import BlobChecker, check_contents
 from tracebench.errors import BadInput, Damaged, import_extra
 from tracebench.evidence.record import ARTIFACTS, Component

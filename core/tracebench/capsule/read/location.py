@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import Claim, run_folder
 from tracebench.errors import Damaged
-from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.runs import TrackedRun
 from tracebench.store import strict_json
 from tracebench.store.blobs import Digest
 from tracebench.store.objects import Objects

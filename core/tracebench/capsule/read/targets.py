@@ -15,7 +15,8 @@ from tracebench.capsule.read.location import (
 )
 from tracebench.capsule.read.untracked import TRACKER, stored_run
 from tracebench.errors import BadInput, Damaged
-from tracebench.evidence.interface import Access, TrackedRun, open_run, trackers
+from tracebench.evidence.interface import Access, open_run, trackers
+from tracebench.evidence.runs import TrackedRun
 from tracebench.store.opening import local_store
 
 

@@ -9,9 +9,10 @@ from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.read.location import RunNote
 from tracebench.errors import NoSuchRun, Unreachable
-from tracebench.evidence.interface import Access, Holder, TrackedRun, Tracker
+from tracebench.evidence.interface import Access, Tracker
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence, RunIdentity
+from tracebench.evidence.runs import ActiveRun, Holder, TrackedRun
 from tracebench.store import strict_json
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
@@ -75,3 +76,8 @@ class UntrackedTracker(Tracker):
         if store.size(f"{run_folder(run)}/run.json") is None:
             raise NoSuchRun(f"there is no recording {locator} in {store.location}")
         return UntrackedRun(store, run.id)
+
+
+def untracked_run(name: str) -> ActiveRun:
+    """The stand-in run of a recording that has no tracker."""
+    return ActiveRun(RunIdentity(TRACKER, name), lambda: UntrackedRun(local_store(), name))

@@ -54,6 +54,7 @@ class Verification(Document):
     complete: bool = Field(
         False, description="Every recording has its final segment, and none dropped a decision."
     )
+    has_capsule: bool = True
     recordings: list[RecordingReport] = []
     problems: list[ProblemReport] = []
     notes: list[str] = []
@@ -164,7 +165,7 @@ def verify(locations: Sequence[Location], trust: Trust, checkpoints: Iterable[st
         for problem in each.problems + each.verdict_problems
     ]
     segments = contents.segments
-    if not segments and not contents.problems:
+    if not (has_capsule := bool(segments or contents.problems)):
         problems.append(Problem("damaged", f"{contents.location.run} {NO_CAPSULE}"))
     digests = {segment.digest for segment in segments}
     kept_here = [segment.digest for copy, _ in copies for segment in copy.segments]
@@ -187,6 +188,7 @@ def verify(locations: Sequence[Location], trust: Trust, checkpoints: Iterable[st
         erased=erased,
         dropped=dropped,
         blobs=checker.count,
+        has_capsule=has_capsule,
         complete=bool(segments) and not (contents.unfinished or dropped or excerpt or contents.problems),
         recordings=list(map(_recording, {each.manifest.recording: each for each in segments}.values())),
         problems=report_problems(problems),

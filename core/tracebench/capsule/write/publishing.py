@@ -16,7 +16,7 @@ from tracebench.capsule.format.manifest import (
 )
 from tracebench.capsule.read.location import CLAIM_LABEL, RunNote, name_of
 from tracebench.errors import Damaged
-from tracebench.evidence.interface import TrackedRun
+from tracebench.evidence.runs import TrackedRun
 from tracebench.store import blobs, locks, strict_json
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
@@ -77,7 +77,7 @@ def publish(
             folder = segment_folder(recording, signed.predicate.segment)
             for target, names in (
                 (data, (LEDGER, PAYLOADS, ENVELOPE)),
-                (records, (ENVELOPE,) * bool(shared)),
+                (records, (ENVELOPE,) if shared else ()),
             ):
                 for key in (f"{folder}/{each}" for each in names if target.location != source.location):
                     target.put_file(key, source.path(key))

@@ -6,12 +6,11 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
-from typing import NamedTuple
 
 from tracebench.capsule.crypto.envelope import RunName, Signed
-from tracebench.capsule.format.ledger import SALT_SIZE, Batch, Form, Record, to_line
+from tracebench.capsule.format.entry import Draft, encode_entry
+from tracebench.capsule.format.ledger import Batch, Record, to_line
 from tracebench.capsule.format.manifest import Context, Manifest
-from tracebench.capsule.format.subjects import subject_tag
 from tracebench.capsule.write import journal, publishing
 from tracebench.capsule.write.sealing import Sealer
 from tracebench.capsule.write.spool import CLOSED, DROPPED, TURN, Spool
@@ -21,24 +20,6 @@ from tracebench.store import locks
 from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
 from tracebench.store.opening import local_store
-
-Payload = tuple[Form, bytes]
-NOT_KEPT: Payload = ("none", b"")
-
-
-class Draft(NamedTuple):
-    """A decision whose payloads are encoded. A part in the form `digest` still has its bytes here."""
-
-    time: int
-    context: str
-    request: Payload
-    output: Payload
-    seed: str | None = None
-    batch: Batch | None = None
-    subject: str | None = None
-    detail: bytes = b""
-    origin: str | None = None
-
 
 _open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
 
@@ -106,7 +87,7 @@ class Recording:
 
     def append(self, drafts: Sequence[Draft]) -> list[str]:
         """On return the decisions survive a kill of this process."""
-        prepared = [_prepare(draft) for draft in drafts]
+        prepared = [encode_entry(draft) for draft in drafts]
         with self._lock:
             if self._is_appending:
                 raise BadInput("a signal handler interrupted another decision")
@@ -164,27 +145,3 @@ class Recording:
             if final:
                 self._release()
         return self._sealer.segments
-
-
-def _prepare(draft: Draft) -> tuple[Record, bytes]:
-    salt = os.urandom(SALT_SIZE)
-    (request_form, request), (output_form, output) = draft.request, draft.output
-    if request_form == "digest":
-        request = sha256(salt + request).digest()
-    if output_form == "digest":
-        output = sha256(salt + output).digest()
-    entry = b"".join((salt, request, output, draft.detail))
-    record = Record(
-        "",
-        draft.time,
-        draft.context,
-        sha256(entry).hexdigest(),
-        (request_form, len(request)),
-        (output_form, len(output)),
-        len(draft.detail),
-        draft.seed,
-        draft.batch,
-        None if draft.subject is None else subject_tag(salt, draft.subject),
-        draft.origin,
-    )
-    return record, entry

@@ -9,6 +9,7 @@ from typing import BinaryIO
 from tracebench import instants
 from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.crypto.envelope import Signed
+from tracebench.capsule.format.entry import erase_entries
 from tracebench.capsule.format.manifest import (
     CHUNK,
     ENVELOPE,
@@ -162,21 +163,14 @@ class Sealer:
         self.segments.append(signed)
 
 
-def seal_spool(spool: Spool) -> list[str]:
-    """Seal another process's recording: to its end if its job is dead, else so far. Returns the new notes."""
+def seal_spool(spool: Spool, close: bool = False) -> list[Signed[Manifest]]:
+    """Seal another process's recording: to its end if its job is dead or `close` is set, else as far as it has got."""
     sealer = Sealer(spool)
     with spool.sealing():
-        is_dead = spool.is_abandoned() or bool(spool.counters()[CLOSED])
-        sealer.seal(final=is_dead, recovered=is_dead)
-    return sealer.segments[-1].predicate.notes if is_dead else []
-
-
-def close_spool(spool: Spool) -> list[Signed[Manifest]]:
-    """Seal, to its end, the recording of a live process that has done its part."""
-    sealer = Sealer(spool)
-    with spool.sealing():
-        spool.counters()[CLOSED] = 1
-        sealer.seal(final=True)
+        is_dead = not close and (spool.is_abandoned() or bool(spool.counters()[CLOSED]))
+        if close:
+            spool.counters()[CLOSED] = 1
+        sealer.seal(final=close or is_dead, recovered=is_dead)
     return sealer.segments
 
 
@@ -191,11 +185,6 @@ def _validated(staging: Path) -> Signed[Manifest]:
 def blank(path: Path, spans: list[tuple[int, int]]) -> None:
     """Overwrite (start, size) spans with zeros, in place."""
     with path.open("r+b") as stream:
-        length = stream.seek(0, os.SEEK_END)
-        for start, size in spans:
-            stream.seek(start)
-            end = min(start + size, length)
-            for at in range(start, end, BLOCK):
-                stream.write(bytes(min(BLOCK, end - at)))
+        erase_entries(stream, spans)
         stream.flush()
         os.fsync(stream.fileno())

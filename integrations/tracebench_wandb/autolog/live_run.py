@@ -10,12 +10,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tracebench.config import load_settings
-from tracebench.errors import Unreachable
-from tracebench.evidence.interface import ActiveRun, Holder, TrackedRun
-from tracebench.evidence.record import RunIdentity, State
-from tracebench.store.folder import FolderObjects
-from tracebench.store.opening import home
+from tracebench.adapter import (
+    ActiveRun,
+    FolderObjects,
+    Holder,
+    RunIdentity,
+    State,
+    TrackedRun,
+    Unreachable,
+    home,
+)
+from tracebench.adapter.capture import load_settings
 from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, Artifact, Source
 from tracebench_wandb.locators import RunFolder
 from tracebench_wandb.offline.files import FolderFiles, link, own_files
@@ -43,7 +48,7 @@ def job_run(run: Any) -> ActiveRun:
 
     def open_run() -> TrackedRun:
         if not run._is_finished and os.getpid() == process:
-            return JobRun(run, place, identity)
+            return LiveRun(run, place, identity)
         if is_offline:
             _wait_for(place, lambda record: record.HasField("exit"))
             return FolderRun(read_log(place))
@@ -85,7 +90,7 @@ class _OnlineFiles(FolderFiles):
         return source.is_relative_to(home()) and (link(source, target) or link(source, target, os.symlink))
 
 
-class JobRun(InFolders):
+class LiveRun(InFolders):
     def __init__(self, run: Any, place: RunFolder, identity: RunIdentity) -> None:
         self._run, self._place, self.identity = run, place, identity
         self.files = (

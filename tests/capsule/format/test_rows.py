@@ -8,13 +8,15 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import tracebench
+from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.format.payloads import decode, encode
+from tracebench.capsule.format.rows import from_rows, to_rows
+from tracebench.capsule.write.recorder import open_writer
 from tracebench.capture.calls import CallWriter
+from tracebench.capture.pins import Pin
+from tracebench.capture.predictions import Prediction
 from tracebench.evidence.record import Component
-from tracebench_mlflow.autolog.batches import from_rows, to_rows
-from tracebench_mlflow.autolog.pinning import unstored
-from tracebench_mlflow.autolog.predictions import Prediction
-from tracebench_mlflow.replayer import _compare
+from tracebench.replay.predictions import _compare
 
 
 def stored(value):
@@ -96,10 +98,10 @@ def test_a_model_that_changes_its_input_does_not_alter_the_recorded_request(make
 
 
 def test_a_subject_column_that_the_input_lacks_is_warned_of(caplog):
-    loaded = unstored(Component.MODEL, ("models:/credit/1",), None)
-    with tracebench.record() as rec:
+    loaded = Pin(Component.MODEL, Part(state="missing", source="models:/credit/1"))
+    with tracebench.record():
         for column in ("customer", "costumer"):
             assert "will miss them" not in caplog.text
             prediction = Prediction(loaded, "predict", [[{"customer": 81}]], {})
-            prediction.record(CallWriter(rec, "mlflow"), [1], [], column)
+            prediction.record(CallWriter(open_writer()), [1], [], column)
     assert "no column costumer" in caplog.text

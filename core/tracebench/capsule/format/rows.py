@@ -1,14 +1,18 @@
 """A model's input or output as a value for each row, and the form that puts the rows together again."""
 
+import importlib
+import sys
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy
-import pandas
-
 Form = dict[str, Any]
 WHOLE: Form = {"kind": "whole"}
+
+
+def _class(library: str, name: str) -> Any:
+    """A library's class, if the job has imported that library. Otherwise no value is an instance of the result."""
+    return getattr(sys.modules.get(library), name, ())
 
 
 def _order(array: Any) -> str:
@@ -17,12 +21,12 @@ def _order(array: Any) -> str:
 
 
 def _is_plain(dtype: Any) -> bool:
-    return isinstance(dtype, numpy.dtype) and dtype.kind in "biufU" and dtype.char != "g"
+    return isinstance(dtype, sys.modules["numpy"].dtype) and dtype.kind in "biufU" and dtype.char != "g"
 
 
 def to_rows(value: Any) -> tuple[list[Any], Form]:
     """Rows are plain values: a data frame for each would cost more than the prediction did."""
-    if isinstance(value, pandas.DataFrame) and value.columns.is_unique and value.size:
+    if isinstance(value, _class("pandas", "DataFrame")) and value.columns.is_unique and value.size:
         is_one_block = value.dtypes.nunique() == 1 and _is_plain(value.dtypes.iloc[0])
         order = _order(value.to_numpy()) if is_one_block else None
         names = list(value.columns)
@@ -34,10 +38,10 @@ def to_rows(value: Any) -> tuple[list[Any], Form]:
             "empty": empty,
             "order": order,
         }
-    if isinstance(value, pandas.Series) and len(value):
+    if isinstance(value, _class("pandas", "Series")) and len(value):
         return value.tolist(), {"kind": "series", "empty": value.iloc[:0].reset_index(drop=True)}
     if (
-        type(value) is numpy.ndarray
+        type(value) is _class("numpy", "ndarray")
         and value.ndim
         and value.size
         and (_is_plain(value.dtype) or value.dtype == object)
@@ -61,10 +65,16 @@ def may_share_cells(rows: Sequence[Any], form: Form) -> bool:
             return bool(form["dtype"] == "|O")
         case _:
             return True
-    return any(issubclass(kind, list | dict | set | numpy.ndarray) for kind in set(map(type, cells)))
+    return any(
+        issubclass(kind, (list, dict, set, _class("numpy", "ndarray"))) for kind in set(map(type, cells))
+    )
 
 
 def from_rows(rows: Sequence[Any], form: Form) -> Any:
+    numpy: Any = sys.modules.get("numpy")  # Decoding the form has imported pandas, if it is needed.
+    pandas: Any = sys.modules.get("pandas")
+    if form["kind"] == "array":
+        numpy = importlib.import_module("numpy")
     match form["kind"]:
         case "frame" if form["order"]:
             empty = form["empty"]
@@ -91,5 +101,13 @@ def from_rows(rows: Sequence[Any], form: Form) -> Any:
 
 def index_of(value: Any) -> list[Any] | None:
     """Its labels, unless they are only 0, 1, 2. They may name people, so each goes with its own row."""
-    index = value.index if isinstance(value, pandas.DataFrame | pandas.Series) else None
-    return None if index is None or index.equals(pandas.RangeIndex(len(index))) else index.tolist()
+    index = (
+        value.index
+        if isinstance(value, (_class("pandas", "DataFrame"), _class("pandas", "Series")))
+        else None
+    )
+    return (
+        None
+        if index is None or index.equals(sys.modules["pandas"].RangeIndex(len(index)))
+        else index.tolist()
+    )

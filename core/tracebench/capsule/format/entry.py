@@ -1,0 +1,139 @@
+"""The entry codec: the one place that encodes, opens and erases a decision's entry.
+
+An entry is a random salt, the request, the output and a detail for the replayer. It holds all of a decision's personal
+data. The ledger has only its digest, and the subject as a hash keyed by the salt, so erasing the entry destroys both links.
+"""
+
+import hmac
+import os
+from collections.abc import Callable, Iterable
+from hashlib import sha256
+from typing import Any, BinaryIO, NamedTuple
+
+from tracebench.capsule.format import payloads
+from tracebench.capsule.format.ledger import ENTRY_LIMIT, SALT_SIZE, Batch, Form, Record
+from tracebench.store.blobs import BLOCK
+
+Payload = tuple[Form, bytes]
+"""An encoded request or output, and the form in which it is kept."""
+NOT_KEPT: Payload = ("none", b"")
+
+
+class Draft(NamedTuple):
+    """A decision whose payloads are encoded. A payload in the form `digest` still has its bytes here."""
+
+    time: int
+    context: str
+    request: Payload
+    output: Payload
+    seed: str | None = None
+    batch: Batch | None = None
+    subject: str | None = None
+    detail: bytes = b""
+    origin: str | None = None
+
+
+def encode_payload(value: object, digest_only: bool, redact: Callable[[Any], Any] | None = None) -> Payload:
+    """Encode a request or an output as the `payloads` and `redact` settings ask."""
+    data = payloads.encode(value)
+    if digest_only:
+        return "digest", data
+    if redact:
+        # The hook gets a copy: it may edit it in place, and the job still holds the original.
+        copy = payloads.decode(data)
+        before = payloads.encode(copy)
+        if (after := payloads.encode(redact(copy))) != before:
+            return "redacted", within_limit(after)
+    return "full", within_limit(data)
+
+
+def within_limit(data: bytes) -> bytes:
+    if len(data) > ENTRY_LIMIT:
+        raise payloads.Unsupported(f"it is over the limit of {ENTRY_LIMIT:,} bytes")
+    return data
+
+
+def _subject_tag(salt: bytes, subject: str) -> str:
+    return hmac.digest(salt, subject.encode(errors="surrogatepass"), "sha256").hex()
+
+
+def encode_entry(draft: Draft) -> tuple[Record, bytes]:
+    """The ledger record, with no id yet, and the entry's bytes."""
+    salt = os.urandom(SALT_SIZE)
+    (request_form, request), (output_form, output) = draft.request, draft.output
+    if request_form == "digest":
+        request = sha256(salt + request).digest()
+    if output_form == "digest":
+        output = sha256(salt + output).digest()
+    entry = b"".join((salt, request, output, draft.detail))
+    record = Record(
+        "",
+        draft.time,
+        draft.context,
+        sha256(entry).hexdigest(),
+        (request_form, len(request)),
+        (output_form, len(output)),
+        len(draft.detail),
+        draft.seed,
+        draft.batch,
+        None if draft.subject is None else _subject_tag(salt, draft.subject),
+        draft.origin,
+    )
+    return record, entry
+
+
+class Entry(NamedTuple):
+    """A sealed decision as it was read. `data` is what was sealed only if there is no `fault` and it is not `erased`."""
+
+    position: int
+    record: Record
+    offset: int
+    data: bytes
+    erased: bool
+    fault: str | None
+
+    def values(self) -> list[Any]:
+        """The request and the output. One that is not held is None."""
+        output = SALT_SIZE + self.record.request[1]
+        spans = ((SALT_SIZE, *self.record.request), (output, *self.record.output))
+        return [
+            payloads.decode(self.data[start : start + size])
+            if self.state(form) in ("full", "redacted")
+            else None
+            for start, form, size in spans
+        ]
+
+    def detail(self) -> Any:
+        return payloads.decode(self.data[-self.record.detail :]) if self.record.detail else None
+
+    def state(self, form: Form) -> str:
+        """What is left of a payload that was sealed in this form."""
+        return "erased" if self.erased else "damaged" if self.fault else form
+
+    def is_about(self, subject: str) -> bool:
+        return _subject_tag(self.data[:SALT_SIZE], subject) == self.record.subject
+
+
+def open_entry(position: int, record: Record, offset: int, data: bytes, erased: bool, place: str) -> Entry:
+    """Check an entry against its record. `erased` says that a trusted tombstone names it."""
+    fault = None
+    if erased and data.count(0) != record.entry_size:
+        fault = (
+            f"{place}: decision {record.id} has a tombstone, but is not blank: run `tracebench erase` again"
+        )
+    elif not erased and (found := sha256(data).hexdigest()) != record.entry:
+        how = (
+            f"has SHA-256 {found}, not {record.entry}" if any(data) else "is gone, with no trusted tombstone"
+        )
+        fault = f"{place}: decision {record.id}, at byte {offset}, {how}"
+    return Entry(position, record, offset, data, erased, fault)
+
+
+def erase_entries(stream: BinaryIO, spans: Iterable[tuple[int, int]]) -> None:
+    """Overwrite each (offset, size) with zeros. An erased entry keeps its size, so the others keep their places."""
+    length = stream.seek(0, os.SEEK_END)
+    for start, size in spans:
+        stream.seek(start)
+        end = min(start + size, length)
+        for at in range(start, end, BLOCK):
+            stream.write(bytes(min(BLOCK, end - at)))

@@ -1,0 +1,191 @@
+"""Writes one run's decisions, for `record()` and for captured model calls. A fault here warns, and never fails the job."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+from tracebench import instants
+from tracebench.capsule.crypto.envelope import Signed
+from tracebench.capsule.format import payloads
+from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, encode_payload, within_limit
+from tracebench.capsule.format.manifest import Context, Manifest, Part, run_folder
+from tracebench.capsule.read.untracked import untracked_run
+from tracebench.capsule.write import artifacts, publishing
+from tracebench.capsule.write.faults import Faults
+from tracebench.capsule.write.recording import Recording
+from tracebench.config import Settings
+from tracebench.errors import BadInput
+from tracebench.evidence.record import Component, State
+from tracebench.evidence.runs import ActiveRun
+from tracebench.store.blobs import digest_of
+from tracebench.store.ingest import Ingest
+
+_writers: "WeakSet[RunWriter]" = WeakSet()
+
+
+@dataclass(frozen=True)
+class Capsule:
+    """What has been sealed. As a path it is the copy in the local store, which commands take as TARGET."""
+
+    run_id: str
+    digest: str
+    """Of the last segment, which commits to those before it. Kept elsewhere, it is a checkpoint."""
+    decisions: int
+    attached: bool
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+
+class RunWriter:
+    """One recording of one run: it holds the current context, appends decisions, and seals and attaches them.
+
+    With no `run`, the recording stays in the local store. `announced` names a recording that another process tells the
+    tracker of, and seals.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        faults: Faults,
+        run: ActiveRun | None,
+        segment_seconds: float | None = None,
+        redact: Callable[[Any], Any] | None = None,
+        announced: str | None = None,
+    ) -> None:
+        name = announced or os.urandom(8).hex()
+        self.settings, self.faults, self.run = settings, faults, run or untracked_run(name)
+        self.capsule: Capsule | None = None
+        self.context, self.context_id = Context(), digest_of(Context().canonical())
+        self.process = os.getpid()
+        self._digests_only, self._redact = settings.payloads == "digests", redact
+        self._changing = threading.RLock()
+        self._closed = threading.Event()
+        self._recording: Recording | None = None
+        _writers.add(self)
+        with faults.guard("start recording"):
+            self._recording = Recording(name, self.run.identity)
+        with faults.guard("reach the tracker"):
+            if not announced:
+                publishing.announce(self.run.open(), name)
+        self.change(Component.RUNTIME, artifacts.runtime_part)
+        if segment_seconds:
+            with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
+                threading.Thread(target=self._seal_every, args=(segment_seconds,), daemon=True).start()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed.is_set()
+
+    def seal(self) -> None:
+        """Seal and attach what has been recorded so far, and carry on."""
+        if self.is_open:
+            self._seal(final=False)
+
+    def close(self) -> None:
+        """Seal and attach the rest. In a forked worker it does nothing: the parent seals for all."""
+        with self._changing:
+            if not self.is_open or os.getpid() != self.process:
+                return
+            self._closed.set()
+        self._seal(final=True)
+
+    def add_batch(
+        self,
+        context: str,
+        rows: Sequence[tuple[object, object, str | None]],
+        seed: str | None,
+        details: Sequence[object] = (),
+    ) -> list[str]:
+        """Rows are (request, output, subject). Returns their ids, or [] if the batch was dropped."""
+        try:
+            recording = self.recording()
+            batch, time, drafts = recording.batch(os.urandom(16), len(rows)), instants.now(), []
+            for at, (request, output, subject) in enumerate(rows):
+                parts = self.payload(request), self.payload(output)
+                # A detail repeats its payloads as tokens, so it is kept only if they are.
+                is_whole = details and details[at] is not None and parts[0][0] == parts[1][0] == "full"
+                detail = within_limit(payloads.encode(details[at])) if is_whole else b""
+                drafts.append(Draft(time, context, *parts, seed, batch, subject, detail))
+            return recording.append(drafts)
+        except Exception as error:
+            self.drop(len(rows), error)
+            return []
+
+    def payload(self, value: object) -> Payload:
+        try:
+            return encode_payload(value, self._digests_only, self._redact)
+        except Exception as error:
+            # The hook's own message may quote the payload.
+            shown = error if isinstance(error, BadInput) or self.faults.raise_errors else type(error).__name__
+            self.faults.report("keep a payload", shown)
+            return NOT_KEPT
+
+    def change(self, component: Component, make: Callable[[Ingest], Part]) -> None:
+        """Store a new version of a component, which later decisions bind."""
+        changed = False
+        with self.faults.guard(f"keep the {component}"):
+            try:
+                with self.recording().storing() as ingest:
+                    self._bind(component, make(ingest))
+                    changed = True
+            finally:
+                if not changed:  # Later decisions must not bind the version that this one replaced.
+                    self._bind(component, Part(state=State.MISSING, source="the recorder could not store it"))
+
+    def _bind(self, component: Component, part: Part) -> None:
+        with self._changing:
+            self.context = self.context.but({component: (part,)})
+            try:
+                if self._recording:
+                    self._recording.bind(self.context)
+            finally:
+                self.context_id = digest_of(self.context.canonical())
+
+    def _seal_every(self, seconds: float) -> None:
+        while not self._closed.wait(seconds):
+            self.seal()
+
+    def _seal(self, final: bool) -> None:
+        with self.faults.guard("seal the recording; `tracebench seal` will recover it"):
+            recording = self.recording()
+            recording.seal(final, partial(self._attach, recording))
+
+    def _attach(self, recording: Recording, segments: list[Signed[Manifest]]) -> None:
+        if self.capsule and self.capsule.attached and self.capsule.digest == segments[-1].digest:
+            return
+        decisions = sum(each.predicate.decisions for each in segments)
+        capsule = partial(Capsule, self.run.identity.id, segments[-1].digest, decisions)
+        path = recording.store.path(run_folder(recording.spool.run))
+        self.capsule = capsule(False, path)
+        locator = self.run.locator or self.run.identity.id
+        with self.faults.guard(f"attach the capsule; `tracebench seal {locator}` will do it", always=True):
+            publishing.publish(self.run.open(), segments, self.settings.store)
+            self.capsule = capsule(True, path)
+
+    def recording(self) -> Recording:
+        if self._recording:
+            return self._recording
+        raise BadInput("the recording could not be started")
+
+    def drop(self, count: int, error: Exception) -> None:
+        if self._recording:
+            self._recording.drop(count)
+        self.faults.report("record a decision", error)
+
+
+def _after_fork() -> None:
+    for writer in _writers:
+        writer._changing = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,158 @@
+"""What a library or a tracker provides so that a job can be watched."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from tracebench.capsule.write.faults import Faults
+from tracebench.capture.calls import CallWriter
+from tracebench.capture.patching import Patches, Wrapper
+from tracebench.capture.pins import Pin, Pins
+from tracebench.config import Settings
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import RunEvidence, Signal
+from tracebench.evidence.runs import ActiveRun
+
+
+class JobRun(ABC):
+    """A tracker's run that this process logs to. Making one is cheap, and asks the tracker nothing."""
+
+    tracker: str
+    key: Hashable
+    """Tells it from the process's other runs."""
+
+    @abstractmethod
+    def describe(self) -> ActiveRun: ...
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Make all that the job has logged readable."""
+
+    @abstractmethod
+    def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:
+        """The run's evidence, on top of what was `seen` in the job. `pins` say what each URI gave when it was loaded."""
+
+    def labels(self, pins: Sequence[Pin]) -> Mapping[str, str]:
+        """Labels to set when the run ends."""
+        return {}
+
+    def why_unaudited(self) -> str | None:
+        """Why an audit made inside this job would mislead, if it would."""
+        return None
+
+    def end(self) -> None:  # noqa: B027
+        """End a run that `TrackerHooks.open_run` opened."""
+
+
+class Capturing(Protocol):
+    """What an instrumentor may ask of the session. `Session` documents each member."""
+
+    faults: Faults
+    pins: Pins
+    seeds: dict[str, str]
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def writer(self) -> CallWriter: ...
+
+    def predict(
+        self,
+        model: Any,
+        method: str,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        library: "ModelInstrumentor | None" = None,
+    ) -> Any: ...
+
+    def count_unseen(self, why: str) -> None: ...
+
+    def instrumentor(self, name: str) -> Any: ...
+
+    def active_key(self) -> Hashable: ...
+
+    def finish(self, job: JobRun) -> None: ...
+
+
+class Instrumentor(ABC):
+    """Watches one library, and knows no tracker.
+
+    Its entry point is in the group `tracebench.instrumentors`, under the name of the module whose import installs it.
+    """
+
+    versions = ""
+    """The requirement that it supports, such as `scikit-learn>=1.4`. With another version it stays off, and leaves a gap."""
+    expects_calls = False
+    """Whether the job has a model that a forked worker might call."""
+    session: Capturing
+
+    def __init__(self, name: str) -> None:
+        self.name, self.patches = name, Patches()
+
+    def install(self, session: Capturing) -> None:
+        self.session = session
+        self.patch()
+
+    @abstractmethod
+    def patch(self) -> None:
+        """Wrap the library's functions, through `self.patches`."""
+
+    def uninstall(self) -> None:
+        self.patches.undo()
+
+
+class ModelInstrumentor(Instrumentor):
+    """Watches a library whose models take rows and give an answer for each."""
+
+    methods: tuple[str, ...] = ("predict",)
+    """The methods that make decisions. A replay calls no other."""
+    signals = frozenset({Signal.TABULAR_MODEL})
+
+    def watch_class(self, cls: type) -> None:
+        """Record the calls of those `methods` that the class has."""
+        self.expects_calls = True
+        for name in self.methods:
+            self.wrap_method(cls, name, self._predicting)
+
+    def wrap_method(self, cls: type, name: str, wrapper: Wrapper) -> None:
+        if any(name in vars(each) for each in cls.__mro__):
+            self.patches.wrap(cls, name, wrapper)
+
+    def _predicting(
+        self, run: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        return self.session.predict(model, run.__name__, run, args, kwargs, self)
+
+    @abstractmethod
+    def snapshot(self, model: Any, folder: Path) -> None:
+        """Write the model into an empty folder, in a format whose loading runs no code."""
+
+    @abstractmethod
+    def load(self, folder: Path, trust_code: bool) -> Any:
+        """Build the model from its snapshot. If that would run code, raise NotReplayable unless `trust_code` is set."""
+
+    def state(self, model: Any) -> Hashable:
+        """A cheap value that changes whenever the model does. By default a snapshot is taken at every call."""
+        return object()
+
+
+class TrackerHooks(Instrumentor):
+    """Tells the session when a tracker's runs start and end. Its entry point is in the group `tracebench.hooks`."""
+
+    @abstractmethod
+    def active_run(self) -> JobRun | None:
+        """The run that this thread logs to. It must not import the tracker's library."""
+
+    def open_run(self) -> JobRun | None:
+        """Open a run for decisions that are made outside any, if the job uses this tracker."""
+        return None
+
+    def is_trackers_process(self) -> bool:
+        """Whether this is a server or a helper of the tracker's, and not a job."""
+        return False
+
+    def exiting(self) -> None:
+        """End the runs that the job left open."""

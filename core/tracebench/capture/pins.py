@@ -1,0 +1,102 @@
+"""The models and prompts that a job uses, each pinned to the bytes that it had at that moment."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tracebench.capsule.format.manifest import Context, Part
+from tracebench.capsule.write.artifacts import list_files
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.record import Component, Signal, State
+from tracebench.safe_text import one_line
+from tracebench.store import blobs, locks
+from tracebench.store.folder import FolderObjects
+from tracebench.store.ingest import Ingest
+from tracebench.store.opening import local_store
+
+
+@dataclass(frozen=True, eq=False)
+class Pin:
+    """A model or a prompt whose bytes are in the local store."""
+
+    component: Component
+    part: Part
+    uris: tuple[str, ...] = ()
+    """The tracker's names for it: as it was asked for, and by version."""
+    run: Hashable = None
+    """The key of the run that was active. What is loaded outside any run may serve every later one."""
+    called: tuple[Part, ...] = ()
+    """Models that it calls, and does not hold."""
+    signals: frozenset[Signal] = frozenset()
+    replayer: str = "model"
+    call: Mapping[str, object] = field(default_factory=dict)
+    """What its replayer needs to load it."""
+
+    def findings(self) -> Findings:
+        found = Findings(signals=set(self.signals))
+        found.need(self.component, self.part.as_evidence())
+        if self.called:
+            found.default(self.component, *map(Part.as_evidence, self.called))
+        return found
+
+    def unstored(self, why: str) -> "Pin":
+        """The same model, whose bytes we do not hold."""
+        return replace(self, part=Part(state=State.MISSING, source=f"{self.part.source}, {why}"))
+
+
+class Pins:
+    """What the job loaded from its tracker, and the pin of each model object that is watched."""
+
+    def __init__(self) -> None:
+        self.loaded: dict[tuple[Hashable, tuple[str, ...]], Pin] = {}
+        """By run and URIs."""
+        self._models: dict[int, tuple[Pin, Hashable]] = {}  # By id, since not every model can be hashed.
+        self._name = os.urandom(4).hex()
+
+    def of_run(self, run: Hashable) -> list[Pin]:
+        return [each for each in list(self.loaded.values()) if each.run in (None, run)]
+
+    def of_model(self, model: Any, state: Hashable = None) -> Pin | None:
+        pin, pinned_state = self._models.get(id(model), (None, None))
+        return pin if pinned_state in (None, state) else None
+
+    def attach(self, model: Any, pin: Pin, state: Hashable = None) -> Pin:
+        """Pin a model object. With a `state`, the pin holds only for as long as the model is in it."""
+        if id(model) not in self._models:
+            weakref.finalize(model, self._models.pop, id(model), None).atexit = False
+        self._models[id(model)] = pin, state
+        return pin
+
+    def changed(self, pin: Pin) -> None:
+        """The job has changed this model, so it is no longer the one whose bytes we hold."""
+        for key, (each, _) in list(self._models.items()):
+            if each.part is pin.part:
+                self._models[key] = each.unstored("was then changed by the job"), None
+
+    def store(self, component: Component, source: str, files: Mapping[str, Path] | bytes) -> Part:
+        """Take files, or a prompt's text, into the local store. No recording refers to them yet, so a note keeps `store gc` away."""
+        store = local_store(create=True)
+        with locks.writing(store):
+            ingest = Ingest(store)
+            held = {"prompt.txt": ingest.data(files)} if isinstance(files, bytes) else ingest.files(files)
+            part = Part(state=State.PRESERVED, source=one_line(source), tree=ingest.tree(held))
+            data = Context(components={component: (part,)}).canonical()
+            FolderObjects(self._notes()).put(f"contexts/{blobs.digest_of(data)}", data)
+        return part
+
+    def store_snapshot(self, model: Any, snapshot: Callable[[Any, Path], None]) -> Part:
+        with tempfile.TemporaryDirectory() as folder:
+            snapshot(model, Path(folder))
+            source = f"{type(model).__name__} as it was in memory"
+            return self.store(Component.MODEL, source, list_files(Path(folder)))
+
+    def release(self) -> None:
+        shutil.rmtree(self._notes(), ignore_errors=True)
+
+    def _notes(self) -> Path:
+        return local_store().path(f"spool/loaded-{os.getpid()}-{self._name}")

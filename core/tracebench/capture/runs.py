@@ -1,0 +1,133 @@
+"""The life of one watched run, the same for every tracker: record, seal what it logged, audit, attach."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+from tracebench.capsule.crypto import keys
+from tracebench.capsule.maintain.backfill import Backfill
+from tracebench.capsule.maintain.recovery import unsealed
+from tracebench.capsule.read.contents import read_contents
+from tracebench.capsule.read.location import tracker_location
+from tracebench.capsule.write import artifacts, publishing
+from tracebench.capsule.write.faults import Faults
+from tracebench.capsule.write.sealing import seal_spool
+from tracebench.capsule.write.spool import spools
+from tracebench.capsule.write.writer import RunWriter
+from tracebench.capture.calls import CallWriter, held
+from tracebench.capture.interface import JobRun
+from tracebench.capture.pins import Pin
+from tracebench.config import Settings
+from tracebench.errors import Unreachable
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.record import Component, RunEvidence
+from tracebench.store.opening import local_store
+
+
+class WatchedRun:
+    """A run with its open recording. With no `job`, as when the tracker is down, the recording stays in the local store."""
+
+    def __init__(self, job: JobRun | None, settings: Settings, faults: Faults) -> None:
+        self.job, self._settings, self._faults = job, settings, faults
+        self.writer = RunWriter(settings, faults, job.describe() if job else None, settings.segment_seconds)
+        self.calls = CallWriter(self.writer)
+        self._invited: list[str] = []
+
+    def invite(self) -> str:
+        """Name a recording for another process to write. The audit shows it as a gap until this run's end seals it."""
+        self._invited.append(name := os.urandom(8).hex())
+        publishing.announce(self.writer.run.open(), name)
+        return name
+
+    def finish(
+        self, job: JobRun, pins: Sequence[Pin], seeds: Mapping[str, str], has_unseen_calls: bool
+    ) -> None:
+        from tracebench.audit.assessment import attach_audit, audit_run
+
+        try:
+            for spool in (
+                (each for each in spools(local_store()) if each.recording in self._invited)
+                if self._invited
+                else ()
+            ):
+                with self._faults.guard(
+                    "seal another process's decisions; `tracebench seal` will do it", always=True
+                ):
+                    publishing.publish(
+                        self.writer.run.open(), seal_spool(spool, close=True), self._settings.store
+                    )
+            if has_unseen_calls:  # Calls that we cannot count stay in the denominator, as one.
+                with self._faults.guard("count a call that is not recorded"):
+                    self.writer.recording().drop(1)
+            with self._faults.guard("seal what the run logged"):
+                self._backfill(job, pins, seeds)
+        finally:
+            self.writer.close()
+        run = self.writer.run.open()
+        if labels := job.labels(pins):
+            run.set_labels(labels)
+        if why := job.why_unaudited():
+            self._faults.report("audit the run", why, always=True)
+        else:
+            attach_audit(run, audit_run(run, self._settings))
+
+    def _backfill(self, job: JobRun, pins: Sequence[Pin], seeds: Mapping[str, str]) -> None:
+        """Add the run's traces, tables and logged models to its recording."""
+        recording = self.writer.recording()
+        self.writer.seal()  # So that logged decisions which repeat recorded calls can be told.
+        job.flush()
+        with recording.storing() as ingest:
+            own = {Component.RUNTIME: artifacts.runtime_part(ingest)}
+            if seeds:
+                source = f"set by the job: {', '.join(f'{name}({value})' for name, value in seeds.items())}"
+                own[Component.SEED] = held(ingest, source, {"seeds.json": json.dumps(seeds).encode()})
+
+            def evidence() -> RunEvidence:
+                seen = Findings()
+                for component, part in own.items():
+                    (seen.need if component is Component.RUNTIME else seen.hint)(
+                        component, part.as_evidence()
+                    )
+                for pin in pins:
+                    if pin.component is Component.MODEL:
+                        seen.absorb(pin.findings())
+                    else:
+                        seen.hint(pin.component, pin.part.as_evidence())
+                return job.evidence(self._settings.known_names(), seen, pins)
+
+            stored = [*own.values(), *(part for pin in pins for part in (*pin.called, pin.part))]
+            backfill = Backfill(
+                recording, {part.as_evidence(): part for part in stored}, self._settings.payloads == "digests"
+            )
+            found = evidence()
+            contents = read_contents(tracker_location(self.writer.run.open()), keys.load_trust())
+            pending = unsealed(contents, iter(found.decisions), lambda: evidence().decisions, backfill.notes)
+            for draft in backfill.drafts(pending, found.signals, ingest):
+                recording.append([draft])
+            is_empty = not any(segment.manifest.decisions for segment in contents.segments)
+            if is_empty and not recording.spool.kept():
+                recording.bind(backfill.context(found.needs, found.signals, ingest))
+
+
+def within(seconds: float, work: Callable[[], None], run: str) -> None:
+    """Do the work, but keep the job waiting no longer than this."""
+    faults: list[Exception] = []
+
+    def attempt() -> None:
+        try:
+            work()
+        except Exception as error:
+            faults.append(error)
+
+    worker = threading.Thread(target=attempt, daemon=True)
+    try:
+        worker.start()
+    except RuntimeError:  # From Python 3.12, no thread starts at exit.
+        attempt()
+    else:
+        worker.join(seconds)
+    if worker.is_alive():
+        raise Unreachable(f"it took over {seconds:g} s: `tracebench seal {run}` finishes it")
+    if faults:
+        raise faults[0]

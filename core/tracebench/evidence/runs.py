@@ -1,0 +1,72 @@
+"""One run in a tracker, as an adapter presents it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import Component, RunEvidence, RunIdentity
+from tracebench.store.objects import Objects
+
+
+class Holder(NamedTuple):
+    """Where a tracker keeps, once, the blobs that its runs share."""
+
+    id: str
+    files: Objects
+    deleted: bool = False
+    ends: int | None = None
+    """When its TTL runs out."""
+    commit: Callable[[Mapping[str, Path]], str] | None = None
+    """Set if its files cannot be added to. It makes another holder of these files, and gives its id."""
+
+
+class TrackedRun(ABC):
+    """One run in a tracker. No error of the tracker's library gets past these methods."""
+
+    identity: RunIdentity
+    has_unique_id = True
+    """If not, a recording in the local store under its id may be another run's."""
+    fixes: Mapping[Component, str]
+    """For each component, the line of code that records it in this tracker."""
+
+    @abstractmethod
+    def evidence(self, names: Names) -> RunEvidence: ...
+
+    @abstractmethod
+    def attachments(self) -> Objects:
+        """The part of the run's files that is TraceBench's."""
+
+    @abstractmethod
+    def labels(self) -> Mapping[str, str]:
+        """TraceBench's searchable labels on the run."""
+
+    @abstractmethod
+    def require_writable(self) -> None:
+        """Raise if the tracker would refuse attachments, before any is half written."""
+
+    @abstractmethod
+    def set_labels(self, labels: Mapping[str, str | None]) -> None:
+        """Set labels; None removes one."""
+
+    @abstractmethod
+    def holder(self, holder_id: str) -> Holder | None: ...
+
+    @abstractmethod
+    def current_holder(self) -> Holder:
+        """The holder for new blobs, made if there is none."""
+
+    def finished_capsule(self, files: Mapping[str, Path]) -> None:  # noqa: B027
+        """A recording's manifests and ledgers are all attached. They will not change, and hold no payload."""
+
+    def stale_copies(self) -> list[str]:
+        """Copies of the attachments, made by the tracker, that have not had their last changes."""
+        return []
+
+
+class ActiveRun(NamedTuple):
+    identity: RunIdentity
+    open: Callable[[], TrackedRun]
+    locator: str | None = None
+    """How to name it to a command, if its id is not enough."""

@@ -1,0 +1,35 @@
+"""Finds what other packages add through the entry-point groups `tracebench.*`."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Protocol
+
+
+def plugins(group: str) -> dict[str, EntryPoint]:
+    """The group's entry points by name. None is loaded yet."""
+    return {point.name: point for point in entry_points(group=f"tracebench.{group}")}
+
+
+class TensorLibrary(Protocol):
+    """What core needs of a library with tensors and a random generator. Its entry point has the library's name."""
+
+    TAG: str
+    """Marks its tensors in a payload."""
+    SEEDER: str
+    """The name of its function that sets the seed."""
+
+    def to_node(
+        self, library: Any, value: Any, buffer: Callable[[bytes], list[int]]
+    ) -> dict[str, Any] | None: ...
+
+    def from_node(self, library: Any, node: dict[str, Any], data: bytes) -> Any: ...
+
+    def random_state(self, library: Any) -> bytes: ...
+
+    def set_random_state(self, library: Any, state: bytes) -> None: ...
+
+
+@cache
+def tensor_libraries() -> dict[str, TensorLibrary]:
+    return {name: point.load() for name, point in plugins("tensors").items()}

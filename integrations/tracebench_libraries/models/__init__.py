@@ -1,0 +1,1 @@
+"""Instrumentors of model libraries."""

@@ -1,0 +1,68 @@
+"""The MLflow run that a job logs to, and the run that holds decisions made outside any."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from tracebench.adapter import Access, ActiveRun, RunEvidence, describe_runtime, digest_of, strict_json
+from tracebench.adapter.capture import JobRun, Pin
+from tracebench.adapter.evidence import Findings, Names
+from tracebench_mlflow.backends.connect import connect
+from tracebench_mlflow.run import job_run, open_job_run
+
+
+class MlflowJob(JobRun):
+    """A run of the job's own, by its store and id."""
+
+    tracker = "mlflow"
+
+    def __init__(self, uri: str, run_id: str) -> None:
+        self._uri = uri
+        self.key = self._id = run_id
+
+    def describe(self) -> ActiveRun:
+        return job_run(self._uri, self._id)
+
+    def flush(self) -> None:
+        sys.modules["mlflow"].flush_trace_async_logging()
+
+    def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:
+        by_uri = {uri: pin.findings() for pin in pins for uri in pin.uris}
+        return open_job_run(self._uri, self._id).evidence(names, seen, by_uri)
+
+    def labels(self, pins: Sequence[Pin]) -> Mapping[str, str]:
+        labels = {name.removeprefix("tracebench."): value for name, value in runtime_tags().items()}
+        if uris := [uri for pin in pins for uri in pin.uris if uri.startswith("models:/")]:
+            labels["loaded"] = ",".join(dict.fromkeys(uris))[:5000]  # For `audit models:/NAME`.
+        return labels
+
+    def end(self) -> None:
+        open_job_run(self._uri, self._id)  # Fails fast where MLflow would retry for minutes.
+        sys.modules["mlflow"].MlflowClient(self._uri).set_terminated(self._id)
+
+
+@cache
+def runtime_tags() -> dict[str, str]:
+    runtime, commit = describe_runtime(), "not in git"
+    if source := runtime["source"]:
+        commit = f"{source['commit']} ({'clean' if source['clean'] else 'changed'})"
+    return {
+        "tracebench.runtime": f"sha256:{digest_of(strict_json.canonical(runtime))}",
+        "tracebench.source": commit,
+    }
+
+
+def open_service_run(experiment: str) -> MlflowJob:
+    import mlflow
+
+    uri = mlflow.get_tracking_uri()
+    connect(uri, Access(write=True), in_job=True)  # Fails fast where MLflow would retry for minutes.
+    client = mlflow.MlflowClient(uri)
+    if client.get_experiment_by_name(experiment) is None:
+        try:
+            client.create_experiment(experiment)
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+    run = client.create_run(client.get_experiment_by_name(experiment).experiment_id, tags=runtime_tags())
+    return MlflowJob(uri, run.info.run_id)

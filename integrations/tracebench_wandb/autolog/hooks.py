@@ -1,0 +1,107 @@
+"""Tells the session when a W&B run starts and ends, under `autolog()` or the callback."""
+
+import atexit
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from tracebench.adapter import ActiveRun, RunEvidence
+from tracebench.adapter.capture import (
+    JobRun,
+    Pin,
+    TrackerHooks,
+    WatchedRun,
+    current_session,
+    wait_for_workers,
+)
+from tracebench.adapter.evidence import Findings, Names
+
+
+def live_run() -> Any:
+    """The SDK's current run, unless it is disabled."""
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    return None if run is None or run.disabled else run
+
+
+class WandbJob(JobRun):
+    """A run of the SDK's in this process."""
+
+    tracker = "wandb"
+
+    def __init__(self, run: Any) -> None:
+        self._run, self.key = run, id(run)
+
+    def describe(self) -> ActiveRun:
+        from tracebench_wandb.autolog.live_run import job_run
+
+        return job_run(self._run)
+
+    def flush(self) -> None:
+        from tracebench_wandb.autolog.live_run import commit_open_step
+
+        commit_open_step(self._run)
+
+    @cached_property
+    def _opened(self) -> Any:
+        return self.describe().open()
+
+    def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:
+        found: RunEvidence = self._opened.evidence(names, seen)
+        return found
+
+    def why_unaudited(self) -> str | None:
+        if (
+            self._run.resumed and not self._run.offline
+        ):  # A score of this attempt alone would pass for the run's.
+            return f"it was resumed: `tracebench audit-run {self.describe().locator} --attach` covers every attempt"
+        return None
+
+
+def watch_run(run: Any) -> WatchedRun:
+    """Start recording into a run, and see that it is finished however it ends."""
+    from wandb.sdk.wandb_run import TeardownHook, TeardownStage
+
+    session, job = current_session(), WandbJob(run)
+
+    def finish() -> None:
+        atexit.unregister(exiting)
+        if session.is_watching(job):
+            session.finish(job)
+
+    def exiting() -> None:
+        if session.is_watching(job):
+            wait_for_workers()
+            finish()
+
+    if not session.is_watching(job):
+        run._teardown_hooks.insert(0, TeardownHook(finish, TeardownStage.EARLY))
+        # A script that just ends runs no teardown hook. Registered after the SDK's own, this runs before it.
+        atexit.register(exiting)
+    return session.watch(job)
+
+
+class WandbHooks(TrackerHooks):
+    """Watches every run that the job starts."""
+
+    def patch(self) -> None:
+        self.patches.when_imported("wandb.sdk.wandb_run", self._patch_sdk)
+        self._watch(live_run())
+
+    def active_run(self) -> WandbJob | None:
+        run = live_run()
+        return WandbJob(run) if run and not run._is_finished else None
+
+    def _patch_sdk(self, module: Any) -> None:
+        with self.session.faults.guard("watch W&B runs, so autologging is off"):
+            self.patches.wrap(module.Run, "_on_start", self._starting)
+
+    def _starting(self, original: Callable[..., Any], run: Any, args: Any, kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._watch(run)
+        return result
+
+    def _watch(self, run: Any) -> None:
+        with self.session.faults.guard("watch this W&B run"):
+            if run is not None and not run.disabled:
+                watch_run(run)

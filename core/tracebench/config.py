@@ -67,10 +67,14 @@ _Patterns = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 
 
 class _Section(BaseModel):
+    """The base of the config's tables. It is immutable, and rejects unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class ComponentNames(_Section):
+    """The patterns of the names under which a project logs one component."""
+
     params: _Patterns = ()
     tags: _Patterns = ()
     artifacts: _Patterns = ()
@@ -78,6 +82,8 @@ class ComponentNames(_Section):
 
 
 class Settings(_Section):
+    """All the settings, merged from flags, environment variables and the config file."""
+
     version: Literal[1] = 1
     tracking_uri: str | None = None
     store: str | None = None

@@ -17,21 +17,24 @@ class TraceBenchError(Exception):
 
 
 class BadInput(TraceBenchError, ValueError):
-    """What was asked for cannot be done as asked."""
+    """The error for an argument, setting or file that cannot be used as given."""
 
 
 class NoSuchRun(BadInput):
-    """The tracker answered, and has no such run."""
+    """The error for a run that the tracker says does not exist."""
 
 
 class Unreachable(TraceBenchError):
-    """We could not look: a timeout, a refusal, a store that is not on this machine."""
+    """The error for evidence that could not be checked: a timeout, a refusal, or a store on another machine."""
 
     exit_code = 3
 
 
 def _how_to_install(extra: str) -> str:
-    """From where TraceBench itself came (PEP 610). The name alone is another project's on PyPI."""
+    """Give the command that installs an extra from TraceBench's own source (PEP 610).
+
+    On PyPI, the name `tracebench` belongs to another project.
+    """
     import json
     from importlib.metadata import distribution
 
@@ -49,12 +52,12 @@ def import_extra(module: str, extra: str, what: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        # A library that is there, and broken, is not mended by the same install.
+        # If the library is installed but broken, installing it again will not help, so show the cause.
         cause = "" if isinstance(error, ModuleNotFoundError) else f" (importing it failed: {error})"
         raise BadInput(f"{what} needs the '{extra}' extra{cause}: {_how_to_install(extra)}") from error
 
 
 class Damaged(TraceBenchError):
-    """Evidence is not what was sealed. The message starts with the place."""
+    """The error for evidence that differs from what was sealed. Its message starts with the place."""
 
     exit_code = 1

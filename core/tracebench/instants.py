@@ -17,7 +17,7 @@ def now() -> int:
 
 
 def from_date(moment: date) -> int:
-    """A date is its first instant, and a time with no zone is UTC."""
+    """Convert a date or datetime to microseconds. A date means its midnight, and no time zone means UTC."""
     if not isinstance(moment, datetime):
         moment = datetime(moment.year, moment.month, moment.day, tzinfo=UTC)
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MICROSECOND

@@ -1,4 +1,7 @@
-"""Threads where they can be had: while the interpreter exits, which is when many jobs seal, they cannot."""
+"""Runs work in threads, or serially while the interpreter exits.
+
+Many jobs seal then, and no thread can start.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -23,5 +26,5 @@ def parallel_map(work: Callable[[_In], _Out], items: Sequence[_In], threads: int
 
 
 def wait_for_workers() -> None:
-    """For an exit hook: multiprocessing waits for its workers in one that may come later."""
+    """Wait for multiprocessing's workers from an exit hook, since its own hook may run after ours."""
     getattr(sys.modules.get("multiprocessing.util"), "_exit_function", list)()

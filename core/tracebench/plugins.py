@@ -7,12 +7,15 @@ from typing import Any, Protocol
 
 
 def plugins(group: str) -> dict[str, EntryPoint]:
-    """The group's entry points by name. None is loaded yet."""
+    """Return the group's entry points by name, without loading them."""
     return {point.name: point for point in entry_points(group=f"tracebench.{group}")}
 
 
 class TensorLibrary(Protocol):
-    """What core needs of a library with tensors and a random generator. Its entry point has the library's name."""
+    """The interface to a library with tensors and a random generator.
+
+    Its entry point has the library's name.
+    """
 
     TAG: str
     """Marks its tensors in a payload."""

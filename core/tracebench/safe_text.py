@@ -1,4 +1,4 @@
-"""Keeps secrets out of what we print or store, and keeps users' text from acting as anything else."""
+"""Masks secrets in text that is printed or stored, and escapes characters that a terminal would obey."""
 
 import re
 import unicodedata
@@ -30,7 +30,7 @@ _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
 def _remembered(work: Callable[[str], _T]) -> Callable[[str], _T]:
-    """A fleet's runs repeat the same few short texts."""
+    """Cache a function's results for short texts, which a fleet's runs often repeat."""
     recall = lru_cache(4096)(work)
     return wraps(work)(lambda text: recall(text) if len(text) <= _SHORT else work(text))
 
@@ -78,7 +78,7 @@ def one_line(text: str) -> str:
 
 
 def shorten(text: str, width: int = 80) -> str:
-    """Mask first: cutting a URI can remove the @ that shows where its password ends."""
+    """Mask secrets, then cut to `width`. Cutting first could remove the @ that ends a URI's password."""
     text = mask_secrets(text)
     return text if len(text) <= width else text[: width - 1] + "…"
 

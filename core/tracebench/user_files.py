@@ -1,4 +1,4 @@
-"""Text as editors and spreadsheets save it."""
+"""Decodes text files in the encodings that editors and spreadsheets use."""
 
 import sys
 

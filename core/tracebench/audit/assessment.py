@@ -1,4 +1,4 @@
-"""The audit of one run: tracker, evidence record, score, report."""
+"""Audits one run: reads its evidence from the tracker, scores it, and builds the report."""
 
 from array import array
 from collections.abc import Iterable, Mapping
@@ -53,7 +53,7 @@ def assess(
     fresh: "Rerun | None" = None,
     began: int | None = None,
 ) -> build.Assessment:
-    """`began` stands for the present, so that all of a fleet's runs are scored at one instant."""
+    """Audit a run. `began` replaces the current time, so that a fleet's runs are scored at one instant."""
     evidence = run.evidence(settings.known_names())
     capsules = open_capsules(run, trust)
     found = (
@@ -154,7 +154,7 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
 
 
 def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of: int | None) -> None:
-    """The report is made again from what is attached, so it quotes no payload."""
+    """Attach a verdict, then an audit rebuilt from what is attached, which therefore quotes no payload."""
     from tracebench.replay.replaying import attach_verdict
 
     run.require_writable()

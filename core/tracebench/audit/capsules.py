@@ -1,4 +1,4 @@
-"""Brings a run's capsules into its audit. A capsule counts only as far as it checks out."""
+"""Adds a run's capsules to its audit. Only what passes verification counts as evidence."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -64,6 +64,8 @@ def open_capsules(run: TrackedRun, trust: keys.Trust | None) -> Contents | Probl
 
 
 class Counter:
+    """Merges a run's sealed decisions with those that its tracker logged, and yields each once."""
+
     def __init__(self, evidence: RunEvidence, contents: Contents | Problem, checker: BlobChecker) -> None:
         self._evidence, self._contents = evidence, contents
         self._checker = checker
@@ -159,7 +161,7 @@ class Counter:
         return needs
 
     def _beside(self, asked: Evidence, segment: Segment, context: Context) -> tuple[Evidence, ...]:
-        """A capsule speaks for a registered model only if it holds that model's bytes."""
+        """Return the extra evidence needed for the model that the user named: none if the capsule holds its bytes."""
         try:
             trees = [
                 blobs.read_tree(segment.storage().blobs, each.tree)
@@ -241,7 +243,7 @@ def _digest(content: Content) -> str:
 
 
 def _merged(sealed: Needs, tracked: Needs, is_live: bool) -> Needs:
-    """The tracker speaks only where the capsule is silent, or holds no more than a name that can move."""
+    """Prefer sealed evidence. Use the tracker's where the capsule has none, or only a name that can move."""
     needs = {**tracked, **sealed}
     for component, parts in tracked.items():
         own = sealed.get(component, ())

@@ -1,4 +1,4 @@
-"""A replay as one step of an audit."""
+"""Runs a replay as part of an audit."""
 
 import json
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ _LONGEST_QUOTE = 4000
 
 
 class ReplayOrder(NamedTuple):
+    """The options of a replay that an audit was asked to run."""
+
     options: Options = Options()
     sample: int | None = None
     payloads: bool = False
@@ -30,12 +32,14 @@ class ReplayOrder(NamedTuple):
 
 
 class Rerun(NamedTuple):
+    """The verdict of an audit's replay, with the quoted payloads by decision id."""
+
     verdict: Verdict
     quotes: dict[str, Quoted]
 
 
 def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecker) -> Rerun | None:
-    """None if the run has no capsule."""
+    """Verify and replay a run's capsules. Return None if it has none."""
     contents, _ = check_contents(tracker_location(run), trust, checker)
     if not (contents.segments or contents.problems):
         return None
@@ -51,7 +55,7 @@ def _quotes(contents: Contents, differing: list[Replayed]) -> Iterator[tuple[str
     for capsule, _, decision, result in differing:
         for entry in decisions.select(segments[capsule], decisions.Query(decision)):
             request, recorded = entry.values()
-            # Other tokens can decode to the same text.
+            # Different tokens can decode to the same text. In that case, show the tokens.
             as_text = _text(recorded, True) != _text(result.output, True)
             yield (
                 decision,

@@ -48,7 +48,11 @@ class CallWriter:
         blockers: Sequence[str] = (),
         signals: Iterable[Signal] = (),
     ) -> str:
-        """The id of the context for this state. `store` runs only for a new one. `blockers` name what was not captured."""
+        """Return the id of the context for this model state.
+
+        `store` is called only for a new state. `blockers` are the replay blockers: what could not be
+        captured.
+        """
         key = (self.run.context_id, state, tuple(blockers))
         if (known := self._contexts.get(key)) is None:
             base, reason = self.run.context, "; ".join(blockers) or None
@@ -67,7 +71,7 @@ class CallWriter:
         return known
 
     def declare(self, component: Component, source: str, files: Mapping[str, bytes]) -> None:
-        """Calls from now on bind these files, beside what is captured of them."""
+        """Add these files to the context of later calls, beside what is captured from each call."""
         self.run.change(component, lambda ingest: held(ingest, source, files))
 
     def add(
@@ -77,12 +81,15 @@ class CallWriter:
         seed: str,
         details: Sequence[object],
     ) -> list[str]:
-        """Rows are (request, output, subject)."""
+        """Record rows of (request, output, subject) as one batch."""
         return self.run.add_batch(context, rows, seed, details)
 
 
 def _joined(component: Component, declared: Context, captured: tuple[Part, ...]) -> tuple[Part, ...]:
-    """What the job declared stays, but for its model: the one in memory is the one that ran."""
+    """Combine declared and captured parts.
+
+    A declared model is dropped, since the one in memory is what ran.
+    """
     parts = (*(() if component is Component.MODEL else declared.components.get(component, ())), *captured)
     return tuple(each for each in parts if each.state is not State.NOT_APPLICABLE) or parts[:1]
 

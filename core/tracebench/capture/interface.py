@@ -21,7 +21,7 @@ class JobRun(ABC):
 
     tracker: str
     key: Hashable
-    """Tells it from the process's other runs."""
+    """Distinguishes this run from the process's other runs."""
 
     @abstractmethod
     def describe(self) -> ActiveRun: ...
@@ -47,7 +47,7 @@ class JobRun(ABC):
 
 
 class Capturing(Protocol):
-    """What an instrumentor may ask of the session. `Session` documents each member."""
+    """The part of the session that an instrumentor may use. `Session` documents each member."""
 
     faults: Faults
     pins: Pins

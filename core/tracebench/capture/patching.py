@@ -53,7 +53,7 @@ class _Patch(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
 
 class Patches:
-    """The patches of one instrumentor."""
+    """The patches that one instrumentor has applied, or will apply when a module is imported."""
 
     def __init__(self) -> None:
         self._wanted: dict[tuple[Any, str], Wrapper] = {}
@@ -90,7 +90,7 @@ class Patches:
 
 
 def wrap_again(holder: object) -> None:
-    """Call it after another library has replaced methods of a class, perhaps with originals from before our patches."""
+    """Reapply our patches to a class after another library has replaced its methods, perhaps with unpatched ones."""
     for patches in list(_live):
         for (each, name), wrapper in list(patches._wanted.items()):
             if each is holder:
@@ -110,7 +110,10 @@ def _run_ready(executed: str | None = None) -> None:
 
 
 class _Finder:
-    """Runs the waiting actions. wrapt's own import hook would fire early, for a stand-in or a half-imported module."""
+    """An import hook that runs the `when_imported` actions.
+
+    wrapt's own hook would fire too early, for a lazy stand-in or a half-imported module.
+    """
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:

@@ -31,7 +31,7 @@ class Pin:
     run: Hashable = None
     """The key of the run that was active. What is loaded outside any run may serve every later one."""
     called: tuple[Part, ...] = ()
-    """Models that it calls, and does not hold."""
+    """Other models that this one calls, and whose bytes it does not contain."""
     signals: frozenset[Signal] = frozenset()
     replayer: str = "model"
     call: Mapping[str, object] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Pin:
         return found
 
     def unstored(self, why: str) -> "Pin":
-        """The same model, whose bytes we do not hold."""
+        """Return a copy of this pin that marks the model's bytes as missing."""
         return replace(self, part=Part(state=State.MISSING, source=f"{self.part.source}, {why}"))
 
 
@@ -54,7 +54,7 @@ class Pins:
 
     def __init__(self) -> None:
         self.loaded: dict[tuple[Hashable, tuple[str, ...]], Pin] = {}
-        """By run and URIs."""
+        """The pins of what was loaded, by run key and URIs."""
         self._models: dict[int, tuple[Pin, Hashable]] = {}  # By id, since not every model can be hashed.
         self._name = os.urandom(4).hex()
 
@@ -73,13 +73,16 @@ class Pins:
         return pin
 
     def changed(self, pin: Pin) -> None:
-        """The job has changed this model, so it is no longer the one whose bytes we hold."""
+        """Mark a model's bytes as missing, because the job changed the model after they were stored."""
         for key, (each, _) in list(self._models.items()):
             if each.part is pin.part:
                 self._models[key] = each.unstored("was then changed by the job"), None
 
     def store(self, component: Component, source: str, files: Mapping[str, Path] | bytes) -> Part:
-        """Take files, or a prompt's text, into the local store. No recording refers to them yet, so a note keeps `store gc` away."""
+        """Copy files, or a prompt's text, into the local store.
+
+        No recording refers to them yet, so a note is written that stops `store gc` from deleting them.
+        """
         store = local_store(create=True)
         with locks.writing(store):
             ingest = Ingest(store)

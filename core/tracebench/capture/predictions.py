@@ -1,4 +1,4 @@
-"""Each row of a `predict` call on a model becomes a decision."""
+"""Records each row of a model's `predict` call as a decision."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from tracebench.store.ingest import Ingest
 
 
 class Prediction:
-    """One call of a model. It is made before the call runs, since a model may write to its input."""
+    """One call of a model. Create it before the call runs, since a model may modify its input."""
 
     def __init__(self, pin: Pin, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._pin, self._method = pin, method

@@ -35,7 +35,10 @@ class WatchedRun:
         self._invited: list[str] = []
 
     def invite(self) -> str:
-        """Name a recording for another process to write. The audit shows it as a gap until this run's end seals it."""
+        """Reserve a recording for another process to write.
+
+        It shows as a gap until it is sealed at the run's end.
+        """
         self._invited.append(name := os.urandom(8).hex())
         publishing.announce(self.writer.run.open(), name)
         return name
@@ -57,7 +60,7 @@ class WatchedRun:
                     publishing.publish(
                         self.writer.run.open(), seal_spool(spool, close=True), self._settings.store
                     )
-            if has_unseen_calls:  # Calls that we cannot count stay in the denominator, as one.
+            if has_unseen_calls:  # All the uncounted calls together are scored as one dropped decision.
                 with self._faults.guard("count a call that is not recorded"):
                     self.writer.recording().drop(1)
             with self._faults.guard("seal what the run logged"):
@@ -75,7 +78,7 @@ class WatchedRun:
     def _backfill(self, job: JobRun, pins: Sequence[Pin], seeds: Mapping[str, str]) -> None:
         """Add the run's traces, tables and logged models to its recording."""
         recording = self.writer.recording()
-        self.writer.seal()  # So that logged decisions which repeat recorded calls can be told.
+        self.writer.seal()  # Seal first, to detect logged decisions that duplicate recorded calls.
         job.flush()
         with recording.storing() as ingest:
             own = {Component.RUNTIME: artifacts.runtime_part(ingest)}

@@ -1,4 +1,7 @@
-"""The one session of a process. It joins the instrumentors, which see calls, with the trackers, which know of runs."""
+"""The process's capture session.
+
+It connects instrumentors, which see calls, to trackers, which know the runs.
+"""
 
 import atexit
 import os
@@ -30,7 +33,7 @@ _for_child: ContextVar[WatchedRun | None] = ContextVar("tracebench_for_child", d
 
 
 class Session:
-    """All that capture knows in this process. `current_session()` gives it."""
+    """All the capture state of this process. Get it from `current_session()`."""
 
     def __init__(self) -> None:
         self.faults, self.pins = Faults(False), Pins()
@@ -51,7 +54,7 @@ class Session:
 
     @property
     def settings(self) -> Settings:
-        """As they were when autologging began, else as they are now."""
+        """The settings from when autologging began, or the current ones if it has not."""
         return self._settings or load_settings()
 
     def autolog(self) -> None:
@@ -115,7 +118,7 @@ class Session:
         return job.key if (job := self._active()) else None
 
     def watch(self, job: JobRun) -> WatchedRun:
-        """The run's recording, started now if it has none."""
+        """Return the run's `WatchedRun`, starting its recording if needed."""
         with self._lock:
             self._last_tracker = job.tracker
             if self._outside and self._outside.job and self._outside.job.key == job.key:
@@ -142,7 +145,7 @@ class Session:
             return self._outside
 
     def writer(self) -> CallWriter:
-        """Where a call made now is recorded: in the active run, or else in one that we open."""
+        """Return the writer for a call made now: the active run's, or else that of a run that we open."""
         return self._current().calls
 
     def predict(
@@ -231,7 +234,10 @@ class Session:
         self.pins.release()
 
     def before_fork(self) -> None:
-        """Workers end without exit hooks, so they write to a recording that this process will seal."""
+        """Choose the recording for a forked worker.
+
+        Workers exit without running hooks, so this process seals it.
+        """
         _for_child.set(None)
         with self.faults.guard("prepare for a forked worker"):
             expects_calls = any(

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class ReportFormat(StrEnum):
+    """The formats in which `audit-run` can write its report."""
+
     TABLE = "table"
     JSON = "json"
     MARKDOWN = "markdown"
@@ -71,7 +73,7 @@ def audit_run(
     )
     today = None if as_of is None else instants.parse(as_of)
     order = replay_order(replay, sample, device, trust_code, payloads)
-    if output and output.is_dir():  # Now, since a replay may take hours.
+    if output and output.is_dir():  # Check this first, since a replay may take hours.
         raise BadInput(f"cannot write {output}: it is a folder")
     tracked = open_run(run, Access(settings.tracking_uri, write=attach, own_process=True))
     if attach:

@@ -32,7 +32,7 @@ def seal(
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Freeze what is left of a run, or recover a killed job's decisions.
+    """Seal what is left of a run, or recover a killed job's decisions.
 
     Example: tracebench seal 99f975e2 --dry-run
     """

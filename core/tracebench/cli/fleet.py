@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class FleetFormat(StrEnum):
+    """The formats in which `audit` can write a fleet's report."""
+
     TABLE = "table"
     JSON = "json"
     MARKDOWN = "markdown"
@@ -113,7 +115,7 @@ def audit(
         raise BadInput("give --cluster or --workers, not both")
     replaying = replay_order(replay, sample, device, trust_code, payloads)
     if seal or (attach and replay):
-        keys.signing_key()  # Made now if it is new, so that it is among the trusted.
+        keys.signing_key()  # Create the key now if there is none, so that `load_trust` includes it.
     access = Access(settings.tracking_uri, write=attach or seal, own_process=True, patient=True)
     opened = [open_scope(scope, access) for scope in scopes]
     selection = Selection(first, last, name, tuple(tag or ()), query, skip_deleted)
@@ -133,7 +135,7 @@ def audit(
 
 
 def _targets(files: list[Path], asked: FleetFormat | None) -> list[tuple[Path | None, FleetFormat]]:
-    """Checked first, since the pass may take hours."""
+    """Pair each output file with its format. They are checked first, since the pass may take hours."""
     targets = [(file, asked or _BY_SUFFIX.get(file.suffix.lower(), FleetFormat.TABLE)) for file in files]
     if folders := [file for file in files if file.is_dir()]:
         raise BadInput(f"cannot write {folders[0]}: it is a folder")

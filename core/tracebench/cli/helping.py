@@ -7,7 +7,10 @@ import typer
 
 
 def group(*commands: Callable[..., None]) -> typer.Typer:
-    """A command is named after its function, whose docstring is a summary and then an example."""
+    """Build a Typer app.
+
+    Each command is named after its function, whose docstring is a summary and an example.
+    """
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     for command in commands:
         text = inspect.getdoc(command) or ""

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class Format(StrEnum):
+    """The formats in which most commands can print their result."""
+
     TABLE = "table"
     JSON = "json"
 

@@ -26,7 +26,7 @@ def tell(kind: str, message: str) -> None:
 
 @contextmanager
 def writing(output: Path | None) -> Iterator[BinaryIO]:
-    """A file appears only once it is whole."""
+    """Open `output`, or stdout if it is None. A regular file appears only once it is complete."""
     if output is None:
         yield sys.stdout.buffer
         return
@@ -51,7 +51,7 @@ def emit(text: str, output: Path | None = None) -> None:
 
 
 def print_lines(lines: Callable[[int | None], Iterable["Text"]], output: Path | None) -> None:
-    """`lines` is given the terminal's width, if there is one."""
+    """Print or save styled lines. `lines` is called with the terminal's width, or None if there is none."""
     if output:
         return emit_chunks((f"{line.plain}\n" for line in lines(None)), output)
     from rich.console import Console

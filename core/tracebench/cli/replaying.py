@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 
 @contextmanager
 def progress_bar(title: str, resumes: bool = True) -> Iterator[Callable[[int | None, int | None], None]]:
-    """It takes what is done and the total, if that is known. With nothing done, it goes away."""
+    """Show a progress bar, and yield `advance(done, total)`.
+
+    `total` may be None; `done=None` removes the bar.
+    """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -103,7 +106,7 @@ def replay(
         if run is None:
             raise BadInput("--attach needs a run, not a file")
         run.require_writable()
-        keys.signing_key()  # Better to find out now than after the replay.
+        keys.signing_key()  # Fail on an unusable key now, not after the replay.
     contents = replaying.verified_contents(location, key or ())
     if requirements:
         emit(replaying.requirements(contents, decision), requirements)

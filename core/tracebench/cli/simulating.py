@@ -24,11 +24,15 @@ _RETENTIONS = "0,7,30,60,90,180,270,365"
 
 
 class Regime(StrEnum):
+    """How the requests of a simulated workload arrive."""
+
     POISSON = "poisson"
     BURST = "burst"
 
 
 class DateOrder(StrEnum):
+    """Whether the day or the month comes first in a trace's dates."""
+
     DMY = "dmy"
     MDY = "mdy"
 

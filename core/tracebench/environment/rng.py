@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and the tensor libraries, as far as the job has imported them."""
+"""Saves and restores the global random generators of Python, and of NumPy and tensor libraries once imported."""
 
 import importlib
 import random

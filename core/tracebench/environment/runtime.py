@@ -1,4 +1,4 @@
-"""What a job runs on. It reads a fixed list of facts, so no secret can get in."""
+"""Describes the runtime of a job. It reads only a fixed list of facts, so that it cannot pick up a secret."""
 
 import os
 import platform
@@ -60,7 +60,10 @@ def processor() -> str:
 
 
 def gpu_names() -> list[str]:
-    """From the driver's own files: asking CUDA would start it, and break the job's later forks."""
+    """Read the GPU names from the driver's files.
+
+    Asking CUDA would initialise it and break the job's later forks.
+    """
     cards = sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))
     return [name for card in cards for name in re.findall(r"Model:\s*(.*)", card.read_text())]
 

@@ -1,4 +1,4 @@
-"""The rows of a CSV file as people save them: with a title, a line of units, or totals."""
+"""Reads the rows of a CSV file that may also have a title, a line of units, or totals."""
 
 import csv
 import io
@@ -22,7 +22,10 @@ _UNIT = re.compile(
 
 
 def delimited_rows(text: str, names: Names) -> Iterator[dict[str, object]]:
-    """The header is the row, under the separator, with the most names that we know."""
+    """Yield each row as a dict.
+
+    The separator and header row are those that give the most known column names.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     known, _, at, separator = max(
         (
@@ -59,7 +62,10 @@ def _numbers(row: list[str]) -> dict[int, float]:
 
 
 def _without_totals(rows: Iterator[list[str]]) -> Iterator[list[str]]:
-    """The word alone may be someone's request, so a number in the row must also sum up the rows above."""
+    """Drop rows of totals.
+
+    A request may also read "total", so a number in the row must match the rows above.
+    """
     whole, section = _Sums(), _Sums()
     for row in rows:
         numbers, label = _numbers(row), next(cell for cell in row if cell.strip())
@@ -72,6 +78,8 @@ def _without_totals(rows: Iterator[list[str]]) -> Iterator[list[str]]:
 
 
 class _Sums:
+    """Running column sums, used to recognise a row of totals, means or counts."""
+
     def __init__(self) -> None:
         self._rows = 0
         self._columns: dict[int, float] = defaultdict(float)

@@ -1,4 +1,4 @@
-"""Whether a requirements, conda or lock file fixes a runtime."""
+"""Checks whether a requirements, conda or lock file pins every package."""
 
 import re
 import tomllib

@@ -14,12 +14,14 @@ from tracebench.safe_text import MASK, counted, is_secret_name, mask_secrets, sh
 
 @dataclass(frozen=True)
 class Field:
+    """One param, config entry or tag of a run."""
+
     kind: Kind
     name: str
     value: str
     source: str
     held: State
-    """What its place is worth: `preserved` if it is write-once, else `stored`."""
+    """How safely the tracker keeps it: `preserved` if it is write-once, else `stored`."""
     cut: bool = False
     """The tracker kept only the start of it."""
     deleted_holder: str | None = None
@@ -36,9 +38,12 @@ def read_fields(
     files: Mapping[str, Callable[[], Evidence]],
     found: Findings,
 ) -> None:
-    """`files` has the run's own files by base name, since a logged path often names one of them."""
+    """Add the fields' evidence to `found`.
+
+    `files` has the run's files by base name, as a logged path often names one.
+    """
     fields = list(fields)
-    # By whole name: `dataset.revision` says nothing of the model.
+    # Key by the whole name, so that `dataset.revision` is not taken for the model's revision.
     siblings = {
         field.name.lower().replace(".", "_"): field.value
         for field in fields
@@ -97,7 +102,7 @@ def _read_named(
         evidence = values.model_name(evidence.name, evidence.source, revision)
     if evidence.hosted:
         found.signals.add(Signal.OPAQUE_MODEL)
-    elif evidence.state is State.REFERENCE and component is not Component.RUNTIME:  # An image is no file.
+    elif evidence.state is State.REFERENCE and component is not Component.RUNTIME:  # An image is not a file.
         base_name = posixpath.basename(field.value.replace("\\", "/").rstrip("/"))
         # A folder that shares a model's name may hold only its plots. Weights are found by their own names.
         if base_name in files and (component is not Component.MODEL or "." in base_name):

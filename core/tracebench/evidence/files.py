@@ -25,7 +25,7 @@ def file_contents(files: Objects, sizes: Mapping[str, int]) -> Callable[[], Iter
 
 
 def absent_weights(sizes: Mapping[str, int]) -> str | None:
-    """What an upload that broke off leaves: an empty file, or fewer shards than their names say."""
+    """Describe any sign of an interrupted upload: an empty weights file, or fewer shards than their names say."""
     shards: Counter[tuple[str, str, int]] = Counter()
     for key, size in sizes.items():
         if not size and key.endswith(_WEIGHTS):
@@ -85,7 +85,7 @@ def _read_runtime(files: Objects, group: Mapping[str, int], match: Match, found:
         else stored_files(files, {key: size}, match.describe(f"artifact {key}"))
         for key, size in group.items()
     }
-    # A lock file settles what the requirements beside it leave open.
+    # Prefer a lock file, since it pins what the requirements beside it may leave unpinned.
     locks = [each for key, each in judged.items() if key.endswith(".lock") and each.state is State.STORED]
     found.need(Component.RUNTIME, *(locks or judged.values()))
 

@@ -1,4 +1,4 @@
-"""Joins what a run says with what one of its decisions says."""
+"""Combines the evidence of a whole run with the evidence of one of its decisions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,21 +16,23 @@ _HOSTED_RUNTIME = Evidence(
 
 @dataclass
 class Findings:
+    """The evidence found for each component, in three tiers of priority: needed, defaults and hints."""
+
     needed: _Tier = field(default_factory=dict)
     defaults: _Tier = field(default_factory=dict)
     hints: _Tier = field(default_factory=dict)
     signals: set[Signal] = field(default_factory=set)
 
     def need(self, component: Component, *evidence: Evidence) -> None:
-        """Needed whatever else is found."""
+        """Add evidence that is needed whatever else is found."""
         self.needed.setdefault(component, []).extend(evidence)
 
     def default(self, component: Component, *evidence: Evidence) -> None:
-        """Needed, unless a decision names its own."""
+        """Add evidence that is needed unless a decision names its own."""
         self.defaults.setdefault(component, []).extend(evidence)
 
     def hint(self, component: Component, *evidence: Evidence) -> None:
-        """Used only when nothing firmer is found."""
+        """Add evidence that is used only if the other two tiers have none."""
         self.hints.setdefault(component, []).extend(evidence)
 
     def absorb(self, other: "Findings", change: Callable[[Evidence], Evidence] = lambda same: same) -> None:
@@ -44,7 +46,10 @@ class Findings:
                 add(component, *map(change, parts))
 
     def name_target(self, target: str) -> None:
-        """Says what name led to all this. What a further name led to keeps that one."""
+        """Record the name, such as an alias, that led to this evidence.
+
+        Evidence that has a target keeps it.
+        """
         for tier in (self.needed, self.defaults, self.hints):
             for component, parts in tier.items():
                 tier[component] = [each if each.target else replace(each, target=target) for each in parts]

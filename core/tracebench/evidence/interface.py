@@ -13,6 +13,8 @@ from tracebench.plugins import plugins
 
 @dataclass(frozen=True)
 class Access:
+    """The options with which a tracker is opened."""
+
     uri: str | None = None
     write: bool = False
     own_process: bool = False
@@ -22,10 +24,12 @@ class Access:
     is_named: bool = False
     """The user said which tracker is meant."""
     is_handle: bool = False
-    """`uri` is the asked tracker's own, from a scope's handle."""
+    """`uri` came from a scope's handle, so it belongs to the tracker that is being asked."""
 
 
 class Tracker(ABC):
+    """The adapter for one tracker, such as MLflow or W&B. It recognises and opens that tracker's runs."""
+
     def active(self) -> ActiveRun | None:
         """The run that this job is logging to. It must not import the tracker's library, or wait for it."""
         return None
@@ -38,11 +42,17 @@ class Tracker(ABC):
     def open(self, locator: str, access: Access) -> TrackedRun: ...
 
     def scope(self, locator: str, access: Access) -> Scope | None:
-        """None if it does not name runs of this tracker. Given a handle's locator and URI, it opens the same."""
+        """Open the runs that `locator` names, or return None if they are not this tracker's.
+
+        A handle's locator and URI must open the same scope again.
+        """
         return None
 
     def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
-        """From a store's note on it. An address has no password, so the user's own setting is tried first."""
+        """Open a run from a store's note on it.
+
+        The note's address has no password, so try the user's setting first.
+        """
         try:
             run = self.open(run_id, access)
             if run.identity.address == address:
@@ -87,7 +97,7 @@ def open_run(locator: str, access: Access) -> TrackedRun:
 
 
 def open_scope(locator: str, access: Access) -> Scope:
-    """With `TRACKER:` before it, only that tracker is asked."""
+    """Open the runs that `locator` names. With a `TRACKER:` prefix, only that tracker is asked."""
     name, _, rest = (locator := locator.strip()).partition(":")
     asked, locator = (
         ([trackers()[name]], rest) if rest and name in trackers() else (list(trackers().values()), locator)

@@ -39,7 +39,10 @@ _ARTIFACTS = {
     Component.RUNTIME: "requirements*.txt conda.yaml environment.yaml environment.yml uv.lock poetry.lock",
 }
 ONLY_ABOUT = (".png", ".jpg", ".jpeg", ".svg", ".dvc", ".md5", ".sha256", "README.md", ".gitkeep")
-"""Files that picture a thing or point to it, whatever their names."""
+"""Endings of files that only illustrate or point to an artifact.
+
+They do not count as one, whatever their names.
+"""
 
 
 def _by_name(table: Mapping[Component, str]) -> dict[str, Component]:
@@ -56,9 +59,11 @@ _KNOWN_PATH = re.compile(
 
 
 class Match(NamedTuple):
+    """The component that a name stands for."""
+
     component: Component
     declared: bool
-    """The project's config says so; otherwise it is inferred from the name."""
+    """True if the project's config declares it, and False if it is inferred from the name."""
 
     def describe(self, source: str) -> str:
         return source if self.declared else f"{source} (inferred from its name)"
@@ -78,6 +83,8 @@ def matches_path(path: str, pattern: str) -> bool:
 
 @dataclass(frozen=True)
 class Names:
+    """Maps logged names to components, by the project's own patterns first and then the built-in names."""
+
     declared: Mapping[Kind, Mapping[str, Component]] = field(default_factory=dict)
     tables: tuple[str, ...] = ()
     """Artifacts that are tables of decisions, beyond those that the tracker lists as tables."""

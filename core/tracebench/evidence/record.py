@@ -7,6 +7,8 @@ from typing import BinaryIO, NamedTuple
 
 
 class Component(StrEnum):
+    """One of the nine kinds of evidence that a decision needs."""
+
     MODEL = "model"
     PROMPT = "prompt"
     CONFIG = "config"
@@ -25,7 +27,7 @@ ALWAYS_NEEDED = (Component.MODEL, Component.RUNTIME, *PAYLOADS)
 
 
 class State(StrEnum):
-    """From best to worst."""
+    """How well some evidence is kept. The members are ordered from best to worst."""
 
     NOT_APPLICABLE = "not_applicable"
     PRESERVED = "preserved"
@@ -58,7 +60,7 @@ class Gap(StrEnum):
 
 
 class Content(NamedTuple):
-    """One file of what a part of evidence names, not yet read."""
+    """One file that an `Evidence` refers to, not yet read."""
 
     name: str
     size: int
@@ -76,9 +78,9 @@ class Evidence:
     name: str | None = None
     """The name under which a provider would retire it."""
     ends: int | None = None
-    """A known end: a TTL, a retirement, the date of a loss."""
+    """When it is known to end: at a TTL, a retirement or the date of a loss."""
     collectable: bool = False
-    """What holds it is deleted, and may be collected on any day."""
+    """The run or artifact that holds it is deleted, and may be garbage-collected on any day."""
     history: tuple[int, ...] = ()
     """When each version of a reference's target was made."""
     since: int | None = None
@@ -100,6 +102,8 @@ Needs = Mapping[Component, tuple[Evidence, ...]]
 
 
 class Decision(NamedTuple):
+    """One request and its answer, with the evidence that was found for each component."""
+
     time: int
     needs: Needs
     origin: str | None = None
@@ -112,6 +116,8 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class RunIdentity:
+    """A run's tracker, id and display name."""
+
     tracker: str
     id: str
     name: str = ""
@@ -121,11 +127,13 @@ class RunIdentity:
 
 @dataclass
 class RunEvidence:
+    """All the evidence that an adapter found in one run."""
+
     started: int
     needs: Needs
-    """What holds for the run as a whole."""
+    """The evidence that applies to the run as a whole."""
     decisions: Iterable[Decision]
-    """Read once, lazily. The fields below are complete only when it is exhausted."""
+    """It is lazy, and can be read only once. The fields below are complete only when it is exhausted."""
     signals: set[Signal] = field(default_factory=set)
     blind_spots: dict[Component, str] = field(default_factory=dict)
     """Where we could not look, so that finding nothing is `unknown`, not `missing`."""

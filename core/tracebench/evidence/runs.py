@@ -11,7 +11,7 @@ from tracebench.store.objects import Objects
 
 
 class Holder(NamedTuple):
-    """Where a tracker keeps, once, the blobs that its runs share."""
+    """The run or artifact in which a tracker keeps one copy of the blobs that its runs share."""
 
     id: str
     files: Objects
@@ -19,7 +19,7 @@ class Holder(NamedTuple):
     ends: int | None = None
     """When its TTL runs out."""
     commit: Callable[[Mapping[str, Path]], str] | None = None
-    """Set if its files cannot be added to. It makes another holder of these files, and gives its id."""
+    """Set if the holder is immutable. It creates a new holder with the given files, and returns its id."""
 
 
 class TrackedRun(ABC):
@@ -27,7 +27,7 @@ class TrackedRun(ABC):
 
     identity: RunIdentity
     has_unique_id = True
-    """If not, a recording in the local store under its id may be another run's."""
+    """If False, a recording in the local store under this id may belong to another run."""
     fixes: Mapping[Component, str]
     """For each component, the line of code that records it in this tracker."""
 
@@ -58,14 +58,19 @@ class TrackedRun(ABC):
         """The holder for new blobs, made if there is none."""
 
     def finished_capsule(self, files: Mapping[str, Path]) -> None:  # noqa: B027
-        """A recording's manifests and ledgers are all attached. They will not change, and hold no payload."""
+        """Called once a recording's manifests and ledgers are all attached.
+
+        They are final, and hold no payload.
+        """
 
     def stale_copies(self) -> list[str]:
-        """Copies of the attachments, made by the tracker, that have not had their last changes."""
+        """List the tracker's own copies of the attachments that lack the latest changes."""
         return []
 
 
 class ActiveRun(NamedTuple):
+    """The run that a job is logging to, with a function that opens it."""
+
     identity: RunIdentity
     open: Callable[[], TrackedRun]
     locator: str | None = None

@@ -9,8 +9,10 @@ from tracebench.evidence.runs import TrackedRun
 
 
 class Listed(NamedTuple):
+    """One run in a scope's listing, not yet opened."""
+
     key: str
-    """What its scope can fetch it by."""
+    """The key to pass to `Scope.fetch`."""
     identity: RunIdentity
     locator: str
     """What a person would give to `audit-run`."""
@@ -18,14 +20,17 @@ class Listed(NamedTuple):
     tags: Mapping[str, str]
     open: Callable[[], TrackedRun]
     stamp: str | None = None
-    """It changes with all that the listing told of the run. With None, the run is read on every pass."""
+    """A value that changes whenever the run's listed details do. With None, the run is read on every pass."""
     deleted: bool = False
     is_unlabelled: bool = False
     """Its name and tags could not be read, and `started` is only its folder's time."""
 
 
 class Handle(NamedTuple):
-    """What opens the same scope in another process, whatever its working folder. It may hold a password."""
+    """The details that reopen a scope in another process, from any working folder.
+
+    They may hold a password.
+    """
 
     tracker: str
     locator: str
@@ -33,19 +38,22 @@ class Handle(NamedTuple):
 
 
 class Scope(ABC):
-    """It lives for one pass, and looks up once what its runs share."""
+    """A set of runs in one tracker, such as an experiment.
+
+    It lasts for one pass, and caches what its runs share.
+    """
 
     handle: Handle
     title: str
 
     @abstractmethod
     def runs(self, query: str | None) -> Iterator[Listed]:
-        """Lazily. `query` is in the tracker's own language."""
+        """List the runs lazily. `query` is in the tracker's own search language."""
 
     @abstractmethod
     def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
-        """Those of them that are still there."""
+        """Yield the runs with these keys, skipping any that no longer exist."""
 
     def fact(self, name: str) -> str:
-        """The stamp today of a fact in a footprint."""
+        """Return the current stamp of a fact that is among a cached result's dependencies."""
         return ""

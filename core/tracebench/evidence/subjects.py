@@ -1,4 +1,4 @@
-"""Whom a decision is about."""
+"""Normalises the name of a decision's subject, the person whom it is about."""
 
 from typing import Any
 from uuid import UUID
@@ -7,7 +7,10 @@ from tracebench.errors import BadInput
 
 
 def subject_name(subject: Any) -> str | None:
-    """As a person would type it to `erase`. What has no such spelling is refused, as it could never be erased."""
+    """Return the subject as a person would type it to `erase`.
+
+    A value with no such spelling is refused, since it could never be erased.
+    """
     if subject is None or type(subject) is str:
         return subject
     cell = subject.to_numpy() if hasattr(subject, "to_numpy") else subject
@@ -15,7 +18,7 @@ def subject_name(subject: Any) -> str | None:
         cell = cell.item()
     if isinstance(cell, bytes):
         return cell.decode(errors="surrogateescape")
-    if isinstance(cell, float) and cell.is_integer():  # pandas makes floats of ids beside a gap.
+    if isinstance(cell, float) and cell.is_integer():  # pandas casts ids to float if one is missing.
         return str(int(cell))
     if isinstance(cell, str | int | UUID):
         return str(cell)

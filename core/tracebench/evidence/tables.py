@@ -22,11 +22,11 @@ Row = dict[str, Any]
 
 
 class Malformed(BadInput):
-    pass
+    """The error for a table that cannot be parsed."""
 
 
 def why_unread(name: str, error: FileNotFoundError | TraceBenchError) -> Evidence:
-    """A table that is gone or malformed is lost. Any other failure says nothing about it."""
+    """Return the evidence for an unread table: `lost` if it is gone or malformed, and otherwise `unknown`."""
     if isinstance(error, Malformed):
         return Evidence(State.LOST, f"{name}: {error}")
     if isinstance(error, FileNotFoundError):

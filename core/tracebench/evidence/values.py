@@ -1,4 +1,4 @@
-"""What a logged value is worth as evidence: the thing itself, a fixed name, or a name that can move."""
+"""Classifies a logged value as evidence: the thing itself, a fixed name, or a name that can move."""
 
 import io
 import re
@@ -52,13 +52,13 @@ def model_name(name: str, source: str, revision: str | None = None, hosted: bool
     on_hub = _HUB_NAME.fullmatch(name)
     revision = revision or (on_hub["revision"] if on_hub else None)
     contents = hub_contents(on_hub["name"], revision) if on_hub and revision else None
-    is_place = name.startswith(("/", ".", "~")) or ":" in name  # A commit fixes nothing there.
+    is_place = name.startswith(("/", ".", "~")) or ":" in name  # A commit cannot pin a path or URI.
     fixed = bool(revision and not is_place and _COMMIT.fullmatch(revision)) or bool(_DIGEST.search(name))
     return Evidence(State.PINNED if fixed else State.REFERENCE, source, name=name, contents=contents)
 
 
 def judge(component: Component, value: str, source: str, held: State, name: str = "") -> Evidence:
-    """`held` is what the value's own place is worth: `preserved` if it is write-once, else `stored`."""
+    """Classify a logged value. `held` is `preserved` if the tracker keeps it write-once, else `stored`."""
     value = value.strip()
     if is_unset(value):
         return Evidence(State.MISSING, f"{source} is '{value}'")
@@ -86,7 +86,11 @@ def judge(component: Component, value: str, source: str, held: State, name: str 
 
 
 def payload(value: object, source: str) -> Evidence:
-    """A tracker prints what it cannot serialise, and keeps media in files of their own."""
+    """Classify a logged request or output.
+
+    It may not be the real value: trackers log a repr of what they cannot serialise, and keep media in other
+    files.
+    """
     waiting = [value]
     while waiting:
         part = waiting.pop()

@@ -23,12 +23,16 @@ class NotReplayable(TraceBenchError):
 
 
 class Options(NamedTuple):
+    """The user's choices for a replay. A device or dtype of None means the recorded one."""
+
     device: str | None = None
     dtype: str | None = None
     trust_code: bool = False
 
 
 class Member(NamedTuple):
+    """One recorded decision in a batch that is to be replayed."""
+
     request: Any
     output: Any
     detail: Any
@@ -36,14 +40,19 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of replaying one decision."""
+
     outcome: Outcome
     reason: str | None = None
     position: int | None = None
-    """Of the first differing token."""
+    """The index of the first differing token."""
     margin: float | None = None
     """How far apart the two candidates are there, in logits."""
     candidates: tuple[str, str] | None = None
-    """Recorded and replayed. They are payload: shown to whoever replays, and never attached."""
+    """The recorded and the replayed value.
+
+    They are payload, so they are shown to the user and never attached.
+    """
     output: Any = None
     differences: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -53,10 +62,12 @@ class Result:
 
 
 Artifacts = Callable[[Component], Path]
-"""A folder with checked copies of a component's files. The same files always get the same folder."""
+"""Returns a folder with verified copies of a component's files. The same files always get the same folder."""
 
 
 class Replayer(ABC):
+    """Runs the recorded batches of one kind of model again, and compares the answers."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
 

@@ -84,7 +84,7 @@ class PredictionReplayer(Replayer):
         )
 
     def load(self, folder: Path, call: dict[str, Any]) -> Any:
-        """The model, from the instrumentor that took its snapshot."""
+        """Load the model through the instrumentor that took its snapshot."""
         if (point := plugins("instrumentors").get(call["library"])) is None:
             raise NotReplayable(Reason.OTHER_RUNTIME, f"no instrumentor for '{call['library']}' is installed")
         library = point.load()(point.name)
@@ -108,7 +108,7 @@ def _is_close(recorded: Any, replayed: Any) -> bool:
 
 
 def _compare(recorded: Any, replayed: Any, differences: tuple[str, ...]) -> Result:
-    replayed = payloads.decode(payloads.encode(replayed))  # As the recorded one has been.
+    replayed = payloads.decode(payloads.encode(replayed))  # Round-trip it, as the recorded one was.
     if payloads.encode(recorded) == payloads.encode(replayed):
         return Result("exact", differences=differences)
     then, now = payloads.plain(recorded), payloads.plain(replayed)

@@ -16,6 +16,8 @@ _MOST_OUTPUTS = 50
 
 
 class Replayed(NamedTuple):
+    """One replayed decision: its place in a capsule, and its result."""
+
     capsule: str
     position: int
     decision: str
@@ -23,7 +25,10 @@ class Replayed(NamedTuple):
 
 
 class Progress:
-    """Its file holds no payload, and serves only the same replay here."""
+    """The results of a replay so far, saved to a file that holds no payload.
+
+    Only a replay with the same capsules, options and runtime resumes from it.
+    """
 
     def __init__(self, contents: Contents, *choices: object) -> None:
         state = [
@@ -58,7 +63,7 @@ class Progress:
             with self._file.open(mode) as stream:
                 stream.writelines(f"{line}\n" for line in lines)
         except OSError:
-            pass  # A read-only home only rules out resuming.
+            pass  # With a read-only home the replay still runs, but cannot be resumed.
 
     def add(self, batch: list[Replayed]) -> None:
         for each in batch:
@@ -66,7 +71,7 @@ class Progress:
                 is_kept := each.result.outcome != "exact" and self._outputs_kept < _MOST_OUTPUTS
             )
             self.done.append(each if is_kept else each._replace(result=replace(each.result, output=None)))
-        # Another machine, more memory or more trust may change these, so they are tried again.
+        # Do not save `not_replayable` results: another machine, more memory or more trust may change them.
         self._write("a", [self._line(each) for each in batch if each.result.outcome != "not_replayable"])
 
     def finish(self) -> None:

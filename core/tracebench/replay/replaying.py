@@ -1,4 +1,4 @@
-"""Replays a run's capsules batch by batch, and signs what came of it."""
+"""Replays a run's capsules batch by batch, and signs the verdict."""
 
 import json
 import random
@@ -42,7 +42,10 @@ _WORST_LAST: tuple[Outcome, ...] = get_args(Outcome)
 
 
 class Replay:
-    """The capsules must have been verified. Use it as a context manager: it unpacks artifacts to disk."""
+    """Replays the segments of verified capsules.
+
+    Use it as a context manager, since it unpacks artifacts to disk.
+    """
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -57,7 +60,7 @@ class Replay:
         self._scratch.cleanup()
 
     def run(self, segment: Segment, wanted: Sequence[int]) -> Iterator[list[Replayed]]:
-        """`wanted` are sorted positions. Each is replayed within its recorded batch."""
+        """Replay the decisions at the sorted positions `wanted`, each within its recorded batch."""
         if not wanted:
             return
         for _, members in groupby(
@@ -80,7 +83,9 @@ class Replay:
         context = segment.manifest.contexts[batch[0].record.context]
         try:
             replayer = self._replayer(context)
-            return replayer.replay(lambda part: self._folder(segment, context, part), _members(batch))
+            return replayer.replay(
+                lambda component: self._folder(segment, context, component), _members(batch)
+            )
         except NotReplayable as error:
             return [Result("not_replayable", str(error), blocker=error.code)] * len(batch)
 
@@ -96,7 +101,7 @@ class Replay:
         return self._replayers[context.replayer]
 
     def _folder(self, segment: Segment, context: Context, component: Component) -> Path:
-        """A capture adds its own part last."""
+        """Unpack a component's last part, which is the one that capture added, and return its folder."""
         parts = context.components.get(component)
         if not parts or not (tree := parts[-1].tree):
             raise NotReplayable(Reason.NOT_CAPTURED, f"its {component} was not kept")
@@ -173,7 +178,7 @@ def replay(
     sample: int | None,
     advance: Callable[[int, int], None],
 ) -> tuple[list[Replayed], Sample | None]:
-    choose(contents, decision, None, 0)  # Bad input leaves no progress file.
+    choose(contents, decision, None, 0)  # Reject bad input before a progress file is made.
     progress = Progress(contents, *options, decision, sample)
     wanted = choose(contents, decision, sample, progress.seed)
     total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
@@ -246,7 +251,9 @@ def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> Non
     trusted, untrusted = contents.split_verdicts()
     part = "" if verdict.covered == verdict.decisions else f" on {verdict.covered} of {verdict.decisions}"
     shown = (
-        "diverged" if verdicts.standing([*trusted, signed], untrusted).diverged else verdict.verdict + part
+        "diverged"
+        if verdicts.summarise_verdicts([*trusted, signed], untrusted).diverged
+        else verdict.verdict + part
     )
     run.set_labels({f"verdict.{signed.digest[:32]}": verdict.verdict, "replay": shown})
 

@@ -1,1 +1,1 @@
-"""One audit, as data and drawn in each format."""
+"""The data of an audit's report, and its rendering in each format."""

@@ -9,7 +9,7 @@ from math import gcd
 from typing import NamedTuple
 
 from tracebench.capsule.crypto.envelope import Signed
-from tracebench.capsule.format.verdicts import Verdict, standing
+from tracebench.capsule.format.verdicts import Verdict, summarise_verdicts
 from tracebench.capsule.read.contents import Contents
 from tracebench.config import Level
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
@@ -47,6 +47,8 @@ _WARNINGS = {
 
 
 class _Expiry(NamedTuple):
+    """When a part stops counting, and the fact or forecast behind that time."""
+
     time: int
     basis: str | None
 
@@ -85,7 +87,7 @@ class Assessment(NamedTuple):
     fixes: Mapping[Component, str]
 
     def stands_until(self) -> int:
-        """The first instant at which the same evidence could give another audit."""
+        """Return the first instant at which the same evidence could give a different audit."""
         today = self.rules.today
         changes = [NEVER]
         for needs, times in self.cohorts:
@@ -137,7 +139,10 @@ def horizon_report(days: int, scored: Score) -> HorizonReport:
 
 
 def _proportions(scored: Score) -> tuple[tuple[Gaps, int], ...]:
-    """All that its shares depend on. Exact fractions are slow, and a fleet's runs mostly have the same."""
+    """Reduce a score to its proportions, as a cache key.
+
+    Exact fractions are slow, and many runs share theirs.
+    """
     divisor = gcd(*scored.outcomes.values())
     return tuple((outcome, count // divisor) for outcome, count in scored.outcomes.items())
 
@@ -170,7 +175,7 @@ def _gain_pct(group: tuple[Component, ...], horizons: tuple[tuple[tuple[Gaps, in
 
 
 def ranked_fixes(components: Mapping[Component, ComponentReport], scores: Sequence[Score]) -> list[FixReport]:
-    failing = {part for scored in scores for outcome in scored.outcomes for part in outcome.failing}
+    failing = {each for scored in scores for outcome in scored.outcomes for each in outcome.failing}
     closes: dict[str, tuple[Component, ...]] = {}
     for component, report in components.items():
         if report.fix and component in failing and report.state is not State.ERASED:
@@ -191,7 +196,7 @@ def gate_report(
     reasons = []
     if failing := score(cohorts, days * DAY, rules).failing(group):
         reasons.append(f"{_listed(failing)} would not count at {counted(days, 'day')}")
-    # A horizon in the past can be met by evidence that has gone since. That is no reason to pass.
+    # Evidence that met a past horizon may have been lost since. The gate must then fail.
     if gone := [
         component for component, part in parts if part.state is State.LOST and component not in failing
     ]:
@@ -208,14 +213,14 @@ def gate_report(
 def replay_report(
     contents: Contents, fresh: Verdict | None = None, quotes: Mapping[str, Quoted] | None = None
 ) -> ReplayReport | None:
-    """`fresh` is a verdict that this process has just reached, and so trusts."""
+    """Summarise a run's verdicts. `fresh` is one that this process has just reached, and so trusts."""
     if not (contents.verdicts or contents.verdict_problems or fresh):
         return None
     trusted, untrusted = contents.split_verdicts()
     trusted += [Signed(fresh, "", "")] if fresh else []
-    latest, diverged = standing(trusted, untrusted)
+    latest, diverged = summarise_verdicts(trusted, untrusted)
     last = fresh or (latest and latest.predicate)
-    # A later, partial replay may not show the divergence that still stands.
+    # A later, partial replay may omit an unresolved divergence, so show a verdict that has one.
     telling = [last, *(each.predicate for each in trusted + untrusted)]
     shown = (
         next((each for each in telling if each and each.verdict == "diverged"), None) if diverged else last

@@ -55,7 +55,7 @@ def terminal_lines(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[Text]:
 
 
 def as_markdown(fleet: Fleet, rows: Iterable[RunRow]) -> str:
-    """Short enough for a pull request's comment."""
+    """Render a report that is short enough for a pull request comment."""
     lines = [f"## {markdown_text(fleet.summary)}", "", markdown_text(words.about(fleet)), ""]
     lines += [f"**{markdown_text(alert)}.**\n" for alert, _ in words.alerts(fleet)]
     lines += markdown_table(words.HORIZON_HEADER, map(words.horizon_cells, fleet.horizons))
@@ -79,7 +79,7 @@ def as_markdown(fleet: Fleet, rows: Iterable[RunRow]) -> str:
 
 
 def json_chunks(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
-    """Each run is on a line of its own."""
+    """Stream the report as JSON, with each run on its own line."""
     yield fleet.model_dump_json(indent=2, exclude={"runs"}).removesuffix("\n}") + ',\n  "runs": ['
     yield from (f"{',' if number else ''}\n    {row.model_dump_json()}" for number, row in enumerate(rows))
     yield "\n  ]\n}\n"

@@ -11,13 +11,15 @@ from tracebench.report.model import Audit, GateReport, RunReport, Section
 
 
 class RunLabel(Section):
+    """The details that identify a run in a fleet's report."""
+
     run: RunReport
     locator: str = Field(description="What to give to `audit-run`.")
     started: datetime
 
 
 class Cause(Section):
-    """Something that keeps decisions from counting at the farthest horizon, and one change would mend."""
+    """A reason why decisions do not count at the farthest horizon, which one change would fix."""
 
     components: list[Component]
     state: State
@@ -31,6 +33,8 @@ class Cause(Section):
 
 
 class Expiry(Section):
+    """Evidence that will stop counting on a given day, and how many runs and decisions rely on it."""
+
     day: date
     component: Component
     target: str | None
@@ -40,6 +44,8 @@ class Expiry(Section):
 
 
 class RunRow(Section):
+    """One run's audit, and what it adds to the fleet's totals."""
+
     label: RunLabel
     error: str | None = Field(
         None, description="Why the run could not be read. It then counts as one unknown decision."
@@ -54,6 +60,8 @@ class RunRow(Section):
 
 
 class FleetHorizon(Section):
+    """How many of a fleet's runs and decisions are replayable or reconstructable at one horizon."""
+
     days: int
     replayable_runs: int
     replayable_decisions: int
@@ -64,7 +72,7 @@ class FleetHorizon(Section):
 
 
 class Outlook(Section):
-    """Of the runs that need a component, how many have it today, and on which days they lose it."""
+    """How many runs need a component, how many have it today, and on which days they lose it."""
 
     needed: int
     held: int
@@ -72,6 +80,8 @@ class Outlook(Section):
 
 
 class Fleet(Section):
+    """The audit of many runs, as `tracebench audit` reports it."""
+
     format: Literal["tracebench/fleet/v1"] = Field("tracebench/fleet/v1", alias="schema")
     scope: str
     summary: str

@@ -22,7 +22,10 @@ def _target(part: Evidence) -> str | None:
 
 
 def _fix(part: Evidence, usual: str) -> str:
-    """A line of code mends later runs. Sealing mends these, where it is not too late."""
+    """Choose the fix to show.
+
+    Prefer sealing while it is still possible: a code change helps only later runs.
+    """
     if part.state is State.REFERENCE and part.proved and part.contents:
         return "tracebench audit SCOPE --seal # while its target can still be proved"
     return fix_for(part, usual)

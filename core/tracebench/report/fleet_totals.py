@@ -35,6 +35,8 @@ def is_held(report: ComponentReport, strict: bool, today: date) -> bool:
 
 
 class Outlooks:
+    """Accumulates each component's `Outlook` over the audits of many runs."""
+
     def __init__(self, today: date) -> None:
         self._today = today
         self._needed: Counter[Component] = Counter()
@@ -60,6 +62,8 @@ class Outlooks:
 
 @dataclass
 class _Sum:
+    """The running totals of one cause, or of one entry in the expiry calendar."""
+
     runs: int = 0
     decisions: int = 0
     saves: int = 0
@@ -70,6 +74,8 @@ class _Sum:
 
 
 class Totals:
+    """Accumulates the rows of a fleet's runs, and builds the `Fleet` report from them."""
+
     def __init__(self, settings: Settings, today: int, is_replaying: bool) -> None:
         self._is_replaying = is_replaying
         self._settings, self._today, self._days = settings, today, settings.all_horizons()

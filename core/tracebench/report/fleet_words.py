@@ -10,12 +10,12 @@ from tracebench.safe_text import counted
 
 HORIZON_HEADER = ("Horizon", "Replayable decisions", "Runs", "Reconstructable decisions", "Runs")
 _TROUBLE = {
-    State.MISSING: "no {parts}",
-    State.REFERENCE: "only a movable name for the {parts}",
-    State.LOST: "lost {parts}",
-    State.ERASED: "{parts} erased",
-    State.UNKNOWN: "{parts} that could not be read",
-    State.STORED: "{parts} with no trusted digest, or about to expire",
+    State.MISSING: "no {components}",
+    State.REFERENCE: "only a movable name for the {components}",
+    State.LOST: "lost {components}",
+    State.ERASED: "{components} erased",
+    State.UNKNOWN: "{components} that could not be read",
+    State.STORED: "{components} with no trusted digest, or about to expire",
 }
 
 
@@ -23,8 +23,8 @@ def cause_sentence(cause: Cause) -> str:
     runs, verb = counted(cause.runs, "run"), "has" if cause.runs == 1 else "have"
     if not cause.components:
         return f"{runs} could not be read"
-    trouble = _TROUBLE.get(cause.state, "{parts} that will not last").format(
-        parts=", ".join(cause.components)
+    trouble = _TROUBLE.get(cause.state, "{components} that will not last").format(
+        components=", ".join(cause.components)
     )
     return f"{runs} {verb} {trouble}" + (f": {cause.target}" if cause.target else "")
 
@@ -52,7 +52,7 @@ def horizon_cells(horizon: FleetHorizon) -> list[str]:
 
 
 def alerts(fleet: Fleet) -> Iterator[tuple[str, bool]]:
-    """What must be read with the answer, and whether it is bad."""
+    """Yield the alerts to show beside the summary, each with whether it is bad news."""
     if fleet.gate:
         yield gate_sentence(fleet.gate), not fleet.gate.passed
     if fleet.replays:
@@ -84,7 +84,7 @@ def is_alarming(row: RunRow) -> bool:
 
 
 def worst(rows: Iterable[RunRow], fleet: Fleet, most: int) -> list[RunRow]:
-    """Those that failed or diverged, those that fail the gate, then by how many decisions lack evidence."""
+    """Return the worst runs: those that failed or diverged, then failed gates, then by decisions lacking evidence."""
     return heapq.nlargest(
         most, rows, key=lambda row: (is_alarming(row), bool(gate_failure(row)), lacking(row, fleet))
     )

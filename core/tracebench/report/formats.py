@@ -30,7 +30,7 @@ def as_json(audit: Audit) -> str:
 
 
 def spreadsheet_cell(value: object) -> object:
-    """Spreadsheets run a cell that starts like a formula."""
+    """Escape a cell that starts like a formula, so that a spreadsheet does not run it."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 

@@ -11,21 +11,29 @@ from tracebench.evidence.record import Component, Gap, State
 
 
 class Section(BaseModel):
+    """The immutable base of every model in a report."""
+
     model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True)
 
 
 class RunReport(Section):
+    """The run that was audited."""
+
     tracker: str
     id: str
     name: str
 
 
 class ProfileReport(Section):
+    """The profile that decides which components the run needs, and why it was chosen."""
+
     name: str
     reason: str
 
 
 class ComponentReport(Section):
+    """The state of one component over a run's decisions, with its expiry and its fix."""
+
     state: State = Field(description="The worst state over the run's decisions.")
     source: str
     expires: date | None = None
@@ -37,6 +45,8 @@ class ComponentReport(Section):
 
 
 class HorizonReport(Section):
+    """A run's scores at a given number of days after each decision."""
+
     days: int
     basis: Literal["observed", "forecast"]
     artifact_coverage_pct: float
@@ -50,12 +60,16 @@ class HorizonReport(Section):
 
 
 class FixReport(Section):
+    """One change that would close gaps, and how much evidence it would restore."""
+
     components: list[Component]
     fix: str
     gain_pct: float = Field(description="The share of all evidence that it restores, over the horizons.")
 
 
 class GateReport(Section):
+    """Whether the `--require` gate passed, and the reasons if it did not."""
+
     days: int
     level: Level
     passed: bool
@@ -63,12 +77,16 @@ class GateReport(Section):
 
 
 class Quoted(Section):
+    """The request and both outputs of a decision whose replay differed."""
+
     request: str
     recorded: str
     replayed: str
 
 
 class FindingReport(Section):
+    """A decision that did not replay `exact`, and why."""
+
     decision: str
     verdict: Outcome
     reason: str | None
@@ -78,6 +96,8 @@ class FindingReport(Section):
 
 
 class ReplayReport(Section):
+    """A summary of a run's replay verdicts."""
+
     verdict: Outcome | None = Field(
         description="The last trusted verdict, or `diverged` while any decision is."
     )
@@ -92,6 +112,8 @@ class ReplayReport(Section):
 
 
 class Audit(Section):
+    """The audit of one run, as `tracebench audit-run` reports it."""
+
     format: Literal["tracebench/audit/v1"] = Field("tracebench/audit/v1", alias="schema")
     run: RunReport
     summary: str

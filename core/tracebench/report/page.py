@@ -1,4 +1,7 @@
-"""A run's or a fleet's report as one page that fetches nothing. Templates escape all that they are given."""
+"""Renders a run's or a fleet's report as one self-contained HTML page.
+
+The templates escape all their input.
+"""
 
 import base64
 import difflib
@@ -22,6 +25,8 @@ _MOST_REPLAYS = 20
 
 
 class _Lane(NamedTuple):
+    """One component's row in the timeline chart."""
+
     component: Component
     outlook: Outlook
     points: str
@@ -48,7 +53,7 @@ def _timeline(outlooks: Mapping[Component, Outlook], today: date, days: int) -> 
 
 
 def marked(quoted: Quoted) -> list[list[tuple[str, bool]]]:
-    """The recorded and the replayed output, each in pieces, with True for those that the other lacks."""
+    """Split the recorded and the replayed output into spans, with True for each span that the other lacks."""
     then, now = (
         re.findall(r"\s+|[\w.+-]+|.", text, re.DOTALL) for text in (quoted.recorded, quoted.replayed)
     )

@@ -1,4 +1,4 @@
-"""A replay's verdict, for whoever ran it."""
+"""Formats a replay's verdict for the user who ran it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

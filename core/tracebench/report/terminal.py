@@ -37,7 +37,7 @@ def _horizon(cells: tuple[str, ...] | list[str], style: str = "") -> Text:
 
 
 def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
-    """Sources are cut to `width`. Fixes never are: they are there to be copied."""
+    """Yield the audit's lines. Sources are cut to `width`; fixes are not, so that they can be copied."""
     yield Text(audit.summary, "bold")
     if replay := replay_sentence(audit):
         yield Text(replay, "bold red" if audit.replay and audit.replay.diverged else "bold")

@@ -1,4 +1,4 @@
-"""in-toto Statements in DSSE envelopes, signed with Ed25519. No I/O."""
+"""Signs and verifies in-toto Statements in DSSE envelopes, with Ed25519. It does no I/O."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ PAYLOAD_TYPE = "application/vnd.in-toto+json"
 
 
 class RunName(Document):
+    """A run's tracker and id, as signed records name it."""
+
     tracker: str
     id: str
 
@@ -26,12 +28,14 @@ class RunName(Document):
 
 
 class Predicate(Document):
+    """The base of every signed record: a manifest, a tombstone or a verdict."""
+
     format: str = Field(alias="schema")
     run: RunName
     signed_at: int
-    """The signer's own claim."""
+    """The time by the signer's own clock, which nothing verifies."""
     signer: Digest
-    """The raw public key, in hex. It lets a stranger's valid signature be told from a broken one."""
+    """The raw public key, in hex. With it, an unknown signer can be told from a broken signature."""
 
     def subjects(self) -> Mapping[str, str]:
         raise NotImplementedError
@@ -41,17 +45,23 @@ _P = TypeVar("_P", bound=Predicate)
 
 
 class _Signature(Document):
+    """One signature in a DSSE envelope."""
+
     keyid: str
     sig: str
 
 
 class _Envelope(Document):
+    """A DSSE envelope: a base64 statement and its signatures."""
+
     payloadType: Literal["application/vnd.in-toto+json"]
     payload: str
     signatures: list[_Signature]
 
 
 class _Statement(Document):
+    """An in-toto Statement, whose predicate is not yet validated."""
+
     type: Literal["https://in-toto.io/Statement/v1"] = Field("https://in-toto.io/Statement/v1", alias="_type")
     subject: list[dict[str, Any]]
     predicateType: str
@@ -59,6 +69,8 @@ class _Statement(Document):
 
 
 class Signed(NamedTuple, Generic[_P]):
+    """A record whose signature is valid, with the signing key's id. The key may not be trusted."""
+
     predicate: _P
     digest: str
     """SHA-256 of the statement."""
@@ -100,7 +112,7 @@ def sign(predicate: Predicate, key: Ed25519PrivateKey) -> bytes:
 
 
 def open_envelope(data: bytes, kind: type[_P], place: str) -> Signed[_P]:
-    """Checks that the signature is valid. Whether its key is trusted is for the caller."""
+    """Parse an envelope and check its signature. The caller decides whether the key is trusted."""
     envelope = strict_json.parse(_Envelope, data, place)
     if len(envelope.signatures) != 1:
         raise Damaged(

@@ -1,4 +1,4 @@
-"""The signing key, and whose keys are trusted or revoked."""
+"""Manages the signing key and the lists of trusted and revoked keys."""
 
 import os
 import re
@@ -38,7 +38,10 @@ def _folder() -> Path:
 
 
 def _texts(value: str, origin: str) -> Iterator[str]:
-    """A variable holds the text itself, or names a file or a folder of files. Its value is never printed."""
+    """Yield the text that `value` holds, or that of the file or folder it names.
+
+    Errors never print `value`.
+    """
     if "-----BEGIN" in value:
         yield value.replace("\\n", "\n")
         return
@@ -75,7 +78,10 @@ def existing_signing_key() -> Ed25519PrivateKey | None:
 
 
 def signing_key() -> Ed25519PrivateKey:
-    """Made on first use. Of several processes that start at once, one wins and all use its key."""
+    """Return the signing key, creating it on first use.
+
+    Processes that race to create it all get the same key.
+    """
     while (key := existing_signing_key()) is None:
         _make_key(replace=False)
     if key_id(key.public_key()) in load_trust().revoked:
@@ -103,7 +109,7 @@ def _make_key(replace: bool) -> Ed25519PrivateKey:
 
 
 def rotate() -> str:
-    """The old private key is destroyed. Its public half stays trusted, so what it signed still verifies."""
+    """Replace the private key. The old public key stays trusted, so what it signed still verifies."""
     if os.environ.get(_SIGNING_VARIABLE):
         raise BadInput(f"the signing key comes from {_SIGNING_VARIABLE}: replace it there")
     if old := existing_signing_key():
@@ -129,6 +135,8 @@ def revoke(prefix: str) -> str:
 
 @dataclass(frozen=True)
 class Trust:
+    """The ids of the trusted keys and the revoked keys. Revocation overrides trust."""
+
     trusted: frozenset[str]
     revoked: frozenset[str] = frozenset()
 
@@ -137,7 +145,7 @@ class Trust:
 
 
 def load_trust(key_files: Iterable[Path] = ()) -> Trust:
-    """Reads, and never creates, anything."""
+    """Load the trusted and revoked keys. It never creates a key or a file."""
     files = [*key_files, *(_folder() / "trusted").glob("*.pem")]
     keys = [key for file in files for key in public_keys(str(file), str(file))]
     if value := os.environ.get("TRACEBENCH_TRUSTED_KEYS"):

@@ -13,7 +13,7 @@ Node = dict[str, Any]
 
 
 class MissingLibrary(BadInput):
-    pass
+    """The error for a payload that needs a library which is not installed."""
 
 
 def _library(name: str) -> Any:

@@ -58,7 +58,7 @@ def _subject_tag(salt: bytes, subject: str) -> str:
 
 
 def encode_entry(draft: Draft) -> tuple[Record, bytes]:
-    """The ledger record, with no id yet, and the entry's bytes."""
+    """Return a draft's ledger record, which has no id yet, and its entry's bytes."""
     salt = os.urandom(SALT_SIZE)
     (request_form, request), (output_form, output) = draft.request, draft.output
     if request_form == "digest":
@@ -93,7 +93,7 @@ class Entry(NamedTuple):
     fault: str | None
 
     def values(self) -> list[Any]:
-        """The request and the output. One that is not held is None."""
+        """Decode the request and the output. Either is None if its value was not kept."""
         output = SALT_SIZE + self.record.request[1]
         spans = ((SALT_SIZE, *self.record.request), (output, *self.record.output))
         return [
@@ -107,7 +107,7 @@ class Entry(NamedTuple):
         return payloads.decode(self.data[-self.record.detail :]) if self.record.detail else None
 
     def state(self, form: Form) -> str:
-        """What is left of a payload that was sealed in this form."""
+        """Return `erased` or `damaged` if the entry is, and otherwise the form that the payload was sealed in."""
         return "erased" if self.erased else "damaged" if self.fault else form
 
     def is_about(self, subject: str) -> bool:

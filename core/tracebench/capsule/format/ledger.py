@@ -14,11 +14,15 @@ _Size = Annotated[int, msgspec.Meta(ge=0, le=ENTRY_LIMIT)]
 
 
 class Batch(msgspec.Struct, array_like=True, frozen=True):
+    """The id and size of the batch that a decision was made in."""
+
     id: str
     size: int
 
 
 class Record(msgspec.Struct, tag="decision/v1", omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """One decision's line in the ledger."""
+
     id: str
     time: Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
     context: str
@@ -47,7 +51,10 @@ def to_line(record: Record) -> bytes:
 
 
 def from_line(line: bytes) -> Record:
-    """Raises ValueError. Only our own spelling of a record passes, which rules out duplicate keys."""
+    """Parse a ledger line, or raise ValueError.
+
+    Only canonical JSON passes, which rules out duplicate keys.
+    """
     if line[:9] != b"%08x " % crc32(line[9:-1]):
         raise ValueError("its checksum does not match")
     try:

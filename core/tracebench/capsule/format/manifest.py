@@ -1,4 +1,4 @@
-"""What is signed: a capsule's manifest, and a tombstone. And where each is kept."""
+"""The signed manifests and tombstones of a capsule, and the paths where they are stored."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal, Self
@@ -28,7 +28,7 @@ def segment_folder(recording: str, number: int) -> str:
 
 
 class Part(Document):
-    """One thing that a component needs."""
+    """One of the things that make up a component, such as a base model or its adapter."""
 
     state: State
     source: str
@@ -39,7 +39,7 @@ class Part(Document):
 
     @classmethod
     def naming(cls, evidence: Evidence) -> Self:
-        """A part that says what the evidence says, and holds no bytes."""
+        """Build a part that copies the evidence's state and description, and holds no bytes."""
         name, source = evidence.name and one_line(evidence.name), one_line(evidence.source)
         return cls(
             state=evidence.state, source=source, name=name, hosted=evidence.hosted, warning=evidence.warning
@@ -77,17 +77,20 @@ class Context(Document):
 
 
 class IdRange(Document):
-    """Consecutive decisions from one journal. Their ids are JOURNAL-FIRST and on."""
+    """Consecutive decisions from one journal. Their ids are JOURNAL-N, with N counting up from `first`."""
 
     journal: str
     first: NonNegativeInt
     count: NonNegativeInt
     end: NonNegativeInt
-    """How far the journal has been taken, so that sealing again takes nothing twice."""
+    """The byte offset up to which the journal is sealed, so that the next seal repeats nothing."""
 
 
 class Chunk(Document):
-    """1,024 records, so that one can be found and proved without reading the others."""
+    """A group of up to 1,024 ledger records.
+
+    It lets one be found and proved without reading the whole ledger.
+    """
 
     root: Digest
     ledger_end: NonNegativeInt
@@ -95,6 +98,8 @@ class Chunk(Document):
 
 
 class Manifest(Predicate):
+    """A segment's signed summary: its contexts, its counts and the Merkle root of its ledger."""
+
     format: versions.CAPSULE = Field(versions.newest(versions.CAPSULE), alias="schema")
     recording: RecordingId
     segment: PositiveInt
@@ -105,7 +110,7 @@ class Manifest(Predicate):
     dropped: NonNegativeInt
     """Decisions that were made, and are not in the ledger."""
     damaged: NonNegativeInt
-    """How many of those were written, but found damaged when they were to be sealed."""
+    """How many of the dropped decisions were written, but found damaged during sealing."""
     root: Digest
     stretches: list[IdRange]
     chunks: list[Chunk]
@@ -129,7 +134,7 @@ class Manifest(Predicate):
         return [bytes.fromhex(chunk.root) for chunk in self.chunks]
 
     def sizes(self) -> tuple[int, int]:
-        """Of the ledger, and of the payload file."""
+        """Return the sizes of the ledger and the payload file, in bytes."""
         return (self.chunks[-1].ledger_end, self.chunks[-1].payloads_end) if self.chunks else (0, 0)
 
     def trees(self) -> list[str]:
@@ -155,9 +160,11 @@ class Manifest(Predicate):
 
 
 class Tombstone(Predicate):
+    """The signed note that some entries were erased on purpose."""
+
     format: versions.TOMBSTONE = Field(versions.newest(versions.TOMBSTONE), alias="schema")
     erased: dict[Digest, list[NonNegativeInt]]
-    """Positions, by capsule."""
+    """The ledger positions of the erased entries, by segment digest."""
     batches: list[str]
 
     def subjects(self) -> Mapping[str, str]:

@@ -1,4 +1,4 @@
-"""Requests and outputs as bytes and back, exactly and with no pickle. docs/format.md has the encoding."""
+"""Encodes and decodes requests and outputs exactly, without pickle. docs/format.md has the encoding."""
 
 import dataclasses
 import math
@@ -35,7 +35,7 @@ _BASES: Mapping[type, Callable[[Any], object]] = {str: str.__str__, int: int, fl
 
 
 class Unsupported(BadInput):
-    pass
+    """The error for a value that cannot be stored as a payload."""
 
 
 def encode(value: object) -> bytes:
@@ -49,6 +49,8 @@ def encode(value: object) -> bytes:
 
 
 class _Writer:
+    """Builds a payload's JSON tree, and collects the binary buffers that the tree points to."""
+
     def __init__(self) -> None:
         self.buffers: list[bytes] = []
         self._size = 0

@@ -1,4 +1,4 @@
-"""A model's input or output as a value for each row, and the form that puts the rows together again."""
+"""Splits a model's input or output into rows, with a `Form` that says how to put them together again."""
 
 import importlib
 import sys
@@ -16,7 +16,7 @@ def _class(library: str, name: str) -> Any:
 
 
 def _order(array: Any) -> str:
-    """It chooses the BLAS routine, and so the last bits of the result."""
+    """Return the array's memory order. It selects the BLAS routine, and so affects the result's last bits."""
     return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
 
 
@@ -25,7 +25,7 @@ def _is_plain(dtype: Any) -> bool:
 
 
 def to_rows(value: Any) -> tuple[list[Any], Form]:
-    """Rows are plain values: a data frame for each would cost more than the prediction did."""
+    """Split a value into rows of plain values. A data frame per row would cost more than the prediction."""
     if isinstance(value, _class("pandas", "DataFrame")) and value.columns.is_unique and value.size:
         is_one_block = value.dtypes.nunique() == 1 and _is_plain(value.dtypes.iloc[0])
         order = _order(value.to_numpy()) if is_one_block else None
@@ -100,7 +100,9 @@ def from_rows(rows: Sequence[Any], form: Form) -> Any:
 
 
 def index_of(value: Any) -> list[Any] | None:
-    """Its labels, unless they are only 0, 1, 2. They may name people, so each goes with its own row."""
+    """Return a pandas index's labels, or None for 0, 1, 2… Labels may name people, so each is stored with its
+    own row.
+    """
     index = (
         value.index
         if isinstance(value, (_class("pandas", "DataFrame"), _class("pandas", "Series")))

@@ -1,4 +1,4 @@
-"""The signed result of a replay, and what a run's verdicts add up to."""
+"""The signed result of a replay, and the summary of all of a run's verdicts."""
 
 from collections.abc import Iterable, Mapping
 from enum import StrEnum, auto
@@ -12,7 +12,7 @@ from tracebench.store.blobs import Digest
 from tracebench.store.strict_json import Document
 
 Outcome = Literal["exact", "within_tolerance", "not_replayable", "diverged"]
-"""From best to worst."""
+"""The results that a replayed decision can have, from best to worst."""
 PASSING = ("exact", "within_tolerance")
 
 
@@ -37,6 +37,8 @@ Spans = list[tuple[NonNegativeInt, NonNegativeInt]]
 
 
 class Finding(Document):
+    """A decision that did not replay `exact`, and why."""
+
     decision: str
     verdict: Outcome
     reason: str | None
@@ -45,6 +47,8 @@ class Finding(Document):
 
 
 class Sample(Document):
+    """The random sample that a replay drew, and the divergence rate estimated from it."""
+
     size: int
     seed: int
     compared: int
@@ -54,15 +58,17 @@ class Sample(Document):
 
 
 class Verdict(Predicate):
+    """The result of a replay, which is signed when it is attached to the run."""
+
     format: versions.VERDICT = Field(versions.newest(versions.VERDICT), alias="schema")
     verdict: Outcome
     covered: int
     decisions: int
     counts: dict[Outcome, int]
     positions: dict[Digest, dict[Outcome, Spans]]
-    """By capsule."""
+    """The ledger positions that had each outcome, by segment digest."""
     follows: list[Digest]
-    """Verdicts that were attached before this one. This, and no clock, orders them."""
+    """The verdicts that were attached before this one. Verdicts are ordered by this, not by a clock."""
     sample: Sample | None
     findings: list[Finding]
     runtime_differences: list[str]
@@ -92,15 +98,17 @@ def spans_of(positions: Iterable[int]) -> Spans:
     return spans
 
 
-class Standing(NamedTuple):
+class VerdictSummary(NamedTuple):
+    """What a run's verdicts say when taken together."""
+
     latest: Signed[Verdict] | None
-    """The last trusted one."""
+    """The most recent trusted verdict."""
     diverged: int
     """Decisions that have diverged, and not replayed `exact` since."""
 
 
-def standing(trusted: list[Signed[Verdict]], untrusted: list[Signed[Verdict]]) -> Standing:
-    """Anyone's divergence is heard. Only a trusted replay clears it."""
+def summarise_verdicts(trusted: list[Signed[Verdict]], untrusted: list[Signed[Verdict]]) -> VerdictSummary:
+    """Count divergences from any signer, trusted or not. Only a later trusted replay clears one."""
     diverged: set[tuple[str, int]] = set()
     for signed in trusted + untrusted:
         still = signed.predicate.decisions_with("diverged")
@@ -111,4 +119,4 @@ def standing(trusted: list[Signed[Verdict]], untrusted: list[Signed[Verdict]]) -
     latest = max(
         trusted, key=lambda each: (len(each.predicate.follows), each.predicate.signed_at), default=None
     )
-    return Standing(latest, len(diverged))
+    return VerdictSummary(latest, len(diverged))

@@ -19,6 +19,8 @@ ORIGIN_LIMIT = 500
 
 
 class BackfilledPart(Document):
+    """One line of a backfill's report: a part's size, and its state before and after sealing."""
+
     component: Component
     source: str
     before: State
@@ -28,7 +30,10 @@ class BackfilledPart(Document):
 
 @dataclass
 class Backfill:
-    """With no recording it is a dry run: sizes are read, and bytes are not."""
+    """Copies a tracker's evidence into a recording.
+
+    With no recording it is a dry run, which reads only sizes.
+    """
 
     recording: Recording | None
     known: Mapping[Evidence, Part] = field(default_factory=dict)
@@ -42,7 +47,7 @@ class Backfill:
         components = {}
         for component, found in needs.items():
             parts = [self._part(component, each, ingest) for each in found if component not in PAYLOADS]
-            # Part of a component would pass for the whole of it.
+            # Skip a partly stored component, so that it is not scored as complete.
             if parts and all(parts):
                 components[component] = tuple(filter(None, parts))
         return Context(components=components, signals=tuple(sorted(signals)))
@@ -102,7 +107,7 @@ class Backfill:
 
 
 def is_sealable(decision: Decision) -> bool:
-    """What we could not read, or is gone, is left to the tracker to account for."""
+    """Whether a decision has a payload and an origin to seal. The audit scores any other from the tracker."""
     has_payload = decision.request is not None or decision.output is not None
     return has_payload and 0 < len(os.fsencode(decision.origin or "")) <= ORIGIN_LIMIT
 

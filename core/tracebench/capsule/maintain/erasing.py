@@ -1,4 +1,7 @@
-"""Destroys payloads in every copy that we made. The tombstone goes first, so that a second try can finish."""
+"""Erases payloads from every copy that TraceBench made.
+
+The tombstone is written first, so that a retry can finish an interrupted erasure.
+"""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -36,6 +39,8 @@ _PENDING = "erasure-pending"
 
 
 class ErasedRun(strict_json.Document):
+    """The decisions erased from one run, and the places that held them."""
+
     run: RunName
     decisions: list[str]
     batch_partners: list[str] = Field(description="Decisions that can no longer be replayed exactly.")
@@ -43,6 +48,8 @@ class ErasedRun(strict_json.Document):
 
 
 class Erasure(strict_json.Document):
+    """The result of `tracebench erase`."""
+
     format: Literal["tracebench/erasure/v1"] = Field("tracebench/erasure/v1", alias="schema")
     dry_run: bool
     runs_searched: int
@@ -53,6 +60,8 @@ class Erasure(strict_json.Document):
 
 @dataclass
 class _Run:
+    """One run during an erasure: its copies, the entries that match, and the problems met."""
+
     name: RunName
     address: str
     tracked: TrackedRun | None = None
@@ -119,7 +128,7 @@ def _open_tracker(run: _Run, settings: Settings) -> TrackedRun | None:
 
 
 def _places(run: _Run, noted: _Run | None, settings: Settings) -> Iterator[TrackedRun]:
-    """The run, and where it was recorded, if it has been copied from there."""
+    """Yield the run in its tracker, then the original if the run was copied from elsewhere."""
     if run.name.tracker in trackers() and (tracked := run.tracked or _open_tracker(run, settings)):
         yield tracked
         if noted and not tracked.has_unique_id and noted.address != tracked.identity.address:
@@ -193,7 +202,7 @@ def _erase(run: _Run) -> None:
 
 
 def _still_there(run: _Run, trust: keys.Trust) -> Iterator[Problem]:
-    """Read each copy back: "erased" is said only of what is seen to be gone."""
+    """Read each copy back and report what remains, so that nothing is called erased unchecked."""
     for contents in (read_contents(each.location, trust) for each in run.copies):
         yield from (problem for problem in contents.problems if problem.kind == "unreachable")
         for segment in contents.segments:

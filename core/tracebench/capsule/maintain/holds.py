@@ -13,10 +13,14 @@ _KEY = "hold.json"
 
 
 class OnHold(TraceBenchError):
+    """The error for an erasure that a legal hold blocks."""
+
     exit_code = 1
 
 
 class _Hold(strict_json.Document):
+    """The stored record of a legal hold."""
+
     format: Literal["tracebench/hold/v1"] = Field("tracebench/hold/v1", alias="schema")
     reason: str
     since: int

@@ -1,4 +1,4 @@
-"""`seal RUN`: recovers killed jobs, attaches or repairs what this machine holds, then freezes the rest."""
+"""`seal RUN`: recovers killed jobs, attaches or repairs what this machine holds, then backfills the rest."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +39,8 @@ from tracebench.store.strict_json import Document
 
 
 class SealReport(Document):
+    """The result of `tracebench seal`."""
+
     format: Literal["tracebench/seal/v1"] = Field("tracebench/seal/v1", alias="schema")
     run: RunName
     dry_run: bool
@@ -53,6 +55,8 @@ class SealReport(Document):
 
 @dataclass
 class _Sealing:
+    """The three stages of sealing one run (recover, attach, backfill), and what each has done."""
+
     run: TrackedRun
     settings: Settings
     dry_run: bool
@@ -177,7 +181,7 @@ def unsealed(
 def seal_run(
     run: TrackedRun, settings: Settings, dry_run: bool, require_turn: Callable[[], None] = lambda: None
 ) -> SealReport:
-    """`require_turn` raises if another process may have taken the run over."""
+    """Recover, attach and backfill a run. `require_turn` raises if another process may have taken it over."""
     if not dry_run:
         run.require_writable()
     sealing = _Sealing(run, settings, dry_run)

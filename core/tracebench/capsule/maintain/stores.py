@@ -21,6 +21,8 @@ from tracebench.store.objects import Objects
 
 
 class StoreCheck(strict_json.Document):
+    """The result of `tracebench store check`."""
+
     format: Literal["tracebench/store-check/v1"] = Field("tracebench/store-check/v1", alias="schema")
     store: str
     blobs: int
@@ -29,6 +31,8 @@ class StoreCheck(strict_json.Document):
 
 
 class Collection(strict_json.Document):
+    """The result of `tracebench store gc`: the number and total size of the blobs removed."""
+
     format: Literal["tracebench/store-gc/v1"] = Field("tracebench/store-gc/v1", alias="schema")
     store: str
     dry_run: bool
@@ -37,11 +41,15 @@ class Collection(strict_json.Document):
 
 
 class Size(strict_json.Document):
+    """The number and total size of a store's objects of one kind."""
+
     objects: int
     bytes: int
 
 
 class Sizes(strict_json.Document):
+    """The result of `tracebench store size`."""
+
     format: Literal["tracebench/store-size/v1"] = Field("tracebench/store-size/v1", alias="schema")
     store: str
     sizes: dict[str, Size]
@@ -67,7 +75,7 @@ def sizes(store: Objects) -> Sizes:
 
 
 def check(store: Objects, trust: Trust) -> StoreCheck:
-    """A damaged blob is left where it is: it may be all that remains."""
+    """Verify every blob and capsule. A damaged blob is not deleted, since it may be the only copy."""
     checker, digests = BlobChecker(), list(_blobs(store))
     problems = checker.blobs(store, digests)
     for digest in digests if problems and isinstance(store, FolderObjects) else ():
@@ -89,7 +97,7 @@ def check(store: Objects, trust: Trust) -> StoreCheck:
 
 
 class _References:
-    """Grows with each look at the store, and reads nothing twice."""
+    """The blobs that a store's capsules and spools refer to. Each `refresh` reads only what is new."""
 
     def __init__(self, store: Objects) -> None:
         self._store = store
@@ -104,7 +112,7 @@ class _References:
 
     def _new_trees(self) -> Iterator[str]:
         store = self._store
-        # Spools first: one is removed only after its capsule is in place.
+        # Read spools first. A spool is removed only once its capsule is in place, so neither is missed.
         for key, _ in store.walk("spool"):
             if "/contexts/" in key and key not in self._seen:
                 try:

@@ -1,4 +1,7 @@
-"""The exported file: a tar in exactly one spelling, read in place. Nothing is ever unpacked."""
+"""The exported capsule file: a tar with one canonical byte layout.
+
+It is read in place, and never unpacked.
+"""
 
 import io
 import os
@@ -26,11 +29,15 @@ _END = bytes(2 * _RECORD)
 
 
 class Head(strict_json.Document):
+    """The number and digest of a recording's last segment in an exported file."""
+
     segments: PositiveInt
     digest: Digest
 
 
 class Index(strict_json.Document):
+    """The table of contents of an exported file, stored as `export.json`."""
+
     format: versions.EXPORT = Field(versions.newest(versions.EXPORT), alias="schema")
     run: RunName
     recordings: dict[RecordingId, Head]
@@ -38,7 +45,7 @@ class Index(strict_json.Document):
     unsealed: list[RecordingId]
     """Recordings that the run announced, and that have no segment."""
     unsealed_sha256: Digest
-    """Nothing signed names them, so only this shows a flipped byte."""
+    """The digest of `unsealed`. No signature covers that list, so only this detects a flipped byte."""
 
 
 def unsealed_digest(recordings: list[str]) -> str:
@@ -65,6 +72,8 @@ def write_end(archive: BinaryIO) -> None:
 
 
 class Archive(Objects):
+    """An exported file, opened as a read-only object store."""
+
     def __init__(self, path: Path, shown_as: Path | None = None) -> None:
         self._path = path
         self.location = str(shown_as or path)

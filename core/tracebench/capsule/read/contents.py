@@ -19,6 +19,8 @@ _P = TypeVar("_P", bound=Predicate)
 
 
 class Problem(NamedTuple):
+    """Something in a capsule that is damaged, untrusted or unreachable."""
+
     kind: Literal["damaged", "untrusted", "unreachable"]
     message: str
 
@@ -29,6 +31,8 @@ def problem_of(error: TraceBenchError) -> Problem:
 
 @dataclass
 class Segment:
+    """One sealed section of a recording, whose manifest has a valid signature."""
+
     location: Location
     manifest: Manifest
     digest: str
@@ -46,14 +50,16 @@ class Segment:
 
 @dataclass
 class Contents:
+    """The segments, tombstones and verdicts read from one location, and the problems found there."""
+
     location: Location
     trust: Trust
     segments: list[Segment] = field(default_factory=list)
     tombstones: dict[str, Signed[Tombstone]] = field(default_factory=dict)
-    """By key, whether trusted or not."""
+    """Every tombstone, trusted or not, by its object key."""
     verdicts: dict[str, Signed[Verdict]] = field(default_factory=dict)
     verdict_problems: list[Problem] = field(default_factory=list)
-    """Kept apart: a verdict's fault, or its signer, says nothing against the evidence."""
+    """These are kept apart, because a damaged or untrusted verdict does not discredit the evidence."""
     problems: list[Problem] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
     """Recordings with no final segment: the job is running, or was killed."""
@@ -86,7 +92,7 @@ class Contents:
         return signed
 
     def split_verdicts(self) -> tuple[list[Signed[Verdict]], list[Signed[Verdict]]]:
-        """Those that a trusted key signed about these very capsules, and the others."""
+        """Return the verdicts that a trusted key signed about these segments, and then all the others."""
         capsules, signed = {segment.digest for segment in self.segments}, list(self.verdicts.values())
         trusted = [
             each for each in signed if self.is_trusted(each) and set(each.predicate.positions) <= capsules

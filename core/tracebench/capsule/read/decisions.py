@@ -20,6 +20,8 @@ from tracebench.evidence.subjects import subject_name
 
 
 class Query(NamedTuple):
+    """A filter on sealed decisions. A field that is None matches all of them."""
+
     decision: str | None = None
     subject: str | None = None
     day: date | None = None
@@ -50,7 +52,10 @@ def require_sound(contents: Contents, allow_untrusted: bool = False) -> None:
 
 @dataclass(frozen=True)
 class RecordedDecision:
-    """A form is `full`, `redacted`, `digest`, `none` or `erased`. Only the first two have a value."""
+    """A sealed decision, as `read_decisions` yields it.
+
+    Each payload's form is `full`, `redacted`, `digest`, `none` or `erased`. Only the first two have a value.
+    """
 
     id: str
     time: datetime

@@ -1,4 +1,4 @@
-"""`show`: what was asked and answered, by what, and with what proof."""
+"""Builds the dossiers that `show` prints: each decision's request, answer, components and proof."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -33,11 +33,15 @@ _TEXT_SHOWN = 4096
 
 
 class PayloadReport(Document):
+    """A request or an output as plain JSON, with the form in which it is kept."""
+
     form: str
     value: Any = None
 
 
 class PartReport(Document):
+    """One part of a component in a dossier. A short prompt, config or seed includes its text."""
+
     state: State
     source: str
     tree: str | None
@@ -45,6 +49,8 @@ class PartReport(Document):
 
 
 class Proof(Document):
+    """The Merkle proof that a decision is in a signed segment."""
+
     capsule: str
     sealed: str
     position: int
@@ -56,6 +62,8 @@ class Proof(Document):
 
 
 class Dossier(Document):
+    """Everything that is shown about one decision."""
+
     id: str
     time: datetime = Field(description="The recorder's own claim.")
     origin: str | None
@@ -69,6 +77,8 @@ class Dossier(Document):
 
 
 class Dossiers(Document):
+    """The result of `tracebench show`."""
+
     format: Literal["tracebench/dossiers/v1"] = Field("tracebench/dossiers/v1", alias="schema")
     run: RunName | None
     verdict: Status

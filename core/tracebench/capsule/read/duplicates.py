@@ -12,7 +12,10 @@ from tracebench.evidence.record import Decision, Needs
 
 
 def _fingerprint(request: object, output: object) -> bytes | None:
-    """A traced function's inputs are {argument: value}, so one argument stands for its value."""
+    """Hash a request and its output.
+
+    A trace logs inputs as {argument: value}, so a lone argument is unwrapped.
+    """
     while isinstance(request, dict) and len(request) == 1:
         request = next(iter(request.values()))
     if request is None or output is None:
@@ -21,7 +24,7 @@ def _fingerprint(request: object, output: object) -> bytes | None:
 
 
 class Duplicates:
-    """The tracker's own decisions, less those that a capsule turns out to hold too."""
+    """The tracker's own decisions. `take` removes each one that a capsule also holds."""
 
     def __init__(self, tracked: Iterable[Decision]) -> None:
         self.unsealed: dict[int, Decision] = {}

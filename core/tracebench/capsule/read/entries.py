@@ -1,4 +1,7 @@
-"""Reads a segment's decisions. No record is handed on before it is shown to be under the signed root."""
+"""Reads a segment's decisions.
+
+Each record is checked against the signed Merkle root before it is returned.
+"""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -27,7 +30,7 @@ def _starts(segment: Segment, chunk: int) -> tuple[int, int]:
 
 
 def _chunk(segment: Segment, ledger: BinaryIO, place: str, chunk: int) -> tuple[list[bytes], list[bytes]]:
-    """A chunk's lines and their leaves."""
+    """Read and verify a chunk. Return its ledger lines and their Merkle leaves."""
     start, signed = ledger.seek(_starts(segment, chunk)[0]), segment.manifest.chunks[chunk]
     lines = io.BytesIO(ledger.read(max(0, min(signed.ledger_end - start, CHUNK * LINE_LIMIT)))).readlines()
     leaves = list(map(merkle.leaf, lines))
@@ -62,7 +65,7 @@ def _entry(
 
 
 def scan(segment: Segment, chunks: Iterable[int] | None = None) -> Iterator[Entry]:
-    """A damaged payload is an entry with a fault. A damaged ledger raises."""
+    """Yield a segment's entries. A damaged payload gives an entry with a `fault`; a damaged ledger raises."""
     if excerpt := segment.location.excerpt:
         yield from _scan_excerpt(segment, excerpt)
         return
@@ -96,7 +99,7 @@ def _scan_excerpt(segment: Segment, excerpt: Excerpt) -> Iterator[Entry]:
 
 
 def find(segment: Segment, decision: str) -> Entry | None:
-    """Reads one chunk, however many decisions there are."""
+    """Look up a decision by its id. It reads only one chunk, however long the ledger is."""
     if (position := segment.manifest.position_of(decision)) is None:
         return None
     return next((entry for entry in scan(segment, [position // CHUNK]) if entry.position == position), None)

@@ -1,4 +1,4 @@
-"""One file that holds a run's capsules, or one decision of them, or a table of its decisions."""
+"""Exports a run's capsules, one decision, or a table of decisions to a single file."""
 
 import io
 import json
@@ -67,7 +67,7 @@ def _find(contents: Contents, decision: str | None) -> tuple[Segment, Entry]:
 
 
 def _note_export(contents: Contents, output: Path) -> None:
-    """So that `erase` can say where copies went."""
+    """Record the export's path, so that `erase` can list this copy."""
     path = str(output.resolve()).encode(errors="surrogateescape")
     with suppress(OSError):  # An auditor's home may be read-only.
         local_store(create=True).put(

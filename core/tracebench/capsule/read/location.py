@@ -20,6 +20,8 @@ CLAIM_LABEL = "capsule."
 
 
 class SegmentStorage(NamedTuple):
+    """Where one recording's ledgers, payloads and blobs are stored."""
+
     data: Objects
     """Ledgers and payloads."""
     blobs: Objects
@@ -36,7 +38,10 @@ class Excerpt(strict_json.Document):
 
 
 class RunNote(strict_json.Document):
-    """Beside a run's capsules in a store: where its tracker is, so that erasure can follow."""
+    """A file beside a run's capsules in a store.
+
+    It gives the tracker's address, so that `erase` can go there too.
+    """
 
     format: Literal["tracebench/run/v1"] = Field("tracebench/run/v1", alias="schema")
     run: RunName
@@ -45,18 +50,20 @@ class RunNote(strict_json.Document):
 
 @dataclass
 class Location:
+    """One copy of a run's capsules: in the tracker, in a store or in an exported file."""
+
     run: RunName
     records: Objects
     """Envelopes, tombstones and verdicts."""
     storage: Callable[[str], SegmentStorage]
-    """For a recording. Raises Damaged or Unreachable."""
+    """Gives a recording's storage from its id. It raises Damaged or Unreachable."""
     claims: dict[str, Claim] = field(default_factory=dict)
     faults: list[Damaged] = field(default_factory=list)
     excerpt: Excerpt | None = None
     verdicts: list[str] = field(default_factory=list)
     """The verdicts that the run's labels say it has."""
     only: Collection[str] | None = None
-    """The recordings that are this run's, where another run may have the same id."""
+    """If set, only these recordings belong to the run. It is needed where two runs may share an id."""
 
 
 def name_of(run: TrackedRun) -> RunName:
@@ -80,7 +87,7 @@ def local_location(run: TrackedRun, attached: Location) -> Location:
 
 
 def tracker_location(run: TrackedRun) -> Location:
-    """What someone who has only the tracker's address can reach."""
+    """Return the run's capsules as anyone with only the tracker's address can reach them."""
     records = run.attachments()
 
     @cache

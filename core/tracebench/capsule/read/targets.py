@@ -1,4 +1,4 @@
-"""From what a person names, a run or a capsule file, to its locations."""
+"""Resolve a run id or a file path to the places that hold its capsules."""
 
 import os
 from pathlib import Path
@@ -21,11 +21,13 @@ from tracebench.store.opening import local_store
 
 
 class Target(NamedTuple):
+    """The location that a command's TARGET names, and its run if it was opened through a tracker."""
+
     location: Location
     run: TrackedRun | None = None
 
     def copies(self) -> list[Location]:
-        """The location, then this machine's own copy of it if there is one."""
+        """Return the location, then this machine's own copy of it if there is one."""
         local = local_store()
         if not self.run or self.location.run.tracker == TRACKER:
             return [self.location]

@@ -1,4 +1,4 @@
-"""A recording made with no tracker. Its folder in a store stands in for the run, so every command takes it."""
+"""Recordings made with no tracker. A folder in a store acts as the run, so that every command accepts one."""
 
 import os
 from collections.abc import Mapping
@@ -22,6 +22,8 @@ TRACKER = "local"
 
 
 class UntrackedRun(TrackedRun):
+    """A folder in a store, presented as a tracker's run."""
+
     def __init__(self, store: FolderObjects, run_id: str) -> None:
         self._store = store
         self._files = store.below(run_folder(RunName(tracker=TRACKER, id=run_id)))
@@ -65,6 +67,8 @@ def stored_run(path: Path) -> tuple[FolderObjects, RunName] | None:
 
 
 class UntrackedTracker(Tracker):
+    """The tracker named `local`, which opens recordings that were made with no tracker."""
+
     def claims(self, locator: str) -> bool:
         return locator.startswith(f"{TRACKER}:") or bool(
             (found := stored_run(Path(locator))) and found[1].tracker == TRACKER

@@ -30,11 +30,15 @@ Status = Literal["verified", "untrusted", "failed", "unknown"]
 
 
 class ProblemReport(Document):
+    """A `Problem` as it appears in a command's result."""
+
     kind: str
     message: str
 
 
 class RecordingReport(Document):
+    """One recording in a verification, described by its last segment."""
+
     recording: str
     segments: int
     digest: str
@@ -44,6 +48,8 @@ class RecordingReport(Document):
 
 
 class Verification(Document):
+    """The result of `tracebench verify`."""
+
     format: Literal["tracebench/verification/v1"] = Field("tracebench/verification/v1", alias="schema")
     verdict: Status
     run: RunName | None = None
@@ -61,10 +67,10 @@ class Verification(Document):
 
 
 class BlobChecker:
-    """Hashes each blob of each place once."""
+    """Checks blobs against their digests, and caches the results so that each copy is hashed once."""
 
     def __init__(self, remembers: int | None = None) -> None:
-        """With a limit on what it remembers, it keeps no count."""
+        """`remembers` limits the size of the cache. When it is set, `count` stays 0."""
         self._memo = Memo(remembers or sys.maxsize)
         self._seen: set[str] | None = None if remembers else set()
 
@@ -74,7 +80,7 @@ class BlobChecker:
 
     def _once(self, key: tuple[str, ...], check: Callable[[], list[Problem]]) -> list[Problem]:
         def is_final(found: list[Problem]) -> bool:
-            """In a long pass, a place that could not be reached is asked again."""
+            """With a limited cache, as in a long pass, do not cache a failure to reach a place."""
             return self._seen is not None or all(each.kind == "damaged" for each in found)
 
         return self._memo.get(key, check, is_final)
@@ -156,7 +162,10 @@ def report_problems(problems: Iterable[Problem]) -> list[ProblemReport]:
 
 
 def verify(locations: Sequence[Location], trust: Trust, checkpoints: Iterable[str] = ()) -> Verification:
-    """The first location is the one reported on. The others are further copies, and must be whole too."""
+    """Verify a run's capsules and report on the first location.
+
+    The others are copies, which must be intact too.
+    """
     checker = BlobChecker()
     (contents, erased), *copies = (check_contents(location, trust, checker) for location in locations)
     problems = [

@@ -1,4 +1,4 @@
-"""Turns what a job hands us as an artifact into a part of a context, with its bytes in the store."""
+"""Stores an artifact that a job declares, and returns it as a part of a component."""
 
 import json
 import logging
@@ -35,7 +35,7 @@ _NAME_LIMIT = 250
 
 
 def list_files(path: Path) -> dict[str, Path]:
-    """Links are followed, since a hub's cache is made of them."""
+    """List the files under a path. Links are followed, since the Hugging Face cache is made of them."""
     if path.is_file():
         return {checked_key(path.name): path}
     if not path.is_dir():
@@ -94,7 +94,10 @@ def as_text(component: Component, text: object) -> tuple[str, bytes]:
 
 
 def _only_a_name(file: str, data: bytes) -> str | None:
-    """The name of a model or an index is not its bytes, however safely it is kept."""
+    """Return the name if the text only names a model or an index.
+
+    Keeping a name does not preserve the bytes.
+    """
     if len(data) > _NAME_LIMIT:
         return None
     text = data.decode(errors="replace").strip()

@@ -1,4 +1,4 @@
-"""Faults of ours, in a job that must carry on."""
+"""Reports TraceBench's own failures without stopping the user's job."""
 
 import logging
 from collections.abc import Iterator
@@ -10,18 +10,21 @@ _log = logging.getLogger("tracebench")
 
 
 class Faults:
-    """One fault spoils many steps, so only the first is a warning. The rest are logged at debug level."""
+    """Logs failures during recording, or raises them if `raise_errors` is set.
+
+    One failure often causes many more, so only the first is a warning. The rest are logged at debug level.
+    """
 
     def __init__(self, raise_errors: bool) -> None:
         self.raise_errors = raise_errors
         self._seen: set[str] = set()
 
     def report(self, doing: str, error: Exception | str, always: bool = False) -> None:
-        """`always` is for a step that the user must redo."""
+        """Report a failure. Set `always` to warn even after the first, for a step that the user must redo."""
         if self.raise_errors and isinstance(error, Exception):
             raise error
         if doing not in self._seen:
-            # A log line, since a job may have turned warnings into errors.
+            # Use logging, not `warnings`, since a job may have turned warnings into errors.
             level = logging.WARNING if always or not self._seen else logging.DEBUG
             self._seen.add(doing)
             _log.log(level, "%s", one_line(f"TraceBench could not {doing} ({error})"))

@@ -1,4 +1,7 @@
-"""Where one process appends decisions until they are sealed. One write each, so a kill cannot lose one."""
+"""The file to which a process appends decisions until they are sealed.
+
+Each append is one unbuffered write, so killing the process cannot lose a recorded decision.
+"""
 
 import fcntl
 import os
@@ -21,7 +24,7 @@ def frame(sequence: int, line: bytes, entry: bytes) -> bytes:
 
 
 class JournalWriter:
-    """Holds a lock on its file for as long as more may be written to it."""
+    """Appends to a new journal, and keeps it locked for as long as more may be written."""
 
     def __init__(self, folder: Path, turn: int) -> None:
         self.id = os.urandom(6).hex()
@@ -61,6 +64,8 @@ def is_locked(path: Path) -> bool:
 
 
 class Frame(NamedTuple):
+    """One decision in a journal. `end` is the byte offset just after it."""
+
     sequence: int
     line: bytes
     entry: bytes
@@ -68,7 +73,7 @@ class Frame(NamedTuple):
 
 
 class JournalReader:
-    """Yields the whole frames, and says afterwards what else it met."""
+    """Yields a journal's intact frames. Afterwards, `torn` and `damaged_tail` say how the file ended."""
 
     def __init__(self, stream: BinaryIO, start: int) -> None:
         self._stream = stream

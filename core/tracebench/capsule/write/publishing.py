@@ -1,4 +1,4 @@
-"""Copies sealed segments from the local store to where others can reach them: blobs first, the label last."""
+"""Copies sealed segments from the local store to the tracker or a shared store: blobs first, the label last."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -28,7 +28,7 @@ def note_run(store: Objects, run: RunName, address: str) -> None:
 
 
 def announce(run: TrackedRun, recording: str) -> None:
-    """If the job is killed, this is how an audit knows that decisions are unaccounted for."""
+    """Label the run with a new recording, so that an audit shows a gap if the job is killed before sealing."""
     run.set_labels({CLAIM_LABEL + recording: Claim().canonical().decode()})
 
 
@@ -39,14 +39,17 @@ def _claimed(run: TrackedRun, recording: str) -> Claim:
 
 
 def pending_marker(run: RunName, recording: str) -> Path:
-    """The label is not the last write: a tracker may follow it with a sync log, or an artifact."""
+    """Return the file that marks an unfinished attach.
+
+    The label cannot show this, since a tracker may still write a sync log or an artifact after it.
+    """
     return local_store().path(f"{run_folder(run)}/attaching-{recording}")
 
 
 def publish(
     run: TrackedRun, segments: list[Signed[Manifest]], store: str | None, repair: bool = False
 ) -> None:
-    """`segments` are one recording's, from the first. With `repair`, nothing already there is taken on trust."""
+    """Attach a recording, given all its segments from the first. `repair` distrusts what is already there."""
     run.require_writable()
     local, name, recording = local_store(), name_of(run), segments[0].predicate.recording
     before, records = _claimed(run, recording), run.attachments()

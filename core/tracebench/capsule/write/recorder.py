@@ -1,4 +1,4 @@
-"""`tracebench.record()`. A mistake in a call raises; a fault of ours, or of the machine, only warns."""
+"""`tracebench.record()`. Wrong arguments raise; a failure in TraceBench or the machine only warns."""
 
 import atexit
 import os
@@ -109,7 +109,7 @@ class Recorder:
             recording = writer.recording()
             members = None if batch is None else _batch(recording, batch)
             parts = writer.payload(request), writer.payload(output)
-            # Made as a plain tuple is: calling the class would cost a twentieth of the decision.
+            # Skip Draft's constructor, which would take about 5% of the time to record a decision.
             draft = tuple.__new__(
                 Draft, (instants.now(), writer.context_id, *parts, spelled, members, who, b"", None)
             )

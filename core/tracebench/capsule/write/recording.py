@@ -33,6 +33,8 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 class Recording:
+    """An open recording, which appends decisions to journals and seals them into segments."""
+
     def __init__(self, recording: str, identity: RunIdentity, after_the_fact: bool = False) -> None:
         self.store = local_store(create=True)
         run = RunName(tracker=identity.tracker, id=identity.id)
@@ -69,7 +71,10 @@ class Recording:
 
     @contextmanager
     def storing(self) -> Iterator[Ingest]:
-        """Bind a context that names the new trees before leaving, or `gc` may take them."""
+        """Yield an `Ingest`.
+
+        Bind a context that names the new trees inside the block, or `gc` may delete them.
+        """
         with locks.writing(self.store):
             yield Ingest(self.store)
 
@@ -86,7 +91,7 @@ class Recording:
             self._counters[DROPPED] += count
 
     def append(self, drafts: Sequence[Draft]) -> list[str]:
-        """On return the decisions survive a kill of this process."""
+        """Write decisions and return their ids. Once it returns, they survive a kill of this process."""
         prepared = [encode_entry(draft) for draft in drafts]
         with self._lock:
             if self._is_appending:
@@ -127,7 +132,10 @@ class Recording:
             raise BadInput("the recording is closed")
 
     def seal(self, final: bool, then: Callable[[list[Signed[Manifest]]], None]) -> list[Signed[Manifest]]:
-        """`then` gets all segments so far, under the same lock, so that labels never go backwards."""
+        """Seal the journals, then call `then` with all segments so far.
+
+        Both happen under one lock, so that an older label never overwrites a newer one.
+        """
         if self._sealing_thread == threading.get_ident():
             raise BadInput("a signal handler interrupted another seal")
         with self._lock:

@@ -41,6 +41,8 @@ def sealed_segments(
 
 
 class _Stage:
+    """A segment under construction. It copies journal frames into a ledger and a payload file."""
+
     def __init__(self, ledger: BinaryIO, payloads: BinaryIO) -> None:
         self._ledger, self._payloads = ledger, payloads
         self._leaves: list[bytes] = []
@@ -90,13 +92,18 @@ class _Stage:
 
 
 class Sealer:
+    """Seals a spool's journals into signed segments in the local store."""
+
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._run = spool.store.below(run_folder(spool.run))
         self.segments: list[Signed[Manifest]] = []
 
     def seal(self, final: bool, recovered: bool = False) -> None:
-        """Safe to run again after any interruption. Call it inside `spool.sealing()`."""
+        """Seal the next segment.
+
+        Call it inside `spool.sealing()`. It is safe to repeat after any interruption.
+        """
         spool = self._spool
         sealed_segments(self._run, spool.recording, self.segments)
         staging = spool.folder / "staging"

@@ -1,4 +1,4 @@
-"""A recording that is not yet all sealed: its journals, its contexts, and what its processes share."""
+"""The working folder of an open recording: its journals, its contexts and its shared counters."""
 
 import fcntl
 import mmap
@@ -19,17 +19,21 @@ from tracebench.store.blobs import digest_of
 from tracebench.store.folder import FolderObjects
 
 CLOSED, TURN, DROPPED = range(3)
-"""The counters. They are a mapped file, so forked workers share them, and a full disk cannot stop them."""
+"""Indexes of the counters. Their file is memory-mapped, so forks share them and a full disk cannot stop them."""
 _COUNTERS_SIZE = 3 * 8
 
 
 class _Header(strict_json.Document):
+    """A spool's `recording.json`, which names its run."""
+
     format: Literal["tracebench/spool/v1"] = Field("tracebench/spool/v1", alias="schema")
     run: RunName
     after_the_fact: bool
 
 
 class Spool:
+    """The folder in the local store that holds a recording until its final seal."""
+
     def __init__(self, store: FolderObjects, recording: str) -> None:
         self.store, self.recording = store, recording
         self.folder = store.path(f"spool/{recording}")
@@ -39,7 +43,7 @@ class Spool:
 
     @staticmethod
     def create(store: FolderObjects, recording: str, run: RunName, after_the_fact: bool) -> int:
-        """Returns a descriptor whose lock shows that the job is alive."""
+        """Create the folder, and return a file descriptor whose lock shows that the job is alive."""
         folder = store.path(f"spool/{recording}")
         durable.write(folder / "counters", bytes(_COUNTERS_SIZE))
         owner = os.open(folder / "owner.lock", os.O_CREAT | os.O_RDONLY, 0o600)
@@ -49,7 +53,7 @@ class Spool:
                 folder / "recording.json", _Header(run=run, after_the_fact=after_the_fact).canonical()
             )
         except OSError:
-            # Left behind, it would be recovered as a complete recording of no decisions.
+            # If the folder stayed, it would be recovered as a complete recording with no decisions.
             shutil.rmtree(folder, ignore_errors=True)
             os.close(owner)
             raise
@@ -71,7 +75,7 @@ class Spool:
             durable.write(file, data)
 
     def context(self, digest: str) -> Context:
-        """A context that could not be written binds nothing, rather than an older version."""
+        """Read a context. One that was not written intact comes back empty, never as an older version."""
         file = self.folder / "contexts" / digest
         data = file.read_bytes() if file.exists() else b""
         return strict_json.parse(Context, data, str(file)) if digest_of(data) == digest else Context()
@@ -100,7 +104,7 @@ class Spool:
                 fcntl.flock(stream, fcntl.LOCK_UN)  # Closing is not enough if we have forked meanwhile.
 
     def remove(self) -> None:
-        # Payloads go first: without its header, nothing would find them again.
+        # Delete the journals first. Once the header is gone, nothing could find their payloads.
         for path in self.journals():
             path.unlink()
         (self.folder / "recording.json").unlink()

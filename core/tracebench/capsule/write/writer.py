@@ -31,11 +31,14 @@ _writers: "WeakSet[RunWriter]" = WeakSet()
 
 @dataclass(frozen=True)
 class Capsule:
-    """What has been sealed. As a path it is the copy in the local store, which commands take as TARGET."""
+    """A summary of what a recording has sealed.
+
+    As a path it is the local copy, which commands take as TARGET.
+    """
 
     run_id: str
     digest: str
-    """Of the last segment, which commits to those before it. Kept elsewhere, it is a checkpoint."""
+    """The last segment's digest, which covers all earlier ones. Keep it elsewhere to use as a checkpoint."""
     decisions: int
     attached: bool
     path: Path
@@ -106,7 +109,7 @@ class RunWriter:
         seed: str | None,
         details: Sequence[object] = (),
     ) -> list[str]:
-        """Rows are (request, output, subject). Returns their ids, or [] if the batch was dropped."""
+        """Record rows of (request, output, subject). Return their ids, or [] if the batch was dropped."""
         try:
             recording = self.recording()
             batch, time, drafts = recording.batch(os.urandom(16), len(rows)), instants.now(), []

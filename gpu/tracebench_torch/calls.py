@@ -1,4 +1,4 @@
-"""One call of a model, taken apart into a row for each decision, and put together again."""
+"""Split a model call into one row for each decision, and rebuild the call from those rows."""
 
 import inspect
 import math
@@ -29,9 +29,11 @@ TEXT = "text"
 
 @dataclass
 class Call:
+    """The arguments of one `generate` or `forward` call, in a form that can be stored."""
+
     method: Method
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Copies, since the model may write to its inputs."""
+    """CPU copies of the input tensors, since the model may write to its inputs."""
     layouts: dict[str, Layout] = field(default_factory=dict)
     on_cpu: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
@@ -55,7 +57,7 @@ class Call:
                 self.blockers.append(f"the argument {name}, which holds {what}")
 
     def description(self) -> dict[str, Any]:
-        """The part that is the same for every request, and holds nothing of any."""
+        """Return the settings that all requests share. They contain no request's data."""
         return {
             "schema": versions.newest(versions.TORCH_CALL),
             "method": self.method,
@@ -88,7 +90,8 @@ def generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) ->
     effective = {**model.generation_config.to_dict(), **_set_in(config), **settings}
     defaults = model.generation_config._get_default_generation_params()
     for name, value in defaults.items():
-        # Unset, these two count from the prompt's end. Set, they count from its start.
+        # Leave max_length and min_length unset: their defaults count from the prompt's end, and explicit
+        # values from its start.
         if effective.get(name) is None and name not in (*settings, "max_length", "min_length"):
             effective[name] = value
     for name, value in given.items():
@@ -117,7 +120,7 @@ def _set_in(config: Any) -> dict[str, Any]:
 def split(
     tensors: Mapping[str, torch.Tensor], size: int
 ) -> tuple[list[dict[str, Any]], dict[str, torch.Tensor]]:
-    """A dict for each row, and what belongs to no row. A lone decision keeps its tensors whole."""
+    """Return a dict for each row, and the tensors that belong to no row. A batch of one is not split."""
     if size == 1:
         return [dict(tensors)], {}
     rows = {name: each for name, each in tensors.items() if each.ndim and len(each) == size}
@@ -178,7 +181,7 @@ def new_tokens(result: Any, inputs: Mapping[str, torch.Tensor], model: Any) -> t
 
 
 def generated_outputs(tokens: list[list[int]], size: int, tokenizer: Any) -> list[dict[str, Any]]:
-    """Each request has a list of sequences, since it may ask for several."""
+    """Group the generated sequences by request, since one request may ask for several."""
     each = len(tokens) // size
     outputs: list[dict[str, Any]] = [{"tokens": tokens[at * each : (at + 1) * each]} for at in range(size)]
     if tokenizer is None:
@@ -190,7 +193,7 @@ def generated_outputs(tokens: list[list[int]], size: int, tokenizer: Any) -> lis
 
 
 def numbers_digest(result: Any) -> bytes | None:
-    """Of the scores, logits and the like, if the caller asked `generate` for them. They are too large to keep."""
+    """Hash the scores, logits and the like that `generate` returned, which are too large to store."""
     fields = result.items() if isinstance(result, Mapping) else ()
     numbers = dict(tensors_in({name: value for name, value in fields if name != "sequences"}))
     return fingerprint(numbers) if numbers else None
@@ -214,7 +217,7 @@ def labelled(row: dict[str, Any], model: Any) -> dict[str, Any]:
 
 
 def condensed(row: dict[str, Any], call: Mapping[str, Any]) -> dict[str, Any]:
-    """A language model's logits are megabytes a row. Their digest and their largest stand in for them."""
+    """Replace large outputs with their digest and argmax. A language model's logits are megabytes a row."""
     kept = {}
     for name, value in row.items():
         is_scores = isinstance(value, torch.Tensor) and value.is_floating_point()

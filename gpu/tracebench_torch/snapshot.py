@@ -35,7 +35,7 @@ _HARMLESS = ("transformers.", "accelerate.")
 
 
 def is_stock(model: torch.nn.Module) -> bool:
-    """A class of transformers' own, which its config is enough to build."""
+    """Return whether the model is one of transformers' own classes, which its config alone can build."""
     is_theirs = type(model).__module__.startswith("transformers.models.")
     return is_theirs and isinstance(model, sys.modules["transformers"].PreTrainedModel)
 
@@ -48,7 +48,10 @@ def _is_foreign(function: Any) -> bool:
 
 
 class Snapshot:
-    """Cheap to take: `state` says whether anything changed, and only `store` writes."""
+    """A description of a model as it is in memory.
+
+    It is cheap to take: comparing `state` shows whether anything changed, and only `store` writes.
+    """
 
     def __init__(self, model: torch.nn.Module, tokenizer: Any) -> None:
         self._model, self._tokenizer = model, tokenizer
@@ -174,7 +177,7 @@ class Snapshot:
         return {"key": key, "layout": layout_of(tensor), "requires_grad": tensor.requires_grad, **stays}
 
     def _sharded(self) -> Iterator[dict[str, torch.Tensor]]:
-        """BackfilledPart tensors go apart from trained ones, so that a new adapter does not store its base again."""
+        """Shard frozen tensors apart from trained ones, so that a new adapter does not store its base again."""
         for is_trained in (False, True):
             shard: dict[str, torch.Tensor] = {}
             size = 0
@@ -189,7 +192,7 @@ class Snapshot:
                 yield shard
 
     def store(self, ingest: Ingest, stored: dict[object, dict[str, Blob]]) -> Part:
-        """`stored` remembers what this recording already holds."""
+        """Write the snapshot to the store. `stored` caches the files that this recording already has."""
         files = {name: ingest.data(data) for name, data in self._files.items()}
         for number, (digest, shard) in enumerate(self._shards):
             if digest not in stored:

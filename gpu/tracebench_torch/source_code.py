@@ -48,7 +48,7 @@ def _functions(definition: Any) -> list[Any]:
 
 
 def _uses(definition: Any) -> dict[str, Any]:
-    """The values of the outer names in its source, leaving out those that are only its own locals."""
+    """Return the globals and closure variables that a definition's source refers to, by name."""
     functions = _functions(definition)
     module = vars(sys.modules[definition.__module__]) if definition.__module__ in sys.modules else {}
     scope = dict(functions[0].__globals__ if functions else module)
@@ -68,6 +68,8 @@ def _uses(definition: Any) -> dict[str, Any]:
 
 
 class Source:
+    """A collector of the definitions, imports and constants that a user's own modules need."""
+
     def __init__(self) -> None:
         self._bound: dict[str, Any] = {}
         self._imports: dict[str, str] = {}
@@ -129,7 +131,10 @@ def _imported(name: str) -> Any:
 def loader(
     read: Callable[[str], bytes | None], trust_code: bool, device: torch.device
 ) -> Callable[[str], Any]:
-    """Finds what `name_of` named. Without trust, only torch's own layers and functions."""
+    """Return a function that resolves the names made by `Source.name_of`.
+
+    Without `trust_code`, it resolves only torch's own layers and functions.
+    """
     sealed = ModuleType(f"tracebench_{_SEALED}")
     if code := read("source.py"):
         if not trust_code:

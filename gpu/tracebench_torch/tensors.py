@@ -13,9 +13,11 @@ _ROWS_AT_ONCE = 16384
 
 
 class Layout(NamedTuple):
+    """A tensor's strides and alignment in memory."""
+
     strides: tuple[int, ...]
     offset: int
-    """Of its first byte, from a 64-byte boundary."""
+    """The distance of its first byte from a 64-byte boundary."""
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -36,7 +38,7 @@ def laid_out(values: torch.Tensor, layout: Layout, device: torch.device) -> torc
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """In memory order, so that a transposed weight is not copied."""
+    """View a tensor's bytes in memory order, so that a transposed weight is not copied."""
     tensor = tensor.detach()
     if not tensor.is_contiguous():
         tensor = tensor.permute(
@@ -57,7 +59,7 @@ def device_sums(data: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def fingerprint(tensors: Mapping[str, torch.Tensor]) -> bytes:
-    """Reads every byte: version counters miss fused optimizers, `.data` and NumPy."""
+    """Hash every byte. Torch's version counters miss writes by fused optimizers, `.data` and NumPy."""
     hashed = xxhash.xxh3_128()
     elsewhere: list[torch.Tensor] = []
     for name, tensor in tensors.items():

@@ -121,7 +121,10 @@ def device_of(model: torch.nn.Module) -> torch.device:
 
 
 def facts(model: Any) -> dict[str, Any]:
-    """What a replay cannot set. Where all of it is equal, only `exact` will do."""
+    """Describe what a replay cannot set, such as versions and hardware.
+
+    If all match, a replay must be exact.
+    """
     device, parameters = device_of(model), list(model.parameters())
     marks = {"torch": "forward", "transformers": "config", "peft": "peft_config"}
     libraries = [library for library, attribute in marks.items() if hasattr(model, attribute)]
@@ -171,7 +174,7 @@ def before_cuda_starts(recorded: Mapping[str, Any]) -> None:
 
 @contextmanager
 def restored(recorded: Mapping[str, Any], device: torch.device) -> Iterator[None]:
-    """The recorded settings, never stricter ones; and afterwards, the caller's own and its RNG."""
+    """Apply the recorded settings, never stricter ones. Restore the caller's settings and RNG on exit."""
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         for name, (read, write) in _SWITCHES.items():
@@ -203,7 +206,10 @@ def set_rng_states(states: Mapping[str, bytes], device: torch.device) -> None:
 
 @cache
 def noise_probe(device: torch.device, rows: int, vocabulary: int) -> str:
-    """Sampling noise differs between devices, and between GPU models. Equal probes mean equal streams."""
+    """Hash a sample of sampling noise, which differs between devices and between GPU models.
+
+    Two devices with the same hash draw the same noise.
+    """
     generator = torch.Generator(device).manual_seed(0)
     noise = torch.empty(rows, vocabulary, dtype=torch.float32, device=device).exponential_(
         generator=generator

@@ -12,7 +12,7 @@ _COLLECTIONS: dict[str, Callable[[Any], Any]] = {"tuple": tuple, "set": set, "di
 
 
 class NotPlain(Exception):
-    """The message says what it is."""
+    """The error for a value that cannot be stored as JSON. Its message describes the value."""
 
 
 def to_json(value: Any, name_of: Callable[[Any], str] | None = None, depth: int = 0) -> Any:

@@ -14,12 +14,16 @@ LOGGED_MODEL_ID = re.compile(r"m-[0-9a-f]{32}")
 
 
 class Target(NamedTuple):
+    """A parsed locator: a run id or a model URI, and the tracking URI if the locator has one."""
+
     run: str | None = None
     model_uri: str | None = None
     tracking_uri: str | None = None
 
 
 class RegistryUri(NamedTuple):
+    """The parts of a `models:/` or `prompts:/` URI."""
+
     scheme: str
     name: str
     alias: str | None

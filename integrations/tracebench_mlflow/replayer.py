@@ -12,7 +12,7 @@ from tracebench_libraries.models.sklearn import SklearnInstrumentor, types_needi
 
 
 class MlflowReplayer(PredictionReplayer):
-    """Loads a sealed model folder as MLflow's scikit-learn or pyfunc flavor does."""
+    """A replayer that loads a sealed model folder with MLflow's scikit-learn or pyfunc flavor."""
 
     call_versions = versions.MLFLOW_CALL
     numerical = (
@@ -40,7 +40,10 @@ class MlflowReplayer(PredictionReplayer):
 
 
 def _needs_trust(folder: Path) -> str | None:
-    """The model's own list of trusted types is not heeded: its author wrote that."""
+    """Name the untrusted code that loading the model would run, or return None.
+
+    The model's own list of trusted types is ignored, since its author wrote it.
+    """
     flavors = yaml.safe_load((folder / "MLmodel").read_bytes())["flavors"]
     sklearn, pyfunc = flavors.get("sklearn", {}), flavors.get("python_function")
     file = sklearn.get("pickled_model", "")

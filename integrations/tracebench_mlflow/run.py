@@ -37,6 +37,8 @@ _LABEL_PREFIX = f"{OWN_FOLDER}."
 
 
 class MlflowRun(TrackedRun):
+    """An MLflow run behind core's `TrackedRun` interface."""
+
     def __init__(self, backend: Backend, run: Run, model_uri: str | None = None) -> None:
         self._backend, self._run, self._model_uri = backend, run, model_uri
         self.identity = RunIdentity("mlflow", run.id, run.name, backend.address)

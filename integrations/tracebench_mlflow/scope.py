@@ -19,13 +19,15 @@ from tracebench.adapter import (
 )
 from tracebench.adapter.evidence import plain
 from tracebench_mlflow.backends.caching import SharingBackend, stamp_of
-from tracebench_mlflow.backends.interface import HOLDER, Experiment, ListingBackend, Run
+from tracebench_mlflow.backends.interface import HOLDER, Experiment, ListingBackend, Run, lineage
 from tracebench_mlflow.evidence.registry import select_version
 from tracebench_mlflow.locators import EVERYTHING, RegistryUri, parse_registry_uri
 from tracebench_mlflow.run import MlflowRun
 
 
 class MlflowScope(Scope):
+    """The MLflow runs that a fleet audit covers."""
+
     def __init__(self, backend: ListingBackend, handle: Handle, writes: bool, shown_uri: str) -> None:
         self.handle, self._backend, self._shared = handle, backend, SharingBackend(backend, writes)
         is_model = handle.locator.startswith("models:/")
@@ -102,7 +104,10 @@ class MlflowScope(Scope):
         return MlflowRun(self._shared, whole)
 
     def _behind(self, uri: RegistryUri) -> Callable[[Run], bool]:
-        """Runs that made one of its versions or name it, and their children. An alias may once have meant any version."""
+        """Return a test for runs that made or name a version of the model, and their children.
+
+        A run that names an alias matches, since the alias may once have meant any version.
+        """
         registered = self._shared.registered(uri.name)
         versions = list(registered.versions.values()) if registered else []
         if registered and (uri.alias or uri.selector):
@@ -127,17 +132,8 @@ class MlflowScope(Scope):
 
         def is_behind(run: Run) -> bool:
             try:
-                return run.id in makers or any(map(names_it, self._lineage(run)))
+                return run.id in makers or any(map(names_it, lineage(run, self._shared.run)))
             except TraceBenchError:
                 return True  # Its audit will say that its parent cannot be read.
 
         return is_behind
-
-    def _lineage(self, run: Run | None) -> Iterator[Run]:
-        """A child's audit takes the model from its parents."""
-        seen = set()
-        while run and run.id not in seen:
-            yield run
-            seen.add(run.id)
-            parent = run.tags.get("mlflow.parentRunId")
-            run = self._shared.run(parent) if parent else None

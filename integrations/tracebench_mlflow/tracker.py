@@ -10,6 +10,8 @@ from tracebench_mlflow.locators import EVERYTHING
 
 
 class MlflowTracker(Tracker):
+    """The tracker that resolves locators to MLflow runs and scopes."""
+
     def claims(self, locator: str) -> bool:
         return locators.parse(locator) is not None
 
@@ -68,7 +70,7 @@ class MlflowTracker(Tracker):
 
 
 def _default_uri() -> str:
-    """Where MLflow itself would look."""
+    """Return the tracking URI that MLflow itself would use."""
     if (mlflow := sys.modules.get("mlflow")) and mlflow.is_tracking_uri_set():
         return str(mlflow.get_tracking_uri())
     if uri := os.environ.get("MLFLOW_TRACKING_URI"):

@@ -9,7 +9,7 @@ __all__ = ["TraceBenchCallback"]
 
 
 def __getattr__(name: str) -> object:
-    """Every command loads this package, and the callback needs torch."""
+    """Import the callback lazily. Every command loads this package, and the callback needs torch."""
     if name != "TraceBenchCallback":
         raise AttributeError(f"module 'tracebench_wandb' has no attribute '{name}'")
     from tracebench.adapter import import_extra

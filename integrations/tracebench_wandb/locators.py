@@ -15,6 +15,8 @@ _FILE_SUFFIXES = (".tar", ".wandb", ".json", ".log", ".db")
 
 
 class RunFolder(NamedTuple):
+    """A run's folder on disk, and its id."""
+
     folder: Path
     id: str
     renamed_log: str | None = None
@@ -25,6 +27,8 @@ class RunFolder(NamedTuple):
 
 
 class OnServer(NamedTuple):
+    """The address of a run on a W&B server."""
+
     base_url: str | None
     entity: str
     project: str
@@ -32,7 +36,7 @@ class OnServer(NamedTuple):
 
 
 def folder_at(path: Path) -> RunFolder | None:
-    """From a run's folder, its `files` folder, or a `.wandb` file in it."""
+    """Find a run from the path of its folder, its `files` folder, or a `.wandb` file in it."""
     if not os.path.exists(path):
         return None
     path = path.resolve()
@@ -49,7 +53,7 @@ def folder_at(path: Path) -> RunFolder | None:
 
 
 def was_online(folder: Path) -> bool:
-    """By the SDK's name for it, as `wandb sync` tells."""
+    """Tell from the folder's name whether the run was online, as `wandb sync` does."""
     return folder.name.startswith("run-") and folder.name[4:12].isdecimal()
 
 

@@ -38,6 +38,8 @@ def capsule_artifact_name(run_id: str) -> str:
 
 
 class WandbRun(TrackedRun):
+    """The base of all W&B runs behind core's `TrackedRun` interface."""
+
     has_unique_id = False
     fixes = FIXES
 
@@ -48,7 +50,7 @@ class WandbRun(TrackedRun):
         return RunReader(self.source(), names, seen).read()
 
     def summary_changes(self, labels: Mapping[str, str | None], summary: Mapping[str, Any]) -> dict[str, Any]:
-        """The labels as summary keys. With an audit's come its scores, their table and the report."""
+        """Turn labels into summary keys. An audit's labels also bring its scores, table and report."""
         changes: dict[str, Any] = {KEY_PREFIX + name: value for name, value in labels.items()}
         if labels.get("audit.as_of"):
             changes |= dict.fromkeys(key for key in summary if key.startswith(_SCORE_PREFIX))

@@ -36,6 +36,8 @@ def _tags(names: Sequence[str]) -> dict[str, str]:
 
 
 class _SharingServer(Server):
+    """A server client that caches the artifact lookups that many runs share."""
+
     def __init__(self, base_url: str | None) -> None:
         super().__init__(base_url)
         self._memo = Memo(512)
@@ -55,6 +57,8 @@ class _SharingServer(Server):
 
 
 class ProjectScope(Scope):
+    """The runs of one project on a W&B server."""
+
     def __init__(self, base_url: str | None, entity: str, project: str) -> None:
         self._server, self._entity, self._project = _SharingServer(base_url), entity, project
         self.handle = Handle("wandb", f"{entity}/{project}", self._server.address)
@@ -105,11 +109,16 @@ def _may_hold_runs(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_named_for_run(place: RunFolder) -> bool:
-    """Any other folder may hold a stray log, with runs below it."""
+    """Return whether the folder has the SDK's name for the run.
+
+    Any other folder may hold a stray log, with more runs below it.
+    """
     return "run-" in place.folder.name and place.folder.name.endswith(f"-{place.id}")
 
 
 class FolderScope(Scope):
+    """The runs in all the W&B run folders below one folder."""
+
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
         self.handle, self.title = Handle("wandb", str(self._root)), str(root)
@@ -159,13 +168,17 @@ class FolderScope(Scope):
 
 
 def _without_copies(attempts: list[tuple[RunFolder, Any]]) -> list[list[tuple[RunFolder, Any]]]:
-    """As for one run, only folders with the SDK's names are joined. Beside them, any other is a copy."""
+    """Group folders into runs.
+
+    As in `audit-run`, only folders with the SDK's names are joined, and any other folder beside them is taken
+    for a copy.
+    """
     named = [each for each in attempts if _is_named_for_run(each[0])]
     return [named] if named else [[each] for each in attempts]
 
 
 def _listed(places: list[RunFolder]) -> Iterator[Listed]:
-    """One id in several projects is several runs. Only the start of each log is read."""
+    """List the runs in folders that share an id, one for each project. Only the start of each log is read."""
     by_project: dict[str | None, list[tuple[RunFolder, Any]]] = defaultdict(list)
     for place in places:
         start = _start_of(place)

@@ -18,6 +18,8 @@ from tracebench_wandb.locators import folder_at, is_mistyped_path, on_server, pr
 
 
 class WandbTracker(Tracker):
+    """The tracker that resolves locators to W&B runs and scopes."""
+
     def claims(self, locator: str) -> bool:
         return bool(locator and (folder_at(Path(locator)) or on_server(locator)))
 

@@ -1,1 +1,1 @@
-"""The batch experiment: its plan, its evidence bundle, and their analysis."""
+"""The benchmarks: the simulation of evidence policies, and the batch experiment on a real model."""

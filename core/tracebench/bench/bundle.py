@@ -22,6 +22,8 @@ Key = tuple[str, str, str, int, str]
 
 
 class Execution(Open):
+    """One line of `executions.jsonl`: the result of one request under one schedule."""
+
     format: Literal["tracebench/gpu-execution/v1"] = Field("tracebench/gpu-execution/v1", alias="schema")
     experiment_id: str
     mode: str
@@ -51,6 +53,8 @@ class Execution(Open):
 
 @dataclass(frozen=True)
 class Bundle:
+    """An experiment's evidence, after it has been read and checked."""
+
     plan: Plan
     manifest: dict[str, Any]
     environment: dict[str, Any]

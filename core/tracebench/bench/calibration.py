@@ -1,4 +1,4 @@
-"""From public traces to the benchmark's arrival rates and token counts."""
+"""Derive the benchmark's arrival rates and token counts from public request traces."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,13 @@ Fields = dict[str, Any]
 
 
 class Source(NamedTuple):
+    """A public request trace: its name, its columns and where it is published."""
+
     name: str
     columns: Columns
     in_seconds: bool
     sha256: str
-    """Of the public file. Only those very bytes are credited to its address."""
+    """The digest of the public file. The output cites the URL only for a file with this digest."""
     folder_url: str
 
 
@@ -74,7 +76,7 @@ def _tokens(counts: Counter[int]) -> Fields:
 
 
 def _bins(trace: Trace) -> Counter[int]:
-    """Only those that are not empty, so a long gap costs nothing."""
+    """Count the requests in each time bin. Empty bins are left out, so a long gap costs no memory."""
     return Counter((time - trace.times[0]) // (_BIN_SECONDS * 10**6) for time in trace.times)
 
 
@@ -124,7 +126,7 @@ def burst_state(trace: Trace, described: Fields) -> Fields:
 
 
 def derive(sources: Sequence[Fields], state: Fields) -> Fields:
-    """Arrivals come from the first source, and token counts from them all."""
+    """Derive the benchmark's parameters: arrivals from the first source, and token counts from all."""
 
     def power_of_two(side: str) -> int:
         return int(min(2 ** round(fmean(log2(each[side]["positive_p50"]) for each in sources)), MOST_TOKENS))
@@ -146,7 +148,7 @@ def derive(sources: Sequence[Fields], state: Fields) -> Fields:
 
 
 def calibrate(files: Mapping[str, Path], order: DateOrder | None) -> Fields:
-    """`files` are by their key in SOURCES."""
+    """Build the calibration document. `files` maps keys of `SOURCES` to trace files."""
     sources, state = [], None
     for source, file in ((source, files[key]) for key, source in SOURCES.items() if key in files):
         trace = read_trace(file, source.columns, source.in_seconds, order)

@@ -22,13 +22,13 @@ def hash_of(value: object) -> str:
 
 
 class Open(BaseModel):
-    """The published files have descriptive fields beyond those that we read."""
+    """A base model that allows extra fields, since the published files have more than we read."""
 
     model_config = ConfigDict(extra="allow", frozen=True, protected_namespaces=())
 
 
 class Mode(Open):
-    """Every field but the name is an argument of `generate`."""
+    """A decoding mode. Every field but the name is an argument of `generate`."""
 
     name: str = Field(pattern=r"^[\w -]+$")
     do_sample: bool
@@ -39,6 +39,8 @@ class Mode(Open):
 
 
 class Request(Open):
+    """One prompt of the plan."""
+
     request_id: str
     prompt: str = Field(min_length=1)
 
@@ -52,12 +54,16 @@ class Request(Open):
 
 
 class Model(Open):
+    """The model to run, pinned to a hub commit and to the digests of its files."""
+
     repository: str
     revision: str = Field(pattern="^[0-9a-f]{40}$")
     files_sha256: dict[str, Digest] = Field(min_length=1)
 
 
 class Runtime(Open):
+    """The device, dtype, tokenizer and torch settings that the plan asks for."""
+
     device: str
     dtype: str
     padding_side: Literal["left", "right"]
@@ -70,6 +76,8 @@ class Runtime(Open):
 
 
 class Scheduling(Open):
+    """The batch sizes, seeds and repetitions from which the schedules are made."""
+
     batch_sizes: list[PositiveInt] = Field(min_length=1)
     global_seed: int
     pinned_repetitions: int = Field(ge=1, le=10_000)
@@ -78,6 +86,8 @@ class Scheduling(Open):
 
 
 class Schedule(NamedTuple):
+    """One pass over all the requests, in one decoding mode and one grouping into batches."""
+
     mode: Mode
     cell: Cell
     id: str
@@ -90,6 +100,8 @@ class Schedule(NamedTuple):
 
 
 class Plan(Open):
+    """The description of a batch experiment, fixed before it is run."""
+
     format: Literal["tracebench/gpu-plan/v1"] = Field("tracebench/gpu-plan/v1", alias="schema")
     experiment_id: str
     decoding_modes: list[Mode] = Field(min_length=1)
@@ -138,7 +150,7 @@ class Plan(Open):
 
 
 def load_plan(file: Path, smoke: bool = False) -> tuple[Plan, dict[str, Any]]:
-    """The plan, and the JSON that its hash is of."""
+    """Return the plan, and the JSON document from which its hash is computed."""
     if not file.exists():
         raise BadInput(f"the plan {file} does not exist")
     if not file.is_file() or file.stat().st_size > SIZE_LIMIT:

@@ -1,4 +1,4 @@
-"""The benchmark's pictures, of its first workload."""
+"""Plot the simulated benchmark's results for its first workload."""
 
 import io
 from collections.abc import Sequence

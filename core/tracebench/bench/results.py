@@ -39,7 +39,7 @@ def write_workload(config: BenchConfig, regime: str, output: Path, force: bool) 
 def run_benchmark(
     config: BenchConfig, horizons: Sequence[int], retentions: Sequence[int], output: Path, plots: bool
 ) -> str:
-    """Returns the Markdown."""
+    """Write the results to the folder `output`, and return their Markdown report."""
     output = output.resolve()
     _require_replaceable(output)
     drawing = import_extra("tracebench.bench.plots", "plots", "--plots") if plots else None
@@ -133,13 +133,13 @@ def _markdown(rows: list[Row], simulations: list[Simulation], horizons: Sequence
         for days in horizons
     }
     yield from markdown_table(
-        ["Horizon", *(part for part, _, _ in needed[horizons[0]]), "In all"],
+        ["Horizon", *(component for component, _, _ in needed[horizons[0]]), "In all"],
         (
             [
                 f"{days} days",
-                *(f"{counted(retention, 'day')}, {in_units(size)}" for _, retention, size in parts),
-                in_units(sum(size for _, _, size in parts)),
+                *(f"{counted(retention, 'day')}, {in_units(size)}" for _, retention, size in artifacts),
+                in_units(sum(size for _, _, size in artifacts)),
             ]
-            for days, parts in needed.items()
+            for days, artifacts in needed.items()
         ),
     )

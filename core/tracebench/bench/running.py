@@ -1,4 +1,4 @@
-"""Runs a plan into a bundle. Each finished schedule is kept, so that a second try goes on from there."""
+"""Run a plan and write its bundle. Each finished schedule is saved, so an interrupted run can resume."""
 
 import hashlib
 import json
@@ -18,16 +18,20 @@ from tracebench.store.objects import checked_key
 
 
 class BatchRun(NamedTuple):
+    """The result of one batch: its tokens or its error, and how long it took."""
+
     tokens: list[list[int]] | None
     error: str | None
     milliseconds: float
 
 
 class Engine(Protocol):
+    """The interface to the code that runs the experiment's model."""
+
     def describe(self) -> dict[str, Any]: ...
 
     def generate(self, schedule: Schedule, seal: bool) -> tuple[list[BatchRun], str | None]:
-        """The batches in order, and the capsule's path if it was asked to seal them."""
+        """Run the batches in order. Return their results and, if `seal` is set, the capsule's path."""
 
     def replay(self, schedule: Schedule, capsule: str | None) -> list[BatchRun]: ...
 

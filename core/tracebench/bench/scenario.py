@@ -21,6 +21,8 @@ _Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS)]
 
 
 class Cadences(Document):
+    """The number of days between new versions of each artifact."""
+
     model_days: _Days = 90.0
     prompt_days: _Days = 7.0
     config_days: _Days = 30.0
@@ -28,7 +30,7 @@ class Cadences(Document):
 
 
 class Sizes(Document):
-    """Virtual: no such bytes are written."""
+    """The size in bytes of each artifact. These are only counted: no such files are written."""
 
     model: NonNegativeInt = 1_250_000_000
     prompt: NonNegativeInt = 16_384
@@ -37,6 +39,8 @@ class Sizes(Document):
 
 
 class BenchConfig(Document):
+    """The settings of one simulated benchmark: its workload, drift and artifact sizes."""
+
     format: Literal["tracebench/bench-config/v1"] = Field("tracebench/bench-config/v1", alias="schema")
     seed: int = 20260801
     requests_per_regime: Annotated[int, Field(ge=1, le=10**9)] = 96
@@ -61,7 +65,7 @@ class BenchConfig(Document):
 
 
 def load_config(file: Path | None) -> BenchConfig:
-    """What `calibrate` wrote will do as a config."""
+    """Read a config file, or the output of `calibrate`. With no file, return the defaults."""
     if file is None:
         return BenchConfig()
     if not file.exists():

@@ -19,12 +19,12 @@ from tracebench.scoring.sufficiency import Cohort, Rules, Score, percent, score
 Row = dict[str, Any]
 BYTES_PER_TOKEN = 4
 _BY_NAME = Policy("by-name", (*CONTROLS, *PAYLOADS), ARTIFACTS)
-"""For the sweep: all is kept but the artifacts, which are only named."""
+"""The policy of the retention sweep. It keeps controls and payloads, and only names the artifacts."""
 _BEFORE_ANY_REQUEST = -1
 
 
 def _cohorts(policy: Policy, arrivals: list[int], scenario: Scenario) -> Iterator[Cohort]:
-    """Requests have the same evidence until one of the policy's references gets a new version."""
+    """Group requests with the same evidence. A group ends when a referenced artifact gets a new version."""
     cadences, start = [scenario.cadence(component) for component in policy.referenced], 0
     while start < len(arrivals):
         first = arrivals[start]
@@ -47,7 +47,7 @@ def _field_bytes(policy: Policy) -> int:
 
 
 class Simulation:
-    """Takes the requests a few thousand at a time, and keeps only counts."""
+    """The scores of one workload. It reads a few thousand requests at a time, and keeps only counts."""
 
     def __init__(
         self, config: BenchConfig, regime: str, horizons: Sequence[int], retentions: Sequence[int]
@@ -57,7 +57,7 @@ class Simulation:
         self._totals: Counter[str] = Counter()
         self._last: dict[str, int] = {}
         self._oldest: Counter[Component] = Counter()
-        """The most that a version had aged when a request used it."""
+        """For each artifact, the greatest age of a version when a request used it."""
         self._digest = hashlib.sha256()
         for requests in workload(config, regime):
             self._count(requests)
@@ -103,7 +103,7 @@ class Simulation:
         return {
             **{name: totals[name] for name in ("requests", "batches", "input_tokens", "output_tokens")},
             "duration_ms": self._last["arrival"] / 1000,
-            "versions": {part: totals[part] for part in ARTIFACTS},
+            "versions": {component: totals[component] for component in ARTIFACTS},
             "sha256": self._digest.hexdigest(),
         }
 
@@ -134,7 +134,7 @@ class Simulation:
                 }
 
     def _held_bytes(self, component: Component, retention: float) -> int:
-        """The most that is on hand at once: the current version, and those replaced within the retention."""
+        """Return the peak storage: the current version, plus those replaced within the retention."""
         versions = 1 + ceil(round(retention * DAY) / self._config.scenario().cadence(component))
         return versions * self._config.size_of(component)
 
@@ -152,7 +152,7 @@ class Simulation:
                 }
 
     def needed(self, days: int) -> Iterator[tuple[Component, int, int]]:
-        """For each artifact, the fewest whole days of retention with which no request loses it, and their bytes."""
+        """Yield each artifact, the fewest days of retention that lose no request, and the bytes stored."""
         for component in ARTIFACTS:
             overdue = self._oldest[component] + days * DAY - self._config.scenario().cadence(component)
             retention = max(0, overdue // DAY + 1)

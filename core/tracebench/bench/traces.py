@@ -1,4 +1,4 @@
-"""Reads a request trace as people save it, and names the line of a row that it cannot."""
+"""Read a request trace in the common CSV dialects. A bad row is reported with its line number."""
 
 import csv
 import io
@@ -30,6 +30,8 @@ _SPREADSHEET_DAYS_AT_1970 = 25_569
 
 
 class Columns(NamedTuple):
+    """The header names of a trace's timestamp, input-token and output-token columns."""
+
     time: str
     input: str
     output: str
@@ -37,6 +39,8 @@ class Columns(NamedTuple):
 
 @dataclass
 class Trace:
+    """A parsed request trace: its arrival times, and histograms of its token counts."""
+
     sha256: str
     times: list[int] = field(default_factory=list)
     """Sorted, in microseconds."""
@@ -49,7 +53,7 @@ def _bare(name: str) -> str:
 
 
 def _rows(file: Path, text: str, columns: Columns) -> Iterator[tuple[int, list[str]]]:
-    """The line and the wanted cells of each row below the header."""
+    """Yield the line number and the wanted cells of each row below the header."""
     wanted = list(map(_bare, columns))
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
@@ -79,7 +83,7 @@ def _rows(file: Path, text: str, columns: Columns) -> Iterator[tuple[int, list[s
 def _count(cell: str) -> int:
     if cell.isascii() and cell.isdigit() and len(cell) < 13:
         return int(cell)
-    # A count is whole, so 4.808 can only be grouped. 4.000 could be either.
+    # A count is a whole number, so the point in 4.808 separates thousands. 4.000 is ambiguous.
     if _GROUPED.fullmatch(cell) and len(cell) < 17 and not re.fullmatch(r"\d+\.000", cell):
         return int(re.sub(r"\D", "", cell))
     if whole := re.fullmatch(r"([0-9]{1,12})[.,]0{1,2}", cell):
@@ -90,6 +94,8 @@ def _count(cell: str) -> int:
 
 
 class _Clock:
+    """A parser of timestamp cells, which learns from the data whether the day or the month comes first."""
+
     def __init__(self, in_seconds: bool, order: DateOrder | None) -> None:
         self._in_seconds, self._order = in_seconds, order
 
@@ -128,7 +134,7 @@ class _Clock:
         if parts and int(parts[2 if self._order == "dmy" else 1]) > 12:
             raise ValueError(f"is not in the order {self._order}")
         try:
-            # What the cell leaves out is taken from the default, so two defaults show it.
+            # The parser fills missing fields from the default, so parsing with two defaults reveals them.
             first, second = (
                 dates.parse(
                     cell, default=default, dayfirst=bool(parts) and self._order == "dmy", tzinfos=_zone

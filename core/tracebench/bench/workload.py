@@ -15,7 +15,7 @@ _MOST_SWITCHES = 1000
 
 
 class Requests(NamedTuple):
-    """Consecutive requests, by column."""
+    """A chunk of consecutive requests, stored by column."""
 
     arrivals: list[int]
     """In microseconds."""

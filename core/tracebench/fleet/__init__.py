@@ -1,1 +1,1 @@
-"""Many runs at once: the queue and its leases, the workers, and what one pass keeps for the next."""
+"""Audit many runs at once, with a queue of leased tasks, workers, and a cache of earlier audits."""

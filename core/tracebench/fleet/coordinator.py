@@ -1,4 +1,4 @@
-"""One pass over a fleet: list, work, deliver, add up."""
+"""Coordinate a fleet audit: list the runs, get them audited, attach verdicts and total the results."""
 
 import gc
 import importlib.util
@@ -35,17 +35,19 @@ _POOL_PAYS_AFTER_SECONDS = 5
 
 @dataclass(frozen=True)
 class Placement:
+    """The options for where and how fast a fleet job runs."""
+
     queue: str | None = None
     cluster: str | None = None
     workers: int | None = None
-    """None starts a pool once the work has shown itself slow enough to repay that. 0 starts none."""
+    """The size of the local pool. None starts one only if the work proves slow; 0 never does."""
     lease_seconds: float = 30
     runs_per_second: float | None = None
     fresh: bool = False
 
 
 class Pass:
-    """Made by `fleet_pass`."""
+    """One audit of every run in some scopes. Create it with `fleet_pass`."""
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class Pass:
         self._collected = collected
         self._notes: list[str] = []
         self._unlisted = queue.runs()
-        """Those that an unfinished job had, and that this pass has not met."""
+        """The runs of a resumed job that this pass has not listed so far."""
         self._undelivered: dict[str, str] = {}
         self._worked = self._reused = self._kept = 0
         self._seconds_worked = self._next_start = 0.0
@@ -102,13 +104,13 @@ class Pass:
         self._seconds_worked += time.monotonic() - start
 
     def _batch_size(self) -> int:
-        """About a second's work, so that the bar moves and a pool can take over."""
+        """Size a batch at about a second's work, so that progress shows and a pool can take over."""
         rate = self._worked / (self._seconds_worked or 1)
         return max(1, int(min(rate, self._worked, self._placement.runs_per_second or rate)))
 
     def _list(self) -> None:
         position, selection = 0, self._order.selection
-        # What is written to a run can take it out of a search, whose later pages would then skip others.
+        # Writing to a run can remove it from a search, whose later pages would then skip other runs.
         may_work = self._order.only_reads or not selection.query
         # Scopes can overlap. Those in one tracker at one address name a run by the same key.
         places = [(scope.handle.tracker, scope.handle.uri) for scope in self._scopes]
@@ -151,7 +153,7 @@ class Pass:
         return [run for run in page if run in to_do]
 
     def _stands(self, scope: Scope, listed: Listed, body: str) -> bool:
-        """Whether what an unfinished job reported is still to be believed."""
+        """Return whether a result from the resumed job is still valid."""
         outcome = RunResult.model_validate_json(body)
         if outcome.verdict:
             return True
@@ -187,14 +189,17 @@ class Pass:
                         is_suspect = any(generation for _, generation in claimable)
                         self._work_here([run for run, _ in claimable[: 1 if is_suspect else None]])
                     else:
-                        time.sleep(0.2)  # Until a lost worker's leases lapse.
+                        time.sleep(0.2)  # Wait for a lost worker's leases to expire.
                 elif dispatcher.step():
                     idle_since = time.monotonic()
                 elif time.monotonic() - idle_since > pool.WORKERLESS_SECONDS:
                     raise Unreachable("the cluster has no workers: add some, and run it again to resume")
 
     def _collect(self) -> bool:
-        """Copies the reports, since another command may change the job. False if it has reopened a run."""
+        """Copy the reports to a local file, since another command may change the job.
+
+        Return False if a run has been reopened, and so has no report.
+        """
         self._collected.seek(0)
         self._collected.truncate()
         reported = 0
@@ -215,7 +220,7 @@ class Pass:
             yield run, generation, RunResult.model_validate_json(body)
 
     def _deliver(self) -> None:
-        """Only the verdict that the queue accepted is signed. Signing it again gives the same bytes."""
+        """Sign and attach the verdicts that the queue accepted. Signing one again gives the same bytes."""
         order = self._order
         for key, _, outcome in self._outcomes():
             if outcome.verdict is None:
@@ -231,7 +236,7 @@ class Pass:
 
     def _row(self, run: str, outcome: RunResult) -> RunRow:
         row = outcome.row
-        if row.audit and row.audit.as_of != self._as_of:  # It is from the last pass, and stands.
+        if row.audit and row.audit.as_of != self._as_of:  # The audit is reused from the last pass.
             row = row.model_copy(update={"audit": row.audit.model_copy(update={"as_of": self._as_of})})
         if run in self._undelivered:
             return row.model_copy(update={"failures": [*row.failures, self._undelivered[run]]})
@@ -269,7 +274,11 @@ def _label(listed: Listed) -> str:
 
 @contextmanager
 def _fewer_collections() -> Iterator[None]:
-    """Each full collection would walk all that the tracker's library has imported, and took a fifth of a pass."""
+    """Make Python collect garbage less often.
+
+    Each full collection walks everything that the tracker's library has imported, which took a fifth of a
+    pass.
+    """
     before = gc.get_threshold()
     gc.freeze()
     gc.set_threshold(50_000, 1, 1)
@@ -284,7 +293,7 @@ def _fewer_collections() -> Iterator[None]:
 def fleet_pass(
     order: Order, scopes: Sequence[Scope], placement: Placement, progress: Callable[[int, int | None], None]
 ) -> Iterator[Pass]:
-    """The job can be resumed until the block ends without an error."""
+    """Open or resume a job, and yield its pass. It stays resumable until the block ends without an error."""
     address = absolute_address(placement.queue or str(home() / "fleet" / "queue.db"))
     today = instants.now() if order.as_of is None else order.as_of
     if placement.cluster or placement.workers:

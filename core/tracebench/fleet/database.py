@@ -33,6 +33,8 @@ def absolute_address(address: str) -> str:
 
 
 class Database:
+    """A connection to SQLite or PostgreSQL that reconnects when a statement fails."""
+
     def __init__(self, address: str, create: bool = False) -> None:
         self._address, self._create, self._lock = absolute_address(address), create, threading.Lock()
         self.is_postgres = "://" in self._address
@@ -46,7 +48,7 @@ class Database:
             if self.is_postgres
             else "CAST((julianday('now') - 2440587.5) * 86400000 AS BIGINT)"
         )
-        """Milliseconds by the database's clock, the one that all machines agree on, as SQL."""
+        """SQL for the time in milliseconds on the database's clock, which all machines share."""
 
     def _connect(self) -> Any:
         if self.is_postgres:
@@ -74,7 +76,10 @@ class Database:
         return connection
 
     def run(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
-        """Every statement of ours is safe to send twice, as one may be when a connection breaks."""
+        """Run a statement and return its rows.
+
+        It must be idempotent: it is retried if the connection breaks.
+        """
         statement = statement.replace("?", "%s") if self.is_postgres else statement
         with self._lock:
             for tries_left in reversed(range(_TRIES)):
@@ -99,7 +104,7 @@ class Database:
             self._close()
 
     def prepare(self, name: str, versions: Sequence[int], tables: Sequence[str]) -> None:
-        """Make the tables, unless a newer TraceBench has."""
+        """Create the tables. Refuse a database whose format is from a newer TraceBench."""
         self.run(
             "CREATE TABLE IF NOT EXISTS tracebench_formats (name TEXT PRIMARY KEY, version INTEGER NOT NULL)"
         )

@@ -1,4 +1,4 @@
-"""What a fleet job is asked to do, and what a worker says of one run."""
+"""The description of a fleet job, and the result that a worker reports for one run."""
 
 import time
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ from tracebench.store.dependencies import Dependencies
 
 @dataclass(frozen=True)
 class Selection:
+    """The filters that choose which runs a job audits."""
+
     since: int | None = None
     until: int | None = None
     name: str | None = None
@@ -47,7 +49,10 @@ class Selection:
 
 @dataclass(frozen=True)
 class Order:
-    """It may hold passwords, so workers are sent it, and the queue holds only its digest."""
+    """What the user asked a job to do.
+
+    It may hold passwords, so it is sent straight to the workers, and the queue stores only its digest.
+    """
 
     scopes: tuple[Handle, ...]
     selection: Selection
@@ -72,7 +77,7 @@ class Order:
         return self._digest(self.scopes, self.selection, self.attach, self.seal, self.replay)
 
     def scoring_digest(self) -> str:
-        """Of all that a run's audit depends on, but for the run."""
+        """Hash everything that an audit depends on, apart from the run itself."""
         # With --as-of, an audit notes the day on which it was read.
         return self._digest(self.as_of is not None and instants.day_of(instants.now()))
 
@@ -82,17 +87,19 @@ class Order:
 
 @dataclass(frozen=True)
 class Job:
+    """An order that has been entered in a queue."""
+
     id: str
     queue: str
     order: Order
     today: int
     lease_seconds: float
     attempt: int = field(default_factory=time.time_ns)
-    """When this command took the job up."""
+    """When this command started or resumed the job, in nanoseconds."""
 
 
 class Reusable(strict_json.Document):
-    """When an audit still stands."""
+    """The conditions under which a later pass may reuse a run's audit."""
 
     stamp: str
     footprint: Dependencies
@@ -101,6 +108,8 @@ class Reusable(strict_json.Document):
 
 
 class RunResult(strict_json.Document):
+    """A worker's report on one run."""
+
     format: Literal["tracebench/outcome/v1"] = Field("tracebench/outcome/v1", alias="schema")
     row: RunRow
     verdict: Verdict | None = None

@@ -1,4 +1,4 @@
-"""What one pass keeps for the next, on this machine. Removing it loses nothing."""
+"""Cache audits on this machine for the next pass. The cache only saves time, and is safe to delete."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,11 +19,13 @@ _KEPT_NS = 90 * 86_400 * 10**9
 
 
 def _mark(time: int) -> str:
-    """What the column `job` holds: when a run was last listed, as text that sorts by time."""
+    """Format when a run was last listed, for the column `job`, as text that sorts by time."""
     return f"t{time:020}"
 
 
 class Memory:
+    """The cache of earlier audits, for one choice of scopes and filters."""
+
     def __init__(self, job: Job) -> None:
         self._job, self._listing, self._scoring = job, job.order.listing_digest(), job.order.scoring_digest()
         self._database = Database(str(home() / "fleet" / "audits.db"), create=True)
@@ -49,7 +51,7 @@ class Memory:
         )
 
     def unchanged(self, scope: Scope, runs: Mapping[str, Listed]) -> Iterator[tuple[str, str]]:
-        """The runs whose last audit stands, because all that it looked at is as it was; each with its outcome."""
+        """Yield each run whose dependencies are unchanged since its last audit, with that result."""
         rows = self._database.run(
             "SELECT run, reusable, outcome FROM tracebench_audits "
             f"WHERE listing = ? AND scoring = ? AND run IN ({marks(len(runs))})",
@@ -89,7 +91,7 @@ class Memory:
             )
 
     def vanished(self) -> tuple[int, list[str]]:
-        """How many runs the last pass listed and this one has not, and a few of them."""
+        """Count the runs that the last pass listed and this one did not, and name a few."""
         gone, values = "FROM tracebench_audits WHERE listing = ? AND job < ?", [self._listing, self._mark]
         some = [locator for [locator] in self._database.run(f"SELECT locator {gone} LIMIT 3", values)]
         return int(self._database.run(f"SELECT count(*) {gone}", values)[0][0]), some

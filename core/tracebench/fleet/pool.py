@@ -1,4 +1,4 @@
-"""Offers runs to Dask's workers. Dask places the work, and the leases make a second offer harmless."""
+"""Send runs to Dask workers. Dask places the work, and leases make it harmless to send a run twice."""
 
 import logging
 import os
@@ -48,7 +48,10 @@ def _dask() -> Any:
 
 
 def check(cluster: str | None) -> None:
-    """Before the listing, which may be long. A client made with a bad address would also hang at exit."""
+    """Check for Dask and validate the cluster's address before the listing, which may be slow.
+
+    A client made with a bad address would also hang at exit.
+    """
     dask = _dask()
     if cluster:
         try:
@@ -62,9 +65,8 @@ def check(cluster: str | None) -> None:
 @contextmanager
 def connected(job: Job, cluster: str | None, workers: int | None, runs: int) -> Iterator[Any]:
     dask = _dask()
-    cores = import_extra(
-        "dask.system", "fleet", "a pool of workers"
-    ).CPU_COUNT  # It heeds a container's limit.
+    # Dask's count respects a container's CPU limit.
+    cores = import_extra("dask.system", "fleet", "a pool of workers").CPU_COUNT
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # It would log a failed task's arguments.
     with ExitStack() as stack:
         try:
@@ -80,13 +82,15 @@ def connected(job: Job, cluster: str | None, workers: int | None, runs: int) -> 
 
 
 class Dispatcher:
+    """The loop that submits unclaimed runs to a Dask cluster."""
+
     def __init__(self, client: Any, job: Job, queue: Queue, pace: Callable[[int], None]) -> None:
         self._client, self._job, self._queue, self._pace = client, job, queue, pace
         self._offers: dict[Any, tuple[list[str], float]] = {}
         self._failures = 0
 
     def step(self) -> bool:
-        """Keeps the workers busy for a moment. False if there are none."""
+        """Submit more work and wait briefly. Return False if the cluster has no workers."""
         dask = _dask()
         try:
             placement, threads = self._placement()
@@ -149,7 +153,7 @@ class Dispatcher:
         waiting = [run for run in claimable if run not in taken]
         size = max(1, min(size, len(waiting) // max(threads, 1)))
         while waiting and len(self._offers) < 2 * threads:
-            # A run that has been lost before may be what kills its worker, so it goes alone.
+            # A run that was claimed before may be what killed its worker, so send it alone.
             runs = waiting[:1] if any(claimable[run] for run in waiting[:size]) else waiting[:size]
             del waiting[: len(runs)]
             self._pace(len(runs))

@@ -25,25 +25,31 @@ _TABLES = (
 
 
 class Conflict(TraceBenchError):
-    pass
+    """The error for a report whose id was already used with other contents."""
 
 
 class Task(NamedTuple):
+    """A run to add to the queue."""
+
     run: str
     position: int
     label: str
-    """Enough to report on the run if it can never be read."""
+    """The run's identity as JSON, so that it can be reported even if it is never read."""
     report: str | None = None
-    """Given if there is no work to do."""
+    """The cached result, if the run needs no work."""
 
 
 class Lease(NamedTuple):
+    """A worker's temporary claim on a run. Each new claim has a higher generation."""
+
     run: str
     holder: str
     generation: int
 
 
 class Report(NamedTuple):
+    """The final result that a worker submits under its lease."""
+
     lease: Lease
     id: str
     status: Status
@@ -55,14 +61,17 @@ def _flat(rows: Sequence[Sequence[object]]) -> list[object]:
 
 
 class Queue:
-    """One job's runs."""
+    """The tasks of one job, in a database that all its workers share."""
 
     def __init__(self, database: Database, job: str) -> None:
         self.database, self.job = database, job
 
     @classmethod
     def open(cls, database: Database, spec: str, today: int, resume: bool) -> tuple["Queue", int]:
-        """The unfinished job with this digest, or a new one; and the instant that it scores as of."""
+        """Resume the unfinished job with this digest, or start one.
+
+        Also return the time that it scores as of.
+        """
         database.prepare("queue", [1], _TABLES)
         too_old = f"created < {database.now} - {RESUMABLE_HOURS * 3_600_000}"
         found = database.run(
@@ -111,7 +120,7 @@ class Queue:
         return [run for [run] in self.database.run(statement, _flat(rows))] if rows else []
 
     def reopen(self, run: str, label: str, report: str) -> None:
-        """Withdraws a report that no longer stands, unless another has already taken its place."""
+        """Withdraw an outdated report, unless another has already replaced it."""
         self.database.run(
             "UPDATE tracebench_tasks SET label = ?, generation = 0, expires = 0, status = NULL, report_id = NULL, "
             "report = NULL WHERE job = ? AND run = ? AND report = ?",
@@ -119,7 +128,7 @@ class Queue:
         )
 
     def claim(self, runs: Sequence[str], holder: str, milliseconds: int) -> list[tuple[Lease, str]]:
-        """Leases on those that are neither terminal nor under a live lease, each with its label."""
+        """Lease those runs that are neither finished nor leased, and return each lease with its label."""
         now = self.database.now
         statement = (
             f"UPDATE tracebench_tasks SET generation = generation + 1, holder = ?, expires = {now} + ? "
@@ -132,7 +141,7 @@ class Queue:
     def _where_held(
         self, assignments: str, columns: str, rows: Sequence[Sequence[object]], *values: object
     ) -> set[Lease]:
-        """Rows start with a lease. Only those that are current and unexpired are changed."""
+        """Update the tasks whose lease is current and unexpired. Each row starts with a lease."""
         if not rows:
             return set()
         statement = (
@@ -145,11 +154,14 @@ class Queue:
         return set(map(Lease._make, self.database.run(statement, [*_flat(rows), *values, self.job])))
 
     def heartbeat(self, leases: Sequence[Lease], milliseconds: int) -> set[Lease]:
-        """Returns those that are still held. With 0 it gives them up."""
+        """Renew leases, and return those still held. A duration of 0 releases them."""
         return self._where_held(f"expires = {self.database.now} + ?", "", leases, milliseconds)
 
     def report(self, reports: Sequence[Report]) -> list[bool]:
-        """Whether each is its run's one terminal report. Sending it again is accepted, and changes nothing."""
+        """Submit reports, and return whether each was accepted as its run's one final report.
+
+        Sending the same report again is accepted, and changes nothing.
+        """
         accepted = self._where_held(
             "status = given_status, report_id = given_id, report = given_body",
             ", given_id, given_status, given_body",
@@ -167,7 +179,7 @@ class Queue:
         return bool(found)
 
     def claimable(self, limit: int) -> list[tuple[str, int]]:
-        """The first runs that nobody holds, each with how often it has been claimed."""
+        """Return the first runs that nobody holds, each with how often it has been claimed."""
         statement = (
             "SELECT run, generation FROM tracebench_tasks "
             f"WHERE job = ? AND status IS NULL AND expires <= {self.database.now} ORDER BY position LIMIT ?"
@@ -192,7 +204,7 @@ class Queue:
         return self.database.run(statement, [self.job, *runs]) if runs else []
 
     def reports(self) -> Iterator[tuple[str, int, str]]:
-        """The run, its generation and its report, in the order of listing, a page at a time."""
+        """Yield each run, its generation and its report, in listing order, reading a page at a time."""
         last: Sequence[object] = (-1, "")
         while page := self.database.run(
             "SELECT position, run, generation, report FROM tracebench_tasks "

@@ -30,10 +30,12 @@ _REPORT_EVERY_SECONDS = 1
 
 
 class _LeaseLost(Unreachable):
-    pass
+    """The error raised when this worker no longer holds a run's lease."""
 
 
 class Worker:
+    """The code that claims runs from a queue, seals, replays and audits them, and reports the results."""
+
     def __init__(self, job: Job, queue: Queue, scopes: Sequence[Scope] = ()) -> None:
         self._job, self._order, self._queue = job, job.order, queue
         self._scopes = dict(enumerate(scopes))
@@ -45,7 +47,7 @@ class Worker:
         return BlobChecker(remembers=4096)
 
     def work(self, runs: Sequence[str], at_hand: Mapping[str, Listed] | None = None) -> None:
-        # A reopened run counts its generations anew, so no two claims may have the same holder.
+        # Reopening a run resets its generation, so every claim needs a unique holder name.
         claimed = self._queue.claim(runs, f"{self._holder}/{secrets.token_hex(6)}", self._lease_ms)
         reports: list[Report] = []
         with self._kept_alive([lease for lease, _ in claimed]):
@@ -72,7 +74,7 @@ class Worker:
     def _kept_alive(self, leases: list[Lease]) -> Iterator[None]:
         def beat() -> None:
             while not stop.wait(self._job.lease_seconds / 4):
-                with suppress(Unreachable):  # If it lasts, the leases lapse, as they should.
+                with suppress(Unreachable):  # If the outage lasts, the leases expire, as they should.
                     self._queue.heartbeat(leases, self._lease_ms)
 
         stop, heart = threading.Event(), threading.Thread(target=beat, daemon=True)
@@ -116,7 +118,7 @@ class Worker:
                 return "completed", self._examine(lease, named, listed)
             except _LeaseLost:
                 raise
-            except Exception as error:  # One run that cannot be read is one row.
+            except Exception as error:  # An unreadable run becomes one failed row, and the job goes on.
                 why = str(error) if isinstance(error, TraceBenchError | OSError) else repr(error)
         return status, RunResult(row=RunRow(label=named, error=one_line(why)))
 
@@ -126,7 +128,7 @@ class Worker:
 
     @contextmanager
     def _step(self, doing: str, failures: list[str]) -> Iterator[None]:
-        """A step that fails leaves the run's audit standing."""
+        """Record a step's error in `failures`, so that the run still gets its audit."""
         try:
             yield
         except _LeaseLost:
@@ -167,7 +169,7 @@ _workers: dict[tuple[str, int], Worker] = {}
 
 
 def work_remotely(job: Job, runs: Sequence[str]) -> None:
-    """What a worker process is sent. It keeps its connections and lookups for one command, and no longer."""
+    """Work on runs in a pool's process. Connections and caches are reused within one command only."""
     os.environ.pop("TRACEBENCH_AUTOLOG", None)
     if (worker := _workers.get((job.id, job.attempt))) is None:
         if not (queue := Queue(Database(job.queue), job.id)).exists():

@@ -1,1 +1,1 @@
-"""What evidence is worth at a horizon. Pure: no I/O and no clock."""
+"""Score evidence at a horizon. Nothing here does I/O or reads the clock."""

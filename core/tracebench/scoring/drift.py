@@ -1,4 +1,4 @@
-"""How long a name that can move keeps its target."""
+"""Estimate how long a movable name, such as an alias, keeps pointing to the same version."""
 
 from itertools import pairwise
 from statistics import median_low
@@ -38,6 +38,8 @@ class Scenario(BaseModel):
 
 
 class Lifetime(NamedTuple):
+    """How long a version stays available, and the basis of that estimate."""
+
     span: int
     """From when a version becomes current to when it is no longer available."""
     basis: str

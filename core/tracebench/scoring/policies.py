@@ -9,12 +9,14 @@ from tracebench.scoring.drift import Scenario
 
 @dataclass(frozen=True)
 class Policy:
+    """A choice of which components to preserve, and which only to refer to by name."""
+
     name: str
     preserved: tuple[Component, ...]
     referenced: tuple[Component, ...] = ()
 
     def needs(self, decided: int, scenario: Scenario) -> Needs:
-        """The evidence that this policy keeps for a decision, where version 0 of everything began at 0."""
+        """Return the evidence kept for a decision, assuming that every first version began at time 0."""
         needs = {component: (Evidence(State.PRESERVED, self.name),) for component in self.preserved}
         for component in self.referenced:
             since = decided - decided % scenario.cadence(component)

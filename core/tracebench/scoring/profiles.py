@@ -1,4 +1,4 @@
-"""What each kind of run is asked for."""
+"""Decide which components each kind of run needs."""
 
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
@@ -15,6 +15,8 @@ _NOT_ASKED: Mapping[str, tuple[Component, ...]] = {
 
 
 class Profile(NamedTuple):
+    """The kind of a run, the reason for choosing it, and the components that it does not need."""
+
     name: str
     reason: str
     waived: Mapping[Component, str]
@@ -48,7 +50,7 @@ def choose(asked: ProfileName, signals: Collection[Signal], absent: Collection[C
 
 
 def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, str]) -> Needs:
-    """Give each component of which nothing was found its state. What was found is always scored."""
+    """Mark each component with no evidence as waived, unknown or missing. Found evidence is always scored."""
     whole = dict(needs)
     for component in Component:
         found = needs.get(component, ())

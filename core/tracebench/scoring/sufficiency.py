@@ -17,6 +17,8 @@ REPLAY = tuple(Component)
 
 @dataclass(frozen=True)
 class Rules:
+    """The inputs to scoring other than evidence: today's date, the drift scenario and strictness."""
+
     today: int
     scenario: Scenario = field(default_factory=Scenario)
     strict: bool = False
@@ -27,10 +29,12 @@ class Cohort(NamedTuple):
 
     needs: Needs
     times: Sequence[int]
-    """Sorted."""
+    """When each decision was made, in ascending order."""
 
 
 class Gaps(NamedTuple):
+    """The components that apply to a decision, and those of them that do not count."""
+
     applicable: frozenset[Component]
     failing: frozenset[Component]
 
@@ -76,7 +80,7 @@ def outcome(needs: Needs, decided: int, horizon: int, rules: Rules) -> Gaps:
 
 
 def _deadlines(needs: Needs, rules: Rules) -> Iterator[int]:
-    """The audit times at which an outcome can change. Between them, one decision speaks for all."""
+    """Yield the audit times at which a result can change. Decisions between two of them score alike."""
     yield rules.today + 1
     for component, parts in needs.items():
         for part in parts:
@@ -88,9 +92,11 @@ def _deadlines(needs: Needs, rules: Rules) -> Iterator[int]:
 
 @dataclass
 class Score:
+    """The number of decisions that have each combination of gaps, at one horizon."""
+
     outcomes: Counter[Gaps] = field(default_factory=Counter)
     observed: bool = True
-    """Every decision has reached the horizon."""
+    """Whether every decision has reached the horizon."""
 
     def coverage(self, group: Sequence[Component]) -> Fraction:
         total = Fraction()
@@ -110,7 +116,7 @@ class Score:
 
 
 def representatives(cohort: Cohort, horizon: int, rules: Rules) -> Iterator[tuple[int, int]]:
-    """The time of one decision that speaks for several, and how many they are."""
+    """Split a cohort into groups that score alike. Yield each group's first time and its size."""
     needs, times = cohort
     cuts = {bisect_left(times, deadline - horizon) for deadline in _deadlines(needs, rules)}
     return ((times[start], end - start) for start, end in pairwise(sorted(cuts | {0, len(times)})))
@@ -126,6 +132,6 @@ def score(cohorts: Iterable[Cohort], horizon: int, rules: Rules) -> Score:
 
 
 def percent(share: Fraction) -> float:
-    """To three places, but never 100 for "nearly all", nor 0 for "a few"."""
+    """Round to three decimal places, but never up to 100 or down to 0."""
     rounded = float(round(share * 100, 3))
     return rounded if share in (0, 1) else min(max(rounded, 0.001), 99.999)

@@ -1,1 +1,1 @@
-"""Places that hold bytes."""
+"""Storage for bytes: folders, buckets, content-addressed blobs and crash-safe writes."""

@@ -1,4 +1,4 @@
-"""Bytes by their SHA-256, and trees that give them names."""
+"""Blobs, which are stored under their SHA-256, and trees, which map file names to blobs."""
 
 import hashlib
 from contextlib import suppress
@@ -17,11 +17,15 @@ Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Blob(Document):
+    """The digest and size of a stored file."""
+
     sha256: Digest
     size: NonNegativeInt
 
 
 class Tree(Document):
+    """A folder's listing, which maps each relative path to its blob."""
+
     format: Literal["tracebench/tree/v1"] = Field("tracebench/tree/v1", alias="schema")
     files: dict[Annotated[str, AfterValidator(checked_key)], Blob]
 
@@ -76,7 +80,10 @@ def read_tree(objects: Objects, digest: str) -> Tree:
 
 
 def blobs_of(objects: Objects, tree: str) -> list[str]:
-    """The tree's own digest comes last, so that a copy in this order never names what it lacks."""
+    """List a tree's blobs.
+
+    The tree comes last, so a copy made in this order never refers to a missing blob.
+    """
     return [*dict.fromkeys(blob.sha256 for blob in read_tree(objects, tree).files.values()), tree]
 
 

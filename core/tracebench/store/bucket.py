@@ -19,6 +19,8 @@ _READ_AHEAD = 8 << 20
 
 
 class BucketObjects(Objects):
+    """Objects under a prefix of an S3, Google Cloud Storage or Azure bucket."""
+
     def __init__(self, url: str) -> None:
         stores = import_extra("obstore.store", "s3", f"the store {url}")
         self.location = mask_secrets(url.rstrip("/"))
@@ -37,7 +39,7 @@ class BucketObjects(Objects):
 
     @contextmanager
     def _asking(self, key: str | None = None) -> Iterator[None]:
-        """Only a request for one key can answer "not there"."""
+        """Turn errors into Unreachable. Only a request for one key may raise FileNotFoundError."""
         dependencies.saw_volatile()
         try:
             yield

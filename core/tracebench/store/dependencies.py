@@ -1,4 +1,4 @@
-"""What a part of work looked at, so that a later pass can tell cheaply whether it would see the same."""
+"""Track what an audit read, so that a later pass can tell cheaply whether any of it has changed."""
 
 import os
 import threading
@@ -20,7 +20,10 @@ def signature(status: os.stat_result) -> str:
 
 
 def has_settled(status: os.stat_result) -> bool:
-    """Whether any later write must get a later ctime, given how coarse the file system's clock is."""
+    """Return whether the file is old enough that another write must change its ctime.
+
+    A file system's clock is coarse, so two writes close together can get the same time.
+    """
     tick = 2_000_000_000 if status.st_ctime_ns % 1_000_000 == 0 else 20_000_000
     return time.time_ns() - status.st_ctime_ns > tick
 
@@ -34,12 +37,14 @@ def _status(path: str) -> os.stat_result | None:
 
 @dataclass
 class Dependencies:
+    """The files and tracker records that a computation read."""
+
     paths: dict[str, str] = field(default_factory=dict)
     """The signature of each file and folder, or nothing if it was not there."""
     facts: dict[str, str] = field(default_factory=dict)
-    """A stamp of what the tracker answered, by a name under which its scope can ask again."""
+    """A digest of each answer from the tracker, keyed by the name to pass to `Scope.fact`."""
     is_volatile: bool = False
-    """It saw something whose change could not be told without reading it again."""
+    """Whether it read something that cannot be checked for changes without reading it again."""
 
     def absorb(self, other: "Dependencies") -> None:
         self.is_volatile |= other.is_volatile or len(self.paths) + len(other.paths) > _MOST_PATHS
@@ -59,29 +64,29 @@ _current: ContextVar[Dependencies | None] = ContextVar("tracebench_dependencies"
 
 @contextmanager
 def recording() -> Iterator[Dependencies]:
-    token = _current.set(found := Dependencies())
+    token = _current.set(recorded := Dependencies())
     try:
-        yield found
+        yield recorded
     finally:
         _current.reset(token)
-        _add(found)
+        _add(recorded)
 
 
 def _add(seen: Dependencies) -> None:
-    if found := _current.get():
-        found.absorb(seen)
+    if recorded := _current.get():
+        recorded.absorb(seen)
 
 
 def saw_path(path: str | os.PathLike[str]) -> None:
-    """Call it before the path is read."""
-    if (found := _current.get()) and not found.is_volatile:
+    """Record a dependency on a path. Call this before reading the path."""
+    if (recorded := _current.get()) and not recorded.is_volatile:
         try:
             status = _status(name := os.path.abspath(path))
         except OSError:
             return saw_volatile()
         stamp = signature(status) if status else ""
-        is_sure = (not status or has_settled(status)) and len(found.paths) < _MOST_PATHS
-        found.is_volatile = found.paths.setdefault(name, stamp) != stamp or not is_sure
+        is_sure = (not status or has_settled(status)) and len(recorded.paths) < _MOST_PATHS
+        recorded.is_volatile = recorded.paths.setdefault(name, stamp) != stamp or not is_sure
     return None
 
 
@@ -94,7 +99,10 @@ def saw_volatile() -> None:
 
 
 class Memo:
-    """Results that many runs share. Whoever uses one has seen all that its making saw."""
+    """An LRU cache of results that many runs share.
+
+    A cache hit adds the cached result's dependencies to the caller's.
+    """
 
     def __init__(self, size: int = 4096) -> None:
         self._size, self._lock = size, threading.Lock()
@@ -107,11 +115,11 @@ class Memo:
         if known:
             _add(known[1])
             return known[0]  # type: ignore[no-any-return]
-        with recording() as found:
+        with recording() as recorded:
             result = make()
         if keep(result):
             with self._lock:
-                self._results[key] = result, found
+                self._results[key] = result, recorded
                 if len(self._results) > self._size:
                     self._results.popitem(last=False)
         return result

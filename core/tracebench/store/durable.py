@@ -1,4 +1,4 @@
-"""Writes that leave the old state or the new, whenever they are cut off."""
+"""Atomic writes: after a crash, the target has either its old contents or its new ones."""
 
 import os
 import sys
@@ -54,7 +54,7 @@ def exchange(staged: Path, target: Path) -> None:
     working_folder, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     if not rename or rename(working_folder, bytes(staged), working_folder, bytes(target), swap):
-        # Without it, a kill between these leaves the old folder whole, under this name.
+        # There is no atomic swap. A kill between these renames leaves the old folder whole at `aside`.
         os.rename(target, aside := target.with_name(f"{target.name}.replaced-{os.urandom(4).hex()}"))
         os.rename(staged, target)
         os.rename(aside, staged)

@@ -17,6 +17,8 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 class FolderObjects(Objects):
+    """Objects stored as files below a local folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.location = str(root)
@@ -25,7 +27,7 @@ class FolderObjects(Objects):
         return self.root / checked_key(key)
 
     def _spelled(self, key: str) -> str:
-        """For the paths that an audit takes, where making a Path costs more than the system call."""
+        """Return the path as a string. In an audit, making a `Path` costs more than the system call."""
         return f"{self.location}/{checked_key(key)}"
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:

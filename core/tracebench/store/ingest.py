@@ -1,4 +1,4 @@
-"""Takes files into the local store: hashed and copied in one pass, and not at all when nothing has changed."""
+"""Copy files into the local store, hashing them in the same pass and skipping those that are unchanged."""
 
 import hashlib
 import os
@@ -21,10 +21,12 @@ _WORTH_REMEMBERING = 1 << 20
 
 
 class SourceChanged(TraceBenchError):
-    pass
+    """The error for a file that changed while it was being read."""
 
 
 class Ingest:
+    """A writer that turns files, streams and bytes into blobs in the local store."""
+
     def __init__(self, store: FolderObjects) -> None:
         self._store = store
 
@@ -72,7 +74,7 @@ class Ingest:
         return blob
 
     def forget(self, digest: str) -> None:
-        """After this, taking the same bytes in again rewrites the blob."""
+        """Drop the cached note that a blob is intact, so that ingesting its bytes again repairs it."""
         self._memo(digest).unlink(missing_ok=True)
 
     def _file(self, path: Path) -> Blob:
@@ -114,6 +116,6 @@ class Ingest:
             return ""
 
     def _note(self, subject: str, text: str) -> None:
-        with suppress(OSError):  # Without it we only read the file again.
+        with suppress(OSError):  # The note is only a cache: without it, the file is read again.
             self._memo(subject).parent.mkdir(exist_ok=True)
             self._memo(subject).write_text(text)

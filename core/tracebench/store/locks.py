@@ -21,7 +21,7 @@ _PATIENCE = 60.0
 
 
 def _machine() -> str:
-    """Process ids compare only within one host and one container."""
+    """Identify this host and container, since process ids are comparable only within one."""
     namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
     return digest_of(f"{socket.gethostname()} {namespace}".encode())[:12]
 
@@ -60,7 +60,7 @@ def _announced(store: Objects, kind: str) -> Iterator[None]:
 
 @contextmanager
 def writing(store: Objects) -> Iterator[None]:
-    """Hold this from the first blob until something in the store refers to them all."""
+    """Keep the garbage collector out. Hold this from the first blob until the store refers to them all."""
     with _announced(store, "put"):
         deadline = time.monotonic() + _COLLECTOR_STALE
         for collector in _others(store, "gc"):
@@ -73,7 +73,10 @@ def writing(store: Objects) -> Iterator[None]:
 
 @contextmanager
 def collecting(store: Objects) -> Iterator[Callable[[], bool]]:
-    """Yields a check that the turn is not over. A turn is short, since writers wait for it."""
+    """Keep writers out for one turn, and yield a function that says whether time is left.
+
+    A turn is short, since writers wait for it.
+    """
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         ends = time.monotonic() + COLLECTOR_TURN

@@ -14,7 +14,7 @@ def _parents(level: Sequence[bytes]) -> list[bytes]:
 
 
 def root(level: Sequence[bytes]) -> bytes:
-    """From leaves, or from the roots of equal subtrees whose size is a power of two."""
+    """Compute the root from leaves, or from the roots of equal subtrees whose size is a power of two."""
     while len(level) > 1:
         level = _parents(level)
     return level[0] if level else sha256().digest()
@@ -30,7 +30,7 @@ def proof(level: Sequence[bytes], position: int) -> list[bytes]:
 
 
 def root_from_proof(node: bytes, position: int, size: int, path: Sequence[bytes]) -> bytes | None:
-    """None if the path cannot be that of this position in a tree of this size."""
+    """Return the root that a proof implies, or None if its length does not fit the position and size."""
     if not 0 <= position < size:
         return None
     siblings = iter(path)

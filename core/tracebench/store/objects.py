@@ -11,9 +11,9 @@ from tracebench.errors import BadInput
 
 
 class Objects(ABC):
-    """Bytes by slash-separated key.
+    """A collection of byte strings, addressed by slash-separated keys.
 
-    "It is not there" is None or FileNotFoundError. "We could not look" is always Unreachable.
+    A missing object gives None or FileNotFoundError. A failure to look always raises Unreachable.
     """
 
     location: str
@@ -58,9 +58,8 @@ class Objects(ABC):
 
 
 def is_safe_key(key: str) -> bool:
-    if not key.isascii() and re.search(
-        "[\ud800-\udc7f\udd00-\udfff]", key
-    ):  # No file can have these in its name.
+    # No file can have these surrogates in its name.
+    if not key.isascii() and re.search("[\ud800-\udc7f\udd00-\udfff]", key):
         return False
     parts = key.replace("\\", "/").split("/")
     return "\0" not in key and key[1:2] != ":" and not {"", ".", ".."}.intersection(parts)
@@ -73,6 +72,8 @@ def checked_key(key: str) -> str:
 
 
 class _Below(Objects):
+    """A view of the objects under one folder of another collection."""
+
     def __init__(self, parent: Objects, folder: str) -> None:
         self._parent = parent
         self._prefix = folder + "/"

@@ -16,6 +16,8 @@ _MARKER = "store.json"
 
 
 class _Marker(strict_json.Document):
+    """The contents of `store.json`, which marks a folder or bucket as a store."""
+
     format: Literal["tracebench/store/v1"] = Field("tracebench/store/v1", alias="schema")
 
 
@@ -34,7 +36,7 @@ def is_store(objects: Objects) -> bool:
 def local_store(create: bool = False) -> FolderObjects:
     store = FolderObjects(home() / "store")
     if not is_store(store) and create:
-        durable.make_folder(home(), 0o700)  # It holds payloads.
+        durable.make_folder(home(), 0o700)  # Private, because it holds payloads.
         store.put(_MARKER, _Marker().canonical())
     return store
 

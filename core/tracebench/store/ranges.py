@@ -13,6 +13,8 @@ def seekable(fetch: Callable[[int, int], bytes], size: int, read_ahead: int) -> 
 
 
 class _Ranges(io.RawIOBase):
+    """A raw stream that fetches a byte range for each read."""
+
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch, self._size, self._at = fetch, size, 0
 
@@ -27,7 +29,7 @@ class _Ranges(io.RawIOBase):
         return self._at
 
     def readall(self) -> bytes:
-        """The default would make a request for each 8 KiB."""
+        """Read the rest in one request. The default would make one for each 8 KiB."""
         return self.read(max(0, self._size - self._at)) or b""
 
     def readinto(self, buffer: "WriteableBuffer") -> int:

@@ -1,4 +1,4 @@
-"""JSON that means one thing to every reader."""
+"""Strict JSON, which rejects what parsers disagree on: duplicate keys, non-finite numbers, deep nesting."""
 
 import json
 from typing import Any, TypeVar
@@ -15,6 +15,8 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Document(BaseModel):
+    """The base of stored JSON records, which are immutable and refuse unknown fields."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True, validate_by_name=True)
 
     def canonical(self) -> bytes:

@@ -17,7 +17,10 @@ _tokenizer: ContextVar[Any] = ContextVar("tracebench_tokenizer", default=None)
 
 
 class TransformersInstrumentor(Instrumentor):
-    """Records each `generate`, and each call of a model that classifies or answers."""
+    """The instrumentor for transformers.
+
+    It records each `generate`, and each call of a model that classifies or answers questions.
+    """
 
     expects_calls = True
 
@@ -37,7 +40,8 @@ class TransformersInstrumentor(Instrumentor):
     def _calling(self, method: Method, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if is_being_traced():
             return run(*args, **kwargs)
-        # Training and validation run on weights that change from one call to the next. A loss may be given no labels.
+        # Skip training and validation, whose weights change between calls. A training step may pass no
+        # labels, so check the mode too.
         is_learning = kwargs.get("labels") is not None or (model.training and torch.is_grad_enabled())
         is_decision = method == "generate" or (type(model).__name__.endswith(_HEADS) and not is_learning)
         watcher = None
@@ -52,7 +56,7 @@ class TransformersInstrumentor(Instrumentor):
         writer, tokenizer = self.session.writer(), _tokenizer.get()
         if model not in self._watchers or self._watchers[model].writer is not writer:
             self._watchers[model] = Watcher(writer, None)
-        # The tokenizer is the one last used here, unless it came from somewhere else than the model did.
+        # Assume the tokenizer last used in this context, unless it has another source than the model.
         is_its_own = getattr(tokenizer, "name_or_path", None) == getattr(model, "name_or_path", "")
         self._watchers[model].tokenizer = tokenizer if is_its_own else None
         return self._watchers[model]

@@ -36,7 +36,7 @@ class Tap:
                 self._chosen.append(self._last[1].gather(1, input_ids[:, -1:]))
             else:
                 self._follow_beams(self._keys(input_ids, self._beams))
-            # Into the last step's memory: mapping new pages for it cost more than the arithmetic.
+            # Reuse the last step's buffer: mapping new pages cost more than the arithmetic.
             reused = self._last[1] if self._last else torch.empty_like(scores)
             self._last = (
                 input_ids.clone() if self._beams > 1 else input_ids,
@@ -50,7 +50,11 @@ class Tap:
         return [(at // per_request, *row) for at, row in enumerate(rows[:, self._start :].tolist())]
 
     def _follow_beams(self, children: Sequence[tuple[int, ...]]) -> None:
-        """Beams change places, so each is found by its tokens. One that ends is not seen again."""
+        """Record each beam's latest log-probability.
+
+        Beams are reordered at each step, so they are keyed by their tokens. A beam that ends is not seen
+        again, so its end tokens are recorded in advance.
+        """
         assert self._last
         parents = {key: row for row, key in enumerate(self._keys(self._last[0], self._beams))}
         ended = [(*parent, end) for parent in parents for end in self._ends.tolist()]
@@ -59,7 +63,7 @@ class Tap:
         self._by_prefix.update(zip(keys, values.tolist(), strict=True))
 
     def log_probabilities(self, sequences: torch.Tensor, requests: int) -> torch.Tensor | None:
-        """One for each generated token, or None if the decoding loop did not go token by token."""
+        """Return each generated token's log-probability, or None if decoding was not token by token."""
         steps = sequences.shape[1] - self._start
         if self._last is None or self.error:
             return None

@@ -41,17 +41,20 @@ def can_generate(model: Any) -> bool:
 
 
 def base_of(model: Any) -> Any:
-    """PEFT puts its layers inside the base model, and calls that."""
+    """Unwrap a PEFT model. PEFT puts its layers inside the base model, and calls that."""
     return model.get_base_model() if type(model).__module__.startswith("peft.") else model
 
 
 def is_being_traced() -> bool:
-    """By torch.compile, torch.export or TorchScript: its tensors are not data, and our code must stay out."""
+    """Return whether torch.compile, torch.export or TorchScript is tracing.
+
+    The tensors then hold no real data, and our code must stay out of the graph.
+    """
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 class Watcher:
-    """Records the calls of one model. It holds no reference to the model, and never changes a call."""
+    """The recorder of one model's calls. It holds no reference to the model, and never changes a call."""
 
     def __init__(self, writer: CallWriter, tokenizer: Any, condense: bool = False) -> None:
         self._condense = condense
@@ -68,56 +71,49 @@ class Watcher:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
+        """Make the call and record it. If recording fails, its decisions are counted as dropped."""
         if is_being_traced():
             return run(*args, **kwargs)
         is_training_step = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
         with outermost_call() as is_outermost:
             if not is_outermost or (method == "forward" and is_training_step):
                 return run(*args, **kwargs)
-            return self._watch(model, method, run, args, kwargs)
-
-    def _watch(
-        self,
-        model: Any,
-        method: Method,
-        run: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> Any:
-        call, fault = Call(method), None
-        try:
-            call = (calls.generate_call if method == "generate" else calls.forward_call)(args, kwargs, model)
-            call.is_condensed = self._condense and method == "forward"
-            snapshot, runtime = Snapshot(model, self.tokenizer), torch_runtime.describe(model)
-            context = self._context(call, snapshot, runtime)
-            rng, others = torch_runtime.rng_states(torch_runtime.device_of(model)), _other_states()
-        except Exception as error:
-            fault = error
-        with logit_tap.tapping(model) as tap:
-            result = run(*args, **kwargs)
-        try:
-            if fault:
-                raise fault
-            size, outputs, details = (_generated if method == "generate" else _forwarded)(
-                call, result, model, self.tokenizer, tap
-            )
-            if method == "forward" and not (outputs[0] and calls.holds_only_tensors(result)):
-                raise BadInput("the model's output is not made of tensors")
-            requests, shared = calls.requests_of(call.tensors, size, self.tokenizer)
-            details[0] |= {"inputs": shared, "layouts": call.layouts, "options": call.options, "rng": rng}
-            if others != _other_states():  # The model drew from Python's or NumPy's.
-                details[0]["other_rng"] = others
-            if "cuda" in rng:
-                details[0]["on_cpu"] = call.on_cpu
-            subjects = [self.subjects.popleft() if self.subjects else None for _ in requests]
-        except Exception as error:
-            for _ in range(min(call.size, len(self.subjects))):
-                self.subjects.popleft()
-            self.writer.run.drop(call.size, error)
-        else:
-            seed = f"rng-state:{digest_of(b''.join(rng.values()))[:16]}"
-            self.writer.add(context, list(zip(requests, outputs, subjects, strict=True)), seed, details)
-        return result
+            call, fault = Call(method), None
+            try:
+                call = (calls.generate_call if method == "generate" else calls.forward_call)(
+                    args, kwargs, model
+                )
+                call.is_condensed = self._condense and method == "forward"
+                snapshot, runtime = Snapshot(model, self.tokenizer), torch_runtime.describe(model)
+                context = self._context(call, snapshot, runtime)
+                rng, others = torch_runtime.rng_states(torch_runtime.device_of(model)), _other_states()
+            except Exception as error:
+                fault = error
+            with logit_tap.tapping(model) as tap:
+                result = run(*args, **kwargs)
+            try:
+                if fault:
+                    raise fault
+                size, outputs, details = (_generated if method == "generate" else _forwarded)(
+                    call, result, model, self.tokenizer, tap
+                )
+                if method == "forward" and not (outputs[0] and calls.holds_only_tensors(result)):
+                    raise BadInput("the model's output is not made of tensors")
+                requests, shared = calls.requests_of(call.tensors, size, self.tokenizer)
+                details[0] |= {"inputs": shared, "layouts": call.layouts, "options": call.options, "rng": rng}
+                if others != _other_states():  # The model used Python's or NumPy's RNG.
+                    details[0]["other_rng"] = others
+                if "cuda" in rng:
+                    details[0]["on_cpu"] = call.on_cpu
+                subjects = [self.subjects.popleft() if self.subjects else None for _ in requests]
+            except Exception as error:
+                for _ in range(min(call.size, len(self.subjects))):
+                    self.subjects.popleft()
+                self.writer.run.drop(call.size, error)
+            else:
+                seed = f"rng-state:{digest_of(b''.join(rng.values()))[:16]}"
+                self.writer.add(context, list(zip(requests, outputs, subjects, strict=True)), seed, details)
+            return result
 
     def keep(self, model: Any) -> None:
         """Seal the model as it is now, even if it is never called."""
@@ -194,7 +190,7 @@ def capture(model: torch.nn.Module, tokenizer: Any = None) -> "Capture":
 
 
 class Capture:
-    """Made by `capture()`."""
+    """The context manager that `capture()` returns. It records the model's calls while it is open."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model = base_of(model)
@@ -239,7 +235,11 @@ class Capture:
         self._undo.close()
 
     def _patch(self, name: str, around: Callable[..., Any]) -> None:
-        """As a bound method, so that a deep copy or a pickle of the model runs itself, not the original."""
+        """Wrap a method of the model.
+
+        The wrapper is a bound method, so a deep copy or a pickle of the model calls the copy and not the
+        original.
+        """
         model, previous = self._model, vars(self._model).get(name)
 
         @wraps(getattr(type(model), name))

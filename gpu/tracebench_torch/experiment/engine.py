@@ -42,6 +42,8 @@ def _fetch(plan: Plan) -> Path:
 
 
 class TorchEngine:
+    """The engine that runs a plan's batches on a transformers causal language model."""
+
     def __init__(self, plan: Plan, folder: Path | None, device: str | None) -> None:
         self._plan, self._device = plan, torch_runtime.parse_device(device or plan.runtime.device)
         folder = folder or _fetch(plan)

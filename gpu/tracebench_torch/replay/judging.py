@@ -1,4 +1,4 @@
-"""From what a batch gave this time to a verdict for each of its decisions."""
+"""Compare a replayed batch with its recording, and give each decision a verdict."""
 
 import math
 import sys
@@ -21,6 +21,8 @@ _SAME_RUNTIME = "the runtime is the recorded one, so only an equal answer will d
 
 @dataclass
 class Rerun:
+    """A rebuilt model, with the recorded batch and settings to run on it."""
+
     model: Any
     tokenizer: Any
     device: torch.device
@@ -37,15 +39,18 @@ class Rerun:
         return tolerance_for(self.runtime, torch_runtime.facts(self.model), uses_cudnn)
 
     def start(self) -> tuple[list[Any], dict[str, Any]]:
-        """Set the RNG as it was, and give the arguments."""
+        """Restore the recorded RNG state, and return the call's arguments."""
         torch_runtime.set_rng_states(self.batch[0].detail["rng"], self.device)
         args, kwargs = calls.arguments(self.batch, self.device, self.dtype)
         return args, {**kwargs, **({"tokenizer": self.tokenizer} if self.call["tokenizer"] else {})}
 
     def settings(self) -> dict[str, Any]:
-        """As arguments: in a config, a None that turned a default off would be taken for unset."""
+        """Return the generation settings as keyword arguments.
+
+        In a `GenerationConfig`, a None that turned a default off would be read as unset.
+        """
         transformers = sys.modules["transformers"]
-        transformers.logging.set_verbosity_error()  # The job has had its advice on these settings.
+        transformers.logging.set_verbosity_error()  # The original job already saw these warnings.
         self.model.generation_config = transformers.GenerationConfig()
         recorded = {name: from_json(value, self.device) for name, value in self.call["generation"].items()}
         return {
@@ -62,7 +67,7 @@ class Rerun:
         return Noise(device, torch_runtime.as_state(detail["rng"][device.type]))
 
     def check(self) -> tuple[list[RowCheck], bool]:
-        """Each recorded row's check, and whether it covers the choice of each token."""
+        """Run the one-pass check. Return each row's result, and whether token choices were checked too."""
         settings = self.settings()
         tokens = torch.tensor([row for member in self.batch for row in member.output["tokens"]])
         noise = self.noise(len(tokens)) if checks_choices(settings) else None
@@ -70,7 +75,10 @@ class Rerun:
         return checks, checks_choices(settings) and (noise is not None or not settings.get("do_sample"))
 
     def misdescribed(self) -> set[int]:
-        """Members whose recorded text is not what their tokens say. A dossier shows the text."""
+        """Find the decisions whose recorded text does not match their tokens.
+
+        This matters because a dossier shows the text.
+        """
         requests, _ = calls.requests_of(calls.inputs_of(self.batch), len(self.batch), self.tokenizer)
 
         def said(member: Member) -> Any:
@@ -132,7 +140,7 @@ def _pad(settings: dict[str, Any]) -> int | None:
 def _first_difference(
     recorded: list[list[int]], replayed: list[list[int]], pad: int | None
 ) -> tuple[int, int] | None:
-    """The sequence and the position. Padding to a batch partner's length is no difference."""
+    """Return the sequence and position of the first differing token, ignoring trailing padding."""
     for number, (then, now) in enumerate(zip(recorded, replayed, strict=True)):
         width = max(len(then), len(now))
         pairs = zip(*([*row, *[pad] * (width - len(row))] for row in (then, now)), strict=True)
@@ -142,7 +150,10 @@ def _first_difference(
 
 
 def _try_check(rerun: Rerun) -> tuple[list[RowCheck], bool]:
-    """With dropout on, one pass would draw other masks than the steps did."""
+    """Run the one-pass check where it applies.
+
+    In train mode it does not, since one pass would draw other dropout masks than the original steps did.
+    """
     if rerun.model.training or "inputs_embeds" in rerun.batch[0].request:
         return [], False
     rows = [row for member in rerun.batch for row in member.output["tokens"]]
@@ -157,7 +168,7 @@ def _try_check(rerun: Rerun) -> tuple[list[RowCheck], bool]:
 
 
 def measure(member: Member, checks: Sequence[RowCheck], is_beam_search: bool) -> tuple[float, float]:
-    """A decision's worst shortfall, and the furthest that a log-probability has moved."""
+    """Return a decision's worst shortfall in logits, and the largest change in a log-probability."""
     shortfall = drift = 0.0
     for check, recorded in zip(checks, member.detail["log_probabilities"], strict=True):
         moved = (
@@ -233,7 +244,10 @@ def judge_forward(rerun: Rerun) -> list[Result]:
 
 
 def _choice(scores: torch.Tensor) -> torch.Tensor:
-    """The largest of several scores. A lone one is a logit or a probability: which side of 0, and of 0.5."""
+    """Return the predicted class: the argmax of several scores.
+
+    A single score may be a logit or a probability, so it is compared with both 0 and 0.5.
+    """
     if scores.ndim and scores.shape[-1] > 1:
         return scores.argmax(-1)
     return torch.stack([scores > 0, scores > 0.5])

@@ -12,15 +12,20 @@ _SCORES_AT_ONCE = 1 << 26
 
 
 class RowCheck(NamedTuple):
+    """The result of the one-pass check for one generated sequence."""
+
     shortfalls: torch.Tensor
-    """For each token, in logits: how much must change for it to have been chosen."""
+    """For each token, how many logits it falls short of being chosen."""
     log_probabilities: torch.Tensor
-    """Up to where the row ends."""
+    """Each token's log-probability, up to the end of the sequence."""
     ends_right: bool
 
 
 class _Candidates(NamedTuple):
-    """By row and step: the scores that sampling could pick and their tokens; the recorded token's score, and itself."""
+    """The scores and ids of the tokens that sampling could pick, by row and step.
+
+    `own` is the recorded token's score, and `chosen` is its id.
+    """
 
     top: torch.Tensor
     tokens: torch.Tensor
@@ -30,7 +35,10 @@ class _Candidates(NamedTuple):
 
 @dataclass
 class Noise:
-    """`multinomial` takes the argmax of probability ÷ exponential noise, drawn for the whole batch each step."""
+    """The recorded RNG state, from which the sampling noise is drawn again.
+
+    `multinomial` takes the argmax of probability ÷ exponential noise, drawn for the whole batch at each step.
+    """
 
     device: torch.device
     state: torch.Tensor
@@ -44,7 +52,10 @@ class Noise:
 
 
 def checks_choices(settings: Mapping[str, Any]) -> bool:
-    """Beams, and filters that can drop the likeliest token, are beyond a check of each token alone."""
+    """Return whether each token's choice can be checked on its own.
+
+    That is not so for beam search, or for filters that can drop the likeliest token.
+    """
     is_odd_filter = settings.get("do_sample") and (
         (settings.get("typical_p") or 1) < 1 or settings.get("top_h")
     )
@@ -58,7 +69,10 @@ def one_pass(
     tokens: torch.Tensor,
     noise: Noise | None,
 ) -> list[RowCheck]:
-    """`tokens` are as `new_tokens` gives them. `generate` itself prepares masks, positions and processors."""
+    """Check the recorded `tokens`, as `new_tokens` returns them, in one forward pass.
+
+    It runs inside `generate`, which prepares the masks, positions and logits processors.
+    """
 
     def decode(
         model: Any,
@@ -107,7 +121,7 @@ def one_pass(
                 continue
             candidates.append(_Candidates(*_top(logits, width), own, chosen))
             del logits
-            # The noise is drawn for the whole batch however few rows want it, so they wait for one another.
+            # Noise is always drawn for the whole batch, so collect rows and draw it for many at once.
             waiting, end = sum(len(each.own) for each in candidates), min(first + rows_at_once, len(whole))
             if end == len(whole) or waiting * steps * min(width, vocabulary) > _SCORES_AT_ONCE // 4:
                 draws = noise.steps(len(whole), vocabulary_here) if noise else None
@@ -180,7 +194,10 @@ def _top(logits: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
 def _sampled_shortfalls(
     candidates: _Candidates, filters: list[Any], heat: float, noise: Iterator[torch.Tensor] | None
 ) -> torch.Tensor:
-    """Cut-offs are soft: rounding may have moved a token across one, in either direction."""
+    """Compute the shortfalls of sampled tokens.
+
+    Cut-offs such as top-k are soft, since rounding may have moved a token across one in either direction.
+    """
     shortfalls = []
     for top, tokens, own, chosen in zip(*(each.unbind(1) for each in candidates), strict=True):
         filtered = top

@@ -64,7 +64,7 @@ def _bytes_of(file: Path) -> bytes | None:
 
 
 def _inert(config: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys by which a config can name code to fetch."""
+    """Remove the keys through which a config can name code to download."""
     return {
         key: _inert(value) if isinstance(value, dict) else value
         for key, value in config.items()
@@ -100,7 +100,7 @@ def _stock(description: dict[str, Any], device: torch.device) -> Any:
 
 
 def _bare(described: dict[str, Any], named: Any) -> dict[str, Any]:
-    """No constructor runs, so its arguments are not needed: the snapshot has what it would have set."""
+    """Create the modules without running their constructors. The snapshot has what those would have set."""
     modules: dict[str, Any] = {}
     for name, each in described.items():
         if "same" in each:
@@ -117,6 +117,8 @@ def _bare(described: dict[str, Any], named: Any) -> dict[str, Any]:
 
 
 class _Weights:
+    """A snapshot's tensors, each placed on the device once, so that tied weights stay tied."""
+
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype | None) -> None:
         self._device, self._dtype = device, dtype
         self._saved = {

@@ -27,6 +27,8 @@ _log = logging.getLogger("tracebench")
 
 
 class TorchReplayer(Replayer):
+    """The replayer of captured torch calls. It keeps the last rebuilt model loaded."""
+
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._device = torch_runtime.parse_device(options.device) if options.device else None

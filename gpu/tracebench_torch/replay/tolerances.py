@@ -1,17 +1,19 @@
-"""The portable gate's tolerances, and their error rates as `python -m benchmarks tolerances` measures them."""
+"""Tolerances for replay on another runtime. `python -m benchmarks tolerances` measures their error rates."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
 class Tolerance(NamedTuple):
+    """The differences that rounding in one dtype may cause."""
+
     dtype: str
     shortfall: float
     """In logits: how far a recorded token may be from being chosen."""
     drift: float
     """How far a token's log-probability may move."""
     number: float
-    """Absolute and relative, for the numbers that a `forward` gave."""
+    """The absolute and relative tolerance for the outputs of a `forward`."""
     error_rates: str
 
 
@@ -35,7 +37,10 @@ _STANDS_FOR = {"tf32": "float16", "bf16": "bfloat16"}  # TF32 has float16's ten 
 
 
 def tolerance_for(recorded: Mapping[str, Any], replayed: Mapping[str, Any], uses_cudnn: bool) -> Tolerance:
-    """That of the coarsest arithmetic on either side. `replayed` has the facts of this side."""
+    """Return the tolerance of the coarsest arithmetic in the recording or the replay.
+
+    `replayed` has the runtime facts of the replay.
+    """
     used = {"float32", recorded["autocast"]}
     for facts in (recorded["facts"], replayed):
         on_gpu = ["cuda.matmul", "cudnn.conv", "cudnn.rnn"] if uses_cudnn else ["cuda.matmul"]

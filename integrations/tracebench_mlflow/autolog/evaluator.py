@@ -11,11 +11,16 @@ from tracebench_mlflow.autolog import plugin
 
 
 class SufficiencyEvaluator:
+    """An MLflow evaluator that audits the evaluation's run, and logs the scores as metrics."""
+
     name = "tracebench"
 
     @classmethod
     def can_evaluate(cls, **_: Any) -> bool:
-        """MLflow asks twice: to pick default evaluators, and before it runs a chosen one."""
+        """Agree to run only when chosen by name.
+
+        MLflow calls this both to pick default evaluators and, from `_evaluate`, before it runs a chosen one.
+        """
         return sys._getframe(1).f_code.co_name == "_evaluate"
 
     def evaluate(self, *, run_id: str, evaluator_config: dict[str, Any], **_: Any) -> Any:

@@ -24,12 +24,12 @@ Original = Callable[..., Any]
 
 
 class MlflowHooks(TrackerHooks):
-    """Tells the session of MLflow's runs, and pins the models and prompts that the job loads from it."""
+    """The hooks that report MLflow's runs to the session, and pin the models and prompts that a job loads."""
 
     _is_on, _is_checked = True, False
 
     def is_trackers_process(self) -> bool:
-        """Its server, and the process in which it infers a model's requirements, load us too."""
+        """Detect MLflow's server and its requirements-inference process, which also load the plugin."""
         return "_MLFLOW_SERVER_FILE_STORE" in os.environ or "MLFLOW_IN_CAPTURE_MODULE_PROCESS" in os.environ
 
     def _wrappers(self) -> dict[str, dict[str, Wrapper]]:
@@ -103,7 +103,7 @@ class MlflowHooks(TrackerHooks):
         return {}
 
     def active_run(self) -> MlflowJob | None:
-        """This thread's run, else that of the thread which started one last."""
+        """Return this thread's active run, or else the one most recently started in any thread."""
         if not self._is_watching():
             return None
         fluent = sys.modules[_FLUENT]
@@ -164,7 +164,10 @@ class MlflowHooks(TrackerHooks):
         return original(*args, **kwargs)
 
     def _patching(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
-        """MLflow's own autologging puts back the methods that it found, which may be from before ours."""
+        """Reapply our wrappers after MLflow's own autologging patches or restores a method.
+
+        The method that it restores may predate our wrapper.
+        """
         result = original(*args, **kwargs)
         with self.session.faults.guard("keep watching a loaded model"):
             wrap_again(args[0].destination)
@@ -172,7 +175,7 @@ class MlflowHooks(TrackerHooks):
 
 
 def _logging_model(original: Original, _: object, args: Any, kwargs: Any) -> Any:
-    """MLflow loads a model that it logs, and predicts on its example. Those are no decisions."""
+    """Ignore calls during `log_model`, where MLflow loads the model and predicts on its input example."""
     token = _logging.set(True)
     try:
         with outermost_call():

@@ -12,7 +12,7 @@ from tracebench_mlflow.run import job_run, open_job_run
 
 
 class MlflowJob(JobRun):
-    """A run of the job's own, by its store and id."""
+    """An MLflow run that this job logs to, identified by its tracking URI and id."""
 
     tracker = "mlflow"
 

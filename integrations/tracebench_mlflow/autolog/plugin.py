@@ -9,7 +9,10 @@ hooks: Any = None
 
 
 class ContextProvider:
-    """Of `mlflow.run_context_provider`: the only entry point that runs before any model is loaded."""
+    """An MLflow run context provider, which turns autologging on.
+
+    It is the only kind of plugin that MLflow loads before any model.
+    """
 
     def __init__(self) -> None:
         if _is_set("TRACEBENCH_AUTOLOG"):

@@ -1,4 +1,4 @@
-"""A store for one pass over many runs. It looks up once what they share, and notes what each of them saw."""
+"""Cache what runs share during a fleet audit, and record each run's dependencies."""
 
 import io
 import os
@@ -36,11 +36,13 @@ def _unrepeatable_if_it_fails() -> Iterator[None]:
 
 
 class SharingBackend(Backend):
+    """A backend that caches another's lookups, and records them as dependencies."""
+
     def __init__(self, inner: Backend, writes: bool) -> None:
         self.inner, self.address, self._writes = inner, inner.address, writes
         self._records, self._files = dependencies.Memo(2048), dependencies.Memo(256)
         self.untraced: set[str] = set()
-        """Runs of the page at hand that are known to have no trace."""
+        """The runs of the current page that are known to have no trace."""
 
     def _look_up(self, kind: str, name: str) -> tuple[Any, str]:
         def ask() -> tuple[Any, str]:
@@ -85,9 +87,8 @@ class SharingBackend(Backend):
         stamp = ""
         with _unrepeatable_if_it_fails():
             for trace in self.inner.traces(run_id, with_spans):
-                is_archived = (
-                    trace.tags.get("mlflow.trace.spansLocation") == "ARCHIVE_REPO"
-                )  # MLflow reads it.
+                # MLflow itself reads archived spans, so a change to them would go unseen.
+                is_archived = trace.tags.get("mlflow.trace.spansLocation") == "ARCHIVE_REPO"
                 if trace.unreadable or is_archived or not trace.finished:
                     dependencies.saw_volatile()
                 stamp = _with_trace(stamp, trace)
@@ -125,7 +126,7 @@ class SharingBackend(Backend):
 
 
 class _ReadOnce(Objects):
-    """Remote files that nothing writes to: short listings and small files are fetched once."""
+    """A cache over remote files that nothing writes to. Short listings and small files are fetched once."""
 
     def __init__(self, inner: Objects) -> None:
         self._inner, self.location, self._memo = inner, inner.location, dependencies.Memo(16)

@@ -55,6 +55,8 @@ def _groups(ids: Sequence[str], size: int = _EXPERIMENTS_PER_SEARCH) -> list[lis
 
 
 class ClientBackend(ListingBackend):
+    """A backend that reaches a database or a tracking server through MLflow's store classes."""
+
     def __init__(
         self, uri: str, address: str, registry_uri: Callable[[], str], beside: Path | None, in_job: bool
     ) -> None:
@@ -126,10 +128,8 @@ class ClientBackend(ListingBackend):
         return [run for page in self.pages([each.id for each in self.experiments()], query) for run in page]
 
     def traced(self, run_ids: Sequence[str]) -> set[str]:
-        with (
-            suppress(Unreachable),
-            asking(self.address),
-        ):  # Then each run asks for its own, and says why it cannot.
+        # If this fails, each run asks for its own traces, and reports the error.
+        with suppress(Unreachable), asking(self.address):
             if self.lists_whole_runs:
                 return sql.traced(self._store, run_ids)
             if not any(self._search_traces(group, None, 1, None)[0] for group in self._experiment_groups):
@@ -244,7 +244,10 @@ class ClientBackend(ListingBackend):
         return _run(runs[0])
 
     def _holder_experiment(self, root: str) -> str:
-        """One for each artifact root, so that whoever can read a run's files can read its blobs."""
+        """Find or create the holder experiment of an artifact root.
+
+        Each root has its own, so that whoever can read a run's files can read its blobs.
+        """
         attempt = 0
         while True:
             name = f"{HOLDER}-{digest_of(f'{root} {attempt}'.encode())[:8]}"

@@ -1,4 +1,4 @@
-"""From a tracking URI to a backend, without letting MLflow create, migrate or wait for anything."""
+"""Open a backend for a tracking URI, without letting MLflow create, migrate or wait for anything."""
 
 import logging
 import os
@@ -33,7 +33,10 @@ def address_of(uri: str) -> str:
 
 
 def connect(uri: str, access: Access, in_job: bool = False) -> ListingBackend:
-    """A job that is logging to the store has already shown that its schema and paths are right."""
+    """Open the backend.
+
+    `in_job` skips the schema and path checks, since the job already logs to this store.
+    """
     uri = uri.strip()
     if access.own_process:
         for name, value in (_OWN_PROCESS_DEFAULTS | (_PATIENT_DEFAULTS if access.patient else {})).items():
@@ -67,7 +70,10 @@ def _open_folder(folder: Path) -> ListingBackend:
 
 
 def _require_plain_password(uri: str) -> None:
-    """Libraries split such a password in the wrong place, and then print its pieces as a host's name."""
+    """Refuse a password with unescaped delimiters.
+
+    Libraries would split it in the wrong place, and print part of it as a host name.
+    """
     login = re.match(r"(?:[^:]*:/+|(?![^:]*:/))[^:/]*:(.*)@", uri, re.DOTALL)
     if login and (
         re.search(r"[\s/?#]" if uri.startswith("http") else r"[\s/@]", login[1]) or "://" not in uri
@@ -104,7 +110,7 @@ def _nothing(_: logging.LogRecord) -> bool:
 
 
 def _greet_server(uri: str, access: Access) -> None:
-    """MLflow would retry a closed port for four minutes."""
+    """Check quickly that an MLflow server answers. MLflow would retry a closed port for four minutes."""
     from mlflow.utils.credentials import get_default_host_creds
     from mlflow.utils.rest_utils import http_request
 

@@ -28,7 +28,7 @@ def sqlite_uri(file: str | Path) -> str:
 
 
 def _decodes_paths() -> bool:
-    """SQLAlchemy does from 2.1 on."""
+    """Return whether SQLAlchemy percent-decodes SQLite paths, as it does from 2.1 on."""
     from sqlalchemy.engine import make_url
 
     return bool(make_url("sqlite:///%41").database == "A")

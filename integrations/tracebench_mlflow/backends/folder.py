@@ -1,4 +1,4 @@
-"""An old `mlruns/` folder, read as plain files. MLflow refuses these, and writes to them when it does not."""
+"""Read an old `mlruns/` folder as plain files. MLflow either refuses such a folder or writes to it."""
 
 import os
 import re
@@ -72,6 +72,8 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 class FolderBackend(ListingBackend):
+    """A backend over an `mlruns/` folder, which needs no MLflow installed."""
+
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
         self.address = str(self._root)

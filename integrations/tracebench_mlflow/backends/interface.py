@@ -17,6 +17,8 @@ PROMPT_FLAG = "mlflow.prompt.is_prompt"
 
 
 class Dataset(NamedTuple):
+    """A dataset that a run logged as an input."""
+
     name: str
     digest: str
     context: str
@@ -24,6 +26,8 @@ class Dataset(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
+    """An MLflow run's metadata, params, tags, and links to models and datasets."""
+
     id: str
     experiment: str
     name: str
@@ -37,15 +41,19 @@ class Run:
     model_outputs: tuple[str, ...]
     datasets: tuple[Dataset, ...]
     unreadable: str | None = None
-    """Only in a listing, where one bad run must not hide the rest."""
+    """Why the run could not be read. It is set only in listings, where one bad run must not hide the rest."""
 
 
 class Experiment(NamedTuple):
+    """An MLflow experiment's id and name."""
+
     id: str
     name: str
 
 
 class LoggedModel(NamedTuple):
+    """An MLflow 3 logged model, which has its own id and artifact location."""
+
     id: str
     name: str
     location: str
@@ -56,6 +64,8 @@ class LoggedModel(NamedTuple):
 
 
 class Version(NamedTuple):
+    """One version of a registered model or prompt."""
+
     number: int
     created: int
     stage: str
@@ -65,6 +75,8 @@ class Version(NamedTuple):
 
 
 class Registered(NamedTuple):
+    """A model or prompt in the registry, with its aliases and versions."""
+
     name: str
     updated: int
     aliases: Mapping[str, int]
@@ -72,6 +84,8 @@ class Registered(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """An MLflow trace's metadata and, if they were loaded, its spans."""
+
     id: str
     time: int
     finished: bool
@@ -86,7 +100,19 @@ def from_millis(millis: object) -> int:
     return int(str(millis or 0)) * 1000
 
 
+def lineage(run: Run | None, look_up: Callable[[str], Run | None]) -> Iterator[Run]:
+    """Yield a run and then its ancestors, from which it inherits params and tags. Stop at a cycle."""
+    seen = set()
+    while run and run.id not in seen:
+        yield run
+        seen.add(run.id)
+        parent = run.tags.get("mlflow.parentRunId")
+        run = look_up(parent) if parent else None
+
+
 class Backend(ABC):
+    """The interface for reading one run and what it refers to, and for writing its tags."""
+
     address: str
 
     @abstractmethod
@@ -94,7 +120,7 @@ class Backend(ABC):
 
     @abstractmethod
     def run_ids(self, prefix: str) -> list[str]:
-        """A few of the ids that start so: enough to tell one from many."""
+        """Return a few run ids with this prefix: enough to tell whether it is ambiguous."""
 
     @abstractmethod
     def logged_model(self, model_id: str) -> LoggedModel | None: ...
@@ -110,7 +136,7 @@ class Backend(ABC):
     def files(self, uri: str) -> Objects: ...
 
     def once(self, key: Hashable, read: Callable[[], Findings]) -> Findings:
-        """For what other runs may read too."""
+        """Return `read()`. A caching backend shares the result among runs that use the same key."""
         return read()
 
     @abstractmethod
@@ -122,19 +148,21 @@ class Backend(ABC):
 
 
 class ListingBackend(Backend):
+    """A backend that can also list experiments and runs, for fleet audits."""
+
     lists_whole_runs = True
-    """A server's search leaves out a run's input models."""
+    """Whether listed runs are complete. A server's search leaves out a run's input models."""
 
     @abstractmethod
     def experiments(self) -> list[Experiment]: ...
 
     @abstractmethod
     def pages(self, experiments: Sequence[str], query: str | None) -> Iterator[list[Run]]:
-        """Deleted runs too."""
+        """Yield the matching runs a page at a time, including deleted ones."""
 
     @abstractmethod
     def by_ids(self, run_ids: Sequence[str]) -> list[Run]: ...
 
     @abstractmethod
     def traced(self, run_ids: Sequence[str]) -> set[str]:
-        """Those of them that may have traces."""
+        """Return those of the runs that may have traces."""

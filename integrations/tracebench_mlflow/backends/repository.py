@@ -16,7 +16,7 @@ from tracebench.adapter import Objects, Unreachable, checked_key, import_extra, 
 
 @contextmanager
 def asking(place: str) -> Iterator[None]:
-    """No error of MLflow's, or of a library below it, goes further than this."""
+    """Turn any error from MLflow, or from a library below it, into Unreachable."""
     try:
         yield
     except Exception as error:
@@ -34,7 +34,10 @@ def open_repository(uri: str, tracking_uri: str) -> Objects:
 
 
 class _PoolOrInline(ThreadPoolExecutor):
-    """A server in front of a bucket has files sent in parts, through a pool. No pool takes work at exit."""
+    """A thread pool that runs work inline once the interpreter is exiting, when pools refuse work.
+
+    MLflow uses a pool for multipart uploads to a server in front of a bucket.
+    """
 
     def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         try:
@@ -46,6 +49,8 @@ class _PoolOrInline(ThreadPoolExecutor):
 
 
 class _RepositoryObjects(Objects):
+    """The files of an MLflow artifact repository, as `Objects`."""
+
     def __init__(self, repository: Any, uri: str) -> None:
         self._repository = repository
         if hasattr(repository, "_chunk_thread_pool"):

@@ -1,4 +1,4 @@
-"""What MLflow's database store gives only for one run at a time, asked for a page of runs."""
+"""SQL queries that fetch for a page of runs what MLflow's store gives only one run at a time."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def model_inputs(store: Any, run_ids: Sequence[str]) -> dict[str, tuple[str, ...
 
 
 def traced(store: Any, run_ids: Sequence[str]) -> set[str]:
-    """A trace names the run that it was made in, and can be linked to others."""
+    """Return the runs that have traces, whether made in the run or linked to it."""
     statements = (
         "SELECT DISTINCT m.value FROM trace_request_metadata m WHERE m.key = 'mlflow.sourceRun' AND m.value IN :runs",
         "SELECT DISTINCT destination_id FROM entity_associations WHERE destination_id IN :runs",

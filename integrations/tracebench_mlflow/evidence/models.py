@@ -51,7 +51,10 @@ def only(state: State, source: str, component: Component = Component.MODEL) -> F
 
 
 def label_aside(found: Findings) -> Findings:
-    """`set_active_model` labels runs and traces with an external model. Any real model outranks it."""
+    """Demote an external model to a hint, so that any real model outranks it.
+
+    `set_active_model` labels runs and traces with such a model.
+    """
     models = found.needed.get(Component.MODEL, [])
     if len(models) == 1 and models[0].gap is Gap.EXTERNAL_MODEL:
         return Findings(hints={Component.MODEL: models}, signals=found.signals)
@@ -124,7 +127,7 @@ def _read_flavors(
 
 
 def _read_what_it_calls(files: Objects, flavors: Mapping[str, Any], source: str, found: Findings) -> None:
-    """Some flavors hold only the code around a model."""
+    """Add the underlying model as evidence, for flavors that hold only the code around it."""
     hub = flavors.get("transformers", {})
     if hub and not hub.get("model_binary"):
         name, revision = str(hub.get("source_model_name")), hub.get("source_model_revision")

@@ -30,7 +30,7 @@ from tracebench.adapter.evidence import (
     read_files,
     tables,
 )
-from tracebench_mlflow.backends.interface import Backend, Run
+from tracebench_mlflow.backends.interface import Backend, Run, lineage
 from tracebench_mlflow.evidence.models import label_aside, only, read_model
 from tracebench_mlflow.evidence.registry import Lookups
 from tracebench_mlflow.evidence.traces import trace_decision
@@ -43,6 +43,8 @@ _TABULAR_LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")
 
 
 class RunReader:
+    """A reader that collects one run's evidence from its params, tags, artifacts, models and traces."""
+
     def __init__(
         self,
         backend: Backend,
@@ -147,28 +149,19 @@ class RunReader:
         except TraceBenchError as error:
             return only(State.LOST, f"{source}: {error}")
 
-    def _lineage(self) -> Iterator[Run]:
-        run: Run | None = self._run
-        seen = set()
-        while run and run.id not in seen:
-            yield run
-            seen.add(run.id)
-            if not (parent := run.tags.get("mlflow.parentRunId")):
-                return
-            try:
-                run = self._backend.run(parent)
-            except TraceBenchError as error:
-                self._blind(
-                    (component for component in Component if component not in PAYLOADS),
-                    f"its parent run: {error}",
-                )
-                return
-            if run is None:
-                self._evidence.notes.append(f"its parent run {parent} is gone")
+    def _parent(self, run_id: str) -> Run | None:
+        try:
+            run = self._backend.run(run_id)
+        except TraceBenchError as error:
+            self._blind((each for each in Component if each not in PAYLOADS), f"its parent run: {error}")
+            return None
+        if run is None:
+            self._evidence.notes.append(f"its parent run {run_id} is gone")
+        return run
 
     def _fields(self) -> Iterable[Field]:
         fields: dict[tuple[Kind, str], Field] = {}
-        for run in self._lineage():
+        for run in lineage(self._run, self._parent):
             holder = "run" if run is self._run else f"parent run {run.id[:8]}"
             for kind, cut_at in _CUT_AT.items():
                 for name, value in getattr(run, kind).items():
@@ -261,6 +254,6 @@ class RunReader:
             )
 
     def _unread(self, why: Evidence) -> Decision:
-        """Decisions that we cannot count stay in the denominator, as one."""
+        """Return one stand-in for decisions that cannot be counted, so that they stay in the denominator."""
         self._evidence.notes.append(f"{why.source}; its decisions count as one")
         return Decision(self._run.started, {**self._found.needs(), **dict.fromkeys(PAYLOADS, (why,))})

@@ -26,7 +26,7 @@ def select_version(registered: Registered, uri: RegistryUri) -> Version | None:
 
 
 class Lookups:
-    """Each thing is looked up once, however many decisions name it."""
+    """A resolver of the URIs that one run names. Each is looked up once, however many decisions name it."""
 
     def __init__(self, backend: Backend, run: Run, pins: Mapping[str, Findings]) -> None:
         self._pins = pins
@@ -175,7 +175,10 @@ class Lookups:
         return found
 
     def _proved_version(self, uri: RegistryUri, registered: Registered) -> Version | None:
-        """Aliases keep no history, but the dates of versions can leave only one possible target."""
+        """Return the version that the run used, if the versions' dates leave only one choice.
+
+        Aliases keep no history, so there is no other proof.
+        """
         earlier = [each for each in registered.versions.values() if each.created < self._run.started]
         if not earlier:
             return None

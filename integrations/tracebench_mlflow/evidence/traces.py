@@ -42,7 +42,7 @@ _UNNAMED = Evidence(State.MISSING, "a span calls a model that it does not name")
 
 
 class _Attributes:
-    """MLflow keeps each attribute as JSON text."""
+    """A span's attributes, decoded from the JSON text in which MLflow keeps them."""
 
     def __init__(self, span: Span) -> None:
         attributes = span.get("attributes")
@@ -95,7 +95,10 @@ def trace_decision(trace: Trace, run: Findings, backend: Backend, lookups: Looku
 
 
 def _ask_for_unnamed_model(own: Findings, run: Findings) -> None:
-    """The run's own model may be the one that a span called, but not if it is a classifier."""
+    """Require another model if a span calls an unnamed one and the run has only classifiers.
+
+    Any other kind of model in the run may be the one that the span called.
+    """
     signals = run.signals | own.signals
     only_classifies = Signal.OPAQUE_MODEL not in signals and signals & {
         Signal.TABULAR_MODEL,

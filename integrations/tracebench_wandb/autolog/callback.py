@@ -27,7 +27,10 @@ _declared: "WeakKeyDictionary[RunWriter, object]" = WeakKeyDictionary()
 
 
 def _trainer_in(methods: tuple[str, ...]) -> Any:
-    """The trainer that this thread is inside. No event starts an evaluation, or ends an interrupted training."""
+    """Find the trainer that is running one of these methods, from the call stack.
+
+    No callback event marks the start of an evaluation, or the end of an interrupted training.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if frame.f_code.co_name in methods and isinstance(trainer := frame.f_locals.get("self"), Trainer):
@@ -51,7 +54,10 @@ _FORWARDING, _GENERATING = partial(_calling, "forward"), partial(_calling, "gene
 
 
 def _callback_for(model: Any) -> "TraceBenchCallback | None":
-    """Trainers can share a model or a callback, and one's model can be another's teacher."""
+    """Return the callback of the trainer that is evaluating this model, if any.
+
+    Trainers can share a model or a callback, and one trainer's model can be another's teacher.
+    """
     if (trainer := _trainer_in(_EVALUATING)) is None:
         return None
     handler = trainer.callback_handler
@@ -64,7 +70,10 @@ def _callback_for(model: Any) -> "TraceBenchCallback | None":
 
 
 def _patch_class(model: Any) -> None:
-    """The class, not the object: DataParallel copies an object's attributes to replicas on other devices."""
+    """Patch the model's class.
+
+    DataParallel would copy a patch on the instance to replicas on other devices.
+    """
     patches = current_session().patches
     patches.wrap(type(model), "forward", _FORWARDING)
     if can_generate(model):
@@ -73,9 +82,10 @@ def _patch_class(model: Any) -> None:
 
 
 class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
-    """Seals a Trainer's seeds, arguments, runtime, weights and predictions into its W&B run. See docs/wandb.md.
+    """A Trainer callback that seals the seeds, arguments, runtime, weights and predictions into the W&B run.
 
     With `weights="all"`, evaluations in mid-training are recorded too, and each stores the weights that it ran on.
+    See docs/wandb.md.
     """
 
     def __init__(self, weights: Literal["final", "all"] = "final") -> None:

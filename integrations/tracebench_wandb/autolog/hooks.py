@@ -25,7 +25,7 @@ def live_run() -> Any:
 
 
 class WandbJob(JobRun):
-    """A run of the SDK's in this process."""
+    """A W&B run that this process logs to."""
 
     tracker = "wandb"
 
@@ -51,9 +51,8 @@ class WandbJob(JobRun):
         return found
 
     def why_unaudited(self) -> str | None:
-        if (
-            self._run.resumed and not self._run.offline
-        ):  # A score of this attempt alone would pass for the run's.
+        # A score of this attempt alone would be mistaken for the whole run's.
+        if self._run.resumed and not self._run.offline:
             return f"it was resumed: `tracebench audit-run {self.describe().locator} --attach` covers every attempt"
         return None
 
@@ -82,7 +81,7 @@ def watch_run(run: Any) -> WatchedRun:
 
 
 class WandbHooks(TrackerHooks):
-    """Watches every run that the job starts."""
+    """The hooks that report each W&B run that the job starts to the session."""
 
     def patch(self) -> None:
         self.patches.when_imported("wandb.sdk.wandb_run", self._patch_sdk)

@@ -1,4 +1,7 @@
-"""The run that this process is logging to. Writes go through the SDK, which uploads them behind the job's back."""
+"""The run that this process is logging to.
+
+Writes go through the SDK, which uploads them in the background.
+"""
 
 import os
 import secrets
@@ -73,24 +76,34 @@ def _by_sdk(call: Callable[[], _T]) -> _T:
 
 
 def commit_open_step(run: Any) -> None:
-    """What is logged with `step=` or `commit=False` stays out of the log until the next step, or the end."""
+    """Flush the current step.
+
+    Values logged with `step=` or `commit=False` otherwise stay out of the log until the next step, or the end
+    of the run.
+    """
     request = protocol().PartialHistoryRequest(action={"flush": True})
     _by_sdk(partial(run._interface._publish_partial_history, request))
 
 
 class _OfflineFiles(FolderFiles):
+    """Our files in a live offline run."""
+
     def _written_to(self, key: str) -> FolderObjects:
         """The SDK uploads only from the live folder."""
         return self._layers[0]
 
 
 class _OnlineFiles(FolderFiles):
+    """Our files in a live online run."""
+
     def _linked(self, key: str, source: Path, target: Path) -> bool:
-        """The server gets the bytes, so the folder needs no copy, and `erase` has none to miss."""
+        """Link to the local store. The server gets the bytes, and `erase` has no extra copy to miss."""
         return source.is_relative_to(home()) and (link(source, target) or link(source, target, os.symlink))
 
 
 class LiveRun(InFolders):
+    """A W&B run that is still open in this process."""
+
     def __init__(self, run: Any, place: RunFolder, identity: RunIdentity) -> None:
         self._run, self._place, self.identity = run, place, identity
         self.files = (
@@ -108,7 +121,7 @@ class LiveRun(InFolders):
 
     @cached_property
     def _log(self) -> Log:
-        """The SDK writes its log a block at a time, so empty records push out what it still holds."""
+        """Read the run's log so far. The SDK writes whole blocks, so filler records are sent to flush it."""
         mark = f"tracebench-{secrets.token_hex(8)}"
         for filler in (mark, " " * BLOCK):
             _by_sdk(partial(self._run._interface._publish, protocol().Record(files={}, uuid=filler)))
@@ -120,7 +133,7 @@ class LiveRun(InFolders):
         return FolderSource(self._log) if self._run.offline else _OnlineSource(self._log, self._run)
 
     def require_writable(self) -> None:
-        """A live run takes all."""
+        """Do nothing: a live run is always writable."""
 
     def set_labels(self, labels: Mapping[str, str | None]) -> None:
         self.store_labels(labels)
@@ -152,7 +165,7 @@ class LiveRun(InFolders):
 
 
 class _OnlineSource(FolderSource):
-    """Online, the SDK sends artifacts to the server and leaves them out of its log."""
+    """A live online run's evidence. Artifacts are read from the server, since the log leaves them out."""
 
     def __init__(self, log: Log, run: Any) -> None:
         super().__init__(replace(log, account=replace(log.account, unlisted=None)))

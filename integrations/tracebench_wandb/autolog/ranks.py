@@ -30,7 +30,7 @@ def _store() -> Any:
 
 
 class Ranks:
-    """One for the process, however many trainers it makes."""
+    """This process's link to the other ranks. All the trainers in a process share one."""
 
     def __init__(self) -> None:
         self._led: WatchedRun | None = None
@@ -38,20 +38,20 @@ class Ranks:
         self._is_abandoned = False
 
     def lead(self, run: WatchedRun, size: int) -> None:
-        """On rank 0. Until a rank's recording is sealed, the run's audit shows it as a gap."""
+        """On rank 0, invite the other ranks to record. Each shows as a gap until its recording is sealed."""
         if run is self._led:
             return
         self._led, names = run, [run.invite() for _ in range(1, size)]
         _store().set(f"tracebench/{next(_rounds)}", json.dumps([asdict(run.writer.run.identity), names]))
 
     def dismiss(self) -> None:
-        """On rank 0, when it has no run, so that the others do not wait for one."""
+        """On rank 0, tell the other ranks that there is no run, so that they do not wait for one."""
         if not self._is_abandoned:
             self._is_abandoned = True
             _store().set(f"tracebench/{next(_rounds)}", "null")
 
     def follow(self, rank: int) -> RunWriter | None:
-        """On any other rank."""
+        """On any other rank, wait for rank 0's invitation and return a writer, or None if there is no run."""
         if self._is_abandoned or (self._writer and not self._writer.recording().is_closed()):
             return self._writer
         self._is_abandoned, self._writer, key = True, None, f"tracebench/{next(_rounds)}"

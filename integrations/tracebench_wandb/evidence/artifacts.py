@@ -1,4 +1,4 @@
-"""What an artifact's files are worth."""
+"""Check a W&B artifact's files, and turn them into evidence."""
 
 import base64
 import hashlib
@@ -12,7 +12,7 @@ from tracebench_wandb.evidence.source import Artifact, File
 
 
 def digest_of_file(stream: BinaryIO, algorithm: str = "MD5") -> str:
-    """As a manifest spells it. The stream is left at its start."""
+    """Return the digest in base64, as a W&B manifest has it, and rewind the stream."""
     make = (
         import_extra("xxhash", "wandb", "this artifact").xxh128
         if "XXH" in algorithm

@@ -50,6 +50,8 @@ def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 class RunReader:
+    """A reader that collects one run's evidence from its config, files, artifacts and tables."""
+
     def __init__(self, source: Source, names: Names, seen: Findings | None = None) -> None:
         self._source, self._names = source, names
         self._found = seen or Findings()

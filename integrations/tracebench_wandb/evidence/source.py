@@ -27,20 +27,24 @@ class File(NamedTuple):
 
 @dataclass(frozen=True)
 class Artifact:
+    """An artifact that a run logged or used."""
+
     name: str
-    """Of its collection, with no entity or project."""
+    """The name of its collection, with no entity or project."""
     type: str
     source: str
     files: Callable[[], Sequence[File]]
-    """Raises Unreachable."""
+    """Lists its files, or raises Unreachable."""
     instead: Evidence | None = None
-    """What it is worth if its files cannot count: it is deleted, unfinished, or only a name."""
+    """The evidence to report in place of its files, if it is deleted, unfinished or only a name."""
     ends: int | None = None
     warning: str | None = None
     is_used: bool = False
 
 
 class Table(NamedTuple):
+    """A logged table: its key, the files that hold it, W&B's fields for it, and when it was logged."""
+
     key: str
     files: Objects
     fields: dict[str, Any]
@@ -48,7 +52,7 @@ class Table(NamedTuple):
 
 
 class Named(NamedTuple):
-    """What a name in the config stands for."""
+    """The artifact that a name in the run's config resolves to."""
 
     artifact: Artifact
     as_reference: Evidence | None = None
@@ -57,19 +61,24 @@ class Named(NamedTuple):
 
 @dataclass
 class Account:
+    """What a run recorded about itself, such as its start, config and commit."""
+
     started: int
     config: dict[str, Any] = field(default_factory=dict)
     commit: str = ""
     image: str = ""
     gaps: list[str] = field(default_factory=list)
-    """Why the account may not be whole."""
+    """The reasons why this record may be incomplete."""
     unlisted: str | None = None
-    """Why it may have artifacts that cannot be listed."""
+    """The reason why the run's artifacts cannot all be listed, if there is one."""
     notes: list[str] = field(default_factory=list)
 
 
 class Source(ABC):
-    """The methods raise Unreachable if they could not look."""
+    """The interface to a run's data, on disk or on a server.
+
+    Methods raise Unreachable if they cannot look.
+    """
 
     account: Account
 
@@ -79,7 +88,7 @@ class Source(ABC):
 
     @abstractmethod
     def artifacts(self) -> list[Artifact]:
-        """Those logged, oldest first, and those used."""
+        """Return the logged artifacts, oldest first, and then the used ones."""
 
     @abstractmethod
     def tables(self) -> Iterator[Table]: ...

@@ -42,7 +42,10 @@ def _is_media(cell: object) -> bool:
 
 
 def _media_columns(rows: Iterable[tables.Row]) -> set[str]:
-    """A column has one type, so one plain cell shows that "Image" in another is only a word."""
+    """Find the columns that hold media.
+
+    A column has one type, so one plain cell shows that "Image" in another row is only a word.
+    """
     verdicts: dict[str, bool] = {}
     for row in rows:
         for column, cell in row.items():
@@ -53,10 +56,10 @@ def _media_columns(rows: Iterable[tables.Row]) -> set[str]:
 
 def _without_media(decision: Decision, name: str) -> Decision:
     why = Evidence(State.UNKNOWN, f"{name} has media there, whose bytes are not in the table")
-    for part, field in zip(PAYLOADS, ("request", "output"), strict=True):
+    for component, field in zip(PAYLOADS, ("request", "output"), strict=True):
         value = getattr(decision, field)
         if value is _MEDIA or (isinstance(value, dict) and _MEDIA in value.values()):
-            changes: dict[str, Any] = {field: None, "needs": {**decision.needs, part: (why,)}}
+            changes: dict[str, Any] = {field: None, "needs": {**decision.needs, component: (why,)}}
             decision = decision._replace(**changes)
     return decision
 
@@ -69,7 +72,7 @@ def _bytes_of(table: Table) -> bytes:
 
 
 def _with_sizes(logged: Iterable[Table]) -> Iterator[tuple[Table, int]]:
-    """Each with the number of rows that were logged in it. An increment's `nrows` counts the earlier ones too."""
+    """Pair each table with the number of rows logged in it. An increment's `nrows` includes earlier ones."""
     before: dict[str, int] = {}
     for table in logged:
         total = rows if isinstance(rows := table.fields.get("nrows"), int) else 0
@@ -83,6 +86,8 @@ def _with_sizes(logged: Iterable[Table]) -> Iterator[tuple[Table, int]]:
 
 @dataclass
 class TableReader:
+    """A reader that turns the rows of a run's tables into decisions."""
+
     source: Source
     artifacts: Sequence[Artifact]
     found: Findings
@@ -177,8 +182,8 @@ class TableReader:
         found = tables.table_decisions(name, rows, time, self.found, self.names, self.resolve)
         for number, decision in enumerate(found, 1):
             dated = {
-                part: tuple(replace(each, ends=ends) for each in decision.needs.get(part, ()))
-                for part in (PAYLOADS if ends else ())
+                component: tuple(replace(each, ends=ends) for each in decision.needs.get(component, ()))
+                for component in (PAYLOADS if ends else ())
             }
             placed = decision._replace(origin=f"{place}{label}#{number}", needs={**decision.needs, **dated})
             yield _without_media(placed, name) if media else placed
@@ -200,7 +205,10 @@ class TableReader:
                 yield from repeat(self._unread(cut), min(total - count, _MOST_ROWS_CUT))
 
     def _longer_copy(self, start: bytes, total: int) -> tuple[bytes, int | None] | None:
-        """A server does not say which artifact a table was logged with, so it is told by its first rows."""
+        """Find the artifact with more rows of a table that W&B cut short.
+
+        A server does not say which artifact belongs to a table, so they are matched by their first rows.
+        """
         for artifact in self.artifacts:
             try:
                 for file in (
@@ -218,7 +226,7 @@ class TableReader:
         return None
 
     def _in_artifacts(self) -> Iterator[Decision]:
-        """Tables that the config names, as ARTIFACT/PATH. Any other may be a dataset."""
+        """Read the tables that the config names as ARTIFACT/PATH. Any other may be a dataset."""
         seen: set[tuple[str, str]] = set()
         for artifact in (each for each in reversed(self.artifacts) if not each.is_used):
             name = artifact.name

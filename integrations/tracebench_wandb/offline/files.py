@@ -16,7 +16,7 @@ def own_files(folder: Path) -> FolderObjects:
 
 
 def link(source: Path, target: Path, make: Callable[[Path, Path], None] = os.link) -> bool:
-    """False if the file system cannot."""
+    """Link `target` to `source` atomically. Return False if the file system cannot."""
     durable.make_folder(target.parent)
     staged = durable.temporary_name(target.parent)
     try:
@@ -30,7 +30,7 @@ def link(source: Path, target: Path, make: Callable[[Path, Path], None] = os.lin
 
 
 class FolderFiles(Objects):
-    """Over all of a resumed run's folders. A new file goes into the last."""
+    """Our files across all the folders of a resumed run. A new file goes into the last folder."""
 
     def __init__(self, folders: Sequence[Path], changed: Callable[[Path], None]) -> None:
         self._layers, self._changed = [own_files(folder) for folder in reversed(folders)], changed

@@ -13,7 +13,7 @@ WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
 
 
 class Frames:
-    """Yields the whole records. Afterwards, `gaps` has the offset of each place where something was lost."""
+    """An iterator over a log's intact records. Afterwards, `gaps` has each offset where data was lost."""
 
     def __init__(self, stream: BinaryIO) -> None:
         """The header counts towards the first block, so the stream must be at its start."""
@@ -21,7 +21,11 @@ class Frames:
         self.gaps: list[int] = []
 
     def _chunks(self) -> Iterator[tuple[int, int | None, bytes]]:
-        """A chunk of no kind is a bad one. The rest of its block cannot be told from noise."""
+        """Yield each chunk's offset, kind and data.
+
+        A damaged chunk has the kind None, and the rest of its block is skipped, since it cannot be told from
+        noise.
+        """
         start = 0
         while block := self._stream.read(BLOCK):
             at = 0 if start else len(HEADER)

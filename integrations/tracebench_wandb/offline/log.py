@@ -1,4 +1,4 @@
-"""What one run's folders say, folded into one account of the run."""
+"""Read the `.wandb` logs in a run's folders, and merge them into one record of the run."""
 
 import json
 import re
@@ -15,17 +15,23 @@ from tracebench_wandb.evidence.source import Account, Table
 from tracebench_wandb.locators import RunFolder, folder_at, was_online
 from tracebench_wandb.offline.framing import HEADER, Frames
 
+NO_TTL = -2
+"""The `ttl_duration_seconds` of an artifact that is set never to expire."""
 _SIDE_FILE_LIMIT = 64 << 20
 _KEPT = ("run", "config", "artifact", "use_artifact", "environment", "exit")
 
 
 class Logged(NamedTuple):
+    """An artifact's record in the log, and the earliest time at which it can have been logged."""
+
     artifact: Any
     time: int
 
 
 @dataclass
 class Log:
+    """The merged contents of a run's logs, over all its attempts."""
+
     id: str
     folders: list[Path]
     account: Account
@@ -98,7 +104,7 @@ def records_of(file: Path, gaps: list[str]) -> Iterator[tuple[Any, bytes]]:
 
 
 class _Attempt:
-    """One folder. A requeued job leaves several with one id."""
+    """One attempt at a run, read from its folder. A requeued job leaves several with one id."""
 
     def __init__(self, place: RunFolder, mark: str | None) -> None:
         self.folder, self.file = place.folder, place.log
@@ -128,7 +134,10 @@ class _Attempt:
             self.gaps.append(f"{self.file.name} has no end: its run is still going, or was killed")
 
     def _side_file(self, name: str) -> dict[str, Any]:
-        """Online runs and old SDKs write these. They only add to the log, so a bad one is passed over."""
+        """Read a metadata file, which online runs and old SDKs write.
+
+        It only adds to the log, so a bad one is ignored.
+        """
         try:
             data = FolderObjects(self.folder / "files").read(name, _SIDE_FILE_LIMIT)
             found = yaml.safe_load(data) if name.endswith(".yaml") else json.loads(data)
@@ -151,7 +160,7 @@ class _Attempt:
         account.image = str(self.metadata.get("docker") or account.image)
         account.commit = str((isinstance(git, dict) and git.get("commit")) or account.commit)
         log.end = None
-        if self.gaps:  # The log is the better witness, so it comes after these.
+        if self.gaps:  # The log is more reliable, so it is applied after these files.
             for name, entry in self._side_file("config.yaml").items():
                 if isinstance(entry, dict) and "value" in entry:
                     account.config[name] = entry["value"]
@@ -206,7 +215,10 @@ def attempts_at(place: RunFolder, project: str) -> list[Path]:
 
 
 def read_log(place: RunFolder, beside: Iterable[RunFolder] | None = None, mark: str | None = None) -> Log:
-    """With a `mark`, the run is this process's own, and its log is whole as far as that record."""
+    """Read and merge a run's attempts.
+
+    For this process's live run, `mark` is the id of the record to stop at: the log is complete up to there.
+    """
     places = folders_of(place) if beside is None else beside
     attempts = sorted((_Attempt(each, mark) for each in places), key=lambda each: each.started)
     own = next(each for each in attempts if each.folder == place.folder)

@@ -23,7 +23,11 @@ _CLOSING_SECONDS = 2
 
 
 def _is_held_open(file: Path) -> bool:
-    """A log cannot tell a live run from a killed one. Only Linux can, and only of this machine's processes."""
+    """Return whether a process has the file open.
+
+    A log alone cannot tell a live run from a killed one. This works only on Linux, and only for this
+    machine's processes.
+    """
     for descriptor in iglob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):
             if os.readlink(descriptor) == str(file):
@@ -32,7 +36,10 @@ def _is_held_open(file: Path) -> bool:
 
 
 class InFolders(WandbRun):
-    """Labels are files here, one each, since a log cannot be changed."""
+    """The base of runs whose attachments are in local folders.
+
+    Each label is a file, since a log cannot be changed.
+    """
 
     files: FolderFiles
 
@@ -59,6 +66,8 @@ class InFolders(WandbRun):
 
 
 class FolderRun(InFolders):
+    """A W&B run that is read from its folders, outside the job that made it."""
+
     def __init__(self, log: Log) -> None:
         self._log, self._touched = log, {log.folders[-1]}
         self.files = FolderFiles(log.folders, self._changed)
@@ -96,7 +105,8 @@ class FolderRun(InFolders):
     def _changed(self, file: Path) -> None:
         folder = next(each for each in self._log.folders if file.is_relative_to(own_files(each).root))
         self._touched.add(folder)
-        # These are the changes that no label follows. Files are read at the sync, so a later blanking is not missed.
+        # No label is set after these changes, so write the sync log now. The sync reads the files themselves,
+        # so it also picks up a later erasure.
         if file.name in ("hold.json", "payloads.bin") or file.parent.name == "tombstones":
             self._write_sync_logs(self._touched)
 

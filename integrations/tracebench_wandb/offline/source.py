@@ -8,9 +8,8 @@ from typing import Any, BinaryIO
 from tracebench.adapter import Damaged, Evidence, FolderObjects, Objects, State, Unreachable, dependencies
 from tracebench_wandb.evidence.artifacts import checked
 from tracebench_wandb.evidence.source import Artifact, File, Named, Source, Table
-from tracebench_wandb.offline.log import Log, Logged
+from tracebench_wandb.offline.log import NO_TTL, Log, Logged
 
-_NO_TTL = -2
 _ON_SERVER = Evidence(State.UNKNOWN, "it is on the server, which a run's folder cannot show")
 
 
@@ -56,7 +55,7 @@ def _logged(logged: Logged) -> Artifact:
         lambda: files,
         Evidence(State.UNKNOWN, "its whole manifest is not in the log") if is_apart else None,
         logged.time + ttl * 1_000_000 if ttl > 0 else None,
-        None if ttl > 0 or ttl == _NO_TTL else "its team's default TTL may apply once it is synced",
+        None if ttl > 0 or ttl == NO_TTL else "its team's default TTL may apply once it is synced",
     )
 
 
@@ -67,6 +66,8 @@ def _only_named(name: str, kind: str) -> Artifact:
 
 
 class FolderSource(Source):
+    """The data of a run in local folders."""
+
     def __init__(self, log: Log) -> None:
         self._log, self.account = log, log.account
 
@@ -87,5 +88,5 @@ class FolderSource(Source):
 
 
 def _held(files: FolderObjects) -> Iterator[tuple[str, int]]:
-    """`wandb.save` only links to a file, which the job may have changed since."""
+    """List the files that are not links. `wandb.save` only links to a file, which may have changed since."""
     return (each for each in files.walk() if not files.path(each[0]).is_symlink())

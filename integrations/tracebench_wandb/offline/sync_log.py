@@ -17,11 +17,10 @@ from tracebench_wandb.evidence.artifacts import digest_of_file
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN
 from tracebench_wandb.offline.files import own_files
 from tracebench_wandb.offline.framing import framed
-from tracebench_wandb.offline.log import Log, path_of, protocol, records_of
+from tracebench_wandb.offline.log import NO_TTL, Log, path_of, protocol, records_of
 from tracebench_wandb.run import CAPSULE_NOTE, KEY_PREFIX, capsule_artifact_name
 
 LABELS_FOLDER = "labels"
-_NO_TTL = -2
 
 
 def sync_log_of(log: Log, folder: Path) -> Path:
@@ -33,7 +32,10 @@ def synced_marker(file: Path) -> Path:
 
 
 def summary_of(log: Log) -> dict[tuple[str, ...], str | None]:
-    """JSON by path, in the order to set it, with None to remove it. Old SDKs leave it to follow from the history."""
+    """Return the run's summary as JSON values by path, in the order to apply them.
+
+    None removes a key. Old SDKs do not log the summary, so it is derived from the history.
+    """
     summary: dict[tuple[str, ...], str | None] = {}
     for file in log.files():
         follows_history = True
@@ -88,7 +90,11 @@ def _resuming(log: Log) -> Any:
 
 
 def _capsule_artifact(log: Log, files: Mapping[str, Path]) -> Any:
-    """Its paths are absolute, so a sync on another machine drops it. The same files still go up as the run's."""
+    """Build the record that logs the capsule's artifact.
+
+    Its paths are absolute, so a sync on another machine drops it. The same files are still uploaded as run
+    files.
+    """
     entries = []
     for key, path in files.items():
         with path.open("rb") as stream:
@@ -110,7 +116,7 @@ def _capsule_artifact(log: Log, files: Mapping[str, Path]) -> Any:
             "digest": hashlib.md5(listing.encode(), usedforsecurity=False).hexdigest(),
             "aliases": ["latest"],
             "finalize": True,
-            "ttl_duration_seconds": _NO_TTL,
+            "ttl_duration_seconds": NO_TTL,
             "client_id": secrets.token_hex(64),
             "sequence_client_id": secrets.token_hex(64),
             "manifest": {

@@ -38,6 +38,8 @@ _SUMMARY_TRIES = 5
 
 
 class RunPath(NamedTuple):
+    """The entity, project and id that identify a run on a server."""
+
     entity: str
     project: str
     id: str
@@ -45,6 +47,8 @@ class RunPath(NamedTuple):
 
 @dataclass(frozen=True)
 class ServerRun:
+    """A run's metadata, config and summary, as the server returns them."""
+
     path: RunPath
     name: str
     state: str
@@ -56,6 +60,8 @@ class ServerRun:
 
 
 class Entry(NamedTuple):
+    """One file in an artifact's manifest."""
+
     path: str
     size: int
     digest: str
@@ -65,6 +71,8 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class ServerArtifact:
+    """One version of an artifact, as the server describes it."""
+
     name: str  # entity/project/collection
     version: int
     type: str
@@ -77,6 +85,8 @@ class ServerArtifact:
 
 
 class Server:
+    """A client for the runs, files and artifacts of one W&B server."""
+
     def __init__(self, base_url: str | None) -> None:
         self._link = Link(base_url)
         self.address = self._link.address
@@ -89,7 +99,7 @@ class Server:
     def runs(
         self, entity: str, project: str, filters: Mapping[str, Any] | None = None
     ) -> Iterator[ServerRun]:
-        """Oldest first, a page at a time."""
+        """Yield a project's runs, oldest first, fetching a page at a time."""
         with self._link.translated():
             variables = {"entity": entity, "project": project, "filters": json.dumps(dict(filters or {}))}
             try:
@@ -143,7 +153,7 @@ class Server:
             return None if node is None else _server_artifact(node)
 
     def versions(self, name: str, type: str) -> list[ServerArtifact]:
-        """Oldest first."""
+        """List the versions of an artifact, oldest first."""
         variables = _collection(name) | {"type": type}
         found = self._artifacts("PROJECT_ARTIFACTS", variables, "artifactType", "artifactCollection")
         return sorted(found, key=lambda each: each.version)
@@ -189,7 +199,10 @@ class Server:
         raise FileNotFoundError(place)
 
     def update_summary(self, path: RunPath, changes: Mapping[str, Any]) -> None:
-        """None removes a key. The server takes only whole summaries, so a write can lose a race."""
+        """Change keys of a run's summary; None removes a key.
+
+        The server takes only whole summaries, so a write can lose a race, and is checked and retried.
+        """
         with self._link.translated():
             for tries in range(_SUMMARY_TRIES + 1):
                 node = self._existing_run(path, "id summaryMetrics")

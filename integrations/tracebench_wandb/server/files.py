@@ -24,6 +24,8 @@ _DELETE = """mutation deleteFiles($files: [ID!]!, $projectId: Int) {
 
 
 class RunFiles(Objects):
+    """The files of a run on a W&B server, as `Objects`."""
+
     def __init__(self, link: Link, run: Mapping[str, str]) -> None:
         self._link = link
         self._run = run

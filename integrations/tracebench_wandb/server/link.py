@@ -28,6 +28,8 @@ def sdk(module: str) -> Any:
 
 
 class _Failure(Exception):
+    """A failed request, with how long it is worth retrying."""
+
     def __init__(self, cause: str, patience: float = 0) -> None:
         super().__init__(cause)
         self.patience = patience  # The most seconds for which trying again is worthwhile.
@@ -56,8 +58,9 @@ def _without_credentials(url: str) -> str:
 
 
 class Link:
-    """GraphQL goes through the SDK's own transport, so its proxies and identity tokens apply.
+    """An authenticated connection to one W&B server, with retries.
 
+    GraphQL goes through the SDK's own transport, so its proxies and identity tokens apply.
     The SDK's Run and paginator objects are not used. They take an empty reply for the end of a list,
     keep every page in memory, and make a folder for each run.
     """
@@ -119,7 +122,8 @@ class Link:
                 if status >= 300:
                     raise _status_failure(status) from None
                 raise _network_failure(str(error)) or _Failure(str(error)) from None
-            except OSError as error:  # A file that the SDK misses must not read as absence.
+            # The SDK's own FileNotFoundError must not be taken for a missing object.
+            except OSError as error:
                 raise _Failure(f"the SDK could not run: {error}") from None
 
         return self._retried(send)
@@ -281,7 +285,7 @@ class Link:
 
 
 def descend(reply: Any, *route: str) -> Any:
-    """Only a field that is there and null proves absence. A reply without the field raises."""
+    """Follow a path of keys in a reply. A null field means absence, and a missing field raises."""
     for name in route:
         reply = reply[name]
         if reply is None:

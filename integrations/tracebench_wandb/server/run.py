@@ -23,11 +23,13 @@ from tracebench_wandb.server.source import ServerSource, end_of
 
 
 def address_of(base_url: str, entity: str, project: str) -> str:
-    """With /runs/ID after it, this is the run's URL."""
+    """Return a project's URL. Adding /runs/ID gives a run's URL."""
     return f"{base_url.rstrip('/')}/{quote(entity)}/{quote(project)}"
 
 
 class _ArtifactFiles(Objects):
+    """The files of one artifact version, as read-only `Objects`."""
+
     def __init__(self, server: Server, artifact: ServerArtifact | None) -> None:
         self._server, self._artifact = server, artifact
         self.location = f"{artifact.name}:v{artifact.version}" if artifact else BLOBS_TYPE
@@ -59,6 +61,8 @@ class _ArtifactFiles(Objects):
 
 
 class RunOnServer(WandbRun):
+    """A W&B run that is read and written through its server."""
+
     def __init__(self, server: Server, run: ServerRun) -> None:
         self._server, self._run, self._files = server, run, server.files(run.path)
         address = address_of(server.address, run.path.entity, run.path.project)

@@ -65,6 +65,8 @@ def artifacts_of(server: Server, path: RunPath) -> list[Artifact]:
 
 
 class ServerSource(Source):
+    """The data of a run on a W&B server."""
+
     def __init__(self, server: Server, run: ServerRun, files: Objects) -> None:
         self._server, self._run, self._files = server, run, files
 

@@ -86,8 +86,9 @@ class Session:
     def instrumentor(self, name: str) -> Any:
         """A library's instrumentor, installed now if it was not."""
         if name not in self._instrumentors:
-            found = self._instrumentors[name] = plugins("instrumentors")[name].load()(name)
+            found = plugins("instrumentors")[name].load()(name)
             _require_version(found.versions)
+            self._instrumentors[name] = found
             found.install(self)
         return self._instrumentors[name]
 

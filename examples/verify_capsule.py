@@ -21,6 +21,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat,
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 INDEX_FIELDS = {"schema", "run", "recordings", "unsealed", "unsealed_sha256", "excerpt"}
+VERSIONS = {"capsule": ("v1", "v2"), "verdict": ("v1", "v2"), "tombstone": ("v1",)}
 NAME = re.compile(r"(?=.{,100}\Z)(?:\w[\w.-]*/)*\w[\w.-]*", re.ASCII)
 
 
@@ -130,8 +131,9 @@ class Export:
         }
         check(envelope == written, f"{name} is rewritten")
         check(key in self.trusted or kind == "verdict", f"{name} is signed by a key that is not trusted")
-        check(statement["predicateType"] == f"urn:tracebench:{kind}:v1", f"{name} is not a {kind}")
-        check(predicate["schema"] == f"tracebench/{kind}/v1", f"{name} is not a {kind}")
+        version = predicate["schema"].removeprefix(f"tracebench/{kind}/")
+        check(version in VERSIONS[kind], f"{name} is not a {kind}")
+        check(statement["predicateType"] == f"urn:tracebench:{kind}:{version}", f"{name} is not a {kind}")
         named = [
             {"digest": {"sha256": digest}, "name": each}
             for each, digest in sorted(subjects(kind, predicate).items())
@@ -165,7 +167,13 @@ class Export:
             check(line[:9] == b"%08x " % zlib.crc32(line[9:-1]), f"line {position} of {folder} fails its CRC")
             decision = json.loads(line[9:])
             contexts.add(decision["context"])
-            size = 16 + decision["request"][1] + decision["output"][1] + decision.get("detail", 0)
+            size = (
+                16
+                + decision["request"][1]
+                + decision["output"][1]
+                + decision.get("detail", 0)
+                + 32 * decision.get("subjects", 0)
+            )
             entry = payloads.read(size)
             is_erased = (digest, position) in self.erased
             check(

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from tracebench.safe_text import shorten
 
-CAPSULE = Literal["tracebench/capsule/v1"]
+CAPSULE = Literal["tracebench/capsule/v1", "tracebench/capsule/v2"]
 TOMBSTONE = Literal["tracebench/tombstone/v1"]
 VERDICT = Literal["tracebench/verdict/v1"]
 EXPORT = Literal["tracebench/export/v1"]

@@ -31,7 +31,7 @@ class _BoundPatch(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
     @property
     def __func__(self) -> Any:
         """Accelerate binds this anew for mixed precision, and the patch must stay on it."""
-        self.__wrapped__.__func__  # noqa: B018  (Raises unless it is bound.)
+        getattr(self.__wrapped__, "__func__")  # noqa: B009  (It raises unless the method is bound.)
         return self._self_parent.__get__(None, self._self_owner)
 
     def __copy__(self) -> Any:

@@ -11,12 +11,14 @@ from hashlib import sha256
 from typing import Any, BinaryIO, NamedTuple
 
 from tracebench.capsule.format import payloads
-from tracebench.capsule.format.ledger import ENTRY_LIMIT, SALT_SIZE, Batch, Form, Record
+from tracebench.capsule.format.ledger import ENTRY_LIMIT, SALT_SIZE, TAG_SIZE, Batch, Form, Record
 from tracebench.store.blobs import BLOCK
 
 Payload = tuple[Form, bytes]
 """An encoded request or output, and the form in which it is kept."""
 NOT_KEPT: Payload = ("none", b"")
+Subject = str | tuple[str, ...] | None
+"""Whom a decision is about: one person, several, or nobody that we know of."""
 
 
 class Draft(NamedTuple):
@@ -28,9 +30,11 @@ class Draft(NamedTuple):
     output: Payload
     seed: str | None = None
     batch: Batch | None = None
-    subject: str | None = None
+    subject: Subject = None
     detail: bytes = b""
     origin: str | None = None
+    row: int = 0
+    within: str | None = None
 
 
 def encode_payload(value: object, digest_only: bool, redact: Callable[[Any], Any] | None = None) -> Payload:
@@ -53,8 +57,8 @@ def within_limit(data: bytes) -> bytes:
     return data
 
 
-def _subject_tag(salt: bytes, subject: str) -> str:
-    return hmac.digest(salt, subject.encode(errors="surrogatepass"), "sha256").hex()
+def _subject_tag(salt: bytes, subject: str) -> bytes:
+    return hmac.digest(salt, subject.encode(errors="surrogatepass"), "sha256")
 
 
 def encode_entry(draft: Draft) -> tuple[Record, bytes]:
@@ -65,7 +69,8 @@ def encode_entry(draft: Draft) -> tuple[Record, bytes]:
         request = sha256(salt + request).digest()
     if output_form == "digest":
         output = sha256(salt + output).digest()
-    entry = b"".join((salt, request, output, draft.detail))
+    tags = [_subject_tag(salt, each) for each in draft.subject] if isinstance(draft.subject, tuple) else ()
+    entry = b"".join((salt, request, output, draft.detail, *tags))
     record = Record(
         "",
         draft.time,
@@ -76,8 +81,11 @@ def encode_entry(draft: Draft) -> tuple[Record, bytes]:
         len(draft.detail),
         draft.seed,
         draft.batch,
-        None if draft.subject is None else _subject_tag(salt, draft.subject),
+        _subject_tag(salt, draft.subject).hex() if isinstance(draft.subject, str) else None,
         draft.origin,
+        draft.row,
+        len(tags),
+        draft.within,
     )
     return record, entry
 
@@ -104,14 +112,18 @@ class Entry(NamedTuple):
         ]
 
     def detail(self) -> Any:
-        return payloads.decode(self.data[-self.record.detail :]) if self.record.detail else None
+        start = SALT_SIZE + self.record.request[1] + self.record.output[1]
+        return payloads.decode(self.data[start : start + self.record.detail]) if self.record.detail else None
 
     def state(self, form: Form) -> str:
         """Return `erased` or `damaged` if the entry is, and otherwise the form that the payload was sealed in."""
         return "erased" if self.erased else "damaged" if self.fault else form
 
     def is_about(self, subject: str) -> bool:
-        return _subject_tag(self.data[:SALT_SIZE], subject) == self.record.subject
+        if not self.record.has_subject:
+            return False
+        tag, listed = _subject_tag(self.data[:SALT_SIZE], subject), self.record.subjects * TAG_SIZE
+        return tag in self.data[-listed:] if listed else tag.hex() == self.record.subject
 
 
 def open_entry(position: int, record: Record, offset: int, data: bytes, erased: bool, place: str) -> Entry:

@@ -6,6 +6,7 @@ from zlib import crc32
 import msgspec
 
 SALT_SIZE = 16
+TAG_SIZE = 32
 ENTRY_LIMIT = 256 << 20
 LINE_LIMIT = 4096
 
@@ -20,14 +21,14 @@ class Batch(msgspec.Struct, array_like=True, frozen=True):
     size: int
 
 
-class Record(msgspec.Struct, tag="decision/v1", omit_defaults=True, forbid_unknown_fields=True, gc=False):
+class Record(msgspec.Struct, tag="decision/v2", omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """One decision's line in the ledger."""
 
     id: str
     time: Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
     context: str
     entry: str
-    """SHA-256 of the decision's entry in the payload file: salt, request, output, detail."""
+    """SHA-256 of the decision's entry in the payload file: salt, request, output, detail, subjects."""
     request: tuple[Form, _Size]
     output: tuple[Form, _Size]
     detail: _Size = 0
@@ -35,14 +36,32 @@ class Record(msgspec.Struct, tag="decision/v1", omit_defaults=True, forbid_unkno
     batch: Batch | None = None
     subject: str | None = None
     origin: str | None = None
+    row: Annotated[int, msgspec.Meta(ge=0)] = 0
+    """Its place in its batch."""
+    subjects: Annotated[int, msgspec.Meta(ge=0, le=ENTRY_LIMIT // TAG_SIZE)] = 0
+    """How many subjects its entry lists. A decision about one person has `subject` instead."""
+    within: str | None = None
+    """The `origin` of the request, such as a trace, during which it was made."""
+
+    @property
+    def has_subject(self) -> bool:
+        return bool(self.subject or self.subjects)
 
     @property
     def entry_size(self) -> int:
-        return SALT_SIZE + self.request[1] + self.output[1] + self.detail
+        return SALT_SIZE + self.request[1] + self.output[1] + self.detail + self.subjects * TAG_SIZE
+
+
+class _RecordV1(Record, tag="decision/v1"):
+    """A line of version 1, which has no `row`, `subjects` or `within`."""
+
+    def __post_init__(self) -> None:
+        if self.row or self.subjects or self.within:
+            raise ValueError("it has a field that version 1 does not")
 
 
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Record).decode
+_decode = msgspec.json.Decoder(Record | _RecordV1).decode
 
 
 def to_line(record: Record) -> bytes:
@@ -58,7 +77,7 @@ def from_line(line: bytes) -> Record:
     if line[:9] != b"%08x " % crc32(line[9:-1]):
         raise ValueError("its checksum does not match")
     try:
-        record = _decode(line[9:])
+        record: Record = _decode(line[9:])
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     if _encode(record) != line[9:-1] or line[-1:] != b"\n":

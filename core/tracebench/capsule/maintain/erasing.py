@@ -91,7 +91,7 @@ class _Run:
                         continue
                     if record.id == query.decision or (query.subject and entry.is_about(query.subject)):
                         self.matches.setdefault(segment.digest, {})[entry.position] = entry._replace(data=b"")
-                    elif query.subject and entry.fault and record.subject and any(entry.data):
+                    elif query.subject and entry.fault and record.has_subject and any(entry.data):
                         self.problems.append(
                             Problem("damaged", f"{entry.fault}, so its subject cannot be told")
                         )

@@ -38,7 +38,7 @@ def select(segment: Segment, query: Query) -> Iterator[Entry]:
             continue
         if query.subject is None or entry.is_about(query.subject):
             yield entry
-        elif entry.fault and entry.record.subject and not entry.erased:
+        elif entry.fault and entry.record.has_subject and not entry.erased:
             raise Damaged(f"{entry.fault}, so its subject cannot be told")
 
 

@@ -13,7 +13,7 @@ from weakref import WeakSet
 from tracebench import instants
 from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format import payloads
-from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, encode_payload, within_limit
+from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, Subject, encode_payload, within_limit
 from tracebench.capsule.format.manifest import Context, Manifest, Part, run_folder
 from tracebench.capsule.read.untracked import untracked_run
 from tracebench.capsule.write import artifacts, publishing
@@ -105,9 +105,10 @@ class RunWriter:
     def add_batch(
         self,
         context: str,
-        rows: Sequence[tuple[object, object, str | None]],
+        rows: Sequence[tuple[object, object, Subject]],
         seed: str | None,
         details: Sequence[object] = (),
+        within: str | None = None,
     ) -> list[str]:
         """Record rows of (request, output, subject). Return their ids, or [] if the batch was dropped."""
         try:
@@ -118,7 +119,7 @@ class RunWriter:
                 # A detail repeats its payloads as tokens, so it is kept only if they are.
                 is_whole = details and details[at] is not None and parts[0][0] == parts[1][0] == "full"
                 detail = within_limit(payloads.encode(details[at])) if is_whole else b""
-                drafts.append(Draft(time, context, *parts, seed, batch, subject, detail))
+                drafts.append(Draft(time, context, *parts, seed, batch, subject, detail, None, at, within))
             return recording.append(drafts)
         except Exception as error:
             self.drop(len(rows), error)

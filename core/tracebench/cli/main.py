@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from tracebench.cli import auditing, capsules, experiment, fleet, keys, replaying, simulating, store
+from tracebench.cli import auditing, capsules, erasing, experiment, fleet, keys, replaying, simulating, store
 from tracebench.cli.helping import group, print_help_if_alone
 from tracebench.cli.output import tell
 from tracebench.errors import TraceBenchError
@@ -24,7 +24,7 @@ app = group(
     capsules.export,
     capsules.show,
     replaying.replay,
-    capsules.erase,
+    erasing.erase,
     simulating.demo,
     simulating.benchmark,
     simulating.generate,

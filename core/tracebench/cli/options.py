@@ -81,6 +81,9 @@ FormatOption = Annotated[Format, typer.Option("--format", help="How to print the
 Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A run, as audit-run takes it, or an exported capsule file.")
 ]
+Subject = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Whom it is about, exactly as it was recorded.")
+]
 DecisionId = Annotated[str | None, typer.Option("--decision", metavar="ID", help="One decision, by its id.")]
 Device = Annotated[
     str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: as recorded, if it is here.")

@@ -10,7 +10,6 @@ from tracebench.capsule.read.verifying import ProblemReport, Verification
 from tracebench.safe_text import counted, shorten
 
 if TYPE_CHECKING:  # `verify` would otherwise spend a tenth of its time loading these.
-    from tracebench.capsule.maintain.erasing import Erasure
     from tracebench.capsule.maintain.recovery import SealReport
     from tracebench.capsule.read.dossier import Dossier, Dossiers, PayloadReport
 
@@ -20,7 +19,6 @@ _HEADLINES = {
     "failed": "FAILED",
     "unknown": "Could not be checked",
 }
-_LISTED = 10
 _LONGEST_TEXT = 600
 
 
@@ -116,20 +114,3 @@ def seal_lines(result: SealReport) -> Iterator[str]:
         change = each.before if each.before == each.after else f"{each.before} -> {each.after}"
         yield f"  {each.component:<18}{change:<23}{in_units(each.bytes):>10}  {each.source}"
     yield from problem_lines(result.problems, result.notes)
-
-
-def _some(ids: Sequence[str]) -> str:
-    return ", ".join(ids[:_LISTED]) + (f" and {len(ids) - _LISTED:,} more" if len(ids) > _LISTED else "")
-
-
-def erasure_lines(result: Erasure) -> Iterator[str]:
-    total = counted(sum(len(run.decisions) for run in result.runs), "decision")
-    verb = "Would erase" if result.dry_run else "Erased, but NOT everywhere," if result.problems else "Erased"
-    yield f"{verb} the payloads of {total}; {counted(result.runs_searched, 'run')} searched"
-    for run in result.runs:
-        yield f"{run.run}: {_some(run.decisions)}"
-        yield from (f"  in {place}" for place in run.places)
-        if run.batch_partners:
-            yield f"  batch partners that can no longer be replayed exactly: {_some(run.batch_partners)}"
-    yield from (f"not reached: {copy}" for copy in result.other_copies)
-    yield from problem_lines(result.problems)

@@ -1,0 +1,26 @@
+"""The result of `tracebench erase`, as lines for a terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from tracebench.capsule.maintain.erasing import Erasure
+from tracebench.report.capsules import problem_lines
+from tracebench.safe_text import counted
+
+_LISTED = 10
+
+
+def _some(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:_LISTED]) + (f" and {len(ids) - _LISTED:,} more" if len(ids) > _LISTED else "")
+
+
+def erasure_lines(result: Erasure) -> Iterator[str]:
+    total = counted(sum(len(run.decisions) for run in result.runs), "decision")
+    verb = "Would erase" if result.dry_run else "Erased, but NOT everywhere," if result.problems else "Erased"
+    yield f"{verb} the payloads of {total}; {counted(result.runs_searched, 'run')} searched"
+    for run in result.runs:
+        yield f"{run.run}: {_some(run.decisions)}"
+        yield from (f"  in {place}" for place in run.places)
+        if run.batch_partners:
+            yield f"  batch partners that can no longer be replayed exactly: {_some(run.batch_partners)}"
+    yield from (f"not reached: {copy}" for copy in result.other_copies)
+    yield from problem_lines(result.problems)

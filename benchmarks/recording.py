@@ -86,5 +86,31 @@ def one_decision():
     row("Record one decision", ours, "`mlflow.trace`, flushed every 200", tracing.each_of(200), faster=100)
 
 
+def frame_rows():
+    import numpy as np
+    import pandas as pd
+
+    count, draw = 5000 * SCALE, np.random.default_rng(0)
+    frame = pd.DataFrame(draw.random((count, 16))).add_prefix("feature_")
+    for number in range(2):
+        frame[f"count_{number}"] = draw.integers(0, 1000, count)
+        frame[f"text_{number}"] = [f"customer-{each}" for each in draw.integers(0, count, count)]
+        frame[f"region_{number}"] = pd.Categorical(draw.choice(["north", "south", "east"], count))
+    dicts, outputs = frame.to_dict("records"), draw.random(count).tolist()
+    with tracebench.record(raise_errors=True) as rec:
+        times = medians(
+            lambda: rec.decisions(frame, outputs), lambda: rec.decisions(dicts, outputs), repeats=9
+        )
+    ours, peer = (each.each_of(count) for each in times)
+    row(
+        f"`rec.decisions`, per row of a frame of {count:,} × 22",
+        ours,
+        "The same rows as dicts",
+        peer,
+        at_most=1,
+    )
+
+
 millions()
+frame_rows()
 one_decision()

@@ -13,6 +13,7 @@ from pathlib import Path
 import tracebench
 from tracebench.capsule.crypto import envelope
 from tracebench.capsule.crypto.keys import key_id
+from tracebench.capsule.write import late
 from tracebench.store.strict_json import canonical
 
 
@@ -41,6 +42,12 @@ def recorded(count=3, weights=b"weights", **options):
             subjects=[f"person-{n}" for n in rows],
         )
     return rec.capsule, ids
+
+
+def seal_late():
+    """Seal now the late decisions that a timer would seal soon."""
+    for each in list(late._unsealed):
+        each.seal()
 
 
 def flip(path, at=0):

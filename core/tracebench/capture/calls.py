@@ -64,7 +64,7 @@ class CallWriter:
                     gap = Part(state=State.MISSING, source=f"not captured: {reason}")
                     own[Component.CONFIG] = (gap, *own.get(Component.CONFIG, ()))
                 context = base.but(own, replayer=replayer, not_replayable=reason, signals=sorted(signals))
-                known = self.run.recording().bind(context)
+                known = self.run.bind(context)
             if len(self._contexts) >= _CONTEXTS_REMEMBERED:
                 self._contexts.clear()
             self._contexts[key] = known

@@ -12,7 +12,7 @@ import pytest
 
 import tracebench
 from tests.support.cli import shares, states
-from tests.support.recordings import bind_all, die, files_holding, flip, fork, home, recorded, wait
+from tests.support.recordings import bind_all, die, files_holding, flip, fork, home, recorded, seal_late, wait
 
 
 def requests(target):
@@ -43,7 +43,7 @@ def test_threads_tasks_and_forks_each_record_once(cli):
     assert cli.json("verify", rec.capsule)["complete"]
 
 
-def test_a_worker_that_outlives_the_recording_is_sealed_and_then_refused():
+def test_a_worker_that_outlives_the_recording_is_sealed_with_it_and_then_after_it(cli):
     ours, theirs = multiprocessing.Pipe()
 
     def worker():
@@ -59,9 +59,12 @@ def test_a_worker_that_outlives_the_recording_is_sealed_and_then_refused():
         ours.send("go on")
         assert ours.recv()
     ours.send("go on")
-    assert ours.recv() is None
+    assert ours.recv()
     ours.send("end")
-    assert wait(child) == 0 and requests(rec.capsule) == ["secret-0", "secret-1"]
+    assert wait(child) == 0 and not cli.json("verify", rec.capsule)["complete"]  # It left by `os._exit`.
+    cli("seal", rec.capsule)
+    assert sorted(requests(rec.capsule)) == ["secret-0", "secret-1", "secret-2"]
+    assert cli.json("verify", rec.capsule)["complete"]
 
 
 def test_each_decision_binds_the_versions_in_force(cli):
@@ -250,8 +253,9 @@ def test_closing_from_a_signal_handler_in_mid_write_does_not_hang(monkeypatch):
     with tracebench.record() as rec:
         assert rec.decision("before", 1)
         monkeypatch.setattr(os, "write", lambda *arguments: rec.close() or real(*arguments))
-        assert rec.decision("interrupted", 2) is None
-    assert requests(rec.capsule) == ["before"]
+        assert rec.decision("interrupted", 2)
+    seal_late()
+    assert sorted(requests(rec.capsule)) == ["before", "interrupted"]
 
 
 @pytest.mark.slow
@@ -262,3 +266,19 @@ def test_workers_that_outlive_the_script_are_waited_for():
     )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert requests(only_run()) == ["late"]
+
+
+def test_a_new_segment_starts_before_the_manifest_is_too_large(cli, monkeypatch):
+    monkeypatch.setattr("tracebench.store.strict_json.SIZE_LIMIT", 40_000)
+    with tracebench.record(raise_errors=True) as rec:
+        ids = []
+        for number in range(60):
+            rec.artifact("prompt", text=f"prompt {number}")
+            ids.append(rec.decision(number, number, subject=number))
+            if number == 35:
+                rec.seal()
+    assert len(list(only_run().rglob("capsule.json"))) > 3
+    assert requests(rec.capsule) == list(range(60)) and cli.json("verify", rec.capsule)["complete"]
+    [shown] = cli.json("show", rec.capsule, "--decision", ids[41])["decisions"]
+    assert shown["components"]["prompt"][0]["text"] == "prompt 41"
+    assert cli("erase", rec.capsule, "--subject", "41").code == 0

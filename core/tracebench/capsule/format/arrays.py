@@ -57,7 +57,9 @@ def _pandas_node(pandas: Any, value: Any, child: Child, buffer: Callable[[bytes]
             parts = values.array.codes, values.dtype.categories, bool(values.dtype.ordered)
             return {"$": "categorical", "v": child(parts)}
         arrow = _library("pyarrow")
-        table = arrow.Table.from_pandas(pandas.DataFrame({"v": values.array}), preserve_index=False)
+        # Arrow pads a slice with the bytes that follow it, which are other rows' data. `take` copies it.
+        own = values.array.take(sys.modules["numpy"].arange(len(values)))
+        table = arrow.Table.from_pandas(pandas.DataFrame({"v": own}), preserve_index=False)
         sink = arrow.BufferOutputStream()
         with arrow.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
@@ -128,9 +130,14 @@ def _pandas_value(pandas: Any, node: Node, inner: Any, child: Child) -> Any:
         case "series":
             return pandas.Series(inner, child(node["index"]), inner.dtype, child(node["name"]))
         case "frame":
-            index = child(node["index"])
-            columns = {at: pandas.Series(values, dtype=values.dtype) for at, values in enumerate(inner)}
-            frame = pandas.DataFrame(columns, index=pandas.RangeIndex(len(index)))
-            frame.index, frame.columns = index, child(node["columns"])
-            return frame
+            return frame_of(inner, child(node["index"]), child(node["columns"]))
     raise ValueError(f"its tag {node['$']} is unknown")
+
+
+def frame_of(columns: list[Any], index: Any, names: Any) -> Any:
+    """Build a data frame from arrays, with no dtype inferred and no index aligned."""
+    pandas = _library("pandas")
+    series = {at: pandas.Series(values, dtype=values.dtype) for at, values in enumerate(columns)}
+    frame = pandas.DataFrame(series, index=pandas.RangeIndex(len(index)))
+    frame.index, frame.columns = index, names
+    return frame

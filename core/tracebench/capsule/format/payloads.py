@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tracebench.capsule.format import arrays
+from tracebench.capsule.format import arrays, frames
 from tracebench.errors import BadInput, Damaged, TraceBenchError
 
 DEPTH_LIMIT = 100
@@ -48,6 +48,14 @@ def encode(value: object) -> bytes:
     return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
 
 
+def frame_rows(frame: Any) -> list[Any]:
+    """Split a data frame into values that `encode` takes quickly, and that decode as frames of one row."""
+    try:
+        return frames.split(frame, encode)
+    except Exception:  # A dtype cannot be stored. Encoding each row then reports why.
+        return [frame.iloc[at : at + 1] for at in range(len(frame))]
+
+
 class _Writer:
     """Builds a payload's JSON tree, and collects the binary buffers that the tree points to."""
 
@@ -76,6 +84,14 @@ class _Writer:
             return [self.node(item, depth + 1) for item in value]
         if kind is dict and all(type(key) is str and key.isascii() and key != "$" for key in value):
             return {key: self.node(item, depth + 1) for key, item in value.items()}
+        if kind is frames.Row:
+            cells = [self.node(cell, depth + 1) for cell in value.cells]
+            return {
+                "$": "row",
+                "v": cells,
+                "fixed": self.buffer(value.fixed),
+                "layout": self.buffer(value.layout),
+            }
         return self._tagged(value, lambda inner: self.node(inner, depth + 1))
 
     def _text(self, text: str) -> object:
@@ -154,6 +170,9 @@ def _value(node: Any, buffers: memoryview) -> Any:
         case "zoned":
             moment, zone = datetime.fromisoformat(node["v"][0]), node["v"][1]
             return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=node["v"][2])
+        case "row":
+            layout = decode(buffer(node["layout"]))
+            return frames.join(layout, buffer(node["fixed"]), _value(node["v"], buffers))
         case "timedelta":
             return timedelta(*node["v"])
         case tag if tag in _FROM_TEXT:

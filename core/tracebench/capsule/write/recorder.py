@@ -113,7 +113,7 @@ class Recorder:
             draft = tuple.__new__(
                 Draft, (instants.now(), writer.context_id, *parts, spelled, members, who, b"", None, 0, None)
             )
-            return recording.append([draft])[0]
+            return writer.append([draft])[0]
         except Exception as error:
             writer.drop(1, error)
             return None
@@ -129,7 +129,7 @@ class Recorder:
         """Record a batch that ran together, one decision for each row. Returns [] if it was dropped."""
         asked, answered = _rows(requests), _rows(outputs)
         about: list[str | None] = (
-            [None] * len(asked) if subjects is None else list(map(subject_name, _rows(subjects)))
+            [None] * len(asked) if subjects is None else list(map(subject_name, _subjects(subjects)))
         )
         if not len(asked) == len(answered) == len(about):
             raise BadInput(
@@ -186,13 +186,25 @@ def _seed(seed: object) -> str | None:
     return str(seed.__index__()) if hasattr(seed, "__index__") else str(seed)
 
 
+def _subjects(subjects: Any) -> list[Any]:
+    return (
+        [subjects.iloc[at : at + 1] for at in range(len(subjects))]
+        if _is_frame(subjects)
+        else _rows(subjects)
+    )
+
+
+def _is_frame(values: Any) -> bool:
+    return hasattr(values, "iloc") and bool(values.ndim == 2)
+
+
 def _rows(values: Any) -> list[Any]:
     if isinstance(values, str | bytes | dict):
         raise BadInput(
             f"a batch is a list, array or data frame with a row for each decision, not a {type(values).__name__}"
         )
-    if hasattr(values, "iloc") and values.ndim == 2:
-        return [values.iloc[at : at + 1] for at in range(len(values))]
+    if _is_frame(values):
+        return payloads.frame_rows(values)
     for method in ("to_pylist", "to_dicts"):  # Arrow and Polars tables iterate by column.
         if hasattr(values, method):
             return list(getattr(values, method)())

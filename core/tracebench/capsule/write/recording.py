@@ -32,6 +32,14 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+class Closed(BadInput):
+    """The error for decisions that came too late. If they were written as it closed, `ids` names them."""
+
+    def __init__(self, ids: Sequence[str] = ()) -> None:
+        super().__init__("the recording is closed")
+        self.ids = ids
+
+
 class Recording:
     """An open recording, which appends decisions to journals and seals them into segments."""
 
@@ -117,7 +125,8 @@ class Recording:
             record.id = f"{writer.id}-{sequence}"
             frames.append(journal.frame(sequence, to_line(record), entry))
         writer.append(b"".join(frames), len(frames))
-        self._require_open()  # The last seal may have read the journal just before this write.
+        if self.is_closed():  # The last seal may have read the journal just before this write.
+            raise Closed([record.id for record, _ in prepared])
 
     def discard(self) -> None:
         self._end_journal()
@@ -129,7 +138,7 @@ class Recording:
 
     def _require_open(self) -> None:
         if self._counters[CLOSED]:
-            raise BadInput("the recording is closed")
+            raise Closed
 
     def seal(self, final: bool, then: Callable[[list[Signed[Manifest]]], None]) -> list[Signed[Manifest]]:
         """Seal the journals, then call `then` with all segments so far.

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +17,7 @@ from tracebench.capsule.format.manifest import (
     LEDGER,
     PAYLOADS,
     Chunk,
+    Context,
     IdRange,
     Manifest,
     run_folder,
@@ -29,6 +31,8 @@ from tracebench.store.blobs import BLOCK
 from tracebench.store.folder import FolderObjects
 
 _CONTEXT_FIELD = b'"context":"'
+_ITEM_SIZE = 200
+"""More than the bytes that a chunk, an id range, or the name of a tree or a context adds to a manifest."""
 
 
 def sealed_segments(
@@ -43,41 +47,56 @@ def sealed_segments(
 class _Stage:
     """A segment under construction. It copies journal frames into a ledger and a payload file."""
 
-    def __init__(self, ledger: BinaryIO, payloads: BinaryIO) -> None:
-        self._ledger, self._payloads = ledger, payloads
+    def __init__(self, spool: Spool, ledger: BinaryIO, payloads: BinaryIO) -> None:
+        self._spool, self._ledger, self._payloads = spool, ledger, payloads
+        # Base64 adds a third to the manifest, and the last decision may add a context.
+        self._room = strict_json.SIZE_LIMIT // 4
+        self.is_full = False
+        """Whether it left decisions for the next segment, so that its manifest stays within the limit."""
         self._leaves: list[bytes] = []
         self.chunks: list[Chunk] = []
         self.id_ranges: list[IdRange] = []
-        self.contexts: set[bytes] = set()
+        self.contexts: dict[str, Context] = {}
         self.notes: list[str] = []
         self.damaged = 0
 
     def take(self, path: Path, taken: IdRange | None, finished: bool) -> None:
         name = journal.journal_id(path)
         first = expected = taken.first + taken.count if taken else 0
-        start = taken.end if taken else 0
+        start = reached = taken.end if taken else 0
         with path.open("rb", buffering=BLOCK) as stream:
             reader = journal.JournalReader(stream, start)
             for sequence, line, entry, end in reader:
                 if sequence < expected:
                     continue
+                if self._room <= 0:
+                    self.is_full = True
+                    break
                 if sequence > expected:
-                    self.id_ranges.append(IdRange(journal=name, first=first, count=expected - first, end=end))
+                    self._add_range(IdRange(journal=name, first=first, count=expected - first, end=end))
                     self.damaged += sequence - expected
                     first = sequence
-                expected = sequence + 1
+                expected, reached = sequence + 1, end
                 self._add(line, entry)
+            else:
+                reached = reader.end
         self.damaged += finished and reader.damaged_tail
-        if reader.end > start:
-            self.id_ranges.append(IdRange(journal=name, first=first, count=expected - first, end=reader.end))
+        if reached > start:
+            self._add_range(IdRange(journal=name, first=first, count=expected - first, end=reached))
         if finished and reader.torn:
             self.notes.append(f"journal {name} ended in a torn record, which was never acknowledged")
+
+    def _add_range(self, id_range: IdRange) -> None:
+        self.id_ranges.append(id_range)
+        self._room -= _ITEM_SIZE
 
     def _add(self, line: bytes, entry: bytes) -> None:
         self._ledger.write(line)
         self._payloads.write(entry)
         at = line.index(_CONTEXT_FIELD) + len(_CONTEXT_FIELD)
-        self.contexts.add(line[at : at + 64])
+        if (digest := line[at : at + 64].decode()) not in self.contexts:
+            self.contexts[digest] = context = self._spool.context(digest)
+            self._room -= len(context.canonical()) + _ITEM_SIZE * (1 + len(context.trees()))
         self._leaves.append(merkle.leaf(line))
         if len(self._leaves) == CHUNK:
             self.end_chunk()
@@ -89,6 +108,7 @@ class _Stage:
                 Chunk(root=root, ledger_end=self._ledger.tell(), payloads_end=self._payloads.tell())
             )
             self._leaves = []
+            self._room -= _ITEM_SIZE
 
 
 class Sealer:
@@ -100,7 +120,7 @@ class Sealer:
         self.segments: list[Signed[Manifest]] = []
 
     def seal(self, final: bool, recovered: bool = False) -> None:
-        """Seal the next segment.
+        """Seal the next segment, or several if one manifest cannot hold them all.
 
         Call it inside `spool.sealing()`. It is safe to repeat after any interruption.
         """
@@ -110,10 +130,11 @@ class Sealer:
         shutil.rmtree(staging, ignore_errors=True)
         spool.counters()[TURN] += 1  # Writers move on to new journals.
         finished = {path: final or not journal.is_locked(path) for path in spool.journals()}
-        if not (self.segments and self.segments[-1].predicate.final):
+        has_more = not (self.segments and self.segments[-1].predicate.final)
+        while has_more:
             staging.mkdir()
             try:
-                self._seal_next(staging, finished, final, recovered)
+                has_more = self._seal_next(staging, finished, final, recovered)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
         if self.segments and self.segments[-1].predicate.final:
@@ -129,22 +150,26 @@ class Sealer:
     def _taken(self) -> dict[str, IdRange]:
         return {each.journal: each for signed in self.segments for each in signed.predicate.stretches}
 
-    def _seal_next(self, staging: Path, finished: dict[Path, bool], final: bool, recovered: bool) -> None:
+    def _seal_next(self, staging: Path, finished: dict[Path, bool], final: bool, recovered: bool) -> bool:
+        """Seal one segment, and return whether decisions are left for another."""
         spool, taken = self._spool, self._taken()
         with ExitStack() as files:
             stage = _Stage(
-                *(files.enter_context(durable.synced_file(staging / name)) for name in (LEDGER, PAYLOADS))
+                spool,
+                *(files.enter_context(durable.synced_file(staging / name)) for name in (LEDGER, PAYLOADS)),
             )
             for path, is_finished in finished.items():
                 stage.take(path, taken.get(journal.journal_id(path)), is_finished)
+                if stage.is_full:
+                    break
             stage.end_chunk()
         counted = sum(each.predicate.dropped - each.predicate.damaged for each in self.segments)
         dropped = max(0, spool.counters()[DROPPED] - counted) + stage.damaged
         if not (final or stage.chunks or dropped):
-            return
+            return False
         key = keys.signing_key()
         kept = spool.kept().difference(*(each.predicate.contexts for each in self.segments))
-        contexts = sorted(kept.union(each.decode() for each in stage.contexts))
+        contexts = sorted(kept.union(stage.contexts))
         contexts = contexts or ([] if taken else spool.current())
         manifest = Manifest(
             run=spool.run,
@@ -153,7 +178,7 @@ class Sealer:
             recording=spool.recording,
             segment=len(self.segments) + 1,
             previous=self.segments[-1].digest if self.segments else None,
-            final=final,
+            final=final and not stage.is_full,
             sealed="after_the_fact" if spool.after_the_fact else "recovered" if recovered else "live",
             decisions=sum(each.count for each in stage.id_ranges),
             dropped=dropped,
@@ -161,13 +186,14 @@ class Sealer:
             root=merkle.root([bytes.fromhex(chunk.root) for chunk in stage.chunks]).hex(),
             stretches=stage.id_ranges,
             chunks=stage.chunks,
-            contexts={digest: spool.context(digest) for digest in contexts},
+            contexts={digest: stage.contexts.get(digest) or spool.context(digest) for digest in contexts},
             notes=stage.notes,
         )
         durable.write(staging / ENVELOPE, envelope.sign(manifest, key))
         signed = _validated(staging)
         durable.move_into_place(staging, self._run.path(segment_folder(spool.recording, manifest.segment)))
         self.segments.append(signed)
+        return stage.is_full
 
 
 def seal_spool(spool: Spool, close: bool = False) -> list[Signed[Manifest]]:
@@ -179,6 +205,18 @@ def seal_spool(spool: Spool, close: bool = False) -> list[Signed[Manifest]]:
             spool.counters()[CLOSED] = 1
         sealer.seal(final=close or is_dead, recovered=is_dead)
     return sealer.segments
+
+
+def count_sealed(spool: Spool, ids: Sequence[str]) -> int:
+    """How many of these decisions, which were written as their recording closed, its final seal takes."""
+    with ExitStack() as lock:
+        with suppress(FileNotFoundError):  # The final seal is over, and has removed the spool.
+            lock.enter_context(spool.sealing())
+        segments = sealed_segments(spool.store.below(run_folder(spool.run)), spool.recording, [])
+        if not (segments and segments[-1].predicate.final):
+            return len(ids)  # It has yet to read the journals.
+        shutil.rmtree(spool.folder, ignore_errors=True)  # A journal made since then holds payloads.
+    return sum(any(each.predicate.position_of(one) is not None for each in segments) for one in ids)
 
 
 def _validated(staging: Path) -> Signed[Manifest]:

@@ -18,7 +18,9 @@ from tracebench.capsule.format.manifest import Context, Manifest, Part, run_fold
 from tracebench.capsule.read.untracked import untracked_run
 from tracebench.capsule.write import artifacts, publishing
 from tracebench.capsule.write.faults import Faults
-from tracebench.capsule.write.recording import Recording
+from tracebench.capsule.write.late import FollowUps
+from tracebench.capsule.write.recording import Closed, Recording
+from tracebench.capsule.write.sealing import count_sealed
 from tracebench.config import Settings
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
@@ -27,6 +29,7 @@ from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
 
 _writers: "WeakSet[RunWriter]" = WeakSet()
+_CONTEXTS_KEPT = 2048
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class RunWriter:
     """One recording of one run: it holds the current context, appends decisions, and seals and attaches them.
 
     With no `run`, the recording stays in the local store. `announced` names a recording that another process tells the
-    tracker of, and seals.
+    tracker of, and seals. Decisions that come after the recording has closed go to a follow-up recording.
     """
 
     def __init__(
@@ -74,6 +77,9 @@ class RunWriter:
         self._changing = threading.RLock()
         self._closed = threading.Event()
         self._recording: Recording | None = None
+        self._late = FollowUps(self.run, settings.store, faults)
+        self._contexts: dict[str, Context] = {}
+        """The latest contexts, which a late decision may bind when the recording's own copies are gone."""
         _writers.add(self)
         with faults.guard("start recording"):
             self._recording = Recording(name, self.run.identity)
@@ -120,10 +126,41 @@ class RunWriter:
                 is_whole = details and details[at] is not None and parts[0][0] == parts[1][0] == "full"
                 detail = within_limit(payloads.encode(details[at])) if is_whole else b""
                 drafts.append(Draft(time, context, *parts, seed, batch, subject, detail, None, at, within))
-            return recording.append(drafts)
+            return self.append(drafts)
         except Exception as error:
             self.drop(len(rows), error)
             return []
+
+    def append(self, drafts: Sequence[Draft]) -> list[str]:
+        """Write decisions, each exactly once, and return their ids."""
+        recording, ids = self.recording(), []
+        try:
+            return recording.append(drafts)
+        except Closed as closed:
+            if closed.ids:
+                ids += closed.ids[: count_sealed(recording.spool, closed.ids)]
+        except FileNotFoundError:  # Another process's final seal removes the folder of the journals.
+            if not recording.is_closed():
+                raise
+        if late := drafts[len(ids) :]:
+            ids += self._late.add(late, self._contexts)
+        return ids
+
+    def bind(self, context: Context) -> str:
+        """Make a context known, and return the id by which decisions bind it."""
+        recording, digest = self.recording(), digest_of(context.canonical())
+        with self._changing:
+            self._contexts.pop(digest, None)
+            self._contexts[digest] = context
+            if len(self._contexts) > _CONTEXTS_KEPT:
+                del self._contexts[next(iter(self._contexts))]
+        try:
+            if not recording.is_closed():
+                recording.bind(context)
+        except FileNotFoundError:
+            if not recording.is_closed():
+                raise
+        return digest
 
     def payload(self, value: object) -> Payload:
         try:
@@ -151,7 +188,7 @@ class RunWriter:
             self.context = self.context.but({component: (part,)})
             try:
                 if self._recording:
-                    self._recording.bind(self.context)
+                    self.bind(self.context)
             finally:
                 self.context_id = digest_of(self.context.canonical())
 
@@ -184,12 +221,16 @@ class RunWriter:
     def drop(self, count: int, error: Exception) -> None:
         if self._recording:
             self._recording.drop(count)
+            if self._recording.is_closed():
+                with self.faults.guard("count a decision that was not recorded", always=True):
+                    self._late.add(dropped=count)
         self.faults.report("record a decision", error)
 
 
 def _after_fork() -> None:
     for writer in _writers:
         writer._changing = threading.RLock()
+        writer._late = FollowUps(writer.run, writer.settings.store, writer.faults)
 
 
 os.register_at_fork(after_in_child=_after_fork)

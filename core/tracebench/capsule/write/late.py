@@ -1,0 +1,89 @@
+"""Records the decisions that come after their recording has closed, in follow-up recordings of the same run."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from tracebench.capsule.format.entry import Draft
+from tracebench.capsule.format.manifest import Context
+from tracebench.capsule.write import publishing
+from tracebench.capsule.write.faults import Faults
+from tracebench.capsule.write.recording import Recording
+from tracebench.evidence.runs import ActiveRun
+
+FIRST_WAIT, _LONGEST_WAIT = 1.0, 600.0
+"""Seconds until a follow-up is sealed. The wait doubles, so that a steady stream makes few recordings."""
+_unsealed: set["FollowUps"] = set()
+_exiting = threading.Event()
+
+
+class FollowUps:
+    """One process's follow-up recordings of one run. Each is announced, so it is a gap until it is sealed."""
+
+    def __init__(self, run: ActiveRun, store: str | None, faults: Faults) -> None:
+        self._run, self._store, self._faults = run, store, faults
+        self._writing, self._sealing = threading.RLock(), threading.RLock()
+        self._open: Recording | None = None
+        self._has_timer = False
+        self._wait = FIRST_WAIT
+
+    def add(
+        self, drafts: Sequence[Draft] = (), contexts: Mapping[str, Context] = {}, dropped: int = 0
+    ) -> list[str]:
+        """Append decisions, or count dropped ones. Return the ids of those appended."""
+        try:
+            with self._writing:
+                recording = self._open or self._start()
+                recording.drop(dropped)
+                for digest in {draft.context for draft in drafts}:
+                    if context := contexts.get(digest):
+                        recording.bind(context)
+                return recording.append(drafts) if drafts else []
+        finally:
+            if _exiting.is_set() or not self._has_timer:
+                self.seal()
+
+    def _start(self) -> Recording:
+        name = os.urandom(8).hex()
+        self._open = recording = Recording(name, self._run.identity)
+        _unsealed.add(self)
+        if workers := sys.modules.get("multiprocessing.util"):  # Its workers exit without running `atexit`.
+            workers.Finalize(None, self.seal, exitpriority=0)
+        with self._faults.guard("tell the tracker of decisions made after the recording closed", always=True):
+            publishing.announce(self._run.open(), name)
+        timer = threading.Timer(self._wait, self.seal)
+        timer.daemon, self._has_timer, self._wait = True, False, min(2 * self._wait, _LONGEST_WAIT)
+        with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
+            timer.start()
+            self._has_timer = True
+        return recording
+
+    def seal(self) -> None:
+        """Seal and attach the open follow-up, if there is one. It waits for a seal that has begun."""
+        locator = self._run.locator or self._run.identity.id
+        with self._sealing:
+            with self._writing:
+                recording, self._open = self._open, None
+            with self._faults.guard(
+                f"seal late decisions; `tracebench seal {locator}` will do it", always=True
+            ):
+                if recording:
+                    recording.seal(
+                        True, lambda sealed: publishing.publish(self._run.open(), sealed, self._store)
+                    )
+            with self._writing:
+                if not self._open:
+                    _unsealed.discard(self)
+
+
+@atexit.register
+def _seal_all() -> None:
+    _exiting.set()
+    for each in list(_unsealed):
+        each.seal()
+
+
+os.register_at_fork(after_in_child=_unsealed.clear)

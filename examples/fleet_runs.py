@@ -39,16 +39,17 @@ with run("training", "credit-model"):
 client.set_registered_model_alias("credit", "champion", 1)
 
 for number in range(14):
+    count = draw.randint(200, 600)
     with run(
         "prod-credit",
         f"scoring-{number}",
         model_uri="models:/credit@champion",
         threshold=0.5,
         seed=7,
-        batch_ids=[number],
+        batch_ids=list(range(count)),
     ):
         mlflow.log_text(packages, "requirements.txt")
-        log_decisions(draw.randint(200, 600))
+        log_decisions(count)
 
 for number in range(6):
     with run(

@@ -33,6 +33,11 @@ def test_totals_and_units_are_no_decisions_but_rows_that_resemble_them_are(rows,
     assert len(outputs("t.csv", f"request,output\n{rows}")) == decisions
 
 
+def test_one_unit_alone_is_a_decision_only_in_a_payloads_column():
+    assert outputs("t.csv", "request,output,cost\n,,(EUR)\na,b,1") == ["stored"]
+    assert outputs("t.csv", "request,output,cost\n(text),,\na,b,1") == ["missing", "stored"]
+
+
 def test_a_row_with_more_cells_than_the_header_is_lost():
     assert outputs("t.csv", "request,output\nHello, world,hi\na,b,\n") == ["lost", "stored"]
 

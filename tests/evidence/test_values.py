@@ -33,6 +33,8 @@ from tracebench.evidence.values import judge
         ("config", "conf/{env}.yaml", "reference"),
         ("config", "<object object at 0x7f00>", "lost"),
         ("batch_fingerprint", "[0 1 2 ... 4999]", "lost"),
+        ("batch_fingerprint", "fill in later", "missing"),
+        ("batch_fingerprint", "['a', 'b']", "preserved"),
         ("config", '{"a": 1}', "preserved"),
         ("runtime_digest", "image:latest", "reference"),
         ("runtime_digest", f"image@sha256:{'0' * 64}", "pinned"),

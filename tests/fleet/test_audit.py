@@ -50,7 +50,7 @@ def fill(lab):
     mlflow, (model, logged), runs = lab.mlflow, lab.register(), {}
     for name in ("alias-1", "alias-2", "version"):
         uri = f"models:/{model}" + ("/1" if name == "version" else "@champion")
-        with lab.run({"model_uri": uri, "seed": 1, "batch_ids": "[1]", "depth": 3}, run_name=name) as runs[
+        with lab.run({"model_uri": uri, "seed": 1, "batch_ids": "[1, 2]", "depth": 3}, run_name=name) as runs[
             name
         ]:
             mlflow.log_table({"request": ["a", "b"], "output": ["c", "d"]}, "t.json")

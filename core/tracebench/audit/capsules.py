@@ -26,6 +26,7 @@ from tracebench.evidence.record import (
     State,
 )
 from tracebench.evidence.runs import TrackedRun
+from tracebench.evidence.timeline import Timeline
 from tracebench.store import blobs
 
 RECORDER_FIXES = {
@@ -112,15 +113,17 @@ class Counter:
         if bound and not manifest.decisions:
             evidence.needs = general  # What a run with no decisions is scored on.
         shapes: dict[object, Needs] = {}
+        timeline = Timeline(fallback if is_live else {})
         read = 0
         try:
             for entry in scan(segment):
                 record, duplicate = entry.record, duplicates.take(entry)
                 batch = record.batch.id in erased_batches if record.batch else None
                 shape = (record.context, record.request[0], record.output[0], record.seed is None, batch)
-                key = (*shape, entry.erased, entry.fault, duplicate and id(duplicate.needs))
+                logged = timeline.at(record.time)
+                key = (*shape, entry.erased, entry.fault, id(logged), duplicate and id(duplicate.needs))
                 if key not in shapes:
-                    behind = {**(fallback if is_live else {}), **(duplicate.needs if duplicate else {})}
+                    behind = {**logged, **(duplicate.needs if duplicate else {})}
                     shapes[key] = _merged(
                         {**bound[record.context], **self._own(segment, entry, batch)}, behind, is_live
                     )

@@ -9,6 +9,7 @@ from itertools import islice
 from math import isclose
 
 from tracebench.evidence.names import Names
+from tracebench.evidence.record import PAYLOADS
 
 MISALIGNED = object()
 """Stands for each cell of a row that has more cells than the header, so that none has a known column."""
@@ -21,10 +22,11 @@ _UNIT = re.compile(
 )
 
 
-def delimited_rows(text: str, names: Names) -> Iterator[dict[str, object]]:
+def delimited_rows(text: str, names: Names, left_out: list[int]) -> Iterator[dict[str, object]]:
     """Yield each row as a dict.
 
-    The separator and header row are those that give the most known column names.
+    The separator and header row are those that give the most known column names. `left_out` gets the number of
+    each other row that has text in it and is not yielded.
     """
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     known, _, at, separator = max(
@@ -35,12 +37,19 @@ def delimited_rows(text: str, names: Names) -> Iterator[dict[str, object]]:
         ),
         default=(0, 0, 0, ","),
     )
-    lines = islice(_split(text, separator, strict=True), -at if known else 0, None)
-    header = next(lines, [])
-    filled = (row for row in lines if row != header and any(map(str.strip, row)))
-    rows = (row for number, row in enumerate(filled) if number or not _is_units(row))
-    for row in _without_totals(rows) if _TOTAL.search(text) else rows:
-        if any(map(str.strip, row[len(header) :])):
+    lines = enumerate(_split(text, separator, strict=True), 1)
+    left_out += (number for number, row in islice(lines, -at if known else 0) if any(map(str.strip, row)))
+    _, header = next(lines, (0, []))
+    filled = ((number, row) for number, row in lines if any(map(str.strip, row)))
+    totals = _Totals() if _TOTAL.search(text) else None
+    for place, (number, row) in enumerate(filled):
+        if (
+            row == header
+            or (place == 0 and _is_units(row, header, names))
+            or (totals and totals.is_total(row))
+        ):
+            left_out.append(number)
+        elif any(map(str.strip, row[len(header) :])):
             yield dict.fromkeys(header, MISALIGNED)
         else:
             cells = [None if cell.strip() in _NO_VALUE else cell for cell in row]
@@ -51,9 +60,12 @@ def _split(text: str, separator: str, strict: bool = False) -> Iterator[list[str
     return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _is_units(row: list[str]) -> bool:
-    cells = [cell.strip() for cell in row if cell.strip()]
-    return len(cells) > 1 and all(map(_UNIT.fullmatch, cells))
+def _is_units(row: list[str], header: list[str], names: Names) -> bool:
+    """A request may also read "(text)", so one unit alone must be in a column that holds no payload."""
+    cells = {at: cell.strip() for at, cell in enumerate(row) if cell.strip()}
+    columns = (names.key("columns", name) for at, name in enumerate(header) if at in cells)
+    has_payload = any(each and each.component in PAYLOADS for each in columns)
+    return (len(cells) > 1 or not has_payload) and all(map(_UNIT.fullmatch, cells.values()))
 
 
 def _numbers(row: list[str]) -> dict[int, float]:
@@ -61,20 +73,22 @@ def _numbers(row: list[str]) -> dict[int, float]:
     return {at: float(cell) for at, cell in enumerate(plain) if re.fullmatch(r"-?\d+(?:\.\d+)?", cell)}
 
 
-def _without_totals(rows: Iterator[list[str]]) -> Iterator[list[str]]:
-    """Drop rows of totals.
+class _Totals:
+    """Recognises the rows of totals in a table, given all its rows in order."""
 
-    A request may also read "total", so a number in the row must match the rows above.
-    """
-    whole, section = _Sums(), _Sums()
-    for row in rows:
+    def __init__(self) -> None:
+        self._whole, self._section = _Sums(), _Sums()
+
+    def is_total(self, row: list[str]) -> bool:
+        """A request may also read "total", so a number in the row must match the rows above."""
         numbers, label = _numbers(row), next(cell for cell in row if cell.strip())
-        if _TOTAL.fullmatch(label.strip(" :")) and (whole.explain(numbers) or section.explain(numbers)):
-            section = _Sums()
-        else:
-            whole.add(numbers)
-            section.add(numbers)
-            yield row
+        sums = self._whole, self._section
+        if _TOTAL.fullmatch(label.strip(" :")) and any(each.explain(numbers) for each in sums):
+            self._section = _Sums()
+            return True
+        for each in sums:
+            each.add(numbers)
+        return False
 
 
 class _Sums:

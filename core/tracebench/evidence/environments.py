@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import yaml
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from tracebench.evidence.record import Content, Evidence, State
 from tracebench.evidence.values import text_contents
@@ -18,6 +19,8 @@ SIZE_LIMIT = 16 << 20
 _FIXED_URL = re.compile(r"@[0-9a-f]{40}\b|sha256=[0-9a-f]{64}")
 _CONDA_PIN = re.compile(r"[\w.:/-]+\s*(?:==\s*\d[\w.+!]*|=\d\w*\.\w+\.[\w.]+|=[\w.+!]+=\w+)(?:=\w+)?")
 _INSTALLERS = re.compile(r"(?:pip|setuptools|wheel)\b(?![-_.])")
+_PACKAGE = re.compile(r"(?:^|::|/|egg=)([A-Za-z][\w.-]*?)(?:\.git)?(?![\w.-])")
+"""A package's name: at the start of a line, after a conda channel, or in a repository's address."""
 _POINTS_ELSEWHERE = ("-r", "--requirement", "-e", "--editable")
 
 
@@ -42,7 +45,9 @@ def read_environment(name: str, data: bytes, source: str) -> Evidence:
             fix=f"pin every requirement with ==, starting with {shorten(loose[0], 40)}",
             contents=contents,
         )
-    return Evidence(State.STORED, f"{source}: {counted(len(pins), 'pinned package')}", contents=contents)
+    packages = frozenset(canonicalize_name(name) for line, _ in pins for name in _PACKAGE.findall(line))
+    source = f"{source}: {counted(len(pins), 'pinned package')}"
+    return Evidence(State.STORED, source, packages=packages, contents=contents)
 
 
 def _pip(text: str) -> Iterator[tuple[str, bool]]:

@@ -3,28 +3,46 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from tracebench.errors import TraceBenchError
-from tracebench.evidence import environments
+from tracebench.evidence import environments, libraries
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import ONLY_ABOUT, Match, Names
-from tracebench.evidence.record import Component, Content, Evidence, Signal, State
+from tracebench.evidence.record import Component, Content, Evidence, Logged, Signal, State
+from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
 
 MOST_FILES = 100_000
 _POINTER_SIZES = range(126, 140)
 _SHARD = re.compile(r"(?P<stem>.*-)\d{5}(?P<rest>-of-(?P<count>\d{5})\.(?:safetensors|bin|gguf))")
-_WEIGHTS = (".safetensors", ".gguf", ".onnx", ".pt", ".pth", "pytorch_model.bin")
+_WEIGHTS = (
+    ".safetensors",
+    ".gguf",
+    ".onnx",
+    ".pt",
+    ".pth",
+    "pytorch_model.bin",
+    *libraries.PICKLES,
+    ".skops",
+    ".keras",
+    ".h5",
+    ".faiss",
+    ".hnsw",
+)
+
+Read = Callable[[str, int], bytes]
+"""Reads a file by its key, given a limit that its size is within."""
 
 
 def file_contents(files: Objects, sizes: Mapping[str, int]) -> Callable[[], Iterator[Content]]:
     return lambda: (Content(key, size, partial(files.open, key)) for key, size in sizes.items())
 
 
-def absent_weights(sizes: Mapping[str, int]) -> str | None:
+def _absent_weights(sizes: Mapping[str, int]) -> str | None:
     """Describe any sign of an interrupted upload: an empty weights file, or fewer shards than their names say."""
     shards: Counter[tuple[str, str, int]] = Counter()
     for key, size in sizes.items():
@@ -38,18 +56,48 @@ def absent_weights(sizes: Mapping[str, int]) -> str | None:
     return None
 
 
-def stored_files(files: Objects, sizes: Mapping[str, int], source: str) -> Evidence:
+def why_not_held(sizes: Mapping[str, int], read: Read, source: str) -> Evidence | None:
+    """Return the evidence for files that do not hold what they stand for, or None if they seem whole."""
     if not any(sizes.values()):
         return Evidence(State.LOST, f"{source} is empty")
-    if gap := absent_weights(sizes):
+    if gap := _absent_weights(sizes):
         return Evidence(State.LOST, f"{source}: {gap}")
     try:
         for key in islice((key for key, size in sizes.items() if size in _POINTER_SIZES), 20):
-            if files.read(key, max(_POINTER_SIZES)).startswith(b"version https://git-lfs"):
+            if read(key, max(_POINTER_SIZES)).startswith(b"version https://git-lfs"):
                 return Evidence(State.UNKNOWN, f"{source}: {key} is a Git LFS pointer, not the file")
     except (TraceBenchError, FileNotFoundError) as error:
         return Evidence(State.UNKNOWN, f"{source}: {error}")
-    return Evidence(State.STORED, source, contents=file_contents(files, sizes))
+    return None
+
+
+def stored_files(files: Objects, sizes: Mapping[str, int], source: str) -> Evidence:
+    held = Evidence(State.STORED, source, contents=file_contents(files, sizes))
+    return why_not_held(sizes, files.read, source) or held
+
+
+def written_at(files: Objects, keys: Iterable[str], run_end: int | None) -> int | None:
+    """When the last of these files was written, if the store tells.
+
+    A time after the run's end tells nothing, since copying a store gives its files new times.
+    """
+    if run_end is None or not isinstance(files, FolderObjects):
+        return None
+    try:
+        times = [files.path(key).stat().st_mtime_ns // 1000 for key in keys]
+    except (OSError, TraceBenchError):
+        return None
+    return max((time for time in times if time <= run_end), default=None)
+
+
+def _logged_files(files: Objects, sizes: Mapping[str, int], source: str, run_end: int | None) -> Evidence:
+    evidence = stored_files(files, sizes, source)
+    if evidence.state is not State.STORED:
+        return evidence
+    written = written_at(files, sizes, run_end)
+    # A trace's time is rounded down to a millisecond.
+    logged = None if written is None else Logged(written - 1000, written - 1000)
+    return replace(evidence, logged=logged, libraries=libraries.of_files(sizes, files.read))
 
 
 def environment_file(files: Objects, key: str, source: str) -> Evidence:
@@ -62,7 +110,9 @@ def environment_file(files: Objects, key: str, source: str) -> Evidence:
     return environments.read_environment(posixpath.basename(key), data, source)
 
 
-def read_files(files: Objects, sizes: Mapping[str, int], names: Names, found: Findings) -> None:
+def read_files(
+    files: Objects, sizes: Mapping[str, int], names: Names, found: Findings, run_end: int | None = None
+) -> None:
     matched: dict[Match, dict[str, int]] = defaultdict(dict)
     for key, size in sizes.items():
         if match := names.artifact(key):
@@ -74,8 +124,8 @@ def read_files(files: Objects, sizes: Mapping[str, int], names: Names, found: Fi
         if match.component is Component.INDEX:
             found.signals.add(Signal.RETRIEVAL)
         more = f" and {len(group) - 1:,} more" if len(group) > 1 else ""
-        evidence = stored_files(files, group, match.describe(f"artifact {next(iter(group))}{more}"))
-        found.need(match.component, evidence)
+        source = match.describe(f"artifact {next(iter(group))}{more}")
+        found.need(match.component, _logged_files(files, group, source, run_end))
 
 
 def _read_runtime(files: Objects, group: Mapping[str, int], match: Match, found: Findings) -> None:
@@ -90,7 +140,9 @@ def _read_runtime(files: Objects, group: Mapping[str, int], match: Match, found:
     found.need(Component.RUNTIME, *(locks or judged.values()))
 
 
-def by_base_name(files: Objects, sizes: Mapping[str, int]) -> dict[str, Callable[[], Evidence]]:
+def by_base_name(
+    files: Objects, sizes: Mapping[str, int], run_end: int | None = None
+) -> dict[str, Callable[[], Evidence]]:
     """The run's files and top folders, under the names that a logged path would end in."""
     groups: dict[str, dict[str, int]] = defaultdict(dict)
     for key, size in sizes.items():
@@ -99,6 +151,6 @@ def by_base_name(files: Objects, sizes: Mapping[str, int]) -> dict[str, Callable
         for name in {posixpath.basename(key), key.split("/")[0]}:
             groups[name][key] = size
     return {
-        name: partial(stored_files, files, group, f"artifact {name} (inferred from a logged path)")
+        name: partial(_logged_files, files, group, f"artifact {name} (inferred from a logged path)", run_end)
         for name, group in groups.items()
     }

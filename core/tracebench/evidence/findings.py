@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from tracebench.evidence.libraries import with_libraries_checked
 from tracebench.evidence.record import Component, Evidence, Needs, Signal, State
 
 _Tier = dict[Component, list[Evidence]]
@@ -65,7 +66,7 @@ class Findings:
             )
             if found := firm or self.hints.get(component) or own.hints.get(component):
                 needs[component] = tuple(dict.fromkeys(found))
-        return with_hosted_runtime(needs)
+        return with_hosted_runtime(with_libraries_checked(needs))
 
 
 def with_hosted_runtime(needs: Needs) -> Needs:

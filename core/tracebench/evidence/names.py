@@ -96,6 +96,9 @@ class Names:
         known = (_KNOWN_COLUMNS if kind == "columns" else _KNOWN_KEYS).get(plain(name))
         return Match(known, declared=False) if known else None
 
+    def is_table(self, path: str) -> bool:
+        return not path.endswith(ONLY_ABOUT) and any(matches_path(path, each) for each in self.tables)
+
     def artifact(self, path: str) -> Match | None:
         for pattern, component in self.declared.get("artifacts", {}).items():
             if matches_path(path, pattern):

@@ -1,6 +1,6 @@
 """What was found about a run's decisions. Adapters fill it in; scoring decides what it is worth."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import BinaryIO, NamedTuple
@@ -57,6 +57,7 @@ class Gap(StrEnum):
     EXTERNAL_MODEL = auto()
     DROPPED = auto()
     UNSEALED = auto()
+    UNREAD_TABLE = auto()
 
 
 class Content(NamedTuple):
@@ -65,6 +66,15 @@ class Content(NamedTuple):
     name: str
     size: int
     open: Callable[[], BinaryIO]
+
+
+class Logged(NamedTuple):
+    """When one version of an artifact was logged, as closely as its tracker can tell."""
+
+    earliest: int
+    latest: int
+    replaced: "Callable[[], Sequence[Evidence]] | None" = None
+    """Reads the version before it, if the tracker keeps that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +104,13 @@ class Evidence:
     target: str | None = None
     """The name that was followed to find it, by which a fleet's findings are grouped."""
     gap: Gap | None = None
+    logged: Logged | None = None
+    members: int | None = None
+    """How many different ids a batch lists."""
+    libraries: tuple[str, ...] = ()
+    """The packages that can load a model, if we know them. Its requirements must name one."""
+    packages: frozenset[str] | None = None
+    """The packages that a requirements file names."""
     contents: Callable[[], Iterator[Content]] | None = field(default=None, compare=False)
 
 

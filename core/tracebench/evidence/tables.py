@@ -12,11 +12,14 @@ from tracebench.evidence.delimited import MISALIGNED, delimited_rows
 from tracebench.evidence.fields import Resolver
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Match, Names, plain
-from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, State
+from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Gap, State
 from tracebench.evidence.subjects import subject_name
+from tracebench.safe_text import counted, shorten
 from tracebench.user_files import decode
 
 SIZE_LIMIT = 512 << 20
+
+_COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 Row = dict[str, Any]
 
@@ -27,14 +30,35 @@ class Malformed(BadInput):
 
 def why_unread(name: str, error: FileNotFoundError | TraceBenchError) -> Evidence:
     """Return the evidence for an unread table: `lost` if it is gone or malformed, and otherwise `unknown`."""
-    if isinstance(error, Malformed):
-        return Evidence(State.LOST, f"{name}: {error}")
-    if isinstance(error, FileNotFoundError):
-        return Evidence(State.LOST, f"{name}: it is gone")
-    return Evidence(State.UNKNOWN, f"{name}: {error}")
+    state = State.LOST if isinstance(error, Malformed | FileNotFoundError) else State.UNKNOWN
+    why = "it is gone" if isinstance(error, FileNotFoundError) else error
+    return Evidence(state, f"{name}: {why}", gap=Gap.UNREAD_TABLE)
 
 
-def read_rows(name: str, data: bytes, names: Names) -> Iterator[Row]:
+def named_rows(name: str, data: bytes, names: Names, notes: list[str]) -> Iterator[Row]:
+    """Read a table that the config names. It is said to hold decisions, so finding none is an error."""
+    if not data.strip():
+        raise BadInput("it is empty")
+    has_rows = has_decisions = False
+    for row in read_rows(name, data, names, notes):
+        has_rows, has_decisions = (
+            True,
+            has_decisions or not _columns(list(row), names).keys().isdisjoint(PAYLOADS),
+        )
+        yield row
+    if not has_decisions:
+        raise BadInput(
+            "it has no known request or output column: name them in the config"
+            if has_rows
+            else "it has no rows"
+        )
+
+
+def read_rows(name: str, data: bytes, names: Names, notes: list[str] | None = None) -> Iterator[Row]:
+    """Yield a table's rows. `notes` is told of any that are left out."""
+    if data.startswith(_COMPRESSED):
+        raise BadInput("it is compressed, and compressed tables are not read")
+    left_out: list[int] = []
     try:
         if name.endswith(".parquet"):
             parquet = import_extra("pyarrow.parquet", "mlflow", "reading a Parquet table")
@@ -45,11 +69,16 @@ def read_rows(name: str, data: bytes, names: Names) -> Iterator[Row]:
         elif name.endswith(".json"):
             yield from _json_rows(json.loads(decode(data)))
         else:
-            yield from delimited_rows(decode(data), names)
+            yield from delimited_rows(decode(data), names, left_out)
     except BadInput:
         raise
     except (ValueError, TypeError, KeyError, OSError, RecursionError, csv.Error) as error:
         raise Malformed(f"it is malformed: {error}") from error
+    if left_out and notes is not None:
+        notes.append(
+            f"table {name}: {counted(len(left_out), 'row')} taken for a title, a header, units or totals, "
+            f"and not counted: row {shorten(', '.join(map(str, left_out)), 80)}"
+        )
 
 
 def _json_rows(table: Any) -> Iterator[Row]:

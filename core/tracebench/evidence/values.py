@@ -26,6 +26,10 @@ _PRINTED = re.compile(
 _NOT_INPUTS = ("self", "cls", "context", "client")
 _LIST_FILE = re.compile(r"[^\s,]+\.(?:txt|csv|jsonl?|npy|pkl|parquet)|[a-z][\w+.-]*://[^\s,]+")
 _NAMES_A_PLACE = re.compile(r"_(?:name|path|uri|url|file|dir|id)$")
+_WRAPPED_IDS = re.compile(r"[\w.]+(?=\()|\b(?:dtype|name)=[^,)]+")
+"""What Python prints around ids, as in `array([1, 2], dtype=int32)` and `[np.int64(1)]`."""
+_PRINTED_OBJECT = re.compile(r"[\w.]+\(.*\)|<[^<>]*>", re.DOTALL)
+NAME_LIMIT = 250
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _DIGEST = re.compile(r"(?:^|@|sha256:)[0-9a-f]{64}$")
 _LOCATION = re.compile(r"[a-z][\w+.-]*:/.*|(?:[A-Za-z]:\\|[/~]|\.\.?/).*|.*\.[a-z]{2,5}", re.IGNORECASE)
@@ -81,8 +85,19 @@ def judge(component: Component, value: str, source: str, held: State, name: str 
             return itself if is_text and not is_named else moving
         case Component.BATCH if _LIST_FILE.fullmatch(value):
             return moving
+        case Component.BATCH:
+            ids = set(re.findall(r"[^\s,;\[\](){}'\"]+", _WRAPPED_IDS.sub("", value)))
+            if not (any(map(str.isdigit, "".join(ids))) or (ids and re.search(r"[\[(,;]", value))):
+                return Evidence(State.MISSING, f"{moving.source} is not a list of ids")
+            return replace(itself, members=len(ids)) if name in ("batch_ids", "batch_members") else itself
         case _:
             return itself
+
+
+def only_names(text: str) -> bool:
+    """Whether a text names or describes a model or an index, and so does not hold it."""
+    is_one_short_line = len(text) <= NAME_LIMIT and text.isprintable() and not text.startswith(("[", "{"))
+    return is_one_short_line or _PRINTED_OBJECT.fullmatch(text) is not None
 
 
 def payload(value: object, source: str) -> Evidence:

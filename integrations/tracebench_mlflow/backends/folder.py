@@ -164,7 +164,8 @@ class FolderBackend(ListingBackend):
         return dict(found)
 
     def traces(self, run_id: str, with_spans: bool = True) -> Iterator[Trace]:
-        yield from map(_trace, self._traces_by_run.get(run_id, ()))
+        traces = map(_trace, self._traces_by_run.get(run_id, ()))
+        yield from sorted(traces, key=lambda each: -each.time)  # Newest first, as a server lists them.
 
     def traced(self, run_ids: Sequence[str]) -> set[str]:
         try:

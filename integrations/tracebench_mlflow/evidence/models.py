@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from tracebench.adapter import Component, Evidence, Gap, Objects, Signal, State, TraceBenchError
-from tracebench.adapter.evidence import Findings, environment_file, stored_files, values
+from tracebench.adapter.evidence import Findings, environment_file, libraries, stored_files, values
 
 _YAML_LIMIT = 16 << 20
 _TABULAR = {
@@ -107,7 +107,8 @@ def _read_flavors(
         why = f"{source} is an external model: MLflow holds only its name"
         found.need(Component.MODEL, Evidence(State.MISSING, why, gap=Gap.EXTERNAL_MODEL))
     else:
-        found.need(Component.MODEL, stored_files(files, sizes, source))
+        held = stored_files(files, sizes, source)
+        found.need(Component.MODEL, replace(held, libraries=libraries.of_names(flavors)))
     _read_what_it_calls(files, flavors, source, found)
     pyfunc = flavors.get("python_function", {})
     if pyfunc.get("config"):

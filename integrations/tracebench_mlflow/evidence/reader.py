@@ -16,6 +16,7 @@ from tracebench.adapter import (
     State,
     TraceBenchError,
     counted,
+    instants,
 )
 from tracebench.adapter.evidence import (
     MOST_FILES,
@@ -23,12 +24,16 @@ from tracebench.adapter.evidence import (
     Findings,
     Kind,
     Names,
+    When,
     by_base_name,
     collectable,
+    in_force,
     matches_path,
     read_fields,
     read_files,
     tables,
+    with_batch_checked,
+    written_at,
 )
 from tracebench_mlflow.backends.interface import Backend, Run, lineage
 from tracebench_mlflow.evidence.models import label_aside, only, read_model
@@ -61,6 +66,8 @@ class RunReader:
         self._sizes: dict[str, int] = {}
         self._is_listing_cut = False
         self._model_uri = model_uri
+        self._end = (run.ended or instants.now()) + 1000  # MLflow rounds it down to a millisecond.
+        self._last_decision = 0
         self._cut_tags: set[str] = set()
         self._evidence = RunEvidence(run.started, {}, (), deleted=run.deleted)
 
@@ -82,7 +89,7 @@ class RunReader:
             self._found.signals.add(Signal.TABULAR_MODEL)
         evidence.needs = self._found.needs()
         evidence.signals = set(self._found.signals)
-        evidence.decisions = self._decisions()
+        evidence.decisions = with_batch_checked(evidence.needs, self._decisions())
         return evidence
 
     def _held(self, evidence: Evidence) -> Evidence:
@@ -179,9 +186,9 @@ class RunReader:
             in_files = Findings()
             tabled = set(self._table_paths())
             plain = {key: size for key, size in self._sizes.items() if key not in tabled}
-            read_files(self._files, plain, self._names, in_files)
+            read_files(self._files, plain, self._names, in_files, self._end)
             self._found.absorb(in_files, self._held)
-            named_files = by_base_name(self._files, self._sizes)
+            named_files = by_base_name(self._files, self._sizes, self._end)
         read_fields(self._fields(), self._names, self._lookups.resolve, named_files, self._found)
         if image := self._run.tags.get("mlflow.docker.image.id"):
             pinned = Evidence(State.PINNED, f"Docker image {image[:19]}")
@@ -197,16 +204,18 @@ class RunReader:
                 self._found.hint(Component.REQUEST, Evidence(State.MISSING, source))
 
     def _table_paths(self) -> list[str]:
-        declared = [key for key in self._sizes if any(matches_path(key, each) for each in self._names.tables)]
+        declared = filter(self._names.is_table, self._sizes)
         return list(dict.fromkeys([*self._listed_in("mlflow.loggedArtifacts", "path", "table"), *declared]))
 
     def _decisions(self) -> Iterator[Decision]:
         traced = set()
+        self._last_decision = self._written(self._table_paths()) or 0
         try:
             for trace in self._backend.traces(self._run.id):
                 if trace.id not in traced:  # Pages overlap when traces arrive meanwhile.
                     traced.add(trace.id)
-                    yield trace_decision(trace, self._found, self._backend, self._lookups)
+                    decision = trace_decision(trace, self._found, self._backend, self._lookups)
+                    yield self._dated(decision, trace.time)
         except TraceBenchError as error:
             yield self._unread(Evidence(State.UNKNOWN, f"cannot list the run's traces: {error}"))
         if traced:
@@ -228,13 +237,24 @@ class RunReader:
             elif not any(matches_path(key, pattern) for key in self._sizes):
                 self._evidence.notes.append(f"no artifact matches the table {pattern} of the config")
 
+    def _written(self, paths: Iterable[str]) -> int | None:
+        return written_at(self._files, paths, self._end) if self._files else None
+
+    def _dated(self, decision: Decision, latest: int | None) -> Decision:
+        """Give a decision the files that it can have used. MLflow lists the newest trace first."""
+        if latest is None:
+            return decision
+        self._last_decision = max(self._last_decision, latest)
+        return decision._replace(needs=in_force(decision.needs, When(latest, latest, self._last_decision)))
+
     def _table_decisions(self, path: str) -> Iterator[Decision]:
         if self._files is None:
             yield self._unread(Evidence(State.UNKNOWN, f"table {path}: the run's artifacts cannot be read"))
             return
-        decisions = 0
+        decisions, written = 0, self._written([path])
+        read = tables.named_rows if self._names.is_table(path) else tables.read_rows
         try:
-            rows = tables.read_rows(path, self._files.read(path, tables.SIZE_LIMIT), self._names)
+            rows = read(path, self._files.read(path, tables.SIZE_LIMIT), self._names, self._evidence.notes)
             for decision in tables.table_decisions(
                 path, rows, self._run.started, self._found, self._names, self._lookups.resolve
             ):
@@ -244,7 +264,7 @@ class RunReader:
                     for component, parts in decision.needs.items()
                     if component in PAYLOADS
                 }
-                yield decision._replace(needs={**decision.needs, **needs})
+                yield self._dated(decision._replace(needs={**decision.needs, **needs}), written)
         except (FileNotFoundError, TraceBenchError) as error:
             yield self._unread(tables.why_unread(f"table {path}", error))
         else:

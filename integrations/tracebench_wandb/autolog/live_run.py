@@ -144,6 +144,11 @@ class LiveRun(InFolders):
     def holder(self, holder_id: str) -> Holder:
         return super().holder(holder_id)._replace(commit=None if self._run.offline else self._commit)
 
+    def current_holder(self) -> Holder:
+        """Online it looks empty, so that each recording commits a version of the artifact, and can name it."""
+        holder = super().current_holder()
+        return holder if self._run.offline else holder._replace(files=holder.files.below("uncommitted"))
+
     def _artifact(self, name: str, kind: str, note: str, files: Mapping[str, Path]) -> Any:
         artifact = sys.modules["wandb"].Artifact(name, kind, note)
         for key, path in files.items():

@@ -7,7 +7,7 @@ from functools import partial
 from typing import BinaryIO
 
 from tracebench.adapter import Content, Damaged, Evidence, State, import_extra, shorten
-from tracebench.adapter.evidence import absent_weights
+from tracebench.adapter.evidence import libraries, why_not_held
 from tracebench_wandb.evidence.source import Artifact, File
 
 
@@ -38,17 +38,27 @@ def artifact_evidence(artifact: Artifact, files: Sequence[File], source: str) ->
         fix = "artifact.add_dir(path)  # not add_reference"
         yield Evidence(state, f"{source} refers to {shorten(elsewhere[0].ref or '')}", fix, ends=ends)
     held = [each for each in files if not each.ref]
+    sizes = {each.path: 1 if each.ref else each.size for each in files}
+
+    def read(path: str, limit: int) -> bytes:
+        with next(each for each in held if each.path == path).open() as stream:
+            return stream.read(limit)
+
+    def contents() -> Iterator[Content]:
+        return (Content(each.path, each.size, each.open) for each in held)
+
     if faults := [fault for each in held if (fault := each.fault())]:
         worst = next((each for each in faults if each.state is State.LOST), faults[0])
         yield Evidence(worst.state, f"{source}: {worst.source}")
-    elif gap := absent_weights({each.path: 1 if each.ref else each.size for each in files}):
-        yield Evidence(State.LOST, f"{source}: {gap}")
+    elif why := why_not_held(sizes, read, source):
+        yield why
     elif any(each.size for each in held):
-
-        def contents() -> Iterator[Content]:
-            return (Content(each.path, each.size, each.open) for each in held)
-
-        fix_ttl = "artifact.ttl = None" if ends else None
-        yield Evidence(State.PRESERVED, source, fix_ttl, artifact.warning, ends=ends, contents=contents)
-    elif not elsewhere:
-        yield Evidence(State.LOST, f"{source} is empty")
+        yield Evidence(
+            State.PRESERVED,
+            source,
+            "artifact.ttl = None" if ends else None,
+            artifact.warning,
+            ends=ends,
+            libraries=libraries.of_files({each.path: each.size for each in held}, read),
+            contents=contents,
+        )

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -29,6 +30,7 @@ from tracebench.adapter.evidence import (
     read_fields,
     read_files,
     values,
+    with_batch_checked,
 )
 from tracebench_wandb.evidence.artifacts import artifact_evidence
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Artifact, File, Source
@@ -47,6 +49,18 @@ def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value if isinstance(value, str) else json.dumps(value)
+
+
+def _logged_versions(artifacts: Iterable[Artifact]) -> Iterable[list[Artifact]]:
+    """The versions that the run logged of each artifact, oldest first. Logging the same bytes again makes none."""
+    by_name: dict[str, list[Artifact]] = defaultdict(list)
+    for artifact in (each for each in artifacts if not each.is_used):
+        versions = by_name[artifact.name]
+        if artifact.digest and versions and versions[-1].digest == artifact.digest:
+            versions[-1] = replace(artifact, logged=versions[-1].logged)
+        else:
+            versions.append(artifact)
+    return by_name.values()
 
 
 class RunReader:
@@ -79,8 +93,10 @@ class RunReader:
         )
         read_fields(fields, self._names, self._resolve, named_files, self._found)
         evidence.needs, evidence.signals = self._found.needs(), set(self._found.signals)
-        tables = TableReader(self._source, self._artifacts, self._found, self._names, self._resolve)
-        evidence.decisions = tables.decisions(evidence.notes)
+        tables = TableReader(
+            self._source, self._artifacts, self._found, self._names, self._resolve, evidence.notes
+        )
+        evidence.decisions = with_batch_checked(evidence.needs, tables.decisions())
         return evidence
 
     def _blind(self, components: Iterable[Component], why: str) -> None:
@@ -112,14 +128,34 @@ class RunReader:
                 Component.MODEL, Evidence(State.UNKNOWN, f"cannot list the run's artifacts: {error}")
             )
             self._blind(_IN_FILES, f"cannot list the run's artifacts: {error}")
-        last_logged = {each.name: each for each in self._artifacts if not each.is_used}
-        for artifact in (*last_logged.values(), *(each for each in self._artifacts if each.is_used)):
+        used = ([each] for each in self._artifacts if each.is_used)
+        for versions in (*_logged_versions(self._artifacts), *used):
+            artifact = versions[-1]
             if artifact.type == CAPSULE_TYPE and artifact.ends is not None:
                 self._evidence.notes.append(
                     f"the capsule's {artifact.source} expires on {day_of(artifact.ends)}: remove its TTL"
                 )
             if not (artifact.type in _NO_EVIDENCE or artifact.type.startswith(f"{OWN}-")):
-                self._found.absorb(self._findings(artifact, _BY_TYPE.get(artifact.type), artifact.source))
+                self._found.absorb(self._version(versions, len(versions) - 1))
+
+    def _version(self, versions: list[Artifact], at: int) -> Findings:
+        """Read one version of an artifact. If there are several, its evidence leads to the one before."""
+        artifact = versions[at]
+        found = self._findings(artifact, _BY_TYPE.get(artifact.type), artifact.source)
+        if len(versions) == 1 or artifact.logged is None:
+            return found
+        earlier = cache(partial(self._version, versions, at - 1))
+
+        def replaced(component: Component) -> list[Evidence]:
+            lacking = Evidence(State.MISSING, f"an earlier version of {artifact.name} has no {component}")
+            return earlier().needed.get(component, [lacking])
+
+        for component, parts in found.needed.items():
+            # A job that trains may log weights before or after it uses them, so their order proves nothing.
+            has_earlier = at > 0 and component is not Component.MODEL
+            logged = artifact.logged._replace(replaced=partial(replaced, component) if has_earlier else None)
+            parts[:] = (replace(part, logged=logged) for part in parts)
+        return found
 
     def _findings(self, artifact: Artifact, kind: Component | None, source: str) -> Findings:
         """`kind` is what the whole artifact is, if its type or its use says so."""

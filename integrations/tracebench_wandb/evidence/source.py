@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 from tracebench.adapter import Evidence, Objects
+from tracebench.adapter.evidence import Logged
 
 OWN = "tracebench"
 """Our folder among a run's files, and the start of our summary keys, artifact names and artifact types."""
@@ -40,6 +41,9 @@ class Artifact:
     ends: int | None = None
     warning: str | None = None
     is_used: bool = False
+    logged: Logged | None = None
+    digest: str = ""
+    """Set if the same bytes can be listed as two versions."""
 
 
 class Table(NamedTuple):

@@ -4,7 +4,7 @@ import json
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
@@ -19,8 +19,9 @@ from tracebench.adapter import (
     TraceBenchError,
     counted,
     digest_of,
+    instants,
 )
-from tracebench.adapter.evidence import Findings, Names, Resolver, matches_path, tables
+from tracebench.adapter.evidence import Findings, Names, Resolver, When, in_force, tables
 from tracebench_wandb.evidence.source import OWN, Artifact, Source, Table
 
 _MOST_ROWS_CUT = 10_000_000
@@ -93,8 +94,9 @@ class TableReader:
     found: Findings
     names: Names
     resolve: Resolver
+    notes: list[str]
 
-    def decisions(self, notes: list[str]) -> Iterator[Decision]:
+    def decisions(self) -> Iterator[Decision]:
         count, gaps = 0, self.source.account.gaps
         for decision in self._all():
             count += 1
@@ -102,7 +104,7 @@ class TableReader:
         if count and gaps:
             yield self._unread(Evidence(State.UNKNOWN, gaps[0]))
         if count:
-            notes.append(f"its tables hold {counted(count, 'decision')}")
+            self.notes.append(f"its tables hold {counted(count, 'decision')}")
 
     def _all(self) -> Iterator[Decision]:
         logged: dict[str, Table] = {}
@@ -119,19 +121,20 @@ class TableReader:
                 (files, key)
                 for files, listing in (self.source.listings() if self.names.tables else ())
                 for key, _ in listing
-                if any(matches_path(key, pattern) for pattern in self.names.tables)
+                if self.names.is_table(key)
             ]
         except TraceBenchError as error:
             declared = []
             yield self._unread(Evidence(State.UNKNOWN, f"cannot list the run's tables: {error}"))
         for key, kind in composed.items():
             yield self._unread(Evidence(State.UNKNOWN, f"table {key} is a {kind}, whose rows are not read"))
+        times = sorted(each.time for each in logged.values())
         for table, total in _with_sizes(self._distinct(logged.values())):
-            yield from self._logged(table, total)
+            before = bisect_left(times, table.time)
+            yield from self._logged(table, total, times[before - 1] if before else None)
         for files, key in declared:
             try:
-                data = files.read(key, tables.SIZE_LIMIT)
-                yield from self._rows(key, key, data, self.source.account.started)
+                yield from self._named(key, files.read(key, tables.SIZE_LIMIT))
             except (FileNotFoundError, TraceBenchError) as error:
                 yield self._unread(tables.why_unread(f"table {key}", error))
         yield from self._in_artifacts()
@@ -172,11 +175,26 @@ class TableReader:
             self.source.account.started, {**self.found.needs(), **dict.fromkeys(PAYLOADS, (why,))}
         )
 
+    def _named(self, place: str, data: bytes, ends: int | None = None, label: str = "") -> Iterator[Decision]:
+        """Read a table that the config names. `label` tells apart the versions of one place."""
+        started, read = self.source.account.started, partial(tables.named_rows, notes=self.notes)
+        try:
+            for decision in self._rows(place, place, data, started, ends, read, label):
+                yield decision._replace(needs=in_force(decision.needs, When(started, instants.now())))
+        except TraceBenchError as error:
+            yield self._unread(tables.why_unread(f"table {place}", error))
+
     def _rows(
-        self, name: str, place: str, data: bytes, time: int, ends: int | None = None, label: str = ""
+        self,
+        name: str,
+        place: str,
+        data: bytes,
+        time: int,
+        ends: int | None,
+        read_rows: Callable[[str, bytes, Names], Iterator[tables.Row]] = tables.read_rows,
+        label: str = "",
     ) -> Iterator[Decision]:
-        """`label` tells apart the versions of one place."""
-        read = partial(tables.read_rows, place, data, self.names)
+        read = partial(read_rows, place, data, self.names)
         media = _media_columns(read()) if place.endswith(_SUFFIX) and _MAY_HAVE_MEDIA.search(data) else set()
         rows = (row | {key: _MEDIA for key in media if row.get(key) is not None} for row in read())
         found = tables.table_decisions(name, rows, time, self.found, self.names, self.resolve)
@@ -188,7 +206,11 @@ class TableReader:
             placed = decision._replace(origin=f"{place}{label}#{number}", needs={**decision.needs, **dated})
             yield _without_media(placed, name) if media else placed
 
-    def _logged(self, table: Table, total: int) -> Iterator[Decision]:
+    def _logged(self, table: Table, total: int, previous: int | None) -> Iterator[Decision]:
+        """Its rows were made after the `previous` table was logged, unless it is one that grows or has no date."""
+        started = self.source.account.started
+        since = None if table.fields.get("log_mode") == "MUTABLE" else previous
+        when = When(since or started, table.time if table.time > started else instants.now())
         name, path, count = f"table {table.key}", str(table.fields.get("path")), 0
         try:
             data, ends = _bytes_of(table), None
@@ -196,7 +218,7 @@ class TableReader:
                 data, ends = self._longer_copy(data, total) or (data, None)
             for decision in self._rows(name, path, data, table.time, ends):
                 count += 1
-                yield decision
+                yield decision._replace(needs=in_force(decision.needs, when))
         except (FileNotFoundError, TraceBenchError) as error:
             yield self._unread(tables.why_unread(name, error))
         else:
@@ -238,13 +260,12 @@ class TableReader:
                         replace(artifact.instead, source=f"{artifact.source}: {artifact.instead.source}")
                     )
                 for file in () if artifact.instead else artifact.files():
-                    if any(matches_path(place := f"{name}/{file.path}", each) for each in self.names.tables):
+                    if self.names.is_table(place := f"{name}/{file.path}"):
                         with file.open() as stream:
                             if len(data := stream.read(tables.SIZE_LIMIT + 1)) > tables.SIZE_LIMIT:
                                 raise BadInput(f"{place} is over the limit of {tables.SIZE_LIMIT:,} bytes")
                         if (version := (place, digest_of(data))) not in seen:
                             seen.add(version)
-                            started, label = self.source.account.started, f"@{version[1][:8]}"
-                            yield from self._rows(place, place, data, started, artifact.ends, label)
+                            yield from self._named(place, data, artifact.ends, f"@{version[1][:8]}")
             except (FileNotFoundError, TraceBenchError) as error:
                 yield self._unread(tables.why_unread(artifact.source, error))

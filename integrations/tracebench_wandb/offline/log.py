@@ -21,11 +21,13 @@ _SIDE_FILE_LIMIT = 64 << 20
 _KEPT = ("run", "config", "artifact", "use_artifact", "environment", "exit")
 
 
-class Logged(NamedTuple):
+class LoggedArtifact(NamedTuple):
     """An artifact's record in the log, and the earliest time at which it can have been logged."""
 
     artifact: Any
     time: int
+    after: int
+    """The time of the last table before it in the log, or else `time`."""
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Log:
     """The last run record."""
     end: Any = None
     """The last attempt's exit record."""
-    artifacts: list[Logged] = field(default_factory=list)
+    artifacts: list[LoggedArtifact] = field(default_factory=list)
     used: list[Any] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
 
@@ -110,6 +112,7 @@ class _Attempt:
         self.folder, self.file = place.folder, place.log
         self.records: list[tuple[str, Any]] = []
         self.gaps: list[str] = []
+        self._last_table = 0
         self.metadata = self._side_file("wandb-metadata.json")
         dependencies.saw_path(self.file)
         if self.file.is_file():
@@ -184,7 +187,7 @@ class _Attempt:
             _update(account.config, body.remove, remove=True)
         elif kind == "artifact":
             # The log does not date it. The run's start is the earliest that its TTL can begin.
-            log.artifacts.append(Logged(body, self.started))
+            log.artifacts.append(LoggedArtifact(body, self.started, max(self.started, self._last_table)))
         elif kind == "use_artifact":
             log.used.append(body)
         elif kind == "exit":
@@ -196,7 +199,7 @@ class _Attempt:
             self._add_tables(row, int(row["_timestamp"] * 1e6) if is_dated else self.started, log)
 
     def _add_tables(self, row: dict[str, Any], time: int, log: Log) -> None:
-        files = FolderObjects(self.folder / "files")
+        files, self._last_table = FolderObjects(self.folder / "files"), max(self._last_table, time)
         log.tables += (Table(key, files, fields, time) for key, fields in tables_in(row))
 
 

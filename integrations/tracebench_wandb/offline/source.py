@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from tracebench.adapter import Damaged, Evidence, FolderObjects, Objects, State, Unreachable, dependencies
+from tracebench.adapter.evidence import Logged
 from tracebench_wandb.evidence.artifacts import checked
 from tracebench_wandb.evidence.source import Artifact, File, Named, Source, Table
-from tracebench_wandb.offline.log import NO_TTL, Log, Logged
+from tracebench_wandb.offline.log import NO_TTL, Log, LoggedArtifact
 
 _ON_SERVER = Evidence(State.UNKNOWN, "it is on the server, which a run's folder cannot show")
 
@@ -33,7 +34,7 @@ def _fault(entry: Any, algorithm: str) -> Evidence | None:
     return None
 
 
-def _logged(logged: Logged) -> Artifact:
+def _logged(logged: LoggedArtifact) -> Artifact:
     record, ttl = logged.artifact, logged.artifact.ttl_duration_seconds
     files = [
         File(
@@ -56,6 +57,8 @@ def _logged(logged: Logged) -> Artifact:
         Evidence(State.UNKNOWN, "its whole manifest is not in the log") if is_apart else None,
         logged.time + ttl * 1_000_000 if ttl > 0 else None,
         None if ttl > 0 or ttl == NO_TTL else "its team's default TTL may apply once it is synced",
+        logged=Logged(logged.after, logged.after),
+        digest=record.digest,
     )
 
 

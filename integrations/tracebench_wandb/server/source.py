@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 from typing import BinaryIO
 
 from tracebench.adapter import Evidence, Objects, State, TraceBenchError, instants
+from tracebench.adapter.evidence import Logged
 from tracebench_wandb.evidence.artifacts import checked
 from tracebench_wandb.evidence.source import Account, Artifact, File, Named, Source, Table
 from tracebench_wandb.offline.log import tables_in
@@ -15,6 +16,8 @@ from tracebench_wandb.server.api import Entry, RunPath, Server, ServerArtifact, 
 
 _METADATA_LIMIT = 16 << 20
 _CLOCK_SKEW = 1_000_000
+_UPLOAD_LAG = 60_000_000
+"""A server dates a version to the second and when it arrives, which is after the job logged it."""
 _ENDED = ("finished", "failed")
 _PIN = 'run.use_artifact("{name}:{alias}")  # the run then names the version that it got'
 
@@ -53,6 +56,7 @@ def as_artifact(server: Server, found: ServerArtifact, is_used: bool = False) ->
         end_of(found),
         "its TTL is its team's default" if found.ttl_seconds and found.ttl_is_inherited else None,
         is_used,
+        Logged(found.created - _UPLOAD_LAG, found.created + 2 * _CLOCK_SKEW),
     )
 
 

@@ -105,10 +105,16 @@ closed.set()
 
 
 @pytest.mark.slow
-def test_late_decisions_reach_the_tracker(site, cli):
+def test_late_decisions_reach_the_tracker_before_and_after_its_run_ends(site, cli):
     with site.job() as job:
         with tracebench.record(raise_errors=True) as rec:
             rec.decision(0, 0)
         rec.decision(1, 1)
         seal_late()
-    assert requests(job.run) == [0, 1] and cli.json("verify", job.run)["complete"]
+    count = 2
+    if getattr(site, "kind", "") != "wandb-synced":  # Its folder is gone.
+        rec.decision(2, 2)
+        count += 1
+        assert not cli.json("verify", job.run)["complete"]
+        seal_late()
+    assert requests(job.run) == list(range(count)) and cli.json("verify", job.run)["complete"]

@@ -232,12 +232,56 @@ def test_a_subject_is_found_by_the_name_that_a_person_would_type(cli, subject):
     assert cli.json("show", rec.capsule, "--subject", "81")["matches"] == 1
 
 
-@pytest.mark.parametrize("name", ["Claude Sonnet 4", b"gpt-4o", {"name": "gpt-4o"}])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Claude Sonnet 4",
+        b"gpt-4o",
+        {"name": "gpt-4o"},
+        '{"name": "gpt-4o"}',
+        "gpt-4o (latest)",
+        "LogisticRegression(C=0.5)",
+        "Pipeline(steps=[\n" + "    ('scale', StandardScaler()),\n" * 20 + "])",
+    ],
+)
 def test_a_name_is_not_the_bytes(cli, name):
     with tracebench.record() as rec:
         rec.artifact("model", text=name)
         rec.artifact("index", text=name)
     assert [states(cli.audit(rec.capsule))[part] for part in ("model", "index")] == ["reference"] * 2
+
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"weights": ""},
+        {"model.pkl": "", "config.json": "{}"},
+        {"model.bin": POINTER},
+        {"model-00001-of-00003.safetensors": "weights"},
+        None,
+    ],
+)
+def test_files_that_do_not_hold_the_bytes_are_lost(cli, caplog, files):
+    Path("folder").mkdir()
+    for name, text in (files or {}).items():
+        Path("folder", name).write_text(text)
+    with tracebench.record(raise_errors=True) as rec:
+        for part in ("model", "index"):
+            rec.artifact(part, **({"path": "folder"} if files else {"text": POINTER}))
+    assert [states(cli.audit(rec.capsule))[part] for part in ("model", "index")] == ["lost"] * 2
+    assert "the model is not kept" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text", [b"\x80\x04weights", "tree\nversion=v4\nleaf_value=1 2", "[0.5, 1.5]", {"w": [1]}]
+)
+def test_a_model_written_out_as_text_is_preserved(cli, text):
+    with tracebench.record(raise_errors=True) as rec:
+        rec.artifact("model", text=text)
+    assert states(cli.audit(rec.capsule))["model"] == "preserved"
 
 
 def test_a_prompt_is_kept_as_given_and_a_config_is_masked():

@@ -11,7 +11,7 @@ pytestmark = every_store
 
 def test_a_whole_run_is_read_and_left_as_it_was(lab, cli, tmp_path):
     prompt = lab.mlflow.genai.register_prompt(lab.name("prompt"), "Answer: {{question}}")
-    with lab.run({"seed": 7, "batch_ids": [1, 2], "threshold": 0.5}) as run:
+    with lab.run({"seed": 7, "batch_ids": [1, 2, 3], "threshold": 0.5}) as run:
         lab.log_model()
         lab.mlflow.genai.load_prompt(prompt.uri)
         lab.mlflow.log_text("vectors", "index/part-0")

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import struct
+import zlib
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -17,6 +18,7 @@ from tracebench.capsule.format import arrays, frames
 from tracebench.errors import BadInput, Damaged, TraceBenchError
 
 DEPTH_LIMIT = 100
+_LAYOUT_LIMIT = 64 << 20
 _LENGTH = struct.Struct("<I")
 _to_json = msgspec.json.Encoder().encode
 _from_json = msgspec.json.Decoder().decode
@@ -48,10 +50,17 @@ def encode(value: object) -> bytes:
     return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
 
 
+def _packed_layout(layout: frames.Layout) -> bytes:
+    """Compress a layout, since every row carries a copy, and hashing and writing it is most of a row's cost."""
+    if len(data := encode(layout)) > _LAYOUT_LIMIT:
+        raise Unsupported(f"its layout is over the limit of {_LAYOUT_LIMIT:,} bytes")
+    return zlib.compress(data)
+
+
 def frame_rows(frame: Any) -> list[Any]:
     """Split a data frame into values that `encode` takes quickly, and that decode as frames of one row."""
     try:
-        return frames.split(frame, encode)
+        return frames.split(frame, _packed_layout)
     except Exception:  # A dtype cannot be stored. Encoding each row then reports why.
         return [frame.iloc[at : at + 1] for at in range(len(frame))]
 
@@ -171,7 +180,7 @@ def _value(node: Any, buffers: memoryview) -> Any:
             moment, zone = datetime.fromisoformat(node["v"][0]), node["v"][1]
             return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=node["v"][2])
         case "row":
-            layout = decode(buffer(node["layout"]))
+            layout = decode(zlib.decompressobj().decompress(buffer(node["layout"]), _LAYOUT_LIMIT))
             return frames.join(layout, buffer(node["fixed"]), _value(node["v"], buffers))
         case "timedelta":
             return timedelta(*node["v"])

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-import re
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from tracebench.capsule.format.manifest import Part
 from tracebench.environment.runtime import describe_runtime
 from tracebench.errors import BadInput
 from tracebench.evidence import values
+from tracebench.evidence.files import Read, why_not_held
 from tracebench.evidence.record import Component, State
 from tracebench.safe_text import counted, mask_secrets, one_line, shorten, without_secrets
 from tracebench.store import strict_json
@@ -31,7 +32,8 @@ _SECRET_FILES = (
     "id_ed25519",
 )
 _CONFIG_LIMIT = 64 << 20
-_NAME_LIMIT = 250
+_DESCRIPTION_LIMIT = 1 << 20
+_MUST_BE_BYTES = (Component.MODEL, Component.INDEX)
 
 
 def list_files(path: Path) -> dict[str, Path]:
@@ -67,14 +69,25 @@ def _masked_config(data: bytes) -> bytes:
     return mask_secrets(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
+def _lost(component: Component, sizes: dict[str, int], read: Read, source: str) -> Part | None:
+    """Return a `lost` part for a model or an index that is empty, incomplete or only a pointer."""
+    if component not in _MUST_BE_BYTES or not (why := why_not_held(sizes, read, source)):
+        return None
+    logging.getLogger("tracebench").warning("the %s is not kept: %s", component, one_line(why.source))
+    return Part(state=State.LOST, source=one_line(why.source))
+
+
 def files_part(ingest: Ingest, component: Component, path: Path, files: dict[str, Path]) -> Part:
+    source = f"{os.path.basename(os.path.abspath(path))} ({counted(len(files), 'file')})"
+    sizes = {name: file.stat().st_size for name, file in files.items()}
+    if lost := _lost(component, sizes, lambda name, _: files[name].read_bytes(), source):
+        return lost
     masked = {}
     for name, file in files.items() if component is Component.CONFIG else ():
-        data = file.read_bytes() if file.stat().st_size <= _CONFIG_LIMIT else b""
+        data = file.read_bytes() if sizes[name] <= _CONFIG_LIMIT else b""
         if b"\0" not in data and (clean := _masked_config(data)) != data:
             masked[name] = ingest.data(clean)
     blobs = ingest.files({name: file for name, file in files.items() if name not in masked}) | masked
-    source = f"{os.path.basename(os.path.abspath(path))} ({counted(len(blobs), 'file')})"
     warning = "secrets in it were masked" if masked else None
     if component is Component.CONFIG and any(blob.size > _CONFIG_LIMIT for blob in blobs.values()):
         warning = f"a file of it is over {_CONFIG_LIMIT:,} bytes, so no secret in that was masked"
@@ -93,25 +106,32 @@ def as_text(component: Component, text: object) -> tuple[str, bytes]:
     return f"{component}.json", json.dumps(plain, indent=1).encode()
 
 
-def _only_a_name(file: str, data: bytes) -> str | None:
+def _only_a_name(data: bytes) -> str | None:
     """Return the name if the text only names a model or an index.
 
     Keeping a name does not preserve the bytes.
     """
-    if len(data) > _NAME_LIMIT:
+    if len(data) > _DESCRIPTION_LIMIT:
         return None
-    text = data.decode(errors="replace").strip()
-    if file.endswith(".json") and isinstance(fields := json.loads(data), dict):
-        return next((each for each in fields.values() if isinstance(each, str)), None)
-    return text if re.fullmatch(r"[\w ./:@~=?&%+-]+", text) else None
+    try:
+        text = data.decode().strip()
+    except UnicodeDecodeError:
+        return None
+    if len(data) <= values.NAME_LIMIT and text.startswith("{"):
+        with suppress(ValueError):
+            return next((each for each in json.loads(text).values() if isinstance(each, str)), None)
+    return text if values.only_names(text) else None
 
 
 def text_part(ingest: Ingest, component: Component, file: str, data: bytes) -> Part:
-    if component in (Component.MODEL, Component.INDEX) and (name := _only_a_name(file, data)):
-        named = values.judge(component, name, "the recording", State.PRESERVED)
-        return Part(
-            state=named.state, source=named.source, name=shorten(name, _NAME_LIMIT), hosted=named.hosted
-        )
+    if lost := _lost(
+        component, {file: 0 if data.isspace() else len(data)}, lambda *_: data, "the text given"
+    ):
+        return lost
+    if component in _MUST_BE_BYTES and (name := _only_a_name(data)):
+        named = values.judge(component, mask_secrets(name), "the recording", State.PRESERVED)
+        name = shorten(mask_secrets(name), values.NAME_LIMIT)
+        return Part(state=named.state, source=named.source, name=name, hosted=named.hosted)
     clean = data
     if component is Component.CONFIG and file.endswith(".json"):
         clean = json.dumps(without_secrets(json.loads(data)), indent=1).encode()

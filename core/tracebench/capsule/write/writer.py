@@ -73,6 +73,7 @@ class RunWriter:
         self.capsule: Capsule | None = None
         self.context, self.context_id = Context(), digest_of(Context().canonical())
         self.process = os.getpid()
+        self.after_close: Callable[[], None] | None = None
         self._digests_only, self._redact = settings.payloads == "digests", redact
         self._changing = threading.RLock()
         self._closed = threading.Event()
@@ -107,6 +108,8 @@ class RunWriter:
                 return
             self._closed.set()
         self._seal(final=True)
+        if self.after_close:
+            self.after_close()
 
     def add_batch(
         self,
@@ -133,7 +136,8 @@ class RunWriter:
 
     def append(self, drafts: Sequence[Draft]) -> list[str]:
         """Write decisions, each exactly once, and return their ids."""
-        recording, ids = self.recording(), []
+        recording = self.recording()
+        ids: list[str] = []
         try:
             return recording.append(drafts)
         except Closed as closed:

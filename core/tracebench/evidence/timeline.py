@@ -1,0 +1,83 @@
+"""Chooses, for a decision, the version of each artifact that was in force when it was made."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from tracebench.evidence.record import ARTIFACTS, Component, Evidence, Needs, State
+
+_LOGGED_AFTERWARDS = 3_600_000_000
+"""How long after its decisions a job may log its model, prompt or config: one hour."""
+
+
+class When(NamedTuple):
+    """When a decision was made. A table's row is only known to lie between two times."""
+
+    earliest: int
+    latest: int
+    last_in_run: int = 0
+    """The time of the run's last decision, or of the last one known."""
+
+
+def in_force(needs: Needs, when: When) -> Needs:
+    """Replace each artifact that was logged too late with the version before it, or else mark it `lost`."""
+    dated = {
+        component: tuple(_versions(component, needs[component], when))
+        for component in ARTIFACTS
+        if any(part.logged for part in needs.get(component, ()))
+    }
+    return {**needs, **dated} if dated else needs
+
+
+def _versions(component: Component, parts: Sequence[Evidence], when: When) -> Iterator[Evidence]:
+    waiting = list(reversed(parts))
+    while waiting:
+        part = waiting.pop()
+        if (logged := part.logged) is None:
+            yield part
+        elif logged.replaced and when.latest <= logged.earliest:
+            waiting += reversed(logged.replaced())
+        elif _may_be_another(component, part, when):
+            fix = f"log the {component} before the decisions that use it, or record it with rec.artifact"
+            why = f"{part.source} may be newer than the decision, and no other version is known to be its own"
+            yield Evidence(State.LOST, why, fix)
+        else:
+            yield part
+
+
+def _may_be_another(component: Component, part: Evidence, when: When) -> bool:
+    assert part.logged
+    _, latest, replaced = part.logged
+    if latest < when.latest:
+        before = replaced() if replaced else ()  # A table's rows may span two versions.
+        return any(each.logged and each.logged.earliest >= when.earliest for each in before)
+    if (
+        part.state is State.PRESERVED or replaced
+    ):  # It is one of several versions, and none is known to be earlier.
+        return True
+    is_at_the_end = when.last_in_run <= latest < when.latest + _LOGGED_AFTERWARDS
+    return component is Component.INDEX or not is_at_the_end
+
+
+class Timeline:
+    """A run's evidence through time. Decisions that have the same versions get the same object."""
+
+    def __init__(self, needs: Needs) -> None:
+        self._needs = needs
+        self._periods: dict[int, Needs] = {}
+
+    @cached_property
+    def _changes(self) -> list[int]:
+        times: set[int] = set()
+        waiting = [part for parts in self._needs.values() for part in parts]
+        while waiting:
+            if logged := waiting.pop().logged:
+                times |= {logged.earliest, logged.latest, logged.latest - _LOGGED_AFTERWARDS}
+                waiting += logged.replaced() if logged.replaced else ()
+        return sorted(time + 1 for time in times)
+
+    def at(self, time: int) -> Needs:
+        if (period := bisect_right(self._changes, time)) not in self._periods:
+            self._periods[period] = in_force(self._needs, When(time, time))
+        return self._periods[period]

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracebench.errors import BadInput
 from tracebench.evidence import tables
 from tracebench.evidence.environments import read_environment
 from tracebench.evidence.names import Names
@@ -108,7 +109,7 @@ def test_a_table_reads_the_same_however_it_was_saved(rows, separator, encoding, 
 def test_a_damaged_table_is_called_malformed(name, data):
     try:
         rows = list(tables.read_rows(name, data, Names()))
-    except tables.Malformed as error:
-        assert "malformed" in str(error)
+    except BadInput as error:
+        assert ("malformed" if isinstance(error, tables.Malformed) else "compressed") in str(error)
     else:
         assert all(isinstance(row, dict) for row in rows)

@@ -18,7 +18,7 @@ _HEADER_WITHIN = 20
 _NO_VALUE = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>"}
 _TOTAL = re.compile(r"(?:grand |sub-?)?totals?|sum|mean|average", re.IGNORECASE)
 _UNIT = re.compile(
-    r"[(\[][A-Za-z%$€£µ°/ -]{1,20}[)\]]|:?-{3,}:?|[%$€£]|ms|kg|USD|EUR|GBP|units?|text|string|int|float|bool"
+    r"[(\[][A-Za-z%$€£µ°/ -]{1,20}[)\]]|:?-+:?|[%$€£]|ms|kg|USD|EUR|GBP|units?|text|string|int|float|bool"
 )
 
 

@@ -6,7 +6,9 @@ Slicing a frame costs more than all the rest of recording a decision, so the col
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from tracebench.capsule.format import arrays
 
@@ -14,7 +16,7 @@ Layout = dict[str, Any]
 """What the rows of a frame share: its column names, its dtypes and the kind of its index."""
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, gc=False):
     """One row of a frame. Its index's levels come first, and count as columns."""
 
     layout: bytes
@@ -78,7 +80,8 @@ def _cells(pandas: Any, column: Any) -> list[Any]:
     if _is_labels(pandas, dtype):
         used = column.array.remove_unused_categories()
         labels = _cells(pandas, pandas.Series(used.categories.to_flat_index(), dtype=used.categories.dtype))
-        return [labels[code : code + 1] for code in used.codes.tolist()]  # The code -1 gives an empty list.
+        cells = [*labels, None]  # The code of a missing value is -1.
+        return [cells[code] for code in used.codes.tolist()]
     if isinstance(dtype, pandas.CategoricalDtype):
         return list(column.array.codes.tolist())
     if isinstance(dtype, pandas.DatetimeTZDtype):
@@ -95,7 +98,9 @@ def _array(pandas: Any, cells: list[Any], dtype: Any) -> Any:
     numpy = sys.modules["numpy"]
     if _is_labels(pandas, dtype):
         kind = dtype.categories.dtype
-        labels = pandas.Index(_array(pandas, cells[0], kind), dtype=kind, tupleize_cols=False)
+        labels = pandas.Index(
+            _array(pandas, [] if cells[0] is None else cells, kind), dtype=kind, tupleize_cols=False
+        )
         return pandas.Categorical.from_codes([len(labels) - 1], labels)
     if isinstance(dtype, pandas.CategoricalDtype):
         return pandas.Categorical.from_codes(cells, dtype=dtype)

@@ -46,7 +46,7 @@ def encode(value: object) -> bytes:
     if type(value) is bytes:
         return b"b" + value
     writer = _Writer()
-    tree = _to_json(writer.node(value, 0))
+    tree = _to_json(writer.row(value) if type(value) is frames.Row else writer.node(value, 0))
     return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
 
 
@@ -93,15 +93,11 @@ class _Writer:
             return [self.node(item, depth + 1) for item in value]
         if kind is dict and all(type(key) is str and key.isascii() and key != "$" for key in value):
             return {key: self.node(item, depth + 1) for key, item in value.items()}
-        if kind is frames.Row:
-            cells = [self.node(cell, depth + 1) for cell in value.cells]
-            return {
-                "$": "row",
-                "v": cells,
-                "fixed": self.buffer(value.fixed),
-                "layout": self.buffer(value.layout),
-            }
         return self._tagged(value, lambda inner: self.node(inner, depth + 1))
+
+    def row(self, row: frames.Row) -> object:
+        layout, fixed = self.buffer(row.layout), self.buffer(row.fixed)
+        return {"$": "row", "layout": layout, "fixed": fixed, "v": [self.node(cell, 1) for cell in row.cells]}
 
     def _text(self, text: str) -> object:
         try:

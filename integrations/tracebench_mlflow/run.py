@@ -36,6 +36,14 @@ FIXES = {
 _LABEL_PREFIX = f"{OWN_FOLDER}."
 
 
+def labels_in(tags: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name.removeprefix(_LABEL_PREFIX): value
+        for name, value in tags.items()
+        if name.startswith(_LABEL_PREFIX)
+    }
+
+
 class MlflowRun(TrackedRun):
     """An MLflow run behind core's `TrackedRun` interface."""
 
@@ -43,11 +51,7 @@ class MlflowRun(TrackedRun):
         self._backend, self._run, self._model_uri = backend, run, model_uri
         self.identity = RunIdentity("mlflow", run.id, run.name, backend.address)
         self.fixes = FIXES
-        self._labels = {
-            name.removeprefix(_LABEL_PREFIX): value
-            for name, value in run.tags.items()
-            if name.startswith(_LABEL_PREFIX)
-        }
+        self._labels = labels_in(run.tags)
 
     def evidence(
         self, names: Names, seen: Findings | None = None, pins: Mapping[str, Findings] | None = None
@@ -60,6 +64,10 @@ class MlflowRun(TrackedRun):
 
     def labels(self) -> Mapping[str, str]:
         return self._labels
+
+    def refresh(self) -> None:
+        if run := self._backend.run(self._run.id):
+            self._labels = labels_in(run.tags)
 
     def holder(self, holder_id: str) -> Holder | None:
         run = self._backend.run(holder_id)

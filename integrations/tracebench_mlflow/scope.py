@@ -22,7 +22,7 @@ from tracebench_mlflow.backends.caching import SharingBackend, stamp_of
 from tracebench_mlflow.backends.interface import HOLDER, Experiment, ListingBackend, Run, lineage
 from tracebench_mlflow.evidence.registry import select_version
 from tracebench_mlflow.locators import EVERYTHING, RegistryUri, parse_registry_uri
-from tracebench_mlflow.run import MlflowRun
+from tracebench_mlflow.run import MlflowRun, labels_in
 
 
 class MlflowScope(Scope):
@@ -65,6 +65,9 @@ class MlflowScope(Scope):
                 whole = page if self._backend.lists_whole_runs else map(self._whole, page)
                 page = [run for run in whole if run.unreadable or is_behind(run)]
             yield from self._listed(page)
+
+    def with_attachments(self) -> Iterator[Listed]:
+        return (each for each in self.runs(None) if each.is_unlabelled or labels_in(each.tags))
 
     def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
         return self._listed(self._backend.by_ids(keys))

@@ -4,7 +4,17 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.adapter import Access, ActiveRun, BadInput, Handle, Scope, TrackedRun, Tracker, mask_secrets
+from tracebench.adapter import (
+    Access,
+    ActiveRun,
+    BadInput,
+    Handle,
+    Scope,
+    TrackedRun,
+    Tracker,
+    is_absent,
+    mask_secrets,
+)
 from tracebench_mlflow import locators
 from tracebench_mlflow.locators import EVERYTHING
 
@@ -58,6 +68,17 @@ class MlflowTracker(Tracker):
             return None
         raise scope.not_found()
 
+    def configured(self, access: Access) -> list[Handle]:
+        uri = access.uri or _found_uri()
+        return [Handle("mlflow", EVERYTHING, uri)] if uri else []
+
+    def around(self, address: str) -> Handle | None:
+        from tracebench_mlflow.backends.artifact_paths import local_path
+        from tracebench_mlflow.backends.databases import sqlite_file
+
+        path = local_path(address) or sqlite_file(address)
+        return None if path and is_absent(path) else Handle("mlflow", EVERYTHING, address)
+
     def open(self, locator: str, access: Access) -> TrackedRun:
         from tracebench_mlflow.backends.connect import connect
         from tracebench_mlflow.run import open_target
@@ -70,6 +91,12 @@ class MlflowTracker(Tracker):
 
 
 def _default_uri() -> str:
+    if uri := _found_uri():
+        return uri
+    raise BadInput("there is no mlflow.db or mlruns here: pass --tracking-uri, or set MLFLOW_TRACKING_URI")
+
+
+def _found_uri() -> str | None:
     """Return the tracking URI that MLflow itself would use."""
     if (mlflow := sys.modules.get("mlflow")) and mlflow.is_tracking_uri_set():
         return str(mlflow.get_tracking_uri())
@@ -79,4 +106,4 @@ def _default_uri() -> str:
         return "mlruns"
     if Path("mlflow.db").is_file():
         return "sqlite:///mlflow.db"
-    raise BadInput("there is no mlflow.db or mlruns here: pass --tracking-uri, or set MLFLOW_TRACKING_URI")
+    return None

@@ -21,6 +21,7 @@ from tracebench.adapter import (
     Unreachable,
 )
 from tracebench_wandb.locators import RunFolder, folder_at
+from tracebench_wandb.offline.files import own_files
 from tracebench_wandb.offline.log import read_log, records_of
 from tracebench_wandb.offline.run import FolderRun
 from tracebench_wandb.server.api import Entry, RunPath, Server, ServerArtifact, ServerRun
@@ -136,6 +137,12 @@ class FolderScope(Scope):
             )
         return chain([first], found)
 
+    def with_attachments(self) -> Iterator[Listed]:
+        def has_our_files(listed: Listed) -> bool:
+            return any(any(own_files(Path(folder)).walk()) for folder in _folders_of(listed))
+
+        return filter(has_our_files, self._below())
+
     def _below(self) -> Iterator[Listed]:
         waiting, tops = [self._root], [self._root]
         while waiting:
@@ -146,11 +153,7 @@ class FolderScope(Scope):
                     continue
                 tops.append(folder)
             if folder in tops and (place := folder_at(folder)):
-                yield from (
-                    each
-                    for each in self._with_id(place)
-                    if str(place.folder) in (each.stamp or "").split("\0")
-                )
+                yield from (each for each in self._with_id(place) if str(place.folder) in _folders_of(each))
                 if _is_named_for_run(place):
                     continue
             runs, others = _runs_in(folder)
@@ -165,6 +168,10 @@ class FolderScope(Scope):
         for key in keys:
             if place := folder_at(Path(key)):
                 yield from (each for each in self._with_id(place) if each.key == key)
+
+
+def _folders_of(listed: Listed) -> list[str]:
+    return (listed.stamp or "").split("\0")
 
 
 def _without_copies(attempts: list[tuple[RunFolder, Any]]) -> list[list[tuple[RunFolder, Any]]]:

@@ -8,12 +8,15 @@ from tracebench.adapter import (
     Access,
     ActiveRun,
     BadInput,
+    Handle,
     Scope,
     TrackedRun,
     Tracker,
     Unreachable,
     import_extra,
+    is_absent,
 )
+from tracebench_wandb.evidence.source import OWN
 from tracebench_wandb.locators import folder_at, is_mistyped_path, on_server, project_at
 
 
@@ -48,6 +51,21 @@ class WandbTracker(Tracker):
         if project:
             return ProjectScope(access.uri if access.is_handle else project[0], *project[1:])
         return FolderScope(Path(locator))
+
+    def configured(self, access: Access) -> list[Handle]:
+        entity, project = os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_PROJECT")
+        is_online = os.environ.get("WANDB_MODE") not in ("offline", "dryrun", "disabled")
+        handles = [Handle("wandb", f"{entity}/{project}")] if entity and project and is_online else []
+        folder = Path(os.environ.get("WANDB_DIR") or ".", "wandb").resolve()
+        if any(folder.glob(f"*/files/{OWN}")):
+            handles.append(Handle("wandb", str(folder)))
+        return handles
+
+    def around(self, address: str) -> Handle | None:
+        if project := project_at(address):
+            return Handle("wandb", "/".join(project[1:]), project[0])
+        folder = os.path.dirname(address)
+        return None if is_absent(folder) else Handle("wandb", folder)
 
     def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
         locator = f"{address}/runs/{run_id}" if "://" in address else address

@@ -144,7 +144,8 @@ def test_a_tracker_that_fails_does_not_fail_the_job(lab, cli, faulty_proxy, capl
 def test_a_repair_never_undoes_a_colleagues_erasure(lab, cli):
     run = recorded_run(lab)
     with as_colleague(cli):
-        assert "machine that recorded" in cli.json("erase", run, "--subject", "person-1")["other_copies"][0]
+        result = cli.json("erase", run, "--subject", "person-1", code=3)
+        assert "machine that recorded" in result["other_copies"][0]
         cli("keys", "export", "--output", "colleague.pem")
     cli("seal", run)
     assert not files_holding(lab.files, b"question-1")

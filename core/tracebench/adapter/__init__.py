@@ -30,7 +30,7 @@ from tracebench.safe_text import counted, is_secret_name, mask_secrets, one_line
 from tracebench.store import dependencies, durable, strict_json
 from tracebench.store.blobs import Blob, digest_of
 from tracebench.store.dependencies import Memo
-from tracebench.store.folder import FolderObjects
-from tracebench.store.objects import Objects, checked_key, is_safe_key
+from tracebench.store.folder import FolderObjects, is_absent
+from tracebench.store.objects import Change, Objects, checked_key, is_safe_key
 from tracebench.store.opening import home
 from tracebench.user_files import decode

@@ -21,7 +21,7 @@ from tracebench.errors import BadInput
 def erase(
     runs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="RUN", help="Default: every run in the local and shared stores."),
+        typer.Argument(metavar="RUN", help="Default: every run in the stores and the trackers."),
     ] = None,
     subject: Subject = None,
     decision: DecisionId = None,
@@ -45,11 +45,14 @@ def erase(
     result = erasing.erase(
         Query(decision, subject), [open_run(run, access) for run in runs or ()], settings, dry_run
     )
-    if not result.runs_searched:
-        raise BadInput("the stores here know of no run, so nothing was searched: name the runs")
+    if not (result.runs_searched or result.problems or result.trackers_searched):
+        raise BadInput(
+            "the stores here know of no run, so nothing was searched: name the runs or the tracker"
+        )
     print_result(result, erasure_lines(result), output_format)
     if not (result.runs or result.problems):
         tell("warning", "nothing matched: it was erased before, is spelt differently, or was never sealed")
     if subject:
-        tell("note", "decisions recorded with no subject, and runs with no capsule, cannot be searched")
-    exit_on(problem.kind for problem in result.problems)
+        tell("note", "runs with no capsule cannot be searched")
+    kinds = {problem.kind for problem in result.problems}
+    exit_on(kinds & {"unreachable"} or kinds)  # A copy that was not reached decides the exit code.

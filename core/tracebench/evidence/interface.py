@@ -48,6 +48,14 @@ class Tracker(ABC):
         """
         return None
 
+    def configured(self, access: Access) -> list[Handle]:
+        """The scopes that the user's settings and working folder point to. There may be none."""
+        return []
+
+    def around(self, address: str) -> Handle | None:
+        """The scope that holds a run with this address, or None if it is a file or folder that is not here."""
+        return None
+
     def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
         """Open a run from a store's note on it.
 

@@ -42,6 +42,9 @@ class TrackedRun(ABC):
     def labels(self) -> Mapping[str, str]:
         """TraceBench's searchable labels on the run."""
 
+    def refresh(self) -> None:  # noqa: B027
+        """Read the labels and attachments again, since another process may have changed them."""
+
     @abstractmethod
     def require_writable(self) -> None:
         """Raise if the tracker would refuse attachments, before any is half written."""

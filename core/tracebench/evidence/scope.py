@@ -54,6 +54,10 @@ class Scope(ABC):
     def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
         """Yield the runs with these keys, skipping any that no longer exist."""
 
+    def with_attachments(self) -> Iterator[Listed]:
+        """List the runs, leaving out those that TraceBench is known to have attached nothing to."""
+        return self.runs(None)
+
     def fact(self, name: str) -> str:
         """Return the current stamp of a fact that is among a cached result's dependencies."""
         return ""

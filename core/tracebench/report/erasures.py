@@ -17,10 +17,20 @@ def erasure_lines(result: Erasure) -> Iterator[str]:
     total = counted(sum(len(run.decisions) for run in result.runs), "decision")
     verb = "Would erase" if result.dry_run else "Erased, but NOT everywhere," if result.problems else "Erased"
     yield f"{verb} the payloads of {total}; {counted(result.runs_searched, 'run')} searched"
+    yield from (f"  searched {tracker}" for tracker in result.trackers_searched)
     for run in result.runs:
         yield f"{run.run}: {_some(run.decisions)}"
         yield from (f"  in {place}" for place in run.places)
+        if run.within_requests:
+            yield f"  made during a traced request: {_some(run.within_requests)}"
+        if run.about_several:
+            yield f"  about several people, and erased for all of them: {_some(run.about_several)}"
         if run.batch_partners:
-            yield f"  batch partners that can no longer be replayed exactly: {_some(run.batch_partners)}"
-    yield from (f"not reached: {copy}" for copy in result.other_copies)
-    yield from problem_lines(result.problems)
+            yield f"  batch partners that now replay only as part of their batch: {_some(run.batch_partners)}"
+    unfound = result.decisions_without_subject
+    yield f"{counted(unfound, 'decision')} with no subject" + (
+        ", which only --decision can erase" if unfound else ""
+    )
+    problems = {problem.message for problem in result.problems}
+    yield from (f"not reached: {copy}" for copy in result.other_copies if copy not in problems)
+    yield from problem_lines(result.problems, result.notes)

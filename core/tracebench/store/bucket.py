@@ -1,8 +1,9 @@
 """Objects in S3 and the like."""
 
+import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -11,11 +12,14 @@ from typing import BinaryIO
 from tracebench.errors import Unreachable, import_extra
 from tracebench.safe_text import mask_secrets, shorten
 from tracebench.store import dependencies
-from tracebench.store.objects import Objects, checked_key
+from tracebench.store.objects import Change, Objects, checked_key
 from tracebench.store.ranges import seekable
 
 SCHEMES = ("s3://", "gs://", "az://")
 _READ_AHEAD = 8 << 20
+_LARGEST_CONDITIONAL_PUT = 1 << 30
+"""A conditional put is a single request, made from memory."""
+_EDIT_ATTEMPTS = 20
 
 
 class BucketObjects(Objects):
@@ -82,6 +86,27 @@ class BucketObjects(Objects):
         part = max(_READ_AHEAD, source.stat().st_size // 9000)  # S3 takes 10,000 parts.
         with self._asking():
             self._store.put(checked_key(key), source, chunk_size=part, max_concurrency=4)
+
+    def edit(self, key: str, change: Change, scratch: Path) -> bool:
+        """Write the object back only if nobody has replaced it meanwhile. Otherwise start again."""
+        from obstore.exceptions import AlreadyExistsError, PreconditionError
+
+        if (self.size(key) or 0) > _LARGEST_CONDITIONAL_PUT:
+            return super().edit(key, change, scratch)
+        for _ in range(_EDIT_ATTEMPTS):
+            with self._asking(key):
+                found = self._store.get(key)
+                read = {name: found.meta[name] for name in ("e_tag", "version") if found.meta[name]}
+                stream = io.BytesIO(found.bytes())
+            change(stream)
+            with self._asking(), suppress(AlreadyExistsError, PreconditionError):
+                self._store.put(key, stream.getvalue(), mode=read)
+                return True
+        raise Unreachable(f"{self.place(key)} kept changing while it was edited")
+
+    def is_versioned(self, key: str) -> bool:
+        with self._asking(key):
+            return self._store.head(checked_key(key))["version"] not in (None, "null")
 
     def delete(self, key: str) -> None:
         if self.size(key) is not None:

@@ -11,9 +11,18 @@ from typing import BinaryIO
 
 from tracebench.errors import Unreachable
 from tracebench.store import dependencies, durable
-from tracebench.store.objects import Objects, checked_key
+from tracebench.store.objects import Change, Objects, checked_key
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def is_absent(path: str | Path) -> bool:
+    """Whether nothing is at this path. A path that we may not look at is not known to be absent."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 class FolderObjects(Objects):
@@ -81,6 +90,18 @@ class FolderObjects(Objects):
         except FileNotFoundError:
             return
         durable.sync_folder(self.path(key).parent)
+
+    def edit(self, key: str, change: Change, scratch: Path) -> bool:
+        """Edit the file in place, so that its hard links change too."""
+        with self.path(key).open("r+b") as stream:
+            change(stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+        return True
+
+    def remove_leftovers(self, folder: str) -> None:
+        for leftover in self.path(folder).glob(f"{durable.TEMPORARY_PREFIX}*"):
+            leftover.unlink(missing_ok=True)
 
     def below(self, folder: str) -> "FolderObjects":
         return FolderObjects(self.path(folder)) if folder else self

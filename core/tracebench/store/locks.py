@@ -1,13 +1,17 @@
-"""Keeps writers and the garbage collector apart, in a folder or a bucket.
+"""Keeps apart the processes that change one store.
 
-Each side announces itself, then looks for the other, so at least one of them sees the other.
+Writers and the garbage collector may be on different machines. Each side announces itself, then looks for the other, so at
+least one of them sees the other.
 """
 
+import fcntl
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from tracebench.errors import Unreachable
 from tracebench.store.blobs import digest_of
@@ -18,6 +22,29 @@ COLLECTOR_TURN = 10.0
 _COLLECTOR_STALE = 120.0
 _WRITER_STALE = 24 * 3600
 _PATIENCE = 60.0
+_held: set[tuple[int, int, Path]] = set()
+"""The process, the thread and the folder of each `folder_lock` that is held."""
+
+
+@contextmanager
+def folder_lock(folder: Path, shared: bool = False) -> Iterator[None]:
+    """Lock a folder against this machine's other processes and threads. A thread may take its own lock again.
+
+    A folder that does not exist has nothing to protect.
+    """
+    holder = (os.getpid(), threading.get_ident(), folder)
+    if holder in _held or not folder.is_dir():
+        yield
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        _held.add(holder)
+        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if we have forked meanwhile.
+        os.close(descriptor)
+        _held.discard(holder)
 
 
 def _machine() -> str:

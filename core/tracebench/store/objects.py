@@ -1,13 +1,17 @@
 """The one interface to a place that holds bytes: a folder, a bucket, a run's artifacts."""
 
 import re
+import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from tracebench.errors import BadInput
+
+Change = Callable[[BinaryIO], None]
+"""Changes an object through a stream that can be read, written and sought."""
 
 
 class Objects(ABC):
@@ -49,6 +53,31 @@ class Objects(ABC):
                 raise BadInput(f"{self.place(key)} is over the limit of {limit:,} bytes")
             stream.seek(0)
             return stream.read(size)
+
+    def edit(self, key: str, change: Change, scratch: Path) -> bool:
+        """Change part of an object. `scratch` is a file that may hold a copy of it meanwhile.
+
+        Return False if the whole object was replaced unconditionally, which may have undone another process's edit.
+        """
+        scratch.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with self.open(key) as source, scratch.open("w+b") as copy:
+                shutil.copyfileobj(source, copy, 1 << 20)
+                change(copy)
+            self.put_file(key, scratch)
+        finally:
+            scratch.unlink(missing_ok=True)
+        return False
+
+    def remove_leftovers(self, folder: str) -> None:  # noqa: B027
+        """Remove the temporary files that interrupted writes left in a folder."""
+
+    def is_versioned(self, key: str) -> bool:
+        """Whether the place may still hold what an object contained before it was replaced."""
+        return False
+
+    def refresh(self) -> None:  # noqa: B027
+        """Forget any cached listing, so that what other processes have written is seen."""
 
     def place(self, key: str) -> str:
         return f"{self.location}/{key}"
@@ -97,3 +126,15 @@ class _Below(Objects):
 
     def delete(self, key: str) -> None:
         self._parent.delete(self._prefix + key)
+
+    def edit(self, key: str, change: Change, scratch: Path) -> bool:
+        return self._parent.edit(self._prefix + key, change, scratch)
+
+    def remove_leftovers(self, folder: str) -> None:
+        self._parent.remove_leftovers(self._prefix + folder)
+
+    def is_versioned(self, key: str) -> bool:
+        return self._parent.is_versioned(self._prefix + key)
+
+    def refresh(self) -> None:
+        self._parent.refresh()

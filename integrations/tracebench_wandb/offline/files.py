@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tracebench.adapter import FolderObjects, Objects, durable
+from tracebench.adapter import Change, FolderObjects, Objects, durable
 from tracebench_wandb.evidence.source import OWN
 from tracebench_wandb.run import BLOBS_FOLDER
 
@@ -66,7 +66,20 @@ class FolderFiles(Objects):
         """A blob never changes, so every run on this disk can share one copy."""
         return key.startswith(f"{BLOBS_FOLDER}/") and link(source, target)
 
+    def _holding(self, key: str) -> list[FolderObjects]:
+        return [each for each in self._layers if each.size(key) is not None]
+
+    def edit(self, key: str, change: Change, scratch: Path) -> bool:
+        for layer in self._holding(key):
+            layer.edit(key, change, scratch)
+            self._changed(layer.path(key))
+        return True
+
+    def remove_leftovers(self, folder: str) -> None:
+        for layer in self._layers:
+            layer.remove_leftovers(folder)
+
     def delete(self, key: str) -> None:
-        for layer in (each for each in self._layers if each.size(key) is not None):
+        for layer in self._holding(key):
             layer.delete(key)
             self._changed(layer.path(key))

@@ -71,6 +71,9 @@ class RunFiles(Objects):
                     raise self._link.unreachable(f"it did not delete {self.place(key)}")
         self._sizes().pop(key, None)
 
+    def refresh(self) -> None:
+        self._listing = None
+
     def _sizes(self) -> dict[str, int]:
         if self._listing is None:
             with self._link.translated():

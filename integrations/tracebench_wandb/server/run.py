@@ -89,6 +89,10 @@ class RunOnServer(WandbRun):
             if key.startswith(KEY_PREFIX) and isinstance(value, str)
         }
 
+    def refresh(self) -> None:
+        self._run = self._server.run(self._run.path) or self._run
+        self._files.refresh()
+
     def require_writable(self) -> None:
         if self._run.state == "running":
             raise BadInput(

@@ -12,7 +12,7 @@ from pydantic import Field
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
-from tracebench.capsule.maintain import erasing
+from tracebench.capsule.maintain import blanking
 from tracebench.capsule.maintain.backfill import Backfill, BackfilledPart, is_sealable
 from tracebench.capsule.read.contents import Contents, Problem, read_contents
 from tracebench.capsule.read.duplicates import Duplicates
@@ -28,7 +28,7 @@ from tracebench.capsule.read.verifying import (
 from tracebench.capsule.write import publishing
 from tracebench.capsule.write.recording import Recording
 from tracebench.capsule.write.sealing import seal_spool, sealed_segments
-from tracebench.capsule.write.spool import spools
+from tracebench.capsule.write.spool import spools, unreadable_spools
 from tracebench.config import Settings
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Decision
@@ -69,6 +69,10 @@ class _Sealing:
 
     def recover(self) -> None:
         own = local_location(self.run, tracker_location(self.run)).only
+        self.notes += (
+            f"{folder} does not say which run it belongs to, so it was not recovered"
+            for folder in unreadable_spools(local_store())
+        )
         for spool in spools(local_store(), name_of(self.run)):
             is_being_backfilled = spool.after_the_fact and not spool.is_abandoned()
             if is_being_backfilled or (own is not None and spool.recording not in own):
@@ -90,8 +94,7 @@ class _Sealing:
                 "nothing is attached from here: it could undo an erasure whose key you have not trusted"
             )
             return
-        if remote.tombstones and not self.dry_run:
-            erasing.carry_out([remote, local])  # A repair must not bring back what a colleague erased.
+        self._finish_erasures([remote, local])  # A repair must not bring back what a colleague erased.
         checker = BlobChecker()
         for recording in dict.fromkeys(segment.manifest.recording for segment in local.segments):
             own = [segment for segment in local.segments if segment.manifest.recording == recording]
@@ -107,6 +110,13 @@ class _Sealing:
                 if not self.dry_run:
                     segments = sealed_segments(store.below(run_folder(name)), recording, [])
                     publishing.publish(self.run, segments, self.settings.store, repair=is_hurt)
+        if self.attached:  # Another machine may have erased something while we were attaching.
+            self.run.refresh()
+            self._finish_erasures([read_contents(tracker_location(self.run), trust), local])
+
+    def _finish_erasures(self, copies: list[Contents]) -> None:
+        if any(each.tombstones for each in copies) and not self.dry_run:
+            self.problems += blanking.carry_out(copies)
 
     def _is_behind(self, remote: Contents, recording: str, head: str) -> bool:
         claim = remote.location.claims.get(recording)
@@ -114,7 +124,7 @@ class _Sealing:
 
     def backfill(self, require_turn: Callable[[], None]) -> Backfill:
         run, names = self.run, self.settings.known_names()
-        contents = read_contents(tracker_location(run), keys.load_trust())
+        contents = self._read_tracker()
         self.problems += [problem for problem in contents.problems if problem.kind != "untrusted"]
         self.notes += [
             f"recording {recording} is still open: if its job is dead, run `tracebench seal` where it ran"
@@ -141,17 +151,38 @@ class _Sealing:
                 self.decisions += 1
                 if recording:
                     recording.append([draft])
-        if recording:
+        if recording and not self._commit(recording, contents, require_turn):
+            self.decisions = 0
+            return self.backfill(require_turn)
+        return backfill
+
+    def _commit(self, recording: Recording, before: Contents, require_turn: Callable[[], None]) -> bool:
+        """Seal and attach a backfill. Discard it if another `seal` or an `erase` has changed the run meanwhile."""
+        with publishing.run_lock(name_of(self.run)):
             try:
                 require_turn()
+                is_current = _backfills_and_erasures(self._read_tracker()) == _backfills_and_erasures(before)
             except TraceBenchError:
                 recording.discard()
                 raise
+            if not is_current:
+                recording.discard()
+                return False
             segments = recording.seal(
-                True, lambda sealed: publishing.publish(run, sealed, self.settings.store)
+                True, lambda sealed: publishing.publish(self.run, sealed, self.settings.store)
             )
-            self.capsule = segments[-1].digest
-        return backfill
+        self.capsule = segments[-1].digest
+        return True
+
+    def _read_tracker(self) -> Contents:
+        with publishing.run_lock(name_of(self.run)):
+            self.run.refresh()
+            return read_contents(tracker_location(self.run), keys.load_trust())
+
+
+def _backfills_and_erasures(contents: Contents) -> set[str]:
+    backfills = (each.digest for each in contents.segments if each.manifest.sealed == "after_the_fact")
+    return {*backfills, *contents.tombstones}
 
 
 def unsealed(
@@ -186,7 +217,9 @@ def seal_run(
         run.require_writable()
     sealing = _Sealing(run, settings, dry_run)
     sealing.recover()
-    sealing.attach()
+    with publishing.run_lock(name_of(run)):
+        run.refresh()
+        sealing.attach()
     backfill = sealing.backfill(require_turn)
     return SealReport(
         run=name_of(run),

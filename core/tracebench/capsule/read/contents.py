@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
@@ -25,7 +25,12 @@ class Problem(NamedTuple):
     message: str
 
 
-def problem_of(error: TraceBenchError) -> Problem:
+def problem_of(error: TraceBenchError | OSError) -> Problem:
+    if isinstance(error, OSError):
+        return Problem(
+            "unreachable",
+            f"{error.filename2 or error.filename or 'a file'}: {error.strerror or 'it is gone'}",
+        )
     return Problem("damaged" if isinstance(error, Damaged) else "unreachable", str(error))
 
 
@@ -39,6 +44,15 @@ class Segment:
     key: str
     trusted: bool
     erased: set[int] = field(default_factory=set)
+    read_tombstones: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+
+    def was_erased_since(self, position: int) -> bool:
+        """Look again for a blank entry's tombstone, since an erasure may have run after the location was opened."""
+        if self.read_tombstones:
+            self.read_tombstones()
+        if position not in self.erased:
+            self.read_tombstones = None  # It is lost. Do not list the tombstones again for each lost entry.
+        return position in self.erased
 
     @property
     def folder(self) -> str:
@@ -91,11 +105,28 @@ class Contents:
                 self.problems.append(problem)
         return signed
 
+    def add_tombstones(self, keys: list[str]) -> None:
+        for key in keys:
+            with self.noting():
+                signed = self.open(key, Tombstone)
+                erased = signed.predicate.erased
+                if self.location.only is None or any(each.digest in erased for each in self.segments):
+                    self.tombstones[key] = signed
+                for segment in self.segments if self.is_trusted(signed) else ():
+                    segment.erased.update(erased.get(segment.digest, ()))
+
+    def read_new_tombstones(self) -> None:
+        records = self.location.records
+        records.refresh()
+        self.add_tombstones([key for key, _ in records.walk("tombstones") if key not in self.tombstones])
+
     def split_verdicts(self) -> tuple[list[Signed[Verdict]], list[Signed[Verdict]]]:
         """Return the verdicts that a trusted key signed about these segments, and then all the others."""
         capsules, signed = {segment.digest for segment in self.segments}, list(self.verdicts.values())
         trusted = [
-            each for each in signed if self.is_trusted(each) and set(each.predicate.positions) <= capsules
+            each
+            for each in signed
+            if self.is_trusted(each) and (self.location.excerpt or set(each.predicate.positions) <= capsules)
         ]
         return trusted, [each for each in signed if each not in trusted]
 
@@ -118,15 +149,7 @@ def read_contents(location: Location, trust: Trust) -> Contents:
         if location.only is None or recording in location.only:
             _read_recording(contents, recording, present, location.claims.get(recording, Claim()))
     contents.segments.sort(key=lambda each: (each.manifest.recording, each.manifest.segment))
-    for key in tombstones:
-        with contents.noting():
-            signed = contents.open(key, Tombstone)
-            if location.only is None or any(
-                each.digest in signed.predicate.erased for each in contents.segments
-            ):
-                contents.tombstones[key] = signed
-            for segment in contents.segments if contents.is_trusted(signed) else ():
-                segment.erased.update(signed.predicate.erased.get(segment.digest, ()))
+    contents.add_tombstones(tombstones)
     _read_verdicts(contents)
     return contents
 
@@ -167,7 +190,14 @@ def _read_recording(contents: Contents, recording: str, present: set[int], claim
                 raise Damaged(f"{place}: it does not follow the segment before it")
             if number == claim.segments and digest != claim.head:
                 raise Damaged(f"{place}: its digest is {digest}, but {claim.head} is on record")
-            read[number] = Segment(location, manifest, digest, signer, contents.is_trusted(signed))
+            read[number] = Segment(
+                location,
+                manifest,
+                digest,
+                signer,
+                contents.is_trusted(signed),
+                read_tombstones=contents.read_new_tombstones,
+            )
     contents.segments += read.values()
     last = read.get(max(present, default=0))
     if not (is_gap or location.excerpt) and (not present or (last and not last.manifest.final)):

@@ -59,9 +59,9 @@ def _entry(
 ) -> Entry:
     if record.context not in segment.manifest.contexts:
         raise Damaged(f"{place}: decision {record.id} names a context that its manifest lacks")
-    return open_entry(
-        position, record, offset, payloads.read(record.entry_size), position in segment.erased, place
-    )
+    data = payloads.read(record.entry_size)
+    is_erased = position in segment.erased or (not any(data) and segment.was_erased_since(position))
+    return open_entry(position, record, offset, data, is_erased, place)
 
 
 def scan(segment: Segment, chunks: Iterable[int] | None = None) -> Iterator[Entry]:

@@ -1,7 +1,7 @@
 """Copies sealed segments from the local store to the tracker or a shared store: blobs first, the label last."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from tracebench.capsule.crypto.envelope import RunName, Signed
@@ -25,6 +25,11 @@ from tracebench.store.opening import local_store, shared_store
 
 def note_run(store: Objects, run: RunName, address: str) -> None:
     store.put(f"{run_folder(run)}/run.json", RunNote(run=run, address=address).canonical())
+
+
+def run_lock(run: RunName, shared: bool = False) -> AbstractContextManager[None]:
+    """Keep this machine's other `seal`s and `erase`s away from a run. Jobs that attach to it share the lock."""
+    return locks.folder_lock(local_store().path(run_folder(run)), shared)
 
 
 def announce(run: TrackedRun, recording: str) -> None:
@@ -51,6 +56,11 @@ def publish(
 ) -> None:
     """Attach a recording, given all its segments from the first. `repair` distrusts what is already there."""
     run.require_writable()
+    with run_lock(name_of(run), shared=True):
+        _publish(run, segments, store, repair)
+
+
+def _publish(run: TrackedRun, segments: list[Signed[Manifest]], store: str | None, repair: bool) -> None:
     local, name, recording = local_store(), name_of(run), segments[0].predicate.recording
     before, records = _claimed(run, recording), run.attachments()
     claim = Claim(segments=len(segments), head=segments[-1].digest)

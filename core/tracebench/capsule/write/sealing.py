@@ -126,6 +126,8 @@ class Sealer:
         """
         spool = self._spool
         sealed_segments(self._run, spool.recording, self.segments)
+        if spool.is_removed():  # Another process has sealed it to its end.
+            return
         staging = spool.folder / "staging"
         shutil.rmtree(staging, ignore_errors=True)
         spool.counters()[TURN] += 1  # Writers move on to new journals.
@@ -200,6 +202,8 @@ def seal_spool(spool: Spool, close: bool = False) -> list[Signed[Manifest]]:
     """Seal another process's recording: to its end if its job is dead or `close` is set, else as far as it has got."""
     sealer = Sealer(spool)
     with spool.sealing():
+        if spool.is_removed():
+            return sealed_segments(spool.store.below(run_folder(spool.run)), spool.recording, [])
         is_dead = not close and (spool.is_abandoned() or bool(spool.counters()[CLOSED]))
         if close:
             spool.counters()[CLOSED] = 1

@@ -14,6 +14,7 @@ from pydantic import Field
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.write import journal
+from tracebench.errors import Damaged
 from tracebench.store import durable, strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.folder import FolderObjects
@@ -61,6 +62,8 @@ class Spool:
 
     def counters(self) -> memoryview:
         with (self.folder / "counters").open("r+b") as stream:
+            if stream.seek(0, os.SEEK_END) < _COUNTERS_SIZE:
+                raise Damaged(f"{stream.name}: it is cut short")
             return memoryview(mmap.mmap(stream.fileno(), _COUNTERS_SIZE)).cast("q")
 
     def journals(self) -> list[Path]:
@@ -96,12 +99,23 @@ class Spool:
 
     @contextmanager
     def sealing(self) -> Iterator[None]:
-        with (self.folder / "counters").open("rb") as stream:
+        """Keep other sealers out. One of them may have sealed the spool to its end already: see `is_removed`."""
+        try:
+            stream = (self.folder / "counters").open("rb")
+        except FileNotFoundError:
+            if not self.is_removed():
+                raise
+            yield
+            return
+        with stream:
             fcntl.flock(stream, fcntl.LOCK_EX)
             try:
                 yield
             finally:
                 fcntl.flock(stream, fcntl.LOCK_UN)  # Closing is not enough if we have forked meanwhile.
+
+    def is_removed(self) -> bool:
+        return not (self.folder / "recording.json").exists()
 
     def remove(self) -> None:
         # Delete the journals first. Once the header is gone, nothing could find their payloads.
@@ -113,10 +127,23 @@ class Spool:
 
 
 def spools(store: FolderObjects, run: RunName | None = None) -> Iterator[Spool]:
+    """Yield the spools that can be read, of one run or of all."""
     for header in sorted(store.path("spool").glob("*/recording.json")):
         try:
             spool = Spool(store, header.parent.name)
-        except FileNotFoundError:
+        except (OSError, Damaged):
             continue
         if run is None or spool.run == run:
             yield spool
+
+
+def unreadable_spools(store: FolderObjects) -> Iterator[Path]:
+    """Yield the spool folders that may hold decisions, but do not say whose they are."""
+    for folder in sorted(store.path("spool").glob("*/")):
+        try:
+            Spool(store, folder.name)
+        except FileNotFoundError:  # It is being made or removed, unless it has journals.
+            if any(folder.glob(f"*{journal.SUFFIX}")):
+                yield folder
+        except (OSError, Damaged):
+            yield folder

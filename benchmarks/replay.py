@@ -10,7 +10,7 @@ from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.targets import open_target
 from tracebench.evidence.interface import Access
 from tracebench.replay.interface import Options
-from tracebench.replay.replaying import Replay
+from tracebench.replay.batches import Replay
 from tracebench_torch import capture
 from tracebench_torch.replay.one_pass import Noise, one_pass
 

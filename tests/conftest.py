@@ -27,6 +27,7 @@ from tests.support.cli import Cli  # noqa: E402
 pytest_plugins = [
     "tests.support.servers",
     "tests.support.lab",
+    "tests.support.jobs",
     "tests.support.wandb_server",
     "tests.support.sites",
 ]

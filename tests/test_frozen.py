@@ -23,7 +23,7 @@ from tracebench.fleet.job import RunResult
 from tracebench.fleet.queue import Queue
 from tracebench.report.fleet_model import RunLabel
 
-FROZEN = ROOT / "tests/frozen"
+FROZEN, DRAFT = ROOT / "tests/frozen", ROOT / "tests/draft"
 
 
 def test_exported_files_of_version_1_open_whole(cli):
@@ -92,7 +92,9 @@ def public_surface():
 
 
 def test_no_public_name_or_flag_has_gone_or_come_unnoticed():
-    assert sorted(public_surface()) == (FROZEN / "public.txt").read_text().splitlines()
+    assert sorted(public_surface()) == sorted(
+        line for each in (FROZEN, DRAFT) for line in (each / "public.txt").read_text().splitlines()
+    )
 
 
 def test_autologged_predictions_of_version_1_still_replay(cli):

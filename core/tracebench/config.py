@@ -37,6 +37,8 @@ _FROM_ENVIRONMENT = (
     "segment_seconds",
     "finish_seconds",
     "subject_column",
+    "prove",
+    "proved",
 )
 
 
@@ -93,6 +95,8 @@ class Settings(_Section):
     segment_seconds: PositiveFloat = 60
     finish_seconds: PositiveFloat = 300
     subject_column: str | None = None
+    prove: bool = False
+    proved: bool = False
     horizons: tuple[_Days, ...] = (30, 90, 365)
     profile: ProfileName = "auto"
     strict: bool = False

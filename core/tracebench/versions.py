@@ -10,9 +10,10 @@ from tracebench.safe_text import shorten
 
 CAPSULE = Literal["tracebench/capsule/v1", "tracebench/capsule/v2"]
 TOMBSTONE = Literal["tracebench/tombstone/v1"]
-VERDICT = Literal["tracebench/verdict/v1"]
+VERDICT = Literal["tracebench/verdict/v1", "tracebench/verdict/v2"]
 EXPORT = Literal["tracebench/export/v1"]
-MLFLOW_CALL = Literal["tracebench/mlflow-call/v1"]
+MLFLOW_CALL = Literal["tracebench/mlflow-call/v1", "tracebench/mlflow-call/v2"]
+CODE = Literal["tracebench/code/v1"]
 MODEL_CALL = Literal["tracebench/model-call/v1"]
 TORCH_CALL = Literal["tracebench/torch-call/v1"]
 TORCH_MODEL = Literal["tracebench/torch-model/v1"]

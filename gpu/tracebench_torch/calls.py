@@ -149,14 +149,17 @@ def inputs_of(batch: Sequence[Member]) -> dict[str, torch.Tensor]:
     rows = {name: [member.request[name] for member in batch] for name in names}
     return {
         **{name: torch.cat(each) if len(each) > 1 else each[0] for name, each in rows.items()},
-        **batch[0].detail["inputs"],
+        **batch[0].detail.get("inputs", {}),
     }
 
 
 def arguments(
     batch: Sequence[Member], device: torch.device, dtype: torch.dtype | None
 ) -> tuple[list[Any], dict[str, Any]]:
-    detail = batch[0].detail
+    if "layouts" not in (detail := batch[0].detail):
+        raise NotReplayable(
+            Reason.PARTIAL_BATCH, "the first row of its batch, which has its arguments, is not here"
+        )
     if refused := sorted(
         {*_NO_EFFECT, *_NOT_CAPTURED}.intersection([*detail["options"], *detail["layouts"]])
     ):

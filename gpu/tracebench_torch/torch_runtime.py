@@ -95,7 +95,7 @@ def parse_device(name: str) -> torch.device:
 
 
 @cache
-def _version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
     try:
         return version(package)
     except PackageNotFoundError:
@@ -129,7 +129,7 @@ def facts(model: Any) -> dict[str, Any]:
     marks = {"torch": "forward", "transformers": "config", "peft": "peft_config"}
     libraries = [library for library, attribute in marks.items() if hasattr(model, attribute)]
     return {
-        **{library: _version(library) for library in libraries},
+        **{library: installed_version(library) for library in libraries},
         "device": "+".join(
             each.type for each in dict.fromkeys([device, *(each.device for each in parameters)])
         ),

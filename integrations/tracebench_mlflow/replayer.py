@@ -1,13 +1,14 @@
 """Replays the predictions of models that a job loaded from MLflow."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from tracebench.adapter import import_extra, is_safe_key, versions
-from tracebench.adapter.replay import NotReplayable, PredictionReplayer, Reason, require_method
+from tracebench.adapter.replay import NotReplayable, PredictionReplayer, Reason
 from tracebench_libraries.models.sklearn import SklearnInstrumentor, types_needing_trust
 
 
@@ -15,22 +16,22 @@ class MlflowReplayer(PredictionReplayer):
     """A replayer that loads a sealed model folder with MLflow's scikit-learn or pyfunc flavor."""
 
     call_versions = versions.MLFLOW_CALL
-    numerical = (
+    libraries = (
+        *PredictionReplayer.libraries,
         "mlflow",
-        "scikit-learn",
-        "numpy",
-        "scipy",
-        "pandas",
+        "sklearn",
         "xgboost",
         "lightgbm",
         "catboost",
         "torch",
     )
 
+    def methods(self, call: dict[str, Any]) -> Sequence[str]:
+        return SklearnInstrumentor.methods
+
     def load(self, folder: Path, call: dict[str, Any]) -> Any:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         mlflow = import_extra("mlflow", "mlflow", "replaying this model")
-        require_method(call, SklearnInstrumentor.methods)
         if not self.options.trust_code and (why := _needs_trust(folder)):
             advice = "pass --trust-code if you trust its signer with that"
             raise NotReplayable(Reason.NEEDS_TRUST, f"loading its model would run {why}: {advice}")

@@ -41,7 +41,9 @@ GROUPS = {
     "gate": (
         {
             "core/tracebench/capsule/format/verdicts.py": "",
-            "core/tracebench/replay/replaying.py": "make_verdict attach_verdict findings_of _members",
+            "core/tracebench/replay/replaying.py": "make_verdict attach_verdict findings_of",
+            "core/tracebench/replay/batches.py": "_batch _in_part",
+            "core/tracebench/capsule/read/proof.py": "",
             "core/tracebench/report/build.py": "gate_report",
         },
         ["tests/replay/test_verdicts.py"],

@@ -9,7 +9,7 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.verdicts import spans_of
 from tracebench.evidence.record import Component, Evidence, State
 from tracebench.instants import DAY
-from tracebench.replay import replaying
+from tracebench.replay import batches
 from tracebench.replay.interface import Result
 from tracebench.report.build import gate_report
 from tracebench.scoring.sufficiency import Cohort, Rules
@@ -20,10 +20,9 @@ def replay(cli, monkeypatch):
     def run(capsule, outcomes, *flags):
         class Told:
             def replay(self, artifacts, batch):
-                assert len(batch) == len(outcomes.split())
-                return [Result(outcome, "why") for outcome in outcomes.split()]
+                return [Result(outcome, "why") for outcome in outcomes.split()[: len(batch)]]
 
-        monkeypatch.setattr(replaying.Replay, "_replayer", lambda *_: Told())
+        monkeypatch.setattr(batches.Replay, "_replayer", lambda *_: Told())
         code = cli("replay", capsule, "--attach", *flags).code
         return code, (capsule.path / "labels/replay").read_text()
 
@@ -79,13 +78,17 @@ def test_a_verdict_that_is_damaged_or_gone_fails_the_gate(cli, replay, damage):
     assert "damaged or gone" in cli.audit(capsule, "--require", "30", code=1)["gate"]["reasons"][0]
 
 
-def test_what_is_erased_digested_or_short_of_its_batch_is_not_replayed(cli, replay):
+def test_part_of_a_batch_is_exact_if_it_is_equal_and_never_diverges(cli, replay):
     erased, ids = recorded()
     cli("erase", "--decision", ids[0])
-    with tracebench.record() as part:
-        part.decision("a", "b", batch=[1, 2])
-    for capsule, count in ((erased, 3), (recorded(payloads="digests")[0], 3), (part.capsule, 1)):
-        assert replay(capsule, "exact " * count) == (1, "not_replayable")
+    assert replay(erased, "exact exact exact") == (0, "exact on 2 of 3")
+    assert replay(erased, "exact exact exact", "--decision", ids[0]) == (1, "not_replayable on 1 of 3")
+    assert replay(erased, "diverged diverged exact") == (1, "not_replayable on 2 of 3")
+    assert cli.audit(erased)["proof"]["state"] != "failed"
+
+
+def test_what_is_digested_is_not_replayed(replay):
+    assert replay(recorded(payloads="digests")[0], "exact " * 3) == (1, "not_replayable")
 
 
 def test_a_replay_of_no_decision_is_not_exact(replay):

@@ -2,4 +2,4 @@
 
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.replay.interface import Artifacts, Member, NotReplayable, Options, Replayer, Result, read_json
-from tracebench.replay.predictions import PredictionReplayer, require_method
+from tracebench.replay.predictions import PredictionReplayer

@@ -1,5 +1,6 @@
 """Audits one run: reads its evidence from the tracker, scores it, and builds the report."""
 
+import re
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.verdicts import Verdict
 from tracebench.capsule.read.contents import Contents, read_contents
 from tracebench.capsule.read.location import tracker_location
+from tracebench.capsule.read.proof import NO_CAPSULE, proof_of
 from tracebench.capsule.read.verifying import BlobChecker
 from tracebench.config import Settings
 from tracebench.errors import BadInput
@@ -82,9 +84,13 @@ def assess(
         for component in Component
     }
     replay = build.replay_report(capsules, *fresh or ()) if isinstance(capsules, Contents) else None
+    proof = NO_CAPSULE
+    if isinstance(capsules, Contents):
+        sealed = sum(each.manifest.decisions + each.manifest.dropped for each in capsules.segments)
+        proof = proof_of(capsules, fresh and fresh.verdict, max(0, decisions - sealed))
     audit = Audit(
         run=RunReport(tracker=run.identity.tracker, id=run.identity.id, name=one_line(run.identity.name)),
-        summary=build.summary(decisions, scores),
+        summary=f"{build.summary(decisions, scores)} {proof.sentence()}.",
         as_of=instants.to_datetime(rules.today),
         profile=ProfileReport(name=profile.name, reason=profile.reason),
         strict=settings.strict,
@@ -95,8 +101,11 @@ def assess(
         notes=[one_line(note) for note in dict.fromkeys(evidence.notes)],
         gate=None
         if settings.require is None
-        else build.gate_report(settings.require, settings.level, cohorts, rules, replay),
+        else build.gate_report(
+            settings.require, settings.level, cohorts, rules, replay, proof, settings.proved
+        ),
         replay=replay,
+        proof=proof,
     )
     return build.Assessment(audit, cohorts, scores, rules, fixes)
 
@@ -144,19 +153,32 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
     labels["audit.gaps"] = (
         ",".join(component for fix in audit.fixes for component in fix.components) or "none"
     )
+    failed = audit.proof.diverged + audit.proof.not_replayable if audit.proof else 0
+    labels["audit.proof"] = audit.proof.state if audit.proof else None
     for horizon in audit.horizons:
         for level, share in (
-            ("replayable", horizon.replay_sufficient_pct),
+            ("replayable", min(horizon.replay_sufficient_pct, 100 * max(0, 1 - failed / audit.decisions))),
             ("reconstructable", horizon.reconstructable_pct),
         ):
             labels[f"audit.{level}_{horizon.days}d"] = "all" if share == 100 else "some" if share else "none"
     run.set_labels(labels)
 
 
-def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of: int | None) -> None:
+def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of: int | None) -> Audit:
     """Attach a verdict, then an audit rebuilt from what is attached, which therefore quotes no payload."""
     from tracebench.replay.replaying import attach_verdict
 
     run.require_writable()
     attach_verdict(run, verdict, read_contents(tracker_location(run), keys.load_trust()))
-    attach_audit(run, audit_run(run, settings, as_of))
+    attach_audit(run, audit := audit_run(run, settings, as_of))
+    return audit
+
+
+def as_attached(run: TrackedRun, settings: Settings) -> Settings:
+    """The settings with the horizons of the run's attached audit, so that renewing it keeps the same labels."""
+    days = {
+        int(found[1])
+        for name in run.labels()
+        if (found := re.fullmatch(r"audit\.replayable_(\d{1,6})d", name))
+    }
+    return settings.model_copy(update={"horizons": tuple(sorted(days))}) if days else settings

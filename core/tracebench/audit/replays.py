@@ -44,7 +44,7 @@ def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecke
     if not (contents.segments or contents.problems):
         return None
     decisions.require_sound(contents)
-    results, drawn = replaying.replay(contents, order.options, None, order.sample, lambda *_: None)
+    results, drawn = replaying.replay(contents, order.options, replaying.Selection(sample=order.sample))
     differing = [each for each in replaying.findings_of(results) if each.result.output is not None]
     quotes = dict(_quotes(contents, differing[:_QUOTED])) if order.payloads else {}
     return Rerun(replaying.make_verdict(contents, results, drawn), quotes)

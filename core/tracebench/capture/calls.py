@@ -1,22 +1,43 @@
 """Captured model calls: which call is the outermost, and how one is written to a run."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+import os
+import sys
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
 
+from tracebench.capsule.format.entry import Subject
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.evidence.record import Component, Signal, State
 from tracebench.store.ingest import Ingest
 
 Parts = Mapping[Component, tuple[Part, ...]]
+Request = tuple[str, str | None]
+"""The tracker's name for a traced request, and its user if that is known yet."""
+SHARED_GENERATOR = "the random state, which another thread's call drew from at the same time"
 _CONTEXTS_REMEMBERED = 1024
 _call: ContextVar[list[bool]] = ContextVar("tracebench_call")
 """Holds [True] while the outermost call runs. It is a list so that a task that outlives the call sees its end."""
 
 
+_running: dict[int, set[int]] = {}
+os.register_at_fork(after_in_child=_running.clear)
+
+
 def is_inside_call() -> bool:
     return bool(_call.get(None))
+
+
+def is_called_from(names: Container[str]) -> bool:
+    """Whether any of these packages or modules is on this thread's stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if (module := str(frame.f_globals.get("__name__"))) in names or module.partition(".")[0] in names:
+            return True
+        frame = frame.f_back
+    return False
 
 
 @contextmanager
@@ -33,11 +54,28 @@ def outermost_call() -> Iterator[bool]:
         _call.reset(token)
 
 
+@contextmanager
+def noting_overlap() -> Iterator[set[int]]:
+    """Yield a set that is not empty if another thread's captured call ran at the same time. They share the global generators."""
+    others: set[int] = set()
+    _running[id(others)] = others
+    for key, theirs in list(_running.items()):
+        if theirs is not others:
+            theirs.add(id(others))
+            others.add(key)
+    try:
+        yield others
+    finally:
+        _running.pop(id(others), None)
+
+
 class CallWriter:
     """Writes captured model calls to a run, with a context for each state of the model."""
 
-    def __init__(self, run: RunWriter) -> None:
-        self.run = run
+    def __init__(self, run: RunWriter, enclosing: Callable[[], Request | None] = lambda: None) -> None:
+        """`enclosing` gives the traced request that the caller is in the middle of, if any."""
+        self.run, self._enclosing = run, enclosing
+        self.keeps_payloads = run.settings.payloads == "full"
         self._contexts: dict[Hashable, str] = {}
 
     def context(
@@ -77,12 +115,15 @@ class CallWriter:
     def add(
         self,
         context: str,
-        rows: Sequence[tuple[object, object, str | None]],
+        rows: Sequence[tuple[object, object, Subject]],
         seed: str,
         details: Sequence[object],
     ) -> list[str]:
         """Record rows of (request, output, subject) as one batch."""
-        return self.run.add_batch(context, rows, seed, details)
+        origin, user = self._enclosing() or (None, None)
+        if user:
+            rows = [(request, output, subject or user) for request, output, subject in rows]
+        return self.run.add_batch(context, rows, seed, details, origin)
 
 
 def _joined(component: Component, declared: Context, captured: tuple[Part, ...]) -> tuple[Part, ...]:

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
 from tracebench.capsule.write.faults import Faults
-from tracebench.capture.calls import CallWriter
-from tracebench.capture.patching import Patches, Wrapper
+from tracebench.capture.calls import CallWriter, Request
+from tracebench.capture.patching import Patches
 from tracebench.capture.pins import Pin, Pins
 from tracebench.config import Settings
 from tracebench.evidence.findings import Findings
@@ -34,6 +35,14 @@ class JobRun(ABC):
     def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:
         """The run's evidence, on top of what was `seen` in the job. `pins` say what each URI gave when it was loaded."""
 
+    def rivals(self) -> Sequence[Hashable]:
+        """The keys of all open runs, this one too, if a decision made now could belong to any of them."""
+        return ()
+
+    def enclosing_request(self) -> Request | None:
+        """The traced request that the calling code is in the middle of. Erasing it erases the calls made within it."""
+        return None
+
     def labels(self, pins: Sequence[Pin]) -> Mapping[str, str]:
         """Labels to set when the run ends."""
         return {}
@@ -44,6 +53,30 @@ class JobRun(ABC):
 
     def end(self) -> None:  # noqa: B027
         """End a run that `TrackerHooks.open_run` opened."""
+
+
+class ModelKind(ABC):
+    """What the session must know of a kind of model to record its calls."""
+
+    name: str
+    signals = frozenset({Signal.TABULAR_MODEL})
+    changes_itself = False
+    """Whether a model may change in its own calls, and still be the same model."""
+
+    @abstractmethod
+    def snapshot(self, model: Any, folder: Path) -> None:
+        """Write the model into an empty folder, in a format whose loading runs no code if it has one.
+
+        If this raises, the model's calls are still recorded, with a gap in place of the model.
+        """
+
+    def state(self, model: Any) -> Hashable:
+        """A cheap value that changes whenever the model does. By default a snapshot is taken at every call."""
+        return object()
+
+    def keeps_order(self, model: Any) -> bool:
+        """Whether the model is sure to answer its rows in the order given. If not, its answers are checked for that."""
+        return False
 
 
 class Capturing(Protocol):
@@ -65,10 +98,16 @@ class Capturing(Protocol):
         run: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        library: "ModelInstrumentor | None" = None,
+        library: ModelKind,
     ) -> Any: ...
 
     def count_unseen(self, why: str) -> None: ...
+
+    def copying(self) -> None: ...
+
+    def is_undeciding(self) -> bool: ...
+
+    def started(self, job: JobRun) -> None: ...
 
     def instrumentor(self, name: str) -> Any: ...
 
@@ -87,6 +126,8 @@ class Instrumentor(ABC):
     """The requirement that it supports, such as `scikit-learn>=1.4`. With another version it stays off, and leaves a gap."""
     expects_calls = False
     """Whether the job has a model that a forked worker might call."""
+    undeciding: tuple[str, ...] = ()
+    """Packages and modules, such as those of training and explaining, under which a model's call is no decision."""
     session: Capturing
 
     def __init__(self, name: str) -> None:
@@ -104,22 +145,18 @@ class Instrumentor(ABC):
         self.patches.undo()
 
 
-class ModelInstrumentor(Instrumentor):
+class ModelInstrumentor(Instrumentor, ModelKind):
     """Watches a library whose models take rows and give an answer for each."""
 
     methods: tuple[str, ...] = ("predict",)
     """The methods that make decisions. A replay calls no other."""
-    signals = frozenset({Signal.TABULAR_MODEL})
 
     def watch_class(self, cls: type) -> None:
         """Record the calls of those `methods` that the class has."""
         self.expects_calls = True
         for name in self.methods:
-            self.wrap_method(cls, name, self._predicting)
-
-    def wrap_method(self, cls: type, name: str, wrapper: Wrapper) -> None:
-        if any(name in vars(each) for each in cls.__mro__):
-            self.patches.wrap(cls, name, wrapper)
+            if any(name in vars(each) for each in cls.__mro__):
+                self.patches.wrap(cls, name, self._predicting)
 
     def _predicting(
         self, run: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -127,16 +164,15 @@ class ModelInstrumentor(Instrumentor):
         return self.session.predict(model, run.__name__, run, args, kwargs, self)
 
     @abstractmethod
-    def snapshot(self, model: Any, folder: Path) -> None:
-        """Write the model into an empty folder, in a format whose loading runs no code."""
-
-    @abstractmethod
     def load(self, folder: Path, trust_code: bool) -> Any:
         """Build the model from its snapshot. If that would run code, raise NotReplayable unless `trust_code` is set."""
 
-    def state(self, model: Any) -> Hashable:
-        """A cheap value that changes whenever the model does. By default a snapshot is taken at every call."""
-        return object()
+    def settings(self) -> Mapping[str, object]:
+        """The library's global settings that can change an answer, as JSON. `restored` gets them back in a replay."""
+        return {}
+
+    def restored(self, settings: Mapping[str, Any]) -> AbstractContextManager[object]:
+        return nullcontext()
 
 
 class TrackerHooks(Instrumentor):

@@ -11,9 +11,10 @@ from typing import Any
 
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write.artifacts import list_files
+from tracebench.environment.code import SealedCode
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Signal, State
-from tracebench.safe_text import one_line
+from tracebench.safe_text import one_line, shorten
 from tracebench.store import blobs, locks
 from tracebench.store.folder import FolderObjects
 from tracebench.store.ingest import Ingest
@@ -36,6 +37,12 @@ class Pin:
     replayer: str = "model"
     call: Mapping[str, object] = field(default_factory=dict)
     """What its replayer needs to load it."""
+    code: SealedCode | None = None
+    code_part: Part | None = None
+    """The user's own modules that it needs."""
+
+    def parts(self) -> tuple[Part, ...]:
+        return (*self.called, *filter(None, [self.code_part]), self.part)
 
     def findings(self) -> Findings:
         found = Findings(signals=set(self.signals))
@@ -43,10 +50,6 @@ class Pin:
         if self.called:
             found.default(self.component, *map(Part.as_evidence, self.called))
         return found
-
-    def unstored(self, why: str) -> "Pin":
-        """Return a copy of this pin that marks the model's bytes as missing."""
-        return replace(self, part=Part(state=State.MISSING, source=f"{self.part.source}, {why}"))
 
 
 class Pins:
@@ -61,32 +64,44 @@ class Pins:
     def of_run(self, run: Hashable) -> list[Pin]:
         return [each for each in list(self.loaded.values()) if each.run in (None, run)]
 
-    def of_model(self, model: Any, state: Hashable = None) -> Pin | None:
+    def of_model(self, model: Any, state: Hashable) -> Pin | None:
+        """A model object's pin, if the model is still in the state in which it was pinned."""
         pin, pinned_state = self._models.get(id(model), (None, None))
-        return pin if pinned_state in (None, state) else None
+        return pin if pinned_state == state else None
 
-    def attach(self, model: Any, pin: Pin, state: Hashable = None) -> Pin:
-        """Pin a model object. With a `state`, the pin holds only for as long as the model is in it."""
+    def has(self, model: Any) -> bool:
+        return id(model) in self._models
+
+    def attach(self, model: Any, pin: Pin, state: Hashable) -> Pin:
         if id(model) not in self._models:
             weakref.finalize(model, self._models.pop, id(model), None).atexit = False
         self._models[id(model)] = pin, state
         return pin
 
-    def changed(self, pin: Pin) -> None:
-        """Mark a model's bytes as missing, because the job changed the model after they were stored."""
-        for key, (each, _) in list(self._models.items()):
-            if each.part is pin.part:
-                self._models[key] = each.unstored("was then changed by the job"), None
+    def with_code(self, pin: Pin, model: Any) -> Pin:
+        """Seal the user's own modules that the model needs."""
+        code, part = SealedCode(model), None
+        if code.files:
+            part = self.store(
+                Component.MODEL,
+                f"the job's own modules {shorten(', '.join(sorted(code.modules)))}",
+                code.files,
+            )
+            part = part.model_copy(
+                update={"warning": "secrets in its source were masked" if code.is_masked else None}
+            )
+        return replace(pin, code=code, code_part=part)
 
-    def store(self, component: Component, source: str, files: Mapping[str, Path] | bytes) -> Part:
-        """Copy files, or a prompt's text, into the local store.
+    def store(self, component: Component, source: str, files: Mapping[str, Path | bytes]) -> Part:
+        """Copy files into the local store.
 
         No recording refers to them yet, so a note is written that stops `store gc` from deleting them.
         """
         store = local_store(create=True)
         with locks.writing(store):
             ingest = Ingest(store)
-            held = {"prompt.txt": ingest.data(files)} if isinstance(files, bytes) else ingest.files(files)
+            held = {name: ingest.data(each) for name, each in files.items() if isinstance(each, bytes)}
+            held |= ingest.files({name: each for name, each in files.items() if isinstance(each, Path)})
             part = Part(state=State.PRESERVED, source=one_line(source), tree=ingest.tree(held))
             data = Context(components={component: (part,)}).canonical()
             FolderObjects(self._notes()).put(f"contexts/{blobs.digest_of(data)}", data)

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.maintain.backfill import Backfill
@@ -31,7 +31,7 @@ class WatchedRun:
     def __init__(self, job: JobRun | None, settings: Settings, faults: Faults) -> None:
         self.job, self._settings, self._faults = job, settings, faults
         self.writer = RunWriter(settings, faults, job.describe() if job else None, settings.segment_seconds)
-        self.calls = CallWriter(self.writer)
+        self.calls = CallWriter(self.writer, job.enclosing_request) if job else CallWriter(self.writer)
         self._invited: list[str] = []
 
     def invite(self) -> str:
@@ -39,14 +39,20 @@ class WatchedRun:
 
         It shows as a gap until it is sealed at the run's end.
         """
-        self._invited.append(name := os.urandom(8).hex())
-        publishing.announce(self.writer.run.open(), name)
+        self.adopt([name := os.urandom(8).hex()])
         return name
+
+    def adopt(self, recordings: Iterable[str]) -> None:
+        """Take on recordings that other processes write for this run."""
+        for name in recordings:
+            self._invited.append(name)
+            with self._faults.guard("reach the tracker"):
+                publishing.announce(self.writer.run.open(), name)
 
     def finish(
         self, job: JobRun, pins: Sequence[Pin], seeds: Mapping[str, str], has_unseen_calls: bool
     ) -> None:
-        from tracebench.audit.assessment import attach_audit, audit_run
+        from tracebench.audit.proving import prove_or_audit
 
         try:
             for spool in (
@@ -73,7 +79,7 @@ class WatchedRun:
         if why := job.why_unaudited():
             self._faults.report("audit the run", why, always=True)
         else:
-            attach_audit(run, audit_run(run, self._settings))
+            prove_or_audit(run, self._settings, self._faults)
 
     def _backfill(self, job: JobRun, pins: Sequence[Pin], seeds: Mapping[str, str]) -> None:
         """Add the run's traces, tables and logged models to its recording."""
@@ -99,7 +105,7 @@ class WatchedRun:
                         seen.hint(pin.component, pin.part.as_evidence())
                 return job.evidence(self._settings.known_names(), seen, pins)
 
-            stored = [*own.values(), *(part for pin in pins for part in (*pin.called, pin.part))]
+            stored = [*own.values(), *(part for pin in pins for part in pin.parts())]
             backfill = Backfill(
                 recording, {part.as_evidence(): part for part in stored}, self._settings.payloads == "digests"
             )

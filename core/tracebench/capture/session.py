@@ -5,10 +5,12 @@ It connects instrumentors, which see calls, to trackers, which know the runs.
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -16,19 +18,28 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from tracebench import versions
+from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.faults import Faults
-from tracebench.capture.calls import CallWriter, is_inside_call, outermost_call
-from tracebench.capture.interface import Instrumentor, JobRun, ModelInstrumentor, TrackerHooks
+from tracebench.capture.calls import (
+    CallWriter,
+    is_called_from,
+    is_inside_call,
+    noting_overlap,
+    outermost_call,
+)
+from tracebench.capture.interface import Instrumentor, JobRun, ModelInstrumentor, ModelKind, TrackerHooks
 from tracebench.capture.patching import Patches
 from tracebench.capture.pins import Pin, Pins
 from tracebench.capture.predictions import Prediction
 from tracebench.capture.runs import WatchedRun, within
+from tracebench.capture.workers import Workers
 from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
-from tracebench.evidence.record import Component
+from tracebench.evidence.record import Component, State
 from tracebench.parallel import wait_for_workers
 from tracebench.plugins import plugins, tensor_libraries
 
+_CLUSTERS = {"pyspark", "dask", "distributed", "ray"}
 _for_child: ContextVar[WatchedRun | None] = ContextVar("tracebench_for_child", default=None)
 
 
@@ -37,6 +48,7 @@ class Session:
 
     def __init__(self) -> None:
         self.faults, self.pins = Faults(False), Pins()
+        self._workers = Workers()
         self.seeds: dict[str, str] = {}
         """The last seed that the job gave to each seeding function."""
         self._settings: Settings | None = None
@@ -44,6 +56,9 @@ class Session:
         self._hooks: dict[str, TrackerHooks] = {}
         self._instrumentors: dict[str, Instrumentor] = {}
         self._runs: dict[Hashable, WatchedRun] = {}
+        self._started: set[Hashable] = set()
+        self._parents: set[Hashable] = set()
+        """In a forked worker, the keys of the runs that its parent had started."""
         self._last_tracker: str | None = None
         self._outside: WatchedRun | None = None
         """Takes the decisions that are made outside any run. In a forked worker it is the parent's run."""
@@ -59,13 +74,14 @@ class Session:
 
     def autolog(self) -> None:
         """Install every tracker's hooks now, and each instrumentor once its library is imported."""
-        if self._settings:
+        if self._settings or "TRACEBENCH_REPLAYING" in os.environ:  # A replay's own calls are no decisions.
             return
         hooks = {name: point.load()(name) for name, point in plugins("hooks").items()}
         if any(each.is_trackers_process() for each in hooks.values()):
             return
         self._settings, self._hooks = load_settings(), hooks
         atexit.register(self._exiting)
+        self._workers.announce()
         for each in hooks.values():
             each.install(self)
         seeders = {name: library.SEEDER for name, library in tensor_libraries().items()}
@@ -118,6 +134,12 @@ class Session:
         """The key of the run that this thread logs to, or None."""
         return job.key if (job := self._active()) else None
 
+    def started(self, job: JobRun) -> None:
+        """A run has begun, and the job's workers record into it from now on."""
+        with self.faults.guard("tell workers of the run"):
+            self._started.add(job.key)
+            self._workers.started(job.key, job.describe().identity)
+
     def watch(self, job: JobRun) -> WatchedRun:
         """Return the run's `WatchedRun`, starting its recording if needed."""
         with self._lock:
@@ -133,7 +155,7 @@ class Session:
         return job.key in self._runs
 
     def _current(self) -> WatchedRun:
-        if job := self._active():
+        if (job := self._active()) and job.key not in self._parents:
             return self.watch(job)
         with self._lock:
             if self._outside is None:
@@ -143,10 +165,20 @@ class Session:
                 self._outside = self._runs[job.key if job else None] = WatchedRun(
                     job, self.settings, self.faults
                 )
+                if workers := sys.modules.get("multiprocessing.util"):  # Its workers run no `atexit` hook.
+                    workers.Finalize(None, self._end_worker, exitpriority=0)
             return self._outside
 
     def writer(self) -> CallWriter:
         """Return the writer for a call made now: the active run's, or else that of a run that we open."""
+        job = self._active()
+        if (job is None or job.key in self._parents) and (
+            guest := self._workers.writer_for_parent(self.settings, self.faults)
+        ):
+            return guest
+        for rival in job.rivals() if job else ():
+            self._unseen.add(rival)
+            self.faults.report("tell whose decisions these are", "several runs are open at once", always=True)
         return self._current().calls
 
     def predict(
@@ -156,39 +188,80 @@ class Session:
         run: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        library: ModelInstrumentor | None = None,
+        library: ModelKind,
     ) -> Any:
-        """Run a model's call, and record a decision for each row. Without a `library`, only a pinned model is recorded."""
+        """Run a model's call, and record a decision for each of its rows."""
         with outermost_call() as is_outermost:
-            if not is_outermost or not (library or self.pins.of_model(model)):
+            if not is_outermost or self.is_undeciding():
                 return run(*args, **kwargs)
-            prediction: Prediction | Exception
-            try:
-                prediction = Prediction(self._pin(model, library), method, args, kwargs)
-            except Exception as error:
-                prediction = error
-            result = run(*args, **kwargs)
-        with self.faults.guard("record a prediction"):
-            writer = self.writer()
-            try:
-                if isinstance(prediction, Exception):
-                    raise prediction
-                prompts = [
-                    each for each in self.pins.of_run(self.active_key()) if each.component is Component.PROMPT
-                ]
-                prediction.record(writer, result, prompts, self.settings.subject_column)
-            except Exception as error:
-                writer.run.drop(1 if isinstance(prediction, Exception) else prediction.size, error)
+            with noting_overlap() as overlapping:
+                prediction, pin, fault = None, None, None
+                try:
+                    pin = self._pin(model, library)
+                    call = {
+                        "method": method,
+                        "keeps_order": library.keeps_order(model),
+                        **self._call_settings(),
+                    }
+                    prediction = Prediction(pin, call, args, kwargs)
+                except Exception as error:
+                    fault = error
+                try:
+                    result = run(*args, **kwargs)
+                finally:
+                    with self.faults.guard("record a prediction"):
+                        if pin and library.changes_itself:
+                            self.pins.attach(model, pin, library.state(model))
+                        if prediction:
+                            prediction.ran()
+            with self.faults.guard("record a prediction"):
+                writer = self.writer()
+                try:
+                    if prediction is None:
+                        raise fault or RuntimeError
+                    prompts = [
+                        each
+                        for each in self.pins.of_run(self.active_key())
+                        if each.component is Component.PROMPT
+                    ]
+                    prediction.record(writer, result, prompts, bool(overlapping))
+                except Exception as error:
+                    writer.run.drop(prediction.size if prediction else 1, error)
         return result
 
-    def _pin(self, model: Any, library: ModelInstrumentor | None) -> Pin:
-        state = library.state(model) if library else None
-        if pin := self.pins.of_model(model, state):
+    def is_undeciding(self) -> bool:
+        """Threads and workers do not inherit the context, so the stack tells whether a library is training or explaining."""
+        every = (*self._hooks.values(), *list(self._instrumentors.values()))
+        return is_called_from({name for each in every for name in each.undeciding})
+
+    def copying(self) -> None:
+        """A model is being pickled. Workers on this machine are watched, and those of a cluster are not."""
+        if is_called_from(_CLUSTERS):
+            self.count_unseen("a model was sent to a cluster, where its calls are not seen")
+
+    def _call_settings(self) -> dict[str, object]:
+        libraries = (
+            each for each in list(self._instrumentors.values()) if isinstance(each, ModelInstrumentor)
+        )
+        settings = {each.name: found for each in libraries if (found := each.settings())}
+        return {"settings": settings, "subject_column": self.settings.subject_column}
+
+    def _pin(self, model: Any, library: ModelKind) -> Pin:
+        if pin := self.pins.of_model(model, library.state(model)):
             return pin
-        assert library
         call = {"schema": versions.newest(versions.MODEL_CALL), "library": library.name}
-        part = self.pins.store_snapshot(model, library.snapshot)
-        return self.pins.attach(model, Pin(Component.MODEL, part, signals=library.signals, call=call), state)
+        pin = Pin(Component.MODEL, Part(state=State.MISSING, source=""), signals=library.signals, call=call)
+        try:
+            pin = self.pins.with_code(
+                replace(pin, part=self.pins.store_snapshot(model, library.snapshot)), model
+            )
+        except Exception as error:
+            self.faults.report("keep a model", error)
+            why = (
+                str(error) if isinstance(error, BadInput) else f"could not be stored ({type(error).__name__})"
+            )
+            pin = replace(pin, part=Part(state=State.MISSING, source=f"{type(model).__name__} {why}"))
+        return self.pins.attach(model, pin, library.state(model))  # Saving a model can change its attributes.
 
     def count_unseen(self, why: str) -> None:
         """Show a gap in the active run, for calls that happen and that we cannot count."""
@@ -212,6 +285,8 @@ class Session:
                 self.pins.loaded = {
                     key: each for key, each in self.pins.loaded.items() if each.run != job.key
                 }
+            self._workers.ended(job.key)
+            watched.adopt(self._workers.take(watched.writer.run.identity))
             watched.finish(job, pins, dict(self.seeds), has_unseen_calls)
 
         with self.faults.guard("seal and audit the run"):
@@ -221,6 +296,10 @@ class Session:
     def _exiting(self) -> None:
         wait_for_workers()
         self._end_runs()
+
+    def _end_worker(self) -> None:
+        if sys.modules["multiprocessing"].parent_process():
+            self._end_runs()
 
     def _end_runs(self) -> None:
         for hooks in self._hooks.values():
@@ -233,21 +312,22 @@ class Session:
         for watched in list(self._runs.values()):
             watched.writer.close()
         self.pins.release()
+        self._workers.close()
 
     def before_fork(self) -> None:
-        """Choose the recording for a forked worker.
-
-        Workers exit without running hooks, so this process seals it.
-        """
+        """A service loads its model and then forks. Outside any run, its workers share one that this process seals."""
         _for_child.set(None)
         with self.faults.guard("prepare for a forked worker"):
             expects_calls = any(
                 each.expects_calls for each in (*self._hooks.values(), *self._instrumentors.values())
             )
-            _for_child.set(self._current() if expects_calls else self._runs.get(self.active_key()))
+            _for_child.set(self._current() if expects_calls and not self._active() else self._outside)
 
     def after_fork(self) -> None:
         self._lock, self._runs, self._outside = threading.RLock(), {}, _for_child.get()
+        self._parents, self._workers = self._parents | self._started, Workers()
+        if self._settings:
+            self._workers.announce()
 
 
 def _require_version(requirement: str) -> None:

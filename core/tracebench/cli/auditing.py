@@ -46,10 +46,12 @@ def audit_run(
     ] = False,
     require: options.Require = None,
     level: options.Level = None,
+    proved: options.Proved = None,
     replay: options.Replay = False,
     sample: options.Sample = None,
     device: options.Device = None,
     trust_code: options.TrustCode = False,
+    no_isolation: options.NoIsolation = False,
     payloads: options.Payloads = False,
 ) -> None:
     """Score what could still be rebuilt of a run's decisions.
@@ -70,9 +72,12 @@ def audit_run(
         strict=strict,
         require=require,
         level=level,
+        proved=proved,
     )
     today = None if as_of is None else instants.parse(as_of)
-    order = replay_order(replay, sample, device, trust_code, payloads)
+    order = replay_order(replay, sample, device, trust_code, payloads, no_isolation)
+    if proved and settings.require is None:
+        raise BadInput("--proved needs --require DAYS")
     if output and output.is_dir():  # Check this first, since a replay may take hours.
         raise BadInput(f"cannot write {output}: it is a folder")
     tracked = open_run(run, Access(settings.tracking_uri, write=attach, own_process=True))

@@ -97,6 +97,7 @@ def export(
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.read import exporting
     from tracebench.capsule.read.contents import read_contents
+    from tracebench.capsule.read.proof import proof_of
     from tracebench.capsule.read.targets import open_target
     from tracebench.capsule.read.verifying import notes_on
     from tracebench.safe_text import counted
@@ -104,11 +105,18 @@ def export(
     contents = read_contents(
         open_target(target, connect(tracking_uri, config)[1]).location, keys.load_trust(key or ())
     )
-    decisions = exporting.export(contents, output, decision)
+    decisions, proof = exporting.export(contents, output, decision), proof_of(contents)
     for warning in [*(problem.message for problem in contents.problems), *notes_on(contents)]:
         tell("warning", warning)
-    result = {"schema": "tracebench/exported/v1", "file": str(output), "decisions": decisions}
-    print_result(result, [f"Wrote {counted(decisions, 'decision')} to {output}"], output_format)
+    result = {
+        "schema": "tracebench/exported/v1",
+        "file": str(output),
+        "decisions": decisions,
+        "proof": proof.model_dump(),
+    }
+    print_result(
+        result, [f"Wrote {counted(decisions, 'decision')} to {output}", proof.sentence()], output_format
+    )
 
 
 def show(

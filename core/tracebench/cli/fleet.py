@@ -61,6 +61,7 @@ def audit(
     strict: options.Strict = None,
     require: options.Require = None,
     level: options.Level = None,
+    proved: options.Proved = None,
     report_format: Annotated[
         FleetFormat | None, typer.Option("--format", help="Default: by --output's suffix, else table.")
     ] = None,
@@ -76,6 +77,7 @@ def audit(
     sample: options.Sample = None,
     device: options.Device = None,
     trust_code: options.TrustCode = False,
+    no_isolation: options.NoIsolation = False,
     payloads: options.Payloads = False,
     workers: Annotated[
         int | None,
@@ -108,12 +110,14 @@ def audit(
     from tracebench.fleet.job import Order, Selection
 
     flags = {"horizons": horizons, "profile": profile, "strict": strict, "require": require, "level": level}
-    settings = load_settings(config, tracking_uri=tracking_uri, **flags)
+    settings = load_settings(config, tracking_uri=tracking_uri, proved=proved, **flags)
     first, last, today = (None if each is None else instants.parse(each) for each in (since, until, as_of))
     targets = _targets(output or [], report_format)
     if cluster and workers is not None:
         raise BadInput("give --cluster or --workers, not both")
-    replaying = replay_order(replay, sample, device, trust_code, payloads)
+    replaying = replay_order(replay, sample, device, trust_code, payloads, no_isolation)
+    if proved and settings.require is None:
+        raise BadInput("--proved needs --require DAYS")
     if seal or (attach and replay):
         keys.signing_key()  # Create the key now if there is none, so that `load_trust` includes it.
     access = Access(settings.tracking_uri, write=attach or seal, own_process=True, patient=True)

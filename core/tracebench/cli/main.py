@@ -91,7 +91,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    os.environ.pop("TRACEBENCH_AUTOLOG", None)  # Do not record a replay's predictions as new decisions.
+    os.environ["TRACEBENCH_REPLAYING"] = "1"  # Do not record a replay's predictions as new decisions.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

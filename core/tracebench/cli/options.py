@@ -68,7 +68,17 @@ Sample = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Replay N decisions of a run, drawn at random.")
 ]
 TrustCode = Annotated[
-    bool, typer.Option("--trust-code", help="Run source code and pickles that are sealed in a capsule.")
+    bool, typer.Option("--trust-code", help="Run a capsule's source code and pickles, in the clean room.")
+]
+NoIsolation = Annotated[
+    bool,
+    typer.Option(
+        "--no-isolation",
+        help="Run trusted code outside the clean room, with its side effects. It is no proof.",
+    ),
+]
+Proved = Annotated[
+    bool | None, typer.Option("--proved", help="With --require, also need the proof state `proved`.")
 ]
 Payloads = Annotated[
     bool,

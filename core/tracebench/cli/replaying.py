@@ -15,6 +15,7 @@ from tracebench.cli.options import (
     Format,
     FormatOption,
     KeyFiles,
+    NoIsolation,
     Sample,
     Target,
     TrackingUri,
@@ -26,6 +27,7 @@ from tracebench.errors import BadInput
 
 if TYPE_CHECKING:
     from tracebench.audit.replays import ReplayOrder
+    from tracebench.replay.interface import Options
 
 
 @contextmanager
@@ -54,17 +56,24 @@ def progress_bar(title: str, resumes: bool = True) -> Iterator[Callable[[int | N
         yield advance
 
 
-def replay_order(
-    asked: bool, sample: int | None, device: str | None, trust_code: bool, payloads: bool
-) -> "ReplayOrder | None":
-    if not asked:
-        if sample or device or trust_code or payloads:
-            raise BadInput("--sample, --device, --trust-code and --payloads need --replay")
-        return None
-    from tracebench.audit.replays import ReplayOrder
+def _options(device: str | None, dtype: str | None, trust_code: bool, no_isolation: bool) -> "Options":
     from tracebench.replay.interface import Options
 
-    return ReplayOrder(Options(device, None, trust_code), sample, payloads)
+    if no_isolation and not trust_code:
+        raise BadInput("--no-isolation needs --trust-code")
+    return Options(device, dtype, trust_code, isolated=not no_isolation)
+
+
+def replay_order(
+    asked: bool, sample: int | None, device: str | None, trust_code: bool, payloads: bool, no_isolation: bool
+) -> "ReplayOrder | None":
+    if not asked:
+        if sample or device or trust_code or payloads or no_isolation:
+            raise BadInput("--sample, --device, --trust-code, --no-isolation and --payloads need --replay")
+        return None
+    from tracebench.audit.replays import ReplayOrder
+
+    return ReplayOrder(_options(device, None, trust_code, no_isolation), sample, payloads)
 
 
 def replay(
@@ -75,11 +84,15 @@ def replay(
     ] = None,
     decision: DecisionId = None,
     sample: Sample = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 unless the verdict is exact.")] = False,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help="Exit 1 unless the verdict is exact, and no decision was dropped."),
+    ] = False,
     attach: Annotated[
         bool, typer.Option("--attach", help="Sign the verdict, and attach it to the run.")
     ] = False,
     trust_code: TrustCode = False,
+    no_isolation: NoIsolation = False,
     requirements: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the requirements of the recorded runtime.")
     ] = None,
@@ -96,12 +109,12 @@ def replay(
     from tracebench.capsule.format.verdicts import PASSING
     from tracebench.capsule.read.targets import open_target
     from tracebench.replay import replaying
-    from tracebench.replay.interface import Options
     from tracebench.report.replays import verdict_json, verdict_lines
 
     if decision and sample:
         raise BadInput("give --decision or --sample, not both")
-    location, run = open_target(target, connect(tracking_uri, config, write=attach)[1])
+    settings, access = connect(tracking_uri, config, write=attach)
+    location, run = open_target(target, access)
     if attach:
         if run is None:
             raise BadInput("--attach needs a run, not a file")
@@ -112,17 +125,27 @@ def replay(
         emit(replaying.requirements(contents, decision), requirements)
     with progress_bar("Replaying") as advance:
         results, drawn = replaying.replay(
-            contents, Options(device, dtype, trust_code), decision, sample, advance
+            contents,
+            _options(device, dtype, trust_code, no_isolation),
+            replaying.Selection(decision, sample),
+            advance,
         )
     verdict = replaying.make_verdict(contents, results, drawn)
     try:
         if attach and run:
-            replaying.attach_verdict(run, verdict, contents)
-            tell("attached", f"the signed verdict, on run {run.identity.id}")
+            from tracebench.audit.assessment import as_attached, attach_replayed
+
+            proof = attach_replayed(run, verdict, as_attached(run, settings), None).proof
+            tell("attached", f"the signed verdict, on run {run.identity.id}. {proof and proof.sentence()}")
     except BaseException:
         attach = False
         raise
     finally:
         print_result(verdict_json(verdict, results, attach), verdict_lines(verdict, results), output_format)
-    if verdict.verdict not in (("exact",) if strict else PASSING):
+    is_incomplete = not decision and (
+        contents.unfinished or any(each.manifest.dropped for each in contents.segments)
+    )
+    if strict and is_incomplete:
+        tell("failed", "--strict needs every decision, and some were dropped or are not sealed")
+    if verdict.verdict not in (("exact",) if strict else PASSING) or (strict and is_incomplete):
         raise typer.Exit(1)

@@ -13,7 +13,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-_VARIABLES = (
+VARIABLES = (
     "CUBLAS_WORKSPACE_CONFIG",
     "MKL_NUM_THREADS",
     "NVIDIA_TF32_OVERRIDE",
@@ -33,14 +33,14 @@ def describe_runtime() -> dict[str, Any]:
         "cpu": processor(),
         "cores": os.cpu_count(),
         "gpus": gpu_names(),
-        "packages": _packages(),
-        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "packages": installed_packages(),
+        "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},
         "source": _source(),
     }
 
 
 @cache
-def _packages() -> dict[str, str]:
+def installed_packages() -> dict[str, str]:
     found: dict[str, str] = {}
     for distribution in distributions():
         # Parsing the whole of each METADATA takes ten times as long.

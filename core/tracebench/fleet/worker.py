@@ -170,7 +170,7 @@ _workers: dict[tuple[str, int], Worker] = {}
 
 def work_remotely(job: Job, runs: Sequence[str]) -> None:
     """Work on runs in a pool's process. Connections and caches are reused within one command only."""
-    os.environ.pop("TRACEBENCH_AUTOLOG", None)
+    os.environ["TRACEBENCH_REPLAYING"] = "1"
     if (worker := _workers.get((job.id, job.attempt))) is None:
         if not (queue := Queue(Database(job.queue), job.id)).exists():
             raise BadInput(

@@ -2,12 +2,12 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracebench.capsule.format.verdicts import Outcome, Reason
+from tracebench.capsule.format.verdicts import Isolation, Outcome, Reason
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Component
 from tracebench.plugins import plugins
@@ -17,9 +17,10 @@ from tracebench.versions import why_unreadable
 class NotReplayable(TraceBenchError):
     """A replay blocker. Its message goes into the attached verdict, so it quotes no payload."""
 
-    def __init__(self, code: Reason, message: str) -> None:
+    def __init__(self, code: Reason, message: str, private: str | None = None) -> None:
+        """`private` is shown only to whoever replays, so it may quote a path or a payload."""
         super().__init__(message)
-        self.code = code
+        self.code, self.private = code, private
 
 
 class Options(NamedTuple):
@@ -28,6 +29,10 @@ class Options(NamedTuple):
     device: str | None = None
     dtype: str | None = None
     trust_code: bool = False
+    isolated: bool = True
+    """Whether trusted code runs in the clean room."""
+    needs_os: bool = False
+    """Whether to run nothing where the operating system cannot confine it."""
 
 
 class Member(NamedTuple):
@@ -57,8 +62,10 @@ class Result:
     differences: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """What was and was not checked."""
-    blocker: Reason | None = None
-    """Set if the outcome is `not_replayable`."""
+    code: Reason | None = None
+    private: str | None = None
+    """More about the reason, for whoever replays. It is never attached."""
+    isolation: Isolation = "no_code"
 
 
 Artifacts = Callable[[Component], Path]
@@ -74,6 +81,33 @@ class Replayer(ABC):
     @abstractmethod
     def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
         """Run one whole batch, and give a result for each member. Raises NotReplayable."""
+
+    # A replay of the user's code is split in two: `warm_up` and `run` in the clean room, and `judge` outside it.
+
+    def warm_up(self, artifacts: Artifacts) -> None:  # noqa: B027
+        """Load the model, so that what it tries while loading counts against every batch."""
+
+    def for_room(self, member: Member) -> Member:
+        """What `run` needs to know of a decision."""
+        return member
+
+    def run(self, artifacts: Artifacts, batch: Sequence[Member]) -> Any:
+        """Run a batch, and return plain data for `judge`."""
+        return [vars(result) for result in self.replay(artifacts, batch)]
+
+    def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
+        return [Result(**fields) for fields in ran]
+
+
+def folders_of(folders: Mapping[str, str]) -> Artifacts:
+    """The artifacts of a replay job, which names each component's folder."""
+
+    def folder(component: Component) -> Path:
+        if component not in folders:
+            raise NotReplayable(Reason.NOT_CAPTURED, f"its {component} was not kept")
+        return Path(folders[component])
+
+    return folder
 
 
 def load_replayer(name: str, options: Options) -> Replayer:

@@ -1,17 +1,21 @@
 """Replays the calls of models that take rows and give an answer for each."""
 
 import json
-import logging
 import math
-from collections.abc import Sequence
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from tracebench import versions
-from tracebench.capsule.format import payloads, rows
+from tracebench.capsule.format import pairing, payloads, rows
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
-from tracebench.environment.runtime import describe_runtime
+from tracebench.environment.comparing import absent_packages, differences_from
 from tracebench.errors import BadInput, TraceBenchError
 from tracebench.evidence.record import Component
 from tracebench.plugins import plugins
@@ -19,15 +23,15 @@ from tracebench.replay.interface import Artifacts, Member, NotReplayable, Option
 from tracebench.safe_text import shorten
 
 _TOLERANCE = 1e-6
-_log = logging.getLogger("tracebench")
+_THREADS_TOLERANCE = 1e-12
 
 
 class PredictionReplayer(Replayer):
-    """Loads a model, calls it on the recorded rows, and compares each answer."""
+    """Loads a model, calls it on the recorded rows, and compares each answer. The model never sees the recorded answers."""
 
     call_versions: object = versions.MODEL_CALL
-    numerical: tuple[str, ...] = ("numpy", "scipy", "pandas")
-    """The packages whose versions may change an answer."""
+    libraries: tuple[str, ...] = ("numpy", "scipy", "pandas")
+    """Modules whose versions always count, since they may be imported before the model is loaded."""
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -35,91 +39,198 @@ class PredictionReplayer(Replayer):
             raise BadInput(
                 "--device and --dtype are for torch models: this one is replayed as it was recorded"
             )
-        self._loaded: dict[tuple[Path, str], Any] = {}
-        self._runtime = describe_runtime()
+        self._loaded: tuple[object, Any] = None, None
+        self._used = set(self.libraries)
+        """The top-level modules that the models have needed."""
 
     def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
-        call, detail = (
-            read_json(artifacts(Component.CONFIG) / "call.json", self.call_versions),
-            batch[0].detail,
-        )
-        differences = self._differences(
-            json.loads((artifacts(Component.RUNTIME) / "runtime.json").read_bytes())
-        )
-        try:
-            if (key := (artifacts(Component.MODEL), json.dumps(call))) not in self._loaded:
-                self._loaded[key] = self.load(key[0], call)
-            data = rows.from_rows([member.request for member in batch], detail["input"])
-            if "label" in detail:
-                data.index = [member.detail["label"] for member in batch]
-            with rng.restored(detail["rng"]):
-                result = getattr(self._loaded[key], call["method"])(data, *detail["args"], **detail["kwargs"])
-            outputs = [result] if detail["output"] == "whole" else rows.to_rows(result)[0]
-            if len(outputs) != len(batch):
-                return [
-                    Result("diverged", "its output has another shape", differences=differences) for _ in batch
-                ]
+        return self.judge(artifacts, batch, self.run(artifacts, batch))
+
+    def for_room(self, member: Member) -> Member:
+        return member._replace(output=None)
+
+    def warm_up(self, artifacts: Artifacts) -> None:
+        call = self._call(artifacts)
+        if self._loaded[0] != (
+            key := (
+                artifacts(Component.MODEL),
+                [call.get(name) for name in ("library", "flavor", "model_config")],
+            )
+        ):
+            with self._running(artifacts):
+                self._loaded = key, self.load(artifacts(Component.MODEL), call)
+
+    def run(self, artifacts: Artifacts, batch: Sequence[Member]) -> Any:
+        call = self._call(artifacts)
+        _require_method(call, self.methods(call))
+        self.warm_up(artifacts)
+        detail, threads = batch[0].detail or {}, list[bool]()
+
+        def note_thread(*_: object) -> None:
+            threads.append(True)
+            sys.setprofile(None)
+
+        with self._running(artifacts), ExitStack() as restored:
+            data = _input(artifacts, batch)
+            for name, settings in call.get("settings", {}).items():
+                restored.enter_context(_instrumentor(name).restored(settings))
+            for module, numbers in detail.get("numbers", {}).items():
+                vars(import_module(module)).update(numbers)
+            restored.enter_context(rng.restored(detail.get("rng", {})))
+            restored.callback(threading.setprofile, threading.getprofile())
+            threading.setprofile(note_thread)
+            result = getattr(self._loaded[1], call["method"])(
+                data, *detail.get("args", ()), **detail.get("kwargs", {})
+            )
+            self._used.update(each.__module__.partition(".")[0] for each in type(self._loaded[1]).__mro__)
+            return {"result": payloads.encode(result), "threads": len(threads), "modules": sorted(self._used)}
+
+    def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
+        differences = differences_from(_runtime(artifacts), ran["modules"])
+        answers = _answers(self._call(artifacts), batch, payloads.decode(ran["result"]))
+        if answers is None:
             return [
-                _compare(member.output, output, differences)
-                for member, output in zip(batch, outputs, strict=True)
+                Result("diverged", "its output has another shape", differences=differences) for _ in batch
             ]
+        return [
+            _compare(member.output, answer, differences, ran["threads"])
+            for member, answer in zip(batch, answers, strict=True)
+        ]
+
+    def _call(self, artifacts: Artifacts) -> dict[str, Any]:
+        return read_json(artifacts(Component.CONFIG) / "call.json", self.call_versions)
+
+    @contextmanager
+    def _running(self, artifacts: Artifacts) -> Iterator[None]:
+        """Note what the model's code imports, and turn its errors into replay blockers."""
+        before, failure = set(sys.modules), None
+        try:
+            yield
         except TraceBenchError:
             raise
         except Exception as error:
-            _log.warning("the replay raised %r", error)  # It may quote a payload, so the verdict does not.
-            raise NotReplayable(
-                Reason.RAISED,
-                f"running it raised {type(error).__name__}" + "".join(f"; {each}" for each in differences),
-            ) from error
+            failure = error
+        self._used.update(name.partition(".")[0] for name in sys.modules.keys() - before)
+        if failure:
+            raise _blocker(failure, _runtime(artifacts), self._used) from failure
 
-    def _differences(self, recorded: dict[str, Any]) -> tuple[str, ...]:
-        then, now = (
-            {"cpu": each["cpu"], **{name: each["packages"].get(name) for name in self.numerical}}
-            for each in (recorded, self._runtime)
-        )
-        return tuple(
-            f"{name} {then[name]} -> {now[name]}"
-            for name in then
-            if then[name] and now[name] and then[name] != now[name]
-        )
+    def methods(self, call: dict[str, Any]) -> Sequence[str]:
+        """The methods that a recorded call may name."""
+        return tuple(_instrumentor(call["library"]).methods)
 
     def load(self, folder: Path, call: dict[str, Any]) -> Any:
-        """Load the model through the instrumentor that took its snapshot."""
-        if (point := plugins("instrumentors").get(call["library"])) is None:
-            raise NotReplayable(Reason.OTHER_RUNTIME, f"no instrumentor for '{call['library']}' is installed")
-        library = point.load()(point.name)
-        require_method(call, library.methods)
-        return library.load(folder, self.options.trust_code)
+        """The model, from the instrumentor that took its snapshot."""
+        return _instrumentor(call["library"]).load(folder, self.options.trust_code)
 
 
-def require_method(call: dict[str, Any], methods: Sequence[str]) -> None:
+def _instrumentor(name: str) -> Any:
+    if (point := plugins("instrumentors").get(name)) is None:
+        raise NotReplayable(Reason.OTHER_RUNTIME, f"no instrumentor for '{name}' is installed")
+    return point.load()(name)
+
+
+def _runtime(artifacts: Artifacts) -> dict[str, Any]:
+    runtime: dict[str, Any] = json.loads((artifacts(Component.RUNTIME) / "runtime.json").read_bytes())
+    return runtime
+
+
+def _input(artifacts: Artifacts, batch: Sequence[Member]) -> Any:
+    """The batch as the model was given it. Version 1 of a call has its form in its first row."""
+    details, requests = [member.detail or {} for member in batch], [member.request for member in batch]
+    file = artifacts(Component.CONFIG) / "input.bin"
+    if not (form := payloads.decode(file.read_bytes()) if file.exists() else details[0].get("input")):
+        raise NotReplayable(
+            Reason.PARTIAL_BATCH,
+            "the first row of its batch, which says how the rows fit together, is not here",
+        )
+    data = rows.from_rows(
+        requests, rows.with_people(form, requests, [each.get("codes", {}) for each in details])
+    )
+    return (
+        rows.with_index(data, [each["label"] for each in details], form.get("index"))
+        if "label" in details[0]
+        else data
+    )
+
+
+def _answers(call: dict[str, Any], batch: Sequence[Member], result: Any) -> list[Any] | None:
+    """A result, split and paired as it was when it was recorded."""
+    details = [member.detail or {} for member in batch]
+    if (kind := call.get("output") or details[0]["output"]) == "whole":
+        return [result]
+    if not (split := pairing.split_answers(result, len(batch), kind == "columns")):
+        return None
+    if call.get("keeps_order", True) or len(batch) == 1:
+        return split[0]
+    labels = [each["label"] for each in details] if "label" in details[0] else None
+    return pairing.in_request_order(
+        [member.request for member in batch], labels, result, split[0], call["subject_column"]
+    )
+
+
+def _blocker(error: Exception, recorded: dict[str, Any], used: set[str]) -> NotReplayable:
+    """Say whether the cause lies in the capsule or on this machine. An error's own message may quote a payload."""
+    private, raised = shorten(repr(error), 300), f"running it raised {type(error).__name__}"
+    if isinstance(error, MemoryError):
+        return NotReplayable(Reason.OUT_OF_MEMORY, "it ran out of memory")
+    if isinstance(error, ModuleNotFoundError):
+        if absent := absent_packages(recorded, str(error.name).partition(".")[0]):
+            return NotReplayable(
+                Reason.OTHER_RUNTIME, f"{raised}; the recorded {absent} is not installed here", private
+            )
+        return NotReplayable(Reason.UNSEALED_CODE, f"it needs the module {error.name}, which was not sealed")
+    if differences := differences_from(recorded, used, only_packages=True):
+        return NotReplayable(Reason.OTHER_RUNTIME, "; ".join([raised, *differences]), private)
+    return NotReplayable(Reason.RAISED, raised, private)
+
+
+def _require_method(call: dict[str, Any], methods: Sequence[str]) -> None:
     if call["method"] not in methods:
         raise NotReplayable(Reason.NOT_CAPTURED, f"its call is of {call['method']}, which is never recorded")
 
 
-def _is_close(recorded: Any, replayed: Any) -> bool:
+def _is_close(recorded: Any, replayed: Any, tolerance: float) -> bool:
     if isinstance(recorded, float) and isinstance(replayed, float):
-        return math.isclose(recorded, replayed, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+        return math.isclose(recorded, replayed, rel_tol=tolerance, abs_tol=tolerance)
     if isinstance(recorded, dict) and isinstance(replayed, dict):
-        return list(recorded) == list(replayed) and all(map(_is_close, recorded.values(), replayed.values()))
+        return list(recorded) == list(replayed) and _is_close(
+            [*recorded.values()], [*replayed.values()], tolerance
+        )
     if isinstance(recorded, list) and isinstance(replayed, list):
-        return len(recorded) == len(replayed) and all(map(_is_close, recorded, replayed))
+        return len(recorded) == len(replayed) and all(
+            _is_close(*pair, tolerance) for pair in zip(recorded, replayed, strict=True)
+        )
     return bool(recorded == replayed)
 
 
-def _compare(recorded: Any, replayed: Any, differences: tuple[str, ...]) -> Result:
-    replayed = payloads.decode(payloads.encode(replayed))  # Round-trip it, as the recorded one was.
+def _compare(recorded: Any, replayed: Any, differences: tuple[str, ...], threads: int = 0) -> Result:
     if payloads.encode(recorded) == payloads.encode(replayed):
         return Result("exact", differences=differences)
     then, now = payloads.plain(recorded), payloads.plain(replayed)
-    shown = (shorten(json.dumps(then)), shorten(json.dumps(now)))
-    if differences and _is_close(then, now):
-        note = f"numbers were compared within {_TOLERANCE:g}, absolute and relative; labels had to be equal"
-        return Result(
-            "within_tolerance",
-            "its numbers differ by rounding",
-            candidates=shown,
-            differences=differences,
-            notes=(note,),
-        )
-    return Result("diverged", "its answer differs", candidates=shown, differences=differences)
+    result = Result(
+        "diverged",
+        "its answer differs",
+        candidates=(shorten(json.dumps(then)), shorten(json.dumps(now))),
+        differences=differences,
+    )
+    for applies, tolerance, code, cause in (
+        (
+            threads,
+            _THREADS_TOLERANCE,
+            Reason.THREADS,
+            ": the model adds them up in threads, in no fixed order",
+        ),
+        (differences, _TOLERANCE, Reason.ROUNDING, ""),
+    ):
+        if applies and _is_close(then, now, tolerance):
+            note = (
+                f"numbers were compared within {tolerance:g}, absolute and relative; labels had to be equal"
+            )
+            return replace(
+                result,
+                outcome="within_tolerance",
+                reason=f"its numbers differ by rounding{cause}",
+                code=code,
+                notes=(note,),
+            )
+    return result

@@ -36,7 +36,7 @@ class Progress:
             choices,
             describe_runtime(),
         ]
-        self._file = home() / "replays" / f"v1-{blobs.digest_of(strict_json.canonical(state))[:32]}.jsonl"
+        self._file = home() / "replays" / f"v2-{blobs.digest_of(strict_json.canonical(state))[:32]}.jsonl"
         self.seed = secrets.randbits(32)
         self.done: list[Replayed] = []
         self._outputs_kept = 0
@@ -55,7 +55,9 @@ class Progress:
 
     @staticmethod
     def _line(replayed: Replayed) -> str:
-        return json.dumps([*replayed[:3], asdict(replace(replayed.result, candidates=None, output=None))])
+        return json.dumps(
+            [*replayed[:3], asdict(replace(replayed.result, candidates=None, output=None, private=None))]
+        )
 
     def _write(self, mode: str, lines: list[str]) -> None:
         try:

@@ -2,140 +2,42 @@
 
 import json
 import random
-import tempfile
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, TypeVar, get_args
 
 from tracebench import instants
 from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.format import verdicts
-from tracebench.capsule.format.entry import Entry
-from tracebench.capsule.format.manifest import Context
-from tracebench.capsule.format.verdicts import Finding, Outcome, Reason, Sample, Verdict
+from tracebench.capsule.format.verdicts import Finding, Isolation, Outcome, Reason, Sample, Verdict
 from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents, Segment
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.location import Location
+from tracebench.capsule.read.proof import combination
 from tracebench.capsule.read.verifying import BlobChecker, check_contents, notes_on
-from tracebench.errors import BadInput, Damaged
+from tracebench.errors import BadInput
 from tracebench.evidence.record import Component
 from tracebench.evidence.runs import TrackedRun
+from tracebench.replay.batches import Replay
 from tracebench.replay.interface import (
-    Member,
-    NotReplayable,
     Options,
-    Replayer,
     Result,
-    load_replayer,
 )
 from tracebench.replay.progress import Progress, Replayed
-from tracebench.safe_text import one_line
+from tracebench.safe_text import counted, one_line
 from tracebench.scoring.intervals import wilson_pct
 from tracebench.store import blobs, strict_json
 
 _FINDINGS_KEPT = 50
 _WORST_LAST: tuple[Outcome, ...] = get_args(Outcome)
-
-
-class Replay:
-    """Replays the segments of verified capsules.
-
-    Use it as a context manager, since it unpacks artifacts to disk.
-    """
-
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._scratch = tempfile.TemporaryDirectory(prefix="tracebench-")
-        self._replayers: dict[str, Replayer] = {}
-        self._folders: dict[str, Path] = {}
-
-    def __enter__(self) -> "Replay":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._scratch.cleanup()
-
-    def run(self, segment: Segment, wanted: Sequence[int]) -> Iterator[list[Replayed]]:
-        """Replay the decisions at the sorted positions `wanted`, each within its recorded batch."""
-        if not wanted:
-            return
-        for _, members in groupby(
-            scan(segment), lambda each: (each.record.batch or each.position, each.record.context)
-        ):
-            batch = list(members)
-            asked = wanted[
-                bisect_left(wanted, batch[0].position) : bisect_left(wanted, batch[-1].position + 1)
-            ]
-            if asked:
-                results = dict(
-                    zip((each.position for each in batch), self._batch(segment, batch), strict=True)
-                )
-                first = batch[0].position
-                yield [Replayed(segment.digest, at, batch[at - first].record.id, results[at]) for at in asked]
-            if batch[-1].position >= wanted[-1]:
-                return
-
-    def _batch(self, segment: Segment, batch: list[Entry]) -> list[Result]:
-        context = segment.manifest.contexts[batch[0].record.context]
-        try:
-            replayer = self._replayer(context)
-            return replayer.replay(
-                lambda component: self._folder(segment, context, component), _members(batch)
-            )
-        except NotReplayable as error:
-            return [Result("not_replayable", str(error), blocker=error.code)] * len(batch)
-
-    def _replayer(self, context: Context) -> Replayer:
-        if context.not_replayable:
-            raise NotReplayable(Reason.NOT_CAPTURED, context.not_replayable)
-        if not context.replayer:
-            is_hosted = any(part.hosted for _, part in context.parts())
-            general = "a hosted model can be reconstructed, not re-executed" if is_hosted else _NO_REPLAYER
-            raise NotReplayable(Reason.NO_REPLAYER, general)
-        if context.replayer not in self._replayers:
-            self._replayers[context.replayer] = load_replayer(context.replayer, self._options)
-        return self._replayers[context.replayer]
-
-    def _folder(self, segment: Segment, context: Context, component: Component) -> Path:
-        """Unpack a component's last part, which is the one that capture added, and return its folder."""
-        parts = context.components.get(component)
-        if not parts or not (tree := parts[-1].tree):
-            raise NotReplayable(Reason.NOT_CAPTURED, f"its {component} was not kept")
-        if tree not in self._folders:
-            folder, place = Path(self._scratch.name, tree), segment.storage().blobs
-            for name, blob in blobs.read_tree(place, tree).files.items():
-                if (copied := self._folders.get(blob.sha256)) is None:
-                    blobs.copy_out(place, blob.sha256, folder / name)
-                    self._folders[blob.sha256] = folder / name
-                else:  # Versions of a model share most of their files.
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / name).hardlink_to(copied)
-            self._folders[tree] = folder
-        return self._folders[tree]
-
-
-_NO_REPLAYER = (
-    "nothing that can run its model was recorded with it: capture the model's calls with tracebench.autolog()"
-)
-
-
-def _members(batch: list[Entry]) -> list[Member]:
-    members = []
-    for entry in batch:
-        if entry.fault:
-            raise Damaged(entry.fault)
-        if entry.erased:
-            raise NotReplayable(Reason.ERASED, "it, or a member of its batch, was erased")
-        if (entry.record.request[0], entry.record.output[0]) != ("full", "full"):
-            raise NotReplayable(Reason.PAYLOAD_NOT_KEPT, "a payload in its batch was redacted, or not kept")
-        members.append(Member._make([*entry.values(), entry.detail()]))
-    if batch[0].record.batch and batch[0].record.batch.size != len(batch):
-        raise NotReplayable(Reason.PARTIAL_BATCH, "only part of its batch is here")
-    return members
+_Key = TypeVar("_Key")
+_WEAK_ISOLATION = {
+    "python": "this system cannot confine the user's code, so only a Python-level guard applied. It cannot see or stop "
+    "what C code does, and this verdict is no proof",
+    "none": "the user's code ran with no isolation, so this verdict is no proof",
+}
 
 
 def verified_contents(location: Location, key_files: Iterable[Path] = ()) -> Contents:
@@ -150,10 +52,19 @@ def _positions(segment: Segment) -> Sequence[int]:
     return [excerpt.position] if excerpt else range(segment.manifest.decisions)
 
 
-def choose(contents: Contents, decision: str | None, sample: int | None, seed: int) -> list[Sequence[int]]:
+class Selection(NamedTuple):
+    """Which decisions to replay: one, a random sample, or else all. Erased ones are left out."""
+
+    decision: str | None = None
+    sample: int | None = None
+    each_combination: bool = False
+    """Add to the sample one decision of each combination of model, code and call, as proof needs."""
+
+
+def choose(contents: Contents, selection: Selection, seed: int) -> list[Sequence[int]]:
     """For each segment, the positions to replay."""
     every = [_positions(segment) for segment in contents.segments]
-    if decision:
+    if decision := selection.decision:
         found = [segment.manifest.position_of(decision) for segment in contents.segments]
         chosen: list[Sequence[int]] = [
             [at] if at is not None and at in held else [] for at, held in zip(found, every, strict=True)
@@ -161,12 +72,24 @@ def choose(contents: Contents, decision: str | None, sample: int | None, seed: i
         if not any(chosen):
             raise BadInput(f"{contents.location.run} has no sealed decision '{decision}'")
         return chosen
+    kept = [
+        [at for at in held if at not in each.erased] if each.erased else held
+        for each, held in zip(contents.segments, every, strict=True)
+    ]
+    every = kept if any(kept) else every
     total = sum(map(len, every))
-    if sample is None or sample >= total:
+    if selection.sample is None or selection.sample >= total:
         return every
-    drawn, start, chosen = sorted(random.Random(seed).sample(range(total), sample)), 0, []
-    for held in every:
-        chosen.append([held[at - start] for at in drawn if start <= at < start + len(held)])
+    drawn, start, chosen = sorted(random.Random(seed).sample(range(total), selection.sample)), 0, []
+    seen: set[Hashable] = set()
+    for segment, held in zip(contents.segments, every, strict=True):
+        positions = {held[at - start] for at in drawn if start <= at < start + len(held)}
+        kinds = {name: combination(each) for name, each in segment.manifest.contexts.items()}
+        for entry in scan(segment) if selection.each_combination else ():
+            if not entry.erased and kinds[entry.record.context] not in seen:
+                seen.add(kinds[entry.record.context])
+                positions.add(entry.position)
+        chosen.append(sorted(positions))
         start += len(held)
     return chosen
 
@@ -174,13 +97,12 @@ def choose(contents: Contents, decision: str | None, sample: int | None, seed: i
 def replay(
     contents: Contents,
     options: Options,
-    decision: str | None,
-    sample: int | None,
-    advance: Callable[[int, int], None],
+    selection: Selection,
+    advance: Callable[[int, int], None] = lambda *_: None,
 ) -> tuple[list[Replayed], Sample | None]:
-    choose(contents, decision, None, 0)  # Reject bad input before a progress file is made.
-    progress = Progress(contents, *options, decision, sample)
-    wanted = choose(contents, decision, sample, progress.seed)
+    choose(contents, Selection(selection.decision), 0)  # Reject bad input before a progress file is made.
+    progress = Progress(contents, *options, *selection)
+    wanted = choose(contents, selection, progress.seed)
     total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
     advance(len(done), total)
     with Replay(options) as session:
@@ -189,7 +111,7 @@ def replay(
                 progress.add(batch)
                 advance(len(progress.done), total)
     progress.finish()
-    if sample is None:
+    if selection.sample is None or selection.each_combination:  # Only a random sample gives an interval.
         return progress.done, None
     counts = Counter(each.result.outcome for each in progress.done)
     compared = total - counts["not_replayable"]
@@ -202,12 +124,38 @@ def findings_of(results: Sequence[Replayed]) -> list[Replayed]:
     return sorted(inexact, key=lambda each: -_WORST_LAST.index(each.result.outcome))[:_FINDINGS_KEPT]
 
 
+def _code(result: Result) -> Reason | None:
+    usual = {
+        "within_tolerance": Reason.ROUNDING,
+        "diverged": Reason.ANSWER_DIFFERS,
+        "not_replayable": Reason.RAISED,
+    }
+    return Reason(result.code) if result.code else usual.get(result.outcome)
+
+
+def _as_spans(table: dict[str, dict[_Key, list[int]]]) -> dict[str, dict[_Key, verdicts.Spans]]:
+    return {
+        capsule: {key: verdicts.spans_of(found) for key, found in each.items()}
+        for capsule, each in table.items()
+    }
+
+
 def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample | None) -> Verdict:
     positions: dict[str, dict[Outcome, list[int]]] = {segment.digest: {} for segment in contents.segments}
+    reasons: dict[str, dict[Reason, list[int]]] = {}
     for capsule, position, _, result in results:
         positions[capsule].setdefault(result.outcome, []).append(position)
+        if code := _code(result):
+            reasons.setdefault(capsule, {}).setdefault(code, []).append(position)
+    isolation: Isolation = max(
+        (each.result.isolation for each in results), key=get_args(Isolation).index, default="no_code"
+    )
     counts = Counter(each.result.outcome for each in results)
     notes = [note for each in results for note in each.result.notes] + notes_on(contents)
+    if isolation in _WEAK_ISOLATION:
+        notes.insert(0, _WEAK_ISOLATION[isolation])
+    if erased := sum(len(segment.erased) for segment in contents.segments if not segment.location.excerpt):
+        notes.append(f"{counted(erased, 'decision')} cannot be replayed, having been erased")
     return Verdict(
         run=contents.location.run,
         signed_at=instants.now(),
@@ -216,10 +164,9 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
         covered=len(results),
         decisions=sum(each.manifest.decisions + each.manifest.dropped for each in contents.segments),
         counts=counts,
-        positions={
-            capsule: {outcome: verdicts.spans_of(found) for outcome, found in each.items()}
-            for capsule, each in positions.items()
-        },
+        positions=_as_spans(positions),
+        reasons=_as_spans(reasons),
+        isolation=isolation,
         follows=sorted(signed.digest for signed in contents.verdicts.values()),
         sample=sample,
         findings=[
@@ -229,6 +176,7 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
                 reason=result.reason and one_line(result.reason),
                 position=result.position,
                 margin=result.margin,
+                code=_code(result),
             )
             for _, _, decision, result in findings_of(results)
         ],
@@ -247,13 +195,12 @@ def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> Non
     data = envelope.sign(verdict.model_copy(update={"signer": envelope.signer_of(key)}), key)
     signed = envelope.open_envelope(data, Verdict, "the new verdict")
     run.attachments().put(verdicts.verdict_key(signed.digest), data)
-    # People read this label in the tracker's UI, so it must not hide a divergence, or a partial replay.
+    # People read this label in the tracker's UI, so it must not hide a failure, or a partial replay.
     trusted, untrusted = contents.split_verdicts()
     part = "" if verdict.covered == verdict.decisions else f" on {verdict.covered} of {verdict.decisions}"
+    summary = verdicts.summarise_verdicts([*trusted, signed], untrusted)
     shown = (
-        "diverged"
-        if verdicts.summarise_verdicts([*trusted, signed], untrusted).diverged
-        else verdict.verdict + part
+        "diverged" if summary.diverged else "not_replayable" if summary.blocked else verdict.verdict + part
     )
     run.set_labels({f"verdict.{signed.digest[:32]}": verdict.verdict, "replay": shown})
 

@@ -8,9 +8,9 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from tracebench.capsule.crypto.envelope import Signed
-from tracebench.capsule.format.verdicts import Verdict, summarise_verdicts
+from tracebench.capsule.format.verdicts import IN_THE_CAPSULE, Verdict
 from tracebench.capsule.read.contents import Contents
+from tracebench.capsule.read.proof import Proof, verdicts_of
 from tracebench.config import Level
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
 from tracebench.instants import DAY, NEVER, day_of
@@ -189,7 +189,13 @@ def ranked_fixes(components: Mapping[Component, ComponentReport], scores: Sequen
 
 
 def gate_report(
-    days: int, level: Level, cohorts: Sequence[Cohort], rules: Rules, replay: ReplayReport | None
+    days: int,
+    level: Level,
+    cohorts: Sequence[Cohort],
+    rules: Rules,
+    replay: ReplayReport | None,
+    proof: Proof | None = None,
+    needs_proof: bool = False,
 ) -> GateReport:
     group = REPLAY if level == "replayable" else RECONSTRUCTION
     parts = [(component, part) for needs, _ in cohorts for component in group for part in needs[component]]
@@ -205,6 +211,10 @@ def gate_report(
         reasons.append("a capsule is signed by a key that you have not trusted")
     if replay and replay.diverged:
         reasons.append(f"{counted(replay.diverged, 'decision')} diverged on replay")
+    if proof and proof.not_replayable:
+        reasons.append(f"{counted(proof.not_replayable, 'decision')} could not be replayed from the capsule")
+    elif proof and needs_proof and proof.state not in ("proved", "failed"):
+        reasons.append(f"its proof is {proof.state}: {proof.summary}")
     if replay and replay.problems:
         reasons.append("a replay verdict is damaged or gone")
     return GateReport(days=days, level=level, passed=not reasons, reasons=reasons)
@@ -216,19 +226,20 @@ def replay_report(
     """Summarise a run's verdicts. `fresh` is one that this process has just reached, and so trusts."""
     if not (contents.verdicts or contents.verdict_problems or fresh):
         return None
-    trusted, untrusted = contents.split_verdicts()
-    trusted += [Signed(fresh, "", "")] if fresh else []
-    latest, diverged = summarise_verdicts(trusted, untrusted)
-    last = fresh or (latest and latest.predicate)
-    # A later, partial replay may omit an unresolved divergence, so show a verdict that has one.
-    telling = [last, *(each.predicate for each in trusted + untrusted)]
-    shown = (
-        next((each for each in telling if each and each.verdict == "diverged"), None) if diverged else last
-    )
+    latest, diverged, blocked, _ = verdicts_of(contents, fresh)
+    last = shown = fresh or (latest and latest.predicate)
+    if failure := "diverged" if diverged else "not_replayable" if blocked else None:
+        # A later, partial replay may leave out a failure that still stands, so show a verdict that has it.
+        every = filter(None, [last, *(each.predicate for each in contents.verdicts.values())])
+        shown = next(
+            each
+            for each in every
+            if each.verdict == "diverged" or (not diverged and each.decisions_with(*IN_THE_CAPSULE))
+        )
     return ReplayReport(
-        verdict="diverged" if diverged else last.verdict if last else None,
+        verdict=failure or (last.verdict if last else None),
         covered=last.covered if last else 0,
-        diverged=diverged,
+        diverged=len(diverged),
         problems=[one_line(problem.message) for problem in contents.verdict_problems],
         findings=[
             FindingReport(

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from tracebench.capsule.read.proof import Proof
 from tracebench.capsule.read.verifying import ProblemReport, Verification
 from tracebench.safe_text import counted, shorten
 
@@ -35,6 +36,11 @@ def problem_lines(problems: Sequence[ProblemReport], notes: Sequence[str] = ()) 
     yield from (f"note: {note}" for note in notes)
 
 
+def _but_failed(proof: Proof | None) -> str:
+    """A signature says that the record is unchanged, not that it is right."""
+    return f"; but its replay FAILED: {proof.summary}" if proof and proof.state == "failed" else ""
+
+
 def verification_lines(result: Verification) -> Iterator[str]:
     if len(result.problems) == 1 and not result.has_capsule:
         yield f"Not verified: {result.problems[0].message}"
@@ -44,10 +50,12 @@ def verification_lines(result: Verification) -> Iterator[str]:
         erased = f" ({result.erased:,} erased)" if result.erased else ""
         headline += f": {counted(result.decisions, 'decision')}{erased} and {counted(result.blobs, 'file')}"
         headline += f" of {result.run}"
-    yield headline
+    yield headline + _but_failed(result.proof)
     for each in result.recordings:
         yield f"  capsule {each.digest}, {counted(each.segments, 'segment')}"
         yield f"  signed by key {each.key[:16]}, at {each.signed_at:%Y-%m-%d %H:%M} UTC by the signer's own clock"
+    if result.proof:
+        yield result.proof.sentence()
     yield from problem_lines(result.problems, result.notes)
 
 
@@ -76,6 +84,10 @@ def _dossier_lines(dossier: Dossier) -> Iterator[str]:
     rows += [("seed", dossier.seed)] if dossier.seed else []
     rows += [("batch", f"{dossier.batch}, of {dossier.batch_size}")] if dossier.batch else []
     rows += [("taken from", dossier.origin)] if dossier.origin else []
+    if dossier.subjects > 1:
+        rows.append(("about", f"{dossier.subjects:,} people: which answer is whose could not be told"))
+    if dossier.replay:
+        rows.append(("replay", dossier.replay))
     if proof := dossier.proof:
         key = f"{'trusted' if proof.trusted else 'UNTRUSTED'} key {proof.key[:16]}"
         rows.append(
@@ -91,7 +103,12 @@ def _dossier_lines(dossier: Dossier) -> Iterator[str]:
 def dossiers_lines(result: Dossiers) -> Iterator[str]:
     for dossier in result.decisions:
         yield from _dossier_lines(dossier)
-    yield f"{_HEADLINES[result.verdict]}: {len(result.decisions):,} shown of {counted(result.matches, 'match')}"
+    yield (
+        f"{_HEADLINES[result.verdict]}: {len(result.decisions):,} shown of {counted(result.matches, 'match')}"
+        + _but_failed(result.proof)
+    )
+    if result.proof:
+        yield result.proof.sentence()
     yield from problem_lines(result.problems, result.notes)
 
 

@@ -97,6 +97,7 @@ def _records(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[list[dict[str, An
                 str(component): str(audit.components[component].state if audit else State.UNKNOWN)
                 for component in Component
             },
+            "proof": audit and audit.proof and audit.proof.state,
             "replay": audit and audit.replay and audit.replay.verdict,
             "locator": row.label.locator,
             "started": row.label.started,

@@ -102,6 +102,7 @@ class Fleet(Section):
     calendar: list[Expiry] = Field(description="By month, each with its first day.")
     components: dict[Component, Outlook]
     replays: dict[str, int] = Field(description="Runs by their replay verdict.")
+    proofs: dict[str, int] = Field({}, description="Runs by their proof state.")
     gate: GateReport | None
     notes: list[str]
     runs: list[RunRow] = []

@@ -81,6 +81,7 @@ class Totals:
         self._settings, self._today, self._days = settings, today, settings.all_horizons()
         self._counts: Counter[object] = Counter()
         self._replays: Counter[str] = Counter()
+        self._proofs: Counter[str] = Counter()
         self._causes: dict[tuple[State, str | None, str], _Sum] = defaultdict(_Sum)
         self._calendar: dict[tuple[date, Component, str, str], _Sum] = defaultdict(_Sum)
         self._last_day = date.max
@@ -100,6 +101,8 @@ class Totals:
         if audit and audit.replay:
             self._replays[audit.replay.verdict or "untrusted"] += 1
             counts["failed replays"] += self._is_replaying and audit.replay.verdict not in PASSING
+        if audit and audit.proof:
+            self._proofs[audit.proof.state] += 1
         self._outlooks.add(audit)
         for cause in row.causes if audit else [_UNREAD]:
             self._add_cause(cause, row.label.locator)
@@ -182,9 +185,10 @@ class Totals:
             more.append(f"only the first {_CAUSES_SHOWN} of {len(causes):,} causes are listed")
         if self._is_replaying and (left_out := counts["runs"] - counts["unknown"] - self._replays.total()):
             more.append(f"{counted(left_out, 'run')} had no capsule that could be replayed")
+        proofs = ", ".join(f"{runs:,} {state}" for state, runs in self._proofs.most_common())
         return Fleet(
             scope=scope,
-            summary=self._summary(),
+            summary=self._summary() + (f" Proof: {proofs}." if proofs else ""),
             as_of=instants.to_datetime(self._today),
             level=self._settings.level,
             strict=self._settings.strict,
@@ -223,6 +227,7 @@ class Totals:
             ],
             components=self._outlooks.result(),
             replays=dict(self._replays.most_common()),
+            proofs=dict(self._proofs.most_common()),
             gate=self._gate(),
             notes=notes + more,
         )

@@ -80,7 +80,7 @@ def lacking(row: RunRow, fleet: Fleet) -> int:
 
 
 def is_alarming(row: RunRow) -> bool:
-    return bool(not row.audit or row.failures or (row.audit.replay and row.audit.replay.diverged))
+    return bool(not row.audit or row.failures or (row.audit.proof and row.audit.proof.state == "failed"))
 
 
 def worst(rows: Iterable[RunRow], fleet: Fleet, most: int) -> list[RunRow]:

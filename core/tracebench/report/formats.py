@@ -14,10 +14,14 @@ def replay_sentence(audit: Audit) -> str | None:
     if (replay := audit.replay) is None:
         return None
     if replay.diverged:
-        return f"Replay: {replay.diverged:,} of {audit.decisions:,} DIVERGED, and not exact since"
+        return f"Replay: {replay.diverged:,} of {audit.decisions:,} DIVERGED, and not cleared since"
     if replay.problems or not replay.verdict:
         return f"Replay: {replay.problems[0] if replay.problems else 'no verdict is signed by a trusted key'}"
     return f"Replay: {replay.verdict}, on {replay.covered:,} of {audit.decisions:,}"
+
+
+def proof_advice(audit: Audit) -> str | None:
+    return f"For proof: {audit.proof.next}" if audit.proof and audit.proof.next else None
 
 
 def gate_sentence(gate: GateReport) -> str:
@@ -53,7 +57,12 @@ def as_csv(audit: Audit) -> str:
         "decisions": audit.decisions,
     }
     states = {str(name): each.state for name, each in audit.components.items()}
-    return csv_table([{**run, **horizon.model_dump(), **states} for horizon in audit.horizons])
+    return csv_table(
+        [
+            {**run, **horizon.model_dump(), **states, "proof": audit.proof and audit.proof.state}
+            for horizon in audit.horizons
+        ]
+    )
 
 
 def markdown_text(value: object) -> str:
@@ -101,6 +110,8 @@ def as_markdown(audit: Audit) -> str:
                 f"{number}. {', '.join(fix.components)} (+{fix.gain_pct:.0f}%): {markdown_code(fix.fix)}"
             )
         lines.append("")
+    if advice := proof_advice(audit):
+        lines += [markdown_text(advice), ""]
     if audit.notes:
         lines += ["## Notes", "", *(f"- {markdown_text(note)}" for note in audit.notes), ""]
     return "\n".join([*lines, DISCLAIMER, ""])

@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tracebench.capsule.format.verdicts import Outcome
+from tracebench.capsule.format.verdicts import Outcome, Reason
+from tracebench.capsule.read.proof import Proof
 from tracebench.config import Level
 from tracebench.evidence.record import Component, Gap, State
 
@@ -92,6 +93,7 @@ class FindingReport(Section):
     reason: str | None
     position: int | None = Field(description="Of the first differing token, counted from 0.")
     margin: float | None
+    code: Reason | None = None
     quoted: Quoted | None = Field(None, description="Only with --payloads, and never in what is attached.")
 
 
@@ -127,3 +129,4 @@ class Audit(Section):
     notes: list[str]
     gate: GateReport | None = None
     replay: ReplayReport | None = None
+    proof: Proof | None = Field(None, description="Null only in an audit that an older release stored.")

@@ -13,9 +13,12 @@ _SHOWN = 5
 
 def verdict_json(verdict: Verdict, results: Sequence[Replayed], attached: bool) -> dict[str, Any]:
     """The verdict, with the differing tokens that the attached one leaves out."""
-    fields = verdict.model_dump(mode="json", exclude={"signer", "signed_at", "follows", "positions"})
+    fields = verdict.model_dump(
+        mode="json", exclude={"signer", "signed_at", "follows", "positions", "reasons"}
+    )
     for finding, replayed in zip(fields["findings"], findings_of(results), strict=True):
         finding["recorded"], finding["replayed"] = replayed.result.candidates or (None, None)
+        finding["detail"] = replayed.result.private
     return {
         **fields,
         "schema": "tracebench/replay/v1",
@@ -27,13 +30,19 @@ def verdict_json(verdict: Verdict, results: Sequence[Replayed], attached: bool) 
 def verdict_lines(verdict: Verdict, results: Sequence[Replayed]) -> Iterator[str]:
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in verdict.counts.items())
     covered = f"{verdict.covered:,} of {counted(verdict.decisions, 'decision')} of {verdict.run}"
-    yield f"{verdict.verdict}: {covered}" + (f" ({counts})" if len(verdict.counts) > 1 else "")
+    if len(verdict.counts) > 1:
+        worst = f"{verdict.counts[verdict.verdict]:,} of {verdict.covered:,} {verdict.verdict}"
+        yield f"{verdict.verdict}: {worst} ({counts}); replayed {covered}"
+    else:
+        yield f"{verdict.verdict}: {covered}"
     if (sample := verdict.sample) and sample.diverged_pct:
         low, high = sample.diverged_pct
         yield f"  From a random sample of {sample.size:,}: {low:g}% to {high:g}% would diverge (Wilson, 95%)"
     reasons: dict[str, list[str]] = {}
     for _, _, decision, result in findings_of(results):
         reason = f"{result.outcome}: {result.reason}"
+        if result.private:
+            reason += f"; {result.private}"
         if result.position is not None:
             reason += f"; token {result.position + 1} is the first to differ"
         if result.candidates:

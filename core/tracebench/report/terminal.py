@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from tracebench.evidence.record import State
-from tracebench.report.formats import HORIZON_HEADER, gate_sentence, horizon_cells, replay_sentence
+from tracebench.report.formats import (
+    HORIZON_HEADER,
+    gate_sentence,
+    horizon_cells,
+    proof_advice,
+    replay_sentence,
+)
 from tracebench.report.model import Audit, ComponentReport
 
 _COLOURS = {
@@ -38,7 +44,7 @@ def _horizon(cells: tuple[str, ...] | list[str], style: str = "") -> Text:
 
 def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
     """Yield the audit's lines. Sources are cut to `width`; fixes are not, so that they can be copied."""
-    yield Text(audit.summary, "bold")
+    yield Text(audit.summary, "bold red" if audit.proof and audit.proof.state == "failed" else "bold")
     if replay := replay_sentence(audit):
         yield Text(replay, "bold red" if audit.replay and audit.replay.diverged else "bold")
     yield Text(f"Run {audit.run.name} ({audit.run.tracker} {audit.run.id})", "dim")
@@ -61,5 +67,7 @@ def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
         yield Text(f"{f'+{fix.gain_pct:.0f}%':>5} ", "green") + Text(
             f"{', '.join(fix.components)}: {fix.fix}"
         )
+    if advice := proof_advice(audit):
+        yield Text(f"\n{advice}")
     if gate := audit.gate:
         yield Text(gate_sentence(gate), "green" if gate.passed else "bold red")

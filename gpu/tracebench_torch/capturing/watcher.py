@@ -13,14 +13,17 @@ import torch
 from tracebench.adapter import BadInput, Blob, Component, State, digest_of
 from tracebench.adapter import rng as other_rng
 from tracebench.adapter.capture import (
+    SHARED_GENERATOR,
     CallWriter,
     Capsule,
     Ingest,
     Part,
     Parts,
     held,
+    noting_overlap,
     open_writer,
     outermost_call,
+    prove_on_close,
     record,
     subject_name,
 )
@@ -75,9 +78,10 @@ class Watcher:
         if is_being_traced():
             return run(*args, **kwargs)
         is_training_step = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
-        with outermost_call() as is_outermost:
+        with outermost_call() as is_outermost, ExitStack() as running:
             if not is_outermost or (method == "forward" and is_training_step):
                 return run(*args, **kwargs)
+            overlapping = running.enter_context(noting_overlap())
             call, fault = Call(method), None
             try:
                 call = (calls.generate_call if method == "generate" else calls.forward_call)(
@@ -100,11 +104,19 @@ class Watcher:
                 if method == "forward" and not (outputs[0] and calls.holds_only_tensors(result)):
                     raise BadInput("the model's output is not made of tensors")
                 requests, shared = calls.requests_of(call.tensors, size, self.tokenizer)
-                details[0] |= {"inputs": shared, "layouts": call.layouts, "options": call.options, "rng": rng}
-                if others != _other_states():  # The model used Python's or NumPy's RNG.
-                    details[0]["other_rng"] = others
+                common = {"layouts": call.layouts, "options": call.options, "noise": details[0].get("noise")}
                 if "cuda" in rng:
-                    details[0]["on_cpu"] = call.on_cpu
+                    common["on_cpu"] = call.on_cpu
+                if others != _other_states():  # The model used Python's or NumPy's RNG.
+                    common["other_rng"] = others
+                if rng != torch_runtime.rng_states(torch_runtime.device_of(model)):
+                    common["rng"] = rng
+                if overlapping and common.keys() & {"rng", "other_rng"}:
+                    call.blockers.append(SHARED_GENERATOR)
+                    context = self._context(call, snapshot, runtime)
+                # Every row has what a replay needs, so that it can be run after the first is erased.
+                details = [{**each, **common} for each in details]
+                details[0] |= {"inputs": shared, "rng": rng}
                 subjects = [self.subjects.popleft() if self.subjects else None for _ in requests]
             except Exception as error:
                 for _ in range(min(call.size, len(self.subjects))):
@@ -218,6 +230,7 @@ class Capture:
             self._undo.enter_context(record())
         writer = open_writer()
         assert writer
+        prove_on_close(writer)
         watcher = self._watcher = Watcher(CallWriter(writer), self._tokenizer)
 
         def watch(

@@ -40,7 +40,8 @@ class Rerun:
 
     def start(self) -> tuple[list[Any], dict[str, Any]]:
         """Restore the recorded RNG state, and return the call's arguments."""
-        torch_runtime.set_rng_states(self.batch[0].detail["rng"], self.device)
+        if "rng" in self.batch[0].detail:
+            torch_runtime.set_rng_states(self.batch[0].detail["rng"], self.device)
         args, kwargs = calls.arguments(self.batch, self.device, self.dtype)
         return args, {**kwargs, **({"tokenizer": self.tokenizer} if self.call["tokenizer"] else {})}
 
@@ -238,7 +239,9 @@ def judge_forward(rerun: Rerun) -> list[Result]:
     wrong_text, results = rerun.misdescribed(), []
     for at, (member, row) in enumerate(zip(rerun.batch, rows, strict=True)):
         output = calls.condensed(calls.labelled(row, rerun.model), rerun.call)
-        result = _compare(rerun, {**member.output, **rerun.batch[0].detail["outputs"]}, {**output, **shared})
+        result = _compare(
+            rerun, {**member.output, **rerun.batch[0].detail.get("outputs", {})}, {**output, **shared}
+        )
         results.append(replace(_MISDESCRIBED if at in wrong_text else result, output=output))
     return results
 

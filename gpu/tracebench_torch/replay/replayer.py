@@ -1,6 +1,5 @@
 """Runs a recorded batch again, and judges each decision."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import Component, TraceBenchError, rng, versions
+from tracebench.adapter import Component, TraceBenchError, rng, shorten, versions
 from tracebench.adapter.replay import (
     Artifacts,
     Member,
@@ -22,8 +21,6 @@ from tracebench.adapter.replay import (
 from tracebench_torch import torch_runtime
 from tracebench_torch.replay import rebuilding
 from tracebench_torch.replay.judging import Rerun, judge_forward, judge_generation
-
-_log = logging.getLogger("tracebench")
 
 
 class TorchReplayer(Replayer):
@@ -55,12 +52,24 @@ class TorchReplayer(Replayer):
                     "out of memory: its batch cannot be split without changing the result, so use a larger device",
                 ) from error
             # The message may quote a payload, so it stays out of the verdict.
-            _log.warning("the replay raised %r", error)
-            raise NotReplayable(Reason.RAISED, f"running it raised {type(error).__name__}") from error
+            code = Reason.OTHER_RUNTIME if self._is_elsewhere(artifacts) else Reason.RAISED
+            raise NotReplayable(
+                code, f"running it raised {type(error).__name__}", shorten(repr(error), 300)
+            ) from error
         finally:
             if _running_changes_model(self._loaded):
                 self._loaded.clear()
         return [replace(result, differences=rerun.differences) for result in results]
+
+    def _is_elsewhere(self, artifacts: Artifacts) -> bool:
+        """Whether an error may come from this machine's libraries, or from the options, and not from the capsule."""
+        facts = read_json(artifacts(Component.RUNTIME) / "torch.json", versions.TORCH_RUNTIME)["facts"]
+        is_other_device = facts["device"] != "cpu" and not torch.cuda.is_available()
+        has_other_library = any(
+            facts[name] != torch_runtime.installed_version(name)
+            for name in facts.keys() & {"torch", "transformers", "peft"}
+        )
+        return bool(self._device or self._dtype or is_other_device or has_other_library)
 
     def prepare(self, artifacts: Artifacts, batch: Sequence[Member]) -> Rerun:
         runtime = read_json(artifacts(Component.RUNTIME) / "torch.json", versions.TORCH_RUNTIME)

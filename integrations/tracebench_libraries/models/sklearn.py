@@ -1,75 +1,156 @@
 """scikit-learn's estimators, and others that follow its interface."""
 
 import inspect
-from collections.abc import Callable
+import pickle
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from types import MethodType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
-from tracebench.adapter import import_extra
-from tracebench.adapter.capture import ModelInstrumentor, Pin, Wrapper
+from tracebench.adapter import import_extra, is_secret_name
+from tracebench.adapter.capture import (
+    ModelInstrumentor,
+    SealedCode,
+    Wrapper,
+    is_own,
+    outermost_call,
+    pickled,
+    state_of,
+)
 from tracebench.adapter.replay import NotReplayable, Reason
 
-_CHANGING_METHODS = ("fit", "partial_fit", "fit_transform", "fit_predict", "set_params")
+_FITTING = ("fit", "partial_fit", "fit_transform", "fit_predict")
 _DATA_ONLY_TYPES = {"sklearn.tree._tree.Tree", "numpy.dtype"}
-_FILE = "model.skops"
+_SETTINGS = {
+    "transform_output": "default",
+    "enable_metadata_routing": False,
+    "assume_finite": False,
+    "array_api_dispatch": False,
+    "sparse_interface": "spmatrix",
+}
+"""Those that can change an answer, with their defaults."""
+_SAFE, _PICKLED = "model.skops", "model.pkl"
 
 
 class SklearnInstrumentor(ModelInstrumentor):
-    """Records the predictions of estimators that a tracker has pinned, until the job changes them."""
+    """Records the predictions of every estimator, wherever it came from."""
 
-    methods: tuple[str, ...] = ("predict", "predict_proba", "predict_log_proba", "decision_function")
+    versions = "scikit-learn>=1.3"
+    methods: tuple[str, ...] = (
+        "predict",
+        "predict_proba",
+        "predict_log_proba",
+        "decision_function",
+        "score_samples",
+    )
+    undeciding = ("sklearn", "shap", "lime", "eli5")
 
     def patch(self) -> None:
-        self._pin_of_part: WeakKeyDictionary[Any, Pin] = WeakKeyDictionary()
+        """Patches go on classes, since on an instance they would get into the job's own pickles."""
+        self._watched: WeakSet[type] = WeakSet()
+        self.patches.when_imported("sklearn.base", self._watch_estimators)
+        self.patches.when_imported(
+            "sklearn.utils.parallel",
+            lambda module: self.patches.wrap(module.Parallel, "__call__", self._sharing_out),
+        )
 
-    def watch_model(self, model: Any, pin: Pin) -> None:
-        """Patches go on the class, since on an instance they would get into the job's own pickles."""
-        self.session.pins.attach(model, pin)
-        self.watch_class(type(model))
-        self.patches.wrap(type(model), "__reduce_ex__", self._copying)
-        inner = model.get_params(deep=True).values() if hasattr(model, "get_params") else ()
-        for part in (model, *(each for each in inner if hasattr(each, "fit") and not isinstance(each, type))):
-            self._pin_of_part[part] = pin
-            for name in _CHANGING_METHODS:
-                self.wrap_method(type(part), name, self._changing)
+    def _sharing_out(self, run: Callable[..., Any], pool: Any, args: Any, kwargs: Any) -> Any:
+        if not self.session.is_undeciding():
+            self.session.count_unseen(
+                "calls under sklearn.utils.parallel are taken for training: use joblib.Parallel"
+            )
+        return run(*args, **kwargs)
 
-    def wrap_method(self, cls: type, name: str, wrapper: Wrapper) -> None:
+    def _copying(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        self.session.copying()
+        return run(*args, **kwargs)
+
+    def _watch_estimators(self, module: Any) -> None:
+        def subclassing(run: Callable[..., Any], cls: type, args: Any, kwargs: Any) -> None:
+            run(*args, **kwargs)
+            with self.session.faults.guard("watch an estimator"):
+                self.watch_class(cls)
+
+        self.patches.wrap(module.BaseEstimator, "__init_subclass__", subclassing)
+        self.patches.wrap(module.BaseEstimator, "__getstate__", self._copying)
+        waiting = [module.BaseEstimator]
+        for cls in waiting:
+            waiting += cls.__subclasses__()
+            self.watch_class(cls)
+
+    def watch_class(self, cls: type) -> None:
+        """Each method is wrapped in the class that defines it, which may be a mixin."""
+        for owner in set(cls.__mro__).difference(self._watched):
+            self._watched.add(owner)
+            is_own_fitting = not owner.__module__.startswith(
+                "sklearn."
+            )  # The stack shows scikit-learn's own.
+            for name in vars(owner).keys() & {*self.methods, *(_FITTING if is_own_fitting else ())}:
+                self._wrap(owner, name, self._predicting if name in self.methods else _fitting)
+
+    def _wrap(self, cls: type, name: str, wrapper: Wrapper) -> None:
         """`available_if` keeps a method in a descriptor's `fn`, where other libraries expect to find it."""
-        if hasattr(found := inspect.getattr_static(cls, name, None), "fn"):
+        if hasattr(found := vars(cls)[name], "fn"):
             self.patches.wrap(
                 found,
                 "fn",
                 lambda run, _, args, kwargs: wrapper(MethodType(run, args[0]), args[0], args[1:], kwargs),
             )
-        else:
-            super().wrap_method(cls, name, wrapper)
+        elif inspect.isfunction(found):
+            self.patches.wrap(cls, name, wrapper)
 
-    def _predicting(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        return self.session.predict(model, run.__name__, run, args, kwargs)
+    def state(self, model: Any) -> Hashable:
+        return state_of(model, lambda part: hasattr(part, "get_params") or is_own(part))
 
-    def _changing(self, run: Callable[..., Any], part: Any, args: Any, kwargs: Any) -> Any:
-        if part is not None and (pin := self._pin_of_part.get(part)):
-            self.session.pins.changed(pin)
-        return run(*args, **kwargs)
+    def keeps_order(self, model: Any) -> bool:
+        final = model.steps[-1][1] if hasattr(model, "steps") else model
+        return type(final).__module__.startswith(("sklearn.", "xgboost.", "lightgbm."))
 
-    def _copying(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        if self.session.pins.of_model(model):
-            self.session.count_unseen(
-                "a loaded model was copied or pickled, and calls on a copy are not seen"
-            )
-        return run(*args, **kwargs)
+    def settings(self) -> Mapping[str, object]:
+        current = sys.modules["sklearn"].get_config() if "sklearn.base" in sys.modules else {}
+        return {
+            name: current[name]
+            for name, default in _SETTINGS.items()
+            if current.get(name, default) != default
+        }
+
+    def restored(self, settings: Mapping[str, Any]) -> Any:
+        return import_module("sklearn").config_context(
+            **{name: settings[name] for name in _SETTINGS if name in settings}
+        )
 
     def snapshot(self, model: Any, folder: Path) -> None:
-        _skops().dump(model, folder / _FILE)
+        """skops cannot hold the user's own code, nor every library's objects. A pickle can, and replays only with trust."""
+        code = SealedCode(model)
+        given = model.get_params() if hasattr(model, "get_params") else {}
+        has_secret = any(
+            value and is_secret_name(name) for name, value in given.items() if isinstance(value, str)
+        )
+        if not (code.modules or code.unimportable or has_secret):
+            with suppress(Exception):
+                (folder / _SAFE).write_bytes(_skops().dumps(model))
+                return
+        (folder / _PICKLED).write_bytes(pickled(model))
 
     def load(self, folder: Path, trust_code: bool) -> Any:
-        if not trust_code and (types := types_needing_trust(folder / _FILE)):
+        is_pickle = (folder / _PICKLED).exists()
+        if not trust_code and (what := ["a pickle"] if is_pickle else types_needing_trust(folder / _SAFE)):
+            advice = "pass --trust-code if you trust its signer with that"
             raise NotReplayable(
-                Reason.NEEDS_TRUST, f"loading it would run {', '.join(types)}: pass --trust-code"
+                Reason.NEEDS_TRUST, f"loading its model would run {', '.join(what)}: {advice}"
             )
-        return _skops().load(folder / _FILE, _skops().get_untrusted_types(file=folder / _FILE))
+        if is_pickle:
+            return pickle.loads((folder / _PICKLED).read_bytes())
+        return _skops().load(folder / _SAFE, _skops().get_untrusted_types(file=folder / _SAFE))
+
+
+def _fitting(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    with outermost_call():
+        return run(*args, **kwargs)
 
 
 def _skops() -> Any:

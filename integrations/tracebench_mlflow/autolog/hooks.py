@@ -13,7 +13,7 @@ from typing import Any
 from tracebench.adapter.capture import TrackerHooks, Wrapper, outermost_call, wrap_again
 from tracebench_mlflow.autolog import plugin
 from tracebench_mlflow.autolog.job import MlflowJob, open_service_run, runtime_tags
-from tracebench_mlflow.autolog.pinning import pin_model, pin_prompt
+from tracebench_mlflow.autolog.pinning import Pyfunc, pin_model, pin_prompt
 
 _FLAVORS = ("pyfunc", "sklearn", "xgboost", "lightgbm", "catboost", "statsmodels", "pytorch", "transformers")
 _FLUENT = "mlflow.tracking.fluent"
@@ -26,6 +26,10 @@ Original = Callable[..., Any]
 class MlflowHooks(TrackerHooks):
     """The hooks that report MLflow's runs to the session, and pin the models and prompts that a job loads."""
 
+    undeciding = (
+        "mlflow.sklearn.utils",
+        "mlflow.utils.autologging_utils",
+    )  # They predict to log training metrics.
     _is_on, _is_checked = True, False
 
     def is_trackers_process(self) -> bool:
@@ -41,6 +45,7 @@ class MlflowHooks(TrackerHooks):
             "mlflow.tracking._tracking_service.client": {
                 "TrackingServiceClient.set_terminated": self._ending
             },
+            _FLUENT: {"ActiveRun.__init__": self._starting},
             "mlflow.tracking.client": {"MlflowClient.load_prompt": self._loading_prompt},
             "mlflow.utils.gorilla": dict.fromkeys(("apply", "revert"), self._patching),
             "mlflow.models.model": {"Model.log": _logging_model},
@@ -51,17 +56,15 @@ class MlflowHooks(TrackerHooks):
             "mlflow.pyfunc": {
                 **loading,
                 "PyFuncModel.predict": self._predicting,
-                "PyFuncModel.predict_stream": partial(
-                    self._unseen, "a loaded model's predict_stream is not recorded"
-                ),
-                "PyFuncModel.__reduce_ex__": partial(
-                    self._unseen, "a loaded model was copied or pickled, and calls on a copy are not seen"
-                ),
+                "PyFuncModel.predict_stream": self._streaming,
+                "PyFuncModel.__reduce_ex__": self._copying,
             },
         }
 
     def patch(self) -> None:
         plugin.hooks = self
+        if run := self.active_run():
+            self.session.started(run)
         for name, wrappers in self._wrappers().items():
             self.patches.when_imported(name, partial(self._wrap_all, wrappers))
 
@@ -126,6 +129,11 @@ class MlflowHooks(TrackerHooks):
                 for run in reversed(stack):
                     self.finish(mlflow.get_tracking_uri(), run.info.run_id)
 
+    def _starting(self, original: Original, run: Any, args: Any, kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if self._is_watching():
+            self.session.started(MlflowJob(sys.modules["mlflow"].get_tracking_uri(), run.info.run_id))
+
     def _ending(self, original: Original, client: Any, args: Any, kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
@@ -156,11 +164,16 @@ class MlflowHooks(TrackerHooks):
         return prompt
 
     def _predicting(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
-        return self.session.predict(model, "predict", original, args, kwargs)
+        if not self.session.pins.has(model) and hasattr(model._model_impl, "sklearn_model"):
+            return original(*args, **kwargs)  # It is a copy, and the estimator inside it is watched.
+        return self.session.predict(model, "predict", original, args, kwargs, Pyfunc())
 
-    def _unseen(self, why: str, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
-        if self.session.pins.of_model(model):
-            self.session.count_unseen(why)
+    def _streaming(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
+        self.session.count_unseen("a pyfunc model's predict_stream is not recorded")
+        return original(*args, **kwargs)
+
+    def _copying(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
+        self.session.copying()
         return original(*args, **kwargs)
 
     def _patching(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from tracebench.adapter import Access, ActiveRun, RunEvidence, describe_runtime, digest_of, strict_json
-from tracebench.adapter.capture import JobRun, Pin
+from tracebench.adapter.capture import JobRun, Pin, Request
 from tracebench.adapter.evidence import Findings, Names
 from tracebench_mlflow.backends.connect import connect
 from tracebench_mlflow.run import job_run, open_job_run
@@ -29,6 +29,16 @@ class MlflowJob(JobRun):
     def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:
         by_uri = {uri: pin.findings() for pin in pins for uri in pin.uris}
         return open_job_run(self._uri, self._id).evidence(names, seen, by_uri)
+
+    def enclosing_request(self) -> Request | None:
+        if (span := sys.modules["mlflow"].get_current_active_span()) is None:
+            return None
+        with (
+            sys.modules["mlflow.tracing.trace_manager"]
+            .InMemoryTraceManager.get_instance()
+            .get_trace(span.trace_id) as trace
+        ):
+            return span.trace_id, trace.info.trace_metadata.get("mlflow.trace.user") if trace else None
 
     def labels(self, pins: Sequence[Pin]) -> Mapping[str, str]:
         labels = {name.removeprefix("tracebench."): value for name, value in runtime_tags().items()}

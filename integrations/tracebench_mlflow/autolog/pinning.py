@@ -1,20 +1,46 @@
 """Pins what a job loads from MLflow to the version and the bytes that it got."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from tracebench.adapter import Component, FolderObjects, State, one_line, payloads, versions
-from tracebench.adapter.capture import Capturing, Part, Pin, list_files
+from tracebench.adapter import BadInput, Component, FolderObjects, Signal, State, one_line, payloads, versions
+from tracebench.adapter.capture import Capturing, ModelKind, Part, Pin, is_own, list_files, state_of
 from tracebench_mlflow.evidence.models import read_model
 
 
 def _source(uris: tuple[str, ...]) -> str:
     return one_line(" = ".join(uris) + ", as it was loaded")
+
+
+class Pyfunc(ModelKind):
+    """MLflow's own kind of model. The hooks wrap its class, and only its folder can be sealed."""
+
+    name = "pyfunc"
+    signals = frozenset({Signal.OPAQUE_MODEL})
+    changes_itself = True
+
+    def state(self, model: Any) -> Hashable:
+        return state_of(model._model_impl, lambda part: hasattr(part, "get_params") or is_own(part))
+
+    def keeps_order(self, model: Any) -> bool:
+        return model.metadata.flavors["python_function"].get("loader_module") in (
+            "mlflow.xgboost",
+            "mlflow.lightgbm",
+            "mlflow.catboost",
+        ) or (
+            hasattr(inner := getattr(model._model_impl, "sklearn_model", None), "get_params")
+            and not is_own(inner)
+        )
+
+    def snapshot(self, model: Any, folder: Path) -> None:
+        raise BadInput(
+            "was changed by the job after it was loaded, or was copied, or was loaded before autologging began"
+        )
 
 
 def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, Any], config: object) -> None:
@@ -34,6 +60,17 @@ def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, An
             Part.naming(each) for each in found.needs()[Component.MODEL] if each.state is not State.STORED
         )
         pin = replace(pin, part=part, called=called, signals=frozenset(found.signals))
+        if flavor in ("sklearn", "pyfunc"):
+            pin = session.pins.with_code(pin, model)
+            saved_by = (
+                yaml.safe_load((folder / "MLmodel").read_bytes())["flavors"]
+                .get("sklearn", {})
+                .get("serialization_format")
+            )
+            if pin.code and pin.code.unimportable and saved_by in ("pickle", "skops"):
+                pin.code.blockers.append(
+                    f"{pin.code.unimportable[0]}, which the model's file names and only the job's script defines"
+                )
     finally:
         session.pins.loaded[pin.run, uris] = pin
         _watch(session, model, flavor, pin, payloads.plain(config))
@@ -44,9 +81,10 @@ def _watch(session: Capturing, model: Any, flavor: str, pin: Pin, config: object
         pin, call={"schema": versions.newest(versions.MLFLOW_CALL), "flavor": flavor, "model_config": config}
     )
     if flavor == "sklearn":
-        session.instrumentor("sklearn").watch_model(model, pin)
+        (estimators := session.instrumentor("sklearn")).watch_class(type(model))
+        session.pins.attach(model, pin, estimators.state(model))
     elif flavor == "pyfunc":
-        session.pins.attach(model, pin)
+        session.pins.attach(model, pin, Pyfunc().state(model))
         # MLflow's evaluators, like some jobs, call the estimator inside it.
         if model.metadata.flavors["python_function"].get("loader_module") == "mlflow.sklearn":
             _watch(session, model.get_raw_model(), "sklearn", pin, None)
@@ -57,5 +95,5 @@ def pin_prompt(session: Capturing, asked: str, prompt: Any) -> None:
     key, template = (session.active_key(), uris), prompt.template
     if key not in session.pins.loaded or session.pins.loaded[key].call["template"] != template:
         text = (template if isinstance(template, str) else json.dumps(template)).encode()
-        part = session.pins.store(Component.PROMPT, _source(uris), text)
+        part = session.pins.store(Component.PROMPT, _source(uris), {"prompt.txt": text})
         session.pins.loaded[key] = Pin(Component.PROMPT, part, uris, key[0], call={"template": template})

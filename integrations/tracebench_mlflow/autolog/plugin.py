@@ -1,6 +1,5 @@
 """The entry point that `import mlflow` loads. Unless it is enabled, it imports nothing and does nothing."""
 
-import logging
 import os
 from typing import Any
 
@@ -15,22 +14,16 @@ class ContextProvider:
     """
 
     def __init__(self) -> None:
-        if _is_set("TRACEBENCH_AUTOLOG"):
-            try:
-                import tracebench
+        if os.environ.get("TRACEBENCH_AUTOLOG", "0") not in (
+            "",
+            "0",
+        ):  # An install with no `.pth` file relies on this.
+            from tracebench.adapter.startup import autolog_if_asked
 
-                tracebench.autolog()
-            except Exception as error:  # It would break `import mlflow`.
-                if _is_set("TRACEBENCH_RAISE_ERRORS"):
-                    raise
-                logging.getLogger("tracebench").warning("TraceBench autologging is off: %s", error)
+            autolog_if_asked()
 
     def in_context(self) -> bool:
         return hooks is not None
 
     def tags(self) -> dict[str, str]:
         return dict(hooks.start_tags())
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")

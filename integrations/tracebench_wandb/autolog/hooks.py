@@ -2,7 +2,7 @@
 
 import atexit
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,9 @@ from tracebench.adapter.capture import (
     wait_for_workers,
 )
 from tracebench.adapter.evidence import Findings, Names
+
+_live: dict[Hashable, Any] = {}
+"""The watched runs that have not ended. With `reinit="create_new"`, `wandb.run` is none of them."""
 
 
 def live_run() -> Any:
@@ -36,6 +39,9 @@ class WandbJob(JobRun):
         from tracebench_wandb.autolog.live_run import job_run
 
         return job_run(self._run)
+
+    def rivals(self) -> Sequence[Hashable]:
+        return list(_live) if len(_live) > 1 else ()
 
     def flush(self) -> None:
         from tracebench_wandb.autolog.live_run import commit_open_step
@@ -65,6 +71,7 @@ def watch_run(run: Any) -> WatchedRun:
 
     def finish() -> None:
         atexit.unregister(exiting)
+        _live.pop(job.key, None)
         if session.is_watching(job):
             session.finish(job)
 
@@ -77,6 +84,8 @@ def watch_run(run: Any) -> WatchedRun:
         run._teardown_hooks.insert(0, TeardownHook(finish, TeardownStage.EARLY))
         # A script that just ends runs no teardown hook. Registered after the SDK's own, this runs before it.
         atexit.register(exiting)
+        session.started(job)
+        _live[job.key] = run
     return session.watch(job)
 
 
@@ -87,8 +96,12 @@ class WandbHooks(TrackerHooks):
         self.patches.when_imported("wandb.sdk.wandb_run", self._patch_sdk)
         self._watch(live_run())
 
+    def uninstall(self) -> None:
+        _live.clear()
+        super().uninstall()
+
     def active_run(self) -> WandbJob | None:
-        run = live_run()
+        run = live_run() or next(reversed(list(_live.values())), None)
         return WandbJob(run) if run and not run._is_finished else None
 
     def _patch_sdk(self, module: Any) -> None:

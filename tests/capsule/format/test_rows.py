@@ -18,6 +18,12 @@ from tracebench.capture.predictions import Prediction
 from tracebench.evidence.record import Component
 from tracebench.replay.predictions import _compare
 
+PIN = Pin(Component.MODEL, Part(state="missing", source="models:/credit/1"))
+
+
+def call_about(column):
+    return {"method": "predict", "keeps_order": True, "subject_column": column}
+
 
 def stored(value):
     return from_rows(*decode(encode(to_rows(value))))
@@ -86,22 +92,23 @@ def labelled():
     ],
 )
 def test_a_model_that_changes_its_input_does_not_alter_the_recorded_request(make, change, result):
-    data, params, writer = make(), {"stop": ["."]}, Mock()
-    prediction = Prediction(Mock(call={}), "predict", [data], {"params": params})
+    data, params, writer = make(), {"stop": ["."]}, Mock(keeps_payloads=False)
+    prediction = Prediction(PIN, call_about(None), [data], {"params": params})
     change(data)
     params.clear()
-    prediction.record(writer, result, [], None)
+    prediction.record(writer, result, [])
     _, rows, _, details = writer.add.call_args.args
-    recorded = from_rows([request for request, _, _ in rows], details[0]["input"])
+    requests = [request for request, _, _ in rows]
+    recorded = requests[0] if np.isscalar(result) else from_rows(requests, to_rows(make())[1])
     assert np.asarray(recorded).tolist() == np.asarray(make()).tolist()
     assert details[0]["kwargs"] == {"params": {"stop": ["."]}}
 
 
 def test_a_subject_column_that_the_input_lacks_is_warned_of(caplog):
-    loaded = Pin(Component.MODEL, Part(state="missing", source="models:/credit/1"))
     with tracebench.record():
         for column in ("customer", "costumer"):
             assert "will miss them" not in caplog.text
-            prediction = Prediction(loaded, "predict", [[{"customer": 81}]], {})
-            prediction.record(CallWriter(open_writer()), [1], [], column)
+            Prediction(PIN, call_about(column), [[{"customer": 81}]], {}).record(
+                CallWriter(open_writer()), [1], []
+            )
     assert "no column costumer" in caplog.text

@@ -12,6 +12,7 @@ import pytest
 
 import tracebench
 from tests.support.cli import ROOT, shares, states
+from tests.support.lab import classifier
 from tests.support.recordings import home
 from tests.support.servers import free_port
 from tracebench.capture.session import current_session
@@ -225,7 +226,8 @@ def test_pickles_need_trust_subjects_are_kept_and_a_refitted_model_is_not_the_pi
     assert [
         cli("audit-run", f"models:/{name}/1", "--require", "365").code for name in ("used", "unused")
     ] == [0, 1]
-    assert "changed by the job" in cli.audit(found["refitted"])["components"]["model"]["source"]
+    assert "as it was in memory" in cli.audit(found["refitted"])["components"]["model"]["source"]
+    assert cli.json("replay", found["refitted"], "--strict")["covered"] == 2
 
 
 SCORING = """
@@ -323,7 +325,7 @@ def test_a_service_seals_in_segments_while_it_runs(lab, cli):
     assert (result["decisions"], result["complete"]) == (2, False)
 
 
-def test_a_watched_pipeline_still_pickles_and_autologs_and_a_refitted_step_unpins_it(lab, cli, here):
+def test_a_watched_pipeline_still_pickles_and_autologs_and_a_refitted_step_is_sealed_anew(lab, cli, here):
     here(
         """
         import pickle, random
@@ -363,7 +365,18 @@ def test_a_watched_pipeline_still_pickles_and_autologs_and_a_refitted_step_unpin
         """,
     )
     found = runs(lab)
-    assert [attached(found[name]) for name in ("whole", "step", "after")] == ["all", "none", "all"]
+    assert [attached(found[name]) for name in ("whole", "step", "after")] == ["all"] * 3
     copied = cli.audit(found["copied"].info.run_id)
-    assert (copied["decisions"], shares(copied)[0]) == (3, pytest.approx(66.667))
+    assert (copied["decisions"], shares(copied)[0]) == (4, 100)
     assert "standardscaler__copy" in found["autologged"].data.params
+
+
+def test_a_model_call_inside_a_trace_is_erased_with_the_traces_user(lab, cli, watched):
+    model = classifier()
+    with watched() as run, lab.mlflow.start_span("request") as span:
+        span.set_inputs("question")
+        model.predict([[0.123456]])
+        lab.mlflow.update_current_trace(metadata={"mlflow.trace.user": "ann"})
+        span.set_outputs("answer")
+    assert len(cli.json("erase", "--subject", "ann")["runs"][0]["decisions"]) == 2
+    assert [each.request for each in tracebench.read_decisions(run)] == [None, None]

@@ -1,7 +1,10 @@
 import base64
 import json
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -242,20 +245,47 @@ def test_nothing_compared_is_never_exact(cli):
     with capture(models.gpt2()) as unused:
         pass
     erased = generated(GREEDY)
-    cli.json("erase", "--subject", "bob")
-    whole = generated(GREEDY)
-    cli.json("export", whole, "--decision", next(tracebench.read_decisions(whole)).id, "--output", "one.tar")
+    for subject in ("ann", "bob", "cy"):
+        cli.json("erase", "--subject", subject)
     with tracebench.record(payloads="digests"):
         digests = generated(GREEDY) or tracebench.capsule.write.recorder.open_writer()
     for target, phrase in (
         (unused.capsule, "no decision"),
         (erased, "erased"),
-        ("one.tar", "part of its batch"),
         (digests.capsule, "not kept"),
         (recorded()[0], "capture"),
     ):
         result = cli("replay", target)
         assert result.code == 1 and result.out.startswith("not_replayable") and phrase in result.out
+
+
+@pytest.mark.parametrize("options", [GREEDY, SAMPLED])
+def test_the_rest_of_a_batch_replays_after_an_erasure_and_so_does_one_exported_decision(cli, options):
+    capsule = generated(options)
+    cli.json("erase", "--subject", "ann")
+    cli.json(
+        "export", capsule, "--decision", list(tracebench.read_decisions(capsule))[2].id, "--output", "one.tar"
+    )
+    found = [cli.json("replay", target, "--strict") for target in (capsule, "one.tar")]
+    assert [each["counts"] for each in found] == [{"exact": 2}, {"exact": 1}] and "without the rest" in found[
+        1
+    ]["notes"][0]
+
+
+def test_two_threads_that_sample_at_once_are_a_gap_and_not_a_divergence(cli):
+    model, both = models.gpt2(), threading.Barrier(2)
+    streamer = SimpleNamespace(put=lambda _: None, end=both.wait)
+    with capture(model) as watching, ThreadPoolExecutor(2) as pool:
+        list(
+            pool.map(
+                lambda _: model.generate(**models.padded(["w5"]), **SAMPLED, streamer=streamer), range(2)
+            )
+        )
+    assert (
+        "another thread"
+        in cli.audit(watching.capsule, "--require", "30", code=1)["components"]["config"]["source"]
+    )
+    assert cli.json("replay", watching.capsule, code=1)["counts"] == {"not_replayable": 2}
 
 
 def test_it_verifies_first(cli, tmp_path):

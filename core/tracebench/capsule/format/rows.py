@@ -2,12 +2,14 @@
 
 import importlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 Form = dict[str, Any]
 WHOLE: Form = {"kind": "whole"}
+_FEW_CATEGORIES = 64
 
 
 def _class(library: str, name: str) -> Any:
@@ -113,3 +115,60 @@ def index_of(value: Any) -> list[Any] | None:
         if index is None or index.equals(sys.modules["pandas"].RangeIndex(len(index)))
         else index.tolist()
     )
+
+
+def with_index(data: Any, labels: Sequence[Any], like: Any) -> Any:
+    """Give a frame or a series its labels again. `like` is an empty index of the recorded kind, if that is known."""
+    pandas = sys.modules["pandas"]
+    if isinstance(like, pandas.MultiIndex):
+        return data.set_axis(pandas.MultiIndex.from_tuples(labels, names=like.names))
+    return data.set_axis(
+        labels if like is None else pandas.Index(labels, like.dtype, name=like.name, tupleize_cols=False)
+    )
+
+
+def without_people(form: Form, data: Any, subject_column: str | None) -> tuple[Form, dict[Any, list[int]]]:
+    """A form that every row can share, and the codes of each column whose categories it leaves out.
+
+    The categories of a column list other rows' values, which must not outlive their erasure. A category that could
+    identify someone is replaced by a placeholder, and `with_people` takes it from its own row again.
+    """
+    if "empty" not in form:
+        return form, {}
+    is_series, index = form["kind"] == "series", data.index[:0]
+    frame, empty, codes = (
+        (data.to_frame(0), form["empty"].to_frame(0), {}) if is_series else (data, form["empty"], {})
+    )
+    for name, dtype in empty.dtypes.items():
+        if (
+            dtype.name == "category"
+            and (dtype.categories.dtype.kind in "OU" or name == subject_column)
+            and not hasattr(dtype.categories, "left")
+        ):
+            codes[name] = frame[name].cat.codes.tolist()
+            uses, hides_all = (
+                Counter(codes[name]),
+                name == subject_column or len(dtype.categories) > _FEW_CATEGORIES,
+            )
+            shown = [
+                f"\0{at}" if hides_all or uses[at] == 1 < len(frame) else each
+                for at, each in enumerate(dtype.categories)
+            ]
+            empty = empty.copy()
+            empty[name] = empty[name].cat.rename_categories(shown)
+    empty = empty[0].rename(form["empty"].name) if is_series else empty
+    return {**form, "empty": empty, "index": None if index.dtype.name == "category" else index}, codes
+
+
+def with_people(form: Form, rows: Sequence[Any], codes: Sequence[Mapping[Any, int]]) -> Form:
+    """Put back the categories that these rows use. `codes` has each row's."""
+    if not codes[0]:
+        return form
+    is_series = form["kind"] == "series"
+    empty = form["empty"].to_frame(0) if is_series else form["empty"].copy()
+    for name in codes[0]:
+        known = {own[name]: row if is_series else row[name] for row, own in zip(rows, codes, strict=True)}
+        empty[name] = empty[name].cat.rename_categories(
+            [known.get(at, each) for at, each in enumerate(empty[name].cat.categories)]
+        )
+    return {**form, "empty": empty[0].rename(form["empty"].name) if is_series else empty}

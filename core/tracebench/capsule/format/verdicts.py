@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from enum import StrEnum, auto
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
@@ -13,25 +13,41 @@ from tracebench.store.strict_json import Document
 
 Outcome = Literal["exact", "within_tolerance", "not_replayable", "diverged"]
 """The results that a replayed decision can have, from best to worst."""
-PASSING = ("exact", "within_tolerance")
+PASSING: tuple[Outcome, ...] = ("exact", "within_tolerance")
 
 
 class Reason(StrEnum):
     """Why a decision did not replay `exact`. Logic reads this code, and never the message beside it."""
 
     ROUNDING = auto()
+    THREADS = auto()
     ANSWER_DIFFERS = auto()
-    NO_REPLAYER = auto()
+    # Replay blockers whose cause lies in the capsule.
     NOT_CAPTURED = auto()
     PAYLOAD_NOT_KEPT = auto()
+    UNSEALED_CODE = auto()
+    REACHED_OUT = auto()
+    RAISED = auto()
+    # Replay blockers that say nothing against it.
+    NO_REPLAYER = auto()
     ERASED = auto()
     PARTIAL_BATCH = auto()
-    RAISED = auto()
     NEEDS_TRUST = auto()
     OTHER_RUNTIME = auto()
     OUT_OF_MEMORY = auto()
 
 
+IN_THE_CAPSULE = (
+    Reason.NOT_CAPTURED,
+    Reason.PAYLOAD_NOT_KEPT,
+    Reason.UNSEALED_CODE,
+    Reason.REACHED_OUT,
+    Reason.RAISED,
+)
+Isolation = Literal["no_code", "os", "python", "none"]
+"""How the user's code was confined, from best to worst: none ran, by the operating system, by a Python-level guard, or not at all."""
+Decisions = set[tuple[str, int]]
+"""Decisions, each as its segment's digest and its position there."""
 Spans = list[tuple[NonNegativeInt, NonNegativeInt]]
 """Half-open ranges of positions in a ledger."""
 
@@ -44,6 +60,7 @@ class Finding(Document):
     reason: str | None
     position: int | None = Field(description="Of the first differing token, counted from 0.")
     margin: float | None
+    code: Reason | None = None
 
 
 class Sample(Document):
@@ -73,17 +90,38 @@ class Verdict(Predicate):
     findings: list[Finding]
     runtime_differences: list[str]
     notes: list[str]
+    isolation: Isolation | None = None
+    """Version 1 has neither this nor `reasons`, and so proves nothing."""
+    reasons: dict[Digest, dict[Reason, Spans]] = {}
 
     def subjects(self) -> Mapping[str, str]:
         return {f"capsule/{digest}": digest for digest in self.positions}
 
-    def decisions_with(self, outcome: Outcome) -> set[tuple[str, int]]:
+    def decisions_with(self, *kinds: Outcome | Reason) -> Decisions:
+        """The decisions that had one of these outcomes or reasons."""
+        tables: list[Mapping[str, Mapping[Any, Spans]]] = [self.positions, self.reasons]
         return {
             (capsule, position)
-            for capsule, found in self.positions.items()
-            for start, end in found.get(outcome, ())
+            for table in tables
+            for capsule, found in table.items()
+            for kind in kinds
+            for start, end in found.get(kind, ())
             for position in range(start, min(end, start + self.covered))
         }
+
+    def proves(self) -> Decisions:
+        """The decisions that passed with no user's code, or with it confined by the operating system."""
+        return self.decisions_with(*PASSING) if self.isolation in ("no_code", "os") else set()
+
+    def clears_divergence(self) -> Decisions:
+        """Only the recorded runtime can show that a divergence came from the machine that replayed."""
+        if self.isolation is None:
+            return self.decisions_with("exact")
+        return (
+            set()
+            if self.runtime_differences
+            else self.proves() & self.decisions_with("exact", Reason.THREADS)
+        )
 
 
 def verdict_key(digest: str) -> str:
@@ -103,20 +141,30 @@ class VerdictSummary(NamedTuple):
 
     latest: Signed[Verdict] | None
     """The most recent trusted verdict."""
-    diverged: int
-    """Decisions that have diverged, and not replayed `exact` since."""
+    diverged: Decisions
+    """Those that diverged, and have not been cleared since."""
+    blocked: Decisions
+    """Those that could not be replayed for a cause in the capsule, and have not passed since."""
+    proved: Decisions
 
 
 def summarise_verdicts(trusted: list[Signed[Verdict]], untrusted: list[Signed[Verdict]]) -> VerdictSummary:
-    """Count divergences from any signer, trusted or not. Only a later trusted replay clears one."""
-    diverged: set[tuple[str, int]] = set()
+    """Count failures from any signer, trusted or not. Only a later trusted replay clears one."""
+    diverged: Decisions = set()
+    blocked: Decisions = set()
     for signed in trusted + untrusted:
-        still = signed.predicate.decisions_with("diverged")
-        for later in trusted if still else ():
+        differing, stopped = (
+            signed.predicate.decisions_with("diverged"),
+            signed.predicate.decisions_with(*IN_THE_CAPSULE),
+        )
+        for later in trusted if differing or stopped else ():
             if signed.digest in later.predicate.follows:
-                still -= later.predicate.decisions_with("exact")
-        diverged |= still
+                differing -= later.predicate.clears_divergence()
+                stopped -= later.predicate.proves()
+        diverged |= differing
+        blocked |= stopped
     latest = max(
         trusted, key=lambda each: (len(each.predicate.follows), each.predicate.signed_at), default=None
     )
-    return VerdictSummary(latest, len(diverged))
+    proved: Decisions = set().union(*(each.predicate.proves() for each in trusted))
+    return VerdictSummary(latest, diverged, blocked - diverged, proved - diverged - blocked)

@@ -13,9 +13,11 @@ from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
 from tracebench.capsule.format.manifest import Part
+from tracebench.capsule.format.verdicts import VerdictSummary
 from tracebench.capsule.read import decisions, entries
 from tracebench.capsule.read.contents import Contents, Problem, Segment
 from tracebench.capsule.read.decisions import Query
+from tracebench.capsule.read.proof import Proof, proof_of, verdicts_of
 from tracebench.capsule.read.verifying import (
     BlobChecker,
     ProblemReport,
@@ -48,7 +50,7 @@ class PartReport(Document):
     text: str | None = None
 
 
-class Proof(Document):
+class Inclusion(Document):
     """The Merkle proof that a decision is in a signed segment."""
 
     capsule: str
@@ -73,7 +75,13 @@ class Dossier(Document):
     request: PayloadReport
     output: PayloadReport
     components: dict[Component, list[PartReport]] = {}
-    proof: Proof | None = None
+    proof: Inclusion | None = None
+    replay: str | None = Field(
+        None, description="`diverged`, `not_replayable` or `passed`, if a verdict on it stands."
+    )
+    subjects: int = Field(
+        0, description="How many people it is about. Over 1, its answers are not paired with them."
+    )
 
 
 class Dossiers(Document):
@@ -84,6 +92,7 @@ class Dossiers(Document):
     verdict: Status
     matches: int
     decisions: list[Dossier]
+    proof: Proof | None = None
     problems: list[ProblemReport] = []
     notes: list[str] = []
 
@@ -107,6 +116,7 @@ def _dossier(record: Record, request: PayloadReport, output: PayloadReport, **re
         seed=record.seed,
         batch=record.batch.id if record.batch else None,
         batch_size=record.batch.size if record.batch else None,
+        subjects=record.subjects or bool(record.subject),
         request=request,
         output=output,
         **rest,
@@ -121,7 +131,9 @@ def _part(
         contents.problems += problems
         state = State.LOST if problems[0].kind == "damaged" else State.UNKNOWN
     elif part.tree and component in (Component.PROMPT, Component.CONFIG, Component.SEED):
-        files = list(blobs.read_tree(place, part.tree).files.values())
+        files = [
+            blob for name, blob in blobs.read_tree(place, part.tree).files.items() if name != "input.bin"
+        ]
         if len(files) == 1 and files[0].size <= _TEXT_SHOWN:
             text = blobs.read_blob(place, files[0].sha256).decode(errors="backslashreplace")
     if state is State.PRESERVED and not segment.trusted:
@@ -129,11 +141,13 @@ def _part(
     return PartReport(state=state, source=part.source, tree=part.tree, text=text)
 
 
-def _proved(contents: Contents, segment: Segment, entry: Entry, checker: BlobChecker) -> Dossier:
+def _proved(
+    contents: Contents, segment: Segment, entry: Entry, checker: BlobChecker, verdicts: VerdictSummary
+) -> Dossier:
     manifest = segment.manifest
     if entry.fault:
         contents.problems.append(Problem("damaged", entry.fault))
-    proof = Proof(
+    proof = Inclusion(
         capsule=segment.digest,
         sealed=manifest.sealed,
         position=entry.position,
@@ -147,26 +161,31 @@ def _proved(contents: Contents, segment: Segment, entry: Entry, checker: BlobChe
         component: [_part(contents, segment, component, part, checker) for part in parts]
         for component, parts in manifest.contexts[entry.record.context].components.items()
     }
-    return _dossier(entry.record, *plain_payloads(entry), components=components, proof=proof)
+    outcomes = {"diverged": verdicts.diverged, "not_replayable": verdicts.blocked, "passed": verdicts.proved}
+    replay = next(
+        (name for name, found in outcomes.items() if (segment.digest, entry.position) in found), None
+    )
+    return _dossier(entry.record, *plain_payloads(entry), components=components, proof=proof, replay=replay)
 
 
 def show(contents: Contents, query: Query, limit: int) -> Dossiers:
-    checker, shown, matches = BlobChecker(), [], 0
+    checker, verdicts, shown, matches = BlobChecker(), verdicts_of(contents), [], 0
     for segment in contents.segments:
         with contents.noting():
             for entry in decisions.select(segment, query):
                 if (matches := matches + 1) <= limit:
-                    shown.append(_proved(contents, segment, entry, checker))
+                    shown.append(_proved(contents, segment, entry, checker, verdicts))
     if not matches:
         decisions.require_sound(contents, allow_untrusted=True)
         erased = "; an erased decision is found only by its id or date" if contents.tombstones else ""
         raise BadInput(f"no sealed decision of {contents.location.run} matches{erased}")
     return Dossiers(
         run=contents.location.run,
-        verdict=status_of(contents.problems),
+        verdict=status_of(contents.problems + contents.verdict_problems),
         matches=matches,
         decisions=shown,
-        problems=report_problems(contents.problems),
+        proof=proof_of(contents),
+        problems=report_problems(contents.problems + contents.verdict_problems),
         notes=notes_on(contents),
     )
 

@@ -16,6 +16,7 @@ from tracebench.capsule.read.archive import Archive
 from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.location import Location
+from tracebench.capsule.read.proof import Proof, proof_of
 from tracebench.errors import TraceBenchError
 from tracebench.parallel import parallel_map
 from tracebench.safe_text import counted, one_line
@@ -61,6 +62,7 @@ class Verification(Document):
         False, description="Every recording has its final segment, and none dropped a decision."
     )
     has_capsule: bool = True
+    proof: Proof | None = Field(None, description="What the attached replay verdicts add up to.")
     recordings: list[RecordingReport] = []
     problems: list[ProblemReport] = []
     notes: list[str] = []
@@ -198,6 +200,7 @@ def verify(locations: Sequence[Location], trust: Trust, checkpoints: Iterable[st
         dropped=dropped,
         blobs=checker.count,
         has_capsule=has_capsule,
+        proof=proof_of(contents) if has_capsule else None,
         complete=bool(segments) and not (contents.unfinished or dropped or excerpt or contents.problems),
         recordings=list(map(_recording, {each.manifest.recording: each for each in segments}.values())),
         problems=report_problems(problems),

@@ -1,0 +1,159 @@
+"""Which answer belongs to which request. A model's own code may sort or filter its rows, so position is not enough."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from tracebench.capsule.format import rows
+
+_WORD = re.compile(r"\w[\w.@+-]*\w")
+_TOO_LONG_TO_BE_SORTED_BY_CHANCE = 10
+
+
+def split_answers(result: Any, size: int, may_be_columns: bool) -> tuple[list[Any], str] | None:
+    """A result as one answer for each of `size` rows, in the result's own order, and its kind. None if it is not that."""
+    if may_be_columns and isinstance(result, Mapping) and result:
+        columns = [split_answers(each, size, True) for each in result.values()]
+        if all(columns):
+            cells = zip(*(each[0] for each in columns if each), strict=True)
+            return [dict(zip(result, row, strict=True)) for row in cells], "columns"
+    answers, form = rows.to_rows(result)
+    return (answers, form["kind"]) if len(answers) == size and form != rows.WHOLE else None
+
+
+def in_request_order(
+    requests: Sequence[Any],
+    labels: Sequence[Any] | None,
+    result: Any,
+    answers: list[Any],
+    subject_column: str | None,
+) -> list[Any] | None:
+    """Each request's own answer, or None if the evidence leaves that in doubt.
+
+    The result's index decides, if it has the requests' labels. Otherwise the input columns that it repeats decide. With
+    neither, position does, as it does for a model library's own classes, unless the answers show that they were moved.
+    """
+    repeated = _repeated_columns(requests, answers)
+    unique = [name for name, (asked, _) in repeated.items() if len(set(asked)) == len(asked)]
+    key = subject_column if subject_column in unique else unique[0] if unique and len(repeated) > 1 else None
+    order: Sequence[int] | None = range(len(requests))
+    if (own := _labels(result)) is not None:
+        order = _order(labels or range(len(requests)), own) or (
+            _order(*repeated[key]) if key is not None else None
+        )
+    elif key is not None:
+        order = _order(*repeated[key])
+    elif hasattr(result, "iloc") and labels == list(reversed(range(len(requests)))):
+        return None  # Reversed again, its index would look like a new one.
+    if order is None or any([given[at] for at in order] != asked for asked, given in repeated.values()):
+        return None
+    paired = [answers[at] for at in order]
+    is_by_position = own is None and key is None
+    if _names_others(requests, paired, subject_column) or (
+        is_by_position and not unique and _looks_sorted(requests, paired, subject_column)
+    ):
+        return None
+    return paired
+
+
+def _labels(result: Any) -> list[Any] | None:
+    """The index of a frame or a series, unless it is the 0, 1, 2 of a new one."""
+    pandas = sys.modules.get("pandas")
+    if isinstance(result, Mapping):
+        found = [each for each in map(_labels, result.values()) if each is not None]
+        return (
+            None
+            if not found
+            else found[0]
+            if all(each == found[0] for each in found) and len(found) == len(result)
+            else []
+        )
+    if pandas is None or not isinstance(result, pandas.DataFrame | pandas.Series):
+        return None
+    is_new = type(result.index) is pandas.RangeIndex and (result.index.start, result.index.step) == (0, 1)
+    return None if is_new else list(result.index)
+
+
+def _order(asked: Sequence[Any], given: Sequence[Any]) -> list[int] | None:
+    """Where each of `asked` is in `given`, if there is just one way to tell."""
+    if list(asked) == list(given):
+        return list(range(len(asked)))
+    places = {each: at for at, each in enumerate(given)}
+    return (
+        [places[each] for each in asked]
+        if len(places) == len(asked) and places.keys() == set(asked)
+        else None
+    )
+
+
+def _columns(values: Sequence[Any]) -> dict[Any, list[str]]:
+    if not all(isinstance(each, Mapping) for each in values):
+        return {}
+    return {
+        name: [repr(row[name]) for row in values] for name in values[0] if all(name in row for row in values)
+    }
+
+
+def _repeated_columns(
+    requests: Sequence[Any], answers: Sequence[Any]
+) -> dict[Any, tuple[list[str], list[str]]]:
+    """The input columns whose values the answers hold under the same name, in any order."""
+    given = _columns(answers)
+    asked = _columns(requests) if given else {}
+    return {
+        name: (asked[name], given[name])
+        for name in given
+        if name in asked and Counter(asked[name]) == Counter(given[name])
+    }
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        for each in (*value, *value.values()) if isinstance(value, Mapping) else value:
+            yield from leaves(each)
+    else:
+        yield value
+
+
+def _names_others(requests: Sequence[Any], answers: Sequence[Any], column: str | None) -> bool:
+    """Whether an answer holds the id of another row's subject, as a ranked list of ids does."""
+    ids = [row.get(column) if isinstance(row, Mapping) else None for row in requests]
+    if not all(isinstance(each, str | int) for each in ids):
+        return False
+    texts = {each for each in ids if isinstance(each, str) and len(each) > 2}
+    for own, answer in zip(ids, answers, strict=True):
+        said = {
+            word for each in leaves(answer) if isinstance(each, str) for word in (each, *_WORD.findall(each))
+        }
+        if (said & texts) - {own}:
+            return True
+    is_ids = (
+        all(type(each) in (str, int) for each in answers)
+        and len(set(ids)) > 2
+        and Counter(answers) == Counter(ids)
+    )
+    return is_ids and list(answers) != ids
+
+
+def _looks_sorted(requests: Sequence[Any], answers: Sequence[Any], subject_column: str | None) -> bool:
+    """Whether the answers are in order of a number, when the requests are not."""
+
+    def has_sorted_column(values: Sequence[Any]) -> bool:
+        cells = [
+            [each for each in leaves(_without(row, subject_column)) if type(each) in (int, float)]
+            for row in values
+        ]
+        return any(
+            len(set(column)) >= _TOO_LONG_TO_BE_SORTED_BY_CHANCE
+            and (all(a <= b for a, b in pairwise(column)) or all(a >= b for a, b in pairwise(column)))
+            for column in zip(*cells, strict=False)
+        )
+
+    return has_sorted_column(answers) and not has_sorted_column(requests)
+
+
+def _without(row: Any, column: str | None) -> Any:
+    return {name: cell for name, cell in row.items() if name != column} if isinstance(row, Mapping) else row

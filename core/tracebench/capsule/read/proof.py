@@ -1,0 +1,129 @@
+"""Proof: whether a replay from the capsule alone has succeeded. The score says only that the evidence is there."""
+
+from collections.abc import Hashable
+from typing import Literal
+
+from pydantic import Field
+
+from tracebench.capsule.crypto.envelope import Signed
+from tracebench.capsule.format.manifest import Context
+from tracebench.capsule.format.verdicts import Decisions, Verdict, VerdictSummary, summarise_verdicts
+from tracebench.capsule.read.contents import Contents
+from tracebench.capsule.read.entries import scan
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import Component
+from tracebench.safe_text import counted
+from tracebench.store.strict_json import Document
+
+ProofState = Literal["proved", "failed", "untried", "no_replayer"]
+_HOW_TO_RECORD = (
+    "call tracebench.autolog() at the top of the job, so that the calls of its model are captured"
+)
+
+
+class Proof(Document):
+    """Whether a run's decisions have been shown to replay."""
+
+    state: ProofState
+    summary: str
+    next: str | None = Field(None, description="What to do about it.")
+    replayed: int = Field(0, description="Decisions that passed a replay which can prove.")
+    diverged: int = 0
+    not_replayable: int = Field(0, description="Decisions whose replay failed for a cause in the capsule.")
+
+    def sentence(self) -> str:
+        return f"Proof: {self.state} ({self.summary})"
+
+
+NO_CAPSULE = Proof(state="no_replayer", summary="nothing can replay its decisions", next=_HOW_TO_RECORD)
+
+
+def can_replay(context: Context) -> bool:
+    return bool(context.replayer and not context.not_replayable)
+
+
+def combination(context: Context) -> Hashable:
+    """A context's model, code and call. Proof needs one replayed decision of each."""
+    parts = (context.components.get(each, ()) for each in (Component.MODEL, Component.CONFIG))
+    return context.replayer, context.not_replayable, tuple(part.tree for each in parts for part in each)
+
+
+def verdicts_of(contents: Contents, fresh: Verdict | None = None) -> VerdictSummary:
+    """`fresh` is a verdict that this process has just reached, and so trusts."""
+    trusted, untrusted = contents.split_verdicts()
+    return summarise_verdicts([*trusted, Signed(fresh, "", "")] if fresh else trusted, untrusted)
+
+
+def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0) -> Proof:
+    """`unsealed` counts the run's decisions that are in no capsule. Those, and dropped ones, can never be proved."""
+    summary = verdicts_of(contents, fresh)
+    counts = {"diverged": len(summary.diverged), "not_replayable": len(summary.blocked)}
+    if failures := [
+        f"{counted(count, 'decision')} {name.replace('_', ' ')}" for name, count in counts.items() if count
+    ]:
+        advice = (
+            "`tracebench replay RUN` shows why; a later replay that passes on the recorded runtime clears it"
+        )
+        return Proof(
+            state="failed",
+            summary=" and ".join(failures),
+            next=advice,
+            replayed=len(summary.proved),
+            **counts,
+        )
+    contexts = [
+        each
+        for segment in contents.segments
+        if segment.manifest.decisions
+        for each in segment.manifest.contexts.values()
+    ]
+    if not any(map(can_replay, contexts)):
+        return NO_CAPSULE
+    command = "tracebench replay RUN --attach  # with --trust-code if the model has code of its own"
+    if not summary.proved:
+        tried = "no replay so far can prove it" if contents.verdicts or fresh else "it has not been replayed"
+        return Proof(state="untried", summary=tried, next=command)
+    try:
+        replayed, untried, beyond = _coverage(contents, summary.proved)
+    except TraceBenchError:
+        replayed = untried = beyond = -1
+    if replayed < 0 or contents.problems or contents.verdict_problems:
+        return Proof(
+            state="untried", summary="its capsule or a verdict does not verify", next="tracebench verify RUN"
+        )
+    done = f"{counted(replayed, 'decision')} replayed from the capsule alone"
+    if untried or contents.unfinished:
+        left = (
+            f"none of {counted(untried, 'other combination')} of model, code and call"
+            if untried
+            else "more may be unsealed"
+        )
+        return Proof(state="untried", summary=f"{done}, but {left}", next=command, replayed=replayed)
+    if beyond := beyond + unsealed + sum(each.manifest.dropped for each in contents.segments):
+        return Proof(
+            state="no_replayer",
+            summary=f"{done}, but nothing can replay {beyond:,} more",
+            next=_HOW_TO_RECORD,
+            replayed=replayed,
+        )
+    if not replayed:
+        return Proof(state="untried", summary="no decision that is here has been replayed", next=command)
+    return Proof(state="proved", summary=done, replayed=replayed)
+
+
+def _coverage(contents: Contents, proved: Decisions) -> tuple[int, int, int]:
+    """Count the proved decisions, the combinations with none, and the decisions that nothing can run."""
+    replayed = beyond = 0
+    wanted: set[Hashable] = set()
+    covered: set[Hashable] = set()
+    for segment in contents.segments:
+        kinds = {
+            name: combination(each) for name, each in segment.manifest.contexts.items() if can_replay(each)
+        }
+        for entry in scan(segment):
+            kind, is_proved = kinds.get(entry.record.context), (segment.digest, entry.position) in proved
+            replayed += is_proved
+            beyond += not (kind or entry.erased)
+            if kind and (is_proved or not entry.erased):
+                (covered if is_proved else wanted).add(kind)
+    return replayed, len(wanted - covered), beyond

@@ -1,0 +1,71 @@
+"""Notices that a model has changed, without serialising it."""
+
+import sys
+from collections.abc import Callable, Hashable
+from types import FunctionType, ModuleType
+from typing import Any
+from zlib import crc32
+
+_PLAIN = {str, bytes, int, bool, type(None)}
+_MOST_ITEMS, _MOST_BYTES, _DEPTH = 2000, 4 << 20, 12
+
+
+class _Same:
+    """Equal only for the very same object. It holds the object, so that another cannot take its address."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+
+def state_of(model: object, look_inside: Callable[[Any], bool]) -> Hashable:
+    """A value that differs after an attribute is set, an array is written to, or a part is replaced.
+
+    `look_inside` says whose attributes to follow. Other objects, and long lists, count as unchanged until they are replaced.
+    Of a large array only a sample is read.
+    """
+    array_type, seen = getattr(sys.modules.get("numpy"), "ndarray", ()), {id(model)}
+
+    def state(value: Any, depth: int) -> Hashable:
+        if (kind := type(value)) in _PLAIN:
+            return value  # type: ignore[no-any-return]
+        if kind is float:
+            return value.hex()  # type: ignore[no-any-return]
+        if isinstance(value, array_type) and not value.dtype.hasobject:
+            sample = (
+                value if value.nbytes <= _MOST_BYTES else value.flat[:: value.nbytes // (_MOST_BYTES >> 4)]
+            )
+            return value.shape, crc32(sample.tobytes()), None if sample is value else _Same(value)
+        if depth and isinstance(value, list | tuple | set | dict | array_type):
+            items = (
+                [*value, *value.values()]
+                if isinstance(value, dict) and len(value) <= _MOST_ITEMS
+                else value.flat
+                if isinstance(value, array_type)
+                else value
+            )
+            return (
+                tuple([state(each, depth - 1) for each in items])
+                if len(items) <= 2 * _MOST_ITEMS and len(value) <= _MOST_ITEMS
+                else (_Same(value), len(items))
+            )
+        if kind.__name__ == "RandomState":
+            return state(value.get_state(), depth)
+        if id(value) in seen:
+            return None
+        if (
+            depth
+            and hasattr(value, "__dict__")
+            and not isinstance(value, type | FunctionType | ModuleType)
+            and look_inside(value)
+        ):
+            seen.add(id(value))
+            return id(kind), state(vars(value), depth - 1)
+        return _Same(value)
+
+    return state(getattr(model, "__dict__", None), _DEPTH)

@@ -1,0 +1,27 @@
+"""A pickle of a model, for when its library's own safe format cannot hold it. It replays only with `--trust-code`."""
+
+import pickletools
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import pairwise
+
+from tracebench.errors import BadInput
+from tracebench.safe_text import is_secret_name, mask_secrets
+
+_BOOKKEEPING = ("MEMOIZE", "FRAME")
+
+
+def pickled(model: object) -> bytes:
+    """A pickle copies the attributes and the globals that a model uses, so one that holds a secret is refused."""
+    data: bytes = import_module(
+        "cloudpickle" if find_spec("cloudpickle") else "joblib.externals.cloudpickle"
+    ).dumps(model)
+    values = (value for step, value, _ in pickletools.genops(data) if step.name not in _BOOKKEEPING)
+    for before, text in pairwise(values):
+        if (
+            isinstance(text, str)
+            and text
+            and (mask_secrets(text) != text or (isinstance(before, str) and is_secret_name(before)))
+        ):
+            raise BadInput("holds what may be a secret, so it was not stored")
+    return data

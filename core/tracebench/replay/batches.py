@@ -1,0 +1,242 @@
+"""Runs recorded batches again: whole or in part, in this process or in the clean room."""
+
+import json
+import tempfile
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+from tracebench.capsule.format.entry import Entry
+from tracebench.capsule.format.manifest import Context
+from tracebench.capsule.format.verdicts import PASSING, Isolation, Reason
+from tracebench.capsule.read.contents import Segment
+from tracebench.capsule.read.entries import scan
+from tracebench.environment import code
+from tracebench.environment.runtime import VARIABLES
+from tracebench.errors import Damaged
+from tracebench.evidence.record import Component
+from tracebench.replay.interface import (
+    Member,
+    NotReplayable,
+    Options,
+    Replayer,
+    Result,
+    folders_of,
+    load_replayer,
+)
+from tracebench.replay.progress import Replayed
+from tracebench.replay.room.process import Room
+from tracebench.store import blobs
+
+_ROOMS_KEPT = 3
+_MOST_RESTARTS = 3
+_ONLY_DATA = (".safetensors", ".json", ".skops", ".ubj", ".txt")
+_UNPACKED = (Component.MODEL, Component.CONFIG, Component.RUNTIME)
+_FROM_ABSENT_ROWS = (None, Reason.ANSWER_DIFFERS, Reason.RAISED, Reason.PARTIAL_BATCH)
+_NO_REPLAYER = (
+    "nothing that can run its model was recorded with it: capture the model's calls with tracebench.autolog()"
+)
+_IN_PART = (
+    "some decisions were run without the rest of their batch, which is erased, not kept or not in this file"
+)
+_BLIND = "a refused use of a file by C code could not be seen on this machine"
+
+
+class Replay:
+    """Replays the segments of verified capsules. Use it as a context manager, since it unpacks files and starts workers."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._scratch = tempfile.TemporaryDirectory(prefix="tracebench-")
+        self._replayers: dict[str, Replayer] = {}
+        self._copies: dict[str, Path] = {}
+        self._files: dict[str, dict[str, blobs.Blob]] = {}
+        self._rooms: dict[Hashable, Room] = {}
+        self._starts: Counter[Hashable] = Counter()
+        self._stopped: dict[Hashable, NotReplayable] = {}
+        """Why a model, or a whole set of code, is not tried again."""
+        self._warm: set[Hashable] = set()
+        self._isolation: Isolation = "no_code"
+
+    def __enter__(self) -> "Replay":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for room in self._rooms.values():
+            room.close()
+        self._scratch.cleanup()
+
+    def run(self, segment: Segment, wanted: Sequence[int]) -> Iterator[list[Replayed]]:
+        """Replay the decisions at the sorted positions `wanted`, each within its recorded batch."""
+        if not wanted:
+            return
+        for _, members in groupby(
+            scan(segment), lambda each: (each.record.batch or each.position, each.record.context)
+        ):
+            batch = list(members)
+            asked = wanted[
+                bisect_left(wanted, batch[0].position) : bisect_left(wanted, batch[-1].position + 1)
+            ]
+            if asked:
+                results = dict(
+                    zip((each.position for each in batch), self._batch(segment, batch), strict=True)
+                )
+                first = batch[0].position
+                yield [Replayed(segment.digest, at, batch[at - first].record.id, results[at]) for at in asked]
+            if batch[-1].position >= wanted[-1]:
+                return
+
+    def _batch(self, segment: Segment, batch: list[Entry]) -> list[Result]:
+        if faults := [entry.fault for entry in batch if entry.fault]:
+            raise Damaged(faults[0])
+        context, first = segment.manifest.contexts[batch[0].record.context], batch[0].record
+        size = first.batch.size if first.batch else 1
+        rows = {
+            at if len(batch) == size else entry.record.row or at: entry
+            for at, entry in enumerate(batch)
+            if not entry.erased and entry.record.request[0] == entry.record.output[0] == "full"
+        }
+        try:
+            replayer = self._replayer(context)
+            members = {row: Member._make([*entry.values(), entry.detail()]) for row, entry in rows.items()}
+            run = partial(self._run, segment, context, replayer)
+            results = (
+                run(list(members.values()))
+                if len(rows) == size
+                else _in_part(run, members, size)
+                if rows
+                else []
+            )
+        except NotReplayable as error:
+            return [_blocked(error)] * len(batch)
+        found = {entry.position: result for entry, result in zip(rows.values(), results, strict=True)}
+        return [found.get(entry.position) or _absent(entry) for entry in batch]
+
+    def _run(
+        self, segment: Segment, context: Context, replayer: Replayer, batch: list[Member]
+    ) -> list[Result]:
+        trees = {
+            component: parts[-1].tree for component, parts in context.components.items() if parts
+        }  # Capture adds its own last.
+        folders = {
+            str(component): str(self._unpack(segment, trees[component]))
+            for component in _UNPACKED
+            if trees.get(component)
+        }
+        artifacts, room = folders_of(folders), None
+        try:
+            if not self._options.trust_code:
+                results = replayer.replay(artifacts, batch)
+            else:
+                room = self._room(segment, context, folders)
+                results = replayer.judge(
+                    artifacts,
+                    batch,
+                    room.ask({"folders": folders, "batch": list(map(replayer.for_room, batch))}),
+                )
+        except NotReplayable as error:
+            results = [_blocked(error)] * len(batch)
+        notes = (_BLIND,) if room and room.is_blind else ()
+        return [replace(each, isolation=self._isolation, notes=(*each.notes, *notes)) for each in results]
+
+    def _replayer(self, context: Context) -> Replayer:
+        if context.not_replayable:
+            raise NotReplayable(Reason.NOT_CAPTURED, context.not_replayable)
+        if not context.replayer:
+            is_hosted = any(part.hosted for _, part in context.parts())
+            general = "a hosted model can be reconstructed, not re-executed" if is_hosted else _NO_REPLAYER
+            raise NotReplayable(Reason.NO_REPLAYER, general)
+        if context.replayer not in self._replayers:
+            self._replayers[context.replayer] = load_replayer(context.replayer, self._options)
+        return self._replayers[context.replayer]
+
+    def _room(self, segment: Segment, context: Context, folders: dict[str, str]) -> Room:
+        """The worker for this context's code, with its model loaded."""
+        parts = (*context.components.get(Component.MODEL, ()), *context.components.get(Component.RUNTIME, ()))
+        held = {part.tree: self._unpack(segment, part.tree) for part in parts if part.tree}
+        sealed = next((folder for tree, folder in held.items() if code.INDEX in self._files[tree]), None)
+        runtime = next(
+            (folder / "runtime.json" for folder in held.values() if (folder / "runtime.json").exists()), None
+        )
+        recorded = json.loads(runtime.read_bytes())["variables"] if runtime else {}
+        variables = {
+            name: str(recorded[name])
+            for name in VARIABLES
+            if name in recorded and name != "OPENBLAS_CORETYPE"
+        }
+        digests = (
+            blob.sha256
+            for tree in held
+            for name, blob in self._files[tree].items()
+            if not name.endswith(_ONLY_DATA)
+        )
+        key = (context.replayer, frozenset(digests), tuple(variables.items()))
+        model = (key, folders.get(Component.MODEL))
+        if stopped := self._stopped.get(model) or self._stopped.get(key):
+            raise stopped
+        if (room := self._rooms.pop(key, None)) is None or not room.is_alive:
+            self._starts[key] += room is not None
+            if room and room.stopped_by and self._starts[key] >= _MOST_RESTARTS:
+                self._stopped[key] = room.stopped_by
+                raise room.stopped_by
+            if len(self._rooms) >= _ROOMS_KEPT:
+                self._rooms.pop(next(iter(self._rooms))).close()
+            room = Room(str(context.replayer), self._options, Path(self._scratch.name), sealed, variables)
+        self._rooms[key], self._isolation = room, room.isolation
+        if (room, model) not in self._warm:
+            self._warm.add((room, model))
+            try:
+                room.ask({"folders": folders, "batch": None})
+            except NotReplayable as error:
+                self._stopped[model] = error
+                raise
+        return room
+
+    def _unpack(self, segment: Segment, tree: str | None) -> Path:
+        folder, place = Path(self._scratch.name, str(tree)), segment.storage().blobs
+        if tree and tree not in self._files:
+            self._files[tree] = blobs.read_tree(place, tree).files
+            for name, blob in self._files[tree].items():
+                if (copy := self._copies.setdefault(blob.sha256, folder / name)) == folder / name:
+                    blobs.copy_out(place, blob.sha256, copy)
+                else:  # Versions of a model share most of their files.
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).hardlink_to(copy)
+        return folder
+
+
+def _in_part(
+    run: Callable[[list[Member]], list[Result]], members: dict[int, Member], size: int
+) -> list[Result]:
+    """Rounding and sampling depend on a batch's shape, so absent rows are first filled with copies of one that is here.
+
+    A model that cannot take copies gets only the rows that are here. A mismatch may come from the absent rows, so it
+    is never a divergence.
+    """
+    why = "only part of its batch is here, and that part alone gives another answer"
+    results = dict.fromkeys(members, Result("not_replayable", why, code=Reason.PARTIAL_BATCH))
+    filler = next(iter(members.values()))
+    for batch in ({row: members.get(row, filler) for row in range(size)}, members):
+        for row, result in zip(batch, run(list(batch.values())), strict=True):
+            is_telling = result.outcome in PASSING or result.code not in _FROM_ABSENT_ROWS
+            if row in results and results[row].code is Reason.PARTIAL_BATCH and is_telling:
+                results[row] = replace(result, notes=(*result.notes, _IN_PART))
+        if all(each.code is not Reason.PARTIAL_BATCH for each in results.values()):
+            break
+    return list(results.values())
+
+
+def _blocked(error: NotReplayable) -> Result:
+    return Result("not_replayable", str(error), code=error.code, private=error.private)
+
+
+def _absent(entry: Entry) -> Result:
+    if entry.erased:
+        return Result("not_replayable", "it was erased", code=Reason.ERASED)
+    return Result(
+        "not_replayable", "its request or its answer was redacted, or not kept", code=Reason.PAYLOAD_NOT_KEPT
+    )

@@ -1,0 +1,28 @@
+"""Messages between the parent and the worker. They are payloads, never pickles, since the worker runs others' code."""
+
+import socket
+import struct
+from typing import Any
+
+from tracebench.capsule.format import payloads
+
+_LENGTH = struct.Struct("<Q")
+
+
+def send(channel: socket.socket, message: object) -> None:
+    data = payloads.encode(message)
+    channel.sendall(_LENGTH.pack(len(data)) + data)
+
+
+def receive(channel: socket.socket) -> Any:
+    """Raises EOFError if the other side has gone."""
+    return payloads.decode(_read(channel, _LENGTH.unpack(_read(channel, _LENGTH.size))[0]))
+
+
+def _read(channel: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        if not (block := channel.recv(min(size - len(data), 1 << 20))):
+            raise EOFError
+        data += block
+    return bytes(data)

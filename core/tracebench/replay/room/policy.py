@@ -1,0 +1,78 @@
+"""What the clean room's worker may touch, and which refusals count as an attempt to reach out."""
+
+import glob
+import os
+import sys
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tracebench.environment.installed import installed_paths, is_below
+
+# Not all of /usr, /etc or /proc: those also hold checkouts, credentials and other processes' arguments.
+_SYSTEM = (
+    "/bin /lib* /usr/bin /usr/lib* /usr/local/lib* /usr/local/cuda* /usr/share/zoneinfo /usr/share/locale /etc/ld.so.* "
+    "/etc/localtime /etc/os-release /etc/mime.types /etc/ssl/certs /etc/ssl/openssl.cnf /sys /dev/*random /dev/zero "
+    "/proc/cpuinfo /proc/meminfo /proc/stat /proc/devices /proc/modules /proc/driver /proc/sys/vm"
+)
+_DEVICES = "/dev/null /dev/nvidia*"
+_PROBED = ("/dev", "/proc", "/sys", "/run/systemd", "/var/lib/sss", "/usr/share", "/usr/local/ssl")
+_SYSTEM_SETTINGS = (
+    "/etc/ssl",
+    "/etc/pki",
+    "/etc/ld.so.conf.d",
+    "/etc/fonts",
+    "/etc/httpd",
+    "/etc/apache2",
+    "/usr/local/etc/mime.types",
+)
+
+
+class Access(Enum):
+    """What becomes of one use of a path."""
+
+    ALLOWED = auto()
+    REFUSED = auto()
+    """Refused without blame: libraries probe the system and write caches, and carry on when they cannot."""
+    ATTEMPT = auto()
+    """Refused, and the decision cannot be replayed."""
+
+
+class Policy(NamedTuple):
+    """The worker reads `readable`, and writes only `writable`, whose first item is its scratch folder."""
+
+    readable: list[str]
+    writable: list[str]
+
+    def judge(self, path: str, writes: bool) -> Access:
+        """`path` is absolute."""
+        named = path = os.path.normpath(path)
+        if not path.startswith(("/proc/", "/dev/")):  # Their links differ from process to process.
+            path = os.path.realpath(path)
+        if is_below(path, self.writable):
+            return Access.ALLOWED
+        if is_below(path, self.readable) or path.startswith("/proc/self/"):
+            return Access.REFUSED if writes else Access.ALLOWED
+        if writes:  # `os.makedirs` tries to make the folders above the one that it needs.
+            is_harmless = is_below(named, ("/dev", "/proc")) or is_below(self.writable[0], [path])
+        else:  # A warning or a traceback looks for the source file that a pickled function came from.
+            is_code = path.endswith((".py", ".pyc")) or ".so" in os.path.basename(path)
+            is_harmless = (
+                is_code or os.path.dirname(named) == "/etc" or is_below(named, _PROBED + _SYSTEM_SETTINGS)
+            )
+        return Access.REFUSED if is_harmless else Access.ATTEMPT
+
+
+def _existing(patterns: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(os.path.realpath(path) for pattern in patterns for path in glob.glob(pattern)))
+
+
+def make_policy(scratch: str, artifacts: str) -> Policy:
+    """The capsule's files, the Python environment and the system's libraries, with one folder to write in."""
+    python = [
+        f"{glob.escape(top)}/{name}"
+        for top in (sys.prefix, sys.base_prefix)
+        for name in ("bin", "lib*", "pyvenv.cfg")
+    ]
+    readable = _existing([*map(glob.escape, (artifacts, *installed_paths())), *python, *_SYSTEM.split()])
+    return Policy(readable, _existing([glob.escape(scratch), *_DEVICES.split()]))

@@ -1,0 +1,162 @@
+"""The parent's handle on one worker of the clean room."""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tracebench.capsule.format.verdicts import Isolation, Reason
+from tracebench.environment.installed import installed_paths
+from tracebench.errors import BadInput
+from tracebench.replay.interface import NotReplayable, Options
+from tracebench.replay.room.channel import receive, send
+from tracebench.replay.room.kernel import Supervisor
+from tracebench.replay.room.policy import make_policy
+
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from tracebench.replay.room.worker import main; main(int(sys.argv[2]))"
+_PASSED_ON = (
+    "LANG",
+    "LC_",
+    "TZ",
+    "LD_LIBRARY_PATH",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "OPENBLAS_",
+)
+_GRACE_SECONDS = 2
+"""How long a job may go on after an attempt. A client might otherwise retry for minutes."""
+
+
+class Room:
+    """A fresh worker for one set of code. `variables` are the recorded ones, such as thread counts."""
+
+    def __init__(
+        self,
+        replayer: str,
+        options: Options,
+        artifacts: Path,
+        code: Path | None,
+        variables: Mapping[str, str],
+    ) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="tracebench-room-", ignore_cleanup_errors=True)
+        scratch = os.path.realpath(self._folder.name)
+        policy = make_policy(scratch, str(artifacts)) if options.isolated else None
+        self._channel, theirs = socket.socketpair()
+        self._supervisor: Supervisor | None = None
+        self.stopped_by: NotReplayable | None = None
+        """The blocker of its last job that failed."""
+        paths = installed_paths() if policy else sys.path
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-B", "-s", "-P", "-c", _START, json.dumps(paths), str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd=scratch if policy else None,
+                env={
+                    **(_clean_environment(scratch) if policy else os.environ),
+                    **variables,
+                    "TRACEBENCH_REPLAYING": "1",
+                },
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        try:
+            send(self._channel, {"replayer": replayer, "options": options, "code": code, "policy": policy})
+            for listener in socket.recv_fds(self._channel, 1, 1)[1]:
+                assert policy
+                self._supervisor = Supervisor(listener, policy, self._process.pid)
+            self.isolation: Isolation = self._reply([])
+        except (OSError, EOFError):
+            self.close()
+            raise NotReplayable(Reason.OTHER_RUNTIME, "the clean room's worker could not start") from None
+        if options.needs_os and self.isolation != "os":
+            self.close()
+            raise BadInput("this system cannot confine the job's code, so it is replayed only when you ask")
+
+    @property
+    def is_alive(self) -> bool:
+        return self._channel.fileno() >= 0
+
+    @property
+    def is_blind(self) -> bool:
+        return bool(self._supervisor and self._supervisor.is_blind)
+
+    def ask(self, job: Mapping[str, object]) -> Any:
+        """Run a replay job, and return its result. Raises NotReplayable."""
+        attempts: list[str] = []
+        try:
+            send(self._channel, job)
+            reply = self._reply(attempts)
+        except (OSError, EOFError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(0 if attempts else 1)
+            was_killed = self.close() == -signal.SIGKILL  # As the kernel does when memory runs out.
+            code = Reason.OUT_OF_MEMORY if was_killed else Reason.RAISED
+            reply = {
+                "error": "its process was killed" if was_killed else "its process ended",
+                "blocker": [code, None],
+            }
+        if attempts:  # A path can name a person, so it is not in the message.
+            reply = {
+                "error": "its code tried to reach outside the clean room",
+                "blocker": [Reason.REACHED_OUT, f"it tried {attempts[0]}"],
+            }
+        if "result" in reply:
+            return reply["result"]
+        if reply["blocker"] is None:
+            raise BadInput(reply["error"])
+        self.stopped_by = NotReplayable(Reason(reply["blocker"][0]), reply["error"], reply["blocker"][1])
+        raise self.stopped_by
+
+    def _reply(self, attempts: list[str]) -> Any:
+        """Wait for the worker's next message, and answer its paused system calls meanwhile."""
+        watched, deadline = select.poll(), None
+        watched.register(self._channel, select.POLLIN)
+        if self._supervisor:
+            watched.register(self._supervisor.listener, select.POLLIN)
+        while deadline is None or time.monotonic() < deadline:
+            ready = dict(watched.poll(200))
+            if self._supervisor and ready.get(self._supervisor.listener, 0) & select.POLLIN:
+                attempts += filter(None, [self._supervisor.answer()])
+            elif self._channel.fileno() in ready:
+                if not (isinstance(message := receive(self._channel), dict) and "attempt" in message):
+                    return message
+                attempts.append(message["attempt"])
+            if attempts and deadline is None:
+                deadline = time.monotonic() + _GRACE_SECONDS
+        raise EOFError
+
+    def close(self) -> int:
+        """End the worker and all that it started, and return its exit status."""
+        if self.is_alive:
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._channel.close()
+            if self._supervisor:
+                os.close(self._supervisor.listener)
+        status = self._process.wait()
+        self._folder.cleanup()
+        return status
+
+
+def _clean_environment(scratch: str) -> dict[str, str]:
+    """No credential is passed on: only what chooses the locale, the libraries and the devices."""
+    return {
+        **{name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)},
+        **dict.fromkeys(("HOME", "TMPDIR"), scratch),
+        "PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin",
+        "USER": "tracebench",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_MODEL_CATALOG_URI": "",
+        "HF_HUB_OFFLINE": "1",
+    }

@@ -1,0 +1,33 @@
+"""Turns autologging on from the environment. `tracebench.pth` imports this as Python starts, and only if a variable asks.
+
+Nothing heavy is imported until the job imports a tracker or a model library.
+"""
+
+import logging
+import os
+
+import tracebench
+from tracebench.capture.patching import Patches
+from tracebench.plugins import plugins
+
+_waiting = Patches()
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def autolog_if_asked(_: object = None) -> None:
+    """A worker is asked by its parent. A fault here would break an import, so it only warns."""
+    try:
+        if is_set("TRACEBENCH_AUTOLOG") or os.environ.get("TRACEBENCH_PARENTS"):
+            tracebench.autolog()
+    except Exception as error:
+        if is_set("TRACEBENCH_RAISE_ERRORS"):
+            raise
+        logging.getLogger("tracebench").warning("TraceBench autologging is off: %s", error)
+
+
+def wait_for_libraries() -> None:
+    for name in (*plugins("hooks"), *plugins("instrumentors")):
+        _waiting.when_imported(name, autolog_if_asked)

@@ -1,0 +1,2 @@
+def in_thousands(rows):
+    return rows / 1000

@@ -49,7 +49,7 @@ def test_a_colleague_audits_verifies_exports_and_the_owner_erases(lab, cli):
         assert shares(cli.audit(run, "--strict", "--require", "365")) == [100] * 3
         cli.json("export", run, "--output", "out.tar")
         assert [cli.json("verify", each)["decisions"] for each in (run, "out.tar")] == [3, 3]
-    cli.json("erase", "--subject", "person-1")
+    cli.json("erase", run, "--subject", "person-1")
     assert not files_holding(lab.folder_of(run), b"question-1") and not files_holding(home(), b"question-1")
     assert cli.json("verify", run)["erased"] == 1
     assert lab.client.get_run(holder_of(lab, run)).info.status == "FINISHED"
@@ -137,7 +137,7 @@ def test_a_tracker_that_fails_does_not_fail_the_job(lab, cli, faulty_proxy, capl
     assert cli.json("erase", "--subject", "x", code=3)["problems"]
     assert files_holding(lab.folder_of(run), b"secret")
     faulty_proxy.faults.clear()
-    cli.json("erase", "--subject", "x")
+    cli.json("erase", run, "--subject", "x")
     assert not files_holding(lab.folder_of(run), b"secret") and cli("verify", run).code == 0
 
 

@@ -76,6 +76,8 @@ def public_surface():
     ]
     for function in (
         tracebench.autolog,
+        tracebench.exclude,
+        tracebench.subjects,
         tracebench.record,
         tracebench.read_decisions,
         *methods,

@@ -8,10 +8,16 @@ from tracebench.errors import TraceBenchError
 if TYPE_CHECKING:
     from tracebench.capsule.read.decisions import read_decisions
     from tracebench.capsule.write.recorder import record
+    from tracebench.capture.blocks import exclude, subjects
 
-__all__ = ["TraceBenchError", "autolog", "read_decisions", "record"]
+__all__ = ["TraceBenchError", "autolog", "exclude", "read_decisions", "record", "subjects"]
 
-_LOADED_ON_USE = {"record": "write.recorder", "read_decisions": "read.decisions"}
+_LOADED_ON_USE = {
+    "record": "capsule.write.recorder",
+    "read_decisions": "capsule.read.decisions",
+    "subjects": "capture.blocks",
+    "exclude": "capture.blocks",
+}
 
 
 def autolog() -> None:
@@ -24,4 +30,4 @@ def autolog() -> None:
 def __getattr__(name: str) -> object:
     if name not in _LOADED_ON_USE:
         raise AttributeError(f"module 'tracebench' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"tracebench.capsule.{_LOADED_ON_USE[name]}"), name)
+    return getattr(importlib.import_module(f"tracebench.{_LOADED_ON_USE[name]}"), name)

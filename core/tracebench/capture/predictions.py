@@ -6,6 +6,7 @@ from typing import Any
 
 from tracebench.capsule.format import pairing, payloads, rows
 from tracebench.capsule.format.entry import Subject
+from tracebench.capture.blocks import UNNAMED, given_subjects
 from tracebench.capture.calls import SHARED_GENERATOR, CallWriter, Parts, held
 from tracebench.capture.pins import Pin
 from tracebench.environment import rng
@@ -126,14 +127,15 @@ class Prediction:
         return detail
 
     def _subjects(self, writer: CallWriter) -> list[Subject]:
+        if given := given_subjects(self.size, writer.run.faults):
+            return given
         if not (column := self._call["subject_column"]):
             return [None] * self.size
         subjects = [_as_subject(tuple(dict.fromkeys(_named_in(row, column)))) for row in self._requests]
         if not any(subjects) and self._index is not None and column in self._index.names:
             subjects = list(map(_name, self._index.get_level_values(column).tolist()))
         if not any(subjects):
-            doing = "name whom decisions are about, so `erase --subject` will miss them"
-            writer.run.faults.report(doing, f"the input has no column {column}", always=True)
+            writer.run.faults.report(UNNAMED, f"the input has no column {column}", always=True)
         return subjects
 
 

@@ -19,6 +19,7 @@ from tracebench.adapter.capture import (
     Ingest,
     Part,
     Parts,
+    given_subjects,
     held,
     noting_overlap,
     open_writer,
@@ -117,7 +118,8 @@ class Watcher:
                 # Every row has what a replay needs, so that it can be run after the first is erased.
                 details = [{**each, **common} for each in details]
                 details[0] |= {"inputs": shared, "rng": rng}
-                subjects = [self.subjects.popleft() if self.subjects else None for _ in requests]
+                queued = [self.subjects.popleft() if self.subjects else None for _ in requests]
+                subjects = given_subjects(len(requests), self.writer.run.faults) or queued
             except Exception as error:
                 for _ in range(min(call.size, len(self.subjects))):
                     self.subjects.popleft()

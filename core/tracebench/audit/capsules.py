@@ -41,6 +41,7 @@ RECORDER_FIXES = {
     Component.OUTPUT: "rec.decision(request=x, output=y)",
 }
 _NOT_KEPT = {
+    "partial": ("a value in it cannot be stored without pickle", "give the model that value as plain data"),
     "redacted": ("redacted: it is not what the model saw or gave", "record it without redact="),
     "digest": ("only its digest is held", 'tracebench.record(payloads="full")'),
     "none": ("the recorder could not keep it", None),

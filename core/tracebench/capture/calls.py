@@ -9,6 +9,7 @@ from types import FrameType
 
 from tracebench.capsule.format.entry import Subject
 from tracebench.capsule.format.manifest import Context, Part
+from tracebench.capsule.format.packed import Columns
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.evidence.record import Component, Signal, State
 from tracebench.store.ingest import Ingest
@@ -124,6 +125,13 @@ class CallWriter:
         if user:
             rows = [(request, output, subject or user) for request, output, subject in rows]
         return self.run.add_batch(context, rows, seed, details, origin)
+
+    def add_columns(self, context: str, batch: Columns, seed: str) -> None:
+        """As `add`, for a batch that is held by column."""
+        origin, user = self._enclosing() or (None, None)
+        if user:
+            batch = batch._replace(subjects=[each or user for each in batch.subjects])
+        self.run.add_columns(context, batch, seed, origin)
 
 
 def _joined(component: Component, declared: Context, captured: tuple[Part, ...]) -> tuple[Part, ...]:

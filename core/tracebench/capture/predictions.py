@@ -1,11 +1,16 @@
 """Each row of a model's call becomes a decision."""
 
+import dataclasses
 import json
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tracebench.capsule.format import pairing, payloads, rows
+from tracebench.capsule.format import pairing, payloads, people, rows
+from tracebench.capsule.format.cells import Cells, listed
 from tracebench.capsule.format.entry import Subject
+from tracebench.capsule.format.packed import Columns
+from tracebench.capsule.format.table import WHOLE, Form, Table
 from tracebench.capture.blocks import UNNAMED, given_subjects
 from tracebench.capture.calls import SHARED_GENERATOR, CallWriter, Parts, held
 from tracebench.capture.pins import Pin
@@ -20,6 +25,20 @@ _REPEATED_UP_TO = 1024
 """Arguments of up to this many bytes are kept with every row, so that a row can be replayed without the first."""
 
 
+def _arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, list[Any], dict[str, Any]]:
+    """A call's rows, and its other positional and keyword arguments."""
+    options = dict(kwargs)
+    data, *others = args or [
+        options.pop(next((name for name in ("data", "X") if name in options), next(iter(options))))
+    ]
+    return data, others, options
+
+
+def rows_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    """How many decisions a call made, for when it could not be prepared."""
+    return rows.count(_arguments(args, kwargs)[0]) if args or kwargs else 1
+
+
 class Prediction:
     """One call of a model. It is made before the call runs, since a model may write to its input."""
 
@@ -28,25 +47,14 @@ class Prediction:
     ) -> None:
         """`call` has the `method`, the libraries' `settings`, the `subject_column`, and whether the model `keeps_order`."""
         self._pin, self._call = pin, call
-        options = dict(kwargs)
-        data, *others = args or [
-            options.pop(next((name for name in ("data", "X") if name in options), next(iter(options))))
-        ]
-        self._requests, self._own_form = rows.to_rows(data)
-        if rows.may_share_cells(self._requests, self._own_form):
-            self._requests = _copied(self._requests)
-        self._labels = rows.index_of(data) if self._own_form != rows.WHOLE else None
-        self._index = data.index if self._labels else None
-        self._form, self._codes = rows.without_people(self._own_form, data, call["subject_column"])
-        self._shared = {
-            "args": others,
-            "kwargs": options,
-            "numbers": pin.code.numbers() if pin.code else None,
-        }
-        [self._shared] = _copied([{name: value for name, value in self._shared.items() if value}])
+        data, others, options = _arguments(args, kwargs)
+        self._requests = table = rows.split(data)
+        table.columns = list(map(_copied, table.columns))
+        shared = {"args": others, "kwargs": options, "numbers": pin.code.numbers() if pin.code else None}
+        self._shared = {name: payloads.copied([value])[0] for name, value in shared.items() if value}
         self._rng = rng.states()
         self.drawn: dict[str, Any] = {}
-        self.size = len(self._requests)
+        self.size = table.size
 
     def ran(self) -> None:
         """Note the state that each global generator had, if the call drew from it."""
@@ -56,33 +64,20 @@ class Prediction:
     def record(
         self, writer: CallWriter, result: Any, prompts: Sequence[Pin], has_overlapped: bool = False
     ) -> None:
-        pin, requests, form, subjects = self._pin, self._requests, self._form, self._subjects(writer)
-        shared = payloads.encode(self._shared) if self._shared else b""
-        is_shared_personal = self.size > 1 and not set(map(_name, pairing.leaves(self._shared))).isdisjoint(
-            each for each in subjects if isinstance(each, str) and len(each) > 2
-        )
-        answers, kind = (None if is_shared_personal else self._answers(result)) or (None, "whole")
-        if answers is None:  # One decision, about everyone in it.
-            whole = rows.from_rows(requests, self._own_form)
-            everyone = tuple(
-                dict.fromkeys(
-                    name for each in subjects for name in ((each,) if isinstance(each, str) else each or ())
-                )
-            )
-            requests, answers, subjects = (
-                [whole.set_axis(self._index) if self._labels else whole],
-                [result],
-                [_as_subject(everyone)],
-            )
-            form, details = rows.WHOLE, [dict(self._shared)]
-        else:
-            details = [self._detail(at, at == 0 or len(shared) <= _REPEATED_UP_TO) for at in range(self.size)]
+        if not self.size and (result is None or not rows.count(result)):
+            return
+        pin, lost = self._pin, list[str]()
+        shared = payloads.encode(self._shared, lost) if self._shared else b""
+        batch, form, kind = self._batch(self._subjects(writer), result, len(shared) <= _REPEATED_UP_TO)
         if self.drawn:
-            details[0]["rng"] = self.drawn
+            batch.first_detail["rng"] = self.drawn
         call = json.dumps(
             without_secrets({**self._call, **pin.call, "output": kind}), sort_keys=True
         ).encode()
-        files = {"call.json": call, **({"input.bin": payloads.encode(form)} if writer.keeps_payloads else {})}
+        files = {
+            "call.json": call,
+            **({"input.bin": payloads.encode(form, lost)} if writer.keeps_payloads else {}),
+        }
 
         def store(ingest: Ingest) -> Parts:
             return {
@@ -94,63 +89,114 @@ class Prediction:
         blockers = [
             *(pin.code.blockers if pin.code else ()),
             *([SHARED_GENERATOR] if self.drawn and has_overlapped else []),
+            *(f"a {each} among its arguments or dtypes" for each in lost[:1]),
         ]
         context = writer.context(
             pin.replayer, (pin.parts(), *files.values(), *prompts), store, blockers[:5], pin.signals
         )
         seed = f"rng-state:{'+'.join(self.drawn)}" if self.drawn else "no global RNG was drawn from"
-        writer.add(
-            context,
-            list(zip(requests, answers, subjects, strict=True)),
-            seed,
-            [each or None for each in details],
-        )
+        writer.add_columns(context, batch, seed)
 
-    def _answers(self, result: Any) -> tuple[list[Any], str] | None:
-        if self._own_form == rows.WHOLE or not (
-            split := pairing.split_answers(result, self.size, self.size > 1)
-        ):
+    def _batch(self, subjects: list[Subject], result: Any, repeats_shared: bool) -> tuple[Columns, Form, str]:
+        """The call's decisions, the form that their requests share, and the kind of their answers."""
+        table, size = self._requests, self.size
+        if self._is_shared_personal(subjects) or not (answers := self._answers(result)):
+            # One decision, about everyone in it.
+            everyone = dict.fromkeys(
+                name for each in subjects for name in ((each,) if isinstance(each, str) else each or ())
+            )
+            whole = Table.of([rows.from_rows(table.rows(), table.form, self._labels())])
+            about = [_as_subject(tuple(everyone))]
+            return (
+                Columns(whole, Table.of([result]), about, Table(1, [], shape="dict"), dict(self._shared)),
+                WHOLE,
+                "whole",
+            )
+        form, codes = people.shared_form(table, self._call["subject_column"])
+        own: dict[str, Cells] = {}
+        if table.labels is not None:
+            own["label"] = table.labels
+        if codes:
+            numpy = sys.modules.get("numpy")
+            own["codes"] = numpy.array(codes).T if numpy else list(map(list, zip(*codes, strict=True)))
+        first = {**self._shared, **{name: listed(cells[:1])[0] for name, cells in own.items()}}
+        if repeats_shared:
+            own = {**{name: [value] * size for name, value in self._shared.items()}, **own}
+        details = Table(size, list(own.values()), shape="dict", names=list(own))
+        return Columns(table, answers[0], subjects, details, first), form, answers[1]
+
+    def _is_shared_personal(self, subjects: list[Subject]) -> bool:
+        """Whether an argument that all rows share names one of their subjects."""
+        if self.size < 2 or not self._shared:
+            return False
+        named = {name for each in pairing.leaves(self._shared) if (name := _name(each)) and len(name) > 2}
+        return not named.isdisjoint(subjects)
+
+    def _labels(self) -> list[Any] | None:
+        return None if self._requests.labels is None else listed(self._requests.labels)
+
+    def _answers(self, result: Any) -> tuple[Table, str] | None:
+        if self._requests.form is WHOLE or not self.size:
             return None
-        if self._call["keeps_order"] or self.size == 1:
+        split = pairing.split_answers(result, self.size, self.size > 1)
+        if not split or self._call["keeps_order"] or self.size == 1:
             return split
         paired = pairing.in_request_order(
-            self._requests, self._labels, result, split[0], self._call["subject_column"]
+            self._requests.rows(), self._labels(), result, split[0].rows(), self._call["subject_column"]
         )
-        return None if paired is None else (paired, split[1])
-
-    def _detail(self, at: int, with_shared: bool) -> dict[str, Any]:
-        detail = dict(self._shared) if with_shared else {}
-        if self._labels:
-            detail["label"] = self._labels[at]
-        if self._codes:
-            detail["codes"] = {name: codes[at] for name, codes in self._codes.items()}
-        return detail
+        return None if paired is None else (Table.of(paired), split[1])
 
     def _subjects(self, writer: CallWriter) -> list[Subject]:
         if given := given_subjects(self.size, writer.run.faults):
             return given
         if not (column := self._call["subject_column"]):
             return [None] * self.size
-        subjects = [_as_subject(tuple(dict.fromkeys(_named_in(row, column)))) for row in self._requests]
-        if not any(subjects) and self._index is not None and column in self._index.names:
-            subjects = list(map(_name, self._index.get_level_values(column).tolist()))
+        table = self._requests
+        subjects = _subjects_in(table, column)
+        index = table.form.get("index", {"names": ()})
+        if not any(subjects) and column in index["names"]:
+            at, labels = index["names"].index(column), self._labels() or []
+            subjects = list(_names([each[at] for each in labels] if index["levels"] else labels))
         if not any(subjects):
             writer.run.faults.report(UNNAMED, f"the input has no column {column}", always=True)
         return subjects
 
 
+def _subjects_in(table: Table, column: str) -> list[Subject]:
+    """Whom each row is about. The usual case, one column of plain ids, takes no pass over the other columns."""
+    found = [listed(cells) for name, cells in zip(table.names, table.columns, strict=False) if name == column]
+    if len(found) == 1 and set(map(type, found[0])) <= {str, int, float, type(None)}:
+        return list(_names(found[0]))
+    nested = [each for each in table.columns if type(each) is list]
+    requests = (
+        [{column: list(each)} for each in zip(*found, strict=True)] if found else zip(*nested, strict=True)
+    )
+    return [_as_subject(tuple(dict.fromkeys(_named_in(row, column)))) for row in requests] or [
+        None
+    ] * table.size
+
+
+def _names(cells: list[Any]) -> Iterator[str | None]:
+    return map(str, cells) if set(map(type, cells)) == {int} else (_name(each) or None for each in cells)
+
+
 def _named_in(value: Any, column: str) -> Iterator[str]:
     """The subjects in a request, however deep it holds their column."""
     if hasattr(value, "keys") and column in value:
-        cell = value[column]
-        cells = cell.tolist() if hasattr(cell, "tolist") else cell
-        yield from filter(
-            None, map(_name, pairing.leaves(list(cells.values()) if isinstance(cells, Mapping) else cells))
-        )
+        yield from _ids_in(value[column])
     elif isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:
             if not isinstance(each, str | int | float):
                 yield from _named_in(each, column)
+
+
+def _ids_in(cell: Any) -> Iterator[str]:
+    cells = cell.tolist() if hasattr(cell, "tolist") else cell
+    if isinstance(cells, Mapping | list | tuple):
+        for each in cells.values() if isinstance(cells, Mapping) else cells:
+            yield from _ids_in(each)
+    elif not isinstance(cells, payloads.Unkept) and (name := _name(cells)):
+        yield name
 
 
 def _name(cell: Any) -> str | None:
@@ -164,8 +210,15 @@ def _as_subject(names: tuple[str, ...]) -> Subject:
     return names if len(names) > 1 else names[0] if names else None
 
 
-def _copied(values: list[Any]) -> list[Any]:
-    try:
-        return list(payloads.decode(payloads.encode(values)))
-    except payloads.Unsupported:
-        return values  # The recorder will say which of them it cannot keep.
+def _copied(cells: Cells) -> Cells:
+    """Cells that the model cannot change."""
+    if type(cells) is not list:
+        return cells.copy()
+    is_changeable = any(
+        hasattr(kind, "__setitem__")
+        or not kind.__hash__
+        or issubclass(kind, tuple)
+        or dataclasses.is_dataclass(kind)
+        for kind in set(map(type, cells))
+    )
+    return payloads.copied(cells) if is_changeable else cells

@@ -34,7 +34,7 @@ from tracebench.store import blobs
 
 _ROOMS_KEPT = 3
 _MOST_RESTARTS = 3
-_ONLY_DATA = (".safetensors", ".json", ".skops", ".ubj", ".txt")
+_ONLY_DATA = (".safetensors", ".json", ".skops", ".ubj", ".txt", ".cbm", ".onnx")
 _UNPACKED = (Component.MODEL, Component.CONFIG, Component.RUNTIME)
 _FROM_ABSENT_ROWS = (None, Reason.ANSWER_DIFFERS, Reason.RAISED, Reason.PARTIAL_BATCH)
 _NO_REPLAYER = (
@@ -238,5 +238,5 @@ def _absent(entry: Entry) -> Result:
     if entry.erased:
         return Result("not_replayable", "it was erased", code=Reason.ERASED)
     return Result(
-        "not_replayable", "its request or its answer was redacted, or not kept", code=Reason.PAYLOAD_NOT_KEPT
+        "not_replayable", "its request or its answer was redacted, or not kept whole", code=Reason.PAYLOAD_NOT_KEPT
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tracebench import versions
-from tracebench.capsule.format import pairing, payloads, rows
+from tracebench.capsule.format import pairing, payloads, people
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
 from tracebench.environment.comparing import absent_packages, differences_from
@@ -79,11 +79,14 @@ class PredictionReplayer(Replayer):
             restored.enter_context(rng.restored(detail.get("rng", {})))
             restored.callback(threading.setprofile, threading.getprofile())
             threading.setprofile(note_thread)
-            result = getattr(self._loaded[1], call["method"])(
-                data, *detail.get("args", ()), **detail.get("kwargs", {})
+            model, args, kwargs = self._loaded[1], (data, *detail.get("args", ())), detail.get("kwargs", {})
+            result = (
+                _instrumentor(call["library"]).call(model, call["method"], args, kwargs)
+                if "library" in call
+                else getattr(model, call["method"])(*args, **kwargs)
             )
             self._used.update(each.__module__.partition(".")[0] for each in type(self._loaded[1]).__mro__)
-            return {"result": payloads.encode(result), "threads": len(threads), "modules": sorted(self._used)}
+            return {"result": payloads.encode(result, []), "threads": len(threads), "modules": sorted(self._used)}
 
     def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
         differences = differences_from(_runtime(artifacts), ran["modules"])
@@ -143,14 +146,7 @@ def _input(artifacts: Artifacts, batch: Sequence[Member]) -> Any:
             Reason.PARTIAL_BATCH,
             "the first row of its batch, which says how the rows fit together, is not here",
         )
-    data = rows.from_rows(
-        requests, rows.with_people(form, requests, [each.get("codes", {}) for each in details])
-    )
-    return (
-        rows.with_index(data, [each["label"] for each in details], form.get("index"))
-        if "label" in details[0]
-        else data
-    )
+    return people.rebuilt(form, requests, details)
 
 
 def _answers(call: dict[str, Any], batch: Sequence[Member], result: Any) -> list[Any] | None:
@@ -161,10 +157,10 @@ def _answers(call: dict[str, Any], batch: Sequence[Member], result: Any) -> list
     if not (split := pairing.split_answers(result, len(batch), kind == "columns")):
         return None
     if call.get("keeps_order", True) or len(batch) == 1:
-        return split[0]
+        return split[0].rows()
     labels = [each["label"] for each in details] if "label" in details[0] else None
     return pairing.in_request_order(
-        [member.request for member in batch], labels, result, split[0], call["subject_column"]
+        [member.request for member in batch], labels, result, split[0].rows(), call["subject_column"]
     )
 
 
@@ -204,7 +200,7 @@ def _is_close(recorded: Any, replayed: Any, tolerance: float) -> bool:
 
 
 def _compare(recorded: Any, replayed: Any, differences: tuple[str, ...], threads: int = 0) -> Result:
-    if payloads.encode(recorded) == payloads.encode(replayed):
+    if payloads.encode(recorded) == payloads.encode(replayed, []):
         return Result("exact", differences=differences)
     then, now = payloads.plain(recorded), payloads.plain(replayed)
     result = Result(

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from tracebench.capsule.format.entry import WITH_VALUE
 from tracebench.capsule.read.proof import Proof
 from tracebench.capsule.read.verifying import ProblemReport, Verification
 from tracebench.safe_text import counted, shorten
@@ -60,10 +61,10 @@ def verification_lines(result: Verification) -> Iterator[str]:
 
 
 def _payload(payload: PayloadReport) -> str:
-    if payload.form not in ("full", "redacted"):
+    if payload.form not in WITH_VALUE:
         return f"({payload.form})"
     return json.dumps(payload.value, ensure_ascii=False) + (
-        " (redacted)" if payload.form == "redacted" else ""
+        "" if payload.form == "full" else f" ({payload.form})"
     )
 
 

@@ -5,12 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracebench.capsule.format.pairing import in_request_order, split_answers
-from tracebench.capsule.format.rows import index_of, to_rows
+from tracebench.capsule.format.rows import split
 
 
 def paired(frame, result, subject="id"):
-    split = split_answers(result, len(frame), True)
-    return split and in_request_order(to_rows(frame)[0], index_of(frame), result, split[0], subject)
+    asked, answers = split(frame), split_answers(result, len(frame), True)
+    labels = None if asked.labels is None else list(asked.labels)
+    return answers and in_request_order(asked.rows(), labels, result, answers[0].rows(), subject)
 
 
 def people(count):

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 import tracebench
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.format.payloads import decode, encode
-from tracebench.capsule.format.rows import from_rows, to_rows
+from tracebench.capsule.format.rows import from_rows, split
 from tracebench.capsule.write.recorder import open_writer
 from tracebench.capture.calls import CallWriter
 from tracebench.capture.pins import Pin
@@ -26,7 +26,8 @@ def call_about(column):
 
 
 def stored(value):
-    return from_rows(*decode(encode(to_rows(value))))
+    table = split(value)
+    return from_rows(*decode(encode([table.rows(), table.form])))
 
 
 @given(
@@ -97,11 +98,11 @@ def test_a_model_that_changes_its_input_does_not_alter_the_recorded_request(make
     change(data)
     params.clear()
     prediction.record(writer, result, [])
-    _, rows, _, details = writer.add.call_args.args
-    requests = [request for request, _, _ in rows]
-    recorded = requests[0] if np.isscalar(result) else from_rows(requests, to_rows(make())[1])
+    _, batch, _ = writer.add_columns.call_args.args
+    requests = batch.requests.rows()
+    recorded = requests[0] if np.isscalar(result) else from_rows(requests, split(make()).form)
     assert np.asarray(recorded).tolist() == np.asarray(make()).tolist()
-    assert details[0]["kwargs"] == {"params": {"stop": ["."]}}
+    assert batch.first_detail["kwargs"] == {"params": {"stop": ["."]}}
 
 
 def test_a_subject_column_that_the_input_lacks_is_warned_of(caplog):

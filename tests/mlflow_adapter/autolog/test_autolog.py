@@ -281,12 +281,12 @@ def test_a_bug_or_a_hang_of_ours_does_not_fail_the_job(lab, cli):
     lab.register(name="credit")
     sabotage = """
 import time, tracebench.capsule.format.rows, tracebench.audit.assessment
-tracebench.capsule.format.rows.to_rows = None
+tracebench.capsule.format.rows.split = None
 tracebench.audit.assessment.attach_audit = lambda *arguments: time.sleep(1000)
 """
     done = job(lab, sabotage + SCORING, TRACEBENCH_FINISH_SECONDS="6")
     audit = cli.audit(newest(lab).info.run_id)
-    assert (done.stdout.count("[0 1]"), audit["decisions"], states(audit)["request_input"]) == (3, 3, "lost")
+    assert (done.stdout.count("[0 1]"), audit["decisions"], states(audit)["request_input"]) == (3, 6, "lost")
 
 
 @pytest.mark.slow

@@ -3,8 +3,10 @@
 import importlib
 import sys
 from collections.abc import Callable
+from datetime import timedelta, timezone
 from typing import Any
 
+from tracebench.capsule.format import cells
 from tracebench.errors import BadInput
 from tracebench.plugins import tensor_libraries
 
@@ -56,6 +58,9 @@ def _pandas_node(pandas: Any, value: Any, child: Child, buffer: Callable[[bytes]
         if isinstance(values.dtype, pandas.CategoricalDtype):
             parts = values.array.codes, values.dtype.categories, bool(values.dtype.ordered)
             return {"$": "categorical", "v": child(parts)}
+        if isinstance(values.dtype, pandas.SparseDtype):
+            sparse = cells.from_pandas(values.array)
+            return {"$": "cells", "v": child([sparse.dtype, cells.listed(sparse.cells)])}
         arrow = _library("pyarrow")
         # Arrow pads a slice with the bytes that follow it, which are other rows' data. `take` copies it.
         own = values.array.take(sys.modules["numpy"].arange(len(values)))
@@ -68,7 +73,20 @@ def _pandas_node(pandas: Any, value: Any, child: Child, buffer: Callable[[bytes]
     if value is pandas.NA or value is pandas.NaT:
         return {"$": "NA" if value is pandas.NA else "NaT"}
     if isinstance(value, pandas.Timestamp | pandas.Timedelta):
+        ticks, zone = value.asm8, getattr(value, "tzinfo", None)
+        name = (
+            zone.utcoffset(None).total_seconds()
+            if type(zone) is timezone
+            else getattr(zone, "key", getattr(zone, "zone", None))
+        )
+        if zone is None or name is not None:
+            return {"$": "ticks", "v": child([int(ticks.view("i8")), ticks.dtype.str, name])}
         return {"$": "element", "v": child(pandas.Series([value]))}
+    if isinstance(value, pandas.Interval):
+        ends = [each.item() if hasattr(each, "item") else each for each in (value.left, value.right)]
+        return {"$": "interval", "v": child([*ends, value.closed])}
+    if isinstance(value, pandas.Period):
+        return {"$": "period", "v": child([value.ordinal, value.freqstr])}
     if isinstance(value, pandas.DataFrame):
         columns = [column(value.iloc[:, at]) for at in range(value.shape[1])]
         return {"$": "frame", "v": columns, "columns": child(value.columns), "index": child(value.index)}
@@ -118,6 +136,14 @@ def _pandas_value(pandas: Any, node: Node, inner: Any, child: Child) -> Any:
             return getattr(pandas, node["$"])
         case "element":
             return inner.iloc[0]
+        case "ticks":
+            return _moment(pandas, *inner)
+        case "interval":
+            return pandas.Interval(*inner)
+        case "period":
+            return pandas.Period(ordinal=inner[0], freq=inner[1])
+        case "cells":
+            return cells.to_pandas(*inner)
         case "categorical":
             return pandas.Categorical.from_codes(*inner)
         case "range":
@@ -132,6 +158,17 @@ def _pandas_value(pandas: Any, node: Node, inner: Any, child: Child) -> Any:
         case "frame":
             return frame_of(inner, child(node["index"]), child(node["columns"]))
     raise ValueError(f"its tag {node['$']} is unknown")
+
+
+def _moment(pandas: Any, count: int, dtype: str, zone: str | float | None) -> Any:
+    ticks = sys.modules["numpy"].int64(count).view(dtype)
+    if ticks.dtype.kind == "m":
+        return pandas.Timedelta(ticks)
+    if zone is None:
+        return pandas.Timestamp(ticks)
+    return pandas.Timestamp(ticks, tz="UTC").tz_convert(
+        zone if isinstance(zone, str) else timezone(timedelta(seconds=zone))
+    )
 
 
 def frame_of(columns: list[Any], index: Any, names: Any) -> Any:

@@ -6,7 +6,7 @@ data. The ledger has only its digest, and the subject as a hash keyed by the sal
 
 import hmac
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import Any, BinaryIO, NamedTuple
 
@@ -17,6 +17,8 @@ from tracebench.store.blobs import BLOCK
 Payload = tuple[Form, bytes]
 """An encoded request or output, and the form in which it is kept."""
 NOT_KEPT: Payload = ("none", b"")
+WITH_VALUE = ("full", "partial", "redacted")
+"""The forms in which a payload has a value to show."""
 Subject = str | tuple[str, ...] | None
 """Whom a decision is about: one person, several, or nobody that we know of."""
 
@@ -37,18 +39,23 @@ class Draft(NamedTuple):
     within: str | None = None
 
 
-def encode_payload(value: object, digest_only: bool, redact: Callable[[Any], Any] | None = None) -> Payload:
-    """Encode a request or an output as the `payloads` and `redact` settings ask."""
-    data = payloads.encode(value)
-    if digest_only:
-        return "digest", data
+def encode_payload(
+    value: object,
+    digest_only: bool,
+    redact: Callable[[Any], Any] | None = None,
+    lost: list[str] | None = None,
+) -> Payload:
+    """Encode a request or an output as the `payloads` and `redact` settings ask. `lost` is as for `payloads.encode`."""
+    if digest_only:  # The digest of a part would match no request.
+        return "digest", payloads.encode(value)
+    data = payloads.encode(value, lost)
     if redact:
         # The hook gets a copy: it may edit it in place, and the job still holds the original.
         copy = payloads.decode(data)
-        before = payloads.encode(copy)
-        if (after := payloads.encode(redact(copy))) != before:
+        before = payloads.encode(copy, [])
+        if (after := payloads.encode(redact(copy), [] if lost else None)) != before:
             return "redacted", within_limit(after)
-    return "full", within_limit(data)
+    return "partial" if lost else "full", within_limit(data)
 
 
 def within_limit(data: bytes) -> bytes:
@@ -90,6 +97,28 @@ def encode_entry(draft: Draft) -> tuple[Record, bytes]:
     return record, entry
 
 
+def encode_rows(
+    like: Record, rows: Sequence[tuple[int, bytes, bytes, bytes, Subject]]
+) -> Iterator[tuple[Record, bytes]]:
+    """As `encode_entry`, for rows of (place, request, output, detail, subject) whose other fields are those of `like`."""
+    for place, request, output, detail, subject in rows:
+        parts = (NOT_KEPT if len(each) > ENTRY_LIMIT else ("full", each) for each in (request, output))
+        yield encode_entry(
+            Draft(
+                like.time,
+                like.context,
+                *parts,
+                like.seed,
+                like.batch,
+                subject,
+                detail,
+                None,
+                place,
+                like.within,
+            )
+        )
+
+
 class Entry(NamedTuple):
     """A sealed decision as it was read. `data` is what was sealed only if there is no `fault` and it is not `erased`."""
 
@@ -105,9 +134,7 @@ class Entry(NamedTuple):
         output = SALT_SIZE + self.record.request[1]
         spans = ((SALT_SIZE, *self.record.request), (output, *self.record.output))
         return [
-            payloads.decode(self.data[start : start + size])
-            if self.state(form) in ("full", "redacted")
-            else None
+            payloads.decode(self.data[start : start + size]) if self.state(form) in WITH_VALUE else None
             for start, form, size in spans
         ]
 

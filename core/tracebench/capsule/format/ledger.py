@@ -10,7 +10,7 @@ TAG_SIZE = 32
 ENTRY_LIMIT = 256 << 20
 LINE_LIMIT = 4096
 
-Form = Literal["full", "redacted", "digest", "none"]
+Form = Literal["full", "partial", "redacted", "digest", "none"]
 _Size = Annotated[int, msgspec.Meta(ge=0, le=ENTRY_LIMIT)]
 
 
@@ -56,7 +56,7 @@ class _RecordV1(Record, tag="decision/v1"):
     """A line of version 1, which has no `row`, `subjects` or `within`."""
 
     def __post_init__(self) -> None:
-        if self.row or self.subjects or self.within:
+        if self.row or self.subjects or self.within or "partial" in (self.request[0], self.output[0]):
             raise ValueError("it has a field that version 1 does not")
 
 

@@ -3,25 +3,39 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 from tracebench.capsule.format import rows
+from tracebench.capsule.format.cells import Cells
+from tracebench.capsule.format.table import Table
 
 _WORD = re.compile(r"\w[\w.@+-]*\w")
 _TOO_LONG_TO_BE_SORTED_BY_CHANCE = 10
 
 
-def split_answers(result: Any, size: int, may_be_columns: bool) -> tuple[list[Any], str] | None:
-    """A result as one answer for each of `size` rows, in the result's own order, and its kind. None if it is not that."""
-    if may_be_columns and isinstance(result, Mapping) and result:
-        columns = [split_answers(each, size, True) for each in result.values()]
-        if all(columns):
-            cells = zip(*(each[0] for each in columns if each), strict=True)
-            return [dict(zip(result, row, strict=True)) for row in cells], "columns"
-    answers, form = rows.to_rows(result)
-    return (answers, form["kind"]) if len(answers) == size and form != rows.WHOLE else None
+def split_answers(result: Any, size: int, may_be_columns: bool) -> tuple[Table, str] | None:
+    """A result as one answer for each of `size` rows, in the result's own order, and its kind. None if it is not that.
+
+    A dict's values are columns. So are the items of a list or a tuple of arrays, as from a model with several outputs.
+    """
+    if isinstance(result, Mapping):
+        parts = _split_parts(result.values(), size) if may_be_columns else None
+        return (Table(size, parts, shape="dict", names=list(result)), "columns") if parts else None
+    is_arrays = type(result) in (list, tuple) and all(getattr(each, "shape", None) for each in result)
+    if is_arrays and may_be_columns and (parts := _split_parts(result, size)):
+        # With as many arrays as rows, each could as well be one row's answer.
+        is_doubtful = len(parts) == size and type(result) is list
+        return None if is_doubtful else (Table(size, parts, shape="list"), "columns")
+    answers = rows.split(result)
+    is_rows = answers.size == size and answers.form["kind"] not in ("whole", "tuple", "parts")
+    return (answers, answers.form["kind"]) if is_rows else None
+
+
+def _split_parts(parts: Iterable[Any], size: int) -> list[Cells] | None:
+    split = [split_answers(each, size, True) for each in parts]
+    return [each[0].as_column() for each in split if each] if all(split) else None
 
 
 def in_request_order(
@@ -62,8 +76,9 @@ def in_request_order(
 def _labels(result: Any) -> list[Any] | None:
     """The index of a frame or a series, unless it is the 0, 1, 2 of a new one."""
     pandas = sys.modules.get("pandas")
-    if isinstance(result, Mapping):
-        found = [each for each in map(_labels, result.values()) if each is not None]
+    if isinstance(result, Mapping | tuple):
+        parts = result.values() if isinstance(result, Mapping) else result
+        found = [each for each in map(_labels, parts) if each is not None]
         return (
             None
             if not found

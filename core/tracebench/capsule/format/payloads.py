@@ -4,7 +4,7 @@ import dataclasses
 import math
 import struct
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
@@ -14,10 +14,11 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tracebench.capsule.format import arrays, frames
+from tracebench.capsule.format import arrays, frames, rows
 from tracebench.errors import BadInput, Damaged, TraceBenchError
 
 DEPTH_LIMIT = 100
+EXACT_IN_JSON = 1 << 53
 _LAYOUT_LIMIT = 64 << 20
 _LENGTH = struct.Struct("<I")
 _to_json = msgspec.json.Encoder().encode
@@ -40,14 +41,76 @@ class Unsupported(BadInput):
     """The error for a value that cannot be stored as a payload."""
 
 
-def encode(value: object) -> bytes:
+class _TooDeep(Unsupported):
+    """The error for a value that is nested past the limit. It may hold itself, so no part of it is kept."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Unkept:
+    """Stands where a value could not be stored. `kind` names its class."""
+
+    kind: str
+
+    def __str__(self) -> str:
+        return f"<a {self.kind} that was not kept>"
+
+
+def encode(value: object, lost: list[str] | None = None) -> bytes:
+    """With `lost`, an inner value that cannot be stored is left out, and the name of its class is added to that list."""
     if type(value) is str:
         return b"s" + value.encode(errors="surrogatepass")
     if type(value) is bytes:
         return b"b" + value
-    writer = _Writer()
+    writer = _Writer(lost)
     tree = _to_json(writer.row(value) if type(value) is frames.Row else writer.node(value, 0))
     return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
+
+
+def copied(values: list[Any]) -> list[Any]:
+    """Copies that share nothing with the values. Each has only what can be stored."""
+    try:
+        return list(decode(encode(values, [])))
+    except TraceBenchError:
+        if len(values) == 1:
+            return [Unkept(type(values[0]).__qualname__)]
+        return [copied([each])[0] for each in values]
+
+
+def to_nodes(values: list[Any]) -> list[Any]:
+    """Each value's JSON tree, for `encode_nodes` or `encode_dicts`. It raises Unsupported if one needs a buffer."""
+    writer, nodes = _Writer(), []
+    for each in values:
+        nodes.append(writer.node(each, 1))
+        if writer.buffers:
+            raise Unsupported("it is more than JSON")
+    return nodes
+
+
+def number_nodes(numbers: list[Any]) -> list[Any]:
+    """As `to_nodes`, and faster."""
+    node, limit = _Writer().node, EXACT_IN_JSON
+    return [each if -limit < each < limit else node(each, 1) for each in numbers]
+
+
+def encode_nodes(nodes: Iterable[Any]) -> list[bytes]:
+    """What `encode` gives for the values of these trees."""
+    length = _LENGTH.pack
+    return [
+        encode(each) if type(each) is str else b"t" + length(len(tree := _to_json(each))) + tree
+        for each in nodes
+    ]
+
+
+def encode_dicts(keys: Sequence[Any], columns: Sequence[Sequence[Any]]) -> list[bytes]:
+    """What `encode` gives for the dict of each row, from the trees of its keys and its cells."""
+    by_row = zip(*columns, strict=True)
+    if not all(map(_is_plain_key, keys)):
+        return encode_nodes({"$": "dict", "v": list(zip(keys, row, strict=True))} for row in by_row)
+    return encode_nodes(dict(zip(keys, row, strict=True)) for row in by_row)
+
+
+def _is_plain_key(key: object) -> bool:
+    return type(key) is str and key.isascii() and key != "$"
 
 
 def _packed_layout(layout: frames.Layout) -> bytes:
@@ -68,7 +131,8 @@ def frame_rows(frame: Any) -> list[Any]:
 class _Writer:
     """Builds a payload's JSON tree, and collects the binary buffers that the tree points to."""
 
-    def __init__(self) -> None:
+    def __init__(self, lost: list[str] | None = None) -> None:
+        self.lost = lost
         self.buffers: list[bytes] = []
         self._size = 0
 
@@ -84,16 +148,22 @@ class _Writer:
         if value is None or kind is bool:
             return value
         if kind is int:
-            return value if -(1 << 53) < value < 1 << 53 else {"$": "int", "v": hex(value)}
+            return value if -EXACT_IN_JSON < value < EXACT_IN_JSON else {"$": "int", "v": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {"$": "float", "v": repr(value)}
         if depth >= DEPTH_LIMIT:
-            raise Unsupported(f"it is nested past the limit of {DEPTH_LIMIT}")
+            raise _TooDeep(f"it is nested past the limit of {DEPTH_LIMIT}")
         if kind is list:
             return [self.node(item, depth + 1) for item in value]
         if kind is dict and all(type(key) is str and key.isascii() and key != "$" for key in value):
             return {key: self.node(item, depth + 1) for key, item in value.items()}
-        return self._tagged(value, lambda inner: self.node(inner, depth + 1))
+        try:
+            return self._tagged(value, lambda inner: self.node(inner, depth + 1))
+        except Exception as error:
+            if self.lost is None or not depth or isinstance(error, _TooDeep | MemoryError):
+                raise
+        self.lost.append(name := value.kind if kind is Unkept else f"{kind.__module__}.{kind.__qualname__}")
+        return {"$": "unkept", "v": name}
 
     def row(self, row: frames.Row) -> object:
         layout, fixed = self.buffer(row.layout), self.buffer(row.fixed)
@@ -110,6 +180,8 @@ class _Writer:
         kind = type(value)
         if (node := arrays.to_node(value, child, self.buffer)) is not None:
             return node
+        if kind is Unkept:
+            raise Unsupported(f"a {value.kind} cannot be stored without pickle")
         if isinstance(value, bytes | bytearray | memoryview):
             return {"$": "bytes", "v": self.buffer(bytes(value))}
         if isinstance(value, Mapping):
@@ -133,6 +205,8 @@ class _Writer:
             return child({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
         if hasattr(kind, "model_dump"):
             return child(value.model_dump())
+        if table := rows.split_container(value):
+            return {"$": "rows", "v": child(table.rows()), "form": child(table.form)}
         raise Unsupported(f"a {kind.__module__}.{kind.__qualname__} cannot be stored without pickle")
 
 
@@ -178,6 +252,10 @@ def _value(node: Any, buffers: memoryview) -> Any:
         case "row":
             layout = decode(zlib.decompressobj().decompress(buffer(node["layout"]), _LAYOUT_LIMIT))
             return frames.join(layout, buffer(node["fixed"]), _value(node["v"], buffers))
+        case "rows":
+            return rows.from_rows(_value(node["v"], buffers), _value(node["form"], buffers))
+        case "unkept":
+            return Unkept(node["v"])
         case "timedelta":
             return timedelta(*node["v"])
         case tag if tag in _FROM_TEXT:
@@ -200,6 +278,8 @@ def plain(value: Any) -> Any:
         return {str(plain(key)): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    if hasattr(value, "columns"):
+    if hasattr(value, "iloc") and hasattr(value, "columns") and value.columns.is_unique:
         return plain(value.to_dict("records"))
-    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    return plain(table.rows()) if (table := rows.split_container(value)) else str(value)

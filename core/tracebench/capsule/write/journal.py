@@ -13,14 +13,23 @@ from typing import BinaryIO, NamedTuple
 from zlib import crc32
 
 SUFFIX = ".journal"
-_MAGIC = b"TBJ1"
-_FIELDS = struct.Struct("<4sIIII")  # magic, sequence, line size, entry size, checksum of both
+_MAGIC = b"TBJ"
+_DECISION, _BATCH = b"TBJ1", b"TBJ2"
+_FIELDS = struct.Struct(
+    "<4sIIII"
+)  # magic, sequence, line size or a batch's rows, entry size, checksum of both
 _HEADER = struct.Struct(f"<{_FIELDS.size}sI")  # Its own checksum tells a torn tail from a damaged size.
 
 
 def frame(sequence: int, line: bytes, entry: bytes) -> bytes:
-    fields = _FIELDS.pack(_MAGIC, sequence, len(line), len(entry), crc32(entry, crc32(line)))
+    fields = _FIELDS.pack(_DECISION, sequence, len(line), len(entry), crc32(entry, crc32(line)))
     return b"".join((_HEADER.pack(fields, crc32(fields)), line, entry))
+
+
+def batch_frame(sequence: int, rows: int, packed: bytes) -> bytes:
+    """One frame for decisions that are packed by column. They are numbered from `sequence`."""
+    fields = _FIELDS.pack(_BATCH, sequence, rows, len(packed), crc32(packed))
+    return _HEADER.pack(fields, crc32(fields)) + packed
 
 
 class JournalWriter:
@@ -64,41 +73,43 @@ def is_locked(path: Path) -> bool:
 
 
 class Frame(NamedTuple):
-    """One decision in a journal. `end` is the byte offset just after it."""
+    """One decision in a journal, or a batch of `rows` that are packed in `entry`. `end` is the offset just after it."""
 
     sequence: int
     line: bytes
     entry: bytes
     end: int
+    rows: int = 0
 
 
 class JournalReader:
-    """Yields a journal's intact frames. Afterwards, `torn` and `damaged_tail` say how the file ended."""
+    """Yields a journal's intact frames. Afterwards, `torn` and `damaged_tail`, a count of decisions, say how the file ended."""
 
     def __init__(self, stream: BinaryIO, start: int) -> None:
         self._stream = stream
         self._size = stream.seek(0, os.SEEK_END)
         self.end = start
         self.torn = False
-        self.damaged_tail = False
+        self.damaged_tail = 0
 
     def __iter__(self) -> Iterator[Frame]:
         stream, at = self._stream, self._stream.seek(self.end)
         while at + _HEADER.size <= self._size:
             fields, checksum = _HEADER.unpack(stream.read(_HEADER.size))
             if crc32(fields) != checksum:
-                self.damaged_tail = True
+                self.damaged_tail = 1
                 at = self.end = stream.seek(self._next_magic(at + 1))
                 continue
-            _, sequence, line_size, entry_size, checksum = _FIELDS.unpack(fields)
+            magic, sequence, size, entry_size, checksum = _FIELDS.unpack(fields)
+            line_size, rows = (0, size) if magic == _BATCH else (size, 0)
             end = at + _HEADER.size + line_size + entry_size
             if end > self._size:
                 break
             line, entry = stream.read(line_size), stream.read(entry_size)
             at = self.end = end
-            self.damaged_tail = crc32(entry, crc32(line)) != checksum
+            self.damaged_tail = 0 if crc32(entry, crc32(line)) == checksum else rows or 1
             if not self.damaged_tail:
-                yield Frame(sequence, line, entry, end)
+                yield Frame(sequence, line, entry, end, rows)
         self.torn = at < self._size
 
     def _next_magic(self, start: int) -> int:

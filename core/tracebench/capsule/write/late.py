@@ -79,11 +79,15 @@ class FollowUps:
                     _unsealed.discard(self)
 
 
-@atexit.register
-def _seal_all() -> None:
-    _exiting.set()
+def seal_follow_ups() -> None:
     for each in list(_unsealed):
         each.seal()
+
+
+@atexit.register
+def _seal_at_exit() -> None:
+    _exiting.set()
+    seal_follow_ups()
 
 
 os.register_at_fork(after_in_child=_unsealed.clear)

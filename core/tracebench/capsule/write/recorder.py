@@ -50,6 +50,10 @@ def open_writer() -> RunWriter | None:
     return entered if entered in _open else next(reversed(_open), None)
 
 
+def open_writers() -> list[RunWriter]:
+    return list(_open)
+
+
 class Recorder:
     """Records a job's decisions into one capsule. `record()` makes it."""
 

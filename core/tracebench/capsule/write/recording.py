@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
+from typing import Any
 
 from tracebench.capsule.crypto.envelope import RunName, Signed
 from tracebench.capsule.format.entry import Draft, encode_entry
@@ -38,6 +39,14 @@ class Closed(BadInput):
     def __init__(self, ids: Sequence[str] = ()) -> None:
         super().__init__("the recording is closed")
         self.ids = ids
+
+
+def _decision_frames(writer: journal.JournalWriter, prepared: list[tuple[Record, bytes]]) -> bytes:
+    frames = []
+    for sequence, (record, entry) in enumerate(prepared, writer.sequence):
+        record.id = f"{writer.id}-{sequence}"
+        frames.append(journal.frame(sequence, to_line(record), entry))
+    return b"".join(frames)
 
 
 class Recording:
@@ -101,32 +110,35 @@ class Recording:
     def append(self, drafts: Sequence[Draft]) -> list[str]:
         """Write decisions and return their ids. Once it returns, they survive a kill of this process."""
         prepared = [encode_entry(draft) for draft in drafts]
+        self._write(_decision_frames, prepared, len(prepared))
+        return [record.id for record, _ in prepared]
+
+    def append_packed(self, packed: bytes, rows: int) -> None:
+        """Write a batch that is packed by column. Once it returns, all its rows survive a kill of this process."""
+        self._write(lambda writer, data: journal.batch_frame(writer.sequence, rows, data), packed, rows)
+
+    def _write(self, framed: Callable[[journal.JournalWriter, Any], bytes], data: object, count: int) -> None:
         with self._lock:
             if self._is_appending:
                 raise BadInput("a signal handler interrupted another decision")
             try:
                 self._is_appending = True
-                self._write(prepared)
+                self._require_open()
+                if self._journal is None or self._turn != self._counters[TURN]:
+                    self._end_journal()
+                    self._turn, self._journals = self._counters[TURN], self._journals + 1
+                    self._journal = journal.JournalWriter(self.spool.folder, self._journals)
+                writer = self._journal
+                writer.append(framed(writer, data), count)
+                if self.is_closed():  # The last seal may have read the journal just before this write.
+                    raise Closed(
+                        [f"{writer.id}-{each}" for each in range(writer.sequence - count, writer.sequence)]
+                    )
             except BaseException:
                 self._end_journal()  # Nothing may follow a torn record.
                 raise
             finally:
                 self._is_appending = False
-        return [record.id for record, _ in prepared]
-
-    def _write(self, prepared: list[tuple[Record, bytes]]) -> None:
-        self._require_open()
-        if self._journal is None or self._turn != self._counters[TURN]:
-            self._end_journal()
-            self._turn, self._journals = self._counters[TURN], self._journals + 1
-            self._journal = journal.JournalWriter(self.spool.folder, self._journals)
-        writer, frames = self._journal, []
-        for sequence, (record, entry) in enumerate(prepared, writer.sequence):
-            record.id = f"{writer.id}-{sequence}"
-            frames.append(journal.frame(sequence, to_line(record), entry))
-        writer.append(b"".join(frames), len(frames))
-        if self.is_closed():  # The last seal may have read the journal just before this write.
-            raise Closed([record.id for record, _ in prepared])
 
     def discard(self) -> None:
         self._end_journal()

@@ -10,6 +10,7 @@ from typing import BinaryIO
 from tracebench import instants
 from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.crypto.envelope import Signed
+from tracebench.capsule.format import packed
 from tracebench.capsule.format.entry import erase_entries
 from tracebench.capsule.format.manifest import (
     CHUNK,
@@ -66,7 +67,7 @@ class _Stage:
         start = reached = taken.end if taken else 0
         with path.open("rb", buffering=BLOCK) as stream:
             reader = journal.JournalReader(stream, start)
-            for sequence, line, entry, end in reader:
+            for sequence, line, entry, end, rows in reader:
                 if sequence < expected:
                     continue
                 if self._room <= 0:
@@ -76,11 +77,15 @@ class _Stage:
                     self._add_range(IdRange(journal=name, first=first, count=expected - first, end=end))
                     self.damaged += sequence - expected
                     first = sequence
-                expected, reached = sequence + 1, end
-                self._add(line, entry)
+                expected, reached = sequence + (rows or 1), end
+                if rows:
+                    for lines, entries in packed.unpack(entry, name, sequence, rows):
+                        self._add_rows(lines, entries)
+                else:
+                    self._add(line, entry)
             else:
                 reached = reader.end
-        self.damaged += finished and reader.damaged_tail
+        self.damaged += reader.damaged_tail if finished else 0
         if reached > start:
             self._add_range(IdRange(journal=name, first=first, count=expected - first, end=reached))
         if finished and reader.torn:
@@ -100,6 +105,16 @@ class _Stage:
         self._leaves.append(merkle.leaf(line))
         if len(self._leaves) == CHUNK:
             self.end_chunk()
+
+    def _add_rows(self, lines: list[bytes], entries: list[bytes]) -> None:
+        """Add decisions that have one context. All but those that end a chunk can be written together."""
+        while lines:
+            last = min(len(lines), CHUNK - len(self._leaves)) - 1
+            self._ledger.write(b"".join(lines[:last]))
+            self._payloads.write(b"".join(entries[:last]))
+            self._leaves += map(merkle.leaf, lines[:last])
+            self._add(lines[last], entries[last])
+            lines, entries = lines[last + 1 :], entries[last + 1 :]
 
     def end_chunk(self) -> None:
         if self._leaves:

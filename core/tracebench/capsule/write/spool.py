@@ -27,7 +27,9 @@ _COUNTERS_SIZE = 3 * 8
 class _Header(strict_json.Document):
     """A spool's `recording.json`, which names its run."""
 
-    format: Literal["tracebench/spool/v1"] = Field("tracebench/spool/v1", alias="schema")
+    format: Literal["tracebench/spool/v1", "tracebench/spool/v2"] = Field(
+        "tracebench/spool/v2", alias="schema"
+    )
     run: RunName
     after_the_fact: bool
 

@@ -12,8 +12,9 @@ from weakref import WeakSet
 
 from tracebench import instants
 from tracebench.capsule.crypto.envelope import Signed
-from tracebench.capsule.format import payloads
+from tracebench.capsule.format import packed, payloads
 from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, Subject, encode_payload, within_limit
+from tracebench.capsule.format.ledger import Record
 from tracebench.capsule.format.manifest import Context, Manifest, Part, run_folder
 from tracebench.capsule.read.untracked import untracked_run
 from tracebench.capsule.write import artifacts, publishing
@@ -30,6 +31,8 @@ from tracebench.store.ingest import Ingest
 
 _writers: "WeakSet[RunWriter]" = WeakSet()
 _CONTEXTS_KEPT = 2048
+_FEWEST_PACKED = 8
+_AS_GIVEN = ("full", "partial")
 
 
 @dataclass(frozen=True)
@@ -124,15 +127,52 @@ class RunWriter:
             recording = self.recording()
             batch, time, drafts = recording.batch(os.urandom(16), len(rows)), instants.now(), []
             for at, (request, output, subject) in enumerate(rows):
-                parts = self.payload(request), self.payload(output)
+                asked, answered, detail = self.payload(request), self.payload(output), b""
                 # A detail repeats its payloads as tokens, so it is kept only if they are.
-                is_whole = details and details[at] is not None and parts[0][0] == parts[1][0] == "full"
-                detail = within_limit(payloads.encode(details[at])) if is_whole else b""
-                drafts.append(Draft(time, context, *parts, seed, batch, subject, detail, None, at, within))
+                if details and details[at] is not None and asked[0] in _AS_GIVEN and answered[0] in _AS_GIVEN:
+                    lost: list[str] = []
+                    detail = within_limit(payloads.encode(details[at], lost))
+                    if lost:  # Its label or an argument is part of what the model was asked.
+                        asked = "partial", asked[1]
+                        self._report_lost(lost)
+                drafts.append(
+                    Draft(time, context, asked, answered, seed, batch, subject, detail, None, at, within)
+                )
             return self.append(drafts)
         except Exception as error:
             self.drop(len(rows), error)
             return []
+
+    def add_columns(self, context: str, batch: packed.Columns, seed: str, within: str | None) -> None:
+        """Record a batch in one write, and leave it to the seal to split it. Where that cannot be done, split it now."""
+        size = batch.requests.size
+        try:
+            if size >= _FEWEST_PACKED and not (self._digests_only or self._redact):
+                members = self.recording().batch(os.urandom(16), size)
+                like = Record(
+                    "", instants.now(), context, "", ("full", 0), ("full", 0), 0, seed, members, within=within
+                )
+                if (data := packed.pack(like, batch)) and self._append_packed(data, size):
+                    return
+            rows = list(zip(batch.requests.rows(), batch.outputs.rows(), batch.subjects, strict=True))
+            details = [batch.first_detail or None, *(each or None for each in batch.details.rows()[1:])]
+        except Exception as error:
+            self.drop(size, error)
+        else:
+            self.add_batch(context, rows, seed, details, within)
+
+    def _append_packed(self, data: bytes, size: int) -> bool:
+        """False if the recording has closed without the batch. A seal takes all of its rows or none."""
+        recording = self.recording()
+        try:
+            recording.append_packed(data, size)
+        except Closed as closed:
+            return bool(closed.ids and count_sealed(recording.spool, closed.ids[:1]))
+        except FileNotFoundError:
+            if not recording.is_closed():
+                raise
+            return False
+        return True
 
     def append(self, drafts: Sequence[Draft]) -> list[str]:
         """Write decisions, each exactly once, and return their ids."""
@@ -168,12 +208,21 @@ class RunWriter:
 
     def payload(self, value: object) -> Payload:
         try:
-            return encode_payload(value, self._digests_only, self._redact)
+            lost: list[str] = []
+            payload = encode_payload(value, self._digests_only, self._redact, lost)
+            if lost:
+                self._report_lost(lost)
+            return payload
         except Exception as error:
             # The hook's own message may quote the payload.
             shown = error if isinstance(error, BadInput) or self.faults.raise_errors else type(error).__name__
             self.faults.report("keep a payload", shown)
             return NOT_KEPT
+
+    def _report_lost(self, lost: list[str]) -> None:
+        self.faults.report(
+            "keep a payload", payloads.Unsupported(f"a {lost[0]} cannot be stored without pickle")
+        )
 
     def change(self, component: Component, make: Callable[[Ingest], Part]) -> None:
         """Store a new version of a component, which later decisions bind."""

@@ -77,6 +77,7 @@ def public_surface():
     for function in (
         tracebench.autolog,
         tracebench.exclude,
+        tracebench.flush,
         tracebench.subjects,
         tracebench.record,
         tracebench.read_decisions,

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tracebench.capsule.write.recorder import record
     from tracebench.capture.blocks import exclude, subjects
 
-__all__ = ["TraceBenchError", "autolog", "exclude", "read_decisions", "record", "subjects"]
+__all__ = ["TraceBenchError", "autolog", "exclude", "flush", "read_decisions", "record", "subjects"]
 
 _LOADED_ON_USE = {
     "record": "capsule.write.recorder",
@@ -25,6 +25,13 @@ def autolog() -> None:
     from tracebench.capture.session import current_session
 
     current_session().autolog()
+
+
+def flush() -> None:
+    """Seal and attach all that is open, and carry on. See docs/serving.md."""
+    from tracebench.capture.session import current_session
+
+    current_session().flush()
 
 
 def __getattr__(name: str) -> object:

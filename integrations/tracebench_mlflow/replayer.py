@@ -1,15 +1,31 @@
 """Replays the predictions of models that a job loaded from MLflow."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from tracebench.adapter import import_extra, is_safe_key, versions
+from tracebench.adapter import Access, BadInput, import_extra, is_safe_key, mask_secrets, versions
 from tracebench.adapter.replay import NotReplayable, PredictionReplayer, Reason
 from tracebench_libraries.models.sklearn import SklearnInstrumentor, types_needing_trust
+from tracebench_mlflow.tracker import default_uri
+
+_NATIVE_CLASSES = {
+    "xgboost": (
+        "xgboost.core.Booster",
+        "xgboost.sklearn.XGBClassifier",
+        "xgboost.sklearn.XGBRegressor",
+        "xgboost.sklearn.XGBRanker",
+    ),
+    "lightgbm": ("lightgbm.basic.Booster",),
+    "catboost": (None,),
+}
+"""For each flavor, the values of `model_class` that MLflow loads from the library's own format."""
+_OWN_FLAVORS = ("sklearn", *_NATIVE_CLASSES)
 
 
 class MlflowReplayer(PredictionReplayer):
@@ -27,7 +43,23 @@ class MlflowReplayer(PredictionReplayer):
     )
 
     def methods(self, call: dict[str, Any]) -> Sequence[str]:
-        return SklearnInstrumentor.methods
+        return super().methods(call) if "library" in call else SklearnInstrumentor.methods
+
+    def take(self, model: str, folder: Path, access: Access) -> bool:
+        if os.path.isfile(os.path.join(model, "MLmodel")):
+            shutil.copytree(model, folder, dirs_exist_ok=True)
+        elif model.startswith(("models:/", "runs:/")):
+            _download(model, folder, access)
+        return (folder / "MLmodel").is_file()
+
+    def loading(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
+        """A call that was made of a library's own model is made of one again, if the folder has one."""
+        try:
+            flavors = yaml.safe_load((folder / "MLmodel").read_bytes())["flavors"].keys()
+        except (yaml.YAMLError, LookupError, TypeError, AttributeError):
+            raise BadInput("the model's MLmodel file cannot be read") from None
+        own = (each for each in _OWN_FLAVORS if each in flavors and call.get("flavor") != "pyfunc")
+        return {"flavor": next(own, "pyfunc"), "model_config": None}
 
     def load(self, folder: Path, call: dict[str, Any]) -> Any:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -35,9 +67,36 @@ class MlflowReplayer(PredictionReplayer):
         if not self.options.trust_code and (why := _needs_trust(folder)):
             advice = "pass --trust-code if you trust its signer with that"
             raise NotReplayable(Reason.NEEDS_TRUST, f"loading its model would run {why}: {advice}")
-        if call["flavor"] == "sklearn":
-            return mlflow.sklearn.load_model(str(folder))
+        if call["flavor"] in _OWN_FLAVORS:
+            return getattr(mlflow, call["flavor"]).load_model(str(folder))
         return mlflow.pyfunc.load_model(str(folder), True, model_config=call["model_config"])
+
+
+def _download(model: str, folder: Path, access: Access) -> None:
+    from tracebench_mlflow.backends.connect import connect
+
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    mlflow = import_extra("mlflow", "mlflow", "comparing with this model")
+    connect(uri := access.uri or default_uri(), access)  # Fails fast, and never lets MLflow create a store.
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            found = mlflow.artifacts.download_artifacts(
+                model, dst_path=scratch, tracking_uri=uri, registry_uri=uri
+            )
+            shutil.copytree(found, folder, dirs_exist_ok=True)
+        except Exception as error:
+            raise BadInput(mask_secrets(f"cannot get {model}: {error}")) from None
+
+
+def _is_native(flavors: dict[str, Any]) -> bool:
+    """Whether the model is only a boosting library's own file, which MLflow's loader for that library reads."""
+    return any(
+        flavors.keys() == {name, "python_function"}
+        and flavors["python_function"].get("loader_module") == f"mlflow.{name}"
+        and flavors[name].get("model_class") in classes
+        and not any(flavor.get(key) for flavor in flavors.values() for key in ("code", "model_code_path"))
+        for name, classes in _NATIVE_CLASSES.items()
+    )
 
 
 def _needs_trust(folder: Path) -> str | None:
@@ -46,6 +105,8 @@ def _needs_trust(folder: Path) -> str | None:
     The model's own list of trusted types is ignored, since its author wrote it.
     """
     flavors = yaml.safe_load((folder / "MLmodel").read_bytes())["flavors"]
+    if _is_native(flavors):
+        return None
     sklearn, pyfunc = flavors.get("sklearn", {}), flavors.get("python_function")
     file = sklearn.get("pickled_model", "")
     if sklearn.get("serialization_format") != "skops" or not is_safe_key(file):

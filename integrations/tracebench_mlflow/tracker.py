@@ -51,7 +51,7 @@ class MlflowTracker(Tracker):
             return None
         may_be_others = "/" in locator and not (is_surely_ours or access.is_named)
         try:
-            uri = uri or _default_uri()
+            uri = uri or default_uri()
             backend = connect(uri, access)
             # One spelling for each store, or a run in two scopes would count twice.
             place = (
@@ -69,7 +69,7 @@ class MlflowTracker(Tracker):
         raise scope.not_found()
 
     def configured(self, access: Access) -> list[Handle]:
-        uri = access.uri or _found_uri()
+        uri = access.uri or found_uri()
         return [Handle("mlflow", EVERYTHING, uri)] if uri else []
 
     def around(self, address: str) -> Handle | None:
@@ -86,17 +86,17 @@ class MlflowTracker(Tracker):
         target = locators.parse(locator)
         if target is None:
             raise BadInput(f"'{locator}' does not name an MLflow run")
-        backend = connect(access.uri or target.tracking_uri or _default_uri(), access)
+        backend = connect(access.uri or target.tracking_uri or default_uri(), access)
         return open_target(backend, target)
 
 
-def _default_uri() -> str:
-    if uri := _found_uri():
+def default_uri() -> str:
+    if uri := found_uri():
         return uri
     raise BadInput("there is no mlflow.db or mlruns here: pass --tracking-uri, or set MLFLOW_TRACKING_URI")
 
 
-def _found_uri() -> str | None:
+def found_uri() -> str | None:
     """Return the tracking URI that MLflow itself would use."""
     if (mlflow := sys.modules.get("mlflow")) and mlflow.is_tracking_uri_set():
         return str(mlflow.get_tracking_uri())

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tracebench.capsule.write.faults import Faults
 from tracebench.capture.calls import CallWriter, Request
@@ -23,6 +23,8 @@ class JobRun(ABC):
     tracker: str
     key: Hashable
     """Distinguishes this run from the process's other runs."""
+    has_one_writer = False
+    """Whether only the process that started the run can attach to it while it is open."""
 
     @abstractmethod
     def describe(self) -> ActiveRun: ...
@@ -55,6 +57,15 @@ class JobRun(ABC):
         """End a run that `TrackerHooks.open_run` opened."""
 
 
+class Restated(NamedTuple):
+    """A call as it is recorded: plain values, with the rows first."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    answers: Callable[[Any], Any] = lambda result: result
+    """Turns the call's result into one answer for each row."""
+
+
 class ModelKind(ABC):
     """What the session must know of a kind of model to record its calls."""
 
@@ -62,6 +73,10 @@ class ModelKind(ABC):
     signals = frozenset({Signal.TABULAR_MODEL})
     changes_itself = False
     """Whether a model may change in its own calls, and still be the same model."""
+    may_draw = True
+    """Whether a call may draw from the global random generators. Their states are then read before and after it."""
+    needs_code = True
+    """Whether its snapshot may need the user's own modules, which are then sealed with it."""
 
     @abstractmethod
     def snapshot(self, model: Any, folder: Path) -> None:
@@ -77,6 +92,10 @@ class ModelKind(ABC):
     def keeps_order(self, model: Any) -> bool:
         """Whether the model is sure to answer its rows in the order given. If not, its answers are checked for that."""
         return False
+
+    def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
+        """Unpack a call whose rows are in a container of the library's own. If this raises, the call is a gap."""
+        return Restated(args, kwargs)
 
 
 class Capturing(Protocol):
@@ -101,6 +120,8 @@ class Capturing(Protocol):
         library: ModelKind,
     ) -> Any: ...
 
+    def pin(self, model: Any, library: ModelKind) -> Pin: ...
+
     def count_unseen(self, why: str) -> None: ...
 
     def copying(self) -> None: ...
@@ -112,6 +133,10 @@ class Capturing(Protocol):
     def instrumentor(self, name: str) -> Any: ...
 
     def active_key(self) -> Hashable: ...
+
+    def imported(self, tracker: str) -> None: ...
+
+    def terminating(self) -> None: ...
 
     def finish(self, job: JobRun) -> None: ...
 
@@ -150,6 +175,8 @@ class ModelInstrumentor(Instrumentor, ModelKind):
 
     methods: tuple[str, ...] = ("predict",)
     """The methods that make decisions. A replay calls no other."""
+    saved_files: bytes | None = None
+    """A pattern for the first bytes of the files that `open_saved` reads."""
 
     def watch_class(self, cls: type) -> None:
         """Record the calls of those `methods` that the class has."""
@@ -167,6 +194,14 @@ class ModelInstrumentor(Instrumentor, ModelKind):
     def load(self, folder: Path, trust_code: bool) -> Any:
         """Build the model from its snapshot. If that would run code, raise NotReplayable unless `trust_code` is set."""
 
+    def open_saved(self, file: Path, trust_code: bool) -> Any:
+        """Build the model from a file as its user saved it, for `compare`. It needs trust as `load` does."""
+        raise NotImplementedError
+
+    def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Make a recorded call again, and return its answers. This undoes `restate`."""
+        return getattr(model, method)(*args, **kwargs)
+
     def settings(self) -> Mapping[str, object]:
         """The library's global settings that can change an answer, as JSON. `restored` gets them back in a replay."""
         return {}
@@ -182,9 +217,15 @@ class TrackerHooks(Instrumentor):
     def active_run(self) -> JobRun | None:
         """The run that this thread logs to. It must not import the tracker's library."""
 
-    def open_run(self) -> JobRun | None:
-        """Open a run for decisions that are made outside any, if the job uses this tracker."""
+    def open_run(self, has_rival: bool) -> JobRun | None:
+        """Open a run for decisions that are made outside any, if the job uses this tracker.
+
+        `has_rival` says that the job has imported another tracker's library, so an import of this one proves nothing.
+        """
         return None
+
+    def calling(self, run: ActiveRun, pin: Pin) -> None:
+        """A model with `uris` makes its first decision in a run."""
 
     def is_trackers_process(self) -> bool:
         """Whether this is a server or a helper of the tracker's, and not a job."""

@@ -26,12 +26,12 @@ from tracebench.store.opening import local_store
 
 
 class WatchedRun:
-    """A run with its open recording. With no `job`, as when the tracker is down, the recording stays in the local store."""
+    """A run with its open recording, and those that other processes write for it."""
 
-    def __init__(self, job: JobRun | None, settings: Settings, faults: Faults) -> None:
+    def __init__(self, job: JobRun, settings: Settings, faults: Faults) -> None:
         self.job, self._settings, self._faults = job, settings, faults
-        self.writer = RunWriter(settings, faults, job.describe() if job else None, settings.segment_seconds)
-        self.calls = CallWriter(self.writer, job.enclosing_request) if job else CallWriter(self.writer)
+        self.writer = RunWriter(settings, faults, job.describe(), settings.segment_seconds)
+        self.calls = CallWriter(self.writer, job.enclosing_request)
         self._invited: list[str] = []
 
     def invite(self) -> str:
@@ -49,23 +49,26 @@ class WatchedRun:
             with self._faults.guard("reach the tracker"):
                 publishing.announce(self.writer.run.open(), name)
 
+    def flush(self) -> None:
+        """Seal and attach what every process has recorded so far, and carry on."""
+        self.writer.seal()
+        self._seal_invited(close=False)
+
+    def _seal_invited(self, close: bool) -> None:
+        for spool in spools(local_store()) if self._invited else ():
+            with self._faults.guard(
+                "seal another process's decisions; `tracebench seal` will do it", always=True
+            ):
+                if spool.recording in self._invited and (segments := seal_spool(spool, close)):
+                    publishing.publish(self.writer.run.open(), segments, self._settings.store)
+
     def finish(
         self, job: JobRun, pins: Sequence[Pin], seeds: Mapping[str, str], has_unseen_calls: bool
     ) -> None:
         from tracebench.audit.proving import prove_or_audit
 
         try:
-            for spool in (
-                (each for each in spools(local_store()) if each.recording in self._invited)
-                if self._invited
-                else ()
-            ):
-                with self._faults.guard(
-                    "seal another process's decisions; `tracebench seal` will do it", always=True
-                ):
-                    publishing.publish(
-                        self.writer.run.open(), seal_spool(spool, close=True), self._settings.store
-                    )
+            self._seal_invited(close=True)
             if has_unseen_calls:  # All the uncounted calls together are scored as one dropped decision.
                 with self._faults.guard("count a call that is not recorded"):
                     self.writer.recording().drop(1)

@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
@@ -20,6 +19,8 @@ from packaging.requirements import Requirement
 from tracebench import versions
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.faults import Faults
+from tracebench.capsule.write.late import seal_follow_ups
+from tracebench.capsule.write.recorder import open_writers
 from tracebench.capture.calls import (
     CallWriter,
     is_called_from,
@@ -30,17 +31,18 @@ from tracebench.capture.calls import (
 from tracebench.capture.interface import Instrumentor, JobRun, ModelInstrumentor, ModelKind, TrackerHooks
 from tracebench.capture.patching import Patches
 from tracebench.capture.pins import Pin, Pins
-from tracebench.capture.predictions import Prediction
+from tracebench.capture.predictions import Prediction, rows_in
 from tracebench.capture.runs import WatchedRun, within
+from tracebench.capture.untracked import UntrackedJob
 from tracebench.capture.workers import Workers
 from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
+from tracebench.evidence.runs import ActiveRun
 from tracebench.parallel import wait_for_workers
 from tracebench.plugins import plugins, tensor_libraries
 
 _CLUSTERS = {"pyspark", "dask", "distributed", "ray"}
-_for_child: ContextVar[WatchedRun | None] = ContextVar("tracebench_for_child", default=None)
 
 
 class Session:
@@ -49,6 +51,9 @@ class Session:
     def __init__(self) -> None:
         self.faults, self.pins = Faults(False), Pins()
         self._workers = Workers()
+        self._untracked = UntrackedJob(self._workers.untracked_name)
+        self._is_untracked = False
+        """Whether the trackers were asked for a run outside any, and none opened one."""
         self.seeds: dict[str, str] = {}
         """The last seed that the job gave to each seeding function."""
         self._settings: Settings | None = None
@@ -57,13 +62,20 @@ class Session:
         self._instrumentors: dict[str, Instrumentor] = {}
         self._runs: dict[Hashable, WatchedRun] = {}
         self._started: set[Hashable] = set()
+        self._open: dict[Hashable, JobRun] = {}
+        """The runs that have started and not ended."""
+        self._called: set[Hashable] = set()
+        """The runs and the URIs of which the trackers' `calling` has been told."""
         self._parents: set[Hashable] = set()
         """In a forked worker, the keys of the runs that its parent had started."""
         self._last_tracker: str | None = None
         self._outside: WatchedRun | None = None
-        """Takes the decisions that are made outside any run. In a forked worker it is the parent's run."""
+        """Takes the decisions that are made outside any run."""
         self._unseen: set[Hashable] = set()
         """Runs with calls that we cannot count. `None` marks such calls outside a run: all later runs are then incomplete."""
+        self._with_gap: set[CallWriter] = set()
+        """The recordings in parents' runs that show the gap for those calls."""
+        self._finalized: int | None = None
         with suppress(BadInput):  # It is reported when a run needs the settings.
             self.faults.raise_errors = self.settings.raise_errors
 
@@ -138,14 +150,17 @@ class Session:
         """A run has begun, and the job's workers record into it from now on."""
         with self.faults.guard("tell workers of the run"):
             self._started.add(job.key)
-            self._workers.started(job.key, job.describe().identity)
+            self._open[job.key], self._last_tracker, self._is_untracked = job, job.tracker, False
+            self._workers.started(job)
+
+    def imported(self, tracker: str) -> None:
+        """The job has imported a tracker's library, so no other tracker takes its decisions unasked."""
+        with self.faults.guard("tell workers of the tracker"):
+            self._workers.note_import(tracker)
 
     def watch(self, job: JobRun) -> WatchedRun:
         """Return the run's `WatchedRun`, starting its recording if needed."""
         with self._lock:
-            self._last_tracker = job.tracker
-            if self._outside and self._outside.job and self._outside.job.key == job.key:
-                return self._outside
             if job.key not in self._runs:
                 self._runs[job.key] = WatchedRun(job, self.settings, self.faults)
             return self._runs[job.key]
@@ -154,32 +169,57 @@ class Session:
         """Whether this process has yet to finish the run."""
         return job.key in self._runs
 
-    def _current(self) -> WatchedRun:
-        if (job := self._active()) and job.key not in self._parents:
-            return self.watch(job)
+    def _own_run(self) -> JobRun | None:
+        """The active run, unless it is that of the parent that forked this process."""
+        return job if (job := self._active()) and job.key not in self._parents else None
+
+    def _open_outside(self) -> None:
+        """Have the job's tracker open a run for the decisions that are made outside any."""
         with self._lock:
-            if self._outside is None:
-                asked = (each for name, each in self._hooks.items() if self._last_tracker in (None, name))
-                with self.faults.guard("open a run for these decisions, so they stay in the local store"):
-                    job = next(filter(None, (each.open_run() for each in asked)), None)
-                self._outside = self._runs[job.key if job else None] = WatchedRun(
-                    job, self.settings, self.faults
-                )
-                if workers := sys.modules.get("multiprocessing.util"):  # Its workers run no `atexit` hook.
-                    workers.Finalize(None, self._end_worker, exitpriority=0)
-            return self._outside
+            if self._outside or self._is_untracked:
+                return
+            job, rivals = None, set(filter(self._workers.has_imported, self._hooks))
+            asked = (each for name, each in self._hooks.items() if self._last_tracker in (None, name))
+            with self.faults.guard("open a run for these decisions, so they stay in the local store"):
+                job = next(filter(None, (each.open_run(bool(rivals - {each.name})) for each in asked)), None)
+            self._is_untracked = job is None
+            if job:
+                self._outside = self.watch(job)
+                self.started(job)
+
+    def _guest(self) -> CallWriter | None:
+        """This process's recording in a parent's run. It carries the gap for calls that cannot be counted here."""
+        guest = self._workers.writer_for_parent(self.settings, self.faults, self._is_untracked)
+        if guest and guest not in self._with_gap and not self._unseen.isdisjoint((None, *self._parents)):
+            self._with_gap.add(guest)
+            guest.run.recording().drop(1)
+        return guest
 
     def writer(self) -> CallWriter:
-        """Return the writer for a call made now: the active run's, or else that of a run that we open."""
-        job = self._active()
-        if (job is None or job.key in self._parents) and (
-            guest := self._workers.writer_for_parent(self.settings, self.faults)
-        ):
+        """Return the writer for a call made now: the active run's, a parent's, or else that of a run that we open."""
+        if job := self._own_run():
+            for rival in job.rivals():
+                self._unseen.add(rival)
+                self.faults.report(
+                    "tell whose decisions these are", "several runs are open at once", always=True
+                )
+            return self.watch(job).calls
+        self._end_with_worker()
+        if guest := self._guest():
             return guest
-        for rival in job.rivals() if job else ():
-            self._unseen.add(rival)
-            self.faults.report("tell whose decisions these are", "several runs are open at once", always=True)
-        return self._current().calls
+        self._open_outside()
+        if outside := self._outside:
+            return outside.calls
+        if guest := self._guest():
+            return guest
+        self._untracked.say_where()
+        return self.watch(self._untracked).calls
+
+    def _end_with_worker(self) -> None:
+        """multiprocessing's workers run no `atexit` hook."""
+        if self._finalized != os.getpid() and (workers := sys.modules.get("multiprocessing.util")):
+            self._finalized = os.getpid()
+            workers.Finalize(None, self._end_worker, exitpriority=0)
 
     def predict(
         self,
@@ -197,13 +237,14 @@ class Session:
             with noting_overlap() as overlapping:
                 prediction, pin, fault = None, None, None
                 try:
-                    pin = self._pin(model, library)
+                    pin = self.pin(model, library)
                     call = {
                         "method": method,
                         "keeps_order": library.keeps_order(model),
                         **self._call_settings(),
                     }
-                    prediction = Prediction(pin, call, args, kwargs)
+                    restated = library.restate(model, args, kwargs)
+                    prediction = Prediction(pin, call, restated.args, restated.kwargs, library.may_draw)
                 except Exception as error:
                     fault = error
                 try:
@@ -224,10 +265,18 @@ class Session:
                         for each in self.pins.of_run(self.active_key())
                         if each.component is Component.PROMPT
                     ]
-                    prediction.record(writer, result, prompts, bool(overlapping))
+                    prediction.record(writer, restated.answers(result), prompts, bool(overlapping))
                 except Exception as error:
-                    writer.run.drop(prediction.size if prediction else 1, error)
+                    writer.run.drop(prediction.size if prediction else rows_in(args, kwargs), error)
+                if pin and pin.uris:
+                    self._calling(writer.run.run, pin)
         return result
+
+    def _calling(self, run: ActiveRun, pin: Pin) -> None:
+        if (key := (run.identity.id, pin.uris)) not in self._called:
+            self._called.add(key)
+            if hooks := self._hooks.get(run.identity.tracker):
+                hooks.calling(run, pin)
 
     def is_undeciding(self) -> bool:
         """Threads and workers do not inherit the context, so the stack tells whether a library is training or explaining."""
@@ -246,15 +295,15 @@ class Session:
         settings = {each.name: found for each in libraries if (found := each.settings())}
         return {"settings": settings, "subject_column": self.settings.subject_column}
 
-    def _pin(self, model: Any, library: ModelKind) -> Pin:
+    def pin(self, model: Any, library: ModelKind) -> Pin:
+        """The pin of a model as it is now. It is stored, unless it is known in this state."""
         if pin := self.pins.of_model(model, library.state(model)):
             return pin
         call = {"schema": versions.newest(versions.MODEL_CALL), "library": library.name}
         pin = Pin(Component.MODEL, Part(state=State.MISSING, source=""), signals=library.signals, call=call)
         try:
-            pin = self.pins.with_code(
-                replace(pin, part=self.pins.store_snapshot(model, library.snapshot)), model
-            )
+            pin = replace(pin, part=self.pins.store_snapshot(model, library.snapshot))
+            pin = self.pins.with_code(pin, model) if library.needs_code else pin
         except Exception as error:
             self.faults.report("keep a model", error)
             why = (
@@ -269,6 +318,8 @@ class Session:
             if not is_inside_call():
                 self._unseen.add(self.active_key())
                 self.faults.report("count every decision", why)
+                if not self._own_run():
+                    self._guest()
 
     def finish(self, job: JobRun) -> None:
         """Seal, audit and attach a run that has ended. The job waits no longer than the settings allow."""
@@ -285,6 +336,7 @@ class Session:
                 self.pins.loaded = {
                     key: each for key, each in self.pins.loaded.items() if each.run != job.key
                 }
+            self._open.pop(job.key, None)
             self._workers.ended(job.key)
             watched.adopt(self._workers.take(watched.writer.run.identity))
             watched.finish(job, pins, dict(self.seeds), has_unseen_calls)
@@ -292,6 +344,41 @@ class Session:
         with self.faults.guard("seal and audit the run"):
             run = job.describe()
             within(self.settings.finish_seconds, work, run.locator or run.identity.id)
+
+    def _unfinished(self) -> list[JobRun]:
+        """The runs that this process has yet to finish, with those in which only its workers have recorded."""
+        jobs = {**self._open, **{key: each.job for key, each in list(self._runs.items())}}
+        if self._workers.have_recorded(self._untracked.describe().identity):
+            self._untracked.say_where()
+            jobs[self._untracked.key] = self._untracked
+        return list(jobs.values())
+
+    def flush(self) -> None:
+        """Seal and attach all that is open, and carry on. The job waits no longer than the settings allow."""
+
+        def work() -> None:
+            for job in self._unfinished():
+                identity = job.describe().identity
+                if self.is_watching(job) or self._workers.have_recorded(identity):
+                    (watched := self.watch(job)).adopt(self._workers.take(identity))
+                    watched.flush()
+            self._workers.flush()
+            for writer in open_writers():
+                writer.seal()
+            seal_follow_ups()
+
+        with self.faults.guard("seal all that is open", always=True):
+            within(self.settings.finish_seconds, work, "RUN")
+
+    def terminating(self) -> None:
+        """A signal is about to end the process, and no exit hook will run. If it lives on, it records as before.
+
+        The job's own runs are sealed and audited, and stay open in their tracker as they would without us.
+        """
+        self._finish_runs()
+        for writer in open_writers():
+            writer.close()
+        self.flush()
 
     def _exiting(self) -> None:
         wait_for_workers()
@@ -305,27 +392,37 @@ class Session:
         for hooks in self._hooks.values():
             with self.faults.guard("seal and audit the run"):
                 hooks.exiting()
-        for watched in list(self._runs.values()):
-            with self.faults.guard("seal and audit the run"):
-                if watched.job:
-                    watched.job.end() if watched is self._outside else self.finish(watched.job)
+        self._finish_runs()
         for watched in list(self._runs.values()):
             watched.writer.close()
         self.pins.release()
         self._workers.close()
 
+    def _finish_runs(self) -> None:
+        for job in self._unfinished():
+            with self.faults.guard("seal and audit the run"):
+                if self._outside and self._outside.job.key == job.key:
+                    job.end()  # The tracker's hooks then finish it.
+                else:
+                    self.finish(job)
+        with self.faults.guard("seal a worker's decisions"):
+            self._workers.close_orphans()
+
     def before_fork(self) -> None:
         """A service loads its model and then forks. Outside any run, its workers share one that this process seals."""
-        _for_child.set(None)
         with self.faults.guard("prepare for a forked worker"):
             expects_calls = any(
                 each.expects_calls for each in (*self._hooks.values(), *self._instrumentors.values())
             )
-            _for_child.set(self._current() if expects_calls and not self._active() else self._outside)
+            is_worker_coming = expects_calls and not is_called_from({"subprocess"})
+            if is_worker_coming and not (self._active() or self._workers.has_host()):
+                self._open_outside()
+                self._is_untracked = False  # The job may yet choose a tracker.
 
     def after_fork(self) -> None:
-        self._lock, self._runs, self._outside = threading.RLock(), {}, _for_child.get()
-        self._parents, self._workers = self._parents | self._started, Workers()
+        self._lock, self._runs, self._outside = threading.RLock(), {}, None
+        self._parents, self._workers, self._open = self._parents | self._started, Workers(), {}
+        self._untracked, self._is_untracked = UntrackedJob(self._workers.untracked_name), False
         if self._settings:
             self._workers.announce()
 

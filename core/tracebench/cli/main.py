@@ -24,6 +24,7 @@ app = group(
     capsules.export,
     capsules.show,
     replaying.replay,
+    replaying.compare,
     erasing.erase,
     simulating.demo,
     simulating.benchmark,

@@ -1,4 +1,4 @@
-"""tracebench replay"""
+"""tracebench replay and tracebench compare"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -24,6 +24,7 @@ from tracebench.cli.options import (
 )
 from tracebench.cli.output import emit, print_result, tell
 from tracebench.errors import BadInput
+from tracebench.safe_text import mask_secrets
 
 if TYPE_CHECKING:
     from tracebench.audit.replays import ReplayOrder
@@ -148,4 +149,36 @@ def replay(
     if strict and is_incomplete:
         tell("failed", "--strict needs every decision, and some were dropped or are not sealed")
     if verdict.verdict not in (("exact",) if strict else PASSING) or (strict and is_incomplete):
+        raise typer.Exit(1)
+
+
+def compare(
+    target: Target,
+    model: Annotated[
+        str,
+        typer.Option(metavar="URI|PATH", help="The other model: an MLflow URI or folder, or a saved file."),
+    ],
+    trust_code: TrustCode = False,
+    no_isolation: NoIsolation = False,
+    tracking_uri: TrackingUri = None,
+    key: KeyFiles = None,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """List the sealed decisions that another model would change.
+
+    Example: tracebench compare 99f975e2 --model models:/credit@challenger
+    """
+    from tracebench.capsule.read.targets import open_target
+    from tracebench.replay import comparing, replaying
+    from tracebench.report.comparisons import comparison_json, comparison_lines
+
+    options = _options(None, None, trust_code, no_isolation)
+    _, access = connect(tracking_uri, config)
+    contents = replaying.verified_contents(open_target(target, access).location, key or ())
+    with progress_bar("Comparing", resumes=False) as advance:
+        found = comparing.compare(contents, model, options, access, advance)
+    shown = found, contents.location.run, mask_secrets(model)
+    print_result(comparison_json(*shown), comparison_lines(*shown), output_format)
+    if not found.is_whole:
         raise typer.Exit(1)

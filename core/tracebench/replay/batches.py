@@ -101,13 +101,14 @@ class Replay:
             if not entry.erased and entry.record.request[0] == entry.record.output[0] == "full"
         }
         try:
+            context = self._as_run(segment, context)
             replayer = self._replayer(context)
             members = {row: Member._make([*entry.values(), entry.detail()]) for row, entry in rows.items()}
             run = partial(self._run, segment, context, replayer)
             results = (
                 run(list(members.values()))
                 if len(rows) == size
-                else _in_part(run, members, size)
+                else self._in_part(run, members, size)
                 if rows
                 else []
             )
@@ -119,14 +120,7 @@ class Replay:
     def _run(
         self, segment: Segment, context: Context, replayer: Replayer, batch: list[Member]
     ) -> list[Result]:
-        trees = {
-            component: parts[-1].tree for component, parts in context.components.items() if parts
-        }  # Capture adds its own last.
-        folders = {
-            str(component): str(self._unpack(segment, trees[component]))
-            for component in _UNPACKED
-            if trees.get(component)
-        }
+        folders = self._folders(segment, context)
         artifacts, room = folders_of(folders), None
         try:
             if not self._options.trust_code:
@@ -142,6 +136,25 @@ class Replay:
             results = [_blocked(error)] * len(batch)
         notes = (_BLIND,) if room and room.is_blind else ()
         return [replace(each, isolation=self._isolation, notes=(*each.notes, *notes)) for each in results]
+
+    def _as_run(self, segment: Segment, context: Context) -> Context:
+        """The context under which a batch is run."""
+        return context
+
+    def _in_part(
+        self, run: Callable[[list[Member]], list[Result]], members: dict[int, Member], size: int
+    ) -> list[Result]:
+        return _filled(run, members, size)
+
+    def _folders(self, segment: Segment, context: Context) -> dict[str, str]:
+        trees = {
+            component: parts[-1].tree for component, parts in context.components.items() if parts
+        }  # Capture adds its own last.
+        return {
+            str(component): str(self._unpack(segment, trees[component]))
+            for component in _UNPACKED
+            if trees.get(component)
+        }
 
     def _replayer(self, context: Context) -> Replayer:
         if context.not_replayable:
@@ -209,7 +222,7 @@ class Replay:
         return folder
 
 
-def _in_part(
+def _filled(
     run: Callable[[list[Member]], list[Result]], members: dict[int, Member], size: int
 ) -> list[Result]:
     """Rounding and sampling depend on a batch's shape, so absent rows are first filled with copies of one that is here.
@@ -238,5 +251,7 @@ def _absent(entry: Entry) -> Result:
     if entry.erased:
         return Result("not_replayable", "it was erased", code=Reason.ERASED)
     return Result(
-        "not_replayable", "its request or its answer was redacted, or not kept whole", code=Reason.PAYLOAD_NOT_KEPT
+        "not_replayable",
+        "its request or its answer was redacted, or not kept whole",
+        code=Reason.PAYLOAD_NOT_KEPT,
     )

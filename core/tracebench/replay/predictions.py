@@ -2,10 +2,13 @@
 
 import json
 import math
+import os
+import re
+import shutil
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -17,13 +20,15 @@ from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
 from tracebench.environment.comparing import absent_packages, differences_from
 from tracebench.errors import BadInput, TraceBenchError
+from tracebench.evidence.interface import Access
 from tracebench.evidence.record import Component
 from tracebench.plugins import plugins
 from tracebench.replay.interface import Artifacts, Member, NotReplayable, Options, Replayer, Result, read_json
 from tracebench.safe_text import shorten
 
+_SAVED = "saved"
 _TOLERANCE = 1e-6
-_THREADS_TOLERANCE = 1e-12
+THREADS_TOLERANCE = 1e-12
 
 
 class PredictionReplayer(Replayer):
@@ -86,11 +91,15 @@ class PredictionReplayer(Replayer):
                 else getattr(model, call["method"])(*args, **kwargs)
             )
             self._used.update(each.__module__.partition(".")[0] for each in type(self._loaded[1]).__mro__)
-            return {"result": payloads.encode(result, []), "threads": len(threads), "modules": sorted(self._used)}
+            return {
+                "result": payloads.encode(result, []),
+                "threads": len(threads),
+                "modules": sorted(self._used),
+            }
 
     def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
         differences = differences_from(_runtime(artifacts), ran["modules"])
-        answers = _answers(self._call(artifacts), batch, payloads.decode(ran["result"]))
+        answers = self.answers(artifacts, batch, ran)
         if answers is None:
             return [
                 Result("diverged", "its output has another shape", differences=differences) for _ in batch
@@ -99,6 +108,10 @@ class PredictionReplayer(Replayer):
             _compare(member.output, answer, differences, ran["threads"])
             for member, answer in zip(batch, answers, strict=True)
         ]
+
+    def answers(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Any] | None:
+        """Each member's new answer, or None if the result cannot be paired with the batch."""
+        return _answers(self._call(artifacts), batch, payloads.decode(ran["result"]))
 
     def _call(self, artifacts: Artifacts) -> dict[str, Any]:
         return read_json(artifacts(Component.CONFIG) / "call.json", self.call_versions)
@@ -119,11 +132,34 @@ class PredictionReplayer(Replayer):
 
     def methods(self, call: dict[str, Any]) -> Sequence[str]:
         """The methods that a recorded call may name."""
-        return tuple(_instrumentor(call["library"]).methods)
+        return tuple(_instrumentor(call.get("library") or call["saved_by"]).methods)
 
     def load(self, folder: Path, call: dict[str, Any]) -> Any:
         """The model, from the instrumentor that took its snapshot."""
+        if "saved_by" in call:
+            return _instrumentor(call["saved_by"]).open_saved(folder / _SAVED, self.options.trust_code)
         return _instrumentor(call["library"]).load(folder, self.options.trust_code)
+
+    def take(self, model: str, folder: Path, access: Access) -> bool:
+        """For `compare`, copy the model that the user names into an empty folder, if this replayer can load it."""
+        if is_known := os.path.isfile(model) and _saved_by(Path(model)) is not None:
+            shutil.copyfile(model, folder / _SAVED)
+        return is_known
+
+    def loading(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
+        """The fields that make a recorded call load the model that `take` copied."""
+        return {"saved_by": _saved_by(folder / _SAVED)}
+
+
+def _saved_by(file: Path) -> str | None:
+    """The library whose instrumentor knows a file by its first bytes."""
+    with file.open("rb") as stream:
+        head = stream.read(256)
+    for name, point in plugins("instrumentors").items():
+        with suppress(ImportError):
+            if (pattern := getattr(point.load(), "saved_files", None)) and re.match(pattern, head, re.DOTALL):
+                return name
+    return None
 
 
 def _instrumentor(name: str) -> Any:
@@ -185,16 +221,16 @@ def _require_method(call: dict[str, Any], methods: Sequence[str]) -> None:
         raise NotReplayable(Reason.NOT_CAPTURED, f"its call is of {call['method']}, which is never recorded")
 
 
-def _is_close(recorded: Any, replayed: Any, tolerance: float) -> bool:
+def is_close(recorded: Any, replayed: Any, tolerance: float) -> bool:
     if isinstance(recorded, float) and isinstance(replayed, float):
         return math.isclose(recorded, replayed, rel_tol=tolerance, abs_tol=tolerance)
     if isinstance(recorded, dict) and isinstance(replayed, dict):
-        return list(recorded) == list(replayed) and _is_close(
+        return list(recorded) == list(replayed) and is_close(
             [*recorded.values()], [*replayed.values()], tolerance
         )
     if isinstance(recorded, list) and isinstance(replayed, list):
         return len(recorded) == len(replayed) and all(
-            _is_close(*pair, tolerance) for pair in zip(recorded, replayed, strict=True)
+            is_close(*pair, tolerance) for pair in zip(recorded, replayed, strict=True)
         )
     return bool(recorded == replayed)
 
@@ -212,13 +248,13 @@ def _compare(recorded: Any, replayed: Any, differences: tuple[str, ...], threads
     for applies, tolerance, code, cause in (
         (
             threads,
-            _THREADS_TOLERANCE,
+            THREADS_TOLERANCE,
             Reason.THREADS,
             ": the model adds them up in threads, in no fixed order",
         ),
         (differences, _TOLERANCE, Reason.ROUNDING, ""),
     ):
-        if applies and _is_close(then, now, tolerance):
+        if applies and is_close(then, now, tolerance):
             note = (
                 f"numbers were compared within {tolerance:g}, absolute and relative; labels had to be equal"
             )

@@ -47,7 +47,7 @@ def verified_contents(location: Location, key_files: Iterable[Path] = ()) -> Con
     return contents
 
 
-def _positions(segment: Segment) -> Sequence[int]:
+def positions_of(segment: Segment) -> Sequence[int]:
     excerpt = segment.location.excerpt
     return [excerpt.position] if excerpt else range(segment.manifest.decisions)
 
@@ -63,7 +63,7 @@ class Selection(NamedTuple):
 
 def choose(contents: Contents, selection: Selection, seed: int) -> list[Sequence[int]]:
     """For each segment, the positions to replay."""
-    every = [_positions(segment) for segment in contents.segments]
+    every = [positions_of(segment) for segment in contents.segments]
     if decision := selection.decision:
         found = [segment.manifest.position_of(decision) for segment in contents.segments]
         chosen: list[Sequence[int]] = [

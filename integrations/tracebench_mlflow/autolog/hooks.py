@@ -10,12 +10,15 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from tracebench.adapter.capture import TrackerHooks, Wrapper, outermost_call, wrap_again
+from tracebench.adapter import ActiveRun, digest_of
+from tracebench.adapter.capture import Pin, TrackerHooks, Wrapper, outermost_call, wrap_again
 from tracebench_mlflow.autolog import plugin
 from tracebench_mlflow.autolog.job import MlflowJob, open_service_run, runtime_tags
-from tracebench_mlflow.autolog.pinning import Pyfunc, pin_model, pin_prompt
+from tracebench_mlflow.autolog.pinning import Pyfunc, pin_model, pin_prompt, served
+from tracebench_mlflow.tracker import found_uri
 
 _FLAVORS = ("pyfunc", "sklearn", "xgboost", "lightgbm", "catboost", "statsmodels", "pytorch", "transformers")
+_TRACKED = ("models:/", "runs:/", "prompts:/")
 _FLUENT = "mlflow.tracking.fluent"
 _logging: ContextVar[bool] = ContextVar("tracebench_logging_model", default=False)
 _load: ContextVar[dict[str, Any] | None] = ContextVar("tracebench_loading_model", default=None)
@@ -30,7 +33,7 @@ class MlflowHooks(TrackerHooks):
         "mlflow.sklearn.utils",
         "mlflow.utils.autologging_utils",
     )  # They predict to log training metrics.
-    _is_on, _is_checked = True, False
+    _is_on, _is_checked, _has_had_run = True, False, False
 
     def is_trackers_process(self) -> bool:
         """Detect MLflow's server and its requirements-inference process, which also load the plugin."""
@@ -67,6 +70,12 @@ class MlflowHooks(TrackerHooks):
             self.session.started(run)
         for name, wrappers in self._wrappers().items():
             self.patches.when_imported(name, partial(self._wrap_all, wrappers))
+        self.patches.when_imported("mlflow.pyfunc.backend", self._watch_serving)
+
+    def _watch_serving(self, module: Any) -> None:
+        with self.session.faults.guard("tell which version is served"):
+            self.patches.wrap(module.PyFuncBackend, "serve", _serving)
+            self.patches.wrap(module.scoring_server, "get_cmd", _starting_server)
 
     def uninstall(self) -> None:
         plugin.hooks = None
@@ -113,9 +122,20 @@ class MlflowHooks(TrackerHooks):
         run = fluent.active_run() or fluent._get_latest_active_run()
         return MlflowJob(sys.modules["mlflow"].get_tracking_uri(), run.info.run_id) if run else None
 
-    def open_run(self) -> MlflowJob | None:
-        is_used = "mlflow" in sys.modules or "MLFLOW_TRACKING_URI" in os.environ
+    def open_run(self, has_rival: bool) -> MlflowJob | None:
+        """An import alone creates no store. Beside another tracker, the job's own code must have turned to MLflow."""
+        uris = [uri for pin in self.session.pins.of_run(None) for uri in pin.uris]
+        named = getattr(sys.modules.get("mlflow.tracking._tracking_service.utils"), "_tracking_uri", None)
+        is_chosen = named or self._has_had_run or any(uri.startswith(_TRACKED) for uri in uris)
+        is_at_hand = uris or "MLFLOW_TRACKING_URI" in os.environ or ("mlflow" in sys.modules and found_uri())
+        is_used = is_chosen or (is_at_hand and not has_rival)
         return open_service_run(self.session.settings.experiment) if is_used and self._is_on else None
+
+    def calling(self, run: ActiveRun, pin: Pin) -> None:
+        """Label the run now, so that `audit models:/NAME` finds it even if the job is killed."""
+        if uris := ",".join(uri for uri in pin.uris if uri.startswith("models:/")):
+            with self.session.faults.guard("name the run's model"):
+                run.open().set_labels({f"loaded.{digest_of(uris.encode())[:8]}": uris})
 
     def finish(self, uri: str, run_id: str) -> None:
         if self._is_watching():
@@ -132,6 +152,7 @@ class MlflowHooks(TrackerHooks):
     def _starting(self, original: Original, run: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)
         if self._is_watching():
+            self._has_had_run = True
             self.session.started(MlflowJob(sys.modules["mlflow"].get_tracking_uri(), run.info.run_id))
 
     def _ending(self, original: Original, client: Any, args: Any, kwargs: Any) -> Any:
@@ -195,6 +216,22 @@ def _logging_model(original: Original, _: object, args: Any, kwargs: Any) -> Any
             return original(*args, **kwargs)
     finally:
         _logging.reset(token)
+
+
+def _serving(original: Original, _: object, args: Any, kwargs: Any) -> Any:
+    """`mlflow models serve` resolves the URI, and starts a server that is given only the downloaded folder."""
+    token = _load.set({"uri": args[0] if args else kwargs.get("model_uri")})
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _load.reset(token)
+
+
+def _starting_server(original: Original, _: object, args: Any, kwargs: Any) -> Any:
+    command, environment = original(*args, **kwargs)
+    if load := _load.get():
+        environment.update(served({**load, "folder": args[0] if args else kwargs.get("model_uri")}))
+    return command, environment
 
 
 def _noting(name: str, original: Original, _: object, args: Any, kwargs: Any) -> Any:

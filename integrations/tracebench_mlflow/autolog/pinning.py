@@ -1,16 +1,41 @@
 """Pins what a job loads from MLflow to the version and the bytes that it got."""
 
 import json
+import os
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 
 import yaml
 
 from tracebench.adapter import BadInput, Component, FolderObjects, Signal, State, one_line, payloads, versions
 from tracebench.adapter.capture import Capturing, ModelKind, Part, Pin, is_own, list_files, state_of
+from tracebench_libraries.models.boosting import library_of
 from tracebench_mlflow.evidence.models import read_model
+
+_SERVED = "TRACEBENCH_SERVED"
+_META = "registered_model_meta"
+
+
+def _uris(load: Mapping[str, Any]) -> tuple[str, ...]:
+    """A model's names: as it was asked for, and by its registered version if that is known."""
+    asked, folder = str(load["uri"]), os.path.realpath(str(load.get("folder")))
+    name, version, _ = load.get("resolved") or (None, None, None)
+    if not name and urlparse(asked).scheme in ("", "file"):
+        with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+            if names := json.loads(os.environ.get(_SERVED, "{}")).get(folder):
+                return tuple(names)
+            meta = yaml.safe_load(Path(folder, _META).read_bytes())  # Older MLflow writes it as it downloads.
+            name, version = meta["model_name"], meta["model_version"]
+    return tuple(dict.fromkeys([asked, *([f"models:/{name}/{version}"] if name else [])]))
+
+
+def served(load: Mapping[str, Any]) -> dict[str, str]:
+    """The environment variable that tells a model's server the names of the folder that it will load."""
+    return {_SERVED: json.dumps({os.path.realpath(str(load["folder"])): _uris(load)})}
 
 
 def _source(uris: tuple[str, ...]) -> str:
@@ -45,15 +70,14 @@ class Pyfunc(ModelKind):
 
 def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, Any], config: object) -> None:
     """`load` has the `uri` that was asked for, the version that it `resolved` to, and the downloaded `folder`."""
-    name, version, _ = load.get("resolved") or (None, None, None)
-    uris = tuple(dict.fromkeys([str(load["uri"]), *([f"models:/{name}/{version}"] if name else [])]))
+    uris = _uris(load)
     unstored = Part(state=State.MISSING, source=f"{_source(uris)}, could not be stored")
     pin = Pin(Component.MODEL, unstored, uris, session.active_key(), replayer="mlflow")
     try:
         if isinstance(config, str | Path):
             config = yaml.safe_load(Path(config).read_text())
         folder = Path(load["folder"])
-        files = {name: path for name, path in list_files(folder).items() if name != "registered_model_meta"}
+        files = {name: path for name, path in list_files(folder).items() if name != _META}
         part = session.pins.store(Component.MODEL, _source(uris), files)
         found = read_model(FolderObjects(folder), uris[-1])
         called = tuple(
@@ -80,7 +104,11 @@ def _watch(session: Capturing, model: Any, flavor: str, pin: Pin, config: object
     pin = replace(
         pin, call={"schema": versions.newest(versions.MLFLOW_CALL), "flavor": flavor, "model_config": config}
     )
-    if flavor == "sklearn":
+    if library := library_of(model):  # Its library's own format replays with no trust, whatever its flavor.
+        own = session.pin(model, kind := session.instrumentor(library))
+        part = own.part.model_copy(update={"source": pin.part.source}) if own.part.tree else own.part
+        session.pins.attach(model, replace(own, part=part, uris=pin.uris, run=pin.run), kind.state(model))
+    elif flavor == "sklearn":
         (estimators := session.instrumentor("sklearn")).watch_class(type(model))
         session.pins.attach(model, pin, estimators.state(model))
     elif flavor == "pyfunc":

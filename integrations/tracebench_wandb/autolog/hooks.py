@@ -30,7 +30,7 @@ def live_run() -> Any:
 class WandbJob(JobRun):
     """A W&B run that this process logs to."""
 
-    tracker = "wandb"
+    tracker, has_one_writer = "wandb", True
 
     def __init__(self, run: Any) -> None:
         self._run, self.key = run, id(run)
@@ -57,9 +57,12 @@ class WandbJob(JobRun):
         return found
 
     def why_unaudited(self) -> str | None:
-        # A score of this attempt alone would be mistaken for the whole run's.
+        # A score of this process's part alone would be mistaken for the whole run's.
+        command = f"`tracebench audit-run {self.describe().locator} --attach`"
+        if self._run.settings.mode == "shared":
+            return f"other processes share it: {command} covers them all"
         if self._run.resumed and not self._run.offline:
-            return f"it was resumed: `tracebench audit-run {self.describe().locator} --attach` covers every attempt"
+            return f"it was resumed: {command} covers every attempt"
         return None
 
 
@@ -105,6 +108,7 @@ class WandbHooks(TrackerHooks):
         return WandbJob(run) if run and not run._is_finished else None
 
     def _patch_sdk(self, module: Any) -> None:
+        self.session.imported(self.name)
         with self.session.faults.guard("watch W&B runs, so autologging is off"):
             self.patches.wrap(module.Run, "_on_start", self._starting)
 

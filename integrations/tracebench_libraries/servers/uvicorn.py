@@ -1,0 +1,27 @@
+"""uvicorn, alone or as gunicorn's worker. After a graceful shutdown it raises SIGTERM again, so no exit hook runs."""
+
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from tracebench.adapter.capture import Instrumentor
+
+
+class UvicornInstrumentor(Instrumentor):
+    """Seals and attaches once the last request and the app's own shutdown are over. It sets no signal handler."""
+
+    def patch(self) -> None:
+        self.patches.wrap(sys.modules[self.name].Server, "shutdown", self._shutting_down)
+
+    async def _shutting_down(
+        self, run: Callable[..., Awaitable[None]], server: Any, args: Any, kwargs: Any
+    ) -> None:
+        """uvicorn's handler is still installed here, so a second SIGTERM does not cut the seal short."""
+        try:
+            await run(*args, **kwargs)
+        finally:
+            # Before version 0.29 there is no such list, and the process exits normally.
+            if signal.SIGTERM in getattr(server, "_captured_signals", ()):
+                with self.session.faults.guard("seal the service's decisions", always=True):
+                    self.session.terminating()

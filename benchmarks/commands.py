@@ -73,25 +73,3 @@ row(
     short_run,
     at_most=0.02,
 )
-
-PREDICTING = """
-import mlflow, numpy, pandas, statistics, time
-model = mlflow.pyfunc.load_model("models:/credit@champion")
-for rows in (1, 1000):
-    frame, times = pandas.DataFrame(numpy.ones((rows, 2)), columns=["income", "debt"]), []
-    for _ in range(31):
-        start = time.perf_counter()
-        model.predict(frame)
-        times.append(time.perf_counter() - start)
-    print(statistics.median(times))
-"""
-python(EXAMPLES / "train_credit_model.py")
-plain = python("-c", PREDICTING).split()
-watched = python("-c", f"import tracebench; tracebench.autolog()\n{PREDICTING}").split()
-for rows, ours, theirs in zip(("1 row", "1,000 rows"), watched, plain, strict=False):
-    row(
-        f"Autologged `predict` of a logistic model, {rows}",
-        Taken(float(ours)),
-        "Plain `predict`",
-        Taken(float(theirs)),
-    )

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import tracebench
+from tests.support.batches import add_packed, killed_after
 from tests.support.cli import shares
 from tests.support.recordings import die, fail_at, files_holding, fork, home, offline_folder, recorded, wait
 from tracebench.capsule.crypto import envelope, keys
@@ -101,6 +102,14 @@ def test_an_interrupted_recovery_seals_each_decision_once(cli):
         assert code == 0 or cli("seal", run).code == 0
         assert cli.json("verify", run)["complete"]
         assert [each.request for each in tracebench.read_decisions(run)] == ["q0", "q1"]
+
+
+def test_an_interrupted_recovery_seals_each_row_of_a_packed_batch_once(cli):
+    run, _ = killed_after(add_packed)
+    for code in sweep_command("seal", run, stride=5):
+        assert code == 0 or cli("seal", run).code == 0
+        assert cli.json("verify", run)["complete"]
+        assert [each.output for each in tracebench.read_decisions(run)] == list(range(20))
 
 
 def test_an_interrupted_seal_after_the_fact_holds_each_row_once(cli):

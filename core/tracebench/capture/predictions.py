@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tracebench.capsule.format import pairing, payloads, people, rows
@@ -43,7 +43,12 @@ class Prediction:
     """One call of a model. It is made before the call runs, since a model may write to its input."""
 
     def __init__(
-        self, pin: Pin, call: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        pin: Pin,
+        call: Mapping[str, Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        may_draw: bool = True,
     ) -> None:
         """`call` has the `method`, the libraries' `settings`, the `subject_column`, and whether the model `keeps_order`."""
         self._pin, self._call = pin, call
@@ -52,13 +57,13 @@ class Prediction:
         table.columns = list(map(_copied, table.columns))
         shared = {"args": others, "kwargs": options, "numbers": pin.code.numbers() if pin.code else None}
         self._shared = {name: payloads.copied([value])[0] for name, value in shared.items() if value}
-        self._rng = rng.states()
+        self._rng = rng.states() if may_draw else {}
         self.drawn: dict[str, Any] = {}
         self.size = table.size
 
     def ran(self) -> None:
         """Note the state that each global generator had, if the call drew from it."""
-        after = rng.states()
+        after = rng.states() if self._rng else {}
         self.drawn = {name: state for name, state in self._rng.items() if after[name] != state}
 
     def record(
@@ -191,7 +196,7 @@ def _named_in(value: Any, column: str) -> Iterator[str]:
 
 
 def _ids_in(cell: Any) -> Iterator[str]:
-    cells = cell.tolist() if hasattr(cell, "tolist") else cell
+    cells = table.rows() if (table := rows.split_container(cell)) else cell
     if isinstance(cells, Mapping | list | tuple):
         for each in cells.values() if isinstance(cells, Mapping) else cells:
             yield from _ids_in(each)
@@ -216,7 +221,7 @@ def _copied(cells: Cells) -> Cells:
         return cells.copy()
     is_changeable = any(
         hasattr(kind, "__setitem__")
-        or not kind.__hash__
+        or not issubclass(kind, Hashable)
         or issubclass(kind, tuple)
         or dataclasses.is_dataclass(kind)
         for kind in set(map(type, cells))

@@ -58,9 +58,10 @@ def _pandas_node(pandas: Any, value: Any, child: Child, buffer: Callable[[bytes]
         if isinstance(values.dtype, pandas.CategoricalDtype):
             parts = values.array.codes, values.dtype.categories, bool(values.dtype.ordered)
             return {"$": "categorical", "v": child(parts)}
-        if isinstance(values.dtype, pandas.SparseDtype):
-            sparse = cells.from_pandas(values.array)
-            return {"$": "cells", "v": child([sparse.dtype, cells.listed(sparse.cells)])}
+        if isinstance(values.dtype, pandas.SparseDtype | pandas.StringDtype | pandas.ArrowDtype):
+            # These do not come back from Arrow as they were.
+            described = cells.from_pandas(values.array)
+            return {"$": "cells", "v": child([described.dtype, cells.listed(described.cells)])}
         arrow = _library("pyarrow")
         # Arrow pads a slice with the bytes that follow it, which are other rows' data. `take` copies it.
         own = values.array.take(sys.modules["numpy"].arange(len(values)))

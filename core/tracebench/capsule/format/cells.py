@@ -25,8 +25,10 @@ def listed(cells: Cells) -> list[Any]:
     return cells if type(cells) is list else list(cells.tolist())
 
 
-def is_numbers(dtype: Any) -> bool:
-    return dtype.kind in "biuf" and dtype.char != "g"
+@lru_cache(256)
+def _numpy_dtype(dtype: Any) -> tuple[str, bool]:
+    """Its text, and whether Python's numbers hold its values exactly."""
+    return "T" if dtype.kind == "T" else dtype.str, dtype.kind in "biuf" and dtype.char != "g"
 
 
 def _categorical(categories: Column, codes: list[int], **dtype: object) -> Column:
@@ -41,12 +43,11 @@ def _codes(dtype: Dtype, cells: Sequence[Any]) -> list[int]:
 
 
 def from_numpy(array: Any) -> Column:
-    dtype = array.dtype
-    name = "T" if dtype.kind == "T" else dtype.str
-    if is_numbers(dtype):
+    name, is_numbers = _numpy_dtype(array.dtype)
+    if is_numbers:
         is_wide = array.ndim > 1 and array[:1].size > _WIDEST_AS_LIST
         return Column(name, list(array) if is_wide else array)
-    return Column(name, array.tolist() if dtype.kind in "OUT" else list(array))
+    return Column(name, array.tolist() if array.dtype.kind in "OUT" else list(array))
 
 
 def to_numpy(dtype: Dtype, cells: Sequence[Any], shape: Sequence[int] = ()) -> Any:
@@ -62,9 +63,9 @@ def to_numpy(dtype: Dtype, cells: Sequence[Any], shape: Sequence[int] = ()) -> A
 
 def from_pandas(array: Any) -> Column:
     """`array` is a column's `.array`, or its NumPy array."""
-    numpy, pandas, dtype = sys.modules["numpy"], sys.modules["pandas"], array.dtype
-    if isinstance(array, numpy.ndarray):
+    if isinstance(array, (numpy := sys.modules["numpy"]).ndarray):
         return from_numpy(array)
+    pandas, dtype = sys.modules["pandas"], array.dtype
     if type(dtype).__name__ in ("NumpyEADtype", "PandasDtype"):
         return from_numpy(numpy.asarray(array))
     if isinstance(dtype, pandas.CategoricalDtype):
@@ -89,6 +90,16 @@ def _pandas_dtype(dtype: Any) -> Dtype:
     except (TypeError, ValueError):
         pass
     return {"like": pandas.Series([], dtype=dtype)}
+
+
+def plain_dtype(dtype: Any) -> Dtype:
+    """Describe a pandas dtype. A categorical is described as its categories' dtype."""
+    return _plain_dtype(dtype.categories.dtype if hasattr(dtype, "categories") else dtype)
+
+
+@lru_cache(256)
+def _plain_dtype(dtype: Any) -> Dtype:
+    return from_pandas(sys.modules["pandas"].Series([], dtype=dtype).array).dtype
 
 
 def to_pandas(dtype: Dtype, cells: Sequence[Any]) -> Any:

@@ -6,12 +6,13 @@ data. The ledger has only its digest, and the subject as a hash keyed by the sal
 
 import hmac
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from hashlib import sha256
 from typing import Any, BinaryIO, NamedTuple
 
 from tracebench.capsule.format import payloads
-from tracebench.capsule.format.ledger import ENTRY_LIMIT, SALT_SIZE, TAG_SIZE, Batch, Form, Record
+from tracebench.capsule.format.ledger import ENTRY_LIMIT, SALT_SIZE, TAG_SIZE, Batch, Form, Record, to_line
 from tracebench.store.blobs import BLOCK
 
 Payload = tuple[Form, bytes]
@@ -51,9 +52,9 @@ def encode_payload(
     data = payloads.encode(value, lost)
     if redact:
         # The hook gets a copy: it may edit it in place, and the job still holds the original.
-        copy = payloads.decode(data)
-        before = payloads.encode(copy, [])
-        if (after := payloads.encode(redact(copy), [] if lost else None)) != before:
+        own = payloads.decode(data)
+        before = payloads.encode(own, [])
+        if (after := payloads.encode(redact(own), [] if lost else None)) != before:
             return "redacted", within_limit(after)
     return "partial" if lost else "full", within_limit(data)
 
@@ -98,25 +99,33 @@ def encode_entry(draft: Draft) -> tuple[Record, bytes]:
 
 
 def encode_rows(
-    like: Record, rows: Sequence[tuple[int, bytes, bytes, bytes, Subject]]
-) -> Iterator[tuple[Record, bytes]]:
-    """As `encode_entry`, for rows of (place, request, output, detail, subject) whose other fields are those of `like`."""
-    for place, request, output, detail, subject in rows:
-        parts = (NOT_KEPT if len(each) > ENTRY_LIMIT else ("full", each) for each in (request, output))
-        yield encode_entry(
-            Draft(
-                like.time,
-                like.context,
-                *parts,
-                like.seed,
-                like.batch,
-                subject,
-                detail,
-                None,
-                place,
-                like.within,
-            )
+    like: Record, rows: Sequence[tuple[bytes, bytes, bytes, Subject]], place: int, journal: str, first: int
+) -> tuple[list[bytes], list[bytes]]:
+    """The ledger lines and entries of rows of (request, output, detail, subject), as `encode_entry` would make them.
+
+    Their other fields are those of `like`. They start at `place` in a batch whose ids start at `journal`-`first`.
+    """
+    record, salts = copy(like), os.urandom(SALT_SIZE * len(rows))
+    lines, entries = [], []
+    for at, (request, output, detail, subject) in enumerate(rows):
+        salt = salts[at * SALT_SIZE : (at + 1) * SALT_SIZE]
+        entry = b"".join((salt, request, output, detail))
+        record.subject, record.subjects = None, 0
+        if type(subject) is str:
+            record.subject = _subject_tag(salt, subject).hex()
+        elif subject:
+            entry += b"".join(_subject_tag(salt, each) for each in subject)
+            record.subjects = len(subject)
+        record.id, record.row = f"{journal}-{first + place + at}", place + at
+        record.request, record.output, record.detail = (
+            ("full", len(request)),
+            ("full", len(output)),
+            len(detail),
         )
+        record.entry = sha256(entry).hexdigest()
+        lines.append(to_line(record))
+        entries.append(entry)
+    return lines, entries
 
 
 class Entry(NamedTuple):

@@ -135,3 +135,19 @@ def join(layout: Layout, fixed: bytes, cells: Sequence[Any]) -> Any:
     elif layout["freq"]:
         index = type(index)(index, freq=layout["freq"])
     return arrays.frame_of(columns[len(names) :], index, layout["columns"])
+
+
+def stacked(values: list[Any]) -> Any:
+    """Frames of one row as one frame. Any other values stay a list."""
+    pandas = sys.modules.get("pandas")
+    if not pandas or not all(
+        isinstance(each, pandas.DataFrame) and len(each) == 1 and each.columns.equals(values[0].columns)
+        for each in values
+    ):
+        return values
+    columns = []
+    for at, dtype in enumerate(values[0].dtypes):
+        column = pandas.concat([each.iloc[:, at] for each in values], ignore_index=True)
+        columns.append(column.astype("category") if _is_labels(pandas, dtype) else column)
+    index = values[0].index.append([each.index for each in values[1:]])
+    return arrays.frame_of(columns, index, values[0].columns)

@@ -1,25 +1,25 @@
 """A batch as a journal holds it: by column, so that recording it takes one write and no work for each row.
 
-Sealing splits it into the entries and ledger lines that its rows would have had. That needs no library of the job's.
+Sealing splits it into an entry and a ledger line for each row. That needs no library of the job's.
 """
 
 import math
+import struct
 import sys
 from collections.abc import Iterator
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import msgspec
 
-from tracebench.capsule.format import payloads
+from tracebench.capsule.format import compact, payloads
 from tracebench.capsule.format.cells import Cells
 from tracebench.capsule.format.entry import Subject, encode_rows, within_limit
-from tracebench.capsule.format.ledger import Record, to_line
+from tracebench.capsule.format.ledger import ENTRY_LIMIT, Record
 from tracebench.capsule.format.table import Shape, Table
 from tracebench.errors import BadInput
 
-_ROWS_AT_ONCE = 512
-_MOST_BYTES = 1 << 31
+_ROWS_AT_ONCE = 1024
+_MOST_BYTES, _SURELY_SMALL = 1 << 31, 16 << 20
 _OWN_NODES = {str, bool, type(None)}
 
 
@@ -34,24 +34,20 @@ class Columns(NamedTuple):
 
 
 class _Numbers(msgspec.Struct, array_like=True, tag="numbers"):
-    """A column of numbers in this machine's byte order. `code` is their `struct` format, and `shape` one cell's."""
+    """A column of little-endian numbers. `shape` is that of one cell."""
 
-    code: str
+    code: compact.Code
     shape: list[int]
     data: memoryview
 
+    @property
+    def width(self) -> int:
+        return struct.calcsize(f"<{math.prod(self.shape)}{self.code}")
+
     def nodes(self, start: int, end: int) -> list[Any]:
-        width = math.prod(self.shape)
-        flat: list[Any] = self.data.cast(self.code)[start * width : end * width].tolist()  # type: ignore[call-overload]
-        if not (
-            math.isfinite(sum(flat))
-            if self.code in "fd"
-            else max(-min(flat), max(flat)) < payloads.EXACT_IN_JSON
-        ):
-            flat = payloads.number_nodes(flat)
-        for size in reversed(self.shape):
-            flat = list(zip(*[iter(flat)] * size, strict=True))
-        return flat
+        return payloads.to_nodes(
+            struct.unpack_from(f"<{end - start}{self.code}", self.data, start * self.width)
+        )
 
 
 class _Nodes(msgspec.Struct, array_like=True, tag="nodes"):
@@ -59,6 +55,11 @@ class _Nodes(msgspec.Struct, array_like=True, tag="nodes"):
 
     values: list[Any]
     places: list[int] | None = None
+
+    def largest(self) -> int:
+        """At least the size of its largest cell."""
+        size = len(msgspec.json.encode(self.values))
+        return size if size < _SURELY_SMALL else max(map(len, map(msgspec.json.encode, self.values)))
 
     def nodes(self, start: int, end: int) -> list[Any]:
         if self.places is None:
@@ -74,13 +75,30 @@ class _Rows(msgspec.Struct, array_like=True):
     columns: list[_Numbers | _Nodes]
 
     def encoded(self, start: int, end: int) -> list[bytes]:
-        """These rows, each exactly as `payloads.encode` gives it."""
-        columns = [each.nodes(start, end) for each in self.columns]
-        if self.shape == "cell":
-            return payloads.encode_nodes(columns[0])
-        if self.shape == "list":
-            return payloads.encode_nodes(zip(*columns, strict=True))
-        return payloads.encode_dicts(self.names, columns)
+        """The payload of each of these rows."""
+        numbers = [each for each in self.columns if isinstance(each, _Numbers)]
+        if self.shape == "cell" and not (numbers and numbers[0].shape):
+            return payloads.encode_nodes(self.columns[0].nodes(start, end))
+        formats = [(each.code, each.shape) if isinstance(each, _Numbers) else None for each in self.columns]
+        rows = _side_by_side(compact.head(self.shape, self.names, formats), numbers, start, end)
+        if others := [each.nodes(start, end) for each in self.columns if isinstance(each, _Nodes)]:
+            return list(map(bytes.__add__, rows, map(msgspec.json.encode, zip(*others, strict=True))))
+        return rows
+
+
+def _side_by_side(head: bytes, columns: list[_Numbers], start: int, end: int) -> list[bytes]:
+    """For each row, `head` and then its cells' bytes. They are moved a byte of a column at a time, not row by row."""
+    at = len(head)
+    size = at + sum(each.width for each in columns)
+    block = bytearray(head.ljust(size)) * (end - start)
+    for column in columns:
+        width = column.width
+        cells = bytes(column.data[start * width : end * width])
+        for byte in range(width):
+            block[at + byte :: size] = cells[byte::width]
+        at += width
+    data = bytes(block)
+    return [data[offset : offset + size] for offset in range(0, len(data), size)]
 
 
 class _Batch(msgspec.Struct, array_like=True):
@@ -122,16 +140,25 @@ def pack(like: Record, batch: Columns) -> bytes | None:
 def _rows(table: Table) -> _Rows:
     if not table.columns:
         raise _NeedsRows
-    return _Rows(table.shape, payloads.to_nodes(table.names), list(map(_column, table.columns)))
+    rows = _Rows(table.shape, payloads.to_nodes(table.names), list(map(_column, table.columns)))
+    if (
+        sum(each.width if isinstance(each, _Numbers) else each.largest() for each in rows.columns)
+        > ENTRY_LIMIT // 2
+    ):  # Only the row path can refuse one row.
+        raise _NeedsRows
+    return rows
 
 
 def _column(cells: Cells) -> _Numbers | _Nodes:
     if type(cells) is not list:
         if not cells.size:
             raise _NeedsRows
-        dtype = "f4" if cells.dtype.char == "e" else cells.dtype.newbyteorder("=")
-        array = sys.modules["numpy"].ascontiguousarray(cells, dtype)
-        return _Numbers(array.dtype.char, list(array.shape[1:]), memoryview(array.reshape(-1).view("u1")))
+        array = sys.modules["numpy"].ascontiguousarray(cells, cells.dtype.newbyteorder("<"))
+        return _Numbers(
+            compact.CODES[array.dtype.str[1:]],
+            list(array.shape[1:]),
+            memoryview(array.reshape(-1).view("u1")),
+        )
     if set(map(type, cells)) <= _OWN_NODES:
         return _Nodes(cells)
     distinct = dict(zip(map(id, cells), cells, strict=True))
@@ -150,16 +177,10 @@ def unpack(data: bytes, journal: str, first: int, count: int) -> Iterator[tuple[
         if start == 0:
             details[0] = batch.first_detail
         rows = zip(
-            range(start, end),
             batch.requests.encoded(start, end),
             batch.outputs.encoded(start, end),
             details,
-            batch.subjects[start:end] if batch.subjects else repeat(None),
-            strict=False,
+            batch.subjects[start:end] if batch.subjects else [None] * (end - start),
+            strict=True,
         )
-        lines, entries = [], []
-        for record, entry in encode_rows(batch.like, list(rows)):
-            record.id = f"{journal}-{first + record.row}"
-            lines.append(to_line(record))
-            entries.append(entry)
-        yield lines, entries
+        yield encode_rows(batch.like, list(rows), start, journal, first)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
@@ -14,12 +14,11 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tracebench.capsule.format import arrays, frames, rows
+from tracebench.capsule.format import arrays, compact, frames, rows
 from tracebench.errors import BadInput, Damaged, TraceBenchError
 
 DEPTH_LIMIT = 100
-EXACT_IN_JSON = 1 << 53
-_LAYOUT_LIMIT = 64 << 20
+_LAYOUT_LIMIT, _FEW = 64 << 20, 8
 _LENGTH = struct.Struct("<I")
 _to_json = msgspec.json.Encoder().encode
 _from_json = msgspec.json.Decoder().decode
@@ -76,20 +75,14 @@ def copied(values: list[Any]) -> list[Any]:
         return [copied([each])[0] for each in values]
 
 
-def to_nodes(values: list[Any]) -> list[Any]:
-    """Each value's JSON tree, for `encode_nodes` or `encode_dicts`. It raises Unsupported if one needs a buffer."""
+def to_nodes(values: Iterable[Any]) -> list[Any]:
+    """Each value's JSON tree, for `encode_nodes`. It raises Unsupported if one needs a buffer."""
     writer, nodes = _Writer(), []
     for each in values:
         nodes.append(writer.node(each, 1))
         if writer.buffers:
             raise Unsupported("it is more than JSON")
     return nodes
-
-
-def number_nodes(numbers: list[Any]) -> list[Any]:
-    """As `to_nodes`, and faster."""
-    node, limit = _Writer().node, EXACT_IN_JSON
-    return [each if -limit < each < limit else node(each, 1) for each in numbers]
 
 
 def encode_nodes(nodes: Iterable[Any]) -> list[bytes]:
@@ -99,18 +92,6 @@ def encode_nodes(nodes: Iterable[Any]) -> list[bytes]:
         encode(each) if type(each) is str else b"t" + length(len(tree := _to_json(each))) + tree
         for each in nodes
     ]
-
-
-def encode_dicts(keys: Sequence[Any], columns: Sequence[Sequence[Any]]) -> list[bytes]:
-    """What `encode` gives for the dict of each row, from the trees of its keys and its cells."""
-    by_row = zip(*columns, strict=True)
-    if not all(map(_is_plain_key, keys)):
-        return encode_nodes({"$": "dict", "v": list(zip(keys, row, strict=True))} for row in by_row)
-    return encode_nodes(dict(zip(keys, row, strict=True)) for row in by_row)
-
-
-def _is_plain_key(key: object) -> bool:
-    return type(key) is str and key.isascii() and key != "$"
 
 
 def _packed_layout(layout: frames.Layout) -> bytes:
@@ -126,6 +107,17 @@ def frame_rows(frame: Any) -> list[Any]:
         return frames.split(frame, _packed_layout)
     except Exception:  # A dtype cannot be stored. Encoding each row then reports why.
         return [frame.iloc[at : at + 1] for at in range(len(frame))]
+
+
+def _is_ascii(values: Collection[Any]) -> bool:
+    return set(map(type, values)) <= {str} and all(map(str.isascii, values))
+
+
+def _is_own_tree(values: Collection[Any]) -> bool:
+    """Whether they are all ASCII texts or all finite floats, which need no visit one by one."""
+    if len(values) < _FEW:
+        return False
+    return math.isfinite(sum(values)) if set(map(type, values)) == {float} else _is_ascii(values)
 
 
 class _Writer:
@@ -148,14 +140,16 @@ class _Writer:
         if value is None or kind is bool:
             return value
         if kind is int:
-            return value if -EXACT_IN_JSON < value < EXACT_IN_JSON else {"$": "int", "v": hex(value)}
+            return value if -(1 << 53) < value < 1 << 53 else {"$": "int", "v": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {"$": "float", "v": repr(value)}
         if depth >= DEPTH_LIMIT:
             raise _TooDeep(f"it is nested past the limit of {DEPTH_LIMIT}")
         if kind is list:
-            return [self.node(item, depth + 1) for item in value]
-        if kind is dict and all(type(key) is str and key.isascii() and key != "$" for key in value):
+            return value if _is_own_tree(value) else [self.node(item, depth + 1) for item in value]
+        if kind is dict and "$" not in value and _is_ascii(value):
+            if _is_own_tree(value.values()):
+                return value
             return {key: self.node(item, depth + 1) for key, item in value.items()}
         try:
             return self._tagged(value, lambda inner: self.node(inner, depth + 1))
@@ -216,6 +210,8 @@ def decode(data: bytes) -> Any:
             return data[1:].decode(errors="surrogatepass")
         if data[:1] == b"b":
             return data[1:]
+        if data[:1] == b"r":
+            return compact.decode(data, lambda node: _value(node, memoryview(b"")))
         if data[:1] != b"t":
             raise ValueError("its encoding is unknown")
         end = 5 + _LENGTH.unpack_from(data, 1)[0]

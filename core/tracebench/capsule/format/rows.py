@@ -16,21 +16,24 @@ _TIMED = ("DatetimeIndex", "TimedeltaIndex")
 def _is(value: Any, library: str, *names: str) -> bool:
     """Whether it is of one of these classes. It cannot be, if the job has not imported their library."""
     module = sys.modules.get(library)
-    return bool(module) and isinstance(value, tuple(getattr(module, name, ()) for name in names))
+    for name in names:  # noqa: SIM110 - A generator would double the cost.
+        if isinstance(value, getattr(module, name, ())):
+            return True
+    return False
 
 
 def split(value: Any) -> Table:
     """The rows of a value. One that has none, such as a number, is a single row in the form `WHOLE`."""
     if type(value) is list:
         return Table.of(list(value))
+    if table := split_container(value):
+        return table
     if isinstance(value, Mapping):
         table = _split_parts("dict", value)
     elif type(value) is tuple:
         is_parts = value and all(_is_part(each) for each in value)
         parts = _split_parts("parts", dict(enumerate(value))) if is_parts else None
         table = parts or Table(len(value), [list(value)], {"kind": "tuple"})
-    else:
-        table = split_container(value)
     return table or Table(1, [[value]], WHOLE)
 
 
@@ -107,10 +110,7 @@ def _split_frame(frame: Any) -> Table:
 def _axis(index: Any) -> dict[str, Any]:
     """Describe an index, without its labels. A categorical level is described as plain values."""
     levels = index.levels if _is(index, "pandas", "MultiIndex") else None
-    dtypes = [
-        cells.from_pandas(getattr(each, "categories", each).array[:0]).dtype
-        for each in ([index] if levels is None else levels)
-    ]
+    dtypes = [cells.plain_dtype(each.dtype) for each in ([index] if levels is None else levels)]
     frequency = index.freqstr if type(index).__name__ in _TIMED else None
     return {"names": list(index.names), "dtypes": dtypes, "levels": levels is not None, "freq": frequency}
 

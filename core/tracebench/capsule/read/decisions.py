@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from tracebench import instants
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.format.entry import Entry
+from tracebench.capsule.format import frames, payloads, people
+from tracebench.capsule.format.entry import WITH_VALUE, Entry
+from tracebench.capsule.format.table import WHOLE, Form
 from tracebench.capsule.read import entries
 from tracebench.capsule.read.contents import Contents, Segment, read_contents
 from tracebench.capsule.read.targets import open_target
@@ -16,7 +19,9 @@ from tracebench.capsule.read.verifying import NO_CAPSULE
 from tracebench.config import load_settings
 from tracebench.errors import BadInput, Damaged, Unreachable
 from tracebench.evidence.interface import Access
+from tracebench.evidence.record import Component
 from tracebench.evidence.subjects import subject_name
+from tracebench.store import blobs
 
 
 class Query(NamedTuple):
@@ -54,7 +59,7 @@ def require_sound(contents: Contents, allow_untrusted: bool = False) -> None:
 class RecordedDecision:
     """A sealed decision, as `read_decisions` yields it.
 
-    Each payload's form is `full`, `redacted`, `digest`, `none` or `erased`. Only the first two have a value.
+    Each payload's form is `full`, `partial`, `redacted`, `digest`, `none` or `erased`. Only the first three have a value.
     """
 
     id: str
@@ -68,24 +73,82 @@ class RecordedDecision:
 
 
 def read_decisions(
-    target: str | os.PathLike[str], *, subject: object = None, tracking_uri: str | None = None
+    target: str | os.PathLike[str],
+    *,
+    subject: object = None,
+    tracking_uri: str | None = None,
+    batches: bool = False,
 ) -> Iterator[RecordedDecision]:
-    """Yield the decisions of a run or a capsule file. Each is checked against a trusted signature first."""
+    """Yield the decisions of a run or a capsule file. Each is checked against a trusted signature first.
+
+    With `batches`, each batch is one item under the id of its first row. Its request is the rows as they were given,
+    such as a frame with its dtypes, and its output lists their answers. If it lacks a row, its forms are `partial`.
+    """
     access = Access(load_settings(tracking_uri=tracking_uri).tracking_uri)
     contents = read_contents(open_target(os.fspath(target), access).location, keys.load_trust())
     require_sound(contents)
     for segment in contents.segments:
-        for entry in select(segment, Query(subject=subject_name(subject))):
-            if entry.fault:
-                raise Damaged(entry.fault)
-            record, (request, output) = entry.record, entry.values()
-            yield RecordedDecision(
-                record.id,
-                instants.to_datetime(record.time),
-                request,
-                output,
-                entry.state(record.request[0]),
-                entry.state(record.output[0]),
-                record.seed,
-                record.batch.id if record.batch else None,
-            )
+        found = map(_sound, select(segment, Query(subject=subject_name(subject))))
+        if batches:
+            groups = groupby(found, lambda each: (each.record.batch or each.position, each.record.context))
+            yield from (_batch(segment, list(members)) for _, members in groups)
+        else:
+            yield from map(_decision, found)
+
+
+def _sound(entry: Entry) -> Entry:
+    if entry.fault:
+        raise Damaged(entry.fault)
+    return entry
+
+
+def _decision(entry: Entry) -> RecordedDecision:
+    record, (request, output) = entry.record, entry.values()
+    return RecordedDecision(
+        record.id,
+        instants.to_datetime(record.time),
+        request,
+        output,
+        entry.state(record.request[0]),
+        entry.state(record.output[0]),
+        record.seed,
+        record.batch.id if record.batch else None,
+    )
+
+
+def _batch(segment: Segment, members: list[Entry]) -> RecordedDecision:
+    kept = [each for each in members if each.state(each.record.request[0]) in WITH_VALUE]
+    if not kept:
+        return _decision(members[0])
+    decisions, record = list(map(_decision, kept)), kept[0].record
+    requests, outputs = [each.request for each in decisions], [each.output for each in decisions]
+    form = _input_form(segment, record.context)
+    if form == WHOLE:
+        return decisions[0]
+    details = [each.detail() or {} for each in kept] if form else []
+    if (
+        len({("label" in each, "codes" in each) for each in details}) > 1
+    ):  # A row whose answer was lost has no detail.
+        return _batch(segment, [each for each, detail in zip(kept, details, strict=True) if detail])
+    is_whole = len(kept) == (record.batch.size if record.batch else 1)
+
+    def common(forms: set[str]) -> str:
+        return forms.pop() if is_whole and len(forms) == 1 else "partial"
+
+    return replace(
+        decisions[0],
+        request=people.rebuilt(form, requests, details) if form else frames.stacked(requests),
+        output=frames.stacked(outputs),
+        request_form=common({each.request_form for each in decisions}),
+        output_form=common({each.output_form for each in decisions}),
+    )
+
+
+def _input_form(segment: Segment, context: str) -> Form | None:
+    """How the rows of a captured call fit together. `record()` keeps no such form."""
+    place = segment.storage().blobs
+    for part in segment.manifest.contexts[context].components.get(Component.CONFIG, ())[-1:]:
+        is_captured = part.tree and segment.manifest.contexts[context].replayer
+        if is_captured and (file := blobs.read_tree(place, str(part.tree)).files.get("input.bin")):
+            return dict(payloads.decode(blobs.read_blob(place, file.sha256)))
+    return None

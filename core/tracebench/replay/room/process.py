@@ -153,7 +153,7 @@ def _clean_environment(scratch: str) -> dict[str, str]:
     """No credential is passed on: only what chooses the locale, the libraries and the devices."""
     return {
         **{name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)},
-        **dict.fromkeys(("HOME", "TMPDIR"), scratch),
+        **dict.fromkeys(("HOME", "TMPDIR", "POLARS_TEMP_DIR"), scratch),
         "PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin",
         "USER": "tracebench",
         "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -13,6 +13,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_BASE_URL="http://127.0.0.1:1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    ORT_DISABLE_TELEMETRY="1",
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",
     AWS_ENDPOINT_URL="http://127.0.0.1:1",

@@ -60,3 +60,11 @@ def snapshot(folder):
         str(path): hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
         for path in Path(folder).rglob("*")
     }
+
+
+def assert_exact(cli, run, decisions, *flags):
+    """The run has this many decisions, all with their evidence, and each replays exactly."""
+    audit = cli.audit(run)
+    assert (audit["decisions"], shares(audit)) == (decisions, [100] * 3), audit["components"]
+    verdict = cli.json("replay", run, *flags)
+    assert verdict["counts"] == {"exact": decisions}, verdict

@@ -13,17 +13,19 @@ from tracebench.capture.calls import (
     Parts,
     Request,
     held,
+    is_called_from,
     is_inside_call,
     noting_overlap,
     outermost_call,
 )
-from tracebench.capture.changes import state_of
+from tracebench.capture.changes import note_change, state_of
 from tracebench.capture.interface import (
     Capturing,
     Instrumentor,
     JobRun,
     ModelInstrumentor,
     ModelKind,
+    Restated,
     TrackerHooks,
 )
 from tracebench.capture.patching import Wrapper, wrap_again

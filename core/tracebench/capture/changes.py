@@ -1,6 +1,7 @@
 """Notices that a model has changed, without serialising it."""
 
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -8,6 +9,15 @@ from zlib import crc32
 
 _PLAIN = {str, bytes, int, bool, type(None)}
 _MOST_ITEMS, _MOST_BYTES, _DEPTH = 2000, 4 << 20, 12
+_revisions: dict[int, object] = {}
+"""A token for the last change of each object that keeps its state outside Python, by the object's id."""
+
+
+def note_change(part: object) -> None:
+    """Say that an object has changed where its attributes do not show it. So has every model that holds it."""
+    if id(part) not in _revisions:
+        weakref.finalize(part, _revisions.pop, id(part), None).atexit = False
+    _revisions[id(part)] = object()
 
 
 class _Same:
@@ -62,10 +72,10 @@ def state_of(model: object, look_inside: Callable[[Any], bool]) -> Hashable:
             depth
             and hasattr(value, "__dict__")
             and not isinstance(value, type | FunctionType | ModuleType)
-            and look_inside(value)
+            and (id(value) in _revisions or look_inside(value))
         ):
             seen.add(id(value))
-            return id(kind), state(vars(value), depth - 1)
+            return id(kind), _revisions.get(id(value)), state(vars(value), depth - 1)
         return _Same(value)
 
-    return state(getattr(model, "__dict__", None), _DEPTH)
+    return _revisions.get(id(model)), state(getattr(model, "__dict__", None), _DEPTH)

@@ -53,6 +53,9 @@ class JobRun(ABC):
         """Why an audit made inside this job would mislead, if it would."""
         return None
 
+    def wait_for_uploads(self) -> None:  # noqa: B027
+        """Return once all that was attached has reached the tracker, if its library uploads in the background."""
+
     def end(self) -> None:  # noqa: B027
         """End a run that `TrackerHooks.open_run` opened."""
 

@@ -1,7 +1,6 @@
 """scikit-learn's estimators, and others that follow its interface."""
 
 import inspect
-import pickle
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ from types import MethodType
 from typing import Any
 from weakref import WeakSet
 
-from tracebench.adapter import import_extra, is_secret_name
+from tracebench.adapter import BadInput, import_extra, is_secret_name
 from tracebench.adapter.capture import (
     ModelInstrumentor,
     SealedCode,
@@ -22,6 +21,7 @@ from tracebench.adapter.capture import (
     state_of,
 )
 from tracebench.adapter.replay import NotReplayable, Reason
+from tracebench_libraries.models.boosting import library_of
 
 _FITTING = ("fit", "partial_fit", "fit_transform", "fit_predict")
 _DATA_ONLY_TYPES = {"sklearn.tree._tree.Tree", "numpy.dtype"}
@@ -49,6 +49,8 @@ class SklearnInstrumentor(ModelInstrumentor):
     )
     undeciding = ("sklearn", "shap", "lime", "eli5")
 
+    saved_files = rb"PK|\x80|x[\x01^\x9c\xda]|\x1f\x8b|BZh|\xfd7zXZ|\x04.M\x18"  # skops, a pickle, or joblib's compressors.
+
     def patch(self) -> None:
         """Patches go on classes, since on an instance they would get into the job's own pickles."""
         self._watched: WeakSet[type] = WeakSet()
@@ -57,6 +59,14 @@ class SklearnInstrumentor(ModelInstrumentor):
             "sklearn.utils.parallel",
             lambda module: self.patches.wrap(module.Parallel, "__call__", self._sharing_out),
         )
+
+    def _predicting(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        """A boosting library's own instrumentor seals its estimators in a format that needs no trust."""
+        predicting = super()._predicting
+        if library := library_of(model):
+            with suppress(BadInput):  # Its version is not supported, and that has been reported.
+                predicting = self.session.instrumentor(library)._predicting
+        return predicting(run, model, args, kwargs)
 
     def _sharing_out(self, run: Callable[..., Any], pool: Any, args: Any, kwargs: Any) -> Any:
         if not self.session.is_undeciding():
@@ -108,7 +118,7 @@ class SklearnInstrumentor(ModelInstrumentor):
 
     def keeps_order(self, model: Any) -> bool:
         final = model.steps[-1][1] if hasattr(model, "steps") else model
-        return type(final).__module__.startswith(("sklearn.", "xgboost.", "lightgbm."))
+        return type(final).__module__.startswith(("sklearn.", "xgboost.", "lightgbm.", "catboost."))
 
     def settings(self) -> Mapping[str, object]:
         current = sys.modules["sklearn"].get_config() if "sklearn.base" in sys.modules else {}
@@ -137,15 +147,19 @@ class SklearnInstrumentor(ModelInstrumentor):
         (folder / _PICKLED).write_bytes(pickled(model))
 
     def load(self, folder: Path, trust_code: bool) -> Any:
-        is_pickle = (folder / _PICKLED).exists()
-        if not trust_code and (what := ["a pickle"] if is_pickle else types_needing_trust(folder / _SAFE)):
+        return self.open_saved(folder / (_PICKLED if (folder / _PICKLED).exists() else _SAFE), trust_code)
+
+    def open_saved(self, file: Path, trust_code: bool) -> Any:
+        with file.open("rb") as stream:
+            is_pickle = stream.read(2) != b"PK"
+        if not trust_code and (what := ["a pickle"] if is_pickle else types_needing_trust(file)):
             advice = "pass --trust-code if you trust its signer with that"
             raise NotReplayable(
                 Reason.NEEDS_TRUST, f"loading its model would run {', '.join(what)}: {advice}"
             )
         if is_pickle:
-            return pickle.loads((folder / _PICKLED).read_bytes())
-        return _skops().load(folder / _SAFE, _skops().get_untrusted_types(file=folder / _SAFE))
+            return import_module("joblib").load(file)
+        return _skops().load(file, _skops().get_untrusted_types(file=file))
 
 
 def _fitting(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,93 @@
+"""CatBoost's models, sealed in its binary format."""
+
+import json
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tracebench.adapter import BadInput
+from tracebench.adapter.capture import Restated
+from tracebench_libraries.models.boosting import (
+    BoostingInstrumentor,
+    rows_first,
+    with_offsets,
+    without_offsets,
+)
+
+_CHANGING = (
+    "_set_trained_model_attributes",
+    "_base_shrink",
+    "_base_drop_unused_features",
+    "set_leaf_values",
+    "set_scale_and_bias",
+    "set_feature_names",
+)
+
+
+class CatboostInstrumentor(BoostingInstrumentor):
+    """Records the predictions of CatBoost's models, from rows or from a `Pool`."""
+
+    versions = "catboost>=1.2"
+    methods = ("predict", "predict_proba", "predict_log_proba")
+    classes = ("CatBoostClassifier", "CatBoostRegressor", "CatBoostRanker", "CatBoost")
+    changes_itself = True  # It caches its parameters at the first call.
+
+    saved_files = rb"CBM1"
+
+    def patch(self) -> None:
+        for name in self.classes:
+            self.watch_class(getattr(self.library, name))
+        self.watch_changes(self.library.core._CatBoostBase, _CHANGING)
+        self.watch_changes(self.library.CatBoostClassifier, ["set_probability_threshold"])
+        self.watch_matrices(self.library.Pool)
+        self.patches.wrap(self.library.CatBoost, "virtual_ensembles_predict", self._unrecorded)
+
+    def _unrecorded(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        self.session.count_unseen("CatBoost's virtual_ensembles_predict is not recorded")
+        return run(*args, **kwargs)
+
+    def state(self, model: Any) -> Hashable:
+        """The job can write to the metadata, which holds a classifier's threshold."""
+        metadata = model.get_metadata() if model.is_fitted() else {}
+        return super().state(model), metadata.get("binclass_probability_threshold")
+
+    def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
+        data, others, options = rows_first(args, kwargs)
+        if isinstance(pool := data, self.library.Pool):
+            if pool.is_quantized():
+                raise BadInput("a quantized Pool holds bins, and not its rows")
+            rows = self.sources[id(pool)] if id(pool) in self.sources else pool.get_features()
+            data, columns = with_offsets(rows, pool.get_baseline())
+            options["pool"] = {
+                "offsets": columns,
+                "cat_features": pool.get_cat_feature_indices() or None,
+                "text_features": pool.get_text_feature_indices() or None,
+                "embedding_features": pool.get_embedding_feature_indices() or None,
+                "feature_names": pool.get_feature_names() if any(pool.get_feature_names()) else None,
+            }
+        elif self.library.core._is_data_single_object(data):
+            row = data.tolist() if hasattr(data, "tolist") else list(data)
+            return Restated([[row], *others], options, lambda result: sys.modules["numpy"].array([result]))
+        return Restated([data, *others], options)
+
+    def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        data, others, options = rows_first(args, kwargs)
+        if pool := dict(options.pop("pool", {})):
+            data, baseline = without_offsets(data, pool.pop("offsets"))
+            data = self.library.Pool(data, baseline=baseline, **pool)
+        return getattr(model, method)(data, *others, **options)
+
+    def snapshot(self, model: Any, folder: Path) -> None:
+        model.save_model(str(folder / "model.cbm"))
+        (folder / "model.json").write_text(json.dumps({"class": self.class_name(model)}))
+
+    def open_saved(self, file: Path, trust_code: bool) -> Any:
+        has_classes = len(self.library.CatBoost().load_model(str(file)).classes_) > 0
+        return self.class_named("CatBoostClassifier" if has_classes else "CatBoostRegressor")().load_model(
+            str(file)
+        )
+
+    def load(self, folder: Path, trust_code: bool) -> Any:
+        model = self.class_named(json.loads((folder / "model.json").read_bytes())["class"])()
+        return model.load_model(str(folder / "model.cbm"))

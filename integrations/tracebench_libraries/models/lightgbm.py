@@ -1,0 +1,87 @@
+"""LightGBM's boosters and its scikit-learn estimators, sealed as text."""
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tracebench.adapter import payloads
+from tracebench.adapter.capture import Restated
+from tracebench_libraries.models.boosting import BoostingInstrumentor, rows_first
+
+_CHANGING = (
+    "__init__",
+    "__setstate__",
+    "update",
+    "rollback_one_iter",
+    "shuffle_models",
+    "model_from_string",
+    "set_leaf_output",
+    "reset_parameter",
+)
+_ATTRIBUTES = (
+    "fitted_",
+    "_n_features",
+    "_n_features_in",
+    "_n_classes",
+    "_classes",
+    "_fitted_with_feature_names",
+)
+"""What an estimator's predictions depend on, beside its booster, its objective and its `pred…` parameters."""
+
+
+class LightgbmInstrumentor(BoostingInstrumentor):
+    """Records a `Booster`'s predictions. The scikit-learn instrumentor hands over those of LightGBM's estimators."""
+
+    versions = "lightgbm>=4"
+    methods = ("predict", "predict_proba", "decision_function")
+    classes = ("LGBMClassifier", "LGBMRegressor", "LGBMRanker", "LGBMModel", "Booster")
+    changes_itself = (
+        True  # An estimator draws from its `random_state` at each call, and does not use the number.
+    )
+
+    saved_files = rb"tree\s+version="
+
+    def patch(self) -> None:
+        self.watch_class(self.library.Booster)
+        self.watch_changes(self.library.Booster, _CHANGING)
+
+    def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
+        data, others, options = rows_first(args, kwargs)
+        return Restated([data, *others], options)
+
+    def snapshot(self, model: Any, folder: Path) -> None:
+        booster = getattr(model, "booster_", model)
+        (folder / "model.txt").write_text(booster.model_to_string(num_iteration=-1), "utf-8")
+        described = {"class": self.class_name(model), "best_iteration": booster.best_iteration}
+        if booster is not model:
+            described |= {
+                "attributes": {name: value for name, value in vars(model).items() if name in _ATTRIBUTES},
+                "objective": None if callable(model.objective_) else model.objective_,
+                "params": {
+                    name: value for name, value in model.get_params().items() if name.startswith("pred")
+                },
+            }
+        (folder / "model.bin").write_bytes(payloads.encode(described))
+
+    def open_saved(self, file: Path, trust_code: bool) -> Any:
+        return self.library.Booster(model_str=file.read_text("utf-8"))
+
+    def load(self, folder: Path, trust_code: bool) -> Any:
+        described = payloads.decode((folder / "model.bin").read_bytes())
+        booster = self.library.Booster(model_str=(folder / "model.txt").read_text("utf-8"))
+        booster.best_iteration = described["best_iteration"]
+        if described["class"] == "Booster":
+            return booster
+        model = self.class_named(described["class"])(**described["params"])
+        vars(model).update(
+            {name: value for name, value in described["attributes"].items() if name in _ATTRIBUTES}
+        )
+        model._Booster, model._objective = booster, described["objective"] or _custom_objective
+        model._le = import_module("sklearn.preprocessing").LabelEncoder()
+        model._le.classes_ = model._classes
+        return model
+
+
+def _custom_objective() -> None:
+    """Stands for the job's own objective. An estimator that has one returns raw scores, and never calls it to predict."""

@@ -1,0 +1,147 @@
+"""ONNX Runtime's inference sessions, sealed as the file that each was made from."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from tracebench.adapter import BadInput, is_safe_key
+from tracebench.adapter.capture import ModelInstrumentor, Restated
+from tracebench.adapter.replay import NotReplayable, Reason
+
+_UNRECORDED = ("run_async", "run_with_iobinding", "run_with_ort_values")
+_EXTENDING = ("register_custom_ops_library", "add_initializer", "add_external_initializers")
+_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
+"""How protobuf writes the key that names a file of external weights, and the length of that name."""
+_MOST_CELLS_AS_LISTS = 256
+
+
+class OnnxruntimeInstrumentor(ModelInstrumentor):
+    """Records `InferenceSession.run`. A row is one index along the first axis of the inputs."""
+
+    versions = "onnxruntime>=1.18"
+    methods = ("run",)
+    undeciding = ("onnxruntime.quantization.calibrate",)
+    needs_code = False
+
+    saved_files = (
+        rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]"  # The version of ONNX, and then another field.
+    )
+
+    def patch(self) -> None:
+        self._made: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+        """A token for each time that a session read its model."""
+        self._extended: WeakSet[Any] = WeakSet()
+        library = import_module("onnxruntime")
+        self.watch_class(library.InferenceSession)
+        self.patches.wrap(library.InferenceSession, "_create_inference_session", self._creating)
+        for name in _UNRECORDED:
+            self.patches.wrap(library.InferenceSession, name, self._unrecorded)
+        for name in _EXTENDING:
+            self.patches.wrap(library.SessionOptions, name, self._extending)
+
+    def _creating(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
+        """A session cannot write its model out, and its file may be replaced later, so it is sealed now."""
+        run(*args, **kwargs)
+        with self.session.faults.guard("keep a model"):
+            self._made[model] = object()
+            self.session.pin(model, self)
+
+    def _unrecorded(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        self.session.count_unseen(f"ONNX Runtime's {run.__name__} is not recorded")
+        return run(*args, **kwargs)
+
+    def _extending(self, run: Callable[..., Any], options: Any, args: Any, kwargs: Any) -> Any:
+        with self.session.faults.guard("keep a model"):
+            self._extended.add(options)
+        return run(*args, **kwargs)
+
+    def state(self, model: Any) -> Hashable:
+        return self._made.get(model)
+
+    def keeps_order(self, model: Any) -> bool:
+        return True
+
+    def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
+        given = dict(zip(("output_names", "input_feed"), args, strict=False)) | dict(kwargs)
+        feed = {name: import_module("numpy").asarray(each) for name, each in given["input_feed"].items()}
+        outputs = list(given["output_names"] or (each.name for each in model.get_outputs()))
+        size = max(len(each) if each.ndim else 0 for each in feed.values())
+        batched = {name: each for name, each in feed.items() if each.shape[:1] == (size,)}
+        options = {
+            "outputs": outputs,
+            "dtypes": {name: each.dtype.str for name, each in batched.items()},
+            "others": {name: each for name, each in feed.items() if name not in batched},
+        }
+        return Restated([_as_rows(batched)], options, partial(_answers, outputs, size))
+
+    def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        [rows], array = args, import_module("numpy").array
+        feed = {name: array([row[name] for row in rows], dtype) for name, dtype in kwargs["dtypes"].items()}
+        return _answers(kwargs["outputs"], len(rows), model.run(kwargs["outputs"], feed | kwargs["others"]))
+
+    def snapshot(self, model: Any, folder: Path) -> None:
+        if model._model_path and model not in self._made:
+            raise BadInput("was read from its file before autologging began")
+        if model._sess_options_initial is not None and model._sess_options_initial in self._extended:
+            raise BadInput("has operators or weights that are not in its file")
+        data = model._model_bytes or Path(model._model_path).read_bytes()
+        (folder / ("model.ort" if data[4:8] == b"ORTM" else "model.onnx")).write_bytes(data)
+        for name in set(_external_files(data)):
+            if not (model._model_path and is_safe_key(name)):
+                raise BadInput("has external weights that cannot be found")
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(Path(model._model_path).parent / name, folder / name)
+        options = model.get_session_options()
+        described = {
+            "providers": model.get_providers(),
+            "optimization": int(options.graph_optimization_level),
+            "threads": options.intra_op_num_threads,
+        }
+        (folder / "session.json").write_text(json.dumps(described))
+
+    def open_saved(self, file: Path, trust_code: bool) -> Any:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        library = import_module("onnxruntime")
+        return library.InferenceSession(file, providers=["CPUExecutionProvider"], read_config_from_model=0)
+
+    def load(self, folder: Path, trust_code: bool) -> Any:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        library, described = import_module("onnxruntime"), json.loads((folder / "session.json").read_bytes())
+        providers = [
+            each for each in described["providers"] if each != "AzureExecutionProvider"
+        ]  # It calls out.
+        if absent := set(providers) - set(library.get_available_providers()):
+            raise NotReplayable(Reason.OTHER_RUNTIME, f"it ran on {min(absent)}, which is not installed here")
+        options = library.SessionOptions()
+        options.graph_optimization_level = library.GraphOptimizationLevel(described["optimization"])
+        options.intra_op_num_threads = described["threads"]
+        file = folder / "model.onnx" if (folder / "model.onnx").exists() else folder / "model.ort"
+        return library.InferenceSession(file, options, providers, read_config_from_model=0)
+
+
+def _external_files(model: bytes) -> Iterator[str]:
+    for found in _LOCATION.finditer(model):
+        length = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(found[1]))
+        yield model[found.end() : found.end() + length].decode().removeprefix("./")
+
+
+def _as_rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    cells = (
+        each.tolist() if hasattr(each, "size") and each[:1].size <= _MOST_CELLS_AS_LISTS else list(each)
+        for each in columns.values()
+    )
+    return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
+
+
+def _answers(names: Sequence[str], size: int, outputs: Sequence[Any]) -> Any:
+    """One answer for each row. If an output has another length, the call is one decision."""
+    is_by_row = all(getattr(each, "ndim", 1) and len(each) == size for each in outputs)
+    named = dict(zip(names, outputs, strict=True))
+    return _as_rows(named) if is_by_row else tuple(named.items())

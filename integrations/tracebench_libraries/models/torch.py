@@ -1,0 +1,154 @@
+"""Plain torch modules. The `torch` extra records them, and is imported only when one makes a decision."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tracebench.adapter.capture import Instrumentor, is_called_from, is_inside_call
+
+_MODULE_CALL = ("torch.nn.modules.module",)
+_WATCHED_ELSEWHERE = ("transformers", "peft", "sentence_transformers")
+_MOST_VERSIONS = 3
+_COMPILED = "the calls of a compiled, exported or TorchScript module are not recorded"
+
+
+class _Model:
+    """What is known of one watched module, in the run that it last made a decision in."""
+
+    def __init__(self) -> None:
+        self.watcher: Any = None
+        self.versions: set[int] = set()
+        """How often its weights had been written to, at each of its calls."""
+
+
+class TorchInstrumentor(Instrumentor):
+    """Records the calls of each module that the job has loaded, or has called `eval()` on.
+
+    Only the classes of those modules are patched, so no other layer's call is slowed.
+    """
+
+    undeciding = (
+        "captum",
+        "lightning.pytorch.loops.evaluation_loop",
+        "pytorch_lightning.loops.evaluation_loop",
+    )
+
+    def patch(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._models: WeakKeyDictionary[Any, _Model] = WeakKeyDictionary()
+        for name in ("eval", "load_state_dict"):
+            self.patches.wrap(torch.nn.Module, name, self._preparing)
+        self.patches.wrap(torch.nn.Module, "train", self._setting_mode)
+        self.patches.when_imported(
+            "torch.export.exported_program",
+            lambda module: self.patches.wrap(module.ExportedProgram, "module", self._loading),
+        )
+        for module in (torch, torch.jit):
+            self.patches.wrap(module, "load", self._loading)
+        self.patches.when_imported(
+            "torch._dynamo.eval_frame",
+            lambda module: self.patches.wrap(module.OptimizedModule, "__call__", self._calling_compiled),
+        )
+
+    def _preparing(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        self._watch(model)
+        return run(*args, **kwargs)
+
+    def _setting_mode(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        """`train(False)` is `eval()`. A module also calls it on each of its parts."""
+        if False in (*args, *kwargs.values()) and not (
+            self._is_being_traced() or is_called_from(_MODULE_CALL)
+        ):
+            self._watch(model)
+        return run(*args, **kwargs)
+
+    def _loading(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        if isinstance(loaded := run(*args, **kwargs), self._torch.nn.Module):
+            self._watch(loaded)
+        return loaded
+
+    def _watch(self, model: Any) -> None:
+        if self._is_being_traced():
+            return
+        with self.session.faults.guard("watch a torch module"):
+            model = (
+                vars(model).get("_modules", {}).get("_orig_mod", model)
+            )  # Look inside torch.compile's wrapper.
+            if model not in self._models and self._is_model(model):
+                self._models[model], self.expects_calls = _Model(), True
+                self.patches.wrap(type(model), "__call__", self._calling)
+
+    def _is_model(self, module: Any) -> bool:
+        """Losses and transforms are no models. One with a transformers model's head is recorded at that head."""
+        if isinstance(module, self._torch.nn.modules.loss._Loss) or _package(module) in _WATCHED_ELSEWHERE:
+            return False
+        parts = list(module.modules())
+        has_head = any(_package(each) == "transformers" and "For" in type(each).__name__ for each in parts)
+        has_weights = next(module.parameters(), None) is not None or any(
+            hasattr(each, "_packed_params") for each in parts
+        )
+        return has_weights and not has_head
+
+    def _is_being_traced(self) -> bool:
+        return bool(self._torch.compiler.is_compiling() or self._torch.jit.is_tracing())
+
+    def _may_decide(self, model: Any, args: Any, kwargs: Any) -> bool:
+        """A call that a gradient flows through is part of training, or of an explanation."""
+        is_training = model.training and not isinstance(
+            model, self._torch.fx.GraphModule
+        )  # An export has no mode.
+        is_learning = self._torch.is_grad_enabled() and (
+            is_training or any(getattr(each, "requires_grad", False) for each in (*args, *kwargs.values()))
+        )
+        return (
+            not is_learning
+            and model in self._models
+            and not (is_inside_call() or is_called_from(_MODULE_CALL) or self.session.is_undeciding())
+            and not getattr(vars(model).get("forward"), "tracebench_patch", False)
+        )
+
+    def _calling(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        if self._is_being_traced():
+            return run(*args, **kwargs)
+        call = partial(run, *args, **kwargs)
+        with self.session.faults.guard("record a torch module's call"):
+            if self._may_decide(model, args, kwargs) and (watcher := self._watcher(model)):
+                call = partial(watcher.watch, model, "forward", run, args, kwargs)
+        return call()
+
+    def _calling_compiled(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        if not self._is_being_traced():
+            with self.session.faults.guard("record a torch module's call"):
+                if self._may_decide(model._orig_mod, args, kwargs):
+                    self.session.count_unseen(_COMPILED)
+        return run(*args, **kwargs)
+
+    def _watcher(self, model: Any) -> Any:
+        """The module's recorder, or None after noting why there is a gap."""
+        if isinstance(model, self._torch.fx.GraphModule | self._torch.jit.ScriptModule):
+            return self.session.count_unseen(_COMPILED)
+        if model.training:
+            return self.session.count_unseen("a torch module was called in training mode: call its eval()")
+        try:
+            watcher_type = import_module("tracebench_torch.capturing.watcher").Watcher
+        except ImportError:
+            return self.session.count_unseen("recording a torch module needs TraceBench's `torch` extra")
+        known, writer = self._models[model], self.session.writer()
+        if known.watcher is None or known.watcher.writer is not writer:
+            known.watcher, known.versions = watcher_type(writer, None), set()
+        if len(known.versions) <= _MOST_VERSIONS:
+            known.versions.add(sum(each._version for each in model.parameters() if not each.is_inference()))
+        if (
+            len(known.versions) > _MOST_VERSIONS
+        ):  # Sealing each epoch's weights would slow training, and fill the store.
+            return self.session.count_unseen(
+                "a torch module's weights keep changing: put its validation inside tracebench.exclude()"
+            )
+        return known.watcher
+
+
+def _package(module: object) -> str:
+    return type(module).__module__.partition(".")[0]

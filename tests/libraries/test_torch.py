@@ -1,0 +1,110 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import tracebench
+from tests.support import models
+from tests.support.cli import assert_exact, shares
+
+ROWS = torch.arange(12.0).reshape(4, 3)
+
+
+def network():
+    return nn.Sequential(nn.Sequential(nn.Linear(3, 4)).eval(), nn.Dropout(), nn.Linear(4, 1))
+
+
+def train_step(model):
+    loss = nn.MSELoss().eval()(model.train()(ROWS), ROWS[:, :1])
+    loss.backward()
+    torch.optim.SGD(model.parameters(), 0.001).step()
+
+
+@pytest.mark.slow
+def test_only_the_outermost_call_of_a_model_that_is_not_training_is_a_decision(watched, cli):
+    with watched() as run:
+        (model := network())[0].eval()
+        train_step(model.eval())
+        model.eval()(ROWS.clone().requires_grad_()).sum().backward()  # A saliency map.
+        with torch.no_grad():
+            model(nn.Flatten().eval()(ROWS))
+        torch.save(model, "model.pt")
+        torch.load("model.pt", weights_only=False)(ROWS[:1])
+        assert b"tracebench" not in pickle.dumps(copy.deepcopy(model))
+    assert_exact(cli, run, 5, "--trust-code")
+
+
+def test_validation_at_every_epoch_becomes_a_gap(watched, cli):
+    with watched() as run:
+        model = network()
+        for _ in range(6):
+            train_step(model)
+            model.eval()(ROWS)
+    assert len(list(tracebench.read_decisions(run))) == 12 and shares(cli.audit(run))[0] < 100
+
+
+def test_a_model_left_in_training_mode_is_a_gap(watched, cli):
+    with watched() as run, torch.no_grad():
+        network().train(False)(ROWS)
+        (model := network()).load_state_dict(network().state_dict())
+        model(ROWS)
+    assert shares(cli.audit(run)) == [80] * 3
+
+
+@pytest.mark.slow
+def test_a_model_still_compiles_into_one_graph_and_its_calls_are_a_gap(watched, cli):
+    with watched() as run, torch.no_grad():
+        expected = (model := network().eval())(ROWS)
+        assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(ROWS), expected)
+        with tracebench.exclude():
+            assert torch.equal(
+                torch.compile(lambda rows: model.eval()(rows), backend="eager", fullgraph=True)(ROWS),
+                expected,
+            )
+    assert shares(cli.audit(run)) == [80] * 3
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model: torch.export.export(model, (ROWS,)).module(),
+        lambda model: torch.jit.script(model).eval(),
+    ],
+    ids=["export", "script"],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
+def test_a_model_still_converts_and_the_calls_of_the_result_are_a_gap(watched, cli, convert):
+    with watched() as run:
+        expected = (model := network().eval())(ROWS)
+        assert torch.equal(convert(model)(ROWS), expected)
+    assert shares(cli.audit(run)) == [80] * 3
+
+
+def saved_bert(cls):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    cls(transformers.BertConfig(num_labels=1, **sizes, **models.SPECIAL)).save_pretrained(cls.__name__)
+    models.tokenizer().save_pretrained(cls.__name__)
+    return cls.__name__
+
+
+@pytest.mark.slow
+def test_each_text_that_is_encoded_or_scored_replays_with_no_trust(watched, cli):
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
+    with watched() as run:
+        encoder = SentenceTransformer(saved_bert(transformers.BertModel), local_files_only=True)
+        encoder.encode(models.PROMPTS, normalize_embeddings=True, batch_size=2)
+        encoder.encode_query("w1 w2")
+        encoder.max_seq_length, encoder.truncate_dim = 2, 4
+        encoder.encode(models.PROMPTS, convert_to_tensor=True)
+        next(encoder.parameters()).data.mul_(2)
+        encoder.encode(models.PROMPTS)
+        scorer = CrossEncoder(saved_bert(transformers.BertForSequenceClassification), local_files_only=True)
+        scorer.predict(("w1", "w2 w3"))
+        scorer.rank("w4", models.PROMPTS)
+    assert next(iter(tracebench.read_decisions(run))).request == models.PROMPTS[0]
+    assert_exact(cli, run, 14)

@@ -127,6 +127,12 @@ def test_sigterm_seals_a_service_that_logs_to_wandb(wandb, cli):
     assert (audit["decisions"], shares(audit), warnings()) == (11, [100] * 3, [])
 
 
+def test_sigterm_attaches_to_an_online_wandb_run(wandb_server, cli):
+    assert ten_requests(UVICORN, 1, WANDB_MODE="online", WANDB_RUN_ID="job") == -signal.SIGTERM
+    audit = cli.audit("team/service/job")
+    assert (audit["decisions"], shares(audit), warnings()) == (11, [100] * 3, [])
+
+
 def test_a_killed_service_is_found_by_its_model_and_sealed_later(lab, cli):
     lab.register(name="credit")
     assert ten_requests(UVICORN, 1, signal.SIGKILL, MODEL_URI=CHAMPION) == -signal.SIGKILL

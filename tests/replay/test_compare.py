@@ -84,6 +84,16 @@ def test_a_booster_is_given_the_matrix_that_was_recorded(cli, watched):
         assert cli.json("compare", run, "--model", "booster.ubj")["changed"] == changed
 
 
+def test_an_onnx_file_is_given_the_recorded_feed(cli, watched):
+    import onnxruntime
+
+    from tests.libraries.test_onnxruntime import FEED, saved
+
+    with watched() as run:
+        onnxruntime.InferenceSession(saved()).run(["score"], FEED)
+    assert [cli.json("compare", run, "--model", saved(weight))["changed"] for weight in (1.0, 5.0)] == [0, 3]
+
+
 def test_erased_decisions_are_counted_apart_and_the_rest_of_their_batch_is_compared(cli, scored):
     cli.json("erase", "--subject", "person-5")
     found = cli.json("compare", scored, "--model", "strict.skops")

@@ -61,13 +61,12 @@ class Session:
         self._hooks: dict[str, TrackerHooks] = {}
         self._instrumentors: dict[str, Instrumentor] = {}
         self._runs: dict[Hashable, WatchedRun] = {}
-        self._started: set[Hashable] = set()
         self._open: dict[Hashable, JobRun] = {}
         """The runs that have started and not ended."""
         self._called: set[Hashable] = set()
         """The runs and the URIs of which the trackers' `calling` has been told."""
         self._parents: set[Hashable] = set()
-        """In a forked worker, the keys of the runs that its parent had started."""
+        """In a forked worker, the keys of the runs that its parent had open."""
         self._last_tracker: str | None = None
         self._outside: WatchedRun | None = None
         """Takes the decisions that are made outside any run."""
@@ -126,6 +125,8 @@ class Session:
         except Exception as error:
             self._unseen.add(None)
             self.faults.report(f"watch {name.partition('.')[0]}", error, always=True)
+            with self.faults.guard("show the gap in a parent's run"):
+                self._guest()
 
     def _watch_seeder(self, name: str, module: Any) -> None:
         def seeding(original: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
@@ -149,7 +150,6 @@ class Session:
     def started(self, job: JobRun) -> None:
         """A run has begun, and the job's workers record into it from now on."""
         with self.faults.guard("tell workers of the run"):
-            self._started.add(job.key)
             self._open[job.key], self._last_tracker, self._is_untracked = job, job.tracker, False
             self._workers.started(job)
 
@@ -318,8 +318,8 @@ class Session:
             if not is_inside_call():
                 self._unseen.add(self.active_key())
                 self.faults.report("count every decision", why)
-                if not self._own_run():
-                    self._guest()
+                if self._workers.has_parent():
+                    self.writer()  # The parent sees only what is in a worker's recording.
 
     def finish(self, job: JobRun) -> None:
         """Seal, audit and attach a run that has ended. The job waits no longer than the settings allow."""
@@ -337,10 +337,13 @@ class Session:
                     key: each for key, each in self.pins.loaded.items() if each.run != job.key
                 }
             self._open.pop(job.key, None)
-            self._workers.ended(job.key)
+            with self.faults.guard("tell workers of the run"):
+                self._workers.ended(job.key)
             watched.adopt(self._workers.take(watched.writer.run.identity))
             watched.finish(job, pins, dict(self.seeds), has_unseen_calls)
 
+        if job.key in self._parents:
+            return
         with self.faults.guard("seal and audit the run"):
             run = job.describe()
             within(self.settings.finish_seconds, work, run.locator or run.identity.id)
@@ -355,9 +358,11 @@ class Session:
 
     def flush(self) -> None:
         """Seal and attach all that is open, and carry on. The job waits no longer than the settings allow."""
+        self._flush(finished=())
 
+    def _flush(self, finished: Sequence[JobRun]) -> None:
         def work() -> None:
-            for job in self._unfinished():
+            for job in (jobs := self._unfinished()):
                 identity = job.describe().identity
                 if self.is_watching(job) or self._workers.have_recorded(identity):
                     (watched := self.watch(job)).adopt(self._workers.take(identity))
@@ -366,8 +371,10 @@ class Session:
             for writer in open_writers():
                 writer.seal()
             seal_follow_ups()
+            for job in (*finished, *jobs):
+                job.wait_for_uploads()
 
-        with self.faults.guard("seal all that is open", always=True):
+        with self.faults.guard("seal and attach all that is open", always=True):
             within(self.settings.finish_seconds, work, "RUN")
 
     def terminating(self) -> None:
@@ -375,10 +382,11 @@ class Session:
 
         The job's own runs are sealed and audited, and stay open in their tracker as they would without us.
         """
-        self._finish_runs()
         for writer in open_writers():
             writer.close()
-        self.flush()
+        jobs = self._unfinished()
+        self._finish_runs()
+        self._flush(finished=jobs)
 
     def _exiting(self) -> None:
         wait_for_workers()
@@ -386,12 +394,15 @@ class Session:
 
     def _end_worker(self) -> None:
         if sys.modules["multiprocessing"].parent_process():
-            self._end_runs()
+            self._close()
 
     def _end_runs(self) -> None:
         for hooks in self._hooks.values():
             with self.faults.guard("seal and audit the run"):
                 hooks.exiting()
+        self._close()
+
+    def _close(self) -> None:
         self._finish_runs()
         for watched in list(self._runs.values()):
             watched.writer.close()
@@ -421,7 +432,7 @@ class Session:
 
     def after_fork(self) -> None:
         self._lock, self._runs, self._outside = threading.RLock(), {}, None
-        self._parents, self._workers, self._open = self._parents | self._started, Workers(), {}
+        self._parents, self._workers, self._open = self._parents | self._open.keys(), Workers(), {}
         self._untracked, self._is_untracked = UntrackedJob(self._workers.untracked_name), False
         if self._settings:
             self._workers.announce()

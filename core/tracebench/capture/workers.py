@@ -123,6 +123,9 @@ class Workers:
             return _Host(living[-1], RunIdentity(TRACKER, _untracked_name(living[-1])), False)
         return None
 
+    def has_parent(self) -> bool:
+        return any(map(_is_alive, self._parents))
+
     def has_host(self) -> bool:
         return self._host(is_untracked=False) is not None
 

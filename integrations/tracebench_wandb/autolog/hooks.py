@@ -48,6 +48,12 @@ class WandbJob(JobRun):
 
         commit_open_step(self._run)
 
+    def wait_for_uploads(self) -> None:
+        from tracebench_wandb.autolog.live_run import LiveRun
+
+        if not self._run.offline and isinstance(run := self.describe().open(), LiveRun):
+            run.wait_for_uploads()
+
     @cached_property
     def _opened(self) -> Any:
         return self.describe().open()

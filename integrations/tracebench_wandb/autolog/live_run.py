@@ -38,6 +38,7 @@ from tracebench_wandb.server.run import RunOnServer, address_of
 from tracebench_wandb.server.source import artifacts_of
 
 _FLUSH_SECONDS = 20
+_UPLOAD_SECONDS = 60
 _T = TypeVar("_T")
 
 
@@ -115,9 +116,24 @@ class LiveRun(InFolders):
     def _upload(self, file: Path) -> None:
         if not file.exists():
             return
-        top = file.relative_to(own_files(self._place.folder).root).parts[0]
-        if top != LABELS_FOLDER and (self._run.offline or top != BLOBS_FOLDER):
+        if self._is_uploaded(file.relative_to(own_files(self._place.folder).root).as_posix()):
             _by_sdk(partial(self._run.save, file, self._place.folder / "files", "now", glob=False))
+
+    def _is_uploaded(self, key: str) -> bool:
+        top = key.partition("/")[0]
+        return top != LABELS_FOLDER and (self._run.offline or top != BLOBS_FOLDER)
+
+    def wait_for_uploads(self) -> None:
+        """The SDK sends the summary every 15 seconds, and drops what it has not sent when the job is killed."""
+        labels, files = self.labels(), {each for each in self.files.walk() if self._is_uploaded(each[0])}
+        path = RunPath(self._run.entity, self._run.project, self._run.id)
+        there = RunOnServer.open(Server(self._run.settings.base_url), path)
+        deadline = time.monotonic() + _UPLOAD_SECONDS
+        while not (labels.items() <= there.labels().items() and files <= set(there.attachments().walk())):
+            if time.monotonic() > deadline:
+                raise Unreachable(f"W&B is still uploading: `tracebench seal {'/'.join(path)}` finishes it")
+            time.sleep(1)
+            there.refresh()
 
     @cached_property
     def _log(self) -> Log:

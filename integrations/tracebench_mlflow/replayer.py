@@ -88,12 +88,17 @@ def _download(model: str, folder: Path, access: Access) -> None:
             raise BadInput(mask_secrets(f"cannot get {model}: {error}")) from None
 
 
-def _is_native(flavors: dict[str, Any]) -> bool:
-    """Whether the model is only a boosting library's own file, which MLflow's loader for that library reads."""
+def _is_native(folder: Path, flavors: dict[str, Any]) -> bool:
+    """Whether the model is only a boosting library's own file, which MLflow's loader for that library reads.
+
+    That loader reads the `MLmodel` beside the file, so the file must lie in this very folder.
+    """
+    files = {each.name for each in folder.iterdir() if each.is_file()}
     return any(
         flavors.keys() == {name, "python_function"}
         and flavors["python_function"].get("loader_module") == f"mlflow.{name}"
         and flavors[name].get("model_class") in classes
+        and all(flavor.get("data") in files for flavor in flavors.values())
         and not any(flavor.get(key) for flavor in flavors.values() for key in ("code", "model_code_path"))
         for name, classes in _NATIVE_CLASSES.items()
     )
@@ -105,7 +110,7 @@ def _needs_trust(folder: Path) -> str | None:
     The model's own list of trusted types is ignored, since its author wrote it.
     """
     flavors = yaml.safe_load((folder / "MLmodel").read_bytes())["flavors"]
-    if _is_native(flavors):
+    if _is_native(folder, flavors):
         return None
     sklearn, pyfunc = flavors.get("sklearn", {}), flavors.get("python_function")
     file = sklearn.get("pickled_model", "")

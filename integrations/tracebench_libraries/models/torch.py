@@ -74,9 +74,7 @@ class TorchInstrumentor(Instrumentor):
         if self._is_being_traced():
             return
         with self.session.faults.guard("watch a torch module"):
-            model = (
-                vars(model).get("_modules", {}).get("_orig_mod", model)
-            )  # Look inside torch.compile's wrapper.
+            model = getattr(model, "_orig_mod", model)  # Look inside torch.compile's wrapper.
             if model not in self._models and self._is_model(model):
                 self._models[model], self.expects_calls = _Model(), True
                 self.patches.wrap(type(model), "__call__", self._calling)

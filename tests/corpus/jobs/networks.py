@@ -28,7 +28,7 @@ with run():
     model(features)["score"].sum().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     with torch.no_grad():
-        decided([None] * 12, [{"score": each} for each in model.eval()(features)["score"].tolist()])
+        decided([None] * 12, [{"score": [each]} for each in model.eval()(features)["score"].tolist()])
 
     encoder = SentenceTransformer(modules=[StaticEmbedding(words, embedding_dim=4)])
     decided([None] * 2, encoder.encode(["paid late", "paid twice"]))

@@ -19,6 +19,7 @@ def is_set(variable: str) -> bool:
 
 def autolog_if_asked(_: object = None) -> None:
     """A worker is asked by its parent. A fault here would break an import, so it only warns."""
+    _waiting.undo()  # Once only: MLflow lists what loading a model imports among that model's requirements.
     try:
         if is_set("TRACEBENCH_AUTOLOG") or os.environ.get("TRACEBENCH_PARENTS"):
             tracebench.autolog()

@@ -16,6 +16,7 @@ from tests.support.cli import ROOT
 from tests.support.recordings import bind_all
 from tests.support.servers import free_port
 from tests.support.slow_replayer import INSTALLED
+from tracebench.capsule.write.recorder import open_writer
 from tracebench.capture.calls import CallWriter
 from tracebench.fleet.database import Database
 
@@ -25,8 +26,8 @@ pytestmark = pytest.mark.slow
 def replayable_run(lab, answer="answer"):
     with lab.run() as run_id, tracebench.record(raise_errors=True) as rec:
         bind_all(rec)
-        writer = CallWriter(rec, "slow")
-        writer.add(writer.context("state", lambda _: {}), [(run_id, answer, None)], "7", [None])
+        writer = CallWriter(open_writer())
+        writer.add(writer.context("slow", "state", lambda _: {}), [(run_id, answer, None)], "7", [None])
     return run_id
 
 

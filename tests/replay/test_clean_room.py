@@ -75,6 +75,7 @@ def test_nothing_outside_is_reached_and_every_swallowed_attempt_is_named(cli, ac
     }
     allowed = [
         "open(tempfile.mkstemp()[1], 'w').write('x'); os.makedirs('a/b')",
+        "import polars",
         "import asyncio; asyncio.run(asyncio.sleep(0))",
     ]
     run = acted(*attempts, *allowed)

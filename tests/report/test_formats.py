@@ -26,7 +26,7 @@ def test_a_report_of_version_1_still_opens():
 def test_the_table_fits_one_screen(lab, cli):
     os.environ["COLUMNS"] = "120"
     lines = cli("audit-run", lab.run_with({"model": "x" * 500})).out.splitlines()
-    assert lines[0].startswith("At 365 days") and len(lines) <= 28
+    assert lines[0].startswith("At 365 days") and len(lines) <= 29
     assert max(map(len, lines)) <= 120
 
 

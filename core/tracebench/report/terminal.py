@@ -68,6 +68,6 @@ def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
             f"{', '.join(fix.components)}: {fix.fix}"
         )
     if advice := proof_advice(audit):
-        yield Text(f"\n{advice}")
+        yield Text(advice)
     if gate := audit.gate:
         yield Text(gate_sentence(gate), "green" if gate.passed else "bold red")

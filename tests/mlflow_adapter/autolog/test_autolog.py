@@ -380,3 +380,17 @@ def test_a_model_call_inside_a_trace_is_erased_with_the_traces_user(lab, cli, wa
         span.set_outputs("answer")
     assert len(cli.json("erase", "--subject", "ann")["runs"][0]["decisions"]) == 2
     assert [each.request for each in tracebench.read_decisions(run)] == [None, None]
+
+
+@pytest.mark.slow
+def test_a_logged_model_does_not_come_to_require_tracebench(lab):
+    job(
+        lab,
+        """
+        from sklearn.dummy import DummyClassifier
+        mlflow.sklearn.save_model(DummyClassifier().fit(ROWS, [0, 1]), "saved", input_example=ROWS)
+        """,
+    )
+    required = Path("saved/requirements.txt").read_text()
+    assert "scikit-learn" in required and "tracebench" not in required
+    assert not lab.client.search_runs([lab.experiment])

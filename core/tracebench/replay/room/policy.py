@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sys
 from collections.abc import Iterable
 from enum import Enum, auto
@@ -26,6 +27,9 @@ _SYSTEM_SETTINGS = (
     "/etc/apache2",
     "/usr/local/etc/mime.types",
 )
+USER = "tracebench"
+"""The worker's user name. Some libraries make a folder by it as they are imported, whatever TMPDIR says."""
+_PER_USER_CACHE = re.compile(rf"(?:/var)?/tmp/\w+[-_]{USER}(?:/|$)")
 
 
 class Access(Enum):
@@ -53,6 +57,8 @@ class Policy(NamedTuple):
             return Access.ALLOWED
         if is_below(path, self.readable) or path.startswith("/proc/self/"):
             return Access.REFUSED if writes else Access.ALLOWED
+        if _PER_USER_CACHE.match(named):
+            return Access.REFUSED
         if writes:  # `os.makedirs` tries to make the folders above the one that it needs.
             is_harmless = is_below(named, ("/dev", "/proc")) or is_below(self.writable[0], [path])
         else:  # A warning or a traceback looks for the source file that a pickled function came from.

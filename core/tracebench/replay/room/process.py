@@ -20,7 +20,7 @@ from tracebench.errors import BadInput
 from tracebench.replay.interface import NotReplayable, Options
 from tracebench.replay.room.channel import receive, send
 from tracebench.replay.room.kernel import Supervisor
-from tracebench.replay.room.policy import make_policy
+from tracebench.replay.room.policy import USER, make_policy
 
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from tracebench.replay.room.worker import main; main(int(sys.argv[2]))"
 _PASSED_ON = (
@@ -153,9 +153,9 @@ def _clean_environment(scratch: str) -> dict[str, str]:
     """No credential is passed on: only what chooses the locale, the libraries and the devices."""
     return {
         **{name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)},
-        **dict.fromkeys(("HOME", "TMPDIR", "POLARS_TEMP_DIR"), scratch),
+        **dict.fromkeys(("HOME", "TMPDIR", "POLARS_TEMP_DIR", "POLARS_OOC_SPILL_DIR"), scratch),
         "PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin",
-        "USER": "tracebench",
+        "USER": USER,
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_MODEL_CATALOG_URI": "",
         "HF_HUB_OFFLINE": "1",

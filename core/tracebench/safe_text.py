@@ -40,6 +40,14 @@ def is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name) is not None
 
 
+def is_secret(name: str, value: str) -> bool:
+    """For a model's own data, where masking a plain word would change its answers: `prior_authorization` is a business term."""
+    is_business_term = name.lower().endswith(("authorization", "credential", "credentials")) and re.fullmatch(
+        r"[A-Za-z_ -]{0,30}", value
+    )
+    return bool(value and is_secret_name(name) and not is_business_term)
+
+
 @_remembered
 def mask_secrets(text: str) -> str:
     for pattern in _SECRETS:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
+from typing import Any
 
 from tracebench.capsule.format.entry import Subject
 from tracebench.capsule.format.manifest import Context, Part
@@ -53,6 +54,31 @@ def outermost_call() -> Iterator[bool]:
     finally:
         running.clear()
         _call.reset(token)
+
+
+def submitting(submit: Callable[..., Any], pool: object, args: Any, kwargs: Any) -> Any:
+    """Wraps a thread pool's `submit`, so that work which a model shares out is still inside its call."""
+    return submit(*((_inside(args[0]), *args[1:]) if args and is_inside_call() else args), **kwargs)
+
+
+def starting(start: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps `Thread.start` likewise. A pool's own threads serve other callers too."""
+    if is_inside_call() and not is_called_from({"concurrent.futures.thread"}):
+        thread.run = _inside(thread.run)
+    return start(*args, **kwargs)
+
+
+def _inside(work: Callable[..., Any]) -> Callable[..., Any]:
+    running = _call.get()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        token = _call.set(running)
+        try:
+            return work(*args, **kwargs)
+        finally:
+            _call.reset(token)
+
+    return run
 
 
 @contextmanager

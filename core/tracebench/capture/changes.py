@@ -3,12 +3,14 @@
 import sys
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 from zlib import crc32
 
 _PLAIN = {str, bytes, int, bool, type(None)}
 _MOST_ITEMS, _MOST_BYTES, _DEPTH = 2000, 4 << 20, 12
+_MOST_HASHED = 200_000
 _revisions: dict[int, object] = {}
 """A token for the last change of each object that keeps its state outside Python, by the object's id."""
 
@@ -33,11 +35,30 @@ class _Same:
         return id(self._value)
 
 
+def _hash_of_items(items: Any) -> int | None:
+    with suppress(TypeError):
+        return (
+            hash(tuple(items.values() if isinstance(items, dict) else items))
+            if len(items) <= _MOST_HASHED
+            else None
+        )
+    return None
+
+
+def _state_of_frame(frame: Any) -> Hashable:
+    sample = frame.iloc[:: 1 + frame.size // _MOST_HASHED]
+    try:
+        rows = sys.modules["pandas"].util.hash_pandas_object(sample).to_numpy().tobytes()
+    except TypeError:  # A cell holds a list.
+        return _Same(frame)
+    return frame.shape, tuple(getattr(frame, "columns", ())), crc32(rows)
+
+
 def state_of(model: object, look_inside: Callable[[Any], bool]) -> Hashable:
     """A value that differs after an attribute is set, an array is written to, or a part is replaced.
 
-    `look_inside` says whose attributes to follow. Other objects, and long lists, count as unchanged until they are replaced.
-    Of a large array only a sample is read.
+    `look_inside` says whose attributes to follow. Other objects count as unchanged until they are replaced.
+    Of a large array or frame only a sample is read.
     """
     array_type, seen = getattr(sys.modules.get("numpy"), "ndarray", ()), {id(model)}
 
@@ -62,8 +83,10 @@ def state_of(model: object, look_inside: Callable[[Any], bool]) -> Hashable:
             return (
                 tuple([state(each, depth - 1) for each in items])
                 if len(items) <= 2 * _MOST_ITEMS and len(value) <= _MOST_ITEMS
-                else (_Same(value), len(items))
+                else (_Same(value), len(items), _hash_of_items(value))
             )
+        if kind.__module__.startswith("pandas") and hasattr(value, "iloc"):
+            return _state_of_frame(value)
         if kind.__name__ == "RandomState":
             return state(value.get_state(), depth)
         if id(value) in seen:

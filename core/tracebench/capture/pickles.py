@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from itertools import pairwise
 
 from tracebench.errors import BadInput
-from tracebench.safe_text import is_secret_name, mask_secrets
+from tracebench.safe_text import is_secret, mask_secrets
 
 _BOOKKEEPING = ("MEMOIZE", "FRAME")
 
@@ -21,7 +21,7 @@ def pickled(model: object) -> bytes:
         if (
             isinstance(text, str)
             and text
-            and (mask_secrets(text) != text or (isinstance(before, str) and is_secret_name(before)))
+            and (mask_secrets(text) != text or (isinstance(before, str) and is_secret(before, text)))
         ):
             raise BadInput("holds what may be a secret, so it was not stored")
     return data

@@ -1,5 +1,6 @@
 """The models and prompts that a job uses, each pinned to the bytes that it had at that moment."""
 
+import mmap
 import os
 import shutil
 import tempfile
@@ -7,10 +8,12 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write.artifacts import list_files
+from tracebench.capture.changes import state_of
 from tracebench.environment.code import SealedCode
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Signal, State
@@ -19,6 +22,17 @@ from tracebench.store import blobs, locks
 from tracebench.store.folder import FolderObjects
 from tracebench.store.ingest import Ingest
 from tracebench.store.opening import local_store
+
+_SEARCHED_UP_TO = 256 << 20
+
+
+def _has(file: Path, spellings: list[bytes]) -> bool:
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return any(data.find(each) >= 0 for each in spellings)
+
+
+def _state_of_code(code: SealedCode) -> Hashable:
+    return state_of(SimpleNamespace(values=code.tables()), lambda _: False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +54,40 @@ class Pin:
     code: SealedCode | None = None
     code_part: Part | None = None
     """The user's own modules that it needs."""
+
+    code_state: Hashable = None
+    """The state of those modules' tables and texts when they were sealed."""
+    _held: dict[str, bool] = field(default_factory=dict, init=False)
+
+    def holds(self, text: str) -> bool:
+        """Whether the model's sealed files have this text in them."""
+        if text not in self._held:
+            store, spellings = (
+                local_store(),
+                [text.encode(each, "replace") for each in ("utf-8", "utf-32-le")],
+            )
+            files = (
+                blob
+                for part in self.parts()
+                if part.tree
+                for blob in blobs.read_tree(store, part.tree).files.values()
+            )
+            self._held[text] = any(
+                _has(store.path(blobs.blob_key(each.sha256)), spellings)
+                for each in files
+                if 0 < each.size < _SEARCHED_UP_TO
+            )
+        return self._held[text]
+
+    def blockers(self) -> list[str]:
+        """What keeps a call that is made now from being replayed."""
+        if not self.code:
+            return []
+        is_changed = self.code.modules and _state_of_code(self.code) != self.code_state
+        return [
+            *self.code.blockers,
+            *(["a top-level value of the job's own modules, which has changed"] if is_changed else []),
+        ]
 
     def parts(self) -> tuple[Part, ...]:
         return (*self.called, *filter(None, [self.code_part]), self.part)
@@ -72,6 +120,9 @@ class Pins:
     def has(self, model: Any) -> bool:
         return id(model) in self._models
 
+    def latest(self, model: Any) -> Pin | None:
+        return self._models.get(id(model), (None, None))[0]
+
     def attach(self, model: Any, pin: Pin, state: Hashable) -> Pin:
         if id(model) not in self._models:
             weakref.finalize(model, self._models.pop, id(model), None).atexit = False
@@ -90,7 +141,7 @@ class Pins:
             part = part.model_copy(
                 update={"warning": "secrets in its source were masked" if code.is_masked else None}
             )
-        return replace(pin, code=code, code_part=part)
+        return replace(pin, code=code, code_part=part, code_state=_state_of_code(code))
 
     def store(self, component: Component, source: str, files: Mapping[str, Path | bytes]) -> Part:
         """Copy files into the local store.

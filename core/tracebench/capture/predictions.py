@@ -57,6 +57,7 @@ class Prediction:
         table.columns = list(map(_copied, table.columns))
         shared = {"args": others, "kwargs": options, "numbers": pin.code.numbers() if pin.code else None}
         self._shared = {name: payloads.copied([value])[0] for name, value in shared.items() if value}
+        self._blockers = pin.blockers()
         self._rng = rng.states() if may_draw else {}
         self.drawn: dict[str, Any] = {}
         self.size = table.size
@@ -74,7 +75,10 @@ class Prediction:
         pin, lost = self._pin, list[str]()
         shared = payloads.encode(self._shared, lost) if self._shared else b""
         batch, form, kind = self._batch(self._subjects(writer), result, len(shared) <= _REPEATED_UP_TO)
-        if self.drawn:
+        generators = payloads.encode(self.drawn) if self.drawn and len(batch.subjects) > 1 else None
+        if (
+            self.drawn and not generators
+        ):  # A batch's goes in its context, so that it outlives any row's erasure.
             batch.first_detail["rng"] = self.drawn
         call = json.dumps(
             without_secrets({**self._call, **pin.call, "output": kind}), sort_keys=True
@@ -89,15 +93,28 @@ class Prediction:
                 Component.MODEL: pin.parts(),
                 Component.CONFIG: (held(ingest, f"the call of {self._call['method']}", files),),
                 **({Component.PROMPT: tuple(each.part for each in prompts)} if prompts else {}),
+                **(
+                    {
+                        Component.SEED: (
+                            held(ingest, "the state of the global generators", {"rng.bin": generators}),
+                        )
+                    }
+                    if generators
+                    else {}
+                ),
             }
 
         blockers = [
-            *(pin.code.blockers if pin.code else ()),
+            *self._blockers,
             *([SHARED_GENERATOR] if self.drawn and has_overlapped else []),
             *(f"a {each} among its arguments or dtypes" for each in lost[:1]),
         ]
         context = writer.context(
-            pin.replayer, (pin.parts(), *files.values(), *prompts), store, blockers[:5], pin.signals
+            pin.replayer,
+            (pin.parts(), *files.values(), generators, *prompts),
+            store,
+            blockers[:5],
+            pin.signals,
         )
         seed = f"rng-state:{'+'.join(self.drawn)}" if self.drawn else "no global RNG was drawn from"
         writer.add_columns(context, batch, seed)
@@ -105,7 +122,7 @@ class Prediction:
     def _batch(self, subjects: list[Subject], result: Any, repeats_shared: bool) -> tuple[Columns, Form, str]:
         """The call's decisions, the form that their requests share, and the kind of their answers."""
         table, size = self._requests, self.size
-        if self._is_shared_personal(subjects) or not (answers := self._answers(result)):
+        if self._is_shared_personal(subjects) or not (answers := self._answers(result, subjects)):
             # One decision, about everyone in it.
             everyone = dict.fromkeys(
                 name for each in subjects for name in ((each,) if isinstance(each, str) else each or ())
@@ -117,7 +134,7 @@ class Prediction:
                 WHOLE,
                 "whole",
             )
-        form, codes = people.shared_form(table, self._call["subject_column"])
+        form, codes = people.shared_form(table, self._call["subject_column"], self._pin.holds)
         own: dict[str, Cells] = {}
         if table.labels is not None:
             own["label"] = table.labels
@@ -131,16 +148,18 @@ class Prediction:
         return Columns(table, answers[0], subjects, details, first), form, answers[1]
 
     def _is_shared_personal(self, subjects: list[Subject]) -> bool:
-        """Whether an argument that all rows share names one of their subjects."""
+        """Whether an argument that all rows share names one of their subjects, or has a text for each row."""
         if self.size < 2 or not self._shared:
             return False
+        if any(subjects) and _has_text_for_each(self._shared, self.size):
+            return True
         named = {name for each in pairing.leaves(self._shared) if (name := _name(each)) and len(name) > 2}
         return not named.isdisjoint(subjects)
 
     def _labels(self) -> list[Any] | None:
         return None if self._requests.labels is None else listed(self._requests.labels)
 
-    def _answers(self, result: Any) -> tuple[Table, str] | None:
+    def _answers(self, result: Any, subjects: list[Subject]) -> tuple[Table, str] | None:
         if self._requests.form is WHOLE or not self.size:
             return None
         split = pairing.split_answers(result, self.size, self.size > 1)
@@ -149,7 +168,9 @@ class Prediction:
         paired = pairing.in_request_order(
             self._requests.rows(), self._labels(), result, split[0].rows(), self._call["subject_column"]
         )
-        return None if paired is None else (Table.of(paired), split[1])
+        return (
+            None if paired is None or pairing.names_others(subjects, paired) else (Table.of(paired), split[1])
+        )
 
     def _subjects(self, writer: CallWriter) -> list[Subject]:
         if given := given_subjects(self.size, writer.run.faults):
@@ -165,6 +186,22 @@ class Prediction:
         if not any(subjects):
             writer.run.faults.report(UNNAMED, f"the input has no column {column}", always=True)
         return subjects
+
+
+def _has_text_for_each(value: Any, size: int) -> bool:
+    items = (
+        list(value.values())
+        if isinstance(value, Mapping)
+        else value.tolist()
+        if hasattr(value, "tolist")
+        else value
+    )
+    if not isinstance(items, list | tuple):
+        return False
+    is_aligned = (
+        len(items) == size and all(isinstance(each, str) for each in items) and not isinstance(value, Mapping)
+    )
+    return is_aligned or any(_has_text_for_each(each, size) for each in items)
 
 
 def _subjects_in(table: Table, column: str) -> list[Subject]:

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -27,6 +28,8 @@ from tracebench.capture.calls import (
     is_inside_call,
     noting_overlap,
     outermost_call,
+    starting,
+    submitting,
 )
 from tracebench.capture.interface import Instrumentor, JobRun, ModelInstrumentor, ModelKind, TrackerHooks
 from tracebench.capture.patching import Patches
@@ -95,6 +98,8 @@ class Session:
         self._workers.announce()
         for each in hooks.values():
             each.install(self)
+        self.patches.wrap(ThreadPoolExecutor, "submit", submitting)
+        self.patches.wrap(threading.Thread, "start", starting)
         seeders = {name: library.SEEDER for name, library in tensor_libraries().items()}
         for module, name in {"random": "seed", "numpy.random": "seed", **seeders}.items():
             self.patches.when_imported(module, partial(self._watch_seeder, name))
@@ -237,7 +242,9 @@ class Session:
             with noting_overlap() as overlapping:
                 prediction, pin, fault = None, None, None
                 try:
-                    pin = self.pin(model, library)
+                    # While another thread is in it, a model that changes itself is between two states.
+                    busy = self.pins.latest(model) if overlapping else None
+                    pin = busy if busy and _changes_itself(busy, library) else self.pin(model, library)
                     call = {
                         "method": method,
                         "keeps_order": library.keeps_order(model),
@@ -251,7 +258,7 @@ class Session:
                     result = run(*args, **kwargs)
                 finally:
                     with self.faults.guard("record a prediction"):
-                        if pin and library.changes_itself:
+                        if pin and _changes_itself(pin, library):
                             self.pins.attach(model, pin, library.state(model))
                         if prediction:
                             prediction.ran()
@@ -436,6 +443,11 @@ class Session:
         self._untracked, self._is_untracked = UntrackedJob(self._workers.untracked_name), False
         if self._settings:
             self._workers.announce()
+
+
+def _changes_itself(pin: Pin, library: ModelKind) -> bool:
+    """The user's own code may keep a cache of requests. Sealing the model again would copy those."""
+    return library.changes_itself or bool(pin.code and (pin.code.modules or pin.code.unimportable))
 
 
 def _require_version(requirement: str) -> None:

@@ -21,12 +21,13 @@ from typing import Any
 
 from tracebench import versions
 from tracebench.environment.installed import installed_paths, is_below
-from tracebench.safe_text import MASK, is_secret_name, mask_secrets
+from tracebench.safe_text import MASK, is_secret, is_secret_name, mask_secrets
 
 INDEX = "code.json"
 _MOST_OBJECTS = 5_000_000
 _SIZE_LIMIT = 16 << 20
 _SCRIPTS = ("__main__", "__mp_main__")
+_PATCHES = "tracebench.capture.patching"
 _DYNAMIC_IMPORTS = {"import_module", "__import__"}
 _NO_CODE = {str, bytes, int, float, bool, type(None)}
 
@@ -98,14 +99,28 @@ class SealedCode:
             module: {
                 name: value
                 for name, value in list(vars(sys.modules[module]).items())
-                if type(value) in (bool, int, float)
-                and literals.get(name) != value
+                if _is_number(value)
+                and (name not in literals or literals[name] != value)
                 and not is_secret_name(name)
             }
             for module, literals in self._literals.items()
             if module in sys.modules
         }
         return {module: values for module, values in found.items() if values}
+
+    def tables(self) -> list[object]:
+        """The modules' other top-level data. A name that the source sets to an empty literal is a cache, and is left out."""
+        return [
+            value
+            for module, literals in self._literals.items()
+            for name, value in list(vars(sys.modules[module]).items() if module in sys.modules else ())
+            if not name.startswith("__")
+            and literals.get(name, True)
+            and (
+                isinstance(value, str | list | tuple | dict | set)
+                or (hasattr(type(value), "shape") and not _is_number(value))
+            )
+        ]
 
     def _walk(self, model: object) -> None:
         """Follow all that the model refers to, as far as classes and functions that can be imported."""
@@ -118,10 +133,9 @@ class SealedCode:
                 self._add(getattr_static(each, "__name__", ""))
             elif kind is FunctionType or issubclass(kind, type):
                 waiting += self._definition(each)
-            elif not (
-                issubclass(kind, logging.Logger | FrameType)
-                or kind.__module__ == "tracebench.capture.patching"
-            ):
+            elif kind.__module__ == _PATCHES:
+                waiting.append(getattr(each, "__wrapped__", None))
+            elif not issubclass(kind, logging.Logger | FrameType):
                 waiting += (kind, *gc.get_referents(each))
         if waiting:
             self.blockers.append(f"the code of a model of over {_MOST_OBJECTS:,} objects")
@@ -189,13 +203,25 @@ class SealedCode:
             self._add(imported)
 
 
+def _is_number(value: object) -> bool:
+    return type(value) in (bool, int, float) or (
+        type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 and hasattr(value, "item")
+    )
+
+
 def _literals(tree: ast.Module) -> dict[str, object]:
     """The top-level names that are assigned once, to a literal."""
     stores = [
         node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     ]
-    found = {}
+    found: dict[str, object] = {}
     for node in tree.body:
+        if not isinstance(
+            node, ast.FunctionDef | ast.ClassDef
+        ):  # A table may be filled in as the module is imported.
+            for use in ast.walk(node):
+                if isinstance(use, ast.Subscript | ast.Attribute) and isinstance(use.value, ast.Name):
+                    found.pop(use.value.id, None)
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             if isinstance(target, ast.Name) and stores.count(target.id) == 1:
@@ -210,7 +236,8 @@ def _changed(module: ModuleType, code: CodeType, literals: Mapping[str, object])
     for name, value in list(vars(module).items()):
         is_own_class = isinstance(value, type) and value.__module__ == module.__name__
         for each in vars(value).values() if is_own_class else [value]:
-            function = each.__func__ if type(each) in (staticmethod, classmethod) else each
+            is_wrapped = type(each) in (staticmethod, classmethod) or type(each).__module__ == _PATCHES
+            function = each.__wrapped__ if is_wrapped else each
             if (
                 type(function) is FunctionType
                 and function.__code__.co_filename == code.co_filename
@@ -230,7 +257,9 @@ def _masked(source: bytes) -> bytes:
     text = source.decode(encoding)
     tokens, secrets = list(tokenize.generate_tokens(io.StringIO(text).readline)), {}
     for at, token in enumerate(tokens):
-        if token.type == tokenize.STRING and _is_secrets_value(tokens[max(0, at - 4) : at]):
+        if token.type == tokenize.STRING and is_secret(
+            _name_before(tokens[max(0, at - 4) : at]), token.string.strip("'\"")
+        ):
             secrets[token.start] = token, repr(MASK)
         elif tokenize.tok_name[token.type] in ("STRING", "COMMENT", "FSTRING_MIDDLE"):
             secrets[token.start] = token, mask_secrets(token.string)
@@ -244,13 +273,12 @@ def _masked(source: bytes) -> bytes:
     return text.encode(encoding)
 
 
-def _is_secrets_value(before: Sequence[tokenize.TokenInfo]) -> bool:
-    """As in `API_KEY = `, `API_KEY: str = `, `"password": ` or `getenv("API_KEY", `."""
-    words = [token.string.strip("'\"") for token in before]
-    if words[3:] == [","]:
-        return words[0] in ("get", "getenv", "setdefault") and is_secret_name(words[-2])
-    name = words[-4:-3] if words[-3:-2] == [":"] else words[-2:-1]
-    return words[-1:] in (["="], [":"]) and any(map(is_secret_name, name))
+def _name_before(before: Sequence[tokenize.TokenInfo]) -> str:
+    """The name of the value that follows, as in `API_KEY = `, `API_KEY: str = `, `"password": ` or `getenv("API_KEY", `."""
+    words = ["", "", "", "", *(token.string.strip("'\"") for token in before)]
+    if words[-1] == "," and words[-4] in ("get", "getenv", "setdefault"):
+        return words[-2]
+    return words[-4 if words[-3] == ":" else -2] if words[-1] in ("=", ":") else ""
 
 
 def load_sealed_code(folder: Path) -> None:

@@ -35,7 +35,7 @@ from tracebench.store import blobs
 _ROOMS_KEPT = 3
 _MOST_RESTARTS = 3
 _ONLY_DATA = (".safetensors", ".json", ".skops", ".ubj", ".txt", ".cbm", ".onnx")
-_UNPACKED = (Component.MODEL, Component.CONFIG, Component.RUNTIME)
+_UNPACKED = (Component.MODEL, Component.CONFIG, Component.RUNTIME, Component.SEED)
 _FROM_ABSENT_ROWS = (None, Reason.ANSWER_DIFFERS, Reason.RAISED, Reason.PARTIAL_BATCH)
 _NO_REPLAYER = (
     "nothing that can run its model was recorded with it: capture the model's calls with tracebench.autolog()"

@@ -81,7 +81,7 @@ class PredictionReplayer(Replayer):
                 restored.enter_context(_instrumentor(name).restored(settings))
             for module, numbers in detail.get("numbers", {}).items():
                 vars(import_module(module)).update(numbers)
-            restored.enter_context(rng.restored(detail.get("rng", {})))
+            restored.enter_context(rng.restored(detail.get("rng") or _generators(artifacts)))
             restored.callback(threading.setprofile, threading.getprofile())
             threading.setprofile(note_thread)
             model, args, kwargs = self._loaded[1], (data, *detail.get("args", ())), detail.get("kwargs", {})
@@ -171,6 +171,12 @@ def _instrumentor(name: str) -> Any:
 def _runtime(artifacts: Artifacts) -> dict[str, Any]:
     runtime: dict[str, Any] = json.loads((artifacts(Component.RUNTIME) / "runtime.json").read_bytes())
     return runtime
+
+
+def _generators(artifacts: Artifacts) -> Any:
+    with suppress(NotReplayable, FileNotFoundError):
+        return payloads.decode((artifacts(Component.SEED) / "rng.bin").read_bytes())
+    return {}
 
 
 def _input(artifacts: Artifacts, batch: Sequence[Member]) -> Any:

@@ -32,7 +32,8 @@ class MlflowHooks(TrackerHooks):
     undeciding = (
         "mlflow.sklearn.utils",
         "mlflow.utils.autologging_utils",
-    )  # They predict to log training metrics.
+        "mlflow.models.signature",
+    )  # They predict to log training metrics, or to infer a signature.
     _is_on, _is_checked, _has_had_run = True, False, False
 
     def is_trackers_process(self) -> bool:
@@ -59,6 +60,7 @@ class MlflowHooks(TrackerHooks):
             "mlflow.pyfunc": {
                 **loading,
                 "PyFuncModel.predict": self._predicting,
+                "PyFuncModel.unwrap_python_model": self._unwrapping,
                 "PyFuncModel.predict_stream": self._streaming,
                 "PyFuncModel.__reduce_ex__": self._copying,
             },
@@ -188,6 +190,17 @@ class MlflowHooks(TrackerHooks):
         if not self.session.pins.has(model) and hasattr(model._model_impl, "sklearn_model"):
             return original(*args, **kwargs)  # It is a copy, and the estimator inside it is watched.
         return self.session.predict(model, "predict", original, args, kwargs, Pyfunc())
+
+    def _unwrapping(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
+        inner = original(*args, **kwargs)
+        with self.session.faults.guard("watch an unwrapped model"):
+            self.patches.wrap(type(inner), "predict", self._bypassing)
+        return inner
+
+    def _bypassing(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
+        self.session.count_unseen("a call of an unwrapped PythonModel is not recorded: call the loaded model")
+        with outermost_call():
+            return original(*args, **kwargs)
 
     def _streaming(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
         self.session.count_unseen("a pyfunc model's predict_stream is not recorded")

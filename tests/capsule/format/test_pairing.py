@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracebench.capsule.format.pairing import in_request_order, split_answers
+from tracebench.capsule.format.pairing import by_index, in_request_order, names_others, split_answers
 from tracebench.capsule.format.rows import split
 
 
@@ -46,7 +46,9 @@ def test_nobody_gets_anothers_answer_while_an_index_or_a_column_can_tell(
         lambda rows: rows[rows.income > 50],
         lambda rows: rows.income.mean(),
         lambda rows: list(rows.sort_values("income").id),
-        lambda rows: [f"{who}: approved" for who in reversed(rows.id)],
+        lambda rows: (
+            rows.sort_values("income").rename(columns={"id": "account"})[["account"]].reset_index(drop=True)
+        ),
         lambda rows: np.sort(rows.income.to_numpy()),
         lambda rows: rows.set_index("income").id.str.len(),
     ],
@@ -63,3 +65,14 @@ def test_a_frame_that_is_put_back_in_order_is_paired_by_its_index():
 def test_a_new_frame_is_in_the_order_of_a_shuffled_input():
     frame = people(5).sample(frac=1, random_state=0)
     assert paired(frame, pd.Series(frame.income.to_numpy())) == list(frame.income)
+
+
+def test_a_text_that_names_another_rows_subject_is_noticed():
+    assert names_others(["c-1", "c-2"], ["c-2: approved", "no"]) and not names_others(
+        ["c-1", "c-2"], ["c-1: yes", "no"]
+    )
+
+
+def test_recorded_frames_are_paired_by_their_labels():
+    frame = people(5)
+    assert list(by_index(frame, frame.sort_values("income")).id) == list(frame.id)

@@ -66,7 +66,7 @@ def in_request_order(
         return None
     paired = [answers[at] for at in order]
     is_by_position = own is None and key is None
-    if _names_others(requests, paired, subject_column) or (
+    if _has_moved_column(requests, paired) or (
         is_by_position and not unique and _looks_sorted(requests, paired, subject_column)
     ):
         return None
@@ -133,24 +133,46 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _names_others(requests: Sequence[Any], answers: Sequence[Any], column: str | None) -> bool:
-    """Whether an answer holds the id of another row's subject, as a ranked list of ids does."""
-    ids = [row.get(column) if isinstance(row, Mapping) else None for row in requests]
-    if not all(isinstance(each, str | int) for each in ids):
-        return False
-    texts = {each for each in ids if isinstance(each, str) and len(each) > 2}
-    for own, answer in zip(ids, answers, strict=True):
+def names_others(subjects: Sequence[Any], answers: Sequence[Any]) -> bool:
+    """Whether the text of an answer names another row's subject."""
+    texts = {each for each in subjects if isinstance(each, str) and len(each) > 2}
+    for own, answer in zip(subjects, answers, strict=True) if texts else ():
         said = {
             word for each in leaves(answer) if isinstance(each, str) for word in (each, *_WORD.findall(each))
         }
         if (said & texts) - {own}:
             return True
-    is_ids = (
-        all(type(each) in (str, int) for each in answers)
-        and len(set(ids)) > 2
-        and Counter(answers) == Counter(ids)
+    return False
+
+
+def _has_moved_column(requests: Sequence[Any], answers: Sequence[Any]) -> bool:
+    """Whether the answers hold all of an input column's distinct values, under any name, beside the wrong rows."""
+
+    def distinct_columns(values: Sequence[Any]) -> Iterator[list[str]]:
+        for column in zip(*(_cells(each) for each in values), strict=False):
+            texts = [str(each).removesuffix(".0") for each in column]
+            if len(set(texts)) == len(texts) and (len(texts) > 2 or min(map(len, texts)) > 2):
+                yield texts
+
+    asked: dict[frozenset[str], list[list[str]]] = {}
+    given = list(distinct_columns(answers))
+    for column in distinct_columns(requests) if given else ():
+        asked.setdefault(frozenset(column), []).append(column)
+    return any(column not in asked.get(frozenset(column), [column]) for column in given)
+
+
+def _cells(row: Any) -> Iterator[Any]:
+    return leaves(list(row.values()) if isinstance(row, Mapping) else row)
+
+
+def by_index(requests: Any, answers: Any) -> Any:
+    """A frame or a series of answers in the order of the requests' frame, if their labels show that it is another."""
+    order = (
+        _order(list(requests.index), own)
+        if hasattr(requests, "iloc") and hasattr(answers, "iloc") and (own := _labels(answers))
+        else None
     )
-    return is_ids and list(answers) != ids
+    return answers if order is None else answers.iloc[order]
 
 
 def _looks_sorted(requests: Sequence[Any], answers: Sequence[Any], subject_column: str | None) -> bool:

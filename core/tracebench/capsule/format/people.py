@@ -1,31 +1,39 @@
 """Keeps other rows' values out of the form that a batch's rows share, and puts them back from the rows that remain.
 
-The categories of a column list other rows' values, which must not outlive their erasure. A category that could identify
-someone is replaced by a placeholder, and each row keeps its own category's place.
+The categories of a column list other rows' values, which must not outlive their erasure. So a category is replaced by a
+placeholder unless the sealed model holds it anyway, and each row keeps its own category's place.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tracebench.capsule.format import rows
 from tracebench.capsule.format.table import Form, Table
 
-_FEW_CATEGORIES = 64
+_MOST_LOOKED_UP = 1000
 
 
-def shared_form(table: Table, subject_column: str | None) -> tuple[Form, list[list[int]]]:
-    """The form without people, and the codes of each column that has placeholders."""
+def _names_nobody(label: Any) -> bool:
+    """A band or a small code. A long number may be an account's."""
+    return hasattr(label, "left") or (isinstance(label, int | float) and abs(label) < 100_000)
+
+
+def shared_form(
+    table: Table, subject_column: str | None, is_known: Callable[[str], bool]
+) -> tuple[Form, list[list[int]]]:
+    """The form without people, and the codes of each column that has placeholders.
+
+    `is_known` says whether the model holds a text.
+    """
     dtypes, hidden = list(table.form.get("dtypes", ())), []
     for at, codes in table.codes.items():
         labels, name = dtypes[at]["categories"], table.names[at] if table.names else table.form.get("name")
         is_subject = subject_column is not None and name == subject_column
-        if not is_subject and all(isinstance(each, int | float) or hasattr(each, "left") for each in labels):
+        if not is_subject and all(map(_names_nobody, labels)):
             continue
-        hides_all, uses = is_subject or len(labels) > _FEW_CATEGORIES, Counter(codes)
+        hides_all = is_subject or len(labels) > _MOST_LOOKED_UP
         shown = [
-            f"\0{code}" if hides_all or uses[code] == 1 < table.size else each
-            for code, each in enumerate(labels)
+            f"\0{code}" if hides_all or not is_known(str(each)) else each for code, each in enumerate(labels)
         ]
         if shown != labels:
             dtypes[at] = {**dtypes[at], "categories": shown, "hidden": True}

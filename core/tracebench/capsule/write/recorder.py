@@ -13,6 +13,7 @@ from tracebench.capsule.format import payloads
 from tracebench.capsule.format.entry import Draft
 from tracebench.capsule.format.ledger import Batch
 from tracebench.capsule.format.manifest import Part
+from tracebench.capsule.format.pairing import by_index
 from tracebench.capsule.write import artifacts
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.recording import Recording
@@ -131,7 +132,7 @@ class Recorder:
         subjects: Iterable[object] | None = None,
     ) -> list[str]:
         """Record a batch that ran together, one decision for each row. Returns [] if it was dropped."""
-        asked, answered = _rows(requests), _rows(outputs)
+        asked, answered = _rows(requests), _rows(by_index(requests, outputs))
         about: list[str | None] = (
             [None] * len(asked) if subjects is None else list(map(subject_name, _subjects(subjects)))
         )

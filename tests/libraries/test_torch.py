@@ -46,6 +46,18 @@ def test_validation_at_every_epoch_becomes_a_gap(watched, cli):
     assert len(list(tracebench.read_decisions(run))) == 12 and shares(cli.audit(run))[0] < 100
 
 
+class Scorer(nn.Linear):
+    def forward(self, rows, labels=None):
+        return super().forward(rows)
+
+
+def test_a_call_with_labels_is_no_decision(watched):
+    with watched() as run, torch.no_grad():
+        (model := Scorer(3, 1).eval())(ROWS, labels=ROWS[:, 0])
+        model(ROWS[:1])
+    assert len(list(tracebench.read_decisions(run))) == 1
+
+
 def test_a_model_left_in_training_mode_is_a_gap(watched, cli):
     with watched() as run, torch.no_grad():
         network().train(False)(ROWS)

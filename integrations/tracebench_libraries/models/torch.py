@@ -94,7 +94,7 @@ class TorchInstrumentor(Instrumentor):
         return bool(self._torch.compiler.is_compiling() or self._torch.jit.is_tracing())
 
     def _may_decide(self, model: Any, args: Any, kwargs: Any) -> bool:
-        """A call that a gradient flows through is part of training, or of an explanation."""
+        """A call that has labels, or that a gradient flows through, is part of training, or of an explanation."""
         is_training = model.training and not isinstance(
             model, self._torch.fx.GraphModule
         )  # An export has no mode.
@@ -103,6 +103,7 @@ class TorchInstrumentor(Instrumentor):
         )
         return (
             not is_learning
+            and kwargs.get("labels") is None
             and model in self._models
             and not (is_inside_call() or is_called_from(_MODULE_CALL) or self.session.is_undeciding())
             and not getattr(vars(model).get("forward"), "tracebench_patch", False)

@@ -138,6 +138,19 @@ def test_every_input_is_one_decision_a_row_comes_back_as_given_and_replays_exact
     assert cli.json("replay", run, "--trust-code")["counts"] == {"exact": SIZE * len(INPUTS)}
 
 
+@pytest.mark.parametrize(
+    "request_", [{"messages": [{"role": "user"}] * 2}, {"a": [1, 2], "b": [1]}, {"a": [1], "b": 1}, {}]
+)
+def test_a_dict_that_is_not_columns_is_one_request(request_):
+    assert rows.split(request_).rows() == [request_]
+
+
+def test_a_frames_attributes_are_not_in_the_form_of_its_arrow_table():
+    frame = pd.DataFrame({"n": COUNT})
+    frame.attrs["owner"] = "person-7"
+    assert b"person-7" not in payloads.encode(rows.split(pa.table(frame)).form)
+
+
 def test_polars_and_sparse_rows_replay_exactly_through_a_real_model(watched, cli):
     features = np.random.default_rng(0).random((100, 3))
     model = LogisticRegression().fit(features, features[:, 0] > 0.5)
@@ -149,7 +162,7 @@ def test_polars_and_sparse_rows_replay_exactly_through_a_real_model(watched, cli
 
 @pytest.mark.parametrize("name", ["every dtype", "polars", "arrow", "dict", "series"])
 def test_a_category_that_one_row_has_is_not_in_the_shared_form(name):
-    form, codes = people.shared_form(rows.split(INPUTS[name]), None)
+    form, codes = people.shared_form(rows.split(INPUTS[name]), None, lambda _: False)
     assert codes and b"once" not in payloads.encode(form)
 
 

@@ -1,6 +1,7 @@
 """Splits a model's input or output into rows, with a `Form` that says how to put them together again."""
 
 import importlib
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -56,13 +57,18 @@ def split_container(value: Any) -> Table | None:
         return _table("polars series", len(value), [cells.from_polars(value)], name=value.name)
     if _is(value, "pyarrow", "Table", "RecordBatch"):
         columns, metadata = list(map(cells.from_arrow, value.columns)), value.schema.metadata or {}
-        about = {"class": type(value).__name__, "pandas": metadata.get(b"pandas")}
+        about = {"class": type(value).__name__, "pandas": _without_attributes(metadata.get(b"pandas"))}
         return _table("arrow", len(value), columns, value.schema.names, **about)
     if _is(value, "pyarrow", "Array", "ChunkedArray"):
         return _table("arrow array", len(value), [cells.from_arrow(value)])
     if _is(value, "scipy.sparse", "spmatrix", "sparray") and value.ndim == 2:
         return _split_sparse(value)
     return None
+
+
+def _without_attributes(metadata: bytes | None) -> str | None:
+    """pandas's description of an Arrow table's columns. The frame's `attrs` could hold anything, so they are left out."""
+    return json.dumps({**json.loads(metadata), "attributes": {}}) if metadata else None
 
 
 def count(value: Any) -> int:
@@ -179,9 +185,15 @@ def _is_part(value: Any) -> bool:
     return len(getattr(value, "shape", ())) > 1 or hasattr(value, "to_frame")
 
 
+def _may_be_column(value: Any) -> bool:
+    """A list of dicts, such as a chat's messages, is part of one request."""
+    first = value[0] if type(value) in (list, tuple) and value else value
+    return not isinstance(first, Mapping)
+
+
 def _split_parts(kind: str, value: Mapping[Any, Any]) -> Table | None:
     """A dict or a tuple whose items all have the same rows, such as a dict of columns."""
-    parts = [None if isinstance(each, Mapping) else split(each) for each in value.values()]
+    parts = [split(each) if _may_be_column(each) else None for each in value.values()]
     tables = [
         each for each in parts if each and each.form != WHOLE and (each.shape == "cell" or not each.codes)
     ]

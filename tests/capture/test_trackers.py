@@ -33,14 +33,16 @@ if __name__ == "__main__":
 
 
 def job(main, **variables):
-    """Return the lines in which TraceBench said something."""
+    """Return the one line in which TraceBench said something."""
     Path("job.py").write_text(WORKERS + textwrap.indent(textwrap.dedent(main), "    "))
     environment = {**os.environ, "TRACEBENCH_AUTOLOG": "1", **variables}
     done = subprocess.run(
         [sys.executable, "job.py"], env=environment, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr
-    return [line for line in done.stderr.splitlines() if "TraceBench" in line]
+    said = [line for line in done.stderr.splitlines() if "TraceBench" in line]
+    assert len(said) == 1, done.stderr
+    return said[0]
 
 
 def audited(cli, run):
@@ -49,7 +51,7 @@ def audited(cli, run):
 
 
 def test_with_no_tracker_a_job_and_its_workers_fill_one_capsule_whose_place_is_said_once(cli):
-    [said] = job("import mlflow; share_out(); model.predict([[0.5]] * 16)")
+    said = job("import mlflow; share_out(); model.predict([[0.5]] * 16)")
     [capsule] = (home() / "store/runs").iterdir()
     assert said.endswith(str(capsule)) and audited(cli, capsule) == (31, 100)
     assert cli.json("replay", capsule, "--strict")["covered"] == 31
@@ -57,7 +59,7 @@ def test_with_no_tracker_a_job_and_its_workers_fill_one_capsule_whose_place_is_s
 
 
 def test_a_wandb_jobs_workers_record_into_its_run_and_nothing_goes_to_mlflow(wandb, cli):
-    [said] = job(
+    said = job(
         """
         import mlflow, tracebench, wandb
         model.predict([[0.5]])

@@ -394,3 +394,11 @@ def test_a_logged_model_does_not_come_to_require_tracebench(lab):
     required = Path("saved/requirements.txt").read_text()
     assert "scikit-learn" in required and "tracebench" not in required
     assert not lab.client.search_runs([lab.experiment])
+
+
+def test_a_downloaded_folder_is_named_by_its_registered_model_meta(lab, cli, watched):
+    lab.mlflow.sklearn.save_model(classifier(), "saved", pip_requirements=[])
+    Path("saved/registered_model_meta").write_text("model_name: credit\nmodel_version: '3'\n")
+    with watched() as run:
+        lab.mlflow.pyfunc.load_model("saved").predict([[0.5]])
+    assert "saved = models:/credit/3" in cli.audit(run)["components"]["model"]["source"]

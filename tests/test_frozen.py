@@ -12,6 +12,7 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 import typer.main
 
 import tracebench
@@ -103,6 +104,16 @@ def test_no_public_name_or_flag_has_gone_or_come_unnoticed():
 def test_autologged_predictions_of_version_1_still_replay(cli):
     found = cli.json("replay", FROZEN / "sklearn-v1.tar", "--key", FROZEN / "sklearn-key-v1.pem")
     assert (found["verdict"], found["covered"]) == ("exact", 2)
+
+
+@pytest.mark.slow
+def test_the_draft_formats_open_and_replay_with_their_own_code(cli):
+    """The sample has a pipeline with a module of its own, an MLflow model, and a verdict on both."""
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(DRAFT / "autolog-key-v2.pem")
+    sample = DRAFT / "autolog-v2.tar"
+    assert [each.output for each in tracebench.read_decisions(sample)] == [0, 1, 1, 1, 0]
+    assert cli.audit(sample)["proof"]["state"] == "proved"
+    assert cli.json("replay", sample, "--trust-code")["counts"] == {"exact": 5}
 
 
 def test_an_interrupted_job_in_a_queue_of_version_1_opens_whole():

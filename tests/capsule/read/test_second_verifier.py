@@ -207,10 +207,16 @@ def test_both_verifiers_refuse_an_excerpt_that_its_proof_does_not_reach(exports,
 
 @pytest.mark.parametrize(
     ("sample", "key"),
-    [("export", "key"), ("excerpt", "key"), ("sklearn", "sklearn-key"), ("torch", "torch-key")],
+    [
+        ("frozen/export-v1", "frozen/key-v1"),
+        ("frozen/excerpt-v1", "frozen/key-v1"),
+        ("frozen/sklearn-v1", "frozen/sklearn-key-v1"),
+        ("frozen/torch-v1", "frozen/torch-key-v1"),
+        ("draft/autolog-v2", "draft/autolog-key-v2"),
+    ],
 )
-def test_both_verifiers_take_a_frozen_sample_only_with_its_key(cli, sample, key):
-    file, key = (str(ROOT / "tests/frozen" / name) for name in (f"{sample}-v1.tar", f"{key}-v1.pem"))
+def test_both_verifiers_take_a_stored_sample_only_with_its_key(cli, sample, key):
+    file, key = (str(ROOT / "tests" / name) for name in (f"{sample}.tar", f"{key}.pem"))
     Path("other.pem").write_text(keys.public_pem(STRANGER.public_key()))
     for arguments, right in (
         ((file, key), 0),

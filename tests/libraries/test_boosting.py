@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
+from sklearn.ensemble import GradientBoostingRegressor
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
@@ -192,8 +193,10 @@ def test_a_matrix_keeps_its_subjects_and_a_margin_is_erased_with_its_row(watched
             .fit(X, Y)
             .virtual_ensembles_predict(X, virtual_ensembles_count=1)
         ),
+        lambda: next(catboost.CatBoostRegressor(**CAT).fit(X, Y).staged_predict(X)),
+        lambda: next(GradientBoostingRegressor(n_estimators=2).fit(X, Y).staged_predict(X)),
     ],
-    ids=["bins", "file", "ensembles"],
+    ids=["bins", "file", "ensembles", "stages", "sklearn's stages"],
 )
 def test_rows_that_cannot_be_known_are_a_gap(watched, cli, call):
     with watched() as run:

@@ -120,3 +120,49 @@ def test_each_text_that_is_encoded_or_scored_replays_with_no_trust(watched, cli)
         scorer.rank("w4", models.PROMPTS)
     assert next(iter(tracebench.read_decisions(run))).request == models.PROMPTS[0]
     assert_exact(cli, run, 14)
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(3, 1)])
+
+    def forward(self, rows):
+        return self.layers[0](rows)
+
+    def approves(self, rows):
+        return self.layers[0](rows) > 0
+
+
+@pytest.mark.parametrize("method", ["forward", "approves"])
+def test_a_call_that_goes_round_the_model_is_a_gap(watched, cli, method):
+    with watched() as run:
+        (model := Stack().eval())(ROWS)
+        getattr(model, method)(ROWS)
+    assert shares(cli.audit(run)) == [80] * 3
+
+
+def test_fx_traces_a_watched_model_into_the_same_graph(watched, cli):
+    expected = torch.fx.symbolic_trace(Stack()).code
+    with watched() as run:
+        (model := Stack().eval())(ROWS)
+        assert torch.fx.symbolic_trace(model).code == expected
+    assert shares(cli.audit(run)) == [100] * 3
+
+
+@pytest.mark.parametrize(
+    ("call", "share"),
+    [
+        (lambda model, ids: model.bert(ids), 50),
+        (lambda model, ids: model.forward(ids), 50),
+        (lambda model, ids: model(ids, labels=torch.zeros(1)), 100),
+    ],
+    ids=["no head", "forward", "validation"],
+)
+@pytest.mark.slow
+def test_a_transformers_call_that_is_not_recorded_is_a_gap(watched, cli, call, share):
+    cls, ids = transformers.BertForSequenceClassification, torch.tensor([[3, 4]])
+    with watched() as run, torch.no_grad():
+        (model := cls.from_pretrained(saved_bert(cls)))(ids)
+        call(model, ids)
+    assert shares(cli.audit(run)) == [share] * 3

@@ -15,6 +15,7 @@ import pytest
 from tests.support.cli import snapshot
 from tests.support.jobs import estimator
 from tests.support.recordings import files_holding, home
+from tracebench.replay.room.policy import Access, Policy
 
 pytestmark = pytest.mark.slow
 
@@ -166,3 +167,10 @@ def test_prove_replays_every_model_as_a_run_ends_but_never_unconfined(lab, cli, 
         state == "proved",
         state == "untried",
     )
+
+
+def test_a_search_for_a_repository_is_refused_without_blame():
+    policy = Policy([], ["/scratch/room"])
+    found = [policy.judge(f"/scratch/{name}", writes=False) for name in ("HEAD", "commondir", "rates.csv")]
+    assert found == [Access.REFUSED, Access.REFUSED, Access.ATTEMPT]
+    assert policy.judge("/scratch/HEAD", writes=True) is Access.ATTEMPT

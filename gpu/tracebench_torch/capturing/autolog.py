@@ -8,11 +8,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from tracebench.adapter.capture import Instrumentor, is_inside_call
+from tracebench.adapter.capture import Instrumentor, is_called_from, is_inside_call
 from tracebench_torch.calls import Method
 from tracebench_torch.capturing.watcher import Watcher, is_being_traced, tapped
 
 _HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
+_MODULE_CALL = ("torch.nn.modules.module",)
 _tokenizer: ContextVar[Any] = ContextVar("tracebench_tokenizer", default=None)
 
 
@@ -43,13 +44,17 @@ class TransformersInstrumentor(Instrumentor):
         # Skip training and validation, whose weights change between calls. A training step may pass no
         # labels, so check the mode too.
         is_learning = kwargs.get("labels") is not None or (model.training and torch.is_grad_enabled())
-        is_decision = method == "generate" or (type(model).__name__.endswith(_HEADS) and not is_learning)
         watcher = None
-        if is_decision and not (
+        if (method == "generate" or not is_learning) and not (
             is_inside_call() or getattr(vars(model).get(method), "tracebench_patch", False)
         ):
             with self.session.faults.guard("record a model's call"):
-                watcher = self._watcher(model)
+                if method == "generate" or type(model).__name__.endswith(_HEADS):
+                    watcher = self._watcher(model)
+                elif not (is_called_from(_MODULE_CALL) or self.session.is_undeciding()):
+                    self.session.count_unseen(
+                        f"a call of a {type(model).__name__} is recorded only inside tracebench_torch.capture()"
+                    )
         return watcher.watch(model, method, run, args, kwargs) if watcher else run(*args, **kwargs)
 
     def _watcher(self, model: Any) -> Watcher:

@@ -41,10 +41,11 @@ class CatboostInstrumentor(BoostingInstrumentor):
         self.watch_changes(self.library.core._CatBoostBase, _CHANGING)
         self.watch_changes(self.library.CatBoostClassifier, ["set_probability_threshold"])
         self.watch_matrices(self.library.Pool)
-        self.patches.wrap(self.library.CatBoost, "virtual_ensembles_predict", self._unrecorded)
+        for name in ("virtual_ensembles_predict", "_staged_predict"):
+            self.patches.wrap(self.library.CatBoost, name, self._unrecorded)
 
     def _unrecorded(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        self.session.count_unseen("CatBoost's virtual_ensembles_predict is not recorded")
+        self.session.count_unseen("CatBoost's staged and virtual ensembles' predictions are not recorded")
         return run(*args, **kwargs)
 
     def state(self, model: Any) -> Hashable:

@@ -24,6 +24,7 @@ from tracebench.adapter.replay import NotReplayable, Reason
 from tracebench_libraries.models.boosting import library_of
 
 _FITTING = ("fit", "partial_fit", "fit_transform", "fit_predict")
+_STAGED = {"staged_predict", "staged_predict_proba", "staged_decision_function"}
 _DATA_ONLY_TYPES = {"sklearn.tree._tree.Tree", "numpy.dtype"}
 _SETTINGS = {
     "transform_output": "default",
@@ -75,6 +76,11 @@ class SklearnInstrumentor(ModelInstrumentor):
             )
         return run(*args, **kwargs)
 
+    def _staging(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        if not self.session.is_undeciding():
+            self.session.count_unseen("an ensemble's staged predictions are not recorded")
+        return run(*args, **kwargs)
+
     def _copying(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         self.session.copying()
         return run(*args, **kwargs)
@@ -101,6 +107,8 @@ class SklearnInstrumentor(ModelInstrumentor):
             )  # The stack shows scikit-learn's own.
             for name in vars(owner).keys() & {*self.methods, *(_FITTING if is_own_fitting else ())}:
                 self._wrap(owner, name, self._predicting if name in self.methods else _fitting)
+            for name in vars(owner).keys() & _STAGED:
+                self._wrap(owner, name, self._staging)
 
     def _wrap(self, cls: type, name: str, wrapper: Wrapper) -> None:
         """`available_if` keeps a method in a descriptor's `fn`, where other libraries expect to find it."""

@@ -1,11 +1,11 @@
 """Plain torch modules. The `torch` extra records them, and is imported only when one makes a decision."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from tracebench.adapter.capture import Instrumentor, is_called_from, is_inside_call
 
@@ -27,11 +27,13 @@ class _Model:
 class TorchInstrumentor(Instrumentor):
     """Records the calls of each module that the job has loaded, or has called `eval()` on.
 
-    Only the classes of those modules are patched, so no other layer's call is slowed.
+    Only the classes of those modules, and of their top layers, are patched. A call of such a layer from outside its
+    module shows that the module was used some other way, as by `forward` or a method of the user's.
     """
 
     undeciding = (
         "captum",
+        "torch.fx._symbolic_trace",
         "lightning.pytorch.loops.evaluation_loop",
         "pytorch_lightning.loops.evaluation_loop",
     )
@@ -39,6 +41,8 @@ class TorchInstrumentor(Instrumentor):
     def patch(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self._models: WeakKeyDictionary[Any, _Model] = WeakKeyDictionary()
+        self._layers: WeakSet[Any] = WeakSet()
+        self._usual_call = torch.nn.Module.__call__
         for name in ("eval", "load_state_dict"):
             self.patches.wrap(torch.nn.Module, name, self._preparing)
         self.patches.wrap(torch.nn.Module, "train", self._setting_mode)
@@ -77,7 +81,16 @@ class TorchInstrumentor(Instrumentor):
             model = getattr(model, "_orig_mod", model)  # Look inside torch.compile's wrapper.
             if model not in self._models and self._is_model(model):
                 self._models[model], self.expects_calls = _Model(), True
-                self.patches.wrap(type(model), "__call__", self._calling)
+                self._layers.update(layers := list(self._top_layers(model)))
+                for cls in {type(each) for each in (model, *layers)} - {self._torch.nn.Module}:
+                    self.patches.wrap(cls, "__call__", self._calling)
+
+    def _top_layers(self, module: Any) -> Iterator[Any]:
+        for each in module.children():
+            if isinstance(each, self._torch.nn.ModuleList | self._torch.nn.ModuleDict):
+                yield from self._top_layers(each)
+            elif self._is_model(each):
+                yield each
 
     def _is_model(self, module: Any) -> bool:
         """Losses and transforms are no models. One with a transformers model's head is recorded at that head."""
@@ -99,17 +112,21 @@ class TorchInstrumentor(Instrumentor):
             model, self._torch.fx.GraphModule
         )  # An export has no mode.
         is_learning = self._torch.is_grad_enabled() and (
-            is_training or any(getattr(each, "requires_grad", False) for each in (*args, *kwargs.values()))
+            is_training
+            or any(getattr(each, "requires_grad", False) is True for each in (*args, *kwargs.values()))
         )
         return (
             not is_learning
             and kwargs.get("labels") is None
-            and model in self._models
+            and (model in self._models or model in self._layers)
             and not (is_inside_call() or is_called_from(_MODULE_CALL) or self.session.is_undeciding())
             and not getattr(vars(model).get("forward"), "tracebench_patch", False)
         )
 
     def _calling(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        current = self._torch.nn.Module.__call__
+        if current is not self._usual_call and getattr(run, "__func__", None) is self._usual_call:
+            run = partial(current, model)  # torch.fx traces by replacing the call that we wrapped.
         if self._is_being_traced():
             return run(*args, **kwargs)
         call = partial(run, *args, **kwargs)
@@ -127,6 +144,10 @@ class TorchInstrumentor(Instrumentor):
 
     def _watcher(self, model: Any) -> Any:
         """The module's recorder, or None after noting why there is a gap."""
+        if model not in self._models:
+            return self.session.count_unseen(
+                "a layer of a torch module was called by itself: call model(…), not its methods"
+            )
         if isinstance(model, self._torch.fx.GraphModule | self._torch.jit.ScriptModule):
             return self.session.count_unseen(_COMPILED)
         if model.training:

@@ -1,5 +1,6 @@
 import os
 import time
+from glob import glob
 from pathlib import Path
 
 import pytest
@@ -88,7 +89,10 @@ def test_gc_beside_many_writers_takes_nothing_of_theirs(cli):
 
     recorded()
     writers = [fork(lambda n=n: Path(str(n)).mkdir() or write(n)) for n in range(3)]
-    while len(list(home().rglob("labels/*"))) < 13 or list(home().glob("store/spool/*/recording.json")):
+    # pathlib's glob raises when a folder goes while it is being read.
+    while len(glob(f"{home()}/**/labels/*", recursive=True)) < 13 or glob(
+        f"{home()}/store/spool/*/recording.json"
+    ):
         assert cli("store", "gc").code == 0
         if all(os.waitid(os.P_PID, each, os.WEXITED | os.WNOHANG | os.WNOWAIT) for each in writers):
             break

@@ -27,6 +27,8 @@ _SYSTEM_SETTINGS = (
     "/etc/apache2",
     "/usr/local/etc/mime.types",
 )
+_GIT_MARKS = ("HEAD", "commondir", ".git")
+"""MLflow looks for a repository in each folder above its own."""
 USER = "tracebench"
 """The worker's user name. Some libraries make a folder by it as they are imported, whatever TMPDIR says."""
 _PER_USER_CACHE = re.compile(rf"(?:/var)?/tmp/\w+[-_]{USER}(?:/|$)")
@@ -64,7 +66,10 @@ class Policy(NamedTuple):
         else:  # A warning or a traceback looks for the source file that a pickled function came from.
             is_code = path.endswith((".py", ".pyc")) or ".so" in os.path.basename(path)
             is_harmless = (
-                is_code or os.path.dirname(named) == "/etc" or is_below(named, _PROBED + _SYSTEM_SETTINGS)
+                is_code
+                or os.path.basename(named) in _GIT_MARKS
+                or os.path.dirname(named) == "/etc"
+                or is_below(named, _PROBED + _SYSTEM_SETTINGS)
             )
         return Access.REFUSED if is_harmless else Access.ATTEMPT
 

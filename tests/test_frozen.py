@@ -112,7 +112,7 @@ def test_the_draft_formats_open_and_replay_with_their_own_code(cli):
     os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(DRAFT / "autolog-key-v2.pem")
     sample = DRAFT / "autolog-v2.tar"
     assert [each.output for each in tracebench.read_decisions(sample)] == [0, 1, 1, 1, 0]
-    assert cli.audit(sample)["proof"]["state"] == "proved"
+    assert cli.json("verify", sample)["proof"]["state"] == "proved"
     assert cli.json("replay", sample, "--trust-code")["counts"] == {"exact": 5}
 
 

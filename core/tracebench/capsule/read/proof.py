@@ -35,7 +35,7 @@ class Proof(Document):
         return f"Proof: {self.state} ({self.summary})"
 
 
-NO_CAPSULE = Proof(state="no_replayer", summary="nothing can replay its decisions", next=_HOW_TO_RECORD)
+NO_CAPSULE = Proof(state="no_replayer", summary="nothing can replay it", next=_HOW_TO_RECORD)
 
 
 def can_replay(context: Context) -> bool:

@@ -21,7 +21,10 @@ Request = tuple[str, str | None]
 SHARED_GENERATOR = "the random state, which another thread's call drew from at the same time"
 _CONTEXTS_REMEMBERED = 1024
 _call: ContextVar[list[bool]] = ContextVar("tracebench_call")
-"""Holds [True] while the outermost call runs. It is a list so that a task that outlives the call sees its end."""
+"""Has an item while the outermost call runs, and one more for each piece of work that it gives to a thread.
+
+It is a list so that a task that outlives the call sees its end.
+"""
 
 
 _running: dict[int, set[int]] = {}
@@ -30,6 +33,11 @@ os.register_at_fork(after_in_child=_running.clear)
 
 def is_inside_call() -> bool:
     return bool(_call.get(None))
+
+
+def work_shared_out() -> int:
+    """How many pieces of work the outermost call has given to threads so far."""
+    return len(_call.get()) - 1
 
 
 def is_called_from(names: Container[str]) -> bool:
@@ -69,7 +77,7 @@ def starting(start: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> 
 
 
 def _inside(work: Callable[..., Any]) -> Callable[..., Any]:
-    running = _call.get()
+    (running := _call.get()).append(True)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         token = _call.set(running)

@@ -62,8 +62,13 @@ class Prediction:
         self.drawn: dict[str, Any] = {}
         self.size = table.size
 
-    def ran(self) -> None:
-        """Note the state that each global generator had, if the call drew from it."""
+    def ran(self, in_threads: bool) -> None:
+        """Note the state that each global generator had, if the call drew from it.
+
+        Threads are noted too, since a replay may have none: joblib runs serially in the clean room.
+        """
+        if in_threads:
+            self._call = {**self._call, "threads": True}
         after = rng.states() if self._rng else {}
         self.drawn = {name: state for name, state in self._rng.items() if after[name] != state}
 

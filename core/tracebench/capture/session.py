@@ -30,6 +30,7 @@ from tracebench.capture.calls import (
     outermost_call,
     starting,
     submitting,
+    work_shared_out,
 )
 from tracebench.capture.interface import Instrumentor, JobRun, ModelInstrumentor, ModelKind, TrackerHooks
 from tracebench.capture.patching import Patches
@@ -254,6 +255,7 @@ class Session:
                     prediction = Prediction(pin, call, restated.args, restated.kwargs, library.may_draw)
                 except Exception as error:
                     fault = error
+                shared_out = work_shared_out()
                 try:
                     result = run(*args, **kwargs)
                 finally:
@@ -261,7 +263,7 @@ class Session:
                         if pin and _changes_itself(pin, library):
                             self.pins.attach(model, pin, library.state(model))
                         if prediction:
-                            prediction.ran()
+                            prediction.ran(in_threads=work_shared_out() > shared_out)
             with self.faults.guard("record a prediction"):
                 writer = self.writer()
                 try:

@@ -104,8 +104,9 @@ class PredictionReplayer(Replayer):
             return [
                 Result("diverged", "its output has another shape", differences=differences) for _ in batch
             ]
+        threads = ran["threads"] or self._call(artifacts).get("threads", False)
         return [
-            _compare(member.output, answer, differences, ran["threads"])
+            _compare(member.output, answer, differences, threads)
             for member, answer in zip(batch, answers, strict=True)
         ]
 

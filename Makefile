@@ -22,7 +22,7 @@ lint: .venv/dev-installed
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal --durations 15
 
-# The tests that need no server, download or subprocess.
+# The tests that need no server, download or subprocess, less the slowest files.
 quick: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 

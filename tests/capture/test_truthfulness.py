@@ -63,6 +63,20 @@ def test_rows_that_a_model_shares_out_to_threads_are_counted_once(cli, watched, 
     assert cli.json("verify", run)["decisions"] == 3
 
 
+@pytest.mark.slow
+def test_a_sum_made_in_threads_is_within_tolerance_where_the_replay_has_none(cli, watched, checkout):
+    body = """
+    import os, threading
+    if "TRACEBENCH_REPLAYING" in os.environ:
+        return [0.3 + 0.2 + 0.1] * len(rows)
+    threading.Thread(target=int).start()
+    return [0.1 + 0.2 + 0.3] * len(rows)
+    """
+    with watched() as run:
+        estimator(checkout, body).predict(PEOPLE)
+    assert cli.json("replay", run, "--trust-code")["counts"] == {"within_tolerance": 3}
+
+
 def test_a_table_that_is_edited_in_place_is_another_model(cli, watched, checkout):
     model = estimator(checkout, "return [float(self.rates.rate[0])] * len(rows)")
     model.rates = pd.DataFrame({"rate": [1.0]})

@@ -19,6 +19,8 @@ from tracebench.capsule.read.targets import open_target
 from tracebench.evidence.interface import Access
 from tracebench.store import blobs
 
+pytestmark = pytest.mark.slow
+
 GOOD = b"request,output\n(text),(EUR)\na,1\nb,2\nTotal,3\n"
 HOUR = 3600
 

@@ -13,6 +13,8 @@ from tests.support.cli import assert_exact, shares
 from tracebench.adapter import State
 from tracebench.capture.pins import Part, Pins
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).normal(size=(100, 3))
 Y = (X[:, 0] + X[:, 1] > 0).astype(int)
 FRAME = pd.DataFrame(X, columns=list("abc")).assign(town=pd.Categorical(np.array(["Ayr", "Bath"])[Y]))

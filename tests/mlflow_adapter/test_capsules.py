@@ -11,6 +11,8 @@ from tests.support.lab import every_store
 from tests.support.recordings import bind_all, die, files_holding, flip, fork, home, recorded, wait
 from tracebench.store.blobs import digest_of
 
+pytestmark = pytest.mark.slow
+
 on_server = pytest.mark.parametrize("lab", ["server"], indirect=True)
 
 
@@ -66,7 +68,6 @@ def test_a_shared_bucket_holds_the_bytes_and_the_run_names_it(lab, cli, bucket):
         assert cli.json("verify", run, code=3)["verdict"] == "unknown"
 
 
-@pytest.mark.slow
 def test_a_hundred_runs_store_their_model_once(lab, cli):
     runs = [recorded_run(lab, count=1, weights=b"the shared model") for _ in range(100)]
     assert [len(files_holding(place, b"the shared model")) for place in (lab.files, home())] == [1, 1]
@@ -154,7 +155,6 @@ def test_a_repair_never_undoes_a_colleagues_erasure(lab, cli):
     assert not files_holding(lab.files, b"question-1") and not files_holding(home(), b"question-1")
 
 
-@pytest.mark.slow
 def test_a_recorded_trace_counts_once_and_an_unrecorded_one_still_counts(lab, cli):
     with lab.run() as run, tracebench.record() as rec:
         bind_all(rec)
@@ -165,7 +165,6 @@ def test_a_recorded_trace_counts_once_and_an_unrecorded_one_still_counts(lab, cl
     assert (audit["decisions"], shares(audit)) == (2, [50] * 3)
 
 
-@pytest.mark.slow
 def test_seal_backfills_an_old_run_so_that_it_outlives_its_sources(lab, cli, tmp_path):
     prompt = lab.mlflow.genai.register_prompt("support", "Answer: {{question}}")
     with lab.run({"temperature": 0, "api_key": "hunter2"}) as run:
@@ -211,7 +210,6 @@ def test_an_alias_is_sealed_as_preserved_only_if_its_target_is_proved(lab, cli, 
     assert cli.json("seal", run)["capsule"] is None
 
 
-@pytest.mark.slow
 def test_a_hub_branch_is_sealed_at_its_commit_and_stays_a_reference(lab, cli):
     run = lab.run_with({"model_name": "sentence-transformers/all-MiniLM-L6-v2", "revision": "main"})
     result = cli.json("seal", run)

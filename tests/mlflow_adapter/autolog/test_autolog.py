@@ -17,6 +17,8 @@ from tests.support.recordings import home
 from tests.support.servers import free_port
 from tracebench.capture.session import current_session
 
+pytestmark = pytest.mark.slow
+
 on_server = pytest.mark.parametrize("lab", ["server"], indirect=True)
 PRELUDE = """
 import mlflow, numpy as np
@@ -116,7 +118,6 @@ def test_an_unmodified_transformers_script_audits_whole_and_replays_exact(lab, c
     assert "text" in next(tracebench.read_decisions(run.info.run_id)).output
 
 
-@pytest.mark.slow
 def test_every_way_that_a_run_ends_is_sealed_and_audited(lab, cli):
     lab.register(name="credit")
     done = job(
@@ -238,7 +239,6 @@ with mlflow.start_run():
 """
 
 
-@pytest.mark.slow
 def test_installed_but_not_enabled_it_changes_no_run_and_loads_no_core(lab):
     lab.register(name="credit")
     evaluating = """
@@ -253,7 +253,6 @@ assert "tracebench.config" not in sys.modules
     assert not home().exists()
 
 
-@pytest.mark.slow
 def test_a_store_that_cannot_be_written_warns_once_and_the_audit_shows_the_gap(lab, cli):
     lab.register(name="credit")
     home().write_text("not a folder")
@@ -276,7 +275,6 @@ def test_a_shared_store_that_is_down_leaves_a_gap_that_seal_closes(lab, cli, her
     assert shares(cli.audit(run.info.run_id)) == [100] * 3
 
 
-@pytest.mark.slow
 def test_a_bug_or_a_hang_of_ours_does_not_fail_the_job(lab, cli):
     lab.register(name="credit")
     sabotage = """
@@ -289,7 +287,6 @@ tracebench.audit.assessment.attach_audit = lambda *arguments: time.sleep(1000)
     assert (done.stdout.count("[0 1]"), audit["decisions"], states(audit)["request_input"]) == (3, 6, "lost")
 
 
-@pytest.mark.slow
 def test_an_mlflow_without_our_hook_points_turns_autologging_off(lab):
     done = job(
         lab,
@@ -305,7 +302,6 @@ def test_an_mlflow_without_our_hook_points_turns_autologging_off(lab):
     assert len(done.warnings) == 1 and "autologging is off" in done.warnings[0] and not home().exists()
 
 
-@pytest.mark.slow
 def test_a_service_seals_in_segments_while_it_runs(lab, cli):
     lab.register(name="credit")
     job(
@@ -382,7 +378,6 @@ def test_a_model_call_inside_a_trace_is_erased_with_the_traces_user(lab, cli, wa
     assert [each.request for each in tracebench.read_decisions(run)] == [None, None]
 
 
-@pytest.mark.slow
 def test_a_logged_model_does_not_come_to_require_tracebench(lab):
     job(
         lab,

@@ -9,6 +9,8 @@ import pytest
 from tests.support.cli import shares, states
 from tests.support.lab import PINNED, classifier
 
+pytestmark = pytest.mark.slow
+
 DAY_MS = 86_400_000
 
 
@@ -38,7 +40,6 @@ def test_silence_is_never_not_applicable(lab, cli):
     assert audit["decisions"] == 1
 
 
-@pytest.mark.slow
 def test_each_fix_closes_its_gap(lab, cli):
     fixes = cli.audit(lab.run_with())["fixes"]
     assert [fix["gain_pct"] for fix in fixes] == [22.222] + [11.111] * 7

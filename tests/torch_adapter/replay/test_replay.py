@@ -16,6 +16,8 @@ from tests.support.recordings import files_holding, flip, home, recorded
 from tracebench_torch import capture, torch_runtime
 from tracebench_torch.replay import judging
 
+pytestmark = pytest.mark.slow
+
 SAMPLED = {"do_sample": True, "max_new_tokens": 8, "temperature": 0.8}
 GREEDY = {"max_new_tokens": 8}
 

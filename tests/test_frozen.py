@@ -116,6 +116,15 @@ def test_the_draft_formats_open_and_replay_with_their_own_code(cli):
     assert cli.json("replay", sample, "--trust-code")["counts"] == {"exact": 5}
 
 
+def test_a_killed_jobs_journal_by_column_is_recovered_whole(cli):
+    with tarfile.open(DRAFT / "spool-v2.tar.gz") as sample:
+        sample.extractall(home(), filter="data")
+    [run] = home().glob("store/runs/*")
+    assert cli("seal", run).code == 0
+    requests = [each.request for each in tracebench.read_decisions(run)]
+    assert requests == [{"income": number, "town": "ab"[number % 2]} for number in range(10)]
+
+
 def test_an_interrupted_job_in_a_queue_of_version_1_opens_whole():
     with closing(sqlite3.connect("queue.db")) as connection:
         connection.executescript((FROZEN / "queue-v1.sql").read_text())

@@ -71,6 +71,11 @@ def test_a_boosters_own_file_is_compared_without_trust(cli, scored):
     approving(7, lightgbm.LGBMClassifier(n_estimators=5, verbose=-1)).booster_.save_model("l.txt")
     found = cli.json("compare", scored, "--model", "l.txt")
     assert found["changed"] == 10 and "a score in place of a label" in found["notes"][0]
+    text = Path("l.txt").read_text()
+    Path("l.txt").write_text(text, "utf-8-sig", newline="\r\n")
+    assert cli.json("compare", scored, "--model", "l.txt")["changes"] == found["changes"]
+    Path("l.txt").write_text(text[:700])
+    cli("compare", scored, "--model", "l.txt").refused(2, "cut short")
 
 
 def test_a_booster_is_given_the_matrix_that_was_recorded(cli, watched):

@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import payloads
+from tracebench.adapter import BadInput, payloads
 from tracebench.adapter.capture import Restated
 from tracebench_libraries.models.boosting import BoostingInstrumentor, rows_first
 
@@ -40,7 +40,7 @@ class LightgbmInstrumentor(BoostingInstrumentor):
         True  # An estimator draws from its `random_state` at each call, and does not use the number.
     )
 
-    saved_files = rb"tree\s+version="
+    saved_files = rb"(?:\xef\xbb\xbf)?tree\s+version="
 
     def patch(self) -> None:
         self.watch_class(self.library.Booster)
@@ -65,7 +65,9 @@ class LightgbmInstrumentor(BoostingInstrumentor):
         (folder / "model.bin").write_bytes(payloads.encode(described))
 
     def open_saved(self, file: Path, trust_code: bool) -> Any:
-        return self.library.Booster(model_str=file.read_text("utf-8"))
+        if "\nend of trees" not in (text := file.read_text("utf-8-sig")):  # LightGBM would read past its end.
+            raise BadInput("the LightGBM file is cut short")
+        return self.library.Booster(model_str=text)
 
     def load(self, folder: Path, trust_code: bool) -> Any:
         described = payloads.decode((folder / "model.bin").read_bytes())

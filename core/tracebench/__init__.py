@@ -6,13 +6,26 @@ from typing import TYPE_CHECKING
 from tracebench.errors import TraceBenchError
 
 if TYPE_CHECKING:
+    from tracebench.application.decisions import decision, step
     from tracebench.capsule.read.decisions import read_decisions
     from tracebench.capsule.write.recorder import record
     from tracebench.capture.blocks import exclude, subjects
 
-__all__ = ["TraceBenchError", "autolog", "exclude", "flush", "read_decisions", "record", "subjects"]
+__all__ = [
+    "TraceBenchError",
+    "autolog",
+    "decision",
+    "exclude",
+    "flush",
+    "read_decisions",
+    "record",
+    "step",
+    "subjects",
+]
 
 _LOADED_ON_USE = {
+    "decision": "application.decisions",
+    "step": "application.decisions",
     "record": "capsule.write.recorder",
     "read_decisions": "capsule.read.decisions",
     "subjects": "capture.blocks",

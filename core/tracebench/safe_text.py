@@ -24,8 +24,20 @@ _SECRETS = (
     re.compile(rf"({_SECRET_WORD}['\"]?\s{{0,3}}[=:]\s{{0,3}}\")(?:[^\"\\\n]|\\.)+", re.IGNORECASE),
     re.compile(rf"({_SECRET_WORD}['\"]?\s{{0,3}}[=:]\s{{0,3}}')[^'\n]+", re.IGNORECASE),
     re.compile(rf"({_SECRET_WORD}[ ]?[=:][ ]?)(?:Bearer |Basic )?[^\s&;,'\"]+", re.IGNORECASE),
-    re.compile(r"()\b(?:sk-|hf_|gh[pousr]_|glpat-|xox[bap]-|dapi|AKIA)[A-Za-z0-9_-]{16,}"),
+    re.compile(
+        r"()\b(?:sk-|sk_live_|sk_test_|hf_|gh[pousr]_|glpat-|xox[bap]-|dapi|AKIA|AIza)[A-Za-z0-9_-]{16,}"
+    ),
+    re.compile(r"(\bBearer )(?=[A-Za-z_.~+/-]*\d)[\w.~+/=-]{12,}"),
+    re.compile(r"()\beyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"),
+    re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+"),
 )
+_SIGNS = re.compile(
+    rb"pass|pwd|secret|key|token(?!s|iz)|credential|authoriz|bearer|:[^\s\"@:]*@|//[\w-]+@|sig(?:nature)?=|sk[-_]|hf_"
+    rb"|gh[pousr]_|glpat|xox|dapi|akia|aiza|eyj"
+)
+"""Lower-case bytes in which none of these occurs hold nothing that the patterns above would mask."""
+_KEY_NAME = re.compile(r"(?:^|[_.-])(?:key|token|auth|pass|secret)$", re.IGNORECASE)
+_KEY_SHAPE = re.compile(r"(?=\D*\d)[\w.~+/=-]{12,}")
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
@@ -45,7 +57,13 @@ def is_secret(name: str, value: str) -> bool:
     is_business_term = name.lower().endswith(("authorization", "credential", "credentials")) and re.fullmatch(
         r"[A-Za-z_ -]{0,30}", value
     )
-    return bool(value and is_secret_name(name) and not is_business_term)
+    is_key = _KEY_NAME.search(name) and _KEY_SHAPE.fullmatch(value)  # `SORT_KEY = "name"` is no secret.
+    return bool(is_key or (value and is_secret_name(name) and not is_business_term))
+
+
+def has_signs_of_secrets(data: bytes) -> bool:
+    """A quick test that rules most data out before the slow patterns run."""
+    return _SIGNS.search(data.lower()) is not None
 
 
 @_remembered

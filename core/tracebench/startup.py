@@ -7,7 +7,7 @@ import logging
 import os
 
 import tracebench
-from tracebench.capture.patching import Patches
+from tracebench.patching import Patches
 from tracebench.plugins import plugins
 
 _waiting = Patches()
@@ -30,5 +30,5 @@ def autolog_if_asked(_: object = None) -> None:
 
 
 def wait_for_libraries() -> None:
-    for name in (*plugins("hooks"), *plugins("instrumentors")):
+    for name in (*plugins("hooks"), *plugins("instrumentors"), *plugins("steps")):
         _waiting.when_imported(name, autolog_if_asked)

@@ -47,6 +47,19 @@ def _is_foreign(function: Any) -> bool:
     return not str(getattr(function, "__module__", "")).startswith(_HARMLESS)
 
 
+def _shard_name(number: int) -> str:
+    return f"weights-{number:05d}.safetensors"
+
+
+def _saved(shard: dict[str, torch.Tensor]) -> bytes:
+    return safetensors.torch.save(
+        {
+            name: each.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, each in shard.items()
+        }
+    )
+
+
 class Snapshot:
     """A description of a model as it is in memory.
 
@@ -191,20 +204,24 @@ class Snapshot:
             if shard:
                 yield shard
 
+    def write(self, folder: Path) -> None:
+        """Write the model, without its tokenizer, into an empty folder."""
+        for name, data in self._files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+        for number, (_, shard) in enumerate(self._shards):
+            (folder / _shard_name(number)).write_bytes(_saved(shard))
+
     def store(self, ingest: Ingest, stored: dict[object, dict[str, Blob]]) -> Part:
         """Write the snapshot to the store. `stored` caches the files that this recording already has."""
         files = {name: ingest.data(data) for name, data in self._files.items()}
         for number, (digest, shard) in enumerate(self._shards):
             if digest not in stored:
-                copies = {
-                    name: each.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-                    for name, each in shard.items()
-                }
-                blob = ingest.stream(io.BytesIO(safetensors.torch.save(copies)))
+                blob = ingest.stream(io.BytesIO(_saved(shard)))
                 if fingerprint(shard) != digest:
                     raise RuntimeError("the weights changed while they were being stored")
                 stored[digest] = {"": blob}
-            files[f"weights-{number:05d}.safetensors"] = stored[digest][""]
+            files[_shard_name(number)] = stored[digest][""]
         if self._vocabulary and self._vocabulary not in stored:
             with tempfile.TemporaryDirectory() as folder:
                 self._tokenizer.save_pretrained(folder)

@@ -50,6 +50,9 @@ class MlflowReplayer(PredictionReplayer):
             shutil.copytree(model, folder, dirs_exist_ok=True)
         elif model.startswith(("models:/", "runs:/")):
             _download(model, folder, access)
+        return self.has_taken(folder)
+
+    def has_taken(self, folder: Path) -> bool:
         return (folder / "MLmodel").is_file()
 
     def loading(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import tracebench
 from tests.support.cli import ROOT
 from tracebench.capture.calls import is_inside_call, outermost_call
 from tracebench.capture.interface import Instrumentor
-from tracebench.capture.patching import Patches
 from tracebench.capture.session import current_session
+from tracebench.patching import Patches
 from tracebench.plugins import plugins
 
 

@@ -28,7 +28,6 @@ from tracebench.capture.interface import (
     Restated,
     TrackerHooks,
 )
-from tracebench.capture.patching import Wrapper, wrap_again
 from tracebench.capture.pickles import pickled
 from tracebench.capture.pins import Pin
 from tracebench.capture.runs import WatchedRun
@@ -37,4 +36,6 @@ from tracebench.config import load_settings
 from tracebench.environment.code import SealedCode, is_own
 from tracebench.evidence.subjects import subject_name
 from tracebench.parallel import wait_for_workers
+from tracebench.patching import Wrapper, in_place_of, wrap_again
+from tracebench.steps.tape import is_in_decision
 from tracebench.store.ingest import Ingest

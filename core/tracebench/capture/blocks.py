@@ -47,3 +47,9 @@ def given_subjects(rows: int, faults: Faults) -> list[Subject] | None:
         return [tuple(dict.fromkeys(filter(None, given)))]
     faults.report(UNNAMED, f"subjects() has {len(given):,} ids, and the call has {rows:,} rows", always=True)
     return None
+
+
+def every_given_subject() -> list[str]:
+    """Everyone whom an enclosing `subjects` block names."""
+    given = _given.get()
+    return list(filter(None, given if isinstance(given, list) else [given]))

@@ -160,12 +160,12 @@ class CallWriter:
             rows = [(request, output, subject or user) for request, output, subject in rows]
         return self.run.add_batch(context, rows, seed, details, origin)
 
-    def add_columns(self, context: str, batch: Columns, seed: str) -> None:
-        """As `add`, for a batch that is held by column."""
+    def add_columns(self, context: str, batch: Columns, seed: str, traces: Sequence[str] = ()) -> None:
+        """As `add`, for a batch that is held by column. `traces` are the tracker's records of this same call."""
         origin, user = self._enclosing() or (None, None)
         if user:
             batch = batch._replace(subjects=[each or user for each in batch.subjects])
-        self.run.add_columns(context, batch, seed, origin)
+        self.run.add_columns(context, batch, seed, origin, [each for each in traces if each != origin])
 
 
 def _joined(component: Component, declared: Context, captured: tuple[Part, ...]) -> tuple[Part, ...]:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 from tracebench.capsule.write.faults import Faults
 from tracebench.capture.calls import CallWriter, Request
-from tracebench.capture.patching import Patches
 from tracebench.capture.pins import Pin, Pins
 from tracebench.config import Settings
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence, Signal
 from tracebench.evidence.runs import ActiveRun
+from tracebench.patching import Patches
 
 
 class JobRun(ABC):
@@ -96,6 +96,10 @@ class ModelKind(ABC):
         """Whether the model is sure to answer its rows in the order given. If not, its answers are checked for that."""
         return False
 
+    def has_steps(self, model: Any) -> bool:
+        """Whether the model is code that may call servers, databases or tools, whose answers are then recorded."""
+        return False
+
     def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
         """Unpack a call whose rows are in a container of the library's own. If this raises, the call is a gap."""
         return Restated(args, kwargs)
@@ -107,23 +111,17 @@ class Capturing(Protocol):
     faults: Faults
     pins: Pins
     seeds: dict[str, str]
+    predict: Callable[[Any, str, Callable[..., Any], Sequence[Any], Mapping[str, Any], ModelKind], Any]
+    """Takes a model, the name of its method, the bound method, the arguments, and the model's kind."""
+    pin: Callable[[Any, ModelKind], Pin]
 
     @property
     def settings(self) -> Settings: ...
 
+    @property
+    def is_autologging(self) -> bool: ...
+
     def writer(self) -> CallWriter: ...
-
-    def predict(
-        self,
-        model: Any,
-        method: str,
-        run: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        library: ModelKind,
-    ) -> Any: ...
-
-    def pin(self, model: Any, library: ModelKind) -> Pin: ...
 
     def count_unseen(self, why: str) -> None: ...
 
@@ -169,6 +167,10 @@ class Instrumentor(ABC):
     def patch(self) -> None:
         """Wrap the library's functions, through `self.patches`."""
 
+    def kind_of(self, value: object) -> ModelKind | None:
+        """The kind of one of the library's models, so that it is sealed when an application holds it."""
+        return None
+
     def uninstall(self) -> None:
         self.patches.undo()
 
@@ -181,9 +183,14 @@ class ModelInstrumentor(Instrumentor, ModelKind):
     saved_files: bytes | None = None
     """A pattern for the first bytes of the files that `open_saved` reads."""
 
+    _classes: tuple[type, ...] = ()
+
+    def kind_of(self, value: object) -> ModelKind | None:
+        return self if issubclass(type(value), self._classes) else None
+
     def watch_class(self, cls: type) -> None:
         """Record the calls of those `methods` that the class has."""
-        self.expects_calls = True
+        self.expects_calls, self._classes = True, (*self._classes, cls)
         for name in self.methods:
             if any(name in vars(each) for each in cls.__mro__):
                 self.patches.wrap(cls, name, self._predicting)

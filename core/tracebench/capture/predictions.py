@@ -3,22 +3,28 @@
 import dataclasses
 import json
 import sys
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from tracebench.capsule.format import pairing, payloads, people, rows
 from tracebench.capsule.format.cells import Cells, listed
 from tracebench.capsule.format.entry import Subject
 from tracebench.capsule.format.packed import Columns
+from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.table import WHOLE, Form, Table
-from tracebench.capture.blocks import UNNAMED, given_subjects
+from tracebench.capture import trails
+from tracebench.capture.blocks import UNNAMED, every_given_subject, given_subjects
 from tracebench.capture.calls import SHARED_GENERATOR, CallWriter, Parts, held
 from tracebench.capture.pins import Pin
 from tracebench.environment import rng
+from tracebench.environment.variables import variables_for
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component
 from tracebench.evidence.subjects import subject_name
 from tracebench.safe_text import without_secrets
+from tracebench.steps import batches
+from tracebench.steps.recording import RecordingTape
 from tracebench.store.ingest import Ingest
 
 _REPEATED_UP_TO = 1024
@@ -61,6 +67,8 @@ class Prediction:
         self._rng = rng.states() if may_draw else {}
         self.drawn: dict[str, Any] = {}
         self.size = table.size
+        self.tape: RecordingTape | None = None
+        """What the model asked of the world, if it is code that may."""
 
     def ran(self, in_threads: bool) -> None:
         """Note the state that each global generator had, if the call drew from it.
@@ -69,6 +77,7 @@ class Prediction:
         """
         if in_threads:
             self._call = {**self._call, "threads": True}
+        self._trail = self.tape.close() if self.tape else None
         after = rng.states() if self._rng else {}
         self.drawn = {name: state for name, state in self._rng.items() if after[name] != state}
 
@@ -80,13 +89,18 @@ class Prediction:
         pin, lost = self._pin, list[str]()
         shared = payloads.encode(self._shared, lost) if self._shared else b""
         batch, form, kind = self._batch(self._subjects(writer), result, len(shared) <= _REPEATED_UP_TO)
+        tape, stepping = self.tape, dict[str, Any]()
+        if tape and self._trail:
+            batch = _with_trail(batch, self._trail, tuple(tape.subjects))
+            stepping = {"variables": variables_for(tape.words, _packages_of(tape))}
         generators = payloads.encode(self.drawn) if self.drawn and len(batch.subjects) > 1 else None
         if (
             self.drawn and not generators
         ):  # A batch's goes in its context, so that it outlives any row's erasure.
             batch.first_detail["rng"] = self.drawn
         call = json.dumps(
-            without_secrets({**self._call, **pin.call, "output": kind}), sort_keys=True
+            {**cast(Any, without_secrets({**self._call, **pin.call, "output": kind})), **stepping},
+            sort_keys=True,
         ).encode()
         files = {
             "call.json": call,
@@ -94,7 +108,7 @@ class Prediction:
         }
 
         def store(ingest: Ingest) -> Parts:
-            return {
+            parts: Parts = {
                 Component.MODEL: pin.parts(),
                 Component.CONFIG: (held(ingest, f"the call of {self._call['method']}", files),),
                 **({Component.PROMPT: tuple(each.part for each in prompts)} if prompts else {}),
@@ -108,21 +122,30 @@ class Prediction:
                     else {}
                 ),
             }
+            return trails.with_steps(parts, tape) if tape and has_steps else parts
 
+        has_steps = bool(tape and (tape.gaps or any(each.use != "optional" for each in tape.steps)))
         blockers = [
+            *(trails.blockers_of(tape) if tape else ()),
             *self._blockers,
             *([SHARED_GENERATOR] if self.drawn and has_overlapped else []),
             *(f"a {each} among its arguments or dtypes" for each in lost[:1]),
         ]
         context = writer.context(
             pin.replayer,
-            (pin.parts(), *files.values(), generators, *prompts),
+            (
+                pin.parts(),
+                *files.values(),
+                generators,
+                *prompts,
+                tape and has_steps and trails.shape_of(tape),
+            ),
             store,
             blockers[:5],
             pin.signals,
         )
         seed = f"rng-state:{'+'.join(self.drawn)}" if self.drawn else "no global RNG was drawn from"
-        writer.add_columns(context, batch, seed)
+        writer.add_columns(context, batch, seed, list(tape.traces) if tape else ())
 
     def _batch(self, subjects: list[Subject], result: Any, repeats_shared: bool) -> tuple[Columns, Form, str]:
         """The call's decisions, the form that their requests share, and the kind of their answers."""
@@ -133,7 +156,7 @@ class Prediction:
                 name for each in subjects for name in ((each,) if isinstance(each, str) else each or ())
             )
             whole = Table.of([rows.from_rows(table.rows(), table.form, self._labels())])
-            about = [_as_subject(tuple(everyone))]
+            about = [as_subject(tuple(everyone))]
             return (
                 Columns(whole, Table.of([result]), about, Table(1, [], shape="dict"), dict(self._shared)),
                 WHOLE,
@@ -193,6 +216,43 @@ class Prediction:
         return subjects
 
 
+def _packages_of(tape: RecordingTape) -> set[str]:
+    """The libraries that the model's code names. They read variables of their own, such as `OPENAI_BASE_URL`."""
+    return {part for each in tape.words if each in sys.modules for part in (each, *each.split("_")[1:])}
+
+
+def _with_trail(batch: Columns, trail: Trail, users: tuple[str, ...]) -> Columns:
+    """Give each row its steps. A row that names nobody is about the users of the call's traces."""
+    subjects = [each or as_subject(users) for each in batch.subjects]
+    if not (trail.steps or trail.draws or trail.session):
+        return batch._replace(subjects=subjects)
+    texts = [
+        {each for each in (*pairing.leaves(row), subject) if isinstance(each, str) and len(each) > 2}
+        for row, subject in zip(batch.requests.rows(), subjects, strict=True)
+    ]
+    counts = Counter(text for each in texts for text in each)
+    marks = [[text.encode(errors="replace") for text in each if counts[text] == 1] for each in texts]
+    own, details = batches.split(trail, marks), batch.details
+    columns = Table(
+        details.size,
+        [*details.columns, [each or None for each in own]],
+        shape="dict",
+        names=[*details.names, "trail"],
+    )
+    return batch._replace(
+        subjects=subjects, details=columns, first_detail={**batch.first_detail, "trail": own[0]}
+    )
+
+
+def subjects_of_call(args: Sequence[Any], kwargs: Mapping[str, Any], column: str | None) -> list[str]:
+    """Whom a model's call inside a decision is about, so that erasing any of them erases that decision."""
+    named = every_given_subject()
+    if column and (args or kwargs):
+        for each in _subjects_in(rows.split(_arguments(args, kwargs)[0]), column):
+            named += [each] if isinstance(each, str) else each or ()
+    return named
+
+
 def _has_text_for_each(value: Any, size: int) -> bool:
     items = (
         list(value.values())
@@ -218,7 +278,7 @@ def _subjects_in(table: Table, column: str) -> list[Subject]:
     requests = (
         [{column: list(each)} for each in zip(*found, strict=True)] if found else zip(*nested, strict=True)
     )
-    return [_as_subject(tuple(dict.fromkeys(_named_in(row, column)))) for row in requests] or [
+    return [as_subject(tuple(dict.fromkeys(named_in(row, column)))) for row in requests] or [
         None
     ] * table.size
 
@@ -227,21 +287,21 @@ def _names(cells: list[Any]) -> Iterator[str | None]:
     return map(str, cells) if set(map(type, cells)) == {int} else (_name(each) or None for each in cells)
 
 
-def _named_in(value: Any, column: str) -> Iterator[str]:
+def named_in(value: Any, column: str) -> Iterator[str]:
     """The subjects in a request, however deep it holds their column."""
     if hasattr(value, "keys") and column in value:
-        yield from _ids_in(value[column])
+        yield from ids_in(value[column])
     elif isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:
             if not isinstance(each, str | int | float):
-                yield from _named_in(each, column)
+                yield from named_in(each, column)
 
 
-def _ids_in(cell: Any) -> Iterator[str]:
+def ids_in(cell: Any) -> Iterator[str]:
     cells = table.rows() if (table := rows.split_container(cell)) else cell
     if isinstance(cells, Mapping | list | tuple):
         for each in cells.values() if isinstance(cells, Mapping) else cells:
-            yield from _ids_in(each)
+            yield from ids_in(each)
     elif not isinstance(cells, payloads.Unkept) and (name := _name(cells)):
         yield name
 
@@ -253,7 +313,7 @@ def _name(cell: Any) -> str | None:
         return None if str(cell) in ("<NA>", "NaT") else str(cell)
 
 
-def _as_subject(names: tuple[str, ...]) -> Subject:
+def as_subject(names: tuple[str, ...]) -> Subject:
     return names if len(names) > 1 else names[0] if names else None
 
 

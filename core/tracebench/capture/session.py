@@ -7,18 +7,15 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from packaging.requirements import Requirement
 
-from tracebench import versions
-from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.late import seal_follow_ups
 from tracebench.capsule.write.recorder import open_writers
@@ -26,25 +23,23 @@ from tracebench.capture.calls import (
     CallWriter,
     is_called_from,
     is_inside_call,
-    noting_overlap,
-    outermost_call,
     starting,
     submitting,
-    work_shared_out,
 )
-from tracebench.capture.interface import Instrumentor, JobRun, ModelInstrumentor, ModelKind, TrackerHooks
-from tracebench.capture.patching import Patches
+from tracebench.capture.interface import Instrumentor, JobRun, TrackerHooks
+from tracebench.capture.models import Models
 from tracebench.capture.pins import Pin, Pins
-from tracebench.capture.predictions import Prediction, rows_in
 from tracebench.capture.runs import WatchedRun, within
 from tracebench.capture.untracked import UntrackedJob
 from tracebench.capture.workers import Workers
 from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
-from tracebench.evidence.record import Component, State
 from tracebench.evidence.runs import ActiveRun
 from tracebench.parallel import wait_for_workers
+from tracebench.patching import Patches
 from tracebench.plugins import plugins, tensor_libraries
+from tracebench.steps.installed import Steps
+from tracebench.steps.tape import open_place
 
 _CLUSTERS = {"pyspark", "dask", "distributed", "ray"}
 
@@ -62,6 +57,10 @@ class Session:
         """The last seed that the job gave to each seeding function."""
         self._settings: Settings | None = None
         self.patches, self._lock = Patches(), threading.RLock()
+        self.steps = Steps(self._cannot_watch)
+        self.models = Models(self)
+        self.predict, self.pin = self.models.predict, self.models.pin
+        self._is_watching_models = False
         self._hooks: dict[str, TrackerHooks] = {}
         self._instrumentors: dict[str, Instrumentor] = {}
         self._runs: dict[Hashable, WatchedRun] = {}
@@ -79,6 +78,8 @@ class Session:
         self._with_gap: set[CallWriter] = set()
         """The recordings in parents' runs that show the gap for those calls."""
         self._finalized: int | None = None
+        self.has_decisions = False
+        """Whether the job has defined a decision, which a forked worker might make."""
         with suppress(BadInput):  # It is reported when a run needs the settings.
             self.faults.raise_errors = self.settings.raise_errors
 
@@ -99,20 +100,39 @@ class Session:
         self._workers.announce()
         for each in hooks.values():
             each.install(self)
-        self.patches.wrap(ThreadPoolExecutor, "submit", submitting)
-        self.patches.wrap(threading.Thread, "start", starting)
+        self.steps.watch_start_up()
         seeders = {name: library.SEEDER for name, library in tensor_libraries().items()}
         for module, name in {"random": "seed", "numpy.random": "seed", **seeders}.items():
             self.patches.when_imported(module, partial(self._watch_seeder, name))
-        for name in plugins("instrumentors"):
-            self.patches.when_imported(name, partial(self._imported, name))
+        self.watch_models()
+
+    @property
+    def is_autologging(self) -> bool:
+        return self._settings is not None
+
+    def watch_models(self) -> None:
+        if not self._is_watching_models:
+            self._is_watching_models = True
+            self.patches.wrap(ThreadPoolExecutor, "submit", submitting)
+            self.patches.wrap(threading.Thread, "start", starting)
+            for name in plugins("instrumentors"):
+                self.patches.when_imported(name, partial(self._imported, name))
+
+    def watch_decisions(self) -> None:
+        """Watch all that a whole decision may do. Without autologging, nothing outside a decision is recorded."""
+        self.watch_models()
+        self.steps.watch_all()
+
+    def watchers(self) -> list[Instrumentor]:
+        return [*self._hooks.values(), *self._instrumentors.values()]
 
     def stop(self) -> None:
         """Finish as the process's exit would, and undo every patch."""
         atexit.unregister(self._exiting)
         self._end_runs()
+        self.steps.undo()
         self.patches.undo()
-        for each in (*self._hooks.values(), *self._instrumentors.values()):
+        for each in self.watchers():
             each.uninstall()
         current_session.cache_clear()
 
@@ -130,9 +150,12 @@ class Session:
             self.instrumentor(name)
         except Exception as error:
             self._unseen.add(None)
-            self.faults.report(f"watch {name.partition('.')[0]}", error, always=True)
+            self._cannot_watch(name, error)
             with self.faults.guard("show the gap in a parent's run"):
                 self._guest()
+
+    def _cannot_watch(self, name: str, error: Exception) -> None:
+        self.faults.report(f"watch {name.partition('.')[0]}", error, always=True)
 
     def _watch_seeder(self, name: str, module: Any) -> None:
         def seeding(original: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
@@ -227,61 +250,8 @@ class Session:
             self._finalized = os.getpid()
             workers.Finalize(None, self._end_worker, exitpriority=0)
 
-    def predict(
-        self,
-        model: Any,
-        method: str,
-        run: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        library: ModelKind,
-    ) -> Any:
-        """Run a model's call, and record a decision for each of its rows."""
-        with outermost_call() as is_outermost:
-            if not is_outermost or self.is_undeciding():
-                return run(*args, **kwargs)
-            with noting_overlap() as overlapping:
-                prediction, pin, fault = None, None, None
-                try:
-                    # While another thread is in it, a model that changes itself is between two states.
-                    busy = self.pins.latest(model) if overlapping else None
-                    pin = busy if busy and _changes_itself(busy, library) else self.pin(model, library)
-                    call = {
-                        "method": method,
-                        "keeps_order": library.keeps_order(model),
-                        **self._call_settings(),
-                    }
-                    restated = library.restate(model, args, kwargs)
-                    prediction = Prediction(pin, call, restated.args, restated.kwargs, library.may_draw)
-                except Exception as error:
-                    fault = error
-                shared_out = work_shared_out()
-                try:
-                    result = run(*args, **kwargs)
-                finally:
-                    with self.faults.guard("record a prediction"):
-                        if pin and _changes_itself(pin, library):
-                            self.pins.attach(model, pin, library.state(model))
-                        if prediction:
-                            prediction.ran(in_threads=work_shared_out() > shared_out)
-            with self.faults.guard("record a prediction"):
-                writer = self.writer()
-                try:
-                    if prediction is None:
-                        raise fault or RuntimeError
-                    prompts = [
-                        each
-                        for each in self.pins.of_run(self.active_key())
-                        if each.component is Component.PROMPT
-                    ]
-                    prediction.record(writer, restated.answers(result), prompts, bool(overlapping))
-                except Exception as error:
-                    writer.run.drop(prediction.size if prediction else rows_in(args, kwargs), error)
-                if pin and pin.uris:
-                    self._calling(writer.run.run, pin)
-        return result
-
-    def _calling(self, run: ActiveRun, pin: Pin) -> None:
+    def calling(self, run: ActiveRun, pin: Pin) -> None:
+        """Tell a run's tracker, once, that a model which was loaded from it makes decisions there."""
         if (key := (run.identity.id, pin.uris)) not in self._called:
             self._called.add(key)
             if hooks := self._hooks.get(run.identity.tracker):
@@ -289,42 +259,17 @@ class Session:
 
     def is_undeciding(self) -> bool:
         """Threads and workers do not inherit the context, so the stack tells whether a library is training or explaining."""
-        every = (*self._hooks.values(), *list(self._instrumentors.values()))
-        return is_called_from({name for each in every for name in each.undeciding})
+        return is_called_from({name for each in self.watchers() for name in each.undeciding})
 
     def copying(self) -> None:
         """A model is being pickled. Workers on this machine are watched, and those of a cluster are not."""
         if is_called_from(_CLUSTERS):
             self.count_unseen("a model was sent to a cluster, where its calls are not seen")
 
-    def _call_settings(self) -> dict[str, object]:
-        libraries = (
-            each for each in list(self._instrumentors.values()) if isinstance(each, ModelInstrumentor)
-        )
-        settings = {each.name: found for each in libraries if (found := each.settings())}
-        return {"settings": settings, "subject_column": self.settings.subject_column}
-
-    def pin(self, model: Any, library: ModelKind) -> Pin:
-        """The pin of a model as it is now. It is stored, unless it is known in this state."""
-        if pin := self.pins.of_model(model, library.state(model)):
-            return pin
-        call = {"schema": versions.newest(versions.MODEL_CALL), "library": library.name}
-        pin = Pin(Component.MODEL, Part(state=State.MISSING, source=""), signals=library.signals, call=call)
-        try:
-            pin = replace(pin, part=self.pins.store_snapshot(model, library.snapshot))
-            pin = self.pins.with_code(pin, model) if library.needs_code else pin
-        except Exception as error:
-            self.faults.report("keep a model", error)
-            why = (
-                str(error) if isinstance(error, BadInput) else f"could not be stored ({type(error).__name__})"
-            )
-            pin = replace(pin, part=Part(state=State.MISSING, source=f"{type(model).__name__} {why}"))
-        return self.pins.attach(model, pin, library.state(model))  # Saving a model can change its attributes.
-
     def count_unseen(self, why: str) -> None:
         """Show a gap in the active run, for calls that happen and that we cannot count."""
         with self.faults.guard("count a call that is not recorded"):
-            if not is_inside_call():
+            if self.is_autologging and not (is_inside_call() or open_place()):
                 self._unseen.add(self.active_key())
                 self.faults.report("count every decision", why)
                 if self._workers.has_parent():
@@ -431,9 +376,7 @@ class Session:
     def before_fork(self) -> None:
         """A service loads its model and then forks. Outside any run, its workers share one that this process seals."""
         with self.faults.guard("prepare for a forked worker"):
-            expects_calls = any(
-                each.expects_calls for each in (*self._hooks.values(), *self._instrumentors.values())
-            )
+            expects_calls = any(each.expects_calls for each in self.watchers()) or self.has_decisions
             is_worker_coming = expects_calls and not is_called_from({"subprocess"})
             if is_worker_coming and not (self._active() or self._workers.has_host()):
                 self._open_outside()
@@ -445,11 +388,6 @@ class Session:
         self._untracked, self._is_untracked = UntrackedJob(self._workers.untracked_name), False
         if self._settings:
             self._workers.announce()
-
-
-def _changes_itself(pin: Pin, library: ModelKind) -> bool:
-    """The user's own code may keep a cache of requests. Sealing the model again would copy those."""
-    return library.changes_itself or bool(pin.code and (pin.code.modules or pin.code.unimportable))
 
 
 def _require_version(requirement: str) -> None:

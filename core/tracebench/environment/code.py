@@ -19,25 +19,25 @@ from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from tracebench import versions
+from tracebench import known_secrets, versions
 from tracebench.environment.installed import installed_paths, is_below
-from tracebench.safe_text import MASK, is_secret, is_secret_name, mask_secrets
+from tracebench.safe_text import MASK, is_secret, is_secret_name
 
 INDEX = "code.json"
 _MOST_OBJECTS = 5_000_000
 _SIZE_LIMIT = 16 << 20
 _SCRIPTS = ("__main__", "__mp_main__")
-_PATCHES = "tracebench.capture.patching"
+_PATCHES = "tracebench.patching"
 _DYNAMIC_IMPORTS = {"import_module", "__import__"}
 _NO_CODE = {str, bytes, int, float, bool, type(None)}
 
 
 @cache
-def _is_own_file(file: str) -> bool:
+def is_own_file(file: str) -> bool:
     return not is_below(os.path.realpath(file), installed_paths())
 
 
-def _spec_of(name: str) -> ModuleSpec | None:
+def spec_of(name: str) -> ModuleSpec | None:
     """Where a module of the user's is, whether or not it has been imported. Nothing is imported to find out."""
     if name in _SCRIPTS:
         return None
@@ -46,24 +46,24 @@ def _spec_of(name: str) -> ModuleSpec | None:
     elif "." not in name:
         spec = next(filter(None, (finder.find_spec(name, None) for finder in list(sys.meta_path))), None)
     else:
-        parent = _spec_of(name.rpartition(".")[0])
+        parent = spec_of(name.rpartition(".")[0])
         spec = parent and PathFinder.find_spec(name, parent.submodule_search_locations or [])
     if not isinstance(spec, ModuleSpec):
         return None
     place = spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None)
-    return spec if place and _is_own_file(place) else None
+    return spec if place and is_own_file(place) else None
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _codes(inner)
+            yield from codes_in(inner)
 
 
 def _imports(code: CodeType, package: str) -> Iterator[str]:
     """The modules that code imports, at its top or inside its functions."""
-    for each in _codes(code):
+    for each in codes_in(code):
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":
@@ -85,6 +85,8 @@ class SealedCode:
         """The script's own classes and functions, and others that only cloudpickle can save."""
         self.modules: dict[str, str | None] = {}
         """The file of each, or None for a namespace package."""
+        self.words: set[str] = set()
+        """The names and texts in that code."""
         self._literals: dict[str, dict[str, object]] = {}
         self._asked: set[str] = set()
         self._walk(model)
@@ -99,7 +101,7 @@ class SealedCode:
             module: {
                 name: value
                 for name, value in list(vars(sys.modules[module]).items())
-                if _is_number(value)
+                if is_number(value)
                 and (name not in literals or literals[name] != value)
                 and not is_secret_name(name)
             }
@@ -118,7 +120,7 @@ class SealedCode:
             and literals.get(name, True)
             and (
                 isinstance(value, str | list | tuple | dict | set)
-                or (hasattr(type(value), "shape") and not _is_number(value))
+                or (hasattr(type(value), "shape") and not is_number(value))
             )
         ]
 
@@ -162,24 +164,31 @@ class SealedCode:
         kept = [definition.__closure__, definition.__defaults__, definition.__kwdefaults__]
         if name not in _SCRIPTS and (
             definition.__code__.co_filename.startswith("<")
-            or not _is_own_file(definition.__code__.co_filename)
+            or not is_own_file(definition.__code__.co_filename)
         ):
             return [*kept, vars(definition).get("__wrapped__")]
         if module is not None and name not in _SCRIPTS and definition.__globals__ is vars(module):
             self._add(name)
             return kept
         self.unimportable.append(definition.__name__)
+        self._note_words(definition.__code__)
         for imported in _imports(definition.__code__, definition.__globals__.get("__package__") or ""):
             self._add(imported)
         return kept + [
-            definition.__globals__.get(used) for code in _codes(definition.__code__) for used in code.co_names
+            definition.__globals__.get(used)
+            for code in codes_in(definition.__code__)
+            for used in code.co_names
         ]
+
+    def _note_words(self, code: CodeType) -> None:
+        for each in codes_in(code):
+            self.words.update(each.co_names, (text for text in each.co_consts if isinstance(text, str)))
 
     def _add(self, name: str) -> None:
         if not name or name in self._asked:
             return
         self._asked.add(name)
-        if (spec := _spec_of(name)) is None:
+        if (spec := spec_of(name)) is None:
             return
         self._add(name.rpartition(".")[0])
         if not spec.has_location or not spec.origin:
@@ -194,16 +203,17 @@ class SealedCode:
             self.blockers.append(f"the module {name}, whose source cannot be read")
             return
         self._literals[name] = _literals(tree)
-        if name in sys.modules and (changed := _changed(sys.modules[name], code, self._literals[name])):
+        self._note_words(code)
+        if name in sys.modules and (changed := changed_name(sys.modules[name], code, self._literals[name])):
             self.blockers.append(f"the module {name}, whose {changed} is not what its file now says")
         file = name.replace(".", "/") + (".py" if spec.submodule_search_locations is None else "/__init__.py")
-        self.modules[name], self.files[file] = file, _masked(source)
+        self.modules[name], self.files[file] = file, masked_source(source)
         self.is_masked |= self.files[file] != source
         for imported in _imports(code, spec.parent or ""):
             self._add(imported)
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     return type(value) in (bool, int, float) or (
         type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 and hasattr(value, "item")
     )
@@ -230,9 +240,9 @@ def _literals(tree: ast.Module) -> dict[str, object]:
     return found
 
 
-def _changed(module: ModuleType, code: CodeType, literals: Mapping[str, object]) -> str | None:
+def changed_name(module: ModuleType, code: CodeType, literals: Mapping[str, object]) -> str | None:
     """A name that differs between a module in memory and its file: the file was edited, or the job changed the name."""
-    compiled = set(_codes(code))
+    compiled = set(codes_in(code))
     for name, value in list(vars(module).items()):
         is_own_class = isinstance(value, type) and value.__module__ == module.__name__
         for each in vars(value).values() if is_own_class else [value]:
@@ -251,7 +261,7 @@ def _changed(module: ModuleType, code: CodeType, literals: Mapping[str, object])
     return None
 
 
-def _masked(source: bytes) -> bytes:
+def masked_source(source: bytes) -> bytes:
     """The source with its secrets masked. Only strings and comments change, so that it still runs."""
     encoding = tokenize.detect_encoding(io.BytesIO(source).readline)[0]
     text = source.decode(encoding)
@@ -261,8 +271,9 @@ def _masked(source: bytes) -> bytes:
             _name_before(tokens[max(0, at - 4) : at]), token.string.strip("'\"")
         ):
             secrets[token.start] = token, repr(MASK)
+            known_secrets.remember(token.string.strip("'\""))
         elif tokenize.tok_name[token.type] in ("STRING", "COMMENT", "FSTRING_MIDDLE"):
-            secrets[token.start] = token, mask_secrets(token.string)
+            secrets[token.start] = token, known_secrets.masked(token.string)
     starts = [0]
     for line in io.StringIO(text):
         starts.append(starts[-1] + len(line))
@@ -304,4 +315,4 @@ def load_sealed_code(folder: Path) -> None:
 def is_own(value: object) -> bool:
     """Whether an object's class is the user's own, and not a library's."""
     name = type(value).__module__
-    return name in _SCRIPTS or name not in sys.modules or _spec_of(name) is not None
+    return name in _SCRIPTS or name not in sys.modules or spec_of(name) is not None

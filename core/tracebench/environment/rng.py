@@ -10,8 +10,8 @@ from typing import Any
 from tracebench.plugins import tensor_libraries
 
 
-def states() -> dict[str, Any]:
-    found: dict[str, Any] = {"random": random.getstate()}
+def states(of_python: bool = True) -> dict[str, Any]:
+    found: dict[str, Any] = {"random": random.getstate()} if of_python else {}
     if numpy := sys.modules.get("numpy"):
         found["numpy"] = tuple(
             each.tolist() if hasattr(each, "tolist") else each for each in numpy.random.get_state()

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import Context
@@ -20,6 +21,7 @@ from tracebench.environment.runtime import VARIABLES
 from tracebench.errors import Damaged
 from tracebench.evidence.record import Component
 from tracebench.replay.interface import (
+    LOADED,
     Member,
     NotReplayable,
     Options,
@@ -36,7 +38,7 @@ _ROOMS_KEPT = 3
 _MOST_RESTARTS = 3
 _ONLY_DATA = (".safetensors", ".json", ".skops", ".ubj", ".txt", ".cbm", ".onnx")
 _UNPACKED = (Component.MODEL, Component.CONFIG, Component.RUNTIME, Component.SEED)
-_FROM_ABSENT_ROWS = (None, Reason.ANSWER_DIFFERS, Reason.RAISED, Reason.PARTIAL_BATCH)
+_FROM_ABSENT_ROWS = (None, Reason.ANSWER_DIFFERS, Reason.STEP_DIFFERS, Reason.RAISED, Reason.PARTIAL_BATCH)
 _NO_REPLAYER = (
     "nothing that can run its model was recorded with it: capture the model's calls with tracebench.autolog()"
 )
@@ -44,6 +46,14 @@ _IN_PART = (
     "some decisions were run without the rest of their batch, which is erased, not kept or not in this file"
 )
 _BLIND = "a refused use of a file by C code could not be seen on this machine"
+
+
+class _Worker(NamedTuple):
+    """What a context needs of a worker. Contexts with the same `key` share one."""
+
+    key: Hashable
+    sealed: Path | None
+    variables: dict[str, str]
 
 
 class Replay:
@@ -59,6 +69,9 @@ class Replay:
         self._starts: Counter[Hashable] = Counter()
         self._stopped: dict[Hashable, NotReplayable] = {}
         """Why a model, or a whole set of code, is not tried again."""
+        self._contexts: dict[Hashable, Context] = {}
+        self._planned: dict[int, dict[str, str]] = {}
+        self._workers: dict[Hashable, _Worker] = {}
         self._warm: set[Hashable] = set()
         self._isolation: Isolation = "no_code"
 
@@ -101,9 +114,11 @@ class Replay:
             if not entry.erased and entry.record.request[0] == entry.record.output[0] == "full"
         }
         try:
-            context = self._as_run(segment, context)
+            if (key := (segment.digest, first.context)) not in self._contexts:
+                self._contexts[key] = self._as_run(segment, context)
+            context = self._contexts[key]
             replayer = self._replayer(context)
-            members = {row: Member._make([*entry.values(), entry.detail()]) for row, entry in rows.items()}
+            members = {row: replayer.member(entry) for row, entry in rows.items()}
             run = partial(self._run, segment, context, replayer)
             results = (
                 run(list(members.values()))
@@ -120,18 +135,20 @@ class Replay:
     def _run(
         self, segment: Segment, context: Context, replayer: Replayer, batch: list[Member]
     ) -> list[Result]:
-        folders = self._folders(segment, context)
+        if id(context) not in self._planned:
+            self._planned[id(context)] = self._folders(segment, context, replayer.needs_every_part)
+        folders = self._planned[id(context)]
         artifacts, room = folders_of(folders), None
         try:
             if not self._options.trust_code:
                 results = replayer.replay(artifacts, batch)
             else:
                 room = self._room(segment, context, folders)
-                results = replayer.judge(
-                    artifacts,
-                    batch,
-                    room.ask({"folders": folders, "batch": list(map(replayer.for_room, batch))}),
-                )
+                ran = room.ask({"folders": folders, "batch": list(map(replayer.for_room, batch))})
+                if isinstance(ran, dict) and ran.get("is_spent"):  # The next decision needs a fresh start.
+                    self._rooms = {key: each for key, each in self._rooms.items() if each is not room}
+                    room.close()
+                results = replayer.judge(artifacts, batch, ran)
         except NotReplayable as error:
             results = [_blocked(error)] * len(batch)
         notes = (_BLIND,) if room and room.is_blind else ()
@@ -146,7 +163,9 @@ class Replay:
     ) -> list[Result]:
         return _filled(run, members, size)
 
-    def _folders(self, segment: Segment, context: Context) -> dict[str, str]:
+    def _folders(self, segment: Segment, context: Context, every_part: bool) -> dict[str, str]:
+        others = {tree: self._unpack(segment, tree) for tree in context.trees() if every_part}
+        loaded = [(LOADED, str(folder)) for tree, folder in others.items() if LOADED in self._files[tree]]
         trees = {
             component: parts[-1].tree for component, parts in context.components.items() if parts
         }  # Capture adds its own last.
@@ -154,7 +173,7 @@ class Replay:
             str(component): str(self._unpack(segment, trees[component]))
             for component in _UNPACKED
             if trees.get(component)
-        }
+        } | dict(loaded)
 
     def _replayer(self, context: Context) -> Replayer:
         if context.not_replayable:
@@ -167,8 +186,7 @@ class Replay:
             self._replayers[context.replayer] = load_replayer(context.replayer, self._options)
         return self._replayers[context.replayer]
 
-    def _room(self, segment: Segment, context: Context, folders: dict[str, str]) -> Room:
-        """The worker for this context's code, with its model loaded."""
+    def _worker(self, segment: Segment, context: Context, folders: dict[str, str]) -> _Worker:
         parts = (*context.components.get(Component.MODEL, ()), *context.components.get(Component.RUNTIME, ()))
         held = {part.tree: self._unpack(segment, part.tree) for part in parts if part.tree}
         sealed = next((folder for tree, folder in held.items() if code.INDEX in self._files[tree]), None)
@@ -187,7 +205,17 @@ class Replay:
             for name, blob in self._files[tree].items()
             if not name.endswith(_ONLY_DATA)
         )
-        key = (context.replayer, frozenset(digests), tuple(variables.items()))
+        if self._replayer(context).needs_every_part:  # An application starts once, from its config.
+            return _Worker(
+                (context.replayer, folders.get(Component.CONFIG), *variables.items()), None, variables
+            )
+        return _Worker((context.replayer, frozenset(digests), *variables.items()), sealed, variables)
+
+    def _room(self, segment: Segment, context: Context, folders: dict[str, str]) -> Room:
+        """The worker for this context's code, with its model loaded."""
+        if id(folders) not in self._workers:
+            self._workers[id(folders)] = self._worker(segment, context, folders)
+        key, sealed, variables = self._workers[id(folders)]
         model = (key, folders.get(Component.MODEL))
         if stopped := self._stopped.get(model) or self._stopped.get(key):
             raise stopped

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tracebench import versions
 from tracebench.capsule.format import payloads
+from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.capsule.read.contents import Contents, Segment
@@ -19,8 +20,10 @@ from tracebench.errors import BadInput
 from tracebench.evidence.interface import Access
 from tracebench.evidence.record import Component
 from tracebench.plugins import plugins
+from tracebench.replay import stepping
 from tracebench.replay.batches import Replay
 from tracebench.replay.interface import (
+    OTHER_MODEL,
     Artifacts,
     Member,
     NotReplayable,
@@ -33,6 +36,7 @@ from tracebench.replay.predictions import THREADS_TOLERANCE, PredictionReplayer,
 from tracebench.replay.replaying import positions_of
 from tracebench.store import blobs
 
+_APPLICATION = "application"
 _NO_CALL = "no call on rows was recorded with it, so there is nothing to give the model"
 _UNPAIRED = "the model's answers cannot be paired with the rows that it was given"
 _IN_PART = "some decisions were run without the rest of their batch, which matters if a model's rows affect each other"
@@ -63,6 +67,8 @@ class Comparison:
 
     changes: list[Change] = field(default_factory=list)
     unchanged: int = 0
+    undetermined: dict[str, Mapping[str, Any] | None] = field(default_factory=dict)
+    """Those of the skipped decisions whose new path needs a step that was never recorded, with that step."""
     skipped: Counter[Skipped] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     has_unsealed: bool = False
@@ -84,6 +90,8 @@ class Comparison:
         elif result.outcome == "diverged":
             self.changes.append(Change(decision, *result.output))
         else:
+            if result.code is Reason.UNDETERMINED:
+                self.undetermined[decision] = result.step
             reason = "; ".join(filter(None, [result.reason, result.private]))
             self.skipped[Skipped(result.code or Reason.RAISED, reason)] += 1
         self.notes += [note for note in result.notes if note not in self.notes]
@@ -92,23 +100,31 @@ class Comparison:
 class _Judge(Replayer):
     """Runs the other model's replayer, and compares values only: another model may give them in another dtype."""
 
-    def __init__(self, runner: PredictionReplayer, has_own_code: bool) -> None:
+    def __init__(self, runner: Replayer, has_own_code: bool) -> None:
         super().__init__(runner.options)
         self._runner, self._has_own_code = runner, has_own_code
+        self.needs_every_part = runner.needs_every_part
+
+    def member(self, entry: Entry) -> Member:
+        return self._runner.member(entry)
 
     def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
+        if self.needs_every_part:
+            return self._runner.replay(artifacts, batch)
         return self.judge(artifacts, batch, self._runner.run(artifacts, list(map(self.for_room, batch))))
 
     def for_room(self, member: Member) -> Member:
         """The recorded values of the job's module variables go only with its sealed modules."""
-        if member.detail and (self._has_own_code or not self.options.trust_code):
+        if isinstance(member.detail, dict) and (self._has_own_code or not self.options.trust_code):
             member = member._replace(detail={**member.detail, "numbers": {}})
         return self._runner.for_room(member)
 
     def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
-        if (answers := self._runner.answers(artifacts, batch, ran)) is None:
+        if unknown := stepping.undetermined(ran["tape"]):
+            return [unknown] * len(batch)
+        if (answers := self._runner.new_answers(artifacts, batch, ran)) is None:
             raise NotReplayable(Reason.ANSWER_DIFFERS, _UNPAIRED)
-        return [_compared(member.output, answer) for member, answer in zip(batch, answers, strict=True)]
+        return [_compared(*pair) for pair in answers]
 
 
 def _compared(recorded: Any, new: Any) -> Result:
@@ -133,6 +149,8 @@ class _WithOtherModel(Replay):
         """Of the recorded model only the job's own modules stay, and only for a model that brings none."""
         if not context.replayer:
             raise NotReplayable(Reason.NO_REPLAYER, _NO_CALL)
+        if context.replayer == _APPLICATION:
+            return context
         parts = context.components.get(Component.MODEL, ())
         may_use = self._options.trust_code and not self._has_own_code
         modules = tuple(each for each in parts if may_use and each.tree and self._is_code(segment, each.tree))
@@ -145,10 +163,13 @@ class _WithOtherModel(Replay):
         return self._code_trees[tree]
 
     def _replayer(self, context: Context) -> Replayer:
-        return _Judge(self._runner, self._has_own_code)
+        is_whole = context.replayer == _APPLICATION
+        return _Judge(super()._replayer(context) if is_whole else self._runner, self._has_own_code)
 
-    def _folders(self, segment: Segment, context: Context) -> dict[str, str]:
-        folders = super()._folders(segment, context)
+    def _folders(self, segment: Segment, context: Context, every_part: bool) -> dict[str, str]:
+        folders = super()._folders(segment, context, every_part)
+        if every_part:
+            return {**folders, OTHER_MODEL: str(self._model)}
         if Component.CONFIG not in folders:
             raise NotReplayable(Reason.NO_REPLAYER, _NO_CALL)
         config = self._config(Path(folders[Component.CONFIG]))
@@ -178,7 +199,11 @@ class _WithOtherModel(Replay):
         self, segment: Segment, context: Context, replayer: Replayer, batch: list[Member]
     ) -> list[Result]:
         results = super()._run(segment, context, replayer, batch)
-        return _noted(results, _SEALED_CODE) if context.components[Component.MODEL] else results
+        return (
+            _noted(results, _SEALED_CODE)
+            if context.components[Component.MODEL] and not replayer.needs_every_part
+            else results
+        )
 
     def _in_part(
         self, run: Callable[[list[Member]], list[Result]], members: dict[int, Member], size: int
@@ -211,7 +236,7 @@ def compare(
                 for _, _, decision, result in batch:
                     if result.code is Reason.NEEDS_TRUST:
                         raise BadInput(
-                            f"loading {model} would run code: pass --trust-code to run it in the clean room"
+                            f"comparing with {model} would run code: pass --trust-code to run it in the clean room"
                         )
                     found.add(decision, result)
                 advance(found.decisions, total)

@@ -3,13 +3,13 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.verdicts import Isolation, Outcome, Reason
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.record import Component
 from tracebench.plugins import plugins
 from tracebench.versions import why_unreadable
 
@@ -66,17 +66,29 @@ class Result:
     private: str | None = None
     """More about the reason, for whoever replays. It is never attached."""
     isolation: Isolation = "no_code"
+    step: Mapping[str, Any] | None = None
+    """The `number`, `kind` and `name` of the first step that differs. Only its number is ever stored."""
+    steps: Mapping[str, int] = field(default_factory=dict)
+    """How many steps of each kind were taken. A `model` ran again, and every other came from the record."""
 
 
-Artifacts = Callable[[Component], Path]
+LOADED, OTHER_MODEL = "loaded.json", "other"
+"""Beside the components, a replay job may name the folder of a part that has this file, and that of a model to compare."""
+Artifacts = Callable[[str], Path]
 """Returns a folder with verified copies of a component's files. The same files always get the same folder."""
 
 
 class Replayer(ABC):
     """Runs the recorded batches of one kind of model again, and compares the answers."""
 
+    needs_every_part = False
+    """Whether every part of a context is unpacked, each into a folder beside the others that is named by its tree."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    def member(self, entry: Entry) -> Member:
+        return Member._make([*entry.values(), entry.detail()])
 
     @abstractmethod
     def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
@@ -98,11 +110,17 @@ class Replayer(ABC):
     def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
         return [Result(**fields) for fields in ran]
 
+    def new_answers(
+        self, artifacts: Artifacts, batch: Sequence[Member], ran: Any
+    ) -> list[tuple[Any, Any]] | None:
+        """For a comparison, each member's recorded and new answer. None if they cannot be paired."""
+        return None
+
 
 def folders_of(folders: Mapping[str, str]) -> Artifacts:
     """The artifacts of a replay job, which names each component's folder."""
 
-    def folder(component: Component) -> Path:
+    def folder(component: str) -> Path:
         if component not in folders:
             raise NotReplayable(Reason.NOT_CAPTURED, f"its {component} was not kept")
         return Path(folders[component])

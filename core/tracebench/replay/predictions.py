@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from tracebench import versions
-from tracebench.capsule.format import pairing, payloads, people
+from tracebench.capsule.format import pairing, payloads, people, steps
+from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
 from tracebench.environment.comparing import absent_packages, differences_from
@@ -23,11 +24,15 @@ from tracebench.errors import BadInput, TraceBenchError
 from tracebench.evidence.interface import Access
 from tracebench.evidence.record import Component
 from tracebench.plugins import plugins
+from tracebench.replay import stepping
 from tracebench.replay.interface import Artifacts, Member, NotReplayable, Options, Replayer, Result, read_json
 from tracebench.safe_text import shorten
+from tracebench.steps import batches
+from tracebench.steps.replaying import ReplayingTape, Unrecorded
+from tracebench.steps.tape import Place, place
 
 _SAVED = "saved"
-_TOLERANCE = 1e-6
+TOLERANCE = 1e-6
 THREADS_TOLERANCE = 1e-12
 
 
@@ -56,6 +61,9 @@ class PredictionReplayer(Replayer):
 
     def warm_up(self, artifacts: Artifacts) -> None:
         call = self._call(artifacts)
+        if "variables" in call and self.options.trust_code:  # Its model is code, whose steps were recorded.
+            stepping.answering(artifacts(Component.CONFIG).parent)
+            stepping.set_variables(call["variables"])
         if self._loaded[0] != (
             key := (
                 artifacts(Component.MODEL),
@@ -85,34 +93,42 @@ class PredictionReplayer(Replayer):
             restored.callback(threading.setprofile, threading.getprofile())
             threading.setprofile(note_thread)
             model, args, kwargs = self._loaded[1], (data, *detail.get("args", ())), detail.get("kwargs", {})
-            result = (
-                _instrumentor(call["library"]).call(model, call["method"], args, kwargs)
-                if "library" in call
-                else getattr(model, call["method"])(*args, **kwargs)
-            )
+            trails = [steps.trail_in(member.detail) or Trail() for member in batch]
+            tape, result = ReplayingTape(batches.joined(trails), lambda *_: False), None
+            if "variables" in call:
+                restored.callback(place.reset, place.set(Place(tape)))
+            try:
+                result = (
+                    _instrumentor(call["library"]).call(model, call["method"], args, kwargs)
+                    if "library" in call
+                    else getattr(model, call["method"])(*args, **kwargs)
+                )
+            except (Exception, Unrecorded):
+                if not tape.difference:
+                    raise
             self._used.update(each.__module__.partition(".")[0] for each in type(self._loaded[1]).__mro__)
             return {
                 "result": payloads.encode(result, []),
+                "tape": tape.close(),
                 "threads": len(threads),
                 "modules": sorted(self._used),
             }
 
     def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
-        differences = differences_from(_runtime(artifacts), ran["modules"])
-        answers = self.answers(artifacts, batch, ran)
-        if answers is None:
-            return [
-                Result("diverged", "its output has another shape", differences=differences) for _ in batch
-            ]
+        differences = differences_from(runtime_of(artifacts), ran["modules"])
         threads = ran["threads"] or self._call(artifacts).get("threads", False)
-        return [
-            _compare(member.output, answer, differences, threads)
-            for member, answer in zip(batch, answers, strict=True)
+        results = [
+            compared(*pair, differences, threads) for pair in self.new_answers(artifacts, batch, ran) or ()
         ]
+        misshapen = Result("diverged", "its output has another shape", differences=differences)
+        results = [stepping.judged(each, ran["tape"]) for each in results or [misshapen] * len(batch)]
+        return [replace(results[0], steps=ran["tape"]["steps"]), *results[1:]]
 
-    def answers(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Any] | None:
-        """Each member's new answer, or None if the result cannot be paired with the batch."""
-        return _answers(self._call(artifacts), batch, payloads.decode(ran["result"]))
+    def new_answers(
+        self, artifacts: Artifacts, batch: Sequence[Member], ran: Any
+    ) -> list[tuple[Any, Any]] | None:
+        answers = _answers(self._call(artifacts), batch, payloads.decode(ran["result"]))
+        return answers and [(member.output, answer) for member, answer in zip(batch, answers, strict=True)]
 
     def _call(self, artifacts: Artifacts) -> dict[str, Any]:
         return read_json(artifacts(Component.CONFIG) / "call.json", self.call_versions)
@@ -125,11 +141,11 @@ class PredictionReplayer(Replayer):
             yield
         except TraceBenchError:
             raise
-        except Exception as error:
+        except (Exception, Unrecorded) as error:
             failure = error
         self._used.update(name.partition(".")[0] for name in sys.modules.keys() - before)
         if failure:
-            raise _blocker(failure, _runtime(artifacts), self._used) from failure
+            raise blocker(failure, runtime_of(artifacts), self._used) from failure
 
     def methods(self, call: dict[str, Any]) -> Sequence[str]:
         """The methods that a recorded call may name."""
@@ -146,6 +162,9 @@ class PredictionReplayer(Replayer):
         if is_known := os.path.isfile(model) and _saved_by(Path(model)) is not None:
             shutil.copyfile(model, folder / _SAVED)
         return is_known
+
+    def has_taken(self, folder: Path) -> bool:
+        return (folder / _SAVED).exists()
 
     def loading(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
         """The fields that make a recorded call load the model that `take` copied."""
@@ -169,7 +188,7 @@ def _instrumentor(name: str) -> Any:
     return point.load()(name)
 
 
-def _runtime(artifacts: Artifacts) -> dict[str, Any]:
+def runtime_of(artifacts: Artifacts) -> dict[str, Any]:
     runtime: dict[str, Any] = json.loads((artifacts(Component.RUNTIME) / "runtime.json").read_bytes())
     return runtime
 
@@ -207,7 +226,7 @@ def _answers(call: dict[str, Any], batch: Sequence[Member], result: Any) -> list
     )
 
 
-def _blocker(error: Exception, recorded: dict[str, Any], used: set[str]) -> NotReplayable:
+def blocker(error: BaseException, recorded: dict[str, Any], used: set[str]) -> NotReplayable:
     """Say whether the cause lies in the capsule or on this machine. An error's own message may quote a payload."""
     private, raised = shorten(repr(error), 300), f"running it raised {type(error).__name__}"
     if isinstance(error, MemoryError):
@@ -242,7 +261,7 @@ def is_close(recorded: Any, replayed: Any, tolerance: float) -> bool:
     return bool(recorded == replayed)
 
 
-def _compare(recorded: Any, replayed: Any, differences: tuple[str, ...], threads: int = 0) -> Result:
+def compared(recorded: Any, replayed: Any, differences: tuple[str, ...], threads: int = 0) -> Result:
     if payloads.encode(recorded) == payloads.encode(replayed, []):
         return Result("exact", differences=differences)
     then, now = payloads.plain(recorded), payloads.plain(replayed)
@@ -259,7 +278,7 @@ def _compare(recorded: Any, replayed: Any, differences: tuple[str, ...], threads
             Reason.THREADS,
             ": the model adds them up in threads, in no fixed order",
         ),
-        (differences, _TOLERANCE, Reason.ROUNDING, ""),
+        (differences, TOLERANCE, Reason.ROUNDING, ""),
     ):
         if applies and is_close(then, now, tolerance):
             note = (

@@ -3,7 +3,7 @@
 import json
 import secrets
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from tracebench.capsule.read.contents import Contents
@@ -55,8 +55,10 @@ class Progress:
 
     @staticmethod
     def _line(replayed: Replayed) -> str:
+        result = replayed.result
+        step = result.step and {"number": result.step["number"]}
         return json.dumps(
-            [*replayed[:3], asdict(replace(replayed.result, candidates=None, output=None, private=None))]
+            [*replayed[:3], vars(replace(result, candidates=None, output=None, private=None, step=step))]
         )
 
     def _write(self, mode: str, lines: list[str]) -> None:

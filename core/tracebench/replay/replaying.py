@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from tracebench import instants
 from tracebench.capsule.crypto import envelope, keys
@@ -152,6 +152,14 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
     )
     counts = Counter(each.result.outcome for each in results)
     notes = [note for each in results for note in each.result.notes] + notes_on(contents)
+    steps = Counter[Any]()
+    for each in results:
+        steps.update(each.result.steps)
+    contexts = (context for segment in contents.segments for context in segment.manifest.contexts.values())
+    if steps and any(part.hosted for context in contexts for _, part in context.parts()):
+        notes.append("no hosted model was asked again: the code was given its recorded answers")
+    if steps["retrieval"]:
+        notes.append("no index was searched again: the passages that were recorded stand for it")
     if isolation in _WEAK_ISOLATION:
         notes.insert(0, _WEAK_ISOLATION[isolation])
     if erased := sum(len(segment.erased) for segment in contents.segments if not segment.location.excerpt):
@@ -167,6 +175,7 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
         positions=_as_spans(positions),
         reasons=_as_spans(reasons),
         isolation=isolation,
+        steps=steps,
         follows=sorted(signed.digest for signed in contents.verdicts.values()),
         sample=sample,
         findings=[
@@ -177,6 +186,7 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
                 position=result.position,
                 margin=result.margin,
                 code=_code(result),
+                step=result.step and result.step["number"],
             )
             for _, _, decision, result in findings_of(results)
         ],

@@ -13,7 +13,7 @@ from tracebench.safe_text import counted, shorten
 
 if TYPE_CHECKING:  # `verify` would otherwise spend a tenth of its time loading these.
     from tracebench.capsule.maintain.recovery import SealReport
-    from tracebench.capsule.read.dossier import Dossier, Dossiers, PayloadReport
+    from tracebench.capsule.read.dossier import Dossier, Dossiers, PayloadReport, StepReport
 
 _HEADLINES = {
     "verified": "Verified",
@@ -21,7 +21,7 @@ _HEADLINES = {
     "failed": "FAILED",
     "unknown": "Could not be checked",
 }
-_LONGEST_TEXT = 600
+_LONGEST_TEXT, _STEP_TEXT, _STEPS_SHOWN = 600, 160, 50
 
 
 def in_units(size: float) -> str:
@@ -68,9 +68,27 @@ def _payload(payload: PayloadReport) -> str:
     )
 
 
+def _step(step: StepReport) -> str:
+    asked, got = (
+        shorten(json.dumps(each, ensure_ascii=False), _STEP_TEXT)
+        for each in (step.request, step.error or step.output)
+    )
+    what = f"{step.kind} {shorten(' '.join(step.name.split()), _STEP_TEXT)}" + (
+        "" if step.request in (None, {}, []) else f" {asked}"
+    )
+    return f"{what} -> " + (
+        f"(not kept: {step.gap})" if step.gap else "(stopped)" if step.ending == "stopped" else got
+    )
+
+
 def _dossier_lines(dossier: Dossier) -> Iterator[str]:
     yield f"Decision {dossier.id}, made {dossier.time:%Y-%m-%d %H:%M:%S} UTC by the recorder's clock"
-    rows = [("asked", _payload(dossier.request)), ("answered", _payload(dossier.output))]
+    rows = [("asked", _payload(dossier.request))]
+    rows += ((f"step {step.number}", _step(step)) for step in dossier.steps[:_STEPS_SHOWN])
+    if len(dossier.steps) > _STEPS_SHOWN:
+        rows.append(("", f"{len(dossier.steps) - _STEPS_SHOWN:,} more steps are listed by --format json"))
+    rows.append(("raised" if dossier.ending == "raised" else "answered", _payload(dossier.output)))
+    rows += [("session", dossier.session)] if dossier.session else []
     for component, parts in dossier.components.items():
         for part in parts:
             rows.append(

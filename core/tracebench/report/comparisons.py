@@ -26,6 +26,7 @@ def comparison_json(found: Comparison, run: RunName, model: str) -> dict[str, An
         "unchanged": found.unchanged,
         "not_compared": found.skipped.total(),
         "changes": [each._asdict() for each in found.changes],
+        "undetermined": [{"decision": each, "step": step} for each, step in found.undetermined.items()],
         "reasons": [{**why._asdict(), "decisions": count} for why, count in found.skipped.most_common()],
         "notes": _notes(found),
     }
@@ -40,6 +41,8 @@ def comparison_lines(found: Comparison, run: RunName, model: str) -> Iterator[st
         yield f"None of the {counted(skipped, 'decision')} of {run} could be compared"
     for decision, recorded, new in found.changes[:_CHANGES_SHOWN]:
         yield f"  {decision}  {shorten(json.dumps(recorded))} -> {shorten(json.dumps(new))}"
+    for decision, step in list(found.undetermined.items())[:_CHANGES_SHOWN]:
+        yield f"  {decision}  undetermined: it would now ask for {shorten(str(step and step['name']))}"
     for why, count in found.skipped.most_common(_REASONS_SHOWN):
         yield f"  {count:,} not compared: {why.reason}"
     if changed > _CHANGES_SHOWN or len(found.skipped) > _REASONS_SHOWN:

@@ -18,12 +18,15 @@ def verdict_json(verdict: Verdict, results: Sequence[Replayed], attached: bool) 
     )
     for finding, replayed in zip(fields["findings"], findings_of(results), strict=True):
         finding["recorded"], finding["replayed"] = replayed.result.candidates or (None, None)
-        finding["detail"] = replayed.result.private
+        finding["detail"], finding["step"] = replayed.result.private, replayed.result.step
+    rerun = verdict.steps.get("model", 0)
     return {
         **fields,
         "schema": "tracebench/replay/v1",
         "capsules": list(verdict.positions),
         "attached": attached,
+        "steps": {"rerun": rerun, "from_record": sum(verdict.steps.values()) - rerun},
+        "steps_by_kind": verdict.steps,
     }
 
 
@@ -38,6 +41,12 @@ def verdict_lines(verdict: Verdict, results: Sequence[Replayed]) -> Iterator[str
     if (sample := verdict.sample) and sample.diverged_pct:
         low, high = sample.diverged_pct
         yield f"  From a random sample of {sample.size:,}: {low:g}% to {high:g}% would diverge (Wilson, 95%)"
+    if verdict.steps:
+        recorded = ", ".join(
+            f"{count:,} {kind}" for kind, count in sorted(verdict.steps.items()) if kind != "model"
+        )
+        rerun = counted(verdict.steps.get("model", 0), "call")
+        yield f"  Ran again: the code, and {rerun} of local models. From the record: {recorded or 'no step'}"
     reasons: dict[str, list[str]] = {}
     for _, _, decision, result in findings_of(results):
         reason = f"{result.outcome}: {result.reason}"
@@ -46,7 +55,7 @@ def verdict_lines(verdict: Verdict, results: Sequence[Replayed]) -> Iterator[str
         if result.position is not None:
             reason += f"; token {result.position + 1} is the first to differ"
         if result.candidates:
-            reason += f"; recorded {result.candidates[0]}, replayed {result.candidates[1]}"
+            reason += f"; {'nearest ' if result.step else ''}recorded {result.candidates[0]}, replayed {result.candidates[1]}"
         if result.margin is not None:
             reason += f", {result.margin:.3g} logits apart"
         reasons.setdefault(reason, []).append(decision)

@@ -3,16 +3,25 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from tracebench.adapter.capture import Instrumentor, is_called_from, is_inside_call
+from tracebench.adapter.capture import Instrumentor, ModelKind, is_called_from, is_in_decision, is_inside_call
 from tracebench_torch.calls import Method
+from tracebench_torch.capturing.held import HeldModule, Preprocessor
 from tracebench_torch.capturing.watcher import Watcher, is_being_traced, tapped
 
 _HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
+_PREPROCESSORS = {
+    "PreTrainedTokenizerBase",
+    "ProcessorMixin",
+    "FeatureExtractionMixin",
+    "ImageProcessingMixin",
+}
 _MODULE_CALL = ("torch.nn.modules.module",)
 _tokenizer: ContextVar[Any] = ContextVar("tracebench_tokenizer", default=None)
 
@@ -41,6 +50,10 @@ class TransformersInstrumentor(Instrumentor):
     def _calling(self, method: Method, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if is_being_traced():
             return run(*args, **kwargs)
+        if is_in_decision():
+            return self.session.predict(model, method, run, args, kwargs, HeldModule())
+        if not self.session.is_autologging:
+            return run(*args, **kwargs)
         # Skip training and validation, whose weights change between calls. A training step may pass no
         # labels, so check the mode too.
         is_learning = kwargs.get("labels") is not None or (model.training and torch.is_grad_enabled())
@@ -56,6 +69,17 @@ class TransformersInstrumentor(Instrumentor):
                         f"a call of a {type(model).__name__} is recorded only inside tracebench_torch.capture()"
                     )
         return watcher.watch(model, method, run, args, kwargs) if watcher else run(*args, **kwargs)
+
+    def kind_of(self, value: object) -> ModelKind | None:
+        names = {each.__name__ for each in type(value).__mro__ if each.__module__.startswith("transformers.")}
+        return Preprocessor() if names & _PREPROCESSORS else None
+
+    def load(self, folder: Path, trust_code: bool) -> Any:
+        cls = getattr(import_module("transformers"), (folder / "class.txt").read_text())
+        loaded = cls.from_pretrained(folder, local_files_only=True)
+        if side := (folder / "padding_side.txt").read_text():
+            loaded.padding_side = side
+        return loaded
 
     def _watcher(self, model: Any) -> Watcher:
         writer, tokenizer = self.session.writer(), _tokenizer.get()

@@ -21,6 +21,7 @@ from tracebench.adapter.capture import (
     Parts,
     given_subjects,
     held,
+    is_in_decision,
     noting_overlap,
     open_writer,
     outermost_call,
@@ -76,7 +77,7 @@ class Watcher:
         kwargs: Mapping[str, Any],
     ) -> Any:
         """Make the call and record it. If recording fails, its decisions are counted as dropped."""
-        if is_being_traced():
+        if is_being_traced() or is_in_decision():
             return run(*args, **kwargs)
         is_training_step = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
         with outermost_call() as is_outermost, ExitStack() as running:

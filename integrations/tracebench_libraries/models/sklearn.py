@@ -7,12 +7,13 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 from tracebench.adapter import BadInput, import_extra, is_secret_name
 from tracebench.adapter.capture import (
     ModelInstrumentor,
+    ModelKind,
     SealedCode,
     Wrapper,
     is_own,
@@ -68,6 +69,14 @@ class SklearnInstrumentor(ModelInstrumentor):
             with suppress(BadInput):  # Its version is not supported, and that has been reported.
                 predicting = self.session.instrumentor(library)._predicting
         return predicting(run, model, args, kwargs)
+
+    def kind_of(self, value: object) -> ModelKind | None:
+        if type(value) not in self._watched:
+            return None
+        if library := library_of(value):
+            with suppress(BadInput):
+                return cast(ModelKind, self.session.instrumentor(library))
+        return self
 
     def _sharing_out(self, run: Callable[..., Any], pool: Any, args: Any, kwargs: Any) -> Any:
         if not self.session.is_undeciding():

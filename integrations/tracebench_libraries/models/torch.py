@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from tracebench.adapter.capture import Instrumentor, is_called_from, is_inside_call
+from tracebench.adapter.capture import Instrumentor, ModelKind, is_called_from, is_in_decision, is_inside_call
 
 _MODULE_CALL = ("torch.nn.modules.module",)
 _WATCHED_ELSEWHERE = ("transformers", "peft", "sentence_transformers")
+_HELD = "tracebench_torch.capturing.held"
 _MOST_VERSIONS = 3
 _COMPILED = "the calls of a compiled, exported or TorchScript module are not recorded"
 
@@ -56,6 +59,17 @@ class TorchInstrumentor(Instrumentor):
             "torch._dynamo.eval_frame",
             lambda module: self.patches.wrap(module.OptimizedModule, "__call__", self._calling_compiled),
         )
+
+    def kind_of(self, value: object) -> ModelKind | None:
+        if not issubclass(type(value), self._torch.nn.Module) or _package(value) == "sentence_transformers":
+            return None
+        self._watch(value)
+        with suppress(ImportError):
+            return import_module(_HELD).HeldModule()  # type: ignore[no-any-return]
+        return None
+
+    def load(self, folder: Path, trust_code: bool) -> Any:
+        return import_module(_HELD).load(folder, trust_code)
 
     def _preparing(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         self._watch(model)
@@ -117,6 +131,7 @@ class TorchInstrumentor(Instrumentor):
         )
         return (
             not is_learning
+            and self.session.is_autologging
             and kwargs.get("labels") is None
             and (model in self._models or model in self._layers)
             and not (is_inside_call() or is_called_from(_MODULE_CALL) or self.session.is_undeciding())
@@ -129,6 +144,13 @@ class TorchInstrumentor(Instrumentor):
             run = partial(current, model)  # torch.fx traces by replacing the call that we wrapped.
         if self._is_being_traced():
             return run(*args, **kwargs)
+        if is_in_decision():
+            kind = model in self._models and not is_called_from(_MODULE_CALL) and self.kind_of(model)
+            return (
+                self.session.predict(model, "forward", run, args, kwargs, kind)
+                if kind
+                else run(*args, **kwargs)
+            )
         call = partial(run, *args, **kwargs)
         with self.session.faults.guard("record a torch module's call"):
             if self._may_decide(model, args, kwargs) and (watcher := self._watcher(model)):

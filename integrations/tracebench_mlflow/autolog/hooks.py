@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 
 from tracebench.adapter import ActiveRun, digest_of
-from tracebench.adapter.capture import Pin, TrackerHooks, Wrapper, outermost_call, wrap_again
+from tracebench.adapter.capture import ModelKind, Pin, TrackerHooks, Wrapper, outermost_call, wrap_again
+from tracebench.adapter.steps import unrecorded
 from tracebench_mlflow.autolog import plugin
 from tracebench_mlflow.autolog.job import MlflowJob, open_service_run, runtime_tags
-from tracebench_mlflow.autolog.pinning import Pyfunc, pin_model, pin_prompt, served
+from tracebench_mlflow.autolog.pinning import FLAVORS, Pyfunc, pin_model, pin_prompt, served
 from tracebench_mlflow.tracker import found_uri
 
-_FLAVORS = ("pyfunc", "sklearn", "xgboost", "lightgbm", "catboost", "statsmodels", "pytorch", "transformers")
 _TRACKED = ("models:/", "runs:/", "prompts:/")
 _FLUENT = "mlflow.tracking.fluent"
 _logging: ContextVar[bool] = ContextVar("tracebench_logging_model", default=False)
@@ -56,7 +56,7 @@ class MlflowHooks(TrackerHooks):
             "mlflow.store.artifact.models_artifact_repo": {
                 "ModelsArtifactRepository._get_model_uri_infos": partial(_noting, "resolved")
             },
-            **{f"mlflow.{flavor}": loading for flavor in _FLAVORS},
+            **{f"mlflow.{flavor}": loading for flavor in FLAVORS},
             "mlflow.pyfunc": {
                 **loading,
                 "PyFuncModel.predict": self._predicting,
@@ -78,6 +78,10 @@ class MlflowHooks(TrackerHooks):
         with self.session.faults.guard("tell which version is served"):
             self.patches.wrap(module.PyFuncBackend, "serve", _serving)
             self.patches.wrap(module.scoring_server, "get_cmd", _starting_server)
+
+    def kind_of(self, value: object) -> ModelKind | None:
+        is_pyfunc = type(value).__name__ == "PyFuncModel" and type(value).__module__ == "mlflow.pyfunc"
+        return Pyfunc() if is_pyfunc else None
 
     def uninstall(self) -> None:
         plugin.hooks = None
@@ -169,11 +173,11 @@ class MlflowHooks(TrackerHooks):
             return original(*args, **kwargs)
         token = _load.set(load := {"uri": args[0] if args else kwargs.get("model_uri")})
         try:
-            with outermost_call():  # A model that warms itself up makes no decision.
+            with outermost_call(), unrecorded():  # A model that warms itself up makes no decision.
                 model = original(*args, **kwargs)
         finally:
             _load.reset(token)
-        with self.session.faults.guard("pin a model that was loaded"):
+        with self.session.faults.guard("pin a model that was loaded"), unrecorded():
             self.expects_calls = True
             config = args[3] if len(args) > 3 else kwargs.get("model_config")
             pin_model(self.session, model, original.__module__.removeprefix("mlflow."), load, config)

@@ -13,10 +13,13 @@ import yaml
 
 from tracebench.adapter import BadInput, Component, FolderObjects, Signal, State, one_line, payloads, versions
 from tracebench.adapter.capture import Capturing, ModelKind, Part, Pin, is_own, list_files, state_of
+from tracebench.adapter.steps import model_folders
 from tracebench_libraries.models.boosting import library_of
 from tracebench_mlflow.evidence.models import read_model
 
+FLAVORS = ("pyfunc", "sklearn", "xgboost", "lightgbm", "catboost", "statsmodels", "pytorch", "transformers")
 _SERVED = "TRACEBENCH_SERVED"
+_ONLY_COMPUTING = {f"mlflow.{each}" for each in FLAVORS}
 _META = "registered_model_meta"
 
 
@@ -52,6 +55,9 @@ class Pyfunc(ModelKind):
     def state(self, model: Any) -> Hashable:
         return state_of(model._model_impl, lambda part: hasattr(part, "get_params") or is_own(part))
 
+    def has_steps(self, model: Any) -> bool:
+        return model.metadata.flavors["python_function"].get("loader_module") not in _ONLY_COMPUTING
+
     def keeps_order(self, model: Any) -> bool:
         return model.metadata.flavors["python_function"].get("loader_module") in (
             "mlflow.xgboost",
@@ -77,6 +83,7 @@ def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, An
         if isinstance(config, str | Path):
             config = yaml.safe_load(Path(config).read_text())
         folder = Path(load["folder"])
+        model_folders.append(os.path.abspath(folder))
         files = {name: path for name, path in list_files(folder).items() if name != _META}
         part = session.pins.store(Component.MODEL, _source(uris), files)
         found = read_model(FolderObjects(folder), uris[-1])
@@ -121,7 +128,9 @@ def _watch(session: Capturing, model: Any, flavor: str, pin: Pin, config: object
 def pin_prompt(session: Capturing, asked: str, prompt: Any) -> None:
     uris = tuple(dict.fromkeys([*([asked] if asked.startswith("prompts:/") else []), prompt.uri]))
     key, template = (session.active_key(), uris), prompt.template
-    if key not in session.pins.loaded or session.pins.loaded[key].call["template"] != template:
+    pin = session.pins.loaded.pop(key, None)  # The latest to be loaded comes last.
+    if pin is None or pin.call["template"] != template:
         text = (template if isinstance(template, str) else json.dumps(template)).encode()
         part = session.pins.store(Component.PROMPT, _source(uris), {"prompt.txt": text})
-        session.pins.loaded[key] = Pin(Component.PROMPT, part, uris, key[0], call={"template": template})
+        pin = Pin(Component.PROMPT, part, uris, key[0], call={"template": template})
+    session.pins.loaded[key] = pin

@@ -12,7 +12,16 @@ from hashlib import sha256
 from typing import Any, BinaryIO, NamedTuple
 
 from tracebench.capsule.format import payloads
-from tracebench.capsule.format.ledger import ENTRY_LIMIT, SALT_SIZE, TAG_SIZE, Batch, Form, Record, to_line
+from tracebench.capsule.format.ledger import (
+    ENTRY_LIMIT,
+    MOST_TRACES,
+    SALT_SIZE,
+    TAG_SIZE,
+    Batch,
+    Form,
+    Record,
+    to_line,
+)
 from tracebench.store.blobs import BLOCK
 
 Payload = tuple[Form, bytes]
@@ -38,6 +47,12 @@ class Draft(NamedTuple):
     origin: str | None = None
     row: int = 0
     within: str | None = None
+    traces: tuple[str, ...] = ()
+
+
+def origins(traces: Sequence[str]) -> tuple[str | None, tuple[str, ...]]:
+    """A draft's `origin` and its `traces`. Those that a ledger's line has no room for stay decisions of their own."""
+    return (traces[0], tuple(traces[1 : MOST_TRACES + 1])) if traces else (None, ())
 
 
 def encode_payload(
@@ -94,6 +109,7 @@ def encode_entry(draft: Draft) -> tuple[Record, bytes]:
         draft.row,
         len(tags),
         draft.within,
+        draft.traces,
     )
     return record, entry
 
@@ -140,10 +156,13 @@ class Entry(NamedTuple):
 
     def values(self) -> list[Any]:
         """Decode the request and the output. Either is None if its value was not kept."""
+        return [None if each is None else payloads.decode(each) for each in self.encoded()]
+
+    def encoded(self) -> list[bytes | None]:
         output = SALT_SIZE + self.record.request[1]
         spans = ((SALT_SIZE, *self.record.request), (output, *self.record.output))
         return [
-            payloads.decode(self.data[start : start + size]) if self.state(form) in WITH_VALUE else None
+            self.data[start : start + size] if self.state(form) in WITH_VALUE else None
             for start, form, size in spans
         ]
 

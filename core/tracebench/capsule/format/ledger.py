@@ -9,6 +9,7 @@ SALT_SIZE = 16
 TAG_SIZE = 32
 ENTRY_LIMIT = 256 << 20
 LINE_LIMIT = 4096
+MOST_TRACES = 64
 
 Form = Literal["full", "partial", "redacted", "digest", "none"]
 _Size = Annotated[int, msgspec.Meta(ge=0, le=ENTRY_LIMIT)]
@@ -42,6 +43,8 @@ class Record(msgspec.Struct, tag="decision/v2", omit_defaults=True, forbid_unkno
     """How many subjects its entry lists. A decision about one person has `subject` instead."""
     within: str | None = None
     """The `origin` of the request, such as a trace, during which it was made."""
+    traces: tuple[str, ...] = ()
+    """The tracker's other records of it, beside its `origin`, such as a trace for each call of a hosted model."""
 
     @property
     def has_subject(self) -> bool:
@@ -53,10 +56,16 @@ class Record(msgspec.Struct, tag="decision/v2", omit_defaults=True, forbid_unkno
 
 
 class _RecordV1(Record, tag="decision/v1"):
-    """A line of version 1, which has no `row`, `subjects` or `within`."""
+    """A line of version 1, which has no `row`, `subjects`, `within` or `traces`."""
 
     def __post_init__(self) -> None:
-        if self.row or self.subjects or self.within or "partial" in (self.request[0], self.output[0]):
+        if (
+            self.row
+            or self.subjects
+            or self.within
+            or self.traces
+            or "partial" in (self.request[0], self.output[0])
+        ):
             raise ValueError("it has a field that version 1 does not")
 
 

@@ -54,14 +54,25 @@ class Unkept:
         return f"<a {self.kind} that was not kept>"
 
 
-def encode(value: object, lost: list[str] | None = None) -> bytes:
+Build = Callable[[str, Any, Collection[str]], Any]
+"""Makes an object from the name of its class, its data, and the fields that only hold their defaults."""
+
+
+def encode(value: object, lost: list[str] | None = None, writer: "Writer | None" = None) -> bytes:
     """With `lost`, an inner value that cannot be stored is left out, and the name of its class is added to that list."""
     if type(value) is str:
         return b"s" + value.encode(errors="surrogatepass")
     if type(value) is bytes:
         return b"b" + value
-    writer = _Writer(lost)
+    writer = writer or Writer(lost)
     tree = _to_json(writer.row(value) if type(value) is frames.Row else writer.node(value, 0))
+    return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
+
+
+def joined(items: Iterable[bytes]) -> bytes:
+    """The payload of a list whose items are encoded already."""
+    writer = Writer()
+    tree = _to_json({"$": "payloads", "v": list(map(writer.buffer, items))})
     return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
 
 
@@ -77,7 +88,7 @@ def copied(values: list[Any]) -> list[Any]:
 
 def to_nodes(values: Iterable[Any]) -> list[Any]:
     """Each value's JSON tree, for `encode_nodes`. It raises Unsupported if one needs a buffer."""
-    writer, nodes = _Writer(), []
+    writer, nodes = Writer(), []
     for each in values:
         nodes.append(writer.node(each, 1))
         if writer.buffers:
@@ -120,7 +131,7 @@ def _is_own_tree(values: Collection[Any]) -> bool:
     return math.isfinite(sum(values)) if set(map(type, values)) == {float} else _is_ascii(values)
 
 
-class _Writer:
+class Writer:
     """Builds a payload's JSON tree, and collects the binary buffers that the tree points to."""
 
     def __init__(self, lost: list[str] | None = None) -> None:
@@ -152,7 +163,7 @@ class _Writer:
                 return value
             return {key: self.node(item, depth + 1) for key, item in value.items()}
         try:
-            return self._tagged(value, lambda inner: self.node(inner, depth + 1))
+            return self.tagged(value, lambda inner: self.node(inner, depth + 1))
         except Exception as error:
             if self.lost is None or not depth or isinstance(error, _TooDeep | MemoryError):
                 raise
@@ -170,7 +181,7 @@ class _Writer:
             return {"$": "str", "v": self.buffer(text.encode(errors="surrogatepass"))}
         return text
 
-    def _tagged(self, value: Any, child: Callable[[object], Any]) -> Any:
+    def tagged(self, value: Any, child: Callable[[object], Any]) -> Any:
         kind = type(value)
         if (node := arrays.to_node(value, child, self.buffer)) is not None:
             return node
@@ -204,7 +215,8 @@ class _Writer:
         raise Unsupported(f"a {kind.__module__}.{kind.__qualname__} cannot be stored without pickle")
 
 
-def decode(data: bytes) -> Any:
+def decode(data: bytes, build: Build | None = None) -> Any:
+    """An object comes back as the data in it, unless `build` is given."""
     try:
         if data[:1] == b"s":
             return data[1:].decode(errors="surrogatepass")
@@ -215,29 +227,29 @@ def decode(data: bytes) -> Any:
         if data[:1] != b"t":
             raise ValueError("its encoding is unknown")
         end = 5 + _LENGTH.unpack_from(data, 1)[0]
-        return _value(_from_json(data[5:end]), memoryview(data)[end:])
+        return _value(_from_json(data[5:end]), memoryview(data)[end:], build)
     except TraceBenchError:
         raise
     except Exception as error:
         raise Damaged(f"a payload cannot be decoded: {error!r}") from error
 
 
-def _value(node: Any, buffers: memoryview) -> Any:
+def _value(node: Any, buffers: memoryview, build: Build | None = None) -> Any:
     if type(node) is list:
-        return [_value(item, buffers) for item in node]
+        return [_value(item, buffers, build) for item in node]
     if type(node) is not dict:
         return node
     if "$" not in node:
-        return {key: _value(item, buffers) for key, item in node.items()}
+        return {key: _value(item, buffers, build) for key, item in node.items()}
 
     def buffer(span: list[int]) -> bytes:
         return bytes(buffers[span[0] : span[0] + span[1]])
 
     match node["$"]:
         case "tuple":
-            return tuple(_value(node["v"], buffers))
+            return tuple(_value(node["v"], buffers, build))
         case "dict":
-            return dict(_value(node["v"], buffers))
+            return dict(_value(node["v"], buffers, build))
         case "bytes":
             return buffer(node["v"])
         case "str":
@@ -247,9 +259,14 @@ def _value(node: Any, buffers: memoryview) -> Any:
             return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=node["v"][2])
         case "row":
             layout = decode(zlib.decompressobj().decompress(buffer(node["layout"]), _LAYOUT_LIMIT))
-            return frames.join(layout, buffer(node["fixed"]), _value(node["v"], buffers))
+            return frames.join(layout, buffer(node["fixed"]), _value(node["v"], buffers, build))
         case "rows":
-            return rows.from_rows(_value(node["v"], buffers), _value(node["form"], buffers))
+            return rows.from_rows(_value(node["v"], buffers, build), _value(node["form"], buffers))
+        case "object":
+            data = _value(node["v"], buffers, build)
+            return build(node["class"], data, node.get("unset", ())) if build else data
+        case "payloads":
+            return [decode(buffer(span), build) for span in node["v"]]
         case "unkept":
             return Unkept(node["v"])
         case "timedelta":

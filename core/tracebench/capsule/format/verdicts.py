@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt
 
 from tracebench import versions
 from tracebench.capsule.crypto.envelope import Predicate, Signed
+from tracebench.capsule.format.steps import Kind
 from tracebench.store.blobs import Digest
 from tracebench.store.strict_json import Document
 
@@ -22,6 +23,7 @@ class Reason(StrEnum):
     ROUNDING = auto()
     THREADS = auto()
     ANSWER_DIFFERS = auto()
+    STEP_DIFFERS = auto()
     # Replay blockers whose cause lies in the capsule.
     NOT_CAPTURED = auto()
     PAYLOAD_NOT_KEPT = auto()
@@ -35,6 +37,7 @@ class Reason(StrEnum):
     NEEDS_TRUST = auto()
     OTHER_RUNTIME = auto()
     OUT_OF_MEMORY = auto()
+    UNDETERMINED = auto()
 
 
 IN_THE_CAPSULE = (
@@ -61,6 +64,7 @@ class Finding(Document):
     position: int | None = Field(description="Of the first differing token, counted from 0.")
     margin: float | None
     code: Reason | None = None
+    step: int | None = Field(None, description="The first step that differs, counted from 1.")
 
 
 class Sample(Document):
@@ -93,6 +97,8 @@ class Verdict(Predicate):
     isolation: Isolation | None = None
     """Version 1 has neither this nor `reasons`, and so proves nothing."""
     reasons: dict[Digest, dict[Reason, Spans]] = {}
+    steps: dict[Kind, NonNegativeInt] = {}
+    """How many steps of each kind were taken. A `model` ran again, and every other came from the record."""
 
     def subjects(self) -> Mapping[str, str]:
         return {f"capsule/{digest}": digest for digest in self.positions}

@@ -75,9 +75,9 @@ class RunSearch:
         record, subject, place = entry.record, self.query.subject, (segment.digest, entry.position)
         is_match = entry.is_about(subject) if subject else self.query.decision in (record.id, record.origin)
         if record.origin and record.has_subject:
-            self._attributed.add(record.origin)
+            self._attributed.update((record.origin, *record.traces))
         if record.origin and (is_match or entry.erased):
-            self.requests.add(record.origin)
+            self.requests.update((record.origin, *record.traces))
         if entry.erased:
             self.is_unfinished |= any(entry.data)
         elif is_match:

@@ -1,6 +1,7 @@
 """Builds the dossiers that `show` prints: each decision's request, answer, components and proof."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
 from tracebench.capsule.format.manifest import Part
+from tracebench.capsule.format.steps import Ending, Kind, Step, trail_in
 from tracebench.capsule.format.verdicts import VerdictSummary
 from tracebench.capsule.read import decisions, entries
 from tracebench.capsule.read.contents import Contents, Problem, Segment
@@ -32,6 +34,7 @@ from tracebench.store import blobs
 from tracebench.store.strict_json import Document
 
 _TEXT_SHOWN = 4096
+_REPLAY: dict[str, Any] = {"rerun": "rerun", "shown": "not_needed"}
 
 
 class PayloadReport(Document):
@@ -39,6 +42,21 @@ class PayloadReport(Document):
 
     form: str
     value: Any = None
+
+
+class StepReport(Document):
+    """One thing that a decision did, as plain JSON."""
+
+    number: int
+    kind: Kind
+    name: str
+    request: Any = None
+    output: Any = Field(None, description="For a generator or a query, with what it gave bit by bit.")
+    error: Any = None
+    where: str | None = Field(None, description="The server that answered.")
+    ending: Ending = "returned"
+    replay: Literal["from_record", "rerun", "not_needed"] = "from_record"
+    gap: str | None = None
 
 
 class PartReport(Document):
@@ -82,6 +100,9 @@ class Dossier(Document):
     subjects: int = Field(
         0, description="How many people it is about. Over 1, its answers are not paired with them."
     )
+    steps: list[StepReport] = []
+    session: str | None = Field(None, description="The conversation that it is part of.")
+    ending: Ending = Field("returned", description="If it `raised`, its output describes the error.")
 
 
 class Dossiers(Document):
@@ -106,6 +127,43 @@ def plain_payloads(entry: Entry) -> list[PayloadReport]:
     return [
         PayloadReport(form=entry.state(form), value=value) for form, value in zip(forms, values, strict=True)
     ]
+
+
+def _plain(data: bytes) -> Any:
+    try:
+        return payloads.plain(payloads.decode(data)) if data else None
+    except arrays.MissingLibrary as error:
+        return f"({error})"
+
+
+def _step(step: Step) -> StepReport:
+    output, items, error = _plain(step.output), list(map(_plain, step.items)), _plain(step.error)
+    if step.kind == "sql" and isinstance(output, dict):
+        output["rows"] = [row for fetched in items for row in fetched]
+    elif items or (isinstance(output, dict) and "$yields" in output):
+        output = items
+    return StepReport(
+        number=step.number,
+        kind=step.kind,
+        name=payloads.plain(step.name),
+        request=_plain(step.request),
+        output=output,
+        error={key: each for key, each in error.items() if key != "exception"}
+        if isinstance(error, dict)
+        else error,
+        where=step.where or None,
+        ending=step.ending,
+        replay=_REPLAY.get(step.use, "from_record"),
+        gap=step.gap or None,
+    )
+
+
+def _trail(entry: Entry) -> dict[str, Any]:
+    """A dossier's fields from the entry's trail."""
+    with suppress(arrays.MissingLibrary):  # A model's own detail may hold tensors.
+        if not (entry.erased or entry.fault) and (trail := trail_in(entry.detail())):
+            return {"steps": list(map(_step, trail.steps)), "session": trail.session, "ending": trail.ending}
+    return {}
 
 
 def _dossier(record: Record, request: PayloadReport, output: PayloadReport, **rest: Any) -> Dossier:
@@ -165,7 +223,14 @@ def _proved(
     replay = next(
         (name for name, found in outcomes.items() if (segment.digest, entry.position) in found), None
     )
-    return _dossier(entry.record, *plain_payloads(entry), components=components, proof=proof, replay=replay)
+    return _dossier(
+        entry.record,
+        *plain_payloads(entry),
+        components=components,
+        proof=proof,
+        replay=replay,
+        **_trail(entry),
+    )
 
 
 def show(contents: Contents, query: Query, limit: int) -> Dossiers:

@@ -39,10 +39,15 @@ class Duplicates:
     def take(self, entry: Entry) -> Decision | None:
         if not self.unsealed:
             return None
+        for trace in entry.record.traces:
+            self._take(trace)
         try:
             key = entry.record.origin or _fingerprint(*entry.values())
         except (arrays.MissingLibrary, Damaged):
             return None
+        return self._take(key)
+
+    def _take(self, key: str | bytes | None) -> Decision | None:
         numbers = self._numbers.get(key, []) if key else []
         while numbers:
             if duplicate := self.unsealed.pop(numbers.pop(), None):

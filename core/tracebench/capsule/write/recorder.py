@@ -116,7 +116,8 @@ class Recorder:
             parts = writer.payload(request), writer.payload(output)
             # Skip Draft's constructor, which would take about 5% of the time to record a decision.
             draft = tuple.__new__(
-                Draft, (instants.now(), writer.context_id, *parts, spelled, members, who, b"", None, 0, None)
+                Draft,
+                (instants.now(), writer.context_id, *parts, spelled, members, who, b"", None, 0, None, ()),
             )
             return writer.append([draft])[0]
         except Exception as error:

@@ -13,7 +13,15 @@ from weakref import WeakSet
 from tracebench import instants
 from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format import packed, payloads
-from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, Subject, encode_payload, within_limit
+from tracebench.capsule.format.entry import (
+    NOT_KEPT,
+    Draft,
+    Payload,
+    Subject,
+    encode_payload,
+    origins,
+    within_limit,
+)
 from tracebench.capsule.format.ledger import Record
 from tracebench.capsule.format.manifest import Context, Manifest, Part, run_folder
 from tracebench.capsule.read.untracked import untracked_run
@@ -77,7 +85,7 @@ class RunWriter:
         self.context, self.context_id = Context(), digest_of(Context().canonical())
         self.process = os.getpid()
         self.after_close: Callable[[], None] | None = None
-        self._digests_only, self._redact = settings.payloads == "digests", redact
+        self._digests_only, self.redact = settings.payloads == "digests", redact
         self._changing = threading.RLock()
         self._closed = threading.Event()
         self._recording: Recording | None = None
@@ -121,6 +129,7 @@ class RunWriter:
         seed: str | None,
         details: Sequence[object] = (),
         within: str | None = None,
+        traces: Sequence[str] = (),
     ) -> list[str]:
         """Record rows of (request, output, subject). Return their ids, or [] if the batch was dropped."""
         try:
@@ -135,19 +144,35 @@ class RunWriter:
                     if lost:  # Its label or an argument is part of what the model was asked.
                         asked = "partial", asked[1]
                         self._report_lost(lost)
+                origin, others = origins(traces[at :: len(rows)])
                 drafts.append(
-                    Draft(time, context, asked, answered, seed, batch, subject, detail, None, at, within)
+                    Draft(
+                        time,
+                        context,
+                        asked,
+                        answered,
+                        seed,
+                        batch,
+                        subject,
+                        detail,
+                        origin,
+                        at,
+                        within,
+                        others,
+                    )
                 )
             return self.append(drafts)
         except Exception as error:
             self.drop(len(rows), error)
             return []
 
-    def add_columns(self, context: str, batch: packed.Columns, seed: str, within: str | None) -> None:
+    def add_columns(
+        self, context: str, batch: packed.Columns, seed: str, within: str | None, traces: Sequence[str] = ()
+    ) -> None:
         """Record a batch in one write, and leave it to the seal to split it. Where that cannot be done, split it now."""
         size = batch.requests.size
         try:
-            if size >= _FEWEST_PACKED and not (self._digests_only or self._redact):
+            if size >= _FEWEST_PACKED and not (self._digests_only or self.redact or traces):
                 members = self.recording().batch(os.urandom(16), size)
                 like = Record(
                     "", instants.now(), context, "", ("full", 0), ("full", 0), 0, seed, members, within=within
@@ -159,7 +184,7 @@ class RunWriter:
         except Exception as error:
             self.drop(size, error)
         else:
-            self.add_batch(context, rows, seed, details, within)
+            self.add_batch(context, rows, seed, details, within, traces)
 
     def _append_packed(self, data: bytes, size: int) -> bool:
         """False if the recording has closed without the batch. A seal takes all of its rows or none."""
@@ -209,7 +234,7 @@ class RunWriter:
     def payload(self, value: object) -> Payload:
         try:
             lost: list[str] = []
-            payload = encode_payload(value, self._digests_only, self._redact, lost)
+            payload = encode_payload(value, self._digests_only, self.redact, lost)
             if lost:
                 self._report_lost(lost)
             return payload

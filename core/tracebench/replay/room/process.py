@@ -65,6 +65,7 @@ class Room:
                 env={
                     **(_clean_environment(scratch) if policy else os.environ),
                     **variables,
+                    "TMPDIR": scratch,
                     "TRACEBENCH_REPLAYING": "1",
                 },
                 pass_fds=[theirs.fileno()],
@@ -153,7 +154,7 @@ def _clean_environment(scratch: str) -> dict[str, str]:
     """No credential is passed on: only what chooses the locale, the libraries and the devices."""
     return {
         **{name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)},
-        **dict.fromkeys(("HOME", "TMPDIR", "POLARS_TEMP_DIR", "POLARS_OOC_SPILL_DIR"), scratch),
+        **dict.fromkeys(("HOME", "POLARS_TEMP_DIR", "POLARS_OOC_SPILL_DIR"), scratch),
         "PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin",
         "USER": USER,
         "MLFLOW_DISABLE_TELEMETRY": "true",

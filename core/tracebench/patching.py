@@ -1,10 +1,11 @@
 """Wraps a library's functions, now or as soon as it is imported, in a way that can be undone."""
 
+import gc
 import inspect
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -58,12 +59,17 @@ class _Patch(wrapt.FunctionWrapper):  # type: ignore[type-arg]
         return self
 
 
+def in_place_of(function: Any, call: Callable[..., Any]) -> Any:
+    """An object that passes for a function, and pickles as that function, but whose calls go to `call`."""
+    return _Patch(function, lambda _, __, args, kwargs: call(*args, **kwargs))
+
+
 class Patches:
     """The patches that one instrumentor has applied, or will apply when a module is imported."""
 
     def __init__(self) -> None:
         self._wanted: dict[tuple[Any, str], Wrapper] = {}
-        self._applied: list[tuple[Any, str, object, _Patch]] = []
+        self._applied: list[tuple[Any, str, object, object]] = []
         self._waiting: list[tuple[str, Callable[[Any], None]]] = []
 
     def wrap(self, holder: Any, name: str, wrapper: Wrapper) -> None:
@@ -75,9 +81,41 @@ class Patches:
         patch = _Patch(found, wrapper, enabled=lambda: wanted is self._wanted)
         if inspect.ismodule(holder):
             patch._self_name = f"{holder.__name__}:{name}"
-        self._applied.append((holder, name, vars(holder).get(name, _ABSENT), patch))
+        self.replace(holder, name, patch)
+
+    def replace(self, holder: Any, name: str, value: object) -> None:
+        """Set an attribute until `undo`."""
+        self._applied.append((holder, name, _own(holder, name), value))
         _live.add(self)
-        wrapt.apply_patch(holder, name, patch)
+        _assign(holder, name, value)
+
+    def wrap_in_subclasses(self, base: type, wrappers: Mapping[str, Wrapper]) -> None:
+        """Wrap these methods wherever a subclass defines them, now or later."""
+        own = vars(base).get("__init_subclass__")
+
+        def watch(cls: type) -> None:
+            for name in vars(cls).keys() & wrappers.keys():
+                if inspect.isfunction(vars(cls)[name]):
+                    self.wrap(cls, name, wrappers[name])
+
+        def subclassing(cls: Any, /, **options: Any) -> None:
+            (own.__get__(None, cls) if own else super(base, cls).__init_subclass__)(**options)  # type: ignore[arg-type]
+            watch(cls)
+
+        self.replace(base, "__init_subclass__", classmethod(subclassing))
+        waiting: list[type] = base.__subclasses__()
+        for cls in waiting:
+            waiting += cls.__subclasses__()
+            watch(cls)
+
+    def rebind(self, module: Any) -> None:
+        """Give a module our wrapper of each function that it imported by name before that was wrapped."""
+        wrappers = {
+            id(before): patch for holder, _, before, patch in self._applied if inspect.ismodule(holder)
+        }
+        for name, value in list(vars(module).items()):
+            if id(value) in wrappers:
+                self.replace(module, name, wrappers[id(value)])
 
     def when_imported(self, module: str, action: Callable[[Any], None]) -> None:
         self._waiting.append((module, action))
@@ -91,8 +129,23 @@ class Patches:
         self._wanted, self._waiting = {}, []
         while self._applied:
             holder, name, before, patch = self._applied.pop()
-            if vars(holder).get(name) is patch:
-                delattr(holder, name) if before is _ABSENT else setattr(holder, name, before)
+            if _own(holder, name) is patch:
+                delattr(holder, name) if before is _ABSENT else _assign(holder, name, before)
+
+
+def _own(holder: Any, name: str) -> object:
+    return vars(holder).get(name, _ABSENT) if hasattr(holder, "__dict__") else getattr(holder, name)
+
+
+def _assign(holder: Any, name: str, value: object) -> None:
+    """Set an attribute, also of a class that is written in C, such as `datetime`, which refuses `setattr`."""
+    try:
+        setattr(holder, name, value)
+    except TypeError:
+        import ctypes
+
+        gc.get_referents(vars(holder))[0][name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(holder))
 
 
 def wrap_again(holder: object) -> None:

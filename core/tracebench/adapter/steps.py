@@ -1,0 +1,28 @@
+"""What an instrumentor of steps may use."""
+
+from tracebench import known_secrets
+from tracebench.application.decisions import traced_decision
+from tracebench.capsule.format.objects import Codec, codecs
+from tracebench.capsule.format.steps import Kind
+from tracebench.environment.code import is_own_file
+from tracebench.environment.sources import own_modules
+from tracebench.safe_text import MASK, is_secret
+from tracebench.steps.callers import Caller, caller
+from tracebench.steps.draws import drawing
+from tracebench.steps.files import model_folders
+from tracebench.steps.functions import as_step
+from tracebench.steps.interface import StepInstrumentor, library_tape, loaded, stepping
+from tracebench.steps.replaying import Unrecorded
+from tracebench.steps.tape import (
+    Ask,
+    Form,
+    Open,
+    Tape,
+    apassed_on,
+    as_async,
+    current_tape,
+    inside,
+    open_place,
+    passed_on,
+    unrecorded,
+)

@@ -1,0 +1,266 @@
+"""Runs a whole decision again. Its local models run; all else is answered from its steps."""
+
+import asyncio
+import inspect
+import json
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import cache, partial
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tracebench import versions
+from tracebench.application.models import Rerunning
+from tracebench.application.restoring import Baseline, Restorer
+from tracebench.application.sealing import ENTRY, Key
+from tracebench.application.starting import StartUp
+from tracebench.application.state import ABSENT
+from tracebench.capsule.format import objects, payloads, steps
+from tracebench.capsule.format.entry import Entry
+from tracebench.capsule.format.steps import Trail
+from tracebench.capsule.format.verdicts import Reason
+from tracebench.environment import rng
+from tracebench.environment.comparing import differences_from
+from tracebench.evidence.record import Component
+from tracebench.replay import stepping
+from tracebench.replay.interface import (
+    LOADED,
+    OTHER_MODEL,
+    Artifacts,
+    Member,
+    NotReplayable,
+    Options,
+    Replayer,
+    Result,
+    read_json,
+)
+from tracebench.replay.predictions import (
+    THREADS_TOLERANCE,
+    TOLERANCE,
+    blocker,
+    compared,
+    is_close,
+    runtime_of,
+)
+from tracebench.steps.functions import call_by_name
+from tracebench.steps.interface import loaded
+from tracebench.steps.replaying import ReplayingTape, Unrecorded
+from tracebench.steps.requests import described_error
+from tracebench.steps.tape import Place, place
+
+_LEAST_SECONDS = 60
+
+
+def _values(data: bytes) -> dict[Key, bytes]:
+    return {(module, name): value for module, name, value in (payloads.decode(data) if data else ())}
+
+
+class _TooSlow(BaseException):
+    """Stops a decision that waits for something that will never come."""
+
+
+def _time_is_up(*_: object) -> None:
+    raise _TooSlow
+
+
+class ApplicationReplayer(Replayer):
+    """One worker starts one application, and replays each of its decisions from that same start."""
+
+    needs_every_part = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._start_up: StartUp | None = None
+        self._known_modules = 0
+        self._differences: dict[Path, tuple[str, ...]] = {}
+
+    def member(self, entry: Entry) -> Member:
+        """Its payloads stay encoded, since only the worker may build the objects in them."""
+        return Member._make([*entry.encoded(), entry.detail()])
+
+    def for_room(self, member: Member) -> Member:
+        return member._replace(output=None)
+
+    def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
+        raise NotReplayable(
+            Reason.NEEDS_TRUST,
+            "it would run the application's code: pass --trust-code if you trust its signer with that",
+        )
+
+    def _start(self, artifacts: Artifacts, own: Mapping[Key, bytes]) -> StartUp:
+        config = artifacts(Component.CONFIG)
+        description = read_json(config / "application.json", versions.APPLICATION)
+        self._steps = stepping.answering(config.parent)
+        self._models = Rerunning(self.options, config.parent, _other_model(artifacts))
+        self._shared = _values((config / "state.bin").read_bytes())
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        signal.signal(signal.SIGALRM, _time_is_up)
+        values = {**self._shared, **own}
+        start_up = StartUp(
+            description, config.parent, lambda module, name: self._assign(module, name, values)
+        )
+        stepping.set_variables(description["variables"])
+        self._restorer = Restorer(self._models.load, self._instrumentor, cache(start_up.code))
+        self._name_loaded(artifacts)
+        start_up.run()
+        with suppress(Exception):
+            self._assign_all(values)
+        start_up.initialize(self._loop)
+        with suppress(Exception):
+            self._assign_all({**own, **self._shared})
+        self._baseline = Baseline(start_up.modules())
+        return start_up
+
+    def _instrumentor(self, name: str) -> Any:
+        import_module(name)
+        return self._steps.installed[name]
+
+    def _name_loaded(self, artifacts: Artifacts) -> None:
+        with suppress(NotReplayable):
+            file = artifacts(LOADED) / LOADED
+            loaded.update(
+                {
+                    uri: file.parent.with_name(tree)
+                    for uri, tree in json.loads(file.read_bytes()).items()
+                    if tree
+                }
+            )
+
+    def _assign(self, module: ModuleType, name: str, values: Mapping[Key, bytes]) -> None:
+        if data := values.get((module.__name__, name)):
+            value = self._restorer.value(objects.rebuild(data), vars(module).get(name, ABSENT))
+            if value is not ABSENT:
+                vars(module)[name] = stepping.mirrored(value) if type(value) is str else value
+
+    def _assign_all(self, values: Mapping[Key, bytes]) -> None:
+        for module, name in values:
+            if module in sys.modules:
+                self._assign(sys.modules[module], name, values)
+
+    def run(self, artifacts: Artifacts, batch: Sequence[Member]) -> Any:
+        [(request, _, detail)] = batch
+        own = _values((trail := steps.decode(detail)).state)
+        start_up = self._start_up = self._start_up or self._start(artifacts, own)
+        is_comparing = self._models.other is not None
+        tape = ReplayingTape(trail, None if is_comparing else partial(self._is_close, artifacts))
+        answer, error = None, None
+        signal.setitimer(signal.ITIMER_REAL, _LEAST_SECONDS + 10 * trail.seconds)
+        try:
+            self._baseline.restore()
+            self._name_loaded(artifacts)
+            self._assign_all(own)
+            held = {
+                name: self._restorer.value(objects.rebuild(data))
+                for (module, name), data in {**self._shared, **own}.items()
+                if module == ENTRY
+            }
+            call = partial(call_by_name, held.pop(""), {**objects.rebuild(request), **held})
+            self._models.begin()
+        except (Exception, Unrecorded) as failure:
+            raise self._blocker(artifacts, start_up, failure) from None
+        token = place.set(Place(tape))
+        try:
+            with rng.restored(payloads.decode(trail.generators)) if trail.generators else nullcontext():
+                answer, error = self._answer(call, trail)
+        except Unrecorded:
+            pass
+        except _TooSlow:
+            raise NotReplayable(Reason.RAISED, "it waited for something that never came") from None
+        finally:
+            place.reset(token)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            report = tape.close()
+        if not report["difference"]:
+            is_our_doing = isinstance(error, ImportError | MemoryError | NameError) or start_up.failures
+            if answer is None or (error and trail.ending != "raised" and (is_our_doing or is_comparing)):
+                raise self._blocker(artifacts, start_up, error or Unrecorded("it stopped at a step"))
+            if why := self._models.why_not_compared():
+                raise NotReplayable(Reason.NO_REPLAYER, why)
+        is_known, self._known_modules = self._known_modules == len(sys.modules), len(sys.modules)
+        modules = None if is_known else _modules()
+        return {
+            "answer": answer,
+            "tape": report,
+            "modules": modules,
+            "is_spent": not self._baseline.is_lasting,
+        }
+
+    def _blocker(self, artifacts: Artifacts, start_up: StartUp, error: Any) -> NotReplayable:
+        found = blocker(start_up.cause or error, runtime_of(artifacts), set(_modules()))
+        if start_up.failures:
+            found.private = "; ".join(filter(None, [found.private, f"at start-up, {start_up.failures[0]}"]))
+        return found
+
+    def _is_close(self, artifacts: Artifacts, recorded: Any, replayed: Any) -> bool:
+        tolerance = TOLERANCE if differences_from(runtime_of(artifacts), _modules()) else THREADS_TOLERANCE
+        return is_close(payloads.plain(recorded), payloads.plain(replayed), tolerance)
+
+    def _answer(self, call: Callable[[], Any], trail: Trail) -> tuple[bytes, BaseException | None]:
+        """The encoded answer, as a recording would have it, and what was raised."""
+        items: list[bytes] | None = None
+        wanted = trail.yielded if trail.ending == "stopped" else None
+
+        async def read(source: Any) -> None:
+            assert items is not None
+            while len(items) != wanted and (item := await anext(source, ABSENT)) is not ABSENT:
+                items.append(objects.encode(item, []))
+            await source.aclose()
+
+        try:
+            result = call()
+            if inspect.iscoroutine(result):
+                result = self._finish(result)
+            elif inspect.isasyncgen(result):
+                items = []
+                self._finish(read(result))
+            elif inspect.isgenerator(result):
+                items = []
+                items += (objects.encode(each, []) for each in islice(result, wanted))
+                result.close()
+            return (objects.encode(result, []) if items is None else payloads.joined(items)), None
+        except (Exception, SystemExit) as error:
+            raised = objects.encode(described_error(error))
+            return (raised if items is None else payloads.joined([*items, raised])), error
+
+    def _finish(self, work: Any) -> Any:
+        try:
+            return self._loop.run_until_complete(work)
+        except BaseExceptionGroup as group:
+            raise (Unrecorded() if group.subgroup(Unrecorded) else group) from None
+        finally:
+            if left := asyncio.all_tasks(self._loop):
+                for task in left:
+                    task.cancel()
+                self._loop.run_until_complete(asyncio.wait(left, timeout=1))
+
+    def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
+        runtime, report = artifacts(Component.RUNTIME), ran["tape"]
+        if ran["modules"] or runtime not in self._differences:
+            self._differences[runtime] = differences_from(runtime_of(artifacts), ran["modules"] or ())
+        differences, recorded = self._differences[runtime], batch[0].output
+        answer = Result("exact", differences=differences)
+        if ran["answer"] not in (None, recorded):
+            answer = compared(payloads.decode(recorded), payloads.decode(ran["answer"]), differences)
+        return [replace(stepping.judged(answer, report), steps=report["steps"])]
+
+    def new_answers(
+        self, artifacts: Artifacts, batch: Sequence[Member], ran: Any
+    ) -> list[tuple[Any, Any]] | None:
+        return [(payloads.decode(batch[0].output), payloads.decode(ran["answer"]))]
+
+
+def _modules() -> list[str]:
+    return sorted({name.partition(".")[0] for name in sys.modules})
+
+
+def _other_model(artifacts: Artifacts) -> Path | None:
+    with suppress(NotReplayable):
+        return artifacts(OTHER_MODEL)
+    return None

@@ -1,0 +1,55 @@
+"""What a recorded tape adds to a decision's context: its hosted models, its gaps, and what stands for an index."""
+
+from collections.abc import Hashable
+
+from tracebench.capsule.format.manifest import Part
+from tracebench.capture.calls import Parts
+from tracebench.evidence import values
+from tracebench.evidence.record import Component, State
+from tracebench.steps.recording import RecordingTape
+
+_NONE_READ = Part(state=State.NOT_APPLICABLE, source="all that it read is sealed, or is in its steps")
+_NO_INDEX = "the index itself was not kept, so nothing else can be looked up in it"
+_MOST_NAMED = 5
+
+
+def blockers_of(tape: RecordingTape) -> list[str]:
+    return [why for why, blocks in tape.gaps.items() if blocks]
+
+
+def shape_of(tape: RecordingTape) -> Hashable:
+    """A value that is the same for tapes that add the same parts."""
+    return *tape.hosted_models, *tape.gaps, tape.has_retrieval
+
+
+def with_steps(parts: Parts, tape: RecordingTape) -> Parts:
+    """The parts of a decision's context, with what its steps show. The last part of its config must hold files."""
+    tree = parts[Component.CONFIG][-1].tree
+    hosted = [
+        Part.naming(
+            values.model_name(name, f"{name}, a hosted model; its answers are in the steps", hosted=True)
+        )
+        for name in list(tape.hosted_models)[:_MOST_NAMED]
+    ]
+    gaps = [
+        Part(state=State.MISSING, source=f"not captured: {why}")
+        for why, blocks in tape.gaps.items()
+        if not blocks
+    ]
+    prompt = Part(
+        state=State.PRESERVED, source="in the sealed code, and as it was sent in the steps", tree=tree
+    )
+    passages = Part(
+        state=State.PRESERVED,
+        source="the passages that were retrieved stand for the index",
+        tree=tree,
+        warning=_NO_INDEX,
+    )
+    index = (*parts.get(Component.INDEX, ()), *([passages] if tape.has_retrieval else []))
+    return {
+        **parts,
+        Component.MODEL: (*hosted, *parts[Component.MODEL]),
+        Component.CONFIG: (*gaps[:_MOST_NAMED], *parts[Component.CONFIG]),
+        Component.PROMPT: parts.get(Component.PROMPT) or (prompt if hosted else _NONE_READ,),
+        Component.INDEX: index or (_NONE_READ,),
+    }

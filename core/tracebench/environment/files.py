@@ -1,0 +1,71 @@
+"""Tells from a file's name what it is to an application. Only models, prompts, config and indexes may be sealed."""
+
+import os
+import re
+from contextlib import suppress
+
+from tracebench.evidence.names import Names, matches_path
+from tracebench.evidence.record import Component
+
+_SECRET = re.compile(
+    r"(?:^|/)(?:\.env[^/]*|[^/]*\.env|\.netrc|\.pypirc|\.pgpass|\.git-credentials|id_rsa|id_ed25519|[^/]*\.(?:pem|key|p12|pfx)"
+    r"|(?:[^/]*[_.-])?(?:secrets?|credentials?|password|token|api[_-]?key)(?:\.\w+)?|secrets/[^/]+)$",
+    re.IGNORECASE,
+)
+_MODEL = re.compile(r"\.(?:ubj|onnx|ort|cbm|skops|safetensors|gguf|keras|h5|pt|pth|ckpt|bst|xgb|lgb|model)$")
+_INDEX = re.compile(r"\.(?:faiss|hnsw|index|ann|usearch)$")
+_PICKLE = re.compile(r"\.(?:pkl|pickle|joblib|sav)(?:\.\w+)?$")
+_OF_A_MODEL = re.compile(rb"sklearn|xgboost|lightgbm|catboost|imblearn|statsmodels")
+_TABLE = re.compile(
+    r"\.(?:csv|tsv|parquet|feather|arrow|xlsx?|jsonl|ndjson|db|sqlite3?|duckdb|log)(?:\.gz)?$"
+)
+_WORDS = {
+    Component.PROMPT: "prompts? templates? instructions? system jinja2? j2 prompty",
+    Component.INDEX: "index(?:es)? embeddings? vectors? vector_?store passages",
+    Component.CONFIG: "configs? configuration conf cfg ini toml settings? params parameters options thresholds? "
+    "policy rules flags features columns labels schema reasons? codes",
+    Component.MODEL: "models? booster weights tokenizer vocab",
+}
+_NAMED = {
+    component: re.compile(rf"(?<![a-z])(?:{'|'.join(words.split())})(?![a-z])")
+    for component, words in _WORDS.items()
+}
+_PEOPLE = re.compile(
+    r"customer|applicant|user|client|patient|employee|member|account|people|person|histor|holder"
+)
+
+
+def is_secret_file(path: str) -> bool:
+    return _SECRET.search(path) is not None
+
+
+def is_model_file(path: str) -> bool:
+    """Whether a file is surely a model or an index. It is sealed once, even if a decision is the first to read it."""
+    if _PICKLE.search(path):
+        return _NAMED[Component.MODEL].search(os.path.basename(path).lower()) is not None
+    return bool(_MODEL.search(path) or _INDEX.search(path))
+
+
+def component_of(path: str, names: Names) -> Component | None:
+    """What a file is, or None for data, which may be personal. The project's own `names` come first."""
+    parts = path.split("/")
+    endings = ["/".join(parts[at:]) for at in range(len(parts))]
+    for pattern, component in names.declared.get("artifacts", {}).items():
+        if any(matches_path(each, pattern) for each in endings):
+            return component
+    if is_model_file(path):
+        return Component.INDEX if _INDEX.search(path) else Component.MODEL
+    name, folder = parts[-1].lower(), parts[-2].lower()
+    if _PICKLE.search(name) and _names_a_model_library(path):
+        return Component.MODEL
+    named = next((component for component, pattern in _NAMED.items() if pattern.search(name)), None)
+    if _TABLE.search(name) or (_PEOPLE.search(name) and named is not Component.PROMPT):
+        return None
+    by_folder = (component for component, pattern in _NAMED.items() if pattern.fullmatch(folder))
+    return named or next(by_folder, Component.CONFIG if name.endswith((".yaml", ".yml")) else None)
+
+
+def _names_a_model_library(path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as stream:
+        return _OF_A_MODEL.search(stream.read(512)) is not None
+    return False

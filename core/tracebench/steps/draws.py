@@ -1,0 +1,113 @@
+"""The clock, random numbers and ids. What a decision read is recorded, and given back in a replay."""
+
+import datetime
+import random
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import wrapt
+
+from tracebench.capsule.format.steps import Kind
+from tracebench.patching import Wrapper
+from tracebench.steps.callers import Caller, caller_of
+from tracebench.steps.interface import StepInstrumentor
+from tracebench.steps.tape import place, unrecorded
+
+_ON_BEHALF = {"random", "uuid", "wrapt.wrappers"}
+_DURATIONS = ("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "process_time")
+_OF_NOW = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
+"""Functions that read the clock when they are given no more than this many arguments."""
+
+
+def drawing(
+    kind: Kind,
+    name: str,
+    only_own: bool = False,
+    keep: Callable[[Any], Any] | None = None,
+    restore: Callable[[Any], Any] | None = None,
+    most_arguments: int = 9,
+) -> Wrapper:
+    """A wrapper that makes a function's results draws. With `only_own`, libraries' calls stay as they are."""
+
+    def draw(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        here = place.get()
+        if here is None or here.within or not here.tape.is_open or len(args) > most_arguments:
+            return run(*args, **kwargs)
+        frame: FrameType = sys._getframe(1)
+        while (module := frame.f_globals.get("__name__")) in _ON_BEHALF and frame.f_back:
+            frame = frame.f_back
+        who = caller_of(frame)
+        if who is not Caller.OWN and (only_own or who is not Caller.LIBRARY):
+            return run(*args, **kwargs)
+        library = "" if who is Caller.OWN else str(module)
+        if keep is None or restore is None:
+            return here.tape.draw(kind, name, library, partial(run, *args, **kwargs))
+        with unrecorded():  # It may read another clock inside.
+            result = run(*args, **kwargs)
+        drawn = here.tape.draw(kind, name, library, partial(keep, result))
+        return restore(drawn) if here.tape.is_replay else result
+
+    return draw
+
+
+class DatetimeSteps(StepInstrumentor):
+    """`datetime.now`. It is wrapped early, since a class keeps it from its definition on as a field's default."""
+
+    is_early = True
+
+    def patch(self, library: Any) -> None:
+        for name in ("now", "utcnow"):
+            self.patches.wrap(datetime.datetime, name, drawing("clock", f"datetime.{name}"))
+        # time-machine rewrites these functions in C, and would crash on a wrapper.
+        self.patches.when_imported("time_machine", lambda _: self.patches.undo())
+
+
+def _fields(moment: time.struct_time) -> Any:
+    return moment.__reduce__()[1]
+
+
+def _time_of(fields: Any) -> time.struct_time:
+    return time.struct_time(*fields)
+
+
+class ClockSteps(StepInstrumentor):
+    """The `time` module, on which `date.today()` depends too. A replay does not sleep."""
+
+    def patch(self, library: Any) -> None:
+        for name in ("time", "time_ns", *_DURATIONS):
+            self.patches.wrap(time, name, drawing("clock", f"time.{name}", only_own=name in _DURATIONS))
+        for name, most in _OF_NOW.items():
+            keep, restore = (_fields, _time_of) if name in ("localtime", "gmtime") else (None, None)
+            self.patches.wrap(time, name, drawing("clock", f"time.{name}", True, keep, restore, most))
+        if self.is_replay:
+            self.patches.wrap(time, "sleep", lambda run, *_: run(0))
+        self.patches.when_imported("time_machine", lambda _: self.patches.undo())
+
+
+class RandomSteps(StepInstrumentor):
+    """Every function of `random` gets its bits from these two. `secrets` has a generator of its own, and is left alone."""
+
+    def patch(self, library: Any) -> None:
+        for name in ("random", "getrandbits"):
+            wrapper = drawing("random", f"random.{name}")
+            self.patches.wrap(random, name, wrapper)
+            self.patches.replace(vars(random)["_inst"], name, getattr(random, name))
+
+
+class _OsOfUuid(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """The `os` module as `uuid` sees it. A `uuid4` that was imported by name still comes here for its bytes."""
+
+    urandom = wrapt.FunctionWrapper(vars(uuid)["os"].urandom, drawing("uuid", "uuid.uuid4"))
+
+
+class UuidSteps(StepInstrumentor):
+    """New ids, which frameworks put into messages."""
+
+    def patch(self, library: Any) -> None:
+        self.patches.replace(uuid, "os", _OsOfUuid(vars(uuid)["os"]))
+        self.patches.wrap(uuid, "uuid1", drawing("uuid", "uuid.uuid1", False, str, uuid.UUID))

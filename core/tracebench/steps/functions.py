@@ -1,0 +1,113 @@
+"""Makes a step of a function: a plain or async one, or a generator of either sort."""
+
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from functools import partial, wraps
+from types import CodeType
+from typing import Any
+
+from tracebench.capsule.format.steps import Kind
+from tracebench.steps.tape import Ask, Form, Open, apassed_on, as_async, current_tape, inside, passed_on
+
+Arguments = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
+step_codes: dict[CodeType, tuple[Kind, str]] = {}
+"""The code of each function that is a step, with its kind and name. A replay never runs it, nor needs what it uses."""
+
+
+def arguments_of(function: Callable[..., Any]) -> Arguments:
+    """Return a function that names a call's arguments. It is ten times quicker than `Signature.bind`."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
+
+    def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        found = dict(zip(names, args, strict=False), **kwargs)
+        if len(args) > len(names):
+            found[f"*{rest}"] = args[len(names) :]
+        return found
+
+    return named
+
+
+def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Undo `arguments_of`."""
+    left, args = dict(arguments), []
+    for each in inspect.signature(function).parameters.values():
+        if each.kind > each.POSITIONAL_OR_KEYWORD or each.name not in left:
+            break
+        args.append(left.pop(each.name))
+    rest = [item for name in list(left) if name.startswith("*") for item in left.pop(name)]
+    return function(*args, *rest, **left)
+
+
+def _keep(kind: Kind, result: Any, step: Open) -> tuple[Any, object]:
+    if inspect.isgenerator(result):
+        return passed_on(result, inside(kind), step.add, step.end), {"$yields": "plain"}
+    if inspect.isasyncgen(result):
+        return apassed_on(result, inside(kind), step.add, step.end), {"$yields": "async"}
+    return result, result
+
+
+def _restore(output: Any, items: Any) -> Any:
+    if type(output) is dict and "$yields" in output:
+        return as_async(items) if output["$yields"] == "async" else items
+    return output
+
+
+def form_of(kind: Kind) -> Form:
+    """The form of a function's result, which may be a generator."""
+    return Form(partial(_keep, kind), _restore)
+
+
+def like(function: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `call` so that frameworks take it for the same sort of function as `function`, with the same signature."""
+
+    async def awaiting(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    def yielding(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        return (yield from call(*args, **kwargs))
+
+    async def yielding_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        source = call(*args, **kwargs)
+        resume, given = source.asend, None
+        while True:
+            try:
+                item = await resume(given)
+            except StopAsyncIteration:
+                return
+            try:
+                resume, given = source.asend, (yield item)
+            except BaseException as error:
+                resume, given = source.athrow, error
+
+    sorts = (
+        (inspect.iscoroutinefunction, awaiting),
+        (inspect.isgeneratorfunction, yielding),
+        (inspect.isasyncgenfunction, yielding_async),
+    )
+    return wraps(function)(next((each for is_sort, each in sorts if is_sort(function)), call))
+
+
+def as_step(function: Callable[..., Any], kind: Kind, name: str) -> Callable[..., Any]:
+    named, form, inner = arguments_of(function), form_of(kind), inspect.unwrap(function)
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inner)
+    if code := getattr(inner, "__code__", None):
+        step_codes[code] = kind, name
+
+    def ask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+        request = named(args, kwargs)
+        request.pop("self", None)  # It is the application's state, and may hold anyone's data.
+        request.pop("cls", None)
+        return Ask(name, request)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (tape := current_tape()) is None:
+            return function(*args, **kwargs)
+        take = tape.acall if is_async else tape.call
+        return take(kind, partial(ask, args, kwargs), partial(function, *args, **kwargs), form)
+
+    return like(function, call)

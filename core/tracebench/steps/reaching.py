@@ -1,0 +1,51 @@
+"""Notices when a decision reaches out in a way that is no step, so that its audit shows a gap."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from tracebench.steps.callers import Caller, caller, caller_of
+from tracebench.steps.interface import StepInstrumentor
+from tracebench.steps.tape import current_tape
+
+_PROBES = ("uname", "ldconfig", "file", "lscpu", "sysctl", "sw_vers", "git", "nvidia-smi")
+"""Programs that libraries run to learn about the machine."""
+
+
+class ReachingSteps(StepInstrumentor):
+    """Sockets and other processes. A replay is still tried, since the clean room then names what was reached."""
+
+    def patch(self, library: Any) -> None:
+        if not self.is_replay:
+            for name in ("connect", "connect_ex", "send", "sendall", "sendto"):
+                self.patches.wrap(socket.socket, name, _sending)
+            self.patches.wrap(subprocess.Popen, "__init__", _running)
+            self.patches.wrap(os, "system", _running)
+
+
+def _note(what: str) -> None:
+    if (tape := current_tape()) and caller() is not Caller.IGNORED:
+        frame: FrameType | None = sys._getframe()
+        while frame and caller_of(frame) is Caller.PASSING:
+            frame = frame.f_back
+        who = str(frame.f_globals.get("__name__") if frame else "asyncio").partition(".")[0]
+        tape.gap(f"{what} from {who}: put that call inside a @tracebench.step", blocks=False)
+
+
+def _sending(run: Callable[..., Any], connection: socket.socket, args: Any, kwargs: Any) -> Any:
+    # An event loop wakes itself through a pair of local sockets.
+    if connection.family != socket.AF_UNIX or run.__name__.startswith("connect"):
+        _note("a connection")
+    return run(*args, **kwargs)
+
+
+def _running(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    command = args[0] if args else kwargs.get("args", "")
+    program = command[0] if isinstance(command, list | tuple) and command else command
+    if current_tape() and (caller() is Caller.OWN or os.path.basename(str(program)) not in _PROBES):
+        _note("a process that was started")
+    return run(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""One instrumentor for each library whose calls are steps of a decision."""

@@ -1,0 +1,111 @@
+"""aiohttp's client."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from http.client import responses
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import wrapt
+
+from tracebench.adapter.steps import Form, Open, StepInstrumentor
+from tracebench_libraries.steps.exchanges import STREAMED, Exchange, chunks_of, http_tape
+
+_READERS = ("read", "readany", "readline", "readuntil", "readexactly", "readchunk")
+_ITERATORS = ("__aiter__", "iter_any", "iter_chunked", "iter_chunks")
+
+
+class _Content(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A response's stream, which copies what is read from it."""
+
+    def __init__(self, content: Any, exchange: Exchange, step: Open) -> None:
+        super().__init__(content)
+        self._self_exchange, self._self_step = exchange, step
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ITERATORS:  # Each calls one of the readers, which must be ours.
+            return partial(getattr(type(self.__wrapped__), name), self)
+        found = getattr(self.__wrapped__, name)
+        return partial(self._reading, found) if name in _READERS else found
+
+    def __aiter__(self) -> Any:
+        return self.__getattr__("__aiter__")()
+
+    async def _reading(self, read: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
+        try:
+            data = await read(*args, **kwargs)
+        except Exception as error:
+            self._self_step.end(error)
+            raise
+        self._self_exchange.received(data[0] if isinstance(data, tuple) else data)
+        return data
+
+
+class AiohttpSteps(StepInstrumentor):
+    """One step is one request, with the redirects that aiohttp follows inside it."""
+
+    def patch(self, library: Any) -> None:
+        self._library = library
+        self.patches.wrap(library.ClientSession, "_request", self._sending)
+
+        class Recorded(library.ClientResponse):  # type: ignore[misc]
+            """A response that has no connection."""
+
+            def __init__(self, **fields: Any) -> None:
+                self.__dict__.update(fields, _cache={}, _history=(), _traces=[], _closed=True, _session=None)
+
+        self._recorded = Recorded
+
+    def _sending(self, run: Callable[..., Any], session: Any, args: Any, kwargs: Any) -> Any:
+        if (tape := http_tape()) is None:
+            return run(*args, **kwargs)
+        method, url = args[0].upper(), session._build_url(args[1])
+        url = url.extend_query(kwargs["params"]) if kwargs.get("params") else url
+        body = kwargs.get("data") if kwargs.get("json") is None else json.dumps(kwargs["json"], default=str)
+        body = body if isinstance(body, str | bytes | dict | None) else STREAMED
+        exchange = Exchange(
+            tape, method, str(url), {**session.headers, **dict(kwargs.get("headers") or {})}, body
+        )
+        form = Form(partial(self._keep, exchange), partial(self._restore, method, url))
+        return tape.acall("http", exchange.ask, partial(run, *args, **kwargs), form)
+
+    def _keep(self, exchange: Exchange, response: Any, step: Open) -> tuple[Any, object]:
+        exchange.answered(step, response.status, response.headers.items(), lambda raw: raw)
+        response.content = _Content(response.content, exchange, step)
+        return response, None
+
+    def _restore(self, method: str, url: Any, output: Any, rest: Iterator[Any]) -> Any:
+        loop, multidict = asyncio.get_running_loop(), import_module("multidict")
+        idle = SimpleNamespace(
+            _reading_paused=False, pause_reading=lambda **_: None, resume_reading=lambda **_: None
+        )
+        content = self._library.StreamReader(idle, 1 << 30, loop=loop)
+        try:
+            for chunk in chunks_of(output, rest):
+                content.feed_data(chunk)
+            content.feed_eof()
+        except Exception as error:
+            content.set_exception(error)
+        headers = multidict.CIMultiDictProxy(multidict.CIMultiDict(output["headers"]))
+        return self._recorded(
+            method=method,
+            status=output["status"],
+            reason=responses.get(output["status"], "Unknown"),
+            content=content,
+            _url=url,
+            _real_url=url,
+            _headers=headers,
+            _loop=loop,
+            _request_info=self._library.RequestInfo(url, method, headers, url),
+        )
+
+    def describe(self, value: Any) -> dict[str, Any] | None:
+        if type(value) is not self._library.ClientSession:
+            return None
+        return {"base_url": value._base_url and str(value._base_url)}
+
+    def stand_in(self, description: dict[str, Any]) -> Any:
+        return self._library.ClientSession(description.get("base_url"), loop=asyncio.get_event_loop())

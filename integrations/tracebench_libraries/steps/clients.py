@@ -1,0 +1,30 @@
+"""The OpenAI and Anthropic clients. Their requests are httpx's steps, and this only makes one where no start-up does."""
+
+from typing import Any
+
+from tracebench.adapter.steps import MASK, StepInstrumentor, known_secrets
+from tracebench_libraries.steps.httpx import is_plain
+
+_CLIENTS = ("OpenAI", "AsyncOpenAI", "Anthropic", "AsyncAnthropic")
+
+
+class ModelClientSteps(StepInstrumentor):
+    """Describes a client without its key."""
+
+    def patch(self, library: Any) -> None:
+        self._classes = {name: getattr(library, name) for name in _CLIENTS if hasattr(library, name)}
+
+    def describe(self, value: Any) -> dict[str, Any] | None:
+        if type(value) not in self._classes.values():
+            return None
+        known_secrets.remember(str(value.api_key))
+        if value._custom_query or not is_plain(value._client):
+            return None
+        return {
+            "class": type(value).__name__,
+            "base_url": str(value.base_url),
+            "max_retries": value.max_retries,
+        }
+
+    def stand_in(self, description: dict[str, Any]) -> Any:
+        return self._classes[description.pop("class")](api_key=MASK, **description)

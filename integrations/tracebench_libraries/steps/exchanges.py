@@ -1,0 +1,124 @@
+"""An HTTP request and its response as a step, whichever client made it."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from tracebench.adapter.steps import Ask, Caller, Open, Tape, caller, known_secrets, library_tape, open_place
+
+_KEPT_HEADERS = re.compile(
+    r"content-type|location|link|etag|last-modified|date|retry-after.*|x-should-retry|(?:x-|x-amzn-)?request-?id"
+    r"|(?:x-|anthropic-)?ratelimit.*|x-amzn-errortype"
+)
+_CREDENTIALS = re.compile(r"authorization|cookie|key|token|secret|signature", re.IGNORECASE)
+_NOT_REPLAYED = ("content-length", "content-encoding", "transfer-encoding")
+_ASKS_A_MODEL = {"messages", "input", "prompt", "contents", "texts", "query"}
+_MODEL_IN_PATH = re.compile(
+    r"/(?:models?|deployments|serving-endpoints)/([^/]+?)[/:](?:\w*[gG]enerate|invo|converse|chat|embed|compl)"
+)
+_ANSWERED_BY = re.compile(rb'"model(?:Version)?"\s*:\s*"([\w./:@-]{1,100})"')
+_MODEL_NAME = re.compile(r"[\w./:@%-]{1,100}")
+STREAMED = object()
+"""Stands for a request's body that cannot be read without using it up."""
+
+
+def http_tape() -> Tape | None:
+    """Inside another step a request is not replayed, but it is still looked at, since it may ask a hosted model."""
+    here = open_place()
+    if here and here.within in ("step", "tool") and not here.tape.is_replay:
+        return here.tape if caller() is not Caller.IGNORED else None
+    return library_tape()
+
+
+def _text(body: bytes) -> str | bytes:
+    try:
+        return body.decode()
+    except UnicodeDecodeError:
+        return body
+
+
+class Exchange:
+    """One request. Its headers are not kept, since they hold credentials, retry counts and versions."""
+
+    def __init__(self, tape: Tape, method: str, url: str, headers: Mapping[str, Any], body: Any) -> None:
+        self._tape, self._method, self._url, self._headers, self._body = tape, method, url, headers, body
+        self._model: str | None = None
+        self._chunks: list[bytes] = []
+        self._step: Open | None = None
+
+    def ask(self) -> Ask:
+        url, boundary = urlsplit(self._url), ""
+        for name, value in self._headers.items():
+            text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+            if name.lower() == "content-type":
+                boundary = text.partition("boundary=")[2]
+            elif _CREDENTIALS.search(name) and "idempotency" not in name.lower():
+                known_secrets.remember(text.rpartition(" ")[2], is_passing=True)
+        request: dict[str, Any] = {"query": known_secrets.masked(f"?{url.query}")[1:]} if url.query else {}
+        if self._body is STREAMED:
+            self._tape.gap(
+                "the body of a request that was streamed: make that call in a @tracebench.step", False
+            )
+        elif self._body:
+            request["body"] = _parsed(self._body, boundary)
+        if self._method == "POST":
+            self._model = _model_asked(url.path, request.get("body"))
+        return Ask(f"{self._method} {url.path or '/'}", request, url.netloc.rpartition("@")[2])
+
+    def answered(
+        self, step: Open, status: int, headers: Iterable[tuple[str, str]], decode: Callable[[bytes], bytes]
+    ) -> None:
+        """The response has begun. `decode` undoes its compression."""
+        words, self._step = self._tape.words, step
+        kept = {
+            name: value
+            for name, value in ((name.lower(), value) for name, value in headers)
+            if _KEPT_HEADERS.fullmatch(name)
+            or (name in words and name not in _NOT_REPLAYED and not _CREDENTIALS.search(name))
+        }
+
+        def output() -> object:
+            body = decode(raw := b"".join(self._chunks))
+            if self._model and status < 400:
+                named = _ANSWERED_BY.search(body)  # The one that was asked for may be its alias.
+                self._tape.hosted(named[1].decode() if named else self._model)
+            sizes = {"chunks": list(map(len, self._chunks))} if len(self._chunks) > 1 and body == raw else {}
+            return {"status": status, "headers": kept, "body": _text(body), **sizes}
+
+        step.finally_output(output)
+
+    def received(self, chunk: bytes | None) -> None:
+        if chunk and self._step and self._step.grow(len(chunk)):
+            self._chunks.append(bytes(chunk))
+
+
+def _parsed(body: Any, boundary: str) -> Any:
+    data = body.encode() if isinstance(body, str) else body
+    if not isinstance(data, bytes):
+        return body
+    with suppress(msgspec.DecodeError, RecursionError):
+        if data[:1] in b"{[":
+            return msgspec.json.decode(data)
+    return _text(data.replace(boundary.encode(), b"boundary") if boundary else data)
+
+
+def _model_asked(path: str, body: Any) -> str | None:
+    if in_path := _MODEL_IN_PATH.search(path):
+        name: Any = in_path[1]
+    else:
+        name = isinstance(body, dict) and not _ASKS_A_MODEL.isdisjoint(body) and body.get("model")
+    return name if isinstance(name, str) and _MODEL_NAME.fullmatch(name) else None
+
+
+def chunks_of(output: Mapping[str, Any], rest: Iterator[Any]) -> Iterator[bytes]:
+    """A recorded body as it arrived. `rest` raises if the stream broke off."""
+    body, at = output["body"].encode() if isinstance(output["body"], str) else output["body"], 0
+    for size in output.get("chunks", [])[:-1]:
+        yield from filter(None, [body[at : at + size]])
+        at += size
+    yield from filter(None, [body[at:]])
+    yield from rest

@@ -1,0 +1,89 @@
+"""httpx, and httpx2, through which the OpenAI and Anthropic clients send."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Any, cast
+
+from tracebench.adapter.steps import Form, Open, StepInstrumentor, apassed_on, as_async, inside, passed_on
+from tracebench_libraries.steps.exchanges import STREAMED, Exchange, chunks_of, http_tape
+
+
+class HttpxSteps(StepInstrumentor):
+    """Wraps the transports that reach the network. A mock or an in-process transport is code, and runs again."""
+
+    def patch(self, library: Any) -> None:
+        self._library = library
+
+        class Stream(library.SyncByteStream, library.AsyncByteStream):  # type: ignore[misc]
+            def __init__(self, chunks: Callable[[], Any], source: Any = None) -> None:
+                self._chunks, self._source = chunks, source
+
+            def __iter__(self) -> Iterator[bytes]:
+                return cast(Iterator[bytes], self._chunks())
+
+            def __aiter__(self) -> AsyncIterator[bytes]:
+                return cast(AsyncIterator[bytes], self._chunks())
+
+            def close(self) -> None:
+                if self._source:
+                    self._source.close()
+
+            async def aclose(self) -> None:
+                if self._source:
+                    await self._source.aclose()
+
+        self._stream = Stream
+        self.patches.wrap(library.HTTPTransport, "handle_request", partial(self._sending, False))
+        self.patches.wrap(library.AsyncHTTPTransport, "handle_async_request", partial(self._sending, True))
+
+    def _sending(self, is_async: bool, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        if (tape := http_tape()) is None:
+            return run(*args, **kwargs)
+        request = args[0] if args else kwargs["request"]
+        body = getattr(request, "_content", STREAMED)
+        exchange = Exchange(tape, request.method, str(request.url), request.headers, body)
+        form = Form(partial(self._keep, exchange, is_async), partial(self._restore, is_async))
+        return (tape.acall if is_async else tape.call)("http", exchange.ask, partial(run, request), form)
+
+    def _keep(self, exchange: Exchange, is_async: bool, response: Any, step: Open) -> tuple[Any, object]:
+        source, here, encoding = response.stream, inside("http"), response.headers.get("content-encoding")
+
+        def decode(raw: bytes) -> Any:
+            return (
+                self._library.Response(200, headers={"content-encoding": encoding}, content=raw).content
+                if encoding
+                else raw
+            )
+
+        def chunks() -> Any:
+            if is_async:
+                return apassed_on(aiter(source), here, exchange.received, step.end)
+            return passed_on(iter(source), here, exchange.received, step.end)
+
+        exchange.answered(step, response.status_code, response.headers.items(), decode)
+        response.stream = self._stream(chunks, source)
+        return response, None
+
+    def _restore(self, is_async: bool, output: Any, rest: Iterator[Any]) -> Any:
+        chunks = chunks_of(output, rest)
+        stream = self._stream(lambda: as_async(chunks) if is_async else chunks)
+        return self._library.Response(output["status"], headers=output["headers"], stream=stream)
+
+    def describe(self, value: Any) -> dict[str, Any] | None:
+        library = self._library
+        if type(value) not in (library.Client, library.AsyncClient) or not is_plain(value):
+            return None
+        return {
+            "class": type(value).__name__,
+            "base_url": str(value.base_url),
+            "follow_redirects": value.follow_redirects,
+        }
+
+    def stand_in(self, description: dict[str, Any]) -> Any:
+        return getattr(self._library, description.pop("class"))(**description)
+
+
+def is_plain(client: Any) -> bool:
+    """Whether a client runs none of the job's code, and adds nothing to what is matched of a request."""
+    is_stock = type(client._transport).__name__ in ("HTTPTransport", "AsyncHTTPTransport")
+    return is_stock and not (client.params or any(client.event_hooks.values()))

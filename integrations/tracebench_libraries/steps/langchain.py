@@ -1,0 +1,117 @@
+"""LangChain's tools, retrievers and vector stores. Their callbacks still run in a replay, and their own work does not."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import import_module
+from typing import Any
+from uuid import UUID
+
+from tracebench.adapter.steps import Ask, StepInstrumentor, Unrecorded, drawing, stepping
+
+_TOOL = ("_run", "_arun")
+_RETRIEVER = ("_get_relevant_documents", "_aget_relevant_documents")
+_SEARCHES = (
+    "similarity_search",
+    "similarity_search_with_score",
+    "similarity_search_by_vector",
+    "similarity_search_with_relevance_scores",
+    "max_marginal_relevance_search",
+)
+_STORE = (*_SEARCHES, *(f"a{each}" for each in _SEARCHES))
+_PLUMBING = ("run_manager", "config", "callbacks")
+
+
+def _given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **({"input": args[0] if len(args) == 1 else args} if args else {}),
+        **{name: each for name, each in kwargs.items() if name not in _PLUMBING},
+    }
+
+
+def _tool_ask(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+    """What LangGraph injects, such as the whole state, is left out."""
+    return Ask(tool.name, tool._filter_injected_args(_given(args, kwargs)))
+
+
+def _retriever_ask(retriever: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+    return Ask(retriever.get_name(), _given(args, kwargs))
+
+
+def _search_ask(name: str, store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+    return Ask(name, _given(args, kwargs))
+
+
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise Unrecorded("an index is not kept, so it can be searched only as it was recorded")
+
+
+class LangchainSteps(StepInstrumentor):
+    """A retriever or a vector store is not built again: the passages that it gave stand for it."""
+
+    def patch(self, library: Any) -> None:
+        self._bases: dict[type, tuple[str, ...]] = {}
+        self.patches.when_imported("langchain_core.tools.base", self._watch_tools)
+        self.patches.when_imported("langchain_core.retrievers", self._watch_retrievers)
+        self.patches.when_imported("langchain_core.vectorstores.base", self._watch_stores)
+        self.patches.when_imported("langchain_core.utils.uuid", self._watch_ids)
+
+    def _watch(self, base: type, names: tuple[str, ...], kind: Any, ask: Callable[[str], Any]) -> None:
+        self._bases[base] = names
+        wrappers = {
+            name: stepping(kind, ask(name), is_async=name.lstrip("_").startswith("a")) for name in names
+        }
+        self.patches.wrap_in_subclasses(base, wrappers)
+
+    def _watch_tools(self, module: Any) -> None:
+        self._watch(module.BaseTool, _TOOL, "tool", lambda _: _tool_ask)
+
+    def _watch_retrievers(self, module: Any) -> None:
+        self._watch(module.BaseRetriever, _RETRIEVER, "retrieval", lambda _: _retriever_ask)
+        # Its own async method, and one that a subclass has, must be the same step.
+        self.patches.wrap(
+            module.BaseRetriever, _RETRIEVER[1], stepping("retrieval", _retriever_ask, is_async=True)
+        )
+
+    def _watch_stores(self, module: Any) -> None:
+        self._watch(
+            module.VectorStore, _STORE, "retrieval", lambda name: partial(_search_ask, name.removeprefix("a"))
+        )
+        for name in vars(module.VectorStore).keys() & _STORE:
+            ask = partial(_search_ask, name.removeprefix("a"))
+            self.patches.wrap(
+                module.VectorStore, name, stepping("retrieval", ask, is_async=name.startswith("a"))
+            )
+        if self.is_replay:  # Filling an index at start-up would call an embedding model.
+            self.patches.wrap_in_subclasses(
+                module.VectorStore, dict.fromkeys(("add_texts", "add_documents"), lambda *_: [])
+            )
+
+    def _watch_ids(self, module: Any) -> None:
+        self.patches.wrap(module, "_uuid_utils_uuid7", drawing("uuid", "uuid7", False, str, UUID))
+
+    def _base_of(self, cls: type) -> type | None:
+        return next((base for base in self._bases if base in cls.__mro__), None)
+
+    def step_functions(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, type):
+            base = self._base_of(value)
+            return [vars(value)[name] for name in self._bases[base] if name in vars(value)] if base else ()
+        is_tool = (base := self._base_of(type(value))) and self._bases[base] is _TOOL
+        return filter(None, (getattr(value, name, None) for name in ("func", "coroutine"))) if is_tool else ()
+
+    def describe(self, value: Any) -> dict[str, Any] | None:
+        base = self._base_of(type(value))
+        if base is None or self._bases[base] is _TOOL:
+            return None
+        return {"retriever": value.get_name()} if self._bases[base] is _RETRIEVER else {}
+
+    def stand_in(self, description: dict[str, Any]) -> Any:
+        if "retriever" in description:
+
+            class RecordedRetriever(import_module("langchain_core.retrievers").BaseRetriever):  # type: ignore[misc]
+                def _get_relevant_documents(self, query: str, *, run_manager: Any, **kwargs: Any) -> Any:
+                    _refuse()
+
+            return RecordedRetriever(name=description["retriever"])
+        methods = {**dict.fromkeys(_SEARCHES, _refuse), "from_texts": _refuse}
+        return type("RecordedStore", (import_module("langchain_core.vectorstores").VectorStore,), methods)()

@@ -1,0 +1,87 @@
+"""LangGraph's checkpointers and stores. What a turn reads from its memory is a step, so the turn replays alone."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from tracebench.adapter.steps import Ask, Codec, StepInstrumentor, codecs, current_tape, stepping, unrecorded
+
+_READING = ("get_tuple", "list", "get_delta_channel_history")
+_WRITING = ("put", "put_writes", "delete_thread", "setup")
+_TASK_ID = re.compile(r":[0-9a-f-]{36}")
+
+
+def _checkpoint_ask(name: str, saver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+    config = ((args[0] if args else kwargs.get("config")) or {}).get("configurable", {})
+    graph = _TASK_ID.sub("", config.get("checkpoint_ns", ""))
+    return Ask(
+        f"checkpoint.{name}",
+        {"thread_id": str(config.get("thread_id")), **({"graph": graph} if graph else {})},
+    )
+
+
+def _store_ask(store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+    return Ask("store", args[0] if args and isinstance(args[0], list | tuple) else None)
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    names = (name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ()))
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def _from_slots(cls: Any, data: dict[str, Any]) -> Any:
+    made = cls.__new__(cls)
+    for name, value in data.items():
+        setattr(made, name, value)
+    return made
+
+
+class LanggraphSteps(StepInstrumentor):
+    """A checkpoint that is written is not recorded: it is worked out from the steps, and the next turn records reading it."""
+
+    def patch(self, library: Any) -> None:
+        self._saver, self._store = library.BaseCheckpointSaver, import_module("langgraph.store.base")
+        wrappers = {name: stepping("memory", partial(_checkpoint_ask, name)) for name in _READING}
+        wrappers |= {
+            f"a{name}": stepping("memory", partial(_checkpoint_ask, name), name != "list")
+            for name in _READING
+        }
+        wrappers |= {f"{prefix}{name}": self._writing for name in _WRITING for prefix in ("", "a")}
+        self.patches.wrap_in_subclasses(self._saver, wrappers)
+        batches = {
+            "batch": stepping("memory", _store_ask),
+            "abatch": stepping("memory", _store_ask, is_async=True),
+        }
+        self.patches.wrap_in_subclasses(self._store.BaseStore, batches)
+        codecs[self._store.Item] = Codec(_slots, _from_slots)
+        self.patches.when_imported(
+            "langgraph.types", lambda types: codecs.update({types.Send: Codec(_slots, _from_slots)})
+        )
+
+    def _writing(self, run: Callable[..., Any], saver: Any, args: Any, kwargs: Any) -> Any:
+        if current_tape() is None:
+            return run(*args, **kwargs)
+        if inspect.iscoroutinefunction(run):
+            return self._awriting(run, args, kwargs)
+        with unrecorded():
+            return _config(args, kwargs) if self.is_replay else run(*args, **kwargs)
+
+    async def _awriting(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with unrecorded():
+            return _config(args, kwargs) if self.is_replay else await run(*args, **kwargs)
+
+    def describe(self, value: Any) -> dict[str, Any] | None:
+        is_store = issubclass(type(value), self._store.BaseStore)
+        return {"is_store": is_store} if is_store or issubclass(type(value), self._saver) else None
+
+    def stand_in(self, description: dict[str, Any]) -> Any:
+        if description["is_store"]:
+            return import_module("langgraph.store.memory").InMemoryStore()
+        return import_module("langgraph.checkpoint.memory").InMemorySaver()
+
+
+def _config(args: Any, kwargs: Any) -> Any:
+    return args[0] if args else kwargs.get("config")

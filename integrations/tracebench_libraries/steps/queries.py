@@ -1,0 +1,212 @@
+"""A query as a step, whichever driver ran it. The rows that are kept are those that the job fetched."""
+
+from collections import deque, namedtuple
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+from tracebench.adapter.steps import (
+    MASK,
+    Ask,
+    Form,
+    Open,
+    Tape,
+    as_async,
+    current_tape,
+    is_secret,
+    known_secrets,
+)
+
+Column = namedtuple(
+    "Column",
+    "name type_code display_size internal_size precision scale null_ok",
+    defaults=(None, None, None, None, None),
+)
+_NOTHING = {"columns": None, "rowcount": 0, "lastrowid": None}
+
+
+def query_ask(statement: Any, parameters: Any) -> Ask:
+    if hasattr(statement, "as_string"):
+        statement = statement.as_string(None)
+    return Ask(statement.decode() if isinstance(statement, bytes) else str(statement), parameters or None)
+
+
+class Fetching:
+    """Records what is fetched after one query."""
+
+    def __init__(self, cursor: Any, step: Open) -> None:
+        self._step = step
+        self.columns = cursor.description and [
+            [each[0], each[1] if type(each[1]) is int else None] for each in cursor.description
+        ]
+        self._secret = [
+            (at, name) for at, (name, _) in enumerate(self.columns or ()) if is_secret(name, "secret-123456")
+        ]
+        self.output = {
+            "columns": self.columns,
+            "rowcount": cursor.rowcount,
+            "lastrowid": getattr(cursor, "lastrowid", None),
+        }
+
+    def fetched(self, result: Any, is_one: bool) -> Any:
+        rows = result if not is_one else [] if result is None else [result]
+        for at, name in self._secret:
+            for row in rows:  # Once it is known, it is masked wherever it goes next.
+                cell = (
+                    row.get(name)
+                    if isinstance(row, dict)
+                    else row[at]
+                    if hasattr(row, "__getitem__")
+                    else None
+                )
+                if isinstance(cell, str) and is_secret(name, cell):
+                    known_secrets.remember(cell, is_passing=True)
+        if rows:
+            self._step.add([self._masked(row) for row in rows] if self._secret else list(rows))
+        return result
+
+    def _masked(self, row: Any) -> Any:
+        if type(row) is not tuple:  # Any other row has its columns' names, by which it is masked.
+            return row
+        hidden = {at for at, name in self._secret if isinstance(row[at], str) and is_secret(name, row[at])}
+        return tuple(MASK if at in hidden else cell for at, cell in enumerate(row))
+
+
+def executed(
+    tape: Tape,
+    cursor: Any,
+    run: Callable[..., Any],
+    args: Sequence[Any],
+    began: Callable[[Fetching], None],
+    is_async: bool = False,
+    **options: Any,
+) -> Any:
+    """Run a query on a real cursor, as a step. `began` is given what records its rows."""
+
+    def keep(result: Any, step: Open) -> tuple[Any, object]:
+        began(fetching := Fetching(cursor, step))
+        return result, fetching.output
+
+    statement, parameters = _given(args, options)
+    if isinstance(
+        parameters, Iterator
+    ):  # `executemany` may be given a generator, which can be read only once.
+        args = (statement, parameters := list(parameters))
+        options = {name: each for name, each in options.items() if name not in ("query", "params_seq")}
+    call = tape.acall if is_async else tape.call
+    return call("sql", partial(query_ask, statement, parameters), partial(run, *args, **options), Form(keep))
+
+
+def _given(args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, Any]:
+    statement = args[0] if args else options.get("query")
+    return statement, args[1] if len(args) > 1 else options.get("params", options.get("params_seq"))
+
+
+class _Inert:
+    """Takes any call that a driver's object might get, such as `commit`, and does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *_, **__: self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    def __await__(self) -> Iterator[Any]:
+        yield from ()
+        return self  # type: ignore[return-value]
+
+
+class RecordedCursor(_Inert):
+    """In a replay, a cursor that reaches no database. At start-up every query finds nothing."""
+
+    arraysize = 1
+
+    def __init__(self, connection: Any = None) -> None:
+        self.connection = connection
+        self._restore(_NOTHING, iter(()))
+
+    def _restore(self, output: Any, fetches: Iterator[Any]) -> Self:
+        self.description = output["columns"] and [Column(*each) for each in output["columns"]]
+        self.rowcount, self.lastrowid = output["rowcount"], output["lastrowid"]
+        self._rows = deque(row for rows in fetches for row in rows)
+        return self
+
+    def _step(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, ...] | None:
+        if (tape := current_tape()) is None or tape.is_start_up:
+            self._restore({**_NOTHING, "columns": [["", None]]}, iter(()))
+            return None
+        statement, parameters = _given(args, options)
+        parameters = list(parameters) if isinstance(parameters, Iterator) else parameters
+        return "sql", partial(query_ask, statement, parameters), list, Form(restore=self._restore)
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        tape, step = current_tape(), self._step(args, options)
+        return tape.call(*step) if tape and step else self
+
+    executemany = executescript = execute
+
+    def fetchone(self) -> Any:
+        return self._rows.popleft() if self._rows else None
+
+    def fetchmany(self, size: int = 0) -> Any:
+        return [self._rows.popleft() for _ in range(min(size or self.arraysize, len(self._rows)))]
+
+    def fetchall(self) -> Any:
+        return RecordedCursor.fetchmany(self, len(self._rows))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._rows:
+            raise StopIteration
+        return self._rows.popleft()
+
+
+class RecordedAsyncCursor(RecordedCursor):
+    """The same, for psycopg's async interface."""
+
+    async def execute(self, *args: Any, **options: Any) -> Any:
+        tape, step = current_tape(), self._step(args, options)
+        return await tape.acall(*step) if tape and step else self
+
+    executemany = execute
+
+    async def fetchone(self) -> Any:
+        return super().fetchone()
+
+    async def fetchmany(self, size: int = 0) -> Any:
+        return super().fetchmany(size)
+
+    async def fetchall(self) -> Any:
+        return super().fetchall()
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return as_async(self)
+
+
+class RecordedConnection(_Inert):
+    """In a replay, a connection or a pool that reaches no database."""
+
+    closed = broken = False
+    notices = ()
+
+    def __init__(self, is_async: bool = False) -> None:
+        self.is_async = is_async
+
+    def cursor(self, *_: Any, **__: Any) -> RecordedCursor:
+        return (RecordedAsyncCursor if self.is_async else RecordedCursor)(self)
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        return self.cursor().execute(*args, **options)

@@ -1,0 +1,90 @@
+"""SQLAlchemy, over any driver. In a replay it builds the same statements, and maps the recorded rows."""
+
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import wrapt
+
+from tracebench.adapter.steps import Codec, StepInstrumentor, codecs, current_tape, library_tape, unrecorded
+from tracebench_libraries.steps.queries import Fetching, RecordedConnection, executed
+
+
+class _Cursor(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A driver's cursor, for one statement of a decision."""
+
+    _self_fetching: Fetching | None = None
+
+    def _run(self, name: str, *args: Any, **options: Any) -> Any:
+        run = getattr(self.__wrapped__, name)
+        if (tape := current_tape()) is None:
+            return run(*args, **options)
+        return executed(
+            tape, self.__wrapped__, run, args, partial(setattr, self, "_self_fetching"), **options
+        )
+
+    def _fetch(self, name: str, *args: Any, **options: Any) -> Any:
+        result = getattr(self.__wrapped__, name)(*args, **options)
+        return self._self_fetching.fetched(result, name == "fetchone") if self._self_fetching else result
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("execute", "executemany"):
+            return partial(self._run, name)
+        if name in ("fetchone", "fetchmany", "fetchall"):
+            return partial(self._fetch, name)
+        return getattr(self.__wrapped__, name)
+
+
+class SqlalchemySteps(StepInstrumentor):
+    """What an engine does to connect, such as asking the server's version, is no step."""
+
+    def patch(self, library: Any) -> None:
+        self._library = library
+        codecs[library.Row] = Codec(lambda row: row._asdict(), self._row)
+        self.patches.wrap(library.Engine, "raw_connection", self._connecting)
+        if not self.is_replay:
+            context = import_module("sqlalchemy.engine.default").DefaultExecutionContext
+            self.patches.wrap(context, "create_cursor", _making_cursor)
+
+    def _row(self, _: type, cells: dict[str, Any]) -> Any:
+        return self._library.engine.result_tuple(list(cells))(tuple(cells.values()))
+
+    def _connecting(self, run: Callable[..., Any], engine: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_replay:
+            return self._library.NullPool(RecordedConnection).connect()
+        with unrecorded():
+            return run(*args, **kwargs)
+
+    def describe(self, value: Any) -> dict[str, Any] | None:
+        names = {each.__name__ for each in type(value).__mro__ if each.__module__.startswith("sqlalchemy.")}
+        if names & {"Engine", "AsyncEngine"} and not value.get_execution_options():
+            return {"url": value.url.render_as_string(hide_password=True), "is_async": "AsyncEngine" in names}
+        if "Connection" in names:
+            return {"engine": value.engine}
+        if names & {"Session", "AsyncSession"} and value.bind is not None:
+            inner = getattr(value, "sync_session", value)
+            options = {"autoflush": inner.autoflush, "expire_on_commit": inner.expire_on_commit}
+            return {
+                "class": f"{type(value).__module__}:{type(value).__name__}",
+                "bind": value.bind,
+                **options,
+            }
+        return None
+
+    def stand_in(self, description: dict[str, Any]) -> Any:
+        if "engine" in description:
+            return description["engine"].connect()
+        if "class" in description:  # A `sessionmaker` makes a subclass with its base's name.
+            return pkgutil.resolve_name(description.pop("class"))(**description)
+        if description["is_async"]:
+            return import_module("sqlalchemy.ext.asyncio").create_async_engine(description["url"])
+        return self._library.create_engine(description["url"])
+
+
+def _making_cursor(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    if library_tape() is None:
+        return run(*args, **kwargs)
+    with unrecorded():
+        return _Cursor(run(*args, **kwargs))

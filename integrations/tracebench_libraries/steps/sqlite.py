@@ -1,0 +1,99 @@
+"""sqlite3."""
+
+import sqlite3
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tracebench.adapter.steps import (
+    Caller,
+    Codec,
+    StepInstrumentor,
+    caller,
+    codecs,
+    current_tape,
+    library_tape,
+)
+from tracebench_libraries.steps.queries import Fetching, RecordedCursor, executed
+
+_connect, _cursor_of = sqlite3.connect, sqlite3.Connection.cursor
+
+
+class Cursor(sqlite3.Cursor):
+    """A cursor whose queries are steps while a decision runs."""
+
+    _fetching: Fetching | None = None
+
+    def _run(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        self._fetching = None
+        if (tape := library_tape()) is None:
+            return run(*args)
+        return executed(tape, self, run, args, partial(setattr, self, "_fetching"))
+
+    def execute(self, *args: Any) -> Any:
+        return self._run(super().execute, args)
+
+    def executemany(self, *args: Any) -> Any:
+        return self._run(super().executemany, args)
+
+    def executescript(self, *args: Any) -> Any:
+        return self._run(super().executescript, args)
+
+    def _fetched(self, result: Any, is_one: bool = False) -> Any:
+        return self._fetching.fetched(result, is_one) if self._fetching else result
+
+    def fetchone(self) -> Any:
+        return self._fetched(super().fetchone(), is_one=True)
+
+    def fetchmany(self, *args: Any, **kwargs: Any) -> Any:
+        return self._fetched(super().fetchmany(*args, **kwargs))
+
+    def fetchall(self) -> Any:
+        return self._fetched(super().fetchall())
+
+    def __next__(self) -> Any:
+        return self._fetched(super().__next__(), is_one=True)
+
+
+def _row(_: type, cells: list[dict[str, Any]]) -> sqlite3.Row:
+    """Only a real cursor can give a row its names."""
+    names = ", ".join('null as "{}"'.format(name.replace('"', '""')) for cell in cells for name in cell)
+    cursor = _cursor_of(_connect(":memory:")).execute(f"select {names}")
+    return sqlite3.Row(cursor, tuple(value for cell in cells for value in cell.values()))
+
+
+class SqliteSteps(StepInstrumentor):
+    """It is installed early, since a job may keep a cursor from its first lines on."""
+
+    is_early = True
+
+    def patch(self, library: Any) -> None:
+        codecs[sqlite3.Row] = Codec(
+            lambda row: [{name: cell} for name, cell in zip(row.keys(), row, strict=True)], _row
+        )
+        self.patches.wrap(sqlite3.Connection, "cursor", self._making_cursor)
+        for name in ("execute", "executemany", "executescript"):
+            self.patches.wrap(sqlite3.Connection, name, self._executing)
+        for module in (sqlite3, library.dbapi2) if self.is_replay else ():
+            self.patches.wrap(module, "connect", lambda *_: self.stand_in({}))
+
+    def _making_cursor(self, run: Callable[..., Any], connection: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_replay:
+            return RecordedCursor(connection)
+        is_watched = not (args or kwargs) and (current_tape() or caller() is Caller.OWN)
+        return run(Cursor) if is_watched else run(*args, **kwargs)
+
+    def _executing(self, run: Callable[..., Any], connection: Any, args: Any, kwargs: Any) -> Any:
+        if current_tape():
+            return getattr(connection.cursor(), run.__name__)(*args, **kwargs)
+        if type(connection) is not sqlite3.Connection:
+            return run(*args, **kwargs)
+        # Python 3.11 would call `cursor()` here, and a loop over a plain cursor's rows is quicker.
+        return getattr(_cursor_of(connection), run.__name__)(*args, **kwargs)
+
+    def describe(self, value: Any) -> dict[str, Any] | None:
+        return {"is_cursor": type(value) is Cursor} if type(value) in (Cursor, sqlite3.Connection) else None
+
+    def stand_in(self, description: dict[str, Any]) -> Any:
+        connection = _connect(":memory:", check_same_thread=False)
+        return RecordedCursor(connection) if description.get("is_cursor") else connection

@@ -1,0 +1,70 @@
+"""Starlette and FastAPI: the objects that a framework passes to an endpoint that is a decision, and those that it returns."""
+
+import pkgutil
+from importlib import import_module
+from typing import Any
+
+from tracebench.adapter import payloads
+from tracebench.adapter.steps import Ask, Codec, StepInstrumentor, codecs, is_secret, stepping
+
+_PRIVATE_HEADERS = ("cookie", "authorization", "proxy-authorization")
+
+
+def _response(response: Any) -> dict[str, Any]:
+    if not hasattr(response, "body"):
+        raise payloads.Unsupported("a streamed response is no answer: make the generator in it the decision")
+    return {
+        "status_code": response.status_code,
+        "body": bytes(response.body).decode(errors="surrogateescape"),
+    }
+
+
+class StarletteSteps(StepInstrumentor):
+    """An app stands only for its `state`. Its routes and middleware are no part of a decision."""
+
+    def patch(self, library: Any) -> None:
+        self._app = library.Starlette
+        self._request = import_module("starlette.requests").Request
+        self._response = import_module("starlette.responses").Response
+        self._tasks = import_module("starlette.background").BackgroundTasks
+        codecs[self._response] = Codec(
+            _response, lambda _, data: self._response(data["body"], data["status_code"])
+        )
+        body = stepping("step", lambda *_: Ask("the request's body"), is_async=True)
+        for name in ("body", "json"):
+            self.patches.wrap(self._request, name, body)
+
+    def describe(self, value: Any) -> dict[str, Any] | None:
+        kind = type(value)
+        if issubclass(kind, self._app):
+            return {"state": value.state._state}
+        if issubclass(kind, self._request):
+            headers = ((name, text) for name, text in value.headers.items() if name not in _PRIVATE_HEADERS)
+            return {
+                "app": value.scope.get("app"),
+                "state": value.state._state,
+                "line": [value.method, value.scope["path"], value.scope["query_string"].decode("latin-1")],
+                "headers": [[name, text] for name, text in headers if not is_secret(name, text)],
+                "parameters": list(map(list, value.path_params.items())),
+            }
+        is_empty = issubclass(kind, self._tasks) or kind is self._response
+        return {"class": f"{kind.__module__}:{kind.__name__}"} if is_empty else None
+
+    def stand_in(self, description: dict[str, Any]) -> Any:
+        if "class" in description:
+            return pkgutil.resolve_name(description["class"])()
+        if "line" not in description:
+            (app := self._app()).state._state.update(description["state"])
+            return app
+        method, path, query = description["line"]
+        scope = {
+            "type": "http",
+            "method": method,
+            "path": path,
+            "query_string": query.encode("latin-1"),
+            "headers": [
+                (name.encode("latin-1"), text.encode("latin-1")) for name, text in description["headers"]
+            ],
+            "path_params": dict(description["parameters"]),
+        }
+        return self._request({**scope, "app": description.get("app"), "state": description["state"]})

@@ -1,0 +1,188 @@
+"""MLflow's tracing: a root traced function is a decision, and a tool's or a retriever's is a step. A replay logs nothing."""
+
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+from tracebench.adapter.capture import current_session, in_place_of
+from tracebench.adapter.steps import (
+    Ask,
+    Kind,
+    StepInstrumentor,
+    Tape,
+    as_step,
+    is_own_file,
+    loaded,
+    open_place,
+    own_modules,
+    traced_decision,
+    unrecorded,
+)
+from tracebench_mlflow.autolog.pinning import FLAVORS, Pyfunc
+
+_KINDS: dict[str, Kind] = {"TOOL": "tool", "RETRIEVER": "retrieval"}
+_LOGGING = (
+    "log_",
+    "set_tag",
+    "set_experiment",
+    "set_active_model",
+    "update_current_trace",
+    "flush_",
+    "end_run",
+)
+
+
+def _active_span() -> Any:
+    return sys.modules["mlflow.tracing.fluent"].get_current_active_span()
+
+
+def _is_root() -> bool:
+    return (span := _active_span()) is not None and span.parent_id is None
+
+
+def _watched(function: Any, name: str | None, span_type: object) -> Any:
+    """What MLflow is to call inside its span."""
+    if kind := _KINDS.get(str(span_type)):
+        return in_place_of(function, as_step(function, kind, name or function.__name__))
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    is_own = code and is_own_file(code.co_filename) and not hasattr(function, "tracebench_decision")
+    return in_place_of(function, traced_decision(function, _is_root)) if is_own else function
+
+
+def _cells(function: Any) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _traced_already() -> Iterator[Any]:
+    for module in own_modules():
+        for value in list(vars(module).values()):
+            is_own_class = isinstance(value, type) and value.__module__ == module.__name__
+            for each in list(vars(value).values()) if is_own_class else [value]:
+                while type(each) is FunctionType:
+                    if each.__code__.co_filename.endswith("mlflow/tracing/fluent.py"):
+                        yield each
+                    each = vars(each).get("__wrapped__")
+
+
+class MlflowSteps(StepInstrumentor):
+    """It is installed early, since a function is traced as it is defined."""
+
+    is_early = True
+    traffic = (
+        *(f"mlflow.{each}" for each in ("store", "tracking", "telemetry", "artifacts", "system_metrics")),
+        *(f"mlflow.tracing.{each}" for each in ("export", "client", "processor", "provider")),
+        "tracebench_mlflow.backends",
+    )
+
+    def patch(self, library: Any) -> None:
+        for name in ("_wrap_function", "_wrap_generator"):
+            self.patches.wrap(library, name, _tracing)
+        for wrapper in list(_traced_already()):
+            with suppress(KeyError, AttributeError):
+                cells = _cells(wrapper)
+                opener = cells.get("_WrappingContext") or cells["_start_stream_span"]
+                options = _cells(getattr(opener.cell_contents, "_wrapping_logic", opener.cell_contents))
+                given = (options[each].cell_contents for each in ("name", "span_type"))
+                if type(function := cells["fn"].cell_contents) is FunctionType:
+                    self.patches.replace(cells["fn"], "cell_contents", _watched(function, *given))
+        self.patches.when_imported("mlflow", self._silence if self.is_replay else self._watch_spans)
+
+    def _watch_spans(self, mlflow: Any) -> None:
+        self.patches.wrap(mlflow.entities.LiveSpan, "end", _ending_span)
+
+    def ending(self, tape: Tape) -> None:
+        if (span := _active_span()) is not None:
+            _note_trace(tape, span)
+
+    def _silence(self, mlflow: Any) -> None:
+        mlflow.tracing.disable()
+        for name in [each for each in vars(mlflow) if each.startswith(_LOGGING)]:
+            self.patches.wrap(mlflow, name, lambda *_: None)
+        for name in ("mlflow.genai.prompts", "mlflow.genai", "mlflow"):
+            self.patches.when_imported(
+                name, lambda module: self.patches.wrap(module, "load_prompt", _loading_prompt)
+            )
+        self.patches.wrap(mlflow.MlflowClient, "load_prompt", _loading_prompt)
+        self.patches.when_imported(
+            "mlflow.pyfunc", lambda module: self.patches.wrap(module.PyFuncModel, "predict", _predicting)
+        )
+        for flavor in FLAVORS:
+            self.patches.when_imported(
+                f"mlflow.{flavor}", lambda module: self.patches.wrap(module, "load_model", _loading)
+            )
+
+    def describe(self, value: Any) -> dict[str, Any] | None:
+        if type(value).__name__ != "PromptVersion" or not type(value).__module__.startswith("mlflow."):
+            return None
+        return {"name": value.name, "version": value.version, "template": json.dumps(value.template)}
+
+    def stand_in(self, description: dict[str, Any]) -> Any:
+        return _prompt(description["name"], description["version"], json.loads(description["template"]))
+
+
+def _tracing(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    given = inspect.signature(run).bind(*args, **kwargs)
+    named = given.arguments
+    named["fn"] = _watched(named["fn"], named.get("name"), named.get("span_type"))
+    return run(*given.args, **given.kwargs)
+
+
+def _note_trace(tape: Tape, span: Any) -> None:
+    manager = sys.modules["mlflow.tracing.trace_manager"].InMemoryTraceManager.get_instance()
+    with manager.get_trace(span.trace_id) as trace:
+        known = {**trace.info.tags, **trace.info.trace_metadata} if trace else {}
+    tape.traced(span.trace_id, known.get("mlflow.trace.user"), known.get("mlflow.trace.session"))
+
+
+def _ending_span(run: Callable[..., Any], span: Any, args: Any, kwargs: Any) -> Any:
+    """A `with` block cannot be skipped, so a replay runs it. It is shown, and what it does inside is steps."""
+    if here := open_place():
+        with suppress(Exception):
+            if span.parent_id is None:
+                _note_trace(here.tape, span)
+            kind = _KINDS.get(span.span_type)
+            if kind and not (here.within or span.get_attribute("mlflow.spanFunctionName")) and _is_block():
+                here.tape.note(
+                    kind, partial(Ask, span.name, span.inputs), kwargs.get("outputs", span.outputs)
+                )
+    return run(*args, **kwargs)
+
+
+def _is_block() -> bool:
+    return any(each.function == "start_span" for each in inspect.stack(0)[:6])
+
+
+def _prompt(name: str, version: Any, template: Any) -> Any:
+    return sys.modules["mlflow.entities.model_registry"].PromptVersion(name, version, template)
+
+
+def _loading_prompt(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    given = dict(zip(("name_or_uri", "version"), args, strict=False), **kwargs)
+    asked = given["name_or_uri"]
+    uri = asked if asked.startswith("prompts:/") else f"prompts:/{asked}/{given.get('version') or ''}"
+    names = [each for each in loaded if each == uri or (uri.endswith("/") and each.startswith(uri))]
+    if not names:
+        raise LookupError(f"{asked} was not loaded while autologging was on, so it was not sealed")
+    folder = loaded[names[-1]]
+    pinned = [each for each in loaded if loaded[each] == folder and each.rpartition("/")[2].isdigit()][-1]
+    template: Any = (folder / "prompt.txt").read_bytes().decode()
+    with suppress(ValueError):
+        template = json.loads(template) if template.startswith('[{"role"') else template
+    _, name, version = pinned.split("/")
+    return _prompt(name, version, template)
+
+
+def _predicting(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    """A replay has no tracker's hooks, and a pyfunc's call inside a decision is a step there too."""
+    return current_session().predict(model, "predict", run, args, kwargs, Pyfunc())
+
+
+def _loading(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    uri = str(args[0] if args else kwargs.pop("model_uri"))
+    with unrecorded():
+        return run(str(loaded.get(uri, uri)), *args[1:], **kwargs)

@@ -29,6 +29,7 @@ pytest_plugins = [
     "tests.support.servers",
     "tests.support.lab",
     "tests.support.jobs",
+    "tests.support.applications",
     "tests.support.wandb_server",
     "tests.support.sites",
 ]
@@ -55,7 +56,7 @@ def cli(capsys):
     return Cli(capsys)
 
 
-_SERVERS = {"postgres", "mlflow_server", "s3_server", "wandb", "wandb_server"}
+_SERVERS = {"postgres", "mlflow_server", "s3_server", "wandb", "wandb_server", "ran"}
 
 
 def pytest_collection_modifyitems(items):

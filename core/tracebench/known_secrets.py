@@ -8,7 +8,9 @@ from tracebench.safe_text import MASK, has_signs_of_secrets, is_secret, mask_sec
 
 _SHORTEST = 8
 _MOST_PASSING = 32
-_lasting: dict[str, bytes] = {}
+_lasting = {
+    quote(MASK): quote(MASK).encode()
+}  # In a replay the mask itself is the secret, and may be put in a URL.
 _passing: dict[str, bytes] = {}
 """Each spelling of a secret, and how a payload would hold it."""
 

@@ -111,7 +111,9 @@ class Patches:
     def rebind(self, module: Any) -> None:
         """Give a module our wrapper of each function that it imported by name before that was wrapped."""
         wrappers = {
-            id(before): patch for holder, _, before, patch in self._applied if inspect.ismodule(holder)
+            id(before): patch
+            for holder, _, before, patch in self._applied
+            if inspect.ismodule(holder) and type(patch) is _Patch
         }
         for name, value in list(vars(module).items()):
             if id(value) in wrappers:

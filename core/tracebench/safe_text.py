@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Callable
 from functools import lru_cache, wraps
+from itertools import takewhile
+from operator import eq
 from typing import TypeVar
 
 MASK = "***"
@@ -107,6 +109,14 @@ def shorten(text: str, width: int = 80) -> str:
     """Mask secrets, then cut to `width`. Cutting first could remove the @ that ends a URI's password."""
     text = mask_secrets(text)
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def where_they_differ(first: str, second: str, width: int = 80) -> tuple[str, str]:
+    """Two texts, each cut to `width` around their first difference."""
+    first, second = mask_secrets(first), mask_secrets(second)
+    same = sum(1 for _ in takewhile(bool, map(eq, first, second)))
+    start, mark = (same - width // 3, "…") if same > width * 2 // 3 else (0, "")
+    return shorten(mark + first[start:], width), shorten(mark + second[start:], width)
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,12 +5,15 @@ Nothing heavy is imported until the job imports a tracker or a model library.
 
 import logging
 import os
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import tracebench
 from tracebench.patching import Patches
 from tracebench.plugins import plugins
 
-_waiting = Patches()
+_waiting, _clock = Patches(), Patches()
 
 
 def is_set(variable: str) -> bool:
@@ -29,6 +32,18 @@ def autolog_if_asked(_: object = None) -> None:
         logging.getLogger("tracebench").warning("TraceBench autologging is off: %s", error)
 
 
+def _reading_clock(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    draws = sys.modules.get("tracebench.steps.draws")
+    return (
+        draws.read_now(run, None, args, kwargs)
+        if draws and hasattr(draws, "read_now")
+        else run(*args, **kwargs)
+    )
+
+
 def wait_for_libraries() -> None:
+    # A class keeps `datetime.now` as a field's default from its definition on, which may come before any of these imports.
+    _clock.when_imported("datetime", lambda module: _clock.wrap(module.datetime, "now", _reading_clock))
+    _clock.when_imported("time_machine", lambda _: _clock.undo())
     for name in (*plugins("hooks"), *plugins("instrumentors"), *plugins("steps")):
         _waiting.when_imported(name, autolog_if_asked)

@@ -4,7 +4,9 @@ A job is an ordinary script that knows nothing of TraceBench. It is run from a c
 in `checkout/`, once with capture off and once with it on. Both checkouts are deleted before the replay. A job states its
 own truth by calling `decided`. Comment lines of the form `# name: value` say what else is right:
 
-- `tracker`: `mlflow` (the default) or `wandb`. With `both`, it is run under each.
+- `tracker`: those that it is run under, of `mlflow` (the default), `wandb` and `none`.
+- `example`: a folder of `examples/` whose files lie beside it.
+- `hosted`: `yes` if it asks a hosted model, so that it can be proved and scores only as reconstructable.
 - `replay`: the outcomes that a replay may give. The default is `exact`.
 - `gap`: a component that the audit must not count, so that its gate fails.
 - `unsteady`: `yes` if the last bits of its answers differ from run to run.
@@ -22,7 +24,7 @@ from collections import Counter
 from pathlib import Path
 
 import tracebench
-from tests.support.cli import shares, snapshot, states
+from tests.support.cli import ROOT, shares, snapshot, states
 from tests.support.recordings import files_holding, home
 from tracebench.capsule.format.payloads import plain
 
@@ -41,8 +43,11 @@ class Job:
         self.effects = {name: self._finish(name, process) for name, process in started.items()}
         self.truth = [json.loads(line) for line in (self.top / "watched/truth").read_text().splitlines()]
         Path("tracebench.toml").write_text('absent = ["prompt", "index"]')  # No job here has either.
+        self.level = ["--level", "reconstructable"] if "hosted" in self.says else []
         if tracker == "wandb":
             [self.run] = self.top.glob("watched/tracker/wandb/offline-run-*")
+        elif tracker == "none":
+            [self.run] = home().glob("store/runs/*")
         else:
             os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{self.top}/watched/tracker/mlflow.db"
             self.run = (self.top / "watched/run").read_text()
@@ -52,6 +57,8 @@ class Job:
     def _start(self, name, source, database):
         folder = self.top / name
         shutil.copytree(HERE / "checkout", folder / "checkout")
+        if example := self.says.get("example"):
+            shutil.copytree(ROOT / "examples" / example, folder / "checkout", dirs_exist_ok=True)
         (folder / "checkout/job.py").write_text(source)
         for each in ("tracker", "world"):
             (folder / each).mkdir()
@@ -61,7 +68,7 @@ class Job:
                 f"WANDB_{each}DIR": str(folder / "tracker") for each in ("", "DATA_", "CACHE_", "CONFIG_")
             }
             variables["WANDB_MODE"] = "offline"
-        else:
+        elif self.tracker == "mlflow":
             variables["MLFLOW_TRACKING_URI"] = (
                 f"sqlite:///{shutil.copy(database, folder / 'tracker/mlflow.db')}"
             )
@@ -99,7 +106,8 @@ class Job:
         if gap := self.says.get("gap"):
             assert states(audit)[gap] != "preserved" and not audit["gate"]["passed"], "count"
         else:
-            assert shares(audit) == [100] * 3, ("count", audit["components"], log)
+            column = "reconstructable_pct" if self.level else "replay_sufficient_pct"
+            assert shares(audit, column) == [100] * 3, ("count", audit["components"], log)
 
     def check_pair(self):
         people = {each["subject"] for each in self.truth} - {None}
@@ -124,7 +132,9 @@ class Job:
         )
         assert self.verdict["covered"] == self.verdict["decisions"], "replay"
         has_passed = self.verdict["verdict"] in PASSING
-        gate = self.cli("audit-run", self.run, "--require", "365", *(["--proved"] if has_passed else []))
+        gate = self.cli(
+            "audit-run", self.run, "--require", "365", *self.level, *(["--proved"] if has_passed else [])
+        )
         assert gate.code == (0 if has_passed and "gap" not in self.says else 1), ("replay", gate.out)
 
     def check_harmless(self):

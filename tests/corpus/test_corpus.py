@@ -13,8 +13,7 @@ pytestmark = pytest.mark.slow
 JOBS = [
     pytest.param(file, tracker, id=f"{file.stem}-{tracker}")
     for file in sorted(HERE.glob("jobs/*.py"))
-    for tracker in ("mlflow", "wandb")
-    if statements(file.read_text()).get("tracker", "mlflow") in (tracker, "both")
+    for tracker in statements(file.read_text()).get("tracker", "mlflow").split()
 ]
 
 
@@ -26,6 +25,19 @@ def test_a_job_passes_the_five_checks(file, tracker, cli, empty_database):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CORPUS_SEEDS", "6"))))
 def test_a_generated_job_passes_the_five_checks(seed, cli, empty_database):
     Job(generated(seed), cli, empty_database).check_all()
+
+
+def test_an_agents_second_turn_replays_alone_and_pays_nothing(cli):
+    job = Job((HERE / "jobs/claims_agent.py").read_text(), cli, None, "none")
+    first, second = cli.json("show", job.run, "--subject", "customer-0001")["decisions"]
+    assert [each["name"] for each in first["steps"] if each["kind"] == "tool"] in (
+        ["look_up_policy", "earlier_claims"],
+        ["earlier_claims", "look_up_policy"],
+    )
+    assert [each["name"] for each in second["steps"] if each["kind"] == "tool"] == ["pay"]
+    cli.json("erase", "--subject", "customer-0000")
+    assert job.replayed("--decision", second["id"])["counts"] == {"exact": 1}
+    assert (job.top / "watched/world/payments").read_text() == "400\n" * 2
 
 
 BREAKS_EVERY_CHECK = """

@@ -200,6 +200,7 @@ class Making:
         tape = self._tape
         tape.is_implied = decider.is_implied
         named = decider.named(args, kwargs)
+        self._positional = list(named)[: len(named) - len(kwargs)]
         tape.subjects.update(dict.fromkeys(decider.subjects(session, named, args, kwargs)))
         self._held: dict[str, Any] = {}
         try:
@@ -208,7 +209,7 @@ class Making:
                 self._held = _held(session, named)
             self._application = decider.application(session, self._held)
             self._moment = moment = self._application.now(self._held)
-            tape.words, tape.pinned = moment.sealed.words, moment.pinned
+            tape.words, tape.pinned, tape.held = moment.sealed.words, moment.pinned, moment.held
             if moment.may_draw:
                 self._overlap = ExitStack()
                 self._others = self._overlap.enter_context(noting_overlap())
@@ -269,6 +270,7 @@ class Making:
         tape, items, session = self._tape, self._items, self._session
         session.steps.ending(tape)
         trail = tape.close()
+        trail.positional = self._positional
         if self._overlap:
             self._overlap.close()
             after = rng.states(of_python=False)

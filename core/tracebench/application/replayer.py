@@ -48,7 +48,8 @@ from tracebench.replay.predictions import (
     is_close,
     runtime_of,
 )
-from tracebench.steps.functions import call_by_name
+from tracebench.safe_text import shorten
+from tracebench.steps.functions import call_by_name, ids_of_held
 from tracebench.steps.interface import loaded
 from tracebench.steps.replaying import ReplayingTape, Unrecorded
 from tracebench.steps.requests import described_error
@@ -161,14 +162,19 @@ class ApplicationReplayer(Replayer):
                 for (module, name), data in {**self._shared, **own}.items()
                 if module == ENTRY
             }
-            call = partial(call_by_name, held.pop(""), {**objects.rebuild(request), **held})
+            call = partial(call_by_name, held.pop(""), {**objects.rebuild(request), **held}, trail.positional)
             self._models.begin()
+            tape.held = ids_of_held(
+                (*held.values(), *(each for module in start_up.modules() for each in vars(module).values()))
+            )
         except (Exception, Unrecorded) as failure:
             raise self._blocker(artifacts, start_up, failure) from None
         token = place.set(Place(tape))
         try:
             with rng.restored(payloads.decode(trail.generators)) if trail.generators else nullcontext():
                 answer, error = self._answer(call, trail)
+            for _ in tape.stragglers():
+                self._loop.run_until_complete(asyncio.sleep(0.002))
         except Unrecorded:
             pass
         except _TooSlow:
@@ -177,7 +183,10 @@ class ApplicationReplayer(Replayer):
             place.reset(token)
             signal.setitimer(signal.ITIMER_REAL, 0)
             report = tape.close()
-        if not report["difference"]:
+            self._cancel_tasks()
+        if error and report["difference"] and report["difference"]["why"] == "unasked":
+            report["difference"]["texts"][1] = f"nothing, since it raised {shorten(repr(error), 200)}"
+        if not report["difference"] or (start_up.failures and error):
             is_our_doing = isinstance(error, ImportError | MemoryError | NameError) or start_up.failures
             if answer is None or (error and trail.ending != "raised" and (is_our_doing or is_comparing)):
                 raise self._blocker(artifacts, start_up, error or Unrecorded("it stopped at a step"))
@@ -231,13 +240,15 @@ class ApplicationReplayer(Replayer):
 
     def _finish(self, work: Any) -> Any:
         try:
-            return self._loop.run_until_complete(work)
+            return self._loop.run_until_complete(self._loop.create_task(work))  # It is no branch of itself.
         except BaseExceptionGroup as group:
             raise (Unrecorded() if group.subgroup(Unrecorded) else group) from None
-        finally:
-            if left := asyncio.all_tasks(self._loop):
-                for task in left:
-                    task.cancel()
+
+    def _cancel_tasks(self) -> None:
+        if left := asyncio.all_tasks(self._loop):
+            for task in left:
+                task.cancel()
+            with suppress(Unrecorded):
                 self._loop.run_until_complete(asyncio.wait(left, timeout=1))
 
     def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:

@@ -27,7 +27,7 @@ from tracebench.environment import code, sources, statements
 from tracebench.environment.variables import variables_for
 from tracebench.evidence.record import Component
 from tracebench.safe_text import counted, one_line, shorten
-from tracebench.steps.functions import step_codes
+from tracebench.steps.functions import ids_of_held, step_codes
 from tracebench.steps.tape import unrecorded
 
 ENTRY = "<entry>"
@@ -72,6 +72,7 @@ class Moment(NamedTuple):
     may_draw: bool
     pinned: frozenset[int]
     """The ids of the models that `pins` are of."""
+    held: frozenset[int]
 
 
 def _encoded(values: Mapping[Key, bytes]) -> bytes:
@@ -170,6 +171,7 @@ class Application:
             if label in self.words or label == root.label or label in self._closed_over
         )
         may_draw = bool(_DRAWING & self.words) or any(kind.may_draw for _, kind, _ in models)
+        held = ids_of_held(root.value for root in roots.values())
         pins = tuple(dict.fromkeys(pin for *_, pin in models))
         self._moment = Moment(
             sealed,
@@ -179,6 +181,7 @@ class Application:
             blockers,
             may_draw,
             frozenset(id(model) for model, *_ in models),
+            held,
         )
         return self._moment
 
@@ -391,7 +394,11 @@ def _sealed_name(module: Module) -> str:
 
 def _called_by(sliced: Slice) -> set[str]:
     """The names that the sliced functions read when they are called."""
-    return {name for _, each in sliced.start_up() for name in each.later.reads | each.attributes}
+    return {
+        name
+        for _, each in sliced.start_up()
+        for name in each.later.reads | (each.attributes if each.later.reads else set())
+    }
 
 
 def _starts_as_none(module: Module, name: str) -> bool:

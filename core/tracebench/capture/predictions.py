@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import sys
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -91,7 +90,7 @@ class Prediction:
         batch, form, kind = self._batch(self._subjects(writer), result, len(shared) <= _REPEATED_UP_TO)
         tape, stepping = self.tape, dict[str, Any]()
         if tape and self._trail:
-            batch = _with_trail(batch, self._trail, tuple(tape.subjects))
+            batch = _with_trail(batch, self._trail, tape)
             stepping = {"variables": variables_for(tape.words, _packages_of(tape))}
         generators = payloads.encode(self.drawn) if self.drawn and len(batch.subjects) > 1 else None
         if (
@@ -152,9 +151,7 @@ class Prediction:
         table, size = self._requests, self.size
         if self._is_shared_personal(subjects) or not (answers := self._answers(result, subjects)):
             # One decision, about everyone in it.
-            everyone = dict.fromkeys(
-                name for each in subjects for name in ((each,) if isinstance(each, str) else each or ())
-            )
+            everyone = dict.fromkeys(name for each in subjects for name in _listed(each))
             whole = Table.of([rows.from_rows(table.rows(), table.form, self._labels())])
             about = [as_subject(tuple(everyone))]
             return (
@@ -221,21 +218,22 @@ def _packages_of(tape: RecordingTape) -> set[str]:
     return {part for each in tape.words if each in sys.modules for part in (each, *each.split("_")[1:])}
 
 
-def _with_trail(batch: Columns, trail: Trail, users: tuple[str, ...]) -> Columns:
+def _with_trail(batch: Columns, trail: Trail, tape: RecordingTape) -> Columns:
     """Give each row its steps. A row that names nobody is about the users of the call's traces."""
-    subjects = [each or as_subject(users) for each in batch.subjects]
+    subjects = [each or as_subject(tuple(tape.subjects)) for each in batch.subjects]
     if not (trail.steps or trail.draws or trail.session):
         return batch._replace(subjects=subjects)
     texts = [
-        {each for each in (*pairing.leaves(row), subject) if isinstance(each, str) and len(each) > 2}
+        {
+            *(each for each in pairing.leaves(row) if isinstance(each, str) and len(each) > 2),
+            *_listed(subject),
+        }
         for row, subject in zip(batch.requests.rows(), subjects, strict=True)
     ]
-    counts = Counter(text for each in texts for text in each)
-    marks = [[text.encode(errors="replace") for text in each if counts[text] == 1] for each in texts]
-    own, details = batches.split(trail, marks), batch.details
+    own, details = batches.split(trail, texts, tape.words), batch.details
     columns = Table(
         details.size,
-        [*details.columns, [each or None for each in own]],
+        [*details.columns, own],
         shape="dict",
         names=[*details.names, "trail"],
     )
@@ -249,7 +247,7 @@ def subjects_of_call(args: Sequence[Any], kwargs: Mapping[str, Any], column: str
     named = every_given_subject()
     if column and (args or kwargs):
         for each in _subjects_in(rows.split(_arguments(args, kwargs)[0]), column):
-            named += [each] if isinstance(each, str) else each or ()
+            named += _listed(each)
     return named
 
 
@@ -311,6 +309,10 @@ def _name(cell: Any) -> str | None:
         return subject_name(cell)
     except BadInput:
         return None if str(cell) in ("<NA>", "NaT") else str(cell)
+
+
+def _listed(subject: Subject) -> tuple[str, ...]:
+    return (subject,) if isinstance(subject, str) else subject or ()
 
 
 def as_subject(names: tuple[str, ...]) -> Subject:

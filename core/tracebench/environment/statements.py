@@ -157,7 +157,7 @@ def read_code(code: CodeType, statement: Statement, uses: Uses, is_top: bool = F
             uses.reads.add(each.argval)
         elif each.opname == "STORE_GLOBAL" or (is_top and each.opname == "STORE_NAME"):
             uses.binds.add(each.argval)
-        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "STORE_NAME"):
+        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_NAME"):
             statement.attributes.add(each.argval)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

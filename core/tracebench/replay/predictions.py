@@ -26,7 +26,7 @@ from tracebench.evidence.record import Component
 from tracebench.plugins import plugins
 from tracebench.replay import stepping
 from tracebench.replay.interface import Artifacts, Member, NotReplayable, Options, Replayer, Result, read_json
-from tracebench.safe_text import shorten
+from tracebench.safe_text import shorten, where_they_differ
 from tracebench.steps import batches
 from tracebench.steps.replaying import ReplayingTape, Unrecorded
 from tracebench.steps.tape import Place, place
@@ -268,7 +268,7 @@ def compared(recorded: Any, replayed: Any, differences: tuple[str, ...], threads
     result = Result(
         "diverged",
         "its answer differs",
-        candidates=(shorten(json.dumps(then)), shorten(json.dumps(now))),
+        candidates=where_they_differ(json.dumps(then), json.dumps(now)),
         differences=differences,
     )
     for applies, tolerance, code, cause in (

@@ -1,10 +1,13 @@
 """The steps of a call that decides for many rows at once. Erasing one row must erase every step that could be about it.
 
-A step that names one row, and no other, goes into that row's entry. The rest are encrypted with a key of which every
-row's entry holds a share, so they can be read only while no row is erased.
+A step that names one row, and no other, goes into that row's entry. One that is about nobody is repeated in every row.
+The rest are encrypted with a key of which every row holds a share, so they can be read only while no row is erased.
 """
 
+import json
 import os
+import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -13,31 +16,61 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec.structs import replace
 
-from tracebench.capsule.format import steps
-from tracebench.capsule.format.steps import Step, Trail
+from tracebench.capsule.format import pairing, payloads, steps
+from tracebench.capsule.format.steps import DRAWS, Step, Trail
 
 _MOST_SEARCHES = 2_000_000
+_REPEATED_UP_TO = 4096
 _NONCE = bytes(12)  # Each key encrypts one message.
-_DRAWS = ("clock", "random", "uuid")
+_WORD = re.compile(r"[^\W_]+")
+_PROTOCOL = {"GET", "read"}
 
 
-def _row_of(step: Step, marks: Sequence[Collection[bytes]]) -> int | None:
-    asked = step.name.encode(errors="replace") + step.request
-    whole = b"".join((asked, step.output, step.error, *step.items))
-    named = [row for row, each in enumerate(marks) if any(mark in whole for mark in each)]
-    return named[0] if len(named) == 1 and any(mark in asked for mark in marks[named[0]]) else None
+def _marks(texts: Sequence[Collection[str]]) -> list[set[bytes]]:
+    """For each row, the texts that no other row has, as they may be spelled in a step."""
+    counts = Counter(text for each in texts for text in each)
+
+    def spellings(text: str) -> set[bytes]:
+        once = json.dumps(text, ensure_ascii=False)[1:-1]
+        twice = (json.dumps(each, ensure_ascii=False)[1:-1] for each in (once, json.dumps(text)[1:-1]))
+        return {each.encode(errors="replace") for each in (text, once, *twice)}
+
+    return [{each for text in row if counts[text] == 1 for each in spellings(text)} for row in texts]
 
 
-def split(trail: Trail, marks: Sequence[Collection[bytes]]) -> list[bytes]:
-    """Each row's own trail. `marks` has the texts that only that row holds."""
-    if len(marks) == 1 or all(each.kind in _DRAWS for each in trail.steps):
-        return [steps.encode(trail), *(b"" for _ in marks[1:])]
-    rows = [Trail(share=os.urandom(16), seconds=trail.seconds, session=trail.session) for _ in marks]
-    shared, may_search = replace(trail, steps=[]), len(marks) * len(trail.steps) <= _MOST_SEARCHES
+def _is_about_nobody(step: Step, words: Collection[str]) -> bool:
+    """Whether it got nothing back, or asked only what the code itself spells out."""
+    asked = (step.name, *pairing.leaves(payloads.decode(step.request or b"s")))
+    is_write = step.kind == "file" and asked[1:] == ("write",)
+    return is_write or all(
+        word in words for each in asked if each is not None for word in _WORD.findall(str(each))
+    )
+
+
+def split(trail: Trail, texts: Sequence[Collection[str]], code: Collection[str]) -> list[bytes]:
+    """Each row's own trail. `texts` has each row's subject and texts, and `code` the names and texts in the model's code."""
+    if len(texts) == 1:
+        return [steps.encode(trail)]
+    marks = _marks(texts) if len(texts) * len(trail.steps) <= _MOST_SEARCHES else None
+    words = _PROTOCOL | {word for each in code for word in _WORD.findall(each)}
+    rows = [Trail(seconds=trail.seconds, session=trail.session) for _ in texts]
+    common, shared = Trail(draws=trail.draws), Trail()
     for step in trail.steps:
-        row = _row_of(step, marks) if may_search and step.kind not in _DRAWS else None
-        (shared if row is None else rows[row]).steps.append(step)
-    rows[0].shared = _cipher(rows).encrypt(_NONCE, steps.encode(shared), None)
+        asked = step.name.encode(errors="replace") + step.request
+        whole = b"".join((asked, step.output, step.error, *step.items))
+        named = [at for at, each in enumerate(marks or ()) if any(mark in whole for mark in each)]
+        if step.kind in DRAWS or (marks and not named and _is_about_nobody(step, words)):
+            common.steps.append(step)
+        elif marks and len(named) == 1 and any(mark in asked for mark in marks[named[0]]):
+            rows[named[0]].steps.append(step)
+        else:
+            shared.steps.append(step)
+    if len(repeated := steps.encode(common)) > _REPEATED_UP_TO:
+        repeated, shared = b"", replace(common, steps=common.steps + shared.steps)
+    for row in rows:
+        row.common, row.share = repeated, os.urandom(16) if shared.steps or shared.draws else b""
+    if rows[0].share:
+        rows[0].shared = _cipher(rows).encrypt(_NONCE, steps.encode(shared), None)
     return list(map(steps.encode, rows))
 
 
@@ -47,10 +80,10 @@ def _cipher(rows: Sequence[Trail]) -> AESGCM:
 
 def joined(rows: Sequence[Trail]) -> Trail:
     """The trail of the rows that are here, with the shared steps if they all are."""
-    whole = replace(rows[0], steps=[])
+    parts = [*rows, *([steps.decode(rows[0].common)] if rows[0].common else [])]
     with suppress(InvalidTag):
-        whole = steps.decode(_cipher(rows).decrypt(_NONCE, rows[0].shared, None))
-    whole.steps = sorted(
-        (step for each in (whole, *rows) for step in each.steps), key=lambda step: step.number
+        parts += [steps.decode(_cipher(rows).decrypt(_NONCE, rows[0].shared, None))] if rows[0].shared else []
+    every = sorted((step for each in parts for step in each.steps), key=lambda step: step.number)
+    return replace(
+        rows[0], steps=every, draws={name: drawn for each in parts for name, drawn in each.draws.items()}
     )
-    return whole

@@ -18,7 +18,7 @@ from tracebench.steps.callers import Caller, caller_of
 from tracebench.steps.interface import StepInstrumentor
 from tracebench.steps.tape import place, unrecorded
 
-_ON_BEHALF = {"random", "uuid", "wrapt.wrappers"}
+_ON_BEHALF = {"random", "uuid", "wrapt.wrappers", "tracebench.startup"}
 _DURATIONS = ("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "process_time")
 _OF_NOW = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
 """Functions that read the clock when they are given no more than this many arguments."""
@@ -53,6 +53,9 @@ def drawing(
         return restore(drawn) if here.tape.is_replay else result
 
     return draw
+
+
+read_now = drawing("clock", "datetime.now")
 
 
 class DatetimeSteps(StepInstrumentor):

@@ -1,17 +1,26 @@
 """Makes a step of a function: a plain or async one, or a generator of either sort."""
 
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from enum import Enum
 from functools import partial, wraps
 from types import CodeType
 from typing import Any
 
 from tracebench.capsule.format.steps import Kind
-from tracebench.steps.tape import Ask, Form, Open, apassed_on, as_async, current_tape, inside, passed_on
+from tracebench.steps.tape import Ask, Form, Open, Tape, apassed_on, as_async, current_tape, inside, passed_on
 
 Arguments = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
+_OWNERS = ("self", "cls")
 step_codes: dict[CodeType, tuple[Kind, str]] = {}
 """The code of each function that is a step, with its kind and name. A replay never runs it, nor needs what it uses."""
+
+
+def ids_of_held(values: Iterable[object]) -> frozenset[int]:
+    """For `Tape.held`. Python shares equal numbers, texts and tuples, so their ids tell nothing."""
+    return frozenset(
+        id(each) for each in values if not isinstance(each, str | bytes | int | float | tuple | Enum | None)
+    )
 
 
 def arguments_of(function: Callable[..., Any]) -> Arguments:
@@ -24,23 +33,21 @@ def arguments_of(function: Callable[..., Any]) -> Arguments:
     rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
 
     def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        found = dict(zip(names, args, strict=False), **kwargs)
+        found = dict(zip(names, args, strict=False))
         if len(args) > len(names):
             found[f"*{rest}"] = args[len(names) :]
-        return found
+        return found | kwargs if kwargs else found
 
     return named
 
 
-def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """Undo `arguments_of`."""
-    left, args = dict(arguments), []
-    for each in inspect.signature(function).parameters.values():
-        if each.kind > each.POSITIONAL_OR_KEYWORD or each.name not in left:
-            break
-        args.append(left.pop(each.name))
-    rest = [item for name in list(left) if name.startswith("*") for item in left.pop(name)]
-    return function(*args, *rest, **left)
+def call_by_name(
+    function: Callable[..., Any], arguments: Mapping[str, Any], positional: Sequence[str]
+) -> Any:
+    """Undo `arguments_of`. `positional` names the arguments that were given by position."""
+    left = dict(arguments)
+    args = [item for name in positional for item in (left.pop(name) if name[0] == "*" else [left.pop(name)])]
+    return function(*args, **left)
 
 
 def _keep(kind: Kind, result: Any, step: Open) -> tuple[Any, object]:
@@ -98,16 +105,16 @@ def as_step(function: Callable[..., Any], kind: Kind, name: str) -> Callable[...
     if code := getattr(inner, "__code__", None):
         step_codes[code] = kind, name
 
-    def ask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
-        request = named(args, kwargs)
-        request.pop("self", None)  # It is the application's state, and may hold anyone's data.
-        request.pop("cls", None)
-        return Ask(name, request)
+    def ask(tape: Tape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+        given = named(args, kwargs).items()
+        return Ask(
+            name, {key: each for key, each in given if key not in _OWNERS and id(each) not in tape.held}
+        )
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if (tape := current_tape()) is None:
             return function(*args, **kwargs)
         take = tape.acall if is_async else tape.call
-        return take(kind, partial(ask, args, kwargs), partial(function, *args, **kwargs), form)
+        return take(kind, partial(ask, tape, args, kwargs), partial(function, *args, **kwargs), form)
 
     return like(function, call)

@@ -1,5 +1,6 @@
 """The step instrumentors of this process. Each is installed once its library is imported."""
 
+import asyncio
 import sys
 import threading
 from collections.abc import Callable
@@ -22,6 +23,7 @@ _STANDARD: dict[str, type[StepInstrumentor]] = {
     "uuid": draws.UuidSteps,
     "socket": reaching.ReachingSteps,
 }
+_GATHERING = "_ensure_future" if sys.version_info < (3, 12) else "ensure_future"
 
 
 class Steps:
@@ -40,6 +42,12 @@ class Steps:
             self._advance(2)
             self._patches.wrap(ThreadPoolExecutor, "submit", tape.submitting)
             self._patches.wrap(threading.Thread, "start", tape.starting)
+            for holder, name in (
+                (asyncio, "create_task"),
+                (asyncio.tasks, _GATHERING),
+                (asyncio.TaskGroup, "create_task"),
+            ):
+                self._patches.wrap(holder, name, tape.spawning)
             for module in () if self._is_replay else sources.own_modules():
                 for name in _STANDARD.keys() & self.installed.keys():
                     self.installed[name].patches.rebind(module)

@@ -10,7 +10,7 @@ from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT, Kind, Step, Trail, Use
 from tracebench.safe_text import shorten
 from tracebench.steps.requests import encoded_error, encoded_request, model_value
-from tracebench.steps.tape import AS_IT_IS, Ask, Form, Place, Tape, place
+from tracebench.steps.tape import AS_IT_IS, Ask, Form, Place, Tape, branch_here, place
 
 _NAMED_IN_CODE = ("step", "tool")
 """The kinds of step whose names come from the code, and so are not personal."""
@@ -119,11 +119,11 @@ class RecordingTape(Tape):
         """The ids of the models that were pinned as it began."""
         self.has_retrieval = False
         self._began, self._ended = _clock(), 0
-        self._draws: dict[tuple[str, str], tuple[Step | None, list[Any]]] = {}
+        self._draws: dict[tuple[str, str, str], tuple[Step | None, list[Any]]] = {}
 
     def begin(self, kind: Kind, ask: Callable[[], Ask], use: Use | None = None) -> tuple[OpenStep, Place]:
         here = place.get() or Place(self)
-        step = Step(len(self.steps) + 1, kind, "", ending="stopped", branch=here.branch, after=self._ended)
+        step = Step(len(self.steps) + 1, kind, "", ending="stopped", branch=branch_here(), after=self._ended)
         opened = OpenStep(self, step)
         self.has_retrieval |= kind == "retrieval"
         if step.number > MOST_STEPS:
@@ -182,11 +182,11 @@ class RecordingTape(Tape):
 
     def draw(self, kind: Kind, name: str, library: str, run: Callable[[], Any]) -> Any:
         value = run()
-        if (name, library) not in self._draws:
-            step = None if library else Step(len(self.steps) + 1, kind, name, use="optional")
-            self._draws[name, library] = step, []
+        if (key := (name, library, branch := branch_here())) not in self._draws:
+            step = None if library else Step(len(self.steps) + 1, kind, name, use="optional", branch=branch)
+            self._draws[key] = step, []
             self.steps += filter(None, [step])
-        if len(values := self._draws[name, library][1]) < _MOST_DRAWS:
+        if len(values := self._draws[key][1]) < _MOST_DRAWS:
             values.append(value)
         elif not library:
             self.gap(f"its calls of {name} past the limit of {_MOST_DRAWS:,}")
@@ -211,11 +211,11 @@ class RecordingTape(Tape):
             False,
             Trail(self.steps, seconds=round(_clock() - self._began, 1), session=self.session),
         )
-        for (name, library), (step, values) in list(self._draws.items()):
+        for (name, library, branch), (step, values) in list(self._draws.items()):
             if step:
                 step.output = payloads.encode(values)
             else:
-                trail.draws[f"{name} {library}"] = payloads.encode(values)
+                trail.draws.setdefault(f"{name} {library}", {})[branch] = payloads.encode(values)
         for number, step in enumerate(self.steps, 1):  # Two threads may have taken the same number.
             step.number = number
         return trail

@@ -11,11 +11,13 @@ from typing import Any, NoReturn
 
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import Kind, Step, Trail
+from tracebench.safe_text import where_they_differ
 from tracebench.steps.requests import encoded_request, model_value
-from tracebench.steps.tape import AS_IT_IS, Ask, Form, Tape, place
+from tracebench.steps.tape import AS_IT_IS, Ask, Form, Tape, branch_here
 
 _WAIT_SECONDS = 1
 """How long a step waits for one that ended before it, and that the replay may never ask for."""
+_RACE_SECONDS = 0.25
 _SETTLE_SECONDS = 0.002
 _SHOWN = 300
 _pause = threading.Event().wait  # `time.sleep` does nothing in a replay.
@@ -47,12 +49,6 @@ def _text(step: Step, data: bytes | None = None) -> str:
     return f"{step.name} {json.dumps(value, sort_keys=True, ensure_ascii=False)}"
 
 
-def _where_they_differ(recorded: str, replayed: str) -> list[str]:
-    at = next((at for at, pair in enumerate(zip(recorded, replayed, strict=False)) if len({*pair}) > 1), 0)
-    start = at - _SHOWN // 3 if at > _SHOWN * 2 // 3 else 0
-    return [("…" if start else "") + text[start : start + _SHOWN] for text in (recorded, replayed)]
-
-
 class ReplayingTape(Tape):
     """Answers one decision's steps. `difference` is the first way in which the replay left its record.
 
@@ -67,10 +63,10 @@ class ReplayingTape(Tape):
         self._trail, self._is_close = trail, is_close
         self._waiting: dict[tuple[str, str], list[Step]] = {}
         self._undelivered: set[int] = set()
-        self._draws: dict[tuple[str, str], deque[Any]] = {}
+        self._draws: dict[tuple[str, str], dict[str, deque[Any]]] = {}
         self._lock = threading.Lock()
         self._asked, self._taken = 0, Counter[str]()
-        self.is_rounded = False
+        self.is_rounded, self._has_branches = False, any(each.branch for each in trail.steps)
         self.difference: dict[str, Any] | None = None
         for step in trail.steps:
             if step.use != "shown":
@@ -79,7 +75,9 @@ class ReplayingTape(Tape):
                 self._undelivered.add(step.rank)
 
     def _differs(self, why: str, step: Step, recorded: str | None, replayed: str | None) -> None:
-        texts = _where_they_differ(recorded, replayed) if recorded and replayed else [recorded, replayed]
+        texts = (
+            where_they_differ(recorded, replayed, _SHOWN) if recorded and replayed else [recorded, replayed]
+        )
         self.difference = self.difference or {
             "why": why,
             "step": {"number": step.number, "kind": step.kind, "name": step.name},
@@ -89,7 +87,7 @@ class ReplayingTape(Tape):
     def _take(self, kind: Kind, ask: Ask) -> tuple[Step, Step | None]:
         """The step as it is asked now, and the first unused recorded one that matches it."""
         name, request, _, use = encoded_request(kind, ask)
-        branch = here.branch if (here := place.get()) else ""
+        branch = branch_here()
         with self._lock:
             self._asked += 1
             asked, named = (
@@ -125,6 +123,25 @@ class ReplayingTape(Tape):
         self._differs("unrecorded", asked, _text(nearest) if nearest else None, text)
         raise Unrecorded
 
+    def _left_behind(self) -> Iterator[None]:
+        """A decision may end before a task of its own begins. If it does so again, that task is no difference."""
+        deadline = time.monotonic() + _RACE_SECONDS
+        while branch_here() and self.is_open and time.monotonic() < deadline:
+            yield
+        if not self.is_open:
+            raise Unrecorded
+
+    def stragglers(self) -> Iterator[None]:
+        """Yield for a moment while a step that a task or a thread took has not been asked for."""
+        deadline = time.monotonic() + _RACE_SECONDS
+        while (
+            self._has_branches
+            and not self.difference
+            and any(each.branch for each in self._unused())
+            and time.monotonic() < deadline
+        ):
+            yield
+
     def _earlier(self, step: Step) -> Iterator[None]:
         """Yield until the steps that overlapped this one, and ended first, have been answered."""
         if step.use == "answered" and step.after < step.rank:
@@ -153,7 +170,11 @@ class ReplayingTape(Tape):
     def call(self, kind: Kind, ask: Callable[[], Ask], run: Callable[[], Any], form: Form = AS_IT_IS) -> Any:
         asked, step = self._take(kind, ask())
         if step is None:
-            return run() if asked.use == "optional" else self._refuse(asked)
+            if asked.use == "optional":
+                return run()
+            for _ in self._left_behind():
+                _pause(_SETTLE_SECONDS)
+            self._refuse(asked)
         for _ in self._running(step) if step.ending == "stopped" else self._earlier(step):
             _pause(_SETTLE_SECONDS)
         return self._answer(step, form)
@@ -163,6 +184,8 @@ class ReplayingTape(Tape):
     ) -> Any:
         asked, step = self._take(kind, ask())
         if step is None:
+            for _ in self._left_behind():
+                await asyncio.sleep(_SETTLE_SECONDS)
             self._refuse(asked)
         await asyncio.sleep(0)  # Let its neighbours begin, as they did while it was under way.
         for _ in self._running(step) if step.ending == "stopped" else self._earlier(step):
@@ -190,10 +213,16 @@ class ReplayingTape(Tape):
         """Draws past the recorded ones are made anew. If one matters, a later step or the answer differs."""
         if (name, library) not in self._draws:
             own = [] if library else self._waiting.get((kind, name), [])
-            data = own[0].output if own else self._trail.draws.get(f"{name} {library}")
-            self._draws[name, library] = deque(payloads.decode(data) if data else ())
+            recorded = self._trail.draws.get(f"{name} {library}") or {
+                each.branch: each.output for each in own
+            }
+            self._draws[name, library] = {
+                branch: deque(payloads.decode(data)) for branch, data in recorded.items()
+            }
             self._taken.update(each.kind for each in own)
-        return values.popleft() if (values := self._draws[name, library]) else run()
+        branches = self._draws[name, library]
+        values = branches.get(branch_here()) or next(filter(None, branches.values()), None)
+        return values.popleft() if values else run()
 
     def close(self) -> dict[str, Any]:
         """End the replay, and say how it went."""

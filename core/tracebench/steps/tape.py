@@ -1,5 +1,6 @@
 """The tape of the decision that is running. An instrumentor gives it each step, and need not know whether it records or replays."""
 
+import inspect
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Gen
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
+from zlib import crc32
 
 from tracebench.capsule.format.steps import Kind, Use
 
@@ -58,6 +60,8 @@ class Tape(ABC):
     """In a replay, whether no decision is running, so that nothing was recorded."""
     words: Collection[str] = ()
     """The attribute names and texts in the application's code."""
+    held: Collection[int] = ()
+    """The ids of the application's own objects and tables. They may hold anyone's data, so no step's request has them."""
 
     def __init__(self) -> None:
         self.scratch: list[str] = []
@@ -89,14 +93,16 @@ class Tape(ABC):
     def traced(self, trace: str, user: str | None, session: str | None) -> None:  # noqa: B027
         """Note a tracker's trace of this decision, so that it is not counted as another."""
 
-    def branch(self, parent: str) -> str:
+    def branch(self, work: object) -> str:
+        """Name new work. Each function is counted apart, so that a library's own helpers do not shift the others."""
+        name = f"{branch_here()}.{crc32(str(getattr(work, '__qualname__', '')).encode()) % 4096:x}"
         counts = self._branches = self._branches or Counter()
-        counts[parent] += 1
-        return f"{parent}.{counts[parent]}"
+        counts[name] += 1
+        return f"{name}-{counts[name]}"
 
 
 class Place(NamedTuple):
-    """Where running code is: on which tape, in which of its threads' work, and inside which kind of step."""
+    """Where running code is: on which tape, in which of its tasks, and inside which kind of step."""
 
     tape: Tape
     branch: str = ""
@@ -107,6 +113,7 @@ place: ContextVar[Place | None] = ContextVar("tracebench_place", default=None)
 idle: list[Tape] = []
 """In the clean room's worker, the tape that answers when no decision is running. Nothing there may run live."""
 UNRECORDED = "unrecorded"
+_thread = threading.local()
 
 
 def open_place() -> Place | None:
@@ -130,17 +137,37 @@ def unrecorded() -> Iterator[None]:
         place.reset(token)
 
 
+def branch_here() -> str:
+    """Names the thread's work and the task that code runs in, by the order in which the decision started them.
+
+    The thread's part is kept apart, since libraries run pooled work in a copy of the context that submitted it.
+    """
+    return getattr(_thread, "branch", "") + (here.branch if (here := place.get()) else "")
+
+
 def _at(here: Place, work: Callable[..., Any]) -> Callable[..., Any]:
-    moved = here._replace(branch=here.tape.branch(here.branch))
+    branch = "" if here.within else here.tape.branch(work)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        token = place.set(moved)
+        token, _thread.branch = place.set(here), branch
         try:
             return work(*args, **kwargs)
         finally:
             place.reset(token)
+            _thread.branch = ""
 
     return run
+
+
+def spawning(create: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    """Wraps the functions that make an asyncio task, which starts with a copy of the context."""
+    if not (here := open_place()) or here.within or not (args and inspect.iscoroutine(args[0])):
+        return create(*args, **kwargs)
+    token = place.set(here._replace(branch=here.tape.branch(args[0])))
+    try:
+        return create(*args, **kwargs)
+    finally:
+        place.reset(token)
 
 
 def submitting(submit: Callable[..., Any], pool: object, args: Any, kwargs: Any) -> Any:

@@ -71,7 +71,9 @@ class SklearnInstrumentor(ModelInstrumentor):
         return predicting(run, model, args, kwargs)
 
     def kind_of(self, value: object) -> ModelKind | None:
-        if type(value) not in self._watched:
+        if type(value) not in self._watched or not (
+            hasattr(value, "get_params") or self.session.pins.has(value)
+        ):
             return None
         if library := library_of(value):
             with suppress(BadInput):

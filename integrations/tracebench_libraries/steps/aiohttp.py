@@ -70,7 +70,7 @@ class AiohttpSteps(StepInstrumentor):
             tape, method, str(url), {**session.headers, **dict(kwargs.get("headers") or {})}, body
         )
         form = Form(partial(self._keep, exchange), partial(self._restore, method, url))
-        return tape.acall("http", exchange.ask, partial(run, *args, **kwargs), form)
+        return exchange.take(partial(run, *args, **kwargs), form, is_async=True)
 
     def _keep(self, exchange: Exchange, response: Any, step: Open) -> tuple[Any, object]:
         exchange.answered(step, response.status, response.headers.items(), lambda raw: raw)

@@ -8,7 +8,17 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from tracebench.adapter.steps import Ask, Caller, Open, Tape, caller, known_secrets, library_tape, open_place
+from tracebench.adapter.steps import (
+    Ask,
+    Caller,
+    Form,
+    Open,
+    Tape,
+    caller,
+    known_secrets,
+    library_tape,
+    open_place,
+)
 
 _KEPT_HEADERS = re.compile(
     r"content-type|location|link|etag|last-modified|date|retry-after.*|x-should-retry|(?:x-|x-amzn-)?request-?id"
@@ -50,7 +60,17 @@ class Exchange:
         self._chunks: list[bytes] = []
         self._step: Open | None = None
 
-    def ask(self) -> Ask:
+    def take(self, run: Callable[[], Any], form: Form, is_async: bool = False) -> Any:
+        """Send the request, or answer it from the record."""
+        if (here := open_place()) and here.within:
+            with suppress(Exception):
+                if self._body is not STREAMED:
+                    self._ask()
+            if not self._model:
+                return run()
+        return (self._tape.acall if is_async else self._tape.call)("http", self._ask, run, form)
+
+    def _ask(self) -> Ask:
         url, boundary = urlsplit(self._url), ""
         for name, value in self._headers.items():
             text = value.decode("latin-1") if isinstance(value, bytes) else str(value)

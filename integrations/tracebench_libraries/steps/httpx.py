@@ -43,7 +43,7 @@ class HttpxSteps(StepInstrumentor):
         body = getattr(request, "_content", STREAMED)
         exchange = Exchange(tape, request.method, str(request.url), request.headers, body)
         form = Form(partial(self._keep, exchange, is_async), partial(self._restore, is_async))
-        return (tape.acall if is_async else tape.call)("http", exchange.ask, partial(run, request), form)
+        return exchange.take(partial(run, request), form, is_async)
 
     def _keep(self, exchange: Exchange, is_async: bool, response: Any, step: Open) -> tuple[Any, object]:
         source, here, encoding = response.stream, inside("http"), response.headers.get("content-encoding")

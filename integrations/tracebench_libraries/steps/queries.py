@@ -15,6 +15,7 @@ from tracebench.adapter.steps import (
     current_tape,
     is_secret,
     known_secrets,
+    library_tape,
 )
 
 Column = namedtuple(
@@ -143,7 +144,7 @@ class RecordedCursor(_Inert):
         return self
 
     def _step(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, ...] | None:
-        if (tape := current_tape()) is None or tape.is_start_up:
+        if (tape := library_tape()) is None or tape.is_start_up:
             self._restore({**_NOTHING, "columns": [["", None]]}, iter(()))
             return None
         statement, parameters = _given(args, options)

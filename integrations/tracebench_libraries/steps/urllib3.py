@@ -48,7 +48,7 @@ class Urllib3Steps(StepInstrumentor):
         body = body if isinstance(body, str | bytes | None) else STREAMED
         exchange = Exchange(tape, given["method"], url, given.get("headers") or {}, body)
         form = Form(partial(self._keep, exchange, given), partial(self._restore, given))
-        return tape.call("http", exchange.ask, partial(run, *args, **kwargs), form)
+        return exchange.take(partial(run, *args, **kwargs), form)
 
     def _keep(
         self, exchange: Exchange, given: dict[str, Any], response: Any, step: Open

@@ -101,6 +101,10 @@ class MlflowSteps(StepInstrumentor):
 
     def _silence(self, mlflow: Any) -> None:
         mlflow.tracing.disable()
+        # Even so, this one would look for an experiment.
+        self.patches.wrap(
+            sys.modules[self.name], "start_span_no_context", lambda *_: mlflow.entities.NoOpSpan()
+        )
         for name in [each for each in vars(mlflow) if each.startswith(_LOGGING)]:
             self.patches.wrap(mlflow, name, lambda *_: None)
         for name in ("mlflow.genai.prompts", "mlflow.genai", "mlflow"):

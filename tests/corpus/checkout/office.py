@@ -69,7 +69,9 @@ def _experiment():
 def run():
     """The run that is checked. The job's random state is printed at its exit, since capture must not change it."""
     atexit.register(lambda: print(random.random(), np.random.rand()))
-    if os.environ["CORPUS_TRACKER"] == "wandb":
+    if os.environ["CORPUS_TRACKER"] == "none":
+        yield
+    elif os.environ["CORPUS_TRACKER"] == "wandb":
         import wandb
 
         with wandb.init(project="corpus"):

@@ -1,6 +1,6 @@
 """XGBoost, LightGBM, CatBoost and ONNX Runtime score from their own containers. Each model is made in the job."""
 
-# tracker: both
+# tracker: mlflow wandb
 
 import catboost
 import lightgbm

@@ -1,6 +1,6 @@
 """A torch module of the script's own is trained and then called, and so is a sentence encoder."""
 
-# tracker: both
+# tracker: mlflow wandb
 
 import torch
 from sentence_transformers import SentenceTransformer

@@ -1,7 +1,5 @@
 """A pyfunc agent pays, and carries on if it cannot."""
 
-# replay: not_replayable
-
 import contextlib
 
 import mlflow

@@ -38,6 +38,7 @@ codecs: dict[type, Codec] = {
     ),
 }
 """By class, which stands for its subclasses too. Instrumentors add to it."""
+_OF_OS_ERRORS = ("errno", "strerror", "filename")
 own_classes: dict[str, None] = {}
 """The names of the user's classes that have been encoded. A replay must define them."""
 
@@ -62,7 +63,8 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         declared = (each.name for each in dataclasses.fields(value))
         return {**{name: getattr(value, name, None) for name in declared}, **getattr(value, "__dict__", {})}
     if isinstance(value, BaseException):
-        return {"args": value.args, **vars(value)}
+        hidden = {name: each for name in _OF_OS_ERRORS if (each := getattr(value, name, None)) is not None}
+        return {"args": value.args, **(hidden if isinstance(value, OSError) else {}), **vars(value)}
     is_plain = not isinstance(value, Mapping | list | str | int | float) and hasattr(value, "__dict__")
     if is_plain and (isinstance(value, SimpleNamespace) or is_own(value)):
         return {name: each for name, each in vars(value).items() if name != "_sa_instance_state"}
@@ -141,8 +143,6 @@ def build(name: str, data: Any, unset: Collection[str] = ()) -> Any:
     if issubclass(cls, tuple) or hasattr(cls, "__mapper__"):
         return cls(**data)
     made = cls.__new__(cls)
-    if isinstance(made, OSError):  # Its message comes from fields that only its constructor sets.
-        OSError.__init__(made, *data["args"])
     for field, value in data.items():
         object.__setattr__(made, field, value)
     return made

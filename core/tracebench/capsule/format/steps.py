@@ -13,6 +13,7 @@ MOST_STEPS = 100_000
 Kind = Literal[
     "step", "http", "sql", "file", "tool", "retrieval", "memory", "model", "clock", "random", "uuid"
 ]
+DRAWS = ("clock", "random", "uuid")
 Ending = Literal["returned", "raised", "stopped"]
 """`stopped` is a step that was cancelled or left running, or a generator that was not read to its end."""
 Use = Literal["answered", "optional", "rerun", "shown"]
@@ -36,7 +37,7 @@ class Step(msgspec.Struct, omit_defaults=True, gc=False):
     where: str = ""
     """The server that answered. It is shown, and never matched."""
     branch: str = ""
-    """Which of the pieces of work that were given to threads made it."""
+    """The task, or the work given to a thread, that made it."""
     after: int = 0
     rank: int = 0
     """It began when `after` steps had ended, and ended when `rank` had."""
@@ -48,17 +49,21 @@ class Trail(msgspec.Struct, omit_defaults=True, gc=False):
     """A decision's steps, in the order in which they began."""
 
     steps: list[Step] = []
-    draws: dict[str, bytes] = {}
-    """The times, ids and random numbers that libraries drew, by function and module."""
+    draws: dict[str, dict[str, bytes]] = {}
+    """The times, ids and random numbers that libraries drew, by function and module, and then by branch."""
     generators: bytes = b""
     """The states of NumPy's and torch's global generators, if it drew from them."""
     state: bytes = b""
     """The application's values that are not sealed with its code."""
+    positional: list[str] = []
+    """The arguments that were given by position."""
     ending: Ending = "returned"
     yielded: int | None = None
     seconds: float = 0
     session: str | None = None
     form: Literal["full", "redacted", "digest"] = "full"
+    common: bytes = b""
+    """For a batch: a trail of the steps that are about nobody, which every row repeats."""
     share: bytes = b""
     shared: bytes = b""
     """For a batch: this row's share of a key, and in its first row the steps of no one row, encrypted with that key."""

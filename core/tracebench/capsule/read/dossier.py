@@ -14,7 +14,7 @@ from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
 from tracebench.capsule.format.manifest import Part
-from tracebench.capsule.format.steps import Ending, Kind, Step, trail_in
+from tracebench.capsule.format.steps import Ending, Kind, Step, decode, trail_in
 from tracebench.capsule.format.verdicts import VerdictSummary
 from tracebench.capsule.read import decisions, entries
 from tracebench.capsule.read.contents import Contents, Problem, Segment
@@ -162,7 +162,9 @@ def _trail(entry: Entry) -> dict[str, Any]:
     """A dossier's fields from the entry's trail."""
     with suppress(arrays.MissingLibrary):  # A model's own detail may hold tensors.
         if not (entry.erased or entry.fault) and (trail := trail_in(entry.detail())):
-            return {"steps": list(map(_step, trail.steps)), "session": trail.session, "ending": trail.ending}
+            common = decode(trail.common).steps if trail.common else []
+            every = sorted([*trail.steps, *common], key=lambda each: each.number)
+            return {"steps": list(map(_step, every)), "session": trail.session, "ending": trail.ending}
     return {}
 
 

@@ -1,0 +1,131 @@
+"""Queries are steps, against SQLite and a real PostgreSQL server."""
+
+import sqlite3
+
+import psycopg
+
+ALCHEMY = """
+    import os, sqlalchemy as sa, tracebench
+    from sqlalchemy import orm
+
+    engine = sa.create_engine(os.environ["DATABASE_URL"], pool_pre_ping=True)
+    Session = orm.sessionmaker(engine)
+
+    class Base(orm.DeclarativeBase):
+        pass
+
+    class Loan(Base):
+        __tablename__ = "alchemy_loans"
+        id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+        amount = orm.mapped_column(sa.Numeric(9, 2))
+        notes = orm.mapped_column(sa.JSON)
+
+    Base.metadata.drop_all(engine)
+    Base.metadata.create_all(engine)
+    engine.dispose()
+
+    @tracebench.step
+    def largest():
+        with Session() as session:
+            return session.scalars(sa.select(Loan)).first(), session.execute(sa.select(Loan.amount)).first()
+
+    @tracebench.decision
+    def decide(amount, session):
+        session.add_all(loans := [Loan(amount=amount, notes={"a": 1}), Loan(amount=1)])
+        session.commit()
+        with engine.connect() as connection:
+            total = connection.execute(sa.text("select count(*) as n from alchemy_loans")).one().n
+        loan, row = largest()
+        return [(each.id, each.amount, each.notes) for each in loans], total, loan.amount, row.amount
+
+    for amount in (5, 7):
+        with Session() as session:
+            decide(amount, session)
+"""
+
+
+def test_sqlite_gives_back_its_rows_its_counts_and_its_errors(ran):
+    job = ran("""
+        import os, sqlite3, pandas as pd, tracebench
+
+        def connect():
+            database = sqlite3.connect(os.environ["WORLD"] + "/loans.db")
+            database.row_factory = sqlite3.Row
+            database.execute("pragma journal_mode = wal").fetchone()
+            return database
+
+        connect().executescript("create table loans (id integer primary key, who unique, scan)")
+
+        @tracebench.decision
+        def decide(who):
+            with connect() as database:
+                try:
+                    added = database.execute("insert into loans (who, scan) values (?, ?)", (who, b"\\0")).lastrowid
+                except sqlite3.IntegrityError as error:
+                    return str(error), error.sqlite_errorname
+                database.executemany("update loans set scan = ? where who = ?", ((1, who) for _ in range(2)))
+                rows = database.execute("select * from loans")
+                first = rows.fetchone()
+                return added, first["who"], dict(first), [each[1] for each in rows], pd.read_sql("select who from loans", database)
+
+        for who in ("ann", "bob", "ann"):
+            decide(who)
+    """)
+    assert job.answers()[1][:4] == [2, "ann", {"id": 1, "who": "ann", "scan": 1}, ["bob"]]
+    job.assert_exact(3)
+    assert sqlite3.connect("loans.db").execute("select count(*) from loans").fetchone() == (2,)
+
+
+def test_psycopg_replays_with_its_pools_and_its_row_factories(ran, postgres):
+    job = ran(
+        """
+        import asyncio, os, psycopg, psycopg_pool, tracebench
+        from psycopg import rows, sql
+        from psycopg.types.json import Jsonb
+
+        URL = os.environ["DATABASE_URL"]
+        kept, pool = psycopg.connect(URL, autocommit=True), psycopg_pool.ConnectionPool(URL, min_size=1, open=True)
+        kept.execute("create table paid (id serial, who text unique, amount numeric, notes jsonb, at timestamptz default now())")
+
+        @tracebench.decision
+        def decide(who):
+            try:
+                with pool.connection() as connection, connection.transaction():
+                    insert = sql.SQL("insert into {} (who, amount, notes) values (%s, 1.5, %s) returning id, at")
+                    added = connection.execute(insert.format(sql.Identifier("paid")), (who, Jsonb({"a": 1}))).fetchone()
+            except psycopg.errors.UniqueViolation as error:
+                return type(error).__name__, error.sqlstate
+            with kept.cursor(row_factory=rows.dict_row) as cursor:
+                found = [each["amount"] for each in cursor.execute("select * from paid")], cursor.description[0].name
+            with psycopg.connect(URL, row_factory=rows.namedtuple_row) as connection, connection.cursor("server") as cursor:
+                return added, found, [each.notes for each in cursor.execute("select notes from paid")]
+
+        @tracebench.decision
+        async def waiting():
+            async with await psycopg.AsyncConnection.connect(URL) as connection, connection.cursor() as cursor:
+                await cursor.execute("select who from paid order by id")
+                first = await cursor.fetchone()
+                await connection.commit()
+                return first, [each async for each in cursor]
+
+        for who in ("ann", "bob", "ann"):
+            decide(who)
+        asyncio.run(waiting())
+        pool.close()
+        """,
+        environment={"DATABASE_URL": postgres},
+    )
+    assert job.answers()[2:] == [["UniqueViolation", "23505"], [["ann"], [["bob"]]]]
+    with psycopg.connect(postgres) as database:
+        database.execute("drop table paid")
+    assert job.assert_exact(4) and not job.holds("s3cret-word")
+
+
+def test_sqlalchemy_replays_over_postgresql(ran, postgres):
+    job = ran(ALCHEMY, environment={"DATABASE_URL": postgres.replace("postgresql", "postgresql+psycopg")})
+    assert job.answers()[1][:2] == [[[3, "7.00", {"a": 1}], [4, "1.00", None]], 4]
+    assert job.assert_exact(2) and not job.holds("s3cret-word")
+
+
+def test_sqlalchemy_replays_over_sqlite(ran, tmp_path):
+    ran(ALCHEMY, environment={"DATABASE_URL": f"sqlite:///{tmp_path}/loans.db"}).assert_exact(2)

@@ -4,6 +4,7 @@ For the hosted model each side is a process of its own, since capture cannot be 
 """
 
 import contextlib
+import io
 import json
 import multiprocessing
 import os
@@ -186,7 +187,7 @@ def replayed(name, source):
         )
 
     def replay(*flags):
-        with contextlib.redirect_stdout(None):
+        with contextlib.redirect_stdout(io.StringIO()):
             assert run(["replay", str(capsule), "--trust-code", *flags]) == 0
 
     before = set(Path("home").glob("store/runs/*"))

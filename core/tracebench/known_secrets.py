@@ -8,21 +8,29 @@ from tracebench.safe_text import MASK, has_signs_of_secrets, is_secret, mask_sec
 
 _SHORTEST = 8
 _MOST_PASSING = 32
-_lasting = {
-    quote(MASK): quote(MASK).encode()
-}  # In a replay the mask itself is the secret, and may be put in a URL.
-_passing: dict[str, bytes] = {}
-"""Each spelling of a secret, and how a payload would hold it."""
+_lasting: dict[str, None] = {}
+_passing: dict[str, None] = {}
+_spellings: list[bytes] = []
+"""How a payload would hold each secret."""
 
 
 def remember(secret: str, is_passing: bool = False) -> None:
     """Of passing secrets, such as each user's own token, only the latest are remembered."""
     if len(secret) >= _SHORTEST and secret not in _lasting and secret not in _passing:
-        known = _passing if is_passing else _lasting
-        for spelling in (secret, quote(secret, safe="", errors="replace")):
-            known[spelling] = json.dumps(spelling)[1:-1].encode() if spelling.isascii() else b""
+        (_passing if is_passing else _lasting).update(
+            dict.fromkeys((secret, quote(secret, safe="", errors="replace")))
+        )
         for oldest in list(_passing)[:-_MOST_PASSING]:
             _passing.pop(oldest, None)
+        texts = (
+            each
+            for known in (*_lasting, *_passing)
+            for each in (known, json.dumps(known, ensure_ascii=False)[1:-1])
+        )
+        _spellings[:] = {each.encode(errors="replace") for each in texts}
+
+
+remember(quote(MASK))  # In a replay the mask stands for the secret, and may be put into a URL.
 
 
 def is_secret_variable(name: str, value: str) -> bool:
@@ -37,10 +45,7 @@ def remember_environment() -> None:
 
 
 def may_hold_secret(data: bytes) -> bool:
-    return has_signs_of_secrets(data) or any(
-        each in data or spelling.encode(errors="replace") in data
-        for spelling, each in (*_lasting.items(), *_passing.items())
-    )
+    return has_signs_of_secrets(data) or any(map(data.__contains__, _spellings))
 
 
 def without_known(text: str) -> str:

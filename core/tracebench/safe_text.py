@@ -33,11 +33,9 @@ _SECRETS = (
     re.compile(r"()\beyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"),
     re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+"),
 )
-_SIGNS = re.compile(
-    rb"pass|pwd|secret|key|token(?!s|iz)|credential|authoriz|bearer|:[^\s\"@:]*@|//[\w-]+@|sig(?:nature)?=|sk[-_]|hf_"
-    rb"|gh[pousr]_|glpat|xox|dapi|akia|aiza|eyj"
-)
-"""Lower-case bytes in which none of these occurs hold nothing that the patterns above would mask."""
+_SIGNS = b"pass pwd secret key credential authoriz bearer sig= signature= sk- sk_ hf_ ghp_ gho_ ghu_ ghs_ ghr_ glpat xox dapi akia aiza eyj".split()
+_WEAK_SIGNS = {b"token": re.compile(rb"token(?!s|iz)"), b"@": re.compile(rb"://[^\s]*@")}
+"""Lower-case bytes with none of these signs hold nothing that the patterns above would mask."""
 _KEY_NAME = re.compile(r"(?:^|[_.-])(?:key|token|auth|pass|secret)$", re.IGNORECASE)
 _KEY_SHAPE = re.compile(r"(?=\D*\d)[\w.~+/=-]{12,}")
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
@@ -65,7 +63,10 @@ def is_secret(name: str, value: str) -> bool:
 
 def has_signs_of_secrets(data: bytes) -> bool:
     """A quick test that rules most data out before the slow patterns run."""
-    return _SIGNS.search(data.lower()) is not None
+    lower = data.lower()
+    if any(map(lower.__contains__, _SIGNS)):
+        return True
+    return any(sign in lower and pattern.search(lower) for sign, pattern in _WEAK_SIGNS.items())
 
 
 @_remembered

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from tracebench import versions
 from tracebench.application import modules, reads, slicing
 from tracebench.application.modules import Module, module_name
 from tracebench.application.slicing import Slice
-from tracebench.application.state import ABSENT, Root
+from tracebench.application.state import ABSENT, FUNCTION, Root
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.manifest import Part
 from tracebench.capture.interface import ModelKind
@@ -97,7 +98,6 @@ class Application:
         self._moment: Moment | None = None
         self._stamp: object = None
         self._environment: dict[Any, Any] = {}
-        self._has_warned = False
 
     def is_sealed(self, value: object, is_key: bool = False) -> bool:
         if not isinstance(value, str | int | float):
@@ -276,7 +276,7 @@ class Application:
                 loaded.make_bare(home, inner.__code__.co_firstlineno)
             else:
                 loaded.blockers[f"the source of {inner.__name__}, which is in no file of the job's"] = None
-        take((ENTRY, ""), Root(self, self._function, "the decision's function", is_local=True))
+        take((ENTRY, ""), Root(self, self._function, FUNCTION, is_local=True))
         for name, value in held.items():
             take((ENTRY, name), Root(self, value, name, is_local=True))
         sliced.settle()
@@ -325,11 +325,8 @@ class Application:
         is_masked = any(
             source[_sealed_name(each)] != each.source for each in sliced.modules.values() if each.file
         )
-        if is_masked and not self._has_warned:
-            self._has_warned = True
-            logging.getLogger("tracebench").warning(
-                "TraceBench masked a secret that is written in the application's source: read it from the environment"
-            )
+        if is_masked:
+            _warn_of_secret()
         for module in sliced.modules.values():
             if name := module.edited([name for each, name in sliced.needed if each == module.name]):
                 blockers.append(f"the module {module.name}, whose {name} is not what its file says")
@@ -378,6 +375,13 @@ class Application:
         )
         words = frozenset(self.words | {each.lower() for each in self.words if isinstance(each, str)})
         return Sealed({key: tuple(each) for key, each in parts.items()}, tuple(blockers), shared, words)
+
+
+@cache
+def _warn_of_secret() -> None:
+    logging.getLogger("tracebench").warning(
+        "TraceBench masked a secret that is written in the application's source: read it from the environment"
+    )
 
 
 def _environ() -> dict[Any, Any]:

@@ -10,6 +10,7 @@ import inspect
 import logging
 import random
 import re
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ from tracebench.safe_text import MASK, is_secret
 from tracebench.steps.functions import step_codes
 
 ABSENT = object()
+FUNCTION = "the decision's function"
 _MOST_ITEMS, _DEEPEST = 500, 8
 _NUMBERS = (int, float, Decimal, datetime.date, datetime.time, datetime.timedelta)
 _SETTINGS = re.compile(
@@ -250,9 +252,7 @@ class Root:
             return ["method", self._node(value.__self__, "self", False), value.__name__]
         inner = inspect.unwrap(value)
         code = getattr(inner, "__code__", None)
-        if "<" not in value.__qualname__ and (
-            value is inner or not code or not is_own_file(value.__code__.co_filename)
-        ):
+        if _is_found_by_name(value, is_entry=len(self._above) == 1 and self.label == FUNCTION):
             self._need(value)
             return ["global", module_name(value.__module__), value.__qualname__]
         if code is None or not is_own_file(code.co_filename):
@@ -301,6 +301,20 @@ class Root:
         if plain:
             self._checks.append(lambda: any(vars(cls).get(name) is not each for name, each in plain.items()))
         return ["class", {name: self._node(each, name, False) for name, each in plain.items()}]
+
+
+def _is_found_by_name(definition: Any, is_entry: bool) -> bool:
+    """A decision's own function may lie under decorators, which a replay takes off."""
+    found: Any = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        found = inspect.getattr_static(found, name, None)
+    while (
+        found is not definition
+        and (is_entry or isinstance(found, staticmethod))
+        and hasattr(found, "__wrapped__")
+    ):
+        found = found.__wrapped__
+    return found is definition
 
 
 def _has_plain_bases(value: object) -> bool:

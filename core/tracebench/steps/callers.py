@@ -2,7 +2,6 @@
 
 import sys
 from enum import Enum, auto
-from functools import cache
 from types import FrameType
 
 from tracebench.environment.code import is_own_file
@@ -44,15 +43,15 @@ ignored = [
     *("opentelemetry.exporter", "opentelemetry.sdk", "langsmith", "sentry_sdk", "dotenv"),
 ]
 """Packages and modules whose own traffic is no step. Each tracker adds its own."""
+_callers: dict[object, Caller] = {}
 _DECIDING = ("tracebench.application", "tracebench.capture.models", "tracebench.replay")
 
 
 def ignore(modules: tuple[str, ...]) -> None:
     ignored.extend(each for each in modules if each not in ignored)
-    _caller_in.cache_clear()
+    _callers.clear()
 
 
-@cache
 def _caller_in(module: str, file: str) -> Caller:
     package, dotted = module.partition(".")[0], f"{module}."
     if package in ("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"):
@@ -68,7 +67,9 @@ def _caller_in(module: str, file: str) -> Caller:
 
 
 def caller_of(frame: FrameType) -> Caller:
-    return _caller_in(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+    if (found := _callers.get(module := frame.f_globals.get("__name__"))) is None:
+        found = _callers[module] = _caller_in(str(module), str(frame.f_globals.get("__file__") or "<"))
+    return found
 
 
 def caller() -> Caller:

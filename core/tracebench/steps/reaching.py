@@ -38,7 +38,7 @@ def _note(what: str) -> None:
 
 def _sending(run: Callable[..., Any], connection: socket.socket, args: Any, kwargs: Any) -> Any:
     # An event loop wakes itself through a pair of local sockets.
-    if connection.family != socket.AF_UNIX or run.__name__.startswith("connect"):
+    if current_tape() and (connection.family != socket.AF_UNIX or run.__name__.startswith("connect")):
         _note("a connection")
     return run(*args, **kwargs)
 

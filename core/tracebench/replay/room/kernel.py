@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from tracebench.replay.room.policy import Access, Policy
@@ -81,7 +82,12 @@ class Supervisor:
     def __init__(self, listener: int, policy: Policy, worker: int) -> None:
         import pyseccomp
 
-        self.listener, self._policy, self._worker, self._seccomp = listener, policy, worker, pyseccomp
+        self.listener, self._policy, self._worker, self._name_of = (
+            listener,
+            policy,
+            worker,
+            cache(pyseccomp.resolve_syscall),
+        )
         self.is_blind = False
         """Set if the worker's memory could not be read, so that a refused use of a file may have gone unseen."""
 
@@ -92,7 +98,7 @@ class Supervisor:
         except FileNotFoundError:  # The caller has gone, or a signal interrupted it.
             return None
         ticket, process, _, number, architecture, _, *arguments = _REQUEST.unpack(request)
-        name = self._seccomp.resolve_syscall(architecture, number).decode()
+        name = self._name_of(architecture, number).decode()
         try:
             access, target = self._judge(process, name, arguments)
         except PermissionError:

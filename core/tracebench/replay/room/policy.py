@@ -53,6 +53,8 @@ class Policy(NamedTuple):
     def judge(self, path: str, writes: bool) -> Access:
         """`path` is absolute."""
         named = path = os.path.normpath(path)
+        if not writes and path.startswith("/sys/fs/cgroup/"):  # XGBoost reads its quota there at every call.
+            return Access.ALLOWED
         if not path.startswith(("/proc/", "/dev/")):  # Their links differ from process to process.
             path = os.path.realpath(path)
         if is_below(path, self.writable):

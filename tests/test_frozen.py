@@ -77,6 +77,8 @@ def public_surface():
     ]
     for function in (
         tracebench.autolog,
+        tracebench.decision,
+        tracebench.step,
         tracebench.exclude,
         tracebench.flush,
         tracebench.subjects,
@@ -154,3 +156,11 @@ def test_a_wandb_folder_of_version_1_opens_whole(cli):
     [folder] = Path().glob("offline-run-*")
     assert cli.audit(folder, "--strict", "--require", "365")["decisions"] == 2
     assert cli.json("replay", folder)["verdict"] in ("exact", "within_tolerance")  # By the processor.
+
+
+@pytest.mark.slow
+def test_a_draft_application_opens_and_replays(cli):
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(DRAFT / "application-key-v1.pem")
+    [shown] = cli.json("show", DRAFT / "application-v1.tar", "--subject", "ann")["decisions"]
+    assert [each["kind"] for each in shown["steps"]] == ["sql", "step", "clock"]
+    assert cli.json("replay", DRAFT / "application-v1.tar", "--trust-code")["counts"] == {"exact": 2}

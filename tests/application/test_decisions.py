@@ -420,3 +420,23 @@ def test_a_decorated_function_looks_to_frameworks_as_it_did():
 def test_a_wrong_use_is_refused_where_it_is_written(decorate, message):
     with pytest.raises(tracebench.TraceBenchError, match=message):
         decorate()
+
+
+def test_a_decision_that_is_cancelled_replays_as_far_as_it_got(ran):
+    job = ran("""
+        import asyncio, contextlib, tracebench
+
+        @tracebench.step
+        async def look(seconds):
+            await asyncio.sleep(seconds)
+
+        @tracebench.decision
+        async def decide():
+            await look(0), await look(60), await look(0)
+
+        with contextlib.suppress(TimeoutError):
+            asyncio.run(asyncio.wait_for(decide(), 3))
+    """)
+    [shown] = job.shown()
+    assert [each["ending"] for each in (shown, *shown["steps"])] == ["stopped", "returned", "stopped"]
+    job.assert_exact(1)

@@ -352,3 +352,65 @@ def test_no_planted_secret_is_stored_and_the_decision_still_replays(ran, provide
     ] == []
     assert "written in the application's source" in job.log and "hunter2" not in job.log
     job.assert_exact(1)
+
+
+def test_a_file_that_is_named_like_config_is_not_sealed_if_it_names_the_subject(ran):
+    job = ran(
+        LOOKS_UP.format(decorator="").replace("customers.json", "policy.json"),
+        {"policy.json": '{"ann-81": 5, "bob-82": 1}'},
+    )
+    assert shares(job.audit()) == [0] * 3 and not job.holds("bob-82")
+
+
+def test_models_that_are_loaded_by_the_first_decision_serve_every_one(ran):
+    job = ran(
+        """
+        import joblib, numpy, xgboost
+        from sklearn.dummy import DummyRegressor
+        joblib.dump(DummyRegressor().fit([[0]], [4]), "first.pkl")
+        xgboost.XGBRegressor(n_estimators=2).fit(numpy.eye(2), [0, 1]).save_model("second.ubj")
+        from service import decide
+        decide("ann"), decide("bob")
+        """,
+        service="""
+        import functools, joblib, tracebench, xgboost
+
+        booster = None
+
+        @functools.cache
+        def estimator(name):
+            return joblib.load(f"{name}.pkl")
+
+        @tracebench.decision
+        def decide(who):
+            global booster
+            booster = booster or xgboost.Booster(model_file="second.ubj")
+            return estimator("first").predict([[0]])[0] + booster.inplace_predict([[0, 1]])[0]
+        """,
+    )
+    assert job.kinds() == [["model", "model"]] * 2 and job.assert_exact(2)
+
+
+def test_torch_models_and_pipelines_run_again_with_their_random_state(ran):
+    job = ran("""
+        import torch, transformers, tracebench
+
+        class Gate(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def forward(self, rows):
+                return self.layer(rows).sigmoid()
+
+        gate, write = Gate().eval(), transformers.pipeline("text-generation", "distilbert/distilgpt2")
+
+        @tracebench.decision
+        def decide(question):
+            text = write(question, do_sample=True, max_new_tokens=4)[0]["generated_text"]
+            return text, gate(torch.tensor([[len(text) / 9]])).item()
+
+        decide("Why"), decide("Why")
+    """)
+    assert job.kinds() == [["model", "model"]] * 2 and shares(job.audit()) == [100] * 3
+    assert job.assert_exact(2)["steps"] == {"rerun": 4, "from_record": 0}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import estimator
 from tests.support.recordings import files_holding, home
-from tracebench.environment.code import SealedCode, _masked
+from tracebench.environment.code import SealedCode, masked_source
 
 RULE = "import shared\nLABEL = 'low'\ndef rule(x):\n    import late\n    return x\n"
 
@@ -59,7 +59,7 @@ def test_code_that_cannot_be_sealed_fails_the_gate_and_never_replays(cli, watche
     ],
 )
 def test_a_secret_in_source_is_masked_and_the_source_still_compiles(line):
-    masked = _masked(f"é = 1\n{line % 'hunter2'}\npassword = os.environ['PASSWORD']\n".encode())
+    masked = masked_source(f"é = 1\n{line % 'hunter2'}\npassword = os.environ['PASSWORD']\n".encode())
     assert b"hunter2" not in masked and masked.endswith(b"os.environ['PASSWORD']\n")
     compile(masked, "masked", "exec")
 
@@ -69,7 +69,7 @@ def test_a_secret_in_source_is_masked_and_the_source_still_compiles(line):
     st.sampled_from(["password", "password=", "api_key: ", "x"]),
 )
 def test_masking_never_breaks_a_string(text, start):
-    compile(_masked(f"value = [{start + text!r}, {start!r}]\n".encode()), "masked", "exec")
+    compile(masked_source(f"value = [{start + text!r}, {start!r}]\n".encode()), "masked", "exec")
 
 
 def test_a_secret_that_a_model_holds_is_not_stored(cli, watched, checkout):

@@ -23,7 +23,7 @@ from tests.support.cli import ROOT
 from tests.support.recordings import fork, offline_folder, wait, wandb_records
 from tracebench.bench.traces import Columns, read_trace
 from tracebench.capsule.crypto import envelope, keys
-from tracebench.capsule.format import ledger, payloads
+from tracebench.capsule.format import ledger, payloads, steps
 from tracebench.capsule.format.manifest import Manifest, Tombstone
 from tracebench.capsule.read import archive, verifying
 from tracebench.capsule.write import journal
@@ -154,6 +154,12 @@ def _payload():
     return one
 
 
+def _trail():
+    step = steps.Step(1, "http", "GET /", payloads.encode({"a": 1}), items=[b"sx"], ending="raised")
+    sample = steps.encode(steps.Trail([step], {"f m": {"": b"sx"}}, session="s", seconds=1.5))
+    return lambda change, draw: steps.decode(change(sample))
+
+
 def _json():
     sample = next(data for data in _members().values() if b"tracebench/tree/v1" in data)
     return lambda change, draw: strict_json.parse(Tree, change(sample), "tree")
@@ -258,7 +264,7 @@ def _settings():
 TARGETS = {
     target.__name__[1:]: target
     for target in (
-        *(_archive, _ledger, _journal, _payload, _json, _envelope),
+        *(_archive, _ledger, _journal, _payload, _trail, _json, _envelope),
         *(_wandb_framing, _wandb_log, _table, _requirements, _trace, _settings),
     )
 }

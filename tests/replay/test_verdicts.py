@@ -10,7 +10,7 @@ from tracebench.capsule.format.verdicts import spans_of
 from tracebench.evidence.record import Component, Evidence, State
 from tracebench.instants import DAY
 from tracebench.replay import batches
-from tracebench.replay.interface import Result
+from tracebench.replay.interface import Options, Replayer, Result
 from tracebench.report.build import gate_report
 from tracebench.scoring.sufficiency import Cohort, Rules
 
@@ -18,11 +18,11 @@ from tracebench.scoring.sufficiency import Cohort, Rules
 @pytest.fixture
 def replay(cli, monkeypatch):
     def run(capsule, outcomes, *flags):
-        class Told:
+        class Told(Replayer):
             def replay(self, artifacts, batch):
                 return [Result(outcome, "why") for outcome in outcomes.split()[: len(batch)]]
 
-        monkeypatch.setattr(batches.Replay, "_replayer", lambda *_: Told())
+        monkeypatch.setattr(batches.Replay, "_replayer", lambda *_: Told(Options()))
         code = cli("replay", capsule, "--attach", *flags).code
         return code, (capsule.path / "labels/replay").read_text()
 

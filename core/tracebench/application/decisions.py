@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast, overload
 from weakref import WeakKeyDictionary
 
 from tracebench import instants, known_secrets
-from tracebench.application.sealing import Application, Moment
+from tracebench.application.sealing import Application, Call, Moment
 from tracebench.application.writing import Made, encoded, write
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.entry import Payload
@@ -180,7 +180,7 @@ def _held(session: Session, named: dict[str, Any]) -> dict[str, Any]:
             name in ("self", "cls")
             or callable(value)
             or any(each.kind_of(value) for each in session.watchers())
-            or any(each.describe(value) is not None for each in list(session.steps.installed.values()))
+            or session.steps.described(value)
         ):
             held[name] = named.pop(name)
     return held
@@ -202,13 +202,13 @@ class Making:
         named = decider.named(args, kwargs)
         self._positional = list(named)[: len(named) - len(kwargs)]
         tape.subjects.update(dict.fromkeys(decider.subjects(session, named, args, kwargs)))
-        self._held: dict[str, Any] = {}
+        self._call = Call({}, tape.subjects)
         try:
             if not _DATA.issuperset(map(type, named.values())):
                 session.watch_decisions()
-                self._held = _held(session, named)
-            self._application = decider.application(session, self._held)
-            self._moment = moment = self._application.now(self._held)
+                self._call = Call(_held(session, named), tape.subjects)
+            self._application = decider.application(session, self._call.held)
+            self._moment = moment = self._application.now(self._call)
             tape.words, tape.pinned, tape.held = moment.sealed.words, moment.pinned, moment.held
             if moment.may_draw:
                 self._overlap = ExitStack()
@@ -287,8 +287,6 @@ class Making:
             output: Payload = "full", payloads.joined([*items, *last])
         else:
             output = encoded(result if error is None else described_error(error), tape, "its answer")
-            tape.gaps.update(
-                {"the moment at which it was cancelled": True} if trail.ending == "stopped" else {}
-            )
-        moment = self._moment and self._application.after(self._moment, tape.models, self._held)
+
+        moment = self._moment and self._application.after(self._moment, tape.models, self._call)
         write(session, self._recorder, Made(self._time, self._request, output, trail, tape, moment))

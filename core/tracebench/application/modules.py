@@ -4,7 +4,7 @@ import ast
 import inspect
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -83,6 +83,11 @@ class Module:
                 found.setdefault(name, []).append(at)
         return found
 
+    def starts_as_none(self, name: str) -> bool:
+        """Whether start-up gives a name no value but None."""
+        values = (getattr(self.statements[at].node, "value", 0) for at in self.binders.get(name, ()))
+        return all(value is None or getattr(value, "value", 0) is None for value in values)
+
     def definition(self, line: int) -> Statement | None:
         """The function, at any depth, whose code starts on a line."""
         for number, node in enumerate(statements.numbered(self.tree)):
@@ -101,3 +106,33 @@ class Module:
             vars(subset)[name] = inspect.unwrap(value) if type(value) is FunctionType else value
         compiled = compile(self.source, self.values.get("__file__") or "", "exec", dont_inherit=True)
         return code.changed_name(subset, compiled, {})
+
+
+class Loader:
+    """Finds and reads the user's modules, each once. Both arguments give lines by file, as for `statements.top_level`."""
+
+    def __init__(self, running: Mapping[str, int], steps: Mapping[str, Collection[int]]) -> None:
+        self._running, self._steps = running, steps
+        self._found: dict[str, Module | None] = {}
+        self.blockers: dict[str, None] = {}
+
+    def __call__(self, name: str) -> Module | None:
+        if name not in self._found:
+            self._found[name] = None
+            if found := name and find(name):
+                file = found if isinstance(found, str) else ""
+                try:
+                    self._found[name] = Module(
+                        name, file or None, self._running.get(file), self._steps.get(file, ())
+                    )
+                except (OSError, ValueError, SyntaxError):
+                    self.blockers[f"the module {name}, whose source cannot be read"] = None
+        return self._found[name]
+
+    def make_bare(self, function: FunctionType) -> None:
+        """Take the outer decorators off a decision's definition."""
+        if (module := self(module_name(function.__globals__["__name__"]))) is None:
+            self.blockers[f"the source of {function.__name__}, which is in no file of the job's"] = None
+        elif not module.bare and (found := module.definition(function.__code__.co_firstlineno)):
+            module.bare.append(found.number)
+            statements.without_outer_decorators(found.node)

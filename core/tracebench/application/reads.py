@@ -11,14 +11,16 @@ from typing import Any
 from tracebench import known_secrets
 from tracebench.application.slicing import Slice
 from tracebench.environment import sources
-from tracebench.environment.files import component_of, is_secret_file
+from tracebench.environment.files import component_of, is_secret_file, listed_as
 from tracebench.environment.installed import is_below
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component
+from tracebench.safe_text import one_line
 from tracebench.steps.files import jobs_path, model_folders
 from tracebench.store import blobs
 
 _MOST_IN_A_FOLDER = 200
+_MOST_NAMED = 5
 _TEXT_LIMIT = 16 << 20
 _DATA = re.compile(
     r"\.(?:csv|tsv|parquet|feather|arrow|xlsx?|jsonl?|ndjson|txt|md|np[yz]|pkl|pickle|joblib|xml|pdf)(?:\.gz)?$"
@@ -44,59 +46,94 @@ def _named_files(texts: Iterable[Any], folders: Collection[str]) -> Iterator[str
 class Reads:
     """Sorts the files into those that are sealed, and the data that start-up needs and that cannot be."""
 
-    def __init__(self, code: Slice, paths: Collection[str], names: Names) -> None:
-        """`paths` are the texts that the job's values and variables hold."""
+    def __init__(self, code: Slice, paths: Collection[str], names: Names, subjects: Collection[str]) -> None:
+        """`paths` are the texts that the job's values and variables hold. A file that names one of `subjects` is data."""
         own = [os.path.dirname(each.file) for each in code.modules.values() if each.file]
-        folders = {os.getcwd(), *own, *map(os.path.dirname, own)}
-        ran = [each for _, each in code.start_up()]
-        called = {name for each in ran for name in each.now.reads}
-        early = {text for each in ran for text in each.now.constants}
-        early.update(
+        self._folders = {os.getcwd(), *own, *map(os.path.dirname, own)}
+        trees = (ast.walk(each.tree) for each in code.modules.values())
+        self.constants = {node.value for tree in trees for node in tree if isinstance(node, ast.Constant)}
+        needed = self._needed(code, names)
+        # A model that is recorded as a value needs no file. Config is sealed even so, as evidence.
+        evidence = self._named([*self.constants, *paths, *sys.argv[1:]])
+        lazy = self._named([*code.words, *paths]) | set(sources.read_by_decisions)
+        self.sealed: dict[str, tuple[Component, Path | bytes]] = {}
+        self._data: list[str] = []
+        self._changed: list[str] = []
+        for path in sorted(needed | evidence | lazy):
+            if is_secret_file(path) or path.endswith(".py") or is_below(path, model_folders):
+                continue
+            component = component_of(path, names)
+            if component is Component.MODEL and not (path in needed or path in lazy):
+                continue
+            try:
+                content = _content(path, component) if component else b""
+            except OSError:
+                self._changed += [path] if path in needed else []
+                continue
+            is_listed = listed_as(path, names) is not None
+            if component and (is_listed or component is Component.MODEL or not _names_any(content, subjects)):
+                self.sealed[path] = component, content
+            elif path in needed:
+                self._data.append(path)
+
+    def _named(self, texts: Collection[Any]) -> set[str]:
+        bases = {os.path.basename(each) for each in texts if isinstance(each, str)}
+        read = (each for each in list(sources.reads) if os.path.basename(each) in bases)
+        return {*_named_files(texts, self._folders), *read}
+
+    def _needed(self, code: Slice, names: Names) -> set[str]:
+        """The files that the statements of start-up were seen to read, or that they name."""
+        ran = [
+            (module, each)
+            for module, each in code.start_up()
+            if not isinstance(each.node, ast.Import | ast.ImportFrom)
+        ]
+        called = {name for _, each in ran for name in each.now.reads}
+        texts = {text for _, each in ran for text in each.now.constants}
+        texts.update(
             text
-            for each in ran
+            for _, each in ran
             if getattr(each.node, "name", None) in called
             for text in each.later.constants
         )
-        needed = {
-            path for path in _named_files(early, folders) if _DATA.search(path) or component_of(path, names)
+        found = {
+            path
+            for path in _named_files(texts, self._folders)
+            if _DATA.search(path) or component_of(path, names)
         }
-        for module, statement in code.start_up():
-            if not isinstance(statement.node, ast.Import | ast.ImportFrom):
-                needed.update(
-                    path
-                    for path, read in list(sources.reads.items())
-                    if any(file == module.file and statement.has_line(line) for file, line in read.statements)
-                )
-        # A model that is recorded as a value needs no file. Config is sealed even so, as evidence.
-        self.texts = {
-            node.value
-            for each in code.modules.values()
-            for node in ast.walk(each.tree)
-            if isinstance(node, ast.Constant)
-        }
-        mentioned = {*self.texts, *paths, *sys.argv[1:]}
-        bases = {os.path.basename(each) for each in mentioned if isinstance(each, str)}
-        evidence = {
-            *_named_files(mentioned, folders),
-            *(each for each in list(sources.reads) if os.path.basename(each) in bases),
-        }
-        lazy = {
-            *_named_files([*code.words, *paths], folders),
-            *(each for each in evidence if os.path.basename(each) in code.words),
-        }
-        self.sealed: dict[str, Component] = {}
-        self.data: list[str] = []
-        for path in sorted(needed | evidence):
-            component = component_of(path, names)
-            if is_secret_file(path) or path.endswith(".py") or is_below(path, model_folders):
-                continue
-            if component and (component is not Component.MODEL or path in needed or path in lazy):
-                self.sealed[path] = component
-            elif path in needed:
-                self.data.append(path)
+        for path, read in list(sources.reads.items()):
+            if any(
+                file == module.file and each.has_line(line)
+                for file, line in list(read.statements)
+                for module, each in ran
+            ):
+                found.add(path)
+        return found
+
+    def texts(self) -> list[str]:
+        contents = (each for _, each in self.sealed.values())
+        return [
+            each.decode(errors="replace")
+            for each in contents
+            if isinstance(each, bytes) and b"\0" not in each
+        ]
+
+    def blockers(self) -> Iterator[str]:
+        for path in self._changed:
+            yield f"the file {one_line(os.path.basename(path))}, which has changed or gone since it was read"
+        for path in self._data[:_MOST_NAMED]:
+            what = f"the data file {one_line(os.path.basename(path))} ({_digest(path)}), which may hold personal data"
+            yield f"{what}: read it in a @tracebench.step, or list it under names.config.artifacts"
 
 
-def content_of(path: str, component: Component) -> Path | bytes:
+def _names_any(content: Path | bytes, subjects: Collection[str]) -> bool:
+    """A short number would be found in any file."""
+    names = [re.escape(each.encode(errors="replace")) for each in subjects if len(each) > 2 + each.isdigit()]
+    word = rb"(?<![\w.])(?:%b)(?!\w)" % b"|".join(names[:_MOST_NAMED])
+    return bool(names and isinstance(content, bytes) and re.search(word, content))
+
+
+def _content(path: str, component: Component) -> Path | bytes:
     """A file as it was read, with the secrets in a text masked. Raises OSError if that can no longer be had."""
     read = sources.reads.get(path)
     if not (read and read.data is not None):
@@ -123,7 +160,7 @@ def _masked_text(text: str, path: str) -> str:
     )
 
 
-def digest_of(path: str) -> str:
+def _digest(path: str) -> str:
     try:
         with open(path, "rb") as stream:
             return f"sha256:{blobs.digest_of_stream(stream)}"

@@ -16,11 +16,12 @@ from types import ModuleType
 from typing import Any
 
 from tracebench import versions
+from tracebench.application.finding import ENTRY, Key
 from tracebench.application.models import Rerunning
 from tracebench.application.restoring import Baseline, Restorer
-from tracebench.application.sealing import ENTRY, Key
 from tracebench.application.starting import StartUp
 from tracebench.application.state import ABSENT
+from tracebench.application.storing import DESCRIPTION, STATE, decoded_values
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.steps import Trail
@@ -58,10 +59,6 @@ from tracebench.steps.tape import Place, place
 _LEAST_SECONDS = 60
 
 
-def _values(data: bytes) -> dict[Key, bytes]:
-    return {(module, name): value for module, name, value in (payloads.decode(data) if data else ())}
-
-
 class _TooSlow(BaseException):
     """Stops a decision that waits for something that will never come."""
 
@@ -96,10 +93,10 @@ class ApplicationReplayer(Replayer):
 
     def _start(self, artifacts: Artifacts, own: Mapping[Key, bytes]) -> StartUp:
         config = artifacts(Component.CONFIG)
-        description = read_json(config / "application.json", versions.APPLICATION)
+        description = read_json(config / DESCRIPTION, versions.APPLICATION)
         self._steps = stepping.answering(config.parent)
         self._models = Rerunning(self.options, config.parent, _other_model(artifacts))
-        self._shared = _values((config / "state.bin").read_bytes())
+        self._shared = decoded_values((config / STATE).read_bytes())
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         signal.signal(signal.SIGALRM, _time_is_up)
@@ -116,7 +113,8 @@ class ApplicationReplayer(Replayer):
         start_up.initialize(self._loop)
         with suppress(Exception):
             self._assign_all({**own, **self._shared})
-        self._baseline = Baseline(start_up.modules())
+        start_up.finish()
+        self._baseline = Baseline(start_up.modules)
         return start_up
 
     def _instrumentor(self, name: str) -> Any:
@@ -147,13 +145,14 @@ class ApplicationReplayer(Replayer):
 
     def run(self, artifacts: Artifacts, batch: Sequence[Member]) -> Any:
         [(request, _, detail)] = batch
-        own = _values((trail := steps.decode(detail)).state)
+        own = decoded_values((trail := steps.decode(detail)).state)
         start_up = self._start_up = self._start_up or self._start(artifacts, own)
         is_comparing = self._models.other is not None
         tape = ReplayingTape(trail, None if is_comparing else partial(self._is_close, artifacts))
         answer, error = None, None
         signal.setitimer(signal.ITIMER_REAL, _LEAST_SECONDS + 10 * trail.seconds)
         try:
+            start_up.forget_late_imports()
             self._baseline.restore()
             self._name_loaded(artifacts)
             self._assign_all(own)
@@ -165,7 +164,7 @@ class ApplicationReplayer(Replayer):
             call = partial(call_by_name, held.pop(""), {**objects.rebuild(request), **held}, trail.positional)
             self._models.begin()
             tape.held = ids_of_held(
-                (*held.values(), *(each for module in start_up.modules() for each in vars(module).values()))
+                (*held.values(), *(each for module in start_up.modules for each in vars(module).values()))
             )
         except (Exception, Unrecorded) as failure:
             raise self._blocker(artifacts, start_up, failure) from None
@@ -186,7 +185,9 @@ class ApplicationReplayer(Replayer):
             self._cancel_tasks()
         if error and report["difference"] and report["difference"]["why"] == "unasked":
             report["difference"]["texts"][1] = f"nothing, since it raised {shorten(repr(error), 200)}"
-        if not report["difference"] or (start_up.failures and error):
+        if trail.ending == "stopped" and trail.yielded is None and not is_comparing:
+            answer = None  # It was cancelled, so it has only its steps to repeat.
+        elif not report["difference"] or (start_up.failures and error):
             is_our_doing = isinstance(error, ImportError | MemoryError | NameError) or start_up.failures
             if answer is None or (error and trail.ending != "raised" and (is_our_doing or is_comparing)):
                 raise self._blocker(artifacts, start_up, error or Unrecorded("it stopped at a step"))

@@ -187,9 +187,10 @@ class Slice:
                     self.need(name, node.name)
         self.settle()
 
-    def plan(self, module: str, kept: Collection[str]) -> list[Any]:
+    def plan(self, module: str) -> list[Any]:
         """What a replay does as it imports a module: each item is a statement to run, or the name of a value to set."""
         binders = self.modules[module].binders
+        kept = [name for (each, name), is_built in self.needed.items() if each == module and not is_built]
         items: list[tuple[float, Any]] = [
             (at, [each.number, each.part]) for at, each in self.included[module].items()
         ]
@@ -197,6 +198,11 @@ class Slice:
             (binders[name][-1] + 0.5 if name in binders else float("inf"), name) for name in sorted(kept)
         ]
         return [item for _, item in sorted(items, key=lambda each: each[0])]
+
+    def called(self) -> set[str]:
+        """The names that the included functions use when they are called."""
+        functions = (each for _, each in self.start_up() if each.later.reads)
+        return {name for each in functions for name in each.later.reads | each.attributes}
 
     def start_up(self) -> Iterator[tuple[Module, Statement]]:
         return (

@@ -66,8 +66,13 @@ class StartUp:
                 elif hasattr(result, "__enter__"):
                     result.__enter__()
 
-    def modules(self) -> list[ModuleType]:
-        return [sys.modules[name] for name in self._modules if name in sys.modules]
+    def finish(self) -> None:
+        self.modules = [sys.modules[name] for name in self._modules if name in sys.modules]
+        self._late = [name for name in self._modules if name not in sys.modules]
+
+    def forget_late_imports(self) -> None:
+        for name in self._late:
+            sys.modules.pop(name, None)
 
     def code(self, module: str, name: str, line: int) -> CodeType:
         file = Mirror.of(self._modules[module]["file"])

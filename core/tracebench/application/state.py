@@ -34,6 +34,8 @@ from tracebench.safe_text import MASK, is_secret
 from tracebench.steps.functions import step_codes
 
 ABSENT = object()
+MODULE, DEFINITIONS = "<module>", "<definitions>"
+"""In place of a name that is needed: the module as an object, and all of its classes and functions."""
 FUNCTION = "the decision's function"
 _MOST_ITEMS, _DEEPEST = 500, 8
 _NUMBERS = (int, float, Decimal, datetime.date, datetime.time, datetime.timedelta)
@@ -114,6 +116,15 @@ class Root:
             return True
         return any(has_changed() for has_changed in self._checks) if self._checks else False
 
+    def missing(self) -> list[tuple[str, str]]:
+        """The label and class of each value that code reads, and that a replay will not have."""
+        used = {
+            self.label,
+            *self.around.words,
+            *(name for each in self.functions for name in each.__code__.co_freevars),
+        }
+        return [each for each in self.unkept if each[0] in used] if self.is_local and self.unkept else []
+
     def _unkept(self, value: object, label: str) -> None:
         self.is_whole = False
         self.unkept.append((label, type(value).__name__))
@@ -171,9 +182,12 @@ class Root:
             return self._definition(value, label)
         if found := self.around.model(value):
             kind, pin = found
-            self.models.append((value, kind, pin))
             self._checks.append(lambda: (self.around.model(value) or found)[1] is not pin)
-            return ["model", pin.part.tree, pin.replayer, dict(pin.call)] if pin.part.tree else None
+            if not pin.part.tree:  # It is a gap only if it is called.
+                return None
+            self.models.append((value, kind, pin))
+            self.needs.update((module, DEFINITIONS) for module in (pin.code.modules if pin.code else ()))
+            return ["model", pin.part.tree, pin.replayer, dict(pin.call)]
         described = self.around.described(value)
         if self.is_local and (described or is_own(value)) and global_name(value):
             return None
@@ -203,8 +217,7 @@ class Root:
             is_complete = len(keys) == len(value)
             self.is_private |= is_setting and not all(self.around.is_sealed(key, is_key=True) for key in keys)
             self.is_whole &= type(value) is dict
-            if not is_complete:
-                self._unkept(value, label)
+            self.is_whole &= is_complete
             return ["dict", {key: self._node(value[key], str(key), is_setting) for key in keys}, is_complete]
         if type(value) in (list, set, tuple, frozenset):
             if isinstance(value, list | set):
@@ -213,11 +226,21 @@ class Root:
                 self.is_private,
                 sorted(value, key=repr) if isinstance(value, set | frozenset) else value,
             )
-            self.is_private = False
+            self.is_private, unkept = False, len(self.unkept)
             nodes = [self._node(each, label, is_setting) for each in list(items)]
             # A list of unknown numbers may be a list of people's ids or amounts.
             is_kept = all(nodes) and (is_setting or not self.is_private)
             self.is_private = before or (is_kept and self.is_private)
+            if (
+                not is_kept
+                and self.is_local
+                and all(isinstance(each, (str, dict, tuple, *_NUMBERS)) for each in items)
+            ):
+                self.is_whole, self.unkept[unkept:] = False, []
+                return [
+                    "made",
+                    f"builtins:{type(value).__name__}",
+                ]  # Such as a history. A replay starts it empty.
             return [type(value).__name__, nodes] if is_kept else None
         if (fields := objects.fields_of(value)) is None or "<locals>" in type(value).__qualname__:
             return None
@@ -246,7 +269,7 @@ class Root:
         if not self.is_local:
             return None
         if isinstance(value, ModuleType):
-            self.needs.add((value.__name__, "*"))
+            self.needs.add((value.__name__, MODULE))
             return ["made", "importlib:import_module", value.__name__]
         if isinstance(value, MethodType):
             return ["method", self._node(value.__self__, "self", False), value.__name__]
@@ -264,7 +287,7 @@ class Root:
             function.__code__.co_firstlineno,
         ]
         if function is inner and code in step_codes:
-            self.needs.add((str(place[0]), ""))
+            self.needs.add((str(place[0]), MODULE))
             return ["step", *place, *step_codes[code]]
         self.functions.append(function)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))

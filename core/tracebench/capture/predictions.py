@@ -91,7 +91,7 @@ class Prediction:
         tape, stepping = self.tape, dict[str, Any]()
         if tape and self._trail:
             batch = _with_trail(batch, self._trail, tape)
-            stepping = {"variables": variables_for(tape.words, _packages_of(tape))}
+            stepping = {"variables": variables_for(tape.words, sys.modules.keys() & tape.words)}
         generators = payloads.encode(self.drawn) if self.drawn and len(batch.subjects) > 1 else None
         if (
             self.drawn and not generators
@@ -211,11 +211,6 @@ class Prediction:
         if not any(subjects):
             writer.run.faults.report(UNNAMED, f"the input has no column {column}", always=True)
         return subjects
-
-
-def _packages_of(tape: RecordingTape) -> set[str]:
-    """The libraries that the model's code names. They read variables of their own, such as `OPENAI_BASE_URL`."""
-    return {part for each in tape.words if each in sys.modules for part in (each, *each.split("_")[1:])}
 
 
 def _with_trail(batch: Columns, trail: Trail, tape: RecordingTape) -> Columns:

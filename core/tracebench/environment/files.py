@@ -1,5 +1,6 @@
 """Tells from a file's name what it is to an application. Only models, prompts, config and indexes may be sealed."""
 
+import io
 import os
 import re
 from contextlib import suppress
@@ -24,7 +25,8 @@ _WORDS = {
     Component.INDEX: "index(?:es)? embeddings? vectors? vector_?store passages",
     Component.CONFIG: "configs? configuration conf cfg ini toml settings? params parameters options thresholds? "
     "policy rules flags features columns labels schema reasons? codes",
-    Component.MODEL: "models? booster weights tokenizer vocab",
+    Component.MODEL: "models? booster weights tokenizer vocab clf classifier regressor estimator pipeline scaler encoder "
+    "vectorizer preprocessor",
 }
 _NAMED = {
     component: re.compile(rf"(?<![a-z])(?:{'|'.join(words.split())})(?![a-z])")
@@ -42,22 +44,30 @@ def is_secret_file(path: str) -> bool:
 def is_model_file(path: str) -> bool:
     """Whether a file is surely a model or an index. It is sealed once, even if a decision is the first to read it."""
     if _PICKLE.search(path):
-        return _NAMED[Component.MODEL].search(os.path.basename(path).lower()) is not None
+        return bool(
+            _NAMED[Component.MODEL].search(os.path.basename(path).lower()) or _names_a_model_library(path)
+        )
     return bool(_MODEL.search(path) or _INDEX.search(path))
 
 
-def component_of(path: str, names: Names) -> Component | None:
-    """What a file is, or None for data, which may be personal. The project's own `names` come first."""
+def listed_as(path: str, names: Names) -> Component | None:
+    """What the project's own config says that a file is."""
     parts = path.split("/")
     endings = ["/".join(parts[at:]) for at in range(len(parts))]
-    for pattern, component in names.declared.get("artifacts", {}).items():
-        if any(matches_path(each, pattern) for each in endings):
-            return component
+    listed = names.declared.get("artifacts", {}).items()
+    return next(
+        (component for pattern, component in listed if any(matches_path(each, pattern) for each in endings)),
+        None,
+    )
+
+
+def component_of(path: str, names: Names) -> Component | None:
+    """What a file is, or None for data, which may be personal."""
+    if listed := listed_as(path, names):
+        return listed
     if is_model_file(path):
         return Component.INDEX if _INDEX.search(path) else Component.MODEL
-    name, folder = parts[-1].lower(), parts[-2].lower()
-    if _PICKLE.search(name) and _names_a_model_library(path):
-        return Component.MODEL
+    *_, folder, name = path.lower().split("/")
     named = next((component for component, pattern in _NAMED.items() if pattern.search(name)), None)
     if _TABLE.search(name) or (_PEOPLE.search(name) and named is not Component.PROMPT):
         return None
@@ -66,6 +76,6 @@ def component_of(path: str, names: Names) -> Component | None:
 
 
 def _names_a_model_library(path: str) -> bool:
-    with suppress(OSError), open(path, "rb") as stream:
+    with suppress(OSError), io.FileIO(path) as stream:
         return _OF_A_MODEL.search(stream.read(512)) is not None
     return False

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from inspect import getattr_static
 from types import FrameType, ModuleType
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class Read(NamedTuple):
 
 imported: dict[str, bytes] = {}
 reads: dict[str, Read] = {}
+read_by_decisions: set[str] = set()
 revision = [0]
 """Counts the imports of the user's modules, and the reads that found a file changed."""
 
@@ -46,6 +48,11 @@ def file_of(module: object) -> str | None:
 
 
 def own_modules() -> list[ModuleType]:
+    return _own_modules(len(sys.modules), revision[0])
+
+
+@lru_cache(1)
+def _own_modules(*stamp: int) -> list[ModuleType]:
     return [each for each in list(sys.modules.values()) if file_of(each)]
 
 
@@ -79,9 +86,12 @@ def note_read(path: str, frames: Sequence[FrameType], may_hold: bool) -> None:
         if known is None or known.stamp != stamp:
             if known is None and len(reads) >= _MOST_READS:
                 return
-            data = _read(path, _HELD_UP_TO) if may_hold else None
+            data = _read(path, _HELD_UP_TO) if may_hold and stamp[0] else None  # A pipe has no size.
             reads[path] = Read(stamp, data, known.statements if known else set())
-            revision[0] += may_hold and (known is not None or not frames)
+            revision[0] += may_hold and known is not None
+        if not frames and path not in read_by_decisions:
+            read_by_decisions.add(path)
+            revision[0] += 1
         tops = (each for each in frames if each.f_code.co_name == "<module>")
         reads[path].statements.update(
             (os.path.abspath(each.f_code.co_filename), each.f_lineno) for each in tops

@@ -16,7 +16,11 @@ _MACHINES = re.compile(
 def variables_for(words: Collection[Any], packages: Collection[str]) -> dict[str, str]:
     """The variables that the code names, or that belong to a library that it imports. A secret is only a placeholder."""
     named = {each for each in words if isinstance(each, str)}
-    fields, prefixes = {each.upper() for each in named}, tuple(f"{each.upper()}_" for each in packages)
+    fields = {each.upper() for each in named}
+    # `langchain_openai` reads the variables of `openai`.
+    prefixes = tuple(
+        f"{each.upper()}_" for package in packages for each in (package, *package.split("_")[1:])
+    )
     found = {}
     for name, value in list(os.environ.items()):
         if known_secrets.is_secret_variable(name, value):

@@ -50,7 +50,7 @@ class Mirror:
 
     @classmethod
     def of(cls, path: str) -> str:
-        return path if is_below(path, [cls.root]) else cls.root + path
+        return path if not cls.root or is_below(path, [cls.root]) else cls.root + path
 
     @classmethod
     def recorded(cls, path: str) -> str:
@@ -125,10 +125,16 @@ class OpenSteps(StepInstrumentor):
         mode = str(args[1] if len(args) > 1 else kwargs.get("mode", "r"))
         options = {name: value for name, value in kwargs.items() if name not in ("file", "mode")}
         live = partial(self._live, run, path, mode, args, kwargs)
-        if not tape or tape.is_start_up or (who := _who(tape, path)) is Caller.IGNORED or is_model_file(path):
+        if (
+            not tape
+            or tape.is_start_up
+            or (who := _who(tape, path)) is Caller.IGNORED
+            or is_model_file(Mirror.of(path))
+        ):
             opened = live()
             if not self.is_replay and "r" in mode and (frames := own_frames()):
-                sources.note_read(path, frames, self._is_sealable(path))
+                is_lazy = here and is_model_file(path)
+                sources.note_read(path, [] if is_lazy else frames, self._is_sealable(path))
             return opened
         reopen = lambda name: run(name, mode.replace("x", "w"), *args[2:], **options)  # noqa: E731
         reads = "r" in mode or "+" in mode

@@ -71,6 +71,13 @@ class Steps:
         except Exception as error:
             self._failed(name, error)
 
+    def described(self, value: object) -> tuple[str, dict[str, Any]] | None:
+        """The instrumentor that can make a stand-in for a value, and its description of it."""
+        for name, each in list(self.installed.items()):
+            if (description := each.describe(value)) is not None:
+                return name, description
+        return None
+
     def ending(self, ended: tape.Tape) -> None:
         for each in self._enders:
             each.ending(ended)

@@ -23,6 +23,7 @@ class ReachingSteps(StepInstrumentor):
         if not self.is_replay:
             for name in ("connect", "connect_ex", "send", "sendall", "sendto"):
                 self.patches.wrap(socket.socket, name, _sending)
+            self.patches.when_imported("ssl", lambda ssl: self.patches.wrap(ssl.SSLSocket, "send", _sending))
             self.patches.wrap(subprocess.Popen, "__init__", _running)
             self.patches.wrap(os, "system", _running)
 

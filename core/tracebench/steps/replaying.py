@@ -111,6 +111,8 @@ class ReplayingTape(Tape):
 
     def _refuse(self, asked: Step) -> NoReturn:
         text, unused = _text(asked), self._unused()
+        if self._trail.ending == "stopped" and all(each.ending == "stopped" for each in unused):
+            raise Unrecorded  # This is as far as it got.
         nearest = max(
             [each for each in unused if each.kind == asked.kind][:50] or unused[:1],
             key=lambda each: (
@@ -162,7 +164,8 @@ class ReplayingTape(Tape):
     def _running(self, step: Step) -> Iterator[None]:
         """A step that never ended does not end now. Whoever gave up on it must give up again."""
         self._taken[step.kind] += 1
-        deadline = time.monotonic() + self._trail.seconds + _WAIT_SECONDS
+        is_the_end = self._trail.ending == "stopped" and not self._undelivered
+        deadline = time.monotonic() + (0 if is_the_end else self._trail.seconds + _WAIT_SECONDS)
         while self.is_open and time.monotonic() < deadline:
             yield
         raise Unrecorded
@@ -227,7 +230,13 @@ class ReplayingTape(Tape):
     def close(self) -> dict[str, Any]:
         """End the replay, and say how it went."""
         self.is_open = False
-        if self._is_close and (unused := [each for each in self._unused() if each.ending != "stopped"]):
+        # A generator may have taken steps after the last item that was read.
+        is_cut = self._trail.ending == "stopped" and self._trail.yielded is not None
+        if (
+            self._is_close
+            and not is_cut
+            and (unused := [each for each in self._unused() if each.ending != "stopped"])
+        ):
             self._differs("unasked", unused[0], _text(unused[0]), None)
         return {
             "difference": self.difference,

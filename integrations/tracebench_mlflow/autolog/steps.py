@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -46,11 +47,16 @@ def _is_root() -> bool:
 
 
 def _watched(function: Any, name: str | None, span_type: object) -> Any:
-    """What MLflow is to call inside its span."""
+    """What MLflow is to call inside its span. A notebook's function has no file to seal, so it stays a trace."""
     if kind := _KINDS.get(str(span_type)):
         return in_place_of(function, as_step(function, kind, name or function.__name__))
     code = getattr(inspect.unwrap(function), "__code__", None)
-    is_own = code and is_own_file(code.co_filename) and not hasattr(function, "tracebench_decision")
+    is_own = (
+        code
+        and os.path.isfile(code.co_filename)
+        and is_own_file(code.co_filename)
+        and not hasattr(function, "tracebench_decision")
+    )
     return in_place_of(function, traced_decision(function, _is_root)) if is_own else function
 
 

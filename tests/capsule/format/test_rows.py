@@ -16,7 +16,7 @@ from tracebench.capture.calls import CallWriter
 from tracebench.capture.pins import Pin
 from tracebench.capture.predictions import Prediction
 from tracebench.evidence.record import Component
-from tracebench.replay.predictions import _compare
+from tracebench.replay.predictions import compared
 
 PIN = Pin(Component.MODEL, Part(state="missing", source="models:/credit/1"))
 
@@ -73,7 +73,7 @@ def test_a_frame_comes_back_with_its_dtypes_and_order(frame):
     ],
 )
 def test_rounding_passes_only_on_another_runtime(replayed, differences, outcome):
-    assert _compare([0.5, "yes"], replayed, differences).outcome == outcome
+    assert compared([0.5, "yes"], replayed, differences).outcome == outcome
 
 
 def wide():
@@ -98,7 +98,7 @@ def test_a_model_that_changes_its_input_does_not_alter_the_recorded_request(make
     change(data)
     params.clear()
     prediction.record(writer, result, [])
-    _, batch, _ = writer.add_columns.call_args.args
+    batch = writer.add_columns.call_args.args[1]
     requests = batch.requests.rows()
     recorded = requests[0] if np.isscalar(result) else from_rows(requests, split(make()).form)
     assert np.asarray(recorded).tolist() == np.asarray(make()).tolist()

@@ -76,7 +76,7 @@ _decode = msgspec.msgpack.Decoder(Trail).decode
 def decode(data: bytes) -> Trail:
     try:
         return _decode(data)
-    except msgspec.MsgspecError as error:
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise Damaged(f"a decision's steps cannot be decoded: {error}") from None
 
 

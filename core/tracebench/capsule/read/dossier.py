@@ -160,7 +160,7 @@ def _step(step: Step) -> StepReport:
 
 def _trail(entry: Entry) -> dict[str, Any]:
     """A dossier's fields from the entry's trail."""
-    with suppress(arrays.MissingLibrary):  # A model's own detail may hold tensors.
+    with suppress(arrays.MissingLibrary):  # A model's own detail may hold arrays or tensors.
         if not (entry.erased or entry.fault) and (trail := trail_in(entry.detail())):
             common = decode(trail.common).steps if trail.common else []
             every = sorted([*trail.steps, *common], key=lambda each: each.number)

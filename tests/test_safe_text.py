@@ -39,3 +39,16 @@ def test_secret_names_are_told_from_settings():
 @given(st.text(st.characters()))
 def test_a_line_holds_nothing_that_a_terminal_obeys(text):
     assert not set(one_line(text)) & set("\n\r\x1b\x07\x9b\u202e\u2028")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<wsse:Password Type='text'>hunter2</wsse:Password>",
+        '{"pw": "hunter2"}',
+        "Bearer hunter2hunter2",
+        "sk_live_hunter2hunter2hunter2",
+    ],
+)
+def test_secrets_in_bodies_are_masked(text):
+    assert "hunter2" not in mask_secrets(text)

@@ -13,7 +13,7 @@ _SHORT = 400
 _T = TypeVar("_T")
 
 _SECRET_WORD = (
-    r"(?:pass(?:word|wd|phrase)|pwd|secret(?:[_.-]?key)?|(?:api|access|private|account)[_.-]?key"
+    r"(?:pass(?:word|wd|phrase)|pwd|(?<![a-z])pw|secret(?:[_.-]?key)?|(?:api|access|private|account)[_.-]?key"
     r"|(?:api|auth|access|refresh|session|security|bearer|hf|hub|github|tracking)[_.-]?token"
     r"|credentials?|authorization)"
 )
@@ -29,14 +29,16 @@ _SECRETS = (
     re.compile(
         r"()\b(?:sk-|sk_live_|sk_test_|hf_|gh[pousr]_|glpat-|xox[bap]-|dapi|AKIA|AIza)[A-Za-z0-9_-]{16,}"
     ),
+    re.compile(rf"(<(?:\w+:)?{_SECRET_WORD}(?: [^<>]*)?>)[^<]+", re.IGNORECASE),
     re.compile(r"(\bBearer )(?=[A-Za-z_.~+/-]*\d)[\w.~+/=-]{12,}"),
     re.compile(r"()\beyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"),
     re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+"),
 )
-_SIGNS = b"pass pwd secret key credential authoriz bearer sig= signature= sk- sk_ hf_ ghp_ gho_ ghu_ ghs_ ghr_ glpat xox dapi akia aiza eyj".split()
+_SIGNS = b"pass pw secret key credential auth bearer sig= signature= sk- sk_ hf_ ghp_ gho_ ghu_ ghs_ ghr_ glpat xox dapi akia aiza eyj".split()
 _WEAK_SIGNS = {b"token": re.compile(rb"token(?!s|iz)"), b"@": re.compile(rb"://[^\s]*@")}
 """Lower-case bytes with none of these signs hold nothing that the patterns above would mask."""
 _KEY_NAME = re.compile(r"(?:^|[_.-])(?:key|token|auth|pass|secret)$", re.IGNORECASE)
+_AUTH_SHAPE = re.compile(r"(?![a-z_]*$)\S{8,}")
 _KEY_SHAPE = re.compile(r"(?=\D*\d)[\w.~+/=-]{12,}")
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
@@ -57,7 +59,10 @@ def is_secret(name: str, value: str) -> bool:
     is_business_term = name.lower().endswith(("authorization", "credential", "credentials")) and re.fullmatch(
         r"[A-Za-z_ -]{0,30}", value
     )
-    is_key = _KEY_NAME.search(name) and _KEY_SHAPE.fullmatch(value)  # `SORT_KEY = "name"` is no secret.
+    if name == "token" and re.fullmatch(r"\D{0,15}", value):  # A word, as a tagger gives it.
+        return False
+    shape = _AUTH_SHAPE if name.lower().endswith("auth") else _KEY_SHAPE
+    is_key = _KEY_NAME.search(name) and shape.fullmatch(value)  # `SORT_KEY = "name"` is no secret.
     return bool(is_key or (value and is_secret_name(name) and not is_business_term))
 
 

@@ -183,7 +183,7 @@ def test_the_clock_ids_and_random_numbers_come_back(ran):
             return [
                 Answer(), uuid4(), cards, choice("abcdef"), chance(), seconds(), perf_counter(), time.time_ns(), dt.date.today(),
                 dt.datetime.now(dt.UTC), time.strftime("%c"), time.gmtime().tm_sec, own.random(), fast.random(),
-                np.random.rand(), STARTED,
+                np.random.rand(), np.random.default_rng().random(), STARTED,
             ]
 
         decide(), decide()
@@ -440,3 +440,17 @@ def test_a_decision_that_is_cancelled_replays_as_far_as_it_got(ran):
     [shown] = job.shown()
     assert [each["ending"] for each in (shown, *shown["steps"])] == ["stopped", "returned", "stopped"]
     job.assert_exact(1)
+
+
+def test_erase_lists_the_decisions_about_others_whose_steps_name_the_subject(ran):
+    job = ran(
+        """
+        import tracebench
+        decide = tracebench.decision(subject="who")(lambda who: who in open("customers.csv").read())
+        decide("ann-8" + str(1)), decide("bob-82")
+        """,
+        {"customers.csv": "who\nann-81\nbob-82\n"},
+    )
+    other = job.shown()[1]["id"]
+    [note] = job.cli.json("erase", "--subject", "ann-81")["notes"]
+    assert "1 decision" in note and other in note

@@ -214,6 +214,10 @@ def test_methods_closures_and_registered_rules_replay(ran):
         def by_rules(amount):
             return [rule(amount) for rule in RULES]
 
+        @tracebench.decision
+        def injected(service):
+            return service.model.predict([[0]])[0], {"token": "Paris"}
+
         def main():
             parser = argparse.ArgumentParser()
             parser.add_argument("--rate", default=0.25)
@@ -227,7 +231,7 @@ def test_methods_closures_and_registered_rules_replay(ran):
             def priced(who, database, extra=1):
                 return look(who), rate * model.predict([[0]])[0] + extra, database.execute("select 1").fetchall()
 
-            priced("ann", sqlite3.connect(":memory:"))
+            priced("ann", sqlite3.connect(":memory:")), injected(Service(1))
             Service(4.5).decide("ann"), Service(5.5).decide("bob"), by_rules(3)
 
         if __name__ == "__main__":
@@ -236,8 +240,8 @@ def test_methods_closures_and_registered_rules_replay(ran):
         registry="RULES = []\ndef rule(function):\n    RULES.append(function)\n    return function",
         plugins="from registry import rule\n@rule\ndef large(amount): return amount > 2",
     )
-    assert job.answers() == [["main.py", 4, [[1]]], True, False, [[True], "timed"]]
-    job.assert_exact(4)
+    assert job.answers() == [["main.py", 4, [[1]]], [3, {"token": "Paris"}], True, False, [[True], "timed"]]
+    job.assert_exact(5)
 
 
 def test_what_no_start_up_builds_is_a_named_gap(ran):
@@ -414,3 +418,61 @@ def test_torch_models_and_pipelines_run_again_with_their_random_state(ran):
     """)
     assert job.kinds() == [["model", "model"]] * 2 and shares(job.audit()) == [100] * 3
     assert job.assert_exact(2)["steps"] == {"rerun": 4, "from_record": 0}
+
+
+def test_a_service_that_is_an_argument_keeps_its_table_out_and_a_requests_own_object_replays(ran):
+    job = ran(
+        """
+        import dataclasses, os, tracebench
+
+        class Book:
+            def __init__(self, people):
+                self.rows = {who: {"note": f"{who}-is-ill"} for who in people}
+
+            @tracebench.step
+            def note(self, who):
+                return self.rows[who]["note"]
+
+        @dataclasses.dataclass
+        class Quote:
+            who: str
+
+            @tracebench.decision(subject=lambda self: self.who)
+            def price(self):
+                return len(self.who)
+
+        class Case:
+            def __init__(self, who):
+                self.who = who
+
+            @tracebench.decision(subject=lambda self: self.who)
+            def settle(self):
+                return self.who.upper()
+
+        log = open("out.csv", "a")
+        book = Book(os.environ["WHO"].split())
+
+        @tracebench.decision(subject="who")
+        def decide(who, book):
+            print(os.environ.get("WHO"), file=log)
+            return book.note(who)
+
+        for who in os.environ["WHO"].split():
+            decide(who, book), Quote(who).price(), Case(who).settle()
+        """,
+        environment={"WHO": "ann-81 bob-82"},
+    )
+    assert job.shown()[1]["request"]["value"] == {"self": {"who": "ann-81"}} and job.assert_exact(6)
+    assert job.cli.json("erase", "--subject", "ann-81")["notes"] == [] and not job.holds("ann-81")
+
+
+def test_rows_that_start_up_fetches_are_a_gap(ran):
+    job = ran("""
+        import sqlite3, tracebench
+
+        LIMITS = dict(sqlite3.connect(":memory:").execute("select 'ann' || '-81', 5").fetchall())
+        tracebench.decision(lambda: len(LIMITS))()
+    """)
+    assert "line 4 of __main__ fetches" in str(job.audit()["components"]["config"]) and not job.holds(
+        "ann-81"
+    )

@@ -27,7 +27,7 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(HARMLESS, inner) | inner.map(Box),
     max_leaves=8,
 )
-PIECES = "password api_key access_token token sig = : ? & @ // https me sk- hf_ ghp_ AKIA Bearer eyJ . \" ' 1 a1b2c3d4e5f6g7h8i9"
+PIECES = "password api_key access_token token sig = : ? & @ // https me sk- hf_ ghp_ AKIA Bearer eyJ < > pw . \" ' 1 a1b2c3d4e5f6g7h8i9"
 
 
 @given(VALUES)

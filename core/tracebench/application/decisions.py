@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast, overload
 from weakref import WeakKeyDictionary
 
 from tracebench import instants, known_secrets
+from tracebench.application.arguments import PLAIN, take_held
 from tracebench.application.sealing import Application, Call, Moment
 from tracebench.application.writing import Made, encoded, write
 from tracebench.capsule.format import objects, payloads
@@ -29,7 +30,6 @@ from tracebench.steps.tape import Place, apassed_on, idle, open_place, passed_on
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Subject = str | Callable[..., object] | None
-_DATA = {str, int, float, bool, bytes, type(None), list, tuple, dict}
 
 
 def step(function: _Function) -> _Function:
@@ -172,20 +172,6 @@ class Decider:
         return known[key]
 
 
-def _held(session: Session, named: dict[str, Any]) -> dict[str, Any]:
-    """Take out the arguments that are not data but part of the application, such as `self`, a model or a connection."""
-    held = {}
-    for name, value in list(named.items()):
-        if type(value) not in _DATA and (
-            name in ("self", "cls")
-            or callable(value)
-            or any(each.kind_of(value) for each in session.watchers())
-            or session.steps.described(value)
-        ):
-            held[name] = named.pop(name)
-    return held
-
-
 class Making:
     """One decision, from its call to its answer."""
 
@@ -204,9 +190,9 @@ class Making:
         tape.subjects.update(dict.fromkeys(decider.subjects(session, named, args, kwargs)))
         self._call = Call({}, tape.subjects)
         try:
-            if not _DATA.issuperset(map(type, named.values())):
+            if not PLAIN.issuperset(map(type, named.values())):
                 session.watch_decisions()
-                self._call = Call(_held(session, named), tape.subjects)
+                self._call = Call(take_held(session, named), tape.subjects)
             self._application = decider.application(session, self._call.held)
             self._moment = moment = self._application.now(self._call)
             tape.words, tape.pinned, tape.held = moment.sealed.words, moment.pinned, moment.held
@@ -230,7 +216,7 @@ class Making:
         except BaseException as error:
             self._end(error)
             raise
-        if type(result) not in _DATA:
+        if type(result) not in PLAIN:
             if inspect.iscoroutine(result):
                 return self._awaited(result, here)
             if inspect.isgenerator(result) or inspect.isasyncgen(result):
@@ -288,5 +274,9 @@ class Making:
         else:
             output = encoded(result if error is None else described_error(error), tape, "its answer")
 
-        moment = self._moment and self._application.after(self._moment, tape.models, self._call)
+        values = (
+            self._request[1],
+            *(each for step in trail.steps for each in (step.output, step.error, *step.items)),
+        )
+        moment = self._moment and self._application.after(self._moment, tape.models, values, self._call)
         write(session, self._recorder, Made(self._time, self._request, output, trail, tape, moment))

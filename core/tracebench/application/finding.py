@@ -3,7 +3,6 @@
 import builtins
 import inspect
 import os
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from types import FunctionType
 from typing import Any
@@ -12,7 +11,6 @@ from tracebench.application import slicing
 from tracebench.application.modules import Loader, Module, module_name
 from tracebench.application.slicing import Slice
 from tracebench.application.state import ABSENT, DEFINITIONS, FUNCTION, MODULE, Root, Surroundings
-from tracebench.capsule.format import objects
 from tracebench.environment import sources
 from tracebench.steps.functions import step_codes
 from tracebench.steps.interface import StepInstrumentor
@@ -63,10 +61,6 @@ class Needs:
         deciding = {getattr(inner, "__name__", ""), *self.code.called()}
         for key in extra:
             self._need(*key)
-        for each in list(objects.own_classes):  # Only a step's own code may mention the class of its result.
-            module, _, name = each.partition(":")
-            if module in sys.modules and "<locals>" not in name:
-                self._need(module, name.partition(".")[0])
         self.code.settle()
         unbuilt = [
             label

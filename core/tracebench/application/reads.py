@@ -13,6 +13,7 @@ from tracebench.application.slicing import Slice
 from tracebench.environment import sources
 from tracebench.environment.files import component_of, is_secret_file, listed_as
 from tracebench.environment.installed import is_below
+from tracebench.environment.statements import Statement
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component
 from tracebench.safe_text import one_line
@@ -21,6 +22,16 @@ from tracebench.store import blobs
 
 _MOST_IN_A_FOLDER = 200
 _MOST_NAMED = 5
+_WRITING = {"a", "w", "x", "ab", "wb", "a+", "w+"}
+_FETCHING = {
+    "read_sql",
+    "read_sql_query",
+    "read_sql_table",
+    "read_database",
+    "fetchall",
+    "fetchmany",
+    "fetchone",
+}
 _TEXT_LIMIT = 16 << 20
 _DATA = re.compile(
     r"\.(?:csv|tsv|parquet|feather|arrow|xlsx?|jsonl?|ndjson|txt|md|np[yz]|pkl|pickle|joblib|xml|pdf)(?:\.gz)?$"
@@ -71,7 +82,7 @@ class Reads:
                 self._changed += [path] if path in needed else []
                 continue
             is_listed = listed_as(path, names) is not None
-            if component and (is_listed or component is Component.MODEL or not _names_any(content, subjects)):
+            if component and (is_listed or component is Component.MODEL or not names_any(content, subjects)):
                 self.sealed[path] = component, content
             elif path in needed:
                 self._data.append(path)
@@ -89,7 +100,10 @@ class Reads:
             if not isinstance(each.node, ast.Import | ast.ImportFrom)
         ]
         called = {name for _, each in ran for name in each.now.reads}
-        texts = {text for _, each in ran for text in each.now.constants}
+        texts = {
+            text for _, each in ran if _WRITING.isdisjoint(each.now.constants) for text in each.now.constants
+        }
+        self._queries = [(module.name, each.node.lineno) for module, each in ran if _fetches(each)]
         texts.update(
             text
             for _, each in ran
@@ -121,12 +135,22 @@ class Reads:
     def blockers(self) -> Iterator[str]:
         for path in self._changed:
             yield f"the file {one_line(os.path.basename(path))}, which has changed or gone since it was read"
+        for module, line in self._queries:
+            yield f"the rows that line {line} of {module} fetches at start-up: fetch them inside the decision"
         for path in self._data[:_MOST_NAMED]:
             what = f"the data file {one_line(os.path.basename(path))} ({_digest(path)}), which may hold personal data"
             yield f"{what}: read it in a @tracebench.step, or list it under names.config.artifacts"
 
 
-def _names_any(content: Path | bytes, subjects: Collection[str]) -> bool:
+def _fetches(statement: Statement) -> bool:
+    """Whether start-up takes a value from a database. Nothing is recorded then, since the rows may be anyone's."""
+    if not isinstance(statement.node, ast.Assign | ast.AnnAssign | ast.For):
+        return False
+    selects = any(str(each).lstrip().lower().startswith("select ") for each in statement.now.constants)
+    return not _FETCHING.isdisjoint(statement.attributes) or (selects and "execute" in statement.attributes)
+
+
+def names_any(content: Path | bytes, subjects: Collection[str]) -> bool:
     """A short number would be found in any file."""
     names = [re.escape(each.encode(errors="replace")) for each in subjects if len(each) > 2 + each.isdigit()]
     word = rb"(?<![\w.])(?:%b)(?!\w)" % b"|".join(names[:_MOST_NAMED])

@@ -57,6 +57,10 @@ from tracebench.steps.requests import described_error
 from tracebench.steps.tape import Place, place
 
 _LEAST_SECONDS = 60
+_STATE = (
+    "each decision is replayed alone, so one that leaned on a cache or on anything else that is not recorded diverges: "
+    "put that behind a @tracebench.step"
+)
 
 
 class _TooSlow(BaseException):
@@ -110,7 +114,11 @@ class ApplicationReplayer(Replayer):
         start_up.run()
         with suppress(Exception):
             self._assign_all(values)
+        signal.setitimer(
+            signal.ITIMER_REAL, _LEAST_SECONDS, _LEAST_SECONDS
+        )  # One may go on to serve for ever.
         start_up.initialize(self._loop)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         with suppress(Exception):
             self._assign_all({**own, **self._shared})
         start_up.finish()
@@ -260,7 +268,14 @@ class ApplicationReplayer(Replayer):
         answer = Result("exact", differences=differences)
         if ran["answer"] not in (None, recorded):
             answer = compared(payloads.decode(recorded), payloads.decode(ran["answer"]), differences)
-        return [replace(stepping.judged(answer, report), steps=report["steps"])]
+        result = stepping.judged(answer, report)
+        return [
+            replace(
+                result,
+                steps=report["steps"],
+                notes=(_STATE,) if result.outcome == "diverged" else result.notes,
+            )
+        ]
 
     def new_answers(
         self, artifacts: Artifacts, batch: Sequence[Member], ran: Any

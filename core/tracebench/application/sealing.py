@@ -4,13 +4,13 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracebench.application import modules, storing
 from tracebench.application.finding import ENTRY, Key, Needs, step_lines
-from tracebench.application.reads import Reads
+from tracebench.application.reads import Reads, names_any
 from tracebench.application.state import ABSENT, DEFINITIONS, Root
 from tracebench.application.storing import Sealed, encoded_values
 from tracebench.capsule.format import objects
@@ -76,6 +76,7 @@ class Application:
         """The sealed files' texts."""
         self._running = modules.running_lines()  # By a later call, a script has gone on into its batch.
         self._extra: set[Key] = set()
+        self._classes: set[str] = set()
         self._stamp: object = None
         self._environment: dict[Any, Any] = {}
         self._variables: dict[str, str] = {}
@@ -98,7 +99,7 @@ class Application:
         return self._session.steps.described(value)
 
     def _is_stale(self) -> bool:
-        return self._stamp != (sources.revision[0], len(objects.own_classes), len(self._extra))
+        return self._stamp != (sources.revision[0], len(self._extra))
 
     def now(self, call: Call) -> Moment:
         """The application as it is."""
@@ -117,16 +118,28 @@ class Application:
                 self._seal(call)
             return self._moment()
 
-    def after(self, moment: Moment, called: Collection[Pin], call: Call) -> Moment:
+    def after(self, moment: Moment, called: Collection[Pin], values: Iterable[bytes], call: Call) -> Moment:
         """The moment again, with the code that the decision imported, or turned out to need, as it ran."""
         for pin in called:
             self._extra.update((name, DEFINITIONS) for name in (pin.code.modules if pin.code else ()))
+        if (
+            unmet := objects.own_classes.keys() - self._classes
+        ):  # Only a step's own code may mention its result's class.
+            data = b"".join(values)
+            for each in (each for each in unmet if objects.own_classes[each] in data):
+                self._classes.add(each)
+                module, _, name = each.partition(":")
+                self._extra.update(
+                    {(module, name.partition(".")[0])} - self._needs.code.needed.keys()
+                    if "<" not in name
+                    else ()
+                )
         if not self._is_stale():
             return moment
         with self._lock, unrecorded():
             self._seal(call)
-            values = {**self._moment().values, **moment.values}
-            return moment._replace(sealed=self._sealed, own=_own(values, self._sealed))
+            state = {**self._moment().values, **moment.values}
+            return moment._replace(sealed=self._sealed, own=_own(state, self._sealed))
 
     def _has_other_variables(self) -> bool:
         if self._environment != _environment():
@@ -155,7 +168,7 @@ class Application:
             _own(values, self._sealed),
             tuple(dict.fromkeys(pin for *_, pin in models)),
             tuple(
-                f"the {kind} in {shorten(label, 40)}, which no start-up builds"
+                f"the {kind} in {shorten(label, 40)}, which no start-up builds: make it at the top of a module"
                 for root in roots.values()
                 for label, kind in root.missing()
             ),
@@ -177,7 +190,10 @@ class Application:
         for _ in range(_MOST_PASSES):
             known = len(self.words), len(self._texts), len(self._files), len(self.written)
             needs = Needs(self, load, self._function, call.held, list(self._extra))
-            variables = variables_for(needs.code.words, needs.packages())
+            named = variables_for(needs.code.words, needs.packages())
+            variables = {
+                name: each for name, each in named.items() if not names_any(os.fsencode(each), call.subjects)
+            }
             paths = [str(root.value) for root in needs.roots.values() if isinstance(root.value, str | Path)]
             reads = Reads(
                 needs.code, [*paths, *variables.values()], session.settings.known_names(), call.subjects
@@ -189,5 +205,5 @@ class Application:
             if known == (len(self.words), len(self._texts), len(self._files), len(self.written)):
                 break
         self._sealed = storing.store(session.pins, needs, reads, variables, list(load.blockers))
-        self._needs, self._variables = needs, variables
-        self._stamp = sources.revision[0], len(objects.own_classes), len(self._extra)
+        self._needs, self._variables = needs, named
+        self._stamp = sources.revision[0], len(self._extra)

@@ -151,11 +151,19 @@ class Root:
 
     def _text(self, value: Any, label: str, is_setting: bool) -> Node:
         text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
-        if isinstance(value, SecretStr) or is_secret(label, text):
+        if (
+            isinstance(value, SecretStr)
+            or is_secret(label, text)
+            or known_secrets.without_known(text) == MASK
+        ):
             known_secrets.remember(text)
             return ["value", MASK if isinstance(value, str) else value]
         if not self.around.is_sealed(text):
             is_setting = is_setting or bool(_SETTING.search(label) or _PLACE.fullmatch(text))
+            # What an object that is made for one request is given, and keeps unchanged, is that request's own.
+            is_setting |= (
+                self.is_local and len(self._above) == 1 and objects.fields_of(self.value) is not None
+            )
             if not is_setting or label in self.around.written:
                 self._unkept(value, label)
                 return None
@@ -251,11 +259,7 @@ class Root:
         if hasattr(value, "__dict__"):
             self._watched.append((vars(value), dict(vars(value))))
         self.is_whole &= not getattr(value, "__pydantic_private__", None) and _has_plain_bases(value)
-        is_record = (
-            isinstance(value, tuple)
-            or hasattr(value, "model_fields_set")
-            or hasattr(value, "__dataclass_fields__")
-        )
+        is_record = objects.is_record(value)
         used = {name: each for name, each in fields.items() if is_record or name in self.around.words}
         return [
             "object",

@@ -2,9 +2,8 @@
 
 import json
 import os
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from tracebench.application.sealing import Moment
 from tracebench.capsule.format import objects, payloads, steps
@@ -19,16 +18,15 @@ from tracebench.capture.pins import Pin
 from tracebench.capture.predictions import as_subject
 from tracebench.capture.session import Session
 from tracebench.evidence.record import Component, State
-from tracebench.replay.interface import LOADED
+from tracebench.replay.interface import APPLICATION, LOADED
 from tracebench.steps.recording import RecordingTape, as_digests, redacted
 from tracebench.store.ingest import Ingest
 
-REPLAYER = "application"
 _SEED = "its draws are in its steps"
 _UNSEALED: Parts = {
     Component.MODEL: (Part(state=State.MISSING, source="the application could not be sealed"),)
 }
-_recorders: WeakKeyDictionary[RunWriter, CallWriter] = WeakKeyDictionary()
+_calls_of = lru_cache(8)(CallWriter)
 
 
 class Made(NamedTuple):
@@ -84,11 +82,7 @@ def _parts(made: Made, pins: tuple[Pin, ...], loaded: tuple[Pin, ...], ingest: I
 def write(session: Session, recorder: RunWriter | None, made: Made) -> None:
     """Write to the recorder that was open, if one was, and else to the job's run."""
     time, request, output, trail, tape, moment = made
-    calls = (
-        (_recorders.get(recorder) or _recorders.setdefault(recorder, CallWriter(recorder)))
-        if recorder
-        else session.writer()
-    )
+    calls = _calls_of(recorder) if recorder else session.writer()
     writer = calls.run
     try:
         trail.state = moment.own if moment else b""
@@ -110,7 +104,7 @@ def write(session: Session, recorder: RunWriter | None, made: Made) -> None:
         blockers = [*moment.sealed.blockers, *moment.blockers] if moment else []
         blockers += trails.blockers_of(tape)
         shape = moment and moment.sealed, pins, loaded, trails.shape_of(tape)
-        context = calls.context(REPLAYER, shape, partial(_parts, made, pins, loaded), blockers[:5])
+        context = calls.context(APPLICATION, shape, partial(_parts, made, pins, loaded), blockers[:5])
         origin, others = origins(list(tape.traces))
         subject, batch = as_subject(tuple(tape.subjects)), Batch(os.urandom(16).hex(), 1)
         detail = within_limit(b"b" + steps.encode(trail))

@@ -188,6 +188,12 @@ def _read_tree(node: ast.AST, statement: Statement, uses: Uses, package: str) ->
             with suppress(ImportError):
                 module = resolve_name("." * node.level + (node.module or ""), package)
                 statement.imports += [(module, each.name) for each in names]
+    if isinstance(node, _FUNCTIONS) and node.name in ("__init__", "__post_init__"):
+        before = set(statement.later.stored)
+        for line in node.body:
+            _read_tree(line, statement, statement.later, package)
+        statement.later.stored = before  # What a constructor sets does not change afterwards.
+        return
     uses.changes.update(map(chain_of, getattr(node, "decorator_list", ())))
     for name, value in ast.iter_fields(node):
         inner = statement.later if name == "body" and isinstance(node, (*_FUNCTIONS, ast.Lambda)) else uses

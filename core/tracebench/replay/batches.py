@@ -21,6 +21,7 @@ from tracebench.environment.runtime import VARIABLES
 from tracebench.errors import Damaged
 from tracebench.evidence.record import Component
 from tracebench.replay.interface import (
+    APPLICATION,
     LOADED,
     Member,
     NotReplayable,
@@ -85,8 +86,19 @@ class Replay:
 
     def run(self, segment: Segment, wanted: Sequence[int]) -> Iterator[list[Replayed]]:
         """Replay the decisions at the sorted positions `wanted`, each within its recorded batch."""
-        if not wanted:
-            return
+        contexts = segment.manifest.contexts
+        starts = {name: _start_up_of(each) for name, each in contexts.items()}
+        kinds = list(dict.fromkeys(starts.values())) if wanted else []
+        # Starting an application takes seconds. So take a few at a time, and not each decision in turn.
+        for at in range(0, len(kinds), _ROOMS_KEPT):
+            chosen = kinds[at : at + _ROOMS_KEPT]
+            yield from self._run_contexts(
+                segment, wanted, {name for name in starts if starts[name] in chosen}
+            )
+
+    def _run_contexts(
+        self, segment: Segment, wanted: Sequence[int], contexts: set[str]
+    ) -> Iterator[list[Replayed]]:
         for _, members in groupby(
             scan(segment), lambda each: (each.record.batch or each.position, each.record.context)
         ):
@@ -94,7 +106,7 @@ class Replay:
             asked = wanted[
                 bisect_left(wanted, batch[0].position) : bisect_left(wanted, batch[-1].position + 1)
             ]
-            if asked:
+            if asked and batch[0].record.context in contexts:
                 results = dict(
                     zip((each.position for each in batch), self._batch(segment, batch), strict=True)
                 )
@@ -248,6 +260,10 @@ class Replay:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (folder / name).hardlink_to(copy)
         return folder
+
+
+def _start_up_of(context: Context) -> str | None:
+    return context.components[Component.CONFIG][-1].tree if context.replayer == APPLICATION else None
 
 
 def _filled(

@@ -23,6 +23,7 @@ from tracebench.plugins import plugins
 from tracebench.replay import stepping
 from tracebench.replay.batches import Replay
 from tracebench.replay.interface import (
+    APPLICATION,
     OTHER_MODEL,
     Artifacts,
     Member,
@@ -36,7 +37,6 @@ from tracebench.replay.predictions import THREADS_TOLERANCE, PredictionReplayer,
 from tracebench.replay.replaying import positions_of
 from tracebench.store import blobs
 
-_APPLICATION = "application"
 _NO_CALL = "no call on rows was recorded with it, so there is nothing to give the model"
 _UNPAIRED = "the model's answers cannot be paired with the rows that it was given"
 _IN_PART = "some decisions were run without the rest of their batch, which matters if a model's rows affect each other"
@@ -149,7 +149,7 @@ class _WithOtherModel(Replay):
         """Of the recorded model only the job's own modules stay, and only for a model that brings none."""
         if not context.replayer:
             raise NotReplayable(Reason.NO_REPLAYER, _NO_CALL)
-        if context.replayer == _APPLICATION:
+        if context.replayer == APPLICATION:
             return context
         parts = context.components.get(Component.MODEL, ())
         may_use = self._options.trust_code and not self._has_own_code
@@ -163,7 +163,7 @@ class _WithOtherModel(Replay):
         return self._code_trees[tree]
 
     def _replayer(self, context: Context) -> Replayer:
-        is_whole = context.replayer == _APPLICATION
+        is_whole = context.replayer == APPLICATION
         return _Judge(super()._replayer(context) if is_whole else self._runner, self._has_own_code)
 
     def _folders(self, segment: Segment, context: Context, every_part: bool) -> dict[str, str]:

@@ -72,6 +72,8 @@ class Result:
     """How many steps of each kind were taken. A `model` ran again, and every other came from the record."""
 
 
+APPLICATION = "application"
+"""The replayer of whole decisions."""
 LOADED, OTHER_MODEL = "loaded.json", "other"
 """Beside the components, a replay job may name the folder of a part that has this file, and that of a model to compare."""
 Artifacts = Callable[[str], Path]

@@ -100,6 +100,11 @@ class RandomSteps(StepInstrumentor):
             wrapper = drawing("random", f"random.{name}")
             self.patches.wrap(random, name, wrapper)
             self.patches.replace(vars(random)["_inst"], name, getattr(random, name))
+        self.patches.when_imported("numpy.random.bit_generator", self._watch_seeds)
+
+    def _watch_seeds(self, module: Any) -> None:
+        """A NumPy generator that is given no seed takes one from here."""
+        self.patches.wrap(module, "randbits", drawing("random", "numpy.random.SeedSequence"))
 
 
 class _OsOfUuid(wrapt.ObjectProxy):  # type: ignore[type-arg]

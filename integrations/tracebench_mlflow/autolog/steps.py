@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType
@@ -49,7 +49,7 @@ def _is_root() -> bool:
 def _watched(function: Any, name: str | None, span_type: object) -> Any:
     """What MLflow is to call inside its span. A notebook's function has no file to seal, so it stays a trace."""
     if kind := _KINDS.get(str(span_type)):
-        return in_place_of(function, as_step(function, kind, name or function.__name__))
+        return in_place_of(function, as_step(function, kind, name or getattr(function, "__name__", kind)))
     code = getattr(inspect.unwrap(function), "__code__", None)
     is_own = (
         code
@@ -64,15 +64,26 @@ def _cells(function: Any) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def _traced_already() -> Iterator[Any]:
-    for module in own_modules():
-        for value in list(vars(module).values()):
-            is_own_class = isinstance(value, type) and value.__module__ == module.__name__
-            for each in list(vars(value).values()) if is_own_class else [value]:
-                while type(each) is FunctionType:
-                    if each.__code__.co_filename.endswith("mlflow/tracing/fluent.py"):
-                        yield each
-                    each = vars(each).get("__wrapped__")
+def _traced_in(values: Iterable[Any]) -> Iterator[Any]:
+    """MLflow's wrappers among these functions and the methods of these classes."""
+    for value in values:
+        for each in list(vars(value).values()) if isinstance(value, type) else [value]:
+            while type(each) is FunctionType:
+                if "__mlflow_traced__" in vars(each):
+                    yield each
+                each = vars(each).get("__wrapped__")
+
+
+def _pickled_with(model: Any) -> list[Any]:
+    """A loaded pyfunc's class, and the script's functions that cloudpickle copied with it."""
+    found = list(type(getattr(model._model_impl, "python_model", None)).__mro__)
+    for each in found:
+        members = vars(each).values() if isinstance(each, type) else inspect.unwrap(each).__globals__.values()
+        is_copy = each.__module__ == "__main__"
+        found += [
+            one for one in members if is_copy and type(one) in (type, FunctionType) and one not in found
+        ]
+    return found
 
 
 class MlflowSteps(StepInstrumentor):
@@ -88,15 +99,27 @@ class MlflowSteps(StepInstrumentor):
     def patch(self, library: Any) -> None:
         for name in ("_wrap_function", "_wrap_generator"):
             self.patches.wrap(library, name, _tracing)
-        for wrapper in list(_traced_already()):
+        self._adopt(value for module in own_modules() for value in list(vars(module).values()))
+        self.patches.when_imported("mlflow", self._silence if self.is_replay else self._watch_spans)
+        self.patches.when_imported(
+            "mlflow.pyfunc", lambda module: self.patches.wrap(module.PyFuncModel, "__init__", self._unpickled)
+        )
+
+    def _adopt(self, values: Iterable[Any]) -> None:
+        """Watch the functions that were traced before we were installed, or in another process."""
+        for wrapper in list(_traced_in(values)):
             with suppress(KeyError, AttributeError):
                 cells = _cells(wrapper)
-                opener = cells.get("_WrappingContext") or cells["_start_stream_span"]
-                options = _cells(getattr(opener.cell_contents, "_wrapping_logic", opener.cell_contents))
+                opener = (cells.get("_WrappingContext") or cells["_start_stream_span"]).cell_contents
+                options = _cells(getattr(opener, "_wrapping_logic", opener))
                 given = (options[each].cell_contents for each in ("name", "span_type"))
                 if type(function := cells["fn"].cell_contents) is FunctionType:
                     self.patches.replace(cells["fn"], "cell_contents", _watched(function, *given))
-        self.patches.when_imported("mlflow", self._silence if self.is_replay else self._watch_spans)
+
+    def _unpickled(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
+        run(*args, **kwargs)
+        with suppress(AttributeError):
+            self._adopt(_pickled_with(model))
 
     def _watch_spans(self, mlflow: Any) -> None:
         self.patches.wrap(mlflow.entities.LiveSpan, "end", _ending_span)

@@ -117,6 +117,10 @@ def test_a_pyfunc_is_one_decision_for_each_row_and_each_row_keeps_its_own_steps(
     job = ran(
         START
         + """
+    @mlflow.trace(span_type="TOOL")
+    def pay(who):
+        return os.system("echo paid >> $WORLD/payments")
+
     class Agent(mlflow.pyfunc.PythonModel):
         def load_context(self, context):
             self.client, self.database = openai.OpenAI(), sqlite3.connect(os.environ["WORLD"] + "/notes.db")
@@ -128,6 +132,7 @@ def test_a_pyfunc_is_one_decision_for_each_row_and_each_row_keeps_its_own_steps(
             return [self.answer(who) for who in model_input.who]
 
         def answer(self, who):
+            pay(who)
             [note] = self.database.execute("select ? || '-is-ill'", [who]).fetchone()
             return self.client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": note}]).choices[0].message.content
 
@@ -142,9 +147,10 @@ def test_a_pyfunc_is_one_decision_for_each_row_and_each_row_keeps_its_own_steps(
     """,
         environment={"WHO": "ann-81 bob-82 cat-83", "TRACEBENCH_SUBJECT_COLUMN": "who", "ALL": "-everyone"},
     )
-    assert job.kinds() == [["sql", "http"]] * 3 + [[]] * 3 and not job.holds("-for-everyone")
+    assert job.kinds() == [["tool", "sql", "http"]] * 3 + [[]] * 3 and not job.holds("-for-everyone")
     assert "ann-81" not in str(job.shown("--subject", "bob-82")) and job.assert_exact(6)
     job.cli.json("erase", "--subject", "ann-81")
     verdict = job.replayed("--attach")
     assert verdict["counts"] == {"exact": 2, "not_replayable": 2} and not job.holds("ann-81")
     assert job.audit()["proof"]["state"] != "failed" and len(provider.requests) == 3
+    assert Path("payments").read_text() == "paid\n" * 3

@@ -39,8 +39,8 @@ codecs: dict[type, Codec] = {
 }
 """By class, which stands for its subclasses too. Instrumentors add to it."""
 _OF_OS_ERRORS = ("errno", "strerror", "filename")
-own_classes: dict[str, None] = {}
-"""The names of the user's classes that have been encoded. A replay must define them."""
+own_classes: dict[str, bytes] = {}
+"""The names of the user's classes that have been encoded, and how a payload spells each. A replay must define them."""
 
 
 def name_of(cls: Any) -> str:
@@ -49,6 +49,11 @@ def name_of(cls: Any) -> str:
 
 def _codec(cls: type) -> Codec | None:
     return next((codecs[each] for each in cls.__mro__ if each in codecs), None)
+
+
+def is_record(value: object) -> bool:
+    """Whether its class declares its fields, as a dataclass, a named tuple and a pydantic model do."""
+    return isinstance(value, BaseModel | tuple) or dataclasses.is_dataclass(value)
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
@@ -85,7 +90,7 @@ class _Typed(payloads.Writer):
         if isinstance(value, BaseModel):
             node["unset"] = sorted(vars(value).keys() - value.model_fields_set)
         if is_own(value):
-            own_classes[node["class"]] = None
+            own_classes[node["class"]] = f'"class":"{node["class"]}"'.encode()
         return node
 
 
@@ -105,7 +110,7 @@ def _masked(value: Any, key: object = "") -> Any:
         return _masked(value.decode("latin-1"), key).encode("latin-1")
     if type(value) is not str:
         return value
-    return MASK if key and type(key) is str and is_secret(key, value) else known_secrets.masked(value)
+    return MASK if type(key) is str and is_secret(key, value) else known_secrets.masked(value)
 
 
 def encode(value: object, lost: list[str] | None = None) -> bytes:

@@ -24,7 +24,7 @@ from tracebench.capsule.write import publishing
 from tracebench.config import Settings
 from tracebench.errors import Unreachable
 from tracebench.evidence.runs import TrackedRun
-from tracebench.safe_text import one_line
+from tracebench.safe_text import counted, one_line
 from tracebench.store import strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.objects import Objects
@@ -83,6 +83,12 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
     for run in runs if query.subject or not matched else ():
         problems += (Problem("unreachable", copy) for copy in unreached.journals_elsewhere(run))
     notes = [] if matched else [one_line(note) for run in runs for note in _earlier_erasures(run)]
+    notes += (
+        f"{counted(len(run.mentions), 'decision')} of {run.name} about others, such as {min(run.mentions)}, also name this "
+        "subject, as in a step that read a whole file. They were not erased: `erase --decision` erases each"
+        for run in runs
+        if run.mentions
+    )
     return Erasure(
         dry_run=dry_run,
         runs_searched=len(runs),

@@ -1,5 +1,6 @@
 """Searches the copies of one run for the decisions that an erasure is about."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -19,6 +20,18 @@ from tracebench.evidence.runs import TrackedRun
 
 _Place = tuple[str, int]
 """A segment's digest and a position in its ledger. It is the same in every copy."""
+
+
+def _mentions(data: bytes, subject: str) -> bool:
+    """A text of under four characters would be found anywhere."""
+    text = subject.encode(errors="replace")
+    return (
+        len(text) > 3
+        and text in data
+        and bool(
+            re.search(rb"(?<![A-Za-z0-9])%b(?![A-Za-z0-9])" % re.escape(text), data.replace(b"\\n", b" "))
+        )
+    )
 
 
 @dataclass
@@ -42,6 +55,8 @@ class RunSearch:
     """The origins of the requests that are being erased, or were erased before."""
     unsealed_requests: set[str] = field(default_factory=set)
     """The subject's traces and table rows that only the tracker holds."""
+    mentions: set[str] = field(default_factory=set)
+    """The decisions about others whose entries have the subject's text, as in a step that read a whole table."""
     _attributed: set[str] = field(default_factory=set)
     """The origins of the requests that have a subject, whoever it is."""
     _within: dict[str, dict[_Place, Entry]] = field(default_factory=lambda: defaultdict(dict))
@@ -84,6 +99,8 @@ class RunSearch:
             self.matches[place] = entry._replace(data=b"")
         elif record.within:
             self._within[record.within][place] = entry._replace(data=b"")
+        elif subject and record.detail and _mentions(entry.data, subject):
+            self.mentions.add(record.id)
         if (
             subject
             and entry.fault

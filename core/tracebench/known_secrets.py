@@ -10,7 +10,7 @@ _SHORTEST = 8
 _MOST_PASSING = 32
 _lasting: dict[str, None] = {}
 _passing: dict[str, None] = {}
-_spellings: list[bytes] = []
+_spellings: list[str] = []
 """How a payload would hold each secret."""
 
 
@@ -27,7 +27,7 @@ def remember(secret: str, is_passing: bool = False) -> None:
             for known in (*_lasting, *_passing)
             for each in (known, json.dumps(known, ensure_ascii=False)[1:-1])
         )
-        _spellings[:] = {each.encode(errors="replace") for each in texts}
+        _spellings[:] = {each.encode(errors="replace").decode("latin-1") for each in texts}
 
 
 remember(quote(MASK))  # In a replay the mask stands for the secret, and may be put into a URL.
@@ -45,7 +45,8 @@ def remember_environment() -> None:
 
 
 def may_hold_secret(data: bytes) -> bool:
-    return has_signs_of_secrets(data) or any(map(data.__contains__, _spellings))
+    text = data.decode("latin-1")  # Searching a text is several times quicker than searching bytes.
+    return has_signs_of_secrets(text) or any(map(text.__contains__, _spellings))
 
 
 def without_known(text: str) -> str:

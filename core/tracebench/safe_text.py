@@ -34,9 +34,33 @@ _SECRETS = (
     re.compile(r"()\beyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"),
     re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+"),
 )
-_SIGNS = b"pass pw secret key credential auth bearer sig= signature= sk- sk_ hf_ ghp_ gho_ ghu_ ghs_ ghr_ glpat xox dapi akia aiza eyj".split()
-_WEAK_SIGNS = {b"token": re.compile(rb"token(?!s|iz)"), b"@": re.compile(rb"://[^\s]*@")}
-"""Lower-case bytes with none of these signs hold nothing that the patterns above would mask."""
+_SIGNS = [
+    "pass",
+    "pw",
+    "secret",
+    "key",
+    "credential",
+    "auth",
+    "bearer",
+    "sig=",
+    "signature=",
+    "sk-",
+    "sk_",
+    "hf_",
+    "ghp_",
+    "gho_",
+    "ghu_",
+    "ghs_",
+    "ghr_",
+    "glpat",
+    "xox",
+    "dapi",
+    "akia",
+    "aiza",
+    "eyj",
+]
+_TOKEN, _LOGIN = re.compile(r"token(?!s|iz)"), re.compile(r"://\S*@")
+"""Lower-case text with none of these signs holds nothing that the patterns above would mask."""
 _KEY_NAME = re.compile(r"(?:^|[_.-])(?:key|token|auth|pass|secret)$", re.IGNORECASE)
 _AUTH_SHAPE = re.compile(r"(?![a-z_]*$)\S{8,}")
 _KEY_SHAPE = re.compile(r"(?=\D*\d)[\w.~+/=-]{12,}")
@@ -66,12 +90,13 @@ def is_secret(name: str, value: str) -> bool:
     return bool(is_key or (value and is_secret_name(name) and not is_business_term))
 
 
-def has_signs_of_secrets(data: bytes) -> bool:
-    """A quick test that rules most data out before the slow patterns run."""
-    lower = data.lower()
-    if any(map(lower.__contains__, _SIGNS)):
-        return True
-    return any(sign in lower and pattern.search(lower) for sign, pattern in _WEAK_SIGNS.items())
+def has_signs_of_secrets(text: str) -> bool:
+    """A quick test that rules most text out before the slow patterns run."""
+    lower = text.lower()
+    for sign in _SIGNS:
+        if sign in lower:
+            return True
+    return bool(("token" in lower and _TOKEN.search(lower)) or ("@" in lower and _LOGIN.search(lower)))
 
 
 @_remembered

@@ -37,7 +37,7 @@ def test_a_value_comes_back_with_its_classes(value):
 
 @given(st.lists(st.sampled_from([*PIECES.split(), " "]), max_size=9).map("".join))
 def test_the_quick_search_misses_nothing_that_would_be_masked(text):
-    assert mask_secrets(text) == text or has_signs_of_secrets(payloads.encode([text]))
+    assert mask_secrets(text) == text or has_signs_of_secrets(payloads.encode([text]).decode("latin-1"))
 
 
 @given(st.lists(st.integers(), max_size=4), st.dictionaries(st.sampled_from("xyz"), st.integers()))

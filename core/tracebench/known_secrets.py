@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 from urllib.parse import quote
 
 from tracebench.safe_text import MASK, has_signs_of_secrets, is_secret, mask_secrets
 
 _SHORTEST = 8
 _MOST_PASSING = 32
+_UTF_16 = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
+_ASSIGNED = re.compile(r"""\b([\w.-]{1,80})["']?[ \t]*[=:][ \t]*["']?([^\s"',]+)""")
 _lasting: dict[str, None] = {}
 _passing: dict[str, None] = {}
 _spellings: list[str] = []
@@ -57,3 +60,23 @@ def without_known(text: str) -> str:
 
 def masked(text: str) -> str:
     return mask_secrets(without_known(text))
+
+
+def masked_file(data: bytes, path: str, is_passing: bool = False) -> bytes:
+    """A text file with its secrets masked, in the encoding that it had. Any other file stays as it is."""
+    encoding, errors = (
+        _UTF_16.get(data[:2], "utf-8"),
+        "surrogatepass" if data[:2] in _UTF_16 else "surrogateescape",
+    )
+    if len(data) % 2 if data[:2] in _UTF_16 else b"\0" in data:
+        return data
+    text = data.decode(encoding, errors)
+    if not may_hold_secret(text.encode(errors="replace")):
+        return data
+    for name, value in _ASSIGNED.findall(text):
+        if is_secret_variable(name, value):
+            remember(value, is_passing)
+    clean = masked(text)
+    if path.endswith((".yaml", ".yml")):  # It must still parse, and there a bare `***` would not.
+        clean = re.sub(r"(?m)([:-] )\*\*\*(?=\s*(?:#.*)?$)", r"\1'***'", clean)
+    return clean.encode(encoding, errors)

@@ -2,12 +2,15 @@
 
 import ast
 import dataclasses
+import json
 
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.environment import statements
+from tracebench.known_secrets import masked_file
 from tracebench.safe_text import has_signs_of_secrets, mask_secrets
 from tracebench.steps import batches
 from tracebench.steps.functions import arguments_of, call_by_name
@@ -99,3 +102,10 @@ def test_a_statement_is_found_again_by_its_number_and_none_is_past_the_running_l
         assert ast.dump(statements.runnable(again[each.number], each.part)) == ast.dump(each.node)
         assert each.node.lineno < running or lines[running - 1].startswith(("with", "def", "class"))
         assert each.later.reads == ({"b"} if isinstance(each.node, ast.FunctionDef) else set())
+
+
+@given(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]), st.sampled_from(["\n", "\r\n"]), HARMLESS)
+def test_a_file_keeps_its_encoding_and_still_parses_without_its_secret(encoding, newline, note):
+    text = f"password: hunter2{newline}note: {json.dumps(note)} # é{newline}"
+    clean = masked_file(text.encode(encoding), "settings.yaml").decode(encoding)
+    assert yaml.safe_load(clean) == {"password": "***", "note": note} and clean.endswith(f"é{newline}")

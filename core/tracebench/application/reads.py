@@ -166,22 +166,7 @@ def _content(path: str, component: Component) -> Path | bytes:
         if component is Component.MODEL or os.path.getsize(path) > _TEXT_LIMIT:
             return Path(path)
     data = read.data if read and read.data is not None else Path(path).read_bytes()
-    if b"\0" in data or component is Component.MODEL:
-        return data
-    return _masked_text(data.decode(errors="surrogateescape"), path).encode(errors="surrogateescape")
-
-
-def _masked_text(text: str, path: str) -> str:
-    """The file must still parse, and in YAML a bare `***` would not."""
-    for name, value in re.findall(r"""([\w.-]+)["']?[ \t]*[=:][ \t]*["']?([^\s"',]+)""", text):
-        if known_secrets.is_secret_variable(name, value):
-            known_secrets.remember(value)
-    clean = known_secrets.masked(text)
-    return (
-        re.sub(r"(?m)([:-] )\*\*\*(?=\s*(?:#.*)?$)", r"\1'***'", clean)
-        if path.endswith((".yaml", ".yml"))
-        else clean
-    )
+    return data if component is Component.MODEL else known_secrets.masked_file(data, path)
 
 
 def _digest(path: str) -> str:

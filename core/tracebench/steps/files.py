@@ -92,8 +92,8 @@ def _content(path: str, result: Any, step: Open) -> tuple[Any, object]:
     if is_secret_file(path):
         known_secrets.remember(data[:_LONGEST_SECRET].decode(errors="replace").strip())
         return result, "" if os.path.basename(path).startswith(".") else MASK
-    text = data.decode(errors="surrogateescape")
-    return result, data if b"\0" in data else text
+    data = known_secrets.masked_file(data, path, is_passing=True)
+    return result, data if b"\0" in data else data.decode(errors="surrogateescape")
 
 
 def _copy(reopen: Callable[[str], Any], content: Any, _: Iterator[Any]) -> Any:

@@ -82,7 +82,7 @@ class MlflowScope(Scope):
             return replace(run, unreadable=str(error))
 
     def _listed(self, page: list[Run]) -> Iterator[Listed]:
-        traced = self._backend.traced([run.id for run in page]) if page else set()
+        traced = self._backend.all_traces.traced([run.id for run in page]) if page else set()
         for run in page:
             is_settled = self._backend.lists_whole_runs and run.ended and not run.unreadable
             yield Listed(

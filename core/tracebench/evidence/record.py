@@ -1,6 +1,6 @@
 """What was found about a run's decisions. Adapters fill it in; scoring decides what it is worth."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import BinaryIO, NamedTuple
@@ -58,6 +58,7 @@ class Gap(StrEnum):
     DROPPED = auto()
     UNSEALED = auto()
     UNREAD_TABLE = auto()
+    KILLED = auto()
 
 
 class Content(NamedTuple):
@@ -129,6 +130,8 @@ class Decision(NamedTuple):
     output: object = None
     signals: frozenset[Signal] = frozenset()
     subject: str | None = None
+    columns: Mapping[str, object] | None = None
+    """The other cells of its row in a table."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,37 @@ class RunIdentity:
 
 
 @dataclass
+class Activity:
+    """What a run did, apart from its decisions. It tells a run that only trained a model from one that hid its decisions."""
+
+    logged_model: bool = False
+    used_model: bool = False
+    """It names, as an input, a model that it did not make."""
+    metrics: Collection[str] = ()
+    files: Collection[str] = ()
+    labels: Collection[str] = ()
+    """Words for the job's purpose: its name, its job type, and its script's file name."""
+    code: Evidence | None = None
+    """The source code that it ran."""
+
+
+class User(NamedTuple):
+    """A run that used a model, or some traces that did."""
+
+    locator: str
+    name: str
+    traces: int = 0
+
+
+class Users(NamedTuple):
+    """Who used the models that a run made."""
+
+    found: Sequence[User]
+    unseen: str | None = None
+    """Which uses the tracker cannot show, if any."""
+
+
+@dataclass
 class RunEvidence:
     """All the evidence that an adapter found in one run."""
 
@@ -152,11 +186,14 @@ class RunEvidence:
     decisions: Iterable[Decision]
     """It is lazy, and can be read only once. The fields below are complete only when it is exhausted."""
     signals: set[Signal] = field(default_factory=set)
-    blind_spots: dict[Component, str] = field(default_factory=dict)
-    """Where we could not look, so that finding nothing is `unknown`, not `missing`."""
+    blind_spots: dict[Component, Evidence] = field(default_factory=dict)
+    """Where we could not look. Each is `unknown`, and stands in if nothing is found."""
     notes: list[str] = field(default_factory=list)
     asked_model: Evidence | None = None
     """Set when the user named a model, and not the run that made it."""
     deleted: bool = False
     recorded: bool = False
     """The job calls `record()`, so fixes are given in its terms."""
+    activity: Activity = field(default_factory=Activity)
+    is_sealed: Callable[[str], bool] = lambda origin: False
+    """`seal` sets it before it reads `decisions`. An adapter may then leave out the origins that it accepts."""

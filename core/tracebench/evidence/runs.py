@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracebench.evidence.names import Names
-from tracebench.evidence.record import Component, RunEvidence, RunIdentity
+from tracebench.evidence.record import Component, RunEvidence, RunIdentity, Users
 from tracebench.store.objects import Objects
 
 
@@ -59,6 +59,10 @@ class TrackedRun(ABC):
     @abstractmethod
     def current_holder(self) -> Holder:
         """The holder for new blobs, made if there is none."""
+
+    def users(self) -> Users | None:
+        """Search the tracker for uses of the models that this run made. None if it cannot be searched."""
+        return None
 
     def finished_capsule(self, files: Mapping[str, Path]) -> None:  # noqa: B027
         """Called once a recording's manifests and ledgers are all attached.

@@ -49,7 +49,7 @@ def choose(asked: ProfileName, signals: Collection[Signal], absent: Collection[C
     )
 
 
-def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, str]) -> Needs:
+def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, Evidence]) -> Needs:
     """Mark each component with no evidence as waived, unknown or missing. Found evidence is always scored."""
     whole = dict(needs)
     for component in Component:
@@ -59,7 +59,7 @@ def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, str
         if component in profile.waived:
             whole[component] = (Evidence(State.NOT_APPLICABLE, profile.waived[component]),)
         elif component in blind_spots and not any(part.fix for part in found):
-            whole[component] = (Evidence(State.UNKNOWN, blind_spots[component]),)
+            whole[component] = (blind_spots[component],)
         elif not found:
             whole[component] = (Evidence(State.MISSING, "nothing found"),)
     return whole

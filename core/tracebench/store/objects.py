@@ -54,6 +54,12 @@ class Objects(ABC):
             stream.seek(0)
             return stream.read(size)
 
+    def part(self, key: str, start: int, length: int) -> bytes:
+        """Read up to `length` bytes from `start`. A remote place fetches no more than that, if it can."""
+        with self.open(key) as stream:
+            stream.seek(start)
+            return stream.read(length)
+
     def edit(self, key: str, change: Change, scratch: Path) -> bool:
         """Change part of an object. `scratch` is a file that may hold a copy of it meanwhile.
 
@@ -117,6 +123,9 @@ class _Below(Objects):
 
     def open(self, key: str) -> BinaryIO:
         return self._parent.open(self._prefix + key)
+
+    def part(self, key: str, start: int, length: int) -> bytes:
+        return self._parent.part(self._prefix + key, start, length)
 
     def put_file(self, key: str, source: Path) -> None:
         self._parent.put_file(self._prefix + key, source)

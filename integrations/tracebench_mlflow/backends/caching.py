@@ -40,6 +40,7 @@ class SharingBackend(Backend):
 
     def __init__(self, inner: Backend, writes: bool) -> None:
         self.inner, self.address, self._writes = inner, inner.address, writes
+        self.all_traces = inner.all_traces
         self._records, self._files = dependencies.Memo(2048), dependencies.Memo(256)
         self.untraced: set[str] = set()
         """The runs of the current page that are known to have no trace."""
@@ -62,7 +63,7 @@ class SharingBackend(Backend):
         if kind != "traces":
             return self._look_up(kind, subject)[1]
         stamp = ""
-        for trace in self.inner.traces(subject, with_spans=False):
+        for trace in self.inner.traces(subject):
             stamp = _with_trace(stamp, trace)
         return stamp
 
@@ -81,12 +82,12 @@ class SharingBackend(Backend):
     def registered(self, name: str) -> Registered | None:
         return self._look_up("registered", name)[0]  # type: ignore[no-any-return]
 
-    def traces(self, run_id: str, with_spans: bool = True) -> Iterator[Trace]:
+    def traces(self, run_id: str) -> Iterator[Trace]:
         if run_id in self.untraced:
             return
         stamp = ""
         with _unrepeatable_if_it_fails():
-            for trace in self.inner.traces(run_id, with_spans):
+            for trace in self.inner.traces(run_id):
                 # MLflow itself reads archived spans, so a change to them would go unseen.
                 is_archived = trace.tags.get("mlflow.trace.spansLocation") == "ARCHIVE_REPO"
                 if trace.unreadable or is_archived or not trace.finished:
@@ -121,6 +122,12 @@ class SharingBackend(Backend):
     def holder_run(self, near: Run) -> Run:
         return self.inner.holder_run(near)
 
+    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
+        return self.inner.create_run(experiment, name, tags)
+
+    def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
+        return self.inner.tagged(experiment, tag, value)
+
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None:
         self.inner.set_tags(run, tags)
 
@@ -142,6 +149,9 @@ class _ReadOnce(Objects):
 
     def size(self, key: str) -> int | None:
         return self._inner.size(key)
+
+    def part(self, key: str, start: int, length: int) -> bytes:
+        return self._inner.part(key, start, length)
 
     def open(self, key: str) -> BinaryIO:
         def fetch() -> bytes | BinaryIO:

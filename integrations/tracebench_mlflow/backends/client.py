@@ -1,10 +1,8 @@
 """A database or a server, through MLflow's own stores."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ from mlflow.tracking._model_registry.utils import _get_store as registry_store
 from mlflow.tracking._tracking_service.utils import _get_store as tracking_store
 from mlflow.utils.search_utils import SearchUtils
 
-from tracebench.adapter import BadInput, FolderObjects, Objects, Unreachable, digest_of, instants
+from tracebench.adapter import BadInput, FolderObjects, Objects, digest_of, instants
 from tracebench_mlflow.backends import sql
 from tracebench_mlflow.backends.artifact_paths import artifact_root, find_folder, local_path
 from tracebench_mlflow.backends.interface import (
@@ -26,19 +24,17 @@ from tracebench_mlflow.backends.interface import (
     LoggedModel,
     Registered,
     Run,
-    Span,
     Trace,
     Version,
     from_millis,
 )
 from tracebench_mlflow.backends.repository import asking, open_repository
+from tracebench_mlflow.backends.traces import DatabaseTraces, StoreTraces
 
-_HOLDER_NOTE = ("mlflow.note.content", "Holds the models that TraceBench capsules share. Do not delete it.")
-TRACES_PER_PAGE = 100
+_HOLDER_NOTE = {"mlflow.note.content": "Holds the models that TraceBench capsules share. Do not delete it."}
 RUNS_PER_PAGE = 500
 _OLDEST_FIRST = ["attributes.start_time ASC"]
 _EXPERIMENTS_PER_SEARCH = 500
-_TRACES_PER_URL = 50  # Their ids go in the request's line, which gunicorn limits to 4,094 bytes.
 
 
 def _pages(search: Callable[..., Any]) -> Iterator[Any]:
@@ -69,6 +65,8 @@ class ClientBackend(ListingBackend):
         with asking(address):
             self._store = tracking_store(uri)
         self.lists_whole_runs = hasattr(self._store, "ManagedSessionMaker")
+        kind = DatabaseTraces if self.lists_whole_runs else StoreTraces
+        self.all_traces = kind(self._store, address, self)
 
     @cached_property
     def _registry(self) -> Any:
@@ -127,25 +125,6 @@ class ClientBackend(ListingBackend):
         query = f"attributes.run_id IN ({', '.join(map(repr, run_ids))})"
         return [run for page in self.pages([each.id for each in self.experiments()], query) for run in page]
 
-    def traced(self, run_ids: Sequence[str]) -> set[str]:
-        # If this fails, each run asks for its own traces, and reports the error.
-        with suppress(Unreachable), asking(self.address):
-            if self.lists_whole_runs:
-                return sql.traced(self._store, run_ids)
-            if not any(self._search_traces(group, None, 1, None)[0] for group in self._experiment_groups):
-                return set()
-        return set(run_ids)
-
-    def _search_traces(self, experiments: list[str], query: str | None, most: int, token: str | None) -> Any:
-        scope = (
-            "locations"
-            if "locations" in signature(self._store.search_traces).parameters
-            else "experiment_ids"
-        )
-        return self._store.search_traces(
-            **{scope: experiments}, filter_string=query, max_results=most, page_token=token
-        )
-
     def run_ids(self, prefix: str) -> list[str]:
         query = f"attributes.run_id LIKE '{prefix}%'"
         with asking(self.address):
@@ -184,47 +163,8 @@ class ClientBackend(ListingBackend):
         aliases = {alias: int(number) for alias, number in model.aliases.items()}
         return Registered(name, from_millis(model.last_updated_timestamp), aliases, versions)
 
-    def traces(self, run_id: str, with_spans: bool = True) -> Iterator[Trace]:
-        # A trace may be in another experiment than the run that it names.
-        with asking(self.address):
-            groups = self._experiment_groups
-        for group in groups:
-            token = None
-            while True:
-                with asking(self.address):
-                    infos, token = self._search_traces(
-                        group, f"attribute.run_id = '{run_id}'", TRACES_PER_PAGE, token
-                    )
-                yield from self._as_traces(infos, with_spans)
-                if not token:
-                    break
-
-    def _as_traces(self, infos: list[Any], with_spans: bool) -> Iterator[Trace]:
-        in_store = [
-            info.trace_id
-            for info in infos
-            if with_spans
-            and info.tags.get("mlflow.trace.spansLocation") in ("TRACKING_STORE", "ARCHIVE_REPO")
-        ]
-        spans: dict[str, list[Span]] = {trace_id: [] for trace_id in in_store}
-        failure = None
-        try:
-            with asking(self.address):
-                for group in _groups(in_store, TRACES_PER_PAGE if self.lists_whole_runs else _TRACES_PER_URL):
-                    for trace in self._store.batch_get_traces(group):
-                        spans[trace.info.trace_id] = [span.to_dict() for span in trace.data.spans]
-        except Unreachable as error:
-            failure = str(error)
-        for info in infos:
-            yield Trace(
-                id=info.trace_id,
-                time=from_millis(info.request_time),
-                finished=not str(info.state).endswith("IN_PROGRESS"),
-                metadata=info.trace_metadata,
-                tags=info.tags,
-                spans=spans.get(info.trace_id),
-                unreadable=failure if info.trace_id in spans else None,
-            )
+    def traces(self, run_id: str) -> Iterator[Trace]:
+        return self.all_traces.of_run(run_id)
 
     def files(self, uri: str) -> Objects:
         if (path := local_path(uri)) is None:
@@ -235,13 +175,17 @@ class ClientBackend(ListingBackend):
         with asking(self.address):
             experiment = self._holder_experiment(artifact_root(near.artifact_uri))
             runs = self._store.search_runs([experiment], "", ViewType.ACTIVE_ONLY, 1, order_by=_OLDEST_FIRST)
-            if not runs:
-                now = instants.now() // 1000
-                runs = [
-                    self._store.create_run(experiment, "tracebench", now, [RunTag(*_HOLDER_NOTE)], HOLDER)
-                ]
-                self._store.update_run_info(runs[0].info.run_id, RunStatus.FINISHED, now, HOLDER)
-        return _run(runs[0])
+        return _run(runs[0]) if runs else self.create_run(experiment, HOLDER, _HOLDER_NOTE)
+
+    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
+        now, given = instants.now() // 1000, [RunTag(*each) for each in tags.items()]
+        with asking(self.address):
+            run = self._store.create_run(experiment, "tracebench", now, given, name)
+            self._store.update_run_info(run.info.run_id, RunStatus.FINISHED, now, name)
+        return replace(_run(run), ended=from_millis(now))
+
+    def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
+        return [run for page in self.pages([experiment], f"tags.`{tag}` = '{value}'") for run in page]
 
     def _holder_experiment(self, root: str) -> str:
         """Find or create the holder experiment of an artifact root.
@@ -286,6 +230,7 @@ def _run(run: Any) -> Run:
         model_inputs=tuple(each.model_id for each in (run.inputs and run.inputs.model_inputs) or ()),
         model_outputs=tuple(each.model_id for each in (run.outputs and run.outputs.model_outputs) or ()),
         datasets=tuple(map(_dataset, (run.inputs and run.inputs.dataset_inputs) or ())),
+        metrics=tuple(sorted(run.data.metrics)),
     )
 
 

@@ -3,9 +3,10 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -26,6 +27,8 @@ from tracebench.adapter import (
 from tracebench_mlflow.backends.artifact_paths import find_folder, local_path
 from tracebench_mlflow.backends.interface import (
     HOLDER,
+    MODEL_ID,
+    SOURCE_RUN,
     Dataset,
     Experiment,
     ListingBackend,
@@ -33,6 +36,7 @@ from tracebench_mlflow.backends.interface import (
     Registered,
     Run,
     Trace,
+    Traces,
     Version,
     from_millis,
 )
@@ -77,6 +81,7 @@ class FolderBackend(ListingBackend):
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
         self.address = str(self._root)
+        self.all_traces = _FolderTraces(self._experiments)
 
     def _experiments(self) -> list[Path]:
         folders = [*self._root.glob("*"), *self._root.glob(".trash/*")]
@@ -121,6 +126,7 @@ class FolderBackend(ListingBackend):
             datasets=tuple(
                 _dataset(folder.parent, each) for each in inputs if each["source_type"] == "DATASET"
             ),
+            metrics=tuple(sorted(key for key, _ in FolderObjects(folder / "metrics").walk())),
         )
 
     def logged_model(self, model_id: str) -> LoggedModel | None:
@@ -154,24 +160,8 @@ class FolderBackend(ListingBackend):
                 versions={each.number: each for each in versions if each.stage != "Deleted_Internal"},
             )
 
-    @cached_property
-    def _traces_by_run(self) -> dict[str, list[Path]]:
-        found = defaultdict(list)
-        for experiment in self._experiments():
-            for link in sorted(experiment.glob("traces/*/request_metadata/mlflow.sourceRun")):
-                with _reading(link):
-                    found[decode(link.read_bytes()).strip()].append(link.parent.parent)
-        return dict(found)
-
-    def traces(self, run_id: str, with_spans: bool = True) -> Iterator[Trace]:
-        traces = map(_trace, self._traces_by_run.get(run_id, ()))
-        yield from sorted(traces, key=lambda each: -each.time)  # Newest first, as a server lists them.
-
-    def traced(self, run_ids: Sequence[str]) -> set[str]:
-        try:
-            return self._traces_by_run.keys() & run_ids
-        except TraceBenchError:
-            return set(run_ids)
+    def traces(self, run_id: str) -> Iterator[Trace]:
+        return self.all_traces.of_run(run_id)
 
     def experiments(self) -> list[Experiment]:
         def name_of(folder: Path) -> str:
@@ -200,9 +190,8 @@ class FolderBackend(ListingBackend):
                 return self._read_run(folder)
         except TraceBenchError as error:
             started = int(folder.stat().st_mtime * 1e6)
-            return Run(
-                folder.name, folder.parent.name, "", started, None, False, "", {}, {}, (), (), (), str(error)
-            )
+            bare = Run(folder.name, folder.parent.name, "", started, None, False, "", {}, {}, (), (), ())
+            return replace(bare, unreadable=str(error))
 
     def files(self, uri: str) -> Objects:
         if (path := local_path(uri)) is None:
@@ -214,21 +203,30 @@ class FolderBackend(ListingBackend):
         for folder in sorted(experiment.glob("*/meta.yaml")):
             if (run := self.run(folder.parent.name)) and not run.deleted:
                 return run
-        folder, now = experiment / uuid4().hex, instants.now() // 1000
-        for name in ("artifacts", "metrics", "params", "tags"):
-            durable.make_folder(folder / name)
-        shared = {"experiment_id": experiment.name, "lifecycle_stage": "active"}
+        now = instants.now() // 1000
+        described = {"experiment_id": experiment.name, "lifecycle_stage": "active", "name": HOLDER}
         times = {"creation_time": now, "last_update_time": now}
-        described = {**shared, **times, "name": HOLDER, "artifact_location": experiment.as_uri()}
-        durable.write(experiment / "meta.yaml", yaml.safe_dump(described).encode())
+        document = {**described, **times, "artifact_location": experiment.as_uri()}
+        durable.write(experiment / "meta.yaml", yaml.safe_dump(document).encode())
+        return self.create_run(experiment.name, HOLDER, {})
+
+    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
+        if not (self._root / experiment).is_dir():
+            raise BadInput(
+                f"experiment {experiment} is deleted, so nothing can be attached: restore it first"
+            )
+        folder, now = self._root / experiment / uuid4().hex, instants.now() // 1000
+        for inner in ("artifacts", "metrics", "params", "tags"):
+            durable.make_folder(folder / inner)
+        for tag, value in tags.items():
+            durable.write(folder / "tags" / tag, value.encode())
         described = {
-            **shared,
+            "experiment_id": experiment,
+            "lifecycle_stage": "active",
             "run_id": folder.name,
             "run_uuid": folder.name,
-            "run_name": HOLDER,
+            "run_name": name,
             "user_id": "tracebench",
-        }
-        described |= {
             "artifact_uri": (folder / "artifacts").as_uri(),
             "status": 3,
             "start_time": now,
@@ -237,6 +235,18 @@ class FolderBackend(ListingBackend):
         durable.write(folder / "meta.yaml", yaml.safe_dump(described).encode())
         return self._read_run(folder)
 
+    def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
+        files = (
+            file
+            for each in self._experiments()
+            if each.name == experiment
+            for file in each.glob(f"*/tags/{tag}")
+        )
+        runs = (self._listed(file.parent.parent) for file in files)
+        return sorted(
+            (run for run in runs if run.tags.get(tag) == value), key=lambda run: (run.started, run.id)
+        )
+
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None:
         files = FolderObjects(self._root / run.experiment / run.id / "tags")
         for name, value in tags.items():
@@ -244,6 +254,51 @@ class FolderBackend(ListingBackend):
                 files.delete(name)
             else:
                 files.put(name, value.encode())
+
+
+class _FolderTraces(Traces):
+    """The traces in an `mlruns/` folder. Their spans are all in files."""
+
+    def __init__(self, experiments: Callable[[], list[Path]]) -> None:
+        self._experiments = experiments
+        self._indexes: dict[str, dict[str, list[Path]]] = {}
+
+    def _by(self, key: str) -> dict[str, list[Path]]:
+        if key not in self._indexes:
+            found = defaultdict(list)
+            for experiment in self._experiments():
+                for link in sorted(experiment.glob(f"traces/*/request_metadata/{key}")):
+                    with _reading(link):
+                        found[decode(link.read_bytes()).strip()].append(link.parent.parent)
+            self._indexes[key] = dict(found)
+        return self._indexes[key]
+
+    def one(self, trace_id: str) -> Trace | None:
+        folders = (each / "traces" / trace_id for each in self._experiments())
+        return next((_trace(each) for each in folders if each.is_dir()), None)
+
+    def of_run(self, run_id: str) -> Iterator[Trace]:
+        return _newest_first(self._by(SOURCE_RUN).get(run_id, ()))
+
+    def of_model(self, model_id: str, most: int) -> list[Trace]:
+        return list(_newest_first(self._by(MODEL_ID).get(model_id, [])[:most]))
+
+    def of_experiment(self, experiment: str, during: range | None = None) -> Iterator[Trace]:
+        """These come in no order, so that none need be held."""
+        for folder in (each / "traces" for each in self._experiments() if each.name == experiment):
+            with _reading(folder), suppress(FileNotFoundError), os.scandir(folder) as entries:
+                traces = (_trace(Path(each)) for each in entries if each.is_dir())
+                yield from (each for each in traces if during is None or each.time in during)
+
+    def traced(self, run_ids: Sequence[str]) -> set[str]:
+        try:
+            return self._by(SOURCE_RUN).keys() & run_ids
+        except TraceBenchError:
+            return set(run_ids)
+
+
+def _newest_first(folders: Iterable[Path]) -> Iterator[Trace]:
+    return iter(sorted(map(_trace, folders), key=lambda each: -each.time))
 
 
 def _dataset(experiment: Path, link: Mapping[str, Any]) -> Dataset:
@@ -266,14 +321,13 @@ def _version(file: Path) -> Version:
 
 
 def _trace(folder: Path) -> Trace:
+    described = partial(Trace, folder.name, folder.parent.parent.name)
     try:
         with _reading(folder):
             info = _yaml(folder / "trace_info.yaml")
             is_v2 = "timestamp_ms" in info
             time = from_millis(info["timestamp_ms"]) if is_v2 else instants.parse(info["request_time"])
             finished = (info.get("state") or info.get("status")) != "IN_PROGRESS"
-            return Trace(
-                folder.name, time, finished, _values(folder / "request_metadata"), _values(folder / "tags")
-            )
+            return described(time, finished, _values(folder / "request_metadata"), _values(folder / "tags"))
     except TraceBenchError as error:
-        return Trace(folder.name, int(folder.stat().st_mtime * 1e6), True, {}, {}, unreadable=str(error))
+        return described(int(folder.stat().st_mtime * 1e6), True, {}, {}, unreadable=str(error))

@@ -4,7 +4,7 @@ A thing that is not there is None. A failure to look is Unreachable.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,9 @@ from tracebench.adapter.evidence import Findings
 
 Span = Mapping[str, Any]
 HOLDER = "tracebench-store"
+SOURCE_RUN, MODEL_ID = "mlflow.sourceRun", "mlflow.modelId"
+GROUP_TAG = "tracebench.traces"
+"""Marks the run that holds the capsules of a group of traces."""
 PROMPT_FLAG = "mlflow.prompt.is_prompt"
 
 
@@ -40,6 +43,8 @@ class Run:
     model_inputs: tuple[str, ...]
     model_outputs: tuple[str, ...]
     datasets: tuple[Dataset, ...]
+    metrics: tuple[str, ...] = ()
+    """Their names."""
     unreadable: str | None = None
     """Why the run could not be read. It is set only in listings, where one bad run must not hide the rest."""
 
@@ -87,6 +92,7 @@ class Trace(NamedTuple):
     """An MLflow trace's metadata and, if they were loaded, its spans."""
 
     id: str
+    experiment: str
     time: int
     finished: bool
     metadata: Mapping[str, str]
@@ -94,6 +100,36 @@ class Trace(NamedTuple):
     spans: list[Span] | None = None
     """None when they are in the trace's span file."""
     unreadable: str | None = None
+
+
+class Traces(ABC):
+    """A store's traces. They come without their spans."""
+
+    @abstractmethod
+    def one(self, trace_id: str) -> Trace | None: ...
+
+    @abstractmethod
+    def of_run(self, run_id: str) -> Iterator[Trace]:
+        """Those that were made in the run, or linked to it, newest first."""
+
+    @abstractmethod
+    def of_model(self, model_id: str, most: int) -> list[Trace]: ...
+
+    @abstractmethod
+    def of_experiment(self, experiment: str, during: range | None = None) -> Iterator[Trace]:
+        """All that began `during` these microseconds."""
+
+    @abstractmethod
+    def traced(self, run_ids: Sequence[str]) -> set[str]:
+        """Return those of the runs that may have traces."""
+
+    def linked_run(self, trace: Trace) -> str | None:
+        """The run that a trace was linked to after it was made, if any."""
+        return None
+
+    def with_spans(self, traces: Iterable[Trace]) -> Iterator[Trace]:
+        """Add the spans that the store itself holds."""
+        return iter(traces)
 
 
 def from_millis(millis: object) -> int:
@@ -114,6 +150,7 @@ class Backend(ABC):
     """The interface for reading one run and what it refers to, and for writing its tags."""
 
     address: str
+    all_traces: Traces
 
     @abstractmethod
     def run(self, run_id: str) -> Run | None: ...
@@ -130,7 +167,8 @@ class Backend(ABC):
         """A registered model or prompt."""
 
     @abstractmethod
-    def traces(self, run_id: str, with_spans: bool = True) -> Iterator[Trace]: ...
+    def traces(self, run_id: str) -> Iterator[Trace]:
+        """A run's traces, without their spans."""
 
     @abstractmethod
     def files(self, uri: str) -> Objects: ...
@@ -142,6 +180,14 @@ class Backend(ABC):
     @abstractmethod
     def holder_run(self, near: Run) -> Run:
         """The live run that holds blobs beside this run's artifacts, made if there is none."""
+
+    @abstractmethod
+    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
+        """Make a run that has already ended."""
+
+    @abstractmethod
+    def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
+        """The runs with this tag, deleted ones too, oldest first."""
 
     @abstractmethod
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None: ...
@@ -162,7 +208,3 @@ class ListingBackend(Backend):
 
     @abstractmethod
     def by_ids(self, run_ids: Sequence[str]) -> list[Run]: ...
-
-    @abstractmethod
-    def traced(self, run_ids: Sequence[str]) -> set[str]:
-        """Return those of the runs that may have traces."""

@@ -98,7 +98,7 @@ class RunReader:
     def _blind(self, components: Iterable[Component], why: str) -> None:
         self._evidence.notes.append(why)
         for component in components:
-            self._evidence.blind_spots.setdefault(component, why)
+            self._evidence.blind_spots.setdefault(component, Evidence(State.UNKNOWN, why))
 
     def _list_files(self) -> None:
         declared = self._names.declared.get("artifacts", {}).values()
@@ -150,7 +150,7 @@ class RunReader:
     def _model_in_run(self, folder: str) -> Findings:
         source = f"logged model {folder}"
         if self._files is None:
-            return only(State.UNKNOWN, f"{source}: {self._evidence.blind_spots[Component.MODEL]}")
+            return only(State.UNKNOWN, f"{source}: {self._evidence.blind_spots[Component.MODEL].source}")
         try:
             return read_model(self._files.below(folder), source)
         except TraceBenchError as error:
@@ -211,11 +211,11 @@ class RunReader:
         traced = set()
         self._last_decision = self._written(self._table_paths()) or 0
         try:
-            for trace in self._backend.traces(self._run.id):
-                if trace.id not in traced:  # Pages overlap when traces arrive meanwhile.
-                    traced.add(trace.id)
-                    decision = trace_decision(trace, self._found, self._backend, self._lookups)
-                    yield self._dated(decision, trace.time)
+            for trace in self._backend.all_traces.with_spans(self._backend.traces(self._run.id)):
+                traced.add(trace.id)
+                yield self._dated(
+                    trace_decision(trace, self._found, self._backend, self._lookups), trace.time
+                )
         except TraceBenchError as error:
             yield self._unread(Evidence(State.UNKNOWN, f"cannot list the run's traces: {error}"))
         if traced:

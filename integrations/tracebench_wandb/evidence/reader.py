@@ -102,7 +102,7 @@ class RunReader:
     def _blind(self, components: Iterable[Component], why: str) -> None:
         self._evidence.notes.append(why)
         for component in components:
-            self._evidence.blind_spots.setdefault(component, why)
+            self._evidence.blind_spots.setdefault(component, Evidence(State.UNKNOWN, why))
 
     def _read_files(self) -> dict[str, Callable[[], Evidence]]:
         named: dict[str, Callable[[], Evidence]] = {}

@@ -265,7 +265,7 @@ def test_a_trace_with_no_spans_is_still_a_decision(lab, cli):
 
 @pytest.mark.parametrize("lab", ["sqlite", "server"], indirect=True)
 def test_traces_are_read_across_pages(lab, cli, monkeypatch):
-    monkeypatch.setattr("tracebench_mlflow.backends.client.TRACES_PER_PAGE", 2)
+    monkeypatch.setattr("tracebench_mlflow.backends.traces.TRACES_PER_PAGE", 2)
     with lab.run() as run:
         for number in range(5):
             lab.trace(output=None if number == 0 else "answer")

@@ -12,13 +12,18 @@ _MODEL_URI = re.compile(r"(models|prompts):/+([^@/]+)(?:@([^/]+)|/([^/]+))?/?")
 EVERYTHING = "all"
 LOGGED_MODEL_ID = re.compile(r"m-[0-9a-f]{32}")
 
+GROUP_ID = r"traces-(\w+)-(\d{8})(?:-(m-[0-9a-f]{32}))?"
+_TRACE_ID = re.compile(r"tr-[0-9a-zA-Z]{1,64}")
+
 
 class Target(NamedTuple):
-    """A parsed locator: a run id or a model URI, and the tracking URI if the locator has one."""
+    """A parsed locator: a run id, a model URI, a trace id or a group of traces, and the tracking URI if the locator has one."""
 
     run: str | None = None
     model_uri: str | None = None
     tracking_uri: str | None = None
+    trace: str | None = None
+    group: str | None = None
 
 
 class RegistryUri(NamedTuple):
@@ -39,12 +44,18 @@ def parse_registry_uri(uri: str) -> RegistryUri | None:
 def parse(locator: str) -> Target | None:
     if match := _RUN_ID.fullmatch(locator):
         return Target(run=(match[1] or match[2]).lower())
+    if _TRACE_ID.fullmatch(locator):
+        return Target(trace=locator)
+    if re.fullmatch(GROUP_ID, locator):
+        return Target(group=locator)
     if locator.startswith("models:/") and parse_registry_uri(locator):
         return Target(model_uri=locator)
     if LOGGED_MODEL_ID.fullmatch(locator):
         return Target(model_uri=f"models:/{locator}")
     if match := _UI_URL.fullmatch(locator):
         server, route = match.groups()
+        if trace := re.search(rf"[/=]({_TRACE_ID.pattern})", route):
+            return Target(trace=trace[1], tracking_uri=server)
         if run := re.search(r"/runs/([0-9a-f]{32})", route):
             return Target(run=run[1], tracking_uri=server)
         if logged := LOGGED_MODEL_ID.search(route):

@@ -1,13 +1,17 @@
 """An MLflow run, as core sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
 
 from tracebench.adapter import (
+    CLAIM_LABEL,
     Access,
     ActiveRun,
     BadInput,
     Component,
     Holder,
+    NoSuchDecision,
     NoSuchRun,
     Objects,
     RunEvidence,
@@ -16,9 +20,10 @@ from tracebench.adapter import (
 )
 from tracebench.adapter.evidence import Findings, Names
 from tracebench_mlflow.backends.connect import address_of, connect
-from tracebench_mlflow.backends.interface import Backend, Run
+from tracebench_mlflow.backends.interface import Backend, ListingBackend, Run
 from tracebench_mlflow.evidence.reader import OWN_FOLDER, RunReader
 from tracebench_mlflow.evidence.registry import select_version
+from tracebench_mlflow.groups import Group, Owners
 from tracebench_mlflow.locators import LOGGED_MODEL_ID, Target, parse_registry_uri
 
 _LOG_TABLE = 'mlflow.log_table({"request": requests, "output": outputs}, "decisions.json")'
@@ -47,26 +52,37 @@ def labels_in(tags: Mapping[str, str]) -> dict[str, str]:
 class MlflowRun(TrackedRun):
     """An MLflow run behind core's `TrackedRun` interface."""
 
-    def __init__(self, backend: Backend, run: Run, model_uri: str | None = None) -> None:
-        self._backend, self._run, self._model_uri = backend, run, model_uri
-        self.identity = RunIdentity("mlflow", run.id, run.name, backend.address)
+    def __init__(
+        self, backend: Backend, run: Run, model_uri: str | None = None, trace: str | None = None
+    ) -> None:
+        self._backend, self._model_uri, self.origin = backend, model_uri, trace
         self.fixes = FIXES
+        self._become(run)
+
+    def _become(self, run: Run) -> None:
+        self._group = Group.held_by(run)
+        self._run = self._group.as_run(run) if self._group else run
+        self.identity = RunIdentity("mlflow", run.id, run.name, self._backend.address)
         self._labels = labels_in(run.tags)
 
     def evidence(
         self, names: Names, seen: Findings | None = None, pins: Mapping[str, Findings] | None = None
     ) -> RunEvidence:
         """Inside a job, `seen` is what the hooks saw, and `pins` say what each URI gave when it was loaded."""
-        return RunReader(self._backend, self._run, names, self._model_uri, seen, pins).read()
+        return RunReader(self._backend, self._run, names, self._model_uri, seen, pins, self.origin).read()
 
     def attachments(self) -> Objects:
+        if self._group and not self._run.artifact_uri:
+            return _NoFiles(self._run.id)
         return self._backend.files(self._run.artifact_uri).below(OWN_FOLDER)
 
     def labels(self) -> Mapping[str, str]:
         return self._labels
 
     def refresh(self) -> None:
-        if run := self._backend.run(self._run.id):
+        if self._group and not self._run.artifact_uri:
+            self._become(self._group.run(self._backend))
+        elif run := self._backend.run(self._run.id):
             self._labels = labels_in(run.tags)
 
     def holder(self, holder_id: str) -> Holder | None:
@@ -80,6 +96,8 @@ class MlflowRun(TrackedRun):
         return Holder(run.id, self._backend.files(run.artifact_uri), run.deleted)
 
     def require_writable(self) -> None:
+        if self._group and not self._run.artifact_uri:
+            self._become(self._group.make_run(self._backend))
         if self._run.deleted:
             raise BadInput(f"run {self._run.id} is deleted, so nothing can be attached: restore it first")
 
@@ -89,6 +107,28 @@ class MlflowRun(TrackedRun):
         self._labels = {
             name: value for name, value in {**self._labels, **labels}.items() if value is not None
         }
+
+
+class _NoFiles(Objects):
+    """The attachments of a group of traces that has no run yet."""
+
+    def __init__(self, group: str) -> None:
+        self.location = group
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        return iter(())
+
+    def size(self, key: str) -> None:
+        return None
+
+    def open(self, key: str) -> BinaryIO:
+        raise FileNotFoundError(self.place(key))
+
+    def put_file(self, key: str, source: Path) -> None:
+        raise BadInput(f"{self.location} is not sealed: `tracebench seal {self.location}` seals it")
+
+    def delete(self, key: str) -> None:
+        """Do nothing: it is not there."""
 
 
 def job_run(uri: str, run_id: str) -> ActiveRun:
@@ -102,7 +142,11 @@ def open_job_run(uri: str, run_id: str) -> MlflowRun:
     return open_target(connect(uri, Access(write=True), in_job=True), Target(run=run_id))
 
 
-def open_target(backend: Backend, target: Target) -> MlflowRun:
+def open_target(backend: ListingBackend, target: Target) -> MlflowRun:
+    if target.trace:
+        return _open_trace(backend, target.trace)
+    if target.group:
+        return _open_group(backend, target.group)
     run_id, model_uri = (
         _source_run(backend, target.model_uri) if target.model_uri else (target.run or "", None)
     )
@@ -113,6 +157,31 @@ def open_target(backend: Backend, target: Target) -> MlflowRun:
     if run is None:
         raise NoSuchRun(f"there is no run '{run_id}' in {backend.address}")
     return MlflowRun(backend, run, model_uri)
+
+
+def _open_trace(backend: ListingBackend, trace_id: str) -> MlflowRun:
+    if (trace := backend.all_traces.one(trace_id)) is None:
+        raise NoSuchDecision(
+            f"there is no trace {trace_id} in {backend.address}", _with_capsules(backend, trace_id)
+        )
+    owner = Owners(backend).of(trace)
+    return MlflowRun(backend, (owner and backend.run(owner)) or Group.of(trace).run(backend), trace=trace_id)
+
+
+def _with_capsules(backend: ListingBackend, trace_id: str) -> Iterator[TrackedRun]:
+    for page in backend.pages([each.id for each in backend.experiments()], None):
+        for run in page:
+            if any(name.startswith(CLAIM_LABEL) for name in labels_in(run.tags)):
+                yield MlflowRun(backend, backend.run(run.id) or run, trace=trace_id)
+
+
+def _open_group(backend: ListingBackend, name: str) -> MlflowRun:
+    group = Group.parse(name)
+    if group and any(each.id == group.experiment for each in backend.experiments()):
+        run = group.run(backend)
+        if run.artifact_uri or any(group.traces(backend)):
+            return MlflowRun(backend, run)
+    raise NoSuchRun(f"there are no {name} in {backend.address}")
 
 
 def _source_run(backend: Backend, model_uri: str) -> tuple[str, str]:

@@ -1,7 +1,7 @@
-"""The runs of some experiments, of a whole store, or behind a registered model."""
+"""The runs and traces of some experiments, of a whole store, or behind a registered model."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -16,13 +16,20 @@ from tracebench.adapter import (
     Scope,
     TraceBenchError,
     TrackedRun,
+    day_of,
+    instants,
 )
-from tracebench.adapter.evidence import plain
+from tracebench.adapter.evidence import ScratchMap, plain
 from tracebench_mlflow.backends.caching import SharingBackend, stamp_of
-from tracebench_mlflow.backends.interface import HOLDER, Experiment, ListingBackend, Run, lineage
+from tracebench_mlflow.backends.interface import HOLDER, Experiment, ListingBackend, Run, Trace, lineage
 from tracebench_mlflow.evidence.registry import select_version
+from tracebench_mlflow.groups import Group, Owners
 from tracebench_mlflow.locators import EVERYTHING, RegistryUri, parse_registry_uri
 from tracebench_mlflow.run import MlflowRun, labels_in
+
+
+def _stamp(trace: Trace) -> int:
+    return int(stamp_of(trace.id, trace.time, sorted(trace.metadata.items()), sorted(trace.tags.items())), 16)
 
 
 class MlflowScope(Scope):
@@ -59,18 +66,65 @@ class MlflowScope(Scope):
         return BadInput(f"there is no experiment {self.title}{hint}")
 
     def runs(self, query: str | None) -> Iterator[Listed]:
-        is_behind = self._behind(self._model) if self._model else None
-        for page in self._backend.pages([each.id for each in self.experiments()], query):
-            if is_behind:
+        """A search's `query` is about runs, so it leaves out the traces that have none."""
+        experiments, listed = [each.id for each in self.experiments()], ScratchMap()
+        is_behind = self._behind(self._model) if self._model else lambda run: True
+        made: dict[Group, Run] = {}
+        for page in self._backend.pages(experiments, query):
+            for run in page:
+                listed.add(run.id)
+                if not query and (group := Group.held_by(run)):
+                    made.setdefault(group, run)
+            page = [run for run in page if not (group := Group.held_by(run)) or made.get(group) is not run]
+            if self._model:
                 whole = page if self._backend.lists_whole_runs else map(self._whole, page)
                 page = [run for run in whole if run.unreadable or is_behind(run)]
             yield from self._listed(page)
+        for experiment in () if query else experiments:
+            yield from self._traced_in(experiment, made, listed, is_behind)
+
+    def _traced_in(
+        self, experiment: str, made: Mapping[Group, Run], listed: ScratchMap, is_behind: Callable[[Run], bool]
+    ) -> Iterator[Listed]:
+        """The groups of an experiment's traces, and the runs in other experiments that have some of them."""
+        stamps: dict[Group, int | None] = {each: 0 for each in made if each.experiment == experiment}
+        owners, elsewhere = Owners(self._backend, listed.get), []
+        try:
+            for trace in self._backend.all_traces.of_experiment(experiment):
+                if (owner := owners.of(trace)) is None:
+                    stamp = stamps.setdefault(group := Group.of(trace), 0)
+                    stamps[group] = None if stamp is None or not trace.finished else stamp ^ _stamp(trace)
+                elif listed.add(owner):
+                    elsewhere.append(owner)
+            others = [run for run in map(self._backend.run, elsewhere) if run and is_behind(run)]
+        except TraceBenchError as error:
+            stamps, others = dict.fromkeys(stamps), []
+            unlisted = Group(experiment, day_of(instants.now()), "").as_run(None)
+            name = f"the traces of experiment {experiment}"
+            yield from self._listed(
+                [replace(unlisted, id=f"traces-{experiment}", name=name, tags={}, unreadable=str(error))]
+            )
+        yield from self._listed(others)
+        for group, stamp in sorted(stamps.items()):
+            run = group.as_run(made.get(group))
+            if is_behind(replace(run, model_inputs=(group.model,))):
+                is_settled = stamp is not None and self._backend.lists_whole_runs
+                yield self._as_listed(group, run, stamp_of(run, stamp) if is_settled else None)
+
+    def _as_listed(self, group: Group, run: Run, stamp: str | None) -> Listed:
+        identity = RunIdentity("mlflow", run.id, run.name, self._backend.address)
+        opened = partial(MlflowRun, self._shared, run)
+        return Listed(group.id, identity, group.id, run.started, run.tags, opened, stamp, run.deleted)
 
     def with_attachments(self) -> Iterator[Listed]:
-        return (each for each in self.runs(None) if each.is_unlabelled or labels_in(each.tags))
+        for page in self._backend.pages([each.id for each in self.experiments()], None):
+            yield from (each for each in self._listed(page) if each.is_unlabelled or labels_in(each.tags))
 
     def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
-        return self._listed(self._backend.by_ids(keys))
+        if run_ids := [key for key in keys if not key.startswith("traces-")]:
+            yield from self._listed(self._backend.by_ids(run_ids))
+        for group in filter(None, map(Group.parse, keys)):
+            yield self._as_listed(group, group.run(self._backend), None)
 
     def fact(self, name: str) -> str:
         return self._shared.fact(name)
@@ -84,7 +138,7 @@ class MlflowScope(Scope):
     def _listed(self, page: list[Run]) -> Iterator[Listed]:
         traced = self._backend.all_traces.traced([run.id for run in page]) if page else set()
         for run in page:
-            is_settled = self._backend.lists_whole_runs and run.ended and not run.unreadable
+            is_whole = self._backend.lists_whole_runs and not (run.unreadable or Group.held_by(run))
             yield Listed(
                 run.id,
                 RunIdentity("mlflow", run.id, run.name, self._backend.address),
@@ -92,7 +146,7 @@ class MlflowScope(Scope):
                 run.started,
                 run.tags,
                 partial(self._open, run, run.id in traced),
-                stamp_of(run, run.id in traced) if is_settled else None,
+                stamp_of(run, run.id in traced) if is_whole and run.ended else None,
                 run.deleted,
                 bool(run.unreadable and not run.tags),
             )

@@ -6,6 +6,7 @@ watching a job, `replay` for running a model again, and `experiment` for the eng
 
 from tracebench import instants, versions
 from tracebench.capsule.format import payloads
+from tracebench.capsule.read.location import CLAIM_LABEL
 from tracebench.environment import rng
 from tracebench.environment.runtime import describe_runtime, processor
 from tracebench.errors import BadInput, Damaged, NoSuchRun, TraceBenchError, Unreachable, import_extra
@@ -23,7 +24,7 @@ from tracebench.evidence.record import (
     Signal,
     State,
 )
-from tracebench.evidence.runs import ActiveRun, Holder, TrackedRun
+from tracebench.evidence.runs import ActiveRun, Holder, NoSuchDecision, TrackedRun
 from tracebench.evidence.scope import Handle, Listed, Scope
 from tracebench.instants import day_of
 from tracebench.safe_text import counted, is_secret_name, mask_secrets, one_line, shorten, without_secrets

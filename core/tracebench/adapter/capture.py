@@ -32,6 +32,7 @@ from tracebench.capture.pickles import pickled
 from tracebench.capture.pins import Pin
 from tracebench.capture.runs import WatchedRun
 from tracebench.capture.session import current_session
+from tracebench.capture.traces import EndedTrace
 from tracebench.config import load_settings
 from tracebench.environment.code import SealedCode, is_own
 from tracebench.evidence.subjects import subject_name

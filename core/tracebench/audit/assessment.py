@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import replace
 from datetime import date
 from typing import TYPE_CHECKING
@@ -58,11 +59,8 @@ def assess(
     """Audit a run. `began` replaces the current time, so that a fleet's runs are scored at one instant."""
     evidence = run.evidence(settings.known_names())
     capsules = open_capsules(run, trust)
-    found = (
-        Counter(evidence, capsules, checker or BlobChecker()).decisions(evidence.decisions)
-        if capsules
-        else evidence.decisions
-    )
+    counter = capsules and Counter(evidence, capsules, checker or BlobChecker(), run.origin)
+    found = counter.decisions(evidence.decisions) if counter else evidence.decisions
     cohorts = _cohorts(found, evidence.signals) or _one_decision(evidence)
     fixes = {**RECORDER_FIXES, **({} if evidence.recorded else run.fixes)}
     today = instants.now()
@@ -85,11 +83,14 @@ def assess(
     }
     replay = build.replay_report(capsules, *fresh or ()) if isinstance(capsules, Contents) else None
     proof = NO_CAPSULE
-    if isinstance(capsules, Contents):
-        sealed = sum(each.manifest.decisions + each.manifest.dropped for each in capsules.segments)
-        proof = proof_of(capsules, fresh and fresh.verdict, max(0, decisions - sealed))
+    if counter and isinstance(capsules, Contents):
+        proof = proof_of(capsules, fresh and fresh.verdict, max(0, decisions - counter.sealed))
+    if run.origin:
+        evidence.notes.append(f"it is a decision of {run.identity.id}, whose replay and proof are shown")
     audit = Audit(
-        run=RunReport(tracker=run.identity.tracker, id=run.identity.id, name=one_line(run.identity.name)),
+        run=RunReport(
+            tracker=run.identity.tracker, id=run.origin or run.identity.id, name=one_line(run.identity.name)
+        ),
         summary=f"{build.summary(decisions, scores)} {proof.sentence()}.",
         as_of=instants.to_datetime(rules.today),
         profile=ProfileReport(name=profile.name, reason=profile.reason),
@@ -170,7 +171,14 @@ def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of
 
     run.require_writable()
     attach_verdict(run, verdict, read_contents(tracker_location(run), keys.load_trust()))
-    attach_audit(run, audit := audit_run(run, settings, as_of))
+    return attach_new_audit(run, settings, as_of)
+
+
+def attach_new_audit(run: TrackedRun, settings: Settings, as_of: int | None) -> Audit:
+    """Audit the whole run, even if one of its traces was named, and attach that."""
+    whole = copy(run)
+    whole.origin = None
+    attach_audit(whole, audit := audit_run(whole, settings, as_of))
     return audit
 
 

@@ -23,6 +23,7 @@ from tracebench.evidence.record import (
     Gap,
     Needs,
     RunEvidence,
+    Signal,
     State,
 )
 from tracebench.evidence.runs import TrackedRun
@@ -46,7 +47,13 @@ _NOT_KEPT = {
     "digest": ("only its digest is held", 'tracebench.record(payloads="full")'),
     "none": ("the recorder could not keep it", None),
 }
+_NONE = "none: it is gone"
 _REPAIR = "tracebench seal RUN  # on the machine that recorded it"
+_SPANS_GONE = Evidence(
+    State.LOST,
+    "what was sent to the model was in the trace's spans, which are gone and were not sealed",
+    _NONE,
+)
 _MOST_DROPPED = 10_000_000
 
 
@@ -68,13 +75,24 @@ def open_capsules(run: TrackedRun, trust: keys.Trust | None) -> Contents | Probl
 class Counter:
     """Merges a run's sealed decisions with those that its tracker logged, and yields each once."""
 
-    def __init__(self, evidence: RunEvidence, contents: Contents | Problem, checker: BlobChecker) -> None:
+    def __init__(
+        self,
+        evidence: RunEvidence,
+        contents: Contents | Problem,
+        checker: BlobChecker,
+        origin: str | None = None,
+    ) -> None:
+        """With an `origin`, only that trace is counted."""
         self._evidence, self._contents = evidence, contents
-        self._checker = checker
+        self._checker, self._origin = checker, origin
+        self.sealed = 0
+        """How many of the decisions so far are in a capsule, or are counted there as dropped."""
         self._asked_files: dict[str, str] | None = None
 
     def decisions(self, tracked: Iterable[Decision]) -> Iterator[Decision]:
-        evidence, contents, duplicates = self._evidence, self._contents, Duplicates(tracked)
+        evidence, contents = self._evidence, self._contents
+        segments = () if isinstance(contents, Problem) else contents.segments
+        duplicates = Duplicates(tracked, any(each.manifest.sealed != "after_the_fact" for each in segments))
         if isinstance(contents, Problem):
             yield self._gap(_unaccounted(contents))
         else:
@@ -84,7 +102,7 @@ class Counter:
             yield from (
                 self._gap(_unaccounted(each)) for each in contents.problems if each.kind != "untrusted"
             )
-            for recording in contents.unfinished:
+            for recording in () if self._origin else contents.unfinished:
                 yield self._gap(
                     Evidence(
                         State.UNKNOWN,
@@ -93,7 +111,7 @@ class Counter:
                         gap=Gap.UNSEALED,
                     )
                 )
-        yield from duplicates.unsealed.values()
+        yield from duplicates.unsealed()
 
     def _gap(self, why: Evidence, needs: Needs | None = None, time: int | None = None) -> Decision:
         known = self._evidence.needs if needs is None else needs
@@ -118,23 +136,39 @@ class Counter:
         read = 0
         try:
             for entry in scan(segment):
+                read += 1
+                if self._origin and not entry.record.is_from(self._origin):
+                    continue
                 record, duplicate = entry.record, duplicates.take(entry)
                 batch = record.batch.id in erased_batches if record.batch else None
                 shape = (record.context, record.request[0], record.output[0], record.seed is None, batch)
                 logged = timeline.at(record.time)
-                key = (*shape, entry.erased, entry.fault, id(logged), duplicate and id(duplicate.needs))
+                key = (
+                    *shape,
+                    not record.detail,
+                    entry.erased,
+                    entry.fault,
+                    id(logged),
+                    duplicate and id(duplicate.needs),
+                )
                 if key not in shapes:
                     behind = {**logged, **(duplicate.needs if duplicate else {})}
                     shapes[key] = _merged(
                         {**bound[record.context], **self._own(segment, entry, batch)}, behind, is_live
                     )
-                read += 1
+                    if not duplicate and _lacks_its_spans(manifest.contexts[record.context], entry):
+                        shapes[key] = {**shapes[key], Component.PROMPT: (_SPANS_GONE,)}
+                self.sealed += 1
                 yield Decision(
                     record.time, shapes[key], signals=duplicate.signals if duplicate else frozenset()
                 )
         except TraceBenchError as error:
             unread = self._gap(_unaccounted(problem_of(error)), general)
-            yield from repeat(unread, max(1, min(manifest.decisions - read, _MOST_DROPPED)))
+            self.sealed += (left := 1 if self._origin else max(1, manifest.decisions - read))
+            yield from repeat(unread, min(left, _MOST_DROPPED))
+        if self._origin:
+            return
+        self.sealed += manifest.dropped
         dropped = Evidence(
             State.LOST,
             f"dropped by recording {manifest.recording}",
@@ -239,6 +273,12 @@ class Counter:
             elif form != "none" or not record.origin:
                 needs[component] = (Evidence(State.MISSING, *_NOT_KEPT[form]),)
         return needs
+
+
+def _lacks_its_spans(context: Context, entry: Entry) -> bool:
+    """Whether a trace that called a model was sealed with its request and its answer alone."""
+    is_bare = entry.record.origin and not (entry.record.detail or context.replayer)
+    return bool(is_bare and Signal.MODEL_CALL in context.signals)
 
 
 def _digest(content: Content) -> str:

@@ -10,6 +10,7 @@ from tracebench.capsule.format.verdicts import Verdict
 from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.location import tracker_location
+from tracebench.capsule.read.targets import Target
 from tracebench.capsule.read.verifying import BlobChecker, check_contents
 from tracebench.evidence.runs import TrackedRun
 from tracebench.replay import replaying
@@ -44,7 +45,10 @@ def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecke
     if not (contents.segments or contents.problems):
         return None
     decisions.require_sound(contents)
-    results, drawn = replaying.replay(contents, order.options, replaying.Selection(sample=order.sample))
+    one = Target(contents.location, run).decision(None)
+    results, drawn = replaying.replay(
+        contents, order.options, replaying.Selection(one, None if one else order.sample)
+    )
     differing = [each for each in replaying.findings_of(results) if each.result.output is not None]
     quotes = dict(_quotes(contents, differing[:_QUOTED])) if order.payloads else {}
     return Rerun(replaying.make_verdict(contents, results, drawn), quotes)

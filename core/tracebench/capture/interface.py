@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from tracebench.capsule.write.faults import Faults
 from tracebench.capture.calls import CallWriter, Request
 from tracebench.capture.pins import Pin, Pins
+from tracebench.capture.traces import JobTraces
 from tracebench.config import Settings
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
@@ -111,6 +112,7 @@ class Capturing(Protocol):
     faults: Faults
     pins: Pins
     seeds: dict[str, str]
+    traces: JobTraces
     predict: Callable[[Any, str, Callable[..., Any], Sequence[Any], Mapping[str, Any], ModelKind], Any]
     """Takes a model, the name of its method, the bound method, the arguments, and the model's kind."""
     pin: Callable[[Any, ModelKind], Pin]

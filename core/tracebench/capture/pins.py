@@ -5,12 +5,15 @@ import os
 import shutil
 import tempfile
 import weakref
+from bisect import bisect_right, insort
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from tracebench import instants
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write.artifacts import list_files
 from tracebench.capture.changes import state_of
@@ -106,11 +109,33 @@ class Pins:
     def __init__(self) -> None:
         self.loaded: dict[tuple[Hashable, tuple[str, ...]], Pin] = {}
         """The pins of what was loaded, by run key and URIs."""
+        self._times: dict[Hashable, tuple[int, int]] = {}
         self._models: dict[int, tuple[Pin, Hashable]] = {}  # By id, since not every model can be hashed.
         self._name = os.urandom(4).hex()
 
     def of_run(self, run: Hashable) -> list[Pin]:
         return [each for each in list(self.loaded.values()) if each.run in (None, run)]
+
+    def load(self, pin: Pin) -> None:
+        """Note that the job has loaded this from its tracker, perhaps not for the first time."""
+        key, now = (pin.run, pin.uris), instants.now()
+        self._times[key] = self._times.get(key, (now,))[0], now
+        self.loaded.pop(key, None)  # The latest to be loaded comes last.
+        self.loaded[key] = pin
+
+    def periods(self, run: Hashable) -> dict[Pin, range]:
+        """When each of a run's pins can have been in use: from its first load, until its alias gave another."""
+        pins = {pin: self._times[pin.run, pin.uris] for pin in self.of_run(run)}
+        firsts: dict[str, list[int]] = defaultdict(list)
+        for pin, (first, _) in pins.items():
+            insort(firsts[pin.uris[0]], first)
+
+        def period(pin: Pin, first: int, last: int) -> range:
+            # A model is an object that the job may go on calling.
+            later = firsts[pin.uris[0]] if pin.component is Component.PROMPT else []
+            return range(first, next(iter(later[bisect_right(later, last) :]), instants.NEVER))
+
+        return {pin: period(pin, *times) for pin, times in pins.items()}
 
     def of_model(self, model: Any, state: Hashable) -> Pin | None:
         """A model object's pin, if the model is still in the state in which it was pinned."""

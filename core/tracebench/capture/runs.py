@@ -1,28 +1,30 @@
 """The life of one watched run, the same for every tracker: record, seal what it logged, audit, attach."""
 
-import json
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.maintain.backfill import Backfill
-from tracebench.capsule.maintain.recovery import unsealed
+from tracebench.capsule.maintain.recovery import seal_run, unsealed
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.location import tracker_location
-from tracebench.capsule.write import artifacts, publishing
+from tracebench.capsule.write import publishing
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.sealing import seal_spool
 from tracebench.capsule.write.spool import spools
 from tracebench.capsule.write.writer import RunWriter
-from tracebench.capture.calls import CallWriter, held
+from tracebench.capture.calls import CallWriter
 from tracebench.capture.interface import JobRun
 from tracebench.capture.pins import Pin
+from tracebench.capture.traces import Seen
 from tracebench.config import Settings
 from tracebench.errors import Unreachable
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.record import Component, RunEvidence
+from tracebench.evidence.record import Decision
+from tracebench.safe_text import counted
 from tracebench.store.opening import local_store
+from tracebench.store.scratch import ScratchMap
 
 
 class WatchedRun:
@@ -63,19 +65,29 @@ class WatchedRun:
                     publishing.publish(self.writer.run.open(), segments, self._settings.store)
 
     def finish(
-        self, job: JobRun, pins: Sequence[Pin], seeds: Mapping[str, str], has_unseen_calls: bool
+        self,
+        job: JobRun,
+        pins: Sequence[Pin],
+        seen: Callable[[], Seen],
+        traces: ScratchMap,
+        has_unseen_calls: bool,
     ) -> None:
+        """`traces` has the ids of those that this process made in the run."""
         from tracebench.audit.proving import prove_or_audit
 
+        has_others = False
         try:
             self._seal_invited(close=True)
             if has_unseen_calls:  # All the uncounted calls together are scored as one dropped decision.
                 with self._faults.guard("count a call that is not recorded"):
                     self.writer.recording().drop(1)
             with self._faults.guard("seal what the run logged"):
-                self._backfill(job, pins, seeds)
+                has_others = self._backfill(job, seen(), traces)
         finally:
             self.writer.close()
+        if has_others:
+            with self._faults.guard("seal the traces that this job did not make"):
+                seal_run(self.writer.run.open(), self._settings, dry_run=False)
         run = self.writer.run.open()
         if labels := job.labels(pins):
             run.set_labels(labels)
@@ -84,42 +96,39 @@ class WatchedRun:
         else:
             prove_or_audit(run, self._settings, self._faults)
 
-    def _backfill(self, job: JobRun, pins: Sequence[Pin], seeds: Mapping[str, str]) -> None:
-        """Add the run's traces, tables and logged models to its recording."""
-        recording = self.writer.recording()
+    def _backfill(self, job: JobRun, seen: Seen, traces: ScratchMap) -> bool:
+        """Add the run's tables, logged models and this job's `traces` to its recording. Return whether it has others."""
+        recording, has_others = self.writer.recording(), False
         self.writer.seal()  # Seal first, to detect logged decisions that duplicate recorded calls.
         job.flush()
-        with recording.storing() as ingest:
-            own = {Component.RUNTIME: artifacts.runtime_part(ingest)}
-            if seeds:
-                source = f"set by the job: {', '.join(f'{name}({value})' for name, value in seeds.items())}"
-                own[Component.SEED] = held(ingest, source, {"seeds.json": json.dumps(seeds).encode()})
+        backfill = Backfill(recording, seen.stored(), self._settings.payloads == "digests")
+        found = job.evidence(self._settings.known_names(), seen.findings(), list(seen.pins))
+        contents = read_contents(tracker_location(self.writer.run.open()), keys.load_trust())
+        is_listed = True
 
-            def evidence() -> RunEvidence:
-                seen = Findings()
-                for component, part in own.items():
-                    (seen.need if component is Component.RUNTIME else seen.hint)(
-                        component, part.as_evidence()
-                    )
-                for pin in pins:
-                    if pin.component is Component.MODEL:
-                        seen.absorb(pin.findings())
-                    else:
-                        seen.hint(pin.component, pin.part.as_evidence())
-                return job.evidence(self._settings.known_names(), seen, pins)
+        def made_here() -> Iterator[Decision]:
+            nonlocal has_others, is_listed
+            for decision in logged:
+                is_listed &= decision.origin is not None
+                if traces.pop(decision.origin or "") or not decision.spans:
+                    yield decision
+                else:
+                    has_others = True
 
-            stored = [*own.values(), *(part for pin in pins for part in pin.parts())]
-            backfill = Backfill(
-                recording, {part.as_evidence(): part for part in stored}, self._settings.payloads == "digests"
+        logged, found.decisions = found.decisions, made_here()
+        for decision in unsealed(contents, found, backfill.notes):
+            recording.append([backfill.draft(decision, found.signals)])
+        deque(found.decisions, 0)
+        if traces and is_listed:
+            recording.drop(len(traces))
+            why = (
+                f"{counted(len(traces), 'trace')} never reached the tracker, as when its export queue is full"
             )
-            found = evidence()
-            contents = read_contents(tracker_location(self.writer.run.open()), keys.load_trust())
-            pending = unsealed(contents, iter(found.decisions), lambda: evidence().decisions, backfill.notes)
-            for draft in backfill.drafts(pending, found.signals, ingest):
-                recording.append([draft])
-            is_empty = not any(segment.manifest.decisions for segment in contents.segments)
-            if is_empty and not recording.spool.kept():
-                recording.bind(backfill.context(found.needs, found.signals, ingest))
+            self._faults.report("seal every trace", why, always=True)
+        is_empty = not any(segment.manifest.decisions for segment in contents.segments)
+        if is_empty and not recording.spool.kept():
+            backfill.bound(found.needs, found.signals)
+        return has_others
 
 
 def within(seconds: float, work: Callable[[], None], run: str) -> None:

@@ -30,6 +30,7 @@ from tracebench.capture.interface import Instrumentor, JobRun, TrackerHooks
 from tracebench.capture.models import Models
 from tracebench.capture.pins import Pin, Pins
 from tracebench.capture.runs import WatchedRun, within
+from tracebench.capture.traces import JobTraces, seen_by
 from tracebench.capture.untracked import UntrackedJob
 from tracebench.capture.workers import Workers
 from tracebench.config import Settings, load_settings
@@ -55,6 +56,7 @@ class Session:
         """Whether the trackers were asked for a run outside any, and none opened one."""
         self.seeds: dict[str, str] = {}
         """The last seed that the job gave to each seeding function."""
+        self.traces = self._new_traces()
         self._settings: Settings | None = None
         self.patches, self._lock = Patches(), threading.RLock()
         self.steps = Steps(self._cannot_watch)
@@ -82,6 +84,11 @@ class Session:
         """Whether the job has defined a decision, which a forked worker might make."""
         with suppress(BadInput):  # It is reported when a run needs the settings.
             self.faults.raise_errors = self.settings.raise_errors
+
+    def _new_traces(self) -> JobTraces:
+        return JobTraces(
+            self.pins, self.seeds, lambda: self.writer().run, lambda run: run not in self._parents
+        )
 
     @property
     def settings(self) -> Settings:
@@ -283,7 +290,7 @@ class Session:
                 watched = self._runs.pop(job.key, None) or WatchedRun(job, self.settings, self.faults)
                 self._outside = None if watched is self._outside else self._outside
                 pins, has_unseen_calls = (
-                    self.pins.of_run(job.key),
+                    self.pins.periods(job.key),
                     not self._unseen.isdisjoint((job.key, None)),
                 )
                 self._unseen.discard(job.key)
@@ -294,7 +301,8 @@ class Session:
             with self.faults.guard("tell workers of the run"):
                 self._workers.ended(job.key)
             watched.adopt(self._workers.take(watched.writer.run.identity))
-            watched.finish(job, pins, dict(self.seeds), has_unseen_calls)
+            seen = partial(seen_by, watched.writer, self.pins, pins, dict(self.seeds))
+            watched.finish(job, list(pins), seen, self.traces.take(job.key), has_unseen_calls)
 
         if job.key in self._parents:
             return
@@ -386,6 +394,7 @@ class Session:
         self._lock, self._runs, self._outside = threading.RLock(), {}, None
         self._parents, self._workers, self._open = self._parents | self._open.keys(), Workers(), {}
         self._untracked, self._is_untracked = UntrackedJob(self._workers.untracked_name), False
+        self.traces = self._new_traces()
         if self._settings:
             self._workers.announce()
 

@@ -61,8 +61,9 @@ def audit_run(
     from tracebench import instants
     from tracebench.audit import assessment as auditing
     from tracebench.capsule.format.verdicts import PASSING
+    from tracebench.capsule.read.targets import find_run
     from tracebench.config import load_settings
-    from tracebench.evidence.interface import Access, open_run
+    from tracebench.evidence.interface import Access
 
     settings = load_settings(
         config,
@@ -80,7 +81,7 @@ def audit_run(
         raise BadInput("--proved needs --require DAYS")
     if output and output.is_dir():  # Check this first, since a replay may take hours.
         raise BadInput(f"cannot write {output}: it is a folder")
-    tracked = open_run(run, Access(settings.tracking_uri, write=attach, own_process=True))
+    tracked = find_run(run, Access(settings.tracking_uri, write=attach, own_process=True))
     if attach:
         tracked.require_writable()
     audit, verdict = auditing.audit_and_replay(tracked, settings, today, order)
@@ -92,9 +93,11 @@ def audit_run(
     if attach:
         if verdict:
             auditing.attach_replayed(tracked, verdict, settings, today)
+        elif tracked.origin:
+            auditing.attach_new_audit(tracked, settings, today)
         else:
             auditing.attach_audit(tracked, audit)
-        tell("attached", f"tracebench/audit.html, .md, .json and the scores, on run {audit.run.id}")
+        tell("attached", f"tracebench/audit.html, .md, .json and the scores, on run {tracked.identity.id}")
     if (audit.gate and not audit.gate.passed) or (verdict and verdict.verdict not in PASSING):
         raise typer.Exit(1)
 

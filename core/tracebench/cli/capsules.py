@@ -12,7 +12,6 @@ from tracebench.cli.options import (
     Format,
     FormatOption,
     KeyFiles,
-    Run,
     Subject,
     Target,
     TrackingUri,
@@ -23,22 +22,33 @@ from tracebench.errors import Damaged
 
 
 def seal(
-    run: Run,
+    run: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN", help="A run or a trace, as audit-run takes it, or a SCOPE, as audit does."
+        ),
+    ],
     tracking_uri: TrackingUri = None,
     dry_run: DryRun = False,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Seal what is left of a run, or recover a killed job's decisions.
+    """Seal what is left of a run, a trace or an experiment, or recover a killed job's decisions.
 
     Example: tracebench seal 99f975e2 --dry-run
     """
-    from tracebench.capsule.maintain.recovery import seal_run
-    from tracebench.evidence.interface import open_run
+    from tracebench.capsule.maintain.recovery import seal_run, seal_scope
+    from tracebench.capsule.read.targets import find_run_or_scope
+    from tracebench.evidence.scope import Scope
     from tracebench.report.capsules import seal_lines
 
     settings, access = connect(tracking_uri, config, write=not dry_run)
-    result = seal_run(open_run(run, access), settings, dry_run)
+    found = find_run_or_scope(run, access)
+    result = (
+        seal_scope(found, settings, dry_run)
+        if isinstance(found, Scope)
+        else seal_run(found, settings, dry_run)
+    )
     print_result(result, seal_lines(result), output_format)
     exit_on(problem.kind for problem in result.problems)
 
@@ -102,10 +112,9 @@ def export(
     from tracebench.capsule.read.verifying import notes_on
     from tracebench.safe_text import counted
 
-    contents = read_contents(
-        open_target(target, connect(tracking_uri, config)[1]).location, keys.load_trust(key or ())
-    )
-    decisions, proof = exporting.export(contents, output, decision), proof_of(contents)
+    opened = open_target(target, connect(tracking_uri, config)[1])
+    contents = read_contents(opened.location, keys.load_trust(key or ()))
+    decisions, proof = exporting.export(contents, output, opened.decision(decision)), proof_of(contents)
     for warning in [*(problem.message for problem in contents.problems), *notes_on(contents)]:
         tell("warning", warning)
     result = {
@@ -145,7 +154,8 @@ def show(
     if targets.is_loose_ledger(target):
         result = dossier.show_loose_ledger(Path(target), query, limit)
     else:
-        location = targets.open_target(target, connect(tracking_uri, config)[1]).location
+        location, run = targets.open_target(target, connect(tracking_uri, config)[1])
+        query = query._replace(origin=run.origin if run else None)
         result = dossier.show(read_contents(location, keys.load_trust(key or ())), query, limit)
     print_result(result, dossiers_lines(result), output_format)
     exit_on(problem.kind for problem in result.problems)

@@ -36,14 +36,14 @@ def erase(
     """
     from tracebench.capsule.maintain import erasing
     from tracebench.capsule.read.decisions import Query
-    from tracebench.evidence.interface import open_run
+    from tracebench.capsule.read.targets import find_run
     from tracebench.report.erasures import erasure_lines
 
     if bool(subject) == bool(decision):
         raise BadInput("say what to erase, with either --subject or --decision")
     settings, access = connect(tracking_uri, config, write=not dry_run)
     result = erasing.erase(
-        Query(decision, subject), [open_run(run, access) for run in runs or ()], settings, dry_run
+        Query(decision, subject), [find_run(run, access) for run in runs or ()], settings, dry_run
     )
     if not (result.runs_searched or result.problems or result.trackers_searched):
         raise BadInput(

@@ -22,7 +22,7 @@ Run = Annotated[
     str,
     typer.Argument(
         metavar="RUN",
-        help="A run's folder or URL; MLflow's id or a unique prefix, runs:/ID or models:/NAME@ALIAS; or W&B's ENTITY/PROJECT/ID.",
+        help="A run's folder or URL; MLflow's id or a unique prefix, a trace's id, runs:/ID or models:/NAME@ALIAS; or W&B's ENTITY/PROJECT/ID.",
     ),
 ]
 TrackingUri = Annotated[

@@ -115,7 +115,8 @@ def replay(
     if decision and sample:
         raise BadInput("give --decision or --sample, not both")
     settings, access = connect(tracking_uri, config, write=attach)
-    location, run = open_target(target, access)
+    location, run = opened = open_target(target, access)
+    decision = opened.decision(decision)
     if attach:
         if run is None:
             raise BadInput("--attach needs a run, not a file")
@@ -175,7 +176,10 @@ def compare(
 
     options = _options(None, None, trust_code, no_isolation)
     _, access = connect(tracking_uri, config)
-    contents = replaying.verified_contents(open_target(target, access).location, key or ())
+    location, run = open_target(target, access)
+    if run and run.origin:
+        tell("note", f"every decision of the trace's run, {run.identity.id}, is compared")
+    contents = replaying.verified_contents(location, key or ())
     with progress_bar("Comparing", resumes=False) as advance:
         found = comparing.compare(contents, model, options, access, advance)
     shown = found, contents.location.run, mask_secrets(model)

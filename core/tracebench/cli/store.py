@@ -84,14 +84,14 @@ def size(store: Store = None, config: ConfigFile = None, output_format: FormatOp
 def _held_places(run: str | None, tracking_uri: str | None, config: Path | None) -> list["Objects"]:
     from tracebench.capsule.format.manifest import run_folder
     from tracebench.capsule.read.location import tracker_location
-    from tracebench.evidence.interface import open_run
+    from tracebench.capsule.read.targets import find_run
     from tracebench.store.opening import local_store, shared_store
 
     settings, access = connect(tracking_uri, config, write=True)
     stores = [local_store(create=True), *([shared_store(settings.store)] if settings.store else [])]
     if run is None:
         return stores
-    tracked = open_run(run, access)
+    tracked = find_run(run, access)
     location = tracker_location(tracked)
     with_payloads = [location.storage(recording).data for recording in location.claims]
     return [location.records, *with_payloads, *(store.below(run_folder(location.run)) for store in stores)]

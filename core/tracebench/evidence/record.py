@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 
 class Component(StrEnum):
@@ -112,11 +112,34 @@ class Evidence:
     """The packages that can load a model, if we know them. Its requirements must name one."""
     packages: frozenset[str] | None = None
     """The packages that a requirements file names."""
+    in_steps: bool = False
+    """It is in the decision's own spans. It may be personal, so it is sealed with them, and never as a shared file."""
+    period: range | None = field(default=None, compare=False)
+    """When it can have been in use, if a run had several that may each be the one."""
     contents: Callable[[], Iterator[Content]] | None = field(default=None, compare=False)
 
 
 Needs = Mapping[Component, tuple[Evidence, ...]]
 """A component counts only when each of its parts does. One with no parts is missing."""
+
+
+SpanKind = Literal["span", "model", "tool", "retrieval", "memory"]
+
+
+class Span(NamedTuple):
+    """One span of a trace, as plain data."""
+
+    kind: SpanKind
+    name: str
+    parent: int
+    """Its parent's place among the trace's spans, counted from 1. The root has 0."""
+    request: object
+    output: object
+    error: object
+    settings: Mapping[str, object]
+    """Those of a model's call."""
+    details: Mapping[str, object]
+    """Its times, events and other attributes."""
 
 
 class Decision(NamedTuple):
@@ -132,6 +155,9 @@ class Decision(NamedTuple):
     subject: str | None = None
     columns: Mapping[str, object] | None = None
     """The other cells of its row in a table."""
+    spans: Callable[[], Sequence[Span]] | None = None
+    """Set for a trace. It gives them in the order in which they began."""
+    session: str | None = None
 
 
 @dataclass(frozen=True)

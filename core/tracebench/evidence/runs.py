@@ -1,10 +1,11 @@
 """One run in a tracker, as an adapter presents it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from tracebench.errors import NoSuchRun
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, RunIdentity, Users
 from tracebench.store.objects import Objects
@@ -30,6 +31,8 @@ class TrackedRun(ABC):
     """If False, a recording in the local store under this id may belong to another run."""
     fixes: Mapping[Component, str]
     """For each component, the line of code that records it in this tracker."""
+    origin: str | None = None
+    """Set if the user named one of the run's decisions, such as a trace. `evidence` then has no other."""
 
     @abstractmethod
     def evidence(self, names: Names) -> RunEvidence: ...
@@ -73,6 +76,14 @@ class TrackedRun(ABC):
     def stale_copies(self) -> list[str]:
         """List the tracker's own copies of the attachments that lack the latest changes."""
         return []
+
+
+class NoSuchDecision(NoSuchRun):
+    """The error for a trace that its tracker does not have. A capsule of one of `runs` may still hold it."""
+
+    def __init__(self, message: str, runs: Iterator[TrackedRun]) -> None:
+        super().__init__(message)
+        self.runs = runs
 
 
 class ActiveRun(NamedTuple):

@@ -30,6 +30,19 @@ def in_force(needs: Needs, when: When) -> Needs:
     return {**needs, **dated} if dated else needs
 
 
+def in_period(needs: Needs, began: int, ended: int) -> Needs:
+    """Leave out what came into use after a decision had ended, or was replaced before it began."""
+
+    def was_in_use(part: Evidence) -> bool:
+        return part.period is None or (part.period.start <= ended and began < part.period.stop)
+
+    if all(was_in_use(part) for parts in needs.values() for part in parts):
+        return needs
+    return {
+        component: kept for component, parts in needs.items() if (kept := tuple(filter(was_in_use, parts)))
+    }
+
+
 def _versions(component: Component, parts: Sequence[Evidence], when: When) -> Iterator[Evidence]:
     waiting = list(reversed(parts))
     while waiting:

@@ -88,6 +88,7 @@ def _dossier_lines(dossier: Dossier) -> Iterator[str]:
     if len(dossier.steps) > _STEPS_SHOWN:
         rows.append(("", f"{len(dossier.steps) - _STEPS_SHOWN:,} more steps are listed by --format json"))
     rows.append(("raised" if dossier.ending == "raised" else "answered", _payload(dossier.output)))
+    rows += [("other cells", json.dumps(dossier.columns, ensure_ascii=False))] if dossier.columns else []
     rows += [("session", dossier.session)] if dossier.session else []
     for component, parts in dossier.components.items():
         for part in parts:

@@ -16,9 +16,11 @@ from tracebench.adapter.steps import unrecorded
 from tracebench_mlflow.autolog import plugin
 from tracebench_mlflow.autolog.job import MlflowJob, open_service_run, runtime_tags
 from tracebench_mlflow.autolog.pinning import FLAVORS, Pyfunc, pin_model, pin_prompt, served
+from tracebench_mlflow.autolog.traces import MlflowTrace
 from tracebench_mlflow.tracker import found_uri
 
 _TRACKED = ("models:/", "runs:/", "prompts:/")
+_PROCESSOR = "mlflow.tracing.processor.base_mlflow"  # MLflow imports it for its first trace.
 _FLUENT = "mlflow.tracking.fluent"
 _logging: ContextVar[bool] = ContextVar("tracebench_logging_model", default=False)
 _load: ContextVar[dict[str, Any] | None] = ContextVar("tracebench_loading_model", default=None)
@@ -51,6 +53,8 @@ class MlflowHooks(TrackerHooks):
             },
             _FLUENT: {"ActiveRun.__init__": self._starting},
             "mlflow.tracking.client": {"MlflowClient.load_prompt": self._loading_prompt},
+            _PROCESSOR: {"BaseMlflowSpanProcessor.on_end": self._ending_span},
+            "mlflow.tracing.client": {"TracingClient.delete_traces": self._deleting},
             "mlflow.utils.gorilla": dict.fromkeys(("apply", "revert"), self._patching),
             "mlflow.models.model": {"Model.log": _logging_model},
             "mlflow.store.artifact.models_artifact_repo": {
@@ -105,7 +109,11 @@ class MlflowHooks(TrackerHooks):
             return False
         if not self._is_checked:  # A module that has been renamed would never be imported, nor patched.
             self._is_checked = True
-            absent = [name for name in self._wrappers() if name.count(".") > 1 and name not in sys.modules]
+            absent = [
+                name
+                for name in self._wrappers()
+                if name.count(".") > 1 and name not in (*sys.modules, _PROCESSOR)
+            ]
             absent += (
                 name
                 for name in ("_get_latest_active_run", "_active_run_stack")
@@ -167,6 +175,24 @@ class MlflowHooks(TrackerHooks):
         finally:
             with self.session.faults.guard("seal and audit the run"):
                 self.finish(client.tracking_uri, args[0] if args else kwargs["run_id"])
+
+    def _ending_span(self, original: Original, processor: Any, args: Any, kwargs: Any) -> Any:
+        with self.session.faults.guard("record a trace"):
+            if (span := args[0] if args else kwargs["span"]).parent is None and self._is_watching():
+                manager = processor._trace_manager
+                with manager.get_trace(
+                    manager.get_mlflow_trace_id_from_otel_id(span.context.trace_id)
+                ) as trace:
+                    ended = trace and MlflowTrace(trace)
+                if ended:
+                    self._has_had_run = True
+                    self.session.traces.ended(ended)
+        return original(*args, **kwargs)
+
+    def _deleting(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
+        """An evaluation deletes the traces that it made along the way. They were not dropped."""
+        self.session.traces.forget(kwargs.get("trace_ids") or ())
+        return original(*args, **kwargs)
 
     def _loading(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
         if not self._is_watching():

@@ -103,7 +103,7 @@ def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, An
                     f"{pin.code.unimportable[0]}, which the model's file names and only the job's script defines"
                 )
     finally:
-        session.pins.loaded[pin.run, uris] = pin
+        session.pins.load(pin)
         _watch(session, model, flavor, pin, payloads.plain(config))
 
 
@@ -128,9 +128,9 @@ def _watch(session: Capturing, model: Any, flavor: str, pin: Pin, config: object
 def pin_prompt(session: Capturing, asked: str, prompt: Any) -> None:
     uris = tuple(dict.fromkeys([*([asked] if asked.startswith("prompts:/") else []), prompt.uri]))
     key, template = (session.active_key(), uris), prompt.template
-    pin = session.pins.loaded.pop(key, None)  # The latest to be loaded comes last.
+    pin = session.pins.loaded.get(key)
     if pin is None or pin.call["template"] != template:
         text = (template if isinstance(template, str) else json.dumps(template)).encode()
         part = session.pins.store(Component.PROMPT, _source(uris), {"prompt.txt": text})
         pin = Pin(Component.PROMPT, part, uris, key[0], call={"template": template})
-    session.pins.loaded[key] = pin
+    session.pins.load(pin)

@@ -25,6 +25,7 @@ from tracebench.adapter.steps import (
     unrecorded,
 )
 from tracebench_mlflow.autolog.pinning import FLAVORS, Pyfunc
+from tracebench_mlflow.autolog.traces import in_decisions
 
 _KINDS: dict[str, Kind] = {"TOOL": "tool", "RETRIEVER": "retrieval"}
 _LOGGING = (
@@ -169,6 +170,8 @@ def _note_trace(tape: Tape, span: Any) -> None:
     manager = sys.modules["mlflow.tracing.trace_manager"].InMemoryTraceManager.get_instance()
     with manager.get_trace(span.trace_id) as trace:
         known = {**trace.info.tags, **trace.info.trace_metadata} if trace else {}
+    if trace and str(trace.info.state).endswith("IN_PROGRESS") and current_session().is_autologging:
+        in_decisions.add(span.trace_id)
     tape.traced(span.trace_id, known.get("mlflow.trace.user"), known.get("mlflow.trace.session"))
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tracebench.adapter import Objects
 from tracebench.adapter.evidence import Findings
 
-Span = Mapping[str, Any]
+RawSpan = Mapping[str, Any]
 HOLDER = "tracebench-store"
 SOURCE_RUN, MODEL_ID = "mlflow.sourceRun", "mlflow.modelId"
 GROUP_TAG = "tracebench.traces"
@@ -97,7 +97,7 @@ class Trace(NamedTuple):
     finished: bool
     metadata: Mapping[str, str]
     tags: Mapping[str, str]
-    spans: list[Span] | None = None
+    spans: list[RawSpan] | None = None
     """None when they are in the trace's span file."""
     unreadable: str | None = None
 

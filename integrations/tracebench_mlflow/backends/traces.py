@@ -17,7 +17,7 @@ from tracebench_mlflow.backends.interface import (
     GROUP_TAG,
     MODEL_ID,
     ListingBackend,
-    Span,
+    RawSpan,
     Trace,
     Traces,
     from_millis,
@@ -125,7 +125,7 @@ class StoreTraces(Traces):
                     else each
                 )
 
-    def _spans(self, traces: list[Trace]) -> dict[str, list[Span]]:
+    def _spans(self, traces: list[Trace]) -> dict[str, list[RawSpan]]:
         found = self._store.batch_get_traces([each.id for each in traces])
         return {each.info.trace_id: [span.to_dict() for span in each.data.spans] for each in found}
 
@@ -153,7 +153,7 @@ class DatabaseTraces(StoreTraces):
         with asking(self._address):
             yield from sql.links(self._store, experiment)
 
-    def _spans(self, traces: list[Trace]) -> dict[str, list[Span]]:
+    def _spans(self, traces: list[Trace]) -> dict[str, list[RawSpan]]:
         archived = [each for each in traces if each.tags[_LOCATION] == "ARCHIVE_REPO"]
         found = super()._spans(archived) if archived else {}
         for trace_id, content in sql.spans(self._store, [each.id for each in traces if each.id not in found]):

@@ -3,6 +3,8 @@
 import json
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 
 from tracebench.adapter import (
@@ -24,6 +26,7 @@ from tracebench.adapter.evidence import (
     Findings,
     Kind,
     Names,
+    ScratchMap,
     When,
     by_base_name,
     collectable,
@@ -35,10 +38,12 @@ from tracebench.adapter.evidence import (
     with_batch_checked,
     written_at,
 )
-from tracebench_mlflow.backends.interface import Backend, Run, lineage
+from tracebench_mlflow.backends.interface import SOURCE_RUN, Backend, Run, Trace, lineage
 from tracebench_mlflow.evidence.models import label_aside, only, read_model
-from tracebench_mlflow.evidence.registry import Lookups
-from tracebench_mlflow.evidence.traces import trace_decision
+from tracebench_mlflow.evidence.registry import Lookups, select_version
+from tracebench_mlflow.evidence.traces import TraceReader, spans_of
+from tracebench_mlflow.groups import Group
+from tracebench_mlflow.locators import parse_registry_uri
 
 OWN_FOLDER = "tracebench"
 _CUT_AT: dict[Kind, tuple[int, ...]] = {"params": (6000,), "tags": (5000, 8000)}
@@ -58,8 +63,11 @@ class RunReader:
         model_uri: str | None,
         seen: Findings | None = None,
         pins: Mapping[str, Findings] | None = None,
+        trace: str | None = None,
     ) -> None:
+        """With a `trace`, the run's other decisions are left out."""
         self._backend, self._run, self._names = backend, run, names
+        self._trace, self._group = trace, Group.held_by(run)
         self._lookups = Lookups(backend, run, pins or {})
         self._found = seen or Findings()
         self._files: Objects | None = None
@@ -67,6 +75,7 @@ class RunReader:
         self._is_listing_cut = False
         self._model_uri = model_uri
         self._end = (run.ended or instants.now()) + 1000  # MLflow rounds it down to a millisecond.
+        self._skew = 1_000_000 if backend.address.startswith("http") else 1000
         self._last_decision = 0
         self._cut_tags: set[str] = set()
         self._evidence = RunEvidence(run.started, {}, (), deleted=run.deleted)
@@ -83,17 +92,31 @@ class RunReader:
         self._read_models()
         self._read_values_and_files()
         if prompts := self._lookups.linked_prompts(run.tags, "the run"):
-            self._found.default(Component.PROMPT, *map(self._held, prompts))
+            self._found.default(Component.PROMPT, *(self._held(self._since_made(each)) for each in prompts))
         self._read_datasets()
         if run.tags.get("estimator_class", "").startswith(_TABULAR_LIBRARIES):
             self._found.signals.add(Signal.TABULAR_MODEL)
         evidence.needs = self._found.needs()
         evidence.signals = set(self._found.signals)
-        evidence.decisions = with_batch_checked(evidence.needs, self._decisions())
+        # Batch ids are checked against the number of decisions, so then all of them are read.
+        found = with_batch_checked(evidence.needs, self._decisions(every=Component.BATCH in evidence.needs))
+        evidence.decisions = (each for each in found if not self._trace or each.origin in (self._trace, None))
         return evidence
 
     def _held(self, evidence: Evidence) -> Evidence:
         return collectable(evidence, "run") if self._run.deleted else evidence
+
+    def _since_made(self, prompt: Evidence) -> Evidence:
+        """A run links every prompt that it loads. A trace cannot have used a version that was made after it."""
+        uri = parse_registry_uri(prompt.target or "")
+        with suppress(TraceBenchError):
+            if (
+                uri
+                and (registered := self._backend.registered(uri.name))
+                and (version := select_version(registered, uri))
+            ):
+                return replace(prompt, period=range(version.created - self._skew, instants.NEVER))
+        return prompt
 
     def _blind(self, components: Iterable[Component], why: str) -> None:
         self._evidence.notes.append(why)
@@ -101,6 +124,8 @@ class RunReader:
             self._evidence.blind_spots.setdefault(component, Evidence(State.UNKNOWN, why))
 
     def _list_files(self) -> None:
+        if self._group:
+            return
         declared = self._names.declared.get("artifacts", {}).values()
         try:
             files = self._backend.files(self._run.artifact_uri)
@@ -207,23 +232,23 @@ class RunReader:
         declared = filter(self._names.is_table, self._sizes)
         return list(dict.fromkeys([*self._listed_in("mlflow.loggedArtifacts", "path", "table"), *declared]))
 
-    def _decisions(self) -> Iterator[Decision]:
-        traced = set()
+    def _decisions(self, every: bool) -> Iterator[Decision]:
+        traced = ScratchMap()
         self._last_decision = self._written(self._table_paths()) or 0
         try:
-            for trace in self._backend.all_traces.with_spans(self._backend.traces(self._run.id)):
-                traced.add(trace.id)
-                yield self._dated(
-                    trace_decision(trace, self._found, self._backend, self._lookups), trace.time
-                )
+            yield from self._traced(traced, every)
         except TraceBenchError as error:
             yield self._unread(Evidence(State.UNKNOWN, f"cannot list the run's traces: {error}"))
+        if self._trace and not every:
+            return
         if traced:
             self._evidence.notes.append(
                 f"{counted(len(traced), 'trace')} found; any that were sampled out or dropped left no record"
             )
+        if self._group:
+            return
         for path in self._table_paths():
-            yield from (each for each in self._table_decisions(path) if each.origin not in traced)
+            yield from (each for each in self._table_decisions(path) if not traced.get(each.origin or ""))
 
         if "mlflow.loggedArtifacts" in self._cut_tags:
             yield self._unread(Evidence(State.UNKNOWN, "the run's list of tables cannot be read"))
@@ -236,6 +261,28 @@ class RunReader:
                 yield from self._table_decisions(pattern)
             elif not any(matches_path(key, pattern) for key in self._sizes):
                 self._evidence.notes.append(f"no artifact matches the table {pattern} of the config")
+
+    def _traced(self, found: ScratchMap, every: bool) -> Iterator[Decision]:
+        backend, run = self._backend, self._run
+        traces: Iterable[Trace]
+        if self._trace and not every:
+            traces = filter(None, [backend.all_traces.one(self._trace)])
+        else:
+            traces = self._group.traces(backend) if self._group else backend.traces(run.id)
+        own, linked = (TraceReader(each, self._lookups) for each in (self._found, Findings()))
+
+        def new() -> Iterator[Trace]:
+            for trace in traces:
+                self._last_decision = max(self._last_decision, trace.time)
+                if found.add(trace.id) and (every or not self._evidence.is_sealed(trace.id)):
+                    yield trace
+
+        for trace in backend.all_traces.with_spans(new()):
+            # A run says nothing of a trace that was made at another time, and linked to it.
+            is_own = trace.metadata.get(SOURCE_RUN) == run.id or run.started <= trace.time <= self._end
+            yield self._dated(
+                (own if is_own else linked).decision(trace, spans_of(trace, backend)), trace.time
+            )
 
     def _written(self, paths: Iterable[str]) -> int | None:
         return written_at(self._files, paths, self._end) if self._files else None

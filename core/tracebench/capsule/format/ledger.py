@@ -50,6 +50,10 @@ class Record(msgspec.Struct, tag="decision/v2", omit_defaults=True, forbid_unkno
     def has_subject(self) -> bool:
         return bool(self.subject or self.subjects)
 
+    def is_from(self, origin: str) -> bool:
+        """Whether it is this trace or row of its tracker's, or was made during it."""
+        return origin in (self.origin, self.within, *self.traces)
+
     @property
     def entry_size(self) -> int:
         return SALT_SIZE + self.request[1] + self.output[1] + self.detail + self.subjects * TAG_SIZE

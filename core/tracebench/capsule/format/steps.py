@@ -11,7 +11,7 @@ TRAIL_LIMIT = 128 << 20
 MOST_STEPS = 100_000
 
 Kind = Literal[
-    "step", "http", "sql", "file", "tool", "retrieval", "memory", "model", "clock", "random", "uuid"
+    "step", "http", "sql", "file", "tool", "retrieval", "memory", "model", "clock", "random", "uuid", "span"
 ]
 DRAWS = ("clock", "random", "uuid")
 Ending = Literal["returned", "raised", "stopped"]
@@ -43,6 +43,10 @@ class Step(msgspec.Struct, omit_defaults=True, gc=False):
     """It began when `after` steps had ended, and ended when `rank` had."""
     gap: str = ""
     """Why it is not kept whole."""
+    parent: int = 0
+    settings: bytes = b""
+    details: bytes = b""
+    """For a trace's span: its parent's number, and as payloads a model call's settings and all else that it had."""
 
 
 class Trail(msgspec.Struct, omit_defaults=True, gc=False):
@@ -62,6 +66,8 @@ class Trail(msgspec.Struct, omit_defaults=True, gc=False):
     seconds: float = 0
     session: str | None = None
     form: Literal["full", "redacted", "digest"] = "full"
+    columns: bytes = b""
+    """For a table's row: its other cells, as a payload."""
     common: bytes = b""
     """For a batch: a trail of the steps that are about nobody, which every row repeats."""
     share: bytes = b""

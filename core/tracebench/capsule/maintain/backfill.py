@@ -1,11 +1,15 @@
 """Seals, after the fact, what the tracker still holds of a run. It never invents what was not recorded."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, encode_payload
+from tracebench import known_secrets
+from tracebench.capsule.format import objects, payloads, steps
+from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, encode_payload, within_limit
 from tracebench.capsule.format.manifest import Context, Part
+from tracebench.capsule.maintain.spans import trail_of
 from tracebench.capsule.write.recording import Recording
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, Signal, State
@@ -16,6 +20,7 @@ from tracebench.store.strict_json import Document
 
 _WORTH_SEALING = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
 ORIGIN_LIMIT = 500
+_CONTEXTS_REMEMBERED = 1024
 
 
 class BackfilledPart(Document):
@@ -39,23 +44,47 @@ class Backfill:
     known: Mapping[Evidence, Part] = field(default_factory=dict)
     """Evidence whose bytes are in the store already."""
     digests_only: bool = False
+    bind: Callable[[Context], str] | None = None
+    """Used in place of the recording's own."""
     report: dict[Evidence, BackfilledPart] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     _parts: dict[tuple[Evidence, int], tuple[Evidence, Part | None]] = field(default_factory=dict)
+    _bound: dict[Hashable, tuple[Needs, str]] = field(default_factory=dict)
 
-    def context(self, needs: Needs, signals: Iterable[Signal], ingest: Ingest | None) -> Context:
+    def __post_init__(self) -> None:
+        known_secrets.remember_environment()
+
+    def context(
+        self, needs: Needs, signals: Iterable[Signal], ingest: Ingest | None, gap: str | None = None
+    ) -> Context:
+        """`gap` says what is missing from the decision's steps."""
         components = {}
         for component, found in needs.items():
             parts = [self._part(component, each, ingest) for each in found if component not in PAYLOADS]
             # Skip a partly stored component, so that it is not scored as complete.
             if parts and all(parts):
                 components[component] = tuple(filter(None, parts))
+        if gap:
+            lacking = Part(state=State.MISSING, source=f"not sealed: {gap}")
+            components[Component.CONFIG] = (lacking, *components.get(Component.CONFIG, ()))
         return Context(components=components, signals=tuple(sorted(signals)))
+
+    def bound(self, needs: Needs, signals: Iterable[Signal], gap: str | None = None) -> str:
+        """Store the evidence, and return the id of its context."""
+        # Equal evidence can have different bytes, such as the seeds of two rows.
+        contents = tuple(id(part.contents) for parts in needs.values() for part in parts)
+        if (key := (tuple(needs.items()), contents, frozenset(signals), gap)) not in self._bound:
+            if len(self._bound) >= _CONTEXTS_REMEMBERED:
+                self._bound.clear()
+            with self.recording.storing() if self.recording else nullcontext() as ingest:
+                context = self.context(needs, key[2], ingest, gap)
+                name = (self.bind or self.recording.bind)(context) if self.recording else ""
+            self._bound[key] = needs, name
+        return self._bound[key][1]
 
     def _part(self, component: Component, evidence: Evidence, ingest: Ingest | None) -> Part | None:
         if evidence in self.known:
             return self.known[evidence]
-        # Equal evidence can have different bytes, such as the seeds of two traces.
         key = (evidence, id(evidence.contents))
         if key not in self._parts:
             part, size = self._take(evidence, ingest)
@@ -80,30 +109,29 @@ class Backfill:
         except (TraceBenchError, FileNotFoundError) as error:
             self.notes.append(f"{evidence.source} could not be taken: {error}")
             return None, 0
-        if not files and evidence.state in (State.PRESERVED, State.STORED):
+        is_held = files or (evidence.in_steps and not self.digests_only)
+        if not is_held and evidence.state in (State.PRESERVED, State.STORED):
             return None, 0
         part = Part.naming(evidence)
-        if files:
+        if is_held:
             tree = ingest.tree(files) if ingest else digest_of(Tree(files=files).canonical())
             part = part.model_copy(
                 update={"tree": tree, "state": State.PRESERVED if is_the_one_used else part.state}
             )
         return part, sum(blob.size for blob in files.values())
 
-    def drafts(
-        self, decisions: Iterable[Decision], signals: set[Signal], ingest: Ingest | None
-    ) -> Iterator[Draft]:
-        bound: set[str] = set()
-        for decision in decisions:
-            context = self.context(decision.needs, signals | decision.signals, ingest)
-            if (name := digest_of(context.canonical())) not in bound and self.recording:
-                bound.add(self.recording.bind(context))
-            request, output = (
-                _payload(each, self.digests_only) for each in (decision.request, decision.output)
-            )
-            yield Draft(
-                decision.time, name, request, output, subject=decision.subject, origin=decision.origin
-            )
+    def draft(self, decision: Decision, signals: Iterable[Signal]) -> Draft:
+        trail, gap = (None, None) if self.digests_only else trail_of(decision)
+        request, output = (_payload(each, self.digests_only) for each in (decision.request, decision.output))
+        return Draft(
+            decision.time,
+            self.bound(decision.needs, decision.signals.union(signals), gap),
+            request,
+            output,
+            subject=decision.subject,
+            detail=payloads.encode(steps.encode(trail)) if trail else b"",
+            origin=decision.origin,
+        )
 
 
 def is_sealable(decision: Decision) -> bool:
@@ -114,6 +142,8 @@ def is_sealable(decision: Decision) -> bool:
 
 def _payload(value: object, digest_only: bool) -> Payload:
     try:
-        return NOT_KEPT if value is None else encode_payload(value, digest_only)
+        if value is None or digest_only:
+            return NOT_KEPT if value is None else encode_payload(value, digest_only)
+        return "full", within_limit(objects.encode(value))
     except TraceBenchError:
         return NOT_KEPT

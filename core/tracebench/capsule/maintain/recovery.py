@@ -1,8 +1,7 @@
 """`seal RUN`: recovers killed jobs, attaches or repairs what this machine holds, then backfills the rest."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal
@@ -14,9 +13,8 @@ from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.maintain import blanking
 from tracebench.capsule.maintain.backfill import Backfill, BackfilledPart, is_sealable
-from tracebench.capsule.read.contents import Contents, Problem, read_contents
-from tracebench.capsule.read.duplicates import Duplicates
-from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.contents import Contents, Problem, problem_of, read_contents
+from tracebench.capsule.read.duplicates import Sealed
 from tracebench.capsule.read.location import local_location, name_of, tracker_location
 from tracebench.capsule.read.verifying import (
     BlobChecker,
@@ -31,11 +29,14 @@ from tracebench.capsule.write.sealing import seal_spool, sealed_segments
 from tracebench.capsule.write.spool import spools, unreadable_spools
 from tracebench.config import Settings
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.record import Decision
+from tracebench.evidence.record import Decision, RunEvidence
 from tracebench.evidence.runs import TrackedRun
+from tracebench.evidence.scope import Scope
 from tracebench.safe_text import one_line
 from tracebench.store.opening import local_store
 from tracebench.store.strict_json import Document
+
+_MOST_LISTED = 50
 
 
 class SealReport(Document):
@@ -51,6 +52,9 @@ class SealReport(Document):
     components: list[BackfilledPart]
     problems: list[ProblemReport]
     notes: list[str]
+    runs: int = Field(
+        1, description="For a scope, such as an experiment: how many runs and groups of traces it has."
+    )
 
 
 @dataclass
@@ -131,9 +135,7 @@ class _Sealing:
             for recording in contents.unfinished
         ]
         evidence = run.evidence(names)
-        pending = unsealed(
-            contents, iter(evidence.decisions), lambda: run.evidence(names).decisions, self.notes
-        )
+        pending = unsealed(contents, evidence, self.notes)
         first = next(pending, None)
         is_recorded = contents.segments or contents.unfinished or self.recovered or self.attached
         if first is None and (is_recorded or not Backfill(None).context(evidence.needs, (), None).components):
@@ -142,15 +144,13 @@ class _Sealing:
             None if self.dry_run else Recording(os.urandom(8).hex(), run.identity, after_the_fact=True)
         )
         backfill = Backfill(recording, digests_only=self.settings.payloads == "digests")
-        with recording.storing() if recording else nullcontext() as ingest:
-            if first is None:
-                context = backfill.context(evidence.needs, evidence.signals, ingest)
-                if recording:
-                    recording.bind(context)
-            for draft in backfill.drafts(chain([first] if first else [], pending), evidence.signals, ingest):
-                self.decisions += 1
-                if recording:
-                    recording.append([draft])
+        if first is None:
+            backfill.bound(evidence.needs, evidence.signals)
+        for decision in chain([first] if first else [], pending):
+            draft = backfill.draft(decision, evidence.signals)
+            self.decisions += 1
+            if recording:
+                recording.append([draft])
         if recording and not self._commit(recording, contents, require_turn):
             self.decisions = 0
             return self.backfill(require_turn)
@@ -185,28 +185,18 @@ def _backfills_and_erasures(contents: Contents) -> set[str]:
     return {*backfills, *contents.tombstones}
 
 
-def unsealed(
-    contents: Contents,
-    decisions: Iterator[Decision],
-    read_again: Callable[[], Iterable[Decision]],
-    notes: list[str],
-) -> Iterator[Decision]:
-    """The tracker's decisions that no capsule holds. They are read twice, so that no payload is kept in memory."""
-    if not contents.segments:
-        return filter(is_sealable, decisions)
-    duplicates = Duplicates(read_again())
-    for segment in contents.segments:
-        with contents.noting():
-            for entry in scan(segment) if duplicates.unsealed else ():
-                duplicates.take(entry)
-                forms = {entry.record.request[0], entry.record.output[0]}
-                if not entry.record.origin and (entry.erased or forms & {"redacted", "digest"}):
-                    notes.append(
-                        "its traces and tables are not sealed: they may hold what was erased or redacted"
-                    )
-                    return iter(())
-    origins = {decision.origin for decision in duplicates.unsealed.values()}
-    return (each for each in decisions if each.origin in origins and is_sealable(each))
+def unsealed(contents: Contents, evidence: RunEvidence, notes: list[str]) -> Iterator[Decision]:
+    """The tracker's decisions that no capsule holds."""
+    sealed = Sealed(contents)
+    evidence.is_sealed = sealed.has_origin
+    for decision in evidence.decisions:
+        if is_sealable(decision) and not sealed.take(decision):
+            if sealed.may_hide:
+                notes.append(
+                    "its traces and tables are not sealed: they may hold what was erased or redacted"
+                )
+                return
+            yield decision
 
 
 def seal_run(
@@ -231,4 +221,40 @@ def seal_run(
         components=list(backfill.report.values()),
         problems=report_problems(sealing.problems),
         notes=[one_line(note) for note in sealing.notes + backfill.notes],
+    )
+
+
+def seal_scope(scope: Scope, settings: Settings, dry_run: bool) -> SealReport:
+    """Seal each run of a scope that is not deleted. One that cannot be sealed is a problem, and the rest go on."""
+    recovered, attached, problems = list[str](), list[str](), list[ProblemReport]()
+    runs = decisions = 0
+    parts: dict[BackfilledPart, None] = {}
+    notes: dict[str, None] = {}
+    for listed in (each for each in scope.runs(None) if not each.deleted):
+        runs += 1
+        try:
+            done = seal_run(listed.open(), settings, dry_run)
+        except (TraceBenchError, OSError) as error:
+            kind, message = problem_of(error)
+            problems += report_problems([Problem(kind, f"{listed.locator}: {message}")])
+            continue
+        recovered += done.recovered
+        attached += done.attached
+        problems += done.problems
+        decisions += done.decisions
+        parts |= dict.fromkeys(done.components[: max(0, _MOST_LISTED - len(parts))])
+        notes |= dict.fromkeys(
+            f"{listed.locator}: {each}" for each in done.notes if len(notes) < _MOST_LISTED
+        )
+    return SealReport(
+        run=RunName(tracker=scope.handle.tracker, id=one_line(scope.handle.locator)),
+        dry_run=dry_run,
+        recovered=recovered,
+        attached=attached,
+        capsule=None,
+        decisions=decisions,
+        components=list(parts),
+        problems=problems,
+        notes=list(notes),
+        runs=runs,
     )

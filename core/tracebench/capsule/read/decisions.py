@@ -30,6 +30,7 @@ class Query(NamedTuple):
     decision: str | None = None
     subject: str | None = None
     day: date | None = None
+    origin: str | None = None
 
 
 def select(segment: Segment, query: Query) -> Iterator[Entry]:
@@ -40,6 +41,8 @@ def select(segment: Segment, query: Query) -> Iterator[Entry]:
     )
     for entry in found:
         if query.day and instants.day_of(entry.record.time) != query.day:
+            continue
+        if query.origin and not entry.record.is_from(query.origin):
             continue
         if query.subject is None or entry.is_about(query.subject):
             yield entry
@@ -85,10 +88,12 @@ def read_decisions(
     such as a frame with its dtypes, and its output lists their answers. If it lacks a row, its forms are `partial`.
     """
     access = Access(load_settings(tracking_uri=tracking_uri).tracking_uri)
-    contents = read_contents(open_target(os.fspath(target), access).location, keys.load_trust())
+    location, run = open_target(os.fspath(target), access)
+    contents = read_contents(location, keys.load_trust())
+    query = Query(subject=subject_name(subject), origin=run.origin if run else None)
     require_sound(contents)
     for segment in contents.segments:
-        found = map(_sound, select(segment, Query(subject=subject_name(subject))))
+        found = map(_sound, select(segment, query))
         if batches:
             groups = groupby(found, lambda each: (each.record.batch or each.position, each.record.context))
             yield from (_batch(segment, list(members)) for _, members in groups)

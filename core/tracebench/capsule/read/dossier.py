@@ -1,5 +1,6 @@
 """Builds the dossiers that `show` prints: each decision's request, answer, components and proof."""
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -57,6 +58,9 @@ class StepReport(Document):
     ending: Ending = "returned"
     replay: Literal["from_record", "rerun", "not_needed"] = "from_record"
     gap: str | None = None
+    parent: int | None = Field(None, description="For a trace's span, the number of the span that it is in.")
+    settings: Any = Field(None, description="For a span that calls a model.")
+    details: Any = Field(None, description="A span's times, events and other attributes.")
 
 
 class PartReport(Document):
@@ -102,6 +106,7 @@ class Dossier(Document):
     )
     steps: list[StepReport] = []
     session: str | None = Field(None, description="The conversation that it is part of.")
+    columns: dict[str, Any] | None = Field(None, description="For a table's row, its other cells.")
     ending: Ending = Field("returned", description="If it `raised`, its output describes the error.")
 
 
@@ -155,6 +160,9 @@ def _step(step: Step) -> StepReport:
         ending=step.ending,
         replay=_REPLAY.get(step.use, "from_record"),
         gap=step.gap or None,
+        parent=step.parent or None,
+        settings=_plain(step.settings),
+        details=_plain(step.details),
     )
 
 
@@ -164,7 +172,8 @@ def _trail(entry: Entry) -> dict[str, Any]:
         if not (entry.erased or entry.fault) and (trail := trail_in(entry.detail())):
             common = decode(trail.common).steps if trail.common else []
             every = sorted([*trail.steps, *common], key=lambda each: each.number)
-            return {"steps": list(map(_step, every)), "session": trail.session, "ending": trail.ending}
+            about = {"session": trail.session, "ending": trail.ending, "columns": _plain(trail.columns)}
+            return {"steps": list(map(_step, every)), **about}
     return {}
 
 
@@ -184,7 +193,12 @@ def _dossier(record: Record, request: PayloadReport, output: PayloadReport, **re
 
 
 def _part(
-    contents: Contents, segment: Segment, component: Component, part: Part, checker: BlobChecker
+    contents: Contents,
+    segment: Segment,
+    component: Component,
+    part: Part,
+    checker: BlobChecker,
+    steps: list[StepReport],
 ) -> PartReport:
     state, text, place = part.state, None, segment.storage().blobs
     if part.tree and (problems := checker.tree(place, part.tree)):
@@ -196,6 +210,12 @@ def _part(
         ]
         if len(files) == 1 and files[0].size <= _TEXT_SHOWN:
             text = blobs.read_blob(place, files[0].sha256).decode(errors="backslashreplace")
+        elif (
+            not files
+            and component is Component.CONFIG
+            and (calls := [each.settings for each in steps if each.settings])
+        ):
+            text = json.dumps(calls if len(calls) > 1 else calls[0], ensure_ascii=False)
     if state is State.PRESERVED and not segment.trusted:
         state = State.STORED
     return PartReport(state=state, source=part.source, tree=part.tree, text=text)
@@ -217,8 +237,11 @@ def _proved(
         key=segment.key,
         trusted=segment.trusted,
     )
+    trail = _trail(entry)
     components = {
-        component: [_part(contents, segment, component, part, checker) for part in parts]
+        component: [
+            _part(contents, segment, component, part, checker, trail.get("steps", [])) for part in parts
+        ]
         for component, parts in manifest.contexts[entry.record.context].components.items()
     }
     outcomes = {"diverged": verdicts.diverged, "not_replayable": verdicts.blocked, "passed": verdicts.proved}
@@ -231,7 +254,7 @@ def _proved(
         components=components,
         proof=proof,
         replay=replay,
-        **_trail(entry),
+        **trail,
     )
 
 
@@ -245,6 +268,8 @@ def show(contents: Contents, query: Query, limit: int) -> Dossiers:
     if not matches:
         decisions.require_sound(contents, allow_untrusted=True)
         erased = "; an erased decision is found only by its id or date" if contents.tombstones else ""
+        if query.origin and query == Query(origin=query.origin):
+            raise BadInput(f"{query.origin} is not sealed: `tracebench seal {query.origin}` seals it")
         raise BadInput(f"no sealed decision of {contents.location.run} matches{erased}")
     return Dossiers(
         run=contents.location.run,

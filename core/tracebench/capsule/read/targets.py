@@ -1,11 +1,15 @@
 """Resolve a run id or a file path to the places that hold its capsules."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.manifest import ENVELOPE, LEDGER, run_folder
 from tracebench.capsule.read.archive import Archive, archive_location
+from tracebench.capsule.read.contents import read_contents
+from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.location import (
     Location,
     local_location,
@@ -14,9 +18,11 @@ from tracebench.capsule.read.location import (
     tracker_location,
 )
 from tracebench.capsule.read.untracked import TRACKER, stored_run
-from tracebench.errors import BadInput, Damaged
-from tracebench.evidence.interface import Access, open_run, trackers
-from tracebench.evidence.runs import TrackedRun
+from tracebench.errors import BadInput, Damaged, NoSuchRun, TraceBenchError, Unreachable
+from tracebench.evidence.interface import Access, open_run, open_scope, trackers
+from tracebench.evidence.runs import NoSuchDecision, TrackedRun
+from tracebench.evidence.scope import Scope
+from tracebench.safe_text import counted
 from tracebench.store.opening import local_store
 
 
@@ -25,6 +31,14 @@ class Target(NamedTuple):
 
     location: Location
     run: TrackedRun | None = None
+
+    def decision(self, asked: str | None) -> str | None:
+        """The decision that `--decision` names, or that TARGET does if it is a trace."""
+        if asked or not (self.run and self.run.origin):
+            return asked
+        if found := _sealed_id(self.run):
+            return found
+        raise BadInput(f"{self.run.origin} is not sealed: `tracebench seal {self.run.origin}` seals it")
 
     def copies(self) -> list[Location]:
         """Return the location, then this machine's own copy of it if there is one."""
@@ -52,5 +66,53 @@ def open_target(target: str, access: Access) -> Target:
             return Target(store_location(*found))
         if ":/" not in target:
             raise BadInput(f"'{target}' is neither a capsule file nor a run")
-    run = open_run(target, access)
+    run = find_run(target, access)
     return Target(tracker_location(run), run)
+
+
+def find_run(locator: str, access: Access) -> TrackedRun:
+    """Open a run. For a trace that its tracker no longer has, search the capsules."""
+    try:
+        return open_run(locator, access)
+    except NoSuchDecision as gone:
+        unread = 0
+        for run in gone.runs:
+            try:
+                if _sealed_id(run):
+                    return run
+            except TraceBenchError:
+                unread += 1
+        if unread:
+            raise Unreachable(
+                f"{gone}, and the capsules of {counted(unread, 'run')} cannot be searched"
+            ) from None
+        raise NoSuchRun(f"{gone}, and no capsule there holds it") from None
+
+
+def find_run_or_scope(locator: str, access: Access) -> TrackedRun | Scope:
+    """A name such as `12` can be either, and is then the run. If it is neither, the error is the run's."""
+    try:
+        return find_run(locator, access)
+    except BadInput as error:
+        is_claimed = any(tracker.claims(locator.strip()) for tracker in trackers().values())
+        if is_claimed and not isinstance(error, NoSuchRun):
+            raise
+        try:
+            return open_scope(locator, replace(access, patient=True))
+        except BadInput as other:
+            raise (error if is_claimed or os.path.isfile(locator) else other) from None
+
+
+def _sealed_id(run: TrackedRun) -> str | None:
+    """The id of the sealed decision that is the run's `origin`, or else of the first that was made during it."""
+    contents, during = read_contents(tracker_location(run), keys.load_trust()), None
+    for record in (entry.record for segment in reversed(contents.segments) for entry in scan(segment)):
+        if record.is_from(run.origin or ""):
+            if record.within != run.origin:
+                return record.id
+            during = during or record.id
+    if not during and (
+        failure := next((each for each in contents.problems if each.kind != "untrusted"), None)
+    ):
+        raise (Unreachable if failure.kind == "unreachable" else Damaged)(failure.message)
+    return during

@@ -1,0 +1,53 @@
+"""Tells the session of each trace as it ends, before MLflow's export queue can drop it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tracebench.adapter import Component, Decision, Evidence, RunIdentity
+from tracebench.adapter.capture import EndedTrace, Pin
+from tracebench.adapter.evidence import Findings
+from tracebench_mlflow.backends.interface import SOURCE_RUN, Trace, from_millis
+from tracebench_mlflow.evidence.traces import LINKED_PROMPTS, TraceReader
+
+in_decisions: set[str] = set()
+"""The ids of the open traces that are being recorded as part of a decision."""
+
+
+class _Pinned:
+    """Answers from what the job has loaded, so that no request waits for the tracker."""
+
+    def __init__(self, pins: Sequence[Pin]) -> None:
+        self._pins = {uri: pin for pin in pins for uri in pin.uris}
+
+    def resolve(
+        self, component: Component, value: str, source: str, siblings: Mapping[str, str]
+    ) -> Findings | None:
+        return pin.findings() if (pin := self._pins.get(value)) else None
+
+    def linked_prompts(self, tags: Mapping[str, str], holder: str) -> list[Evidence]:
+        uris = (f"prompts:/{link['name']}/{link['version']}" for link in json.loads(tags[LINKED_PROMPTS]))
+        return [self._pins[uri].part.as_evidence() for uri in uris if uri in self._pins]
+
+
+class MlflowTrace(EndedTrace):
+    """A trace that MLflow still has in memory."""
+
+    def __init__(self, trace: Any) -> None:
+        self._info, self._spans = trace.info, list(trace.span_dict.values())
+        self.id, self.run = trace.info.trace_id, trace.info.trace_metadata.get(SOURCE_RUN)
+        self.is_recorded = self.id in in_decisions
+        in_decisions.discard(self.id)
+
+    def join(self, run: RunIdentity) -> None:
+        if run.tracker == "mlflow":
+            self._info.trace_metadata.setdefault(SOURCE_RUN, run.id)
+
+    @staticmethod
+    def reader(seen: Findings, pins: Sequence[Pin]) -> TraceReader:
+        return TraceReader(seen, _Pinned(pins))
+
+    def decision(self, reader: TraceReader) -> Decision:
+        info = self._info
+        trace = Trace(self.id, "", from_millis(info.request_time), True, info.trace_metadata, info.tags)
+        return reader.decision(trace, [span.to_dict() for span in self._spans])

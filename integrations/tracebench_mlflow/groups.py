@@ -1,0 +1,90 @@
+"""Traces that belong to no run. Those of one experiment, day and model version are a group, which acts as a run.
+
+A group's capsules need a place that outlives its traces, so its first seal makes a run for it in their experiment.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import date
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+from tracebench.adapter import day_of, instants
+from tracebench_mlflow.backends.interface import GROUP_TAG, MODEL_ID, SOURCE_RUN, Backend, Run, Trace
+from tracebench_mlflow.locators import GROUP_ID, LOGGED_MODEL_ID
+
+_NOTE = "Holds the TraceBench capsules of traces that belong to no run. Do not delete it."
+
+
+class Group(NamedTuple):
+    """The traces of one experiment, day (UTC) and logged model. `model` is empty for those that name none."""
+
+    experiment: str
+    day: date
+    model: str
+
+    @classmethod
+    def of(cls, trace: Trace) -> Self:
+        model = trace.metadata.get(MODEL_ID) or ""
+        return cls(trace.experiment, day_of(trace.time), model if LOGGED_MODEL_ID.fullmatch(model) else "")
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        try:
+            found = re.fullmatch(GROUP_ID, text)
+            return cls(found[1], date.fromisoformat(found[2]), found[3] or "") if found else None
+        except ValueError:
+            return None
+
+    @classmethod
+    def held_by(cls, run: Run) -> Self | None:
+        group = cls.parse(run.tags.get(GROUP_TAG, ""))
+        return group if group and group.experiment == run.experiment else None
+
+    @property
+    def id(self) -> str:
+        return "-".join(filter(None, ("traces", self.experiment, f"{self.day:%Y%m%d}", self.model)))
+
+    @property
+    def name(self) -> str:
+        return f"traces of {self.day}" + (f", model {self.model[:10]}" if self.model else "")
+
+    @property
+    def during(self) -> range:
+        return range(start := instants.from_date(self.day), start + instants.DAY)
+
+    def as_run(self, made: Run | None) -> Run:
+        """Its run, dated as its traces are. Until that is `made`, a stand-in with no place for artifacts."""
+        run = made or Run(
+            self.id, self.experiment, self.name, 0, 0, False, "", {}, {GROUP_TAG: self.id}, (), (), ()
+        )
+        return replace(run, started=self.during.start, ended=self.during.stop)
+
+    def run(self, backend: Backend) -> Run:
+        return self.as_run(next(iter(backend.tagged(self.experiment, GROUP_TAG, self.id)), None))
+
+    def make_run(self, backend: Backend) -> Run:
+        """If two machines make one at once, both go on with the older."""
+        if not self.run(backend).artifact_uri:
+            backend.create_run(self.experiment, self.name, {GROUP_TAG: self.id, "mlflow.note.content": _NOTE})
+        return self.run(backend)
+
+    def traces(self, backend: Backend) -> Iterator[Trace]:
+        owners = Owners(backend)
+        for trace in backend.all_traces.of_experiment(self.experiment, self.during):
+            if Group.of(trace) == self and owners.of(trace) is None:
+                yield trace
+
+
+class Owners:
+    """Tells which run a trace belongs to. One whose run has been collected belongs to none."""
+
+    def __init__(self, backend: Backend, is_listed: Callable[[str], object] = lambda run: False) -> None:
+        """`is_listed` tells, with no request, of runs that are known to be there."""
+        self._traces = backend.all_traces
+        self._is_there = lru_cache(4096)(lambda run: bool(is_listed(run) or backend.run(run)))
+
+    def of(self, trace: Trace) -> str | None:
+        made_in = trace.metadata.get(SOURCE_RUN)
+        return made_in if made_in and self._is_there(made_in) else self._traces.linked_run(trace)

@@ -136,7 +136,7 @@ class Settings(_Section):
             }
             for kind in get_args(Kind)
         }
-        return Names(declared, self.tables)
+        return Names(declared, self.tables, self.subject_column)
 
 
 def load_settings(file: Path | None = None, **flags: object) -> Settings:

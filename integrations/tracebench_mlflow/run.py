@@ -18,11 +18,12 @@ from tracebench.adapter import (
     RunIdentity,
     TrackedRun,
 )
-from tracebench.adapter.evidence import Findings, Names
+from tracebench.adapter.evidence import Findings, Names, Users
 from tracebench_mlflow.backends.connect import address_of, connect
 from tracebench_mlflow.backends.interface import Backend, ListingBackend, Run
 from tracebench_mlflow.evidence.reader import OWN_FOLDER, RunReader
 from tracebench_mlflow.evidence.registry import select_version
+from tracebench_mlflow.evidence.users import UserSearch
 from tracebench_mlflow.groups import Group, Owners
 from tracebench_mlflow.locators import LOGGED_MODEL_ID, Target, parse_registry_uri
 
@@ -56,7 +57,6 @@ class MlflowRun(TrackedRun):
         self, backend: Backend, run: Run, model_uri: str | None = None, trace: str | None = None
     ) -> None:
         self._backend, self._model_uri, self.origin = backend, model_uri, trace
-        self.fixes = FIXES
         self._become(run)
 
     def _become(self, run: Run) -> None:
@@ -64,12 +64,17 @@ class MlflowRun(TrackedRun):
         self._run = self._group.as_run(run) if self._group else run
         self.identity = RunIdentity("mlflow", run.id, run.name, self._backend.address)
         self._labels = labels_in(run.tags)
+        self.fixes = {} if self._group else FIXES  # Traces with no run have nowhere to log to.
 
     def evidence(
         self, names: Names, seen: Findings | None = None, pins: Mapping[str, Findings] | None = None
     ) -> RunEvidence:
         """Inside a job, `seen` is what the hooks saw, and `pins` say what each URI gave when it was loaded."""
         return RunReader(self._backend, self._run, names, self._model_uri, seen, pins, self.origin).read()
+
+    def users(self) -> Users | None:
+        backend = self._backend
+        return UserSearch(backend, self._run).users() if isinstance(backend, ListingBackend) else None
 
     def attachments(self) -> Objects:
         if self._group and not self._run.artifact_uri:

@@ -3,6 +3,7 @@
 from tracebench.capsule.format.manifest import ENVELOPE, LEDGER
 from tracebench.evidence import environments, libraries, tables, values
 from tracebench.evidence.batches import with_batch_checked
+from tracebench.evidence.discovery import Candidate, Discovery, Reading
 from tracebench.evidence.fields import Field, Resolver, read_fields
 from tracebench.evidence.files import (
     MOST_FILES,

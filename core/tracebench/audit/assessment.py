@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from datetime import date
@@ -18,9 +18,11 @@ from tracebench.capsule.read.proof import NO_CAPSULE, proof_of
 from tracebench.capsule.read.verifying import BlobChecker
 from tracebench.config import Settings
 from tracebench.errors import BadInput
+from tracebench.evidence.activity import only_trained
 from tracebench.evidence.record import Component, Decision, Evidence, Needs, RunEvidence, Signal, State
 from tracebench.evidence.runs import TrackedRun
-from tracebench.report import build, formats
+from tracebench.report import build, formats, training
+from tracebench.report.advice import Advisor, failures
 from tracebench.report.model import Audit, ProfileReport, RunReport
 from tracebench.safe_text import one_line
 from tracebench.scoring import profiles
@@ -38,7 +40,7 @@ def audit_and_replay(
     run: TrackedRun, settings: Settings, as_of: int | None, order: "ReplayOrder | None"
 ) -> tuple[Audit, Verdict | None]:
     if order is None:
-        return audit_run(run, settings, as_of), None
+        return assess(run, settings, as_of, with_users=True).audit, None
     from tracebench.audit.replays import rerun
 
     trust, checker = keys.load_trust(), BlobChecker()
@@ -55,14 +57,19 @@ def assess(
     checker: BlobChecker | None = None,
     fresh: "Rerun | None" = None,
     began: int | None = None,
+    with_users: bool = False,
 ) -> build.Assessment:
-    """Audit a run. `began` replaces the current time, so that a fleet's runs are scored at one instant."""
+    """Audit a run. `began` replaces the current time, so that a fleet's runs are scored at one instant.
+
+    `with_users` searches the whole tracker for uses of the model of a run that made no decisions.
+    """
     evidence = run.evidence(settings.known_names())
     capsules = open_capsules(run, trust)
     counter = capsules and Counter(evidence, capsules, checker or BlobChecker(), run.origin)
     found = counter.decisions(evidence.decisions) if counter else evidence.decisions
-    cohorts = _cohorts(found, evidence.signals) or _one_decision(evidence)
-    fixes = {**RECORDER_FIXES, **({} if evidence.recorded else run.fixes)}
+    cohorts = _cohorts(found, evidence.signals)
+    made_decisions = _made_decisions(cohorts, evidence)
+    cohorts = cohorts or _one_decision(evidence)
     today = instants.now()
     if as_of is not None and instants.day_of(as_of) != instants.day_of(today):
         evidence.notes.append(f"the tracker was read on {instants.day_of(today)}, not on the --as-of date")
@@ -77,9 +84,11 @@ def assess(
     ]
     decisions = sum(len(cohort.times) for cohort in cohorts)
     scores = {days: score(cohorts, days * instants.DAY, rules) for days in settings.all_horizons()}
+    gaps = [each for days in scores for each in failures(cohorts, days, rules)]
+    advisor = Advisor(RECORDER_FIXES if evidence.recorded else run.fixes, made_decisions is False)
+    advisor = advisor if evidence.is_watched else advisor.with_autolog(gaps, profile.name)
     components = {
-        component: build.component_report(component, cohorts, rules, fixes[component])
-        for component in Component
+        component: build.component_report(component, cohorts, rules, advisor) for component in Component
     }
     replay = build.replay_report(capsules, *fresh or ()) if isinstance(capsules, Contents) else None
     proof = NO_CAPSULE
@@ -87,18 +96,23 @@ def assess(
         proof = proof_of(capsules, fresh and fresh.verdict, max(0, decisions - counter.sealed))
     if run.origin:
         evidence.notes.append(f"it is a decision of {run.identity.id}, whose replay and proof are shown")
+    summary, trained = f"{build.summary(decisions, scores)} {proof.sentence()}.", None
+    if made_decisions is False:
+        users = run.users() if with_users else None
+        trained = training.training_report(evidence, cohorts[0].needs, max(scores), rules, advisor, users)
+        summary = f"This run trained a model, and made no decisions. {training.outlook(trained)}"
     audit = Audit(
         run=RunReport(
             tracker=run.identity.tracker, id=run.origin or run.identity.id, name=one_line(run.identity.name)
         ),
-        summary=f"{build.summary(decisions, scores)} {proof.sentence()}.",
+        summary=summary,
         as_of=instants.to_datetime(rules.today),
         profile=ProfileReport(name=profile.name, reason=profile.reason),
         strict=settings.strict,
         decisions=decisions,
         components=components,
         horizons=[build.horizon_report(days, scored) for days, scored in scores.items()],
-        fixes=build.ranked_fixes(components, list(scores.values())),
+        fixes=advisor.ranked(gaps, decisions * len(scores)),
         notes=[one_line(note) for note in dict.fromkeys(evidence.notes)],
         gate=None
         if settings.require is None
@@ -107,8 +121,10 @@ def assess(
         ),
         replay=replay,
         proof=proof,
+        made_decisions=made_decisions,
+        training=trained,
     )
-    return build.Assessment(audit, cohorts, scores, rules, fixes)
+    return build.Assessment(audit, cohorts, scores, rules, advisor)
 
 
 def _cohorts(decisions: Iterable[Decision], signals: set[Signal]) -> list[Cohort]:
@@ -121,6 +137,14 @@ def _cohorts(decisions: Iterable[Decision], signals: set[Signal]) -> list[Cohort
         cohort.append(decision.time)
         signals |= decision.signals
     return [Cohort(dict(needs), array("q", sorted(each))) for needs, each in times.items()]
+
+
+def _made_decisions(cohorts: Sequence[Cohort], evidence: RunEvidence) -> bool | None:
+    """A stand-in for what could not be read does not show that there was a decision."""
+    if not cohorts:
+        return False if only_trained(evidence) else None
+    requests = (part for needs, _ in cohorts for part in needs.get(Component.REQUEST, [None]))
+    return any(not part or part.state is not State.UNKNOWN for part in requests) or None
 
 
 def _one_decision(evidence: RunEvidence) -> list[Cohort]:
@@ -151,9 +175,8 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
     labels: dict[str, str | None] = {name: None for name in run.labels() if name.startswith("audit.")}
     labels["audit.as_of"] = audit.as_of.date().isoformat()
     labels["audit.profile"] = audit.profile.name
-    labels["audit.gaps"] = (
-        ",".join(component for fix in audit.fixes for component in fix.components) or "none"
-    )
+    gaps = dict.fromkeys(str(component) for fix in audit.fixes for component in fix.components)
+    labels["audit.gaps"] = ",".join(["no_decisions", *gaps] if audit.training else gaps) or "none"
     failed = audit.proof.diverged + audit.proof.not_replayable if audit.proof else 0
     labels["audit.proof"] = audit.proof.state if audit.proof else None
     for horizon in audit.horizons:

@@ -8,7 +8,7 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
-from tracebench.capsule.read.duplicates import Duplicates
+from tracebench.capsule.read.duplicates import Duplicates, Sealed
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.location import CLAIM_LABEL, tracker_location
 from tracebench.capsule.read.verifying import BlobChecker, notes_on
@@ -47,12 +47,15 @@ _NOT_KEPT = {
     "digest": ("only its digest is held", 'tracebench.record(payloads="full")'),
     "none": ("the recorder could not keep it", None),
 }
-_NONE = "none: it is gone"
 _REPAIR = "tracebench seal RUN  # on the machine that recorded it"
 _SPANS_GONE = Evidence(
     State.LOST,
     "what was sent to the model was in the trace's spans, which are gone and were not sealed",
-    _NONE,
+    "none: it is gone",
+    is_final=True,
+)
+_ERASED = Evidence(
+    State.ERASED, "erased, with a signed tombstone", "none: it was erased on purpose", is_final=True
 )
 _MOST_DROPPED = 10_000_000
 
@@ -92,6 +95,9 @@ class Counter:
     def decisions(self, tracked: Iterable[Decision]) -> Iterator[Decision]:
         evidence, contents = self._evidence, self._contents
         segments = () if isinstance(contents, Problem) else contents.segments
+        if isinstance(contents, Contents):
+            evidence.captured = Sealed(contents).captured
+            evidence.is_watched = bool(contents.unfinished)
         duplicates = Duplicates(tracked, any(each.manifest.sealed != "after_the_fact" for each in segments))
         if isinstance(contents, Problem):
             yield self._gap(_unaccounted(contents))
@@ -122,7 +128,7 @@ class Counter:
         bound = {name: self._context(segment, context) for name, context in manifest.contexts.items()}
         evidence.signals.update(signal for each in manifest.contexts.values() for signal in each.signals)
         is_live = manifest.sealed != "after_the_fact"
-        evidence.recorded |= is_live
+        evidence.is_watched |= is_live
         fallback: Needs = {
             component: parts
             for component, parts in evidence.needs.items()
@@ -152,11 +158,13 @@ class Counter:
                     duplicate and id(duplicate.needs),
                 )
                 if key not in shapes:
+                    context = manifest.contexts[record.context]
+                    evidence.recorded |= not (record.origin or context.replayer or context.not_replayable)
                     behind = {**logged, **(duplicate.needs if duplicate else {})}
                     shapes[key] = _merged(
                         {**bound[record.context], **self._own(segment, entry, batch)}, behind, is_live
                     )
-                    if not duplicate and _lacks_its_spans(manifest.contexts[record.context], entry):
+                    if not duplicate and _lacks_its_spans(context, entry):
                         shapes[key] = {**shapes[key], Component.PROMPT: (_SPANS_GONE,)}
                 self.sealed += 1
                 yield Decision(
@@ -226,15 +234,19 @@ class Counter:
 
     def _bound(self, segment: Segment, context: Context) -> Needs:
         return {
-            component: tuple(self._part(segment, each) for each in parts)
+            component: tuple(self._part(segment, context, each) for each in parts)
             for component, parts in context.components.items()
         }
 
-    def _part(self, segment: Segment, part: Part) -> Evidence:
+    def _part(self, segment: Segment, context: Context, part: Part) -> Evidence:
         evidence = self._sealed(segment, part.state, part.source)
         evidence = replace(
             evidence, name=part.name, hosted=part.hosted, warning=evidence.warning or part.warning
         )
+        if part.state in (State.MISSING, State.LOST, State.UNKNOWN) and (
+            context.replayer or context.not_replayable
+        ):
+            return replace(evidence, fix=f"remove this cause, and run the job again: {part.source}")
         if not part.tree:
             return evidence
         try:
@@ -257,15 +269,14 @@ class Counter:
     def _own(self, segment: Segment, entry: Entry, partner_erased: bool | None) -> Needs:
         record, needs = entry.record, {}
         held = self._sealed(segment, State.PRESERVED, "in the ledger")
-        erased = Evidence(State.ERASED, "erased, with a signed tombstone", "none: it was erased on purpose")
         if record.seed is not None:
             needs[Component.SEED] = (held,)
         if record.batch:
-            partner = replace(erased, source="a member of its batch was erased")
+            partner = replace(_ERASED, source="a member of its batch was erased")
             needs[Component.BATCH] = (partner if partner_erased else held,)
         for component, (form, _) in zip(PAYLOADS, (record.request, record.output), strict=True):
             if entry.erased:
-                needs[component] = (erased,)
+                needs[component] = (_ERASED,)
             elif entry.fault:
                 needs[component] = (Evidence(State.LOST, entry.fault, _REPAIR),)
             elif form == "full":

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +14,7 @@ from tracebench.cli.replaying import progress_bar, replay_order
 from tracebench.errors import BadInput, import_extra
 
 if TYPE_CHECKING:
-    from tracebench.report.fleet_model import Fleet, RunRow
+    from tracebench.report.fleet_model import Fleet, Rows
 
 
 class FleetFormat(StrEnum):
@@ -154,23 +153,21 @@ def _targets(files: list[Path], asked: FleetFormat | None) -> list[tuple[Path | 
     return [*targets] or [(None, asked or FleetFormat.TABLE)]
 
 
-def _write(
-    fleet: "Fleet", rows: Callable[[], Iterable["RunRow"]], chosen: FleetFormat, file: Path | None
-) -> None:
+def _write(fleet: "Fleet", rows: "Rows", chosen: FleetFormat, file: Path | None) -> None:
     from tracebench.report import fleet_formats, page
 
     if chosen is FleetFormat.TABLE:
-        print_lines(lambda _: fleet_formats.terminal_lines(fleet, rows()), file)
+        print_lines(lambda _: fleet_formats.terminal_lines(fleet, rows), file)
     elif chosen is FleetFormat.PARQUET:
         with writing(file) as stream:
-            fleet_formats.write_parquet(fleet, rows(), stream)
+            fleet_formats.write_parquet(fleet, rows, stream)
     elif chosen is FleetFormat.MARKDOWN:
-        emit_chunks([fleet_formats.as_markdown(fleet, rows())], file)
+        emit_chunks([fleet_formats.as_markdown(fleet, rows)], file)
     else:
         draw = {"json": fleet_formats.json_chunks, "csv": fleet_formats.csv_chunks, "html": page.fleet_html}[
             chosen
         ]
-        emit_chunks(draw(fleet, rows()), file)
+        emit_chunks(draw(fleet, rows), file)
 
 
 def _finish(fleet: "Fleet", is_elsewhere: bool) -> None:

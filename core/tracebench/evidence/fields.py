@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ from tracebench.evidence.findings import Findings, collectable
 from tracebench.evidence.names import Kind, Match, Names, plain
 from tracebench.evidence.record import Component, Evidence, Signal, State
 from tracebench.safe_text import MASK, counted, is_secret_name, mask_secrets, shorten
+
+_MODEL_WORD = re.compile(r"(?:model|llm|engine|deployment)(?:_name|_id)?$")
+_SIDE_MODEL = re.compile("embed|judge|eval|grader|teacher|label")
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ def read_fields(
         if match is None:
             if field.kind == "params":
                 settings.append(field)
+                _read_hosted_name(field, found)
         elif match.component is Component.SEED:
             seeds.append((field, match))
         elif match.declared or not values.is_unset(field.value):
@@ -66,6 +71,15 @@ def read_fields(
         found.default(Component.MODEL, *bases)
     if settings:
         found.hint(Component.CONFIG, *_settings(settings))
+
+
+def _read_hosted_name(field: Field, found: Findings) -> None:
+    """Projects have their own words for the model, such as `engine` or `openai_model`."""
+    if _MODEL_WORD.search(name := plain(field.name)) and not _SIDE_MODEL.search(f"{name} {field.value}"):
+        named = values.model_name(field.value, f"'{shorten(field.value)}' in {field.source}")
+        if named.hosted:
+            found.hint(Component.MODEL, _in_place(field, named))
+            found.signals.add(Signal.OPAQUE_MODEL)
 
 
 def _in_place(field: Field, evidence: Evidence) -> Evidence:

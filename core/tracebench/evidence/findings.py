@@ -8,10 +8,11 @@ from tracebench.evidence.record import Component, Evidence, Needs, Signal, State
 
 _Tier = dict[Component, list[Evidence]]
 
-_HOSTED_RUNTIME = Evidence(
+HOSTED_RUNTIME = Evidence(
     State.MISSING,
     "a hosted model runs on its provider's machines",
     fix="none for a hosted model: gate on --level reconstructable",
+    is_final=True,
 )
 
 
@@ -69,9 +70,12 @@ class Findings:
         return with_hosted_runtime(with_libraries_checked(needs))
 
 
+def is_hosted(needs: Needs) -> bool:
+    return any(model.hosted for model in needs.get(Component.MODEL, ()))
+
+
 def with_hosted_runtime(needs: Needs) -> Needs:
-    is_hosted = any(model.hosted for model in needs.get(Component.MODEL, ()))
-    return {**needs, Component.RUNTIME: (_HOSTED_RUNTIME,)} if is_hosted else needs
+    return {**needs, Component.RUNTIME: (HOSTED_RUNTIME,)} if is_hosted(needs) else needs
 
 
 def collectable(evidence: Evidence, holder: str) -> Evidence:

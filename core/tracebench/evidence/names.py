@@ -1,7 +1,7 @@
 """Which param, tag, artifact and column names stand for which component."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase, translate
 from functools import lru_cache
@@ -26,9 +26,11 @@ _COLUMNS = {
     Component.PROMPT: "prompt_uri prompt_template system_prompt",
     Component.SEED: "seed random_seed",
     Component.BATCH: "batch_fingerprint batch_ids batch_members",
-    Component.REQUEST: "request requests request_input input inputs question questions query prompt messages",
+    Component.REQUEST: "request requests request_input input inputs question questions query prompt messages "
+    "input_text user_input user_message user_query",
     Component.OUTPUT: "output outputs reference_output response responses answer prediction predictions "
-    "completion",
+    "completion answers output_text generated_text generated_answer model_output model_response "
+    "predicted_label y_pred",
 }
 _ARTIFACTS = {
     Component.MODEL: "*.safetensors *.onnx *.gguf *.skops *.keras model.pkl model.joblib model.pt model.pth "
@@ -88,6 +90,14 @@ class Names:
     declared: Mapping[Kind, Mapping[str, Component]] = field(default_factory=dict)
     tables: tuple[str, ...] = ()
     """Artifacts that are tables of decisions, beyond those that the tracker lists as tables."""
+    subject_column: str | None = None
+
+    def subject_among(self, columns: Sequence[str]) -> str | None:
+        """The column that says whom a row is about."""
+        for wanted in filter(None, (self.subject_column, "subject")):
+            if found := [each for each in columns if plain(str(each)) == plain(wanted)]:
+                return wanted if wanted in found else found[0]
+        return None
 
     def key(self, kind: Kind, name: str) -> Match | None:
         for pattern, component in self.declared.get(kind, {}).items():

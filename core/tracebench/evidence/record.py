@@ -61,6 +61,10 @@ class Gap(StrEnum):
     KILLED = auto()
 
 
+CUT_SHORT = (Gap.UNSEALED, Gap.KILLED)
+"""The job did not finish its record, which explains the run's other gaps."""
+
+
 class Content(NamedTuple):
     """One file that an `Evidence` refers to, not yet read."""
 
@@ -112,6 +116,8 @@ class Evidence:
     """The packages that can load a model, if we know them. Its requirements must name one."""
     packages: frozenset[str] | None = None
     """The packages that a requirements file names."""
+    is_final: bool = False
+    """No change to the job closes this gap. `fix` only says why, or what to do instead."""
     in_steps: bool = False
     """It is in the decision's own spans. It may be personal, so it is sealed with them, and never as a shared file."""
     period: range | None = field(default=None, compare=False)
@@ -220,6 +226,10 @@ class RunEvidence:
     deleted: bool = False
     recorded: bool = False
     """The job calls `record()`, so fixes are given in its terms."""
+    is_watched: bool = False
+    """The job sealed a capsule as it ran, by `record()` or by autologging."""
     activity: Activity = field(default_factory=Activity)
     is_sealed: Callable[[str], bool] = lambda origin: False
     """`seal` sets it before it reads `decisions`. An adapter may then leave out the origins that it accepts."""
+    captured: Callable[[], Collection[int]] = tuple
+    """The sizes of the batches and sets of decisions that the job captured. A table of such a size is their copy."""

@@ -43,7 +43,7 @@ def named_rows(name: str, data: bytes, names: Names, notes: list[str]) -> Iterat
     for row in read_rows(name, data, names, notes):
         has_rows, has_decisions = (
             True,
-            has_decisions or not _columns(list(row), names).keys().isdisjoint(PAYLOADS),
+            has_decisions or not columns_of(list(row), names).keys().isdisjoint(PAYLOADS),
         )
         yield row
     if not has_decisions:
@@ -60,13 +60,12 @@ def read_rows(name: str, data: bytes, names: Names, notes: list[str] | None = No
         raise BadInput("it is compressed, and compressed tables are not read")
     left_out: list[int] = []
     try:
-        if name.endswith(".parquet"):
-            parquet = import_extra("pyarrow.parquet", "mlflow", "reading a Parquet table")
-            for batch in parquet.ParquetFile(io.BytesIO(data)).iter_batches():
+        if name.lower().endswith(".parquet"):
+            for batch in parquet().ParquetFile(io.BytesIO(data)).iter_batches():
                 yield from batch.to_pylist()
-        elif name.endswith((".jsonl", ".ndjson")):
+        elif name.lower().endswith((".jsonl", ".ndjson")):
             yield from (dict(json.loads(line)) for line in decode(data).split("\n") if line.strip())
-        elif name.endswith(".json"):
+        elif name.lower().endswith(".json"):
             yield from _json_rows(json.loads(decode(data)))
         else:
             yield from delimited_rows(decode(data), names, left_out)
@@ -81,19 +80,29 @@ def read_rows(name: str, data: bytes, names: Names, notes: list[str] | None = No
         )
 
 
+def parquet() -> Any:
+    return import_extra("pyarrow.parquet", "parquet", "reading a Parquet table")
+
+
 def _json_rows(table: Any) -> Iterator[Row]:
     if isinstance(table, list):
         return (dict(row) for row in table)
     return (dict(zip(table["columns"], row, strict=True)) for row in table["data"])
 
 
-def _columns(header: Sequence[str], names: Names) -> dict[Component, dict[str, Match]]:
+def columns_of(header: Sequence[str], names: Names) -> dict[Component, dict[str, Match]]:
     columns: dict[Component, dict[str, Match]] = {}
     for name in header:
         if match := names.key("columns", str(name)):
             columns.setdefault(match.component, {})[name] = match
     for component, group in columns.items():
         columns[component] = {name: match for name, match in group.items() if match.declared} or group
+    if (
+        Component.OUTPUT in columns and Component.REQUEST not in columns
+    ):  # Alone, these name a dataset's rows.
+        texts = [name for name in header if plain(str(name)) in ("text", "sentence")]
+        if texts:
+            columns[Component.REQUEST] = dict.fromkeys(texts, Match(Component.REQUEST, declared=False))
     return columns
 
 
@@ -119,7 +128,9 @@ def table_decisions(
     for number, row in enumerate(rows):
         if list(row) != header:
             header = list(row)
-            columns = _columns(header, names)
+            columns = columns_of(header, names)
+            others = [each for each in header if not any(each in columns.get(part, ()) for part in PAYLOADS)]
+            subject_column = names.subject_among(header)
         if not any(component in columns for component in PAYLOADS):
             bare.append(number)
             continue
@@ -145,8 +156,9 @@ def table_decisions(
         trace = next((row[column] for column in header if plain(str(column)) == "trace_id"), None)
         origin = trace if isinstance(trace, str) and trace else f"{name}#{number}"
         request, output = (payloads.get(component) for component in PAYLOADS)
-        subject = next((_subject(row[column]) for column in header if plain(str(column)) == "subject"), None)
-        yield Decision(time, run.needs(own), origin, request, output, frozenset(own.signals), subject)
+        subject = None if subject_column is None else _subject(row[subject_column])
+        rest = {str(column): row[column] for column in others if row[column] is not MISALIGNED}
+        yield Decision(time, run.needs(own), origin, request, output, frozenset(own.signals), subject, rest)
     if has_decisions and bare:
         lacking = dict.fromkeys(PAYLOADS, (Evidence(State.MISSING, f"a row of {name} has no such column"),))
         needs = {**run.needs(), **lacking}

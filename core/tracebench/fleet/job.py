@@ -19,6 +19,9 @@ from tracebench.store import strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.dependencies import Dependencies
 
+_RULES = 2
+"""Raise it when the same evidence gives another audit, so that no cached one is reused."""
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -79,7 +82,7 @@ class Order:
     def scoring_digest(self) -> str:
         """Hash everything that an audit depends on, apart from the run itself."""
         # With --as-of, an audit notes the day on which it was read.
-        return self._digest(self.as_of is not None and instants.day_of(instants.now()))
+        return self._digest(_RULES, self.as_of is not None and instants.day_of(instants.now()))
 
     def listing_digest(self) -> str:
         return digest_of(repr([self.scopes, self.selection]).encode())

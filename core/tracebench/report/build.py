@@ -14,11 +14,11 @@ from tracebench.capsule.read.proof import Proof, verdicts_of
 from tracebench.config import Level
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
 from tracebench.instants import DAY, NEVER, day_of
+from tracebench.report.advice import Advisor
 from tracebench.report.model import (
     Audit,
     ComponentReport,
     FindingReport,
-    FixReport,
     GateReport,
     HorizonReport,
     Quoted,
@@ -67,16 +67,6 @@ def expiry_of(component: Component, part: Evidence, decided: int, rules: Rules) 
     return min(candidates, key=lambda each: each.time)
 
 
-def fix_for(part: Evidence, usual: str) -> str:
-    if part.state is State.UNKNOWN:
-        usual = "restore access, and audit again"
-    elif part.collectable and _RANK[part.state] < _RANK[State.REFERENCE]:
-        usual = "restore the deleted run before it is collected"
-    elif part.state is State.STORED:
-        usual = "tracebench seal RUN"
-    return one_line(part.fix or usual)
-
-
 class Assessment(NamedTuple):
     """An audit, with what it was made from."""
 
@@ -84,7 +74,7 @@ class Assessment(NamedTuple):
     cohorts: Sequence[Cohort]
     scores: Mapping[int, Score]
     rules: Rules
-    fixes: Mapping[Component, str]
+    advisor: Advisor
 
     def stands_until(self) -> int:
         """Return the first instant at which the same evidence could give a different audit."""
@@ -107,23 +97,24 @@ class Assessment(NamedTuple):
 
 
 def component_report(
-    component: Component, cohorts: Sequence[Cohort], rules: Rules, fix: str
+    component: Component, cohorts: Sequence[Cohort], rules: Rules, advisor: Advisor
 ) -> ComponentReport:
     parts = [
-        (part, expiry_of(component, part, times[0], rules))
+        (part, expiry_of(component, part, times[0], rules), needs)
         for needs, times in cohorts
         for part in needs[component]
     ]
-    worst = max(parts, key=lambda each: (_RANK[each[0].state], -each[1].time))[0]
-    expiry = min((each for _, each in parts), key=lambda each: each.time)
+    worst, _, beside = max(parts, key=lambda each: (_RANK[each[0].state], -each[1].time))
+    expiry = min((each for _, each, _ in parts), key=lambda each: each.time)
     settled = _RANK[worst.state] <= _RANK[State.PRESERVED] and expiry.time == NEVER
     warning = worst.warning or _WARNINGS.get(worst.state)
+    fix = advisor.fix(component, worst, beside) or advisor.by_autolog(component, worst, beside)
     return ComponentReport(
         state=worst.state,
         source=one_line(worst.source),
         expires=None if expiry.time == NEVER else day_of(expiry.time),
         expiry_basis=expiry.basis,
-        fix=None if settled else fix_for(worst, fix),
+        fix=fix.text if fix and not settled else None,
         warning=one_line(warning) if warning else None,
         gap=worst.gap,
         decisions=sum(
@@ -135,16 +126,10 @@ def component_report(
 
 
 def horizon_report(days: int, scored: Score) -> HorizonReport:
-    return _horizon_report(days, scored.observed, _proportions(scored))
-
-
-def _proportions(scored: Score) -> tuple[tuple[Gaps, int], ...]:
-    """Reduce a score to its proportions, as a cache key.
-
-    Exact fractions are slow, and many runs share theirs.
-    """
+    """Exact fractions are slow, and many runs have the same proportions, so those are a cache's key."""
     divisor = gcd(*scored.outcomes.values())
-    return tuple((outcome, count // divisor) for outcome, count in scored.outcomes.items())
+    proportions = tuple((outcome, count // divisor) for outcome, count in scored.outcomes.items())
+    return _horizon_report(days, scored.observed, proportions)
 
 
 @lru_cache(1024)
@@ -162,30 +147,6 @@ def _horizon_report(days: int, observed: bool, proportions: tuple[tuple[Gaps, in
         reconstructable_pct=percent(scored.completeness(RECONSTRUCTION)),
         replay_sufficient_pct=percent(scored.completeness(REPLAY)),
     )
-
-
-@lru_cache(1024)
-def _gain_pct(group: tuple[Component, ...], horizons: tuple[tuple[tuple[Gaps, int], ...], ...]) -> float:
-    gain = Fraction()
-    for outcomes in horizons:
-        total = sum(count for _, count in outcomes)
-        for (applicable, failing), count in outcomes:
-            gain += Fraction(count * len(failing.intersection(group)), len(applicable) * total)
-    return percent(gain / len(horizons))
-
-
-def ranked_fixes(components: Mapping[Component, ComponentReport], scores: Sequence[Score]) -> list[FixReport]:
-    failing = {each for scored in scores for outcome in scored.outcomes for each in outcome.failing}
-    closes: dict[str, tuple[Component, ...]] = {}
-    for component, report in components.items():
-        if report.fix and component in failing and report.state is not State.ERASED:
-            closes[report.fix] = (*closes.get(report.fix, ()), component)
-    proportions = tuple(map(_proportions, scores))
-    fixes = [
-        FixReport(components=list(group), fix=fix, gain_pct=_gain_pct(group, proportions))
-        for fix, group in closes.items()
-    ]
-    return sorted(fixes, key=lambda each: -each.gain_pct)
 
 
 def gate_report(

@@ -9,7 +9,7 @@ from rich.text import Text
 from tracebench.errors import import_extra
 from tracebench.evidence.record import Component, State
 from tracebench.report import fleet_words as words
-from tracebench.report.fleet_model import Fleet, RunRow
+from tracebench.report.fleet_model import Fleet, Rows, RunRow
 from tracebench.report.formats import DISCLAIMER, csv_table, markdown_code, markdown_table, markdown_text
 from tracebench.report.model import HorizonReport
 
@@ -18,10 +18,10 @@ _ROWS_AT_ONCE = 2000
 _CALENDAR_HEADER = ("From", "What expires", "Runs", "Decisions", "Basis")
 
 
-def _troubled(fleet: Fleet, rows: Iterable[RunRow], most: int) -> list[list[str]]:
+def _troubled(fleet: Fleet, rows: Rows, most: int) -> list[list[str]]:
     found = (
         [row.label.run.name, row.label.locator, words.trouble(row, fleet)]
-        for row in words.worst(rows, fleet, most)
+        for row in words.worst(rows(), fleet, most)
     )
     return [cells for cells in found if cells[-1]]
 
@@ -36,34 +36,37 @@ def _aligned(header: Iterable[str], rows: Iterable[Iterable[str]], left: tuple[i
         yield Text("  ".join(cells).rstrip(), "" if number else "bold")
 
 
-def terminal_lines(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[Text]:
+def terminal_lines(fleet: Fleet, rows: Rows) -> Iterator[Text]:
     yield Text(fleet.summary, "bold")
     yield from (Text(alert, "bold red" if is_bad else "bold") for alert, is_bad in words.alerts(fleet))
     yield Text(words.about(fleet) + "\n", "dim")
-    yield from _aligned(words.HORIZON_HEADER, map(words.horizon_cells, fleet.horizons), (0,))
+    yield from _aligned(words.HORIZON_HEADER, words.horizon_cells(fleet), (0,))
     if fleet.causes:
         yield Text("\nCauses, by what the fix would gain", "bold")
     for number, cause in enumerate(fleet.causes[:_SHOWN], 1):
         yield Text(f"{number:>2}. {words.cause_sentence(cause)}")
-        yield Text(f"    The fix {words.gain_sentence(cause)}: ", "green").append(Text(cause.fix, "default"))
+        yield Text(f"    {words.gain_sentence(cause)}: ", "green").append(Text(cause.fix, "default"))
     if fleet.calendar:
         yield Text()
         yield from _aligned(_CALENDAR_HEADER, map(words.expiry_cells, fleet.calendar[:_SHOWN]), (0, 1, 4))
     if troubled := _troubled(fleet, rows, _SHOWN):
         yield Text("\nRuns to look at first", "bold")
         yield from (Text(f"  {name} ({locator}): {trouble}") for name, locator, trouble in troubled)
+    if fleet.training_runs:
+        yield Text(f"\n{words.training_sentence(fleet)}", "bold")
+        yield from _aligned(words.TRAINING_HEADER, words.training_cells(rows(), _SHOWN), (0, 1, 2, 3, 4))
 
 
-def as_markdown(fleet: Fleet, rows: Iterable[RunRow]) -> str:
+def as_markdown(fleet: Fleet, rows: Rows) -> str:
     """Render a report that is short enough for a pull request comment."""
     lines = [f"## {markdown_text(fleet.summary)}", "", markdown_text(words.about(fleet)), ""]
     lines += [f"**{markdown_text(alert)}.**\n" for alert, _ in words.alerts(fleet)]
-    lines += markdown_table(words.HORIZON_HEADER, map(words.horizon_cells, fleet.horizons))
+    lines += markdown_table(words.HORIZON_HEADER, words.horizon_cells(fleet))
     if fleet.causes:
         lines += ["### Causes, by what the fix would gain", ""]
         lines += [
             f"{number}. {markdown_text(words.cause_sentence(cause))}. "
-            f"The fix {words.gain_sentence(cause)}: {markdown_code(cause.fix)}"
+            f"{words.gain_sentence(cause)}: {markdown_code(cause.fix)}"
             for number, cause in enumerate(fleet.causes[:10], 1)
         ]
         lines.append("")
@@ -75,17 +78,20 @@ def as_markdown(fleet: Fleet, rows: Iterable[RunRow]) -> str:
         ]
     if troubled := _troubled(fleet, rows, 20):
         lines += ["### Runs to look at first", "", *markdown_table(["Run", "Id", "Why"], troubled)]
+    if fleet.training_runs:
+        lines += [f"### {words.training_sentence(fleet)}", ""]
+        lines += markdown_table(words.TRAINING_HEADER, words.training_cells(rows(), 10))
     return "\n".join([*lines, *(f"- {markdown_text(note)}\n" for note in fleet.notes), DISCLAIMER, ""])
 
 
-def json_chunks(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
+def json_chunks(fleet: Fleet, rows: Rows) -> Iterator[str]:
     """Stream the report as JSON, with each run on its own line."""
     yield fleet.model_dump_json(indent=2, exclude={"runs"}).removesuffix("\n}") + ',\n  "runs": ['
-    yield from (f"{',' if number else ''}\n    {row.model_dump_json()}" for number, row in enumerate(rows))
+    yield from (f"{',' if number else ''}\n    {row.model_dump_json()}" for number, row in enumerate(rows()))
     yield "\n  ]\n}\n"
 
 
-def _records(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[list[dict[str, Any]]]:
+def _records(fleet: Fleet, rows: Rows) -> Iterator[list[dict[str, Any]]]:
     """Pages of `audit-run`'s CSV rows, one for each run and horizon, with a few more columns."""
 
     def records(row: RunRow) -> Iterator[dict[str, Any]]:
@@ -107,17 +113,17 @@ def _records(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[list[dict[str, An
             unread = {**dict.fromkeys(HorizonReport.model_fields), "days": horizon.days}
             yield {**start, **(dict(audit.horizons[at]) if audit else unread), **end}
 
-    every = (record for row in rows for record in records(row))
+    every = (record for row in rows() for record in records(row))
     while page := list(islice(every, _ROWS_AT_ONCE)):
         yield page
 
 
-def csv_chunks(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
+def csv_chunks(fleet: Fleet, rows: Rows) -> Iterator[str]:
     for number, page in enumerate(_records(fleet, rows)):
         yield csv_table(page).partition("\n")[2] if number else csv_table(page)
 
 
-def write_parquet(fleet: Fleet, rows: Iterable[RunRow], stream: BinaryIO) -> None:
+def write_parquet(fleet: Fleet, rows: Rows, stream: BinaryIO) -> None:
     arrow, parquet = (import_extra(name, "parquet", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
     kinds = {"decisions": arrow.int64(), "days": arrow.int64(), "started": arrow.timestamp("us", "UTC")}
     pages = _records(fleet, rows)

@@ -1,12 +1,13 @@
 """A fleet's audit as data. The JSON report and its schema come from these models."""
 
+from collections.abc import Callable, Iterable
 from datetime import date, datetime
 from typing import Literal
 
 from pydantic import Field
 
 from tracebench.config import Level
-from tracebench.evidence.record import Component, State
+from tracebench.evidence.record import Component, Gap, State
 from tracebench.report.model import Audit, GateReport, RunReport, Section
 
 
@@ -30,6 +31,7 @@ class Cause(Section):
     saves: int = Field(description="Decisions that lack nothing else.")
     gain: float = Field(description="Each decision, shared equally among the causes that it has.")
     examples: list[str] = []
+    gap: Gap | None = None
 
 
 class Expiry(Section):
@@ -103,6 +105,14 @@ class Fleet(Section):
     components: dict[Component, Outlook]
     replays: dict[str, int] = Field(description="Runs by their replay verdict.")
     proofs: dict[str, int] = Field({}, description="Runs by their proof state.")
+    training_runs: int = Field(
+        0, description="Runs that made no decisions. Each counts as one in `decisions`, and has no causes."
+    )
+    training_at_risk: int = Field(0, description="Those whose model, code or environment may not last.")
     gate: GateReport | None
     notes: list[str]
     runs: list[RunRow] = []
+
+
+Rows = Callable[[], Iterable[RunRow]]
+"""Streams a fleet's rows, as often as it is called."""

@@ -3,17 +3,27 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import date
+from typing import NamedTuple
 
 from tracebench.config import Level
-from tracebench.evidence.record import Component, Evidence, State
-from tracebench.instants import DAY, NEVER, day_of
-from tracebench.report.build import Assessment, expiry_of, fix_for
+from tracebench.evidence.record import Component, Evidence, Gap, Needs, State
+from tracebench.instants import NEVER, day_of
+from tracebench.report.advice import Advisor, Fix, failures
+from tracebench.report.build import Assessment, expiry_of
 from tracebench.report.fleet_model import Cause, Expiry, RunLabel, RunRow
 from tracebench.safe_text import one_line, shorten
-from tracebench.scoring.sufficiency import RECONSTRUCTION, REPLAY, counts, representatives
+from tracebench.scoring.sufficiency import RECONSTRUCTION, REPLAY
 
-_CauseKey = tuple[State, str | None, str]
 _HELD = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
+
+
+class _CauseKey(NamedTuple):
+    """What the gaps with one cause have in common."""
+
+    state: State
+    target: str | None
+    fix: Fix
+    gap: Gap | None
 
 
 def _target(part: Evidence) -> str | None:
@@ -21,45 +31,43 @@ def _target(part: Evidence) -> str | None:
     return one_line(shorten(name, 200)) if name else None
 
 
-def _fix(part: Evidence, usual: str) -> str:
-    """Choose the fix to show.
-
-    Prefer sealing while it is still possible: a code change helps only later runs.
-    """
+def _fix(component: Component, part: Evidence, needs: Needs, advisor: Advisor) -> Fix:
+    """Prefer sealing while it is still possible: a code change helps only later runs."""
     if part.state is State.REFERENCE and part.proved and part.contents:
-        return "tracebench audit SCOPE --seal # while its target can still be proved"
-    return fix_for(part, usual)
+        return Fix("tracebench audit SCOPE --seal # while its target can still be proved")
+    own, autolog = advisor.fix(component, part, needs), advisor.by_autolog(component, part, needs)
+    return (autolog if part.state is State.MISSING else None) or own or autolog or Fix("none is known", False)
 
 
 def _causes(assessed: Assessment, level: Level) -> Iterator[Cause]:
-    horizon, rules = max(assessed.scores) * DAY, assessed.rules
     affected: dict[_CauseKey, dict[Component, None]] = defaultdict(dict)
     decisions: Counter[_CauseKey] = Counter()
     saves: Counter[_CauseKey] = Counter()
     gains: dict[_CauseKey, float] = defaultdict(float)
-    for cohort in assessed.cohorts:
-        for decided, count in representatives(cohort, horizon, rules):
-            failing: dict[_CauseKey, None] = {}
-            for component in REPLAY if level == "replayable" else RECONSTRUCTION:
-                for part in cohort.needs[component]:
-                    if part.state is not State.NOT_APPLICABLE and not counts(
-                        component, part, decided, horizon, rules
-                    ):
-                        key: _CauseKey = (part.state, _target(part), _fix(part, assessed.fixes[component]))
-                        failing[key] = affected[key][component] = None
-            for key in failing:
-                decisions[key] += count
-                saves[key] += count * (len(failing) == 1)
+    for count, needs, parts in failures(assessed.cohorts, max(assessed.scores), assessed.rules):
+        failing: dict[_CauseKey, None] = {}
+        for component, part in parts:
+            if level == "replayable" or component in RECONSTRUCTION:
+                fix = _fix(component, part, needs, assessed.advisor)
+                key = _CauseKey(
+                    part.state, _target(part), fix, part.gap if part.state is State.UNKNOWN else None
+                )
+                failing[key] = affected[key][component] = None
+        for key in failing:
+            decisions[key] += count
+            if key.fix.gains:
+                saves[key] += count if len(failing) == 1 else 0
                 gains[key] += count / len(failing)
     for key, components in affected.items():
         yield Cause(
             components=list(components),
-            state=key[0],
-            target=key[1],
-            fix=key[2],
+            state=key.state,
+            target=key.target,
+            fix=key.fix.text,
             decisions=decisions[key],
             saves=saves[key],
             gain=gains[key],
+            gap=key.gap,
         )
 
 
@@ -84,15 +92,15 @@ def _expiries(assessed: Assessment) -> Iterator[Expiry]:
 
 
 def row_of(
-    label: RunLabel, assessed: Assessment, level: Level, sealed: int | None, failures: list[str]
+    label: RunLabel, assessed: Assessment, level: Level, sealed: int | None, failed: list[str]
 ) -> RunRow:
     return RunRow(
         label=label,
         audit=assessed.audit,
         replayable=[scored.complete(REPLAY) for scored in assessed.scores.values()],
         reconstructable=[scored.complete(RECONSTRUCTION) for scored in assessed.scores.values()],
-        causes=list(_causes(assessed, level)),
+        causes=[] if assessed.audit.training else list(_causes(assessed, level)),
         expiries=list(_expiries(assessed)),
         sealed=sealed,
-        failures=failures,
+        failures=failed,
     )

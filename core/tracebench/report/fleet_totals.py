@@ -8,7 +8,7 @@ from fractions import Fraction
 from tracebench import instants
 from tracebench.capsule.format.verdicts import PASSING
 from tracebench.config import Settings
-from tracebench.evidence.record import Component, State
+from tracebench.evidence.record import CUT_SHORT, Component, Gap, State
 from tracebench.report.fleet_model import Cause, Expiry, Fleet, FleetHorizon, Outlook, RunRow
 from tracebench.report.model import Audit, ComponentReport, GateReport
 from tracebench.safe_text import counted
@@ -82,7 +82,9 @@ class Totals:
         self._counts: Counter[object] = Counter()
         self._replays: Counter[str] = Counter()
         self._proofs: Counter[str] = Counter()
-        self._causes: dict[tuple[State, str | None, str], _Sum] = defaultdict(_Sum)
+        self._causes: dict[tuple[State, str | None, str, Gap | None, tuple[Component, ...]], _Sum] = (
+            defaultdict(_Sum)
+        )
         self._calendar: dict[tuple[date, Component, str, str], _Sum] = defaultdict(_Sum)
         self._last_day = date.max
         self._outlooks = Outlooks(instants.day_of(today))
@@ -101,6 +103,9 @@ class Totals:
         if audit and audit.replay:
             self._replays[audit.replay.verdict or "untrusted"] += 1
             counts["failed replays"] += self._is_replaying and audit.replay.verdict not in PASSING
+        if audit and audit.training:
+            counts["training"] += 1
+            counts["at risk"] += not all(each.lasts for each in audit.training.parts().values())
         if audit and audit.proof:
             self._proofs[audit.proof.state] += 1
         self._outlooks.add(audit)
@@ -110,9 +115,11 @@ class Totals:
             self._add_expiry(expiry)
 
     def _add_cause(self, cause: Cause, locator: str) -> None:
-        key = (cause.state, cause.target, cause.fix)
+        # One line of advice serves many things that cannot be read, so it does not tell their causes apart.
+        unread = tuple(cause.components) if cause.state is State.UNKNOWN and not cause.gap else ()
+        key = (cause.state, cause.target, cause.fix, cause.gap, unread)
         if key not in self._causes and len(self._causes) >= _MOST_CAUSES:
-            key = (cause.state, "various", "see each run's audit")
+            key = (cause.state, "various", "see each run's audit", None, ())
         total = self._causes[key]
         total.runs, total.decisions = total.runs + 1, total.decisions + cause.decisions
         total.saves, total.gain = total.saves + cause.saves, total.gain + cause.gain
@@ -150,15 +157,17 @@ class Totals:
 
     def _summary(self) -> str:
         counts, level, days = self._counts, self._settings.level, self._days[-1]
-        lacking = counts["decisions"] - counts[level, days, "decisions"]
+        runs, decisions = (counts[name] - counts["training"] for name in ("runs", "decisions"))
+        lacking = decisions - counts[level, days, "decisions"]
         what = "a replay" if level == "replayable" else "a reconstruction"
+        if not runs:
+            return "No run made a decision: each only trained a model."
         if not lacking:
-            whole = f"every decision of {counted(counts['runs'], 'run')} has"
-            return f"At {counted(days, 'day')}, {whole} the evidence for {what}."
+            return f"At {counted(days, 'day')}, every decision of {counted(runs, 'run')} has the evidence for {what}."
         return (
-            f"At {counted(days, 'day')}, {lacking:,} of {counted(counts['decisions'], 'decision')} "
+            f"At {counted(days, 'day')}, {lacking:,} of {counted(decisions, 'decision')} "
             f"{'lacks' if lacking == 1 else 'lack'} the evidence for {what}, "
-            f"in {counts['runs'] - counts[level, days, 'runs']:,} of {counted(counts['runs'], 'run')}."
+            f"in {runs - counts[level, days, 'runs']:,} of {counted(runs, 'run')}."
         )
 
     def _gate(self) -> GateReport | None:
@@ -168,6 +177,8 @@ class Totals:
         reasons = [
             f"{counted(self._counts[name], 'run')} {what}" for name, what in found if self._counts[name]
         ]
+        if self._counts["training"]:
+            reasons[0] += f" ({self._counts['training']:,} made no decisions)"
         return GateReport(
             days=self._settings.require, level=self._settings.level, passed=not reasons, reasons=reasons
         )
@@ -175,7 +186,13 @@ class Totals:
     def fleet(self, scope: str, unchanged: int, notes: list[str]) -> Fleet:
         counts = self._counts
         causes = sorted(
-            self._causes.items(), key=lambda each: (-each[1].saves, -round(each[1].gain, 6), -each[1].runs)
+            self._causes.items(),
+            key=lambda each: (
+                each[0][3] not in CUT_SHORT,
+                -each[1].saves,
+                -round(each[1].gain, 6),
+                -each[1].runs,
+            ),
         )
         calendar = sorted(
             self._calendar.items(), key=lambda each: (each[1].first, -each[1].decisions, each[0])
@@ -185,7 +202,8 @@ class Totals:
             more.append(f"only the first {_CAUSES_SHOWN} of {len(causes):,} causes are listed")
         if self._is_replaying and (left_out := counts["runs"] - counts["unknown"] - self._replays.total()):
             more.append(f"{counted(left_out, 'run')} had no capsule that could be replayed")
-        proofs = ", ".join(f"{runs:,} {state}" for state, runs in self._proofs.most_common())
+        deciding = self._proofs - Counter(no_replayer=counts["training"])
+        proofs = ", ".join(f"{runs:,} {state}" for state, runs in deciding.most_common())
         return Fleet(
             scope=scope,
             summary=self._summary() + (f" Proof: {proofs}." if proofs else ""),
@@ -211,8 +229,9 @@ class Totals:
                     saves=total.saves,
                     gain=round(total.gain, 3),
                     examples=total.examples,
+                    gap=gap,
                 )
-                for (state, target, fix), total in causes[:_CAUSES_SHOWN]
+                for (state, target, fix, gap, _), total in causes[:_CAUSES_SHOWN]
             ],
             calendar=[
                 Expiry(
@@ -228,6 +247,8 @@ class Totals:
             components=self._outlooks.result(),
             replays=dict(self._replays.most_common()),
             proofs=dict(self._proofs.most_common()),
+            training_runs=counts["training"],
+            training_at_risk=counts["at risk"],
             gate=self._gate(),
             notes=notes + more,
         )

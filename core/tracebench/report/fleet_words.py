@@ -2,13 +2,16 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 
-from tracebench.evidence.record import State
-from tracebench.report.fleet_model import Cause, Expiry, Fleet, FleetHorizon, RunRow
+from tracebench.evidence.record import CUT_SHORT, State
+from tracebench.report.fleet_model import Cause, Expiry, Fleet, RunRow
 from tracebench.report.formats import gate_sentence, share
 from tracebench.safe_text import counted
+from tracebench.scoring.sufficiency import percent
 
 HORIZON_HEADER = ("Horizon", "Replayable decisions", "Runs", "Reconstructable decisions", "Runs")
+TRAINING_HEADER = ("Run", "Id", "Model", "Code", "Environment")
 _TROUBLE = {
     State.MISSING: "no {components}",
     State.REFERENCE: "only a movable name for the {components}",
@@ -23,6 +26,8 @@ def cause_sentence(cause: Cause) -> str:
     runs, verb = counted(cause.runs, "run"), "has" if cause.runs == 1 else "have"
     if not cause.components:
         return f"{runs} could not be read"
+    if cause.gap in CUT_SHORT:
+        return f"{runs} {verb} a record that its job did not finish: it was killed, or is still running"
     trouble = _TROUBLE.get(cause.state, "{components} that will not last").format(
         components=", ".join(cause.components)
     )
@@ -30,10 +35,32 @@ def cause_sentence(cause: Cause) -> str:
 
 
 def gain_sentence(cause: Cause) -> str:
+    if not cause.gain:
+        return (
+            "What this would gain is unknown" if cause.state is State.UNKNOWN else "Nothing closes this gap"
+        )
     others = cause.decisions - cause.saves
     helps = f"closes one of several gaps in {counted(others, 'more decision' if cause.saves else 'decision')}"
     saves = f"saves {counted(cause.saves, 'decision')}"
-    return " and ".join(text for text, count in ((saves, cause.saves), (helps, others)) if count)
+    return "The fix " + " and ".join(text for text, count in ((saves, cause.saves), (helps, others)) if count)
+
+
+def training_sentence(fleet: Fleet) -> str:
+    return (
+        f"{counted(fleet.training_runs, 'run')} only trained a model. In {fleet.training_at_risk:,}, "
+        f"the model, its code or its environment may not last {counted(fleet.horizons[-1].days, 'more day')}"
+    )
+
+
+def training_cells(rows: Iterable[RunRow], most: int) -> list[list[str]]:
+    """The runs that made no decisions, those with most at risk first."""
+    found = ((row.label, row.audit.training.parts()) for row in rows if row.audit and row.audit.training)
+    return [
+        [label.run.name, label.locator, *("lasts" if each.lasts else each.state for each in parts.values())]
+        for label, parts in heapq.nsmallest(
+            most, found, lambda run: [bool(each.lasts) for each in run[1].values()]
+        )
+    ]
 
 
 def expiry_cells(expiry: Expiry) -> list[str]:
@@ -41,13 +68,21 @@ def expiry_cells(expiry: Expiry) -> list[str]:
     return [str(expiry.day), what, f"{expiry.runs:,}", f"{expiry.decisions:,}", expiry.basis]
 
 
-def horizon_cells(horizon: FleetHorizon) -> list[str]:
+def deciding_share(decisions: int, fleet: Fleet) -> str:
+    """As a share of the real decisions: a run that made none is left out."""
+    return share(percent(Fraction(decisions, fleet.decisions - fleet.training_runs or 1)))
+
+
+def horizon_cells(fleet: Fleet) -> list[list[str]]:
     return [
-        f"{horizon.days} days",
-        f"{horizon.replayable_decisions:,} ({share(horizon.replay_sufficient_pct)})",
-        f"{horizon.replayable_runs:,}",
-        f"{horizon.reconstructable_decisions:,} ({share(horizon.reconstructable_pct)})",
-        f"{horizon.reconstructable_runs:,}",
+        [
+            f"{horizon.days} days",
+            f"{horizon.replayable_decisions:,} ({deciding_share(horizon.replayable_decisions, fleet)})",
+            f"{horizon.replayable_runs:,}",
+            f"{horizon.reconstructable_decisions:,} ({deciding_share(horizon.reconstructable_decisions, fleet)})",
+            f"{horizon.reconstructable_runs:,}",
+        ]
+        for horizon in fleet.horizons
     ]
 
 
@@ -85,8 +120,9 @@ def is_alarming(row: RunRow) -> bool:
 
 def worst(rows: Iterable[RunRow], fleet: Fleet, most: int) -> list[RunRow]:
     """Return the worst runs: those that failed or diverged, then failed gates, then by decisions lacking evidence."""
+    deciding = (row for row in rows if is_alarming(row) or not (row.audit and row.audit.training))
     return heapq.nlargest(
-        most, rows, key=lambda row: (is_alarming(row), bool(gate_failure(row)), lacking(row, fleet))
+        most, deciding, key=lambda row: (is_alarming(row), bool(gate_failure(row)), lacking(row, fleet))
     )
 
 

@@ -5,7 +5,8 @@ import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from tracebench.report.model import Audit, GateReport, HorizonReport
+from tracebench.report.model import Audit, FixReport, GateReport, HorizonReport, TrainingReport
+from tracebench.report.training import users_sentence
 
 DISCLAIMER = "This is structural sufficiency: only a replay shows that the answer is the same."
 
@@ -20,7 +21,24 @@ def replay_sentence(audit: Audit) -> str | None:
     return f"Replay: {replay.verdict}, on {replay.covered:,} of {audit.decisions:,}"
 
 
+def gain_text(fix: FixReport) -> str:
+    return f"+{fix.gain_pct:.0f}%" if fix.gain_pct else ""
+
+
+def lasting_cells(report: TrainingReport) -> list[list[str]]:
+    answers = {True: "yes", False: "no", None: "unknown"}
+    return [[name, answers[each.lasts], each.state, each.source] for name, each in report.parts().items()]
+
+
+def user_cells(report: TrainingReport) -> list[list[str]]:
+    return [
+        [each.name, each.locator, f"{each.traces:,}" if each.traces else ""] for each in report.used_by or ()
+    ]
+
+
 def proof_advice(audit: Audit) -> str | None:
+    if audit.training:
+        return "To keep the decisions that its model makes, call tracebench.autolog() in the jobs that use it"
     return f"For proof: {audit.proof.next}" if audit.proof and audit.proof.next else None
 
 
@@ -95,7 +113,16 @@ def as_markdown(audit: Audit) -> str:
         lines += [f"**{markdown_text(replay)}.**", ""]
     if audit.gate:
         lines += [f"{markdown_text(gate_sentence(audit.gate))}.", ""]
-    lines += markdown_table(
+    lines += _training_lines(audit.training) if audit.training else _scored_lines(audit)
+    if advice := proof_advice(audit):
+        lines += [markdown_text(advice), ""]
+    if audit.notes:
+        lines += ["## Notes", "", *(f"- {markdown_text(note)}" for note in audit.notes), ""]
+    return "\n".join([*lines, DISCLAIMER, ""])
+
+
+def _scored_lines(audit: Audit) -> list[str]:
+    lines = markdown_table(
         ["Component", "State", "Decisions", "Source", "Expires", "Why then", "Warning"],
         (
             [name, each.state, each.decisions, each.source, each.expires, each.expiry_basis, each.warning]
@@ -106,17 +133,23 @@ def as_markdown(audit: Audit) -> str:
     if audit.fixes:
         lines += ["## Fixes, by gain", ""]
         for number, fix in enumerate(audit.fixes, 1):
-            lines.append(
-                f"{number}. {', '.join(fix.components)} (+{fix.gain_pct:.0f}%): {markdown_code(fix.fix)}"
-            )
+            gain = f" ({gain_text(fix)})" if fix.gain_pct else ""
+            lines.append(f"{number}. {', '.join(fix.components)}{gain}: {markdown_code(fix.fix)}")
         lines.append("")
-    if advice := proof_advice(audit):
-        lines += [markdown_text(advice), ""]
-    if audit.notes:
-        lines += ["## Notes", "", *(f"- {markdown_text(note)}" for note in audit.notes), ""]
-    return "\n".join([*lines, DISCLAIMER, ""])
+    return lines
 
 
+def _training_lines(report: TrainingReport) -> list[str]:
+    lines = markdown_table(LASTING_HEADER, lasting_cells(report))
+    lines += [
+        f"For the {name}: {markdown_code(each.fix)}\n" for name, each in report.parts().items() if each.fix
+    ]
+    lines += [markdown_text(users_sentence(report)), ""]
+    return lines + (markdown_table(USER_HEADER, user_cells(report)) if report.used_by else [])
+
+
+LASTING_HEADER = ("What", "Lasts", "State", "Source")
+USER_HEADER = ("Used by", "Id", "Traces")
 HORIZON_HEADER = ("Horizon", "Basis", "Artifacts", "Controls", "Payloads", "Reconstructable", "Replayable")
 
 

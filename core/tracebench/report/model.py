@@ -65,7 +65,9 @@ class FixReport(Section):
 
     components: list[Component]
     fix: str
-    gain_pct: float = Field(description="The share of all evidence that it restores, over the horizons.")
+    gain_pct: float = Field(
+        description="The share of all evidence that it restores, over the horizons. 0 if none can be promised."
+    )
 
 
 class GateReport(Section):
@@ -113,6 +115,40 @@ class ReplayReport(Section):
     notes: list[str] = []
 
 
+class Lasting(Section):
+    """Whether one thing that a training run left will outlast the horizon."""
+
+    lasts: bool | None = Field(description="Null if it could not be read.")
+    state: State
+    source: str
+    fix: str | None
+
+
+class UserReport(Section):
+    """A run, or a group of traces, that used a model."""
+
+    locator: str = Field(description="What to give to `audit-run`.")
+    name: str
+    traces: int = Field(description="How many of its traces name the model.")
+
+
+class TrainingReport(Section):
+    """What becomes of the model of a run that made no decisions."""
+
+    days: int = Field(description="The farthest horizon, counted from today.")
+    model: Lasting
+    code: Lasting
+    environment: Lasting
+    used_by: list[UserReport] | None = Field(
+        description="The first 100. Null if the tracker was not searched."
+    )
+    users: int | None = Field(description="How many were found.")
+    unseen_uses: str | None = Field(description="Which uses the tracker cannot show.")
+
+    def parts(self) -> dict[str, Lasting]:
+        return {"model": self.model, "code": self.code, "environment": self.environment}
+
+
 class Audit(Section):
     """The audit of one run, as `tracebench audit-run` reports it."""
 
@@ -130,3 +166,8 @@ class Audit(Section):
     gate: GateReport | None = None
     replay: ReplayReport | None = None
     proof: Proof | None = Field(None, description="Null only in an audit that an older release stored.")
+    made_decisions: bool | None = Field(
+        None,
+        description="False for a run that only trained a model. Null if nothing shows whether it made any.",
+    )
+    training: TrainingReport | None = Field(None, description="Set if it made no decisions.")

@@ -7,7 +7,7 @@ import base64
 import difflib
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
 from functools import cache
 from importlib.resources import files
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tracebench.evidence.record import Component
 from tracebench.report import fleet_words, formats
-from tracebench.report.fleet_model import Fleet, Outlook, RunRow
+from tracebench.report.fleet_model import Fleet, Outlook, Rows
 from tracebench.report.fleet_totals import Outlooks
 from tracebench.report.model import Audit, Quoted
 from tracebench.safe_text import counted, printable
@@ -82,7 +82,7 @@ def _templates() -> Any:
     style, script = (
         files(__package__).joinpath("templates", name).read_text("utf-8") for name in ("page.css", "grid.js")
     )
-    templates.filters.update(number="{:,}".format, share=formats.share, readable=_readable)
+    templates.filters.update(number="{:,}".format, readable=_readable)
     templates.globals.update(
         style=style,
         script=script,
@@ -103,13 +103,18 @@ def as_html(audit: Audit) -> str:
     return str(_templates().get_template("run.html").render(audit=audit, **timeline))
 
 
-def fleet_html(fleet: Fleet, rows: Iterable[RunRow]) -> Iterator[str]:
-    shown = fleet_words.worst(rows, fleet, MOST_ROWS)
+def fleet_html(fleet: Fleet, rows: Rows) -> Iterator[str]:
+    shown = fleet_words.worst(rows(), fleet, MOST_ROWS)
     replayed = [
         row for row in shown if row.audit and row.audit.replay and row.audit.replay.verdict != "exact"
     ]
     timeline = _timeline(fleet.components, fleet.as_of.date(), fleet.horizons[-1].days)
     page = _templates().get_template("fleet.html")
     yield from page.generate(
-        fleet=fleet, rows=shown, replayed=replayed, most_replays=_MOST_REPLAYS, **timeline
+        fleet=fleet,
+        training=fleet_words.training_cells(rows(), MOST_ROWS) if fleet.training_runs else [],
+        rows=shown,
+        replayed=replayed,
+        most_replays=_MOST_REPLAYS,
+        **timeline,
     )

@@ -7,12 +7,15 @@ from rich.text import Text
 from tracebench.evidence.record import State
 from tracebench.report.formats import (
     HORIZON_HEADER,
+    gain_text,
     gate_sentence,
     horizon_cells,
     proof_advice,
     replay_sentence,
 )
-from tracebench.report.model import Audit, ComponentReport
+from tracebench.report.model import Audit, ComponentReport, TrainingReport
+from tracebench.report.training import users_sentence
+from tracebench.safe_text import counted
 
 _COLOURS = {
     State.NOT_APPLICABLE: "dim",
@@ -22,6 +25,7 @@ _COLOURS = {
     State.REFERENCE: "yellow",
     State.UNKNOWN: "magenta",
 }
+_MOST_NAMED = 3
 _HORIZON_WIDTHS = (11, 9, 10, 10, 10, 17, 12)
 
 
@@ -48,6 +52,14 @@ def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
     if replay := replay_sentence(audit):
         yield Text(replay, "bold red" if audit.replay and audit.replay.diverged else "bold")
     yield Text(f"Run {audit.run.name} ({audit.run.tracker} {audit.run.id})", "dim")
+    yield from _training(audit.training) if audit.training else _scored(audit, width)
+    if advice := proof_advice(audit):
+        yield Text(advice)
+    if gate := audit.gate:
+        yield Text(gate_sentence(gate), "green" if gate.passed else "bold red")
+
+
+def _scored(audit: Audit, width: int | None) -> Iterator[Text]:
     yield Text(
         f"Profile {audit.profile.name}{', strict' if audit.strict else ''}: {audit.profile.reason}", "dim"
     )
@@ -64,10 +76,26 @@ def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
     if audit.fixes:
         yield Text("\nFixes, by gain", "bold")
     for fix in audit.fixes:
-        yield Text(f"{f'+{fix.gain_pct:.0f}%':>5} ", "green") + Text(
-            f"{', '.join(fix.components)}: {fix.fix}"
+        what = (
+            f"{len(fix.components)} components"
+            if len(fix.components) > _MOST_NAMED
+            else ", ".join(fix.components)
         )
-    if advice := proof_advice(audit):
-        yield Text(advice)
-    if gate := audit.gate:
-        yield Text(gate_sentence(gate), "green" if gate.passed else "bold red")
+        yield Text(f"{gain_text(fix):>5} ", "green") + Text(f"{what}: {fix.fix}")
+
+
+def _training(report: TrainingReport) -> Iterator[Text]:
+    yield Text()
+    for name, each in report.parts().items():
+        yield (
+            Text(f"{name:<13}")
+            .append(f"{each.state:<11}", _COLOURS.get(each.state, "red"))
+            .append(each.source)
+        )
+        if each.fix:
+            yield Text(f"{'':<13}fix: {each.fix}")
+    yield Text(f"\n{users_sentence(report)}")
+    for user in report.used_by or ():
+        yield Text(
+            f"  {user.name} ({user.locator})" + (f": {counted(user.traces, 'trace')}" if user.traces else "")
+        )

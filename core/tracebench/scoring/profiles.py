@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
-from tracebench.evidence.record import ALWAYS_NEEDED, Component, Evidence, Needs, Signal, State
+from tracebench.evidence.record import ALWAYS_NEEDED, CUT_SHORT, Component, Evidence, Needs, Signal, State
 
 ProfileName = Literal["auto", "generic", "tabular", "classifier", "llm", "rag"]
 
@@ -52,6 +52,8 @@ def choose(asked: ProfileName, signals: Collection[Signal], absent: Collection[C
 def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, Evidence]) -> Needs:
     """Mark each component with no evidence as waived, unknown or missing. Found evidence is always scored."""
     whole = dict(needs)
+    if unsealed := [part for part in needs.get(Component.REQUEST, ()) if part.gap in CUT_SHORT]:
+        blind_spots = dict.fromkeys(Component, unsealed[0])  # What the job left may hold any of them.
     for component in Component:
         found = needs.get(component, ())
         if any(part.state is not State.MISSING for part in found):

@@ -2,10 +2,11 @@
 
 import json
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 
 from tracebench.adapter import (
     PAYLOADS,
@@ -22,10 +23,13 @@ from tracebench.adapter import (
 )
 from tracebench.adapter.evidence import (
     MOST_FILES,
+    Candidate,
+    Discovery,
     Field,
     Findings,
     Kind,
     Names,
+    Reading,
     ScratchMap,
     When,
     by_base_name,
@@ -39,6 +43,7 @@ from tracebench.adapter.evidence import (
     written_at,
 )
 from tracebench_mlflow.backends.interface import SOURCE_RUN, Backend, Run, Trace, lineage
+from tracebench_mlflow.evidence.activity import activity_of
 from tracebench_mlflow.evidence.models import label_aside, only, read_model
 from tracebench_mlflow.evidence.registry import Lookups, select_version
 from tracebench_mlflow.evidence.traces import TraceReader, spans_of
@@ -72,10 +77,9 @@ class RunReader:
         self._found = seen or Findings()
         self._files: Objects | None = None
         self._sizes: dict[str, int] = {}
-        self._is_listing_cut = False
+        self._is_listing_cut = self._has_model_folder = False
         self._model_uri = model_uri
         self._end = (run.ended or instants.now()) + 1000  # MLflow rounds it down to a millisecond.
-        self._skew = 1_000_000 if backend.address.startswith("http") else 1000
         self._last_decision = 0
         self._cut_tags: set[str] = set()
         self._evidence = RunEvidence(run.started, {}, (), deleted=run.deleted)
@@ -98,6 +102,9 @@ class RunReader:
             self._found.signals.add(Signal.TABULAR_MODEL)
         evidence.needs = self._found.needs()
         evidence.signals = set(self._found.signals)
+        matches = filter(None, map(self._names.artifact, self._sizes))
+        has_weights = self._has_model_folder or any(each.component is Component.MODEL for each in matches)
+        evidence.activity = activity_of(run, self._sizes, has_weights)
         # Batch ids are checked against the number of decisions, so then all of them are read.
         found = with_batch_checked(evidence.needs, self._decisions(every=Component.BATCH in evidence.needs))
         evidence.decisions = (each for each in found if not self._trace or each.origin in (self._trace, None))
@@ -115,7 +122,9 @@ class RunReader:
                 and (registered := self._backend.registered(uri.name))
                 and (version := select_version(registered, uri))
             ):
-                return replace(prompt, period=range(version.created - self._skew, instants.NEVER))
+                return replace(
+                    prompt, period=range(version.created - max(1000, self._lookups.skew), instants.NEVER)
+                )
         return prompt
 
     def _blind(self, components: Iterable[Component], why: str) -> None:
@@ -132,7 +141,7 @@ class RunReader:
             listing = (each for each in files.walk() if not each[0].startswith(f"{OWN_FOLDER}/"))
             self._sizes, self._files = dict(islice(listing, MOST_FILES)), files
         except TraceBenchError as error:
-            self._blind((*_IN_FILES, *declared), f"cannot list the run's artifacts: {error}")
+            self._blind((*_IN_FILES, *PAYLOADS, *declared), f"cannot list the run's artifacts: {error}")
         self._is_listing_cut = len(self._sizes) == MOST_FILES
         if self._is_listing_cut:
             self._blind((*_IN_FILES, *declared), f"only the first {MOST_FILES:,} artifacts were listed")
@@ -164,6 +173,7 @@ class RunReader:
         for folder in sorted({*present, *self._listed_in("mlflow.log-model.history", "artifact_path")}):
             if not any(matches_path(folder, outer) for outer in folders):  # MLflow keeps a copy in metadata/.
                 folders.append(folder)
+        self._has_model_folder = bool(folders)
         for folder in [] if self._model_uri else folders:
             self._found.absorb(self._model_in_run(folder), self._held)
         self._sizes = {
@@ -234,9 +244,14 @@ class RunReader:
 
     def _decisions(self, every: bool) -> Iterator[Decision]:
         traced = ScratchMap()
-        self._last_decision = self._written(self._table_paths()) or 0
+        files, tabled = self._files, set(self._table_paths())
+        others = (
+            Candidate.at(files, *each) for each in self._sizes.items() if files and each[0] not in tabled
+        )
+        discovery = Discovery(() if self._trace and not every else others, self._names, self._evidence)
+        self._last_decision = self._written([*tabled, *(each.name for each in discovery.found)]) or 0
         try:
-            yield from self._traced(traced, every)
+            yield from discovery.noting(self._traced(traced, every or bool(discovery.found)))
         except TraceBenchError as error:
             yield self._unread(Evidence(State.UNKNOWN, f"cannot list the run's traces: {error}"))
         if self._trace and not every:
@@ -247,9 +262,15 @@ class RunReader:
             )
         if self._group:
             return
-        for path in self._table_paths():
-            yield from (each for each in self._table_decisions(path) if not traced.get(each.origin or ""))
-
+        logged = chain(
+            *(discovery.noting(self._table_decisions(path)) for path in self._table_paths()),
+            *(
+                self._table_decisions(each.name, partial(discovery.decisions, each))
+                for each in discovery.found
+            ),
+        )
+        yield from (each for each in logged if not traced.get(each.origin or ""))
+        yield from map(self._unread, discovery.gaps)
         if "mlflow.loggedArtifacts" in self._cut_tags:
             yield self._unread(Evidence(State.UNKNOWN, "the run's list of tables cannot be read"))
         if self._is_listing_cut and self._names.tables:
@@ -294,17 +315,24 @@ class RunReader:
         self._last_decision = max(self._last_decision, latest)
         return decision._replace(needs=in_force(decision.needs, When(latest, latest, self._last_decision)))
 
-    def _table_decisions(self, path: str) -> Iterator[Decision]:
+    def _table_decisions(
+        self, path: str, sift: Callable[[Reading], Iterator[Decision]] | None = None
+    ) -> Iterator[Decision]:
+        """`sift` is set for a file that was discovered. It reads it, and leaves out what is counted already."""
         if self._files is None:
             yield self._unread(Evidence(State.UNKNOWN, f"table {path}: the run's artifacts cannot be read"))
             return
-        decisions, written = 0, self._written([path])
-        read = tables.named_rows if self._names.is_table(path) else tables.read_rows
+        decisions, written, run = 0, self._written([path]), self._run
+        read_rows = tables.named_rows if self._names.is_table(path) else tables.read_rows
+
+        def read(data: bytes) -> Iterator[Decision]:
+            rows = read_rows(path, data, self._names, self._evidence.notes)
+            return tables.table_decisions(
+                path, rows, run.started, self._found, self._names, self._lookups.resolve
+            )
+
         try:
-            rows = read(path, self._files.read(path, tables.SIZE_LIMIT), self._names, self._evidence.notes)
-            for decision in tables.table_decisions(
-                path, rows, self._run.started, self._found, self._names, self._lookups.resolve
-            ):
+            for decision in sift(read) if sift else read(self._files.read(path, tables.SIZE_LIMIT)):
                 decisions += 1
                 needs = {
                     component: tuple(map(self._held, parts))
@@ -314,11 +342,10 @@ class RunReader:
                 yield self._dated(decision._replace(needs={**decision.needs, **needs}), written)
         except (FileNotFoundError, TraceBenchError) as error:
             yield self._unread(tables.why_unread(f"table {path}", error))
-        else:
-            self._evidence.notes.append(
-                f"table {path} holds {counted(decisions, 'decision')}"
-                + ("" if decisions else ": name its request and output columns in the config, if it has them")
-            )
+            return
+        if decisions or not sift:
+            hint = "" if decisions else ": name its request and output columns in the config, if it has them"
+            self._evidence.notes.append(f"table {path} holds {counted(decisions, 'decision')}{hint}")
 
     def _unread(self, why: Evidence) -> Decision:
         """Return one stand-in for decisions that cannot be counted, so that they stay in the denominator."""

@@ -32,8 +32,8 @@ class Lookups:
         self._pins = pins
         self._backend = backend
         self._run = run
-        skew = _SERVER_CLOCK_SKEW if backend.address.startswith("http") else 0
-        self._last_use = (run.ended or instants.now()) + skew
+        self.skew = _SERVER_CLOCK_SKEW if backend.address.startswith("http") else 0
+        self._last_use = (run.ended or instants.now()) + self.skew
         self._registered = cache(backend.registered)
         self._resolved: dict[tuple[Component, str, str], Findings] = {}
 

@@ -38,7 +38,9 @@ _HOSTED_PROVIDERS = (
 _CALL = "a span"
 """A span's own name can hold a path or an id, so it stays out of reports and manifests."""
 _WAIT = "audit again once the trace has ended"
-_UNNAMED = Evidence(State.MISSING, "a span calls a model that it does not name")
+_UNNAMED = Evidence(
+    State.MISSING, "a span calls a model that it does not name", 'span.set_attribute("model", dated_name)'
+)
 _MESSAGES = Evidence(State.STORED, "the rendered messages in its spans", in_steps=True)
 _SETTINGS = Evidence(State.STORED, "each call's settings, in its spans", in_steps=True)
 _SEED = Evidence(State.STORED, "the seed of a call, in its spans", in_steps=True)
@@ -203,7 +205,7 @@ def _payloads(spans: Sequence[SpanReader]) -> tuple[object, object, tuple[Eviden
             asked, answered = inner[0], max(inner, key=lambda span: span.ended)
             where = "a span under the trace's root"
     request, output = asked.request, answered.output
-    missing = Evidence(State.MISSING, f"not on {where}")
+    missing = Evidence(State.MISSING, f"not on {where}", "span.set_inputs(request); span.set_outputs(answer)")
     return (
         request,
         output,

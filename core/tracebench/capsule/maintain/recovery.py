@@ -188,7 +188,7 @@ def _backfills_and_erasures(contents: Contents) -> set[str]:
 def unsealed(contents: Contents, evidence: RunEvidence, notes: list[str]) -> Iterator[Decision]:
     """The tracker's decisions that no capsule holds."""
     sealed = Sealed(contents)
-    evidence.is_sealed = sealed.has_origin
+    evidence.is_sealed, evidence.captured = sealed.has_origin, sealed.captured
     for decision in evidence.decisions:
         if is_sealable(decision) and not sealed.take(decision):
             if sealed.may_hide:

@@ -2,7 +2,9 @@
 
 import json
 import struct
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from hashlib import sha256
 from itertools import count
@@ -11,7 +13,7 @@ from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.entries import scan
-from tracebench.errors import Damaged
+from tracebench.errors import Damaged, TraceBenchError
 from tracebench.evidence.record import Decision
 from tracebench.store.scratch import ScratchMap
 
@@ -116,6 +118,21 @@ class Sealed:
                         self._contents.push(_fingerprint_of(entry), next(numbers))
                         self._has_contents = True
         return origins
+
+    @cached_property
+    def _captured(self) -> set[int]:
+        sizes, by_context = set(), Counter[str]()
+        for segment in self._capsules.segments:
+            with suppress(TraceBenchError):  # Whoever reads the decisions reports it.
+                for record in (entry.record for entry in scan(segment)):
+                    if not record.origin:
+                        by_context[record.context] += 1
+                        sizes.add(record.batch.size if record.batch else 1)
+        return {*sizes, *by_context.values(), by_context.total()}
+
+    def captured(self) -> set[int]:
+        """How many decisions the job captured: in each batch, with each model and call, and in all."""
+        return self._captured
 
     def has_origin(self, origin: str) -> bool:
         return self._origins.get(origin) is not None

@@ -4,7 +4,17 @@ import argparse
 
 from benchmarks.harness import in_scratch
 
-GROUPS = ("recording", "predicting", "deciding", "ingest", "commands", "replay", "simulation", "fleet")
+GROUPS = (
+    "recording",
+    "predicting",
+    "deciding",
+    "ingest",
+    "commands",
+    "replay",
+    "simulation",
+    "fleet",
+    "traces",
+)
 HEADER = ("Work", "TraceBench", "Peak memory", "Peer", "Peer's time", "Ratio", "Target")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -65,7 +65,9 @@ def assess(
     """
     evidence = run.evidence(settings.known_names())
     capsules = open_capsules(run, trust)
-    counter = capsules and Counter(evidence, capsules, checker or BlobChecker(), run.origin)
+    counter = capsules and Counter(
+        evidence, capsules, checker or BlobChecker(), run.origin, fresh and fresh.verdict
+    )
     found = counter.decisions(evidence.decisions) if counter else evidence.decisions
     cohorts = _cohorts(found, evidence.signals)
     made_decisions = _made_decisions(cohorts, evidence)

@@ -7,10 +7,12 @@ from itertools import repeat
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import Context, Part
+from tracebench.capsule.format.verdicts import Verdict
 from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
 from tracebench.capsule.read.duplicates import Duplicates, Sealed
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.location import CLAIM_LABEL, tracker_location
+from tracebench.capsule.read.proof import combination, proved_combinations
 from tracebench.capsule.read.verifying import BlobChecker, notes_on
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.findings import with_hosted_runtime
@@ -57,6 +59,7 @@ _SPANS_GONE = Evidence(
 _ERASED = Evidence(
     State.ERASED, "erased, with a signed tombstone", "none: it was erased on purpose", is_final=True
 )
+_NOT_NEEDED = Evidence(State.NOT_APPLICABLE, "a replay in the clean room did not need one")
 _MOST_DROPPED = 10_000_000
 
 
@@ -84,8 +87,10 @@ class Counter:
         contents: Contents | Problem,
         checker: BlobChecker,
         origin: str | None = None,
+        fresh: Verdict | None = None,
     ) -> None:
-        """With an `origin`, only that trace is counted."""
+        """With an `origin`, only that trace is counted. `fresh` is a verdict that is not attached yet."""
+        self._proved = proved_combinations(contents, fresh) if isinstance(contents, Contents) else set()
         self._evidence, self._contents = evidence, contents
         self._checker, self._origin = checker, origin
         self.sealed = 0
@@ -202,6 +207,8 @@ class Counter:
 
     def _context(self, segment: Segment, context: Context) -> Needs:
         needs = self._bound(segment, context)
+        if combination(context) in self._proved:
+            needs = {**dict.fromkeys((Component.PROMPT, Component.INDEX), (_NOT_NEEDED,)), **needs}
         if (asked := self._evidence.asked_model) and Component.MODEL in needs:
             return {**needs, Component.MODEL: needs[Component.MODEL] + self._beside(asked, segment, context)}
         return needs

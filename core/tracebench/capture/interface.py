@@ -1,7 +1,7 @@
 """What a library or a tracker provides so that a job can be watched."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -37,6 +37,9 @@ class JobRun(ABC):
     @abstractmethod
     def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:
         """The run's evidence, on top of what was `seen` in the job. `pins` say what each URI gave when it was loaded."""
+
+    def claim(self, traces: Iterable[str]) -> None:  # noqa: B027
+        """Make sure that the tracker lists under this run whatever it has of these traces."""
 
     def rivals(self) -> Sequence[Hashable]:
         """The keys of all open runs, this one too, if a decision made now could belong to any of them."""

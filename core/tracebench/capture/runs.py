@@ -18,13 +18,12 @@ from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.calls import CallWriter
 from tracebench.capture.interface import JobRun
 from tracebench.capture.pins import Pin
-from tracebench.capture.traces import Seen
+from tracebench.capture.traces import MadeTraces, Seen
 from tracebench.config import Settings
 from tracebench.errors import Unreachable
 from tracebench.evidence.record import Decision
 from tracebench.safe_text import counted
 from tracebench.store.opening import local_store
-from tracebench.store.scratch import ScratchMap
 
 
 class WatchedRun:
@@ -69,10 +68,9 @@ class WatchedRun:
         job: JobRun,
         pins: Sequence[Pin],
         seen: Callable[[], Seen],
-        traces: ScratchMap,
+        traces: MadeTraces,
         has_unseen_calls: bool,
     ) -> None:
-        """`traces` has the ids of those that this process made in the run."""
         from tracebench.audit.proving import prove_or_audit
 
         has_others = False
@@ -96,15 +94,18 @@ class WatchedRun:
         else:
             prove_or_audit(run, self._settings, self._faults)
 
-    def _backfill(self, job: JobRun, seen: Seen, traces: ScratchMap) -> bool:
-        """Add the run's tables, logged models and this job's `traces` to its recording. Return whether it has others."""
+    def _backfill(self, job: JobRun, seen: Seen, made: MadeTraces) -> bool:
+        """Add the run's tables, logged models and the traces that this job `made` to its recording. Return whether it has others."""
         recording, has_others = self.writer.recording(), False
         self.writer.seal()  # Seal first, to detect logged decisions that duplicate recorded calls.
         job.flush()
+        if made.every:
+            with self._faults.guard("link the traces that reached the tracker in part"):
+                job.claim(made.every.values())
         backfill = Backfill(recording, seen.stored(), self._settings.payloads == "digests")
         found = job.evidence(self._settings.known_names(), seen.findings(), list(seen.pins))
         contents = read_contents(tracker_location(self.writer.run.open()), keys.load_trust())
-        is_listed = True
+        traces, is_listed = made.unrecorded, True
 
         def made_here() -> Iterator[Decision]:
             nonlocal has_others, is_listed

@@ -3,6 +3,7 @@
 import json
 import threading
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -73,6 +74,13 @@ def seen_by(writer: RunWriter, store: Pins, pins: Mapping[Pin, range], seeds: Ma
     return Seen(writer.context.components[Component.RUNTIME][0], held, pins)
 
 
+class MadeTraces:
+    """The ids of the traces that this process made for one run."""
+
+    def __init__(self) -> None:
+        self.every, self.unrecorded = ScratchMap(), ScratchMap()
+
+
 class JobTraces:
     """The traces of this process."""
 
@@ -86,14 +94,12 @@ class JobTraces:
         """`is_own` tells whether this process will seal a run when it ends."""
         self._pins, self._seeds, self._writer, self._is_own = pins, seeds, writer, is_own
         self._lock = threading.RLock()
-        self._expected: dict[Hashable, ScratchMap] = {}
+        self._made: dict[Hashable, MadeTraces] = defaultdict(MadeTraces)
         self._latest: tuple[Hashable, Any, Backfill] | None = None
 
     def ended(self, trace: EndedTrace) -> None:
         if trace.run is not None and self._is_own(trace.run):
-            if not trace.is_recorded:
-                with self._lock:
-                    self._expected.setdefault(trace.run, ScratchMap()).add(trace.id)
+            self._note(trace.run, trace.id, trace.is_recorded)
         elif trace.is_recorded or not is_inside_call():
             with unrecorded():
                 recorder = open_writer()
@@ -101,8 +107,16 @@ class JobTraces:
                     return  # Its spans may hold what the recorder redacts.
                 writer = (trace.is_recorded and recorder) or self._writer()
                 trace.join(writer.run.identity)
+                if self._is_own(writer.run.identity.id):
+                    self._note(writer.run.identity.id, trace.id, is_recorded=True)
                 if not trace.is_recorded:
                     self._record(trace, writer)
+
+    def _note(self, run: Hashable, trace_id: str, is_recorded: bool) -> None:
+        with self._lock:
+            self._made[run].every.add(trace_id, trace_id)
+            if not is_recorded:
+                self._made[run].unrecorded.add(trace_id)
 
     def _record(self, trace: EndedTrace, writer: RunWriter) -> None:
         try:
@@ -123,10 +137,9 @@ class JobTraces:
     def forget(self, trace_ids: Iterable[str]) -> None:
         with self._lock:
             for trace_id in trace_ids:
-                for expected in self._expected.values():
-                    expected.pop(trace_id)
+                for made in self._made.values():
+                    made.unrecorded.pop(trace_id)
 
-    def take(self, run: Hashable) -> ScratchMap:
-        """The ids of the traces that this process made in a run, and that no decision of its own has recorded."""
+    def take(self, run: Hashable) -> MadeTraces:
         with self._lock:
-            return self._expected.pop(run, None) or ScratchMap()
+            return self._made.pop(run, None) or MadeTraces()

@@ -1,13 +1,14 @@
 """The MLflow run that a job logs to, and the run that holds decisions made outside any."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 from tracebench.adapter import Access, ActiveRun, RunEvidence, describe_runtime, digest_of, strict_json
 from tracebench.adapter.capture import JobRun, Pin, Request
-from tracebench.adapter.evidence import Findings, Names
+from tracebench.adapter.evidence import Findings, Names, ScratchMap
 from tracebench_mlflow.backends.connect import connect
+from tracebench_mlflow.evidence.traces import PARTIAL_TAG
 from tracebench_mlflow.run import job_run, open_job_run
 
 
@@ -29,6 +30,16 @@ class MlflowJob(JobRun):
     def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:
         by_uri = {uri: pin.findings() for pin in pins for uri in pin.uris}
         return open_job_run(self._uri, self._id).evidence(names, seen, by_uri)
+
+    def claim(self, traces: Iterable[str]) -> None:
+        """A full queue can drop a trace's metadata, which names its run and its user, and keep its spans."""
+        stored, listed = connect(self._uri, Access(write=True), in_job=True).all_traces, ScratchMap()
+        for trace in stored.of_run(self._id):
+            listed.add(trace.id)
+        client = sys.modules["mlflow"].MlflowClient(self._uri)
+        for trace_id in (each for each in traces if not listed.get(each) and stored.one(each)):
+            client.set_trace_tag(trace_id, PARTIAL_TAG, "true")
+            client.link_traces_to_run([trace_id], self._id)
 
     def enclosing_request(self) -> Request | None:
         if (span := sys.modules["mlflow"].get_current_active_span()) is None:

@@ -12,6 +12,8 @@ def _rows(store: Any, statement: str, ids: Sequence[str] | None = None, **values
 
     query = sqlalchemy.text(statement).bindparams(**values)
     if ids is not None:
+        if not ids:  # PostgreSQL would take an empty list for one of integers.
+            return
         query = query.bindparams(sqlalchemy.bindparam("ids", list(ids), expanding=True))
     with store.ManagedSessionMaker() as session:
         yield from session.execute(query)
@@ -42,8 +44,10 @@ def traces(store: Any, experiment: str, during: range | None, after: Trace | Non
     import sqlalchemy
     from mlflow.store.tracking.dbmodels.models import SqlTraceInfo as Info
 
-    query = sqlalchemy.select(Info.request_id, Info.timestamp_ms, Info.status)
-    query = query.where(Info.experiment_id == int(experiment))
+    # Newer schemas keep a trace's session in a column of its own.
+    query = (
+        sqlalchemy.select(sqlalchemy.text("*")).select_from(Info).where(Info.experiment_id == int(experiment))
+    )
     if during:
         query = query.where(
             Info.timestamp_ms >= during.start // 1000, Info.timestamp_ms < during.stop // 1000
@@ -57,11 +61,21 @@ def traces(store: Any, experiment: str, during: range | None, after: Trace | Non
         rows = session.execute(
             query.order_by(Info.timestamp_ms.desc(), Info.request_id.desc()).limit(most)
         ).all()
-    ids = [row[0] for row in rows]
+    ids = [row.request_id for row in rows]
     metadata, tags = (_values(store, table, ids) for table in ("trace_request_metadata", "trace_tags"))
+    for row in rows:
+        if session_id := getattr(row, "session_id", None):
+            metadata[row.request_id]["mlflow.trace.session"] = session_id
     return [
-        Trace(name, experiment, from_millis(time), status != "IN_PROGRESS", metadata[name], tags[name])
-        for name, time, status in rows
+        Trace(
+            name,
+            experiment,
+            from_millis(row.timestamp_ms),
+            row.status != "IN_PROGRESS",
+            metadata[name],
+            tags[name],
+        )
+        for name, row in zip(ids, rows, strict=True)
     ]
 
 

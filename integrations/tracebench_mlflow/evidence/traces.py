@@ -22,6 +22,7 @@ from tracebench_mlflow.evidence.spans import SpanReader, as_tree, in_order
 
 _SPAN_FILE_LIMIT = 512 << 20
 LINKED_PROMPTS = "mlflow.linkedPrompts"
+PARTIAL_TAG = "tracebench.partial"
 _VERSIONS = (MODEL_ID, LINKED_PROMPTS, "mlflow.source.git.commit")
 _HOSTED_PROVIDERS = (
     "openai",
@@ -162,6 +163,8 @@ def spans_of(trace: Trace, backend: Backend) -> list[RawSpan] | Evidence:
     """A trace's spans, or why they cannot be had."""
     if trace.unreadable:
         return Evidence(State.UNKNOWN, trace.unreadable)
+    if PARTIAL_TAG in trace.tags:
+        return Evidence(State.LOST, "part of the trace never reached the tracker")
     if not trace.finished:
         return Evidence(State.UNKNOWN, "the trace is still being written, or its job was killed", _WAIT)
     spans = trace.spans

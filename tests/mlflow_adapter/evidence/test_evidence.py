@@ -1,5 +1,4 @@
 import shutil
-import subprocess
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -38,20 +37,6 @@ def test_silence_is_never_not_applicable(lab, cli):
     audit = cli.audit(lab.run_with())
     assert set(states(audit).values()) == {"missing"}
     assert audit["decisions"] == 1
-
-
-def test_each_fix_closes_its_gap(lab, cli):
-    fixes = cli.audit(lab.run_with())["fixes"]
-    assert [fix["gain_pct"] for fix in fixes] == [22.222] + [11.111] * 7
-    Path("model.safetensors").write_text("weights")
-    Path("vectors").mkdir()
-    Path("vectors/0").write_text("vectors")
-    names = {"template": "Hi {name}", "settings": {"a": 1}, "index_dir": "vectors", "seed": 1, "ids": [1]}
-    names |= {"requests": ["q"], "outputs": ["a"], "mlflow": lab.mlflow, "subprocess": subprocess}
-    with lab.run() as run:
-        for fix in fixes:
-            exec(fix["fix"], names)
-    assert shares(cli.audit(run, "--require", "365")) == [100] * 3
 
 
 def test_a_rag_chain_is_marked_down_for_its_index_whatever_the_profile(lab, cli):

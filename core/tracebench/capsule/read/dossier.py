@@ -266,7 +266,8 @@ def show(contents: Contents, query: Query, limit: int) -> Dossiers:
                 if (matches := matches + 1) <= limit:
                     shown.append(_proved(contents, segment, entry, checker, verdicts))
     if not matches:
-        decisions.require_sound(contents, allow_untrusted=True)
+        if contents.segments or contents.problems or not query.origin:
+            decisions.require_sound(contents, allow_untrusted=True)
         erased = "; an erased decision is found only by its id or date" if contents.tombstones else ""
         if query.origin and query == Query(origin=query.origin):
             raise BadInput(f"{query.origin} is not sealed: `tracebench seal {query.origin}` seals it")

@@ -84,7 +84,7 @@ def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0
         tried = "no replay so far can prove it" if contents.verdicts or fresh else "it has not been replayed"
         return Proof(state="untried", summary=tried, next=command)
     try:
-        replayed, untried, beyond = _coverage(contents, summary.proved)
+        replayed, untried, beyond, _ = _coverage(contents, summary.proved)
     except TraceBenchError:
         replayed = untried = beyond = -1
     if replayed < 0 or contents.problems or contents.verdict_problems:
@@ -111,8 +111,22 @@ def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0
     return Proof(state="proved", summary=done, replayed=replayed)
 
 
-def _coverage(contents: Contents, proved: Decisions) -> tuple[int, int, int]:
-    """Count the proved decisions, the combinations with none, and the decisions that nothing can run."""
+def proved_combinations(contents: Contents, fresh: Verdict | None = None) -> set[Hashable]:
+    """Those of which a decision has replayed from the capsule alone, while no failure stands."""
+    summary = verdicts_of(contents, fresh)
+    if not summary.proved or summary.diverged or summary.blocked or contents.verdict_problems:
+        return set()
+    try:
+        return _coverage(contents, summary.proved)[-1]
+    except TraceBenchError:
+        return set()
+
+
+def _coverage(contents: Contents, proved: Decisions) -> tuple[int, int, int, set[Hashable]]:
+    """Count the proved decisions, the combinations with none, and the decisions that nothing can run.
+
+    The combinations that are proved come last.
+    """
     replayed = beyond = 0
     wanted: set[Hashable] = set()
     covered: set[Hashable] = set()
@@ -126,4 +140,4 @@ def _coverage(contents: Contents, proved: Decisions) -> tuple[int, int, int]:
             beyond += not (kind or entry.erased)
             if kind and (is_proved or not entry.erased):
                 (covered if is_proved else wanted).add(kind)
-    return replayed, len(wanted - covered), beyond
+    return replayed, len(wanted - covered), beyond, covered

@@ -68,7 +68,7 @@ def page():
 
 if __name__ == "__main__":
     copy_trace()
-    auditing = ("audit", "production", "--fresh", "--workers", "1", "--output", "audit.json")
+    auditing = ("audit", "production", "--fresh", "--workers", "0", "--output", "audit.json")
     audit, paging = medians(lambda: command(*auditing), page, repeats=1)
     assert json.loads(Path("audit.json").read_text())["decisions"] == COUNT
     peer, each = "Paging with `search_traces`", paging.each_of(10_000)

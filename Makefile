@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
+# Else MLflow fetches a catalogue of prices from the internet.
+export MLFLOW_MODEL_CATALOG_URI :=
 # Installs skip compiling, to save time, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -70,6 +70,7 @@ def in_scratch(**variables):
             "TRACEBENCH_HOME": f"{folder}/home",
             "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db",
             "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_MODEL_CATALOG_URI": "",
             "MLFLOW_LOGGING_LEVEL": "ERROR",
             "WANDB_MODE": "offline",
             "WANDB_SILENT": "true",

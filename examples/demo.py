@@ -23,6 +23,7 @@ def fresh_folder(folder):
     os.environ.update(
         MLFLOW_TRACKING_URI="sqlite:///mlflow.db",
         MLFLOW_DISABLE_TELEMETRY="true",
+        MLFLOW_MODEL_CATALOG_URI="",
         TRACEBENCH_HOME=str(folder / "home"),
     )
 

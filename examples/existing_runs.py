@@ -1,10 +1,14 @@
 """Makes two ordinary MLflow runs, with nothing of TraceBench in them, and prints their ids."""
 
+import os
+
 import mlflow
 from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+
+os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")  # Else a traced model call fetches a list of prices.
 
 ANSWERS = {"refund": "Refunds take five working days.", "password": "Reset it from the sign-in page."}
 

@@ -66,6 +66,7 @@ class MlflowReplayer(PredictionReplayer):
 
     def load(self, folder: Path, call: dict[str, Any]) -> Any:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
         mlflow = import_extra("mlflow", "mlflow", "replaying this model")
         if not self.options.trust_code and (why := _needs_trust(folder)):
             advice = "pass --trust-code if you trust its signer with that"

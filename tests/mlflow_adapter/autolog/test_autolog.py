@@ -170,7 +170,7 @@ def test_prompts_seeds_and_traces_become_evidence_and_a_hosted_model_is_not_repl
                 mlflow.genai.load_prompt("prompts:/support@live")
                 span.set_inputs({"model": "gpt-4o", "temperature": 0, "question": "why"})
                 span.set_outputs({"model": "gpt-4o-2024-08-06", "answer": "because"})
-            mlflow.MlflowClient().set_prompt_version_tag("support", 1, "mlflow.prompt.text", "Edited")
+            mlflow.MlflowClient().delete_prompt_version("support", "1")
         """,
     )
     run = newest(lab).info.run_id

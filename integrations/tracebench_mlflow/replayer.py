@@ -77,7 +77,7 @@ class MlflowReplayer(PredictionReplayer):
 
 
 def _download(model: str, folder: Path, access: Access) -> None:
-    from tracebench_mlflow.backends.connect import connect
+    from tracebench_mlflow.backends.connect import connect, registry_of
 
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     mlflow = import_extra("mlflow", "mlflow", "comparing with this model")
@@ -85,7 +85,7 @@ def _download(model: str, folder: Path, access: Access) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             found = mlflow.artifacts.download_artifacts(
-                model, dst_path=scratch, tracking_uri=uri, registry_uri=uri
+                model, dst_path=scratch, tracking_uri=uri, registry_uri=registry_of(uri)
             )
             shutil.copytree(found, folder, dirs_exist_ok=True)
         except Exception as error:

@@ -21,6 +21,7 @@ from tracebench.adapter import (
 from tracebench.adapter.evidence import Findings, Names, Users
 from tracebench_mlflow.backends.connect import address_of, connect
 from tracebench_mlflow.backends.interface import Backend, ListingBackend, Run
+from tracebench_mlflow.backends.workspaces import with_workspace
 from tracebench_mlflow.evidence.reader import OWN_FOLDER, RunReader
 from tracebench_mlflow.evidence.registry import select_version
 from tracebench_mlflow.evidence.users import UserSearch
@@ -105,6 +106,7 @@ class MlflowRun(TrackedRun):
             self._become(self._group.make_run(self._backend))
         if self._run.deleted:
             raise BadInput(f"run {self._run.id} is deleted, so nothing can be attached: restore it first")
+        self._backend.require_writable(self._run)
 
     def set_labels(self, labels: Mapping[str, str | None]) -> None:
         self.require_writable()
@@ -138,6 +140,7 @@ class _NoFiles(Objects):
 
 def job_run(uri: str, run_id: str) -> ActiveRun:
     """A run that this process logs to."""
+    uri = with_workspace(uri)
     return ActiveRun(
         RunIdentity("mlflow", run_id, address=address_of(uri)), lambda: open_job_run(uri, run_id)
     )

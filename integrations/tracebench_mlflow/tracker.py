@@ -16,6 +16,7 @@ from tracebench.adapter import (
     mask_secrets,
 )
 from tracebench_mlflow import locators
+from tracebench_mlflow.backends.workspaces import with_workspace
 from tracebench_mlflow.locators import EVERYTHING
 
 
@@ -55,7 +56,9 @@ class MlflowTracker(Tracker):
             backend = connect(uri, access)
             # One spelling for each store, or a run in two scopes would count twice.
             place = (
-                backend.address if backend.address.startswith(("/", "sqlite")) else uri.strip().rstrip("/")
+                backend.address
+                if backend.address.startswith(("/", "sqlite"))
+                else with_workspace(uri.strip().rstrip("/"))
             )
             place = os.path.realpath(place) if os.path.isabs(place) else place
             scope = MlflowScope(backend, Handle("mlflow", locator, place), access.write, mask_secrets(uri))

@@ -105,33 +105,25 @@ def postgres():
             yield uri
 
 
+@contextmanager
+def serving_mlflow(folder, *flags, **variables):
+    """`mlflow server` over the folder's mlflow.db, with its artifacts in files/."""
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "server", f"--port={port}", "--host=127.0.0.1", "--workers=1"]
+    command += [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--artifacts-destination={folder}/files"]
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **variables}
+    with serving(
+        [*command, *flags], lambda: http_status(port, "GET", "/health") == 200, cwd=folder, env=environment
+    ):
+        yield f"http://127.0.0.1:{port}"
+
+
 @pytest.fixture(scope="session")
 def mlflow_server(tmp_path_factory, empty_database):
-    folder, port = tmp_path_factory.mktemp("server"), free_port()
+    folder = tmp_path_factory.mktemp("server")
     shutil.copy(empty_database, folder / "mlflow.db")
-    command = [
-        *(
-            sys.executable,
-            "-m",
-            "mlflow",
-            "server",
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "--workers",
-            "1",
-        ),
-        *(
-            "--backend-store-uri",
-            f"sqlite:///{folder}/mlflow.db",
-            "--artifacts-destination",
-            folder / "files",
-        ),
-    ]
-    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with serving(command, lambda: http_status(port, "GET", "/health") == 200, cwd=folder, env=environment):
-        yield f"http://127.0.0.1:{port}", folder
+    with serving_mlflow(folder) as uri:
+        yield uri, folder
 
 
 @pytest.fixture(scope="session")
@@ -200,6 +192,7 @@ class _Forward(BaseHTTPRequestHandler):
             connection.request(self.command, self.path, body, dict(self.headers))
             response = connection.getresponse()
             status, reply = response.status, response.read()
+            self.server.sent += len(reply)
         self.send_response(status)
         if status == 429:
             self.send_header("Retry-After", "1")
@@ -218,7 +211,7 @@ def faulty_proxy(mlflow_server):
     """Forwards to the real server, but for paths that contain a key of `faults`."""
     proxy = ThreadingHTTPServer(("127.0.0.1", 0), _Forward)
     proxy.target, proxy.faults = mlflow_server[0].removeprefix("http://"), {}
-    proxy.paths = []
+    proxy.paths, proxy.sent = [], 0
     proxy.closing = threading.Event()
     proxy.uri = f"http://127.0.0.1:{proxy.server_port}"
     threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()

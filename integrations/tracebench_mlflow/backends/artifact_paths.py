@@ -20,7 +20,7 @@ def local_path(uri: str) -> str | None:
     if uri.startswith("file:"):
         path = unquote(re.sub(r"^file:(?://(?:localhost)?(?=/|\.|[A-Za-z]:))?", "", uri))
         return re.sub(r"^/(?=[A-Za-z]:)", "", path).replace("\\", "/")
-    return None if re.match(r"[A-Za-z][\w+.-]+:", uri) else uri.replace("\\", "/")
+    return None if re.match(r"[A-Za-z][\w+.-]+:|databricks(?:-uc)?$", uri) else uri.replace("\\", "/")
 
 
 def artifact_root(uri: str) -> str:

@@ -128,6 +128,9 @@ class SharingBackend(Backend):
     def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
         return self.inner.tagged(experiment, tag, value)
 
+    def require_writable(self, run: Run) -> None:
+        self.inner.require_writable(run)
+
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None:
         self.inner.set_tags(run, tags)
 

@@ -1,6 +1,7 @@
 """A database or a server, through MLflow's own stores."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,9 +16,10 @@ from mlflow.utils.search_utils import SearchUtils
 from tracebench.adapter import BadInput, FolderObjects, Objects, digest_of, instants
 from tracebench_mlflow.backends import sql
 from tracebench_mlflow.backends.artifact_paths import artifact_root, find_folder, local_path
+from tracebench_mlflow.backends.databases import Checked
 from tracebench_mlflow.backends.interface import (
     HOLDER,
-    PROMPT_FLAG,
+    HOLDER_TAG,
     Dataset,
     Experiment,
     ListingBackend,
@@ -25,11 +27,12 @@ from tracebench_mlflow.backends.interface import (
     Registered,
     Run,
     Trace,
-    Version,
     from_millis,
 )
+from tracebench_mlflow.backends.registries import all_pages, read_registered
 from tracebench_mlflow.backends.repository import asking, open_repository
 from tracebench_mlflow.backends.traces import DatabaseTraces, StoreTraces
+from tracebench_mlflow.backends.workspaces import split_workspace
 
 _HOLDER_NOTE = {"mlflow.note.content": "Holds the models that TraceBench capsules share. Do not delete it."}
 RUNS_PER_PAGE = 500
@@ -37,40 +40,48 @@ _OLDEST_FIRST = ["attributes.start_time ASC"]
 _EXPERIMENTS_PER_SEARCH = 500
 
 
-def _pages(search: Callable[..., Any]) -> Iterator[Any]:
-    token = None
-    while True:
-        page = search(page_token=token)
-        yield from page
-        if not (token := page.token):
-            return
-
-
 def _groups(ids: Sequence[str], size: int = _EXPERIMENTS_PER_SEARCH) -> list[list[str]]:
     return [list(ids[at : at + size]) for at in range(0, len(ids), size)]
+
+
+def _open_store(kind: str, checked: Checked, by_uri: Callable[[str], Any]) -> Any:
+    if checked.engine is None:
+        return by_uri(split_workspace(checked.uri)[0])
+    from tracebench_mlflow.backends.other_schemas import open_store
+
+    return open_store(kind, checked.engine)
 
 
 class ClientBackend(ListingBackend):
     """A backend that reaches a database or a tracking server through MLflow's store classes."""
 
     def __init__(
-        self, uri: str, address: str, registry_uri: Callable[[], str], beside: Path | None, in_job: bool
+        self,
+        checked: Checked,
+        address: str,
+        registry: Callable[[], Checked],
+        beside: Path | None,
+        in_job: bool,
     ) -> None:
-        """`uri` has been checked: MLflow would create or migrate a database that is not what it expects."""
         self.address = address
-        self._uri = uri
-        self._registry_uri = registry_uri
+        self._uri = checked.uri
+        self._checked_registry = registry
         self._beside = beside
         self._in_job = in_job
+        self._writable: set[str] = set()
         with asking(address):
-            self._store = tracking_store(uri)
+            self._store = _open_store("tracking", checked, tracking_store)
         self.lists_whole_runs = hasattr(self._store, "ManagedSessionMaker")
         kind = DatabaseTraces if self.lists_whole_runs else StoreTraces
         self.all_traces = kind(self._store, address, self)
 
     @cached_property
-    def _registry(self) -> Any:
-        return registry_store(self._registry_uri(), tracking_uri=self._uri)
+    def _registry(self) -> tuple[str, Any]:
+        """The registry's URI and store."""
+        checked = self._checked_registry()
+        by_uri = partial(registry_store, tracking_uri=split_workspace(self._uri)[0])
+        with asking(checked.uri):
+            return checked.uri, _open_store("model_registry", checked, by_uri)
 
     def _get(self, fetch: Callable[[], Any]) -> Any:
         with asking(self.address):
@@ -88,7 +99,7 @@ class ClientBackend(ListingBackend):
     @cached_property
     def _experiments(self) -> list[Experiment]:
         search = partial(self._store.search_experiments, view_type=ViewType.ALL, max_results=1000)
-        return [Experiment(each.experiment_id, each.name) for each in _pages(search)]
+        return [Experiment(each.experiment_id, each.name) for each in all_pages(search)]
 
     @property
     def _experiment_groups(self) -> list[list[str]]:
@@ -150,39 +161,52 @@ class ClientBackend(ListingBackend):
         )
 
     def registered(self, name: str) -> Registered | None:
-        model = self._get(lambda: self._registry.get_registered_model(name))
-        if model is None:
-            return None
-        query = f'name = "{name}"' if "'" in name else f"name = '{name}'"
-        # The public `tags` hides this flag, and a search leaves prompts out unless it asks for them.
-        if model._tags.get(PROMPT_FLAG) == "true":
-            query += f" AND tag.`{PROMPT_FLAG}` = 'true'"
+        uri, store = self._registry
         with asking(self.address):
-            search = partial(self._registry.search_model_versions, query, max_results=1000)
-            versions = {int(each.version): _version(each) for each in _pages(search)}
-        aliases = {alias: int(number) for alias, number in model.aliases.items()}
-        return Registered(name, from_millis(model.last_updated_timestamp), aliases, versions)
+            return read_registered(store, uri, name)
 
     def traces(self, run_id: str) -> Iterator[Trace]:
         return self.all_traces.of_run(run_id)
 
     def files(self, uri: str) -> Objects:
         if (path := local_path(uri)) is None:
-            return open_repository(uri, self._uri)
+            return open_repository(uri, self._uri, self._registry[0] if uri.startswith("models:/") else None)
         return FolderObjects(Path(path) if self._in_job else find_folder(path, beside=self._beside))
 
     def holder_run(self, near: Run) -> Run:
+        if not self.lists_whole_runs or getattr(self._store, "supports_workspaces", False):
+            return self._holder_beside(near)
         with asking(self.address):
             experiment = self._holder_experiment(artifact_root(near.artifact_uri))
             runs = self._store.search_runs([experiment], "", ViewType.ACTIVE_ONLY, 1, order_by=_OLDEST_FIRST)
         return _run(runs[0]) if runs else self.create_run(experiment, HOLDER, _HOLDER_NOTE)
 
+    def _holder_beside(self, near: Run) -> Run:
+        """A server grants permission by experiment, so each experiment holds its own runs' blobs."""
+        live = (run for run in self.tagged(near.experiment, HOLDER_TAG, "blobs") if not run.deleted)
+        tags = {**_HOLDER_NOTE, HOLDER_TAG: "blobs"}
+        # It is dated before the run, so that code which takes an experiment's latest run never gets it.
+        return next(live, None) or self._create(near.experiment, HOLDER, tags, near.started - 1000)
+
     def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
-        now, given = instants.now() // 1000, [RunTag(*each) for each in tags.items()]
-        with asking(self.address):
-            run = self._store.create_run(experiment, "tracebench", now, given, name)
-            self._store.update_run_info(run.info.run_id, RunStatus.FINISHED, now, name)
-        return replace(_run(run), ended=from_millis(now))
+        return self._create(experiment, name, tags, instants.now())
+
+    def _create(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
+        millis, given = max(1, time // 1000), [RunTag(*each) for each in tags.items()]
+        with self._writing(experiment):
+            run = self._store.create_run(experiment, "tracebench", millis, given, name)
+            self._store.update_run_info(run.info.run_id, RunStatus.FINISHED, millis, name)
+        return replace(_run(run), ended=from_millis(millis))
+
+    def _writing(self, experiment: str) -> AbstractContextManager[None]:
+        needed = f"sealing, attaching and erasing take EDIT permission on experiment {experiment}"
+        return asking(self.address, if_denied=needed)
+
+    def require_writable(self, run: Run) -> None:
+        if self.address.startswith("http") and run.experiment not in self._writable:
+            with self._writing(run.experiment):  # An empty batch changes nothing, but needs the permission.
+                self._store.log_batch(run.id, metrics=[], params=[], tags=[])
+            self._writable.add(run.experiment)
 
     def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
         return [run for page in self.pages([experiment], f"tags.`{tag}` = '{value}'") for run in page]
@@ -208,7 +232,7 @@ class ClientBackend(ListingBackend):
 
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None:
         written = [RunTag(name, value) for name, value in tags.items() if value is not None]
-        with asking(self.address):
+        with self._writing(run.experiment):
             for at in range(0, len(written), 100):
                 self._store.log_batch(run.id, metrics=[], params=[], tags=written[at : at + 100])
         for name, value in tags.items():
@@ -237,14 +261,3 @@ def _run(run: Any) -> Run:
 def _dataset(link: Any) -> Dataset:
     context = next((tag.value for tag in link.tags if tag.key == "mlflow.data.context"), "")
     return Dataset(link.dataset.name, link.dataset.digest, context)
-
-
-def _version(version: Any) -> Version:
-    return Version(
-        number=int(version.version),
-        created=from_millis(version.creation_timestamp),
-        stage=version.current_stage or "None",
-        source=version.source or "",
-        run_id=version.run_id or None,
-        tags=version.tags,
-    )

@@ -3,14 +3,17 @@
 import logging
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from tracebench.adapter import Access, BadInput, Unreachable, import_extra, mask_secrets, shorten
 from tracebench_mlflow.backends import databases
 from tracebench_mlflow.backends.artifact_paths import local_path
+from tracebench_mlflow.backends.databases import Checked
 from tracebench_mlflow.backends.folder import FolderBackend
 from tracebench_mlflow.backends.interface import ListingBackend
+from tracebench_mlflow.backends.workspaces import split_workspace, with_workspace
 
 _FIRST_REPLY_SECONDS = 4
 _OWN_PROCESS_DEFAULTS = {
@@ -38,7 +41,7 @@ def connect(uri: str, access: Access, in_job: bool = False) -> ListingBackend:
 
     `in_job` skips the schema and path checks, since the job already logs to this store.
     """
-    uri = uri.strip()
+    uri = with_workspace(uri.strip())
     if access.own_process:
         for name, value in (_OWN_PROCESS_DEFAULTS | (_PATIENT_DEFAULTS if access.patient else {})).items():
             os.environ.setdefault(name, value)
@@ -46,17 +49,27 @@ def connect(uri: str, access: Access, in_job: bool = False) -> ListingBackend:
         if not databases.is_sqlite_file(path := os.path.expanduser(path)):
             return _open_folder(Path(path))
         uri = databases.sqlite_uri(path)
-    checked = uri if in_job and not uri.startswith("http") else _check(uri, access)
+    checked = Checked(uri) if in_job and not uri.startswith("http") else _check(uri, access)
     from tracebench_mlflow.backends.client import ClientBackend
 
-    def registry_uri() -> str:
-        other = os.environ.get("MLFLOW_REGISTRY_URI") or uri
+    def registry() -> Checked:
+        other = with_workspace(registry_of(uri))
         if local_path(other) is not None:
             raise Unreachable("MLFLOW_REGISTRY_URI names a folder, which is read only as a tracking store")
-        return checked if other == uri else _check(other, access)
+        if other.startswith(("databricks-uc", "uc:")):
+            _require_plain_password(other.removeprefix("uc:"))
+            return Checked(other)
+        return checked if other == uri else _check(other, replace(access, write=False))
 
     file = databases.sqlite_file(uri)
-    return ClientBackend(checked, address_of(uri), registry_uri, file.parent if file else None, in_job)
+    return ClientBackend(checked, address_of(uri), registry, file.parent if file else None, in_job)
+
+
+def registry_of(uri: str) -> str:
+    """The registry that MLflow would use with this tracking URI. On Databricks that is Unity Catalog."""
+    is_databricks = uri.partition(":")[0] == "databricks"
+    default = uri.replace("databricks", "databricks-uc", 1) if is_databricks else uri
+    return os.environ.get("MLFLOW_REGISTRY_URI") or default
 
 
 def _open_folder(folder: Path) -> ListingBackend:
@@ -82,10 +95,12 @@ def _require_plain_password(uri: str) -> None:
         raise BadInput("the tracking URI is malformed: check its ://, and percent-encode its password")
 
 
-def _check(uri: str, access: Access) -> str:
+def _check(uri: str, access: Access) -> Checked:
     if not uri.startswith("sqlite"):
         _require_plain_password(uri)
     scheme = re.split(r"[:+]", uri)[0].lower()
+    if scheme in ("databricks-uc", "uc"):
+        raise BadInput(f"'{uri}' is a registry, and holds no runs: set it as MLFLOW_REGISTRY_URI")
     if scheme not in ("http", "https", "databricks", *databases.SCHEMES):
         raise BadInput(
             f"'{uri}' is not a tracking URI: use sqlite:///FILE, postgresql://…, http://… or a folder"
@@ -100,10 +115,10 @@ def _check(uri: str, access: Access) -> str:
         for chatty in ("alembic.runtime.migration", "mlflow.store.db.utils"):
             logging.getLogger(chatty).addFilter(_nothing)
     if scheme in databases.SCHEMES:
-        return databases.checked_uri(uri, access.write)
+        return databases.check(uri, access.write)
     if scheme != "databricks":
-        _greet_server(uri, access)
-    return uri
+        _greet_server(split_workspace(uri)[0], access)
+    return Checked(uri)
 
 
 def _nothing(_: logging.LogRecord) -> bool:

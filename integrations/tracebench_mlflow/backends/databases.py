@@ -4,7 +4,7 @@ import importlib
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from tracebench.adapter import BadInput, Unreachable, import_extra, shorten
@@ -12,6 +12,14 @@ from tracebench.adapter import BadInput, Unreachable, import_extra, shorten
 SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
 _CONNECT_SECONDS = 3
 _MAGIC = b"SQLite format 3\0"
+
+
+class Checked(NamedTuple):
+    """A store that MLflow can open without changing it."""
+
+    uri: str
+    engine: Any = None
+    """Set for a database of another MLflow version, which must be opened through it and never by its URI."""
 
 
 def _header(path: str | Path) -> bytes:
@@ -61,8 +69,7 @@ def _read_only(file: Path) -> str:
     return f"{uri}&immutable=1" if is_idle_wal else uri  # Else a reader leaves -wal and -shm files.
 
 
-def checked_uri(uri: str, write: bool) -> str:
-    """The URI to hand to MLflow, once the schema is known to be the one that it expects."""
+def check(uri: str, write: bool) -> Checked:
     sqlalchemy = import_extra("sqlalchemy", "mlflow", "reading a database")
     import_extra("alembic", "mlflow", "reading a database")
     file = require_sqlite_file(uri) if uri.startswith("sqlite") else None
@@ -75,7 +82,7 @@ def checked_uri(uri: str, write: bool) -> str:
         raise BadInput(f"'{uri}' is not a database URI: write it as postgresql://USER@HOST:PORT/DB") from None
     try:
         with engine.connect() as connection:
-            _require_current_schema(connection, str(file or uri))
+            lacking = _check_schema(connection, str(file or uri), write)
     except sqlalchemy.exc.DBAPIError as error:
         cause = shorten(str(error.orig).splitlines()[0], 200)
         is_mistyped = re.search(r"database .* does not exist|Unknown database|malformed", cause)
@@ -84,18 +91,26 @@ def checked_uri(uri: str, write: bool) -> str:
         raise BadInput(f"the installed MLflow does not work with the installed SQLAlchemy: {error}") from None
     finally:
         engine.dispose()
+    if lacking is not None:
+        from tracebench_mlflow.backends.other_schemas import adapt_queries
+
+        adapt_queries(engine, lacking)
+        return Checked(uri, engine)
     if file is None:
-        return uri
+        return Checked(uri)
     if not write:
-        return _read_only(file)
-    return sqlite_uri(file) if _decodes_paths() else f"sqlite:///{file}"
+        return Checked(_read_only(file))
+    return Checked(sqlite_uri(file) if _decodes_paths() else f"sqlite:///{file}")
 
 
-def _require_current_schema(connection: Any, name: str) -> None:
+def _check_schema(connection: Any, name: str, write: bool) -> dict[str, list[Any]] | None:
+    """Return None for the installed MLflow's schema. For another that can be read, return the columns it lacks."""
     import mlflow
     import sqlalchemy
     from alembic.script import ScriptDirectory
     from mlflow.store.db.base_sql_model import Base
+
+    from tracebench_mlflow.backends.other_schemas import NEEDED_TABLES, lacking_columns
 
     for store in ("tracking", "model_registry"):  # Importing them fills Base with the tables that they need.
         importlib.import_module(f"mlflow.store.{store}.sqlalchemy_store")
@@ -106,12 +121,20 @@ def _require_current_schema(connection: Any, name: str) -> None:
     found = connection.execute(sqlalchemy.text("SELECT version_num FROM alembic_version")).scalar()
     migrations = ScriptDirectory(str(Path(mlflow.__file__).parent / "store" / "db_migrations"))
     expected = migrations.get_current_head()
-    if found != expected:
-        is_older = any(each.revision == found for each in migrations.walk_revisions())
+    if found == expected:
+        if absent := sorted(set(Base.metadata.tables) - tables):
+            raise BadInput(f"{name} has schema {found} but lacks its table {absent[0]}")
+        return None
+    is_older = any(each.revision == found for each in migrations.walk_revisions())
+    lacking = lacking_columns(connection)
+    # What an older schema lacks did not exist yet. What a newer one lacks has moved, and we would not find it.
+    gone = [each for each in NEEDED_TABLES if each not in tables or (each in lacking and not is_older)]
+    if gone or write:
+        why = (
+            f"Its table {gone[0]} differs too much to be read" if gone else "It can be read, but not written"
+        )
         raise BadInput(
             f"{name} has {'the older' if is_older else 'the newer or unknown'} schema {found}, and MLflow "
-            f"{mlflow.__version__} reads {expected}: "
-            "install the MLflow that wrote it, or audit through its server"
+            f"{mlflow.__version__} has {expected}. {why}: install the MLflow that wrote it, or go through its server"
         )
-    if absent := sorted(set(Base.metadata.tables) - tables):
-        raise BadInput(f"{name} has schema {found} but lacks its table {absent[0]}")
+    return lacking

@@ -13,10 +13,12 @@ from tracebench.adapter.evidence import Findings
 
 RawSpan = Mapping[str, Any]
 HOLDER = "tracebench-store"
+HOLDER_TAG = "tracebench.holder"
+"""Marks the run that holds the blobs of the other runs in its experiment."""
 SOURCE_RUN, MODEL_ID = "mlflow.sourceRun", "mlflow.modelId"
 GROUP_TAG = "tracebench.traces"
 """Marks the run that holds the capsules of a group of traces."""
-PROMPT_FLAG = "mlflow.prompt.is_prompt"
+PROMPT_FLAG, PROMPT_TEXT = "mlflow.prompt.is_prompt", "mlflow.prompt.text"
 
 
 class Dataset(NamedTuple):
@@ -77,6 +79,8 @@ class Version(NamedTuple):
     source: str
     run_id: str | None
     tags: Mapping[str, str]
+    copy: str | None = None
+    """The URI of the registry's own copy of the files, if it keeps one. The source may then be gone."""
 
 
 class Registered(NamedTuple):
@@ -86,6 +90,8 @@ class Registered(NamedTuple):
     updated: int
     aliases: Mapping[str, int]
     versions: Mapping[int, Version]
+    in_catalog: bool = False
+    """It is in a Unity Catalog, which has no stages."""
 
 
 class Trace(NamedTuple):
@@ -188,6 +194,9 @@ class Backend(ABC):
     @abstractmethod
     def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
         """The runs with this tag, deleted ones too, oldest first."""
+
+    def require_writable(self, run: Run) -> None:  # noqa: B027
+        """Raise if the store is known not to let this user change the run."""
 
     @abstractmethod
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None: ...

@@ -2,35 +2,63 @@
 
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tracebench.adapter import Objects, Unreachable, checked_key, import_extra, mask_secrets, shorten
+from tracebench_mlflow.backends.ranges import fetch_range
+from tracebench_mlflow.backends.workspaces import inside, split_workspace
+
+_NEEDS_READ = "this user may not read that, or it is not there"
 
 
 @contextmanager
-def asking(place: str) -> Iterator[None]:
-    """Turn any error from MLflow, or from a library below it, into Unreachable."""
-    try:
-        yield
-    except Exception as error:
-        raise Unreachable(f"{mask_secrets(place)} did not answer: {shorten(str(error), 240)}") from error
+def asking(place: str, workspace: str | None = None, if_denied: str = _NEEDS_READ) -> Iterator[None]:
+    """Make requests in the place's workspace. Turn any error from MLflow, or from below it, into Unreachable."""
+    with inside(workspace or split_workspace(place)[1]):
+        try:
+            yield
+        except Exception as error:
+            raise Unreachable(f"{mask_secrets(place)} {_what_happened(error, if_denied)}") from error
 
 
-def open_repository(uri: str, tracking_uri: str) -> Objects:
+def _what_happened(error: Exception, if_denied: str) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    code = getattr(error, "error_code", None)
+    if status == 401 or code in ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED"):
+        return (
+            "refused the login: set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
+            "or MLFLOW_TRACKING_TOKEN"
+        )
+    if status == 403 or code == "PERMISSION_DENIED":
+        return f"denied the request: {if_denied}"
+    # A presigned URL's query is a credential.
+    return "did not answer: " + shorten(re.sub(r"\?\S*(?i:signature|sig=)\S*", "", str(error)), 240)
+
+
+def open_repository(uri: str, tracking_uri: str, registry_uri: str | None = None) -> Objects:
+    """`registry_uri` is needed for a `models:/` URI, which names a registry's own copy of a version."""
+    tracking_uri, workspace = split_workspace(tracking_uri)
     if uri.startswith("mlflow-artifacts:") and not tracking_uri.startswith(("http://", "https://")):
         raise Unreachable(
             "its files are served by an MLflow server: pass that server's URL as --tracking-uri"
         )
     registry = import_extra("mlflow.store.artifact.artifact_repository_registry", "mlflow", f"reading {uri}")
-    with asking(uri):
-        return _RepositoryObjects(registry.get_artifact_repository(uri, tracking_uri=tracking_uri), uri)
+    with asking(uri, workspace):
+        repository = registry.get_artifact_repository(uri, tracking_uri, registry_uri)
+        repository = repository.repo if registry_uri else repository
+        if hasattr(repository, "_get_artifact_repo"):
+            # A catalog's repository only hands over to that of its storage, with a temporary credential.
+            repository = repository._get_artifact_repo()
+    return _RepositoryObjects(repository, uri, workspace)
 
 
 class _PoolOrInline(ThreadPoolExecutor):
@@ -51,15 +79,17 @@ class _PoolOrInline(ThreadPoolExecutor):
 class _RepositoryObjects(Objects):
     """The files of an MLflow artifact repository, as `Objects`."""
 
-    def __init__(self, repository: Any, uri: str) -> None:
+    def __init__(self, repository: Any, uri: str, workspace: str | None) -> None:
         self._repository = repository
+        self._asking = partial(asking, uri, workspace)
         if hasattr(repository, "_chunk_thread_pool"):
             repository.thread_pool = repository._chunk_thread_pool = _PoolOrInline(repository.max_workers)
         self.location = mask_secrets(uri)
 
     def _list(self, folder: str) -> list[Any]:
-        with asking(self.location):
-            return list(self._repository.list_artifacts(folder or None))
+        with self._asking():
+            listing = self._repository.list_artifacts  # Repositories differ in how they name their top.
+            return list(listing(folder) if folder else listing())
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
         waiting = deque([folder])
@@ -80,10 +110,19 @@ class _RepositoryObjects(Objects):
         # A failed download does not say whether the file is gone or the store is down. A listing does.
         if self.size(key) is None:
             raise FileNotFoundError(self.place(key))
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, asking(self.location):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, self._asking():
             # `download_artifacts` needs a thread pool, and none can start while the interpreter exits.
             self._repository._download_file(key, file := os.path.join(folder, "object"))
             return open(file, "rb")
+
+    def part(self, key: str, start: int, length: int) -> bytes:
+        if (size := self.size(key)) is None:
+            raise FileNotFoundError(self.place(key))
+        if (end := min(size, start + length)) <= start:
+            return b""
+        with self._asking():
+            found = fetch_range(self._repository, key, start, end)
+        return super().part(key, start, length) if found is None else found
 
     def put_file(self, key: str, source: Path) -> None:
         folder, name = posixpath.split(checked_key(key))
@@ -93,10 +132,10 @@ class _RepositoryObjects(Objects):
                 os.symlink(source.resolve(), named)
             except OSError:
                 shutil.copyfile(source, named)
-            with asking(self.location):
+            with self._asking("writing there takes EDIT permission on its experiment"):
                 self._repository.log_artifact(str(named), folder or None)
 
     def delete(self, key: str) -> None:
         if self.size(key) is not None:
-            with asking(self.location):
+            with self._asking("deleting there takes MANAGE permission on its experiment"):
                 self._repository.delete_artifacts(key)

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from tracebench.adapter import Component, Evidence, State, TraceBenchError, instants
 from tracebench.adapter.evidence import Findings, collectable, environment_file, stored_files, text_contents
-from tracebench_mlflow.backends.interface import PROMPT_FLAG, Backend, Registered, Run, Version
+from tracebench_mlflow.backends.interface import PROMPT_FLAG, PROMPT_TEXT, Backend, Registered, Run, Version
 from tracebench_mlflow.evidence.models import only, read_model
 from tracebench_mlflow.locators import LOGGED_MODEL_ID, RegistryUri, parse_registry_uri
 
@@ -18,7 +18,10 @@ _SERVER_CLOCK_SKEW = 1_000_000
 def select_version(registered: Registered, uri: RegistryUri) -> Version | None:
     selector = (uri.selector or "latest").lower()
     if uri.alias and uri.alias.lower() != "latest":
-        return registered.versions.get(registered.aliases.get(uri.alias, -1))
+        alias = (
+            uri.alias.lower() if registered.in_catalog and uri.alias not in registered.aliases else uri.alias
+        )
+        return registered.versions.get(registered.aliases.get(alias, -1))
     if selector.isdecimal():
         return registered.versions.get(int(selector))
     eligible = [each for each in registered.versions.values() if selector in ("latest", each.stage.lower())]
@@ -32,7 +35,7 @@ class Lookups:
         self._pins = pins
         self._backend = backend
         self._run = run
-        self.skew = _SERVER_CLOCK_SKEW if backend.address.startswith("http") else 0
+        self.skew = _SERVER_CLOCK_SKEW if backend.address.startswith(("http", "databricks")) else 0
         self._last_use = (run.ended or instants.now()) + self.skew
         self._registered = cache(backend.registered)
         self._resolved: dict[tuple[Component, str, str], Findings] = {}
@@ -101,6 +104,9 @@ class Lookups:
                 found if component in found.needed else only(State.MISSING, f"{source} is a model", component)
             )
         registered = self._registered(parsed.name)
+        is_stage = not (parsed.selector or "0").isdecimal() and (parsed.selector or "").lower() != "latest"
+        if registered and registered.in_catalog and is_stage:
+            return only(State.MISSING, f"{source} names a stage, and Unity Catalog has none", component)
         version = select_version(registered, parsed) if registered else None
         if registered is None or version is None:
             return only(State.LOST, f"{source}: deleted from the registry", component)
@@ -130,14 +136,16 @@ class Lookups:
 
     def _version(self, component: Component, name: str, version: Version, source: str, hops: int) -> Findings:
         if version.tags.get(PROMPT_FLAG) != "true" and component is Component.MODEL:
+            if version.copy:
+                return self._model_at(version.copy, source)
             found = self._follow(component, version.source, source, hops + 1)
             # MLflow 2 registers a folder inside a run, which goes when that run is collected.
             is_in_run = version.run_id and f"/{version.run_id}/artifacts" in version.source
             return _held_by(self._backend.run(version.run_id or ""), found) if is_in_run else found
-        if component is not Component.PROMPT or "mlflow.prompt.text" not in version.tags:
+        if component is not Component.PROMPT or PROMPT_TEXT not in version.tags:
             return only(State.LOST, f"{source}: that version holds no {component}", component)
         found = Findings()
-        contents = text_contents(f"{name}-v{version.number}.txt", version.tags["mlflow.prompt.text"])
+        contents = text_contents(f"{name}-v{version.number}.txt", version.tags[PROMPT_TEXT])
         found.need(component, Evidence(State.STORED, source, contents=contents))
         return found
 

@@ -94,22 +94,48 @@ def test_proxied_files_without_their_server_are_unknown(lab, cli):
     assert model["state"] == "unknown" and "server's URL" in model["source"]
 
 
+OLDER = "UPDATE alembic_version SET version_num = '4465047574b1'"
+NEWER = "UPDATE alembic_version SET version_num = 'ffffffffffff'"
+
+
 @pytest.mark.parametrize(
-    ("damage", "phrases"),
+    ("changes", "phrases"),
     [
-        ("UPDATE alembic_version SET version_num = '4465047574b1'", ["older schema 4465047574b1"]),
-        ("UPDATE alembic_version SET version_num = 'ffffffffffff'", ["newer or unknown schema ffffffffffff"]),
-        ("DROP TABLE spans", ["lacks its table spans"]),
-        ("DROP TABLE alembic_version", ["not an MLflow database"]),
+        ([OLDER, "DROP TABLE spans"], ["older schema 4465047574b1", "table spans differs"]),
+        ([NEWER, "ALTER TABLE runs RENAME end_time TO ended"], ["newer or unknown", "table runs differs"]),
+        (["DROP TABLE spans"], ["lacks its table spans"]),
+        (["DROP TABLE alembic_version"], ["not an MLflow database"]),
     ],
 )
 @pytest.mark.parametrize("flags", [(), ("--attach",)])
-def test_another_schema_is_refused_and_unchanged(lab, cli, tmp_path, damage, phrases, flags):
+def test_a_distant_schema_is_refused_and_unchanged(lab, cli, tmp_path, changes, phrases, flags):
     run = lab.run_with()
     [(current,)] = lab.sql("SELECT version_num FROM alembic_version")
-    lab.sql(damage)
+    for change in changes:
+        lab.sql(change)
     before = snapshot(tmp_path)
-    cli("audit-run", run, *flags).refused(2, *phrases, *([current] if "UPDATE" in damage else []))
+    cli("audit-run", run, *flags).refused(2, *phrases, *([current] if len(changes) > 1 else []))
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [OLDER, "DROP TABLE assessments", "DROP TABLE webhooks", "ALTER TABLE runs DROP deleted_time"],
+        [NEWER, "CREATE TABLE novelties (id TEXT)", "ALTER TABLE runs ADD novelty TEXT"],
+    ],
+)
+def test_a_neighbouring_schema_is_read_and_never_migrated_or_written(lab, cli, tmp_path, changes):
+    name, _ = lab.register()
+    with lab.run({"model_uri": f"models:/{name}/1"}) as run:
+        lab.trace()
+    expected = cli.audit(run)["components"]
+    for change in changes:
+        lab.sql(change)
+    before = snapshot(tmp_path)
+
+    assert cli.audit(run)["components"] == expected
+    cli("seal", run).refused(2, "can be read, but not written")
     assert snapshot(tmp_path) == before
 
 

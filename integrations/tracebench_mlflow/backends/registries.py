@@ -1,0 +1,81 @@
+"""Read a registered model or prompt from MLflow's own registry, Databricks' or a Unity Catalog."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from mlflow.exceptions import MlflowException
+
+from tracebench_mlflow.backends.interface import PROMPT_FLAG, PROMPT_TEXT, Registered, Version, from_millis
+
+_NOT_KNOWN = 1 << 62
+"""Later than any run. A catalog does not promise that a new version changes its model's date."""
+
+
+def all_pages(search: Callable[..., Any]) -> Iterator[Any]:
+    token = None
+    while True:
+        page = search(page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def read_registered(store: Any, uri: str, name: str) -> Registered | None:
+    in_catalog = uri.startswith(("databricks-uc", "uc:"))
+    try:
+        model = store.get_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST" and not (
+            in_catalog and error.error_code == "NOT_FOUND"
+        ):
+            raise
+        return _catalog_prompt(store, name) if uri.startswith("databricks-uc") else None
+    query = f'name = "{name}"' if "'" in name else f"name = '{name}'"
+    # The public `tags` hides this flag, and a search leaves prompts out unless it asks for them.
+    if model._tags.get(PROMPT_FLAG) == "true":
+        query += f" AND tag.`{PROMPT_FLAG}` = 'true'"
+    copies = in_catalog or uri.startswith("databricks")
+    found = all_pages(partial(store.search_model_versions, query, max_results=1000))
+    return Registered(
+        name,
+        _NOT_KNOWN if in_catalog else from_millis(model.last_updated_timestamp),
+        {alias: int(number) for alias, number in model.aliases.items()},
+        {int(each.version): _version(each, copies) for each in found},
+        in_catalog,
+    )
+
+
+def _version(version: Any, copies: bool) -> Version:
+    return Version(
+        number=int(version.version),
+        created=from_millis(version.creation_timestamp),
+        stage=version.current_stage or "None",
+        source=version.source or "",
+        run_id=version.run_id or None,
+        tags=version._tags,  # In a catalog's search results, `tags` is a method that raises.
+        copy=f"models:/{version.name}/{version.version}" if copies else None,
+    )
+
+
+def _catalog_prompt(store: Any, name: str) -> Registered | None:
+    """Databricks keeps prompts apart from models."""
+    if store.get_prompt(name) is None:
+        return None
+    aliases, versions, token = {}, {}, None
+    while True:
+        page = store.search_prompt_versions(name, page_token=token)
+        for prompt in filter(
+            None, (store.get_prompt_version(name, each.version) for each in page.prompt_versions)
+        ):
+            text = prompt.template if isinstance(prompt.template, str) else json.dumps(prompt.template)
+            created, tags = _millis(prompt.creation_timestamp), {PROMPT_FLAG: "true", PROMPT_TEXT: text}
+            versions[prompt.version] = Version(prompt.version, from_millis(created), "None", "", None, tags)
+            aliases |= dict.fromkeys(prompt.aliases, prompt.version)
+        if not (token := page.next_page_token):
+            return Registered(name, _NOT_KNOWN, aliases, versions, True)
+
+
+def _millis(time: Any) -> int:
+    return int(time.ToMilliseconds() if hasattr(time, "ToMilliseconds") else time or 0)

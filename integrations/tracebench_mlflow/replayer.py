@@ -77,15 +77,17 @@ class MlflowReplayer(PredictionReplayer):
 
 
 def _download(model: str, folder: Path, access: Access) -> None:
-    from tracebench_mlflow.backends.connect import connect, registry_of
+    from tracebench_mlflow.backends.connect import for_mlflows_client
 
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     mlflow = import_extra("mlflow", "mlflow", "comparing with this model")
-    connect(uri := access.uri or default_uri(), access)  # Fails fast, and never lets MLflow create a store.
-    with tempfile.TemporaryDirectory() as scratch:
+    with (
+        for_mlflows_client(access.uri or default_uri(), access) as (uri, registry),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         try:
             found = mlflow.artifacts.download_artifacts(
-                model, dst_path=scratch, tracking_uri=uri, registry_uri=registry_of(uri)
+                model, dst_path=scratch, tracking_uri=uri, registry_uri=registry
             )
             shutil.copytree(found, folder, dirs_exist_ok=True)
         except Exception as error:

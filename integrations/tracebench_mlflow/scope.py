@@ -17,11 +17,20 @@ from tracebench.adapter import (
     TraceBenchError,
     TrackedRun,
     day_of,
+    dependencies,
     instants,
 )
 from tracebench.adapter.evidence import ScratchMap, plain
 from tracebench_mlflow.backends.caching import SharingBackend, stamp_of
-from tracebench_mlflow.backends.interface import HOLDER, Experiment, ListingBackend, Run, Trace, lineage
+from tracebench_mlflow.backends.interface import (
+    HOLDER,
+    Experiment,
+    ListingBackend,
+    Run,
+    Trace,
+    is_holder,
+    lineage,
+)
 from tracebench_mlflow.evidence.registry import select_version
 from tracebench_mlflow.groups import Group, Owners
 from tracebench_mlflow.locators import EVERYTHING, RegistryUri, parse_registry_uri
@@ -108,8 +117,7 @@ class MlflowScope(Scope):
         for group, stamp in sorted(stamps.items()):
             run = group.as_run(made.get(group))
             if is_behind(replace(run, model_inputs=(group.model,))):
-                is_settled = stamp is not None and self._backend.lists_whole_runs
-                yield self._as_listed(group, run, stamp_of(run, stamp) if is_settled else None)
+                yield self._as_listed(group, run, None if stamp is None else stamp_of(run, stamp))
 
     def _as_listed(self, group: Group, run: Run, stamp: str | None) -> Listed:
         identity = RunIdentity("mlflow", run.id, run.name, self._backend.address)
@@ -136,9 +144,10 @@ class MlflowScope(Scope):
             return replace(run, unreadable=str(error))
 
     def _listed(self, page: list[Run]) -> Iterator[Listed]:
+        page = [run for run in page if not is_holder(run)]
         traced = self._backend.all_traces.traced([run.id for run in page]) if page else set()
         for run in page:
-            is_whole = self._backend.lists_whole_runs and not (run.unreadable or Group.held_by(run))
+            is_stamped = not (run.unreadable or Group.held_by(run))
             yield Listed(
                 run.id,
                 RunIdentity("mlflow", run.id, run.name, self._backend.address),
@@ -146,7 +155,7 @@ class MlflowScope(Scope):
                 run.started,
                 run.tags,
                 partial(self._open, run, run.id in traced),
-                stamp_of(run, run.id in traced) if is_whole and run.ended else None,
+                stamp_of(run, run.id in traced) if is_stamped and run.ended else None,
                 run.deleted,
                 bool(run.unreadable and not run.tags),
             )
@@ -157,6 +166,8 @@ class MlflowScope(Scope):
         whole = run if self._backend.lists_whole_runs else self._backend.run(run.id)
         if whole is None:
             raise NoSuchRun(f"run {run.id} was listed, and is no longer there")
+        if not self._backend.lists_whole_runs:
+            dependencies.cannot_check("a model added to the inputs of a run that had ended")
         self._shared.untraced = set() if is_traced else {run.id}
         return MlflowRun(self._shared, whole)
 

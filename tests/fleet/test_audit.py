@@ -72,12 +72,10 @@ def test_a_fleets_figures_are_audit_runs_on_the_first_pass_and_the_second(lab, c
     if lab.kind != "folder":
         lab.client.link_traces_to_run([runs["trace"]], lab.run_with(run_name="linked"))
     assert_equals_audit_run(cli, before := audit(cli, lab.experiment))
-    fleet = before if lab.kind == "server" else audit(cli, lab.experiment)  # A server's are never reused.
+    fleet = audit(cli, lab.experiment)
     assert (audits(fleet), fleet["horizons"]) == (audits(before), before["horizons"])
-    assert (
-        fleet["unchanged_runs"] == (0 if lab.kind == "server" else fleet["run_count"])
-        and fleet["run_count"] >= 8
-    )
+    assert fleet["unchanged_runs"] == fleet["run_count"] >= 8
+    assert any("would not show" in note for note in fleet["notes"]) == (lab.kind == "server")
     [first, *_] = fleet["causes"]
     assert [first[key] for key in ("target", "runs", "decisions", "saves")] == [
         f"models:/{model}@champion",
@@ -250,9 +248,7 @@ def test_a_shared_model_is_looked_up_once_and_a_rate_limit_is_waited_out(lab, cl
         and [row["audit"]["components"]["model"]["state"] for row in fleet["runs"]] == ["reference"] * 4
     )
     shared = [path for path in faulty_proxy.paths if model in path or logged.model_id in path]
-    assert (
-        shared and len(shared) - len(set(shared)) <= 2
-    )  # Each of its two files is listed before it is fetched.
+    assert shared and len(shared) == len(set(shared))
     faulty_proxy.faults["runs/search"] = 403
     cli("audit", lab.experiment, "--tracking-uri", faulty_proxy.uri).refused(3, "403")
 

@@ -110,7 +110,10 @@ def serving_mlflow(folder, *flags, **variables):
     """`mlflow server` over the folder's mlflow.db, with its artifacts in files/."""
     port = free_port()
     command = [sys.executable, "-m", "mlflow", "server", f"--port={port}", "--host=127.0.0.1", "--workers=1"]
-    command += [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--artifacts-destination={folder}/files"]
+    command += [
+        f"--backend-store-uri=sqlite:///{folder}/mlflow.db",
+        f"--artifacts-destination={folder}/files",
+    ]
     environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **variables}
     with serving(
         [*command, *flags], lambda: http_status(port, "GET", "/health") == 200, cwd=folder, env=environment

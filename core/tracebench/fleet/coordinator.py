@@ -133,7 +133,8 @@ class Pass:
     def _enter(self, scope: Scope, page: dict[str, Listed], position: int) -> list[str]:
         """Puts a page in the queue, and returns the runs that this leaves to be done."""
         may_reuse = self._order.only_reads and not self._placement.fresh
-        known = dict(self._memory.unchanged(scope, page)) if may_reuse else {}
+        pace = self._pace if self._placement.runs_per_second else None
+        known = dict(self._memory.unchanged(scope, page, pace)) if may_reuse else {}
         self._memory.note_listed(page)
         tasks = [
             Task(run, at, "" if run in known else _label(listed), known.get(run))
@@ -256,6 +257,8 @@ class Pass:
                     body = outcome.model_dump_json(exclude={"reusable"}) if outcome.reusable else None
                     read.append((run, outcome.reusable, body))
             self._memory.keep(read)
+        if caveat := self._memory.caveat():
+            self._notes.append(caveat)
         vanished, some = self._memory.vanished()
         if vanished:
             self._notes.append(

@@ -1,6 +1,6 @@
 """Cache audits on this machine for the next pass. The cache only saves time, and is safe to delete."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from pydantic import ValidationError
@@ -9,6 +9,8 @@ from tracebench.errors import TraceBenchError, Unreachable
 from tracebench.evidence.scope import Listed, Scope
 from tracebench.fleet.database import Database, marks
 from tracebench.fleet.job import Job, Reusable
+from tracebench.parallel import parallel_map
+from tracebench.safe_text import counted
 from tracebench.store.opening import home
 
 _TABLE = """CREATE TABLE IF NOT EXISTS tracebench_audits (
@@ -16,6 +18,9 @@ _TABLE = """CREATE TABLE IF NOT EXISTS tracebench_audits (
     scoring TEXT, reusable TEXT, outcome TEXT, PRIMARY KEY (listing, run))"""
 
 _KEPT_NS = 90 * 86_400 * 10**9
+UNCHECKED_DAYS = 7
+"""How long an audit is reused if some change to its run would not be seen."""
+_REQUESTS_AT_ONCE = 8
 
 
 def _mark(time: int) -> str:
@@ -30,6 +35,7 @@ class Memory:
         self._job, self._listing, self._scoring = job, job.order.listing_digest(), job.order.scoring_digest()
         self._database = Database(str(home() / "fleet" / "audits.db"), create=True)
         self._mark = _mark(job.attempt)
+        self._unchecked: set[str] = set()
         try:
             self._database.prepare("audits", [1], [_TABLE])
         except Unreachable as error:
@@ -50,19 +56,55 @@ class Memory:
             rows,
         )
 
-    def unchanged(self, scope: Scope, runs: Mapping[str, Listed]) -> Iterator[tuple[str, str]]:
-        """Yield each run whose dependencies are unchanged since its last audit, with that result."""
+    def unchanged(
+        self, scope: Scope, runs: Mapping[str, Listed], pace: Callable[[int], None] | None
+    ) -> Iterator[tuple[str, str]]:
+        """Yield each run whose dependencies are unchanged since its last audit, with that result.
+
+        `pace` is called before each run whose check takes requests. Without it, several are checked at once.
+        """
         rows = self._database.run(
             "SELECT run, reusable, outcome FROM tracebench_audits "
             f"WHERE listing = ? AND scoring = ? AND run IN ({marks(len(runs))})",
             [self._listing, self._scoring, *runs],
         )
-        for run, reusable, outcome in rows:
+        kept: dict[str, Reusable] = {}
+        for run, reusable, _ in rows:
             with suppress(ValidationError):
-                if self.stands(Reusable.model_validate_json(reusable), scope, runs[run]):
-                    yield run, outcome
+                kept[run] = Reusable.model_validate_json(reusable)
+
+        def check(run: str) -> bool:
+            if pace:
+                pace(1)
+            return self._is_unchanged(kept[run], scope, runs[run])
+
+        remote = [run for run, each in kept.items() if each.footprint.unchecked]
+        found = dict(zip(remote, parallel_map(check, remote, 1 if pace else _REQUESTS_AT_ONCE), strict=True))
+        for run, _, outcome in rows:
+            if found.get(run):
+                self._note_unchecked(kept[run])
+                yield run, outcome
+            elif run in kept and run not in found and self.stands(kept[run], scope, runs[run]):
+                yield run, outcome
 
     def stands(self, kept: Reusable, scope: Scope, listed: Listed) -> bool:
+        if is_unchanged := self._is_unchanged(kept, scope, listed):
+            self._note_unchecked(kept)
+        return is_unchanged
+
+    def _note_unchecked(self, kept: Reusable) -> None:
+        self._unchecked |= kept.footprint.unchecked
+
+    def caveat(self) -> str | None:
+        """Say which changes this pass would have missed in the audits that it reused."""
+        if not self._unchecked:
+            return None
+        return (
+            f"reused audits would not show {', or '.join(sorted(self._unchecked))}: their runs are read again "
+            f"after {counted(UNCHECKED_DAYS, 'day')}, and with --fresh or --require"
+        )
+
+    def _is_unchanged(self, kept: Reusable, scope: Scope, listed: Listed) -> bool:
         try:
             is_current = kept.stamp == listed.stamp and kept.since <= self._job.today < kept.until
             return is_current and kept.footprint.is_unchanged(scope.fact)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import groupby
 
+from tracebench import instants
 from tracebench.audit.assessment import assess, attach_audit
 from tracebench.audit.replays import rerun
 from tracebench.capsule.maintain.recovery import seal_run
@@ -19,6 +20,7 @@ from tracebench.evidence.interface import Access, open_handle
 from tracebench.evidence.scope import Listed, Scope
 from tracebench.fleet.database import Database
 from tracebench.fleet.job import Job, Reusable, RunResult, split_key, task_key
+from tracebench.fleet.memory import UNCHECKED_DAYS
 from tracebench.fleet.queue import Lease, Queue, Report, Status
 from tracebench.report.fleet_model import RunLabel, RunRow
 from tracebench.report.fleet_rows import row_of
@@ -158,11 +160,17 @@ class Worker:
                 self._require_held(lease)
                 attach_audit(run, assessed.audit)
         row = row_of(label, assessed, order.settings.level, sealed, failures)
-        reusable = None
-        if order.only_reads and listed.stamp and not seen.is_volatile:
-            until = assessed.stands_until()
-            reusable = Reusable(stamp=listed.stamp, footprint=seen, since=self._job.today, until=until)
+        reusable = self._reusable(listed, seen, assessed.stands_until()) if order.only_reads else None
         return RunResult(row=row, verdict=fresh.verdict if fresh else None, reusable=reusable)
+
+    def _reusable(self, listed: Listed, seen: dependencies.Dependencies, until: int) -> Reusable | None:
+        is_gate = self._order.settings.require is not None
+        # A gate must not pass on an audit that an unseen change may have made false.
+        if not listed.stamp or seen.is_volatile or (seen.unchecked and is_gate):
+            return None
+        if seen.unchecked:
+            until = min(until, self._job.today + UNCHECKED_DAYS * instants.DAY)
+        return Reusable(stamp=listed.stamp, footprint=seen, since=self._job.today, until=until)
 
 
 _workers: dict[tuple[str, int], Worker] = {}

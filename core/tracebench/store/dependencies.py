@@ -45,9 +45,13 @@ class Dependencies:
     """A digest of each answer from the tracker, keyed by the name to pass to `Scope.fact`."""
     is_volatile: bool = False
     """Whether it read something that cannot be checked for changes without reading it again."""
+    unchecked: set[str] = field(default_factory=set)
+    """The kinds of change that the facts would not show, each as a phrase for the report."""
 
     def absorb(self, other: "Dependencies") -> None:
         self.is_volatile |= other.is_volatile or len(self.paths) + len(other.paths) > _MOST_PATHS
+        self.is_volatile |= len(self.facts) + len(other.facts) > _MOST_PATHS
+        self.unchecked |= other.unchecked
         for own, theirs in () if self.is_volatile else ((self.paths, other.paths), (self.facts, other.facts)):
             for name, stamp in theirs.items():
                 self.is_volatile |= own.setdefault(name, stamp) != stamp
@@ -92,6 +96,10 @@ def saw_path(path: str | os.PathLike[str]) -> None:
 
 def saw_fact(name: str, stamp: str) -> None:
     _add(Dependencies(facts={name: stamp}))
+
+
+def cannot_check(change: str) -> None:
+    _add(Dependencies(unchecked={change}))
 
 
 def saw_volatile() -> None:

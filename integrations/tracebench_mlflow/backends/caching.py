@@ -1,21 +1,23 @@
 """Cache what runs share during a fleet audit, and record each run's dependencies."""
 
 import io
+import json
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from hashlib import sha256
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracebench.adapter import FolderObjects, Objects, State, TraceBenchError, dependencies
+from tracebench.adapter import FolderObjects, Objects, State, TraceBenchError, dependencies, mask_secrets
 from tracebench.adapter.evidence import Findings
 from tracebench_mlflow.backends.interface import Backend, LoggedModel, Registered, Run, Trace
+from tracebench_mlflow.backends.repository import Entry, RepositoryObjects
 
 _SMALL_FILE = 64 << 10
-_SHORT_LISTING = 200
+_SHORT_LISTING = 1000
+_SAME_SIZE = "a remote file overwritten with as many bytes as it had"
 
 
 def stamp_of(*values: object) -> str:
@@ -42,6 +44,7 @@ class SharingBackend(Backend):
         self.inner, self.address, self._writes = inner, inner.address, writes
         self.all_traces = inner.all_traces
         self._records, self._files = dependencies.Memo(2048), dependencies.Memo(256)
+        self._listings = dependencies.Memo(1024)
         self.untraced: set[str] = set()
         """The runs of the current page that are known to have no trace."""
 
@@ -60,6 +63,8 @@ class SharingBackend(Backend):
         kind, _, subject = name.partition(" ")
         if kind == "files":
             return self._place_of(subject)
+        if kind == "listing":
+            return stamp_of(self._entries(*json.loads(subject)))
         if kind != "traces":
             return self._look_up(kind, subject)[1]
         stamp = ""
@@ -113,8 +118,28 @@ class SharingBackend(Backend):
         if isinstance(files, FolderObjects):
             dependencies.saw_fact(f"files {uri}", os.path.abspath(files.location))
             return files
-        dependencies.saw_volatile()  # MLflow lists a remote file with its size alone.
-        return files if self._writes and "/models/m-" not in uri else _ReadOnce(files)
+        if not isinstance(files, RepositoryObjects) or (self._writes and "/models/m-" not in uri):
+            dependencies.saw_volatile()
+            return files
+        return _ReadOnce(files.listed_by(partial(self._entries, uri, files=files)))
+
+    def _entries(self, uri: str, folder: str, files: Objects | None = None) -> list[Entry]:
+        """List a remote folder. Every file is listed before it is read, so listings are all the dependencies."""
+
+        def ask() -> list[Entry]:
+            place = files or self.inner.files(uri)
+            found = place.entries(folder) if isinstance(place, RepositoryObjects) else []
+            if mask_secrets(uri) == uri:
+                dependencies.saw_fact(f"listing {json.dumps([uri, folder])}", stamp_of(found))
+                dependencies.cannot_check(_SAME_SIZE)  # MLflow lists a file with its size alone.
+            else:
+                dependencies.saw_volatile()  # A fact's name is stored.
+            return found
+
+        top = folder.partition("/")[0]
+        if top and all(each.path.rstrip("/") != top for each in self._entries(uri, "", files)):
+            return []  # Most runs have no attachments, and this saves asking for them.
+        return self._listings.get((uri, folder), ask, lambda found: len(found) <= _SHORT_LISTING)
 
     def run_ids(self, prefix: str) -> list[str]:
         return self.inner.run_ids(prefix)
@@ -136,19 +161,13 @@ class SharingBackend(Backend):
 
 
 class _ReadOnce(Objects):
-    """A cache over remote files that nothing writes to. Short listings and small files are fetched once."""
+    """A cache over remote files that nothing writes to. Small files are fetched once."""
 
     def __init__(self, inner: Objects) -> None:
         self._inner, self.location, self._memo = inner, inner.location, dependencies.Memo(16)
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
-        rest = self._inner.walk(folder)
-        start = self._memo.get(
-            ("walk", folder),
-            lambda: list(islice(rest, _SHORT_LISTING)),
-            lambda found: len(found) < _SHORT_LISTING,
-        )
-        return iter(start) if len(start) < _SHORT_LISTING else chain(start, rest)
+        return self._inner.walk(folder)
 
     def size(self, key: str) -> int | None:
         return self._inner.size(key)
@@ -166,7 +185,7 @@ class _ReadOnce(Objects):
             with stream:
                 return stream.read()
 
-        found = self._memo.get(("open", key), fetch, lambda each: isinstance(each, bytes))
+        found = self._memo.get(key, fetch, lambda each: isinstance(each, bytes))
         return io.BytesIO(found) if isinstance(found, bytes) else found
 
     def put_file(self, key: str, source: Path) -> None:

@@ -28,8 +28,15 @@ from tracebench_mlflow.backends.interface import (
     Run,
     Trace,
     from_millis,
+    is_holder,
 )
-from tracebench_mlflow.backends.registries import all_pages, read_registered
+from tracebench_mlflow.backends.registries import (
+    all_pages,
+    catalog_files,
+    is_catalog,
+    read_registered,
+    require_full_name,
+)
 from tracebench_mlflow.backends.repository import asking, open_repository
 from tracebench_mlflow.backends.traces import DatabaseTraces, StoreTraces
 from tracebench_mlflow.backends.workspaces import split_workspace
@@ -162,15 +169,18 @@ class ClientBackend(ListingBackend):
 
     def registered(self, name: str) -> Registered | None:
         uri, store = self._registry
-        with asking(self.address):
+        require_full_name(uri, store, name)
+        with asking(uri if is_catalog(uri) else self.address):
             return read_registered(store, uri, name)
 
     def traces(self, run_id: str) -> Iterator[Trace]:
         return self.all_traces.of_run(run_id)
 
     def files(self, uri: str) -> Objects:
+        if uri.startswith("models:/") and is_catalog(self._registry[0]):
+            return catalog_files(*self._registry, uri)
         if (path := local_path(uri)) is None:
-            return open_repository(uri, self._uri, self._registry[0] if uri.startswith("models:/") else None)
+            return open_repository(uri, self._uri)
         return FolderObjects(Path(path) if self._in_job else find_folder(path, beside=self._beside))
 
     def holder_run(self, near: Run) -> Run:
@@ -183,7 +193,11 @@ class ClientBackend(ListingBackend):
 
     def _holder_beside(self, near: Run) -> Run:
         """A server grants permission by experiment, so each experiment holds its own runs' blobs."""
-        live = (run for run in self.tagged(near.experiment, HOLDER_TAG, "blobs") if not run.deleted)
+        live = (
+            run
+            for run in self.tagged(near.experiment, HOLDER_TAG, "blobs")
+            if is_holder(run) and not run.deleted
+        )
         tags = {**_HOLDER_NOTE, HOLDER_TAG: "blobs"}
         # It is dated before the run, so that code which takes an experiment's latest run never gets it.
         return next(live, None) or self._create(near.experiment, HOLDER, tags, near.started - 1000)

@@ -3,7 +3,10 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,7 +16,7 @@ from tracebench_mlflow.backends.artifact_paths import local_path
 from tracebench_mlflow.backends.databases import Checked
 from tracebench_mlflow.backends.folder import FolderBackend
 from tracebench_mlflow.backends.interface import ListingBackend
-from tracebench_mlflow.backends.workspaces import split_workspace, with_workspace
+from tracebench_mlflow.backends.workspaces import inside, split_workspace, with_workspace
 
 _FIRST_REPLY_SECONDS = 4
 _OWN_PROCESS_DEFAULTS = {
@@ -52,17 +55,38 @@ def connect(uri: str, access: Access, in_job: bool = False) -> ListingBackend:
     checked = Checked(uri) if in_job and not uri.startswith("http") else _check(uri, access)
     from tracebench_mlflow.backends.client import ClientBackend
 
-    def registry() -> Checked:
-        other = with_workspace(registry_of(uri))
-        if local_path(other) is not None:
-            raise Unreachable("MLFLOW_REGISTRY_URI names a folder, which is read only as a tracking store")
-        if other.startswith(("databricks-uc", "uc:")):
-            _require_plain_password(other.removeprefix("uc:"))
-            return Checked(other)
-        return checked if other == uri else _check(other, replace(access, write=False))
-
+    registry = partial(_check_registry, uri, checked, access)
     file = databases.sqlite_file(uri)
     return ClientBackend(checked, address_of(uri), registry, file.parent if file else None, in_job)
+
+
+def _check_registry(uri: str, tracking: Checked, access: Access) -> Checked:
+    other = with_workspace(registry_of(uri))
+    if local_path(other) is not None:
+        raise Unreachable("MLFLOW_REGISTRY_URI names a folder, which is read only as a tracking store")
+    if other.startswith(("databricks-uc", "uc:")):
+        _require_plain_password(other.removeprefix("uc:"))
+        return Checked(other)
+    return tracking if other == uri else _check(other, replace(access, write=False))
+
+
+@contextmanager
+def for_mlflows_client(uri: str, access: Access) -> Iterator[tuple[str, str]]:
+    """Yield a tracking and a registry URI that MLflow's own client can open without migrating them."""
+    backend = connect(uri, access)
+    if isinstance(backend, FolderBackend):
+        yield uri, uri
+        return
+    uri = with_workspace(uri.strip()) if local_path(uri) is None else backend.address
+    tracking = _check(uri, access)
+    registry = _check_registry(uri, tracking, access)
+    if tracking.engine or registry.engine:
+        raise BadInput(
+            "fetching a model would migrate this database of another MLflow version: go through its server"
+        )
+    server, workspace = split_workspace(tracking.uri)
+    with inside(workspace):
+        yield server, split_workspace(registry.uri)[0]
 
 
 def registry_of(uri: str) -> str:

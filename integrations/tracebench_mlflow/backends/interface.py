@@ -142,6 +142,11 @@ def from_millis(millis: object) -> int:
     return int(str(millis or 0)) * 1000
 
 
+def is_holder(run: Run) -> bool:
+    """Whether the run only holds blobs. A tag alone must not hide a real run from an audit."""
+    return HOLDER_TAG in run.tags and run.name == HOLDER and not (run.params or run.metrics)
+
+
 def lineage(run: Run | None, look_up: Callable[[str], Run | None]) -> Iterator[Run]:
     """Yield a run and then its ancestors, from which it inherits params and tags. Stop at a cycle."""
     seen = set()

@@ -7,7 +7,9 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
+from tracebench.adapter import Objects, Unreachable
 from tracebench_mlflow.backends.interface import PROMPT_FLAG, PROMPT_TEXT, Registered, Version, from_millis
+from tracebench_mlflow.backends.repository import RepositoryObjects, asking
 
 _NOT_KNOWN = 1 << 62
 """Later than any run. A catalog does not promise that a new version changes its model's date."""
@@ -22,8 +24,38 @@ def all_pages(search: Callable[..., Any]) -> Iterator[Any]:
             return
 
 
+def is_catalog(uri: str) -> bool:
+    return uri.startswith(("databricks-uc", "uc:"))
+
+
+def require_full_name(uri: str, store: Any, name: str) -> None:
+    """A shorter name means another registry, or a Spark session's schema. It is not known to be deleted."""
+    if is_catalog(uri) and name.count(".") < 2 and not getattr(store, "spark", None):
+        raise Unreachable(
+            f"{name} is not a CATALOG.SCHEMA.NAME: if it is in another registry, set MLFLOW_REGISTRY_URI"
+        )
+
+
+def catalog_files(uri: str, store: Any, copy: str) -> Objects:
+    """Open a catalog's own copy of a version, with the temporary credential that it gives."""
+    from mlflow.store.artifact import unity_catalog_models_artifact_repo as managed
+    from mlflow.store.artifact import unity_catalog_oss_models_artifact_repo as open_source
+
+    kind: Any = (
+        open_source.UnityCatalogOSSModelsArtifactRepository
+        if uri.startswith("uc:")
+        else managed.UnityCatalogModelsArtifactRepository
+    )
+    # Its constructor opens the default tracking store, which would create or migrate ./mlflow.db.
+    version = kind.__new__(kind)
+    version.registry_uri, version.client = uri, store
+    version.model_name, _, version.model_version = copy.removeprefix("models:/").rpartition("/")
+    with asking(uri):
+        return RepositoryObjects(version._get_artifact_repo(), copy, None)
+
+
 def read_registered(store: Any, uri: str, name: str) -> Registered | None:
-    in_catalog = uri.startswith(("databricks-uc", "uc:"))
+    in_catalog = is_catalog(uri)
     try:
         model = store.get_registered_model(name)
     except MlflowException as error:
@@ -36,13 +68,12 @@ def read_registered(store: Any, uri: str, name: str) -> Registered | None:
     # The public `tags` hides this flag, and a search leaves prompts out unless it asks for them.
     if model._tags.get(PROMPT_FLAG) == "true":
         query += f" AND tag.`{PROMPT_FLAG}` = 'true'"
-    copies = in_catalog or uri.startswith("databricks")
     found = all_pages(partial(store.search_model_versions, query, max_results=1000))
     return Registered(
         name,
         _NOT_KNOWN if in_catalog else from_millis(model.last_updated_timestamp),
         {alias: int(number) for alias, number in model.aliases.items()},
-        {int(each.version): _version(each, copies) for each in found},
+        {int(each.version): _version(each, in_catalog) for each in found},
         in_catalog,
     )
 

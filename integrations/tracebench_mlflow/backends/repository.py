@@ -9,11 +9,20 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, Self
 
-from tracebench.adapter import Objects, Unreachable, checked_key, import_extra, mask_secrets, shorten
+from tracebench.adapter import (
+    Objects,
+    Unreachable,
+    checked_key,
+    dependencies,
+    import_extra,
+    mask_secrets,
+    shorten,
+)
 from tracebench_mlflow.backends.ranges import fetch_range
 from tracebench_mlflow.backends.workspaces import inside, split_workspace
 
@@ -27,6 +36,7 @@ def asking(place: str, workspace: str | None = None, if_denied: str = _NEEDS_REA
         try:
             yield
         except Exception as error:
+            dependencies.saw_volatile()  # The next pass may get an answer.
             raise Unreachable(f"{mask_secrets(place)} {_what_happened(error, if_denied)}") from error
 
 
@@ -44,8 +54,11 @@ def _what_happened(error: Exception, if_denied: str) -> str:
     return "did not answer: " + shorten(re.sub(r"\?\S*(?i:signature|sig=)\S*", "", str(error)), 240)
 
 
-def open_repository(uri: str, tracking_uri: str, registry_uri: str | None = None) -> Objects:
-    """`registry_uri` is needed for a `models:/` URI, which names a registry's own copy of a version."""
+def open_repository(uri: str, tracking_uri: str) -> Objects:
+    if uri.startswith(
+        ("runs:", "models:")
+    ):  # Their repositories open the store unchecked, and may migrate it.
+        raise Unreachable(f"{uri} is given as a place for files, and is not one")
     tracking_uri, workspace = split_workspace(tracking_uri)
     if uri.startswith("mlflow-artifacts:") and not tracking_uri.startswith(("http://", "https://")):
         raise Unreachable(
@@ -53,12 +66,8 @@ def open_repository(uri: str, tracking_uri: str, registry_uri: str | None = None
         )
     registry = import_extra("mlflow.store.artifact.artifact_repository_registry", "mlflow", f"reading {uri}")
     with asking(uri, workspace):
-        repository = registry.get_artifact_repository(uri, tracking_uri, registry_uri)
-        repository = repository.repo if registry_uri else repository
-        if hasattr(repository, "_get_artifact_repo"):
-            # A catalog's repository only hands over to that of its storage, with a temporary credential.
-            repository = repository._get_artifact_repo()
-    return _RepositoryObjects(repository, uri, workspace)
+        repository = registry.get_artifact_repository(uri, tracking_uri=tracking_uri)
+    return RepositoryObjects(repository, uri, workspace)
 
 
 class _PoolOrInline(ThreadPoolExecutor):
@@ -76,7 +85,14 @@ class _PoolOrInline(ThreadPoolExecutor):
             return future
 
 
-class _RepositoryObjects(Objects):
+class Entry(NamedTuple):
+    """A file or folder in a repository's listing. A folder has no size."""
+
+    path: str
+    size: int | None
+
+
+class RepositoryObjects(Objects):
     """The files of an MLflow artifact repository, as `Objects`."""
 
     def __init__(self, repository: Any, uri: str, workspace: str | None) -> None:
@@ -85,26 +101,32 @@ class _RepositoryObjects(Objects):
         if hasattr(repository, "_chunk_thread_pool"):
             repository.thread_pool = repository._chunk_thread_pool = _PoolOrInline(repository.max_workers)
         self.location = mask_secrets(uri)
+        self._list: Callable[[str], list[Entry]] = self.entries
 
-    def _list(self, folder: str) -> list[Any]:
+    def listed_by(self, listing: Callable[[str], list[Entry]]) -> Self:
+        """The same files, with `listing` asked in place of `entries`."""
+        other = copy(self)
+        other._list = listing
+        return other
+
+    def entries(self, folder: str) -> list[Entry]:
         with self._asking():
             listing = self._repository.list_artifacts  # Repositories differ in how they name their top.
-            return list(listing(folder) if folder else listing())
+            found = listing(folder) if folder else listing()
+            return [Entry(each.path, None if each.is_dir else each.file_size or 0) for each in found]
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
         waiting = deque([folder])
         while waiting:
             for entry in self._list(waiting.popleft()):
-                if entry.is_dir:
+                if entry.size is None:
                     waiting.append(entry.path)
                 else:
-                    yield entry.path, entry.file_size or 0
+                    yield entry.path, entry.size
 
     def size(self, key: str) -> int | None:
         entries = self._list(posixpath.dirname(checked_key(key)))
-        return next(
-            (entry.file_size or 0 for entry in entries if entry.path == key and not entry.is_dir), None
-        )
+        return next((entry.size for entry in entries if entry.path == key and entry.size is not None), None)
 
     def open(self, key: str) -> BinaryIO:
         # A failed download does not say whether the file is gone or the store is down. A listing does.

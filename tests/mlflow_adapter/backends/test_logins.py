@@ -12,6 +12,7 @@ from tests.support.cli import shares
 from tests.support.lab import Lab, classifier
 from tests.support.recordings import files_holding, home, recorded
 from tests.support.servers import serving_mlflow
+from tracebench.capsule.crypto import keys
 from tracebench.capture.session import current_session
 
 pytestmark = pytest.mark.slow
@@ -85,7 +86,7 @@ def anns(guarded_server, cli, request):
         os.environ["MLFLOW_WORKSPACE"] = workspace
     with as_user("ann"):
         lab = Lab("server", *guarded_server)
-        cli("keys", "generate")
+        keys.signing_key()
         shutil.copytree(home(), "home-bob")
         yield lab
     lab.mlflow.set_tracking_uri(None)
@@ -158,6 +159,31 @@ def test_an_autologged_run_is_erased_in_its_workspace_from_outside_it(anns, cli)
     with as_user("ann"):
         shutil.rmtree(home() / "store")
         assert cli.json("verify", run, "--tracking-uri", f"{anns.uri}?workspace=risk")["erased"] == 1
+
+
+@pytest.mark.parametrize("anns", ["risk"], indirect=True)
+def test_traces_with_no_run_are_sealed_by_an_editor_and_not_by_a_reader(anns, cli):
+    trace = anns.trace("asked of Ann")
+    anns.mlflow.flush_trace_async_logging()
+    grant(anns.uri, "bob", "READ", "experiment", anns.experiment)
+    with as_user("bob"):
+        assert cli.audit(trace)["decisions"] == 1
+        cli("seal", trace).refused(3, f"EDIT permission on experiment {anns.experiment}")
+    assert cli.json("audit", anns.experiment, "--seal", "--attach")["sealed_decisions"] == 1
+    with as_user("bob"):
+        assert cli.json("verify", trace)["decisions"] == 1
+
+
+def test_one_user_replays_what_another_recorded(anns, cli):
+    model = classifier()
+    tracebench.autolog()
+    with anns.run() as run:
+        model.predict([[0.5]])
+    current_session().stop()
+    grant(anns.uri, "bob", "EDIT", "experiment", anns.experiment)
+    with as_user("bob"):
+        assert cli("replay", run, "--attach", "--trust-code").code == 0
+    assert cli.audit(run)["replay"]["verdict"] == "exact"
 
 
 @pytest.mark.parametrize("lab", ["server"], indirect=True)

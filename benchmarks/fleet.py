@@ -1,16 +1,18 @@
-"""`audit` over a SQLite store, beside a loop of `get_run` and `list_artifacts`."""
+"""`audit` over a SQLite store, beside a loop of `get_run` and `list_artifacts`, and then through a server."""
 
 import os
 import shutil
 import sqlite3
 import uuid
 from contextlib import closing, redirect_stderr
+from functools import partial
 from pathlib import Path
 
 import mlflow
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.harness import SCALE, medians, peak_megabytes, row
+from tests.support.servers import serving_mlflow
 from tracebench.cli.main import run
 
 client = mlflow.MlflowClient()
@@ -62,6 +64,27 @@ def loop():
         client.list_artifacts(run_id)
 
 
+def through_a_server(count):
+    """Serves the same store. Both passes run in one process, and the server has one worker."""
+    with closing(sqlite3.connect("mlflow.db")) as database, database:
+        for table, column in (("runs", "artifact_uri"), ("logged_models", "artifact_location")):
+            statement = f"UPDATE {table} SET {column} = replace({column}, ?, 'mlflow-artifacts:')"
+            database.execute(statement, [str(Path("mlruns").resolve())])
+    Path("mlruns").rename("files")
+    with serving_mlflow(Path.cwd()) as uri:
+        served = partial(audit, "--tracking-uri", uri, "--workers", "0")
+        works = [f"Second pass through a server, per run of {count:,}", "… once the store has any trace"]
+        for work in works if SCALE == 1 else works[:1]:
+            [first_pass] = medians(partial(served, "--fresh"), repeats=1)
+            [second_pass] = medians(served, repeats=3 if SCALE == 1 else 1)
+            assert f"{count:,} unchanged" in Path("fleet.txt").read_text()
+            taken = second_pass._replace(megabytes=None)  # This process holds more than the audit.
+            row(work, taken.each_of(count), "The first pass", first_pass.each_of(count), faster=10)
+            other = mlflow.MlflowClient(uri)
+            other.end_trace(other.start_trace("request", experiment_id="0").trace_id)
+            mlflow.flush_trace_async_logging()
+
+
 if __name__ == "__main__":
     grow_to(count := 1000 * SCALE)
     [first_pass, looping] = medians(lambda: audit("--fresh"), loop, repeats=3 if SCALE == 1 else 1)
@@ -74,3 +97,4 @@ if __name__ == "__main__":
         peak = peak_megabytes("-m", "tracebench", "audit", "fleet", "--output", "fleet.json", *options)
         peer = "A loop of `get_run` and `list_artifacts`"
         row(work, taken._replace(megabytes=peak).each_of(count), peer, looping.each_of(1000), faster=target)
+    through_a_server(count)

@@ -41,6 +41,14 @@ def parse_registry_uri(uri: str) -> RegistryUri | None:
     return RegistryUri(*match.groups()) if match else None
 
 
+def _page_at(url: str) -> tuple[str, str] | None:
+    """Split a URL of MLflow's UI into the server, with its workspace if it names one, and the route."""
+    if not (match := _UI_URL.fullmatch(url)):
+        return None
+    workspace = re.search(r"[?&]workspace=([\w-]+)", url)
+    return match[1] + (f"?workspace={workspace[1]}" if workspace else ""), match[2]
+
+
 def parse(locator: str) -> Target | None:
     if match := _RUN_ID.fullmatch(locator):
         return Target(run=(match[1] or match[2]).lower())
@@ -52,8 +60,8 @@ def parse(locator: str) -> Target | None:
         return Target(model_uri=locator)
     if LOGGED_MODEL_ID.fullmatch(locator):
         return Target(model_uri=f"models:/{locator}")
-    if match := _UI_URL.fullmatch(locator):
-        server, route = match.groups()
+    if page := _page_at(locator):
+        server, route = page
         if trace := re.search(rf"[/=]({_TRACE_ID.pattern})", route):
             return Target(trace=trace[1], tracking_uri=server)
         if run := re.search(r"/runs/([0-9a-f]{32})", route):
@@ -71,13 +79,14 @@ def parse(locator: str) -> Target | None:
 
 def scope_at(url: str) -> tuple[str, str] | None:
     """The server and the scope, from a URL of MLflow's UI."""
-    if not (match := _UI_URL.fullmatch(url)):
+    if not (page := _page_at(url)):
         return None
-    if experiment := re.match(r"/experiments/(\d+)", match[2]):
-        return match[1], experiment[1]
-    if model := re.match(r"/models/([^/?]+)(?:/versions(/\d+))?", match[2]):
-        return match[1], f"models:/{unquote(model[1])}{model[2] or ''}"
-    return match[1], EVERYTHING
+    server, route = page
+    if experiment := re.match(r"/experiments/(\d+)", route):
+        return server, experiment[1]
+    if model := re.match(r"/models/([^/?]+)(?:/versions(/\d+))?", route):
+        return server, f"models:/{unquote(model[1])}{model[2] or ''}"
+    return server, EVERYTHING
 
 
 def is_store(locator: str) -> bool:

@@ -119,6 +119,13 @@ def test_a_second_pass_misses_nothing_that_was_deleted_or_changed(lab, cli):
     assert runs["deleted"] in audit(cli, "all")["notes"][0]
 
 
+@pytest.mark.parametrize("lab", ["postgres"], indirect=True)
+def test_an_experiment_with_no_run_or_no_trace_is_not_unknown(lab, cli):
+    lab.run_with()
+    fleet = audit(cli, lab.experiment, lab.client.create_experiment(lab.name("empty")))
+    assert (fleet["run_count"], fleet["unknown_runs"]) == (1, 0)
+
+
 def test_children_and_users_of_a_makers_files_are_behind_a_model(lab, cli):
     maker = lab.run_with(run_name="maker")
     lab.client.create_registered_model("credit")

@@ -94,7 +94,7 @@ def _catalog_prompt(store: Any, name: str) -> Registered | None:
     """Databricks keeps prompts apart from models."""
     if store.get_prompt(name) is None:
         return None
-    aliases, versions, token = {}, {}, None
+    aliases, versions, token = dict[str, int](), dict[int, Version](), None
     while True:
         page = store.search_prompt_versions(name, page_token=token)
         for prompt in filter(

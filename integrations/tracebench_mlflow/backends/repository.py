@@ -144,6 +144,8 @@ class RepositoryObjects(Objects):
             return b""
         with self._asking():
             found = fetch_range(self._repository, key, start, end)
+            if found is not None and len(found) != end - start:
+                raise OSError(f"it sent {len(found):,} bytes of {key}, not {end - start:,}")
         return super().part(key, start, length) if found is None else found
 
     def put_file(self, key: str, source: Path) -> None:

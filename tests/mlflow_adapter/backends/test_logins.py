@@ -51,7 +51,7 @@ def grant(uri, user, permission, kind, name):
         client.assign_role(user, role.id)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def guarded_server(tmp_path_factory, empty_database):
     import mlflow
     from mlflow.server.auth.client import AuthServiceClient
@@ -146,15 +146,20 @@ def test_blobs_are_closed_to_a_user_who_may_not_read_the_run(anns, cli):
 
 
 @pytest.mark.parametrize("anns", ["risk"], indirect=True)
-def test_an_autologged_run_is_erased_in_its_workspace_from_outside_it(anns, cli):
+def test_an_autologged_run_is_replayed_by_an_editor_and_erased_from_outside_its_workspace(anns, cli):
     model = classifier()
     tracebench.autolog()
     with anns.run() as run, tracebench.subjects("carol"):
         model.predict([[0.5]])
     current_session().stop()
-    assert shares(cli.audit(run)) == [100] * 3
+    grant(anns.uri, "bob", "EDIT", "experiment", anns.experiment)
+    with as_user("bob"):
+        assert cli("replay", run, "--attach", "--trust-code").code == 0
 
     del os.environ["MLFLOW_WORKSPACE"]
+    anns.mlflow.set_tracking_uri(None)
+    report = cli.audit(f"{anns.uri}/#/experiments/{anns.experiment}/runs/{run}?workspace=risk")
+    assert (shares(report), report["replay"]["verdict"]) == ([100] * 3, "exact")
     assert len(cli.json("erase", "--subject", "carol")["runs"]) == 1
     with as_user("ann"):
         shutil.rmtree(home() / "store")
@@ -172,18 +177,6 @@ def test_traces_with_no_run_are_sealed_by_an_editor_and_not_by_a_reader(anns, cl
     assert cli.json("audit", anns.experiment, "--seal", "--attach")["sealed_decisions"] == 1
     with as_user("bob"):
         assert cli.json("verify", trace)["decisions"] == 1
-
-
-def test_one_user_replays_what_another_recorded(anns, cli):
-    model = classifier()
-    tracebench.autolog()
-    with anns.run() as run:
-        model.predict([[0.5]])
-    current_session().stop()
-    grant(anns.uri, "bob", "EDIT", "experiment", anns.experiment)
-    with as_user("bob"):
-        assert cli("replay", run, "--attach", "--trust-code").code == 0
-    assert cli.audit(run)["replay"]["verdict"] == "exact"
 
 
 @pytest.mark.parametrize("lab", ["server"], indirect=True)

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from tracebench.store.opening import shared_store
 from tracebench_mlflow.backends.repository import open_repository
 
 
@@ -60,7 +61,7 @@ def test_a_download_stops_early_if_the_server_ignores_the_range(monkeypatch):
 
 def test_a_bucket_sends_only_the_part_that_is_asked_for(bucket, monkeypatch):
     os.environ["MLFLOW_S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
+    shared_store(bucket, create=True).put("tables/a b.csv", DATA)
     files = open_repository(bucket, "sqlite:///unused.db")
-    files.put("tables/a b.csv", DATA)
     monkeypatch.delattr(type(files._repository), "_download_file")
     assert_reads_parts(files)

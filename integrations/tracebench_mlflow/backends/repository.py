@@ -45,11 +45,11 @@ def _what_happened(error: Exception, if_denied: str) -> str:
     code = getattr(error, "error_code", None)
     if status == 401 or code in ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED"):
         return (
-            "refused the login: set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
+            "refused the login (401): set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
             "or MLFLOW_TRACKING_TOKEN"
         )
     if status == 403 or code == "PERMISSION_DENIED":
-        return f"denied the request: {if_denied}"
+        return f"denied the request (403): {if_denied}"
     # A presigned URL's query is a credential.
     return "did not answer: " + shorten(re.sub(r"\?\S*(?i:signature|sig=)\S*", "", str(error)), 240)
 

@@ -1,7 +1,6 @@
 """Objects in S3 and the like."""
 
 import io
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -9,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from tracebench.errors import Unreachable, import_extra
+from tracebench.errors import TraceBenchError, Unreachable, import_extra
 from tracebench.safe_text import mask_secrets, shorten
-from tracebench.store import dependencies
+from tracebench.store import aws, dependencies
 from tracebench.store.objects import Change, Objects, checked_key
 from tracebench.store.ranges import seekable
 
@@ -29,8 +28,9 @@ class BucketObjects(Objects):
         stores = import_extra("obstore.store", "s3", f"the store {url}")
         self.location = mask_secrets(url.rstrip("/"))
         self._has_bucket = False
-        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT") or ""
         with self._asking():
+            options = aws.profile_options() if url.startswith("s3://") else {}
+            endpoint = options.get("endpoint") or aws.endpoint_variable()
             self._store = stores.from_url(
                 url,
                 client_options={
@@ -39,6 +39,7 @@ class BucketObjects(Objects):
                     "timeout": timedelta(seconds=120),
                 },
                 retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=6)},
+                **options,
             )
 
     @contextmanager
@@ -47,6 +48,8 @@ class BucketObjects(Objects):
         dependencies.saw_volatile()
         try:
             yield
+        except TraceBenchError:
+            raise
         except Exception as error:
             if key and isinstance(error, FileNotFoundError):
                 raise FileNotFoundError(self.place(key)) from None
@@ -73,6 +76,12 @@ class BucketObjects(Objects):
         if (size := self.size(key)) is None:
             raise FileNotFoundError(self.place(key))
         return seekable(partial(self._fetch, key), size, _READ_AHEAD)
+
+    def part(self, key: str, start: int, length: int) -> bytes:
+        if (size := self.size(key)) is None:
+            raise FileNotFoundError(self.place(key))
+        end = min(size, start + length)
+        return self._fetch(key, start, end) if start < end else b""
 
     def _fetch(self, key: str, start: int, end: int) -> bytes:
         with self._asking(key):

@@ -3,11 +3,11 @@
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tracebench.adapter import Component, Objects, RunEvidence, TrackedRun, digest_of, strict_json
-from tracebench.adapter.evidence import Findings, Names
+from tracebench.adapter.evidence import Findings, Names, Users
 from tracebench_wandb.evidence.reader import RunReader
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Source
 
@@ -30,6 +30,7 @@ BLOBS_FOLDER = "store"
 CAPSULE_NOTE = "Signed manifests and ledgers of a TraceBench capsule. Its payloads are among the run's files."
 BLOBS_NOTE = "Holds the models that TraceBench capsules share. Do not delete it."
 _SCORE_PREFIX = f"{KEY_PREFIX}score."
+_NO_ARTIFACT = "W&B follows the use of artifacts only, and none with a model was found in this run"
 _TABLE = "audit.table.json"
 
 
@@ -42,12 +43,24 @@ class WandbRun(TrackedRun):
 
     has_unique_id = False
     fixes = FIXES
+    _models: Collection[str] | None = None
 
     @abstractmethod
     def source(self) -> Source: ...
 
     def evidence(self, names: Names, seen: Findings | None = None) -> RunEvidence:
-        return RunReader(self.source(), names, seen).read()
+        evidence = (reader := RunReader(self.source(), names, seen)).read()
+        self._models = reader.models
+        return evidence
+
+    def users(self) -> Users | None:
+        if self._models is None:
+            self.evidence(Names())
+        return self.users_of(self._models) if self._models else Users((), _NO_ARTIFACT)
+
+    def users_of(self, models: Collection[str]) -> Users | None:
+        """Search for uses of the artifacts with these names that this run logged."""
+        return None
 
     def summary_changes(self, labels: Mapping[str, str | None], summary: Mapping[str, Any]) -> dict[str, Any]:
         """Turn labels into summary keys. An audit's labels also bring its scores, table and report."""

@@ -46,7 +46,8 @@ class WandbTracker(Tracker):
         if access.patient:
             os.environ.setdefault("WANDB_HTTP_TIMEOUT", "60")
         import_extra("wandb", "wandb", "reading W&B runs")
-        from tracebench_wandb.scope import FolderScope, ProjectScope
+        from tracebench_wandb.offline.scope import FolderScope
+        from tracebench_wandb.server.scope import ProjectScope
 
         if project:
             return ProjectScope(access.uri if access.is_handle else project[0], *project[1:])
@@ -82,7 +83,8 @@ class WandbTracker(Tracker):
 
             return FolderRun(read_log(place))
         if found := on_server(locator):
-            from tracebench_wandb.server.api import RunPath, Server
+            from tracebench_wandb.server.api import Server
+            from tracebench_wandb.server.records import RunPath
             from tracebench_wandb.server.run import RunOnServer
 
             return RunOnServer.open(Server(found.base_url), RunPath(*found[1:]))

@@ -4,9 +4,7 @@ W&B publishes no schema, so an object is a dict of values and of functions of th
 and a reply holds exactly the fields that the SDK selected.
 """
 
-import base64
 import functools
-import hashlib
 import json
 import re
 from urllib.parse import quote
@@ -14,14 +12,18 @@ from urllib.parse import quote
 from graphql import FieldNode, FragmentDefinitionNode, InlineFragmentNode, Undefined, parse
 from graphql import value_from_ast_untyped as value_of
 
-from tests.support.wandb_state import Artifact, Run
+from tests.support.wandb_state import Artifact, Run, md5_of
 
 parsed = functools.cache(parse)
-INTERFACES = {"ArtifactSequence": "ArtifactCollection"}
+INTERFACES = dict.fromkeys(("ArtifactSequence", "ArtifactPortfolio"), "ArtifactCollection")
 
 
 class Refused(Exception):
     """An error that the service would put in its reply."""
+
+
+class Conflict(Refused):
+    """One that comes with the status 409."""
 
 
 def operation_of(query):
@@ -161,13 +163,65 @@ class Views:
         return {
             "viewer": viewer | {"teams": {"edges": [{"node": {"name": entity}}]}},
             "serverInfo": {"features": [{"name": name, "isEnabled": True} for name in self.state.features]},
-            "entity": lambda name: {"organization": None, "user": None, "xxhashDigestsEnabled": True},
+            "entity": self.entity,
             "project": self.project,
             "model": self.project,
             "artifact": lambda id: self.artifact(self.state.artifact_by_id(id)),
             "clientIDMapping": lambda clientID: (
                 (found := self.state.artifact_by_id(clientID)) and {"serverID": found.id}
             ),
+        }
+
+    def entity(self, name):
+        """A team has one organisation, and a user may have any number."""
+        every = [
+            {"name": title, "orgEntity": {"name": entity}, "coreWeaveOrganizationId": None}
+            for title, entity in self.state.organizations.items()
+        ]
+        owner = {"organization": every[0], "user": None}
+        if len(every) != 1:
+            owner = {"organization": None, "user": {"organizations": every}}
+        return owner | {"xxhashDigestsEnabled": True}
+
+    def since(self, feature, field, value):
+        def get():
+            if feature not in self.state.features:
+                raise Refused(f'Cannot query field "{field}"')
+            return value
+
+        return get
+
+    def registry(self, project, entity):
+        """A Registry project. Its collections hold links, numbered apart from their sources."""
+        about = {
+            "id": f"Project:{project}",
+            "internalId": project,
+            "name": project,
+            "entity": {"name": entity},
+        }
+
+        def collection(name):
+            if (links := self.state.links.get((project, name))) is None:
+                return None
+            view = {"__typename": "ArtifactPortfolio", "id": name, "name": name, "project": about}
+
+            def member(aliasName):
+                for at, (artifact, aliases) in enumerate(links):
+                    if aliasName in (f"v{at}", *aliases) or (aliasName, at + 1) == ("latest", len(links)):
+                        return self.membership(artifact) | {"versionIndex": at, "artifactCollection": view}
+                return None
+
+            versions = functools.partial(self.page, [artifact for artifact, _ in links], self.artifact)
+            return view | {"artifactMembership": member, "artifacts": versions}
+
+        def membership(name):
+            found = collection(name.partition(":")[0])
+            return found and found["artifactMembership"](name.partition(":")[2])
+
+        return about | {
+            "artifactCollection": collection,
+            "artifactType": lambda name: {"artifactCollection": collection},
+            "artifactCollectionMembership": membership,
         }
 
     def page(self, items, view, first=None, after=None, **_):
@@ -183,10 +237,14 @@ class Views:
         }
 
     def storage_url(self, *parts):
-        return f"{self.state.url}/storage/{quote('/'.join(parts))}?signature=secret"
+        return f"{self.state.url}/storage/{quote('/'.join(parts))}?signature={self.state.signature}"
 
     def project(self, name=None, entityName=None):
         state = self.state
+        if name in state.hidden:
+            return None
+        if entityName in state.organizations.values() and any(project == name for project, _ in state.links):
+            return self.registry(name, entityName)
         known = any(project == name for project, _ in state.runs)
         if not known or (entityName or state.entity) != state.entity:
             return None
@@ -259,7 +317,7 @@ class Views:
             "sweepName": None,
             "user": {"name": "user", "username": "user"},
             "createdAt": _stamp(run.created),
-            "heartbeatAt": _stamp(run.created),
+            "heartbeatAt": _stamp(run.heartbeat),
             "config": run.config if self.state.config_as_object else json.dumps(run.config),
             "wandbConfig": lambda keys: json.dumps(
                 {"t": run.config.get("_wandb", {}).get("value", {}).get("t", {})}
@@ -286,7 +344,7 @@ class Views:
 
     def file(self, place, name, data):
         url = self.storage_url(*place, name)
-        md5 = "0" if data is None else base64.b64encode(hashlib.md5(data).digest()).decode()
+        md5 = "0" if data is None else md5_of(data)
         return {
             "__typename": "File",
             "id": json.dumps([*place, name]),
@@ -342,7 +400,10 @@ class Views:
         def files(names=(), **paging):
             found = sorted(name for name in artifact.files if not names or name in names)
             place = ("entry", artifact.id)
-            return self.page(found, lambda name: self.file(place, name, artifact.files[name]), **paging)
+            page = self.page(found, lambda name: self.file(place, name, artifact.files[name]), **paging)
+            return page | {
+                "totalCount": self.since("TOTAL_COUNT_IN_FILE_CONNECTION", "totalCount", len(found))
+            }
 
         return {
             "__typename": "Artifact",
@@ -359,7 +420,9 @@ class Views:
             "state": artifact.state,
             "size": sum(map(len, artifact.files.values())),
             "digest": artifact.digest,
-            "digestAlgorithm": artifact.digest_algorithm,
+            "digestAlgorithm": self.since(
+                "ARTIFACT_DIGEST_ALGORITHM", "digestAlgorithm", artifact.digest_algorithm
+            ),
             "commitHash": artifact.digest,
             "fileCount": len(artifact.files),
             "createdAt": _stamp(artifact.created),
@@ -396,6 +459,8 @@ class Mutations(Views):
         if inserted:
             if name is None:
                 raise Refused("run not found")
+            if (project, name) in self.state.deleted_runs:
+                raise Conflict(f"the id {name} belongs to a deleted run")
             run = runs[project, name] = Run(project, name, self.state.entity, name=f"run-{len(runs) + 1}")
         plain = {"displayName": "name", "jobType": "job_type", "groupName": "group"}
         for key in given.keys() & {*plain, "commit", "tags", "notes", "state"}:
@@ -405,6 +470,11 @@ class Mutations(Views):
         if "summaryMetrics" in given:
             run.summary = json.loads(given["summaryMetrics"])
         return {"bucket": self.run(run), "inserted": inserted}
+
+    def rewindRun(self, runName, project, metricValue, **_):
+        run = self.state.runs[project, runName]
+        run.history = [row for row in run.history if row["_step"] <= metricValue]
+        return {"rewoundRun": self.run(run)}
 
     def createRunFiles(self, projectName, runName, files, **_):
         run = self.state.runs.get((projectName, runName))
@@ -420,11 +490,13 @@ class Mutations(Views):
         return {"success": True}
 
     def deleteRun(self, id, **_):
-        del self.state.runs[tuple(id.split(":")[1:])]
+        self.state.delete_run(*id.split(":")[1:])
         return {"clientMutationId": None}
 
     def createArtifact(self, projectName, artifactTypeName, digest, runName=None, clientID=None, **given):
         state = self.state
+        if "digestAlgorithm" in given:
+            self.since("ARTIFACT_DIGEST_ALGORITHM", "digestAlgorithm", None)()
         name = given.get("artifactCollectionName") or given["artifactCollectionNames"][0]
         run, versions = state.runs.get((projectName, runName)), state.versions(projectName, name)
         if versions and versions[0].type != artifactTypeName:
@@ -475,13 +547,7 @@ class Mutations(Views):
     def commitArtifact(self, artifactID):
         artifact = self.state.artifact_by_id(artifactID)
         if artifact.state == "PENDING":
-            artifact.version = sum(
-                (each.project, each.collection) == (artifact.project, artifact.collection)
-                for each in self.state.artifacts
-                if each.version is not None
-            )
-            self.state.move_aliases(artifact, [*artifact.aliases, "latest"])
-            artifact.state = "COMMITTED"
+            self.state.commit(artifact, artifact.aliases)
         return {"artifact": self.artifact(artifact)}
 
     def useArtifact(self, projectName, runName, artifactID, **_):

@@ -4,7 +4,10 @@ import base64
 import gzip
 import importlib
 import json
+import math
+import re
 import threading
+import time
 import traceback
 from collections import Counter
 from contextlib import suppress
@@ -13,12 +16,12 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from tests.support.wandb_state import State
+from tests.support.wandb_state import State, md5_of, now
 
 API_KEY = "0123456789" * 4
 
 # Every other operation must have a reply model in the SDK's `_generated` packages, and satisfy it.
-# These have none: wandb-core (Go) sends them, or the Python SDK writes them by hand.
+# These have none: wandb-core (Go) sends them, or the Python SDK or our client writes them by hand.
 WITHOUT_MODEL = {
     *("Viewer", "ServerFeaturesQuery", "XXHashDigestsEnabled", "OrganizationCoreWeaveOrganizationID"),
     *("UpsertBucket", "RunResumeStatus", "RunStoppedStatus", "RunState", "ProjectAcceptsSummaryDelta"),
@@ -27,6 +30,7 @@ WITHOUT_MODEL = {
     *("HistoryPage", "SampledHistoryPage", "ClientIDMapping", "FetchArtifactDigestAlgorithm"),
     *("CreateArtifact", "CreateArtifactManifest", "UpdateArtifactManifest", "CreateArtifactFiles"),
     *("CommitArtifact", "UseArtifact", "ArtifactManifest", "ArtifactFileURLsByManifestEntries"),
+    *("RewindRun", "RunLineage", "RunArtifactUsers"),
 }
 
 
@@ -46,6 +50,7 @@ class WandbServer(State):
 
     `requests` counts by operation; the rest are "file_stream", "upload" and "download".
     `after` maps an operation to a function to call once it is done, to stage a race.
+    `required_headers` must be on every request, as a gateway in front of the server and its bucket would ask.
     """
 
     def __init__(self):
@@ -55,6 +60,10 @@ class WandbServer(State):
         self.requests = Counter()
         self.problems = []
         self.keys = set()  # Every API key that was presented.
+        self.required_headers = {}
+        self.honours_ranges = self.sends_etags = True
+        self.bytes_sent = 0  # By storage.
+        self._limit = None
         self._faults_left = {}
         self._lock = threading.RLock()
         self._closing = threading.Event()
@@ -74,6 +83,49 @@ class WandbServer(State):
     def fail(self, what, fault, times):
         """Fail only the next few matching requests."""
         self.faults[what], self._faults_left[what] = fault, times
+
+    def throttle(self, requests, seconds):
+        """Allow this many GraphQL requests in each window. The rest get 429, and count as "throttled"."""
+        self._limit, self._window_end, self._left = (requests, seconds), 0, 0
+
+    def _spend(self):
+        """Return whether the request is allowed, and the RateLimit headers."""
+        requests, seconds = self._limit
+        if (moment := time.monotonic()) >= self._window_end:
+            self._window_end, self._left = moment + seconds, requests
+        self._left -= 1
+        values = {
+            "Limit": requests,
+            "Remaining": max(0, self._left),
+            "Reset": math.ceil(self._window_end - moment),
+        }
+        return self._left >= 0, {f"RateLimit-{name}": value for name, value in values.items()}
+
+    def respond(self, method, target, headers, body):
+        """Return the status, the body and the headers."""
+        url, more = urlsplit(target), {}
+        is_storage = url.path.startswith("/storage/")
+        if any(headers.get(name) != value for name, value in self.required_headers.items()):
+            return 403, b"", more
+        if is_storage and url.query != f"signature={self.signature}":
+            return 403, b"", more
+        if self._limit and url.path == "/graphql":
+            with self._lock:
+                is_allowed, more = self._spend()
+                if not is_allowed:
+                    self.requests["throttled"] += 1
+                    return 429, b'{"error": "rate limit exceeded"}', more
+        status, reply = self.answer(method, target, body)
+        if is_storage and (method, status) == ("GET", 200):
+            more = {"ETag": f'"{md5_of(reply)}"'} if self.sends_etags else {}
+            if self.honours_ranges and (
+                asked := re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get("Range", ""))
+            ):
+                start, size = int(asked[1]), len(reply)
+                status, reply = 206 if start < size else 416, reply[start : int(asked[2]) + 1]
+                more["Content-Range"] = f"bytes {start}-{start + len(reply) - 1}/{size}"
+            self.bytes_sent += len(reply)
+        return status, reply, more
 
     def answer(self, method, target, body):
         path = unquote(urlsplit(target).path)
@@ -99,7 +151,8 @@ class WandbServer(State):
             return fault, json.dumps({"errors": [{"message": "a staged fault"}]}).encode()
         with self._lock:
             if request:
-                reply = 200, json.dumps(self._graphql(operation, request)).encode()
+                status, data = self._graphql(operation, request)
+                reply = status, json.dumps(data).encode()
             elif operation == "file_stream":
                 reply = self._file_stream(*path.split("/")[3:5], json.loads(body))
             elif path.startswith("/storage/"):
@@ -123,20 +176,23 @@ class WandbServer(State):
         return None
 
     def _graphql(self, operation, request):
-        from tests.support.wandb_schema import Refused, execute
+        from tests.support.wandb_schema import Conflict, Refused, execute
 
         try:
             data = execute(self, request["query"], request.get("variables") or {})
         except Refused as error:
-            return {"data": None, "errors": [{"message": str(error)}]}
+            return 409 if isinstance(error, Conflict) else 200, {
+                "data": None,
+                "errors": [{"message": str(error)}],
+            }
         _validate(operation, data)
-        return {"data": data}
+        return 200, {"data": data}
 
     def _file_stream(self, project, id, update):
         run = self.runs.get((project, id))
         if run is None:
             return 404, b"{}"
-        files = update.get("files") or {}
+        files, run.heartbeat = update.get("files") or {}, now()
         if chunk := files.get("wandb-history.jsonl"):
             rows = [json.loads(line) for line in chunk["content"]]
             run.history[chunk["offset"] : chunk["offset"] + len(rows)] = rows
@@ -190,11 +246,13 @@ class _Handler(BaseHTTPRequestHandler):
         if scheme == "Basic":
             server.keys.add(base64.b64decode(credentials).decode().partition(":")[2])
         try:
-            status, reply = server.answer(self.command, self.path, body)
+            status, reply, headers = server.respond(self.command, self.path, self.headers, body)
         except Exception:
             server.problems.append(f"{self.path} {body[:300]!r}\n{traceback.format_exc(-3)}")
-            status, reply = 400, b'{"errors": [{"message": "the stand-in cannot answer this"}]}'
+            status, reply, headers = 400, b'{"errors": [{"message": "the stand-in cannot answer this"}]}', {}
         self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()

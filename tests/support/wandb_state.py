@@ -1,7 +1,14 @@
 """What the stand-in W&B server holds. Tests read and change it directly."""
 
+import base64
+import hashlib
+import json
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+
+
+def md5_of(data):
+    return base64.b64encode(hashlib.md5(data).digest()).decode()
 
 
 def now():
@@ -27,6 +34,7 @@ class Run:
     created: datetime = field(default_factory=now)
     logged: list = field(default_factory=list)
     used: list = field(default_factory=list)
+    heartbeat: datetime = field(default_factory=now)
 
     @property
     def storage_id(self):
@@ -68,7 +76,37 @@ class State:
         self.page_size = 1000
         self.default_ttl = None
         self.config_as_object = False
-        self.features = {"ARTIFACT_DIGEST_ALGORITHM"}
+        self.features = {"ARTIFACT_DIGEST_ALGORITHM", "TOTAL_COUNT_IN_FILE_CONNECTION"}
+        """Clear it to act as an older server, which refuses the fields that each feature adds."""
+        self.organizations = {"Acme Inc": "acme-org"}  # Those of the entity: title to entity.
+        self.links = {}  # A Registry's (project, collection) to its list of (artifact, aliases).
+        self.hidden = set()  # Projects that the key cannot see.
+        self.deleted_runs = set()  # Their (project, id) cannot be used again.
+        self.signature = "secret"  # Change it to expire every signed URL.
+
+    def add_artifact(self, run, collection, type, files, aliases=()):
+        """Make a committed version without the cost of the SDK."""
+        id = f"Artifact:{len(self.artifacts) + 1}"
+        contents = {path: {"digest": md5_of(data), "size": len(data)} for path, data in files.items()}
+        artifact = Artifact(id, self.entity, run.project, collection, type, id, producer=run, ttl=-2)
+        artifact.files, artifact.manifest = dict(files), json.dumps({"contents": contents}).encode()
+        self.artifacts.append(artifact)
+        run.logged.append(artifact)
+        self.commit(artifact, aliases)
+        return artifact
+
+    def commit(self, artifact, aliases):
+        artifact.version = sum(
+            (each.project, each.collection) == (artifact.project, artifact.collection)
+            for each in self.artifacts
+            if each.version is not None
+        )
+        self.move_aliases(artifact, [*aliases, "latest"])
+        artifact.state = "COMMITTED"
+
+    def delete_run(self, project, id):
+        del self.runs[project, id]
+        self.deleted_runs.add((project, id))
 
     def add_run(self, project, id, **fields):
         """Make a finished run without the cost of the SDK."""

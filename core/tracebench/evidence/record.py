@@ -59,6 +59,7 @@ class Gap(StrEnum):
     UNSEALED = auto()
     UNREAD_TABLE = auto()
     KILLED = auto()
+    UNREAD_LOG = auto()
 
 
 CUT_SHORT = (Gap.UNSEALED, Gap.KILLED)

@@ -69,6 +69,10 @@ class WandbJob(JobRun):
             return f"other processes share it: {command} covers them all"
         if self._run.resumed and not self._run.offline:
             return f"it was resumed: {command} covers every attempt"
+        if self._run.settings.resume_from:
+            return f"it was rewound: {command} covers the attempts before this one"
+        if self._run.settings.fork_from:
+            return f"it was forked: {command} covers what it took from its parent"
         return None
 
 

@@ -33,7 +33,8 @@ from tracebench_wandb.offline.run import FolderRun, InFolders
 from tracebench_wandb.offline.source import FolderSource
 from tracebench_wandb.offline.sync_log import LABELS_FOLDER
 from tracebench_wandb.run import BLOBS_FOLDER, BLOBS_NOTE, CAPSULE_NOTE, capsule_artifact_name
-from tracebench_wandb.server.api import RunPath, Server
+from tracebench_wandb.server.api import Server
+from tracebench_wandb.server.records import RunPath
 from tracebench_wandb.server.run import RunOnServer, address_of
 from tracebench_wandb.server.source import artifacts_of
 

@@ -1,18 +1,19 @@
 """Gathers the evidence of one run from everywhere that W&B keeps it."""
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
-from typing import Any
+from pathlib import PureWindowsPath
 
 from tracebench.adapter import (
     ARTIFACTS,
     Component,
     Evidence,
+    Gap,
     RunEvidence,
     Signal,
     State,
@@ -33,6 +34,8 @@ from tracebench.adapter.evidence import (
     with_batch_checked,
 )
 from tracebench_wandb.evidence.artifacts import artifact_evidence
+from tracebench_wandb.evidence.code import code_evidence
+from tracebench_wandb.evidence.config import ARTIFACT_NAME, flattened
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Artifact, File, Source
 from tracebench_wandb.evidence.tables import TableReader
 
@@ -40,15 +43,6 @@ _BY_TYPE = {each.value: each for each in ARTIFACTS}
 _NOT_THE_JOBS = ("config.yaml", "media", OWN, "code", "artifact")
 _NO_EVIDENCE = ("run_table", "wandb-history", "wandb-events", "job", "code")
 _IN_FILES = (*ARTIFACTS, Component.RUNTIME)
-_ARTIFACT_NAME = re.compile(r"(?:wandb-artifact://)?((?:[\w.-]+/){0,2}[\w.-]+):([\w.-]+)")
-
-
-def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value)
 
 
 def _logged_versions(artifacts: Iterable[Artifact]) -> Iterable[list[Artifact]]:
@@ -72,11 +66,14 @@ class RunReader:
         self._artifacts: list[Artifact] = []
         self._resolved: dict[tuple[Component, str, str], Findings | None] = {}
         self._evidence = RunEvidence(source.account.started, {}, (), notes=list(source.account.notes))
+        self._paths: list[str] = []
+        self.models: set[str] = set()
+        """After `read`, the names of the artifacts in which the run logged a model."""
 
     def read(self) -> RunEvidence:
         account, evidence = self._source.account, self._evidence
         for gap in account.gaps:
-            self._blind(Component, gap)
+            self._blind(Component, gap.source, gap.gap)
         if account.unlisted:
             self._blind(_IN_FILES, account.unlisted)
         if account.commit:
@@ -89,28 +86,39 @@ class RunReader:
         # Unlike a param in MLflow, a config entry can be overwritten.
         fields = (
             Field("params", name, value, f"config {name}", State.STORED)
-            for name, value in _flattened(account.config)
+            for name, value in flattened(account.config)
         )
         read_fields(fields, self._names, self._resolve, named_files, self._found)
         evidence.needs, evidence.signals = self._found.needs(), set(self._found.signals)
+        self._describe_activity()
         tables = TableReader(
             self._source, self._artifacts, self._found, self._names, self._resolve, evidence.notes
         )
         evidence.decisions = with_batch_checked(evidence.needs, tables.decisions())
         return evidence
 
-    def _blind(self, components: Iterable[Component], why: str) -> None:
+    def _describe_activity(self) -> None:
+        account, activity = self._source.account, self._evidence.activity
+        activity.logged_model |= bool(self.models)
+        activity.metrics, activity.files = sorted(account.metrics), self._paths
+        words = (
+            account.name,
+            account.job_type,
+            PureWindowsPath(account.program).name,
+        )  # It takes both slashes.
+        activity.labels = [word for word in words if word]
+        activity.code = code_evidence(account, self._paths, self._artifacts)
+
+    def _blind(self, components: Iterable[Component], why: str, gap: Gap | None = None) -> None:
         self._evidence.notes.append(why)
         for component in components:
-            self._evidence.blind_spots.setdefault(component, Evidence(State.UNKNOWN, why))
+            self._evidence.blind_spots.setdefault(component, Evidence(State.UNKNOWN, why, gap=gap))
 
     def _read_files(self) -> dict[str, Callable[[], Evidence]]:
         named: dict[str, Callable[[], Evidence]] = {}
         try:
             for files, listing in self._source.listings():
-                own = (
-                    each for each in listing if not any(matches_path(each[0], top) for top in _NOT_THE_JOBS)
-                )
+                own = (each for each in listing if self._note_file(each[0]))
                 if len(sizes := dict(islice(own, MOST_FILES))) == MOST_FILES:
                     self._blind(_IN_FILES, f"only the first {MOST_FILES:,} files were listed")
                 read_files(files, sizes, self._names, self._found)
@@ -118,6 +126,16 @@ class RunReader:
         except TraceBenchError as error:
             self._blind(_IN_FILES, f"cannot list the run's files: {error}")
         return named
+
+    def _note_file(self, path: str) -> bool:
+        """Add a file to the run's activity, and return whether it may be evidence."""
+        if not matches_path(path, OWN) and len(self._paths) < MOST_FILES:
+            self._paths.append(path)
+        if any(matches_path(path, top) for top in _NOT_THE_JOBS):
+            return False
+        if (match := self._names.artifact(path)) and match.component is Component.MODEL:
+            self._evidence.activity.logged_model = True
+        return True
 
     def _read_artifacts(self) -> None:
         try:
@@ -136,7 +154,21 @@ class RunReader:
                     f"the capsule's {artifact.source} expires on {day_of(artifact.ends)}: remove its TTL"
                 )
             if not (artifact.type in _NO_EVIDENCE or artifact.type.startswith(f"{OWN}-")):
-                self._found.absorb(self._version(versions, len(versions) - 1))
+                self._found.absorb(found := self._version(versions, len(versions) - 1))
+                self._note_artifact(artifact, Component.MODEL in found.needed)
+
+    def _note_artifact(self, artifact: Artifact, has_model: bool) -> None:
+        if artifact.is_used:
+            is_own = any(
+                artifact.id and each.id == artifact.id for each in self._artifacts if not each.is_used
+            )
+            self._evidence.activity.used_model |= has_model and not is_own
+            return
+        if has_model:
+            self.models.add(artifact.name)
+        with suppress(TraceBenchError, FileNotFoundError):  # Its findings report the failure.
+            files = () if artifact.instead else artifact.files()
+            self._paths += (f"{artifact.name}/{file.path}" for file in files)
 
     def _version(self, versions: list[Artifact], at: int) -> Findings:
         """Read one version of an artifact. If there are several, its evidence leads to the one before."""
@@ -186,12 +218,14 @@ class RunReader:
     def _resolve(
         self, component: Component, value: str, source: str, _: Mapping[str, str]
     ) -> Findings | None:
-        if component not in ARTIFACTS or not (name := _ARTIFACT_NAME.fullmatch(value)):
+        if component not in ARTIFACTS or not (name := ARTIFACT_NAME.fullmatch(value)):
             return None
         if (key := (component, value, source)) not in self._resolved:
             self._resolved[key] = self._look_up(component, name[1], name[2], f"{value} in {source}")
             if found := self._resolved[key]:
                 found.name_target(value)
+                if component is Component.MODEL and name[1].rpartition("/")[2] not in self.models:
+                    self._evidence.activity.used_model = True
         return self._resolved[key]
 
     def _look_up(self, component: Component, name: str, selector: str, source: str) -> Findings | None:

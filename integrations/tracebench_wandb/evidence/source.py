@@ -1,7 +1,7 @@
 """What the reader needs of a W&B run, whether it is in folders on disk or on a server."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
@@ -44,6 +44,8 @@ class Artifact:
     logged: Logged | None = None
     digest: str = ""
     """Set if the same bytes can be listed as two versions."""
+    id: str = ""
+    """The server's id for this version."""
 
 
 class Table(NamedTuple):
@@ -71,11 +73,26 @@ class Account:
     config: dict[str, Any] = field(default_factory=dict)
     commit: str = ""
     image: str = ""
-    gaps: list[str] = field(default_factory=list)
-    """The reasons why this record may be incomplete."""
+    name: str = ""
+    job_type: str = ""
+    program: str = ""
+    metrics: set[str] = field(default_factory=set)
+    gaps: list[Evidence] = field(default_factory=list)
+    """The reasons why this record may be incomplete, each as `unknown` evidence."""
     unlisted: str | None = None
     """The reason why the run's artifacts cannot all be listed, if there is one."""
     notes: list[str] = field(default_factory=list)
+
+
+def metrics_in(row: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yield the names of the numbers that the job logged in a summary or a row of history."""
+    for name, value in row.items():
+        if name.startswith(("_", f"{OWN}/")):
+            continue
+        if isinstance(value, int | float):
+            yield prefix + name
+        elif isinstance(value, dict) and "_type" not in value:
+            yield from metrics_in(value, f"{prefix}{name}.")
 
 
 class Source(ABC):

@@ -102,7 +102,7 @@ class TableReader:
             count += 1
             yield decision
         if count and gaps:
-            yield self._unread(Evidence(State.UNKNOWN, gaps[0]))
+            yield self._unread(gaps[0])
         if count:
             self.notes.append(f"its tables hold {counted(count, 'decision')}")
 

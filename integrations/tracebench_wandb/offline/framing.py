@@ -19,6 +19,8 @@ class Frames:
         """The header counts towards the first block, so the stream must be at its start."""
         self._stream = stream
         self.gaps: list[int] = []
+        self.is_cut = False
+        """Whether the last gap is the end of the file, in the middle of a record."""
 
     def _chunks(self) -> Iterator[tuple[int, int | None, bytes]]:
         """Yield each chunk's offset, kind and data.
@@ -37,6 +39,7 @@ class Frames:
                     and len(data) == size
                     and crc32(data, crc32(bytes([kind]))) == checksum
                 )
+                self.is_cut = len(block) < at + _CHUNK.size + size <= BLOCK
                 yield start + at, kind if is_good else None, data
                 at = at + _CHUNK.size + size if is_good else BLOCK
             start += BLOCK
@@ -63,6 +66,7 @@ class Frames:
                 self.gaps.append(offset)
         if record is not None:
             self.gaps.append(began)
+            self.is_cut = True
 
 
 def framed(records: Iterable[bytes]) -> bytes:

@@ -10,10 +10,21 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from tracebench.adapter import BadInput, FolderObjects, dependencies, import_extra, instants
-from tracebench_wandb.evidence.source import Account, Table
+from tracebench.adapter import (
+    BadInput,
+    Evidence,
+    FolderObjects,
+    Gap,
+    State,
+    dependencies,
+    import_extra,
+    instants,
+)
+from tracebench_wandb.evidence.source import Account, Table, metrics_in
 from tracebench_wandb.locators import RunFolder, folder_at, was_online
 from tracebench_wandb.offline.framing import HEADER, Frames
+from tracebench_wandb.offline.stray_tables import stray_tables
+from tracebench_wandb.offline.writers import is_held_open
 
 NO_TTL = -2
 """The `ttl_duration_seconds` of an artifact that is set never to expire."""
@@ -37,7 +48,6 @@ class Log:
     id: str
     folders: list[Path]
     account: Account
-    name: str = ""
     start: Any = None
     """The last run record."""
     end: Any = None
@@ -45,6 +55,12 @@ class Log:
     artifacts: list[LoggedArtifact] = field(default_factory=list)
     used: list[Any] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    unopened: str | None = None
+    """Why one of the logs could not be read at all."""
+
+    @property
+    def project(self) -> str:
+        return str((self.start and self.start.project) or "uncategorized")
 
     def files(self) -> list[Path]:
         return [file for folder in self.folders if (file := folder / f"run-{self.id}.wandb").is_file()]
@@ -86,7 +102,12 @@ def tables_in(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict
             yield from tables_in({str(at): each for at, each in enumerate(value)}, f"{prefix}{name}.")
 
 
-def records_of(file: Path, gaps: list[str]) -> Iterator[tuple[Any, bytes]]:
+def _gap(why: str, cause: Gap | None) -> Evidence:
+    return Evidence(State.UNKNOWN, why, gap=cause)
+
+
+def records_of(file: Path, gaps: list[Evidence]) -> Iterator[tuple[Any, bytes]]:
+    """Yield each intact record, and then add what was lost to `gaps`. A log that only stops short has no cause."""
     record_type = protocol().Record
     from google.protobuf.message import DecodeError
 
@@ -101,8 +122,11 @@ def records_of(file: Path, gaps: list[str]) -> Iterator[tuple[Any, bytes]]:
             try:
                 yield record_type.FromString(data), data
             except DecodeError:
-                gaps.append(f"{file.name} has a malformed record")
-    gaps += [f"{file.name} is damaged or cut short at byte {offset:,}" for offset in frames.gaps[:3]]
+                gaps.append(_gap(f"{file.name} has a malformed record", Gap.UNREAD_LOG))
+    damaged = frames.gaps[:-1] if frames.is_cut else frames.gaps
+    gaps += [_gap(f"{file.name} is damaged at byte {offset:,}", Gap.UNREAD_LOG) for offset in damaged[:3]]
+    if frames.is_cut:
+        gaps.append(_gap(f"{file.name} is cut short at byte {frames.gaps[-1]:,}", None))
 
 
 class _Attempt:
@@ -111,30 +135,60 @@ class _Attempt:
     def __init__(self, place: RunFolder, mark: str | None) -> None:
         self.folder, self.file = place.folder, place.log
         self.records: list[tuple[str, Any]] = []
-        self.gaps: list[str] = []
+        self.gaps: list[Evidence] = []
+        self.unopened: str | None = None
         self._last_table = 0
         self.metadata = self._side_file("wandb-metadata.json")
         dependencies.saw_path(self.file)
-        if self.file.is_file():
-            self._read(mark)
-        else:
-            self.gaps.append(f"{self.file.name} is not there, so only the folder's other files were read")
+        try:
+            if not self._read(mark):
+                self._explain_end()
+        except FileNotFoundError:
+            why = f"{self.file.name} is not there, so only the folder's other files were read"
+            self.gaps.append(_gap(why, Gap.UNREAD_LOG))
+        except OSError as error:
+            dependencies.saw_volatile()
+            self.unopened = f"{self.file.name} cannot be read: {error.strerror}"
+        except BadInput as error:
+            if place.renamed_log:  # Nothing but its suffix says that this file is a run's.
+                raise
+            self.unopened = str(error)
+        if self.unopened:
+            self.gaps.append(_gap(self.unopened, Gap.UNREAD_LOG))
         starts = [body.start_time.ToMicroseconds() for kind, body in self.records if kind == "run"]
         self.started = next(filter(None, starts), None) or self._start_without_log()
 
-    def _read(self, mark: str | None) -> None:
+    def _read(self, mark: str | None) -> bool:
+        """Return whether the log reaches its exit record, or the mark."""
+        keys: set[tuple[str, ...]] = set()
         for record, data in records_of(self.file, self.gaps):
             if mark and record.uuid == mark:
-                return
+                return True
             kind = record.WhichOneof("record_type")
-            if kind in _KEPT or (kind in ("history", "summary") and b"table-file" in data):
+            if kind in _KEPT:
                 self.records.append((kind, getattr(record, kind)))
-        if not self.records:
-            self.gaps.append(
-                f"{self.file.name} is empty: its run is still going, or was killed before it wrote"
+            elif kind in ("history", "summary"):
+                # Most rows only repeat the names of earlier ones.
+                body, known = getattr(record, kind), len(keys)
+                keys.update(map(path_of, body.item if kind == "history" else body.update))
+                if len(keys) > known or b"table-file" in data:
+                    self.records.append((kind, body))
+        return any(kind == "exit" for kind, _ in self.records)
+
+    def _explain_end(self) -> None:
+        """Say why the log has no exit record."""
+        lack = f"{self.file.name} {'has no end' if self.records else 'is empty'}"
+        cut = [each.source for each in self.gaps if each.gap is None]
+        if is_held_open(self.file):
+            dependencies.saw_volatile()  # A kill would change the cause, and not the file.
+            self.gaps.insert(0, _gap(f"{lack}: its run is still going", None))
+        elif len(cut) < len(self.gaps):
+            self.gaps.append(_gap(f"{lack} that can be read", Gap.UNREAD_LOG))
+        else:
+            why = (
+                f"{cut[0] if cut else lack}: its run was killed, unless it is still going on another machine"
             )
-        elif all(kind != "exit" for kind, _ in self.records):
-            self.gaps.append(f"{self.file.name} has no end: its run is still going, or was killed")
+            self.gaps = [_gap(why, Gap.KILLED)]
 
     def _side_file(self, name: str) -> dict[str, Any]:
         """Read a metadata file, which online runs and old SDKs write.
@@ -160,6 +214,8 @@ class _Attempt:
     def fold_into(self, log: Log) -> None:
         account, git = log.account, self.metadata.get("git")
         account.gaps += self.gaps
+        account.program = str(self.metadata.get("program") or account.program)
+        log.unopened = log.unopened or self.unopened
         account.image = str(self.metadata.get("docker") or account.image)
         account.commit = str((isinstance(git, dict) and git.get("commit")) or account.commit)
         log.end = None
@@ -167,21 +223,25 @@ class _Attempt:
             for name, entry in self._side_file("config.yaml").items():
                 if isinstance(entry, dict) and "value" in entry:
                     account.config[name] = entry["value"]
-            self._add_tables(self._side_file("wandb-summary.json"), self.started, log)
+            self._add_row(self._side_file("wandb-summary.json"), self.started, log)
         for kind, body in self.records:
             try:
                 self._fold(kind, body, log)
             except (ValueError, TypeError, OverflowError, RecursionError):
-                account.gaps.append(f"{self.file.name} has a malformed {kind} record")
+                account.gaps.append(_gap(f"{self.file.name} has a malformed {kind} record", Gap.UNREAD_LOG))
+        if any(each.gap is Gap.KILLED for each in self.gaps):
+            log.tables += list(stray_tables(self.folder, log.tables, account.started))
 
     def _fold(self, kind: str, body: Any, log: Log) -> None:
         account = log.account
         if kind == "run":
-            log.start, log.name = body, body.display_name or log.name
+            log.start, account.name = body, body.display_name or account.name
+            account.job_type = body.job_type or account.job_type
             account.commit = body.git.commit or account.commit
             _update(account.config, body.config.update)
         elif kind == "environment":
             account.image, account.commit = body.docker or account.image, body.git.commit or account.commit
+            account.program = body.program or account.program
         elif kind == "config":
             _update(account.config, body.update)
             _update(account.config, body.remove, remove=True)
@@ -196,11 +256,22 @@ class _Attempt:
             row: dict[str, Any] = {}
             _update(row, body.item if kind == "history" else body.update)
             is_dated = kind == "history" and "_timestamp" in row
-            self._add_tables(row, int(row["_timestamp"] * 1e6) if is_dated else self.started, log)
+            self._add_row(row, int(row["_timestamp"] * 1e6) if is_dated else self.started, log)
 
-    def _add_tables(self, row: dict[str, Any], time: int, log: Log) -> None:
-        files, self._last_table = FolderObjects(self.folder / "files"), max(self._last_table, time)
-        log.tables += (Table(key, files, fields, time) for key, fields in tables_in(row))
+    def _add_row(self, row: dict[str, Any], time: int, log: Log) -> None:
+        log.account.metrics.update(metrics_in(row))
+        for key, fields in tables_in(row):
+            log.tables.append(Table(key, FolderObjects(self.folder / "files"), fields, time))
+            self._last_table = max(self._last_table, time)
+
+    def why_partial(self) -> str | None:
+        """If this is a run's first folder, say what the run took over from elsewhere."""
+        for start in (body for kind, body in self.records if kind == "run"):
+            if parent := start.branch_point.run:
+                return f"it was {'rewound' if parent == start.run_id else f'forked from run {parent}'}"
+            if start.resumed:
+                return "it was resumed"
+        return None
 
 
 def folders_of(place: RunFolder) -> list[RunFolder]:
@@ -231,6 +302,8 @@ def read_log(place: RunFolder, beside: Iterable[RunFolder] | None = None, mark: 
     for attempt in attempts:
         attempt.fold_into(log)
     log.account.config.pop("_wandb", None)
+    if not mark and (why := attempts[0].why_partial()):
+        log.account.gaps.append(_gap(f"{why}, and what came before is not in this folder", None))
     if any(map(was_online, log.folders)):
         log.account.unlisted = "an online run's artifacts are on its server: audit it as ENTITY/PROJECT/ID"
     if len(attempts) > 1:

@@ -2,37 +2,25 @@
 
 import os
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from glob import iglob
 from pathlib import Path
 
-from tracebench.adapter import BadInput, Holder, Objects, RunIdentity, Unreachable
+from tracebench.adapter import BadInput, Holder, Memo, Objects, RunIdentity, Unreachable
+from tracebench.adapter.evidence import Users
 from tracebench_wandb.evidence.source import Source
 from tracebench_wandb.locators import was_online
 from tracebench_wandb.offline import sync_log
 from tracebench_wandb.offline.files import FolderFiles, own_files
 from tracebench_wandb.offline.log import Log
+from tracebench_wandb.offline.siblings import users_beside
 from tracebench_wandb.offline.source import FolderSource
 from tracebench_wandb.offline.sync_log import LABELS_FOLDER
+from tracebench_wandb.offline.writers import is_held_open
 from tracebench_wandb.run import BLOBS_FOLDER, IN_THE_RUN, WandbRun
 
 _LABEL_LIMIT = 1 << 16
 _CLOSING_SECONDS = 2
-
-
-def _is_held_open(file: Path) -> bool:
-    """Return whether a process has the file open.
-
-    A log alone cannot tell a live run from a killed one. This works only on Linux, and only for this
-    machine's processes.
-    """
-    for descriptor in iglob("/proc/[0-9]*/fd/*"):
-        with suppress(OSError):
-            if os.readlink(descriptor) == str(file):
-                return True
-    return False
 
 
 class InFolders(WandbRun):
@@ -68,13 +56,17 @@ class InFolders(WandbRun):
 class FolderRun(InFolders):
     """A W&B run that is read from its folders, outside the job that made it."""
 
-    def __init__(self, log: Log) -> None:
-        self._log, self._touched = log, {log.folders[-1]}
+    def __init__(self, log: Log, memo: Memo | None = None) -> None:
+        """`memo` caches what the runs of one folder share."""
+        self._log, self._touched, self._memo = log, {log.folders[-1]}, memo or Memo()
         self.files = FolderFiles(log.folders, self._changed)
-        self.identity = RunIdentity("wandb", log.id, log.name or log.id, str(log.folders[-1]))
+        self.identity = RunIdentity("wandb", log.id, log.account.name or log.id, str(log.folders[-1]))
 
     def source(self) -> Source:
         return FolderSource(self._log)
+
+    def users_of(self, models: Collection[str]) -> Users:
+        return users_beside(self._log, models, self._memo)
 
     def _on_server(self) -> str:
         start = self._log.start
@@ -87,10 +79,12 @@ class FolderRun(InFolders):
             raise BadInput(
                 f"{folder.name} is the local copy of an online run: name it as {self._on_server()}"
             )
+        if self._log.unopened:
+            raise BadInput(f"{self._log.unopened}, so it cannot say what to sync")
         if not os.access(folder, os.W_OK):
             raise Unreachable(f"{folder} is read-only")
         deadline = time.monotonic() + _CLOSING_SECONDS  # The SDK's service outlives a killed job by a moment.
-        while self._log.end is None and _is_held_open(folder / f"run-{self._log.id}.wandb"):
+        while self._log.end is None and is_held_open(folder / f"run-{self._log.id}.wandb"):
             if time.monotonic() > deadline:
                 raise BadInput(
                     f"run {self._log.id} is running, so its log cannot say what to sync: wait for its end"
@@ -115,7 +109,7 @@ class FolderRun(InFolders):
         return sync_log.summary_of(self._log)
 
     def _write_sync_logs(self, folders: set[Path]) -> None:
-        if self._log.start is None and _is_held_open(self._log.folders[-1] / f"run-{self._log.id}.wandb"):
+        if self._log.start is None and is_held_open(self._log.folders[-1] / f"run-{self._log.id}.wandb"):
             return  # Its project is not known yet, and its own log lists these files.
         ours = self.summary_changes(self.labels(), {})
         for folder in (each for each in self._log.folders if each in folders and not was_online(each)):

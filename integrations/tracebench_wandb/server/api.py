@@ -1,26 +1,27 @@
 """A typed client for a W&B server.
 
 "It is not there" is None or FileNotFoundError. Every failure to look is Unreachable.
-Times are microseconds since 1970 UTC.
 """
 
 import json
 import random
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
-from tracebench.adapter import BadInput, NoSuchRun, Objects
+from tracebench.adapter import BadInput, NoSuchRun
 from tracebench_wandb.offline.log import is_table_type, tables_in
+from tracebench_wandb.server import helper_run
+from tracebench_wandb.server.artifacts import Artifacts
 from tracebench_wandb.server.files import RunFiles
-from tracebench_wandb.server.helper_run import commit
-from tracebench_wandb.server.link import Link, descend, sdk
+from tracebench_wandb.server.link import Link, descend
+from tracebench_wandb.server.records import RunPath, ServerArtifact, ServerRun, json_object, server_run
 
-_RUN_FIELDS = "name displayName state createdAt commit config summaryMetrics tags"
+_RUN_FIELDS = (
+    "name displayName state createdAt heartbeatAt historyLineCount commit config summaryMetrics tags jobType"
+)
 _RUN = """query Run($entity: String!, $project: String!, $run: String!) {
   project(name: $project, entityName: $entity) { run(name: $run) { %s } } }"""
 _RUNS = """query Runs($entity: String!, $project: String!, $filters: JSONString, $cursor: String) {
@@ -31,70 +32,22 @@ _HISTORY = """query RunSampledHistory($entity: String!, $project: String!, $run:
   project(name: $project, entityName: $entity) { run(name: $run) { sampledHistory(specs: $specs) } } }"""
 _SET_SUMMARY = """mutation UpsertBucket($id: String, $summary: JSONString) {
   upsertBucket(input: {id: $id, summaryMetrics: $summary}) { bucket { id } } }"""
-_LOG_EXISTING = """mutation CreateArtifact($input: CreateArtifactInput!) {
-  createArtifact(input: $input) { artifact { id } } }"""
 _SAMPLES = 500
 _SUMMARY_TRIES = 5
-
-
-class RunPath(NamedTuple):
-    """The entity, project and id that identify a run on a server."""
-
-    entity: str
-    project: str
-    id: str
-
-
-@dataclass(frozen=True)
-class ServerRun:
-    """A run's metadata, config and summary, as the server returns them."""
-
-    path: RunPath
-    name: str
-    state: str
-    started: int
-    commit: str
-    config: dict[str, Any]
-    summary: dict[str, Any]
-    tags: tuple[str, ...]
-
-
-class Entry(NamedTuple):
-    """One file in an artifact's manifest."""
-
-    path: str
-    size: int
-    digest: str
-    ref: str | None
-    is_versioned: bool  # A reference that has a versionID.
-
-
-@dataclass(frozen=True)
-class ServerArtifact:
-    """One version of an artifact, as the server describes it."""
-
-    name: str  # entity/project/collection
-    version: int
-    type: str
-    aliases: tuple[str, ...]  # Without "vN".
-    created: int
-    state: str
-    ttl_seconds: int | None  # The TTL in force, its own or inherited.
-    ttl_is_inherited: bool
-    digest_algorithm: str
 
 
 class Server:
     """A client for the runs, files and artifacts of one W&B server."""
 
-    def __init__(self, base_url: str | None) -> None:
+    def __init__(self, base_url: str | None, artifacts: type[Artifacts] = Artifacts) -> None:
         self._link = Link(base_url)
+        self.artifacts = artifacts(self._link)
         self.address = self._link.address
 
     def run(self, path: RunPath) -> ServerRun | None:
         with self._link.translated():
             node = self._run_fields(path, _RUN_FIELDS)
-            return None if node is None else _server_run(path.entity, path.project, node)
+            return None if node is None else server_run(path.entity, path.project, node)
 
     def runs(
         self, entity: str, project: str, filters: Mapping[str, Any] | None = None
@@ -104,14 +57,14 @@ class Server:
             variables = {"entity": entity, "project": project, "filters": json.dumps(dict(filters or {}))}
             try:
                 for node in self._link.pages(_RUNS % _RUN_FIELDS, variables, ("project", "runs")):
-                    yield _server_run(entity, project, node)
+                    yield server_run(entity, project, node)
             except FileNotFoundError:
                 raise BadInput(
                     f"{self.address} has no project {entity}/{project} that this key can see"
                 ) from None
 
-    def files(self, path: RunPath) -> Objects:
-        return RunFiles(self._link, _variables(path))
+    def files(self, path: RunPath) -> RunFiles:
+        return RunFiles(self._link, path)
 
     def tables_logged(self, run: ServerRun) -> Iterator[tuple[str, dict[str, Any], int]]:
         """Yield the key, the dict and the time of each table in the history.
@@ -119,7 +72,7 @@ class Server:
         The server's index counts the rows of each key by type. If fewer arrive, this ends in Unreachable.
         """
         with self._link.translated():
-            index = _object(self._existing_run(run.path, "historyKeys")["historyKeys"])
+            index = json_object(self._existing_run(run.path, "historyKeys")["historyKeys"])
             last = int(index["lastStep"]) if index else -1
             keys = index["keys"] if last >= 0 else index.get("keys") or {}
             if (last >= 0 and not keys) or last < run.summary.get("_step", -1):
@@ -140,64 +93,6 @@ class Server:
             if short:
                 raise self._link.unreachable(f"it did not send every table that was logged as {short[0]}")
 
-    def logged_artifacts(self, path: RunPath) -> list[ServerArtifact]:
-        return self._artifacts("RUN_OUTPUT_ARTIFACTS", _variables(path), "run")
-
-    def used_artifacts(self, path: RunPath) -> list[ServerArtifact]:
-        return self._artifacts("RUN_INPUT_ARTIFACTS", _variables(path), "run")
-
-    def artifact(self, name: str) -> ServerArtifact | None:
-        """Find entity/project/collection:vN or :alias. A link resolves to its source."""
-        with self._link.translated():
-            node = self._artifact_node(name)
-            return None if node is None else _server_artifact(node)
-
-    def versions(self, name: str, type: str) -> list[ServerArtifact]:
-        """List the versions of an artifact, oldest first."""
-        variables = _collection(name) | {"type": type}
-        found = self._artifacts("PROJECT_ARTIFACTS", variables, "artifactType", "artifactCollection")
-        return sorted(found, key=lambda each: each.version)
-
-    def producer(self, artifact: ServerArtifact) -> RunPath | None:
-        with self._link.translated():
-            creator = self._about(artifact, "ARTIFACT_CREATED_BY", "createdBy")
-            if creator is None or creator["__typename"] != "Run" or creator["project"] is None:
-                return None
-            return RunPath(creator["project"]["entity"]["name"], creator["project"]["name"], creator["name"])
-
-    def entries(self, artifact: ServerArtifact) -> list[Entry]:
-        """Raise FileNotFoundError if the artifact is gone."""
-        with self._link.translated():
-            manifest = self._about(artifact, "FETCH_ARTIFACT_MANIFEST", "currentManifest")
-            if manifest is None:
-                raise FileNotFoundError(_pinned(artifact))
-            place = f"the manifest of {_pinned(artifact)}"
-            with self._link.download(manifest["file"]["directUrl"], place, size=1) as stream:
-                contents = json.load(stream)["contents"]
-            return [
-                Entry(
-                    path,
-                    int(entry.get("size") or 0),
-                    entry["digest"],
-                    entry.get("ref"),
-                    bool(entry.get("ref") and (entry.get("extra") or {}).get("versionID")),
-                )
-                for path, entry in sorted(contents.items())
-            ]
-
-    def open_entry(self, artifact: ServerArtifact, path: str) -> BinaryIO:
-        place = f"{_pinned(artifact)}/{path}"
-        variables = _collection(artifact.name) | {"alias": f"v{artifact.version}", "fileNames": [path]}
-        route = ("project", "artifactCollection", "artifactMembership", "files")
-        with self._link.translated():
-            try:
-                for file in self._link.pages(_sdk_query("ARTIFACT_MEMBERSHIP_FILES"), variables, route):
-                    if file["name"] == path:
-                        return self._link.download(file["directUrl"], place, int(file["sizeBytes"]))
-            except FileNotFoundError:
-                pass
-        raise FileNotFoundError(place)
-
     def update_summary(self, path: RunPath, changes: Mapping[str, Any]) -> None:
         """Change keys of a run's summary; None removes a key.
 
@@ -206,7 +101,7 @@ class Server:
         with self._link.translated():
             for tries in range(_SUMMARY_TRIES + 1):
                 node = self._existing_run(path, "id summaryMetrics")
-                summary = _object(node["summaryMetrics"])
+                summary = json_object(node["summaryMetrics"])
                 wanted = {
                     k: v for k, v in (summary | dict(changes)).items() if v is not None or k not in changes
                 }
@@ -226,31 +121,18 @@ class Server:
 
         Resuming the run would replace its state and summary, so a helper run does the upload.
         """
-        place = {"entity": path.entity, "project": path.project}
         with self._link.translated():
             self._existing_run(path, "id")
-            version = commit(self._link, files, name=name, type=type, description=description, **place)
-            node = self._artifact_node(f"{path.entity}/{path.project}/{name}:{version}")
-            artifact = _server_artifact(node)
-            existing = {
-                "entityName": path.entity,
-                "projectName": path.project,
-                "runName": path.id,
-                "artifactTypeName": type,
-                "artifactCollectionNames": [name],
-                "digest": node["digest"],
-                "digestAlgorithm": artifact.digest_algorithm,
-                "enableDigestDeduplication": True,
-            }
-            self._link.query(_LOG_EXISTING, {"input": existing})
-            for pause in (0, 0.5, 2):  # A list can lag behind a write.
-                time.sleep(pause)
-                if _pinned(artifact) in map(_pinned, self.logged_artifacts(path)):
-                    return artifact
-        raise self._link.unreachable(f"it stored {_pinned(artifact)}, but did not list it on the run")
+            others = self.runs(path.entity, path.project, {"jobType": helper_run.JOB_TYPE})
+            helper = helper_run.choose_id(each.path.id for each in others)
+            place = {"entity": path.entity, "project": path.project, "run": helper}
+            version = helper_run.commit(
+                self._link, files, name=name, type=type, description=description, **place
+            )
+        return self.artifacts.list_on_run(path, f"{path.entity}/{path.project}/{name}:{version}")
 
     def _run_fields(self, path: RunPath, fields: str) -> Any:
-        return descend(self._link.query(_RUN % fields, _variables(path)), "project", "run")
+        return descend(self._link.query(_RUN % fields, path.variables()), "project", "run")
 
     def _existing_run(self, path: RunPath, fields: str) -> Any:
         node = self._run_fields(path, fields)
@@ -261,7 +143,7 @@ class Server:
     def _rows(self, path: RunPath, key: str, start: int, stop: int) -> Iterator[dict[str, Any]]:
         """The rows that have a key. A full reply may be only a sample, so its range is halved."""
         spec = {"keys": ["_step", "_timestamp", key], "minStep": start, "maxStep": stop, "samples": _SAMPLES}
-        reply = self._link.query(_HISTORY, _variables(path) | {"specs": [json.dumps(spec)]})
+        reply = self._link.query(_HISTORY, path.variables() | {"specs": [json.dumps(spec)]})
         rows = reply["project"]["run"]["sampledHistory"][0]
         if len(rows) >= _SAMPLES // 2 and stop - start > 1:  # A sample's size is only approximate.
             middle = (start + stop) // 2
@@ -270,52 +152,6 @@ class Server:
         else:
             # The server may include maxStep itself.
             yield from (row for row in rows if start <= row["_step"] < stop)
-
-    def _unsupported(self) -> tuple[str, ...]:
-        return () if self._link.has_feature("ARTIFACT_DIGEST_ALGORITHM") else ("digestAlgorithm",)
-
-    def _artifacts(self, query: str, variables: Mapping[str, str], *owner: str) -> list[ServerArtifact]:
-        route = ("project", *owner, "artifacts")
-        with self._link.translated():
-            nodes = self._link.pages(
-                _sdk_query(query), {**variables, "perPage": 100}, route, self._unsupported()
-            )
-            try:
-                return [_server_artifact(node) for node in nodes]
-            except FileNotFoundError:
-                return []
-
-    def _artifact_node(self, name: str) -> Any:
-        variables = _collection(name)
-        member = variables.pop("collection")
-        variables["name"] = member if ":" in member else f"{member}:latest"
-        query = _sdk_query("ARTIFACT_MEMBERSHIP_BY_NAME")
-        reply = self._link.query(query, {**variables, "includeAliases": True}, self._unsupported())
-        node = descend(reply, "project", "artifactCollectionMembership", "artifact")
-        return None if node is None or node["state"] == "DELETED" else node
-
-    def _about(self, artifact: ServerArtifact, query: str, field: str) -> Any:
-        node = self._artifact_node(_pinned(artifact))
-        return node and descend(self._link.query(_sdk_query(query), {"id": node["id"]}), "artifact", field)
-
-
-def _sdk_query(name: str) -> str:
-    return str(getattr(sdk("wandb.sdk.artifacts._generated"), f"{name}_GQL"))
-
-
-def _variables(path: RunPath) -> dict[str, str]:
-    return {"entity": path.entity, "project": path.project, "run": path.id}
-
-
-def _collection(name: str) -> dict[str, str]:
-    parts = name.split("/", 2)
-    if len(parts) != 3 or not all(parts):
-        raise BadInput(f"'{name}' is not of the form entity/project/artifact")
-    return dict(zip(("entity", "project", "collection"), parts, strict=True))
-
-
-def _pinned(artifact: ServerArtifact) -> str:
-    return f"{artifact.name}:v{artifact.version}"
 
 
 def _holds_tables(kind: Mapping[str, Any]) -> bool:
@@ -326,59 +162,3 @@ def _holds_tables(kind: Mapping[str, Any]) -> bool:
 def _is_dict_with_entries(key: str, keys: Mapping[str, Any]) -> bool:
     is_dict = all(kind["type"] == "map" for kind in keys[key]["typeCounts"])
     return is_dict and any(other.startswith(f"{key}.") for other in keys)
-
-
-def _object(value: Any) -> dict[str, Any]:
-    while isinstance(value, str) and value:
-        value = json.loads(value, strict=False)
-    return dict(value or {})
-
-
-def _microseconds(stamp: str) -> int:
-    moment = datetime.fromisoformat(stamp)
-    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    return (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
-
-
-def _server_run(entity: str, project: str, node: Any) -> ServerRun:
-    return ServerRun(
-        path=RunPath(entity, project, node["name"]),
-        name=node["displayName"] or node["name"],
-        state=node["state"],
-        started=_microseconds(node["createdAt"]),
-        commit=node["commit"] or "",
-        config={
-            key: value["value"] if isinstance(value, dict) and "value" in value else value
-            for key, value in _object(node["config"]).items()
-            if key not in ("_wandb", "wandb_version")
-        },
-        summary=_object(node["summaryMetrics"]),
-        tags=tuple(node["tags"] or ()),
-    )
-
-
-def _collection_name(collection: Any) -> str:
-    project = (collection or {}).get("project")  # Null where the key cannot see it.
-    return f"{project['entity']['name']}/{project['name']}/{collection['name']}" if project else ""
-
-
-def _server_artifact(node: Any) -> ServerArtifact:
-    source = node["artifactSequence"]
-    name = _collection_name(source) or f"unknown/unknown/{source['name']}"
-    version = -1 if node["versionIndex"] is None else node["versionIndex"]  # Not committed yet.
-    ttl = int(node["ttlDurationSeconds"] or 0)
-    return ServerArtifact(
-        name=name,
-        version=version,
-        type=node["artifactType"]["name"],
-        aliases=tuple(
-            each["alias"]
-            for each in node["aliases"]
-            if _collection_name(each["artifactCollection"]) == name and each["alias"] != f"v{version}"
-        ),
-        created=_microseconds(node["createdAt"]),
-        state=node["state"],
-        ttl_seconds=ttl if ttl > 0 else None,
-        ttl_is_inherited=node["ttlIsInherited"],
-        digest_algorithm=node.get("digestAlgorithm") or "MANIFEST_MD5",
-    )

@@ -1,11 +1,16 @@
 """The files of a run on a W&B server."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracebench.adapter import NoSuchRun, Objects, checked_key
+from tracebench.adapter import Change, NoSuchRun, Objects, checked_key
+from tracebench_wandb.server import facts
+from tracebench_wandb.server.facts import Fact
 from tracebench_wandb.server.link import Link, descend
+from tracebench_wandb.server.records import RunPath
+from tracebench_wandb.server.storage import Stored, upload
 
 _LIST = """query RunFiles($entity: String!, $project: String!, $run: String!, $names: [String] = [], $cursor: String) {
   project(name: $project, entityName: $entity) { run(name: $run) {
@@ -26,26 +31,28 @@ _DELETE = """mutation deleteFiles($files: [ID!]!, $projectId: Int) {
 class RunFiles(Objects):
     """The files of a run on a W&B server, as `Objects`."""
 
-    def __init__(self, link: Link, run: Mapping[str, str]) -> None:
-        self._link = link
-        self._run = run
-        self._listing: dict[str, int] | None = None
-        self.location = "wandb://{entity}/{project}/{run}".format_map(run)
+    def __init__(self, link: Link, path: RunPath) -> None:
+        self._link, self._path, self._run = link, path, path.variables()
+        self._listing: dict[str, Stored] | None = None
+        self.location = f"wandb://{'/'.join(path)}"
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
         prefix = folder + "/" if folder else ""
-        yield from sorted(item for item in self._sizes().items() if item[0].startswith(prefix))
+        yield from sorted((key, file.size) for key, file in self.listing().items() if key.startswith(prefix))
 
     def size(self, key: str) -> int | None:
-        return self._sizes().get(key)
+        return file.size if (file := self.listing().get(key)) else None
 
     def open(self, key: str) -> BinaryIO:
-        with self._link.translated():
-            # A signed URL expires, so the listing keeps none.
-            file = self._file(key)
-            if file is None:
-                raise FileNotFoundError(self.place(key))
-            return self._link.download(file["directUrl"], self.place(key), int(file["sizeBytes"] or 0))
+        return self.stored(key).open()
+
+    def part(self, key: str, start: int, length: int) -> bytes:
+        return self.stored(key).part(start, length)
+
+    def stored(self, key: str) -> Stored:
+        if (file := self.listing().get(key)) is None:
+            raise FileNotFoundError(self.place(key))
+        return file
 
     def put_file(self, key: str, source: Path) -> None:
         variables = {**self._run, "files": [checked_key(key)]}
@@ -56,33 +63,47 @@ class RunFiles(Objects):
                 raise NoSuchRun(f"{self.location} is not a run that this key can write to")
             pairs = (header.split(":", 1) for header in created["uploadHeaders"])
             headers = {name: value.strip() for name, value in pairs}
-            self._link.upload(created["files"][0]["uploadUrl"], headers, source)
+            upload(self._link, created["files"][0]["uploadUrl"], headers, source)
             if self._link.has_feature("MARK_RUN_FILES_UPLOADED"):
                 self._link.query(_MARK, variables)["markRunFilesUploaded"]
         if self._listing is not None:
-            self._listing[key] = size
+            self._listing[key] = self._object(key, size)
+
+    def edit(self, key: str, change: Change, scratch: Path) -> bool:
+        self.stored(key).url = None  # An earlier URL may name a version from before another process's edit.
+        return super().edit(key, change, scratch)
 
     def delete(self, key: str) -> None:
         with self._link.translated():
-            if file := self._file(key):
+            # The server describes any file that is named, even one that it does not have.
+            if key in self.listing() and (file := next(self._list([key]), None)):
                 run = descend(self._link.query(_PROJECT_ID, self._run), "project", "run")
                 variables = {"files": [file["id"]], "projectId": int(run["projectId"])}
                 if not self._link.query(_DELETE, variables)["deleteFiles"]["success"]:
                     raise self._link.unreachable(f"it did not delete {self.place(key)}")
-        self._sizes().pop(key, None)
+        self.listing().pop(key, None)
 
     def refresh(self) -> None:
         self._listing = None
 
-    def _sizes(self) -> dict[str, int]:
+    def listing(self) -> dict[str, Stored]:
         if self._listing is None:
             with self._link.translated():
-                self._listing = {file["name"]: int(file["sizeBytes"] or 0) for file in self._list([])}
+                files = [
+                    (each["name"], int(each["sizeBytes"] or 0), each["directUrl"]) for each in self._list([])
+                ]
+            facts.saw(Fact.FILES.of(*self._path), sorted(each[:2] for each in files))
+            self._listing = {each[0]: self._object(*each) for each in files}
         return self._listing
 
-    def _file(self, key: str) -> Any:
-        # The server describes any file that is named, even one that it does not have.
-        return next(self._list([key]), None) if key in self._sizes() else None
+    def _object(self, key: str, size: int, url: str | None = None) -> Stored:
+        fact = Fact.FILE_BYTES.of(*self._path, key)
+        return Stored(self._link, self.place(key), size, fact, partial(self._sign, key), url)
+
+    def _sign(self, key: str) -> str:
+        if (file := next(self._list([key]), None)) is None:
+            raise FileNotFoundError(self.place(key))
+        return str(file["directUrl"])
 
     def _list(self, names: list[str]) -> Iterator[Any]:
         try:

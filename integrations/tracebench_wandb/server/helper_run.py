@@ -6,17 +6,32 @@ WANDB_RUN_ID and its exit hooks, and could replace `wandb.run`.
 
 import json
 import os
+import re
+import secrets
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tracebench_wandb.server.link import Link, sdk
 
-HELPER_RUN = "tracebench-store"
+JOB_TYPE = "tracebench"
+_NAME = "tracebench-store"
 _SLOWEST_BYTES_PER_SECOND = 100_000
+
+
+def is_helper(run_id: str) -> bool:
+    return re.fullmatch(rf"{_NAME}(-[0-9a-f]{{8}})?", run_id) is not None
+
+
+def choose_id(run_ids: Iterable[str]) -> str:
+    """Return the id of a helper run among these, or a new id.
+
+    No fixed id would do: a server refuses the id of a deleted run, and does not show that there was one.
+    """
+    return next(filter(is_helper, run_ids), None) or f"{_NAME}-{secrets.token_hex(4)}"
 
 
 def commit(link: Link, files: Mapping[str, Path], **request: str) -> str:
@@ -79,9 +94,9 @@ def _log(request: Mapping[str, Any], result: Path) -> None:
     with wandb.init(
         entity=request["entity"],
         project=request["project"],
-        id=HELPER_RUN,
-        name=HELPER_RUN,
-        job_type="tracebench",
+        id=request["run"],
+        name=_NAME,
+        job_type=JOB_TYPE,
         resume="allow",
         settings=settings,
     ) as run:

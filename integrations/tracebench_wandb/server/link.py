@@ -1,55 +1,25 @@
-"""Requests to one W&B server: whose key goes with them, how long they are retried, how they fail."""
+"""Requests to one W&B server, and whose key and headers go with them."""
 
+import json
 import os
 import re
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, TypeVar
 from urllib.parse import urljoin, urlsplit
 
-from tracebench.adapter import BadInput, TraceBenchError, Unreachable, import_extra
+from tracebench.adapter import BadInput, TraceBenchError, Unreachable, dependencies, import_extra
+from tracebench_wandb.server.failures import Failure, network_failure, reset_of, retried, status_failure
 
 T = TypeVar("T")
 
 _FEATURES = "query ServerFeaturesQuery { serverInfo { features { name isEnabled } } }"
-_CAUSES = {
-    401: "the API key was refused (401); set WANDB_API_KEY or run `wandb login`",
-    403: "access was denied (403)",
-    404: "the address was not found (404)",
-    429: "the rate limit was reached (429)",
-}
+_SHORTEST_SECRET = 8
 
 
 def sdk(module: str) -> Any:
     return import_extra(module, "wandb", "Reading from a W&B server")
-
-
-class _Failure(Exception):
-    """A failed request, with how long it is worth retrying."""
-
-    def __init__(self, cause: str, patience: float = 0) -> None:
-        super().__init__(cause)
-        self.patience = patience  # The most seconds for which trying again is worthwhile.
-
-
-def _status_failure(status: int) -> _Failure:
-    is_passing = status in (408, 429) or status >= 500
-    return _Failure(_CAUSES.get(status, f"it answered HTTP {status}"), float("inf") if is_passing else 0)
-
-
-def _network_failure(text: str) -> _Failure | None:
-    if re.search("connection refused|actively refused", text, re.IGNORECASE):
-        return _Failure("the connection was refused", 1)
-    if re.search("no such host|NameResolutionError", text):
-        return _Failure("its name could not be resolved", 1)
-    if re.search("timeout|timed out|deadline exceeded|respond in time", text, re.IGNORECASE):
-        return _Failure("it did not answer in time")
-    if re.search("EOF|connection (reset|aborted|broken)", text, re.IGNORECASE):
-        return _Failure("the connection was dropped", 5)
-    return None
 
 
 def _without_credentials(url: str) -> str:
@@ -60,7 +30,8 @@ def _without_credentials(url: str) -> str:
 class Link:
     """An authenticated connection to one W&B server, with retries.
 
-    GraphQL goes through the SDK's own transport, so its proxies and identity tokens apply.
+    GraphQL goes through the SDK's own transport, so its proxies and identity tokens apply, and it paces
+    requests by the server's RateLimit headers.
     The SDK's Run and paginator objects are not used. They take an empty reply for the end of a list,
     keep every page in memory, and make a folder for each run.
     """
@@ -93,6 +64,9 @@ class Link:
                 )
 
     def unreachable(self, cause: str) -> Unreachable:
+        dependencies.saw_volatile()
+        for value in self._extra_headers().values() if self._setup else ():
+            cause = cause.replace(value, "[header]") if len(value) >= _SHORTEST_SECRET else cause
         if key := getattr(self._auth, "api_key", None) or os.environ.get("WANDB_API_KEY"):
             cause = cause.replace(key, "[key]")
         cause = re.sub(r"(https?://)(?:[^/\s]*@)?([^\s?]*)\S*", r"\1\2", cause)
@@ -120,13 +94,16 @@ class Link:
                 named = re.search(r"\bHTTP (\d{3})\b", str(error))
                 status = int(named[1]) if named else getattr(error.response, "http_status", 0)
                 if status >= 300:
-                    raise _status_failure(status) from None
-                raise _network_failure(str(error)) or _Failure(str(error)) from None
+                    raise status_failure(
+                        status, self._seconds_to_reset() if status == 429 else None
+                    ) from None
+                raise network_failure(str(error)) or Failure(str(error)) from None
             # The SDK's own FileNotFoundError must not be taken for a missing object.
             except OSError as error:
-                raise _Failure(f"the SDK could not run: {error}") from None
+                raise Failure(f"the SDK could not run: {error}") from None
 
-        return self._retried(send)
+        with self.translated():
+            return self.retried(send)
 
     def pages(
         self, text: str, variables: Mapping[str, Any], route: tuple[str, ...], omit: tuple[str, ...] = ()
@@ -154,46 +131,6 @@ class Link:
             self._features = {each["name"] for each in features if each and each["isEnabled"]}
         return name in self._features
 
-    def download(self, url: str, place: str, size: int | None = None) -> BinaryIO:
-        """Return the bytes in a file that has no name, so that no copy outlives the stream."""
-
-        def receive(stream: BinaryIO) -> None:
-            stream.seek(0)
-            stream.truncate()
-            with self._request("GET", url) as reply:
-                if reply.status_code == 404:
-                    raise FileNotFoundError(place)
-                if reply.status_code != 200:
-                    raise _status_failure(reply.status_code)
-                for chunk in reply.iter_content(1 << 20):
-                    stream.write(chunk)
-            if size and not stream.tell():
-                raise _Failure(f"it sent nothing for {place}")
-            stream.seek(0)
-
-        try:
-            stream = cast(BinaryIO, tempfile.TemporaryFile())  # noqa: SIM115
-        except OSError as error:
-            raise self.unreachable(f"there is nowhere to put a download: {error}") from None
-        try:
-            self._retried(lambda: receive(stream))
-        except BaseException:
-            stream.close()
-            raise
-        return stream
-
-    def upload(self, url: str, headers: Mapping[str, str], source: Path) -> None:
-        def send() -> None:
-            # Given an empty stream, requests would send chunks, which object stores refuse.
-            with (
-                source.open("rb") as stream,
-                self._request("PUT", url, headers, stream if source.stat().st_size else b"") as reply,
-            ):
-                if reply.status_code >= 300:
-                    raise _status_failure(reply.status_code)
-
-        self._retried(send)
-
     def environment(self) -> dict[str, str]:
         """The environment for a child process: this server and key, and nothing about the user's run."""
         kept = ["ERROR_REPORTING", "INSECURE_DISABLE_SSL", "CREDENTIALS_FILE", "HTTP_PROXY", "HTTPS_PROXY"]
@@ -211,25 +148,31 @@ class Link:
             environment["WANDB_IDENTITY_TOKEN_FILE"] = str(Path(auth.path).absolute())
         return environment | {"WANDB_BASE_URL": self.address}
 
-    def _retried(self, attempt: Callable[[], T]) -> T:
-        started, pause = time.monotonic(), 0.1
-        with self.translated():
-            while True:
-                try:
-                    return attempt()
-                except _Failure as failure:
-                    if time.monotonic() - started + pause > min(failure.patience, self.timeout):
-                        raise
-                time.sleep(pause)
-                pause = min(pause * 2, 4)
+    def retried(self, attempt: Callable[[], T]) -> T:
+        return retried(attempt, self.timeout)
+
+    def _seconds_to_reset(self) -> float | None:
+        """Ask when the rate limit ends. The SDK's transport does not pass on a reply's headers."""
+        body, headers = json.dumps({"query": _FEATURES}), {"Content-Type": "application/json"}
+        with suppress(Failure), self.request("POST", "graphql", headers, body) as reply:
+            return reset_of(reply.headers) if reply.status_code == 429 else None
+        return None
+
+    def _extra_headers(self) -> dict[str, str]:
+        """The user's headers, such as a gateway's token. They belong to the configured host and its storage."""
+        return dict((self._is_configured_host and self._sdk_setup().settings.x_extra_http_headers) or {})
 
     @contextmanager
-    def _request(
+    def request(
         self, method: str, url: str, headers: Mapping[str, str] | None = None, data: Any = None
     ) -> Iterator[Any]:
         requests = sdk("requests")
         self._http = self._http or requests.Session()
-        url, headers, auth = urljoin(self.address + "/", url), dict(headers or {}), None
+        url, headers, auth = (
+            urljoin(self.address + "/", url),
+            {**self._extra_headers(), **(headers or {})},
+            None,
+        )
         target = urlsplit(url)
         # A signed URL carries its own authority, and a bucket must never see the key.
         if target[:2] == urlsplit(self.address)[:2] and not target.query:
@@ -250,8 +193,8 @@ class Link:
             ) as reply:
                 yield reply
         except requests.RequestException as error:
-            fallback = _Failure(f"a transfer failed ({type(error).__name__})")
-            raise _network_failure(str(error).replace(target.query, "")) or fallback from None
+            fallback = Failure(f"a transfer failed ({type(error).__name__})")
+            raise network_failure(str(error).replace(target.query, "")) or fallback from None
 
     def _sdk_setup(self) -> Any:
         return sdk("wandb.sdk.wandb_setup").singleton()

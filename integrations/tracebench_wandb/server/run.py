@@ -1,13 +1,14 @@
 """A run on a W&B server. Our files are among the run's, labels are summary keys, and blobs are in an artifact."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 from urllib.parse import quote
 
 from tracebench.adapter import BadInput, Holder, NoSuchRun, Objects, RunIdentity
+from tracebench.adapter.evidence import Users
 from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, OWN, Source
 from tracebench_wandb.run import (
     BLOBS_FOLDER,
@@ -18,8 +19,12 @@ from tracebench_wandb.run import (
     WandbRun,
     capsule_artifact_name,
 )
-from tracebench_wandb.server.api import RunPath, Server, ServerArtifact, ServerRun
+from tracebench_wandb.server.api import Server
+from tracebench_wandb.server.artifacts import HiddenProject
+from tracebench_wandb.server.records import RunPath, ServerArtifact, ServerRun
 from tracebench_wandb.server.source import ServerSource, end_of
+
+_UNSEEN = "W&B shows only runs that called `use_artifact`, in projects that this key can see"
 
 
 def address_of(base_url: str, entity: str, project: str) -> str:
@@ -30,14 +35,13 @@ def address_of(base_url: str, entity: str, project: str) -> str:
 class _ArtifactFiles(Objects):
     """The files of one artifact version, as read-only `Objects`."""
 
-    def __init__(self, server: Server, artifact: ServerArtifact | None) -> None:
-        self._server, self._artifact = server, artifact
-        self.location = f"{artifact.name}:v{artifact.version}" if artifact else BLOBS_TYPE
+    def __init__(self, server: Server, find: Callable[[], ServerArtifact | None], location: str) -> None:
+        self._artifacts, self._find, self.location = server.artifacts, find, location
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
         try:
-            entries = self._server.entries(self._artifact) if self._artifact else []
+            entries = self._artifacts.entries(artifact) if (artifact := self._find()) else []
         except FileNotFoundError:
             return {}
         return {each.path: each.size for each in entries if not each.ref}
@@ -49,9 +53,9 @@ class _ArtifactFiles(Objects):
         return self._sizes.get(key)
 
     def open(self, key: str) -> BinaryIO:
-        if self._artifact is None or key not in self._sizes:
+        if key not in self._sizes or (artifact := self._find()) is None:
             raise FileNotFoundError(self.place(key))
-        return self._server.open_entry(self._artifact, key)
+        return self._artifacts.open_entry(artifact, key)
 
     def put_file(self, key: str, source: Path) -> NoReturn:
         self.delete(key)
@@ -109,19 +113,28 @@ class RunOnServer(WandbRun):
     def holder(self, holder_id: str) -> Holder | None:
         if holder_id == IN_THE_RUN:
             return Holder(holder_id, self.attachments().below(BLOBS_FOLDER))
-        artifact = self._server.artifact(holder_id)
+        find = partial(self._server.artifacts.find, holder_id)
+        try:
+            artifact = find()
+        except HiddenProject:
+            # Reading its files says why they are unknown, and sealing again moves them to this project.
+            return Holder(holder_id, _ArtifactFiles(self._server, find, holder_id), deleted=True)
         if artifact is None or artifact.state != "COMMITTED":
             return None
-        return Holder(
-            holder_id, _ArtifactFiles(self._server, artifact), False, end_of(artifact), self._commit
-        )
+        files = _ArtifactFiles(self._server, lambda: artifact, artifact.pinned)
+        return Holder(holder_id, files, False, end_of(artifact), self._commit)
 
     def current_holder(self) -> Holder:
-        return Holder("", _ArtifactFiles(self._server, None), commit=self._commit)
+        return Holder("", _ArtifactFiles(self._server, lambda: None, BLOBS_TYPE), commit=self._commit)
 
     def _commit(self, blobs: Mapping[str, Path]) -> str:
-        artifact = self._server.log_artifact(self._run.path, BLOBS_TYPE, BLOBS_TYPE, blobs, BLOBS_NOTE)
-        return f"{artifact.name}:v{artifact.version}"
+        return self._server.log_artifact(self._run.path, BLOBS_TYPE, BLOBS_TYPE, blobs, BLOBS_NOTE).pinned
+
+    def users_of(self, models: Collection[str]) -> Users:
+        uses = [each for each in self._server.artifacts.uses(self._run.path) if each.artifact in models]
+        found = {user for each in uses for user in each.users if user.locator != "/".join(self._run.path)}
+        is_cut = any(each.has_more for each in uses)
+        return Users(sorted(found), _UNSEEN + ("; more runs used it than the server named" if is_cut else ""))
 
     def finished_capsule(self, files: Mapping[str, Path]) -> None:
         name = capsule_artifact_name(self.identity.id)

@@ -2,23 +2,26 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property, partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from tracebench.adapter import Evidence, Objects, State, TraceBenchError, instants
+from tracebench.adapter import Evidence, Gap, Objects, State, TraceBenchError, instants
 from tracebench.adapter.evidence import Logged
 from tracebench_wandb.evidence.artifacts import checked
-from tracebench_wandb.evidence.source import Account, Artifact, File, Named, Source, Table
+from tracebench_wandb.evidence.source import Account, Artifact, File, Named, Source, Table, metrics_in
 from tracebench_wandb.offline.log import tables_in
-from tracebench_wandb.server.api import Entry, RunPath, Server, ServerArtifact, ServerRun
+from tracebench_wandb.server.api import Server
+from tracebench_wandb.server.artifacts import HiddenProject, is_in_registry
+from tracebench_wandb.server.records import Entry, RunPath, ServerArtifact, ServerRun
 
 _METADATA_LIMIT = 16 << 20
 _CLOCK_SKEW = 1_000_000
 _UPLOAD_LAG = 60_000_000
 """A server dates a version to the second and when it arrives, which is after the job logged it."""
-_ENDED = ("finished", "failed")
+ENDED = ("finished", "failed")
+KILLED = ("crashed", "killed")
 _PIN = 'run.use_artifact("{name}:{alias}")  # the run then names the version that it got'
 
 
@@ -28,15 +31,33 @@ def end_of(artifact: ServerArtifact) -> int | None:
 
 def files_of(server: Server, artifact: ServerArtifact) -> list[File]:
     def open_checked(entry: Entry) -> BinaryIO:
-        place = f"{entry.path} of {artifact.name}:v{artifact.version}"
+        place = f"{entry.path} of {artifact.pinned}"
         return checked(
-            server.open_entry(artifact, entry.path), entry.digest, artifact.digest_algorithm, place
+            server.artifacts.open_entry(artifact, entry.path), entry.digest, artifact.digest_algorithm, place
         )
 
     return [
         File(entry.path, entry.size, entry.ref, entry.is_versioned, partial(open_checked, entry))
-        for entry in server.entries(artifact)
+        for entry in server.artifacts.entries(artifact)
     ]
+
+
+def _once(list_files: Callable[[], list[File]]) -> Callable[[], list[File]]:
+    """Remember a failure as well as a result, since each failure can take a whole timeout."""
+
+    @cache
+    def outcome() -> list[File] | Exception:
+        try:
+            return list_files()
+        except (TraceBenchError, FileNotFoundError) as error:
+            return error
+
+    def files() -> list[File]:
+        if isinstance(found := outcome(), Exception):
+            raise found
+        return found
+
+    return files
 
 
 def as_artifact(server: Server, found: ServerArtifact, is_used: bool = False) -> Artifact:
@@ -51,20 +72,21 @@ def as_artifact(server: Server, found: ServerArtifact, is_used: bool = False) ->
         found.type,
         f"{'used' if is_used else found.type} artifact {name}:v{found.version}"
         + (f" ({aliases})" if aliases else ""),
-        cache(partial(files_of, server, found)),
+        _once(partial(files_of, server, found)),
         instead,
         end_of(found),
         "its TTL is its team's default" if found.ttl_seconds and found.ttl_is_inherited else None,
         is_used,
         Logged(found.created - _UPLOAD_LAG, found.created + 2 * _CLOCK_SKEW),
+        id=found.id,
     )
 
 
 def artifacts_of(server: Server, path: RunPath) -> list[Artifact]:
-    logged = sorted(server.logged_artifacts(path), key=lambda each: (each.name, each.version))
+    logged, used = server.artifacts.lineage(path)
     return [
-        *(as_artifact(server, each) for each in logged),
-        *(as_artifact(server, each, is_used=True) for each in server.used_artifacts(path)),
+        *(as_artifact(server, each) for each in sorted(logged, key=lambda each: (each.name, each.version))),
+        *(as_artifact(server, each, is_used=True) for each in used),
     ]
 
 
@@ -77,15 +99,27 @@ class ServerSource(Source):
     @cached_property
     def account(self) -> Account:  # type: ignore[override]
         run = self._run
-        account = Account(run.started, run.config, run.commit)
-        if run.state not in _ENDED:
-            account.gaps.append(f"the run is {run.state}, so some of what it logged may not have arrived")
-        # The image is a hint, which requirements outrank. A failed listing is reported with the other files.
-        with suppress(TraceBenchError, FileNotFoundError, ValueError, AttributeError, RecursionError):
-            if self._files.size("requirements.txt") is None:
-                metadata = json.loads(self._files.read("wandb-metadata.json", _METADATA_LIMIT))
-                account.image = str(metadata.get("docker") or "")
+        environment = run.environment or self._metadata()
+        account = Account(
+            run.started,
+            run.config,
+            run.commit,
+            image=str(environment.get("docker") or ""),
+            name=run.name,
+            job_type=run.job_type,
+            program=str(environment.get("program") or ""),
+            metrics=set(metrics_in(run.summary)),
+        )
+        if run.state not in ENDED:
+            why = f"the run is {run.state}, so some of what it logged may not have arrived"
+            account.gaps.append(Evidence(State.UNKNOWN, why, gap=Gap.KILLED if run.state in KILLED else None))
         return account
+
+    def _metadata(self) -> dict[str, Any]:
+        # It holds only hints. A failed listing is reported with the other files.
+        with suppress(TraceBenchError, FileNotFoundError, ValueError, TypeError, RecursionError):
+            return dict(json.loads(self._files.read("wandb-metadata.json", _METADATA_LIMIT)))
+        return {}
 
     def listings(self) -> Iterator[tuple[Objects, Iterator[tuple[str, int]]]]:
         yield self._files, self._files.walk()
@@ -101,16 +135,24 @@ class ServerSource(Source):
 
     def named(self, name: str, selector: str) -> Named | None:
         server, run = self._server, self._run
-        whole = "/".join([*run.path[: 2 - name.count("/")], name])
-        found, is_version = server.artifact(f"{whole}:{selector}"), re.fullmatch(r"v\d+", selector)
+        artifacts, is_version = server.artifacts, re.fullmatch(r"v\d+", selector)
+        whole = artifacts.whole_name(name, run.path)
+        try:
+            found = artifacts.find(f"{whole}:{selector}")
+        except HiddenProject:
+            if is_version or is_in_registry(whole):
+                raise
+            return None  # `library/llama3:8b` has the same shape.
         if found is None:
-            # `llama3:8b` has the same shape.
-            if not (is_version or server.artifact(f"{whole}:latest")):
+            # So has `llama3:8b`.
+            if not (is_version or is_in_registry(whole) or artifacts.find(f"{whole}:latest")):
                 return None
             return Named(Artifact(name, "", "", list, Evidence(State.LOST, "deleted from the project")))
         if is_version:
             return Named(as_artifact(server, found))
-        versions = {each.version: each for each in server.versions(whole, found.type)}
+        every = artifacts.versions(whole, found.type)
+        # A linked version has the number and date of its source, which do not say when it was linked.
+        versions = {each.version: each for each in every if each.name == whole}
         ended = self._last_activity()
         # An alias keeps no history, but the dates of versions can leave only one possible target.
         is_proved = (
@@ -119,11 +161,12 @@ class ServerSource(Source):
             and versions[0].created < run.started < ended < versions[1].created
         )
         moved = not is_proved and found.created > ended
+        today = (found.member or found.pinned).rpartition(":")[2]
         reference = Evidence(
             State.REFERENCE,
-            "then v0" if is_proved else f"today v{found.version}{', made after the run' if moved else ''}",
+            "then v0" if is_proved else f"today {today}{', made after the run' if moved else ''}",
             _PIN.format(name=name, alias=selector),
-            history=tuple(sorted(each.created for each in versions.values())),
+            history=tuple(sorted(each.created for each in every)),
             proved=is_proved,
             moved=moved,
         )
@@ -132,7 +175,7 @@ class ServerSource(Source):
     def _last_activity(self) -> int:
         summary = self._run.summary
         runtime, logged = summary.get("_runtime"), summary.get("_timestamp")
-        if self._run.state not in _ENDED or not isinstance(runtime, int | float):
+        if self._run.state not in ENDED or not isinstance(runtime, int | float):
             return instants.now()
         # The runtime is in whole seconds, and leaves out the time between a run's attempts.
         last = max(self._run.started / 1e6 + runtime + 1, logged if isinstance(logged, int | float) else 0)

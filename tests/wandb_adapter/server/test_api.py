@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.wandb_server import API_KEY, WandbServer
 from tracebench.errors import BadInput, NoSuchRun, Unreachable
-from tracebench_wandb.server.api import RunPath, Server
+from tracebench_wandb.server.api import Server
+from tracebench_wandb.server.records import RunPath
 
 wandb = pytest.importorskip("wandb")
 
@@ -69,8 +70,8 @@ def test_runs_stream_by_page_with_no_request_per_run(wandb_server, api, capfd):
 def test_what_is_not_there_is_not_a_failure(stored, api):
     absent = RUN._replace(id="other")
     assert api.run(absent) is None
-    assert api.artifact("team/lab/data:v0") is None
-    assert api.versions("team/lab/data", "dataset") == []
+    assert api.artifacts.find("team/lab/data:v0") is None
+    assert api.artifacts.versions("team/lab/data", "dataset") == []
     with pytest.raises(FileNotFoundError):
         api.files(RUN).open("other.txt")
     with pytest.raises(NoSuchRun):
@@ -92,14 +93,14 @@ def test_failure_to_look_is_unreachable_and_names_its_cause(wandb_server, stored
 
 
 def test_empty_reply_is_not_an_empty_list(wandb_server, stored, api):
-    api.logged_artifacts(RUN)
+    api.artifacts.lineage(RUN)
     wandb_server.faults = {"/graphql": "empty"}
     for look in (
         lambda: list(api.runs("team", "lab")),
         lambda: list(api.files(RUN).walk()),
-        lambda: api.logged_artifacts(RUN),
-        lambda: api.artifact("team/lab/data:v0"),
-        lambda: api.versions("team/lab/data", "dataset"),
+        lambda: api.artifacts.lineage(RUN).logged,
+        lambda: api.artifacts.find("team/lab/data:v0"),
+        lambda: api.artifacts.versions("team/lab/data", "dataset"),
     ):
         with pytest.raises(Unreachable, match="empty"):
             look()
@@ -170,31 +171,33 @@ def test_artifacts_report_ttl_aliases_lineage_and_deletion(wandb_server, api):
         for artifact in (first, dataset("data", "1"), dataset("data", "2", ttl=None)):
             run.log_artifact(artifact, aliases=["best"]).wait()
         run.use_artifact("data:v0")
-    versions = api.versions("team/lab/data", "dataset")
+    versions = api.artifacts.versions("team/lab/data", "dataset")
     assert [(each.ttl_seconds, each.ttl_is_inherited) for each in versions] == [
         (86400, False),
         (3600, True),
         (None, False),
     ]
-    assert api.logged_artifacts(RUN) == versions
-    assert api.used_artifacts(RUN) == versions[:1]
-    assert api.artifact("team/lab/data:best") == versions[2]
+    assert api.artifacts.lineage(RUN).logged == versions
+    assert api.artifacts.lineage(RUN).used == versions[:1]
+    assert api.artifacts.find("team/lab/data:best") == versions[2]
     assert set(versions[2].aliases) == {"best", "latest"}
-    assert api.producer(versions[0]) == RUN
-    entries = [(each.path, each.size, bool(each.ref), each.is_versioned) for each in api.entries(versions[0])]
+    entries = [
+        (each.path, each.size, bool(each.ref), each.is_versioned)
+        for each in api.artifacts.entries(versions[0])
+    ]
     assert entries == [("outside.txt", 7, True, False), ("rows.txt", 1, False, False)]
 
     wandb_server.artifact("lab", "data:v0").files["rows.txt"] = b"changed"
-    with api.open_entry(versions[0], "rows.txt") as stream:
+    with api.artifacts.open_entry(versions[0], "rows.txt") as stream:
         assert stream.read() == b"changed"
 
     wandb.Api().artifact("team/lab/data:v0").delete()
-    assert api.artifact("team/lab/data:v0") is None
-    assert api.used_artifacts(RUN)[0].state == "DELETED"
+    assert api.artifacts.find("team/lab/data:v0") is None
+    assert api.artifacts.lineage(RUN).used[0].state == "DELETED"
     with pytest.raises(FileNotFoundError):
-        api.open_entry(versions[0], "rows.txt")
+        api.artifacts.open_entry(versions[0], "rows.txt")
     with pytest.raises(FileNotFoundError):
-        api.entries(versions[0])
+        api.artifacts.entries(versions[0])
 
 
 def test_summary_write_that_loses_a_race_is_repeated(wandb_server, stored, api):
@@ -231,11 +234,11 @@ def test_failed_run_keeps_its_state_summary_and_history(wandb_server, api, monke
 
     assert first == again
     assert (first.version, first.ttl_seconds) == (0, None)
-    assert api.logged_artifacts(RUN).count(first) == 1
+    assert api.artifacts.lineage(RUN).logged.count(first) == 1
     assert stored.logged[-1].files == {"a/capsule.json": b"{}"}
     assert stored.state == "failed"
     assert json.dumps([stored.config, stored.history, stored.summary]) == before
-    assert [id for _, id in wandb_server.runs] == ["one", "tracebench-store"]
+    assert [run.name for run in wandb_server.runs.values()][1:] == ["tracebench-store"]
 
 
 def test_refused_artifact_is_unreachable_even_when_wandb_is_disabled(wandb_server, stored, monkeypatch):

@@ -115,7 +115,7 @@ def test_attaching_keeps_a_failed_runs_history_summary_and_state(wandb_server, o
 def test_what_could_not_be_read_is_unknown_never_missing(wandb_server, cli, fault):
     os.environ["WANDB_HTTP_TIMEOUT"] = "1"
     wandb_server.add_run("lab", "run")
-    wandb_server.faults["RunOutputArtifacts"] = fault
+    wandb_server.faults["RunLineage"] = fault
     assert model_of(cli, "run")["state"] == "unknown"
     wandb_server.faults["graphql"] = fault
     assert cli("audit-run", "team/lab/run").code == 3

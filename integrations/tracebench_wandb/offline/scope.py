@@ -1,6 +1,5 @@
-"""The runs of a project on a server, or below a folder."""
+"""The runs below a folder."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,65 +23,9 @@ from tracebench_wandb.locators import RunFolder, folder_at
 from tracebench_wandb.offline.files import own_files
 from tracebench_wandb.offline.log import read_log, records_of
 from tracebench_wandb.offline.run import FolderRun
-from tracebench_wandb.server.api import Entry, RunPath, Server, ServerArtifact, ServerRun
-from tracebench_wandb.server.helper_run import HELPER_RUN
-from tracebench_wandb.server.run import RunOnServer, address_of
 
 _RECORDS_BEFORE_THE_START = 5
 _PASSED_OVER = (".git", ".venv", "node_modules", "site-packages", "mlruns", "mlartifacts", "latest-run")
-
-
-def _tags(names: Sequence[str]) -> dict[str, str]:
-    return dict.fromkeys(names, "")
-
-
-class _SharingServer(Server):
-    """A server client that caches the artifact lookups that many runs share."""
-
-    def __init__(self, base_url: str | None) -> None:
-        super().__init__(base_url)
-        self._memo = Memo(512)
-
-    def artifact(self, name: str) -> ServerArtifact | None:
-        def is_final(found: ServerArtifact | None) -> bool:
-            return found is not None or "/tracebench-" not in name  # Sealing makes these.
-
-        return self._memo.get(("artifact", name), partial(super().artifact, name), is_final)
-
-    def versions(self, name: str, type: str) -> list[ServerArtifact]:
-        return self._memo.get(("versions", name), partial(super().versions, name, type))
-
-    def entries(self, artifact: ServerArtifact) -> list[Entry]:
-        key = ("entries", artifact.name, artifact.version)
-        return self._memo.get(key, partial(super().entries, artifact), lambda found: len(found) < 1000)
-
-
-class ProjectScope(Scope):
-    """The runs of one project on a W&B server."""
-
-    def __init__(self, base_url: str | None, entity: str, project: str) -> None:
-        self._server, self._entity, self._project = _SharingServer(base_url), entity, project
-        self.handle = Handle("wandb", f"{entity}/{project}", self._server.address)
-        self.title = f"{entity}/{project} in {self._server.address}"
-
-    def runs(self, query: str | None) -> Iterator[Listed]:
-        try:
-            filters = dict(json.loads(query or "{}"))
-        except (ValueError, TypeError):
-            raise BadInput('for W&B, --filter is a JSON object, such as {"config.stage": "prod"}') from None
-        runs = self._server.runs(self._entity, self._project, filters)
-        return (self._listed(run) for run in runs if run.path.id != HELPER_RUN)
-
-    def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
-        found = (self._server.run(RunPath(*key.split("/", 2))) for key in keys)
-        return (self._listed(run) for run in found if run)
-
-    def _listed(self, run: ServerRun) -> Listed:
-        key, address = "/".join(run.path), address_of(self._server.address, *run.path[:2])
-        identity = RunIdentity("wandb", run.path.id, run.name or run.path.id, address)
-        return Listed(
-            key, identity, key, run.started, _tags(run.tags), partial(RunOnServer, self._server, run)
-        )
 
 
 def _runs_in(folder: Path) -> tuple[dict[str, list[RunFolder]], list[Path]]:
@@ -123,7 +66,7 @@ class FolderScope(Scope):
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
         self.handle, self.title = Handle("wandb", str(self._root)), str(root)
-        self._beside = cache(_runs_in)
+        self._beside, self._memo = cache(_runs_in), Memo(64)
 
     def runs(self, query: str | None) -> Iterator[Listed]:
         if query:
@@ -159,10 +102,10 @@ class FolderScope(Scope):
             runs, others = _runs_in(folder)
             waiting += reversed(others)
             for places in runs.values():
-                yield from _listed(places)
+                yield from _listed(places, self._memo)
 
     def _with_id(self, place: RunFolder) -> Iterator[Listed]:
-        return _listed(self._beside(place.folder.parent)[0][place.id] or [place])
+        return _listed(self._beside(place.folder.parent)[0][place.id] or [place], self._memo)
 
     def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
         for key in keys:
@@ -184,7 +127,7 @@ def _without_copies(attempts: list[tuple[RunFolder, Any]]) -> list[list[tuple[Ru
     return [named] if named else [[each] for each in attempts]
 
 
-def _listed(places: list[RunFolder]) -> Iterator[Listed]:
+def _listed(places: list[RunFolder], memo: Memo) -> Iterator[Listed]:
     """List the runs in folders that share an id, one for each project. Only the start of each log is read."""
     by_project: dict[str | None, list[tuple[RunFolder, Any]]] = defaultdict(list)
     for place in places:
@@ -200,8 +143,8 @@ def _listed(places: list[RunFolder]) -> Iterator[Listed]:
             RunIdentity("wandb", own[0].id, name, str(every[-1].folder)),
             str(own[-1].folder),
             starts[0].start_time.ToMicroseconds() if starts else _started_without_start(own[0]),
-            _tags([tag for start in starts for tag in start.tags]),
-            partial(_open, own[-1], every),
+            {tag: "" for start in starts for tag in start.tags},
+            partial(_open, own[-1], every, memo),
             "\0".join(str(place.folder) for place in every),
             is_unlabelled=not starts,
         )
@@ -222,5 +165,5 @@ def _started_without_start(place: RunFolder) -> int:
         return int(place.folder.stat().st_mtime * 1e6)
 
 
-def _open(place: RunFolder, beside: list[RunFolder]) -> TrackedRun:
-    return FolderRun(read_log(place, beside))
+def _open(place: RunFolder, beside: list[RunFolder], memo: Memo) -> TrackedRun:
+    return FolderRun(read_log(place, beside), memo)

@@ -1,0 +1,27 @@
+"""Find the source code that a run saved or named."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from tracebench.adapter import Evidence, State, TraceBenchError
+from tracebench_wandb.evidence.artifacts import artifact_evidence
+from tracebench_wandb.evidence.source import Account, Artifact
+
+
+def code_evidence(account: Account, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Evidence | None:
+    """Return the best kept of a code artifact, a saved script and a commit."""
+    return min(
+        _candidates(account, paths, artifacts), key=lambda each: list(State).index(each.state), default=None
+    )
+
+
+def _candidates(account: Account, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Iterator[Evidence]:
+    if code := next((each for each in reversed(artifacts) if each.type == "code" and not each.is_used), None):
+        found = [code.instead or Evidence(State.UNKNOWN, f"{code.source} could not be read")]
+        with suppress(TraceBenchError, FileNotFoundError):
+            found = found if code.instead else list(artifact_evidence(code, code.files(), code.source))
+        yield from sorted(found, key=lambda each: list(State).index(each.state))[-1:]
+    if script := next((path for path in paths if path.startswith("code/")), None):
+        yield Evidence(State.STORED, f"file {script}")
+    if account.commit:
+        yield Evidence(State.PINNED, f"commit {account.commit}", warning="uncommitted changes are not in it")

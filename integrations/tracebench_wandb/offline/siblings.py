@@ -1,0 +1,57 @@
+"""Find the runs beside an offline run that name a model which it logged."""
+
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from tracebench.adapter import Memo, TraceBenchError, dependencies, instants
+from tracebench.adapter.evidence import User, Users
+from tracebench_wandb.evidence.config import ARTIFACT_NAME, flattened
+from tracebench_wandb.locators import RunFolder, folder_at
+from tracebench_wandb.offline.log import Log, read_log
+
+_UNSEEN = "offline, W&B records no use of an artifact: only runs in the same folder that name it are found"
+
+
+class _Sibling(NamedTuple):
+    """A run folder, with the project and collection of each artifact that it names."""
+
+    folder: Path
+    id: str
+    name: str
+    started: int
+    artifacts: frozenset[tuple[str, str]]
+    is_whole: bool
+
+
+def users_beside(log: Log, models: Collection[str], memo: Memo) -> Users:
+    parent, wanted = log.folders[-1].parent, {(log.project, name) for name in models}
+    siblings = memo.get(("siblings", parent), partial(_siblings_in, parent))
+    later = [
+        each for each in siblings if each.folder not in log.folders and each.started >= log.account.started
+    ]
+    found = {each.id: User(str(each.folder), each.name) for each in later if each.artifacts & wanted}
+    unread = sum(not each.is_whole for each in later)
+    return Users(list(found.values()), _UNSEEN + (f"; {unread} could not be read in full" if unread else ""))
+
+
+def _siblings_in(parent: Path) -> list[_Sibling]:
+    dependencies.saw_path(parent)
+    folders = sorted(each for each in parent.glob("*run-*") if not each.is_symlink())
+    return [_sibling(place) for place in map(folder_at, folders) if place]
+
+
+def _sibling(place: RunFolder) -> _Sibling:
+    try:
+        log = read_log(place, [place])
+    except (OSError, TraceBenchError):
+        dependencies.saw_volatile()
+        return _Sibling(place.folder, place.id, place.id, instants.now(), frozenset(), False)
+    texts = [*(each.name for each in log.used), *(value for _, value in flattened(log.account.config))]
+    paths = [[log.project, *name[1].split("/")] for name in map(ARTIFACT_NAME.fullmatch, texts) if name]
+    artifacts = frozenset((path[-2], path[-1]) for path in paths)
+    account = log.account
+    return _Sibling(
+        place.folder, log.id, account.name or log.id, account.started, artifacts, not account.gaps
+    )

@@ -1,0 +1,159 @@
+"""A W&B server's runs and artifacts as typed values, and how they are read from its replies.
+
+Times are microseconds since 1970 UTC.
+"""
+
+import json
+import re
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+
+class RunPath(NamedTuple):
+    """The entity, project and id that identify a run on a server."""
+
+    entity: str
+    project: str
+    id: str
+
+    def variables(self) -> dict[str, str]:
+        return {"entity": self.entity, "project": self.project, "run": self.id}
+
+
+@dataclass(frozen=True)
+class ServerRun:
+    """A run's metadata, config and summary, as the server returns them."""
+
+    path: RunPath
+    name: str
+    state: str
+    started: int
+    commit: str
+    config: dict[str, Any]
+    summary: dict[str, Any]
+    tags: tuple[str, ...]
+    job_type: str
+    environment: dict[str, Any]
+    """Its program and image. An older SDK puts them only in `wandb-metadata.json`."""
+    progress: tuple[object, ...]
+    """Its last heartbeat and the length of its history, which change whenever a job writes to it."""
+
+
+class Entry(NamedTuple):
+    """One file in an artifact's manifest."""
+
+    path: str
+    size: int
+    digest: str
+    ref: str | None
+    is_versioned: bool  # A reference that has a versionID.
+
+
+@dataclass(frozen=True)
+class ServerArtifact:
+    """One version of an artifact, as the server describes it."""
+
+    id: str
+    name: str  # entity/project/collection
+    version: int
+    type: str
+    aliases: tuple[str, ...]  # Without "vN".
+    created: int
+    state: str
+    ttl_seconds: int | None  # The TTL in force, its own or inherited.
+    ttl_is_inherited: bool
+    digest_algorithm: str
+    member: str | None = field(compare=False)
+    """The entity/project/collection:vN that serves its files: its own, or a link's. None if the key sees neither."""
+    manifest_url: str | None = field(compare=False, repr=False)
+
+    @property
+    def pinned(self) -> str:
+        return f"{self.name}:v{self.version}"
+
+
+class Lineage(NamedTuple):
+    """The artifacts that a run logged, and those that it used."""
+
+    logged: list[ServerArtifact]
+    used: list[ServerArtifact]
+
+
+def json_object(value: Any) -> dict[str, Any]:
+    while isinstance(value, str) and value:
+        value = json.loads(value, strict=False)
+    return dict(value or {})
+
+
+def _microseconds(stamp: str) -> int:
+    moment = datetime.fromisoformat(stamp)
+    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
+
+
+def _environment(config: dict[str, Any]) -> dict[str, Any]:
+    """Merge what each of the run's writers said about itself, the latest last."""
+    try:
+        writers = sorted(config["_wandb"]["value"]["e"].values(), key=lambda each: str(each.get("startedAt")))
+        return {key: value for each in writers for key, value in each.items() if key in ("program", "docker")}
+    except (LookupError, TypeError, AttributeError):
+        return {}
+
+
+def server_run(entity: str, project: str, node: Any) -> ServerRun:
+    config = json_object(node["config"])
+    return ServerRun(
+        path=RunPath(entity, project, node["name"]),
+        name=node["displayName"] or node["name"],
+        state=node["state"],
+        started=_microseconds(node["createdAt"]),
+        commit=node["commit"] or "",
+        config={
+            key: value["value"] if isinstance(value, dict) and "value" in value else value
+            for key, value in config.items()
+            if key not in ("_wandb", "wandb_version")
+        },
+        summary=json_object(node["summaryMetrics"]),
+        tags=tuple(node["tags"] or ()),
+        job_type=node["jobType"] or "",
+        environment=_environment(config),
+        progress=(node["heartbeatAt"], node["historyLineCount"]),
+    )
+
+
+def _collection_name(collection: Any) -> str:
+    project = (collection or {}).get("project")  # Null where the key cannot see it.
+    return f"{project['entity']['name']}/{project['name']}/{collection['name']}" if project else ""
+
+
+def server_artifact(node: Any, member: str | None = None) -> ServerArtifact:
+    source = node["artifactSequence"]
+    name = _collection_name(source) or f"unknown/unknown/{source['name']}"
+    version = -1 if node["versionIndex"] is None else node["versionIndex"]  # Not committed yet.
+    ttl = int(node["ttlDurationSeconds"] or 0)
+    members = (
+        f"{collection}:{each['alias']}"
+        for each in node["aliases"]
+        if re.fullmatch(r"v\d+", each["alias"])
+        and (collection := _collection_name(each["artifactCollection"]))
+    )
+    manifest = node.get("currentManifest")
+    return ServerArtifact(
+        id=node["id"],
+        name=name,
+        version=version,
+        type=node["artifactType"]["name"],
+        aliases=tuple(
+            each["alias"]
+            for each in node["aliases"]
+            if _collection_name(each["artifactCollection"]) == name and each["alias"] != f"v{version}"
+        ),
+        created=_microseconds(node["createdAt"]),
+        state=node["state"],
+        ttl_seconds=ttl if ttl > 0 else None,
+        ttl_is_inherited=node["ttlIsInherited"],
+        digest_algorithm=node.get("digestAlgorithm") or "MANIFEST_MD5",
+        member=member or (f"{name}:v{version}" if _collection_name(source) else next(members, None)),
+        manifest_url=manifest and manifest["file"]["directUrl"],
+    )

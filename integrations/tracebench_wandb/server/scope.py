@@ -1,0 +1,84 @@
+"""The runs of a project on a server."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+
+from tracebench.adapter import BadInput, Handle, Listed, RunIdentity, Scope, dependencies
+from tracebench_wandb.server.api import Server
+from tracebench_wandb.server.artifacts import HiddenProject, SharedArtifacts
+from tracebench_wandb.server.facts import Fact, stamp_of
+from tracebench_wandb.server.helper_run import is_helper
+from tracebench_wandb.server.records import RunPath, ServerRun
+from tracebench_wandb.server.run import RunOnServer, address_of
+from tracebench_wandb.server.source import ENDED, KILLED
+
+
+class ProjectScope(Scope):
+    """The runs of one project on a W&B server."""
+
+    def __init__(self, base_url: str | None, entity: str, project: str) -> None:
+        self._server, self._entity, self._project = Server(base_url, SharedArtifacts), entity, project
+        self.handle = Handle("wandb", f"{entity}/{project}", self._server.address)
+        self.title = f"{entity}/{project} in {self._server.address}"
+        self._stamp, self._files = lru_cache(4096)(self._ask), lru_cache(1)(self._server.files)
+        self._manifest_urls: dict[str, str | None] = {}
+        """Those of the last run whose lineage was checked, by artifact id."""
+
+    def runs(self, query: str | None) -> Iterator[Listed]:
+        try:
+            filters = dict(json.loads(query or "{}"))
+        except (ValueError, TypeError):
+            raise BadInput('for W&B, --filter is a JSON object, such as {"config.stage": "prod"}') from None
+        runs = self._server.runs(self._entity, self._project, filters)
+        return (self._listed(run) for run in runs if not is_helper(run.path.id))
+
+    def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
+        found = (self._server.run(RunPath(*key.split("/", 2))) for key in keys)
+        return (self._listed(run) for run in found if run)
+
+    def fact(self, name: str) -> str:
+        return self._stamp(name)
+
+    def _ask(self, name: str) -> str:
+        """Repeat the request that gave a fact, and return what it records now."""
+        with dependencies.recording() as seen, suppress(FileNotFoundError, HiddenProject):
+            self._repeat(*json.loads(name))
+        return seen.facts.get(name, "")
+
+    def _repeat(self, kind: str, *subject: str) -> None:
+        artifacts = self._server.artifacts
+        match kind:
+            case Fact.FILES:
+                (files := self._files(RunPath(*subject))).refresh()
+                files.listing()
+            case Fact.FILE_BYTES:
+                self._files(RunPath(*subject[:3])).stored(subject[3]).look()
+            case Fact.LINEAGE:
+                logged, used = artifacts.lineage(RunPath(*subject))
+                self._manifest_urls = {each.id: each.manifest_url for each in (*logged, *used)}
+            case Fact.USERS:
+                artifacts.uses(RunPath(*subject))
+            case Fact.ARTIFACT:
+                artifacts.find(*subject)
+            case Fact.VERSIONS:
+                artifacts.versions(*subject)
+            case Fact.ORGANIZATION:
+                artifacts.organizations(*subject)
+            case Fact.MANIFEST_BYTES:
+                artifacts.manifest(subject[0], url=self._manifest_urls.get(subject[0])).look()
+            case Fact.ENTRY_BYTES:
+                artifacts.entry(*subject).look()
+
+    def _listed(self, run: ServerRun) -> Listed:
+        key, address = "/".join(run.path), address_of(self._server.address, *run.path[:2])
+        return Listed(
+            key,
+            RunIdentity("wandb", run.path.id, run.name or run.path.id, address),
+            key,
+            run.started,
+            dict.fromkeys(run.tags, ""),
+            partial(RunOnServer, self._server, run),
+            stamp_of(run) if run.state in (*ENDED, *KILLED) else None,
+        )

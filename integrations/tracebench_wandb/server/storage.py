@@ -1,0 +1,124 @@
+"""Transfers to and from the bucket behind a W&B server, through the URLs that the server signs."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar, cast
+
+from tracebench.adapter import dependencies
+from tracebench_wandb.server import facts
+from tracebench_wandb.server.failures import Failure, reset_of, status_failure
+from tracebench_wandb.server.link import Link
+
+_T = TypeVar("_T")
+_CHUNK = 1 << 20
+_EXPIRED = (400, 401, 403)
+"""What buckets answer to a signed URL that is too old."""
+
+
+@dataclass
+class Stored:
+    """One object in the bucket."""
+
+    link: Link
+    place: str
+    size: int
+    fact: str
+    """The name under which its ETag is recorded."""
+    sign: Callable[[], str]
+    """Asks the server for a new URL, or raises FileNotFoundError."""
+    url: str | None = None
+    """A URL from an earlier reply, which saves a request unless it has expired."""
+
+    def open(self) -> BinaryIO:
+        """Return the bytes in a file that has no name, so that no copy outlives the stream."""
+
+        def receive(reply: Any) -> None:
+            stream.seek(0)
+            stream.truncate()
+            for chunk in reply.iter_content(_CHUNK):
+                stream.write(chunk)
+            if self.size and not stream.tell():
+                raise Failure(f"it sent nothing for {self.place}")
+            stream.seek(0)
+
+        try:
+            stream = cast(BinaryIO, tempfile.TemporaryFile())  # noqa: SIM115
+        except OSError as error:
+            raise self.link.unreachable(f"there is nowhere to put a download: {error}") from None
+        try:
+            self._get({}, receive)
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    def part(self, start: int, length: int) -> bytes:
+        def receive(reply: Any) -> bytes:
+            if reply.status_code == 416:
+                return b""
+            is_range = reply.status_code == 206
+            if is_range and not reply.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+                raise Failure(f"it sent another part of {self.place}")
+            skip, data = 0 if is_range else start, bytearray()  # A proxy may ignore the range.
+            for chunk in reply.iter_content(_CHUNK):
+                data += chunk[skip:]
+                skip = max(0, skip - len(chunk))
+                if len(data) >= length and not is_range:
+                    break
+            if start < self.size and not data:
+                raise Failure(f"it sent nothing for {self.place}")
+            return bytes(data[:length])
+
+        if length <= 0:
+            return b""
+        return self._get(
+            {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}, receive
+        )
+
+    def look(self) -> None:
+        """Record the object's ETag. A URL is signed for GET alone, so this fetches one byte."""
+        self.part(0, 1)
+
+    def _get(self, headers: Mapping[str, str], receive: Callable[[Any], _T]) -> _T:
+        def send(url: str) -> _T:
+            with self.link.request("GET", url, headers) as reply:
+                if reply.status_code == 404:
+                    raise FileNotFoundError(self.place)
+                if reply.status_code not in ((200, 206, 416) if headers else (200,)):
+                    raise status_failure(reply.status_code, reset_of(reply.headers))
+                if not (tag := reply.headers.get("ETag")):
+                    dependencies.saw_volatile()
+                facts.saw(self.fact, tag)
+                return receive(reply)
+
+        with self.link.translated():
+            if self.url:
+                try:
+                    with suppress(FileNotFoundError):
+                        return self.link.retried(partial(send, self.url))
+                except Failure as failure:
+                    if failure.status not in _EXPIRED:
+                        raise
+            try:
+                self.url = self.sign()
+                return self.link.retried(partial(send, self.url))
+            except FileNotFoundError:
+                dependencies.saw_volatile()  # The bucket may get it back, and the server would not say.
+                raise
+
+
+def upload(link: Link, url: str, headers: Mapping[str, str], source: Path) -> None:
+    def send() -> None:
+        # Given an empty stream, requests would send chunks, which object stores refuse.
+        with (
+            source.open("rb") as stream,
+            link.request("PUT", url, headers, stream if source.stat().st_size else b"") as reply,
+        ):
+            if reply.status_code >= 300:
+                raise status_failure(reply.status_code, reset_of(reply.headers))
+
+    link.retried(send)

@@ -27,15 +27,21 @@ KEY_PREFIX = f"{OWN}/"
 IN_THE_RUN = "run-files"
 """The id of the holder that is a folder among the run's own files."""
 BLOBS_FOLDER = "store"
+LABELS_FOLDER = "labels"
 CAPSULE_NOTE = "Signed manifests and ledgers of a TraceBench capsule. Its payloads are among the run's files."
 BLOBS_NOTE = "Holds the models that TraceBench capsules share. Do not delete it."
 _SCORE_PREFIX = f"{KEY_PREFIX}score."
 _NO_ARTIFACT = "W&B follows the use of artifacts only, and none with a model was found in this run"
+_LABEL_LIMIT = 1 << 16
 _TABLE = "audit.table.json"
 
 
 def capsule_artifact_name(run_id: str) -> str:
     return f"{CAPSULE_TYPE}-{re.sub(r'[^A-Za-z0-9_.-]', '_', run_id)}"[:128]
+
+
+def read_label(labels: Objects, name: str) -> str:
+    return labels.read(name, _LABEL_LIMIT).decode(errors="replace")
 
 
 class WandbRun(TrackedRun):

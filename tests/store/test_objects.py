@@ -41,6 +41,8 @@ def test_objects_are_put_read_listed_and_deleted(objects):
     with objects.open("a/b/large") as stream:
         stream.seek(5)
         assert stream.read() == large[5:]
+    parts = [objects.part("a/b/large", start, 4) for start in (7, len(large) - 1, len(large))]
+    assert parts == [large[7:11], large[-1:], b""]
     with pytest.raises(BadInput, match="over the limit"):
         objects.read("ab", 2)
 

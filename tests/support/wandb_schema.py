@@ -471,8 +471,8 @@ class Mutations(Views):
             run.summary = json.loads(given["summaryMetrics"])
         return {"bucket": self.run(run), "inserted": inserted}
 
-    def rewindRun(self, runName, project, metricValue, **_):
-        run = self.state.runs[project, runName]
+    def rewindRun(self, runName, projectName, metricValue, **_):
+        run = self.state.runs[projectName, runName]
         run.history = [row for row in run.history if row["_step"] <= metricValue]
         return {"rewoundRun": self.run(run)}
 
@@ -495,8 +495,6 @@ class Mutations(Views):
 
     def createArtifact(self, projectName, artifactTypeName, digest, runName=None, clientID=None, **given):
         state = self.state
-        if "digestAlgorithm" in given:
-            self.since("ARTIFACT_DIGEST_ALGORITHM", "digestAlgorithm", None)()
         name = given.get("artifactCollectionName") or given["artifactCollectionNames"][0]
         run, versions = state.runs.get((projectName, runName)), state.versions(projectName, name)
         if versions and versions[0].type != artifactTypeName:

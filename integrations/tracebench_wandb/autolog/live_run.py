@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tracebench.adapter import (
+    CLAIM_LABEL,
     ActiveRun,
     FolderObjects,
     Holder,
@@ -31,8 +32,7 @@ from tracebench_wandb.offline.framing import BLOCK
 from tracebench_wandb.offline.log import Log, attempts_at, protocol, read_log, records_of
 from tracebench_wandb.offline.run import FolderRun, InFolders
 from tracebench_wandb.offline.source import FolderSource
-from tracebench_wandb.offline.sync_log import LABELS_FOLDER
-from tracebench_wandb.run import BLOBS_FOLDER, BLOBS_NOTE, CAPSULE_NOTE, capsule_artifact_name
+from tracebench_wandb.run import BLOBS_FOLDER, BLOBS_NOTE, CAPSULE_NOTE, LABELS_FOLDER, capsule_artifact_name
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.records import RunPath
 from tracebench_wandb.server.run import RunOnServer, address_of
@@ -122,7 +122,10 @@ class LiveRun(InFolders):
 
     def _is_uploaded(self, key: str) -> bool:
         top = key.partition("/")[0]
-        return top != LABELS_FOLDER and (self._run.offline or top != BLOBS_FOLDER)
+        if top == LABELS_FOLDER:
+            # Each writer of a shared run sends a whole summary, which can drop the labels of the others.
+            return self._run.settings.mode == "shared" and key.startswith(f"{top}/{CLAIM_LABEL}")
+        return bool(self._run.offline or top != BLOBS_FOLDER)
 
     def wait_for_uploads(self) -> None:
         """The SDK sends the summary every 15 seconds, and drops what it has not sent when the job is killed."""

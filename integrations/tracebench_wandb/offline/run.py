@@ -15,11 +15,9 @@ from tracebench_wandb.offline.files import FolderFiles, own_files
 from tracebench_wandb.offline.log import Log
 from tracebench_wandb.offline.siblings import users_beside
 from tracebench_wandb.offline.source import FolderSource
-from tracebench_wandb.offline.sync_log import LABELS_FOLDER
 from tracebench_wandb.offline.writers import is_held_open
-from tracebench_wandb.run import BLOBS_FOLDER, IN_THE_RUN, WandbRun
+from tracebench_wandb.run import BLOBS_FOLDER, IN_THE_RUN, LABELS_FOLDER, WandbRun, read_label
 
-_LABEL_LIMIT = 1 << 16
 _CLOSING_SECONDS = 2
 
 
@@ -36,7 +34,7 @@ class InFolders(WandbRun):
 
     def labels(self) -> Mapping[str, str]:
         labels = self.files.below(LABELS_FOLDER)
-        return {key: labels.read(key, _LABEL_LIMIT).decode(errors="replace") for key, _ in labels.walk()}
+        return {key: read_label(labels, key) for key, _ in labels.walk()}
 
     def store_labels(self, labels: Mapping[str, str | None]) -> None:
         for name, value in labels.items():

@@ -18,9 +18,7 @@ from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN
 from tracebench_wandb.offline.files import own_files
 from tracebench_wandb.offline.framing import framed
 from tracebench_wandb.offline.log import NO_TTL, Log, path_of, protocol, records_of
-from tracebench_wandb.run import CAPSULE_NOTE, KEY_PREFIX, capsule_artifact_name
-
-LABELS_FOLDER = "labels"
+from tracebench_wandb.run import CAPSULE_NOTE, KEY_PREFIX, LABELS_FOLDER, capsule_artifact_name
 
 
 def sync_log_of(log: Log, folder: Path) -> Path:

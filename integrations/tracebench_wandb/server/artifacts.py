@@ -188,10 +188,9 @@ class Artifacts:
                 "artifactTypeName": artifact.type,
                 "artifactCollectionNames": [node["artifactSequence"]["name"]],
                 "digest": node["digest"],
+                "digestAlgorithm": artifact.digest_algorithm,
                 "enableDigestDeduplication": True,
             }
-            if not self._unsupported():
-                existing["digestAlgorithm"] = artifact.digest_algorithm
             self._link.query(_LOG_EXISTING, {"input": existing})
         for pause in (0, 0.5, 2):  # A list can lag behind a write.
             time.sleep(pause)

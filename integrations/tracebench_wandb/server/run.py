@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 from urllib.parse import quote
 
-from tracebench.adapter import BadInput, Holder, NoSuchRun, Objects, RunIdentity
+from tracebench.adapter import CLAIM_LABEL, BadInput, Holder, NoSuchRun, Objects, RunIdentity
 from tracebench.adapter.evidence import Users
 from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, OWN, Source
 from tracebench_wandb.run import (
@@ -16,8 +16,10 @@ from tracebench_wandb.run import (
     CAPSULE_NOTE,
     IN_THE_RUN,
     KEY_PREFIX,
+    LABELS_FOLDER,
     WandbRun,
     capsule_artifact_name,
+    read_label,
 )
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.artifacts import HiddenProject
@@ -87,11 +89,15 @@ class RunOnServer(WandbRun):
         return self._files.below(OWN)
 
     def labels(self) -> Mapping[str, str]:
-        return {
+        labels = {
             key.removeprefix(KEY_PREFIX): value
             for key, value in self._run.summary.items()
             if key.startswith(KEY_PREFIX) and isinstance(value, str)
         }
+        # The writers of a shared run also upload their claims as files, since they replace each other's summary.
+        files = self.attachments().below(LABELS_FOLDER)
+        dropped = (name for name, _ in files.walk() if name.startswith(CLAIM_LABEL) and name not in labels)
+        return labels | {name: read_label(files, name) for name in dropped}
 
     def refresh(self) -> None:
         self._run = self._server.run(self._run.path) or self._run

@@ -31,7 +31,7 @@ LABELS_FOLDER = "labels"
 CAPSULE_NOTE = "Signed manifests and ledgers of a TraceBench capsule. Its payloads are among the run's files."
 BLOBS_NOTE = "Holds the models that TraceBench capsules share. Do not delete it."
 _SCORE_PREFIX = f"{KEY_PREFIX}score."
-_NO_ARTIFACT = "W&B follows the use of artifacts only, and none with a model was found in this run"
+_NO_ARTIFACT = "uses of a model that is not in an artifact"
 _LABEL_LIMIT = 1 << 16
 _TABLE = "audit.table.json"
 

@@ -7,12 +7,13 @@ from tracebench.adapter import Evidence, State, TraceBenchError
 from tracebench_wandb.evidence.artifacts import artifact_evidence
 from tracebench_wandb.evidence.source import Account, Artifact
 
+_LOG_CODE = 'run.log_code(".")'
+_RANK = list(State).index
 
-def code_evidence(account: Account, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Evidence | None:
+
+def code_evidence(account: Account, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Evidence:
     """Return the best kept of a code artifact, a saved script and a commit."""
-    return min(
-        _candidates(account, paths, artifacts), key=lambda each: list(State).index(each.state), default=None
-    )
+    return min(_candidates(account, paths, artifacts), key=lambda each: _RANK(each.state))
 
 
 def _candidates(account: Account, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Iterator[Evidence]:
@@ -20,8 +21,12 @@ def _candidates(account: Account, paths: Sequence[str], artifacts: Sequence[Arti
         found = [code.instead or Evidence(State.UNKNOWN, f"{code.source} could not be read")]
         with suppress(TraceBenchError, FileNotFoundError):
             found = found if code.instead else list(artifact_evidence(code, code.files(), code.source))
-        yield from sorted(found, key=lambda each: list(State).index(each.state))[-1:]
+        yield from sorted(found, key=lambda each: _RANK(each.state))[-1:]
     if script := next((path for path in paths if path.startswith("code/")), None):
         yield Evidence(State.STORED, f"file {script}")
     if account.commit:
-        yield Evidence(State.PINNED, f"commit {account.commit}", warning="uncommitted changes are not in it")
+        unsure = "the run does not say whether its checkout had changes"
+        changes = "its changes are in diff.patch" if "diff.patch" in paths else unsure
+        source = f"commit {account.commit[:12]}, if your repository keeps it; {changes}"
+        yield Evidence(State.PINNED, source, _LOG_CODE)
+    yield Evidence(State.MISSING, "no commit or source file is logged", _LOG_CODE)

@@ -11,9 +11,9 @@ from pathlib import PureWindowsPath
 
 from tracebench.adapter import (
     ARTIFACTS,
+    PAYLOADS,
     Component,
     Evidence,
-    Gap,
     RunEvidence,
     Signal,
     State,
@@ -42,7 +42,7 @@ from tracebench_wandb.evidence.tables import TableReader
 _BY_TYPE = {each.value: each for each in ARTIFACTS}
 _NOT_THE_JOBS = ("config.yaml", "media", OWN, "code", "artifact")
 _NO_EVIDENCE = ("run_table", "wandb-history", "wandb-events", "job", "code")
-_IN_FILES = (*ARTIFACTS, Component.RUNTIME)
+_IN_FILES = (*ARTIFACTS, Component.RUNTIME, *PAYLOADS)
 
 
 def _logged_versions(artifacts: Iterable[Artifact]) -> Iterable[list[Artifact]]:
@@ -73,7 +73,7 @@ class RunReader:
     def read(self) -> RunEvidence:
         account, evidence = self._source.account, self._evidence
         for gap in account.gaps:
-            self._blind(Component, gap.source, gap.gap)
+            self._blind(Component, gap)
         if account.unlisted:
             self._blind(_IN_FILES, account.unlisted)
         if account.commit:
@@ -109,10 +109,11 @@ class RunReader:
         activity.labels = [word for word in words if word]
         activity.code = code_evidence(account, self._paths, self._artifacts)
 
-    def _blind(self, components: Iterable[Component], why: str, gap: Gap | None = None) -> None:
-        self._evidence.notes.append(why)
+    def _blind(self, components: Iterable[Component], why: str | Evidence) -> None:
+        unknown = Evidence(State.UNKNOWN, why) if isinstance(why, str) else why
+        self._evidence.notes.append(unknown.source)
         for component in components:
-            self._evidence.blind_spots.setdefault(component, Evidence(State.UNKNOWN, why, gap=gap))
+            self._evidence.blind_spots.setdefault(component, unknown)
 
     def _read_files(self) -> dict[str, Callable[[], Evidence]]:
         named: dict[str, Callable[[], Evidence]] = {}

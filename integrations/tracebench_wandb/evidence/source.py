@@ -5,12 +5,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
-from tracebench.adapter import Evidence, Objects
+from tracebench.adapter import Evidence, Gap, Objects, State
 from tracebench.adapter.evidence import Logged
 
 OWN = "tracebench"
 """Our folder among a run's files, and the start of our summary keys, artifact names and artifact types."""
 CAPSULE_TYPE, BLOBS_TYPE = f"{OWN}-capsule", f"{OWN}-blobs"
+WAIT = "audit again once the run has ended"
+_FIXES = {
+    Gap.KILLED: "run the job again, to its end; `tracebench seal RUN` keeps what the killed one logged",
+    Gap.UNREAD_LOG: "restore the run's .wandb log, or audit the run on its server as ENTITY/PROJECT/ID",
+}
+
+
+def gap(why: str, cause: Gap | None = None, fix: str | None = None) -> Evidence:
+    """Describe one reason why a run's record may be incomplete."""
+    return Evidence(State.UNKNOWN, why, _FIXES[cause] if cause else fix, gap=cause)
 
 
 class File(NamedTuple):

@@ -15,12 +15,11 @@ from tracebench.adapter import (
     Evidence,
     FolderObjects,
     Gap,
-    State,
     dependencies,
     import_extra,
     instants,
 )
-from tracebench_wandb.evidence.source import Account, Table, metrics_in
+from tracebench_wandb.evidence.source import WAIT, Account, Table, gap, metrics_in
 from tracebench_wandb.locators import RunFolder, folder_at, was_online
 from tracebench_wandb.offline.framing import HEADER, Frames
 from tracebench_wandb.offline.stray_tables import stray_tables
@@ -29,6 +28,7 @@ from tracebench_wandb.offline.writers import is_held_open
 NO_TTL = -2
 """The `ttl_duration_seconds` of an artifact that is set never to expire."""
 _SIDE_FILE_LIMIT = 64 << 20
+_ON_SERVER = "audit the run on its server, as ENTITY/PROJECT/ID"
 _KEPT = ("run", "config", "artifact", "use_artifact", "environment", "exit")
 
 
@@ -102,10 +102,6 @@ def tables_in(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict
             yield from tables_in({str(at): each for at, each in enumerate(value)}, f"{prefix}{name}.")
 
 
-def _gap(why: str, cause: Gap | None) -> Evidence:
-    return Evidence(State.UNKNOWN, why, gap=cause)
-
-
 def records_of(file: Path, gaps: list[Evidence]) -> Iterator[tuple[Any, bytes]]:
     """Yield each intact record, and then add what was lost to `gaps`. A log that only stops short has no cause."""
     record_type = protocol().Record
@@ -122,11 +118,11 @@ def records_of(file: Path, gaps: list[Evidence]) -> Iterator[tuple[Any, bytes]]:
             try:
                 yield record_type.FromString(data), data
             except DecodeError:
-                gaps.append(_gap(f"{file.name} has a malformed record", Gap.UNREAD_LOG))
+                gaps.append(gap(f"{file.name} has a malformed record", Gap.UNREAD_LOG))
     damaged = frames.gaps[:-1] if frames.is_cut else frames.gaps
-    gaps += [_gap(f"{file.name} is damaged at byte {offset:,}", Gap.UNREAD_LOG) for offset in damaged[:3]]
+    gaps += [gap(f"{file.name} is damaged at byte {offset:,}", Gap.UNREAD_LOG) for offset in damaged[:3]]
     if frames.is_cut:
-        gaps.append(_gap(f"{file.name} is cut short at byte {frames.gaps[-1]:,}", None))
+        gaps.append(gap(f"{file.name} is cut short at byte {frames.gaps[-1]:,}", fix=_ON_SERVER))
 
 
 class _Attempt:
@@ -145,7 +141,7 @@ class _Attempt:
                 self._explain_end()
         except FileNotFoundError:
             why = f"{self.file.name} is not there, so only the folder's other files were read"
-            self.gaps.append(_gap(why, Gap.UNREAD_LOG))
+            self.gaps.append(gap(why, Gap.UNREAD_LOG))
         except OSError as error:
             dependencies.saw_volatile()
             self.unopened = f"{self.file.name} cannot be read: {error.strerror}"
@@ -154,7 +150,7 @@ class _Attempt:
                 raise
             self.unopened = str(error)
         if self.unopened:
-            self.gaps.append(_gap(self.unopened, Gap.UNREAD_LOG))
+            self.gaps.append(gap(self.unopened, Gap.UNREAD_LOG))
         starts = [body.start_time.ToMicroseconds() for kind, body in self.records if kind == "run"]
         self.started = next(filter(None, starts), None) or self._start_without_log()
 
@@ -181,14 +177,14 @@ class _Attempt:
         cut = [each.source for each in self.gaps if each.gap is None]
         if is_held_open(self.file):
             dependencies.saw_volatile()  # A kill would change the cause, and not the file.
-            self.gaps.insert(0, _gap(f"{lack}: its run is still going", None))
+            self.gaps.insert(0, gap(f"{lack}: its run is still going", fix=WAIT))
         elif len(cut) < len(self.gaps):
-            self.gaps.append(_gap(f"{lack} that can be read", Gap.UNREAD_LOG))
+            self.gaps.append(gap(f"{lack} that can be read", Gap.UNREAD_LOG))
         else:
             why = (
                 f"{cut[0] if cut else lack}: its run was killed, unless it is still going on another machine"
             )
-            self.gaps = [_gap(why, Gap.KILLED)]
+            self.gaps = [gap(why, Gap.KILLED)]
 
     def _side_file(self, name: str) -> dict[str, Any]:
         """Read a metadata file, which online runs and old SDKs write.
@@ -228,7 +224,7 @@ class _Attempt:
             try:
                 self._fold(kind, body, log)
             except (ValueError, TypeError, OverflowError, RecursionError):
-                account.gaps.append(_gap(f"{self.file.name} has a malformed {kind} record", Gap.UNREAD_LOG))
+                account.gaps.append(gap(f"{self.file.name} has a malformed {kind} record", Gap.UNREAD_LOG))
         if any(each.gap is Gap.KILLED for each in self.gaps):
             log.tables += list(stray_tables(self.folder, log.tables, account.started))
 
@@ -303,7 +299,7 @@ def read_log(place: RunFolder, beside: Iterable[RunFolder] | None = None, mark: 
         attempt.fold_into(log)
     log.account.config.pop("_wandb", None)
     if not mark and (why := attempts[0].why_partial()):
-        log.account.gaps.append(_gap(f"{why}, and what came before is not in this folder", None))
+        log.account.gaps.append(gap(f"{why}, and what came before is not in this folder", fix=_ON_SERVER))
     if any(map(was_online, log.folders)):
         log.account.unlisted = "an online run's artifacts are on its server: audit it as ENTITY/PROJECT/ID"
     if len(attempts) > 1:

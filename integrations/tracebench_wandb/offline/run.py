@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from tracebench.adapter import BadInput, Holder, Memo, Objects, RunIdentity, Unreachable
+from tracebench.adapter import BadInput, Holder, Objects, RunIdentity, Unreachable
 from tracebench.adapter.evidence import Users
 from tracebench_wandb.evidence.source import Source
 from tracebench_wandb.locators import was_online
@@ -54,9 +54,8 @@ class InFolders(WandbRun):
 class FolderRun(InFolders):
     """A W&B run that is read from its folders, outside the job that made it."""
 
-    def __init__(self, log: Log, memo: Memo | None = None) -> None:
-        """`memo` caches what the runs of one folder share."""
-        self._log, self._touched, self._memo = log, {log.folders[-1]}, memo or Memo()
+    def __init__(self, log: Log) -> None:
+        self._log, self._touched = log, {log.folders[-1]}
         self.files = FolderFiles(log.folders, self._changed)
         self.identity = RunIdentity("wandb", log.id, log.account.name or log.id, str(log.folders[-1]))
 
@@ -64,7 +63,7 @@ class FolderRun(InFolders):
         return FolderSource(self._log)
 
     def users_of(self, models: Collection[str]) -> Users:
-        return users_beside(self._log, models, self._memo)
+        return users_beside(self._log, models)
 
     def _on_server(self) -> str:
         start = self._log.start

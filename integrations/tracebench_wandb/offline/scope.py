@@ -12,7 +12,6 @@ from tracebench.adapter import (
     BadInput,
     Handle,
     Listed,
-    Memo,
     RunIdentity,
     Scope,
     TraceBenchError,
@@ -66,7 +65,7 @@ class FolderScope(Scope):
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
         self.handle, self.title = Handle("wandb", str(self._root)), str(root)
-        self._beside, self._memo = cache(_runs_in), Memo(64)
+        self._beside = cache(_runs_in)
 
     def runs(self, query: str | None) -> Iterator[Listed]:
         if query:
@@ -102,10 +101,10 @@ class FolderScope(Scope):
             runs, others = _runs_in(folder)
             waiting += reversed(others)
             for places in runs.values():
-                yield from _listed(places, self._memo)
+                yield from _listed(places)
 
     def _with_id(self, place: RunFolder) -> Iterator[Listed]:
-        return _listed(self._beside(place.folder.parent)[0][place.id] or [place], self._memo)
+        return _listed(self._beside(place.folder.parent)[0][place.id] or [place])
 
     def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
         for key in keys:
@@ -127,7 +126,7 @@ def _without_copies(attempts: list[tuple[RunFolder, Any]]) -> list[list[tuple[Ru
     return [named] if named else [[each] for each in attempts]
 
 
-def _listed(places: list[RunFolder], memo: Memo) -> Iterator[Listed]:
+def _listed(places: list[RunFolder]) -> Iterator[Listed]:
     """List the runs in folders that share an id, one for each project. Only the start of each log is read."""
     by_project: dict[str | None, list[tuple[RunFolder, Any]]] = defaultdict(list)
     for place in places:
@@ -144,7 +143,7 @@ def _listed(places: list[RunFolder], memo: Memo) -> Iterator[Listed]:
             str(own[-1].folder),
             starts[0].start_time.ToMicroseconds() if starts else _started_without_start(own[0]),
             {tag: "" for start in starts for tag in start.tags},
-            partial(_open, own[-1], every, memo),
+            partial(_open, own[-1], every),
             "\0".join(str(place.folder) for place in every),
             is_unlabelled=not starts,
         )
@@ -165,5 +164,5 @@ def _started_without_start(place: RunFolder) -> int:
         return int(place.folder.stat().st_mtime * 1e6)
 
 
-def _open(place: RunFolder, beside: list[RunFolder], memo: Memo) -> TrackedRun:
-    return FolderRun(read_log(place, beside), memo)
+def _open(place: RunFolder, beside: list[RunFolder]) -> TrackedRun:
+    return FolderRun(read_log(place, beside))

@@ -1,17 +1,16 @@
 """Find the runs beside an offline run that name a model which it logged."""
 
 from collections.abc import Collection
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tracebench.adapter import Memo, TraceBenchError, dependencies, instants
+from tracebench.adapter import TraceBenchError, counted, dependencies, instants
 from tracebench.adapter.evidence import User, Users
 from tracebench_wandb.evidence.config import ARTIFACT_NAME, flattened
 from tracebench_wandb.locators import RunFolder, folder_at
 from tracebench_wandb.offline.log import Log, read_log
 
-_UNSEEN = "offline, W&B records no use of an artifact: only runs in the same folder that name it are found"
+_UNSEEN = "runs in other folders, and offline runs that do not name the artifact in their config"
 
 
 class _Sibling(NamedTuple):
@@ -25,15 +24,18 @@ class _Sibling(NamedTuple):
     is_whole: bool
 
 
-def users_beside(log: Log, models: Collection[str], memo: Memo) -> Users:
+def users_beside(log: Log, models: Collection[str]) -> Users:
     parent, wanted = log.folders[-1].parent, {(log.project, name) for name in models}
-    siblings = memo.get(("siblings", parent), partial(_siblings_in, parent))
+    siblings = _siblings_in(parent)
     later = [
         each for each in siblings if each.folder not in log.folders and each.started >= log.account.started
     ]
     found = {each.id: User(str(each.folder), each.name) for each in later if each.artifacts & wanted}
     unread = sum(not each.is_whole for each in later)
-    return Users(list(found.values()), _UNSEEN + (f"; {unread} could not be read in full" if unread else ""))
+    return Users(
+        list(found.values()),
+        _UNSEEN + (f"; what could not be read of {counted(unread, 'other log')}" if unread else ""),
+    )
 
 
 def _siblings_in(parent: Path) -> list[_Sibling]:

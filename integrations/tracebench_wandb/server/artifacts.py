@@ -109,7 +109,7 @@ class Artifacts:
                 found = list(map(_uses, nodes))
             except FileNotFoundError:
                 raise self._link.unreachable(f"it no longer has the run {'/'.join(path)}") from None
-        facts.saw(Fact.USERS.of(*path), found)
+        dependencies.saw_volatile()
         return found
 
     def find(self, name: str) -> ServerArtifact | None:

@@ -11,7 +11,6 @@ class Fact(StrEnum):
 
     FILES = auto()
     LINEAGE = auto()
-    USERS = auto()
     ARTIFACT = auto()
     VERSIONS = auto()
     ORGANIZATION = auto()

@@ -11,6 +11,7 @@ from urllib.parse import urljoin, urlsplit
 
 from tracebench.adapter import BadInput, TraceBenchError, Unreachable, dependencies, import_extra
 from tracebench_wandb.server.failures import Failure, network_failure, reset_of, retried, status_failure
+from tracebench_wandb.server.pacing import Pacer
 
 T = TypeVar("T")
 
@@ -30,8 +31,7 @@ def _without_credentials(url: str) -> str:
 class Link:
     """An authenticated connection to one W&B server, with retries.
 
-    GraphQL goes through the SDK's own transport, so its proxies and identity tokens apply, and it paces
-    requests by the server's RateLimit headers.
+    GraphQL goes through the SDK's own transport, so its proxies and identity tokens apply.
     The SDK's Run and paginator objects are not used. They take an empty reply for the end of a list,
     keep every page in memory, and make a folder for each run.
     """
@@ -52,6 +52,7 @@ class Link:
             self.timeout = max(1, int(os.environ.get("WANDB_HTTP_TIMEOUT") or 20))
         except ValueError:
             raise BadInput("the W&B server's address, or WANDB_HTTP_TIMEOUT, is not valid") from None
+        self._pacer = Pacer(self._limit_headers, self.timeout)
         self._is_configured_host = self.address == configured
         if not self._is_configured_host:
             with self.translated():
@@ -94,15 +95,15 @@ class Link:
                 named = re.search(r"\bHTTP (\d{3})\b", str(error))
                 status = int(named[1]) if named else getattr(error.response, "http_status", 0)
                 if status >= 300:
-                    raise status_failure(
-                        status, self._seconds_to_reset() if status == 429 else None
-                    ) from None
+                    headers = self._limit_headers() if status == 429 else None
+                    raise status_failure(status, reset_of(headers or {})) from None
                 raise network_failure(str(error)) or Failure(str(error)) from None
             # The SDK's own FileNotFoundError must not be taken for a missing object.
             except OSError as error:
                 raise Failure(f"the SDK could not run: {error}") from None
 
         with self.translated():
+            self._pacer.wait()
             return self.retried(send)
 
     def pages(
@@ -151,11 +152,11 @@ class Link:
     def retried(self, attempt: Callable[[], T]) -> T:
         return retried(attempt, self.timeout)
 
-    def _seconds_to_reset(self) -> float | None:
-        """Ask when the rate limit ends. The SDK's transport does not pass on a reply's headers."""
+    def _limit_headers(self) -> Mapping[str, str] | None:
+        """Send a small query ourselves. The SDK's transport neither obeys nor passes on the RateLimit headers."""
         body, headers = json.dumps({"query": _FEATURES}), {"Content-Type": "application/json"}
         with suppress(Failure), self.request("POST", "graphql", headers, body) as reply:
-            return reset_of(reply.headers) if reply.status_code == 429 else None
+            return reply.headers if reply.status_code in (200, 429) else None
         return None
 
     def _extra_headers(self) -> dict[str, str]:

@@ -26,7 +26,7 @@ from tracebench_wandb.server.artifacts import HiddenProject
 from tracebench_wandb.server.records import RunPath, ServerArtifact, ServerRun
 from tracebench_wandb.server.source import ServerSource, end_of
 
-_UNSEEN = "W&B shows only runs that called `use_artifact`, in projects that this key can see"
+_UNSEEN = "uses without `use_artifact`, and runs in projects that this key cannot see"
 
 
 def address_of(base_url: str, entity: str, project: str) -> str:

@@ -58,8 +58,6 @@ class ProjectScope(Scope):
             case Fact.LINEAGE:
                 logged, used = artifacts.lineage(RunPath(*subject))
                 self._manifest_urls = {each.id: each.manifest_url for each in (*logged, *used)}
-            case Fact.USERS:
-                artifacts.uses(RunPath(*subject))
             case Fact.ARTIFACT:
                 artifacts.find(*subject)
             case Fact.VERSIONS:

@@ -10,7 +10,17 @@ from typing import Any, BinaryIO
 from tracebench.adapter import Evidence, Gap, Objects, State, TraceBenchError, instants
 from tracebench.adapter.evidence import Logged
 from tracebench_wandb.evidence.artifacts import checked
-from tracebench_wandb.evidence.source import Account, Artifact, File, Named, Source, Table, metrics_in
+from tracebench_wandb.evidence.source import (
+    WAIT,
+    Account,
+    Artifact,
+    File,
+    Named,
+    Source,
+    Table,
+    gap,
+    metrics_in,
+)
 from tracebench_wandb.offline.log import tables_in
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.artifacts import HiddenProject, is_in_registry
@@ -112,7 +122,7 @@ class ServerSource(Source):
         )
         if run.state not in ENDED:
             why = f"the run is {run.state}, so some of what it logged may not have arrived"
-            account.gaps.append(Evidence(State.UNKNOWN, why, gap=Gap.KILLED if run.state in KILLED else None))
+            account.gaps.append(gap(why, Gap.KILLED) if run.state in KILLED else gap(why, fix=WAIT))
         return account
 
     def _metadata(self) -> dict[str, Any]:

@@ -35,16 +35,18 @@ def causes(folder):
     return {each.gap for each in evidence_of(folder).blind_spots.values()}
 
 
-def test_a_killed_run_says_so_and_keeps_what_it_logged(wandb):
+def test_a_killed_run_says_so_and_keeps_what_it_logged(wandb, cli):
     assert subprocess.run([sys.executable, "-c", KILLED_JOB], timeout=100).returncode == -9
     [folder] = Path("wandb").glob("offline-run-*")
-    assert b"late" not in (folder / "run-job.wandb").read_bytes()
+    assert b"eval/late" not in (folder / "run-job.wandb").read_bytes()
     evidence = evidence_of(folder)
     *read, rest = evidence.decisions
     assert [each.request for each in read] == ["a", "b", "c"]
     assert [each.state for each in evidence.needs[Component.SEED]] == [State.STORED]
     assert [(each.state, each.gap) for each in rest.needs[Component.OUTPUT]] == [(State.UNKNOWN, Gap.KILLED)]
     assert causes(folder) == {Gap.KILLED}
+    assert not [each for each in cli.audit(folder)["fixes"] if "restore access" in each["fix"]]
+    assert cli("seal", folder).code == 0 and cli.json("verify", folder)["decisions"] == 3
 
 
 def test_a_live_run_is_not_called_killed(wandb):

@@ -102,4 +102,4 @@ def test_a_run_reports_its_activity_and_who_used_its_model(wandb_server):
     assert (did.labels, did.code.state) == (["first", "train", "train.py"], State.PRESERVED)
     assert {"requirements.txt", "net/weights.bin"} <= set(did.files)
     did = open_run("team/prod/user", Access()).evidence(Names()).activity
-    assert (did.logged_model, did.used_model, did.code) == (False, True, None)
+    assert (did.logged_model, did.used_model, did.code.state) == (False, True, State.MISSING)

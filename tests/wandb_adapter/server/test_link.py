@@ -26,6 +26,13 @@ def test_a_rate_limit_that_outlasts_the_timeout_is_waited_out(wandb_server, stor
     assert 1 <= wandb_server.requests["throttled"] <= 3  # The SDK's two tries, and our question.
 
 
+def test_many_requests_are_paced_so_that_none_is_refused(wandb_server, stored):
+    wandb_server.throttle(30, seconds=2)
+    api = Server(None)
+    assert all(api.run(RUN) for _ in range(45))
+    assert not wandb_server.requests["throttled"]
+
+
 def test_a_rate_limit_that_ends_much_later_is_reported_at_once(wandb_server, stored):
     wandb_server.throttle(0, seconds=3600)
     with pytest.raises(Unreachable, match=r"resets in \d+ s"):

@@ -34,6 +34,8 @@ def audits(fleet):
 
 def assert_equals_audit_run(cli, fleet, *options):
     alone = [cli.audit(row["label"]["locator"], *options) for row in fleet["runs"]]
+    for training in filter(None, (each["training"] for each in alone)):  # A fleet does not search for uses.
+        training.update(used_by=None, users=None, unseen_uses=None)
     assert audits(fleet) == [{**each, "as_of": 0} for each in alone]
     for at, horizon in enumerate(fleet["horizons"]):
         for share, level in (

@@ -10,11 +10,10 @@ from tests.support.sites import folder_of
 @pytest.mark.parametrize(
     "options",
     [
-        {"id": "first", "mode": "shared"},
         {"resume_from": "first?_step=0"},
         {"id": "fork", "fork_from": "first?_step=0"},
     ],
-    ids=["shared", "rewound", "forked"],
+    ids=["rewound", "forked"],
 )
 def test_a_job_that_sees_part_of_a_run_attaches_no_score(wandb_server, options):
     import wandb

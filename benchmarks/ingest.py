@@ -58,7 +58,7 @@ with tracebench.record(raise_errors=True) as rec:
     before = blob_bytes()
     [again] = medians(take_in, repeats=9)
     assert blob_bytes() == before
-locations = open_target(str(rec.capsule), Access()).copies()
+locations = open_target(str(rec.capsule), Access()).locations
 
 
 def verify():

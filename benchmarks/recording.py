@@ -48,7 +48,7 @@ def millions():
     results = []
     checking = timed(lambda: results.append(verifying.verify([location], keys.load_trust())))
     assert (results[0].verdict, results[0].decisions) == ("verified", count)
-    finding = timed(lambda: show(read_contents(location, keys.load_trust()), Query(last), 1))
+    finding = timed(lambda: show([read_contents(location, keys.load_trust())], Query(last), 1))
     shutil.rmtree(rec.capsule)
     peer = timed(lambda: floor(MILLION, *payloads)).each_of(1 / SCALE)
     row(f"Seal {count:,} decisions", sealing, "The floor", peer, at_most=2)

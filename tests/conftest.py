@@ -34,6 +34,7 @@ pytest_plugins = [
     "tests.support.applications",
     "tests.support.wandb_server",
     "tests.support.sites",
+    "tests.support.authority",
 ]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

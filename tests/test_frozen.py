@@ -164,3 +164,22 @@ def test_a_draft_application_opens_and_replays(cli):
     [shown] = cli.json("show", DRAFT / "application-v1.tar", "--subject", "ann")["decisions"]
     assert [each["kind"] for each in shown["steps"]] == ["sql", "step", "clock"]
     assert cli.json("replay", DRAFT / "application-v1.tar", "--trust-code")["counts"] == {"exact": 2}
+
+
+def test_a_draft_persons_file_and_key_store_open_whole(cli):
+    """The file has a plain run and an encrypted one, with timestamps. The home is the one that made it."""
+    root = ("--timestamp-root", DRAFT / "timestamp-root.pem")
+    result = cli.json("verify", DRAFT / "person-v2.tar", "--key", DRAFT / "person-key-v2.pem", *root)
+    assert (result["decisions"], result["runs"], result["timestamped"]) == (2, 2, True)
+    with tarfile.open(DRAFT / "encrypted-v2.tar.gz") as sample:
+        sample.extractall(home(), filter="data")
+    os.environ.update(
+        TRACEBENCH_KEY_STORE=str(home() / "payload-keys"),
+        TRACEBENCH_TRUSTED_KEYS=str(DRAFT / "person-key-v2.pem"),
+    )
+    assert (
+        cli.json("verify", DRAFT / "person-v2.tar", code=1)["verdict"] == "untrusted"
+    )  # Its key is revoked.
+    shown = cli.json("show", "--subject", "ann", *root)
+    assert [each["request"]["value"] for each in shown["decisions"]] == ["plain-ann", "encrypted-ann"]
+    cli("show", "--subject", "bob", *root).refused(2, "no sealed decision matches")

@@ -9,7 +9,15 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PositiveFloat,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from tracebench.errors import BadInput
 from tracebench.evidence.names import Kind, Names
@@ -39,6 +47,9 @@ _FROM_ENVIRONMENT = (
     "subject_column",
     "prove",
     "proved",
+    "key_store",
+    "timestamp_url",
+    "timestamp_root",
 )
 
 
@@ -89,6 +100,9 @@ class Settings(_Section):
     version: Literal[1] = 1
     tracking_uri: str | None = None
     store: str | None = None
+    key_store: str | None = None
+    timestamp_url: str | None = None
+    timestamp_root: str | None = None
     raise_errors: bool = False
     payloads: Literal["full", "digests"] = "full"
     experiment: str = "tracebench-decisions"
@@ -123,6 +137,27 @@ class Settings(_Section):
         if needed := [component for component in components if component in ALWAYS_NEEDED]:
             raise ValueError(f"every decision has a {needed[0]}, so it cannot be declared absent")
         return components
+
+    @field_validator("key_store", "timestamp_root")
+    @classmethod
+    def _from_here(cls, place: str | None) -> str | None:
+        """A job may change its working folder before it seals."""
+        return os.path.abspath(os.path.expanduser(place)) if place and "://" not in place else place or None
+
+    @field_validator("key_store")
+    @classmethod
+    def _apart_from_the_store(cls, place: str | None, others: ValidationInfo) -> str | None:
+        store = cls._from_here(others.data.get("store"))
+        if place and store and f"{place}/".startswith(f"{store.rstrip('/')}/"):
+            raise ValueError("it is inside `store`, so every copy of the payloads would have their keys")
+        return place
+
+    @field_validator("timestamp_url")
+    @classmethod
+    def _is_http(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("http://", "https://")):
+            raise ValueError("it must start with http:// or https://")
+        return url or None
 
     def all_horizons(self) -> list[int]:
         return sorted({*self.horizons, *([] if self.require is None else [self.require])})

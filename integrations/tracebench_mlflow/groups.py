@@ -15,6 +15,8 @@ from tracebench_mlflow.backends.interface import GROUP_TAG, MODEL_ID, SOURCE_RUN
 from tracebench_mlflow.locators import GROUP_ID, LOGGED_MODEL_ID
 
 _NOTE = "Holds the TraceBench capsules of traces that belong to no run. Do not delete it."
+_BACKDATED = 50 * 365 * instants.DAY
+"""So that a job which takes its experiment's latest run never gets a group's."""
 
 
 class Group(NamedTuple):
@@ -67,7 +69,8 @@ class Group(NamedTuple):
     def make_run(self, backend: Backend) -> Run:
         """If two machines make one at once, both go on with the older."""
         if not self.run(backend).artifact_uri:
-            backend.create_run(self.experiment, self.name, {GROUP_TAG: self.id, "mlflow.note.content": _NOTE})
+            tags = {GROUP_TAG: self.id, "mlflow.note.content": _NOTE}
+            backend.create_run(self.experiment, self.name, tags, instants.now() - _BACKDATED)
         return self.run(backend)
 
     def traces(self, backend: Backend) -> Iterator[Trace]:

@@ -126,7 +126,15 @@ class MlflowScope(Scope):
 
     def with_attachments(self) -> Iterator[Listed]:
         for page in self._backend.pages([each.id for each in self.experiments()], None):
-            yield from (each for each in self._listed(page) if each.is_unlabelled or labels_in(each.tags))
+            for run in (each for each in page if labels_in(each.tags) or (each.unreadable and not each.tags)):
+                # A listing has all that a capsule's reader needs, so a server is not asked for each run.
+                opened = (
+                    partial(self._open, run, True)
+                    if run.unreadable
+                    else partial(MlflowRun, self._shared, run)
+                )
+                identity = RunIdentity("mlflow", run.id, run.name, self._backend.address)
+                yield Listed(run.id, identity, run.id, run.started, run.tags, opened, deleted=run.deleted)
 
     def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
         if run_ids := [key for key in keys if not key.startswith("traces-")]:

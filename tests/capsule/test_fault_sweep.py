@@ -19,7 +19,10 @@ from tests.support.batches import add_packed, killed_after
 from tests.support.cli import shares
 from tests.support.recordings import die, fail_at, files_holding, fork, home, offline_folder, recorded, wait
 from tracebench.capsule.crypto import envelope, keys
+from tracebench.capsule.read.contents import read_contents
+from tracebench.capsule.read.targets import open_target
 from tracebench.cli.main import run as command
+from tracebench.evidence.interface import Access
 from tracebench.store.blobs import blob_key, digest_of
 from tracebench.store.opening import local_store
 
@@ -64,10 +67,17 @@ def job():
             rec.seal()
 
 
-def test_no_acknowledged_decision_is_lost_and_nothing_false_is_said(cli):
+@pytest.fixture(params=["plain", "encrypted"])
+def is_encrypted(request):
+    if request.param == "encrypted":
+        os.environ["TRACEBENCH_KEY_STORE"] = str(home() / "payload-keys")
+    return request.param == "encrypted"
+
+
+def test_no_acknowledged_decision_is_lost_and_nothing_false_is_said(cli, is_encrypted):
     Path("site").mkdir()
     Path("site/acknowledged").touch()
-    for fault, code in sweep(job, stride=2):
+    for fault, code in sweep(job, stride=5 if is_encrypted else 2):
         assert fault == "kill" or code == 0
         acknowledged = dict(line.split() for line in Path("site/acknowledged").read_text().splitlines())
         kept = {version: name for version, name in acknowledged.items() if name != "None"}
@@ -82,6 +92,7 @@ def test_no_acknowledged_decision_is_lost_and_nothing_false_is_said(cli):
             [prompt] = dossier["components"].get("prompt", [{"text": None}])
             assert prompt["text"] in (None, f"prompt {dossier['request']['value']}")
         assert not list(home().rglob("*.journal"))
+        assert not (is_encrypted and files_holding(run, b"answer"))
 
 
 def test_an_interrupted_erasure_finishes_on_the_next_try(cli):
@@ -93,6 +104,31 @@ def test_an_interrupted_erasure_finishes_on_the_next_try(cli):
         assert not files_holding(home(), b"question-1")
         assert cli.json("verify", capsule)["erased"] == 1
     assert shares(cli.audit(capsule), "reconstructable_pct") == [66.667] * 3
+
+
+def test_an_interrupted_erasure_of_keys_finishes_on_the_next_try(cli):
+    os.environ["TRACEBENCH_KEY_STORE"] = str(home() / "payload-keys")
+    capsule, _ = recorded()
+    [segment] = read_contents(open_target(str(capsule), Access()).location, keys.load_trust()).segments
+    key = segment.keys()[32:64]
+    for code in sweep_command("erase", "--subject", "person-1"):
+        assert code != 0 or not files_holding(home(), key)
+        assert cli("erase", "--subject", "person-1").code == 0
+        assert not files_holding(home(), key[16:]) and not segment.key_file().positions_of("person-1")
+        assert [each.request for each in tracebench.read_decisions(capsule)] == [
+            "question-0",
+            None,
+            "question-2",
+        ]
+
+
+def test_interrupted_stamping_leaves_a_whole_stamp_or_none(cli, authority):
+    authority.is_up = False
+    capsule, _ = recorded()
+    authority.is_up = True
+    for code in sweep_command("seal", capsule, stride=2):
+        assert cli("verify", capsule).code == 0 and (code == 0 or cli("seal", capsule).code == 0)
+        assert cli.json("verify", capsule, "--timestamp-root", authority.root)["timestamped"]
 
 
 def test_an_interrupted_recovery_seals_each_decision_once(cli):

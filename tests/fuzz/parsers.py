@@ -26,6 +26,7 @@ from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.format import ledger, payloads, steps
 from tracebench.capsule.format.manifest import Manifest, Tombstone
 from tracebench.capsule.read import archive, verifying
+from tracebench.capsule.read.export_index import archive_locations
 from tracebench.capsule.write import journal
 from tracebench.config import load_settings
 from tracebench.errors import TraceBenchError
@@ -93,7 +94,7 @@ def _archive():
             archive.write_entry(stream, name, io.BytesIO(change(data) if name == hurt else data))
         archive.write_end(stream)
         file = _file("x.tar", stream.getvalue() if hurt else change(stream.getvalue()))
-        if verifying.verify([archive.archive_location(archive.Archive(file))], trust).verdict != "verified":
+        if verifying.verify(archive_locations(archive.Archive(file)), trust).verdict != "verified":
             raise TraceBenchError("refused")
         assert _members(file.resolve()) == members
 

@@ -63,9 +63,9 @@ def test_traces_with_no_run_are_audited_sealed_once_and_outlive_their_tracker(la
 
 def test_erasing_a_traces_user_erases_its_spans_and_they_are_not_sealed_again(lab, cli):
     kept, _ = support(lab, "ann-81"), support(lab, "bob-82")
-    cli.json("seal", lab.experiment)
+    cli.json("seal", f"mlflow:{lab.experiment}")
     assert files_holding(lab.files, b"bob-82") and cli.json("erase", "--subject", "bob-82")
-    assert cli.json("seal", lab.experiment)["decisions"] == 0
+    assert cli.json("seal", f"mlflow:{lab.experiment}")["decisions"] == 0
     assert not files_holding(lab.files, b"bob-82") and not files_holding(home(), b"bob-82")
     assert cli.json("show", kept)["verdict"] == "verified"
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import tracebench
 import tracebench_torch
 from tests.support import models
 from tests.support.recordings import files_holding
@@ -116,3 +117,49 @@ def test_the_pages_work_inside_mlflows_artifact_viewer(lab, cli, page):
     page.reload()
     frame.locator("#search").fill("second", timeout=60_000)
     expect(frame.locator("#shown")).to_have_text("1 of 2 shown")
+
+
+def test_a_persons_page_names_things_folds_what_is_long_and_prints_all(
+    page, cli, checkout, watched, authority
+):
+    app = checkout(
+        app="""
+        import mlflow, pandas as pd, tracebench
+        from sklearn.linear_model import LogisticRegression
+        model = LogisticRegression().fit(pd.DataFrame({"yearly_income": [1, 9], "debt": [3, 1]}), ["default", "repay"])
+
+        @tracebench.step
+        def credit_file(who):
+            return {"notes": "Paid on time. " * 200 + "The last words."}
+
+        @mlflow.trace
+        def decide(who, question, talk):
+            mlflow.update_current_trace(metadata={"mlflow.trace.user": who, "mlflow.trace.session": talk})
+            credit_file(who)
+            return {"approved": bool(model.predict_proba([[5, 2]])[0, 1] > 0.4)}
+        """
+    )
+    with watched():
+        for talk in ("first", "second", "first"):
+            app.decide(MARKUP, f"Why {MARKUP}", talk)
+        with tracebench.subjects(MARKUP):
+            app.model.predict_proba([[7, 4]])
+    cli.json("show", "--subject", MARKUP, "--output", "person.html", "--timestamp-root", authority.root)
+    page.goto(Path("person.html").absolute().as_uri())
+    assert (page.evaluate("window.hit"), page.errors, len(page.asked)) == (None, [], 1)
+    assert MARKUP in page.locator("h1").inner_text()
+    assert [each[:10] for each in page.locator("h3").all_inner_texts()] == [
+        f"Decision {n}" for n in (1, 3, 2, 4)
+    ]
+    for number in (1, 4):
+        text = page.locator(f"#decision-{number}").inner_text()
+        assert all(
+            each in text
+            for each in ("yearly income", "probability of class repay", "independent timestamp shows")
+        )
+    hidden = page.locator("#decision-1").get_by_text("The last words.")
+    expect(hidden).to_be_hidden()
+    page.emulate_media(media="print")
+    expect(hidden).to_be_visible()
+    page.emulate_media(media="screen"), page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360

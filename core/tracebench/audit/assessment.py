@@ -16,6 +16,8 @@ from tracebench.capsule.read.contents import Contents, read_contents
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.proof import NO_CAPSULE, proof_of
 from tracebench.capsule.read.verifying import BlobChecker
+from tracebench.capsule.write.faults import Faults
+from tracebench.capsule.write.stamping import stamp_run
 from tracebench.config import Settings
 from tracebench.errors import BadInput
 from tracebench.evidence.activity import only_trained
@@ -64,7 +66,7 @@ def assess(
     `with_users` searches the whole tracker for uses of the model of a run that made no decisions.
     """
     evidence = run.evidence(settings.known_names())
-    capsules = open_capsules(run, trust)
+    capsules = open_capsules(run, trust or keys.load_trust(settings=settings))
     counter = capsules and Counter(
         evidence, capsules, checker or BlobChecker(), run.origin, fresh and fresh.verdict
     )
@@ -195,7 +197,12 @@ def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of
     from tracebench.replay.replaying import attach_verdict
 
     run.require_writable()
-    attach_verdict(run, verdict, read_contents(tracker_location(run), keys.load_trust()))
+    key = attach_verdict(
+        run, verdict, read_contents(tracker_location(run), keys.load_trust(settings=settings))
+    )
+    with Faults(raise_errors=False).guard(f"get a timestamp; `tracebench seal {run.identity.id}` will do it"):
+        if settings.timestamp_url:
+            stamp_run(settings.timestamp_url, run, [key])
     return attach_new_audit(run, settings, as_of)
 
 

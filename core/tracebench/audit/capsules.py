@@ -10,7 +10,7 @@ from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.format.verdicts import Verdict
 from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
 from tracebench.capsule.read.duplicates import Duplicates, Sealed
-from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.entries import scan, why_locked
 from tracebench.capsule.read.location import CLAIM_LABEL, tracker_location
 from tracebench.capsule.read.proof import combination, proved_combinations
 from tracebench.capsule.read.verifying import BlobChecker, notes_on
@@ -57,7 +57,10 @@ _SPANS_GONE = Evidence(
     is_final=True,
 )
 _ERASED = Evidence(
-    State.ERASED, "erased, with a signed tombstone", "none: it was erased on purpose", is_final=True
+    State.ERASED,
+    "erased, with a signed tombstone or by destroying its key",
+    "none: it was erased on purpose",
+    is_final=True,
 )
 _NOT_NEEDED = Evidence(State.NOT_APPLICABLE, "a replay in the clean room did not need one")
 _MOST_DROPPED = 10_000_000
@@ -67,7 +70,7 @@ def _unaccounted(problem: Problem) -> Evidence:
     return Evidence(State.LOST if problem.kind == "damaged" else State.UNKNOWN, problem.message, _REPAIR)
 
 
-def open_capsules(run: TrackedRun, trust: keys.Trust | None) -> Contents | Problem | None:
+def open_capsules(run: TrackedRun, trust: keys.Trust) -> Contents | Problem | None:
     is_claimed = any(name.startswith(CLAIM_LABEL) for name in run.labels())
     try:
         location = tracker_location(run)
@@ -75,7 +78,7 @@ def open_capsules(run: TrackedRun, trust: keys.Trust | None) -> Contents | Probl
             return None
     except TraceBenchError as error:
         return problem_of(error) if is_claimed else None
-    return read_contents(location, trust or keys.load_trust())
+    return read_contents(location, trust)
 
 
 class Counter:
@@ -144,9 +147,9 @@ class Counter:
             evidence.needs = general  # What a run with no decisions is scored on.
         shapes: dict[object, Needs] = {}
         timeline = Timeline(fallback if is_live else {})
-        read = 0
+        read, locked = 0, why_locked(segment)
         try:
-            for entry in scan(segment):
+            for entry in scan(segment, decrypt=not locked):
                 read += 1
                 if self._origin and not entry.record.is_from(self._origin):
                     continue
@@ -167,7 +170,7 @@ class Counter:
                     evidence.recorded |= not (record.origin or context.replayer or context.not_replayable)
                     behind = {**logged, **(duplicate.needs if duplicate else {})}
                     shapes[key] = _merged(
-                        {**bound[record.context], **self._own(segment, entry, batch)}, behind, is_live
+                        {**bound[record.context], **self._own(segment, entry, batch, locked)}, behind, is_live
                     )
                     if not duplicate and _lacks_its_spans(context, entry):
                         shapes[key] = {**shapes[key], Component.PROMPT: (_SPANS_GONE,)}
@@ -273,7 +276,9 @@ class Counter:
             )
         return evidence
 
-    def _own(self, segment: Segment, entry: Entry, partner_erased: bool | None) -> Needs:
+    def _own(
+        self, segment: Segment, entry: Entry, partner_erased: bool | None, locked: TraceBenchError | None
+    ) -> Needs:
         record, needs = entry.record, {}
         held = self._sealed(segment, State.PRESERVED, "in the ledger")
         if record.seed is not None:
@@ -286,6 +291,10 @@ class Counter:
                 needs[component] = (_ERASED,)
             elif entry.fault:
                 needs[component] = (Evidence(State.LOST, entry.fault, _REPAIR),)
+            elif locked:
+                needs[component] = (
+                    replace(_unaccounted(problem_of(locked)), fix="restore access to the key store"),
+                )
             elif form == "full":
                 needs[component] = (self._sealed(segment, State.PRESERVED, "under a salted digest"),)
             elif form != "none" or not record.origin:

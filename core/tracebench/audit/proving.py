@@ -1,6 +1,7 @@
 """The `prove` setting: replay a sample as a run ends, so that a job learns at once if its capsule cannot stand alone."""
 
 from tracebench.audit.assessment import attach_audit, attach_replayed, audit_run
+from tracebench.capsule.crypto import keys
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.writer import RunWriter
@@ -19,7 +20,7 @@ def prove_or_audit(run: TrackedRun, settings: Settings, faults: Faults) -> None:
     if not (settings.prove and audit.proof and audit.proof.state == "untried"):
         return
     with faults.guard("prove the run", always=True):
-        contents = replaying.verified_contents(tracker_location(run))
+        contents = replaying.verified_contents([tracker_location(run)], keys.load_trust(settings=settings))
         # The job has just run this code, so it is trusted. Nobody asked for it to run unconfined.
         options = Options(trust_code=True, needs_os=True)
         results, _ = replaying.replay(

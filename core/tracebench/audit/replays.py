@@ -45,7 +45,7 @@ def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecke
     if not (contents.segments or contents.problems):
         return None
     decisions.require_sound(contents)
-    one = Target(contents.location, run).decision(None)
+    one = Target([contents.location], run).decision(None)
     results, drawn = replaying.replay(
         contents, order.options, replaying.Selection(one, None if one else order.sample)
     )

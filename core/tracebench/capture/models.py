@@ -10,6 +10,7 @@ from tracebench import versions
 from tracebench.capsule.format.manifest import Part
 from tracebench.capture.calls import noting_overlap, outermost_call, work_shared_out
 from tracebench.capture.interface import Capturing, Instrumentor, ModelInstrumentor, ModelKind
+from tracebench.capture.labels import labels_of
 from tracebench.capture.pins import Pin
 from tracebench.capture.predictions import Prediction, rows_in, subjects_of_call
 from tracebench.errors import BadInput
@@ -31,7 +32,12 @@ class _Session(Capturing, Protocol):
 
 
 def model_ask(
-    model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], library: ModelKind
+    model: Any,
+    method: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    library: ModelKind,
+    pin: Pin | None = None,
 ) -> Ask:
     """What a model is asked, as a step."""
     try:
@@ -39,7 +45,7 @@ def model_ask(
     except BadInput:  # It is run again, so it need not be kept whole.
         args, kwargs = (), {}
     request = args[0] if len(args) == 1 and not kwargs else {"args": list(args), **kwargs}
-    return Ask(f"{type(model).__name__}.{method}", request)
+    return Ask(f"{type(model).__name__}.{method}", request, details=pin and labels_of(model, pin, request))
 
 
 class Models:
@@ -89,7 +95,8 @@ class Models:
             )
         try:
             return tape.model(
-                partial(model_ask, model, method, args, kwargs, library), partial(run, *args, **kwargs)
+                partial(model_ask, model, method, args, kwargs, library, session.pins.latest(model)),
+                partial(run, *args, **kwargs),
             )
         finally:
             with session.faults.guard("keep a model"):
@@ -117,6 +124,7 @@ class Models:
                 pin = busy if busy and _changes_itself(busy, library) else self.pin(model, library)
                 call = {"method": method, "keeps_order": library.keeps_order(model), **self._call_settings()}
                 restated = library.restate(model, args, kwargs)
+                call |= labels_of(model, pin, restated.args[0] if restated.args else None)
                 prediction = Prediction(pin, call, restated.args, restated.kwargs, library.may_draw)
                 if library.has_steps(model):
                     session.steps.watch_all()

@@ -14,6 +14,7 @@ from tracebench.capsule.write import publishing
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.sealing import seal_spool
 from tracebench.capsule.write.spool import spools
+from tracebench.capsule.write.stamping import Stamper
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.calls import CallWriter
 from tracebench.capture.interface import JobRun
@@ -61,7 +62,8 @@ class WatchedRun:
                 "seal another process's decisions; `tracebench seal` will do it", always=True
             ):
                 if spool.recording in self._invited and (segments := seal_spool(spool, close)):
-                    publishing.publish(self.writer.run.open(), segments, self._settings.store)
+                    publishing.publish(run := self.writer.run.open(), segments, self._settings.store)
+                    Stamper(self._settings.timestamp_url, self._faults, run.identity.id).stamp(run, segments)
 
     def finish(
         self,
@@ -97,14 +99,17 @@ class WatchedRun:
     def _backfill(self, job: JobRun, seen: Seen, made: MadeTraces) -> bool:
         """Add the run's tables, logged models and the traces that this job `made` to its recording. Return whether it has others."""
         recording, has_others = self.writer.recording(), False
-        self.writer.seal()  # Seal first, to detect logged decisions that duplicate recorded calls.
+        if not self.writer.seal():  # Only what is sealed shows which logged decisions repeat recorded calls.
+            return False
         job.flush()
         if made.every:
             with self._faults.guard("link the traces that reached the tracker in part"):
                 job.claim(made.every.values())
         backfill = Backfill(recording, seen.stored(), self._settings.payloads == "digests")
         found = job.evidence(self._settings.known_names(), seen.findings(), list(seen.pins))
-        contents = read_contents(tracker_location(self.writer.run.open()), keys.load_trust())
+        contents = read_contents(
+            tracker_location(self.writer.run.open()), keys.load_trust(settings=self._settings)
+        )
         traces, is_listed = made.unrecorded, True
 
         def made_here() -> Iterator[Decision]:

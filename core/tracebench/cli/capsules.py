@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tracebench.cli import options, subjects
 from tracebench.cli.options import (
     ConfigFile,
     DecisionId,
@@ -17,8 +18,10 @@ from tracebench.cli.options import (
     TrackingUri,
     connect,
 )
-from tracebench.cli.output import exit_on, print_result, tell
-from tracebench.errors import Damaged
+from tracebench.cli.output import emit, exit_on, print_result, tell
+from tracebench.errors import BadInput, Damaged
+
+_SHOWN = 20
 
 
 def seal(
@@ -61,6 +64,7 @@ def verify(
         list[str] | None,
         typer.Option(metavar="DIGEST", help="A capsule digest kept elsewhere, which must be there."),
     ] = None,
+    timestamp_root: options.TimestampRoot = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
@@ -74,9 +78,11 @@ def verify(
     from tracebench.capsule.read.targets import open_target
     from tracebench.report.capsules import verification_lines
 
-    trust, (_, access) = keys.load_trust(key or ()), connect(tracking_uri, config)
+    settings, access = connect(tracking_uri, config)
+    trust = keys.load_trust(key or (), settings, timestamp_root)
     try:
-        result = verifying.verify(open_target(target, access).copies(), trust, checkpoint or ())
+        opened = open_target(target, access)
+        result = verifying.verify(opened.locations, trust, checkpoint or (), opened.copies())
     except Damaged as error:
         problems = verifying.report_problems([problem_of(error)])
         result = verifying.Verification(verdict="failed", problems=problems)
@@ -87,75 +93,126 @@ def verify(
 
 
 def export(
-    target: Target,
     output: Annotated[
         Path,
         typer.Option(
             metavar="FILE", help="A capsule file (.tar), or an unsigned table (.parquet or .jsonl.zst)."
         ),
     ],
+    target: options.Searched = None,
     decision: DecisionId = None,
+    subject: Subject = None,
+    since: options.Since = None,
+    until: options.Until = None,
     tracking_uri: TrackingUri = None,
     key: KeyFiles = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Write a run's capsules, or one decision with its proof, to one file.
+    """Write a run's capsules, one decision, or one person's decisions to one file, with their proofs.
 
-    Example: tracebench export 99f975e2 --output march.tar
+    Example: tracebench export --subject customer-81 --output customer-81.tar
     """
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.read import exporting
     from tracebench.capsule.read.contents import read_contents
-    from tracebench.capsule.read.proof import proof_of
+    from tracebench.capsule.read.export_index import person_notes
+    from tracebench.capsule.read.proof import proof_of, worst_proof
+    from tracebench.capsule.read.subjects import find_subject
     from tracebench.capsule.read.targets import open_target
     from tracebench.capsule.read.verifying import notes_on
     from tracebench.safe_text import counted
 
-    opened = open_target(target, connect(tracking_uri, config)[1])
-    contents = read_contents(opened.location, keys.load_trust(key or ()))
-    decisions, proof = exporting.export(contents, output, opened.decision(decision)), proof_of(contents)
-    for warning in [*(problem.message for problem in contents.problems), *notes_on(contents)]:
+    query = subjects.query(target, decision, subject, since, until)
+    exporting.require_exportable(output)
+    settings, access = connect(tracking_uri, config)
+    trust, search, person = keys.load_trust(key or (), settings), None, None
+    if target is not None and subject is None:
+        opened = open_target(target, access)
+        choices = exporting.choose(
+            [read_contents(each, trust) for each in opened.locations], opened.decision(decision)
+        )
+    else:
+        search = find_subject(query, target, settings, access, trust)
+        choices, person = exporting.choose_for_person(search, query)
+    every = [each.contents for each in choices]
+    warnings = exporting.export(choices, output, person, settings.timestamp_url)
+    warnings += (
+        text for each in every for text in (*(one.message for one in each.problems), *notes_on(each))
+    )
+    for warning in dict.fromkeys([*warnings, *(person_notes(person) if person else ())]):
         tell("warning", warning)
+    decisions, proof = sum(each.size() for each in choices), worst_proof(map(proof_of, every))
     result = {
         "schema": "tracebench/exported/v1",
         "file": str(output),
         "decisions": decisions,
         "proof": proof.model_dump(),
+        "withheld": [each.model_dump() for each in person.withheld] if person else [],
+        **subjects.searched(search),
     }
     print_result(
         result, [f"Wrote {counted(decisions, 'decision')} to {output}", proof.sentence()], output_format
     )
+    exit_on(problem.kind for problem in (search.problems if search else ()))
 
 
 def show(
-    target: Target,
+    target: options.Searched = None,
     decision: DecisionId = None,
     subject: Subject = None,
     date: Annotated[str | None, typer.Option(metavar="DAY", help="A day in UTC, such as 2026-03-14.")] = None,
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="The most dossiers to print.")] = 20,
+    since: options.Since = None,
+    until: options.Until = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The most to show. Default: 20, or all of a subject's."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a page that a lawyer can read (.html), or JSON (.json)."),
+    ] = None,
     tracking_uri: TrackingUri = None,
     key: KeyFiles = None,
+    timestamp_root: options.TimestampRoot = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Print a decision's dossier: what was asked and answered, by what, with what proof.
+    """Show decisions: what was asked and answered, by what, with what proof.
 
-    Example: tracebench show 99f975e2 --subject customer-81
+    Example: tracebench show --subject customer-81 --output customer-81.html
     """
     from tracebench import instants
     from tracebench.capsule.crypto import keys
-    from tracebench.capsule.read import dossier, targets
+    from tracebench.capsule.read import dossier, exporting, targets
     from tracebench.capsule.read.contents import read_contents
-    from tracebench.capsule.read.decisions import Query
-    from tracebench.report.capsules import dossiers_lines
+    from tracebench.capsule.read.subjects import find_subject
+    from tracebench.report.capsules import closing_lines, dossiers_lines
+    from tracebench.report.dossier_page import dossiers_html
 
-    query = Query(decision, subject, None if date is None else instants.day_of(instants.parse(date)))
-    if targets.is_loose_ledger(target):
-        result = dossier.show_loose_ledger(Path(target), query, limit)
-    else:
-        location, run = targets.open_target(target, connect(tracking_uri, config)[1])
+    query = subjects.query(target, decision, subject, since, until, dates_need_subject=False)
+    query = query._replace(day=None if date is None else instants.day_of(instants.parse(date)))
+    if output and output.suffix.lower() not in (".html", ".htm", ".json"):
+        raise BadInput(
+            f"--output takes a .html or a .json file, not {output.name}: a browser prints the page to PDF"
+        )
+    settings, access = connect(tracking_uri, config)
+    trust = keys.load_trust(key or (), settings, timestamp_root)
+    if target is not None and targets.is_loose_ledger(target):
+        result = dossier.show_loose_ledger(Path(target), query, limit or _SHOWN)
+    elif target is not None and subject is None:
+        locations, run = targets.open_target(target, access)
         query = query._replace(origin=run.origin if run else None)
-        result = dossier.show(read_contents(location, keys.load_trust(key or ())), query, limit)
-    print_result(result, dossiers_lines(result), output_format)
+        result = dossier.show([read_contents(each, trust) for each in locations], query, limit or _SHOWN)
+    else:
+        result = dossier.show_found(find_subject(query, target, settings, access, trust), limit)
+    if output:
+        is_json = output.suffix.lower() == ".json"
+        emit(
+            result.model_dump_json(indent=2) if is_json else dossiers_html(result, query),
+            output,
+            is_private=True,
+        )
+        exporting.note_copy({each.run for each in result.decisions if each.run}, output)
+    print_result(result, closing_lines(result) if output else dossiers_lines(result), output_format)
     exit_on(problem.kind for problem in result.problems)

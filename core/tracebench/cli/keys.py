@@ -21,7 +21,7 @@ def list_(output_format: FormatOption = Format.TABLE) -> None:
     signing = keys.key_id(own.public_key()) if own else None
     rows = [
         {"id": key, "standing": trust.status(key), "signing": key == signing}
-        for key in sorted(trust.trusted | trust.revoked)
+        for key in sorted({*trust.trusted, *trust.revoked})
     ]
     lines = [f"{row['id']}  {row['standing']}{'  (signs here)' if row['signing'] else ''}" for row in rows]
     result = {"schema": "tracebench/keys/v1", "keys": rows}
@@ -64,14 +64,21 @@ def rotate() -> None:
     tell("note", "give the new public key to those who verify your capsules: `tracebench keys export`")
 
 
-def revoke(key: Annotated[str, typer.Argument(metavar="ID", help="A key's id, or a unique prefix.")]) -> None:
-    """On this machine, stop trusting all that a key has signed, whatever its date.
+def revoke(
+    key: Annotated[str, typer.Argument(metavar="ID", help="A key's id, or a unique prefix.")],
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="DATE", help="When the key may first have been stolen. Default: now."),
+    ] = None,
+) -> None:
+    """On this machine, stop trusting what a key has signed, unless an authority stamped it earlier.
 
     Example: tracebench keys revoke 3fa4c2d1
     """
+    from tracebench import instants
     from tracebench.capsule.crypto import keys
 
-    revoked, own = keys.revoke(key), keys.existing_signing_key()
+    revoked, own = keys.revoke(key, instants.parse(since) if since else None), keys.existing_signing_key()
     print(f"{revoked}  revoked")
     if own and keys.key_id(own.public_key()) == revoked:
         tell("warning", "that is your signing key: nothing can be sealed until `tracebench keys rotate`")

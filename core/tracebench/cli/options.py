@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +10,8 @@ import typer
 if TYPE_CHECKING:
     from tracebench.config import Settings
     from tracebench.evidence.interface import Access
+
+_CONFIG_VARIABLE = "TRACEBENCH_CONFIG"
 
 
 class Format(StrEnum):
@@ -32,10 +35,24 @@ TrackingUri = Annotated[
         help="MLflow's store. Default: MLFLOW_TRACKING_URI, else ./mlruns or ./mlflow.db. For W&B, set WANDB_BASE_URL.",
     ),
 ]
+
+
+def _use_config(context: typer.Context, file: Path | None) -> Path | None:
+    """Name the file for all of the command's code and workers, since any of them may need the key store."""
+    if file:
+        before = os.environ.get(_CONFIG_VARIABLE, "")
+        os.environ[_CONFIG_VARIABLE] = str(file)
+        context.call_on_close(lambda: os.environ.update({_CONFIG_VARIABLE: before}))
+    return file
+
+
 ConfigFile = Annotated[
     Path | None,
     typer.Option(
-        "--config", metavar="FILE", help="Settings. Default: the nearest tracebench.toml or pyproject.toml."
+        "--config",
+        callback=_use_config,
+        metavar="FILE",
+        help="Settings. Default: the nearest tracebench.toml or pyproject.toml.",
     ),
 ]
 Horizons = Annotated[
@@ -90,6 +107,20 @@ OutputFolder = Annotated[Path, typer.Option(metavar="DIR", help="The folder to w
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A run, as audit-run takes it, or an exported capsule file.")
+]
+Searched = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="TARGET",
+        help="A run, as audit-run takes it, or an exported file. With --subject also a SCOPE, as audit takes it, "
+        "or nothing, to search the stores and the trackers.",
+    ),
+]
+Since = Annotated[str | None, typer.Option(metavar="DATE", help="Only decisions made on or after it (UTC).")]
+Until = Annotated[str | None, typer.Option(metavar="DATE", help="Only decisions made before it (UTC).")]
+TimestampRoot = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The root certificates of the timestamp authorities that you trust."),
 ]
 Subject = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Whom it is about, exactly as it was recorded.")

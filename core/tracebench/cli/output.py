@@ -25,29 +25,33 @@ def tell(kind: str, message: str) -> None:
 
 
 @contextmanager
-def writing(output: Path | None) -> Iterator[BinaryIO]:
+def writing(output: Path | None, is_private: bool = False) -> Iterator[BinaryIO]:
     """Open `output`, or stdout if it is None. A regular file appears only once it is complete."""
     if output is None:
         yield sys.stdout.buffer
         return
     try:
         is_special = output.exists() and not output.is_file()  # A pipe or a device cannot be replaced.
-        with output.open("wb") if is_special else durable.replacing(output.resolve()) as stream:
+        with (
+            output.open("wb")
+            if is_special
+            else durable.replacing(output.resolve(), 0o600 if is_private else 0o666) as stream
+        ):
             yield stream
     except OSError as error:
         raise BadInput(f"cannot write {output}: {error.strerror}") from None
 
 
-def emit_chunks(chunks: Iterable[str], output: Path | None) -> None:
+def emit_chunks(chunks: Iterable[str], output: Path | None, is_private: bool = False) -> None:
     if output is None:
         sys.stdout.writelines(chunks)
         return
-    with writing(output) as stream:
+    with writing(output, is_private) as stream:
         stream.writelines(chunk.encode() for chunk in chunks)
 
 
-def emit(text: str, output: Path | None = None) -> None:
-    emit_chunks([text], output)
+def emit(text: str, output: Path | None = None, is_private: bool = False) -> None:
+    emit_chunks([text], output, is_private)
 
 
 def print_lines(lines: Callable[[int | None], Iterable["Text"]], output: Path | None) -> None:

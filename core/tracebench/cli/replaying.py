@@ -1,6 +1,7 @@
 """tracebench replay and tracebench compare"""
 
 import sys
+from bisect import insort
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tracebench.cli import options, subjects
 from tracebench.cli.options import (
     ConfigFile,
     DecisionId,
@@ -22,13 +24,21 @@ from tracebench.cli.options import (
     TrustCode,
     connect,
 )
-from tracebench.cli.output import emit, print_result, tell
+from tracebench.cli.output import emit, exit_on, print_result, tell
 from tracebench.errors import BadInput
 from tracebench.safe_text import mask_secrets
 
 if TYPE_CHECKING:
     from tracebench.audit.replays import ReplayOrder
+    from tracebench.capsule.crypto.keys import Trust
+    from tracebench.capsule.read.contents import Contents
+    from tracebench.capsule.read.decisions import Query
+    from tracebench.capsule.read.subjects import Search
+    from tracebench.config import Settings
+    from tracebench.evidence.interface import Access
+    from tracebench.evidence.runs import TrackedRun
     from tracebench.replay.interface import Options
+    from tracebench.replay.replaying import Selection
 
 
 @contextmanager
@@ -78,12 +88,15 @@ def replay_order(
 
 
 def replay(
-    target: Target,
+    target: options.Searched = None,
     device: Device = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="NAME", help="float32, float16 or bfloat16. Default: as recorded.")
     ] = None,
     decision: DecisionId = None,
+    subject: options.Subject = None,
+    since: options.Since = None,
+    until: options.Until = None,
     sample: Sample = None,
     strict: Annotated[
         bool,
@@ -99,6 +112,7 @@ def replay(
     ] = None,
     tracking_uri: TrackingUri = None,
     key: KeyFiles = None,
+    timestamp_root: options.TimestampRoot = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
@@ -108,49 +122,83 @@ def replay(
     """
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.format.verdicts import PASSING
-    from tracebench.capsule.read.targets import open_target
     from tracebench.replay import replaying
     from tracebench.report.replays import verdict_json, verdict_lines
 
     if decision and sample:
         raise BadInput("give --decision or --sample, not both")
+    chosen, query = (
+        _options(device, dtype, trust_code, no_isolation),
+        subjects.query(target, decision, subject, since, until),
+    )
     settings, access = connect(tracking_uri, config, write=attach)
-    location, run = opened = open_target(target, access)
-    decision = opened.decision(decision)
+    trust = keys.load_trust(key or (), settings, timestamp_root)
+    runs, selection, search = _to_replay(query, target, settings, access, trust)
     if attach:
-        if run is None:
-            raise BadInput("--attach needs a run, not a file")
-        run.require_writable()
+        for _, run in runs:
+            if run is None:
+                raise BadInput("--attach needs a run, not a file")
+            run.require_writable()
         keys.signing_key()  # Fail on an unusable key now, not after the replay.
-    contents = replaying.verified_contents(location, key or ())
+    contents = replaying.together([each for each, _ in runs])
     if requirements:
-        emit(replaying.requirements(contents, decision), requirements)
+        emit(replaying.requirements(contents, selection.decision), requirements)
     with progress_bar("Replaying") as advance:
-        results, drawn = replaying.replay(
-            contents,
-            _options(device, dtype, trust_code, no_isolation),
-            replaying.Selection(decision, sample),
-            advance,
-        )
+        results, drawn = replaying.replay(contents, chosen, selection._replace(sample=sample), advance)
     verdict = replaying.make_verdict(contents, results, drawn)
     try:
-        if attach and run:
+        for own, run in runs if attach else ():
             from tracebench.audit.assessment import as_attached, attach_replayed
 
-            proof = attach_replayed(run, verdict, as_attached(run, settings), None).proof
-            tell("attached", f"the signed verdict, on run {run.identity.id}. {proof and proof.sentence()}")
+            digests = {each.digest for each in own.segments}
+            if run and ((mine := [each for each in results if each.capsule in digests]) or not results):
+                signed = replaying.make_verdict(own, mine, None if search or runs[1:] else drawn)
+                proof = attach_replayed(run, signed, as_attached(run, settings), None).proof
+                tell(
+                    "attached", f"the signed verdict, on run {run.identity.id}. {proof and proof.sentence()}"
+                )
     except BaseException:
         attach = False
         raise
     finally:
-        print_result(verdict_json(verdict, results, attach), verdict_lines(verdict, results), output_format)
-    is_incomplete = not decision and (
-        contents.unfinished or any(each.manifest.dropped for each in contents.segments)
+        names = list(dict.fromkeys(each.location.run for each, _ in runs))
+        shown = {**verdict_json(verdict, results, attach, names), **subjects.searched(search)}
+        print_result(shown, verdict_lines(verdict, results, names), output_format)
+    is_incomplete = not (selection.decision or search) and (
+        contents.unfinished or any(each.manifest.dropped and not each.excerpts for each in contents.segments)
     )
     if strict and is_incomplete:
         tell("failed", "--strict needs every decision, and some were dropped or are not sealed")
     if verdict.verdict not in (("exact",) if strict else PASSING) or (strict and is_incomplete):
         raise typer.Exit(1)
+    exit_on(problem.kind for problem in (search.problems if search else ()))
+
+
+def _to_replay(
+    query: "Query", target: str | None, settings: "Settings", access: "Access", trust: "Trust"
+) -> tuple[list[tuple["Contents", "TrackedRun | None"]], "Selection", "Search | None"]:
+    """Each run with its checked contents, the decisions to replay, and the search that found them if one did."""
+    from tracebench.capsule.read.subjects import find_subject
+    from tracebench.capsule.read.targets import open_target
+    from tracebench.capsule.read.verifying import BlobChecker, check_all, check_segment
+    from tracebench.replay.replaying import Selection
+
+    checker = BlobChecker()
+    if target is not None and query.subject is None:
+        opened = open_target(target, access)
+        selection = Selection(opened.decision(query.decision))
+        return (
+            [(each, opened.run) for each in check_all(opened.locations, trust, checker)[0]],
+            selection,
+            None,
+        )
+    search, among = find_subject(query, target, settings, access, trust), dict[str, list[int]]()
+    for contents, _, matches in search.found:
+        for segment, entry in matches:
+            if segment.digest not in among:
+                check_segment(contents, segment, checker)
+            insort(among.setdefault(segment.digest, []), entry.position)
+    return [(each.contents, each.run) for each in search.found], Selection(among=among), search
 
 
 def compare(
@@ -170,18 +218,19 @@ def compare(
 
     Example: tracebench compare 99f975e2 --model models:/credit@challenger
     """
+    from tracebench.capsule.crypto import keys
     from tracebench.capsule.read.targets import open_target
     from tracebench.replay import comparing, replaying
     from tracebench.report.comparisons import comparison_json, comparison_lines
 
-    options = _options(None, None, trust_code, no_isolation)
+    chosen = _options(None, None, trust_code, no_isolation)
     _, access = connect(tracking_uri, config)
-    location, run = open_target(target, access)
+    locations, run = open_target(target, access)
     if run and run.origin:
         tell("note", f"every decision of the trace's run, {run.identity.id}, is compared")
-    contents = replaying.verified_contents(location, key or ())
+    contents = replaying.verified_contents(locations, keys.load_trust(key or ()))
     with progress_bar("Comparing", resumes=False) as advance:
-        found = comparing.compare(contents, model, options, access, advance)
+        found = comparing.compare(contents, model, chosen, access, advance)
     shown = found, contents.location.run, mask_secrets(model)
     print_result(comparison_json(*shown), comparison_lines(*shown), output_format)
     if not found.is_whole:

@@ -83,12 +83,15 @@ def size(store: Store = None, config: ConfigFile = None, output_format: FormatOp
 
 def _held_places(run: str | None, tracking_uri: str | None, config: Path | None) -> list["Objects"]:
     from tracebench.capsule.format.manifest import run_folder
+    from tracebench.capsule.read.key_store import KeyStore
     from tracebench.capsule.read.location import tracker_location
     from tracebench.capsule.read.targets import find_run
     from tracebench.store.opening import local_store, shared_store
 
     settings, access = connect(tracking_uri, config, write=True)
     stores = [local_store(create=True), *([shared_store(settings.store)] if settings.store else [])]
+    if settings.key_store:
+        stores.append(KeyStore(settings.key_store, create=True).objects)
     if run is None:
         return stores
     tracked = find_run(run, access)

@@ -71,7 +71,7 @@ class Order:
         return not (self.attach or self.seal or self.replay)
 
     def _digest(self, *parts: object) -> str:
-        trust = [sorted(self.trust.trusted), sorted(self.trust.revoked)]
+        trust = [sorted(self.trust.trusted), sorted(self.trust.revoked.items()), self.trust.roots]
         return digest_of(
             repr([version("tracebench"), self.settings.model_dump_json(), trust, self.as_of, *parts]).encode()
         )

@@ -34,7 +34,6 @@ from tracebench.replay.interface import (
     load_replayer,
 )
 from tracebench.replay.predictions import THREADS_TOLERANCE, PredictionReplayer, is_close
-from tracebench.replay.replaying import positions_of
 from tracebench.store import blobs
 
 _NO_CALL = "no call on rows was recorded with it, so there is nothing to give the model"
@@ -229,10 +228,10 @@ def compare(
     contents: Contents, model: str, options: Options, access: Access, advance: Callable[[int, int], None]
 ) -> Comparison:
     found = Comparison(has_unsealed=bool(contents.unfinished))
-    total = sum(len(positions_of(segment)) for segment in contents.segments)
+    total = sum(len(segment.positions()) for segment in contents.segments)
     with _WithOtherModel(model, options, access) as session:
         for segment in contents.segments:
-            for batch in session.run(segment, positions_of(segment)):
+            for batch in session.run(segment, segment.positions()):
                 for _, _, decision, result in batch:
                     if result.code is Reason.NEEDS_TRUST:
                         raise BadInput(
@@ -240,6 +239,6 @@ def compare(
                         )
                     found.add(decision, result)
                 advance(found.decisions, total)
-    if dropped := sum(each.manifest.dropped for each in contents.segments if not each.location.excerpt):
+    if dropped := sum(each.manifest.dropped for each in contents.segments if not each.excerpts):
         found.skipped[Skipped(Reason.NOT_CAPTURED, "it was dropped, and is not in the capsule")] += dropped
     return found

@@ -3,8 +3,8 @@
 import json
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from tracebench import instants
@@ -12,11 +12,11 @@ from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.format import verdicts
 from tracebench.capsule.format.verdicts import Finding, Isolation, Outcome, Reason, Sample, Verdict
 from tracebench.capsule.read import decisions
-from tracebench.capsule.read.contents import Contents, Segment
+from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.location import Location
 from tracebench.capsule.read.proof import combination
-from tracebench.capsule.read.verifying import BlobChecker, check_contents, notes_on
+from tracebench.capsule.read.verifying import BlobChecker, check_all, notes_on
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component
 from tracebench.evidence.runs import TrackedRun
@@ -40,16 +40,19 @@ _WEAK_ISOLATION = {
 }
 
 
-def verified_contents(location: Location, key_files: Iterable[Path] = ()) -> Contents:
+def verified_contents(locations: Sequence[Location], trust: keys.Trust | None = None) -> Contents:
     """Check every byte before a replay. Raises if anything is damaged or untrusted."""
-    contents, _ = check_contents(location, keys.load_trust(key_files), BlobChecker())
-    decisions.require_sound(contents)
-    return contents
+    return together(check_all(locations, trust or keys.load_trust(), BlobChecker())[0])
 
 
-def positions_of(segment: Segment) -> Sequence[int]:
-    excerpt = segment.location.excerpt
-    return [excerpt.position] if excerpt else range(segment.manifest.decisions)
+def together(every: Sequence[Contents]) -> Contents:
+    """The segments of some runs, to be replayed as one. Raises unless all are sound."""
+    for contents in every:
+        decisions.require_sound(contents)
+    segments = [each for contents in every for each in contents.segments]
+    return replace(
+        every[0], segments=segments, unfinished=[each for contents in every for each in contents.unfinished]
+    )
 
 
 class Selection(NamedTuple):
@@ -59,11 +62,17 @@ class Selection(NamedTuple):
     sample: int | None = None
     each_combination: bool = False
     """Add to the sample one decision of each combination of model, code and call, as proof needs."""
+    among: Mapping[str, Sequence[int]] | None = None
+    """The positions to choose from, by segment digest, if not all."""
 
 
 def choose(contents: Contents, selection: Selection, seed: int) -> list[Sequence[int]]:
     """For each segment, the positions to replay."""
-    every = [positions_of(segment) for segment in contents.segments]
+    among = selection.among
+    every = [each.positions() if among is None else among.get(each.digest, ()) for each in contents.segments]
+    for segment, held in zip(contents.segments, every, strict=True):
+        if held and segment.is_encrypted:
+            segment.keys()  # It shows which are erased, and fails early without the key store.
     if decision := selection.decision:
         found = [segment.manifest.position_of(decision) for segment in contents.segments]
         chosen: list[Sequence[int]] = [
@@ -85,7 +94,7 @@ def choose(contents: Contents, selection: Selection, seed: int) -> list[Sequence
     for segment, held in zip(contents.segments, every, strict=True):
         positions = {held[at - start] for at in drawn if start <= at < start + len(held)}
         kinds = {name: combination(each) for name, each in segment.manifest.contexts.items()}
-        for entry in scan(segment) if selection.each_combination else ():
+        for entry in scan(segment, decrypt=False) if selection.each_combination else ():
             if not entry.erased and kinds[entry.record.context] not in seen:
                 seen.add(kinds[entry.record.context])
                 positions.add(entry.position)
@@ -100,7 +109,9 @@ def replay(
     selection: Selection,
     advance: Callable[[int, int], None] = lambda *_: None,
 ) -> tuple[list[Replayed], Sample | None]:
-    choose(contents, Selection(selection.decision), 0)  # Reject bad input before a progress file is made.
+    choose(
+        contents, Selection(selection.decision, among=selection.among), 0
+    )  # Reject bad input before a progress file is made.
     progress = Progress(contents, *options, *selection)
     wanted = choose(contents, selection, progress.seed)
     total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
@@ -162,7 +173,7 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
         notes.append("no index was searched again: the passages that were recorded stand for it")
     if isolation in _WEAK_ISOLATION:
         notes.insert(0, _WEAK_ISOLATION[isolation])
-    if erased := sum(len(segment.erased) for segment in contents.segments if not segment.location.excerpt):
+    if erased := sum(len(segment.erased) for segment in contents.segments if not segment.excerpts):
         notes.append(f"{counted(erased, 'decision')} cannot be replayed, having been erased")
     return Verdict(
         run=contents.location.run,
@@ -200,7 +211,8 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
     )
 
 
-def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> None:
+def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> str:
+    """Return the key of its file."""
     key = keys.signing_key()
     data = envelope.sign(verdict.model_copy(update={"signer": envelope.signer_of(key)}), key)
     signed = envelope.open_envelope(data, Verdict, "the new verdict")
@@ -213,6 +225,7 @@ def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> Non
         "diverged" if summary.diverged else "not_replayable" if summary.blocked else verdict.verdict + part
     )
     run.set_labels({f"verdict.{signed.digest[:32]}": verdict.verdict, "replay": shown})
+    return verdicts.verdict_key(signed.digest)
 
 
 def requirements(contents: Contents, decision: str | None) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from tracebench.capsule.format.entry import WITH_VALUE
@@ -21,6 +22,7 @@ _HEADLINES = {
     "failed": "FAILED",
     "unknown": "Could not be checked",
 }
+_RECORDINGS_SHOWN = 20
 _LONGEST_TEXT, _STEP_TEXT, _STEPS_SHOWN = 600, 160, 50
 
 
@@ -42,19 +44,28 @@ def _but_failed(proof: Proof | None) -> str:
     return f"; but its replay FAILED: {proof.summary}" if proof and proof.state == "failed" else ""
 
 
+def _stamp(time: datetime, is_checked: bool) -> str:
+    how = "by a timestamp authority that you trust" if is_checked else "by a timestamp that is NOT CHECKED"
+    return f"stamped {time:%Y-%m-%d %H:%M:%S} UTC {how}"
+
+
 def verification_lines(result: Verification) -> Iterator[str]:
     if len(result.problems) == 1 and not result.has_capsule:
         yield f"Not verified: {result.problems[0].message}"
         return
     headline = _HEADLINES[result.verdict]
-    if result.run:
+    if result.runs:
         erased = f" ({result.erased:,} erased)" if result.erased else ""
         headline += f": {counted(result.decisions, 'decision')}{erased} and {counted(result.blobs, 'file')}"
-        headline += f" of {result.run}"
+        headline += f" of {result.run or counted(result.runs, 'run')}"
     yield headline + _but_failed(result.proof)
-    for each in result.recordings:
+    for each in result.recordings[:_RECORDINGS_SHOWN]:
         yield f"  capsule {each.digest}, {counted(each.segments, 'segment')}"
         yield f"  signed by key {each.key[:16]}, at {each.signed_at:%Y-%m-%d %H:%M} UTC by the signer's own clock"
+        if each.stamped_at:
+            yield f"  {_stamp(each.stamped_at, each.timestamped)}"
+    if more := result.recordings[_RECORDINGS_SHOWN:]:
+        yield f"  {counted(len(more), 'more recording')} are listed by --format json"
     if result.proof:
         yield result.proof.sentence()
     yield from problem_lines(result.problems, result.notes)
@@ -116,6 +127,8 @@ def _dossier_lines(dossier: Dossier) -> Iterator[str]:
                 f"record {proof.position + 1:,} of {proof.of:,} in capsule {proof.capsule[:16]}, signed by {key}",
             )
         )
+        rows += [("", _stamp(proof.stamped_at, proof.timestamped))] if proof.stamped_at else []
+    rows += [("run", str(dossier.run))] if dossier.run else []
     yield from (f"  {name:<18}{value}" for name, value in rows)
     yield ""
 
@@ -123,10 +136,16 @@ def _dossier_lines(dossier: Dossier) -> Iterator[str]:
 def dossiers_lines(result: Dossiers) -> Iterator[str]:
     for dossier in result.decisions:
         yield from _dossier_lines(dossier)
+    yield from closing_lines(result)
+
+
+def closing_lines(result: Dossiers) -> Iterator[str]:
     yield (
         f"{_HEADLINES[result.verdict]}: {len(result.decisions):,} shown of {counted(result.matches, 'match')}"
         + _but_failed(result.proof)
     )
+    if result.searched:
+        yield f"Searched {counted(result.runs_searched, 'run')} with capsules in {'; '.join(result.searched)}"
     if result.proof:
         yield result.proof.sentence()
     yield from problem_lines(result.problems, result.notes)
@@ -145,8 +164,10 @@ def seal_lines(result: SealReport) -> Iterator[str]:
     if result.components or result.decisions:
         capsule = f", in capsule {result.capsule[:16]}" if result.capsule else ""
         yield f"{did('seal', 'Sealed')} {counted(result.decisions, 'decision')} of {result.run} after the fact{capsule}"
-    elif not (result.recovered or result.attached):
+    elif not (result.recovered or result.attached or result.stamped):
         yield f"Nothing more of {result.run} can be sealed"
+    if result.stamped:
+        yield f"Stamped {counted(result.stamped, 'record')}"
     for each in result.components:
         change = each.before if each.before == each.after else f"{each.before} -> {each.after}"
         yield f"  {each.component:<18}{change:<23}{in_units(each.bytes):>10}  {each.source}"

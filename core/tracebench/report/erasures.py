@@ -27,6 +27,9 @@ def erasure_lines(result: Erasure) -> Iterator[str]:
             yield f"  about several people, and erased for all of them: {_some(run.about_several)}"
         if run.batch_partners:
             yield f"  batch partners that now replay only as part of their batch: {_some(run.batch_partners)}"
+    if result.keys_without_capsule:
+        keys = counted(result.keys_without_capsule, "more decision")
+        yield f"{'Would destroy' if result.dry_run else 'Destroyed'} the keys of {keys}, in capsules that were not found"
     unfound = result.decisions_without_subject
     yield f"{counted(unfound, 'decision')} with no subject" + (
         ", which only --decision can erase" if unfound else ""

@@ -68,39 +68,39 @@ def _readable(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
+def _asset(name: str) -> str:
+    return files(__package__).joinpath("templates", name).read_text("utf-8")
+
+
 @cache
-def _templates() -> Any:
+def templates() -> Any:
     import jinja2
 
-    templates = jinja2.Environment(
+    loaded = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    style, script = (
-        files(__package__).joinpath("templates", name).read_text("utf-8") for name in ("page.css", "grid.js")
-    )
-    templates.filters.update(number="{:,}".format, readable=_readable)
-    templates.globals.update(
-        style=style,
-        script=script,
-        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    loaded.filters.update(number="{:,}".format, readable=_readable)
+    loaded.globals.update(
+        asset=_asset,
+        digest=lambda text: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(),
         components=list(Component),
         formats=formats,
         words=fleet_words,
         counted=counted,
         marked=marked,
     )
-    return templates
+    return loaded
 
 
 def as_html(audit: Audit) -> str:
     outlooks = Outlooks(today := audit.as_of.date())
     outlooks.add(audit)
     timeline = _timeline(outlooks.result(), today, audit.horizons[-1].days)
-    return str(_templates().get_template("run.html").render(audit=audit, **timeline))
+    return str(templates().get_template("run.html").render(audit=audit, **timeline))
 
 
 def fleet_html(fleet: Fleet, rows: Rows) -> Iterator[str]:
@@ -109,7 +109,7 @@ def fleet_html(fleet: Fleet, rows: Rows) -> Iterator[str]:
         row for row in shown if row.audit and row.audit.replay and row.audit.replay.verdict != "exact"
     ]
     timeline = _timeline(fleet.components, fleet.as_of.date(), fleet.horizons[-1].days)
-    page = _templates().get_template("fleet.html")
+    page = templates().get_template("fleet.html")
     yield from page.generate(
         fleet=fleet,
         training=fleet_words.training_cells(rows(), MOST_ROWS) if fleet.training_runs else [],

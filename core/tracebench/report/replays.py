@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.verdicts import Verdict
 from tracebench.replay.progress import Replayed
 from tracebench.replay.replaying import findings_of
@@ -11,7 +12,9 @@ from tracebench.safe_text import counted
 _SHOWN = 5
 
 
-def verdict_json(verdict: Verdict, results: Sequence[Replayed], attached: bool) -> dict[str, Any]:
+def verdict_json(
+    verdict: Verdict, results: Sequence[Replayed], attached: bool, runs: Sequence[RunName]
+) -> dict[str, Any]:
     """The verdict, with the differing tokens that the attached one leaves out."""
     fields = verdict.model_dump(
         mode="json", exclude={"signer", "signed_at", "follows", "positions", "reasons"}
@@ -25,14 +28,17 @@ def verdict_json(verdict: Verdict, results: Sequence[Replayed], attached: bool) 
         "schema": "tracebench/replay/v1",
         "capsules": list(verdict.positions),
         "attached": attached,
+        "run": fields["run"] if len(runs) == 1 else None,
+        "runs": [each.model_dump() for each in runs],
         "steps": {"rerun": rerun, "from_record": sum(verdict.steps.values()) - rerun},
         "steps_by_kind": verdict.steps,
     }
 
 
-def verdict_lines(verdict: Verdict, results: Sequence[Replayed]) -> Iterator[str]:
+def verdict_lines(verdict: Verdict, results: Sequence[Replayed], runs: Sequence[RunName]) -> Iterator[str]:
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in verdict.counts.items())
-    covered = f"{verdict.covered:,} of {counted(verdict.decisions, 'decision')} of {verdict.run}"
+    whose = runs[0] if len(runs) == 1 else counted(len(runs), "run")
+    covered = f"{verdict.covered:,} of {counted(verdict.decisions, 'decision')} of {whose}"
     if len(verdict.counts) > 1:
         worst = f"{verdict.counts[verdict.verdict]:,} of {verdict.covered:,} {verdict.verdict}"
         yield f"{verdict.verdict}: {worst} ({counts}); replayed {covered}"

@@ -132,7 +132,8 @@ class RecordingTape(Tape):
         else:
             self.steps.append(step)
             try:
-                step.name, request, step.where, step.use = encoded_request(kind, ask())
+                step.name, request, step.where, step.use = encoded_request(kind, asked := ask())
+                step.details = objects.encode(asked.details) if asked.details else b""
                 step.request = request if opened.grow(len(request)) else b""
             except Exception as error:
                 step.name = getattr(error, "step", "")

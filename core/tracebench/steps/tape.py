@@ -20,6 +20,8 @@ class Ask(NamedTuple):
     request: object = None
     where: str = ""
     use: Use = "answered"
+    details: object = None
+    """It is shown, and never matched."""
 
 
 class Open(Protocol):

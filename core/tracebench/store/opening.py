@@ -41,15 +41,17 @@ def local_store(create: bool = False) -> FolderObjects:
     return store
 
 
-def shared_store(address: str, create: bool = False) -> Objects:
-    store: Objects
+def objects_at(address: str) -> Objects:
     if address.startswith(bucket.SCHEMES):
-        store = bucket.BucketObjects(address)
-    elif "://" in address and not address.startswith("file://"):
+        return bucket.BucketObjects(address)
+    if "://" in address and not address.startswith("file://"):
         raise BadInput(f"'{address}' is not a store: give a folder, or s3://BUCKET/PREFIX")
-    else:
-        path = unquote(urlsplit(address).path) if address.startswith("file://") else address
-        store = FolderObjects(Path(os.path.abspath(os.path.expanduser(path))))
+    path = unquote(urlsplit(address).path) if address.startswith("file://") else address
+    return FolderObjects(Path(os.path.abspath(os.path.expanduser(path))))
+
+
+def shared_store(address: str, create: bool = False) -> Objects:
+    store = objects_at(address)
     if not is_store(store):
         if not create:
             raise Unreachable(f"there is no store at {store.location}, as seen from this machine")

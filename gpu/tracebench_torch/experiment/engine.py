@@ -146,7 +146,7 @@ class TorchEngine:
 def _replay_capsule(capsule: str, device: str) -> list[BatchRun]:
     runs = []
     try:
-        contents = verified_contents(open_target(capsule, Access()).location)
+        contents = verified_contents(open_target(capsule, Access()).locations)
         with Replay(Options(device)) as session:
             start = time.perf_counter()
             for segment in contents.segments:

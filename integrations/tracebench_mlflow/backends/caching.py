@@ -147,8 +147,8 @@ class SharingBackend(Backend):
     def holder_run(self, near: Run) -> Run:
         return self.inner.holder_run(near)
 
-    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
-        return self.inner.create_run(experiment, name, tags)
+    def create_run(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
+        return self.inner.create_run(experiment, name, tags, time)
 
     def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
         return self.inner.tagged(experiment, tag, value)

@@ -189,7 +189,7 @@ class ClientBackend(ListingBackend):
         with asking(self.address):
             experiment = self._holder_experiment(artifact_root(near.artifact_uri))
             runs = self._store.search_runs([experiment], "", ViewType.ACTIVE_ONLY, 1, order_by=_OLDEST_FIRST)
-        return _run(runs[0]) if runs else self.create_run(experiment, HOLDER, _HOLDER_NOTE)
+        return _run(runs[0]) if runs else self.create_run(experiment, HOLDER, _HOLDER_NOTE, instants.now())
 
     def _holder_beside(self, near: Run) -> Run:
         """A server grants permission by experiment, so each experiment holds its own runs' blobs."""
@@ -200,12 +200,9 @@ class ClientBackend(ListingBackend):
         )
         tags = {**_HOLDER_NOTE, HOLDER_TAG: "blobs"}
         # It is dated before the run, so that code which takes an experiment's latest run never gets it.
-        return next(live, None) or self._create(near.experiment, HOLDER, tags, near.started - 1000)
+        return next(live, None) or self.create_run(near.experiment, HOLDER, tags, near.started - 1000)
 
-    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
-        return self._create(experiment, name, tags, instants.now())
-
-    def _create(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
+    def create_run(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
         millis, given = max(1, time // 1000), [RunTag(*each) for each in tags.items()]
         with self._writing(experiment):
             run = self._store.create_run(experiment, "tracebench", millis, given, name)

@@ -208,14 +208,14 @@ class FolderBackend(ListingBackend):
         times = {"creation_time": now, "last_update_time": now}
         document = {**described, **times, "artifact_location": experiment.as_uri()}
         durable.write(experiment / "meta.yaml", yaml.safe_dump(document).encode())
-        return self.create_run(experiment.name, HOLDER, {})
+        return self.create_run(experiment.name, HOLDER, {}, instants.now())
 
-    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
+    def create_run(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
         if not (self._root / experiment).is_dir():
             raise BadInput(
                 f"experiment {experiment} is deleted, so nothing can be attached: restore it first"
             )
-        folder, now = self._root / experiment / uuid4().hex, instants.now() // 1000
+        folder, now = self._root / experiment / uuid4().hex, time // 1000
         for inner in ("artifacts", "metrics", "params", "tags"):
             durable.make_folder(folder / inner)
         for tag, value in tags.items():

@@ -193,8 +193,8 @@ class Backend(ABC):
         """The live run that holds blobs beside this run's artifacts, made if there is none."""
 
     @abstractmethod
-    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
-        """Make a run that has already ended."""
+    def create_run(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
+        """Make a run that began and ended at `time`."""
 
     @abstractmethod
     def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:

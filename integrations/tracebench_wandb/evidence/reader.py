@@ -91,9 +91,7 @@ class RunReader:
         read_fields(fields, self._names, self._resolve, named_files, self._found)
         evidence.needs, evidence.signals = self._found.needs(), set(self._found.signals)
         self._describe_activity()
-        tables = TableReader(
-            self._source, self._artifacts, self._found, self._names, self._resolve, evidence.notes
-        )
+        tables = TableReader(self._source, self._artifacts, self._found, self._names, self._resolve, evidence)
         evidence.decisions = with_batch_checked(evidence.needs, tables.decisions())
         return evidence
 

@@ -33,6 +33,8 @@ class File(NamedTuple):
     is_versioned: bool
     open: Callable[[], BinaryIO]
     """Raises Damaged if its bytes do not have their digest."""
+    part: Callable[[int, int], bytes]
+    """Reads so many bytes from an offset, unchecked."""
     fault: Callable[[], Evidence | None] = lambda: None
 
 

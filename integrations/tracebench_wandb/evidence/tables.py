@@ -5,9 +5,10 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 from tracebench.adapter import (
@@ -15,14 +16,24 @@ from tracebench.adapter import (
     BadInput,
     Decision,
     Evidence,
+    RunEvidence,
     State,
     TraceBenchError,
     counted,
     digest_of,
     instants,
 )
-from tracebench.adapter.evidence import Findings, Names, Resolver, When, in_force, tables
-from tracebench_wandb.evidence.source import OWN, Artifact, Source, Table
+from tracebench.adapter.evidence import (
+    Candidate,
+    Discovery,
+    Findings,
+    Names,
+    Resolver,
+    When,
+    in_force,
+    tables,
+)
+from tracebench_wandb.evidence.source import OWN, Artifact, File, Source, Table
 
 _MOST_ROWS_CUT = 10_000_000
 _MOST_ROWS_IN_RUN = 10_000
@@ -32,6 +43,8 @@ _TABLE_TYPES = ("run_table", "wandb-run-incremental-table")
 _MEDIA_NAME = "Image|Audio|Video|Html|Object3D|Molecule|Table|Bokeh|Plotly|Graph|ImageMask|BoundingBoxes2D"
 _MAY_HAVE_MEDIA = re.compile(rf'"(?:{_MEDIA_NAME})"|-file"'.encode())
 _MEDIA = object()
+_NOT_RESULTS = (f"{OWN}/", "media/", "code/", "artifact/")
+_NO_DECISIONS = re.compile(rf".*data.?set|(?:model|code|job|run_table|index|prompt|config)$|wandb-|{OWN}-")
 
 
 def _is_media(cell: object) -> bool:
@@ -72,6 +85,13 @@ def _bytes_of(table: Table) -> bytes:
     return data
 
 
+def _whole(file: File) -> bytes:
+    if file.size > tables.SIZE_LIMIT:
+        raise BadInput(f"{file.path} is over the limit of {tables.SIZE_LIMIT:,} bytes")
+    with file.open() as stream:
+        return stream.read(file.size)
+
+
 def _with_sizes(logged: Iterable[Table]) -> Iterator[tuple[Table, int]]:
     """Pair each table with the number of rows logged in it. An increment's `nrows` includes earlier ones."""
     before: dict[str, int] = {}
@@ -94,17 +114,48 @@ class TableReader:
     found: Findings
     names: Names
     resolve: Resolver
-    notes: list[str]
+    run: RunEvidence
 
     def decisions(self) -> Iterator[Decision]:
         count, gaps = 0, self.source.account.gaps
-        for decision in self._all():
+        discovery = Discovery(self._candidates(), self.names, self.run)
+        for decision in chain(discovery.noting(self._all()), self._discovered(discovery)):
             count += 1
             yield decision
         if count and gaps:
             yield self._unread(gaps[0])
         if count:
-            self.notes.append(f"its tables hold {counted(count, 'decision')}")
+            self.run.notes.append(f"its tables hold {counted(count, 'decision')}")
+
+    def _candidates(self) -> Iterator[Candidate]:
+        """What cannot be listed is reported where the run's files and artifacts are read."""
+        with suppress(TraceBenchError):
+            for files, listing in self.source.listings():
+                yield from (
+                    Candidate.at(files, *each) for each in listing if not each[0].startswith(_NOT_RESULTS)
+                )
+        for artifact in self.artifacts:
+            if not (artifact.is_used or artifact.instead or _NO_DECISIONS.match(artifact.type)):
+                with suppress(TraceBenchError, FileNotFoundError):
+                    for file in (each for each in artifact.files() if not each.ref):
+                        yield Candidate(
+                            f"{artifact.name}/{file.path}", file.size, file.part, partial(_whole, file)
+                        )
+
+    def _discovered(self, discovery: Discovery) -> Iterator[Decision]:
+        started = self.source.account.started
+
+        def read(name: str, data: bytes) -> Iterator[Decision]:
+            read_rows = partial(tables.read_rows, notes=self.run.notes)
+            return self._rows(name, name, data, started, None, read_rows, f"@{digest_of(data)[:8]}")
+
+        for file in discovery.found:
+            try:
+                for decision in discovery.decisions(file, partial(read, file.name)):
+                    yield decision._replace(needs=in_force(decision.needs, When(started, instants.now())))
+            except (FileNotFoundError, TraceBenchError) as error:
+                yield self._unread(tables.why_unread(f"table {file.name}", error))
+        yield from map(self._unread, discovery.gaps)
 
     def _all(self) -> Iterator[Decision]:
         logged: dict[str, Table] = {}
@@ -177,7 +228,7 @@ class TableReader:
 
     def _named(self, place: str, data: bytes, ends: int | None = None, label: str = "") -> Iterator[Decision]:
         """Read a table that the config names. `label` tells apart the versions of one place."""
-        started, read = self.source.account.started, partial(tables.named_rows, notes=self.notes)
+        started, read = self.source.account.started, partial(tables.named_rows, notes=self.run.notes)
         try:
             for decision in self._rows(place, place, data, started, ends, read, label):
                 yield decision._replace(needs=in_force(decision.needs, When(started, instants.now())))
@@ -261,9 +312,7 @@ class TableReader:
                     )
                 for file in () if artifact.instead else artifact.files():
                     if self.names.is_table(place := f"{name}/{file.path}"):
-                        with file.open() as stream:
-                            if len(data := stream.read(tables.SIZE_LIMIT + 1)) > tables.SIZE_LIMIT:
-                                raise BadInput(f"{place} is over the limit of {tables.SIZE_LIMIT:,} bytes")
+                        data = _whole(file)
                         if (version := (place, digest_of(data))) not in seen:
                             seen.add(version)
                             yield from self._named(place, data, artifact.ends, f"@{version[1][:8]}")

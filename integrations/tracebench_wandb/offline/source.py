@@ -14,16 +14,25 @@ from tracebench_wandb.offline.log import NO_TTL, Log, LoggedArtifact
 _ON_SERVER = Evidence(State.UNKNOWN, "it is on the server, which a run's folder cannot show")
 
 
-def _open_staged(entry: Any, algorithm: str) -> BinaryIO:
+def _staged(entry: Any) -> BinaryIO:
     dependencies.saw_path(entry.local_path)
     try:
-        stream = open(entry.local_path, "rb")  # noqa: SIM115
+        return open(entry.local_path, "rb")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise Unreachable(f"{entry.local_path or entry.path} is not on this machine") from None
     except OSError as error:
         dependencies.saw_volatile()
         raise Unreachable(f"{entry.local_path}: {error.strerror}") from None
-    return checked(stream, entry.digest, algorithm, entry.local_path)
+
+
+def _open_staged(entry: Any, algorithm: str) -> BinaryIO:
+    return checked(_staged(entry), entry.digest, algorithm, entry.local_path)
+
+
+def _part(entry: Any, start: int, length: int) -> bytes:
+    with _staged(entry) as stream:
+        stream.seek(start)
+        return stream.read(length)
 
 
 def _fault(entry: Any, algorithm: str) -> Evidence | None:
@@ -43,6 +52,7 @@ def _logged(logged: LoggedArtifact) -> Artifact:
             entry.ref or None,
             any(item.key == "versionID" for item in entry.extra),
             partial(_open_staged, entry, record.digest_algorithm),
+            partial(_part, entry),
             partial(_fault, entry, record.digest_algorithm),
         )
         for entry in record.manifest.contents

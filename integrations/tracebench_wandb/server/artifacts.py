@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from tracebench.adapter import BadInput, Memo, Unreachable, dependencies
 from tracebench.adapter.evidence import User
@@ -154,10 +154,10 @@ class Artifacts:
                 for path, entry in sorted(json.load(stream)["contents"].items())
             ]
 
-    def open_entry(self, artifact: ServerArtifact, path: str) -> BinaryIO:
+    def file_of(self, artifact: ServerArtifact, path: str) -> Stored:
         if artifact.member is None:
             raise HiddenProject(f"{artifact.pinned} is in a project that this key cannot see")
-        return self.entry(artifact.member, path).open()
+        return self.entry(artifact.member, path)
 
     def entry(self, member: str, path: str) -> Stored:
         def first_page() -> dict[str, Any]:

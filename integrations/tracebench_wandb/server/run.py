@@ -57,7 +57,7 @@ class _ArtifactFiles(Objects):
     def open(self, key: str) -> BinaryIO:
         if key not in self._sizes or (artifact := self._find()) is None:
             raise FileNotFoundError(self.place(key))
-        return self._artifacts.open_entry(artifact, key)
+        return self._artifacts.file_of(artifact, key).open()
 
     def put_file(self, key: str, source: Path) -> NoReturn:
         self.delete(key)

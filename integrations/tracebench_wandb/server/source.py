@@ -43,11 +43,24 @@ def files_of(server: Server, artifact: ServerArtifact) -> list[File]:
     def open_checked(entry: Entry) -> BinaryIO:
         place = f"{entry.path} of {artifact.pinned}"
         return checked(
-            server.artifacts.open_entry(artifact, entry.path), entry.digest, artifact.digest_algorithm, place
+            server.artifacts.file_of(artifact, entry.path).open(),
+            entry.digest,
+            artifact.digest_algorithm,
+            place,
         )
 
+    def part(entry: Entry, start: int, length: int) -> bytes:
+        return server.artifacts.file_of(artifact, entry.path).part(start, length)
+
     return [
-        File(entry.path, entry.size, entry.ref, entry.is_versioned, partial(open_checked, entry))
+        File(
+            entry.path,
+            entry.size,
+            entry.ref,
+            entry.is_versioned,
+            partial(open_checked, entry),
+            partial(part, entry),
+        )
         for entry in server.artifacts.entries(artifact)
     ]
 

@@ -19,6 +19,7 @@ from tests.support.recordings import bind_all, signed_again
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.ledger import from_line, to_line
 from tracebench.capsule.read import archive
+from tracebench.capsule.read.export_index import is_listed
 from tracebench.cli.capsules import verify
 from tracebench.store.blobs import digest_of
 from tracebench.store.strict_json import canonical
@@ -29,10 +30,10 @@ STRANGER = Ed25519PrivateKey.from_private_bytes(bytes(32))
 FLIPS = 40 if os.environ.get("EVERY_FAULT") else 2
 
 
-def first(file, key):
+def first(file, key, root):
     """The command without its parser, which would take most of the time."""
     try:
-        verify(file, key=[Path(key)])
+        verify(file, key=[Path(key)], timestamp_root=root)
     except typer.Exit as end:
         return end.exit_code
     return 0
@@ -62,7 +63,7 @@ def statement_of(data):
 
 @pytest.fixture
 def exports(cli):
-    """Of a run with two segments, an erasure, and two verdicts."""
+    """Of a run with two segments, an erasure, and two verdicts; and of one person in it and in an encrypted run."""
     with tracebench.record(raise_errors=True) as rec:
         bind_all(rec)
         ids = rec.decisions(list("abcde"), list("ABCDE"), subjects=list("vwxyz"))
@@ -70,7 +71,11 @@ def exports(cli):
         rec.artifact("prompt", text="Another")
         rec.decision("f", "F")
     Path("unerased.bin").write_bytes(next(rec.capsule.path.rglob("000001/payloads.bin")).read_bytes())
+    os.environ["TRACEBENCH_KEY_STORE"] = os.path.abspath("keys")
+    with tracebench.record(raise_errors=True) as encrypted:
+        encrypted.decisions(list("ghij"), list("GHIJ"), subjects=list("vwxv"))
     cli("erase", "--subject", "w")
+    cli.json("export", encrypted.capsule, "--output", "encrypted.tar")
     for _ in range(2):
         cli("replay", rec.capsule, "--attach")
     cli("keys", "export", "--output", "key.pem")
@@ -80,22 +85,48 @@ def exports(cli):
         "erased": ["--decision", ids[1]],
     }.items():
         cli.json("export", rec.capsule, "--output", f"{name}.tar", *flags)
+    cli.json("export", "--subject", "v", "--output", "person.tar")
+    del os.environ["TRACEBENCH_KEY_STORE"]
+
+
+def reindexed(files, key=None, change=lambda index: None):
+    """The file's bytes, after someone has signed its index again to match what it now holds."""
+
+    def update(statement):
+        index = statement["predicate"]
+        index.update(
+            files={name: digest_of(data) for name, data in files.items() if is_listed(name)}, voucher=None
+        )
+        change(index)
+        statement["subject"][0]["digest"]["sha256"] = digest_of(canonical(index["files"]))
+
+    return packed(
+        {
+            **files,
+            "export.json": signed_again(files["export.json"], key or keys.signing_key(), update),
+        }.items()
+    )
 
 
 def tamperings(members, draw):
     """What was done, the file's bytes, and the exit code that is right."""
-    data, own = packed(members), keys.signing_key()
-    verdicts = {
-        name: json.loads(statement_of(body)) for name, body in members if name.startswith("verdicts/")
-    }
-    last = max(verdicts, key=lambda name: len(verdicts[name]["predicate"]["follows"]))
-    has_blank = any(bytes(18) in body for name, body in members if name.endswith("payloads.bin"))
-
+    data, own, files = packed(members), keys.signing_key(), dict(members)
     yield "nothing", data, 0
     yield "reordered", packed(draw.sample(members, len(members))), 0
     yield "lengthened", data + bytes(512), 1
-    for name in ("extra", "blobs/sha256/e3/" + digest_of(b""), "tombstones/x.json", "verdicts/x.json"):
+    yield "indexed again by its owner", reindexed(files), 0
+    yield "indexed again by a stranger", reindexed(files, STRANGER), 1
+    voucher = next(name for name in reversed(files) if name.endswith("capsule.json"))
+    yield "vouched for falsely", reindexed(files, STRANGER, lambda index: index.update(voucher=voucher)), 1
+    for name in (
+        "extra",
+        "blobs/sha256/e3/" + digest_of(b""),
+        "tombstones/x.json",
+        "verdicts/x.json",
+        "x.tsr",
+    ):
         yield f"added {name}", packed([*members, (name, b"")]), 1
+        yield f"added and indexed {name}", reindexed({**files, name: b""}), 1
     for _ in range(3 * FLIPS):
         yield "flipped", flipped(data, draw), 1
         yield "cut", data[: draw.randrange(len(data))], 1
@@ -104,52 +135,90 @@ def tamperings(members, draw):
         def with_(*new, at=at):
             return packed([*members[:at], *new, *members[at + 1 :]])
 
-        # Nothing names the last verdict, nor a tombstone whose blanks are not in the file.
-        is_unnamed = name == last or (name.startswith("tombstones/") and not has_blank)
-        yield f"removed {name}", with_(), int(not is_unnamed)
+        yield f"removed {name}", with_(), 1
         yield f"repeated {name}", with_((name, body), (name, body)), 1
         yield f"cut {name}", with_((name, body[:-1])), 1
         yield f"lengthened {name}", with_((name, body + b"\n")), 1
-        yield f"renamed {name}", with_((name + "x", body)), int(not name.startswith("tombstones/"))
+        yield f"renamed {name}", with_((name + "x", body)), 1
         for _ in range(FLIPS):
             yield f"flipped {name}", with_((name, flipped(body, draw))), 1
-        if name.endswith("payloads.bin"):
+        if name.endswith(".bin"):
             yield f"blanked {name}", with_((name, bytes(len(body)))), int(any(body))
+        if name.endswith("keys.bin"):
+            yield f"other keys in {name}", reindexed({**files, name: os.urandom(len(body))}), 1
         if name.endswith(".json") and "/" in name:
-            yield f"a stranger signed {name}", with_((name, signed_again(body, STRANGER))), 1
-        if name.startswith("tombstones/"):
+            yield f"a stranger signed {name}", reindexed({**files, name: signed_again(body, STRANGER)}), 1
+        if "tombstones/" in name:
             for field, lie in {
                 "run": lambda said: said["predicate"]["run"].update(id="other"),
                 "subject": lambda said: said.update(subject=[]),
                 "type": lambda said: said.update(predicateType="urn:tracebench:verdict:v1"),
             }.items():
-                yield f"another {field} in {name}", with_((name, signed_again(body, own, lie))), 1
-        if name == last:
+                yield (
+                    f"another {field} in {name}",
+                    reindexed({**files, name: signed_again(body, own, lie)}),
+                    1,
+                )
+        if name.startswith("verdicts/"):
             theirs = signed_again(body, STRANGER, lambda said: said["predicate"].update(follows=["0" * 64]))
             key = f"verdicts/{digest_of(statement_of(theirs))[:32]}.json"
-            yield "a stranger's verdict added", packed([*members, (key, theirs)]), 0
+            yield "a stranger's verdict exported", reindexed({**files, key: theirs}), 0
 
 
-def codes(data):
+def codes(data, key="key.pem", root=None):
     Path("tried.tar").write_bytes(data)
-    return first("tried.tar", "key.pem"), second("tried.tar", "key.pem")
+    return first("tried.tar", key, root), second(
+        "tried.tar", str(key), *[f"--timestamp-root={root}"] * bool(root)
+    )
 
 
-def test_both_verifiers_give_the_right_answer_on_every_tampering(exports):
-    wrong, tried = [], 0
-    for name in ("whole", "excerpt", "erased"):
-        for what, data, right in tamperings(members_of(f"{name}.tar"), random.Random(name)):
-            tried += 1
-            if (found := codes(data)) != (right, right):
-                wrong.append((name, what, found))
-    print(f"{tried} files")
-    assert not wrong
+@pytest.mark.parametrize("name", ["whole", "excerpt", "erased", "encrypted", "person"])
+def test_both_verifiers_give_the_right_answer_on_every_tampering(exports, name):
+    tried = tamperings(members_of(f"{name}.tar"), random.Random(name))
+    assert not [(what, found) for what, data, right in tried if (found := codes(data)) != (right, right)]
+
+
+@pytest.mark.parametrize("name", ["export-v1.tar", "excerpt-v1.tar"])
+def test_both_verifiers_see_any_flipped_byte_in_a_released_file(name):
+    members, draw, key = (
+        members_of(ROOT / "tests/frozen" / name),
+        random.Random(name),
+        ROOT / "tests/frozen/key-v1.pem",
+    )
+    for at, (entry, body) in [*enumerate(members)] * FLIPS:
+        assert codes(packed([*members[:at], (entry, flipped(body, draw)), *members[at + 1 :]]), key) == (
+            1,
+            1,
+        ), entry
+
+
+def test_a_signed_index_cannot_be_swapped_for_an_unsigned_one(exports, cli):
+    files = {name: data for name, data in members_of("whole.tar") if not name.startswith("verdicts/")}
+    statement = statement_of(next(data for name, data in files.items() if name.endswith("2/capsule.json")))
+    said = json.loads(statement)["predicate"]
+    index = {"schema": "tracebench/export/v1", "run": said["run"], "excerpt": None, "unsealed": []}
+    index |= {"unsealed_sha256": digest_of(b"[]")}
+    index |= {"recordings": {said["recording"]: {"segments": 2, "digest": digest_of(statement)}}}
+    assert codes(packed({**files, "export.json": canonical(index)}.items())) == (1, 1)
+    assert "its index is not signed" in cli("verify", "tried.tar").out
+    released = cli.json(
+        "verify", ROOT / "tests/frozen/export-v1.tar", "--key", ROOT / "tests/frozen/key-v1.pem"
+    )
+    assert released["index_signed"] is False and "index is unsigned" in str(released["notes"])
+
+
+def test_both_verifiers_check_timestamps(authority, exports):
+    files = dict(members_of("person.tar"))
+    one, two, *_ = (name for name in files if name.endswith(".tsr"))
+    assert codes(packed(files.items()), root=authority.root) == (0, 0)
+    assert codes(packed(each for each in files.items() if each[0] != one), root=authority.root) == (1, 1)
+    for changed in (files[two], files[one][:-9] + bytes(9)):
+        assert codes(reindexed({**files, one: changed}), root=authority.root) == (1, 1)
 
 
 def test_both_verifiers_refuse_a_story_that_does_not_hold_together(exports):
     files = dict(members_of("whole.tar"))
-    index = json.loads(files["export.json"])
-    [recording] = index["recordings"]
+    [recording] = {name.split("/")[1] for name in files if name.startswith("capsules/")}
     one, two = (f"capsules/{recording}/00000{number}" for number in (1, 2))
 
     def digest(envelope):
@@ -165,32 +234,32 @@ def test_both_verifiers_refuse_a_story_that_does_not_hold_together(exports):
                 files[name], keys.signing_key(), lambda said, new=fields: said["predicate"].update(new)
             )
             head = {"segments": 2, "digest": digest(told[name])}
-        told["export.json"] = canonical({**index, "recordings": {recording: head}})
         return {**told, **unerased}
 
     unerased = {f"{one}/payloads.bin": Path("unerased.bin").read_bytes()}
-    earlier = {recording: {"segments": 1, "digest": digest(files[f"{one}/capsule.json"])}}
-    assert codes(packed({**files, **retold({"notes": ["again"]}, {})}.items())) == (0, 0)
+    assert codes(reindexed({**files, **retold({"notes": ["again"]}, {})})) == (0, 0)
     stories = {
         "a tombstone with no blank": unerased,
-        "a head that is not the last": {"export.json": canonical({**index, "recordings": earlier})},
-        "another run": {"export.json": canonical({**index, "run": {**index["run"], "id": "other"}})},
-        "an unknown field": {"export.json": canonical({**index, "more": 1})},
         "a segment before the first": retold({"previous": "0" * 64}, {}),
         "a segment after the final one": retold({"final": True}, {}),
         "a broken link": retold({"notes": ["again"]}, {"previous": "0" * 64}),
         "another recording": retold({"recording": "0" * 16}, {}),
         "another number": retold({"notes": ["again"]}, {"segment": 3}),
     }
-    found = {what: codes(packed({**files, **changed}.items())) for what, changed in stories.items()}
+    found = {what: codes(reindexed({**files, **changed})) for what, changed in stories.items()}
     assert found == dict.fromkeys(stories, (1, 1))
-    assert codes(packed([("export.json", canonical({**index, "recordings": {}}))])) == (1, 1)
+    assert codes(reindexed({"export.json": files["export.json"]})) == (1, 1)
+    assert codes(reindexed(files, change=lambda index: index["runs"][0]["run"].update(id="other"))) == (1, 1)
 
 
 def test_both_verifiers_refuse_an_excerpt_that_its_proof_does_not_reach(exports, cli):
     files = dict(members_of("excerpt.tar"))
-    index = json.loads(files["export.json"])
-    proof, record = index["excerpt"]["proof"], from_line(index["excerpt"]["line"].encode())
+
+    def excerpt_in(index):
+        return next(iter(index["runs"][0]["excerpts"].values()))[0]
+
+    excerpt = excerpt_in(json.loads(statement_of(files["export.json"]))["predicate"])
+    proof, record = excerpt["proof"], from_line(excerpt["line"].encode())
     record.seed = "8"
     for change in (
         {"line": to_line(record).decode()},
@@ -200,8 +269,8 @@ def test_both_verifiers_refuse_an_excerpt_that_its_proof_does_not_reach(exports,
         {"proof": proof[1:]},
         {"proof": [*proof, proof[0]]},
     ):
-        changed = canonical({**index, "excerpt": {**index["excerpt"], **change}})
-        assert codes(packed({**files, "export.json": changed}.items())) == (1, 1), change
+        changed = reindexed(files, change=lambda index, change=change: excerpt_in(index).update(change))
+        assert codes(changed) == (1, 1), change
     assert "no final segment" not in cli("verify", "excerpt.tar").out
 
 
@@ -213,6 +282,7 @@ def test_both_verifiers_refuse_an_excerpt_that_its_proof_does_not_reach(exports,
         ("frozen/sklearn-v1", "frozen/sklearn-key-v1"),
         ("frozen/torch-v1", "frozen/torch-key-v1"),
         ("draft/autolog-v2", "draft/autolog-key-v2"),
+        ("draft/person-v2", "draft/person-key-v2"),
     ],
 )
 def test_both_verifiers_take_a_stored_sample_only_with_its_key(cli, sample, key):

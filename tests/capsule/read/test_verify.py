@@ -152,7 +152,9 @@ def test_a_run_that_lacks_what_the_local_store_has_is_not_verified(cli):
         locations = [
             store_location(FolderObjects(store), run) for store in (Path("tracker"), home() / "store")
         ]
-        return " ".join(each.message for each in verify(locations, keys.load_trust()).problems)
+        return " ".join(
+            each.message for each in verify(locations[:1], keys.load_trust(), (), locations[1:]).problems
+        )
 
     with tracebench.record() as rec:
         rec.decision("a", "b", subject="x")
@@ -262,7 +264,10 @@ def with_entry(name, kind=tarfile.REGTYPE, size=0):
         (with_entry("huge", size=1 << 50), "cut short"),
         (with_entry("extra"), "nothing that is signed accounts for it"),
         (lambda data: gzip.compress(bytes(50 << 20), 1), "compressed"),
-        (lambda data: data.replace(b"export/v1", b"export/v2"), "needs a newer TraceBench"),
+        (
+            lambda _: (ROOT / "tests/frozen/export-v1.tar").read_bytes().replace(b"export/v1", b"export/v3"),
+            "needs a newer TraceBench",
+        ),
         (lambda data: b"", "not a capsule file"),
     ],
 )

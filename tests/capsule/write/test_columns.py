@@ -21,7 +21,7 @@ LIKE = Record("", 0, "context", "", ("full", 0), ("full", 0))
 
 
 def unpacked(batch):
-    [(lines, entries)] = packed.unpack(packed.pack(LIKE, batch), "journal", 5, batch.requests.size)
+    [(lines, entries, _)] = packed.unpack(packed.pack(LIKE, batch), "journal", 5, batch.requests.size)
     return [
         open_entry(0, from_line(line), 0, entry, False, "")
         for line, entry in zip(lines, entries, strict=True)

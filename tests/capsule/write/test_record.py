@@ -105,7 +105,7 @@ def test_what_is_not_given_is_missing(cli):
         "request_input",
         "reference_output",
     }
-    assert states(audit)["model"] == "reference" and "rec." in audit["components"]["random_seed"]["fix"]
+    assert states(audit)["model"] == "reference" and "rec." in audit["components"]["prompt"]["fix"]
 
 
 @pytest.mark.parametrize(

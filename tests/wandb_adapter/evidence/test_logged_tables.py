@@ -127,3 +127,20 @@ def test_a_joined_table_stays_in_the_denominator(wandb, cli):
         halves = [wandb.Table(["id", column], [[1, "a"]]) for column in COLUMNS]
         run.log({"plain": wandb.Table(COLUMNS, [["c", "d"]]), "joined": wandb.JoinedTable(*halves, "id")})
     assert shares(cli.audit(folder_of(run)), "payload_complete_pct")[0] == 50
+
+
+@pytest.mark.parametrize("site", ["wandb-folder", "wandb-server"], indirect=True)
+def test_a_file_of_predictions_is_found_once_and_a_dataset_is_not(site, cli):
+    import wandb
+
+    Path("answers.csv").write_text("question,answer,town\nWhy?,So.,Leeds\nHow?,Thus.,York\n")
+    Path("qa.csv").write_text("question,answer\nWho?,She.\n")
+    with site.job() as job:
+        wandb.run.log_artifact("answers.csv", "nightly", type="results")
+        wandb.run.log_artifact("qa.csv", "qa", type="dataset")
+        wandb.run.save("answers.csv", policy="now")
+    assert cli.audit(job.run)["decisions"] == cli.json("seal", job.run)["decisions"] == 2
+    assert [each["columns"] for each in cli.json("show", job.run)["decisions"]] == [
+        {"town": "Leeds"},
+        {"town": "York"},
+    ]

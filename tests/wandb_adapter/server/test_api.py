@@ -188,14 +188,14 @@ def test_artifacts_report_ttl_aliases_lineage_and_deletion(wandb_server, api):
     assert entries == [("outside.txt", 7, True, False), ("rows.txt", 1, False, False)]
 
     wandb_server.artifact("lab", "data:v0").files["rows.txt"] = b"changed"
-    with api.artifacts.open_entry(versions[0], "rows.txt") as stream:
+    with api.artifacts.file_of(versions[0], "rows.txt").open() as stream:
         assert stream.read() == b"changed"
 
     wandb.Api().artifact("team/lab/data:v0").delete()
     assert api.artifacts.find("team/lab/data:v0") is None
     assert api.artifacts.lineage(RUN).used[0].state == "DELETED"
     with pytest.raises(FileNotFoundError):
-        api.artifacts.open_entry(versions[0], "rows.txt")
+        api.artifacts.file_of(versions[0], "rows.txt").open()
     with pytest.raises(FileNotFoundError):
         api.artifacts.entries(versions[0])
 

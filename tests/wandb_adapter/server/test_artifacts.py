@@ -60,9 +60,9 @@ def test_a_registry_path_resolves_as_in_the_sdk(wandb_server, linked, cli):
 def test_a_linked_model_is_read_through_the_registry_if_its_source_is_hidden(wandb_server, linked):
     wandb_server.hidden.add("research")
     artifacts = Server(None).artifacts
-    with artifacts.open_entry(
+    with artifacts.file_of(
         artifacts.find(f"acme-org/{REGISTRY}/credit:v0"), "model.safetensors"
-    ) as stream:
+    ).open() as stream:
         assert stream.read() == b"weights"
 
 

@@ -27,11 +27,10 @@ class RunName(Document):
         return f"{self.tracker} run {self.id}"
 
 
-class Predicate(Document):
-    """The base of every signed record: a manifest, a tombstone or a verdict."""
+class Signable(Document):
+    """The base of every signed record."""
 
     format: str = Field(alias="schema")
-    run: RunName
     signed_at: int
     """The time by the signer's own clock, which nothing verifies."""
     signer: Digest
@@ -41,7 +40,13 @@ class Predicate(Document):
         raise NotImplementedError
 
 
-_P = TypeVar("_P", bound=Predicate)
+class Predicate(Signable):
+    """A signed record about one run: a manifest, a tombstone or a verdict."""
+
+    run: RunName
+
+
+_P = TypeVar("_P", bound=Signable)
 
 
 class _Signature(Document):
@@ -81,11 +86,11 @@ def _to_sign(payload: bytes) -> bytes:
     return b"DSSEv1 %d %b %d %b" % (len(PAYLOAD_TYPE), PAYLOAD_TYPE.encode(), len(payload), payload)
 
 
-def _type(predicate: Predicate) -> str:
+def _type(predicate: Signable) -> str:
     return "urn:" + predicate.format.replace("/", ":")
 
 
-def _subjects(predicate: Predicate) -> list[dict[str, Any]]:
+def _subjects(predicate: Signable) -> list[dict[str, Any]]:
     return [
         {"name": name, "digest": {"sha256": digest}} for name, digest in sorted(predicate.subjects().items())
     ]
@@ -102,7 +107,7 @@ def signer_of(key: Ed25519PrivateKey) -> str:
     return key.public_key().public_bytes_raw().hex()
 
 
-def sign(predicate: Predicate, key: Ed25519PrivateKey) -> bytes:
+def sign(predicate: Signable, key: Ed25519PrivateKey) -> bytes:
     payload = _Statement(
         subject=_subjects(predicate),
         predicateType=_type(predicate),

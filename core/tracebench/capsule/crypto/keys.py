@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +13,9 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from tracebench import instants
+from tracebench.capsule.crypto.timestamps import Stamp, read_roots
+from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
 from tracebench.store import durable
 from tracebench.store.blobs import digest_of
@@ -20,6 +24,7 @@ from tracebench.user_files import decode
 
 TrustStatus = Literal["trusted", "untrusted", "revoked"]
 _PUBLIC_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----", re.DOTALL)
+_SECOND = 1_000_000
 _SIGNING_VARIABLE = "TRACEBENCH_SIGNING_KEY"
 
 
@@ -84,7 +89,7 @@ def signing_key() -> Ed25519PrivateKey:
     """
     while (key := existing_signing_key()) is None:
         _make_key(replace=False)
-    if key_id(key.public_key()) in load_trust().revoked:
+    if key_id(key.public_key()) in _revoked():
         raise BadInput("the signing key is revoked: run `tracebench keys rotate`")
     return key
 
@@ -122,41 +127,66 @@ def trust(keys: Iterable[Ed25519PublicKey]) -> None:
         durable.write(_folder() / "trusted" / f"{key_id(key)}.pem", public_pem(key).encode())
 
 
-def revoke(prefix: str) -> str:
-    known = load_trust()
-    matches = {each for each in known.trusted | known.revoked if prefix and each.startswith(prefix.lower())}
+def revoke(prefix: str, since: int | None = None) -> str:
+    """Distrust what a key signed, unless it was stamped before `since`, which is now by default."""
+    known = load_trust(settings=Settings())
+    matches = {
+        each for each in {*known.trusted, *known.revoked} if prefix and each.startswith(prefix.lower())
+    }
     matches = matches or set(re.findall(r"^[0-9a-f]{64}$", prefix.lower()))
     if len(matches) != 1:
         raise BadInput(f"'{prefix}' names {len(matches)} keys: see `tracebench keys list`")
+    # A stamp counts in whole seconds. So wait for the next one, which tells earlier stamps from later ones.
+    next_second = (instants.now() // _SECOND + 1) * _SECOND
+    if since is not None and since > next_second:
+        raise BadInput("a key cannot be revoked from a date in the future")
     revoked = matches.pop()
-    durable.write(_folder() / "revoked" / revoked, b"")
+    since = min(next_second if since is None else since, known.revoked.get(revoked, instants.NEVER))
+    durable.write(_folder() / "revoked" / revoked, instants.to_datetime(since).isoformat().encode())
+    time.sleep(max(0, since - instants.now()) / _SECOND)
     return revoked
 
 
 @dataclass(frozen=True)
 class Trust:
-    """The ids of the trusted keys and the revoked keys. Revocation overrides trust."""
+    """What a reader relies on: signers' keys, timestamp authorities, and the store of payloads' keys."""
 
     trusted: frozenset[str]
-    revoked: frozenset[str] = frozenset()
+    revoked: Mapping[str, int] = field(default_factory=dict)
+    """Since when each key is revoked. That is 0 if no date is known."""
+    roots: tuple[bytes, ...] = ()
+    key_store: str | None = None
 
-    def status(self, key: str) -> TrustStatus:
-        return "revoked" if key in self.revoked else "trusted" if key in self.trusted else "untrusted"
+    def status(self, key: str, stamp: Stamp | None = None) -> TrustStatus:
+        """`stamp` is that of something that the key signed."""
+        if key in self.revoked and not (stamp and stamp.is_checked and stamp.time < self.revoked[key]):
+            return "revoked"
+        return "trusted" if key in self.trusted else "untrusted"
 
 
-def load_trust(key_files: Iterable[Path] = ()) -> Trust:
-    """Load the trusted and revoked keys. It never creates a key or a file."""
+def _revoked() -> dict[str, int]:
+    dated = [(file.name, file.read_text(errors="replace")) for file in (_folder() / "revoked").glob("[!.]*")]
+    if value := os.environ.get("TRACEBENCH_REVOKED_KEYS"):
+        listed = " ".join(_texts(value, "TRACEBENCH_REVOKED_KEYS")) if os.path.exists(value) else value
+        for key, _, since in (each.partition("@") for each in listed.replace(",", " ").split()):
+            if not re.fullmatch(r"[0-9a-f]{64}", key.lower()):
+                raise BadInput("TRACEBENCH_REVOKED_KEYS must hold whole key ids, or name a file of them")
+            dated.append((key.lower(), since))
+    times = ((key, instants.parse(since) if since else 0) for key, since in dated)
+    return dict(sorted(times, reverse=True))  # A key's earliest date comes last, and so stands.
+
+
+def load_trust(
+    key_files: Iterable[Path] = (), settings: Settings | None = None, timestamp_root: Path | None = None
+) -> Trust:
+    """It never creates a key or a file."""
+    settings = settings or load_settings()
     files = [*key_files, *(_folder() / "trusted").glob("*.pem")]
     keys = [key for file in files for key in public_keys(str(file), str(file))]
     if value := os.environ.get("TRACEBENCH_TRUSTED_KEYS"):
         keys += public_keys(value, "TRACEBENCH_TRUSTED_KEYS")
     if own := existing_signing_key():
         keys.append(own.public_key())
-    revoked = [file.name for file in (_folder() / "revoked").glob("[!.]*")]
-    if value := os.environ.get("TRACEBENCH_REVOKED_KEYS"):
-        listed = " ".join(_texts(value, "TRACEBENCH_REVOKED_KEYS")) if os.path.exists(value) else value
-        ids = listed.lower().replace(",", " ").split()
-        if not all(re.fullmatch(r"[0-9a-f]{64}", each) for each in ids):
-            raise BadInput("TRACEBENCH_REVOKED_KEYS must hold whole key ids, or name a file of them")
-        revoked += ids
-    return Trust(frozenset(map(key_id, keys)), frozenset(revoked))
+    root = timestamp_root or settings.timestamp_root
+    roots = read_roots(Path(root)) if root else ()
+    return Trust(frozenset(map(key_id, keys)), _revoked(), roots, settings.key_store)

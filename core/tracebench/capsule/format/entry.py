@@ -2,14 +2,19 @@
 
 An entry is a random salt, the request, the output and a detail for the replayer. It holds all of a decision's personal
 data. The ledger has only its digest, and the subject as a hash keyed by the salt, so erasing the entry destroys both links.
+With a key store it is stored encrypted, under a key of its own, and destroying that key erases it in every copy.
 """
 
 import hmac
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from copy import copy
 from hashlib import sha256
 from typing import Any, BinaryIO, NamedTuple
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.ledger import (
@@ -21,6 +26,7 @@ from tracebench.capsule.format.ledger import (
     Form,
     Record,
     to_line,
+    with_cipher,
 )
 from tracebench.store.blobs import BLOCK
 
@@ -29,6 +35,9 @@ Payload = tuple[Form, bytes]
 NOT_KEPT: Payload = ("none", b"")
 WITH_VALUE = ("full", "partial", "redacted")
 """The forms in which a payload has a value to show."""
+KEY_SIZE = 32
+NO_KEY = bytes(KEY_SIZE)
+_NONCE = bytes(12)  # Each key encrypts one entry, once.
 Subject = str | tuple[str, ...] | None
 """Whom a decision is about: one person, several, or nobody that we know of."""
 
@@ -144,6 +153,12 @@ def encode_rows(
     return lines, entries
 
 
+def encrypt(line: bytes, entry: bytes, key: bytes) -> tuple[bytes, bytes]:
+    """The ledger line and the bytes to store in place of these."""
+    stored = AESGCM(key).encrypt(_NONCE, entry, None)
+    return with_cipher(line, sha256(stored).digest()), stored
+
+
 class Entry(NamedTuple):
     """A sealed decision as it was read. `data` is what was sealed only if there is no `fault` and it is not `erased`."""
 
@@ -153,6 +168,9 @@ class Entry(NamedTuple):
     data: bytes
     erased: bool
     fault: str | None
+    encrypted: bytes = b""
+    key: bytes = b""
+    """For an encrypted entry. If it was read without its key, `data` is empty."""
 
     def values(self) -> list[Any]:
         """Decode the request and the output. Either is None if its value was not kept."""
@@ -171,11 +189,11 @@ class Entry(NamedTuple):
         return payloads.decode(self.data[start : start + self.record.detail]) if self.record.detail else None
 
     def state(self, form: Form) -> str:
-        """Return `erased` or `damaged` if the entry is, and otherwise the form that the payload was sealed in."""
-        return "erased" if self.erased else "damaged" if self.fault else form
+        """Return `erased`, `damaged` or `encrypted` if the entry is, and otherwise the form that the payload was sealed in."""
+        return "erased" if self.erased else "damaged" if self.fault else form if self.data else "encrypted"
 
     def is_about(self, subject: str) -> bool:
-        if not self.record.has_subject:
+        if not (self.record.has_subject and self.data):
             return False
         tag, listed = _subject_tag(self.data[:SALT_SIZE], subject), self.record.subjects * TAG_SIZE
         return tag in self.data[-listed:] if listed else tag.hex() == self.record.subject
@@ -194,6 +212,23 @@ def open_entry(position: int, record: Record, offset: int, data: bytes, erased: 
         )
         fault = f"{place}: decision {record.id}, at byte {offset}, {how}"
     return Entry(position, record, offset, data, erased, fault)
+
+
+def open_encrypted(
+    position: int, record: Record, offset: int, stored: bytes, key: bytes, erased: bool, place: str
+) -> Entry:
+    """As `open_entry`. Its bytes are checked even if `key` is empty, and erasure leaves them as they are."""
+    data, fault = b"", None
+    if (found := sha256(stored).hexdigest()) != record.cipher:
+        fault = f"{place}: decision {record.id}, at byte {offset}, has SHA-256 {found}, not {record.cipher}"
+    elif key and erased and key != NO_KEY:
+        fault = f"{place}: decision {record.id} has a tombstone, but its key is whole: run `tracebench erase` again"
+    elif key and not erased:
+        with suppress(InvalidTag):
+            data = AESGCM(key).decrypt(_NONCE, stored, None)
+        if sha256(data).hexdigest() != record.entry:  # AES-GCM alone does not rule out a second key.
+            data, fault = b"", f"{place}: the key of decision {record.id} is damaged, or is another's"
+    return Entry(position, record, offset, data, erased, fault, stored, key)
 
 
 def erase_entries(stream: BinaryIO, spans: Iterable[tuple[int, int]]) -> None:

@@ -1,5 +1,6 @@
 """The ledger's records: one checksummed line of JSON for each decision. It holds no personal data."""
 
+from binascii import hexlify
 from typing import Annotated, Literal
 from zlib import crc32
 
@@ -7,6 +8,7 @@ import msgspec
 
 SALT_SIZE = 16
 TAG_SIZE = 32
+CIPHER_TAG_SIZE = 16
 ENTRY_LIMIT = 256 << 20
 LINE_LIMIT = 4096
 MOST_TRACES = 64
@@ -45,6 +47,8 @@ class Record(msgspec.Struct, tag="decision/v2", omit_defaults=True, forbid_unkno
     """The `origin` of the request, such as a trace, during which it was made."""
     traces: tuple[str, ...] = ()
     """The tracker's other records of it, beside its `origin`, such as a trace for each call of a hosted model."""
+    cipher: str | None = None
+    """If the entry is stored encrypted, SHA-256 of that. It stays the last field, since sealing appends it to the line."""
 
     @property
     def has_subject(self) -> bool:
@@ -58,9 +62,13 @@ class Record(msgspec.Struct, tag="decision/v2", omit_defaults=True, forbid_unkno
     def entry_size(self) -> int:
         return SALT_SIZE + self.request[1] + self.output[1] + self.detail + self.subjects * TAG_SIZE
 
+    @property
+    def stored_size(self) -> int:
+        return self.entry_size + (CIPHER_TAG_SIZE if self.cipher else 0)
+
 
 class _RecordV1(Record, tag="decision/v1"):
-    """A line of version 1, which has no `row`, `subjects`, `within` or `traces`."""
+    """A line of version 1, which has no `row`, `subjects`, `within`, `traces` or `cipher`."""
 
     def __post_init__(self) -> None:
         if (
@@ -68,6 +76,7 @@ class _RecordV1(Record, tag="decision/v1"):
             or self.subjects
             or self.within
             or self.traces
+            or self.cipher
             or "partial" in (self.request[0], self.output[0])
         ):
             raise ValueError("it has a field that version 1 does not")
@@ -79,6 +88,11 @@ _decode = msgspec.json.Decoder(Record | _RecordV1).decode
 
 def to_line(record: Record) -> bytes:
     body = _encode(record)
+    return b"%08x %b\n" % (crc32(body), body)
+
+
+def with_cipher(line: bytes, digest: bytes) -> bytes:
+    body = b'%b,"cipher":"%b"}' % (line[9:-2], hexlify(digest))
     return b"%08x %b\n" % (crc32(body), body)
 
 

@@ -15,6 +15,8 @@ from tracebench.store.strict_json import Document
 
 CHUNK = 1024
 ENVELOPE, LEDGER, PAYLOADS = "capsule.json", "ledger.log", "payloads.bin"
+KEYS = "keys.bin"
+"""Only an exported file has it."""
 RecordingId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 
 
@@ -116,6 +118,9 @@ class Manifest(Predicate):
     chunks: list[Chunk]
     contexts: dict[Digest, Context]
     notes: list[str]
+    key_holder: Digest | None = None
+    """Set if its entries are encrypted. It is a public key whose private half lies with their keys, so that whoever
+    has the key store can sign an export."""
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:

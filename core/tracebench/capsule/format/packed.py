@@ -168,19 +168,22 @@ def _column(cells: Cells) -> _Numbers | _Nodes:
     return _Nodes(payloads.to_nodes(list(distinct.values())), list(map(places.__getitem__, map(id, cells))))
 
 
-def unpack(data: bytes, journal: str, first: int, count: int) -> Iterator[tuple[list[bytes], list[bytes]]]:
-    """Yield the batch's ledger lines and entries, some rows at a time. `first` is its first row's number in the journal."""
+def unpack(
+    data: bytes, journal: str, first: int, count: int
+) -> Iterator[tuple[list[bytes], list[bytes], list[Subject]]]:
+    """Yield the batch's ledger lines, entries and subjects, some rows at a time. `first` is its first row's number in the journal."""
     batch = _decode(data)
     for start in range(0, count, _ROWS_AT_ONCE):
         end = min(start + _ROWS_AT_ONCE, count)
         details = batch.details.encoded(start, end) if batch.details else [b""] * (end - start)
         if start == 0:
             details[0] = batch.first_detail
+        subjects: list[Subject] = batch.subjects[start:end] if batch.subjects else [None] * (end - start)
         rows = zip(
             batch.requests.encoded(start, end),
             batch.outputs.encoded(start, end),
             details,
-            batch.subjects[start:end] if batch.subjects else [None] * (end - start),
+            subjects,
             strict=True,
         )
-        yield encode_rows(batch.like, list(rows), start, journal, first)
+        yield *encode_rows(batch.like, list(rows), start, journal, first), subjects

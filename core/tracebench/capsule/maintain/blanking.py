@@ -1,4 +1,4 @@
-"""Makes every copy of a run agree with its tombstones: the entries that they name become zeros."""
+"""Makes every copy of a run agree with its tombstones: the entries that they name, or their keys, become zeros."""
 
 import io
 import time
@@ -8,9 +8,9 @@ from functools import partial
 from typing import BinaryIO
 
 from tracebench.capsule.format.entry import erase_entries
-from tracebench.capsule.format.manifest import CHUNK, PAYLOADS
+from tracebench.capsule.format.manifest import PAYLOADS
 from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of
-from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.entries import at_positions
 from tracebench.errors import TraceBenchError, Unreachable
 from tracebench.store import strict_json
 from tracebench.store.objects import Objects
@@ -55,9 +55,15 @@ def carry_out(copies: Sequence[Contents], new: Mapping[str, bytes] | None = None
             by_digest.setdefault(segment.digest, []).append(segment)
     for copy in copies:
         for digest, segments in by_digest.items():
-            if positions := _named(copy, digest, trusted_only=True):
+            if not segments[0].is_encrypted and (positions := _named(copy, digest, trusted_only=True)):
                 with noting(problems):
                     _blank(copy, segments, positions)
+    for digest, [segment, *_] in by_digest.items():
+        if segment.is_encrypted and (
+            positions := set().union(*(_named(each, digest, True) for each in copies))
+        ):
+            with noting(problems):
+                segment.key_file().destroy(positions)
     return problems
 
 
@@ -100,13 +106,8 @@ def _blank(copy: Contents, segments: list[Segment], positions: set[int]) -> None
 def _spans(segments: list[Segment], positions: Collection[int]) -> _Spans:
     """Return the offset and size of each entry, from the first copy whose ledger can be read."""
     segment, *others = segments
-    chunks = sorted({each // CHUNK for each in positions if each < segment.manifest.decisions})
     try:
-        return [
-            (each.offset, each.record.entry_size)
-            for each in scan(segment, chunks)
-            if each.position in positions
-        ]
+        return [(each.offset, each.record.entry_size) for each in at_positions(segment, positions)]
     except TraceBenchError:
         if not others:
             raise

@@ -21,8 +21,9 @@ from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.verifying import ProblemReport, report_problems
 from tracebench.capsule.write import publishing
+from tracebench.capsule.write.stamping import stamp
 from tracebench.config import Settings
-from tracebench.errors import Unreachable
+from tracebench.errors import TraceBenchError, Unreachable
 from tracebench.evidence.runs import TrackedRun
 from tracebench.safe_text import counted, one_line
 from tracebench.store import strict_json
@@ -53,6 +54,10 @@ class Erasure(strict_json.Document):
     )
     decisions_without_subject: int = Field(description="Decisions that no search by subject can find.")
     runs: list[ErasedRun]
+    keys_without_capsule: int = Field(
+        0,
+        description="Keys that were destroyed for decisions whose capsules were not found, as in a deleted run.",
+    )
     other_copies: list[str] = Field(description="Copies that are not ours to change.")
     problems: list[ProblemReport] = Field(description="Copies that could not be reached or read.")
     notes: list[str]
@@ -70,11 +75,24 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
     touched = [run for run in runs if run.matches or run.is_unfinished]
     for run in touched:
         run.copies = [copy for copy in run.copies if _is_free_of_holds(copy, run.problems)]
+    orphans = [lookup for run in runs for lookup in run.only_indexed()]
+    if (touched or orphans) and (key_store := finder.key_store):
+        for folder in {
+            "",
+            *(run_folder(run.name) for run in touched),
+            *(each.file.run_folder for each in orphans),
+        }:
+            holds.require_no_hold(key_store.objects.below(folder))
     reports = [_report(run) for run in matched]
     other_copies = [copy for run in matched for copy in unreached.not_ours(run)]
     for run in [] if dry_run else touched:
         with noting(run.problems):
             _erase(run)
+    for file, positions in orphans:
+        with noting(problems):
+            if not dry_run:
+                file.destroy(set(positions))
+            problems += (Problem("unreachable", copy) for copy in unreached.old_keys(file))
     for run in matched:
         machines = list(unreached.other_machines(run, run.matching_segments()))
         other_copies += machines
@@ -83,6 +101,7 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
     for run in runs if query.subject or not matched else ():
         problems += (Problem("unreachable", copy) for copy in unreached.journals_elsewhere(run))
     notes = [] if matched else [one_line(note) for run in runs for note in _earlier_erasures(run)]
+    notes += [] if dry_run else _stamp(touched, settings.timestamp_url)
     notes += (
         f"{counted(len(run.mentions), 'decision')} of {run.name} about others, such as {min(run.mentions)}, also name this "
         "subject, as in a step that read a whole file. They were not erased: `erase --decision` erases each"
@@ -95,6 +114,7 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
         trackers_searched=list(dict.fromkeys(finder.trackers_searched)),
         decisions_without_subject=sum(run.count_without_subject() for run in runs),
         runs=reports,
+        keys_without_capsule=sum(len(each.positions) for each in orphans),
         other_copies=list(map(one_line, other_copies)),
         problems=report_problems(
             [*finder.problems, *(each for run in runs for each in run.problems), *problems]
@@ -148,6 +168,22 @@ def _erase(run: RunSearch) -> None:
         folder.delete(PENDING)
 
 
+def _stamp(runs: Sequence[RunSearch], url: str | None) -> list[str]:
+    """Stamp the tombstones. An authority that is down is only noted, since the erasure is done."""
+    try:
+        for run in runs if url else ():
+            places = [copy.location.records for copy in run.copies]
+            for key in {
+                key for place in places for key, _ in place.walk("tombstones") if key.endswith(".json")
+            }:
+                stamp(str(url), places, key)
+    except (TraceBenchError, OSError) as error:
+        return [
+            f"a tombstone has no timestamp, and `tracebench seal` will get one: {problem_of(error).message}"
+        ]
+    return []
+
+
 def _tombstone(run: RunSearch) -> dict[str, bytes]:
     key = keys.signing_key()
     tombstone = Tombstone(
@@ -176,7 +212,7 @@ def _report(run: RunSearch) -> ErasedRun:
         with noting(run.problems):
             partners += [
                 entry.record.id
-                for entry in scan(segment)
+                for entry in scan(segment, decrypt=False)
                 if entry.record.batch and entry.record.batch.id in batches and not entry.erased
             ]
     for segment in run.matching_segments():

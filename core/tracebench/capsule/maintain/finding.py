@@ -3,23 +3,25 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.crypto.envelope import RunName, open_envelope
-from tracebench.capsule.format.manifest import ENVELOPE, Manifest, run_folder
+from tracebench.capsule.crypto.envelope import RunName
+from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.maintain.blanking import noting
 from tracebench.capsule.maintain.searching import RunSearch
+from tracebench.capsule.read import stored_runs
 from tracebench.capsule.read.contents import Problem, problem_of
 from tracebench.capsule.read.decisions import Query
-from tracebench.capsule.read.location import CLAIM_LABEL, RunNote, name_of, store_location
+from tracebench.capsule.read.key_store import KeyStore
+from tracebench.capsule.read.location import CLAIM_LABEL, name_of, store_location
 from tracebench.capsule.write.sealing import seal_spool
 from tracebench.capsule.write.spool import spools, unreadable_spools
 from tracebench.config import Settings
 from tracebench.errors import NoSuchRun, TraceBenchError
-from tracebench.evidence.interface import Access, open_handle, trackers
+from tracebench.evidence.interface import Access, open_handle
 from tracebench.evidence.runs import TrackedRun
 from tracebench.evidence.scope import Handle
-from tracebench.store import strict_json
 from tracebench.store.objects import Objects
 from tracebench.store.opening import local_store
 
@@ -44,6 +46,12 @@ class Finder:
             for folder in unreadable_spools(local_store())
         ]
 
+    @cached_property
+    def key_store(self) -> KeyStore | None:
+        with noting(self.problems):
+            return KeyStore(self._settings.key_store) if self._settings.key_store else None
+        return None
+
     def search_named(self, named: Sequence[TrackedRun]) -> None:
         for tracked in named:
             run = self._search_stores(name_of(tracked))
@@ -52,15 +60,18 @@ class Finder:
             if not tracked.has_unique_id and run.address not in (None, tracked.identity.address):
                 with suppress(TraceBenchError):  # The original is often removed once it has been uploaded.
                     self._reopen(run)
+        self._search_index(named=True)
         self._match_within_requests()
 
     def search_everywhere(self) -> None:
         for store in self._stores:
             with noting(self.problems):
-                for name in self._runs_in(store):
-                    self._search_stores(name)
+                for stored in stored_runs.stored_runs(store):
+                    if name := stored.name(self.problems)[0]:
+                        self._search_stores(name)
         for spool in self._spools:
             self._search_stores(spool.run)
+        self._search_index(named=False)
         for run in self.runs.values():
             if run.needs_tracker:
                 with noting(run.problems):
@@ -71,33 +82,22 @@ class Finder:
         for run in self.runs.values():
             run.problems += _other_runs_with_its_id(run)
 
-    def _runs_in(self, store: Objects) -> Iterator[RunName]:
-        """Name each run in a store from its note, or failing that from one of its manifests."""
-        manifests: dict[str, list[str]] = {}
-        for key, _ in store.walk("runs"):
-            folder = "/".join(key.split("/")[:2])
-            if key.endswith(f"/{ENVELOPE}"):
-                manifests.setdefault(folder, []).append(key)
-            elif key == f"{folder}/run.json":
-                manifests.setdefault(folder, [])
-        for folder, envelopes in manifests.items():
-            if note := self._note(store, folder, is_expected=True):
-                yield note.run
-                continue
-            for key in envelopes:
-                with suppress(TraceBenchError, OSError):
-                    yield open_envelope(store.read(key, strict_json.SIZE_LIMIT), Manifest, key).predicate.run
-                    break
-
-    def _note(self, store: Objects, folder: str, is_expected: bool = False) -> RunNote | None:
-        key = f"{folder}/run.json"
-        try:
-            return strict_json.parse(RunNote, store.read(key, 1 << 20), store.place(key))
-        except (TraceBenchError, OSError):
-            if is_expected:
-                message = f"{store.place(key)} cannot be read, so that run's tracker is unknown: name the run"
-                self.problems.append(Problem("unreachable", message))
-            return None
+    def _search_index(self, named: bool) -> None:
+        """The key store knows of runs that no store here has, and of those that are now only in a backup."""
+        if not (self.key_store and self._query.subject):
+            return
+        failures: list[TraceBenchError] = []
+        folders = {run_folder(name) for name in self.runs}
+        with noting(self.problems):
+            for lookup in (
+                each for each in self.key_store.look_up(self._query.subject, failures) if each.positions
+            ):
+                if not named or lookup.file.run_folder in folders:
+                    with noting(self.problems):
+                        run = self._search_stores((note := lookup.file.note()).run)
+                        run.address = run.address or note.address
+                        run.indexed.append(lookup)
+        self.problems += map(problem_of, () if named else failures)
 
     def _search_stores(self, name: RunName) -> RunSearch:
         if name in self.runs:
@@ -115,7 +115,7 @@ class Finder:
                 message = f"recording {spool.recording} is unsealed, and was not searched: {why}"
                 run.problems.append(Problem("unreachable", message))
         for store in self._stores:
-            if note := self._note(store, run_folder(name)):
+            if note := stored_runs.note_in(store, run_folder(name)):
                 run.address = note.address
             with noting(run.problems):
                 run.search(store_location(store, name))
@@ -124,28 +124,19 @@ class Finder:
         return run
 
     def _reopen(self, run: RunSearch) -> None:
-        if run.address is None:
-            return
-        if run.name.tracker not in trackers():
-            run.problems.append(
-                Problem("unreachable", f"no adapter for the tracker of {run.name} is installed")
-            )
-        elif tracked := trackers()[run.name.tracker].reopen(run.name.id, run.address, self._access):
+        if run.address is not None and (tracked := stored_runs.reopen(run.name, run.address, self._access)):
             run.search_tracker(tracked)
 
     def _scopes(self) -> Iterator[Handle]:
         """Yield the configured scopes, then those that the stores' notes point to and that these did not cover."""
-        configured = [
-            handle for tracker in trackers().values() for handle in tracker.configured(self._access)
-        ]
-        yield from configured
-        noted = (
-            trackers()[run.name.tracker].around(run.address)
+        yield from (configured := stored_runs.configured_scopes(self._access))
+        noted = [
+            (run.name, run.address)
             for run in self.runs.values()
-            if run.address and run.name.tracker in trackers() and run.address not in self._listed_addresses
+            if run.address and run.address not in self._listed_addresses
             if not any(each.identity.address in self._listed_addresses for each in run.opened)
-        )
-        yield from [handle for handle in dict.fromkeys(noted) if handle and handle not in configured]
+        ]
+        yield from stored_runs.noted_scopes(noted, configured)
 
     def _search_scope(self, handle: Handle) -> None:
         try:

@@ -27,6 +27,7 @@ from tracebench.capsule.write import publishing
 from tracebench.capsule.write.recording import Recording
 from tracebench.capsule.write.sealing import seal_spool, sealed_segments
 from tracebench.capsule.write.spool import spools, unreadable_spools
+from tracebench.capsule.write.stamping import stamp_run
 from tracebench.config import Settings
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Decision, RunEvidence
@@ -52,6 +53,7 @@ class SealReport(Document):
     components: list[BackfilledPart]
     problems: list[ProblemReport]
     notes: list[str]
+    stamped: int = Field(0, description="Records that were given a timestamp.")
     runs: int = Field(
         1, description="For a scope, such as an experiment: how many runs and groups of traces it has."
     )
@@ -141,7 +143,9 @@ class _Sealing:
         if first is None and (is_recorded or not Backfill(None).context(evidence.needs, (), None).components):
             return Backfill(None)
         recording = (
-            None if self.dry_run else Recording(os.urandom(8).hex(), run.identity, after_the_fact=True)
+            None
+            if self.dry_run
+            else Recording(os.urandom(8).hex(), run.identity, self.settings.key_store, after_the_fact=True)
         )
         backfill = Backfill(recording, digests_only=self.settings.payloads == "digests")
         if first is None:
@@ -173,6 +177,14 @@ class _Sealing:
             )
         self.capsule = segments[-1].digest
         return True
+
+    def stamp(self) -> int:
+        """Stamp what has no timestamp yet."""
+        if self.settings.timestamp_url and not self.dry_run:
+            contents = self._read_tracker()
+            with blanking.noting(self.problems):
+                return stamp_run(self.settings.timestamp_url, self.run, contents.envelopes())
+        return 0
 
     def _read_tracker(self) -> Contents:
         with publishing.run_lock(name_of(self.run)):
@@ -211,8 +223,10 @@ def seal_run(
         run.refresh()
         sealing.attach()
     backfill = sealing.backfill(require_turn)
+    stamped = sealing.stamp()
     return SealReport(
         run=name_of(run),
+        stamped=stamped,
         dry_run=dry_run,
         recovered=sealing.recovered,
         attached=sealing.attached,
@@ -227,7 +241,7 @@ def seal_run(
 def seal_scope(scope: Scope, settings: Settings, dry_run: bool) -> SealReport:
     """Seal each run of a scope that is not deleted. One that cannot be sealed is a problem, and the rest go on."""
     recovered, attached, problems = list[str](), list[str](), list[ProblemReport]()
-    runs = decisions = 0
+    runs = decisions = stamped = 0
     parts: dict[BackfilledPart, None] = {}
     notes: dict[str, None] = {}
     for listed in (each for each in scope.runs(None) if not each.deleted):
@@ -242,6 +256,7 @@ def seal_scope(scope: Scope, settings: Settings, dry_run: bool) -> SealReport:
         attached += done.attached
         problems += done.problems
         decisions += done.decisions
+        stamped += done.stamped
         parts |= dict.fromkeys(done.components[: max(0, _MOST_LISTED - len(parts))])
         notes |= dict.fromkeys(
             f"{listed.locator}: {each}" for each in done.notes if len(notes) < _MOST_LISTED
@@ -256,5 +271,6 @@ def seal_scope(scope: Scope, settings: Settings, dry_run: bool) -> SealReport:
         components=list(parts),
         problems=problems,
         notes=list(notes),
+        stamped=stamped,
         runs=runs,
     )

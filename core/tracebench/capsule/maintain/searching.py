@@ -12,6 +12,7 @@ from tracebench.capsule.maintain.blanking import noting
 from tracebench.capsule.read.contents import Contents, Problem, Segment, read_contents
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.key_store import Lookup
 from tracebench.capsule.read.location import Location, tracker_location
 from tracebench.capsule.write.publishing import run_lock
 from tracebench.evidence.names import Names
@@ -34,6 +35,10 @@ def _mentions(data: bytes, subject: str) -> bool:
     )
 
 
+def _bare(entry: Entry) -> Entry:
+    return entry._replace(data=b"", encrypted=b"", key=b"")
+
+
 @dataclass
 class RunSearch:
     """One run during an erasure: its copies, the entries that match, and the problems met."""
@@ -47,6 +52,8 @@ class RunSearch:
     """The local store's is first."""
     opened: list[TrackedRun] = field(default_factory=list)
     matches: dict[_Place, Entry] = field(default_factory=dict)
+    indexed: list[Lookup] = field(default_factory=list)
+    """Where the key store's index has the subject."""
     problems: list[Problem] = field(default_factory=list)
     is_unfinished: bool = False
     """An earlier erasure did not reach every copy."""
@@ -94,18 +101,18 @@ class RunSearch:
         if record.origin and (is_match or entry.erased):
             self.requests.update((record.origin, *record.traces))
         if entry.erased:
-            self.is_unfinished |= any(entry.data)
+            self.is_unfinished |= any(entry.data) or any(entry.key)
         elif is_match:
-            self.matches[place] = entry._replace(data=b"")
+            self.matches[place] = _bare(entry)
         elif record.within:
-            self._within[record.within][place] = entry._replace(data=b"")
+            self._within[record.within][place] = _bare(entry)
         elif subject and record.detail and _mentions(entry.data, subject):
             self.mentions.add(record.id)
         if (
             subject
             and entry.fault
             and record.has_subject
-            and any(entry.data)
+            and (any(entry.data) or entry.key)
             and not (is_match or entry.erased)
         ):
             self.problems.append(Problem("damaged", f"{entry.fault}, so its subject cannot be told"))
@@ -114,7 +121,7 @@ class RunSearch:
     @property
     def needs_tracker(self) -> bool:
         """Whether there is something to erase, or a model call whose subject only its trace can tell."""
-        return bool(self.matches or self.is_unfinished or self._within)
+        return bool(self.matches or self.indexed or self.is_unfinished or self._within)
 
     def read_own_records(self, names: Names) -> None:
         """Read the traces and tables that the run logged itself, to find the subject's requests."""
@@ -154,6 +161,14 @@ class RunSearch:
         for digest, position in sorted(self.matches):
             found[digest].append(position)
         return dict(found)
+
+    def only_indexed(self) -> list[Lookup]:
+        """The subject's keys whose capsules were not found, as when their run is now only in a backup."""
+        return [
+            Lookup(file, left)
+            for file, positions in self.indexed
+            if (left := [each for each in positions if (file.digest, each) not in self.matches])
+        ]
 
     def segments(self) -> list[Segment]:
         return [segment for copy in self.copies for segment in copy.segments]

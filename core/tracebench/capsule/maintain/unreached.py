@@ -6,6 +6,7 @@ from tracebench.capsule.format.manifest import PAYLOADS, run_folder
 from tracebench.capsule.maintain.blanking import noting
 from tracebench.capsule.maintain.searching import RunSearch
 from tracebench.capsule.read.contents import Segment
+from tracebench.capsule.read.key_store import KeyFile
 from tracebench.store.opening import local_store
 
 
@@ -15,16 +16,26 @@ def _is_from_here(run: RunSearch, recording: str) -> bool:
 
 
 def other_machines(run: RunSearch, segments: Sequence[Segment]) -> Iterator[str]:
-    if not all(_is_from_here(run, segment.manifest.recording) for segment in segments):
+    if not all(
+        _is_from_here(run, segment.manifest.recording) for segment in segments if not segment.is_encrypted
+    ):
         yield f"the local store of the machine that recorded {run.name}: run `tracebench erase` there too"
 
 
 def old_versions(run: RunSearch, segments: Sequence[Segment]) -> Iterator[str]:
     for segment in segments:
         with noting(run.problems):
+            if segment.is_encrypted:  # Old copies of its payloads are of no use without their keys.
+                yield from old_keys(segment.key_file())
+                continue
             data, key = segment.storage().data, f"{segment.folder}/{PAYLOADS}"
             if data.size(key) is not None and data.is_versioned(key):
                 yield f"the old versions of {data.place(key)}, which its bucket keeps: delete them"
+
+
+def old_keys(file: KeyFile) -> Iterator[str]:
+    if file.is_versioned():
+        yield f"the old versions of {file.place}, which hold its keys: delete them, and turn the bucket's versioning off"
 
 
 def journals_elsewhere(run: RunSearch) -> Iterator[str]:

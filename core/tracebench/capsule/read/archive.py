@@ -6,50 +6,20 @@ It is read in place, and never unpacked.
 import io
 import os
 import tarfile
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import BinaryIO
 
-from pydantic import Field, PositiveInt
-
-from tracebench import versions
-from tracebench.capsule.crypto.envelope import RunName
-from tracebench.capsule.format.manifest import Claim, RecordingId, segment_folder
-from tracebench.capsule.read.location import Excerpt, Location, SegmentStorage
 from tracebench.errors import BadInput, Damaged
-from tracebench.store import strict_json
-from tracebench.store.blobs import BLOCK, Digest, digest_of
+from tracebench.store.blobs import BLOCK, digest_of_stream
 from tracebench.store.objects import Objects, is_safe_key
 from tracebench.store.ranges import seekable
 
-INDEX = "export.json"
 MOST_ENTRIES = 1_000_000
 _RECORD = 512
 _END = bytes(2 * _RECORD)
-
-
-class Head(strict_json.Document):
-    """The number and digest of a recording's last segment in an exported file."""
-
-    segments: PositiveInt
-    digest: Digest
-
-
-class Index(strict_json.Document):
-    """The table of contents of an exported file, stored as `export.json`."""
-
-    format: versions.EXPORT = Field(versions.newest(versions.EXPORT), alias="schema")
-    run: RunName
-    recordings: dict[RecordingId, Head]
-    excerpt: Excerpt | None
-    unsealed: list[RecordingId]
-    """Recordings that the run announced, and that have no segment."""
-    unsealed_sha256: Digest
-    """The digest of `unsealed`. No signature covers that list, so only this detects a flipped byte."""
-
-
-def unsealed_digest(recordings: list[str]) -> str:
-    return digest_of(strict_json.canonical(recordings))
 
 
 def _header(name: str, size: int) -> bytes:
@@ -80,6 +50,7 @@ class Archive(Objects):
         self._read: set[str] = set()
         with path.open("rb") as stream:
             self._entries: Mapping[str, tuple[int, int]] = self._list(stream)
+        self._names = sorted(self._entries)
 
     def _list(self, stream: BinaryIO) -> dict[str, tuple[int, int]]:
         entries: dict[str, tuple[int, int]] = {}
@@ -113,20 +84,31 @@ class Archive(Objects):
         if unread := [name for name in self._entries if name not in self._read]:
             raise Damaged(f"{self.place(unread[0])}: nothing that is signed accounts for it")
 
+    def digest(self, key: str) -> str:
+        """Hash an entry. That alone does not account for it."""
+        with self._stream(key) as stream:
+            return digest_of_stream(stream)
+
     def place(self, key: str) -> str:
         return f"{self.location}, entry {key}"
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
         prefix = f"{folder}/" if folder else ""
-        return ((name, size) for name, (_, size) in self._entries.items() if name.startswith(prefix))
+        names = takewhile(
+            lambda name: name.startswith(prefix), islice(self._names, bisect_left(self._names, prefix), None)
+        )
+        return ((name, self._entries[name][1]) for name in names)
 
     def size(self, key: str) -> int | None:
         return self._entries[key][1] if key in self._entries else None
 
     def open(self, key: str) -> BinaryIO:
+        self._read.add(key)
+        return self._stream(key)
+
+    def _stream(self, key: str) -> BinaryIO:
         if key not in self._entries:
             raise FileNotFoundError(self.place(key))
-        self._read.add(key)
         offset, size = self._entries[key]
 
         def fetch(start: int, end: int) -> bytes:
@@ -140,24 +122,3 @@ class Archive(Objects):
 
     def delete(self, key: str) -> None:
         raise BadInput(f"{self.location} is an exported file, which is never changed")
-
-
-def archive_location(archive: Archive) -> Location:
-    if archive.size(INDEX) is None:
-        raise Damaged(f"{archive.place(INDEX)}: it is gone")
-    data = archive.read(INDEX, strict_json.SIZE_LIMIT)
-    index = strict_json.parse(Index, data, archive.place(INDEX))
-    claims = {
-        name: Claim(segments=head.segments, head=head.digest) for name, head in index.recordings.items()
-    }
-    folders = {key.rpartition("/")[0] for key, _ in archive.walk("capsules")}
-    heads = {segment_folder(name, head.segments) for name, head in index.recordings.items()}
-    in_order = sorted(folders, key=lambda folder: (len(folder), folder))
-    is_whole = heads == set({folder.rpartition("/")[0]: folder for folder in in_order}.values())
-    is_whole &= index.unsealed_sha256 == unsealed_digest(index.unsealed)
-    claims = {**dict.fromkeys(index.unsealed, Claim()), **claims}
-    if data != index.canonical() or not is_whole or (index.excerpt and len(folders) != 1):
-        raise Damaged(f"{archive.place(INDEX)}: it does not list the capsules that the file holds")
-    return Location(
-        index.run, archive, lambda _: SegmentStorage(archive, archive), claims, excerpt=index.excerpt
-    )

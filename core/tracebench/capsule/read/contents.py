@@ -2,18 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Literal, NamedTuple, TypeVar
 
+from tracebench.capsule.crypto import timestamps
 from tracebench.capsule.crypto.envelope import Predicate, Signed, open_envelope
 from tracebench.capsule.crypto.keys import Trust
-from tracebench.capsule.format.manifest import ENVELOPE, Claim, Manifest, Tombstone, segment_folder
+from tracebench.capsule.crypto.timestamps import Stamp
+from tracebench.capsule.format.entry import KEY_SIZE, NO_KEY
+from tracebench.capsule.format.manifest import ENVELOPE, KEYS, Claim, Manifest, Tombstone, segment_folder
 from tracebench.capsule.format.verdicts import Verdict, verdict_key
-from tracebench.capsule.read.location import Location, SegmentStorage
+from tracebench.capsule.read.key_store import NOT_SET, KeyFile, KeyStore
+from tracebench.capsule.read.location import Excerpt, Export, Location, SegmentStorage
 from tracebench.errors import Damaged, TraceBenchError, Unreachable
 from tracebench.store import strict_json
+from tracebench.store.objects import Objects
 
 _P = TypeVar("_P", bound=Predicate)
 
@@ -45,6 +51,49 @@ class Segment:
     trusted: bool
     erased: set[int] = field(default_factory=set)
     read_tombstones: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    key_store: Callable[[], KeyStore] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def is_encrypted(self) -> bool:
+        return self.manifest.key_holder is not None
+
+    @property
+    def excerpts(self) -> Sequence[Excerpt] | None:
+        excerpts = self.location.excerpts
+        return None if excerpts is None else excerpts.get(self.folder, ())
+
+    def positions(self) -> Sequence[int]:
+        """Those of the decisions that this copy has."""
+        return (
+            range(self.manifest.decisions)
+            if self.excerpts is None
+            else [each.position for each in self.excerpts]
+        )
+
+    def key_file(self) -> KeyFile:
+        if self.key_store is None:
+            raise Unreachable(f"{self.manifest.run}: {NOT_SET}")
+        return self.key_store().file(self.manifest, self.digest)
+
+    def keys(self) -> bytes:
+        """The keys of its `positions`. A decision whose key is destroyed is erased, even in a copy with no tombstone."""
+        if self.location.export:
+            records, name = self.location.records, f"{self.folder}/{KEYS}"
+            keys = (
+                records.read(name, KEY_SIZE * len(self.positions()))
+                if records.size(name) is not None
+                else b""
+            )
+            place = records.place(name)
+        else:
+            keys, place = (file := self.key_file()).keys(), file.place
+        if len(keys) != KEY_SIZE * len(self.positions()):
+            raise Damaged(f"{place}: it does not have a key for each decision")
+        at, positions = -1, self.positions()
+        while (at := keys.find(NO_KEY, at + 1)) >= 0:
+            if at % KEY_SIZE == 0:
+                self.erased.add(positions[at // KEY_SIZE])
+        return keys
 
     def was_erased_since(self, position: int) -> bool:
         """Look again for a blank entry's tombstone, since an erasure may have run after the location was opened."""
@@ -77,6 +126,10 @@ class Contents:
     problems: list[Problem] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
     """Recordings with no final segment: the job is running, or was killed."""
+    stamp_problems: list[Problem] = field(default_factory=list)
+    _stamps: dict[str, Stamp | None] = field(default_factory=dict)
+    _stamped_early: set[str] = field(default_factory=set)
+    """The digests of what a revoked key signed while it was still trusted."""
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -86,7 +139,37 @@ class Contents:
             self.problems.append(problem_of(error))
 
     def is_trusted(self, signed: Signed[_P]) -> bool:
-        return self.trust.status(signed.key) == "trusted"
+        return self.trust.status(signed.key) == "trusted" or signed.digest in self._stamped_early
+
+    def stamp(self, key: str, records: Objects | None = None) -> Stamp | None:
+        """The timestamp of an envelope, if it has one that is sound. One that is not goes to `stamp_problems`."""
+        records, beside = records or self.location.records, timestamps.stamp_key(key)
+        if (place := records.place(beside)) not in self._stamps:
+            self._stamps[place] = None
+            try:
+                if records.size(beside) is not None:
+                    reply, envelope = (
+                        records.read(beside, timestamps.SIZE_LIMIT),
+                        records.read(key, strict_json.SIZE_LIMIT),
+                    )
+                    self._stamps[place] = timestamps.open_stamp(reply, envelope, self.trust.roots, place)
+            except (TraceBenchError, OSError) as error:
+                self.stamp_problems.append(problem_of(error))
+        return self._stamps[place]
+
+    def distrust(self, signer: str, key: str, records: Objects | None = None) -> str | None:
+        """Why the signer of an envelope is not trusted, if it is not."""
+        stamp = self.stamp(key, records) if self.trust.revoked.get(signer) else None
+        status = self.trust.status(signer, stamp)
+        if status == "revoked":
+            unchecked = "; its timestamp may show that it signed earlier: give --timestamp-root"
+            return f"key {signer[:16]}, which is revoked" + (
+                unchecked if stamp and not stamp.is_checked else ""
+            )
+        return None if status == "trusted" else f"key {signer[:16]}, which you have not trusted"
+
+    def envelopes(self) -> list[str]:
+        return [*(f"{each.folder}/{ENVELOPE}" for each in self.segments), *self.tombstones, *self.verdicts]
 
     def open(self, key: str, kind: type[_P]) -> Signed[_P]:
         records = self.location.records
@@ -98,15 +181,15 @@ class Contents:
             raise Damaged(
                 f"{records.place(key)}: it belongs to {signed.predicate.run}, not {self.location.run}"
             )
-        if not self.is_trusted(signed):
-            how = "is revoked" if self.trust.status(signed.key) == "revoked" else "you have not trusted"
-            problem = Problem("untrusted", f"a valid signature, but by key {signed.key[:16]}, which {how}")
-            if problem not in self.problems:
+        if why := self.distrust(signed.key, key):
+            if (problem := Problem("untrusted", f"a valid signature, but by {why}")) not in self.problems:
                 self.problems.append(problem)
+        elif signed.key in self.trust.revoked:
+            self._stamped_early.add(signed.digest)
         return signed
 
     def add_tombstones(self, keys: list[str]) -> None:
-        for key in keys:
+        for key in (each for each in keys if not each.endswith(timestamps.SUFFIX)):
             with self.noting():
                 signed = self.open(key, Tombstone)
                 erased = signed.predicate.erased
@@ -126,7 +209,7 @@ class Contents:
         trusted = [
             each
             for each in signed
-            if self.is_trusted(each) and (self.location.excerpt or set(each.predicate.positions) <= capsules)
+            if self.is_trusted(each) and (self.location.excerpts or set(each.predicate.positions) <= capsules)
         ]
         return trusted, [each for each in signed if each not in trusted]
 
@@ -145,20 +228,38 @@ def read_contents(location: Location, trust: Trust) -> Contents:
     except Unreachable as error:
         contents.problems.append(problem_of(error))
         return contents
+    key_store = cache(partial(KeyStore, trust.key_store)) if trust.key_store else None
     for recording, present in sorted(numbers.items()):
         if location.only is None or recording in location.only:
             _read_recording(contents, recording, present, location.claims.get(recording, Claim()))
     contents.segments.sort(key=lambda each: (each.manifest.recording, each.manifest.segment))
+    for segment in contents.segments:
+        segment.key_store = key_store
     contents.add_tombstones(tombstones)
     _read_verdicts(contents)
+    if location.export:
+        _check_export(contents, location.export)
     return contents
+
+
+def _check_export(contents: Contents, export: Export) -> None:
+    records = (
+        *(each.manifest for each in contents.segments),
+        *(each.predicate for each in contents.verdicts.values()),
+    )
+    if export.signer is None and not all(each.format.endswith("/v1") for each in records):
+        message = "its index is not signed, though it holds records that are only exported with a signed one"
+        contents.problems.append(Problem("damaged", f"{export.files.location}: {message}"))
+    elif export.signer and (why := contents.distrust(export.signer, export.envelope, export.files)):
+        message = f"the file's index is signed by {why}, so a recording or a verdict may have been taken out"
+        contents.problems.append(Problem("untrusted", message))
 
 
 def _read_verdicts(contents: Contents) -> None:
     location = contents.location
-    apart = Contents(location, contents.trust)
+    apart = replace(contents, problems=[])
     with apart.noting():
-        listed = [key for key, _ in location.records.walk("verdicts")]
+        listed = [key for key, _ in location.records.walk("verdicts") if not key.endswith(timestamps.SUFFIX)]
         for key in dict.fromkeys([*listed, *map(verdict_key, location.verdicts)]):
             with apart.noting():
                 signed = apart.open(key, Verdict)
@@ -175,7 +276,7 @@ def _read_verdicts(contents: Contents) -> None:
 def _read_recording(contents: Contents, recording: str, present: set[int], claim: Claim) -> None:
     location = contents.location
     first_absent = next(number for number in range(1, len(present) + 2) if number not in present)
-    is_gap = first_absent <= max([claim.segments, *present]) and not location.excerpt
+    is_gap = first_absent <= max([claim.segments, *present]) and not location.excerpts
     read: dict[int, Segment] = {}
     for number in sorted(present | ({first_absent} if is_gap else set())):
         key = f"{segment_folder(recording, number)}/{ENVELOPE}"
@@ -200,5 +301,5 @@ def _read_recording(contents: Contents, recording: str, present: set[int], claim
             )
     contents.segments += read.values()
     last = read.get(max(present, default=0))
-    if not (is_gap or location.excerpt) and (not present or (last and not last.manifest.final)):
+    if not (is_gap or location.excerpts) and (not present or (last and not last.manifest.final)):
         contents.unfinished.append(recording)

@@ -1,7 +1,7 @@
 """Finds sealed decisions, and gives back what was recorded."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date, datetime
 from itertools import groupby
@@ -11,6 +11,7 @@ from tracebench import instants
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format import frames, payloads, people
 from tracebench.capsule.format.entry import WITH_VALUE, Entry
+from tracebench.capsule.format.ledger import Record
 from tracebench.capsule.format.table import WHOLE, Form
 from tracebench.capsule.read import entries
 from tracebench.capsule.read.contents import Contents, Segment, read_contents
@@ -31,19 +32,33 @@ class Query(NamedTuple):
     subject: str | None = None
     day: date | None = None
     origin: str | None = None
+    since: int | None = None
+    until: int | None = None
+
+    def takes(self, record: Record) -> bool:
+        """Whether it matches, but for its subject."""
+        return (
+            self.decision in (None, record.id)
+            and (self.day is None or instants.day_of(record.time) == self.day)
+            and (self.since is None or self.since <= record.time)
+            and (self.until is None or record.time < self.until)
+            and (self.origin is None or record.is_from(self.origin))
+        )
 
 
 def select(segment: Segment, query: Query) -> Iterator[Entry]:
-    found = (
-        entries.scan(segment)
-        if query.decision is None
-        else filter(None, [entries.find(segment, query.decision)])
-    )
-    for entry in found:
-        if query.day and instants.day_of(entry.record.time) != query.day:
-            continue
-        if query.origin and not entry.record.is_from(query.origin):
-            continue
+    found: Iterable[Entry]
+    if query.decision is not None:
+        found = filter(None, [entries.find(segment, query.decision)])
+    elif query.subject is not None and segment.is_encrypted and not segment.location.export:
+        found = entries.at_positions(segment, set(segment.key_file().positions_of(query.subject)))
+    else:
+        found = entries.scan(segment)
+    return matching(found, query)
+
+
+def matching(found: Iterable[Entry], query: Query) -> Iterator[Entry]:
+    for entry in (each for each in found if query.takes(each.record)):
         if query.subject is None or entry.is_about(query.subject):
             yield entry
         elif entry.fault and entry.record.has_subject and not entry.erased:
@@ -88,11 +103,12 @@ def read_decisions(
     such as a frame with its dtypes, and its output lists their answers. If it lacks a row, its forms are `partial`.
     """
     access = Access(load_settings(tracking_uri=tracking_uri).tracking_uri)
-    location, run = open_target(os.fspath(target), access)
-    contents = read_contents(location, keys.load_trust())
+    locations, run = open_target(os.fspath(target), access)
+    every = [read_contents(location, keys.load_trust()) for location in locations]
     query = Query(subject=subject_name(subject), origin=run.origin if run else None)
-    require_sound(contents)
-    for segment in contents.segments:
+    for contents in every:
+        require_sound(contents)
+    for segment in (each for contents in every for each in contents.segments):
         found = map(_sound, select(segment, query))
         if batches:
             groups = groupby(found, lambda each: (each.record.batch or each.position, each.record.context))

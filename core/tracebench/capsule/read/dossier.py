@@ -1,26 +1,27 @@
 """Builds the dossiers that `show` prints: each decision's request, answer, components and proof."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from tracebench import instants
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
-from tracebench.capsule.format.manifest import Part
+from tracebench.capsule.format.manifest import ENVELOPE, Context, Part
 from tracebench.capsule.format.steps import Ending, Kind, Step, decode, trail_in
-from tracebench.capsule.format.verdicts import VerdictSummary
 from tracebench.capsule.read import decisions, entries
 from tracebench.capsule.read.contents import Contents, Problem, Segment
 from tracebench.capsule.read.decisions import Query
-from tracebench.capsule.read.proof import Proof, proof_of, verdicts_of
+from tracebench.capsule.read.proof import Proof, can_replay, proof_of, verdicts_of, worst_proof
+from tracebench.capsule.read.subjects import Search
 from tracebench.capsule.read.verifying import (
     BlobChecker,
     ProblemReport,
@@ -29,7 +30,7 @@ from tracebench.capsule.read.verifying import (
     report_problems,
     status_of,
 )
-from tracebench.errors import BadInput, Damaged
+from tracebench.errors import BadInput, Damaged, TraceBenchError
 from tracebench.evidence.record import Component, State
 from tracebench.store import blobs
 from tracebench.store.strict_json import Document
@@ -43,6 +44,14 @@ class PayloadReport(Document):
 
     form: str
     value: Any = None
+
+
+class Names(Document):
+    """What a model calls the numbers that it takes and gives."""
+
+    features: list[Any] | None = None
+    classes: list[Any] | None = None
+    method: str | None = None
 
 
 class StepReport(Document):
@@ -61,6 +70,7 @@ class StepReport(Document):
     parent: int | None = Field(None, description="For a trace's span, the number of the span that it is in.")
     settings: Any = Field(None, description="For a span that calls a model.")
     details: Any = Field(None, description="A span's times, events and other attributes.")
+    names: Names | None = None
 
 
 class PartReport(Document):
@@ -83,12 +93,18 @@ class Inclusion(Document):
     path: list[str]
     key: str
     trusted: bool
+    signed_at: datetime = Field(description="The signer's own claim.")
+    stamped_at: datetime | None = Field(
+        None, description="When a timestamp authority saw the signed segment."
+    )
+    timestamped: bool = Field(False, description="That stamp checks out under the timestamp root.")
 
 
 class Dossier(Document):
     """Everything that is shown about one decision."""
 
     id: str
+    run: RunName | None = None
     time: datetime = Field(description="The recorder's own claim.")
     origin: str | None
     seed: str | None
@@ -108,19 +124,27 @@ class Dossier(Document):
     session: str | None = Field(None, description="The conversation that it is part of.")
     columns: dict[str, Any] | None = Field(None, description="For a table's row, its other cells.")
     ending: Ending = Field("returned", description="If it `raised`, its output describes the error.")
+    names: Names | None = None
+    run_proof: Proof | None = None
+    replayer: str | None = Field(None, description="What can run it again. Null if nothing can.")
 
 
 class Dossiers(Document):
     """The result of `tracebench show`."""
 
     format: Literal["tracebench/dossiers/v1"] = Field("tracebench/dossiers/v1", alias="schema")
-    run: RunName | None
+    run: RunName | None = Field(description="Null if the matches are from several.")
     verdict: Status
     matches: int
     decisions: list[Dossier]
     proof: Proof | None = None
     problems: list[ProblemReport] = []
     notes: list[str] = []
+    searched: list[str] = Field(
+        [], description="For a subject: the stores, trackers and files that were searched."
+    )
+    runs_searched: int = 0
+    decisions_without_subject: int = 0
 
 
 def plain_payloads(entry: Entry) -> list[PayloadReport]:
@@ -141,12 +165,38 @@ def _plain(data: bytes) -> Any:
         return f"({error})"
 
 
+def _names(call: Any, method: str | None = None) -> Names | None:
+    with suppress(ValidationError):
+        if isinstance(call, dict) and (call.get("features") or call.get("classes")):
+            return Names(
+                features=call.get("features"),
+                classes=call.get("classes"),
+                method=method or call.get("method"),
+            )
+    return None
+
+
+def _call_of(segment: Segment, context: Context) -> Any:
+    """The description of a captured call. What keeps it from being read is reported with its part."""
+    with suppress(TraceBenchError, ValueError):
+        for part in context.components.get(Component.CONFIG, ())[-1:]:
+            place = segment.storage().blobs
+            if (
+                context.replayer
+                and part.tree
+                and (file := blobs.read_tree(place, part.tree).files.get("call.json"))
+            ):
+                return json.loads(blobs.read_blob(place, file.sha256))
+    return None
+
+
 def _step(step: Step) -> StepReport:
     output, items, error = _plain(step.output), list(map(_plain, step.items)), _plain(step.error)
     if step.kind == "sql" and isinstance(output, dict):
         output["rows"] = [row for fetched in items for row in fetched]
     elif items or (isinstance(output, dict) and "$yields" in output):
         output = items
+    is_rerun = step.use == "rerun"
     return StepReport(
         number=step.number,
         kind=step.kind,
@@ -162,7 +212,8 @@ def _step(step: Step) -> StepReport:
         gap=step.gap or None,
         parent=step.parent or None,
         settings=_plain(step.settings),
-        details=_plain(step.details),
+        details=None if is_rerun else _plain(step.details),
+        names=_names(_plain(step.details), step.name.rpartition(".")[2]) if is_rerun else None,
     )
 
 
@@ -221,66 +272,115 @@ def _part(
     return PartReport(state=state, source=part.source, tree=part.tree, text=text)
 
 
-def _proved(
-    contents: Contents, segment: Segment, entry: Entry, checker: BlobChecker, verdicts: VerdictSummary
-) -> Dossier:
-    manifest = segment.manifest
-    if entry.fault:
-        contents.problems.append(Problem("damaged", entry.fault))
-    proof = Inclusion(
-        capsule=segment.digest,
-        sealed=manifest.sealed,
-        position=entry.position,
-        of=manifest.decisions,
-        root=manifest.root,
-        path=entries.excerpt_of(segment, entry.position).proof,
-        key=segment.key,
-        trusted=segment.trusted,
-    )
-    trail = _trail(entry)
-    components = {
-        component: [
-            _part(contents, segment, component, part, checker, trail.get("steps", [])) for part in parts
-        ]
-        for component, parts in manifest.contexts[entry.record.context].components.items()
-    }
-    outcomes = {"diverged": verdicts.diverged, "not_replayable": verdicts.blocked, "passed": verdicts.proved}
-    replay = next(
-        (name for name, found in outcomes.items() if (segment.digest, entry.position) in found), None
-    )
-    return _dossier(
-        entry.record,
-        *plain_payloads(entry),
-        components=components,
-        proof=proof,
-        replay=replay,
-        **trail,
-    )
+class _RunReader:
+    """Makes the dossiers of one run's decisions."""
+
+    def __init__(self, contents: Contents, checker: BlobChecker) -> None:
+        self.contents, self._checker, self._verdicts = contents, checker, verdicts_of(contents)
+
+    @cached_property
+    def proof(self) -> Proof:
+        return proof_of(self.contents)
+
+    def _inclusion(self, segment: Segment, position: int) -> Inclusion:
+        manifest, stamp = segment.manifest, self.contents.stamp(f"{segment.folder}/{ENVELOPE}")
+        return Inclusion(
+            capsule=segment.digest,
+            sealed=manifest.sealed,
+            position=position,
+            of=manifest.decisions,
+            root=manifest.root,
+            path=entries.excerpts_of(segment, [position])[position].proof,
+            key=segment.key,
+            trusted=segment.trusted,
+            signed_at=instants.to_datetime(manifest.signed_at),
+            stamped_at=stamp and instants.to_datetime(stamp.time),
+            timestamped=bool(stamp and stamp.is_checked),
+        )
+
+    def dossier(self, segment: Segment, entry: Entry) -> Dossier:
+        contents, verdicts, context = (
+            self.contents,
+            self._verdicts,
+            segment.manifest.contexts[entry.record.context],
+        )
+        if entry.fault:
+            contents.problems.append(Problem("damaged", entry.fault))
+        trail = _trail(entry)
+        components = {
+            component: [
+                _part(contents, segment, component, part, self._checker, trail.get("steps", []))
+                for part in parts
+            ]
+            for component, parts in context.components.items()
+        }
+        outcomes = {
+            "diverged": verdicts.diverged,
+            "not_replayable": verdicts.blocked,
+            "passed": verdicts.proved,
+        }
+        return _dossier(
+            entry.record,
+            *plain_payloads(entry),
+            run=contents.location.run,
+            components=components,
+            proof=self._inclusion(segment, entry.position),
+            replay=next(
+                (name for name, found in outcomes.items() if (segment.digest, entry.position) in found), None
+            ),
+            names=_names(_call_of(segment, context)),
+            run_proof=self.proof,
+            replayer=context.replayer if can_replay(context) else None,
+            **trail,
+        )
 
 
-def show(contents: Contents, query: Query, limit: int) -> Dossiers:
-    checker, verdicts, shown, matches = BlobChecker(), verdicts_of(contents), [], 0
-    for segment in contents.segments:
-        with contents.noting():
-            for entry in decisions.select(segment, query):
-                if (matches := matches + 1) <= limit:
-                    shown.append(_proved(contents, segment, entry, checker, verdicts))
-    if not matches:
-        if contents.segments or contents.problems or not query.origin:
-            decisions.require_sound(contents, allow_untrusted=True)
-        erased = "; an erased decision is found only by its id or date" if contents.tombstones else ""
-        if query.origin and query == Query(origin=query.origin):
-            raise BadInput(f"{query.origin} is not sealed: `tracebench seal {query.origin}` seals it")
-        raise BadInput(f"no sealed decision of {contents.location.run} matches{erased}")
+def _result(readers: Sequence[_RunReader], shown: list[Dossier], matches: int, search: Search) -> Dossiers:
+    every, runs = [each.contents for each in readers], {each.contents.location.run for each in readers}
+    problems = [one for each in every for one in each.problems + each.verdict_problems + each.stamp_problems]
     return Dossiers(
-        run=contents.location.run,
-        verdict=status_of(contents.problems + contents.verdict_problems),
+        run=every[0].location.run if len(runs) == 1 else None,
+        verdict=status_of(problems + search.problems),
         matches=matches,
         decisions=shown,
-        proof=proof_of(contents),
-        problems=report_problems(contents.problems + contents.verdict_problems),
-        notes=notes_on(contents),
+        proof=worst_proof(each.proof for each in readers),
+        problems=report_problems(problems + search.problems),
+        notes=list(dict.fromkeys([*(note for each in every for note in notes_on(each)), *search.notes()])),
+        searched=list(dict.fromkeys(search.places)),
+        runs_searched=len(search.runs),
+        decisions_without_subject=search.without_subject,
     )
+
+
+def show_found(search: Search, limit: int | None) -> Dossiers:
+    """One person's decisions, in time order."""
+    checker, shown = BlobChecker(), []
+    readers = [_RunReader(each.contents, checker) for each in search.found]
+    matches = [
+        (reader, *match) for reader, each in zip(readers, search.found, strict=True) for match in each.matches
+    ]
+    for reader, segment, entry in sorted(matches, key=lambda each: each[2].record.time)[:limit]:
+        with reader.contents.noting():
+            shown.append(reader.dossier(segment, entry))
+    return _result(readers, shown, len(matches), search)
+
+
+def show(every: Sequence[Contents], query: Query, limit: int) -> Dossiers:
+    checker, shown, matches = BlobChecker(), [], 0
+    readers = [_RunReader(contents, checker) for contents in every]
+    for reader, segment in ((each, segment) for each in readers for segment in each.contents.segments):
+        with reader.contents.noting():
+            for entry in decisions.select(segment, query):
+                if (matches := matches + 1) <= limit:
+                    shown.append(reader.dossier(segment, entry))
+    if not matches:
+        for contents in every:
+            if contents.segments or contents.problems or not query.origin:
+                decisions.require_sound(contents, allow_untrusted=True)
+        if query.origin and query == Query(origin=query.origin):
+            raise BadInput(f"{query.origin} is not sealed: `tracebench seal {query.origin}` seals it")
+        raise BadInput(f"no sealed decision of {every[0].location.run} matches")
+    return _result(readers, shown, matches, Search())
 
 
 def _loose_records(path: Path) -> Iterator[Record]:
@@ -297,8 +397,7 @@ def show_loose_ledger(path: Path, query: Query, limit: int) -> Dossiers:
         raise BadInput("a ledger alone cannot tell subjects: name its run, or an exported file")
     unread, shown, matches = PayloadReport(form="not read"), [], 0
     for record in _loose_records(path):
-        is_match = query.decision in (None, record.id) and query.day in (None, instants.day_of(record.time))
-        if is_match and (matches := matches + 1) <= limit:
+        if query.takes(record) and (matches := matches + 1) <= limit:
             shown.append(_dossier(record, unread, unread))
     problem = Problem(
         "untrusted", "a ledger without its manifest is unsigned: removals and edits cannot be ruled out"

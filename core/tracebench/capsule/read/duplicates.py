@@ -12,7 +12,7 @@ from itertools import count
 from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.read.contents import Contents
-from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.entries import scan, why_locked
 from tracebench.errors import Damaged, TraceBenchError
 from tracebench.evidence.record import Decision
 from tracebench.store.scratch import ScratchMap
@@ -101,20 +101,22 @@ class Sealed:
     def __init__(self, contents: Contents) -> None:
         self._capsules, self._contents = contents, _Stacks()
         self._has_contents = self.may_hide = False
-        """Whether something was erased or redacted that cannot be matched with the tracker's copy of it."""
+        """Whether something was erased, redacted or encrypted that cannot be matched with the tracker's copy of it."""
 
     @cached_property
     def _origins(self) -> ScratchMap:
         origins, numbers = ScratchMap(), count()
         for segment in self._capsules.segments:
             with self._capsules.noting():
-                for entry in scan(segment):
+                for entry in scan(segment, decrypt=not why_locked(segment)):
                     record = entry.record
                     for origin in filter(None, (record.origin, *record.traces)):
                         origins.add(origin)
                     if not record.origin:
                         forms = {record.request[0], record.output[0]}
-                        self.may_hide |= entry.erased or not forms.isdisjoint(("redacted", "digest"))
+                        self.may_hide |= (
+                            entry.erased or not entry.data or not forms.isdisjoint(("redacted", "digest"))
+                        )
                         self._contents.push(_fingerprint_of(entry), next(numbers))
                         self._has_contents = True
         return origins
@@ -124,7 +126,7 @@ class Sealed:
         sizes, by_context = set(), Counter[str]()
         for segment in self._capsules.segments:
             with suppress(TraceBenchError):  # Whoever reads the decisions reports it.
-                for record in (entry.record for entry in scan(segment)):
+                for record in (entry.record for entry in scan(segment, decrypt=False)):
                     if not record.origin:
                         by_context[record.context] += 1
                         sizes.add(record.batch.size if record.batch else 1)

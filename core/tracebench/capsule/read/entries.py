@@ -4,15 +4,16 @@ Each record is checked against the signed Merkle root before it is returned.
 """
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import BinaryIO
 
-from tracebench.capsule.format.entry import Entry, open_entry
+from tracebench.capsule.format.entry import KEY_SIZE, Entry, open_encrypted, open_entry
 from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
 from tracebench.capsule.format.manifest import CHUNK, LEDGER, PAYLOADS
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.location import Excerpt
-from tracebench.errors import Damaged
+from tracebench.errors import Damaged, TraceBenchError
 from tracebench.store import merkle
 
 
@@ -55,62 +56,93 @@ def _record(line: bytes, where: str) -> Record:
 
 
 def _entry(
-    segment: Segment, position: int, record: Record, payloads: BinaryIO, offset: int, place: str
+    segment: Segment, position: int, record: Record, payloads: BinaryIO, offset: int, place: str, key: bytes
 ) -> Entry:
     if record.context not in segment.manifest.contexts:
         raise Damaged(f"{place}: decision {record.id} names a context that its manifest lacks")
-    data = payloads.read(record.entry_size)
+    if bool(record.cipher) != segment.is_encrypted:
+        raise Damaged(f"{place}: decision {record.id} and its manifest disagree on whether it is encrypted")
+    data = payloads.read(record.stored_size)
+    if record.cipher:
+        return open_encrypted(position, record, offset, data, key, position in segment.erased, place)
     is_erased = position in segment.erased or (not any(data) and segment.was_erased_since(position))
     return open_entry(position, record, offset, data, is_erased, place)
 
 
-def scan(segment: Segment, chunks: Iterable[int] | None = None) -> Iterator[Entry]:
-    """Yield a segment's entries. A damaged payload gives an entry with a `fault`; a damaged ledger raises."""
-    if excerpt := segment.location.excerpt:
-        yield from _scan_excerpt(segment, excerpt)
+def scan(segment: Segment, chunks: Iterable[int] | None = None, decrypt: bool = True) -> Iterator[Entry]:
+    """Yield a segment's entries. A damaged payload gives an entry with a `fault`; a damaged ledger raises.
+
+    Without `decrypt` no key is needed, and an encrypted entry has no data.
+    """
+    keys = segment.keys() if decrypt and segment.is_encrypted else b""
+    if segment.excerpts is not None:
+        yield from _scan_excerpts(segment, segment.excerpts, keys)
         return
     ledger, ledger_place = _open(segment, LEDGER)
     payloads, payloads_place = _open(segment, PAYLOADS)
     with ledger, payloads:
         for chunk in range(len(segment.manifest.chunks)) if chunks is None else chunks:
             offset = payloads.seek(_starts(segment, chunk)[1])
-            for position, line in enumerate(_chunk(segment, ledger, ledger_place, chunk)[0], chunk * CHUNK):
-                record = _record(line, ledger_place)
-                yield _entry(segment, position, record, payloads, offset, payloads_place)
-                offset += record.entry_size
+            for at, line in enumerate(_chunk(segment, ledger, ledger_place, chunk)[0], chunk * CHUNK):
+                record, key = _record(line, ledger_place), keys and keys[at * KEY_SIZE : (at + 1) * KEY_SIZE]
+                yield _entry(segment, at, record, payloads, offset, payloads_place, key)
+                offset += record.stored_size
         ends = zip((ledger, payloads), (ledger_place, payloads_place), segment.manifest.sizes(), strict=True)
         for stream, place, size in ends if chunks is None else ():
             if stream.seek(0, io.SEEK_END) > size:
                 raise Damaged(f"{place}: it goes on past byte {size}, where it was sealed")
 
 
-def _scan_excerpt(segment: Segment, excerpt: Excerpt) -> Iterator[Entry]:
-    line, path = excerpt.line.encode(errors="replace"), list(map(bytes.fromhex, excerpt.proof))
-    root = merkle.root_from_proof(merkle.leaf(line), excerpt.position, segment.manifest.decisions, path)
-    place = segment.location.records.place("export.json")
-    if root is None or root.hex() != segment.manifest.root:
-        raise Damaged(f"{place}: its inclusion proof does not lead to the signed root")
-    record = _record(line, place)
+def _scan_excerpts(segment: Segment, excerpts: Sequence[Excerpt], keys: bytes) -> Iterator[Entry]:
     payloads, place = _open(segment, PAYLOADS)
     with payloads:
-        yield _entry(segment, excerpt.position, record, payloads, 0, place)
+        for at, excerpt in enumerate(excerpts):
+            line, path = excerpt.line.encode(errors="replace"), list(map(bytes.fromhex, excerpt.proof))
+            root = merkle.root_from_proof(
+                merkle.leaf(line), excerpt.position, segment.manifest.decisions, path
+            )
+            if root is None or root.hex() != segment.manifest.root:
+                raise Damaged(f"{place}: its inclusion proof does not lead to the signed root")
+            key = keys[at * KEY_SIZE : (at + 1) * KEY_SIZE]
+            yield _entry(
+                segment, excerpt.position, _record(line, place), payloads, payloads.tell(), place, key
+            )
         if payloads.read(1):
-            raise Damaged(f"{place}: it goes on past its one decision")
+            raise Damaged(f"{place}: it goes on past its last decision")
+
+
+def why_locked(segment: Segment) -> TraceBenchError | None:
+    """Why a segment's keys cannot be had, if it needs any."""
+    try:
+        if segment.is_encrypted:
+            segment.keys()
+    except TraceBenchError as error:
+        return error
+    return None
+
+
+def at_positions(segment: Segment, positions: Collection[int]) -> Iterator[Entry]:
+    """It reads only the chunks that hold them, however long the ledger is."""
+    chunks = sorted({each // CHUNK for each in positions if each < segment.manifest.decisions})
+    return (entry for entry in (scan(segment, chunks) if chunks else ()) if entry.position in positions)
 
 
 def find(segment: Segment, decision: str) -> Entry | None:
-    """Look up a decision by its id. It reads only one chunk, however long the ledger is."""
-    if (position := segment.manifest.position_of(decision)) is None:
-        return None
-    return next((entry for entry in scan(segment, [position // CHUNK]) if entry.position == position), None)
+    position = segment.manifest.position_of(decision)
+    return None if position is None else next(at_positions(segment, {position}), None)
 
 
-def excerpt_of(segment: Segment, position: int) -> Excerpt:
-    if segment.location.excerpt:
-        return segment.location.excerpt
-    chunk, at = divmod(position, CHUNK)
-    ledger, place = _open(segment, LEDGER)
+def excerpts_of(segment: Segment, positions: Collection[int]) -> dict[int, Excerpt]:
+    if segment.excerpts is not None:
+        return {each.position: each for each in segment.excerpts if each.position in positions}
+    (ledger, place), found = _open(segment, LEDGER), {}
     with ledger:
-        lines, leaves = _chunk(segment, ledger, place, chunk)
-    path = merkle.proof(leaves, at) + merkle.proof(segment.manifest.chunk_roots(), chunk)
-    return Excerpt(position=position, line=lines[at].decode(), proof=[each.hex() for each in path])
+        for chunk, members in groupby(sorted(positions), lambda each: each // CHUNK):
+            lines, leaves = _chunk(segment, ledger, place, chunk)
+            above = merkle.proof(segment.manifest.chunk_roots(), chunk)
+            for position in members:
+                path = [each.hex() for each in merkle.proof(leaves, position % CHUNK) + above]
+                found[position] = Excerpt(
+                    position=position, line=lines[position % CHUNK].decode(), proof=path
+                )
+    return found

@@ -1,6 +1,6 @@
 """One copy of a run's capsules, wherever it is kept: the tracker, a store, or an exported file."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal, NamedTuple
@@ -48,6 +48,17 @@ class RunNote(strict_json.Document):
     address: str
 
 
+class Export(NamedTuple):
+    """The exported file that a location is in, and who answers for its list of contents."""
+
+    files: Objects
+    signer: str | None = None
+    """The key that must be trusted. None if the list is not signed."""
+    envelope: str = ""
+    """What that key signed: the list, or a manifest that names the key which did."""
+    notes: tuple[str, ...] = ()
+
+
 @dataclass
 class Location:
     """One copy of a run's capsules: in the tracker, in a store or in an exported file."""
@@ -59,7 +70,9 @@ class Location:
     """Gives a recording's storage from its id. It raises Damaged or Unreachable."""
     claims: dict[str, Claim] = field(default_factory=dict)
     faults: list[Damaged] = field(default_factory=list)
-    excerpt: Excerpt | None = None
+    export: Export | None = None
+    excerpts: Mapping[str, Sequence[Excerpt]] | None = None
+    """Set for a file that has only some of the run's decisions. They are listed by their segment's folder."""
     verdicts: list[str] = field(default_factory=list)
     """The verdicts that the run's labels say it has."""
     only: Collection[str] | None = None

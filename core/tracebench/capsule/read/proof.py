@@ -1,6 +1,6 @@
 """Proof: whether a replay from the capsule alone has succeeded. The score says only that the evidence is there."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Literal
 
 from pydantic import Field
@@ -111,6 +111,19 @@ def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0
     return Proof(state="proved", summary=done, replayed=replayed)
 
 
+def worst_proof(proofs: Iterable[Proof]) -> Proof:
+    """The proof of several runs together."""
+    every = sorted(proofs, key=lambda each: ("failed", "no_replayer", "untried", "proved").index(each.state))
+    if len(every) == 1:
+        return every[0]
+    alike = sum(each.state == every[0].state for each in every)
+    totals = {
+        name: sum(getattr(each, name) for each in every)
+        for name in ("replayed", "diverged", "not_replayable")
+    }
+    return every[0].model_copy(update={**totals, "summary": f"in {alike:,} of {len(every):,} runs"})
+
+
 def proved_combinations(contents: Contents, fresh: Verdict | None = None) -> set[Hashable]:
     """Those of which a decision has replayed from the capsule alone, while no failure stands."""
     summary = verdicts_of(contents, fresh)
@@ -134,7 +147,7 @@ def _coverage(contents: Contents, proved: Decisions) -> tuple[int, int, int, set
         kinds = {
             name: combination(each) for name, each in segment.manifest.contexts.items() if can_replay(each)
         }
-        for entry in scan(segment):
+        for entry in scan(segment, decrypt=False):
             kind, is_proved = kinds.get(entry.record.context), (segment.digest, entry.position) in proved
             replayed += is_proved
             beyond += not (kind or entry.erased)

@@ -1,15 +1,19 @@
 """Resolve a run id or a file path to the places that hold its capsules."""
 
+import logging
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.manifest import ENVELOPE, LEDGER, run_folder
-from tracebench.capsule.read.archive import Archive, archive_location
+from tracebench.capsule.read.archive import Archive
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.export_index import archive_locations
 from tracebench.capsule.read.location import (
     Location,
     local_location,
@@ -27,10 +31,15 @@ from tracebench.store.opening import local_store
 
 
 class Target(NamedTuple):
-    """The location that a command's TARGET names, and its run if it was opened through a tracker."""
+    """What a command's TARGET names, and its run if it was opened through a tracker."""
 
-    location: Location
+    locations: Sequence[Location]
+    """Only one person's exported file has several, one for each run."""
     run: TrackedRun | None = None
+
+    @property
+    def location(self) -> Location:
+        return self.locations[0]
 
     def decision(self, asked: str | None) -> str | None:
         """The decision that `--decision` names, or that TARGET does if it is a trace."""
@@ -41,12 +50,12 @@ class Target(NamedTuple):
         raise BadInput(f"{self.run.origin} is not sealed: `tracebench seal {self.run.origin}` seals it")
 
     def copies(self) -> list[Location]:
-        """Return the location, then this machine's own copy of it if there is one."""
+        """This machine's own copy of the run's capsules, if there is one."""
         local = local_store()
         if not self.run or self.location.run.tracker == TRACKER:
-            return [self.location]
+            return []
         is_kept = local.path(f"{run_folder(name_of(self.run))}/capsules").is_dir()
-        return [self.location, local_location(self.run, self.location)] if is_kept else [self.location]
+        return [local_location(self.run, self.location)] if is_kept else []
 
 
 def is_loose_ledger(target: str) -> bool:
@@ -61,13 +70,21 @@ def open_target(target: str, access: Access) -> Target:
         )
     if not any(tracker.claims(target.strip()) for tracker in trackers().values()):
         if os.path.isfile(path):
-            return Target(archive_location(Archive(path)))
+            return Target(archive_locations(Archive(path)))
         if found := stored_run(path):
-            return Target(store_location(*found))
+            return Target([store_location(*found)])
         if ":/" not in target:
             raise BadInput(f"'{target}' is neither a capsule file nor a run")
     run = find_run(target, access)
-    return Target(tracker_location(run), run)
+    return Target([tracker_location(run)], run)
+
+
+def open_target_or_scope(target: str, access: Access) -> Target | Scope:
+    is_stored = os.path.isfile(target) and not target.endswith((".db", ".sqlite", ".sqlite3"))
+    if is_stored or stored_run(Path(target)):
+        return open_target(target, access)
+    found = find_run_or_scope(target, access)
+    return found if isinstance(found, Scope) else Target([tracker_location(found)], found)
 
 
 def find_run(locator: str, access: Access) -> TrackedRun:
@@ -92,7 +109,7 @@ def find_run(locator: str, access: Access) -> TrackedRun:
 def find_run_or_scope(locator: str, access: Access) -> TrackedRun | Scope:
     """A name such as `12` can be either, and is then the run. If it is neither, the error is the run's."""
     try:
-        return find_run(locator, access)
+        run = find_run(locator, access)
     except BadInput as error:
         is_claimed = any(tracker.claims(locator.strip()) for tracker in trackers().values())
         if is_claimed and not isinstance(error, NoSuchRun):
@@ -101,12 +118,19 @@ def find_run_or_scope(locator: str, access: Access) -> TrackedRun | Scope:
             return open_scope(locator, replace(access, patient=True))
         except BadInput as other:
             raise (error if is_claimed or os.path.isfile(locator) else other) from None
+    with suppress(TraceBenchError):
+        if locator.isdecimal() and (scope := open_scope(locator, access)):
+            message = f"'{locator}' is taken as run {run.identity.id}; for the experiment, write {scope.handle.tracker}:{locator}"
+            logging.getLogger("tracebench").warning("warning: %s", message)
+    return run
 
 
 def _sealed_id(run: TrackedRun) -> str | None:
     """The id of the sealed decision that is the run's `origin`, or else of the first that was made during it."""
     contents, during = read_contents(tracker_location(run), keys.load_trust()), None
-    for record in (entry.record for segment in reversed(contents.segments) for entry in scan(segment)):
+    for record in (
+        entry.record for segment in reversed(contents.segments) for entry in scan(segment, decrypt=False)
+    ):
         if record.is_from(run.origin or ""):
             if record.within != run.origin:
                 return record.id

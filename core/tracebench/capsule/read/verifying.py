@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
+from itertools import chain
 from typing import Literal
 
 from pydantic import Field
@@ -12,11 +13,14 @@ from pydantic import Field
 from tracebench import instants
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.crypto.keys import Trust
+from tracebench.capsule.crypto.timestamps import Stamp
+from tracebench.capsule.format.manifest import ENVELOPE
 from tracebench.capsule.read.archive import Archive
 from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
 from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.export_index import INDEX
 from tracebench.capsule.read.location import Location
-from tracebench.capsule.read.proof import Proof, proof_of
+from tracebench.capsule.read.proof import Proof, proof_of, worst_proof
 from tracebench.errors import TraceBenchError
 from tracebench.parallel import parallel_map
 from tracebench.safe_text import counted, one_line
@@ -46,6 +50,9 @@ class RecordingReport(Document):
     key: str
     sealed: str
     signed_at: datetime = Field(description="The signer's own claim.")
+    stamped_at: datetime | None = Field(None, description="When a timestamp authority saw it.")
+    timestamped: bool = Field(False, description="That stamp checks out under the timestamp root.")
+    run: RunName | None = None
 
 
 class Verification(Document):
@@ -53,7 +60,8 @@ class Verification(Document):
 
     format: Literal["tracebench/verification/v1"] = Field("tracebench/verification/v1", alias="schema")
     verdict: Status
-    run: RunName | None = None
+    run: RunName | None = Field(None, description="Null for a file that has several.")
+    runs: int = 0
     decisions: int = 0
     erased: int = 0
     dropped: int = 0
@@ -62,6 +70,10 @@ class Verification(Document):
         False, description="Every recording has its final segment, and none dropped a decision."
     )
     has_capsule: bool = True
+    timestamped: bool = Field(
+        False, description="Every segment has a stamp that checks out under the timestamp root."
+    )
+    index_signed: bool | None = Field(None, description="For an exported file.")
     proof: Proof | None = Field(None, description="What the attached replay verdicts add up to.")
     recordings: list[RecordingReport] = []
     problems: list[ProblemReport] = []
@@ -119,14 +131,18 @@ def _blob_problems(place: Objects, digest: str) -> list[Problem]:
 
 def check_segment(contents: Contents, segment: Segment, checker: BlobChecker) -> int:
     """Adds what is wrong to `contents.problems`, and returns how many of its decisions are erased."""
-    trees, erased, faults = segment.manifest.trees(), 0, 0
+    trees, erased, faults = (
+        {} if segment.excerpts is not None else dict.fromkeys(segment.manifest.trees()),
+        0,
+        0,
+    )
     with contents.noting():
-        for entry in scan(segment):
+        for entry in scan(segment, decrypt=bool(segment.location.export)):
             erased += entry.erased
             if entry.fault and (faults := faults + 1) <= _PROBLEMS_SHOWN:
                 contents.problems.append(Problem("damaged", entry.fault))
-            if segment.location.excerpt:
-                trees = segment.manifest.contexts[entry.record.context].trees()
+            if segment.excerpts:
+                trees |= dict.fromkeys(segment.manifest.contexts[entry.record.context].trees())
     if faults > _PROBLEMS_SHOWN:
         contents.problems.append(
             Problem("damaged", f"{segment.folder}: {faults:,} payloads in all are damaged")
@@ -139,11 +155,25 @@ def check_segment(contents: Contents, segment: Segment, checker: BlobChecker) ->
 
 def check_contents(location: Location, trust: Trust, checker: BlobChecker) -> tuple[Contents, int]:
     contents = read_contents(location, trust)
-    erased = sum(check_segment(contents, segment, checker) for segment in contents.segments)
-    if isinstance(location.records, Archive) and all(each.kind == "untrusted" for each in contents.problems):
-        with contents.noting():
-            location.records.require_all_read()
-    return contents, erased
+    return contents, sum(check_segment(contents, segment, checker) for segment in contents.segments)
+
+
+def check_all(
+    locations: Sequence[Location], trust: Trust, checker: BlobChecker
+) -> tuple[list[Contents], int]:
+    """Check the runs of one target, with their stamps. In an exported file, nothing may be left over."""
+    checked = [check_contents(location, trust, checker) for location in locations]
+    every, export = [contents for contents, _ in checked], locations[0].export
+    for contents in every:
+        for key in contents.envelopes():
+            contents.stamp(key)
+    if export and isinstance(export.files, Archive):
+        if export.signer:
+            every[0].stamp(INDEX, export.files)
+        if all(each.kind == "untrusted" for contents in every for each in contents.problems):
+            with every[0].noting():
+                export.files.require_all_read()
+    return every, sum(erased for _, erased in checked)
 
 
 def status_of(problems: Iterable[Problem]) -> Status:
@@ -163,52 +193,66 @@ def report_problems(problems: Iterable[Problem]) -> list[ProblemReport]:
     return [ProblemReport(kind=kind, message=one_line(message)) for kind, message in dict.fromkeys(problems)]
 
 
-def verify(locations: Sequence[Location], trust: Trust, checkpoints: Iterable[str] = ()) -> Verification:
-    """Verify a run's capsules and report on the first location.
-
-    The others are copies, which must be intact too.
-    """
+def verify(
+    locations: Sequence[Location],
+    trust: Trust,
+    checkpoints: Iterable[str] = (),
+    copies: Sequence[Location] = (),
+) -> Verification:
+    """Verify a run's capsules, or those of each run in a file. The run's other `copies` must be intact too."""
     checker = BlobChecker()
-    (contents, erased), *copies = (check_contents(location, trust, checker) for location in locations)
+    every, erased = check_all(locations, trust, checker)
+    first, others = every[0], [check_contents(location, trust, checker)[0] for location in copies]
     problems = [
         problem
-        for each in (contents, *(copy for copy, _ in copies))
-        for problem in each.problems + each.verdict_problems
+        for each in (*every, *others)
+        for problem in each.problems + each.verdict_problems + each.stamp_problems
     ]
-    segments = contents.segments
-    if not (has_capsule := bool(segments or contents.problems)):
-        problems.append(Problem("damaged", f"{contents.location.run} {NO_CAPSULE}"))
-    digests = {segment.digest for segment in segments}
-    kept_here = [segment.digest for copy, _ in copies for segment in copy.segments]
-    if not contents.problems and (absent := [each for each in kept_here if each not in digests]):
+    segments = [(each, segment) for each in every for segment in each.segments]
+    if not (has_capsule := bool(segments or first.problems)):
+        problems.append(Problem("damaged", f"{first.location.run} {NO_CAPSULE}"))
+    digests = {segment.digest for _, segment in segments}
+    kept_here = [segment.digest for copy in others for segment in copy.segments]
+    if not first.problems and (absent := [each for each in kept_here if each not in digests]):
         message = f"capsule {absent[0][:16]} is in the local store but not on the run: `tracebench seal` attaches it"
         problems.append(Problem("damaged", message))
-    if not contents.problems and any(set(copy.tombstones) - set(contents.tombstones) for copy, _ in copies):
+    if not first.problems and any(set(copy.tombstones) - set(first.tombstones) for copy in others):
         problems.append(
             Problem("damaged", "an erasure has not reached the tracker: run `tracebench erase` again")
         )
     for checkpoint in checkpoints:
         if checkpoint.removeprefix("sha256:") not in digests:
             problems.append(Problem("damaged", f"no segment has the checkpoint's digest {checkpoint}"))
-    excerpt = contents.location.excerpt
-    dropped = sum(segment.manifest.dropped for segment in segments)
+    dropped = sum(segment.manifest.dropped for _, segment in segments)
+    stamps = [each.stamp(f"{segment.folder}/{ENVELOPE}") for each, segment in segments]
+    is_partial = any(each.unfinished or each.problems or each.location.excerpts for each in every)
+    last = {
+        segment.manifest.recording: (segment, stamp)
+        for (_, segment), stamp in zip(segments, stamps, strict=True)
+    }
+    runs, export = {each.run for each in locations}, first.location.export
     return Verification(
         verdict=status_of(problems),
-        run=contents.location.run,
-        decisions=len(segments) if excerpt else sum(segment.manifest.decisions for segment in segments),
+        run=first.location.run if len(runs) == 1 else None,
+        runs=len(runs),
+        decisions=sum(len(segment.positions()) for _, segment in segments),
         erased=erased,
         dropped=dropped,
         blobs=checker.count,
         has_capsule=has_capsule,
-        proof=proof_of(contents) if has_capsule else None,
-        complete=bool(segments) and not (contents.unfinished or dropped or excerpt or contents.problems),
-        recordings=list(map(_recording, {each.manifest.recording: each for each in segments}.values())),
+        timestamped=bool(stamps) and all(each and each.is_checked for each in stamps),
+        index_signed=export and export.signer is not None,
+        proof=worst_proof(map(proof_of, every)) if has_capsule else None,
+        complete=bool(segments) and not (is_partial or dropped),
+        recordings=[_recording(*each) for each in last.values()],
         problems=report_problems(problems),
-        notes=[one_line(note) for note in notes_on(contents)],
+        notes=[
+            one_line(note) for note in dict.fromkeys(chain(*map(notes_on, every), _on_stamps(stamps, trust)))
+        ],
     )
 
 
-def _recording(last: Segment) -> RecordingReport:
+def _recording(last: Segment, stamp: Stamp | None) -> RecordingReport:
     return RecordingReport(
         recording=last.manifest.recording,
         segments=last.manifest.segment,
@@ -216,7 +260,17 @@ def _recording(last: Segment) -> RecordingReport:
         key=last.key,
         sealed=last.manifest.sealed,
         signed_at=instants.to_datetime(last.manifest.signed_at),
+        stamped_at=stamp and instants.to_datetime(stamp.time),
+        timestamped=bool(stamp and stamp.is_checked),
+        run=last.manifest.run,
     )
+
+
+def _on_stamps(stamps: Sequence[Stamp | None], trust: Trust) -> Iterator[str]:
+    if any(stamps) and not trust.roots:
+        yield "its timestamps were not checked: give their authority's certificate as --timestamp-root FILE"
+    if (lacking := stamps.count(None)) and (trust.roots or any(stamps)):
+        yield f"{lacking:,} of {counted(len(stamps), 'segment')} lack a sound timestamp, so only the signer dates them"
 
 
 def notes_on(contents: Contents) -> list[str]:
@@ -236,6 +290,10 @@ def notes_on(contents: Contents) -> list[str]:
             notes.append(f"{name} was recovered from the journal of a job that did not seal it")
         if manifest.dropped:
             notes.append(f"{name} dropped {counted(manifest.dropped, 'decision')}")
-    if contents.location.excerpt:
-        notes.append("this file holds one decision of its run, with the proof that it was sealed")
+    if contents.location.excerpts:
+        notes.append(
+            "this file holds only some decisions of their run, each with the proof that it was sealed"
+        )
+    if contents.location.export:
+        notes += contents.location.export.notes
     return list(dict.fromkeys(notes))

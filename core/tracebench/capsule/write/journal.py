@@ -26,6 +26,16 @@ def frame(sequence: int, line: bytes, entry: bytes) -> bytes:
     return b"".join((_HEADER.pack(fields, crc32(fields)), line, entry))
 
 
+def with_subjects(entry: bytes, subjects: bytes) -> bytes:
+    """In a recording that has a key store, an entry is followed by its subjects' digests, for the index."""
+    return b"".join((entry, subjects, len(subjects).to_bytes(4, "little")))
+
+
+def split_subjects(data: bytes) -> tuple[bytes, bytes]:
+    end = -4 - int.from_bytes(data[-4:], "little")
+    return data[:end], data[end:-4]
+
+
 def batch_frame(sequence: int, rows: int, packed: bytes) -> bytes:
     """One frame for decisions that are packed by column. They are numbered from `sequence`."""
     fields = _FIELDS.pack(_BATCH, sequence, rows, len(packed), crc32(packed))

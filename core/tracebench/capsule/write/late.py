@@ -12,6 +12,8 @@ from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.write import publishing
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.recording import Recording
+from tracebench.capsule.write.stamping import Stamper
+from tracebench.config import Settings
 from tracebench.evidence.runs import ActiveRun
 
 FIRST_WAIT, _LONGEST_WAIT = 1.0, 600.0
@@ -23,8 +25,8 @@ _exiting = threading.Event()
 class FollowUps:
     """One process's follow-up recordings of one run. Each is announced, so it is a gap until it is sealed."""
 
-    def __init__(self, run: ActiveRun, store: str | None, faults: Faults) -> None:
-        self._run, self._store, self._faults = run, store, faults
+    def __init__(self, run: ActiveRun, settings: Settings, faults: Faults) -> None:
+        self._run, self._settings, self._faults = run, settings, faults
         self._writing, self._sealing = threading.RLock(), threading.RLock()
         self._open: Recording | None = None
         self._has_timer = False
@@ -48,7 +50,7 @@ class FollowUps:
 
     def _start(self) -> Recording:
         name = os.urandom(8).hex()
-        self._open = recording = Recording(name, self._run.identity)
+        self._open = recording = Recording(name, self._run.identity, self._settings.key_store)
         _unsealed.add(self)
         if workers := sys.modules.get("multiprocessing.util"):  # Its workers exit without running `atexit`.
             workers.Finalize(None, self.seal, exitpriority=0)
@@ -71,9 +73,12 @@ class FollowUps:
                 f"seal late decisions; `tracebench seal {locator}` will do it", always=True
             ):
                 if recording:
-                    recording.seal(
-                        True, lambda sealed: publishing.publish(self._run.open(), sealed, self._store)
+                    segments = recording.seal(
+                        True,
+                        lambda sealed: publishing.publish(self._run.open(), sealed, self._settings.store),
                     )
+                    if url := self._settings.timestamp_url:
+                        Stamper(url, self._faults, locator).stamp(self._run.open(), segments)
             with self._writing:
                 if not self._open:
                     _unsealed.discard(self)

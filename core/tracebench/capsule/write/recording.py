@@ -10,6 +10,7 @@ from typing import Any
 
 from tracebench.capsule.crypto.envelope import RunName, Signed
 from tracebench.capsule.format.entry import Draft, encode_entry
+from tracebench.capsule.format.key_file import digests_of
 from tracebench.capsule.format.ledger import Batch, Record, to_line
 from tracebench.capsule.format.manifest import Context, Manifest
 from tracebench.capsule.write import journal, publishing
@@ -52,11 +53,13 @@ def _decision_frames(writer: journal.JournalWriter, prepared: list[tuple[Record,
 class Recording:
     """An open recording, which appends decisions to journals and seals them into segments."""
 
-    def __init__(self, recording: str, identity: RunIdentity, after_the_fact: bool = False) -> None:
+    def __init__(
+        self, recording: str, identity: RunIdentity, key_store: str | None, after_the_fact: bool = False
+    ) -> None:
         self.store = local_store(create=True)
         run = RunName(tracker=identity.tracker, id=identity.id)
         publishing.note_run(self.store, run, identity.address)
-        self._owner: int | None = Spool.create(self.store, recording, run, after_the_fact)
+        self._owner: int | None = Spool.create(self.store, recording, run, after_the_fact, key_store)
         self.spool = Spool(self.store, recording)
         self._counters = self.spool.counters()
         self._sealer = Sealer(self.spool)
@@ -110,6 +113,11 @@ class Recording:
     def append(self, drafts: Sequence[Draft]) -> list[str]:
         """Write decisions and return their ids. Once it returns, they survive a kill of this process."""
         prepared = [encode_entry(draft) for draft in drafts]
+        if self.spool.key_store:
+            prepared = [
+                (record, journal.with_subjects(entry, digests_of(draft.subject)))
+                for (record, entry), draft in zip(prepared, drafts, strict=True)
+            ]
         self._write(_decision_frames, prepared, len(prepared))
         return [record.id for record, _ in prepared]
 

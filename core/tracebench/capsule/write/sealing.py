@@ -7,11 +7,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from tracebench import instants
 from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format import packed
-from tracebench.capsule.format.entry import erase_entries
+from tracebench.capsule.format.entry import encrypt, erase_entries
+from tracebench.capsule.format.key_file import KeyFileWriter, digests_of
 from tracebench.capsule.format.manifest import (
     CHUNK,
     ENVELOPE,
@@ -24,6 +27,8 @@ from tracebench.capsule.format.manifest import (
     run_folder,
     segment_folder,
 )
+from tracebench.capsule.read.key_store import KeyStore
+from tracebench.capsule.read.location import RunNote
 from tracebench.capsule.write import journal
 from tracebench.capsule.write.spool import CLOSED, DROPPED, TURN, Spool
 from tracebench.errors import Damaged
@@ -60,6 +65,7 @@ class _Stage:
         self.contexts: dict[str, Context] = {}
         self.notes: list[str] = []
         self.damaged = 0
+        self.keys = KeyFileWriter() if spool.key_store else None
 
     def take(self, path: Path, taken: IdRange | None, finished: bool) -> None:
         name = journal.journal_id(path)
@@ -79,8 +85,14 @@ class _Stage:
                     first = sequence
                 expected, reached = sequence + (rows or 1), end
                 if rows:
-                    for lines, entries in packed.unpack(entry, name, sequence, rows):
+                    for lines, entries, subjects in packed.unpack(entry, name, sequence, rows):
+                        if self.keys:
+                            made = map(self.keys.add, map(digests_of, subjects))
+                            lines, entries = map(list, zip(*map(encrypt, lines, entries, made), strict=True))
                         self._add_rows(lines, entries)
+                elif self.keys:
+                    entry, digests = journal.split_subjects(entry)
+                    self._add(*encrypt(line, entry, self.keys.add(digests)))
                 else:
                     self._add(line, entry)
             else:
@@ -170,6 +182,8 @@ class Sealer:
     def _seal_next(self, staging: Path, finished: dict[Path, bool], final: bool, recovered: bool) -> bool:
         """Seal one segment, and return whether decisions are left for another."""
         spool, taken = self._spool, self._taken()
+        # While it is down the decisions stay in their journals, and nothing leaves this machine.
+        key_store = KeyStore(spool.key_store, create=True) if spool.key_store else None
         with ExitStack() as files:
             stage = _Stage(
                 spool,
@@ -205,12 +219,22 @@ class Sealer:
             chunks=stage.chunks,
             contexts={digest: stage.contexts.get(digest) or spool.context(digest) for digest in contexts},
             notes=stage.notes,
+            key_holder=stage.keys
+            and envelope.signer_of(Ed25519PrivateKey.from_private_bytes(stage.keys.signing_key)),
         )
         durable.write(staging / ENVELOPE, envelope.sign(manifest, key))
         signed = _validated(staging)
+        if key_store and stage.keys:  # The keys are safe before anything depends on them.
+            key_store.put(manifest, signed.digest, stage.keys.finish(self._note(), manifest.final))
         durable.move_into_place(staging, self._run.path(segment_folder(spool.recording, manifest.segment)))
         self.segments.append(signed)
         return stage.is_full
+
+    def _note(self) -> bytes:
+        try:
+            return self._run.read("run.json", 1 << 20)
+        except FileNotFoundError:
+            return RunNote(run=self._spool.run, address="").canonical()
 
 
 def seal_spool(spool: Spool, close: bool = False) -> list[Signed[Manifest]]:

@@ -32,6 +32,8 @@ class _Header(strict_json.Document):
     )
     run: RunName
     after_the_fact: bool
+    key_store: str | None = None
+    """If it is set, no seal can go on without it, whatever the settings are then."""
 
 
 class Spool:
@@ -43,9 +45,12 @@ class Spool:
         file = self.folder / "recording.json"
         header = strict_json.parse(_Header, file.read_bytes(), str(file))
         self.run, self.after_the_fact = header.run, header.after_the_fact
+        self.key_store = header.key_store
 
     @staticmethod
-    def create(store: FolderObjects, recording: str, run: RunName, after_the_fact: bool) -> int:
+    def create(
+        store: FolderObjects, recording: str, run: RunName, after_the_fact: bool, key_store: str | None
+    ) -> int:
         """Create the folder, and return a file descriptor whose lock shows that the job is alive."""
         folder = store.path(f"spool/{recording}")
         durable.write(folder / "counters", bytes(_COUNTERS_SIZE))
@@ -53,7 +58,8 @@ class Spool:
         try:
             fcntl.flock(owner, fcntl.LOCK_EX)
             durable.write(
-                folder / "recording.json", _Header(run=run, after_the_fact=after_the_fact).canonical()
+                folder / "recording.json",
+                _Header(run=run, after_the_fact=after_the_fact, key_store=key_store).canonical(),
             )
         except OSError:
             # If the folder stayed, it would be recovered as a complete recording with no decisions.

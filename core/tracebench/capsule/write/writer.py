@@ -30,6 +30,7 @@ from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.late import FollowUps
 from tracebench.capsule.write.recording import Closed, Recording
 from tracebench.capsule.write.sealing import count_sealed
+from tracebench.capsule.write.stamping import Stamper
 from tracebench.config import Settings
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
@@ -89,12 +90,13 @@ class RunWriter:
         self._changing = threading.RLock()
         self._closed = threading.Event()
         self._recording: Recording | None = None
-        self._late = FollowUps(self.run, settings.store, faults)
+        self._late = FollowUps(self.run, settings, faults)
+        self._stamper = Stamper(settings.timestamp_url, faults, self.run.locator or self.run.identity.id)
         self._contexts: dict[str, Context] = {}
         """The latest contexts, which a late decision may bind when the recording's own copies are gone."""
         _writers.add(self)
         with faults.guard("start recording"):
-            self._recording = Recording(name, self.run.identity)
+            self._recording = Recording(name, self.run.identity, settings.key_store)
         with faults.guard("reach the tracker"):
             if not announced:
                 publishing.announce(self.run.open(), name)
@@ -107,10 +109,9 @@ class RunWriter:
     def is_open(self) -> bool:
         return not self._closed.is_set()
 
-    def seal(self) -> None:
-        """Seal and attach what has been recorded so far, and carry on."""
-        if self.is_open:
-            self._seal(final=False)
+    def seal(self) -> bool:
+        """Seal and attach what has been recorded so far, and carry on. Return whether that was done."""
+        return self.is_open and self._seal(final=False)
 
     def close(self) -> None:
         """Seal and attach the rest. In a forked worker it does nothing: the parent seals for all."""
@@ -274,10 +275,12 @@ class RunWriter:
         while not self._closed.wait(seconds):
             self.seal()
 
-    def _seal(self, final: bool) -> None:
+    def _seal(self, final: bool) -> bool:
         with self.faults.guard("seal the recording; `tracebench seal` will recover it"):
             recording = self.recording()
             recording.seal(final, partial(self._attach, recording))
+            return self.capsule is None or self.capsule.attached
+        return False
 
     def _attach(self, recording: Recording, segments: list[Signed[Manifest]]) -> None:
         if self.capsule and self.capsule.attached and self.capsule.digest == segments[-1].digest:
@@ -288,8 +291,9 @@ class RunWriter:
         self.capsule = capsule(False, path)
         locator = self.run.locator or self.run.identity.id
         with self.faults.guard(f"attach the capsule; `tracebench seal {locator}` will do it", always=True):
-            publishing.publish(self.run.open(), segments, self.settings.store)
+            publishing.publish(run := self.run.open(), segments, self.settings.store)
             self.capsule = capsule(True, path)
+            self._stamper.stamp(run, segments)
 
     def recording(self) -> Recording:
         if self._recording:
@@ -308,7 +312,7 @@ class RunWriter:
 def _after_fork() -> None:
     for writer in _writers:
         writer._changing = threading.RLock()
-        writer._late = FollowUps(writer.run, writer.settings.store, writer.faults)
+        writer._late = FollowUps(writer.run, writer.settings, writer.faults)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,110 @@
+"""RFC 3161 timestamps: a third party's word that an envelope existed at some time."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tracebench import instants
+from tracebench.errors import BadInput, Damaged, Unreachable
+from tracebench.safe_text import mask_secrets
+
+if TYPE_CHECKING:  # Most commands meet no stamp, so its libraries are imported when one is.
+    from rfc3161_client import TimeStampResponse
+
+SIZE_LIMIT = 1 << 20
+SECONDS = 10
+SUFFIX = ".tsr"
+
+
+class Stamp(NamedTuple):
+    """The time in a stamp that names the right envelope."""
+
+    time: int
+    is_checked: bool
+    """Whether a trusted authority signed it. If not, anyone could have made it."""
+
+
+def stamp_key(envelope_key: str) -> str:
+    return envelope_key.removesuffix(".json") + SUFFIX
+
+
+def read_roots(file: Path) -> tuple[bytes, ...]:
+    """The certificates in a PEM or DER file, as DER."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding
+
+    from tracebench.user_files import decode
+
+    try:
+        data = file.read_bytes()
+        found = (
+            x509.load_pem_x509_certificates(text.encode())
+            if "-----BEGIN" in (text := decode(data))
+            else [x509.load_der_x509_certificate(data)]
+        )
+    except OSError as error:
+        raise BadInput(f"cannot read {file}: {error.strerror}") from None
+    except ValueError:
+        raise BadInput(f"{file} holds no certificate: ask the timestamp authority for its root") from None
+    return tuple(each.public_bytes(Encoding.DER) for each in found)
+
+
+def _parsed(reply: bytes, envelope: bytes) -> "TimeStampResponse":
+    """Raises ValueError, unless it is a stamp of this envelope."""
+    from asn1crypto import cms, tsp
+    from rfc3161_client import decode_timestamp_response
+
+    try:
+        # Authorities send their certificates unsorted, which the client refuses. No signature covers their order.
+        loose = tsp.TimeStampResp.load(reply, strict=True)
+        signed = loose["time_stamp_token"]["content"]
+        signed["certificates"] = cms.CertificateSet(
+            sorted(signed["certificates"], key=lambda each: each.dump())
+        )
+        response = decode_timestamp_response(loose.dump())
+        imprint = response.tst_info.message_imprint.message
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise ValueError("it is not a timestamp with its certificate") from None
+    if imprint != sha256(envelope).digest():
+        raise ValueError("it is the timestamp of something else")
+    return response
+
+
+def open_stamp(reply: bytes, envelope: bytes, roots: Sequence[bytes], place: str) -> Stamp:
+    """With `roots`, check the authority's certificate as of the stamp's own time."""
+    from cryptography import x509
+    from rfc3161_client import VerificationError, VerifierBuilder
+
+    try:
+        response = _parsed(reply, envelope)
+        if roots:
+            verifier = VerifierBuilder(roots=list(map(x509.load_der_x509_certificate, roots))).build()
+            verifier.verify_message(response, envelope)
+        return Stamp(instants.from_date(response.tst_info.gen_time), bool(roots))
+    except VerificationError:
+        raise Damaged(
+            f"{place}: it is altered, or is from another authority than the timestamp root's"
+        ) from None
+    except ValueError as error:
+        raise Damaged(f"{place}: {error}") from None
+
+
+def ask(url: str, envelope: bytes, seconds: float = SECONDS) -> bytes:
+    """Have an authority stamp an envelope. It is sent only the envelope's digest."""
+    import urllib.request
+    from http.client import HTTPException
+
+    from rfc3161_client import HashAlgorithm, TimestampRequestBuilder
+
+    query = TimestampRequestBuilder(envelope, HashAlgorithm.SHA256).build()
+    request = urllib.request.Request(url, query.as_bytes(), {"Content-Type": "application/timestamp-query"})
+    try:
+        with urllib.request.urlopen(request, timeout=seconds) as answer:
+            reply = bytes(answer.read(SIZE_LIMIT))
+        if _parsed(reply, envelope).tst_info.nonce != query.nonce:
+            raise ValueError("it answered another request")
+    except (OSError, HTTPException, ValueError) as error:
+        shown = mask_secrets(url.partition("?")[0])
+        raise Unreachable(f"the timestamp authority {shown} gave no stamp: {error}") from None
+    return reply

@@ -1,0 +1,134 @@
+"""One encrypted segment's file in the key store: its entries' keys, and an index of its subjects.
+
+An index row is a hash of a subject, keyed by the file's own salt, and a position in the ledger. The first four bytes
+of every row's hash come first, so that a search reads little. Erasure overwrites keys and rows with zeros, in place.
+"""
+
+import os
+import struct
+from collections.abc import Collection, Iterator
+from hashlib import blake2b
+from typing import BinaryIO, NamedTuple, Self
+
+from tracebench.capsule.format.entry import KEY_SIZE, Subject, erase_entries
+from tracebench.errors import Damaged
+
+DIGEST_SIZE, _SHORT = 16, 4
+_MAGIC = b"TBK1"
+_HEADER = struct.Struct("<4s16s32sIIII?")
+_REST = struct.Struct(f"<{DIGEST_SIZE - _SHORT}sI")
+HEADER_SIZE = _HEADER.size
+_KEYS_AT_ONCE = 1024
+
+
+def digests_of(subject: Subject) -> bytes:
+    """What a journal holds of a decision's subjects, until its seal can key them."""
+    if isinstance(subject, str):
+        return blake2b(subject.encode(errors="surrogatepass"), digest_size=DIGEST_SIZE).digest()
+    return b"".join(map(digests_of, subject or ()))
+
+
+class Header(NamedTuple):
+    """The start of a key file."""
+
+    salt: bytes
+    signing_key: bytes
+    """The private half of the manifest's `key_holder`."""
+    decisions: int
+    rows: int
+    without_subject: int
+    note_size: int
+    is_final: bool
+
+    @classmethod
+    def parse(cls, data: bytes, size: int, place: str) -> Self:
+        if len(data) < HEADER_SIZE or not data.startswith(_MAGIC):
+            newer = "; it needs a newer TraceBench" if data.startswith(b"TBK") and data[:4] > _MAGIC else ""
+            raise Damaged(f"{place}: it is not a key file of version 1{newer}")
+        header = cls(*_HEADER.unpack_from(data)[1:])
+        if size != header.note_start + header.note_size:
+            raise Damaged(f"{place}: it is cut short, or goes on past its end")
+        return header
+
+    @property
+    def rest_start(self) -> int:
+        return HEADER_SIZE + _SHORT * self.rows
+
+    @property
+    def keys_start(self) -> int:
+        return self.rest_start + _REST.size * self.rows
+
+    @property
+    def note_start(self) -> int:
+        return self.keys_start + KEY_SIZE * self.decisions
+
+    def token(self, subject: str) -> bytes:
+        return blake2b(digests_of(subject), key=self.salt, digest_size=DIGEST_SIZE).digest()
+
+    def candidates(self, start: bytes, token: bytes) -> Iterator[int]:
+        """The rows that may be this token's, given the file up to `rest_start`."""
+        at = HEADER_SIZE - 1
+        while (at := start.find(token[:_SHORT], at + 1, self.rest_start)) >= 0:
+            if (at - HEADER_SIZE) % _SHORT == 0:
+                yield (at - HEADER_SIZE) // _SHORT
+
+    def rest_of(self, first: int, last: int) -> tuple[int, int]:
+        """The offset and size of the rest of these rows."""
+        return self.rest_start + _REST.size * first, _REST.size * (last - first + 1)
+
+
+def positions_in(rests: bytes, token: bytes) -> list[int]:
+    return [position for rest, position in _REST.iter_unpack(rests) if rest == token[_SHORT:]]
+
+
+class KeyFileWriter:
+    """Makes a segment's keys and its index, as its decisions are staged."""
+
+    def __init__(self) -> None:
+        self._salt, self.signing_key = os.urandom(16), os.urandom(32)
+        self._hash = blake2b(key=self._salt, digest_size=DIGEST_SIZE)
+        self._short, self._rest, self._keys = bytearray(), bytearray(), bytearray()
+        self._decisions = self._without_subject = 0
+
+    def add(self, subjects: bytes) -> bytes:
+        """Index the next decision under these `digests_of`, and return its key."""
+        for at in range(0, len(subjects), DIGEST_SIZE):
+            (keyed := self._hash.copy()).update(subjects[at : at + DIGEST_SIZE])
+            token = keyed.digest()
+            self._short += token[:_SHORT]
+            self._rest += _REST.pack(token[_SHORT:], self._decisions)
+        self._without_subject += not subjects
+        if (at := KEY_SIZE * self._decisions) == len(self._keys):
+            self._keys += os.urandom(KEY_SIZE * _KEYS_AT_ONCE)
+        self._decisions += 1
+        return bytes(self._keys[at : at + KEY_SIZE])
+
+    def finish(self, note: bytes, is_final: bool) -> bytes:
+        """`note` names the run and its tracker."""
+        rows, keys = len(self._short) // _SHORT, self._keys[: KEY_SIZE * self._decisions]
+        header = Header(
+            self._salt, self.signing_key, self._decisions, rows, self._without_subject, len(note), is_final
+        )
+        return b"".join((_HEADER.pack(_MAGIC, *header), self._short, self._rest, keys, note))
+
+
+def to_destroy(stream: BinaryIO, positions: Collection[int], place: str) -> list[tuple[int, int]]:
+    """The spans of these decisions' keys and rows that are not zeros yet. Keys come first: rows let a retry find them."""
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    header = Header.parse(stream.read(HEADER_SIZE), size, place)
+    stream.seek(header.rest_start)
+    rests, keys = stream.read(_REST.size * header.rows), stream.read(KEY_SIZE * header.decisions)
+    spans = [
+        (header.keys_start + KEY_SIZE * each, KEY_SIZE)
+        for each in positions
+        if any(keys[KEY_SIZE * each : KEY_SIZE * (each + 1)])
+    ]
+    for row, (rest, position) in enumerate(_REST.iter_unpack(rests)):
+        if position in positions and any(rest):
+            spans += [(HEADER_SIZE + _SHORT * row, _SHORT), header.rest_of(row, row)]
+    return spans
+
+
+def destroy(positions: Collection[int], place: str, stream: BinaryIO) -> None:
+    erase_entries(stream, to_destroy(stream, positions, place))

@@ -1,0 +1,171 @@
+"""An exported file's list of contents, `export.json`, and the locations that it describes."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints
+
+from tracebench import versions
+from tracebench.capsule.crypto.envelope import RunName, Signable, Signed, open_envelope
+from tracebench.capsule.crypto.timestamps import stamp_key
+from tracebench.capsule.format.manifest import LEDGER, PAYLOADS, Claim, Manifest, RecordingId, segment_folder
+from tracebench.capsule.read.archive import Archive
+from tracebench.capsule.read.location import Excerpt, Export, Location, SegmentStorage
+from tracebench.errors import Damaged
+from tracebench.safe_text import counted, shorten
+from tracebench.store import strict_json
+from tracebench.store.blobs import Digest, digest_of
+from tracebench.store.strict_json import Document
+
+INDEX = "export.json"
+MAY_MENTION_OTHERS = (
+    "a decision's steps, such as a query or a document that it read, may mention other people"
+)
+_UNSIGNED = (
+    "this file's index is unsigned: whoever held it could have taken out a recording or the newest verdicts"
+)
+
+
+class RunIndex(Document):
+    """What a file has of one run."""
+
+    run: RunName
+    folder: Annotated[str, StringConstraints(pattern=r"^(runs/[0-9]{1,9})?$")]
+    unsealed: list[RecordingId] = []
+    """Recordings that the run announced, and that have no segment."""
+    excerpts: dict[str, list[Excerpt]] | None = None
+
+
+class Withheld(Document):
+    """A decision that is about several people, and so is left out of one person's file."""
+
+    run: RunName
+    decision: str
+    subjects: int
+
+
+class Person(Document):
+    """What one person's file does not have. It does not name them."""
+
+    withheld: list[Withheld]
+    unsearched: NonNegativeInt
+    """How many places the search for their decisions could not reach or read."""
+    since: int | None
+    until: int | None
+
+
+class Index(Signable):
+    """The signed list of a file's contents."""
+
+    format: versions.EXPORT = Field(versions.newest(versions.EXPORT), alias="schema")
+    runs: Annotated[list[RunIndex], Field(min_length=1)]
+    files: dict[str, Digest]
+    """Every entry that `is_listed`."""
+    voucher: str | None = None
+    """The manifest whose `key_holder` signed this index, if one did."""
+    person: Person | None = None
+
+    def subjects(self) -> Mapping[str, str]:
+        return {"files": digest_of(strict_json.canonical(self.files))}
+
+
+def is_listed(name: str) -> bool:
+    """The manifests account for blobs, ledgers and payloads."""
+    is_index = name in (INDEX, stamp_key(INDEX))
+    return not (is_index or name.startswith("blobs/") or name.endswith((f"/{LEDGER}", f"/{PAYLOADS}")))
+
+
+def person_notes(person: Person) -> list[str]:
+    notes = [MAY_MENTION_OTHERS]
+    if person.since is not None or person.until is not None:
+        notes.append("it has only the decisions in a range of dates")
+    if withheld := person.withheld:
+        named = shorten(", ".join(f"{each.decision} of {each.run}" for each in withheld), 2000)
+        notes.append(f"{counted(len(withheld), 'decision')} about several people withheld: {named}")
+    if person.unsearched:
+        notes.append(
+            f"there may be more decisions: the search could not read {counted(person.unsearched, 'place')}"
+        )
+    return notes
+
+
+def read_index(archive: Archive) -> Signed[Index] | None:
+    """None for a file of version 1."""
+    if archive.size(INDEX) is None:
+        raise Damaged(f"{archive.place(INDEX)}: it is gone")
+    data = archive.read(INDEX, strict_json.SIZE_LIMIT)
+    return open_envelope(data, Index, archive.place(INDEX)) if data.startswith(b'{"payload":') else None
+
+
+def archive_locations(archive: Archive) -> list[Location]:
+    if (signed := read_index(archive)) is None:
+        return [_unsigned_location(archive)]
+    index, held = signed.predicate, {name for name, _ in archive.walk() if is_listed(name)}
+    for name in sorted(held | index.files.keys()):
+        if name not in held:
+            raise Damaged(f"{archive.place(name)}: it is in the signed index, and has been taken out")
+        if name not in index.files:
+            raise Damaged(f"{archive.place(name)}: nothing that is signed accounts for it")
+        if (found := archive.digest(name)) != index.files[name]:
+            raise Damaged(f"{archive.place(name)}: it has SHA-256 {found}, not {index.files[name]}")
+    export = Export(archive, signed.key, INDEX, tuple(person_notes(index.person)) if index.person else ())
+    if index.voucher:
+        if index.voucher not in held:
+            raise Damaged(f"{archive.place(INDEX)}: the manifest that vouches for its key is not in the file")
+        data = archive.read(index.voucher, strict_json.SIZE_LIMIT)
+        voucher = open_envelope(data, Manifest, archive.place(index.voucher))
+        if voucher.predicate.key_holder != index.signer:
+            raise Damaged(f"{archive.place(INDEX)}: it is signed by another key than its manifest names")
+        export = export._replace(signer=voucher.key, envelope=index.voucher)
+    return [_location(archive, each, export) for each in index.runs]
+
+
+def _location(archive: Archive, run: RunIndex, export: Export) -> Location:
+    records = archive.below(run.folder)
+    claims = dict.fromkeys(run.unsealed, Claim())
+    return Location(
+        run.run,
+        records,
+        lambda _: SegmentStorage(records, archive),
+        claims,
+        export=export,
+        excerpts=run.excerpts,
+    )
+
+
+class _Head(Document):
+    """The number and digest of a recording's last segment."""
+
+    segments: PositiveInt
+    digest: Digest
+
+
+class _UnsignedIndex(Document):
+    """Version 1 of the index."""
+
+    format: versions.UNSIGNED_EXPORT = Field(alias="schema")
+    run: RunName
+    recordings: dict[RecordingId, _Head]
+    excerpt: Excerpt | None
+    unsealed: list[RecordingId]
+    unsealed_sha256: Digest
+    """The digest of `unsealed`. No signature covers that list, so only this detects a flipped byte."""
+
+
+def _unsigned_location(archive: Archive) -> Location:
+    data = archive.read(INDEX, strict_json.SIZE_LIMIT)
+    index = strict_json.parse(_UnsignedIndex, data, archive.place(INDEX))
+    folders = {key.rpartition("/")[0] for key, _ in archive.walk("capsules")}
+    heads = {segment_folder(name, head.segments) for name, head in index.recordings.items()}
+    in_order = sorted(folders, key=lambda folder: (len(folder), folder))
+    is_whole = heads == set({folder.rpartition("/")[0]: folder for folder in in_order}.values())
+    is_whole &= index.unsealed_sha256 == digest_of(strict_json.canonical(index.unsealed))
+    if data != index.canonical() or not is_whole or (index.excerpt and len(folders) != 1):
+        raise Damaged(f"{archive.place(INDEX)}: it does not list the capsules that the file holds")
+    excerpts = index.excerpt and {folders.pop(): [index.excerpt]}
+    run = RunIndex(run=index.run, folder="", unsealed=index.unsealed, excerpts=excerpts)
+    location = _location(archive, run, Export(archive, notes=(_UNSIGNED,)))
+    location.claims |= {
+        name: Claim(segments=head.segments, head=head.digest) for name, head in index.recordings.items()
+    }
+    return location

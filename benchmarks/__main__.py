@@ -14,6 +14,7 @@ GROUPS = (
     "simulation",
     "fleet",
     "traces",
+    "subjects",
 )
 HEADER = ("Work", "TraceBench", "Peak memory", "Peer", "Peer's time", "Ratio", "Target")
 

@@ -18,7 +18,7 @@ _MAGIC = b"TBK1"
 _HEADER = struct.Struct("<4s16s32sIIII?")
 _REST = struct.Struct(f"<{DIGEST_SIZE - _SHORT}sI")
 HEADER_SIZE = _HEADER.size
-_KEYS_AT_ONCE = 1024
+_SOME_KEYS = struct.Struct(f"{KEY_SIZE}s" * 256)
 
 
 def digests_of(subject: Subject) -> bytes:
@@ -86,30 +86,34 @@ class KeyFileWriter:
 
     def __init__(self) -> None:
         self._salt, self.signing_key = os.urandom(16), os.urandom(32)
-        self._hash = blake2b(key=self._salt, digest_size=DIGEST_SIZE)
-        self._short, self._rest, self._keys = bytearray(), bytearray(), bytearray()
-        self._decisions = self._without_subject = 0
+        self._subjects: list[bytes] = []
+        self._keys: list[bytes] = []
+        self._unused: list[bytes] = []
 
     def add(self, subjects: bytes) -> bytes:
         """Index the next decision under these `digests_of`, and return its key."""
-        for at in range(0, len(subjects), DIGEST_SIZE):
-            (keyed := self._hash.copy()).update(subjects[at : at + DIGEST_SIZE])
-            token = keyed.digest()
-            self._short += token[:_SHORT]
-            self._rest += _REST.pack(token[_SHORT:], self._decisions)
-        self._without_subject += not subjects
-        if (at := KEY_SIZE * self._decisions) == len(self._keys):
-            self._keys += os.urandom(KEY_SIZE * _KEYS_AT_ONCE)
-        self._decisions += 1
-        return bytes(self._keys[at : at + KEY_SIZE])
+        if not self._unused:
+            self._unused = list(_SOME_KEYS.unpack(os.urandom(_SOME_KEYS.size)))
+        self._subjects.append(subjects)
+        self._keys.append(key := self._unused.pop())
+        return key
+
+    def _rows(self) -> tuple[bytearray, bytearray]:
+        short, rest, salted = bytearray(), bytearray(), blake2b(key=self._salt, digest_size=DIGEST_SIZE)
+        for position, subjects in enumerate(self._subjects):
+            for at in (0,) if len(subjects) == DIGEST_SIZE else range(0, len(subjects), DIGEST_SIZE):
+                (keyed := salted.copy()).update(subjects[at : at + DIGEST_SIZE])
+                token = keyed.digest()
+                short += token[:_SHORT]
+                rest += _REST.pack(token[_SHORT:], position)
+        return short, rest
 
     def finish(self, note: bytes, is_final: bool) -> bytes:
         """`note` names the run and its tracker."""
-        rows, keys = len(self._short) // _SHORT, self._keys[: KEY_SIZE * self._decisions]
-        header = Header(
-            self._salt, self.signing_key, self._decisions, rows, self._without_subject, len(note), is_final
-        )
-        return b"".join((_HEADER.pack(_MAGIC, *header), self._short, self._rest, keys, note))
+        short, rest = self._rows()
+        counts = len(self._keys), len(short) // _SHORT, self._subjects.count(b"")
+        header = _HEADER.pack(_MAGIC, self._salt, self.signing_key, *counts, len(note), is_final)
+        return b"".join((header, short, rest, *self._keys, note))
 
 
 def to_destroy(stream: BinaryIO, positions: Collection[int], place: str) -> list[tuple[int, int]]:

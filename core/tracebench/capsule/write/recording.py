@@ -112,12 +112,10 @@ class Recording:
 
     def append(self, drafts: Sequence[Draft]) -> list[str]:
         """Write decisions and return their ids. Once it returns, they survive a kill of this process."""
-        prepared = [encode_entry(draft) for draft in drafts]
+        prepared = list(map(encode_entry, drafts))
         if self.spool.key_store:
-            prepared = [
-                (record, journal.with_subjects(entry, digests_of(draft.subject)))
-                for (record, entry), draft in zip(prepared, drafts, strict=True)
-            ]
+            for at, (record, entry) in enumerate(prepared):
+                prepared[at] = record, journal.with_subjects(entry, digests_of(drafts[at].subject))
         self._write(_decision_frames, prepared, len(prepared))
         return [record.id for record, _ in prepared]
 

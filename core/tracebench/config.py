@@ -47,6 +47,7 @@ _FROM_ENVIRONMENT = (
     "subject_column",
     "prove",
     "proved",
+    "seal_packages",
     "key_store",
     "timestamp_url",
     "timestamp_root",
@@ -110,6 +111,7 @@ class Settings(_Section):
     finish_seconds: PositiveFloat = 300
     subject_column: str | None = None
     prove: bool = False
+    seal_packages: bool = False
     proved: bool = False
     horizons: tuple[_Days, ...] = (30, 90, 365)
     profile: ProfileName = "auto"

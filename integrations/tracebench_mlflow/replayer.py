@@ -1,6 +1,7 @@
 """Replays the predictions of models that a job loaded from MLflow."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -9,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from tracebench.adapter import Access, BadInput, import_extra, is_safe_key, mask_secrets, versions
-from tracebench.adapter.replay import NotReplayable, PredictionReplayer, Reason
+from tracebench.adapter import Access, BadInput, Component, import_extra, is_safe_key, mask_secrets, versions
+from tracebench.adapter.replay import Artifacts, NotReplayable, PredictionReplayer, Reason
 from tracebench_libraries.models.sklearn import SklearnInstrumentor, types_needing_trust
 from tracebench_mlflow.tracker import default_uri
 
@@ -44,6 +45,13 @@ class MlflowReplayer(PredictionReplayer):
 
     def methods(self, call: dict[str, Any]) -> Sequence[str]:
         return super().methods(call) if "library" in call else SklearnInstrumentor.methods
+
+    def needs(self, artifacts: Artifacts) -> list[str]:
+        file = artifacts(Component.MODEL) / "requirements.txt"
+        named = (
+            re.findall(r"^\w[\w.-]*", file.read_text(errors="replace"), re.MULTILINE) if file.exists() else []
+        )
+        return ["mlflow", "numpy", "pandas", "scikit-learn", "scipy", "skops", *named]
 
     def take(self, model: str, folder: Path, access: Access) -> bool:
         if os.path.isfile(os.path.join(model, "MLmodel")):

@@ -136,6 +136,12 @@ class MlflowScope(Scope):
                 identity = RunIdentity("mlflow", run.id, run.name, self._backend.address)
                 yield Listed(run.id, identity, run.id, run.started, run.tags, opened, deleted=run.deleted)
 
+    def traces_about(self, subject: str) -> Iterator[tuple[str, int]]:
+        for experiment in self.experiments():
+            yield from (
+                (each.id, each.time) for each in self._backend.all_traces.of_user(experiment.id, subject)
+            )
+
     def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
         if run_ids := [key for key in keys if not key.startswith("traces-")]:
             yield from self._listed(self._backend.by_ids(run_ids))

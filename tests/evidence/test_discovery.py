@@ -108,3 +108,24 @@ def test_a_file_that_cannot_be_looked_at_is_a_gap_and_one_that_is_no_table_is_no
     assert [(each.state, each.source[0]) for each in search(files)[1]] == [("unknown", "a"), ("unknown", "b")]
     [gap] = search({f"{n}.csv": b"loss\n1" for n in range(1001)})[1]
     assert "first 1,000 of 1,001" in gap.source
+
+
+@pytest.mark.parametrize("column", ["subject", "customer_id"])
+def test_other_people_who_were_asked_and_told_the_same_are_no_copy(column):
+    files = {f"{each}.csv": saved("csv", ROWS.assign(**{column: list(each)})) for each in ("eu", "na")}
+    assert len(search(files)[0]) == 4
+
+
+def test_an_evaluation_set_is_a_dataset_unless_it_has_predictions():
+    files = {"eval.jsonl": saved("jsonl"), "test.csv": saved("csv", ROWS.assign(prediction=1))}
+    assert len(search(files)[0]) == 2
+
+
+def test_predictions_with_no_known_request_are_named_in_a_note():
+    [], [], [note] = search({"p.csv": b"income,prediction\n1,0\n"})
+    assert "p.csv" in note and "names.request_input" in note
+
+
+def test_a_table_whose_first_line_is_broken_is_not_passed_over():
+    with pytest.raises(tables.Malformed):
+        search({"p.jsonl": b"// Nightly\n" + saved("jsonl")})

@@ -27,7 +27,6 @@ from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
-from tracebench.environment.comparing import differences_from
 from tracebench.evidence.record import Component
 from tracebench.replay import stepping
 from tracebench.replay.interface import (
@@ -46,6 +45,7 @@ from tracebench.replay.predictions import (
     TOLERANCE,
     blocker,
     compared,
+    differences_from,
     is_close,
     runtime_of,
 )
@@ -80,6 +80,7 @@ class ApplicationReplayer(Replayer):
         super().__init__(options)
         self._start_up: StartUp | None = None
         self._known_modules = 0
+        self._used: list[str] = []
         self._differences: dict[Path, tuple[str, ...]] = {}
 
     def member(self, entry: Entry) -> Member:
@@ -217,7 +218,7 @@ class ApplicationReplayer(Replayer):
         return found
 
     def _is_close(self, artifacts: Artifacts, recorded: Any, replayed: Any) -> bool:
-        tolerance = TOLERANCE if differences_from(runtime_of(artifacts), _modules()) else THREADS_TOLERANCE
+        tolerance = TOLERANCE if differences_from(artifacts, _modules(), self.options) else THREADS_TOLERANCE
         return is_close(payloads.plain(recorded), payloads.plain(replayed), tolerance)
 
     def _answer(self, call: Callable[[], Any], trail: Trail) -> tuple[bytes, BaseException | None]:
@@ -262,8 +263,10 @@ class ApplicationReplayer(Replayer):
 
     def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
         runtime, report = artifacts(Component.RUNTIME), ran["tape"]
-        if ran["modules"] or runtime not in self._differences:
-            self._differences[runtime] = differences_from(runtime_of(artifacts), ran["modules"] or ())
+        if ran["modules"]:
+            self._used, self._differences = ran["modules"], {}
+        if runtime not in self._differences:
+            self._differences[runtime] = differences_from(artifacts, self._used, self.options)
         differences, recorded = self._differences[runtime], batch[0].output
         answer = Result("exact", differences=differences)
         if ran["answer"] not in (None, recorded):

@@ -126,6 +126,7 @@ def assess(
         replay=replay,
         proof=proof,
         made_decisions=made_decisions,
+        runtime_held=all(any(part.has_packages for part in needs[Component.RUNTIME]) for needs, _ in cohorts),
         training=trained,
     )
     return build.Assessment(audit, cohorts, scores, rules, advisor)

@@ -251,7 +251,11 @@ class Counter:
     def _part(self, segment: Segment, context: Context, part: Part) -> Evidence:
         evidence = self._sealed(segment, part.state, part.source)
         evidence = replace(
-            evidence, name=part.name, hosted=part.hosted, warning=evidence.warning or part.warning
+            evidence,
+            name=part.name,
+            hosted=part.hosted,
+            has_packages=part.has_packages,
+            warning=evidence.warning or part.warning,
         )
         if part.state in (State.MISSING, State.LOST, State.UNKNOWN) and (
             context.replayer or context.not_replayable

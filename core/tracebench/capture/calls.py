@@ -126,6 +126,7 @@ class CallWriter:
         `store` is called only for a new state. `blockers` are the replay blockers: what could not be
         captured.
         """
+        self.run.note_imports()
         key = (self.run.context_id, state, tuple(blockers))
         if (known := self._contexts.get(key)) is None:
             base, reason = self.run.context, "; ".join(blockers) or None

@@ -1,6 +1,7 @@
 """The traces that a job makes. One with no run is recorded as it ends. A run's own are sealed when the run ends."""
 
 import json
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -69,6 +70,7 @@ class Seen(NamedTuple):
 
 
 def seen_by(writer: RunWriter, store: Pins, pins: Mapping[Pin, range], seeds: Mapping[str, str]) -> Seen:
+    writer.note_imports()
     source = f"set by the job: {', '.join(f'{name}({value})' for name, value in seeds.items())}"
     held = store.store(Component.SEED, source, {"seeds.json": json.dumps(seeds).encode()}) if seeds else None
     return Seen(writer.context.components[Component.RUNTIME][0], held, pins)
@@ -122,7 +124,7 @@ class JobTraces:
         try:
             with self._lock:
                 pins = self._pins.periods(trace.run)
-                state = writer, type(trace), tuple(pins.items()), tuple(self._seeds.items())
+                state = writer, len(sys.modules), type(trace), tuple(pins.items()), tuple(self._seeds.items())
                 if not self._latest or self._latest[0] != state:
                     seen = seen_by(writer, self._pins, pins, self._seeds)
                     digests_only = writer.settings.payloads == "digests"

@@ -1,9 +1,11 @@
 """tracebench replay and tracebench compare"""
 
+import shlex
 import sys
 from bisect import insort
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,10 +37,18 @@ if TYPE_CHECKING:
     from tracebench.capsule.read.decisions import Query
     from tracebench.capsule.read.subjects import Search
     from tracebench.config import Settings
+    from tracebench.environment.recorded import Wanted
     from tracebench.evidence.interface import Access
     from tracebench.evidence.runs import TrackedRun
     from tracebench.replay.interface import Options
     from tracebench.replay.replaying import Selection
+
+
+class Env(StrEnum):
+    """Where a replay's code runs."""
+
+    CURRENT = "current"
+    RECORDED = "recorded"
 
 
 @contextmanager
@@ -108,8 +118,16 @@ def replay(
     trust_code: TrustCode = False,
     no_isolation: NoIsolation = False,
     requirements: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the requirements of the recorded runtime.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Also write the packages that were used. Name it pylock.toml for a lock file.",
+        ),
     ] = None,
+    env: Annotated[
+        Env,
+        typer.Option(help="With `recorded`, rebuild the recorded environment with uv, and replay in that."),
+    ] = Env.CURRENT,
     tracking_uri: TrackingUri = None,
     key: KeyFiles = None,
     timestamp_root: options.TimestampRoot = None,
@@ -123,7 +141,7 @@ def replay(
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.format.verdicts import PASSING
     from tracebench.replay import replaying
-    from tracebench.report.replays import verdict_json, verdict_lines
+    from tracebench.report.replays import may_be_the_packages, verdict_json, verdict_lines
 
     if decision and sample:
         raise BadInput("give --decision or --sample, not both")
@@ -131,6 +149,11 @@ def replay(
         _options(device, dtype, trust_code, no_isolation),
         subjects.query(target, decision, subject, since, until),
     )
+    if env is Env.RECORDED and not trust_code:
+        raise BadInput(
+            "--env recorded installs and runs the packages that the capsule names, so it needs --trust-code"
+        )
+    chosen = chosen._replace(rebuilt=env is Env.RECORDED)
     settings, access = connect(tracking_uri, config, write=attach)
     trust = keys.load_trust(key or (), settings, timestamp_root)
     runs, selection, search = _to_replay(query, target, settings, access, trust)
@@ -142,10 +165,12 @@ def replay(
         keys.signing_key()  # Fail on an unusable key now, not after the replay.
     contents = replaying.together([each for each, _ in runs])
     if requirements:
-        emit(replaying.requirements(contents, selection.decision), requirements)
+        _write_requirements(replaying.requirements(contents, selection), requirements)
     with progress_bar("Replaying") as advance:
         results, drawn = replaying.replay(contents, chosen, selection._replace(sample=sample), advance)
     verdict = replaying.make_verdict(contents, results, drawn)
+    if search:  # The others in those runs are other people's.
+        verdict = verdict.model_copy(update={"decisions": sum(len(each.matches) for each in search.found)})
     try:
         for own, run in runs if attach else ():
             from tracebench.audit.assessment import as_attached, attach_replayed
@@ -162,8 +187,16 @@ def replay(
         raise
     finally:
         names = list(dict.fromkeys(each.location.run for each, _ in runs))
-        shown = {**verdict_json(verdict, results, attach, names), **subjects.searched(search)}
-        print_result(shown, verdict_lines(verdict, results, names), output_format)
+        again = None
+        if verdict.verdict not in PASSING and not chosen.rebuilt and may_be_the_packages(results):
+            given = {"--subject": subject, "--decision": decision}
+            flags = (each for pair in given.items() if pair[1] for each in pair)
+            again = shlex.join(
+                filter(None, ["tracebench", "replay", target, *flags, "--env", "recorded", "--trust-code"])
+            )
+            again = mask_secrets(again)
+        shown = {**verdict_json(verdict, results, attach, names), **subjects.searched(search), "next": again}
+        print_result(shown, verdict_lines(verdict, results, names, again), output_format)
     is_incomplete = not (selection.decision or search) and (
         contents.unfinished or any(each.manifest.dropped and not each.excerpts for each in contents.segments)
     )
@@ -172,6 +205,20 @@ def replay(
     if verdict.verdict not in (("exact",) if strict else PASSING) or (strict and is_incomplete):
         raise typer.Exit(1)
     exit_on(problem.kind for problem in (search.problems if search else ()))
+
+
+def _write_requirements(wanted: "Wanted", file: Path) -> None:
+    from tracebench.environment.rebuilding import pylock
+
+    text, failure = pylock(wanted) if file.suffix == ".toml" else (wanted.requirements(), None)
+    emit(text, file)
+    if failure:
+        tell("warning", failure)
+    if wanted.runtime.used is None:
+        tell(
+            "warning",
+            "this capsule does not say which packages were used, so all that were installed are listed",
+        )
 
 
 def _to_replay(

@@ -46,5 +46,6 @@ def searched(search: "Search | None") -> dict[str, Any]:
         "searched": list(dict.fromkeys(search.places)),
         "runs_searched": len(search.runs),
         "decisions_without_subject": search.without_subject,
+        "incomplete": list(search.gaps()),
         "problems": [each.model_dump() for each in problems],
     }

@@ -17,23 +17,25 @@ _providers = cache(
 )  # It reads every package's file list, so it runs only when a version differs.
 
 
+def library_of(distribution: str) -> str:
+    """The name without its build, so that `xgboost-cpu` is compared with `xgboost`."""
+    return _BUILD.sub("", canonicalize_name(distribution))
+
+
 def _versions(packages: Mapping[str, str]) -> dict[str, str]:
-    """By library, so that `xgboost-cpu` is compared with `xgboost`."""
     return {
-        _BUILD.sub("", name): version
+        library_of(name): version
         for name, version in sorted(packages.items(), reverse=True)
         if name != "tracebench"
     }
 
 
-def differences_from(
-    recorded: Mapping[str, Any], modules: Iterable[str], only_packages: bool = False
-) -> tuple[str, ...]:
+def package_differences(recorded: Mapping[str, Any], modules: Iterable[str]) -> tuple[str, ...]:
     """`modules` are the top-level ones that the call used."""
     then, now = _versions(recorded["packages"]), _versions(installed_packages())
     changed = {name for name in then.keys() & now.keys() if then[name] != now[name]}
     used = {
-        _BUILD.sub("", canonicalize_name(name))
+        library_of(name)
         for module in (modules if changed else ())
         for name in _providers().get(module, [module])
     }
@@ -43,9 +45,11 @@ def differences_from(
         != (python := f"{platform.python_implementation()} {platform.python_version()}").rpartition(".")[0]
     ):
         pairs["python"] = recorded["python"], python
-    if not only_packages:
-        pairs["cpu"] = recorded["cpu"], processor()
-    return tuple(f"{name} {before} -> {after}" for name, (before, after) in pairs.items() if before != after)
+    return tuple(f"{name} {before} -> {after}" for name, (before, after) in pairs.items())
+
+
+def processor_difference(recorded: Mapping[str, Any]) -> tuple[str, ...]:
+    return (f"cpu {recorded['cpu']} -> {processor()}",) if recorded["cpu"] != processor() else ()
 
 
 def absent_packages(recorded: Mapping[str, Any], module: str) -> str:

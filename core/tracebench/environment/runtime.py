@@ -5,13 +5,14 @@ import platform
 import re
 import subprocess
 import sys
+import sysconfig
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from packaging.utils import canonicalize_name
+from tracebench import versions
+from tracebench.environment.distributions import installed
 
 VARIABLES = (
     "CUBLAS_WORKSPACE_CONFIG",
@@ -27,8 +28,14 @@ _GIT_SECONDS = 3
 
 def describe_runtime() -> dict[str, Any]:
     return {
-        "schema": "tracebench/runtime/v1",
+        "schema": versions.newest(versions.RUNTIME),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
+        "build": {
+            "abi": sysconfig.get_config_var("SOABI"),
+            "compiler": platform.python_compiler(),
+            "built": " ".join(platform.python_build()),
+            "libc": " ".join(platform.libc_ver()).strip(),
+        },
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": processor(),
         "cores": os.cpu_count(),
@@ -41,14 +48,7 @@ def describe_runtime() -> dict[str, Any]:
 
 @cache
 def installed_packages() -> dict[str, str]:
-    found: dict[str, str] = {}
-    for distribution in distributions():
-        # Parsing the whole of each METADATA takes ten times as long.
-        head = (distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "")[:4096]
-        name, version = (re.search(rf"^{field}: *(\S+)", head, re.MULTILINE) for field in ("Name", "Version"))
-        if name and version:
-            found.setdefault(canonicalize_name(name[1]), version[1])
-    return dict(sorted(found.items()))
+    return {name: each.version for name, each in installed().items()}
 
 
 @cache

@@ -25,12 +25,16 @@ def only_trained(run: RunEvidence) -> bool:
     """Whether a run with no decisions shows training, and no sign of scoring. A test set's metrics are no such sign."""
     did, has_trained = run.activity, _mention(run.activity.metrics, _TRAINING)
     data = [name for name in did.files if _DATA.search(name.lower()) and not name.endswith(ONLY_ABOUT)]
+    # "churn-prediction" names the problem that a model is trained for.
+    labels = [
+        re.sub("(?i)predict(?:ion|or)(?!s)", "", each) if did.logged_model else each for each in did.labels
+    ]
     may_have_scored = (
         (did.used_model and not (did.logged_model and has_trained))
         or not run.blind_spots.keys().isdisjoint(PAYLOADS)
         or Signal.MODEL_CALL in run.signals
         or _mention(did.metrics, _SCORING, _SCORING_METRIC)
-        or _mention(did.labels, _SCORING, _SCORING_LABEL)
+        or _mention(labels, _SCORING, _SCORING_LABEL)
         or _mention(data, _SCORING, _SCORING_FILE)
     )
     return (did.logged_model or has_trained) and not may_have_scored

@@ -12,10 +12,11 @@ from typing import NamedTuple, Self
 
 from tracebench.errors import BadInput, TraceBenchError
 from tracebench.evidence import tables
-from tracebench.evidence.names import Names
-from tracebench.evidence.record import PAYLOADS, Decision, Evidence, Gap, RunEvidence, State
+from tracebench.evidence.names import Names, plain
+from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Gap, RunEvidence, State
 from tracebench.store.objects import Objects
 from tracebench.store.scratch import ScratchMap
+from tracebench.user_files import decode
 
 MOST_CANDIDATES = 1000
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
@@ -25,6 +26,9 @@ _ROWS_TRIED = 20
 _DATASET = re.compile(
     r"(?<![a-z])(?:train(?:ing)?|datasets?|examples|few.?shot|golden|ground.?truth)(?![a-z])"
 )
+_SPLIT = re.compile(r"(?<![a-z])(?:val(?:id(?:ation)?)?|dev|test|eval(?:set)?|holdout)(?![a-z])")
+_PREDICTED = re.compile(r"pred|generated|^model_")
+_JSON_KEY = re.compile(r'"([\w -]{1,40})"\s*:')
 _RESULTS = re.compile(r"pred|output|result|response|generat|completion|decision")
 
 
@@ -72,18 +76,26 @@ class Discovery:
         return sorted(filter(self._has_decisions, candidates[:MOST_CANDIDATES]), key=lambda each: -each.size)
 
     def _has_decisions(self, file: Candidate) -> bool:
-        is_dataset = _DATASET.search(file.name.lower()) and not _RESULTS.search(file.name.lower())
+        name = "" if _RESULTS.search(file.name.lower()) else file.name.lower()
+        is_dataset = _DATASET.search(name)
         try:
-            is_table = any(
-                all(map(tables.columns_of(header, self._names).__contains__, PAYLOADS))
-                for header in _headers(file, self._names)
-            )
+            headers = [tables.columns_of(header, self._names) for header in _headers(file, self._names)]
         except (tables.Malformed, FileNotFoundError):
             return False
         except TraceBenchError as error:
             if not is_dataset:
                 self.gaps.append(tables.why_unread(f"{file.name} may be a table of decisions", error))
             return False
+        is_table = any(all(map(each.__contains__, PAYLOADS)) for each in headers)
+        is_predicted = any(
+            _PREDICTED.search(plain(str(one))) for each in headers for one in each.get(Component.OUTPUT, ())
+        )
+        is_dataset = is_dataset or (None if is_predicted else _SPLIT.search(posixpath.basename(name)))
+        if is_predicted and not is_table:
+            self._run.notes.append(
+                f"{file.name} has predictions, and no column that is known for a request: to count its rows, "
+                "list its input columns under [names.request_input] in the config"
+            )
         if is_table and is_dataset:
             self._run.notes.append(
                 f"{file.name} is taken for a dataset, by its name: list it in `tables` if its rows are decisions"
@@ -97,13 +109,17 @@ class Discovery:
                 if decision.spans:
                     self._traced.add(key, (self._traced.pop(key) or 0) + 1)
                 else:
-                    self._tabled.add(key)
+                    self._tabled.add(_row_key(decision))
             yield decision
 
     def decisions(self, file: Candidate, read: Reading) -> Iterator[Decision]:
         data, rows, new = file.read(), 0, ScratchMap()
-        for rows, decision in enumerate(read(data), 1):  # noqa: B007
-            if not self._tabled.get(key := _text_of(decision) or ""):
+        for rows, decision in enumerate(read(data), 1):
+            if rows == 1 and decision.subject and not self._names.subject_column:
+                self._run.notes.append(
+                    f"table {file.name}: its column `subject` is taken for whom a row is about; set subject_column if it is not"
+                )
+            if not self._tabled.get(key := _row_key(decision)):
                 new.add(key, key)
         if not new or rows in self._run.captured():
             what = "captured in the job" if new else "in another table"
@@ -129,9 +145,17 @@ def _text_of(decision: Decision) -> str | None:
     return None if is_empty else sha256(json.dumps(texts).encode()).hexdigest()[:32]
 
 
+def _row_key(decision: Decision) -> str:
+    """Two people can be asked and told the same, so whom a row is about is part of it."""
+    ids = (
+        str(each) for name, each in (decision.columns or {}).items() if re.search(r"(?:^|_)id$", plain(name))
+    )
+    return json.dumps([_text_of(decision), decision.subject, *sorted(ids)])
+
+
 def _headers(file: Candidate, names: Names) -> list[list[str]]:
     """The column names of the first rows."""
-    if posixpath.splitext(file.name.lower())[1] == ".parquet":
+    if (name := file.name.lower()).endswith(".parquet"):
         return [_parquet_header(file)]
     for size in _HEADS:
         head, is_whole, found = file.part(0, size), file.size <= size, []
@@ -140,8 +164,10 @@ def _headers(file: Candidate, names: Names) -> list[list[str]]:
         try:
             for row in islice(tables.read_rows(file.name, head, names), _ROWS_TRIED):
                 found.append(list(row))
-        except tables.Malformed:
-            pass  # The head may end inside a quoted cell.
+        except tables.Malformed:  # The head may end inside a quoted cell. A broken table must show as a gap.
+            found = found or (
+                [_JSON_KEY.findall(decode(head))] if name.endswith(("jsonl", "ndjson")) and head else []
+            )
         if found or is_whole:
             return found
     raise BadInput(f"its first row is over the limit of {_HEADS[-1]:,} bytes")

@@ -117,6 +117,8 @@ class Evidence:
     """The packages that can load a model, if we know them. Its requirements must name one."""
     packages: frozenset[str] | None = None
     """The packages that a requirements file names."""
+    has_packages: bool = False
+    """For a runtime: the files of its packages are held, and not only their names."""
     is_final: bool = False
     """No change to the job closes this gap. `fix` only says why, or what to do instead."""
     in_steps: bool = False

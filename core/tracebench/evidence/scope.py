@@ -58,6 +58,10 @@ class Scope(ABC):
         """List the runs, leaving out those that TraceBench is known to have attached nothing to."""
         return self.runs(None)
 
+    def traces_about(self, subject: str) -> Iterator[tuple[str, int]]:
+        """The id and the time of each trace whose user this is."""
+        return iter(())
+
     def fact(self, name: str) -> str:
         """Return the current stamp of a fact that is among a cached result's dependencies."""
         return ""

@@ -4,7 +4,7 @@ import json
 import tempfile
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -16,10 +16,13 @@ from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.format.verdicts import PASSING, Isolation, Reason
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.entries import scan
-from tracebench.environment import code
+from tracebench.capsule.read.proof import can_replay
+from tracebench.environment import code, rebuilding
+from tracebench.environment.recorded import RUNTIME_FILE, Runtime
 from tracebench.environment.runtime import VARIABLES
 from tracebench.errors import Damaged
 from tracebench.evidence.record import Component
+from tracebench.replay.environments import wanted_by
 from tracebench.replay.interface import (
     APPLICATION,
     LOADED,
@@ -32,8 +35,9 @@ from tracebench.replay.interface import (
     load_replayer,
 )
 from tracebench.replay.progress import Replayed
+from tracebench.replay.room.paths import Paths, current_paths, rebuilt_paths
 from tracebench.replay.room.process import Room
-from tracebench.store import blobs
+from tracebench.store import blobs, strict_json
 
 _ROOMS_KEPT = 3
 _MOST_RESTARTS = 3
@@ -55,6 +59,8 @@ class _Worker(NamedTuple):
     key: Hashable
     sealed: Path | None
     variables: dict[str, str]
+    paths: Paths
+    notes: tuple[str, ...]
 
 
 class Replay:
@@ -75,6 +81,7 @@ class Replay:
         self._workers: dict[Hashable, _Worker] = {}
         self._warm: set[Hashable] = set()
         self._isolation: Isolation = "no_code"
+        self._environments: dict[bytes, tuple[Paths, tuple[str, ...]]] = {}
 
     def __enter__(self) -> "Replay":
         return self
@@ -83,6 +90,22 @@ class Replay:
         for room in self._rooms.values():
             room.close()
         self._scratch.cleanup()
+
+    def rebuild(self, segments: Iterable[Segment]) -> None:
+        """Build the environments of all that can be replayed, before any of it is."""
+        contexts = [
+            (each, context)
+            for each in segments
+            for context in each.manifest.contexts.values()
+            if can_replay(context)
+        ]
+        for number, (install, wanted) in enumerate(wanted_by(contexts, self._needs).items()):
+            environment = rebuilding.rebuild(wanted)
+            paths = rebuilt_paths(environment, Path(self._scratch.name, f"worker-{number}"))
+            self._environments[install] = paths, environment.notes
+
+    def _needs(self, segment: Segment, context: Context) -> Iterable[str]:
+        return self._replayer(context).needs(folders_of(self._folders(segment, context, every_part=False)))
 
     def run(self, segment: Segment, wanted: Sequence[int]) -> Iterator[list[Replayed]]:
         """Replay the decisions at the sorted positions `wanted`, each within its recorded batch."""
@@ -163,7 +186,8 @@ class Replay:
                 results = replayer.judge(artifacts, batch, ran)
         except NotReplayable as error:
             results = [_blocked(error)] * len(batch)
-        notes = (_BLIND,) if room and room.is_blind else ()
+        notes: tuple[str, ...] = (_BLIND,) if room and room.is_blind else ()
+        notes += self._workers[id(folders)].notes if id(folders) in self._workers else ()
         return [replace(each, isolation=self._isolation, notes=(*each.notes, *notes)) for each in results]
 
     def _as_run(self, segment: Segment, context: Context) -> Context:
@@ -203,8 +227,14 @@ class Replay:
         held = {part.tree: self._unpack(segment, part.tree) for part in parts if part.tree}
         sealed = next((folder for tree, folder in held.items() if code.INDEX in self._files[tree]), None)
         runtime = next(
-            (folder / "runtime.json" for folder in held.values() if (folder / "runtime.json").exists()), None
+            (folder / RUNTIME_FILE for folder in held.values() if (folder / RUNTIME_FILE).exists()), None
         )
+        install, (paths, notes) = None, (current_paths(self._options.isolated), tuple[str, ...]())
+        if self._options.rebuilt:
+            if runtime is None:
+                raise NotReplayable(Reason.OTHER_RUNTIME, "its environment was not recorded")
+            install = strict_json.parse(Runtime, runtime.read_bytes(), RUNTIME_FILE).install()
+            paths, notes = self._environments[install]
         recorded = json.loads(runtime.read_bytes())["variables"] if runtime else {}
         variables = {
             name: str(recorded[name])
@@ -218,16 +248,17 @@ class Replay:
             if not name.endswith(_ONLY_DATA)
         )
         if self._replayer(context).needs_every_part:  # An application starts once, from its config.
-            return _Worker(
-                (context.replayer, folders.get(Component.CONFIG), *variables.items()), None, variables
-            )
-        return _Worker((context.replayer, frozenset(digests), *variables.items()), sealed, variables)
+            key: Hashable = folders.get(Component.CONFIG)
+            sealed = None
+        else:
+            key = frozenset(digests)
+        return _Worker((context.replayer, key, install, *variables.items()), sealed, variables, paths, notes)
 
     def _room(self, segment: Segment, context: Context, folders: dict[str, str]) -> Room:
         """The worker for this context's code, with its model loaded."""
         if id(folders) not in self._workers:
             self._workers[id(folders)] = self._worker(segment, context, folders)
-        key, sealed, variables = self._workers[id(folders)]
+        key, sealed, variables, paths, _ = self._workers[id(folders)]
         model = (key, folders.get(Component.MODEL))
         if stopped := self._stopped.get(model) or self._stopped.get(key):
             raise stopped
@@ -238,7 +269,9 @@ class Replay:
                 raise room.stopped_by
             if len(self._rooms) >= _ROOMS_KEPT:
                 self._rooms.pop(next(iter(self._rooms))).close()
-            room = Room(str(context.replayer), self._options, Path(self._scratch.name), sealed, variables)
+            room = Room(
+                str(context.replayer), self._options, Path(self._scratch.name), sealed, variables, paths
+            )
         self._rooms[key], self._isolation = room, room.isolation
         if (room, model) not in self._warm:
             self._warm.add((room, model))
@@ -252,7 +285,13 @@ class Replay:
     def _unpack(self, segment: Segment, tree: str | None) -> Path:
         folder, place = Path(self._scratch.name, str(tree)), segment.storage().blobs
         if tree and tree not in self._files:
-            self._files[tree] = blobs.read_tree(place, tree).files
+            files = blobs.read_tree(place, tree).files
+            is_runtime = RUNTIME_FILE in files and all(
+                name == RUNTIME_FILE or name.endswith(".zip") for name in files
+            )
+            self._files[tree] = (
+                {RUNTIME_FILE: files[RUNTIME_FILE]} if is_runtime else files
+            )  # Not its packages.
             for name, blob in self._files[tree].items():
                 if (copy := self._copies.setdefault(blob.sha256, folder / name)) == folder / name:
                     blobs.copy_out(place, blob.sha256, copy)

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +33,8 @@ class Options(NamedTuple):
     """Whether trusted code runs in the clean room."""
     needs_os: bool = False
     """Whether to run nothing where the operating system cannot confine it."""
+    rebuilt: bool = False
+    """Whether the worker runs in the recorded environment, and not in this one."""
 
 
 class Member(NamedTuple):
@@ -88,6 +90,10 @@ class Replayer(ABC):
 
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    def needs(self, artifacts: Artifacts) -> Iterable[str]:
+        """The distributions that a call needs, for a runtime that does not say which were used. With none, all are taken."""
+        return ()
 
     def member(self, entry: Entry) -> Member:
         return Member._make([*entry.values(), entry.detail()])

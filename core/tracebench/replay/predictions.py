@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
@@ -19,7 +19,8 @@ from tracebench.capsule.format import pairing, payloads, people, steps
 from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
-from tracebench.environment.comparing import absent_packages, differences_from
+from tracebench.environment.comparing import absent_packages, package_differences, processor_difference
+from tracebench.environment.recorded import RUNTIME_FILE
 from tracebench.errors import BadInput, TraceBenchError
 from tracebench.evidence.interface import Access
 from tracebench.evidence.record import Component
@@ -115,7 +116,7 @@ class PredictionReplayer(Replayer):
             }
 
     def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
-        differences = differences_from(runtime_of(artifacts), ran["modules"])
+        differences = differences_from(artifacts, ran["modules"], self.options)
         threads = ran["threads"] or self._call(artifacts).get("threads", False)
         results = [
             compared(*pair, differences, threads) for pair in self.new_answers(artifacts, batch, ran) or ()
@@ -189,8 +190,13 @@ def _instrumentor(name: str) -> Any:
 
 
 def runtime_of(artifacts: Artifacts) -> dict[str, Any]:
-    runtime: dict[str, Any] = json.loads((artifacts(Component.RUNTIME) / "runtime.json").read_bytes())
-    return runtime
+    return read_json(artifacts(Component.RUNTIME) / RUNTIME_FILE, versions.RUNTIME)
+
+
+def differences_from(artifacts: Artifacts, modules: Iterable[str], options: Options) -> tuple[str, ...]:
+    """A rebuilt environment has the recorded packages, whatever this process has."""
+    runtime = runtime_of(artifacts)
+    return (() if options.rebuilt else package_differences(runtime, modules)) + processor_difference(runtime)
 
 
 def _generators(artifacts: Artifacts) -> Any:
@@ -237,7 +243,7 @@ def blocker(error: BaseException, recorded: dict[str, Any], used: set[str]) -> N
                 Reason.OTHER_RUNTIME, f"{raised}; the recorded {absent} is not installed here", private
             )
         return NotReplayable(Reason.UNSEALED_CODE, f"it needs the module {error.name}, which was not sealed")
-    if differences := differences_from(recorded, used, only_packages=True):
+    if differences := package_differences(recorded, used):
         return NotReplayable(Reason.OTHER_RUNTIME, "; ".join([raised, *differences]), private)
     return NotReplayable(Reason.RAISED, raised, private)
 

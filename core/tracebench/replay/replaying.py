@@ -1,6 +1,5 @@
 """Replays a run's capsules batch by batch, and signs the verdict."""
 
-import json
 import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,14 +12,15 @@ from tracebench.capsule.format import verdicts
 from tracebench.capsule.format.verdicts import Finding, Isolation, Outcome, Reason, Sample, Verdict
 from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents
-from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.entries import at_positions, scan
 from tracebench.capsule.read.location import Location
 from tracebench.capsule.read.proof import combination
 from tracebench.capsule.read.verifying import BlobChecker, check_all, notes_on
+from tracebench.environment.recorded import Wanted
 from tracebench.errors import BadInput
-from tracebench.evidence.record import Component
 from tracebench.evidence.runs import TrackedRun
 from tracebench.replay.batches import Replay
+from tracebench.replay.environments import wanted_by
 from tracebench.replay.interface import (
     Options,
     Result,
@@ -28,7 +28,6 @@ from tracebench.replay.interface import (
 from tracebench.replay.progress import Progress, Replayed
 from tracebench.safe_text import counted, one_line
 from tracebench.scoring.intervals import wilson_pct
-from tracebench.store import blobs, strict_json
 
 _FINDINGS_KEPT = 50
 _WORST_LAST: tuple[Outcome, ...] = get_args(Outcome)
@@ -117,6 +116,10 @@ def replay(
     total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
     advance(len(done), total)
     with Replay(options) as session:
+        if options.rebuilt:
+            session.rebuild(
+                each for each, positions in zip(contents.segments, wanted, strict=True) if positions
+            )
         for segment, positions in zip(contents.segments, wanted, strict=True):
             for batch in session.run(segment, [at for at in positions if (segment.digest, at) not in done]):
                 progress.add(batch)
@@ -228,27 +231,15 @@ def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> str
     return verdicts.verdict_key(signed.digest)
 
 
-def requirements(contents: Contents, decision: str | None) -> str:
-    """A requirements file that rebuilds the recorded runtime."""
-    runtimes = {}
-    for segment in contents.segments:
-        entry = next(decisions.select(segment, decisions.Query(decision)), None) if decision else None
-        for name, context in segment.manifest.contexts.items():
-            is_wanted = not decision or (entry and entry.record.context == name)
-            for part in context.components.get(Component.RUNTIME, ()) if is_wanted else ():
-                place = segment.storage().blobs
-                if part.tree and (file := blobs.read_tree(place, part.tree).files.get("runtime.json")):
-                    runtime = json.loads(blobs.read_blob(place, file.sha256))
-                    runtimes[strict_json.canonical([runtime["python"], runtime["packages"]])] = runtime
-    if len(runtimes) != 1:
-        advice = ": name one with --decision" if runtimes else ""
-        raise BadInput(f"these decisions have {len(runtimes)} recorded runtimes{advice}")
-    [runtime] = runtimes.values()
-    lines = [f"# {runtime['python']} on {runtime['system']}, {runtime['cpu']}"]
-    for name, version in runtime["packages"].items():
-        public, _, build = version.partition("+")
-        if name == "tracebench":  # On PyPI that name is another project's.
-            lines.append(f"# tracebench {version}: install it from its repository")
-        else:
-            lines.append(f"{name}=={public}" + (f"  # the {build} build" if build else ""))
-    return "".join(f"{one_line(line)}\n" for line in lines)
+def requirements(contents: Contents, selection: Selection) -> Wanted:
+    """What the chosen decisions need of their one recorded environment."""
+    contexts = []
+    for segment, positions in zip(contents.segments, choose(contents, selection, 0), strict=True):
+        is_whole = not (selection.decision or selection.among or segment.excerpts)
+        found = () if is_whole else at_positions(segment, set(positions))
+        names = segment.manifest.contexts.keys() if is_whole else {each.record.context for each in found}
+        contexts += [(segment, segment.manifest.contexts[name]) for name in names]
+    if len(wanted := list(wanted_by(contexts).values())) != 1:
+        advice = ": name one with --decision" if wanted else ""
+        raise BadInput(f"these decisions have {len(wanted)} recorded runtimes{advice}")
+    return wanted[0]

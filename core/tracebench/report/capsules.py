@@ -142,6 +142,7 @@ def dossiers_lines(result: Dossiers) -> Iterator[str]:
 def closing_lines(result: Dossiers) -> Iterator[str]:
     yield (
         f"{_HEADLINES[result.verdict]}: {len(result.decisions):,} shown of {counted(result.matches, 'match')}"
+        + ("; there may be MORE, as the notes say" if result.incomplete else "")
         + _but_failed(result.proof)
     )
     if result.searched:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from datetime import datetime
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from tracebench import instants
@@ -27,9 +28,9 @@ _STEPS = {
     "uuid": "Made a random identifier",
 }
 _COMPONENTS = {
-    Component.MODEL: "Model",
+    Component.MODEL: "Model or program",
     Component.PROMPT: "Instructions to the model",
-    Component.CONFIG: "Code and settings",
+    Component.CONFIG: "Settings",
     Component.INDEX: "Document collection",
     Component.SEED: "Random state",
     Component.BATCH: "Batch",
@@ -71,8 +72,12 @@ class Shown(NamedTuple):
 def _text(value: Any) -> str:
     if isinstance(value, bool) or value is None:
         return {True: "yes (true)", False: "no (false)", None: "(none)"}[value]
-    if isinstance(value, str):
-        return value
+    if isinstance(value, str | float):
+        return (
+            format(Decimal(repr(value)), "f")
+            if isinstance(value, float) and 1e-12 < abs(value) < 1e-3
+            else str(value)
+        )
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -148,6 +153,19 @@ def _brief(value: Any) -> str:
     return ", ".join(map(_brief, value[:6])) if isinstance(value, list) and value else _text(value)
 
 
+def without_headers(step: StepReport, value: Any) -> Any:
+    is_exchange = step.kind == "http" and isinstance(value, dict)
+    return {name: each for name, each in value.items() if name != "headers"} if is_exchange else value
+
+
+def brief_request(dossier: Dossier) -> str:
+    if dossier.request.form not in WITH_VALUE:
+        return caveat(dossier.request) or ""
+    return shorten(
+        _brief(_named(dossier.request.value, dossier.names.features if dossier.names else None)), 100
+    )
+
+
 def brief_answer(dossier: Dossier) -> str:
     if dossier.output.form not in WITH_VALUE:
         return caveat(dossier.output) or ""
@@ -169,7 +187,11 @@ def versions(dossier: Dossier) -> Iterator[tuple[str, str, str, str | None, str 
         for part in dossier.components.get(component, ()):
             if part.state is not State.NOT_APPLICABLE:
                 text = None if dossier.replayer and component is not Component.PROMPT else part.text
-                yield label, _STATES.get(part.state, part.state), part.source, part.tree, text
+                is_named = (
+                    component is Component.RUNTIME and part.state is State.PRESERVED and not part.has_packages
+                )
+                kept = "Versions listed; no copy kept" if is_named else _STATES.get(part.state, part.state)
+                yield label, kept, part.source, part.tree, text
     if Component.MODEL not in dossier.components:
         yield _COMPONENTS[Component.MODEL], _STATES[State.MISSING], "", None, None
 
@@ -189,7 +211,7 @@ def replay(dossier: Dossier) -> tuple[str, str]:
             "No",
             "It has not been run again. Other decisions of the same job were, and did NOT give their answers.",
         )
-    return "No", "No attempt to run it again is on record that could prove anything."
+    return "No", "It has not been shown to give the same answer when it is run again."
 
 
 def moment(time: datetime) -> str:
@@ -211,6 +233,8 @@ def dossiers_html(result: Dossiers, query: Query) -> str:
         asked,
         answered,
         brief_answer,
+        brief_request,
+        without_headers,
         caveat,
         conversations,
         moment,

@@ -170,4 +170,7 @@ class Audit(Section):
         None,
         description="False for a run that only trained a model. Null if nothing shows whether it made any.",
     )
+    runtime_held: bool = Field(
+        False, description="Every decision's packages are in its capsule. If not, they are at most named."
+    )
     training: TrainingReport | None = Field(None, description="Set if it made no decisions.")

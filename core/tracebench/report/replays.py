@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tracebench.capsule.crypto.envelope import RunName
-from tracebench.capsule.format.verdicts import Verdict
+from tracebench.capsule.format.verdicts import PASSING, Reason, Verdict
 from tracebench.replay.progress import Replayed
 from tracebench.replay.replaying import findings_of
 from tracebench.safe_text import counted
@@ -35,7 +35,16 @@ def verdict_json(
     }
 
 
-def verdict_lines(verdict: Verdict, results: Sequence[Replayed], runs: Sequence[RunName]) -> Iterator[str]:
+def may_be_the_packages(results: Sequence[Replayed]) -> bool:
+    """Whether a decision failed on a runtime that is not the recorded one."""
+    failed = (each.result for each in results if each.result.outcome not in PASSING)
+    return any(each.differences or each.code == Reason.OTHER_RUNTIME for each in failed)
+
+
+def verdict_lines(
+    verdict: Verdict, results: Sequence[Replayed], runs: Sequence[RunName], again: str | None
+) -> Iterator[str]:
+    """`again` is the command that replays in the recorded environment."""
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in verdict.counts.items())
     whose = runs[0] if len(runs) == 1 else counted(len(runs), "run")
     covered = f"{verdict.covered:,} of {counted(verdict.decisions, 'decision')} of {whose}"
@@ -71,5 +80,6 @@ def verdict_lines(verdict: Verdict, results: Sequence[Replayed], runs: Sequence[
         yield "  More are listed by --format json"
     if verdict.runtime_differences:
         yield f"  The runtime differs: {'; '.join(verdict.runtime_differences)}"
-        yield "  --requirements FILE writes what rebuilds the recorded one"
+    if again:
+        yield f"  To replay in the recorded environment: {again}"
     yield from (f"note: {note}" for note in verdict.notes)

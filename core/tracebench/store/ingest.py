@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -71,6 +71,15 @@ class Ingest:
         finally:
             staged.unlink(missing_ok=True)
         self._remember_held(blob)
+        return blob
+
+    def made(self, state: str, make: Callable[[], Blob]) -> Blob:
+        """A blob that is costly to make. It is made again only for another `state`, or if the store has lost it."""
+        digest, _, size = self._noted(state).partition(" ")
+        if size.isdecimal() and self._is_held(digest):
+            return Blob(sha256=digest, size=int(size))
+        blob = make()
+        self._note(state, f"{blob.sha256} {blob.size}")
         return blob
 
     def forget(self, digest: str) -> None:

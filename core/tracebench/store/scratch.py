@@ -1,10 +1,12 @@
 """A map that stays in memory while it is small, and moves to a temporary file as it grows."""
 
 import os
-import sqlite3
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # Importing it can turn autologging on, which must not happen while we are half imported.
+    import sqlite3
 
 _IN_MEMORY = 5000
 _ADD = "INSERT OR IGNORE INTO items VALUES (?, ?)"
@@ -33,6 +35,8 @@ class ScratchMap:
         return is_new
 
     def _move_to_file(self) -> None:
+        import sqlite3
+
         database = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, database.close).atexit = False  # A run may be sealed as the process exits.
         self._cursor = cursor = sqlite3.Cursor(database)
@@ -59,5 +63,5 @@ class ScratchMap:
         """In the order in which they were added."""
         if not self._cursor:
             return iter(self._items.values())
-        rows = sqlite3.Cursor(self._cursor.connection).execute("SELECT value FROM items ORDER BY rowid")
+        rows = type(self._cursor)(self._cursor.connection).execute("SELECT value FROM items ORDER BY rowid")
         return (value for [value] in rows)

@@ -32,6 +32,9 @@ class TorchReplayer(Replayer):
         self._dtype = torch_runtime.parse_dtype(options.dtype) if options.dtype else None
         self._loaded: dict[tuple[Path, torch.device], tuple[Any, Any]] = {}
 
+    def needs(self, artifacts: Artifacts) -> list[str]:
+        return ["accelerate", "numpy", "peft", "safetensors", "torch", "transformers", "xxhash"]
+
     def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
         try:
             rerun = self.prepare(artifacts, batch)

@@ -16,6 +16,7 @@ HOLDER = "tracebench-store"
 HOLDER_TAG = "tracebench.holder"
 """Marks the run that holds the blobs of the other runs in its experiment."""
 SOURCE_RUN, MODEL_ID = "mlflow.sourceRun", "mlflow.modelId"
+USER = "mlflow.trace.user"
 GROUP_TAG = "tracebench.traces"
 """Marks the run that holds the capsules of a group of traces."""
 PROMPT_FLAG, PROMPT_TEXT = "mlflow.prompt.is_prompt", "mlflow.prompt.text"
@@ -128,6 +129,9 @@ class Traces(ABC):
     @abstractmethod
     def traced(self, run_ids: Sequence[str]) -> set[str]:
         """Return those of the runs that may have traces."""
+
+    def of_user(self, experiment: str, user: str) -> Iterator[Trace]:
+        return (each for each in self.of_experiment(experiment) if each.metadata.get(USER) == user)
 
     def linked_run(self, trace: Trace) -> str | None:
         """The run that a trace was linked to after it was made, if any."""

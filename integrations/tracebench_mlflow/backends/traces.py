@@ -1,6 +1,7 @@
 """Traces in a database or on a server, a page at a time."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,6 +17,7 @@ from tracebench_mlflow.backends import sql
 from tracebench_mlflow.backends.interface import (
     GROUP_TAG,
     MODEL_ID,
+    USER,
     ListingBackend,
     RawSpan,
     Trace,
@@ -84,6 +86,11 @@ class StoreTraces(Traces):
             f"attributes.timestamp_ms >= {during.start // 1000} AND attributes.timestamp_ms < {during.stop // 1000}"
         )
         return self._search([experiment], query or None, TRACES_PER_PAGE)
+
+    def of_user(self, experiment: str, user: str) -> Iterator[Trace]:
+        if not re.fullmatch(r"[\w@.+-]+", user):  # MLflow's search language cannot quote every text.
+            return super().of_user(experiment, user)
+        return self._search([experiment], f"request_metadata.`{USER}` = '{user}'", TRACES_PER_PAGE)
 
     def traced(self, run_ids: Sequence[str]) -> set[str]:
         with suppress(Unreachable):  # Each run then asks for its own traces, and reports the error.

@@ -126,3 +126,19 @@ def test_a_decision_about_several_people_is_withheld_and_named(cli, checkout, wa
         assert b"only hers" in data and b"joint" not in data and b"only his" not in data
         assert withheld["decision"].encode() in data or file == "ann.tar"
     assert "ann.html" in json.dumps(cli.json("erase", "--subject", "ann")["other_copies"])
+
+
+@pytest.mark.parametrize("who", ["ann", "o'neil \\"])
+def test_traces_of_theirs_that_are_not_sealed_are_named(cli, lab, who):
+    with tracebench.record() as rec:
+        rec.decision("asked", "answered", subject=who)
+    with lab.mlflow.start_span("answer") as span:
+        span.set_inputs("Why?"), span.set_outputs("So.")
+        lab.mlflow.update_current_trace(metadata={"mlflow.trace.user": who})
+    lab.mlflow.flush_trace_async_logging()
+    assert span.trace_id in cli.json("show", "--subject", who, "--output", "page.html")["incomplete"][0]
+    assert "There may be more decisions" in Path("page.html").read_text()
+    assert span.trace_id in str(cli.json("erase", "--subject", who, "--dry-run")["other_copies"])
+    cli.json("seal", span.trace_id)
+    shown = cli.json("show", "--subject", who)
+    assert (shown["matches"], shown["incomplete"]) == (2, [])

@@ -38,6 +38,8 @@ class Part(Document):
     name: str | None = None
     hosted: bool = False
     warning: str | None = None
+    has_packages: bool = False
+    """For a runtime: its tree has the files of every package, and not only their names."""
 
     @classmethod
     def naming(cls, evidence: Evidence) -> Self:
@@ -48,7 +50,14 @@ class Part(Document):
         )
 
     def as_evidence(self) -> Evidence:
-        return Evidence(self.state, self.source, name=self.name, hosted=self.hosted, warning=self.warning)
+        return Evidence(
+            self.state,
+            self.source,
+            name=self.name,
+            hosted=self.hosted,
+            warning=self.warning,
+            has_packages=self.has_packages,
+        )
 
 
 class Context(Document):

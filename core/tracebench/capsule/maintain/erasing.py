@@ -85,6 +85,10 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
             holds.require_no_hold(key_store.objects.below(folder))
     reports = [_report(run) for run in matched]
     other_copies = [copy for run in matched for copy in unreached.not_ours(run)]
+    listed = {each for run in runs for each in run.requests | run.unsealed_requests}
+    other_copies += (
+        f"the tracker's own {each}, which no capsule holds" for each in finder.traces if each not in listed
+    )
     for run in [] if dry_run else touched:
         with noting(run.problems):
             _erase(run)
@@ -115,7 +119,7 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
         decisions_without_subject=sum(run.count_without_subject() for run in runs),
         runs=reports,
         keys_without_capsule=sum(len(each.positions) for each in orphans),
-        other_copies=list(map(one_line, other_copies)),
+        other_copies=list(map(one_line, dict.fromkeys(other_copies))),
         problems=report_problems(
             [*finder.problems, *(each for run in runs for each in run.problems), *problems]
         ),

@@ -41,6 +41,8 @@ class Finder:
         self._listed_addresses: set[str] = set()
         self.runs: dict[RunName, RunSearch] = {}
         self.trackers_searched: list[str] = []
+        self.traces: list[str] = []
+        """The ids of the subject's traces in those trackers, sealed or not."""
         self.problems = [
             Problem("unreachable", f"{folder} holds unsealed decisions, but does not say of which run")
             for folder in unreadable_spools(local_store())
@@ -147,6 +149,9 @@ class Finder:
                     tracked = listed.open()
                     if any(label.startswith(CLAIM_LABEL) for label in tracked.labels()):
                         self._search_stores(name_of(tracked)).search_tracker(tracked)
+            self.traces += (
+                name for name, _ in (scope.traces_about(self._query.subject) if self._query.subject else ())
+            )
         except (TraceBenchError, OSError) as error:
             message = f"the runs in {handle.tracker} were not all searched: {problem_of(error).message}"
             self.problems.append(Problem("unreachable", message))

@@ -155,6 +155,7 @@ class _Sealing:
             self.decisions += 1
             if recording:
                 recording.append([draft])
+        self.notes += evidence.notes
         if recording and not self._commit(recording, contents, require_turn):
             self.decisions = 0
             return self.backfill(require_turn)

@@ -35,15 +35,17 @@ class Query(NamedTuple):
     since: int | None = None
     until: int | None = None
 
+    def covers(self, time: int) -> bool:
+        return (
+            (self.day is None or instants.day_of(time) == self.day)
+            and (self.since is None or self.since <= time)
+            and (self.until is None or time < self.until)
+        )
+
     def takes(self, record: Record) -> bool:
         """Whether it matches, but for its subject."""
-        return (
-            self.decision in (None, record.id)
-            and (self.day is None or instants.day_of(record.time) == self.day)
-            and (self.since is None or self.since <= record.time)
-            and (self.until is None or record.time < self.until)
-            and (self.origin is None or record.is_from(self.origin))
-        )
+        is_named = self.decision in (None, record.id) and (self.origin is None or record.is_from(self.origin))
+        return is_named and self.covers(record.time)
 
 
 def select(segment: Segment, query: Query) -> Iterator[Entry]:

@@ -80,6 +80,7 @@ class PartReport(Document):
     source: str
     tree: str | None
     text: str | None = None
+    has_packages: bool = False
 
 
 class Inclusion(Document):
@@ -145,6 +146,9 @@ class Dossiers(Document):
     )
     runs_searched: int = 0
     decisions_without_subject: int = 0
+    incomplete: list[str] = Field(
+        [], description="Why the subject may have decisions that are in no capsule."
+    )
 
 
 def plain_payloads(entry: Entry) -> list[PayloadReport]:
@@ -269,7 +273,9 @@ def _part(
             text = json.dumps(calls if len(calls) > 1 else calls[0], ensure_ascii=False)
     if state is State.PRESERVED and not segment.trusted:
         state = State.STORED
-    return PartReport(state=state, source=part.source, tree=part.tree, text=text)
+    return PartReport(
+        state=state, source=part.source, tree=part.tree, text=text, has_packages=part.has_packages
+    )
 
 
 class _RunReader:
@@ -347,6 +353,7 @@ def _result(readers: Sequence[_RunReader], shown: list[Dossier], matches: int, s
         problems=report_problems(problems + search.problems),
         notes=list(dict.fromkeys([*(note for each in every for note in notes_on(each)), *search.notes()])),
         searched=list(dict.fromkeys(search.places)),
+        incomplete=list(search.gaps()),
         runs_searched=len(search.runs),
         decisions_without_subject=search.without_subject,
     )

@@ -87,7 +87,10 @@ def choose_for_person(search: Search, query: decisions.Query) -> tuple[list[Choi
             f"every match is about other people too, and is withheld ({named}): --decision exports one"
         )
     person = Person(
-        withheld=withheld, unsearched=len(set(search.problems)), since=query.since, until=query.until
+        withheld=withheld,
+        unsearched=len({*search.problems, *search.gaps()}),
+        since=query.since,
+        until=query.until,
     )
     return choices, person
 

@@ -82,6 +82,10 @@ def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0
     command = "tracebench replay RUN --attach  # with --trust-code if the model has code of its own"
     if not summary.proved:
         tried = "no replay so far can prove it" if contents.verdicts or fresh else "it has not been replayed"
+        if strangers := [
+            each.key[:16] for each in contents.verdicts.values() if not contents.is_trusted(each)
+        ]:
+            tried += f"; a verdict is signed by key {strangers[0]}, which you have not trusted"
         return Proof(state="untried", summary=tried, next=command)
     try:
         replayed, untried, beyond, _ = _coverage(contents, summary.proved)
@@ -121,7 +125,14 @@ def worst_proof(proofs: Iterable[Proof]) -> Proof:
         name: sum(getattr(each, name) for each in every)
         for name in ("replayed", "diverged", "not_replayable")
     }
-    return every[0].model_copy(update={**totals, "summary": f"in {alike:,} of {len(every):,} runs"})
+    return every[0].model_copy(
+        update={
+            **totals,
+            "summary": f"in {alike:,} of {len(every):,} runs, such as one where {every[0].summary}"
+            if every[0].next
+            else f"in all {alike:,} runs",
+        }
+    )
 
 
 def proved_combinations(contents: Contents, fresh: Verdict | None = None) -> set[Hashable]:

@@ -45,6 +45,8 @@ class Search:
     runs: set[str] = field(default_factory=set)
     without_subject: int = 0
     open_recordings: set[str] = field(default_factory=set)
+    unsealed_traces: set[str] = field(default_factory=set)
+    """The subject's traces in a tracker that no matching decision came from."""
     problems: list[Problem] = field(default_factory=list)
     """Those of the places that had no match. The others' are in their `contents`."""
 
@@ -54,9 +56,21 @@ class Search:
     def notes(self) -> Iterator[str]:
         if self.without_subject:
             yield f"no search by subject can find {counted(self.without_subject, 'decision')} that name nobody"
+        yield from self.gaps()
+
+    def gaps(self) -> Iterator[str]:
+        """Why this person may have more decisions, though every capsule was searched."""
+        if traces := self.unsealed_traces:
+            yield (
+                f"the tracker has {counted(len(traces), 'trace')} of theirs with no signed record here, since it was never "
+                f"sealed or was erased: `tracebench seal {min(traces)}` seals one"
+            )
         if self.open_recordings:
-            still_open = counted(len(self.open_recordings), "recording")
-            yield f"what is not yet sealed in {still_open}, such as {min(self.open_recordings)}, was not searched"
+            still_open = counted(len(self.open_recordings), "job")
+            yield (
+                f"{still_open} had not finished signing, being still at work or killed, so its latest decisions were not "
+                f"searched (recording {min(self.open_recordings)})"
+            )
 
 
 def find_subject(
@@ -73,6 +87,10 @@ def find_subject(
             searcher.search_scope(opened)
         else:
             searcher.search_everywhere(settings)
+    records = (entry.record for each in searcher.result.found for _, entry in each.matches)
+    searcher.result.unsealed_traces -= {
+        name for each in records for name in (each.origin, each.within, *each.traces) if name
+    }
     if not (result := searcher.result).found:
         if result.problems:
             kind, message = min(result.problems)
@@ -141,6 +159,10 @@ class _Searcher:
                 ]
                 if location.faults or (claimed and not self._is_ruled_out(run_folder(location.run), claimed)):
                     self._search(location, run)
+        if self._query.subject is not None and self._query.decision is None:
+            with self._noting():
+                traces = scope.traces_about(self._query.subject)
+                self.result.unsealed_traces.update(name for name, time in traces if self._query.covers(time))
         self.result.places.append(scope.title)
 
     def _numbers(self, recording: str, claimed: int) -> list[int]:

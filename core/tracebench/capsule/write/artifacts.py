@@ -9,13 +9,11 @@ from pathlib import Path
 
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.manifest import Part
-from tracebench.environment.runtime import describe_runtime
 from tracebench.errors import BadInput
 from tracebench.evidence import values
 from tracebench.evidence.files import Read, why_not_held
 from tracebench.evidence.record import Component, State
 from tracebench.safe_text import counted, mask_secrets, one_line, shorten, without_secrets
-from tracebench.store import strict_json
 from tracebench.store.ingest import Ingest
 from tracebench.store.objects import checked_key
 
@@ -142,14 +140,3 @@ def text_part(ingest: Ingest, component: Component, file: str, data: bytes) -> P
     return Part(
         state=State.PRESERVED, source=f"{counted(len(clean), 'byte')} of text", tree=tree, warning=warning
     )
-
-
-def runtime_part(ingest: Ingest) -> Part:
-    runtime = describe_runtime()
-    source = f"{runtime['python']}, {counted(len(runtime['packages']), 'package')}"
-    warning = None
-    if commit := runtime["source"]:
-        source += f", commit {commit['commit'][:8]}"
-        warning = None if commit["clean"] else "the source tree had uncommitted changes, which are not sealed"
-    tree = ingest.tree({"runtime.json": ingest.data(strict_json.canonical(runtime))})
-    return Part(state=State.PRESERVED, source=source, tree=tree, warning=warning)

@@ -110,6 +110,7 @@ class Recorder:
     ) -> str | None:
         """Record one decision. Returns its id once it is safe from a kill, or None if it was dropped."""
         writer, spelled, who = self._writer, _seed(seed), subject_name(subject)
+        writer.note_imports()
         try:
             recording = writer.recording()
             members = None if batch is None else _batch(recording, batch)
@@ -141,6 +142,7 @@ class Recorder:
             raise BadInput(
                 f"the batch has {len(asked)} requests, {len(answered)} outputs and {len(about)} subjects"
             )
+        self._writer.note_imports()
         return self._writer.add_batch(
             self._writer.context_id, list(zip(asked, answered, about, strict=True)), _seed(seed)
         )

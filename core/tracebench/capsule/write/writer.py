@@ -1,6 +1,7 @@
 """Writes one run's decisions, for `record()` and for captured model calls. A fault here warns, and never fails the job."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,13 +26,15 @@ from tracebench.capsule.format.entry import (
 from tracebench.capsule.format.ledger import Record
 from tracebench.capsule.format.manifest import Context, Manifest, Part, run_folder
 from tracebench.capsule.read.untracked import untracked_run
-from tracebench.capsule.write import artifacts, publishing
+from tracebench.capsule.write import publishing
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.late import FollowUps
+from tracebench.capsule.write.packages import runtime_part
 from tracebench.capsule.write.recording import Closed, Recording
 from tracebench.capsule.write.sealing import count_sealed
 from tracebench.capsule.write.stamping import Stamper
 from tracebench.config import Settings
+from tracebench.environment.distributions import Installed, in_use
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
 from tracebench.evidence.runs import ActiveRun
@@ -100,10 +103,21 @@ class RunWriter:
         with faults.guard("reach the tracker"):
             if not announced:
                 publishing.announce(self.run.open(), name)
-        self.change(Component.RUNTIME, artifacts.runtime_part)
+        self._modules, self._packages = 0, tuple[Installed, ...]()
+        self.note_imports()
         if segment_seconds:
             with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
                 threading.Thread(target=self._seal_every, args=(segment_seconds,), daemon=True).start()
+
+    def note_imports(self) -> None:
+        """Call it before a decision binds the context. A library may be imported as late as the model's first call."""
+        if self._modules != len(sys.modules):
+            with self._changing, self.faults.guard(f"keep the {Component.RUNTIME}"):
+                modules = len(sys.modules)
+                if (used := in_use()) != self._packages:
+                    self._packages = used
+                    self.change(Component.RUNTIME, partial(runtime_part, used, self.settings.seal_packages))
+                self._modules = modules
 
     @property
     def is_open(self) -> bool:

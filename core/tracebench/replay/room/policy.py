@@ -3,12 +3,11 @@
 import glob
 import os
 import re
-import sys
 from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tracebench.environment.installed import installed_paths, is_below
+from tracebench.environment.installed import is_below
 
 # Not all of /usr, /etc or /proc: those also hold checkouts, credentials and other processes' arguments.
 _SYSTEM = (
@@ -27,8 +26,8 @@ _SYSTEM_SETTINGS = (
     "/etc/apache2",
     "/usr/local/etc/mime.types",
 )
-_GIT_MARKS = ("HEAD", "commondir", ".git")
-"""MLflow looks for a repository in each folder above its own."""
+_LOOKED_FOR = ("HEAD", "commondir", ".git", "openssl.cnf")
+"""MLflow looks for a repository in each folder above its own, and a wheel's OpenSSL for settings where it was built."""
 USER = "tracebench"
 """The worker's user name. Some libraries make a folder by it as they are imported, whatever TMPDIR says."""
 _PER_USER_CACHE = re.compile(rf"(?:/var)?/tmp/\w+[-_]{USER}(?:/|$)")
@@ -69,7 +68,7 @@ class Policy(NamedTuple):
             is_code = path.endswith((".py", ".pyc")) or ".so" in os.path.basename(path)
             is_harmless = (
                 is_code
-                or os.path.basename(named) in _GIT_MARKS
+                or os.path.basename(named) in _LOOKED_FOR
                 or os.path.dirname(named) == "/etc"
                 or is_below(named, _PROBED + _SYSTEM_SETTINGS)
             )
@@ -80,12 +79,8 @@ def _existing(patterns: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(os.path.realpath(path) for pattern in patterns for path in glob.glob(pattern)))
 
 
-def make_policy(scratch: str, artifacts: str) -> Policy:
-    """The capsule's files, the Python environment and the system's libraries, with one folder to write in."""
-    python = [
-        f"{glob.escape(top)}/{name}"
-        for top in (sys.prefix, sys.base_prefix)
-        for name in ("bin", "lib*", "pyvenv.cfg")
-    ]
-    readable = _existing([*map(glob.escape, (artifacts, *installed_paths())), *python, *_SYSTEM.split()])
+def make_policy(scratch: str, folders: Iterable[str], prefixes: Iterable[str]) -> Policy:
+    """These folders, the Python at these prefixes and the system's libraries, with one folder to write in."""
+    python = [f"{glob.escape(top)}/{name}" for top in prefixes for name in ("bin", "lib*", "pyvenv.cfg")]
+    readable = _existing([*map(glob.escape, folders), *python, *_SYSTEM.split()])
     return Policy(readable, _existing([glob.escape(scratch), *_DEVICES.split()]))

@@ -15,14 +15,17 @@ from pathlib import Path
 from typing import Any
 
 from tracebench.capsule.format.verdicts import Isolation, Reason
-from tracebench.environment.installed import installed_paths
 from tracebench.errors import BadInput
 from tracebench.replay.interface import NotReplayable, Options
 from tracebench.replay.room.channel import receive, send
 from tracebench.replay.room.kernel import Supervisor
+from tracebench.replay.room.paths import Paths
 from tracebench.replay.room.policy import USER, make_policy
 
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from tracebench.replay.room.worker import main; main(int(sys.argv[2]))"
+_START = (
+    "import json, sys; sys.path[len(sys.path) if sys.flags.no_site else 0 :] = json.loads(sys.argv[1]); "
+    "from tracebench.replay.room.start import main; main(sys.argv[2])"
+)
 _PASSED_ON = (
     "LANG",
     "LC_",
@@ -46,18 +49,25 @@ class Room:
         artifacts: Path,
         code: Path | None,
         variables: Mapping[str, str],
+        paths: Paths,
     ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tracebench-room-", ignore_cleanup_errors=True)
         scratch = os.path.realpath(self._folder.name)
-        policy = make_policy(scratch, str(artifacts)) if options.isolated else None
+        policy = (
+            make_policy(scratch, [str(artifacts), *paths.readable], paths.prefixes)
+            if options.isolated
+            else None
+        )
         self._channel, theirs = socket.socketpair()
         self._supervisor: Supervisor | None = None
+        self._early: list[str] = []
+        """What the environment's own packages tried as they were imported."""
         self.stopped_by: NotReplayable | None = None
         """The blocker of its last job that failed."""
-        paths = installed_paths() if policy else sys.path
+        order = json.dumps([theirs.fileno(), policy, paths.packages, paths.spare])
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-B", "-s", "-P", "-c", _START, json.dumps(paths), str(theirs.fileno())],
+                [*paths.command, "-B", "-s", "-P", "-c", _START, json.dumps(paths.first), order],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -72,11 +82,11 @@ class Room:
                 start_new_session=True,
             )
         try:
-            send(self._channel, {"replayer": replayer, "options": options, "code": code, "policy": policy})
+            send(self._channel, {"replayer": replayer, "options": options, "code": code})
             for listener in socket.recv_fds(self._channel, 1, 1)[1]:
                 assert policy
                 self._supervisor = Supervisor(listener, policy, self._process.pid)
-            self.isolation: Isolation = self._reply([])
+            self.isolation: Isolation = self._reply(self._early)
         except (OSError, EOFError):
             self.close()
             raise NotReplayable(Reason.OTHER_RUNTIME, "the clean room's worker could not start") from None
@@ -94,7 +104,7 @@ class Room:
 
     def ask(self, job: Mapping[str, object]) -> Any:
         """Run a replay job, and return its result. Raises NotReplayable."""
-        attempts: list[str] = []
+        attempts = list(self._early)
         try:
             send(self._channel, job)
             reply = self._reply(attempts)

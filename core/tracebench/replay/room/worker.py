@@ -1,7 +1,6 @@
-"""The clean room's worker. It confines itself, and then runs the replay jobs that its parent sends."""
+"""The clean room's worker. Once it is confined, it runs the replay jobs that its parent sends."""
 
 import socket
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,10 @@ from tracebench.environment.code import load_sealed_code
 from tracebench.errors import TraceBenchError
 from tracebench.replay.interface import Member, NotReplayable, Options, Replayer, folders_of, load_replayer
 from tracebench.replay.room.channel import receive, send
-from tracebench.replay.room.guard import guard
-from tracebench.replay.room.policy import Policy
 
 
-def main(descriptor: int) -> None:
-    parent = socket.socket(fileno=descriptor)
+def serve(parent: socket.socket) -> None:
     order = receive(parent)
-    isolation = _confine(Policy(*order["policy"]), parent) if order["policy"] else "none"
-    if isolation != "os":
-        parent.sendall(b".")  # In place of the listener.
-    send(parent, isolation)
     replayer = None
     with suppress(EOFError):
         while job := receive(parent):
@@ -33,19 +25,6 @@ def main(descriptor: int) -> None:
             except TraceBenchError as error:
                 blocker = [error.code, error.private] if isinstance(error, NotReplayable) else None
                 send(parent, {"error": str(error), "blocker": blocker})
-
-
-def _confine(policy: Policy, parent: socket.socket) -> str:
-    with suppress(
-        ImportError, OSError, RuntimeError
-    ):  # No Landlock, no libseccomp, or a sandbox that forbids them.
-        if sys.platform == "linux":
-            from tracebench.replay.room.kernel import confine
-
-            confine(policy, parent)
-            return "os"
-    guard(policy, lambda target: send(parent, {"attempt": target}))
-    return "python"
 
 
 def _run(replayer: Replayer, job: dict[str, Any]) -> Any:

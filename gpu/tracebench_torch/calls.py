@@ -2,6 +2,9 @@
 
 import inspect
 import math
+import sys
+from copy import deepcopy
+from types import SimpleNamespace
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -22,6 +25,8 @@ _NOT_CAPTURED = {
     "watermarking_config": "a watermark, whose key is a secret",
     "custom_generate": "a custom generate function",
 }
+_LENGTHS = ("max_length", "min_length")
+"""These stay unset: their defaults count from the prompt's end, and explicit values from its start."""
 _CPU = torch.device("cpu")
 _CONDENSED_ABOVE = 16_384
 TEXT = "text"
@@ -87,13 +92,10 @@ def generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) ->
     call = Call("generate", needs_tokenizer=given.pop("tokenizer", None) is not None)
     # `model.generation_config` is not what applies: the call and the library's defaults are merged into it.
     settings = {name: value for name, value in given.items() if hasattr(model.generation_config, name)}
-    effective = {**model.generation_config.to_dict(), **_set_in(config), **settings}
-    defaults = model.generation_config._get_default_generation_params()
-    for name, value in defaults.items():
-        # Leave max_length and min_length unset: their defaults count from the prompt's end, and explicit
-        # values from its start.
-        if effective.get(name) is None and name not in (*settings, "max_length", "min_length"):
-            effective[name] = value
+    if hasattr(model.generation_config, "_get_default_generation_params"):
+        effective = _merged(model, config, settings)
+    else:
+        effective = _merged_in_version_4(model, config, settings, given.pop("use_model_defaults", None))
     for name, value in given.items():
         if name not in settings and value is not None:
             call.take(model.main_input_name if name == "inputs" else name, value)
@@ -101,16 +103,39 @@ def generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) ->
     for name, value in effective.items():
         if name in _NOT_CAPTURED:
             call.take(name, value)
-        elif (
-            not name.startswith("_")
-            and name != "transformers_version"
-            and (value is not None or name in settings)
-        ):
+        elif not name.startswith("_") and name != "transformers_version":
             try:
                 call.generation[name] = to_json(value.tolist() if isinstance(value, torch.Tensor) else value)
             except NotPlain as what:
                 call.blockers.append(f"the setting {name}, which holds {what}")
     return call
+
+
+def _merged(model: Any, config: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that apply. A None is kept only where the call itself turns a setting off."""
+    defaults = model.generation_config._get_default_generation_params()
+    return {
+        **{name: value for name, value in defaults.items() if value is not None and name not in _LENGTHS},
+        **_set_in(model.generation_config),
+        **_set_in(config),
+        **settings,
+    }
+
+
+def _merged_in_version_4(
+    model: Any, config: Any, settings: Mapping[str, Any], use_model_defaults: bool | None
+) -> dict[str, Any]:
+    """In transformers 4 a config holds every default, and None turns one off.
+
+    The library's own merge runs on a stand-in, since it may change the model's config.
+    """
+    transformers = sys.modules["transformers"]
+    stand_in = SimpleNamespace(config=model.config, generation_config=deepcopy(model.generation_config))
+    merged, _ = transformers.GenerationMixin._prepare_generation_config(stand_in, config, use_model_defaults)
+    defaults = transformers.GenerationConfig().to_dict()
+    unset = {name: value for name, value in defaults.items() if value is None or name in _LENGTHS}
+    kept = {name: value for name, value in merged.to_dict().items() if name not in unset or value != unset[name]}
+    return {**kept, **settings}
 
 
 def _set_in(config: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import torch
 from tracebench.adapter import Blob, State, counted, is_secret_name, versions
 from tracebench.adapter.capture import Ingest, Part
 from tracebench_torch.source_code import Source
+from tracebench_torch.supported import require_supported
 from tracebench_torch.tensors import fingerprint, layout_of
 from tracebench_torch.torch_runtime import device_of
 from tracebench_torch.values import NotPlain, to_json
@@ -67,6 +68,7 @@ class Snapshot:
     """
 
     def __init__(self, model: torch.nn.Module, tokenizer: Any) -> None:
+        require_supported(model)
         self._model, self._tokenizer = model, tokenizer
         self._source = None if is_stock(model) else Source()
         self._tensors: dict[str, torch.Tensor] = {}

@@ -4,15 +4,15 @@ import os
 import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial, reduce
-from importlib.metadata import PackageNotFoundError, version
+from functools import cache, reduce
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
 import xxhash
 
-from tracebench.adapter import BadInput, processor, versions
+from tracebench.adapter import BadInput, installed_version, processor, versions
 
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
@@ -27,24 +27,50 @@ def _attribute(path: str) -> _Switch:
     return lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value)
 
 
+def _functions(read: str, write: str) -> _Switch:
+    """They are looked up when used, since a version of torch may lack them."""
+    return lambda: attrgetter(read)(torch.backends)(), lambda value: attrgetter(write)(torch.backends)(value)
+
+
 def _reduction(kind: str) -> _Switch:
+    """Older versions of torch have only the first flag of the pair, and always allow split-K."""
     name, matmul = f"allow_{kind}_reduced_precision_reduction", torch.backends.cuda.matmul
-    return lambda: [getattr(matmul, name), getattr(matmul, f"{name}_split_k")], lambda pair: setattr(
-        matmul, name, tuple(pair)
+    split = f"{name}_split_k"
+    return (
+        lambda: [getattr(matmul, name), getattr(matmul, split, True)],
+        lambda pair: setattr(matmul, name, tuple(pair) if hasattr(matmul, split) else pair[0]),
     )
 
 
-def _attention(kernel: str) -> _Switch:
-    return getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"), getattr(
-        torch.backends.cuda, f"enable_{kernel}_sdp"
-    )
+def _tf32(path: str) -> _Switch:
+    read, write = _attribute(f"{path}.allow_tf32")
+    return lambda: "tf32" if read() else "ieee", lambda precision: write(precision == "tf32")
 
 
-# `fp32_precision`, not `allow_tf32`: reading that raises once the other has been set.
-_PRECISIONS = [
-    f"{part}.fp32_precision"
-    for part in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv")
-]
+def _set_cpu_matmul(precision: str) -> None:
+    otherwise = "high" if torch.backends.cuda.matmul.allow_tf32 else "highest"
+    torch.set_float32_matmul_precision("medium" if precision == "bf16" else otherwise)
+
+
+def _precisions() -> dict[str, _Switch]:
+    """Use `fp32_precision` if torch has it, since reading `allow_tf32` raises once that has been set.
+
+    Otherwise the older flags are stored under the same names, so that any version can restore them.
+    """
+    if hasattr(torch.backends, "fp32_precision"):
+        parts = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv")
+        return {f"{part}.fp32_precision": _attribute(f"{part}.fp32_precision") for part in parts}
+    return {
+        "cuda.matmul.fp32_precision": _tf32("cuda.matmul"),
+        "cudnn.conv.fp32_precision": _tf32("cudnn"),
+        "cudnn.rnn.fp32_precision": _tf32("cudnn"),
+        "mkldnn.matmul.fp32_precision": (
+            lambda: "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee",
+            _set_cpu_matmul,
+        ),
+    }
+
+
 _FLAGS = [
     "cudnn.enabled",
     "cudnn.benchmark",
@@ -53,14 +79,17 @@ _FLAGS = [
     "cuda.matmul.allow_fp16_accumulation",
 ]
 _SWITCHES: Mapping[str, _Switch] = {
-    **{path: _attribute(path) for path in (*_PRECISIONS, *_FLAGS)},
+    **_precisions(),
+    **{path: _attribute(path) for path in _FLAGS},
     **{f"{kind}_reduction": _reduction(kind) for kind in ("fp16", "bf16")},
-    **{f"{kernel}_sdp": _attention(kernel) for kernel in ("flash", "mem_efficient", "math", "cudnn")},
-    "math_sdp_reduction": (
-        torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp,
+    **{
+        f"{kernel}_sdp": _functions(f"cuda.{kernel}_sdp_enabled", f"cuda.enable_{kernel}_sdp")
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    },
+    "math_sdp_reduction": _functions(
+        "cuda.fp16_bf16_reduction_math_sdp_allowed", "cuda.allow_fp16_bf16_reduction_math_sdp"
     ),
-    "attention_fast_path": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    "attention_fast_path": _functions("mha.get_fastpath_enabled", "mha.set_fastpath_enabled"),
     "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "default_dtype": (
@@ -92,14 +121,6 @@ def parse_device(name: str) -> torch.device:
     ):
         raise BadInput(f"this machine, or this build of torch, has no device '{name}' to run on")
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else torch.device("cpu")
-
-
-@cache
-def installed_version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
 
 
 @cache
@@ -140,15 +161,27 @@ def facts(model: Any) -> dict[str, Any]:
     }
 
 
-def describe(model: torch.nn.Module) -> dict[str, Any]:
-    kind, switches = device_of(model).type, {}
+def _switches() -> dict[str, Any]:
+    found = {}
     for name, (read, _) in _SWITCHES.items():
         with suppress(AttributeError):  # Not in this version of torch.
-            switches[name] = read()
+            found[name] = read()
+    return found
+
+
+def _set_switches(wanted: Mapping[str, Any]) -> None:
+    for name, (read, write) in _SWITCHES.items():
+        with suppress(AttributeError, KeyError):
+            if read() != wanted[name]:
+                write(wanted[name])
+
+
+def describe(model: torch.nn.Module) -> dict[str, Any]:
+    kind = device_of(model).type
     return {
         "schema": versions.newest(versions.TORCH_RUNTIME),
         "facts": facts(model),
-        "switches": switches,
+        "switches": _switches(),
         "autocast": dtype_name(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None,
         "cublas_workspace": os.environ.get(_WORKSPACE),
     }
@@ -177,11 +210,8 @@ def restored(recorded: Mapping[str, Any], device: torch.device) -> Iterator[None
     """Apply the recorded settings, never stricter ones. Restore the caller's settings and RNG on exit."""
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        for name, (read, write) in _SWITCHES.items():
-            with suppress(AttributeError, KeyError):
-                if (before := read()) != recorded["switches"][name]:
-                    write(recorded["switches"][name])
-                    undo.callback(partial(write, before))
+        undo.callback(_set_switches, _switches())
+        _set_switches(recorded["switches"])
         if recorded["autocast"]:
             undo.enter_context(torch.autocast(device.type, parse_dtype(recorded["autocast"])))
         yield

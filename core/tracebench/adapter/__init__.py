@@ -34,4 +34,5 @@ from tracebench.store.dependencies import Memo
 from tracebench.store.folder import FolderObjects, is_absent
 from tracebench.store.objects import Change, Objects, checked_key, is_safe_key
 from tracebench.store.opening import home
+from tracebench.supported import Unsupported, installed_version, require_versions
 from tracebench.user_files import decode

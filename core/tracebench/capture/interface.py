@@ -153,8 +153,8 @@ class Instrumentor(ABC):
     Its entry point is in the group `tracebench.instrumentors`, under the name of the module whose import installs it.
     """
 
-    versions = ""
-    """The requirement that it supports, such as `scikit-learn>=1.4`. With another version it stays off, and leaves a gap."""
+    versions: str | tuple[str, ...] = ()
+    """The requirements that it supports, such as `scikit-learn>=1.4`. With another version it stays off, and leaves a gap."""
     expects_calls = False
     """Whether the job has a model that a forked worker might call."""
     undeciding: tuple[str, ...] = ()

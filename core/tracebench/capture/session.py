@@ -11,10 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
-
-from packaging.requirements import Requirement
 
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.late import seal_follow_ups
@@ -41,6 +38,7 @@ from tracebench.patching import Patches
 from tracebench.plugins import plugins, tensor_libraries
 from tracebench.steps.installed import Steps
 from tracebench.steps.tape import open_place
+from tracebench.supported import Unsupported, require_versions
 
 _CLUSTERS = {"pyspark", "dask", "distributed", "ray"}
 
@@ -64,6 +62,8 @@ class Session:
         self.predict, self.pin = self.models.predict, self.models.pin
         self._is_watching_models = False
         self._hooks: dict[str, TrackerHooks] = {}
+        self._trackers: tuple[str, ...] = ()
+        """The names of all trackers, also those whose hooks stay off."""
         self._instrumentors: dict[str, Instrumentor] = {}
         self._runs: dict[Hashable, WatchedRun] = {}
         self._open: dict[Hashable, JobRun] = {}
@@ -102,16 +102,30 @@ class Session:
         hooks = {name: point.load()(name) for name, point in plugins("hooks").items()}
         if any(each.is_trackers_process() for each in hooks.values()):
             return
-        self._settings, self._hooks = load_settings(), hooks
+        self._settings, self._trackers = load_settings(), tuple(hooks)
         atexit.register(self._exiting)
         self._workers.announce()
-        for each in hooks.values():
+        self._hooks = {name: each for name, each in hooks.items() if self._is_supported(each)}
+        for each in self._hooks.values():
             each.install(self)
         self.steps.watch_start_up()
         seeders = {name: library.SEEDER for name, library in tensor_libraries().items()}
         for module, name in {"random": "seed", "numpy.random": "seed", **seeders}.items():
             self.patches.when_imported(module, partial(self._watch_seeder, name))
         self.watch_models()
+
+    def _is_supported(self, hooks: TrackerHooks) -> bool:
+        """A tracker of another version matters only once the job imports it."""
+        try:
+            require_versions(hooks.versions)
+        except Unsupported as error:
+            self.patches.when_imported(hooks.name, partial(self._tracker_imported, hooks.name, error))
+            return False
+        return True
+
+    def _tracker_imported(self, name: str, error: Unsupported, module: object) -> None:
+        self.imported(name)
+        self._stay_off(name, error)
 
     @property
     def is_autologging(self) -> bool:
@@ -147,7 +161,7 @@ class Session:
         """A library's instrumentor, installed now if it was not."""
         if name not in self._instrumentors:
             found = plugins("instrumentors")[name].load()(name)
-            _require_version(found.versions)
+            require_versions(found.versions)
             self._instrumentors[name] = found
             found.install(self)
         return self._instrumentors[name]
@@ -156,13 +170,18 @@ class Session:
         try:
             self.instrumentor(name)
         except Exception as error:
-            self._unseen.add(None)
-            self._cannot_watch(name, error)
-            with self.faults.guard("show the gap in a parent's run"):
-                self._guest()
+            self._stay_off(name, error)
+
+    def _stay_off(self, name: str, error: Exception) -> None:
+        """Warn that a library is not watched, and show a gap in every run from now on."""
+        self._unseen.add(None)
+        self._cannot_watch(name, error)
+        with self.faults.guard("show the gap in a parent's run"):
+            self._guest()
 
     def _cannot_watch(self, name: str, error: Exception) -> None:
-        self.faults.report(f"watch {name.partition('.')[0]}", error, always=True)
+        library = error.library if isinstance(error, Unsupported) else name.partition(".")[0]
+        self.faults.report(f"watch {library}", error, always=True)
 
     def _watch_seeder(self, name: str, module: Any) -> None:
         def seeding(original: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
@@ -214,7 +233,7 @@ class Session:
         with self._lock:
             if self._outside or self._is_untracked:
                 return
-            job, rivals = None, set(filter(self._workers.has_imported, self._hooks))
+            job, rivals = None, set(filter(self._workers.has_imported, self._trackers))
             asked = (each for name, each in self._hooks.items() if self._last_tracker in (None, name))
             with self.faults.guard("open a run for these decisions, so they stay in the local store"):
                 job = next(filter(None, (each.open_run(bool(rivals - {each.name})) for each in asked)), None)
@@ -397,14 +416,6 @@ class Session:
         self.traces = self._new_traces()
         if self._settings:
             self._workers.announce()
-
-
-def _require_version(requirement: str) -> None:
-    with suppress(PackageNotFoundError):  # A build under another name, or a copy that is not installed.
-        if requirement and not (wanted := Requirement(requirement)).specifier.contains(
-            found := version(wanted.name), True
-        ):
-            raise BadInput(f"it is version {found}, and {wanted} is supported")
 
 
 @cache

@@ -13,6 +13,7 @@ from tracebench.patching import Patches
 from tracebench.plugins import plugins
 from tracebench.steps import callers, draws, files, reaching, tape
 from tracebench.steps.interface import StepInstrumentor
+from tracebench.supported import require_versions
 
 _STANDARD: dict[str, type[StepInstrumentor]] = {
     "io": files.OpenSteps,
@@ -63,8 +64,10 @@ class Steps:
     def _install(self, name: str, load: Callable[[], Any], library: Any) -> None:
         try:
             if name not in self.installed and ((kind := load()).is_early or self._stage > 1):
+                callers.ignore(kind.traffic)
+                if not self._is_replay:
+                    require_versions(kind.versions)
                 found = self.installed[name] = kind(name, self._is_replay)
-                callers.ignore(found.traffic)
                 found.patch(library)
                 if kind.ending is not StepInstrumentor.ending:
                     self._enders.append(found)

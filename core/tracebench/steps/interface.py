@@ -22,6 +22,8 @@ class StepInstrumentor(ABC):
     Its entry point has the name of the module whose import installs it.
     """
 
+    versions: str | tuple[str, ...] = ()
+    """The requirements that it supports. With another version it patches nothing in a job."""
     is_early = False
     """Whether it is installed as soon as autologging begins. The rest wait until the job defines a decision."""
     traffic: tuple[str, ...] = ()

@@ -14,6 +14,7 @@ from tracebench.adapter.capture import Instrumentor, ModelKind, is_called_from, 
 from tracebench_torch.calls import Method
 from tracebench_torch.capturing.held import HeldModule, Preprocessor
 from tracebench_torch.capturing.watcher import Watcher, is_being_traced, tapped
+from tracebench_torch.supported import TORCH, TRANSFORMERS
 
 _HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
 _PREPROCESSORS = {
@@ -32,6 +33,7 @@ class TransformersInstrumentor(Instrumentor):
     It records each `generate`, and each call of a model that classifies or answers questions.
     """
 
+    versions = (TORCH, TRANSFORMERS)
     expects_calls = True
 
     def patch(self) -> None:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from tracebench.adapter.steps import StepInstrumentor
+from tracebench_torch.supported import TORCH, TRANSFORMERS
 
 _PARTS = ("model", "tokenizer", "feature_extractor", "image_processor", "processor")
 _SETTINGS = ("_preprocess_params", "_forward_params", "_postprocess_params")
@@ -11,6 +12,8 @@ _SETTINGS = ("_preprocess_params", "_forward_params", "_postprocess_params")
 
 class PipelineSteps(StepInstrumentor):
     """It wraps nothing: the calls of a pipeline's model are the steps."""
+
+    versions = (TORCH, TRANSFORMERS)
 
     def patch(self, library: Any) -> None:
         self._library = library

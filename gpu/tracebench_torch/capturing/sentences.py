@@ -12,6 +12,7 @@ from tracebench.adapter import BadInput
 from tracebench.adapter.capture import ModelInstrumentor, Restated
 from tracebench.adapter.replay import NotReplayable, Reason
 from tracebench_torch import torch_runtime
+from tracebench_torch.supported import TORCH, TRANSFORMERS
 from tracebench_torch.tensors import fingerprint
 
 _CLASSES = ("SentenceTransformer", "CrossEncoder")
@@ -24,7 +25,7 @@ _DESCRIPTION = "tracebench.json"
 class SentenceTransformersInstrumentor(ModelInstrumentor):
     """Records a decision for each text that is encoded, and for each pair that is scored."""
 
-    versions = "sentence-transformers>=6"
+    versions = (TORCH, TRANSFORMERS, "sentence-transformers>=6")
     methods = ("encode", "predict")
     undeciding = ("sentence_transformers.base.trainer", "sentence_transformers.base.model_card")
     needs_code = False

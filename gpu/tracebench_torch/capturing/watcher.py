@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from tracebench.adapter import BadInput, Blob, Component, State, digest_of
+from tracebench.adapter import BadInput, Blob, Component, State, Unsupported, digest_of
 from tracebench.adapter import rng as other_rng
 from tracebench.adapter.capture import (
     SHARED_GENERATOR,
@@ -33,6 +33,7 @@ from tracebench_torch import calls, torch_runtime
 from tracebench_torch.calls import Call, Method
 from tracebench_torch.capturing import logit_tap
 from tracebench_torch.snapshot import Snapshot
+from tracebench_torch.supported import require_supported
 
 _IN_THE_REQUEST = Part(state=State.NOT_APPLICABLE, source="all that the model saw is in the request")
 
@@ -235,6 +236,13 @@ class Capture:
         assert writer
         prove_on_close(writer)
         watcher = self._watcher = Watcher(CallWriter(writer), self._tokenizer)
+        try:
+            require_supported(model)
+        except Unsupported as error:  # Its calls cannot be counted, so they show as one dropped decision.
+            with writer.faults.guard("count a call that is not recorded"):
+                writer.recording()
+            writer.drop(1, error)
+            return self
 
         def watch(
             run: Callable[..., Any], called: Any, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -173,6 +173,8 @@ def _logits(
         given["position_ids"] = torch.cat(
             [positions, positions[:, -1:] + torch.arange(1, steps, device=whole.device)], 1
         )
+    elif mask is not None and not prefix:  # transformers 4 derives them later, at each step.
+        given["position_ids"] = (given["attention_mask"].long().cumsum(-1) - 1).clamp(min=0)
     if encoded := given.get("encoder_outputs"):
         given["encoder_outputs"] = type(encoded)(last_hidden_state=encoded.last_hidden_state[rows])
     accepted = inspect.signature(model.forward).parameters

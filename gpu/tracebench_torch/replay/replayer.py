@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import Component, TraceBenchError, rng, shorten, versions
+from tracebench.adapter import installed_version, Component, TraceBenchError, rng, shorten, versions
 from tracebench.adapter.replay import (
     Artifacts,
     Member,
@@ -69,7 +69,7 @@ class TorchReplayer(Replayer):
         facts = read_json(artifacts(Component.RUNTIME) / "torch.json", versions.TORCH_RUNTIME)["facts"]
         is_other_device = facts["device"] != "cpu" and not torch.cuda.is_available()
         has_other_library = any(
-            facts[name] != torch_runtime.installed_version(name)
+            facts[name] != installed_version(name)
             for name in facts.keys() & {"torch", "transformers", "peft"}
         )
         return bool(self._device or self._dtype or is_other_device or has_other_library)

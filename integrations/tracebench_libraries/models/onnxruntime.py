@@ -25,7 +25,7 @@ _MOST_CELLS_AS_LISTS = 256
 class OnnxruntimeInstrumentor(ModelInstrumentor):
     """Records `InferenceSession.run`. A row is one index along the first axis of the inputs."""
 
-    versions = "onnxruntime>=1.18"
+    versions = ("onnxruntime>=1.18", "onnxruntime-gpu>=1.18")
     methods = ("run",)
     undeciding = ("onnxruntime.quantization.calibrate",)
     needs_code = False

@@ -34,6 +34,7 @@ class TorchInstrumentor(Instrumentor):
     module shows that the module was used some other way, as by `forward` or a method of the user's.
     """
 
+    versions = "torch>=2.4,<3"
     undeciding = (
         "captum",
         "torch.fx._symbolic_trace",

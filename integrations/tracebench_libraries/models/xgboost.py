@@ -31,7 +31,7 @@ _ATTRIBUTES = ("missing", "objective", "booster", "n_classes_", "enable_categori
 class XgboostInstrumentor(BoostingInstrumentor):
     """Records a `Booster`'s predictions. The scikit-learn instrumentor hands over those of XGBoost's estimators."""
 
-    versions = "xgboost>=2"
+    versions = ("xgboost>=2", "xgboost-cpu>=2")
     methods = ("predict", "inplace_predict", "predict_proba")
     classes = (
         "XGBRFClassifier",

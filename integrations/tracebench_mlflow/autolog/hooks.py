@@ -17,6 +17,7 @@ from tracebench_mlflow.autolog import plugin
 from tracebench_mlflow.autolog.job import MlflowJob, open_service_run, runtime_tags
 from tracebench_mlflow.autolog.pinning import FLAVORS, Pyfunc, pin_model, pin_prompt, served
 from tracebench_mlflow.autolog.traces import MlflowTrace
+from tracebench_mlflow.supported import MLFLOW
 from tracebench_mlflow.tracker import found_uri
 
 _TRACKED = ("models:/", "runs:/", "prompts:/")
@@ -31,6 +32,7 @@ Original = Callable[..., Any]
 class MlflowHooks(TrackerHooks):
     """The hooks that report MLflow's runs to the session, and pin the models and prompts that a job loads."""
 
+    versions = MLFLOW
     undeciding = (
         "mlflow.sklearn.utils",
         "mlflow.utils.autologging_utils",

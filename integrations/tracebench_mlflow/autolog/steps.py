@@ -10,6 +10,7 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
+from tracebench_mlflow.supported import MLFLOW
 from tracebench.adapter.capture import current_session, in_place_of
 from tracebench.adapter.steps import (
     Ask,
@@ -90,6 +91,7 @@ def _pickled_with(model: Any) -> list[Any]:
 class MlflowSteps(StepInstrumentor):
     """It is installed early, since a function is traced as it is defined."""
 
+    versions = MLFLOW
     is_early = True
     traffic = (
         *(f"mlflow.{each}" for each in ("store", "tracking", "telemetry", "artifacts", "system_metrics")),

@@ -16,6 +16,7 @@ from tracebench.adapter.capture import (
     wait_for_workers,
 )
 from tracebench.adapter.evidence import Findings, Names
+from tracebench_wandb.supported import WANDB
 
 _live: dict[Hashable, Any] = {}
 """The watched runs that have not ended. With `reinit="create_new"`, `wandb.run` is none of them."""
@@ -104,6 +105,8 @@ def watch_run(run: Any) -> WatchedRun:
 
 class WandbHooks(TrackerHooks):
     """The hooks that report each W&B run that the job starts to the session."""
+
+    versions = WANDB
 
     def patch(self) -> None:
         self.patches.when_imported("wandb.sdk.wandb_run", self._patch_sdk)

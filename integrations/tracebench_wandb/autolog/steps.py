@@ -4,11 +4,13 @@ import os
 from typing import Any
 
 from tracebench.adapter.steps import StepInstrumentor
+from tracebench_wandb.supported import WANDB
 
 
 class WandbSteps(StepInstrumentor):
     """A run stands for its config, which a decision may read."""
 
+    versions = WANDB
     traffic = ("wandb", "weave", "tracebench_wandb")
 
     def patch(self, library: Any) -> None:

@@ -38,7 +38,9 @@ def summary_of(log: Log) -> dict[tuple[str, ...], str | None]:
     for file in log.files():
         follows_history = True
         for record, _ in records_of(file, []):
-            follows_history &= not any(item.latest_from_history for item in record.summary.update)
+            follows_history &= not any(
+                getattr(item, "latest_from_history", False) for item in record.summary.update
+            )
             changes = [(item, item.value_json) for item in record.summary.update]
             changes += [(item, None) for item in record.summary.remove]
             changes += [(item, item.value_json) for item in (record.history.item if follows_history else ())]

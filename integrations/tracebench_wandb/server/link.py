@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urljoin, urlsplit
 
-from tracebench.adapter import BadInput, TraceBenchError, Unreachable, dependencies, import_extra
+from tracebench.adapter import BadInput, TraceBenchError, Unreachable, Unsupported, dependencies, import_extra, installed_version, require_versions
 from tracebench_wandb.server.failures import Failure, network_failure, reset_of, retried, status_failure
 from tracebench_wandb.server.pacing import Pacer
+from tracebench_wandb.supported import FOR_SERVERS
 
 T = TypeVar("T")
 
@@ -43,6 +44,13 @@ class Link:
         self._http: Any = None
         self._features: set[str] | None = None
         self.address = "the W&B server"
+        try:
+            require_versions(FOR_SERVERS)
+        except Unsupported:
+            raise Unreachable(
+                f"reading from a W&B server needs {FOR_SERVERS}, and {installed_version('wandb')} is installed: "
+                "run this in an environment that has it"
+            ) from None
         wbauth = sdk("wandb.sdk.lib.wbauth")
         with self.translated():
             configured = os.environ.get("WANDB_BASE_URL") or self._sdk_setup().settings.base_url

@@ -7,7 +7,7 @@ export MLFLOW_MODEL_CATALOG_URI :=
 # Installs skip compiling, to save time, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check quick lint test test-oldest-mlflow bench live gpu
+.PHONY: demo check quick lint test matrix matrix-smoke bench live gpu
 
 demo: .venv/demo-installed
 	$(BIN)/tracebench demo --output results/demo --plots > /dev/null
@@ -28,15 +28,12 @@ test: .venv/dev-installed
 quick: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
-# The oldest MLflow that pyproject.toml allows, with the SQLAlchemy of its day.
-test-oldest-mlflow: .venv/oldest/installed
-	.venv/oldest/bin/pytest -q -n 2 --dist worksteal tests/mlflow_adapter/backends/test_every_store.py tests/mlflow_adapter/autolog/test_autolog.py \
-		-k '(sqlite or server or every_way or prompts_seeds) and not transformers'
+# The oldest and the newest supported libraries, each in its own environment. STACK=oldest or STACK=newest picks one.
+matrix:
+	$(PYTHON) -m tests.matrix $(STACK)
 
-.venv/oldest/installed: pyproject.toml | .venv/pyvenv.cfg
-	$(PYTHON) -m venv .venv/oldest
-	.venv/oldest/bin/pip install --quiet --no-compile -e '.[mlflow]' 'mlflow==3.4.0' 'sqlalchemy<2.1' hypothesis pytest pytest-xdist
-	touch $@
+matrix-smoke:
+	$(PYTHON) -m tests.matrix --smoke $(STACK)
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(SCALE),--scale $(SCALE))

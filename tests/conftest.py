@@ -62,6 +62,7 @@ def cli(capsys):
 _SERVERS = {"postgres", "mlflow_server", "s3_server", "wandb", "wandb_server", "ran"}
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A test that starts a server is slow without being marked. `make quick` leaves the slow ones out."""
     for item in items:
@@ -74,3 +75,5 @@ def pytest_collection_modifyitems(items):
             chosen
         ):
             item.add_marker(pytest.mark.slow)
+        if "wandb_server" in item.fixturenames:
+            item.add_marker(pytest.mark.wandb_server)

@@ -3,10 +3,10 @@
 import inspect
 import math
 import sys
-from copy import deepcopy
-from types import SimpleNamespace
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -134,7 +134,9 @@ def _merged_in_version_4(
     merged, _ = transformers.GenerationMixin._prepare_generation_config(stand_in, config, use_model_defaults)
     defaults = transformers.GenerationConfig().to_dict()
     unset = {name: value for name, value in defaults.items() if value is None or name in _LENGTHS}
-    kept = {name: value for name, value in merged.to_dict().items() if name not in unset or value != unset[name]}
+    kept = {
+        name: value for name, value in merged.to_dict().items() if name not in unset or value != unset[name]
+    }
     return {**kept, **settings}
 
 

@@ -163,6 +163,8 @@ def open_target(backend: ListingBackend, target: Target) -> MlflowRun:
         raise BadInput(f"'{run_id}' starts the ids of several runs: {', '.join(matches[:3])}")
     run = backend.run(matches[0]) if matches else None
     if run is None:
+        if target.run and len(run_id) == 32 and backend.all_traces.one(run_id):
+            return _open_trace(backend, run_id)  # MLflow 3.1 gives traces ids like those of runs.
         raise NoSuchRun(f"there is no run '{run_id}' in {backend.address}")
     return MlflowRun(backend, run, model_uri)
 

@@ -66,7 +66,11 @@ def test_a_model_library_of_another_version_is_a_gap_and_the_rest_are_captured(
     from tests.support import models
 
     adapted, batch = models.with_lora(models.llama()), models.padded(["w5 w6"])
-    expected, plain, estimator = adapted.generate(**batch, max_new_tokens=3), torch.nn.Linear(2, 1), classifier()
+    expected, plain, estimator = (
+        adapted.generate(**batch, max_new_tokens=3),
+        torch.nn.Linear(2, 1),
+        classifier(),
+    )
     claim_version(library, version)
     with watched() as run:
         assert torch.equal(adapted.generate(**batch, max_new_tokens=3), expected)

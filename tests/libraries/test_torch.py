@@ -71,11 +71,10 @@ def test_a_model_still_compiles_into_one_graph_and_its_calls_are_a_gap(watched, 
     with watched() as run, torch.no_grad():
         expected = (model := network().eval())(ROWS)
         assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(ROWS), expected)
-        with tracebench.exclude():
-            assert torch.equal(
-                torch.compile(lambda rows: model.eval()(rows), backend="eager", fullgraph=True)(ROWS),
-                expected,
-            )
+        with tracebench.exclude():  # Even unwatched, torch 2.4 cannot put `eval` into a graph.
+            is_whole = torch.__version__ >= "2.5"
+            compiled = torch.compile(lambda rows: model.eval()(rows), backend="eager", fullgraph=is_whole)
+            assert torch.equal(compiled(ROWS), expected)
     assert shares(cli.audit(run)) == [80] * 3
 
 

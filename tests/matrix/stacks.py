@@ -3,12 +3,14 @@
 import json
 import shutil
 import subprocess
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+_ONE_CONDA = threading.Lock()  # Two at once would write to the same package cache.
 _FREEZE = """
 import importlib.metadata, json
 print(json.dumps({each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}))
@@ -52,7 +54,6 @@ class Stack:
     from_conda: tuple[str, ...]
     options: tuple[str, ...]
     """How uv chooses the versions that `NAME.txt` leaves open."""
-    corpus_needs: tuple[str, ...] = ()
 
     @property
     def prefix(self) -> Path:
@@ -64,15 +65,31 @@ class Stack:
 
     def build(self) -> None:
         """Make the environment, unless it was made from the same files."""
-        sources = (ROOT / "pyproject.toml", ROOT / "constraints.txt", HERE / f"{self.name}.txt", Path(__file__))
+        sources = (
+            ROOT / "pyproject.toml",
+            ROOT / "constraints.txt",
+            HERE / f"{self.name}.txt",
+            Path(__file__),
+        )
         recipe, built = "".join(each.read_text() for each in sources), self.prefix / "built"
         if built.exists() and built.read_text() == recipe:
             return
         conda = find_conda()
         shutil.rmtree(self.prefix, ignore_errors=True)
         channel = ("--override-channels", "--channel", "conda-forge")
-        run(conda, "create", "--quiet", "--yes", "--prefix", self.prefix, *channel, "pip", *self.from_conda)
-        run(self.python, "-m", "pip", "install", "--quiet", "--no-compile", "uv")
+        with _ONE_CONDA:
+            run(
+                conda,
+                "create",
+                "--quiet",
+                "--yes",
+                "--prefix",
+                self.prefix,
+                *channel,
+                "pip",
+                *self.from_conda,
+            )
+        run(self.python, "-m", "pip", "install", "--quiet", "--root-user-action=ignore", "uv")
         self._install("-r", HERE / f"{self.name}.txt", *self.options)
         before = freeze(self.python)
         self._install("-e", ".[mlflow,wandb,torch]")
@@ -89,7 +106,17 @@ class Stack:
         """torch is always kept, since another would be gigabytes of CUDA. A need for one fails here."""
         versions, pins = freeze(self.python), self.prefix / "kept.txt"
         pins.write_text("".join(f"{name}=={versions[name]}\n" for name in kept))
-        run(self.prefix / "bin/uv", "pip", "install", "--quiet", "--python", self.python, "-c", pins, *arguments)
+        run(
+            self.prefix / "bin/uv",
+            "pip",
+            "install",
+            "--quiet",
+            "--python",
+            self.python,
+            "-c",
+            pins,
+            *arguments,
+        )
 
 
 def _newest_pins() -> tuple[str, ...]:
@@ -113,5 +140,5 @@ OLDEST = Stack(
         *(f"--exclude-newer-package={name}={day}" for name, day in _RELEASED_LATER.items()),
     ),
 )
-NEWEST = Stack("newest", ("python=3.13", "pytorch=2.14.1=cpu*"), _newest_pins(), ("sentence-transformers>=6",))
+NEWEST = Stack("newest", ("python=3.13", "pytorch=2.14.1=cpu*"), _newest_pins())
 STACKS = {each.name: each for each in (OLDEST, NEWEST)}

@@ -247,7 +247,7 @@ class Capture:
         def watch(
             run: Callable[..., Any], called: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
         ) -> Any:
-            is_watched = called is model and method in vars(model)
+            is_watched = not is_being_traced() and called is model and method in vars(model)
             return watcher.watch(model, method, run, args, kwargs) if is_watched else run(*args, **kwargs)
 
         self._patch(method, watch)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import installed_version, Component, TraceBenchError, rng, shorten, versions
+from tracebench.adapter import Component, TraceBenchError, installed_version, rng, shorten, versions
 from tracebench.adapter.replay import (
     Artifacts,
     Member,

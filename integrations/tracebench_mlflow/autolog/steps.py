@@ -10,7 +10,6 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
-from tracebench_mlflow.supported import MLFLOW
 from tracebench.adapter.capture import current_session, in_place_of
 from tracebench.adapter.steps import (
     Ask,
@@ -27,6 +26,7 @@ from tracebench.adapter.steps import (
 )
 from tracebench_mlflow.autolog.pinning import FLAVORS, Pyfunc
 from tracebench_mlflow.autolog.traces import in_decisions
+from tracebench_mlflow.supported import MLFLOW
 
 _KINDS: dict[str, Kind] = {"TOOL": "tool", "RETRIEVER": "retrieval"}
 _LOGGING = (

@@ -110,7 +110,7 @@ def _check_schema(connection: Any, name: str, write: bool) -> dict[str, list[Any
     from alembic.script import ScriptDirectory
     from mlflow.store.db.base_sql_model import Base
 
-    from tracebench_mlflow.backends.other_schemas import NEEDED_TABLES, lacking_columns
+    from tracebench_mlflow.backends.other_schemas import LATER_TABLES, NEEDED_TABLES, lacking_columns
 
     for store in ("tracking", "model_registry"):  # Importing them fills Base with the tables that they need.
         importlib.import_module(f"mlflow.store.{store}.sqlalchemy_store")
@@ -128,7 +128,8 @@ def _check_schema(connection: Any, name: str, write: bool) -> dict[str, list[Any
     is_older = any(each.revision == found for each in migrations.walk_revisions())
     lacking = lacking_columns(connection)
     # What an older schema lacks did not exist yet. What a newer one lacks has moved, and we would not find it.
-    gone = [each for each in NEEDED_TABLES if each not in tables or (each in lacking and not is_older)]
+    needed = NEEDED_TABLES if is_older else (*NEEDED_TABLES, *LATER_TABLES)
+    gone = [each for each in needed if each not in tables or (each in lacking and not is_older)]
     if gone or write:
         why = (
             f"Its table {gone[0]} differs too much to be read" if gone else "It can be read, but not written"

@@ -11,10 +11,12 @@ from sqlalchemy.orm import sessionmaker
 
 NEEDED_TABLES = (
     *("experiments", "runs", "params", "tags", "latest_metrics", "inputs", "datasets", "logged_models"),
-    *("trace_info", "trace_tags", "trace_request_metadata", "spans", "entity_associations"),
+    *("trace_info", "trace_tags", "trace_request_metadata"),
     *("registered_models", "registered_model_aliases", "model_versions", "model_version_tags"),
 )
-"""The tables that hold evidence. MLflow 3.4 has them all."""
+"""The tables that hold evidence. MLflow 3.1 has them all."""
+LATER_TABLES = ("spans", "entity_associations")
+"""These hold evidence too. In an older schema that lacks them, they are read as empty."""
 
 
 def lacking_columns(connection: Any) -> dict[str, list[Any]]:

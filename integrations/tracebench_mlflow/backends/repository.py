@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -66,7 +67,13 @@ def open_repository(uri: str, tracking_uri: str) -> Objects:
         )
     registry = import_extra("mlflow.store.artifact.artifact_repository_registry", "mlflow", f"reading {uri}")
     with asking(uri, workspace):
-        repository = registry.get_artifact_repository(uri, tracking_uri=tracking_uri)
+        if "tracking_uri" in signature(registry.get_artifact_repository).parameters:
+            repository = registry.get_artifact_repository(uri, tracking_uri=tracking_uri)
+        elif uri.startswith("mlflow-artifacts:"):  # MLflow 3.1 would ask the process's own tracking server.
+            address = registry.MlflowArtifactsRepository.resolve_uri(uri, tracking_uri)
+            repository = registry.get_artifact_repository(address)
+        else:
+            repository = registry.get_artifact_repository(uri)
     return RepositoryObjects(repository, uri, workspace)
 
 

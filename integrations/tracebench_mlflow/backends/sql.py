@@ -30,12 +30,20 @@ def model_inputs(store: Any, run_ids: Sequence[str]) -> dict[str, tuple[str, ...
     return found
 
 
+def _has_links(store: Any) -> bool:
+    """MLflow 3.1 cannot link a trace to a run, and has no table for that."""
+    return hasattr(store, "link_traces_to_run")
+
+
 def traced(store: Any, run_ids: Sequence[str]) -> set[str]:
     """Return the runs that have traces, whether made in the run or linked to it."""
-    statements = (
-        "SELECT DISTINCT m.value FROM trace_request_metadata m WHERE m.key = 'mlflow.sourceRun' AND m.value IN :ids",
-        "SELECT DISTINCT destination_id FROM entity_associations WHERE destination_id IN :ids",
-    )
+    statements = [
+        "SELECT DISTINCT m.value FROM trace_request_metadata m WHERE m.key = 'mlflow.sourceRun' AND m.value IN :ids"
+    ]
+    if _has_links(store):
+        statements.append(
+            "SELECT DISTINCT destination_id FROM entity_associations WHERE destination_id IN :ids"
+        )
     return {run_id for statement in statements for [run_id] in _rows(store, statement, run_ids)}
 
 
@@ -94,7 +102,7 @@ def links(store: Any, experiment: str) -> Iterator[tuple[str, str]]:
         "JOIN trace_info t ON t.request_id = a.source_id JOIN runs r ON r.run_uuid = a.destination_id "
         "WHERE t.experiment_id = :experiment ORDER BY a.created_time"
     )
-    return _rows(store, statement, experiment=int(experiment))
+    return _rows(store, statement, experiment=int(experiment)) if _has_links(store) else iter(())
 
 
 def spans(store: Any, trace_ids: Sequence[str]) -> Iterator[tuple[str, str]]:

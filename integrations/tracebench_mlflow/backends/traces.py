@@ -169,6 +169,8 @@ class DatabaseTraces(StoreTraces):
 
 
 def _trace(info: Any) -> Trace:
+    if hasattr(info, "to_v3"):  # The stores of MLflow 3.1 give the older form.
+        info = info.to_v3()
     return Trace(
         id=info.trace_id,
         experiment=str(info.experiment_id),

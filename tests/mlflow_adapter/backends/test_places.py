@@ -103,7 +103,7 @@ NEWER = "UPDATE alembic_version SET version_num = 'ffffffffffff'"
 @pytest.mark.parametrize(
     ("changes", "phrases"),
     [
-        ([OLDER, "DROP TABLE spans"], ["older schema 4465047574b1", "table spans differs"]),
+        ([OLDER, "DROP TABLE trace_tags"], ["older schema 4465047574b1", "table trace_tags differs"]),
         ([NEWER, "ALTER TABLE runs RENAME end_time TO ended"], ["newer or unknown", "table runs differs"]),
         (["DROP TABLE spans"], ["lacks its table spans"]),
         (["DROP TABLE alembic_version"], ["not an MLflow database"]),

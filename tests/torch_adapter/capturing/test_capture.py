@@ -157,11 +157,20 @@ def test_lengths_and_defaults_mean_what_they_meant(cli, options):
 
 def test_the_effective_config_is_kept_and_not_the_models_own():
     model = models.gpt2()
+    own = model.generation_config.to_dict()
     captured(model, generating(**SAMPLED))
-    assert model.generation_config.top_k is None
+    assert model.generation_config.to_dict() == own
     ours = model_file(b"torch-call/v1")["generation"]
     theirs = model._prepare_generation_config(None, **SAMPLED)[0].to_dict()
     assert ours["top_k"] == 50 and all(theirs[name] == value for name, value in ours.items())
+
+
+@pytest.mark.parametrize("given", [None, {"max_new_tokens": 5, "top_p": 1.0}, {"max_length": 9, "top_k": 3}])
+def test_a_given_config_is_merged_with_the_models_own_as_the_library_does(cli, given):
+    model = models.gpt2()
+    model.generation_config.update(do_sample=True, top_k=None, top_p=0.5, temperature=3.0)
+    options = {"generation_config": transformers.GenerationConfig(do_sample=True, **given)} if given else {}
+    assert_exact(cli, captured(model, generating(**options)))
 
 
 def test_right_padding_is_replayed(cli):

@@ -323,9 +323,11 @@ def test_a_bad_option_is_named(cli, flag, value):
 
 def test_tf32_and_the_other_switches_are_restored_and_then_put_back():
     before = torch_runtime.describe(model := torch.nn.Linear(1, 1))
+    has_split_k = hasattr(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction_split_k")
     changed = {
         "cuda.matmul.fp32_precision": "tf32",
-        "fp16_reduction": [False, False],
+        "mkldnn.matmul.fp32_precision": "bf16",
+        "fp16_reduction": [False, not has_split_k],
         "flash_sdp": False,
         "deterministic": 1,
         "threads": 3,

@@ -1,6 +1,7 @@
 """An MLflow run, as core sees it."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,6 +18,7 @@ from tracebench.adapter import (
     RunEvidence,
     RunIdentity,
     TrackedRun,
+    Unreachable,
 )
 from tracebench.adapter.evidence import Findings, Names, Users
 from tracebench_mlflow.backends.connect import address_of, connect
@@ -163,8 +165,9 @@ def open_target(backend: ListingBackend, target: Target) -> MlflowRun:
         raise BadInput(f"'{run_id}' starts the ids of several runs: {', '.join(matches[:3])}")
     run = backend.run(matches[0]) if matches else None
     if run is None:
-        if target.run and len(run_id) == 32 and backend.all_traces.one(run_id):
-            return _open_trace(backend, run_id)  # MLflow 3.1 gives traces ids like those of runs.
+        with suppress(Unreachable):  # MLflow 3.1 gives traces ids like those of runs.
+            if target.run and len(run_id) == 32 and backend.all_traces.one(run_id):
+                return _open_trace(backend, run_id)
         raise NoSuchRun(f"there is no run '{run_id}' in {backend.address}")
     return MlflowRun(backend, run, model_uri)
 

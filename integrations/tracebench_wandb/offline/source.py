@@ -13,6 +13,8 @@ from tracebench_wandb.offline.log import NO_TTL, Log, LoggedArtifact
 
 _ON_SERVER = Evidence(State.UNKNOWN, "it is on the server, which a run's folder cannot show")
 
+_DIGEST_ALGORITHM_FIELD = 20
+
 
 def _staged(entry: Any) -> BinaryIO:
     dependencies.saw_path(entry.local_path)
@@ -43,17 +45,28 @@ def _fault(entry: Any, algorithm: str) -> Evidence | None:
     return None
 
 
+def _digest_algorithm(record: Any) -> str:
+    """An older SDK does not know this field, and may still be reading a folder that a newer one wrote."""
+    if hasattr(record, "digest_algorithm"):
+        return str(record.digest_algorithm)
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    found = (each.data for each in UnknownFieldSet(record) if each.field_number == _DIGEST_ALGORITHM_FIELD)
+    return str(next(found, b"").decode(errors="replace"))
+
+
 def _logged(logged: LoggedArtifact) -> Artifact:
     record, ttl = logged.artifact, logged.artifact.ttl_duration_seconds
+    algorithm = _digest_algorithm(record)
     files = [
         File(
             entry.path,
             entry.size,
             entry.ref or None,
             any(item.key == "versionID" for item in entry.extra),
-            partial(_open_staged, entry, record.digest_algorithm),
+            partial(_open_staged, entry, algorithm),
             partial(_part, entry),
-            partial(_fault, entry, record.digest_algorithm),
+            partial(_fault, entry, algorithm),
         )
         for entry in record.manifest.contents
     ]

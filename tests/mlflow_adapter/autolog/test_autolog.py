@@ -183,7 +183,8 @@ def test_prompts_seeds_and_traces_become_evidence_and_a_hosted_model_is_not_repl
         "preserved",
     ]
     [dossier] = cli.json("show", run)["decisions"]
-    assert [part["text"] for part in dossier["components"]["prompt"]] == ["Answer: {{question}}"]
+    loads = 2 if lab.mlflow.__version__.startswith("3.1.") else 1  # It loads a prompt again to link it.
+    assert [part["text"] for part in dossier["components"]["prompt"]] == ["Answer: {{question}}"] * loads
     assert "reconstructed, not re-executed" in cli("replay", run).out
 
 

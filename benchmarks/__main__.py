@@ -15,6 +15,7 @@ GROUPS = (
     "fleet",
     "traces",
     "subjects",
+    "environments",
 )
 HEADER = ("Work", "TraceBench", "Peak memory", "Peer", "Peer's time", "Ratio", "Target")
 

@@ -47,33 +47,26 @@ def wheel(folder, name, version, files, requires=(), unlisted=()):
 RATES = {"rates/__init__.py": "RATE = 2\n", "rates-1.0.data/data/share/rates.txt": "about"}
 
 
-def install(*names):
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--no-index",
-        "--find-links",
-        "wheels",
-        "--prefix",
-        "env",
-    ]
-    subprocess.run([*command, *names], check=True, capture_output=True)
+def install(*names, installer="uv"):
+    flags = ["install", "-q", "--no-index", "--find-links", "wheels", "--prefix", "env", *names]
+    command = ["pip", *flags] if installer == "pip" else ["uv", "pip", *flags, "--no-cache"]
+    subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True)
     return str(next(Path("env").glob("lib/*/site-packages")).absolute())
 
 
 @pytest.fixture
-def wanted():
-    """One package, which pip installed and uv must find again."""
+def wanted(request):
+    """One installed package, which uv must find again."""
     wheel("wheels", "rates", "1.0", RATES)
     os.environ.update(UV_FIND_LINKS="wheels", UV_NO_INDEX="1", UV_NO_CACHE="1")
-    found = distributions.found_in([install("rates")])["rates"].description
+    found = distributions.found_in([install("rates", installer=getattr(request, "param", "uv"))])[
+        "rates"
+    ].description
     runtime = Runtime.model_validate({**describe_runtime(), "used": {"rates": found}})
     return Wanted(runtime, dict(runtime.used))
 
 
+@pytest.mark.parametrize("wanted", ["pip"], indirect=True)
 def test_only_the_recorded_wheel_is_installed_and_it_is_cached(wanted):
     for files, unlisted in (
         ({**RATES, "rates/__init__.py": "RATE = 3\n"}, ()),
@@ -96,6 +89,7 @@ def test_what_cannot_be_had_is_named(wanted):
     wanted.packages["absent-one"] = Package(version="1", files_sha256="0" * 64)
     with pytest.raises(Unreachable, match="cannot be had.*absent-one"):
         rebuilding.rebuild(wanted)
+    os.environ.update(PYENV_ROOT="none", PATH=str(Path(sys.executable).parent))
     for field, value in {"python": "CPython 3.99.1", "system": "Plan9 mips"}.items():
         with pytest.raises(Unreachable, match=value):
             rebuilding.rebuild(Wanted(wanted.runtime.model_copy(update={field: value})))
@@ -108,6 +102,16 @@ def test_a_package_with_no_hash_comes_only_from_a_place_that_the_user_names(want
         del os.environ[name]
     with pytest.raises(BadInput, match="no hash of rates.*UV_DEFAULT_INDEX"):
         rebuilding.rebuild(wanted)
+
+
+def test_a_released_record_gets_what_its_model_needs_at_the_listed_versions(wanted):
+    wheel("wheels", "rates", "2.0", RATES), wheel("wheels", "unlisted", "3.0", {"unlisted.py": ""})
+    wheel("wheels", "pricing", "1.0", {"pricing.py": ""}, ["rates", "unlisted"])
+    listed = {"pricing": "1.0", "rates": "1.0", "unrelated": "9", "tracebench": "0.1.0"}
+    old = wanted.runtime.model_copy(update={"used": None, "packages": listed})
+    built = rebuilding.rebuild(Wanted(old, libraries={"pricing"}))
+    found = {name: each.version for name, each in distributions.found_in([str(built.packages)]).items()}
+    assert found == {"pricing": "1.0", "rates": "1.0", "unlisted": "3.0"} and "no hashes" in built.notes[-1]
 
 
 def test_a_lock_file_has_the_recorded_versions_and_uv_installs_it(wanted):

@@ -18,11 +18,11 @@ SMOKE = (
     "tests/capture/test_trackers.py::test_a_wandb_run_made_with_create_new_gets_the_rows_and_two_at_once_get_a_gap",
     "tests/corpus/test_corpus.py::test_a_job_passes_the_five_checks[loaded_pipeline-mlflow]",
 )
-SMOKE_ALSO = {
+ALSO = {
     "oldest": (
         "tests/mlflow_adapter/backends/test_every_store.py::test_a_whole_run_is_read_and_left_as_it_was[server]",
     ),
-    "newest": (),
+    "newest": ("tests/matrix/years_later.py",),
 }
 FULL = (
     "tests/corpus",
@@ -81,10 +81,18 @@ def check(stack: Stack, is_smoke: bool) -> str | None:
     try:
         stack.build()
         if is_smoke:
-            pytest(stack, *SMOKE, *SMOKE_ALSO[stack.name])
+            pytest(stack, *SMOKE, *ALSO[stack.name])
         else:
             stack.add(*NEEDS[stack.name])
-            pytest(stack, *FULL, "-m", MARKS[stack.name], "-k", f"not ({' or '.join(LEFT_OUT[stack.name])})")
+            pytest(
+                stack,
+                *FULL,
+                *ALSO[stack.name],
+                "-m",
+                MARKS[stack.name],
+                "-k",
+                f"not ({' or '.join(LEFT_OUT[stack.name])})",
+            )
     except Failed as error:
         return f"error: the {stack.name} stack: {error}"
     return None

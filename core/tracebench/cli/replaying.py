@@ -189,8 +189,9 @@ def replay(
         names = list(dict.fromkeys(each.location.run for each, _ in runs))
         again = None
         if verdict.verdict not in PASSING and not chosen.rebuilt and may_be_the_packages(results):
-            given = {"--subject": subject, "--decision": decision}
-            flags = (each for pair in given.items() if pair[1] for each in pair)
+            given = {"--subject": subject, "--decision": decision, "--tracking-uri": tracking_uri}
+            pairs = [*given.items(), ("--config", config), *(("--key", each) for each in key or ())]
+            flags = (str(each) for pair in pairs if pair[1] for each in pair)
             again = shlex.join(
                 filter(None, ["tracebench", "replay", target, *flags, "--env", "recorded", "--trust-code"])
             )

@@ -168,7 +168,7 @@ def _require_match(folder: Path, recorded: Mapping[str, Package], is_whole: bool
             )
         )
 
-    names = sorted({*found, *(recorded if is_whole else ())})
+    names = sorted(found.keys() | recorded.keys() if is_whole else found.keys() & recorded.keys())
     if wrong := [
         name for name, is_wrong in zip(names, parallel_map(differs, names, 4), strict=True) if is_wrong
     ]:

@@ -242,9 +242,12 @@ def blocker(error: BaseException, recorded: dict[str, Any], used: set[str]) -> N
             return NotReplayable(
                 Reason.OTHER_RUNTIME, f"{raised}; the recorded {absent} is not installed here", private
             )
-        return NotReplayable(Reason.UNSEALED_CODE, f"it needs the module {error.name}, which was not sealed")
+        raised = f"it needs the module {error.name}"
+    # Also for a missing module: another version of a package may have moved it.
     if differences := package_differences(recorded, used):
         return NotReplayable(Reason.OTHER_RUNTIME, "; ".join([raised, *differences]), private)
+    if isinstance(error, ModuleNotFoundError):
+        return NotReplayable(Reason.UNSEALED_CODE, f"{raised}, which was not sealed")
     return NotReplayable(Reason.RAISED, raised, private)
 
 

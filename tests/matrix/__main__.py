@@ -50,7 +50,7 @@ _FOR_JOBS = (
     "onnxruntime",
 )
 NEEDS = {"oldest": _FOR_JOBS, "newest": (*_FOR_JOBS, "sentence-transformers>=6")}
-_OTHER_SERVERS = ("postgres", "bucket", "s3")
+_OTHER_SERVERS = ("postgres", "bucket", "s3", "shared_store")
 LEFT_OUT = {
     "oldest": (
         *_OTHER_SERVERS,
@@ -62,6 +62,8 @@ LEFT_OUT = {
         "overflows_the_export_queue",
         "(no_spans_is_still_a_decision and sqlite)",
         "pickles_need_trust",
+        # It names a deleted trace by its id, which in MLflow 3.1 looks like a run's.
+        "outlive_their_tracker",
     ),
     "newest": _OTHER_SERVERS,
 }

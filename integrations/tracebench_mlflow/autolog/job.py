@@ -25,7 +25,12 @@ class MlflowJob(JobRun):
         return job_run(self._uri, self._id)
 
     def flush(self) -> None:
-        sys.modules["mlflow"].flush_trace_async_logging()
+        """MLflow 3.1 logs an error if it is asked to flush and has no queue."""
+        mlflow = sys.modules["mlflow"]
+        if not mlflow.__version__.startswith("3.1.") or hasattr(
+            sys.modules["mlflow.tracing.provider"]._get_trace_exporter(), "_async_queue"
+        ):
+            mlflow.flush_trace_async_logging()
 
     def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:
         by_uri = {uri: pin.findings() for pin in pins for uri in pin.uris}

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -118,7 +119,9 @@ class LiveRun(InFolders):
         if not file.exists():
             return
         if self._is_uploaded(file.relative_to(own_files(self._place.folder).root).as_posix()):
-            _by_sdk(partial(self._run.save, file, self._place.folder / "files", "now", glob=False))
+            save = partial(self._run.save, file, self._place.folder / "files", "now")
+            has_flag = "glob" in signature(self._run.save).parameters  # SDK 0.28 has none.
+            _by_sdk(partial(save, glob=False) if has_flag else save)
 
     def _is_uploaded(self, key: str) -> bool:
         top = key.partition("/")[0]

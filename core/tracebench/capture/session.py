@@ -105,8 +105,9 @@ class Session:
         self._settings, self._trackers = load_settings(), tuple(hooks)
         atexit.register(self._exiting)
         self._workers.announce()
-        self._hooks = {name: each for name, each in hooks.items() if self._is_supported(each)}
-        for each in self._hooks.values():
+        supported = {name: each for name, each in hooks.items() if self._is_supported(each)}
+        self._hooks = supported
+        for each in supported.values():
             each.install(self)
         self.steps.watch_start_up()
         seeders = {name: library.SEEDER for name, library in tensor_libraries().items()}

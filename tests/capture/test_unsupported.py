@@ -141,6 +141,17 @@ def test_a_wandb_of_another_version_is_left_alone_and_the_decisions_stay_local(
     assert_gap_beside(cli, place.split()[-1], 2)
 
 
+def test_the_callback_under_another_wandb_warns_once_and_records_nothing(wandb, claim_version, caplog):
+    from tests.support import models
+    from tests.wandb_adapter.autolog.test_callback import trainer_for
+
+    trainer = trainer_for(models.classifier(), report_to="none")
+    claim_version("wandb", "0.34.0")
+    assert len(trainer.predict(trainer.eval_dataset).predictions) == 6
+    [warning] = warnings_in(caplog)
+    assert "wandb 0.34.0 is installed" in warning and not (home() / "store").exists()
+
+
 def test_a_tracker_that_the_job_never_imports_may_have_any_version(
     watched, claim_version, cli, caplog, monkeypatch
 ):

@@ -13,12 +13,13 @@ import torch
 import wandb
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
-from tracebench.adapter import BadInput, Component, counted, without_secrets
+from tracebench.adapter import BadInput, Component, counted, require_versions, without_secrets
 from tracebench.adapter.capture import CallWriter, RunWriter, current_session, is_inside_call
 from tracebench_torch.calls import Method
 from tracebench_torch.capturing.watcher import Watcher, base_of, can_generate, is_being_traced, tapped
 from tracebench_wandb.autolog.hooks import live_run, watch_run
 from tracebench_wandb.autolog.ranks import rank_and_size, ranks
+from tracebench_wandb.supported import WANDB
 
 _EVALUATING = ("evaluate", "predict", "evaluation_loop", "prediction_step")
 _TRAINING = ("train", "_inner_training_loop")
@@ -159,6 +160,7 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
         return self._watcher
 
     def _writer(self, is_batch: bool) -> RunWriter | None:
+        require_versions(WANDB)
         rank, size = rank_and_size()
         if rank:
             return ranks.follow(rank)

@@ -16,11 +16,11 @@ SMOKE = (
     "tests/mlflow_adapter/backends/test_every_store.py::test_a_whole_run_is_read_and_left_as_it_was[sqlite]",
     "tests/mlflow_adapter/autolog/test_autolog.py::test_prompts_seeds_and_traces_become_evidence_and_a_hosted_model_is_not_replayable",
     "tests/capture/test_trackers.py::test_a_wandb_run_made_with_create_new_gets_the_rows_and_two_at_once_get_a_gap",
-    "tests/corpus/test_corpus.py::test_a_job_passes_the_five_checks[loaded_pipeline-mlflow]",
 )
 ALSO = {
     "oldest": (
         "tests/mlflow_adapter/backends/test_every_store.py::test_a_whole_run_is_read_and_left_as_it_was[server]",
+        "tests/corpus/test_corpus.py::test_a_job_passes_the_five_checks[loaded_pipeline-mlflow]",
     ),
     "newest": ("tests/matrix/years_later.py",),
 }
@@ -64,6 +64,10 @@ LEFT_OUT = {
         "pickles_need_trust",
         # It names a deleted trace by its id, which in MLflow 3.1 looks like a run's.
         "outlive_their_tracker",
+        # Its GPT-2 was recorded under transformers 5, and 4 needs a tensor that 5 no longer has.
+        "capsule_of_version_1",
+        # torch 2.4 cannot put transformers' output classes into one graph.
+        "compiles_whole",
     ),
     "newest": _OTHER_SERVERS,
 }

@@ -23,7 +23,6 @@ tracebench.autolog()
 for model in models:
     model.predict_proba(rows[:5])
 """
-FROZEN = ROOT / "tests/frozen"
 
 
 @pytest.fixture(scope="module")

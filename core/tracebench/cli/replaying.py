@@ -61,7 +61,8 @@ def progress_bar(title: str, resumes: bool = True) -> Iterator[Callable[[int | N
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    console = Console(stderr=True)
+    # An older rich prints an empty line even for a disabled bar.
+    console = Console(stderr=True, quiet=not sys.stderr.isatty())
     with Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not sys.stderr.isatty()
     ) as bar:

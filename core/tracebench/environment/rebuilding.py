@@ -17,7 +17,7 @@ import msgspec
 
 from tracebench.environment import uv
 from tracebench.environment.comparing import library_of
-from tracebench.environment.distributions import OWN, files_digest, found_in, with_requirements
+from tracebench.environment.distributions import OWN, files_digest, found_in, installed
 from tracebench.environment.recorded import Package, Wanted
 from tracebench.errors import BadInput, Damaged, Unreachable
 from tracebench.parallel import parallel_map
@@ -61,7 +61,7 @@ def rebuild(wanted: Wanted) -> Environment:
         python.name,
         {name: each.model_dump() for name, each in fetched.items()},
         {name: digest for name, (_, digest) in wanted.held.items()},
-        sorted(wanted.libraries),
+        [] if runtime.used is not None else [uv.OWN_PYTHON.name, *sorted(wanted.libraries)],
     ]
     folder = home() / "environments" / blobs.digest_of(strict_json.canonical(state))[:32]
     if not folder.is_dir():
@@ -88,8 +88,10 @@ def _build(
         try:
             if wanted.runtime.used is None:
                 # Only what its models need, and what that requires. All that was installed may be gigabytes.
-                needed = set(map(library_of, {*wanted.libraries, *with_requirements([OWN])}))
-                names = [name for name in fetched if library_of(name) in needed or not wanted.libraries]
+                needed = set(map(library_of, wanted.libraries))
+                names = [name for name in fetched if library_of(name) in needed or not needed]
+                if python.name.rpartition(".")[0] != uv.OWN_PYTHON.name.rpartition(".")[0]:
+                    names += [each.name for each in installed()[OWN].requires("")]  # Ours are built for ours.
                 uv.run(*install, "--constraint", "pins.txt", *names, pins=_pins(fetched))
             elif fetched:
                 uv.run(*install, "--no-deps", "--requirement", "pins.txt", pins=_pins(fetched))

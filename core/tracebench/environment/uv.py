@@ -37,6 +37,11 @@ class Python(NamedTuple):
     """As a runtime has it, such as `CPython 3.11.7`."""
 
 
+OWN_PYTHON = Python(
+    sys.executable, sys.base_prefix, f"{platform.python_implementation()} {platform.python_version()}"
+)
+
+
 def _variables() -> dict[str, str]:
     """pip's settings apply where uv has none. pyenv's shims run only the chosen Python, so its own folders are searched."""
     variables = dict(os.environ)
@@ -89,11 +94,8 @@ def sources(must_be_named: bool) -> list[str] | None:
 
 def find_python(recorded: str) -> Python:
     """The recorded Python, or else one of the same minor version."""
-    own = Python(
-        sys.executable, sys.base_prefix, f"{platform.python_implementation()} {platform.python_version()}"
-    )
-    if own.name == recorded:
-        return own
+    if OWN_PYTHON.name == recorded:
+        return OWN_PYTHON
     implementation, version = recorded.lower().split()
     for wanted in (version, minor := version.rpartition(".")[0]):
         with suppress(Unreachable, OSError, ValueError, subprocess.SubprocessError):
@@ -103,8 +105,8 @@ def find_python(recorded: str) -> Python:
                     subprocess.run([found, "-I", "-c", _ABOUT], capture_output=True, check=True).stdout
                 )
             )
-    if own.name.lower().startswith(f"{implementation} {minor}."):
-        return own
+    if OWN_PYTHON.name.lower().startswith(f"{implementation} {minor}."):
+        return OWN_PYTHON
     raise Unreachable(
         f"the recorded Python, {recorded}, is not on this machine: `uv python install {version}` gets it"
     )

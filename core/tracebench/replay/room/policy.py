@@ -68,6 +68,8 @@ class Policy(NamedTuple):
             is_code = path.endswith((".py", ".pyc")) or ".so" in os.path.basename(path)
             is_harmless = (
                 is_code
+                or named
+                == "/tmp"  # LLVM's OpenMP, which conda's torch uses, opens it to see that it is there.
                 or os.path.basename(named) in _LOOKED_FOR
                 or os.path.dirname(named) == "/etc"
                 or is_below(named, _PROBED + _SYSTEM_SETTINGS)

@@ -21,6 +21,7 @@ from tracebench.replay.room.channel import receive, send
 from tracebench.replay.room.kernel import Supervisor
 from tracebench.replay.room.paths import Paths
 from tracebench.replay.room.policy import USER, make_policy
+from tracebench.safe_text import shorten
 
 _START = (
     "import json, sys; sys.path[len(sys.path) if sys.flags.no_site else 0 :] = json.loads(sys.argv[1]); "
@@ -65,12 +66,13 @@ class Room:
         self.stopped_by: NotReplayable | None = None
         """The blocker of its last job that failed."""
         order = json.dumps([theirs.fileno(), policy, paths.packages, paths.spare])
-        with theirs:
+        said = Path(scratch, "start.txt")
+        with theirs, said.open("wb") as errors:
             self._process = subprocess.Popen(
                 [*paths.command, "-B", "-s", "-P", "-c", _START, json.dumps(paths.first), order],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stderr=errors,
                 cwd=scratch if policy else None,
                 env={
                     **(_clean_environment(scratch) if policy else os.environ),
@@ -88,8 +90,11 @@ class Room:
                 self._supervisor = Supervisor(listener, policy, self._process.pid)
             self.isolation: Isolation = self._reply(self._early)
         except (OSError, EOFError):
+            cause = shorten(said.read_text(errors="replace").strip().rpartition("\n")[2], 300)
             self.close()
-            raise NotReplayable(Reason.OTHER_RUNTIME, "the clean room's worker could not start") from None
+            raise NotReplayable(
+                Reason.OTHER_RUNTIME, "the clean room's worker could not start", cause
+            ) from None
         if options.needs_os and self.isolation != "os":
             self.close()
             raise BadInput("this system cannot confine the job's code, so it is replayed only when you ask")

@@ -4,6 +4,7 @@ A recorded environment's packages are as little trusted as the capsule's own cod
 """
 
 import json
+import os
 import site
 import socket
 import sys
@@ -27,6 +28,7 @@ def main(order: str) -> None:
     from tracebench.replay.room.channel import send
     from tracebench.replay.room.worker import serve
 
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The parent reads only why a start failed.
     report[0] = lambda target: send(parent, {"attempt": target})
     for each in attempts:
         report[0](each)
@@ -35,9 +37,8 @@ def main(order: str) -> None:
 
 
 def _confine(policy: Policy, parent: socket.socket, report: Callable[[str], None]) -> str:
-    with suppress(
-        ImportError, OSError, RuntimeError
-    ):  # No Landlock, no libseccomp, or a sandbox that forbids them.
+    # No Landlock, no libseccomp, or a sandbox that forbids them.
+    with suppress(ImportError, OSError, RuntimeError):
         if sys.platform == "linux":
             from tracebench.replay.room.kernel import confine
 

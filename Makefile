@@ -10,8 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo check quick lint test matrix matrix-smoke bench live gpu
 
 demo: .venv/demo-installed
-	$(BIN)/tracebench demo --output results/demo --plots > /dev/null
-	$(BIN)/python examples/demo.py build/demo
+	$(BIN)/python examples/demo.py
 
 check: lint test
 
@@ -39,6 +38,7 @@ bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(SCALE),--scale $(SCALE))
 
 live: .venv/dev-installed
+	$(BIN)/tracebench demo --output results/demo --plots > /dev/null
 	$(BIN)/python -m benchmarks.live results/live
 
 gpu: .venv/dev-installed
@@ -51,7 +51,7 @@ gpu: .venv/dev-installed
 	$(PYTHON) -m venv .venv
 
 .venv/demo-installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[mlflow,plots,torch]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[demo]'
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg

@@ -1,4 +1,4 @@
-"""`make demo`: makes real MLflow runs in a scratch folder, then runs TraceBench's commands on them."""
+"""The README's story, on real MLflow runs in a scratch folder: `python examples/demo.py [FOLDER]`."""
 
 import os
 import shlex
@@ -28,15 +28,13 @@ def fresh_folder(folder):
     )
 
 
-def example(name, what):
-    """Runs a script, and returns the run ids on its last line."""
-    print(f"\n# {what} (examples/{name})", flush=True)
-    done = subprocess.run([sys.executable, EXAMPLES / name], capture_output=True, text=True)
+def example(script, what):
+    """Runs a script, and returns the last run id that it prints, if any."""
+    print(f"\n# {what}", flush=True)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    *said, ids = done.stdout.splitlines()
-    print("".join(f"{line}\n" for line in said if line.startswith("#")), end="")
-    return [run_id[:8] for run_id in ids.split()]
+    return done.stdout.strip().rpartition(" ")[2][:8]
 
 
 def tracebench(*arguments):
@@ -45,13 +43,20 @@ def tracebench(*arguments):
 
 
 if __name__ == "__main__":
-    fresh_folder(Path(sys.argv[1]).resolve())
-    for run in example("existing_runs.py", "Two runs with nothing of TraceBench in them"):
-        tracebench("audit-run", run)
+    fresh_folder(Path(sys.argv[1] if sys.argv[1:] else "build/demo").resolve())
+    tracebench(
+        "audit-run", example(EXAMPLES / "existing_runs.py", "1. A run with nothing of TraceBench in it")
+    )
 
-    [run] = example("record_decisions.py", "A job that records its decisions, and then loses its model file")
-    tracebench("audit-run", run, "--require", "365")
-    tracebench("show", run, "--subject", "customer-81")
+    shutil.copytree(EXAMPLES / "loan_service", "loan_service")
+    example("loan_service/prepare.py", "2. A loan service, with a model and a database of made-up customers")
+    run = example("loan_service/apply.py", "It decides three applications under tracebench.autolog()")
 
-    [run] = example("capture_generation.py", "A language model, captured while it samples")
-    tracebench("replay", run, "--strict", "--attach")
+    print("\n# 3. Its code, its model and its database are deleted. Why was customer-0017 declined?")
+    shutil.rmtree("loan_service")
+    for name in ("model.ubj", "loans.db"):
+        os.remove(name)
+    tracebench("show", run, "--subject", "customer-0017")
+    tracebench("replay", run, "--trust-code", "--attach")
+    tracebench("show", run, "--subject", "customer-0017", "--output", "customer-0017.html")
+    print(f"\n# Open {Path('customer-0017.html').resolve()}")

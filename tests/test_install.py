@@ -1,6 +1,7 @@
 """What a user installs, away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,9 +55,12 @@ def test_help_loads_no_tracker_and_no_torch():
     assert not modules & {"mlflow", "wandb", "torch", "pandas", "numpy"}
 
 
-def test_the_demo_runs_with_no_model_hub():
-    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
-    printed = call(sys.executable, ROOT / "examples/demo.py", Path.cwd() / "demo", env=offline)
-    for phrase in ("Profile tabular", "Profile llm", "at 365 days) passed", '"decline"', "random weights"):
-        assert phrase in printed
-    assert printed.splitlines()[-1].startswith("exact: 2 of 2")
+def test_the_demo_reaches_a_proved_decision_and_prints_what_the_readme_shows():
+    def plain(text):
+        return re.sub(r"\b[0-9a-f]{8,}\b|\d{4}-\d\d-\d\d( [\d:]+)?", "", " ".join(text.split()))
+
+    printed = call(sys.executable, ROOT / "examples/demo.py")
+    shown = "".join(re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
+    parts = [part for line in shown.splitlines() for part in plain(line).split("…")]
+    assert len(parts) > 20 and [part for part in parts if part.strip() not in plain(printed)] == []
+    assert "Proof: proved" in printed and "R04" in Path("build/demo/customer-0017.html").read_text()

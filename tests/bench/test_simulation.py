@@ -48,7 +48,7 @@ def test_the_checked_in_demo_has_not_drifted(cli):
     fresh = {path.name: path.read_bytes() for path in Path("results/demo").iterdir()}
     for files in (checked_in, fresh):
         files.update({name: data[:4] for name, data in files.items() if name.endswith(".png")})
-    assert fresh == checked_in, "run `make demo`, and commit results/demo"
+    assert fresh == checked_in, "run `make live`, and commit results/demo"
 
 
 def test_the_recount_agrees_on_random_scenarios_with_drift_and_retention(cli, monkeypatch):

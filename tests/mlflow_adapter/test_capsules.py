@@ -193,11 +193,8 @@ def test_seal_backfills_an_old_run_so_that_it_outlives_its_sources(lab, cli, tmp
         and "after the fact" in audit["components"]["model"]["source"]
     )
     shown = cli.json("show", run)["decisions"]
-    assert {
-        each["request"]["value"][-1]
-        for each in shown
-        if each["components"]["random_seed"][0]["text"] == each["request"]["value"][-1]
-    } == {"1", "2"}
+    seeds = {each["request"]["value"]: each["steps"][-1]["settings"]["seed"] for each in shown}
+    assert seeds == {"question-1": 1, "question-2": 2}
     assert not files_holding(home(), b"hunter2")
 
 

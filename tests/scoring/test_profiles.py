@@ -30,7 +30,7 @@ def test_what_was_found_is_scored_and_the_rest_is_waived_unknown_or_missing():
         Component.SEED: (Evidence(State.MISSING, "known to be missing", fix="log it"),),
         Component.BATCH: (Evidence(State.MISSING, "empty cell"),),
     }
-    blind = dict.fromkeys((Component.SEED, Component.CONFIG), "403")
+    blind = dict.fromkeys((Component.SEED, Component.CONFIG), Evidence(State.UNKNOWN, "403"))
     whole = complete(needs, choose("tabular", (), ()), blind)
     assert {part: whole[part] for part in needs} == needs
     assert [whole[part][0].state for part in (Component.INDEX, Component.CONFIG, Component.MODEL)] == [

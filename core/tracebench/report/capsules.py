@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tracebench.capsule.format.entry import WITH_VALUE
 from tracebench.capsule.read.proof import Proof
 from tracebench.capsule.read.verifying import ProblemReport, Verification
+from tracebench.report.steps import gist
 from tracebench.safe_text import counted, shorten
 
 if TYPE_CHECKING:  # `verify` would otherwise spend a tenth of its time loading these.
@@ -81,7 +82,7 @@ def _payload(payload: PayloadReport) -> str:
 
 def _step(step: StepReport) -> str:
     asked, got = (
-        shorten(json.dumps(each, ensure_ascii=False), _STEP_TEXT)
+        shorten(json.dumps(gist(step, each), ensure_ascii=False), _STEP_TEXT)
         for each in (step.request, step.error or step.output)
     )
     what = f"{step.kind} {shorten(' '.join(step.name.split()), _STEP_TEXT)}" + (

@@ -12,6 +12,7 @@ from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.dossier import Dossier, Dossiers, Names, PayloadReport, StepReport
 from tracebench.evidence.record import Component, State
 from tracebench.report.page import templates
+from tracebench.report.steps import gist
 from tracebench.safe_text import shorten
 
 _FOLDED_FROM, _CUT_AT, _DEEPEST, _MOST_COLUMNS = 700, 200_000, 6, 8
@@ -153,11 +154,6 @@ def _brief(value: Any) -> str:
     return ", ".join(map(_brief, value[:6])) if isinstance(value, list) and value else _text(value)
 
 
-def without_headers(step: StepReport, value: Any) -> Any:
-    is_exchange = step.kind == "http" and isinstance(value, dict)
-    return {name: each for name, each in value.items() if name != "headers"} if is_exchange else value
-
-
 def brief_request(dossier: Dossier) -> str:
     if dossier.request.form not in WITH_VALUE:
         return caveat(dossier.request) or ""
@@ -234,7 +230,7 @@ def dossiers_html(result: Dossiers, query: Query) -> str:
         answered,
         brief_answer,
         brief_request,
-        without_headers,
+        gist,
         caveat,
         conversations,
         moment,

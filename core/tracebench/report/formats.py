@@ -39,7 +39,9 @@ def user_cells(report: TrainingReport) -> list[list[str]]:
 def proof_advice(audit: Audit) -> str | None:
     if audit.training:
         return "To keep the decisions that its model makes, call tracebench.autolog() in the jobs that use it"
-    return f"For proof: {audit.proof.next}" if audit.proof and audit.proof.next else None
+    advice, line = audit.proof and audit.proof.next, "tracebench.autolog()"
+    is_among_fixes = advice and line in advice and any(line in each.fix for each in audit.fixes)
+    return f"For proof: {advice}" if advice and not is_among_fixes else None
 
 
 def gate_sentence(gate: GateReport) -> str:

@@ -6,6 +6,7 @@ from tracebench.capsule.format.objects import Codec, codecs
 from tracebench.capsule.format.steps import Kind
 from tracebench.environment.code import is_own_file
 from tracebench.environment.sources import own_modules
+from tracebench.evidence.sampling import is_unseeded
 from tracebench.safe_text import MASK, is_secret
 from tracebench.steps.callers import Caller, caller
 from tracebench.steps.draws import drawing
@@ -13,6 +14,7 @@ from tracebench.steps.files import model_folders
 from tracebench.steps.functions import as_step
 from tracebench.steps.interface import StepInstrumentor, library_tape, loaded, stepping
 from tracebench.steps.replaying import Unrecorded
+from tracebench.steps.servers import ENDPOINT, Inquiry, is_llama
 from tracebench.steps.tape import (
     Ask,
     Form,

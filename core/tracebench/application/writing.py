@@ -66,7 +66,9 @@ def _as_set(payload: Payload, writer: RunWriter) -> Payload:
     return payload if again[0] in ("full", "partial") else again
 
 
-def _parts(made: Made, pins: tuple[Pin, ...], loaded: tuple[Pin, ...], ingest: Ingest) -> Parts:
+def _parts(
+    made: Made, pins: tuple[Pin, ...], loaded: tuple[Pin, ...], writer: RunWriter, ingest: Ingest
+) -> Parts:
     if made.moment is None:
         return _UNSEALED
     parts = dict(made.moment.sealed.parts)
@@ -76,7 +78,7 @@ def _parts(made: Made, pins: tuple[Pin, ...], loaded: tuple[Pin, ...], ingest: I
         names = {uri: pin.part.tree for pin in loaded for uri in pin.uris}
         part = held(ingest, "what each name gave when it was loaded", {LOADED: json.dumps(names).encode()})
         parts[Component.CONFIG] = (part, *parts[Component.CONFIG])
-    return trails.with_steps(parts, made.tape)
+    return trails.with_steps(parts, made.tape, writer, ingest)
 
 
 def write(session: Session, recorder: RunWriter | None, made: Made) -> None:
@@ -104,7 +106,7 @@ def write(session: Session, recorder: RunWriter | None, made: Made) -> None:
         blockers = [*moment.sealed.blockers, *moment.blockers] if moment else []
         blockers += trails.blockers_of(tape)
         shape = moment and moment.sealed, pins, loaded, trails.shape_of(tape)
-        context = calls.context(APPLICATION, shape, partial(_parts, made, pins, loaded), blockers[:5])
+        context = calls.context(APPLICATION, shape, partial(_parts, made, pins, loaded, writer), blockers[:5])
         origin, others = origins(list(tape.traces))
         subject, batch = as_subject(tuple(tape.subjects)), Batch(os.urandom(16).hex(), 1)
         detail = within_limit(b"b" + steps.encode(trail))

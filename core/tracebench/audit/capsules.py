@@ -49,6 +49,9 @@ _NOT_KEPT = {
     "digest": ("only its digest is held", 'tracebench.record(payloads="full")'),
     "none": ("the recorder could not keep it", None),
 }
+_BIND_WEIGHTS = (
+    '[names.model] artifacts = ["model.gguf"]  # in tracebench.toml: the file that the server loads'
+)
 _REPAIR = "tracebench seal RUN  # on the machine that recorded it"
 _SPANS_GONE = Evidence(
     State.LOST,
@@ -262,7 +265,7 @@ class Counter:
         ):
             return replace(evidence, fix=f"remove this cause, and run the job again: {part.source}")
         if not part.tree:
-            return evidence
+            return replace(evidence, fix=_BIND_WEIGHTS) if part.served else evidence
         try:
             storage = segment.storage()
         except TraceBenchError as error:
@@ -285,7 +288,8 @@ class Counter:
     ) -> Needs:
         record, needs = entry.record, {}
         held = self._sealed(segment, State.PRESERVED, "in the ledger")
-        if record.seed is not None:
+        seeds = segment.manifest.contexts[record.context].components.get(Component.SEED, ())
+        if record.seed is not None and all(each.state is not State.MISSING for each in seeds):
             needs[Component.SEED] = (held,)
         if record.batch:
             partner = replace(_ERASED, source="a member of its batch was erased")

@@ -172,9 +172,11 @@ class CallWriter:
 def _joined(component: Component, declared: Context, captured: tuple[Part, ...]) -> tuple[Part, ...]:
     """Combine declared and captured parts.
 
-    A declared model is dropped, since the one in memory is what ran.
+    A declared model is dropped, since the one in memory is what ran. The job's own runtime stays last, where a replay
+    looks for it.
     """
-    parts = (*(() if component is Component.MODEL else declared.components.get(component, ())), *captured)
+    own = () if component is Component.MODEL else declared.components.get(component, ())
+    parts = (*captured, *own) if component is Component.RUNTIME else (*own, *captured)
     return tuple(each for each in parts if each.state is not State.NOT_APPLICABLE) or parts[:1]
 
 

@@ -121,7 +121,7 @@ class Prediction:
                     else {}
                 ),
             }
-            return trails.with_steps(parts, tape) if tape and has_steps else parts
+            return trails.with_steps(parts, tape, writer.run, ingest) if tape and has_steps else parts
 
         has_steps = bool(tape and (tape.gaps or any(each.use != "optional" for each in tape.steps)))
         blockers = [

@@ -1,12 +1,16 @@
-"""What a recorded tape adds to a decision's context: its hosted models, its gaps, and what stands for an index."""
+"""What a recorded tape adds to a decision's context: the models that answered it, its gaps, and what stands for an index."""
 
 from collections.abc import Hashable
 
 from tracebench.capsule.format.manifest import Part
+from tracebench.capsule.write.writer import RunWriter
+from tracebench.capture import weights
 from tracebench.capture.calls import Parts
 from tracebench.evidence import values
 from tracebench.evidence.record import Component, State
+from tracebench.evidence.sampling import UNSEEDED
 from tracebench.steps.recording import RecordingTape
+from tracebench.store.ingest import Ingest
 
 _NONE_READ = Part(state=State.NOT_APPLICABLE, source="all that it read is sealed, or is in its steps")
 _NO_INDEX = "the index itself was not kept, so nothing else can be looked up in it"
@@ -19,18 +23,23 @@ def blockers_of(tape: RecordingTape) -> list[str]:
 
 def shape_of(tape: RecordingTape) -> Hashable:
     """A value that is the same for tapes that add the same parts."""
-    return *tape.hosted_models, *tape.gaps, tape.has_retrieval
+    return *tape.remote_models, *tape.gaps, tape.has_retrieval, tape.is_unseeded
 
 
-def with_steps(parts: Parts, tape: RecordingTape) -> Parts:
+def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ingest) -> Parts:
     """The parts of a decision's context, with what its steps show. The last part of its config must hold files."""
     tree = parts[Component.CONFIG][-1].tree
     hosted = [
         Part.naming(
             values.model_name(name, f"{name}, a hosted model; its answers are in the steps", hosted=True)
         )
-        for name in list(tape.hosted_models)[:_MOST_NAMED]
-    ]
+        for name, server in tape.remote_models
+        if not server
+    ][:_MOST_NAMED]
+    served = [(name, server) for name, server in tape.remote_models if server]
+    own_weights = [weights.weights_part(server, name, writer, ingest) for name, server in served]
+    runtimes = tuple(dict.fromkeys(weights.runtime_part(server, ingest) for _, server in served))
+    seed = (Part(state=State.MISSING, source=UNSEEDED), *parts.get(Component.SEED, ()))
     gaps = [
         Part(state=State.MISSING, source=f"not captured: {why}")
         for why, blocks in tape.gaps.items()
@@ -48,8 +57,10 @@ def with_steps(parts: Parts, tape: RecordingTape) -> Parts:
     index = (*parts.get(Component.INDEX, ()), *([passages] if tape.has_retrieval else []))
     return {
         **parts,
-        Component.MODEL: (*hosted, *parts[Component.MODEL]),
+        Component.MODEL: (*hosted, *own_weights, *parts[Component.MODEL]),
+        **({Component.RUNTIME: runtimes} if served else {}),
+        **({Component.SEED: seed} if tape.is_unseeded else {}),
         Component.CONFIG: (*gaps[:_MOST_NAMED], *parts[Component.CONFIG]),
-        Component.PROMPT: parts.get(Component.PROMPT) or (prompt if hosted else _NONE_READ,),
+        Component.PROMPT: parts.get(Component.PROMPT) or (prompt if tape.remote_models else _NONE_READ,),
         Component.INDEX: index or (_NONE_READ,),
     }

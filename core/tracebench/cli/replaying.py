@@ -129,6 +129,12 @@ def replay(
         Env,
         typer.Option(help="With `recorded`, rebuild the recorded environment with uv, and replay in that."),
     ] = Env.CURRENT,
+    server: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="Send the model calls to this OpenAI-compatible server again, and compare."
+        ),
+    ] = None,
     tracking_uri: TrackingUri = None,
     key: KeyFiles = None,
     timestamp_root: options.TimestampRoot = None,
@@ -142,6 +148,7 @@ def replay(
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.format.verdicts import PASSING
     from tracebench.replay import replaying
+    from tracebench.replay.server import ServerReplay
     from tracebench.report.replays import may_be_the_packages, verdict_json, verdict_lines
 
     if decision and sample:
@@ -155,6 +162,7 @@ def replay(
             "--env recorded installs and runs the packages that the capsule names, so it needs --trust-code"
         )
     chosen = chosen._replace(rebuilt=env is Env.RECORDED)
+    asking = None if server is None else ServerReplay(server)
     settings, access = connect(tracking_uri, config, write=attach)
     trust = keys.load_trust(key or (), settings, timestamp_root)
     runs, selection, search = _to_replay(query, target, settings, access, trust)
@@ -167,9 +175,12 @@ def replay(
     contents = replaying.together([each for each, _ in runs])
     if requirements:
         _write_requirements(replaying.requirements(contents, selection), requirements)
-    with progress_bar("Replaying") as advance:
-        results, drawn = replaying.replay(contents, chosen, selection._replace(sample=sample), advance)
-    verdict = replaying.make_verdict(contents, results, drawn)
+    with progress_bar("Replaying", resumes=not asking) as advance:
+        results, drawn = replaying.replay(
+            contents, chosen, selection._replace(sample=sample), advance, asking
+        )
+    asked = asking.summary() if asking else None
+    verdict = replaying.make_verdict(contents, results, drawn, asked)
     if search:  # The others in those runs are other people's.
         verdict = verdict.model_copy(update={"decisions": sum(len(each.matches) for each in search.found)})
     try:
@@ -178,7 +189,7 @@ def replay(
 
             digests = {each.digest for each in own.segments}
             if run and ((mine := [each for each in results if each.capsule in digests]) or not results):
-                signed = replaying.make_verdict(own, mine, None if search or runs[1:] else drawn)
+                signed = replaying.make_verdict(own, mine, None if search or runs[1:] else drawn, asked)
                 proof = attach_replayed(run, signed, as_attached(run, settings), None).proof
                 tell(
                     "attached", f"the signed verdict, on run {run.identity.id}. {proof and proof.sentence()}"
@@ -189,7 +200,7 @@ def replay(
     finally:
         names = list(dict.fromkeys(each.location.run for each, _ in runs))
         again = None
-        if verdict.verdict not in PASSING and not chosen.rebuilt and may_be_the_packages(results):
+        if verdict.verdict not in PASSING and not (chosen.rebuilt or asked) and may_be_the_packages(results):
             given = {"--subject": subject, "--decision": decision, "--tracking-uri": tracking_uri}
             pairs = [*given.items(), ("--config", config), *(("--key", each) for each in key or ())]
             flags = (str(each) for pair in pairs if pair[1] for each in pair)

@@ -200,7 +200,8 @@ class Replay:
         return _filled(run, members, size)
 
     def _folders(self, segment: Segment, context: Context, every_part: bool) -> dict[str, str]:
-        others = {tree: self._unpack(segment, tree) for tree in context.trees() if every_part}
+        needed = (part.tree for _, part in context.parts() if every_part and not part.served)
+        others = {tree: self._unpack(segment, tree) for tree in needed if tree}
         loaded = [(LOADED, str(folder)) for tree, folder in others.items() if LOADED in self._files[tree]]
         trees = {
             component: parts[-1].tree for component, parts in context.components.items() if parts
@@ -224,7 +225,9 @@ class Replay:
 
     def _worker(self, segment: Segment, context: Context, folders: dict[str, str]) -> _Worker:
         parts = (*context.components.get(Component.MODEL, ()), *context.components.get(Component.RUNTIME, ()))
-        held = {part.tree: self._unpack(segment, part.tree) for part in parts if part.tree}
+        held = {
+            part.tree: self._unpack(segment, part.tree) for part in parts if part.tree and not part.served
+        }
         sealed = next((folder for tree, folder in held.items() if code.INDEX in self._files[tree]), None)
         runtime = next(
             (folder / RUNTIME_FILE for folder in held.values() if (folder / RUNTIME_FILE).exists()), None

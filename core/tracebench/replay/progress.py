@@ -30,16 +30,17 @@ class Progress:
     Only a replay with the same capsules, options and runtime resumes from it.
     """
 
-    def __init__(self, contents: Contents, *choices: object) -> None:
+    def __init__(self, contents: Contents, *choices: object, resumes: bool = True) -> None:
+        """A replay whose results depend on more than these `choices` never `resumes`."""
         state = [
             [(each.digest, sorted(each.erased)) for each in contents.segments],
-            choices,
+            choices if resumes else None,
             describe_runtime(),
         ]
         self._file = home() / "replays" / f"v2-{blobs.digest_of(strict_json.canonical(state))[:32]}.jsonl"
         self.seed = secrets.randbits(32)
         self.done: list[Replayed] = []
-        self._outputs_kept = 0
+        self._outputs_kept, self._resumes = 0, resumes
         try:
             lines = self._file.read_text().split("\n")[:-1]
             self.seed = int(lines[0])
@@ -62,6 +63,8 @@ class Progress:
         )
 
     def _write(self, mode: str, lines: list[str]) -> None:
+        if not self._resumes:
+            return
         try:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             with self._file.open(mode) as stream:

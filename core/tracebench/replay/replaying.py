@@ -9,7 +9,15 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from tracebench import instants
 from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.format import verdicts
-from tracebench.capsule.format.verdicts import Finding, Isolation, Outcome, Reason, Sample, Verdict
+from tracebench.capsule.format.verdicts import (
+    AskedServer,
+    Finding,
+    Isolation,
+    Outcome,
+    Reason,
+    Sample,
+    Verdict,
+)
 from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.entries import at_positions, scan
@@ -26,6 +34,7 @@ from tracebench.replay.interface import (
     Result,
 )
 from tracebench.replay.progress import Progress, Replayed
+from tracebench.replay.server import ServerReplay
 from tracebench.safe_text import counted, one_line
 from tracebench.scoring.intervals import wilson_pct
 
@@ -107,12 +116,16 @@ def replay(
     options: Options,
     selection: Selection,
     advance: Callable[[int, int], None] = lambda *_: None,
+    server: ServerReplay | None = None,
 ) -> tuple[list[Replayed], Sample | None]:
+    """With a `server`, only the decisions whose calls it is asked are replayed."""
     choose(
         contents, Selection(selection.decision, among=selection.among), 0
     )  # Reject bad input before a progress file is made.
-    progress = Progress(contents, *options, *selection)
+    progress = Progress(contents, *options, *selection, resumes=not server)
     wanted = choose(contents, selection, progress.seed)
+    if server:
+        wanted = server.ask(list(zip(contents.segments, wanted, strict=True)), advance)
     total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
     advance(len(done), total)
     with Replay(options) as session:
@@ -122,7 +135,7 @@ def replay(
             )
         for segment, positions in zip(contents.segments, wanted, strict=True):
             for batch in session.run(segment, [at for at in positions if (segment.digest, at) not in done]):
-                progress.add(batch)
+                progress.add(list(map(server.joined, batch)) if server else batch)
                 advance(len(progress.done), total)
     progress.finish()
     if selection.sample is None or selection.each_combination:  # Only a random sample gives an interval.
@@ -154,7 +167,9 @@ def _as_spans(table: dict[str, dict[_Key, list[int]]]) -> dict[str, dict[_Key, v
     }
 
 
-def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample | None) -> Verdict:
+def make_verdict(
+    contents: Contents, results: Sequence[Replayed], sample: Sample | None, server: AskedServer | None = None
+) -> Verdict:
     positions: dict[str, dict[Outcome, list[int]]] = {segment.digest: {} for segment in contents.segments}
     reasons: dict[str, dict[Reason, list[int]]] = {}
     for capsule, position, _, result in results:
@@ -170,7 +185,12 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
     for each in results:
         steps.update(each.result.steps)
     contexts = (context for segment in contents.segments for context in segment.manifest.contexts.values())
-    if steps and any(part.hosted for context in contexts for _, part in context.parts()):
+    parts = [part for context in contexts for _, part in context.parts()]
+    if server:
+        notes.append("a replay with --server neither proves a run nor fails its proof")
+    elif steps and any(part.served for part in parts):
+        notes.append("llama.cpp was not asked again: the code was given its recorded answers. See --server")
+    if steps and not server and any(part.hosted for part in parts):
         notes.append("no hosted model was asked again: the code was given its recorded answers")
     if steps["retrieval"]:
         notes.append("no index was searched again: the passages that were recorded stand for it")
@@ -190,6 +210,7 @@ def make_verdict(contents: Contents, results: Sequence[Replayed], sample: Sample
         reasons=_as_spans(reasons),
         isolation=isolation,
         steps=steps,
+        server=server,
         follows=sorted(signed.digest for signed in contents.verdicts.values()),
         sample=sample,
         findings=[
@@ -227,7 +248,8 @@ def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> str
     shown = (
         "diverged" if summary.diverged else "not_replayable" if summary.blocked else verdict.verdict + part
     )
-    run.set_labels({f"verdict.{signed.digest[:32]}": verdict.verdict, "replay": shown})
+    labels = {f"verdict.{signed.digest[:32]}": verdict.verdict}
+    run.set_labels(labels if verdict.server else {**labels, "replay": shown})
     return verdicts.verdict_key(signed.digest)
 
 

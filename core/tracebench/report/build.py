@@ -185,7 +185,8 @@ def replay_report(
     contents: Contents, fresh: Verdict | None = None, quotes: Mapping[str, Quoted] | None = None
 ) -> ReplayReport | None:
     """Summarise a run's verdicts. `fresh` is one that this process has just reached, and so trusts."""
-    if not (contents.verdicts or contents.verdict_problems or fresh):
+    has_verdict = any(not each.predicate.server for each in contents.verdicts.values())
+    if not (has_verdict or contents.verdict_problems or fresh):
         return None
     latest, diverged, blocked, _ = verdicts_of(contents, fresh)
     last = shown = fresh or (latest and latest.predicate)
@@ -195,7 +196,8 @@ def replay_report(
         shown = next(
             each
             for each in every
-            if each.verdict == "diverged" or (not diverged and each.decisions_with(*IN_THE_CAPSULE))
+            if not each.server
+            and (each.verdict == "diverged" or (not diverged and each.decisions_with(*IN_THE_CAPSULE)))
         )
     return ReplayReport(
         verdict=failure or (last.verdict if last else None),

@@ -22,7 +22,7 @@ def verdict_json(
     for finding, replayed in zip(fields["findings"], findings_of(results), strict=True):
         finding["recorded"], finding["replayed"] = replayed.result.candidates or (None, None)
         finding["detail"], finding["step"] = replayed.result.private, replayed.result.step
-    rerun = verdict.steps.get("model", 0)
+    rerun, asked = verdict.steps.get("model", 0), verdict.server.calls if verdict.server else 0
     return {
         **fields,
         "schema": "tracebench/replay/v1",
@@ -30,7 +30,7 @@ def verdict_json(
         "attached": attached,
         "run": fields["run"] if len(runs) == 1 else None,
         "runs": [each.model_dump() for each in runs],
-        "steps": {"rerun": rerun, "from_record": sum(verdict.steps.values()) - rerun},
+        "steps": {"rerun": rerun + asked, "from_record": sum(verdict.steps.values()) - rerun},
         "steps_by_kind": verdict.steps,
     }
 
@@ -56,6 +56,9 @@ def verdict_lines(
     if (sample := verdict.sample) and sample.diverged_pct:
         low, high = sample.diverged_pct
         yield f"  From a random sample of {sample.size:,}: {low:g}% to {high:g}% would diverge (Wilson, 95%)"
+    if server := verdict.server:
+        build = f" (llama.cpp {server.build})" if server.build else ""
+        yield f"  Asked again: {counted(server.calls, 'call')} of {server.address}{build}"
     if verdict.steps:
         recorded = ", ".join(
             f"{count:,} {kind}" for kind, count in sorted(verdict.steps.items()) if kind != "model"
@@ -70,7 +73,7 @@ def verdict_lines(
         if result.position is not None:
             reason += f"; token {result.position + 1} is the first to differ"
         if result.candidates:
-            reason += f"; {'nearest ' if result.step else ''}recorded {result.candidates[0]}, replayed {result.candidates[1]}"
+            reason += f"; {'nearest ' if result.step and not verdict.server else ''}recorded {result.candidates[0]}, replayed {result.candidates[1]}"
         if result.margin is not None:
             reason += f", {result.margin:.3g} logits apart"
         reasons.setdefault(reason, []).append(decision)

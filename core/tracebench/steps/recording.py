@@ -10,6 +10,7 @@ from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT, Kind, Step, Trail, Use
 from tracebench.safe_text import shorten
 from tracebench.steps.requests import encoded_error, encoded_request, model_value
+from tracebench.steps.servers import Server
 from tracebench.steps.tape import AS_IT_IS, Ask, Form, Place, Tape, branch_here, place
 
 _NAMED_IN_CODE = ("step", "tool")
@@ -109,7 +110,8 @@ class RecordingTape(Tape):
         self.late: list[tuple[OpenStep, Callable[[], object]]] = []
         self.gaps: dict[str, bool] = {}
         """What is not recorded, and whether that rules a replay out."""
-        self.hosted_models: dict[str, None] = {}
+        self.remote_models: dict[tuple[str, Server | None], None] = {}
+        self.is_unseeded = False
         self.traces: dict[str, None] = {}
         self.subjects: dict[str, None] = {}
         self.session: str | None = None
@@ -196,8 +198,9 @@ class RecordingTape(Tape):
     def gap(self, why: str, blocks: bool = True) -> None:
         self.gaps[why] = blocks
 
-    def hosted(self, model: str) -> None:
-        self.hosted_models[model] = None
+    def answered_by(self, model: str, server: Server | None, is_unseeded: bool) -> None:
+        self.remote_models[model, server] = None
+        self.is_unseeded |= is_unseeded
 
     def traced(self, trace: str, user: str | None, session: str | None) -> None:
         self.traces[trace], self.session = None, session or self.session

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from zlib import crc32
 
 from tracebench.capsule.format.steps import Kind, Use
+from tracebench.steps.servers import Server
 
 
 class Ask(NamedTuple):
@@ -89,8 +90,8 @@ class Tape(ABC):
     def note(self, kind: Kind, ask: Callable[[], Ask], output: object) -> None:  # noqa: B027
         """Show something that has happened, and that a replay need not answer."""
 
-    def hosted(self, model: str) -> None:  # noqa: B027
-        """Note that a hosted model answered."""
+    def answered_by(self, model: str, server: Server | None, is_unseeded: bool) -> None:  # noqa: B027
+        """Note that a model in another process answered. With no `server`, it is a hosted one."""
 
     def traced(self, trace: str, user: str | None, session: str | None) -> None:  # noqa: B027
         """Note a tracker's trace of this decision, so that it is not counted as another."""

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from tracebench.errors import TraceBenchError
 from tracebench.parallel import parallel_map
 from tracebench.store import durable
-from tracebench.store.blobs import Blob, Tree, blob_key, digest_of, is_intact
+from tracebench.store.blobs import Blob, Tree, blob_key, digest_of, digest_of_stream, is_intact
 from tracebench.store.dependencies import has_settled, signature
 from tracebench.store.folder import FolderObjects
 
@@ -81,6 +81,13 @@ class Ingest:
         blob = make()
         self._note(state, f"{blob.sha256} {blob.size}")
         return blob
+
+    def digest(self, path: Path) -> str:
+        """A file's digest. The file is not stored."""
+        if known := self._recall(path):
+            return known.sha256
+        with path.open("rb") as stream:
+            return digest_of_stream(stream)
 
     def forget(self, digest: str) -> None:
         """Drop the cached note that a blob is intact, so that ingesting its bytes again repairs it."""

@@ -69,10 +69,12 @@ class AiohttpSteps(StepInstrumentor):
         exchange = Exchange(
             tape, method, str(url), {**session.headers, **dict(kwargs.get("headers") or {})}, body
         )
+        exchange.is_direct = isinstance(session.connector, self._library.TCPConnector)
         form = Form(partial(self._keep, exchange), partial(self._restore, method, url))
         return exchange.take(partial(run, *args, **kwargs), form, is_async=True)
 
     def _keep(self, exchange: Exchange, response: Any, step: Open) -> tuple[Any, object]:
+        exchange.is_direct &= not response.history
         exchange.answered(step, response.status, response.headers.items(), lambda raw: raw)
         response.content = _Content(response.content, exchange, step)
         return response, None

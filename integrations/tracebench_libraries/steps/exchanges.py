@@ -9,12 +9,16 @@ from urllib.parse import urlsplit
 import msgspec
 
 from tracebench.adapter.steps import (
+    ENDPOINT,
     Ask,
     Caller,
     Form,
+    Inquiry,
     Open,
     Tape,
     caller,
+    is_llama,
+    is_unseeded,
     known_secrets,
     library_tape,
     open_place,
@@ -32,6 +36,8 @@ _MODEL_IN_PATH = re.compile(
 )
 _ANSWERED_BY = re.compile(rb'"model(?:Version)?"\s*:\s*"([\w./:@-]{1,100})"')
 _MODEL_NAME = re.compile(r"[\w./:@%-]{1,100}")
+_UNNAMED = "an unnamed model"
+"""A server that has one model needs no name for it."""
 STREAMED = object()
 """Stands for a request's body that cannot be read without using it up."""
 
@@ -57,6 +63,11 @@ class Exchange:
     def __init__(self, tape: Tape, method: str, url: str, headers: Mapping[str, Any], body: Any) -> None:
         self._tape, self._method, self._url, self._headers, self._body = tape, method, url, headers, body
         self._model: str | None = None
+        self._asked: dict[str, Any] = {}
+        self._endpoint: re.Match[str] | None = None
+        self._credentials: dict[str, str] = {}
+        self.is_direct = True
+        """False if its URL is not the address that answers, as with a Unix socket."""
         self._chunks: list[bytes] = []
         self._step: Open | None = None
 
@@ -66,7 +77,7 @@ class Exchange:
             with suppress(Exception):
                 if self._body is not STREAMED:
                     self._ask()
-            if not self._model:
+            if not (self._model or self._endpoint):
                 return run()
         return (self._tape.acall if is_async else self._tape.call)("http", self._ask, run, form)
 
@@ -78,6 +89,7 @@ class Exchange:
                 boundary = text.partition("boundary=")[2]
             elif _CREDENTIALS.search(name) and "idempotency" not in name.lower():
                 known_secrets.remember(text.rpartition(" ")[2], is_passing=True)
+                self._credentials[name] = text
         request: dict[str, Any] = {"query": known_secrets.masked(f"?{url.query}")[1:]} if url.query else {}
         if self._body is STREAMED:
             self._tape.gap(
@@ -86,14 +98,19 @@ class Exchange:
         elif self._body:
             request["body"] = _parsed(self._body, boundary)
         if self._method == "POST":
-            self._model = _model_asked(url.path, request.get("body"))
+            self._asked = body if isinstance(body := request.get("body"), dict) else {}
+            self._model, self._endpoint = _model_asked(url.path, self._asked), ENDPOINT.search(url.path)
         return Ask(f"{self._method} {url.path or '/'}", request, url.netloc.rpartition("@")[2])
 
     def answered(
         self, step: Open, status: int, headers: Iterable[tuple[str, str]], decode: Callable[[bytes], bytes]
     ) -> None:
         """The response has begun. `decode` undoes its compression."""
-        words, self._step = self._tape.words, step
+        words, self._step, headers = self._tape.words, step, list(headers)
+        model, inquiry = self._model, None
+        if self._endpoint and status < 300 and is_llama(dict(headers)):
+            model = model or _UNNAMED
+            inquiry = Inquiry(self._url, self._credentials, self._asked.get("model"), self.is_direct)
         kept = {
             name: value
             for name, value in ((name.lower(), value) for name, value in headers)
@@ -103,13 +120,19 @@ class Exchange:
 
         def output() -> object:
             body = decode(raw := b"".join(self._chunks))
-            if self._model and status < 400:
+            if model and status < 300:
                 named = _ANSWERED_BY.search(body)  # The one that was asked for may be its alias.
-                self._tape.hosted(named[1].decode() if named else self._model)
+                self._note(named[1].decode() if named else model, inquiry)
             sizes = {"chunks": list(map(len, self._chunks))} if len(self._chunks) > 1 and body == raw else {}
             return {"status": status, "headers": kept, "body": _text(body), **sizes}
 
         step.finally_output(output)
+
+    def _note(self, model: str, inquiry: Inquiry | None) -> None:
+        server, endpoint = inquiry.server() if inquiry else None, self._endpoint
+        may_sample = bool(endpoint and not endpoint["name"].startswith(("embedding", "rerank")))
+        defaults = server.defaults() if server else {}
+        self._tape.answered_by(model, server, may_sample and is_unseeded(self._asked, defaults))
 
     def received(self, chunk: bytes | None) -> None:
         if chunk and self._step and self._step.grow(len(chunk)):
@@ -126,12 +149,19 @@ def _parsed(body: Any, boundary: str) -> Any:
     return _text(data.replace(boundary.encode(), b"boundary") if boundary else data)
 
 
-def _model_asked(path: str, body: Any) -> str | None:
+def _model_asked(path: str, body: dict[str, Any]) -> str | None:
     if in_path := _MODEL_IN_PATH.search(path):
         name: Any = in_path[1]
     else:
-        name = isinstance(body, dict) and not _ASKS_A_MODEL.isdisjoint(body) and body.get("model")
-    return name if isinstance(name, str) and _MODEL_NAME.fullmatch(name) else None
+        name = not _ASKS_A_MODEL.isdisjoint(body) and body.get("model")
+    if isinstance(name, str) and _MODEL_NAME.fullmatch(name):
+        return name
+    is_for_model = path.endswith(("/completions", "/embeddings")) and body.keys() & {
+        "messages",
+        "prompt",
+        "input",
+    }
+    return _UNNAMED if is_for_model else None
 
 
 def chunks_of(output: Mapping[str, Any], rest: Iterator[Any]) -> Iterator[bytes]:

@@ -36,12 +36,15 @@ class HttpxSteps(StepInstrumentor):
         self.patches.wrap(library.HTTPTransport, "handle_request", partial(self._sending, False))
         self.patches.wrap(library.AsyncHTTPTransport, "handle_async_request", partial(self._sending, True))
 
-    def _sending(self, is_async: bool, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    def _sending(
+        self, is_async: bool, run: Callable[..., Any], transport: Any, args: Any, kwargs: Any
+    ) -> Any:
         if (tape := http_tape()) is None:
             return run(*args, **kwargs)
         request = args[0] if args else kwargs["request"]
         body = getattr(request, "_content", STREAMED)
         exchange = Exchange(tape, request.method, str(request.url), request.headers, body)
+        exchange.is_direct = not getattr(getattr(transport, "_pool", None), "_uds", None)
         form = Form(partial(self._keep, exchange, is_async), partial(self._restore, is_async))
         return exchange.take(partial(run, request), form, is_async)
 

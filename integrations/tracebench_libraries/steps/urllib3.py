@@ -47,6 +47,7 @@ class Urllib3Steps(StepInstrumentor):
         url = url if "://" in url.partition("?")[0] else f"{pool.scheme}://{pool.host}:{pool.port}{url}"
         body = body if isinstance(body, str | bytes | None) else STREAMED
         exchange = Exchange(tape, given["method"], url, given.get("headers") or {}, body)
+        exchange.is_direct = type(pool).__module__.startswith("urllib3.")
         form = Form(partial(self._keep, exchange, given), partial(self._restore, given))
         return exchange.take(partial(run, *args, **kwargs), form)
 

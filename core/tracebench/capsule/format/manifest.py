@@ -40,6 +40,8 @@ class Part(Document):
     warning: str | None = None
     has_packages: bool = False
     """For a runtime: its tree has the files of every package, and not only their names."""
+    served: bool = False
+    """It is the weights or the runtime of the user's own model server, and not of the job."""
 
     @classmethod
     def naming(cls, evidence: Evidence) -> Self:

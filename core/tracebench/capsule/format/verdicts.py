@@ -38,6 +38,7 @@ class Reason(StrEnum):
     OTHER_RUNTIME = auto()
     OUT_OF_MEMORY = auto()
     UNDETERMINED = auto()
+    UNSEEDED = auto()
 
 
 IN_THE_CAPSULE = (
@@ -78,6 +79,14 @@ class Sample(Document):
     )
 
 
+class AskedServer(Document):
+    """The model server that a replay asked again."""
+
+    address: str
+    build: str | None
+    calls: NonNegativeInt
+
+
 class Verdict(Predicate):
     """The result of a replay, which is signed when it is attached to the run."""
 
@@ -99,6 +108,8 @@ class Verdict(Predicate):
     reasons: dict[Digest, dict[Reason, Spans]] = {}
     steps: dict[Kind, NonNegativeInt] = {}
     """How many steps of each kind were taken. A `model` ran again, and every other came from the record."""
+    server: AskedServer | None = None
+    """If set, the verdict is about that server and not the capsule alone. Its calls are not among `steps`."""
 
     def subjects(self) -> Mapping[str, str]:
         return {f"capsule/{digest}": digest for digest in self.positions}
@@ -156,6 +167,9 @@ class VerdictSummary(NamedTuple):
 
 def summarise_verdicts(trusted: list[Signed[Verdict]], untrusted: list[Signed[Verdict]]) -> VerdictSummary:
     """Count failures from any signer, trusted or not. Only a later trusted replay clears one."""
+    trusted, untrusted = (
+        [each for each in some if not each.predicate.server] for some in (trusted, untrusted)
+    )
     diverged: Decisions = set()
     blocked: Decisions = set()
     for signed in trusted + untrusted:

@@ -30,6 +30,7 @@ from tests.support.cli import Cli  # noqa: E402
 pytest_plugins = [
     "tests.support.servers",
     "tests.support.lab",
+    "tests.support.llama",
     "tests.support.jobs",
     "tests.support.applications",
     "tests.support.wandb_server",
@@ -59,7 +60,7 @@ def cli(capsys):
     return Cli(capsys)
 
 
-_SERVERS = {"postgres", "mlflow_server", "s3_server", "wandb", "wandb_server", "ran"}
+_SERVERS = {"postgres", "mlflow_server", "s3_server", "wandb", "wandb_server", "ran", "llama"}
 
 
 @pytest.hookimpl(tryfirst=True)

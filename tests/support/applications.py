@@ -132,7 +132,7 @@ class _Provider(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         number, status, headers = len(self.server.requests), 200, {"content-type": "application/json"}
         path, _, query = self.path.partition("?")
-        if path.startswith("/v1/"):
+        if path.startswith("/v1/") and body:
             asked = json.loads(body)
             parts = (_anthropic if path.endswith("messages") else _openai)(asked, f"answer number {number}")
             headers["content-type"] = "text/event-stream" if asked.get("stream") else "application/json"

@@ -2,6 +2,10 @@
 
 import os
 from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
 
 from tests.support.servers import free_port, http_status, program, serving
 
@@ -56,8 +60,45 @@ def write_model(file, seed, width=_WIDTH):
 def serving_llama(file, *flags, port=None):
     port = port or free_port()
     command = [program("llama-server"), "-m", file, "--host", "127.0.0.1", "--port", str(port), "--offline"]
-    command += ["--threads", "1", "--parallel", "1", "--embeddings", "--pooling", "mean", *flags]
+    command += [
+        "--threads",
+        "1",
+        "--parallel",
+        "1",
+        "--cache-ram",
+        "0",
+        "--embeddings",
+        "--pooling",
+        "mean",
+        *flags,
+    ]
     with serving(
         command, lambda: http_status(port, "GET", "/health") == 200, env=os.environ | {"LLAMA_API_KEY": KEY}
     ):
         yield f"http://127.0.0.1:{port}"
+
+
+class Servers(NamedTuple):
+    """Two servers of models that have the same name and shape, and other weights."""
+
+    url: str
+    file: Path
+    other_url: str
+    other_file: Path
+
+
+@pytest.fixture(scope="session")
+def llama_servers(tmp_path_factory):
+    file, other = (write_model(tmp_path_factory.mktemp("gguf") / "tiny.gguf", seed) for seed in (0, 1))
+    with serving_llama(file) as url, serving_llama(other, "--top-k", "30") as other_url:
+        yield Servers(url, file, other_url, other)
+
+
+@pytest.fixture
+def llama(llama_servers, monkeypatch):
+    """The OpenAI client reaches the first server, and so does `LLAMA`."""
+    for name in ("OPENAI_API_KEY", "TRACEBENCH_SERVER_KEY"):
+        monkeypatch.setenv(name, KEY)
+    monkeypatch.setenv("LLAMA", llama_servers.url)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{llama_servers.url}/v1")
+    return llama_servers

@@ -17,6 +17,7 @@ from tracebench.evidence.files import (
 from tracebench.evidence.findings import Findings, collectable
 from tracebench.evidence.names import Kind, Names, matches_path, plain
 from tracebench.evidence.record import Activity, Logged, Needs, Span, SpanKind, User, Users
+from tracebench.evidence.sampling import UNSEEDED, is_unseeded
 from tracebench.evidence.timeline import When, in_force, in_period
 from tracebench.evidence.values import text_contents
 from tracebench.store.scratch import ScratchMap

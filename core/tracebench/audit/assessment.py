@@ -126,7 +126,7 @@ def assess(
         replay=replay,
         proof=proof,
         made_decisions=made_decisions,
-        runtime_held=all(any(part.has_packages for part in needs[Component.RUNTIME]) for needs, _ in cohorts),
+        runtime_held=all(part.has_packages for needs, _ in cohorts for part in needs[Component.RUNTIME]),
         training=trained,
     )
     return build.Assessment(audit, cohorts, scores, rules, advisor)

@@ -21,7 +21,7 @@ from tracebench.store.ingest import Ingest
 
 _SHARD = re.compile(r"-00001-of-(\d{5})\.gguf$")
 _BY_NAME = "the server gives no digest, so its weights were matched only by their name and shape"
-_SLOTS = "the server may have computed this answer beside other requests, which can change it"
+_UNTOLD = "it does not tell its hardware, its flags or its other requests, and those can change an answer"
 
 
 class _Bound(NamedTuple):
@@ -47,7 +47,7 @@ def runtime_part(server: Server, ingest: Ingest) -> Part:
         State.PRESERVED,
         f"llama.cpp {facts['build']} at {server.address}, and its settings",
         ingest.tree({SERVER_FILE: ingest.data(server.facts)}),
-        None if facts["slots"] == 1 else _SLOTS,
+        _UNTOLD,
     )
 
 

@@ -20,6 +20,10 @@ class Answer(NamedTuple):
     """Its embeddings, or its log-probabilities."""
     is_whole: bool
     """False for a stream that was not read to its end."""
+    cached: int | None = None
+    """How many of the prompt's tokens llama.cpp had in its cache."""
+    is_abridged: bool = False
+    """Whether some of its fields may not have been recorded."""
 
     @property
     def tolerance(self) -> float:
@@ -43,7 +47,9 @@ def answer_in(reply: Any) -> Answer:
     texts: dict[str, str] = {}
     numbers: dict[int, list[float]] = {}
     unfinished: set[int] = set()
+    cached = None
     for event in events:
+        cached = event["timings"].get("cache_n") if "timings" in event else cached
         if "error" in event:
             raise ValueError("it holds an error")
         # llama.cpp's own endpoints give one choice, or a list of them, with nothing around it.
@@ -60,6 +66,7 @@ def answer_in(reply: Any) -> Answer:
         dict(sorted(texts.items())),
         [each for at in sorted(numbers) for each in numbers[at]],
         not (is_stream and unfinished),
+        cached,
     )
     if not (answer.texts or answer.numbers):
         raise ValueError("it holds no answer")
@@ -94,6 +101,9 @@ def _floats(value: Any) -> Iterator[float]:
 
 def likeness(recorded: Answer, new: Answer) -> Literal["same", "close", "other texts", "other numbers"]:
     texts, numbers = new.texts, new.numbers
+    if recorded.is_abridged:
+        texts = {name: texts.get(name, "") for name in recorded.texts}
+        numbers = numbers if recorded.numbers else []
     if not recorded.is_whole:
         texts = {name: texts.get(name, "")[: len(text)] for name, text in recorded.texts.items()}
         numbers = numbers[: len(recorded.numbers)]

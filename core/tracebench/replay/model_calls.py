@@ -105,7 +105,10 @@ def _call(step: Step, servers: dict[str, Any], is_alone: bool) -> ModelCall | No
             [name] = [_ASKED_BY[each] for each in _ASKED_BY if each in request]
             given = {key: each for key, each in request.items() if key not in _FOR_THE_CLIENT}
             request, source = {**given, **(request.get("extra_body") or {})}, str(request["model"])
-            answer = answer_in(reply)
+            # A tracer puts a stream together, and keeps only the fields that it knows.
+            answer = answer_in(reply)._replace(is_abridged=bool(request.get("stream")))
+            if answer.is_abridged and "0 content" not in answer.texts:
+                return None
         server = servers.get(source, {})
         names = request.get("model"), server.get("model")
         return ModelCall(

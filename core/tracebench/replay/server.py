@@ -17,6 +17,7 @@ from tracebench.capsule.format.verdicts import AskedServer, Outcome, Reason
 from tracebench.capsule.read.contents import Segment
 from tracebench.errors import BadInput, Unreachable
 from tracebench.evidence.sampling import UNSEEDED, is_unseeded
+from tracebench.replay import prompt_cache
 from tracebench.replay.answers import answer_in, likeness
 from tracebench.replay.interface import Result
 from tracebench.replay.model_calls import ModelCall, model_calls
@@ -26,14 +27,24 @@ from tracebench.steps import servers
 
 _KEY = "TRACEBENCH_SERVER_KEY"
 _GREETING_SECONDS, _ANSWER_SECONDS = 10, 600
+_RESTORED = "some calls gave their answer only once the server's prompt cache was put back as it had been"
+_CACHED = (
+    "a call that diverged may have been answered from llama.cpp's prompt cache, which a replay cannot always put back: "
+    "start the server with --no-cache-prompt to rule that out"
+)
 _NO_CALL = (
     "--server has nothing to ask: no chosen decision holds an answered call for a chat completion, a completion or "
     "embeddings"
 )
 
 
-def _worst(results: Sequence[Result]) -> Result:
-    return max(results, key=lambda each: get_args(Outcome).index(each.outcome))
+def _rank(result: Result) -> int:
+    return get_args(Outcome).index(result.outcome)
+
+
+def _at(call: ModelCall, outcome: Outcome, code: Reason, why: str, **more: Any) -> Result:
+    step = {"number": call.step.number, "kind": call.step.kind, "name": call.step.name}
+    return Result(outcome, f"step {call.step.number}: {why}", code=code, step=step, **more)
 
 
 def _checked(url: str) -> str:
@@ -87,7 +98,7 @@ class ServerReplay:
                     # The rows of a batch may share a call, which is then asked once.
                     fresh = [each for each in mine if id(each) not in latest]
                     latest = {id(each): latest.get(id(each)) or (each, self._compare(each)) for each in mine}
-                    result = _worst([each for _, each in latest.values()])
+                    result = max((each for _, each in latest.values()), key=_rank)
                     differences = (line for each in mine for line in self._differences(each))
                     notes = [note for _, each in latest.values() for note in each.notes]
                     notes += (
@@ -133,25 +144,37 @@ class ServerReplay:
             raise Unreachable(f"the server {self._root} is not ready: it answered HTTP {response.status}")
         return dict(response.headers), response.status, data
 
+    def _post(self, path: str, body: dict[str, Any]) -> Any:
+        return json.loads(self._fetch(path, _ANSWER_SECONDS, body)[2])
+
     def _compare(self, call: ModelCall) -> Result:
-        step = {"number": call.step.number, "kind": call.step.kind, "name": call.step.name}
-
-        def result(outcome: Outcome, code: Reason, why: str, **more: Any) -> Result:
-            return Result(outcome, f"step {call.step.number}: {why}", code=code, step=step, **more)
-
-        if "embedding" not in call.path and is_unseeded(call.request, call.server.get("settings", {})):
-            return result("not_replayable", Reason.UNSEEDED, UNSEEDED)
-        _, status, body = self._fetch(call.path, _ANSWER_SECONDS, call.request)
+        is_text = "embedding" not in call.path
+        if is_text and is_unseeded(call.request, call.server.get("settings", {})):
+            return _at(call, "not_replayable", Reason.UNSEEDED, UNSEEDED)
         self._calls += 1
-        text, recorded = body.decode(errors="replace"), call.answer
-        try:
+        result = self._try(call, call.request)
+        if result.outcome != "exact" and self._is_llama and is_text:
+            with suppress(*servers.FAILURES):
+                again = self._try(call, prompt_cache.restored(call, self._post))
+                result = min(result, replace(again, notes=(*again.notes, _RESTORED)), key=_rank)
+        if result.outcome != "diverged":
+            return result
+        if MASK in json.dumps([call.request, call.answer.texts]):
+            why = "the server's answer differs, but a secret may have been masked in what was recorded"
+            return _at(call, "not_replayable", Reason.PAYLOAD_NOT_KEPT, why)
+        return replace(
+            result, notes=(_CACHED,) if call.answer.cached != 0 and is_text and self._is_llama else ()
+        )
+
+    def _try(self, call: ModelCall, request: dict[str, Any]) -> Result:
+        _, status, body = self._fetch(call.path, _ANSWER_SECONDS, request)
+        text, recorded, answer = body.decode(errors="replace"), call.answer, None
+        with suppress(*servers.FAILURES):
             answer = answer_in(text) if status == 200 else None
-        except servers.FAILURES:
-            answer = None
         if not (answer and answer.is_whole):
             why = f"the server gave no whole answer (HTTP {status})"
             private = shorten(known_secrets.masked(text), 200)
-            return result("not_replayable", Reason.OTHER_RUNTIME, why, private=private)
+            return _at(call, "not_replayable", Reason.OTHER_RUNTIME, why, private=private)
         match likeness(recorded, answer):
             case "same":
                 return Result("exact")
@@ -160,16 +183,13 @@ class ServerReplay:
                     f"the server's numbers were compared within {recorded.tolerance:g}; texts had to be equal"
                 )
                 why = "the server's numbers differ by rounding"
-                return result("within_tolerance", Reason.ROUNDING, why, notes=(note,))
+                return _at(call, "within_tolerance", Reason.ROUNDING, why, notes=(note,))
             case "other texts":
                 candidates = where_they_differ(recorded.shown(), answer.shown())
             case "other numbers":
                 candidates = where_they_differ(str(recorded.numbers), str(answer.numbers))
-        if MASK in json.dumps([call.request, recorded.texts]):
-            why = "the server's answer differs, but a secret may have been masked in what was recorded"
-            return result("not_replayable", Reason.PAYLOAD_NOT_KEPT, why)
-        return result(
-            "diverged", Reason.STEP_DIFFERS, "the server gave another answer", candidates=candidates
+        return _at(
+            call, "diverged", Reason.STEP_DIFFERS, "the server gave another answer", candidates=candidates
         )
 
     def _differences(self, call: ModelCall) -> Iterator[str]:
@@ -199,7 +219,7 @@ class ServerReplay:
     def joined(self, replayed: Replayed) -> Replayed:
         """A decision's result, given how its code replayed with the recorded answers."""
         (asked, is_all), own = self._results[replayed[:2]], replayed.result
-        result = asked if is_all else _worst([own, asked])
+        result = asked if is_all else max(asked, own, key=_rank)
         if result is own and own.outcome == "not_replayable" and asked.outcome == "exact":
             result = replace(own, reason=f"the server gave the same answers, but {own.reason}")
         return replayed._replace(

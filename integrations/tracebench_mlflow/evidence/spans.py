@@ -55,6 +55,7 @@ _SETTINGS = frozenset(
 """The names that are settings wherever they are found. In a provider's own request, all but `_CONTENT` are."""
 _CONTENT = ("messages", "input", "prompt", "contents", "system", "instructions")
 _MESSAGE_EVENT = re.compile(r"gen_ai\.(\w+)\.message")
+_LLAMA_BUILD = re.compile(r"b\d+-(?:[0-9a-f]{7,40}|unknown)")
 _NUMBERED = re.compile(r"(\d+)\.(.+)")
 
 
@@ -161,6 +162,12 @@ class SpanReader:
             or self.settings.get("model_name")
         )
         return name if isinstance(name, str) else None
+
+    @property
+    def llama_build(self) -> str | None:
+        """Set if llama.cpp answered it."""
+        build = _LLAMA_BUILD.fullmatch(str(_fields(self.output).get("system_fingerprint")))
+        return build[0] if build else None
 
     @property
     def has_messages(self) -> bool:

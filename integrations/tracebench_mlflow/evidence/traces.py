@@ -15,7 +15,7 @@ from tracebench.adapter import (
     TraceBenchError,
     shorten,
 )
-from tracebench.adapter.evidence import Findings, Needs, in_period, values
+from tracebench.adapter.evidence import UNSEEDED, Findings, Needs, in_period, is_unseeded, values
 from tracebench_mlflow.backends.interface import MODEL_ID, Backend, RawSpan, Trace
 from tracebench_mlflow.evidence.models import label_aside
 from tracebench_mlflow.evidence.spans import SpanReader, as_tree, in_order
@@ -39,6 +39,7 @@ _HOSTED_PROVIDERS = (
 _CALL = "a span"
 """A span's own name can hold a path or an id, so it stays out of reports and manifests."""
 _WAIT = "audit again once the trace has ended"
+_DECLARE = "@tracebench.decision  # on the function that calls the server, so that its weights can be bound"
 _UNNAMED = Evidence(
     State.MISSING, "a span calls a model that it does not name", 'span.set_attribute("model", dated_name)'
 )
@@ -55,6 +56,7 @@ class _Call(NamedTuple):
     seed: Evidence | None
     has_settings: bool
     has_messages: bool
+    llama_build: str | None
 
 
 class _Shape(NamedTuple):
@@ -152,6 +154,10 @@ class TraceReader:
             own.hint(Component.MODEL, _UNNAMED)
         elif resolved := self._lookups.resolve(Component.MODEL, call.model, _CALL, {}):
             own.absorb(resolved)
+        elif call.llama_build:
+            # A trace shows too little of the server to run it again, so it scores as a hosted model does.
+            source = f"'{shorten(call.model)}' in {_CALL}, served by llama.cpp {call.llama_build}"
+            own.default(Component.MODEL, Evidence(State.REFERENCE, source, _DECLARE, hosted=True))
         else:
             source = f"'{shorten(call.model)}' in {_CALL}"
             own.default(Component.MODEL, values.model_name(call.model, source, hosted=call.is_hosted))
@@ -242,8 +248,11 @@ def _call(span: SpanReader) -> _Call:
     if (given := span.settings.get("seed")) is not None:
         is_seed = values.judge(Component.SEED, str(given), _CALL, State.STORED).state is State.STORED
         seed = _SEED if is_seed else Evidence(State.MISSING, f"the seed of {_CALL} is not a seed")
-    is_hosted = str(provider).lower().startswith(_HOSTED_PROVIDERS)
-    return _Call(span.model, is_hosted, seed, bool(span.settings), span.has_messages)
+    if (build := span.llama_build) and is_unseeded(span.settings, {}):
+        seed = Evidence(State.MISSING, UNSEEDED)
+    # MLflow gives that format to the calls of OpenAI's client, whichever server answers them.
+    is_hosted = str(provider or span.first("mlflow.message.format")).lower().startswith(_HOSTED_PROVIDERS)
+    return _Call(span.model, is_hosted, seed, bool(span.settings), span.has_messages, build)
 
 
 def _ask_for_unnamed_model(own: Findings, run: Findings) -> None:

@@ -109,7 +109,11 @@ def test_seeded_answers_replay_exact_and_diverge_against_other_weights(ran, llam
     audit = job.audit()
     model, runtime = audit["components"]["model"], audit["components"]["runtime_digest"]
     build = httpx.get(f"{llama.url}/props", headers=AUTHORIZED).json()["build_info"]
-    assert shares(audit) == [100] * 3 and "tiny.gguf is sha256:" in model["source"] and not model["warning"]
+    assert (
+        shares(audit, "reconstructable_pct") == [100] * 3
+        and "its weights are sha256:" in model["source"]
+        and not model["warning"]
+    )
     assert f"llama.cpp {build}" in runtime["source"]
     assert llama.file.read_bytes() in (each.read_bytes() for each in home().rglob("*") if each.is_file())
 
@@ -238,6 +242,24 @@ def test_the_prompt_cache_is_put_back(cli, llama):
     verdict, _ = asked_again(cli, run, llama.url)
     assert "prompt cache was put back" in str(verdict["notes"])
     assert verdict["findings"][0]["reason"].startswith("the server gave the same answers")
+
+
+def test_an_answer_from_the_prompt_cache_is_a_gap_and_the_same_weights_do_not_diverge(
+    cli, llama, monkeypatch
+):
+    cold, warm = (
+        recorded(lambda each=each: ask(llama.url, seed=1, cache_prompt=each), weights=llama.file)
+        for each in (False, True)
+    )
+    assert [states(cli.audit(each))["batch_fingerprint"] for each in (cold, warm)] == ["preserved", "missing"]
+    assert asked_again(cli, warm, llama.other_url)[1] == ["step_differs"]
+    # This model is too small for its cache to change a token, so the change is made up.
+    monkeypatch.setattr("tracebench.replay.server.likeness", lambda *_: "other texts")
+    with serving_llama(shutil.copy(llama.file, Path.cwd())) as restarted:
+        found = [
+            asked_again(cli, *each)[1] for each in ((warm, llama.url), (warm, restarted), (cold, restarted))
+        ]
+    assert found == [["partial_batch"], ["partial_batch"], ["step_differs"]]
 
 
 def test_a_replay_that_cannot_ask_says_why_and_attaches_nothing(cli, llama, monkeypatch):

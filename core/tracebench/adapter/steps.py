@@ -6,7 +6,7 @@ from tracebench.capsule.format.objects import Codec, codecs
 from tracebench.capsule.format.steps import Kind
 from tracebench.environment.code import is_own_file
 from tracebench.environment.sources import own_modules
-from tracebench.evidence.sampling import is_unseeded
+from tracebench.evidence.sampling import CACHED, UNSEEDED, is_unseeded
 from tracebench.safe_text import MASK, is_secret
 from tracebench.steps.callers import Caller, caller
 from tracebench.steps.draws import drawing

@@ -288,10 +288,12 @@ class Counter:
     ) -> Needs:
         record, needs = entry.record, {}
         held = self._sealed(segment, State.PRESERVED, "in the ledger")
-        seeds = segment.manifest.contexts[record.context].components.get(Component.SEED, ())
-        if record.seed is not None and all(each.state is not State.MISSING for each in seeds):
+        # The ledger has the job's own seed and batch. They do not make up for those of a server that it called.
+        parts = segment.manifest.contexts[record.context].parts()
+        lacking = {component for component, part in parts if part.state is State.MISSING}
+        if record.seed is not None and Component.SEED not in lacking:
             needs[Component.SEED] = (held,)
-        if record.batch:
+        if record.batch and Component.BATCH not in lacking:
             partner = replace(_ERASED, source="a member of its batch was erased")
             needs[Component.BATCH] = (partner if partner_erased else held,)
         for component, (form, _) in zip(PAYLOADS, (record.request, record.output), strict=True):

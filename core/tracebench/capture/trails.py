@@ -8,7 +8,6 @@ from tracebench.capture import weights
 from tracebench.capture.calls import Parts
 from tracebench.evidence import values
 from tracebench.evidence.record import Component, State
-from tracebench.evidence.sampling import UNSEEDED
 from tracebench.steps.recording import RecordingTape
 from tracebench.store.ingest import Ingest
 
@@ -23,7 +22,7 @@ def blockers_of(tape: RecordingTape) -> list[str]:
 
 def shape_of(tape: RecordingTape) -> Hashable:
     """A value that is the same for tapes that add the same parts."""
-    return *tape.remote_models, *tape.gaps, tape.has_retrieval, tape.is_unseeded
+    return *tape.remote_models, *tape.gaps, tape.has_retrieval, *tape.lacking
 
 
 def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ingest) -> Parts:
@@ -39,7 +38,10 @@ def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ing
     served = [(name, server) for name, server in tape.remote_models if server]
     own_weights = [weights.weights_part(server, name, writer, ingest) for name, server in served]
     runtimes = tuple(dict.fromkeys(weights.runtime_part(server, ingest) for _, server in served))
-    seed = (Part(state=State.MISSING, source=UNSEEDED), *parts.get(Component.SEED, ()))
+    lacking = {
+        component: (Part(state=State.MISSING, source=why), *parts.get(component, ()))
+        for component, why in tape.lacking.items()
+    }
     gaps = [
         Part(state=State.MISSING, source=f"not captured: {why}")
         for why, blocks in tape.gaps.items()
@@ -59,7 +61,7 @@ def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ing
         **parts,
         Component.MODEL: (*hosted, *own_weights, *parts[Component.MODEL]),
         **({Component.RUNTIME: runtimes} if served else {}),
-        **({Component.SEED: seed} if tape.is_unseeded else {}),
+        **lacking,
         Component.CONFIG: (*gaps[:_MOST_NAMED], *parts[Component.CONFIG]),
         Component.PROMPT: parts.get(Component.PROMPT) or (prompt if tape.remote_models else _NONE_READ,),
         Component.INDEX: index or (_NONE_READ,),

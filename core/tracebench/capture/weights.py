@@ -21,7 +21,9 @@ from tracebench.store.ingest import Ingest
 
 _SHARD = re.compile(r"-00001-of-(\d{5})\.gguf$")
 _BY_NAME = "the server gives no digest, so its weights were matched only by their name and shape"
-_UNTOLD = "it does not tell its hardware, its flags or its other requests, and those can change an answer"
+_UNTOLD = (
+    "the server does not tell its hardware, its flags or its other requests, and those can change an answer"
+)
 
 
 class _Bound(NamedTuple):
@@ -68,7 +70,7 @@ def weights_part(server: Server, model: str, writer: RunWriter, ingest: Ingest) 
     is_same_file = all(each.stamp and os.path.isabs(each.path) for each in server.files)
     return _part(
         State.PRESERVED,
-        f"{source}; {files[0].name} is sha256:{stored[files[0].name].sha256}",
+        f"{source}; its weights are sha256:{stored[files[0].name].sha256}",
         ingest.tree(stored),
         None if is_same_file else _BY_NAME,
     )

@@ -1,9 +1,13 @@
-"""Whether a request to a language model leaves its answer to chance."""
+"""Whether a request to a language model leaves its answer to chance, or to other requests."""
 
 from collections.abc import Mapping
 from typing import Any
 
 UNSEEDED = "a request to its model samples, and has no seed: send `seed`, or a temperature of 0"
+CACHED = (
+    "llama.cpp's prompt cache, which earlier requests filled and which can change an answer: "
+    "send `cache_prompt: false`, or start the server with --no-cache-prompt"
+)
 _DRAWN_ANEW = (-1, 2**32 - 1)
 _DRAWING_ANYWAY = ("xtc_probability", "dynatemp_range", "mirostat")
 """llama.cpp's samplers that draw even where the temperature or `top_k` would leave one token."""

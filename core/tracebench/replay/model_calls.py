@@ -13,7 +13,6 @@ from tracebench.capsule.format.steps import Step
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.entries import scan
 from tracebench.errors import BadInput
-from tracebench.evidence.record import Component
 from tracebench.replay.answers import Answer, answer_in
 from tracebench.steps import batches
 from tracebench.steps.servers import ENDPOINT, FAILURES, SERVER_FILE
@@ -42,7 +41,7 @@ class ModelCall(NamedTuple):
     names: tuple[object, ...]
     """What the request and the reply called the model."""
     server: dict[str, Any]
-    """What a llama.cpp server said of itself. Empty for any other."""
+    """What a llama.cpp server said of itself. Empty for any other. `bound` has the digests of the bound weights."""
     is_all: bool
     """Whether the decision was this call, and nothing else."""
 
@@ -79,12 +78,15 @@ def _trail(entry: Entry) -> steps.Trail | None:
 
 def _servers(segment: Segment, context: str) -> dict[str, Any]:
     place, found = segment.storage().blobs, {}
-    for part in segment.manifest.contexts[context].components.get(Component.RUNTIME, ()):
-        if part.tree and (file := blobs.read_tree(place, part.tree).files.get(SERVER_FILE)):
+    parts = segment.manifest.contexts[context].parts()
+    trees = [blobs.read_tree(place, part.tree).files for _, part in parts if part.served and part.tree]
+    bound = {blob.sha256 for files in trees for blob in files.values()}
+    for files in trees:
+        if file := files.get(SERVER_FILE):
             facts = json.loads(blobs.read_blob(place, file.sha256))
             if why := versions.why_unreadable(facts, versions.SERVER):
                 raise BadInput(f"its {SERVER_FILE}: {why}")
-            found[facts["address"]] = facts
+            found[facts["address"]] = {**facts, "bound": bound}
     return found
 
 

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any, get_args
 from urllib.parse import urlsplit
 
@@ -16,7 +17,7 @@ from tracebench import known_secrets
 from tracebench.capsule.format.verdicts import AskedServer, Outcome, Reason
 from tracebench.capsule.read.contents import Segment
 from tracebench.errors import BadInput, Unreachable
-from tracebench.evidence.sampling import UNSEEDED, is_unseeded
+from tracebench.evidence.sampling import CACHED, UNSEEDED, is_unseeded
 from tracebench.replay import prompt_cache
 from tracebench.replay.answers import answer_in, likeness
 from tracebench.replay.interface import Result
@@ -24,14 +25,12 @@ from tracebench.replay.model_calls import ModelCall, model_calls
 from tracebench.replay.progress import Replayed
 from tracebench.safe_text import MASK, shorten, where_they_differ
 from tracebench.steps import servers
+from tracebench.store.blobs import digest_of_stream
 
 _KEY = "TRACEBENCH_SERVER_KEY"
 _GREETING_SECONDS, _ANSWER_SECONDS = 10, 600
 _RESTORED = "some calls gave their answer only once the server's prompt cache was put back as it had been"
-_CACHED = (
-    "a call that diverged may have been answered from llama.cpp's prompt cache, which a replay cannot always put back: "
-    "start the server with --no-cache-prompt to rule that out"
-)
+_MAY_BE_THE_CACHE = f"if the weights are the same, a divergence may come from {CACHED}"
 _NO_CALL = (
     "--server has nothing to ask: no chosen decision holds an answered call for a chat completion, a completion or "
     "embeddings"
@@ -45,6 +44,15 @@ def _rank(result: Result) -> int:
 def _at(call: ModelCall, outcome: Outcome, code: Reason, why: str, **more: Any) -> Result:
     step = {"number": call.step.number, "kind": call.step.kind, "name": call.step.name}
     return Result(outcome, f"step {call.step.number}: {why}", code=code, step=step, **more)
+
+
+@cache
+def _digest(file: servers.ServedFile) -> str | None:
+    with suppress(OSError):
+        if file.stamp:
+            with open(file.path, "rb") as stream:
+                return digest_of_stream(stream)
+    return None
 
 
 def _checked(url: str) -> str:
@@ -162,8 +170,25 @@ class ServerReplay:
         if MASK in json.dumps([call.request, call.answer.texts]):
             why = "the server's answer differs, but a secret may have been masked in what was recorded"
             return _at(call, "not_replayable", Reason.PAYLOAD_NOT_KEPT, why)
-        return replace(
-            result, notes=(_CACHED,) if call.answer.cached != 0 and is_text and self._is_llama else ()
+        is_cached = is_text and call.answer.cached != 0 and call.request.get("cache_prompt") is not False
+        if is_cached and self._is_the_recorded_one(call):
+            return _at(
+                call,
+                "not_replayable",
+                Reason.PARTIAL_BATCH,
+                f"the same weights gave another answer, which may come from {CACHED}",
+            )
+        return replace(result, notes=(_MAY_BE_THE_CACHE,) if is_cached and self._is_llama else ())
+
+    def _is_the_recorded_one(self, call: ModelCall) -> bool:
+        """Whether this is the very process that answered, or one like it that has the bound weights."""
+        now = self._described(call)
+        if not (call.server and now) or any(self._differences(call)):
+            return False
+        if now["process"] and now["process"] == call.server["process"]:
+            return True
+        return bool(call.server["bound"]) and all(
+            _digest(each) in call.server["bound"] for each in now["files"]
         )
 
     def _try(self, call: ModelCall, request: dict[str, Any]) -> Result:
@@ -192,14 +217,19 @@ class ServerReplay:
             call, "diverged", Reason.STEP_DIFFERS, "the server gave another answer", candidates=candidates
         )
 
-    def _differences(self, call: ModelCall) -> Iterator[str]:
+    def _described(self, call: ModelCall) -> dict[str, Any]:
+        """What the server says of itself, with its `files`. Empty unless it is llama.cpp."""
         model = name if isinstance(name := call.request.get("model"), str) else None
         if model not in self._facts:
             self._facts[model] = {}
             with suppress(*servers.FAILURES):
                 if self._is_llama:
-                    self._facts[model] = json.loads(servers.describe(self._root, self._headers, model).facts)
-        then, now = call.server, self._facts[model]
+                    server = servers.describe(self._root, self._headers, model)
+                    self._facts[model] = {**json.loads(server.facts), "files": server.files}
+        return self._facts[model]
+
+    def _differences(self, call: ModelCall) -> Iterator[str]:
+        then, now = call.server, self._described(call)
         if not (then and now):
             if then:
                 yield f"the server was llama.cpp {then['build']}, and this one does not tell its build"

@@ -59,7 +59,7 @@ def verdict_lines(
     if server := verdict.server:
         build = f" (llama.cpp {server.build})" if server.build else ""
         yield f"  Asked again: {counted(server.calls, 'call')} of {server.address}{build}"
-    if verdict.steps:
+    if verdict.steps or (server and verdict.isolation != "no_code"):
         recorded = ", ".join(
             f"{count:,} {kind}" for kind, count in sorted(verdict.steps.items()) if kind != "model"
         )

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from hashlib import sha256
 from typing import Any
 
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT, Kind, Step, Trail, Use
+from tracebench.evidence.record import Component
 from tracebench.safe_text import shorten
 from tracebench.steps.requests import encoded_error, encoded_request, model_value
 from tracebench.steps.servers import Server
@@ -111,7 +112,7 @@ class RecordingTape(Tape):
         self.gaps: dict[str, bool] = {}
         """What is not recorded, and whether that rules a replay out."""
         self.remote_models: dict[tuple[str, Server | None], None] = {}
-        self.is_unseeded = False
+        self.lacking: dict[Component, str] = {}
         self.traces: dict[str, None] = {}
         self.subjects: dict[str, None] = {}
         self.session: str | None = None
@@ -198,9 +199,9 @@ class RecordingTape(Tape):
     def gap(self, why: str, blocks: bool = True) -> None:
         self.gaps[why] = blocks
 
-    def answered_by(self, model: str, server: Server | None, is_unseeded: bool) -> None:
+    def answered_by(self, model: str, server: Server | None, lacking: Mapping[Component, str]) -> None:
         self.remote_models[model, server] = None
-        self.is_unseeded |= is_unseeded
+        self.lacking |= lacking
 
     def traced(self, trace: str, user: str | None, session: str | None) -> None:
         self.traces[trace], self.session = None, session or self.session

@@ -15,6 +15,7 @@ from urllib.parse import urlencode, urlsplit
 
 from tracebench import versions
 from tracebench.safe_text import without_secrets
+from tracebench.store.blobs import digest_of
 from tracebench.store.dependencies import signature
 
 SERVER_FILE = "server.json"
@@ -111,6 +112,7 @@ def describe(root: str, headers: Mapping[str, str], model: str | None) -> Server
         "schema": versions.newest(versions.SERVER),
         "address": urlsplit(root).netloc,
         "build": props["build_info"],
+        "process": digest_of(marker.encode()) if (marker := props.get("media_marker")) else None,
         "model": os.path.basename(props["model_path"]),
         "shape": next((each.get("meta") for each in listed), None),
         "adapters": {os.path.basename(each["path"]): each["scale"] for each in adapters},

@@ -4,13 +4,14 @@ import inspect
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 from zlib import crc32
 
 from tracebench.capsule.format.steps import Kind, Use
+from tracebench.evidence.record import Component
 from tracebench.steps.servers import Server
 
 
@@ -90,8 +91,11 @@ class Tape(ABC):
     def note(self, kind: Kind, ask: Callable[[], Ask], output: object) -> None:  # noqa: B027
         """Show something that has happened, and that a replay need not answer."""
 
-    def answered_by(self, model: str, server: Server | None, is_unseeded: bool) -> None:  # noqa: B027
-        """Note that a model in another process answered. With no `server`, it is a hosted one."""
+    def answered_by(self, model: str, server: Server | None, lacking: Mapping[Component, str]) -> None:  # noqa: B027
+        """Note that a model in another process answered. With no `server`, it is a hosted one.
+
+        `lacking` says what its answer depends on, and cannot be recorded.
+        """
 
     def traced(self, trace: str, user: str | None, session: str | None) -> None:  # noqa: B027
         """Note a tracker's trace of this decision, so that it is not counted as another."""

@@ -8,8 +8,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from tracebench.adapter import Component
 from tracebench.adapter.steps import (
+    CACHED,
     ENDPOINT,
+    UNSEEDED,
     Ask,
     Caller,
     Form,
@@ -35,6 +38,7 @@ _MODEL_IN_PATH = re.compile(
     r"/(?:models?|deployments|serving-endpoints)/([^/]+?)[/:](?:\w*[gG]enerate|invo|converse|chat|embed|compl)"
 )
 _ANSWERED_BY = re.compile(rb'"model(?:Version)?"\s*:\s*"([\w./:@-]{1,100})"')
+_NONE_CACHED = re.compile(rb'"(?:cache_n|cached_tokens|cache_read_input_tokens)":0\b')
 _MODEL_NAME = re.compile(r"[\w./:@%-]{1,100}")
 _UNNAMED = "an unnamed model"
 """A server that has one model needs no name for it."""
@@ -122,17 +126,21 @@ class Exchange:
             body = decode(raw := b"".join(self._chunks))
             if model and status < 300:
                 named = _ANSWERED_BY.search(body)  # The one that was asked for may be its alias.
-                self._note(named[1].decode() if named else model, inquiry)
+                self._note(named[1].decode() if named else model, inquiry, body)
             sizes = {"chunks": list(map(len, self._chunks))} if len(self._chunks) > 1 and body == raw else {}
             return {"status": status, "headers": kept, "body": _text(body), **sizes}
 
         step.finally_output(output)
 
-    def _note(self, model: str, inquiry: Inquiry | None) -> None:
-        server, endpoint = inquiry.server() if inquiry else None, self._endpoint
-        may_sample = bool(endpoint and not endpoint["name"].startswith(("embedding", "rerank")))
-        defaults = server.defaults() if server else {}
-        self._tape.answered_by(model, server, may_sample and is_unseeded(self._asked, defaults))
+    def _note(self, model: str, inquiry: Inquiry | None, body: bytes) -> None:
+        server, lacking = inquiry.server() if inquiry else None, {}
+        if self._endpoint and not self._endpoint["name"].startswith(("embedding", "rerank")):
+            if is_unseeded(self._asked, server.defaults() if server else {}):
+                lacking[Component.SEED] = UNSEEDED
+            # A stream tells how much was cached only at its end.
+            if server and self._asked.get("cache_prompt") is not False and not _NONE_CACHED.search(body):
+                lacking[Component.BATCH] = CACHED
+        self._tape.answered_by(model, server, lacking)
 
     def received(self, chunk: bytes | None) -> None:
         if chunk and self._step and self._step.grow(len(chunk)):

@@ -27,7 +27,7 @@ def post(url, **request):
 
 @tracebench.decision
 def ask(url, **settings):
-    return post(f"{url}/v1/chat/completions", **HELLO, **settings).status_code
+    return post(f"{url}/v1/chat/completions", **(HELLO | settings)).status_code
 
 
 @tracebench.decision
@@ -109,11 +109,7 @@ def test_seeded_answers_replay_exact_and_diverge_against_other_weights(ran, llam
     audit = job.audit()
     model, runtime = audit["components"]["model"], audit["components"]["runtime_digest"]
     build = httpx.get(f"{llama.url}/props", headers=AUTHORIZED).json()["build_info"]
-    assert (
-        shares(audit, "reconstructable_pct") == [100] * 3
-        and "its weights are sha256:" in model["source"]
-        and not model["warning"]
-    )
+    assert shares(audit, "reconstructable_pct") == [100] * 3 and "its weights are sha256:" in model["source"]
     assert f"llama.cpp {build}" in runtime["source"]
     assert llama.file.read_bytes() in (each.read_bytes() for each in home().rglob("*") if each.is_file())
 
@@ -130,7 +126,8 @@ def test_seeded_answers_replay_exact_and_diverge_against_other_weights(ran, llam
     shown = job.cli("replay", job.run, "--server", llama.other_url, "--attach").out
     assert f"Asked again: 7 calls of {llama.other_url} (llama.cpp {build})" in shown
     assert job.audit()["proof"]["state"] == "untried"
-    assert job.cli("audit-run", job.run, "--require", "365").code == job.cli("verify", job.run).code == 0
+    gate = job.cli("audit-run", job.run, "--require", "365", "--level", "reconstructable")
+    assert gate.code == job.cli("verify", job.run).code == 0
     assert Path("payments").read_text() == "paid " and not job.holds(KEY)
     assert not job.holds(f'{job.answers()[0]}", "length'), "a verdict quotes an answer"
 
@@ -173,12 +170,16 @@ def test_the_weights_of_a_server_on_another_machine_are_matched_by_name_and_shap
         os.mkdir(folder)
     Path("cut/tiny.gguf").write_bytes(llama.file.read_bytes()[:2000])
     wider, renamed = write_model("wider/tiny.gguf", 0, width=64), shutil.copy(llama.file, "renamed.gguf")
-    with serving_llama(served := Path(shutil.copy(llama.file, ".")).absolute()) as url:
-        served.unlink()
-        found = [
-            cli.audit(recorded(lambda: ask(url, seed=1), weights=file))["components"]["model"]
-            for file in (llama.file, wider, renamed, "cut/tiny.gguf")
-        ]
+    port = free_port()
+
+    def models(served, *bound):
+        with serving_llama(path := Path(shutil.copy(served, ".")).absolute(), port=port) as url:
+            path.unlink()
+            runs = [recorded(lambda: ask(url, seed=1), weights=each) for each in bound]
+        return [cli.audit(each)["components"]["model"] for each in runs]
+
+    found = models(llama.file, llama.file, wider, renamed, "cut/tiny.gguf")
+    assert models(llama.other_file, llama.file)[0]["state"] == "reference", "it has restarted"
     assert found[0]["state"] == "preserved" and "only by their name and shape" in found[0]["warning"]
     for each, why in zip(found[1:], ("another size", "has the name", "damaged"), strict=True):
         assert each["state"] == "missing" and why in each["source"]
@@ -260,6 +261,12 @@ def test_an_answer_from_the_prompt_cache_is_a_gap_and_the_same_weights_do_not_di
             asked_again(cli, *each)[1] for each in ((warm, llama.url), (warm, restarted), (cold, restarted))
         ]
     assert found == [["partial_batch"], ["partial_batch"], ["step_differs"]]
+
+
+def test_a_request_whose_secret_was_masked_does_not_diverge(cli, llama):
+    said = [{"role": "user", "content": f"my key is {KEY}"}]
+    run = recorded(lambda: ask(llama.url, seed=1, messages=said, logprobs=True))
+    assert asked_again(cli, run, llama.url)[1] == ["payload_not_kept"]
 
 
 def test_a_replay_that_cannot_ask_says_why_and_attaches_nothing(cli, llama, monkeypatch):

@@ -20,6 +20,7 @@ from tracebench.store import blobs
 from tracebench.store.ingest import Ingest
 
 _SHARD = re.compile(r"-00001-of-(\d{5})\.gguf$")
+_BY_PATH = "the server gives no digest, so its weights were matched with the file that is at its path now"
 _BY_NAME = "the server gives no digest, so its weights were matched only by their name and shape"
 _UNTOLD = (
     "the server does not tell its hardware, its flags or its other requests, and those can change an answer"
@@ -68,11 +69,13 @@ def weights_part(server: Server, model: str, writer: RunWriter, ingest: Ingest) 
         why = str(error.strerror if isinstance(error, OSError) else error)
         return _part(State.MISSING, f"{source}; its weights are not kept: {why}")
     is_same_file = all(each.stamp and os.path.isabs(each.path) for each in server.files)
+    if server.has_restarted and not is_same_file:
+        return _part(State.REFERENCE, f"{source}; it has restarted, perhaps with other weights of that name")
     return _part(
         State.PRESERVED,
         f"{source}; its weights are sha256:{stored[files[0].name].sha256}",
         ingest.tree(stored),
-        None if is_same_file else _BY_NAME,
+        _BY_PATH if is_same_file else _BY_NAME,
     )
 
 

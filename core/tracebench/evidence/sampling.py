@@ -5,7 +5,7 @@ from typing import Any
 
 UNSEEDED = "a request to its model samples, and has no seed: send `seed`, or a temperature of 0"
 CACHED = (
-    "llama.cpp's prompt cache, which earlier requests filled and which can change an answer: "
+    "llama.cpp may have used its prompt cache, which can change an answer: "
     "send `cache_prompt: false`, or start the server with --no-cache-prompt"
 )
 _DRAWN_ANEW = (-1, 2**32 - 1)

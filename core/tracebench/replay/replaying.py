@@ -209,7 +209,7 @@ def make_verdict(
         positions=_as_spans(positions),
         reasons=_as_spans(reasons),
         isolation=isolation,
-        steps=steps,
+        steps=+steps,
         server=server,
         follows=sorted(signed.digest for signed in contents.verdicts.values()),
         sample=sample,

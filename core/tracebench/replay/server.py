@@ -30,7 +30,6 @@ from tracebench.store.blobs import digest_of_stream
 _KEY = "TRACEBENCH_SERVER_KEY"
 _GREETING_SECONDS, _ANSWER_SECONDS = 10, 600
 _RESTORED = "some calls gave their answer only once the server's prompt cache was put back as it had been"
-_MAY_BE_THE_CACHE = f"if the weights are the same, a divergence may come from {CACHED}"
 _NO_CALL = (
     "--server has nothing to ask: no chosen decision holds an answered call for a chat completion, a completion or "
     "embeddings"
@@ -176,9 +175,9 @@ class ServerReplay:
                 call,
                 "not_replayable",
                 Reason.PARTIAL_BATCH,
-                f"the same weights gave another answer, which may come from {CACHED}",
+                f"the same weights gave another answer. {CACHED}",
             )
-        return replace(result, notes=(_MAY_BE_THE_CACHE,) if is_cached and self._is_llama else ())
+        return replace(result, notes=(CACHED,) if is_cached and self._is_llama else ())
 
     def _is_the_recorded_one(self, call: ModelCall) -> bool:
         """Whether this is the very process that answered, or one like it that has the bound weights."""
@@ -258,6 +257,7 @@ class ServerReplay:
                 differences=(*own.differences, *asked.differences),
                 notes=(*own.notes, *asked.notes),
                 isolation=own.isolation,
-                steps=Counter(own.steps) - Counter(asked.steps),
+                # A batch's first row counts the steps of all, so another row's count can be negative.
+                steps={**own.steps, "http": own.steps.get("http", 0) - asked.steps["http"]},
             )
         )

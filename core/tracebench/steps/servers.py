@@ -48,6 +48,8 @@ class Server(NamedTuple):
     """Its weights, and then its adapters."""
     is_stale: bool = False
     """Whether one of those files has changed here while the server ran."""
+    has_restarted: bool = False
+    """Whether another process has answered this job with a model of the same path."""
 
     def defaults(self) -> dict[str, Any]:
         return dict(json.loads(self.facts)["settings"]) if self.facts else {}
@@ -89,7 +91,8 @@ def _stamp(path: str) -> str | None:
 
 
 _known: dict[str, tuple[object, Server]] = {}
-"""For each URL of `/props`, its last reply and the server that gave it."""
+"""For each URL of `/props`, its last reply with the adapters, and the server that gave them."""
+_first_process: dict[tuple[str, str], str | None] = {}
 _resting: dict[str, float] = {}
 """Servers that kept a job waiting, and when to ask them again."""
 
@@ -104,10 +107,12 @@ def describe(root: str, headers: Mapping[str, str], model: str | None) -> Server
     # No answer shows a restart, so this is asked every time. Its `media_marker` is drawn anew by each process.
     props = get("/props")
     before, server = _known.get(root + query, (None, None))
-    if server and props == before:
+    # An adapter's scale can be changed while the server runs, but none can be added.
+    adapters = get("/lora-adapters") if (props, []) != before else []
+    if server and (props, adapters) == before:
         return server._replace(is_stale=any(_stamp(path) != stamp for path, stamp in server.files))
     listed = (each for each in get("/v1/models")["data"] if each["id"] == props["model_alias"])
-    adapters, settings = get("/lora-adapters"), props["default_generation_settings"]
+    settings = props["default_generation_settings"]
     facts = {
         "schema": versions.newest(versions.SERVER),
         "address": urlsplit(root).netloc,
@@ -126,8 +131,9 @@ def describe(root: str, headers: Mapping[str, str], model: str | None) -> Server
         facts["address"],
         json.dumps(without_secrets(facts), indent=1).encode(),
         tuple(ServedFile(each, _stamp(each)) for each in paths),
+        has_restarted=_first_process.setdefault((root, paths[0]), facts["process"]) != facts["process"],
     )
-    _known[root + query] = props, server
+    _known[root + query] = (props, adapters), server
     return server
 
 

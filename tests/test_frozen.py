@@ -166,6 +166,14 @@ def test_a_draft_application_opens_and_replays(cli):
     assert cli.json("replay", DRAFT / "application-v1.tar", "--trust-code")["counts"] == {"exact": 2}
 
 
+def test_a_draft_call_of_a_server_opens_and_is_asked_again(cli, llama):
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(DRAFT / "server-key-v1.pem")
+    assert cli.json("verify", DRAFT / "server-v1.tar")["proof"]["state"] == "untried"
+    verdict = cli.json("replay", DRAFT / "server-v1.tar", "--server", llama.other_url, code=1)
+    assert verdict["verdict"] == "diverged"
+    assert "the server's default top_k was 40, and is 30" in verdict["runtime_differences"]
+
+
 def test_a_draft_persons_file_and_key_store_open_whole(cli):
     """The file has a plain run and an encrypted one, with timestamps. The home is the one that made it."""
     root = ("--timestamp-root", DRAFT / "timestamp-root.pem")

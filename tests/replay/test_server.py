@@ -165,6 +165,12 @@ def test_weights_count_only_if_they_are_those_that_the_server_has(cli, llama):
     assert "names.model" in found["none"]["fix"] and "no bound file has the bytes" in found["other"]["source"]
 
 
+def test_a_listed_file_that_is_not_there_is_named_as_the_cause(cli, llama):
+    Path("tracebench.toml").write_text("names.model.artifacts = 'tniy.gguf'")
+    [(state, source)] = parts(cli, recorded(lambda: ask(llama.url, seed=1)), "model")
+    assert state == "reference" and "matches no file" in source
+
+
 def test_the_weights_of_a_server_on_another_machine_are_matched_by_name_and_shape(cli, llama):
     for folder in ("wider", "cut"):
         os.mkdir(folder)

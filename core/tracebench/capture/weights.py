@@ -60,8 +60,7 @@ def weights_part(server: Server, model: str, writer: RunWriter, ingest: Ingest) 
     try:
         bound = list(_bound(writer))
         if not (bound and server.facts):
-            why = "nothing shows that the bound weights are its own" if bound else "its weights are not bound"
-            return _part(State.REFERENCE, f"{source}; {why}")
+            return _part(State.REFERENCE, f"{source}; {_why_unbound(bound, writer)}")
         files = _matched(server, bound, ingest)
         stored = {each.name: each.blob for each in files if each.blob}
         stored |= ingest.files({each.name: each.path for each in files if not each.blob})
@@ -79,14 +78,25 @@ def weights_part(server: Server, model: str, writer: RunWriter, ingest: Ingest) 
     )
 
 
+def _listed(writer: RunWriter) -> tuple[str, ...]:
+    return names.artifacts if (names := writer.settings.names.get(Component.MODEL)) else ()
+
+
+def _why_unbound(bound: list[_Bound], writer: RunWriter) -> str:
+    if bound:
+        return "nothing shows that the bound weights are its own"
+    if _listed(writer):
+        return "names.model.artifacts matches no file from the job's working folder"
+    return "its weights are not bound"
+
+
 def _bound(writer: RunWriter) -> Iterator[_Bound]:
     """The files of the recorder's `model`, and then those that `names.model.artifacts` lists."""
     store = writer.recording().store
     for part in writer.context.components.get(Component.MODEL, ()):
         for name, blob in blobs.read_tree(store, part.tree).files.items() if part.tree else ():
             yield _Bound(os.path.basename(name), store.path(blobs.blob_key(blob.sha256)), blob)
-    names = writer.settings.names.get(Component.MODEL)
-    for listed in map(os.path.expanduser, names.artifacts if names else ()):
+    for listed in map(os.path.expanduser, _listed(writer)):
         for path in [listed] if os.path.exists(listed) else sorted(glob.glob(listed)):
             yield from (_Bound(file.name, file) for file in list_files(Path(path)).values())
 

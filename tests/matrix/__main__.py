@@ -42,6 +42,7 @@ FULL = (
 _FOR_JOBS = (
     "catboost",
     "fastapi",
+    "gguf",
     "httpx",
     "langchain-openai",
     "langgraph",

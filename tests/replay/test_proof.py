@@ -141,7 +141,7 @@ def test_the_headline_counts_only_those_that_diverged(cli, run, monkeypatch):
 def test_a_package_is_compared_whatever_its_build_is_called(monkeypatch):
     monkeypatch.setattr(comparing, "installed_packages", lambda: {"xgboost": "3.0.5", "rich": "2"})
     recorded = {**describe_runtime(), "packages": {"xgboost-cpu": "3.2.0", "rich": "1"}}
-    assert comparing.differences_from(recorded, ["xgboost"]) == ("xgboost 3.2.0 -> 3.0.5",)
+    assert comparing.package_differences(recorded, ["xgboost"]) == ("xgboost 3.2.0 -> 3.0.5",)
 
 
 def test_a_released_verdict_proves_nothing(cli):

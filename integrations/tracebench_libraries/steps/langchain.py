@@ -30,7 +30,12 @@ def _given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _tool_ask(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
     """What LangGraph injects, such as the whole state, is left out."""
-    return Ask(tool.name, tool._filter_injected_args(_given(args, kwargs)))
+    given = _given(args, kwargs)
+    if hasattr(tool, "_filter_injected_args"):
+        return Ask(tool.name, tool._filter_injected_args(given))
+    # LangChain 0.3 has only the schema that the model sees.
+    injected = tool.args.keys() - getattr(tool.tool_call_schema, "model_fields", tool.args).keys()
+    return Ask(tool.name, {name: each for name, each in given.items() if name not in injected})
 
 
 def _retriever_ask(retriever: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:

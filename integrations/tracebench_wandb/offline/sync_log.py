@@ -20,6 +20,9 @@ from tracebench_wandb.offline.framing import framed
 from tracebench_wandb.offline.log import NO_TTL, Log, path_of, protocol, records_of
 from tracebench_wandb.run import CAPSULE_NOTE, KEY_PREFIX, LABELS_FOLDER, capsule_artifact_name
 
+_RESUME = b"\xc0\x01\x01"
+"""`resume = true` on the wire. SDK 0.28 lacks the field, and keeps it for a newer one that syncs."""
+
 
 def sync_log_of(log: Log, folder: Path) -> Path:
     return folder / f"{OWN}-{log.id}.wandb"
@@ -80,7 +83,13 @@ def write_sync_log(
 
 
 def _resuming(log: Log) -> Any:
-    record = protocol().Record(run={"run_id": log.id, "resume": True})
+    record = protocol().Record(run={"run_id": log.id})
+    record.run.MergeFromString(_RESUME)
+    if not hasattr(
+        record.run, "resume"
+    ):  # Such an SDK's sync does not resume, and would send an empty config.
+        for name, value in log.account.config.items():
+            record.run.config.update.add(key=name, value_json=json.dumps(value))
     for name in ("entity", "project") if log.start else ():
         setattr(record.run, name, getattr(log.start, name))
     # Logs of one run are synced in order of their start.

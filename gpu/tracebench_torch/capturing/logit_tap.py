@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from tracebench_torch.profiles import profile_of
+
 _current: ContextVar[tuple[Any, "Tap | None"]] = ContextVar("tracebench_tap", default=(None, None))
 
 
@@ -22,6 +24,7 @@ class Tap:
         self._chosen: list[torch.Tensor] = []
         self._by_prefix: dict[tuple[int, ...], float] = {}
         self._start = 0
+        self.profiles: list[torch.Tensor] = []
 
     def begin(self, config: Any) -> None:
         self._beams = config.num_beams or 1
@@ -30,6 +33,8 @@ class Tap:
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         try:
+            if self._beams == 1:
+                self.profiles.append(profile_of(scores))
             if self._last is None:
                 self._start, self.shape, self.device = input_ids.shape[1], tuple(scores.shape), scores.device
             elif self._beams == 1:

@@ -178,6 +178,10 @@ def _generated(call: Call, result: Any, model: Any, tokenizer: Any, tap: logit_t
     details: list[dict[str, Any]] = [
         {"log_probabilities": each} for each in (chosen.chunk(size) if chosen is not None else [None] * size)
     ]
+    if chosen is not None and tap.profiles:
+        profiles = torch.stack(tap.profiles[: chosen.shape[1]], 1).cpu()
+        for detail, each in zip(details, profiles.chunk(size), strict=True):
+            detail["profiles"] = each
     details[0]["numbers"] = calls.numbers_digest(result)
     if tap.shape and call.generation and call.generation.get("do_sample"):
         details[0]["noise"] = {

@@ -2,21 +2,27 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 
-from tracebench.adapter import payloads
-from tracebench.adapter.replay import Member, Result
+from tracebench.adapter import payloads, rng
+from tracebench.adapter.replay import Member, Reason, Result
 from tracebench_torch import calls, torch_runtime
 from tracebench_torch.calls import TEXT
+from tracebench_torch.replay import controls
+from tracebench_torch.replay.fitting import Passes, fit_of_numbers, fit_of_tokens
 from tracebench_torch.replay.one_pass import Noise, RowCheck, checks_choices, one_pass
-from tracebench_torch.replay.tolerances import Tolerance, tolerance_for
+from tracebench_torch.replay.tolerances import Fit, Tolerance, tolerance_for
 from tracebench_torch.values import from_json
 
 _SAME_RUNTIME = "the runtime is the recorded one, so only an equal answer will do"
+_JITTERS = {"generate": 2, "forward": 4}
+"""A `forward` may return a single number, so it takes more passes to see how far rounding moves it."""
+_Read = TypeVar("_Read")
 
 
 @dataclass
@@ -32,7 +38,7 @@ class Rerun:
     batch: Sequence[Member]
     differences: tuple[str, ...]
 
-    @property
+    @cached_property
     def tolerance(self) -> Tolerance:
         cudnn_layers = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
         uses_cudnn = any(isinstance(each, cudnn_layers) for each in self.model.modules())
@@ -67,13 +73,50 @@ class Rerun:
             return None
         return Noise(device, torch_runtime.as_state(detail["rng"][device.type]))
 
-    def check(self) -> tuple[list[RowCheck], bool]:
-        """Run the one-pass check. Return each row's result, and whether token choices were checked too."""
+    def check(self, noise: Noise | None = None) -> list[list[RowCheck]]:
+        """Run the one-pass check, and return the results of each decision's sequences."""
         settings = self.settings()
         tokens = torch.tensor([row for member in self.batch for row in member.output["tokens"]])
-        noise = self.noise(len(tokens)) if checks_choices(settings) else None
         checks = one_pass(self.model, self.start()[1], settings, tokens, noise)
-        return checks, checks_choices(settings) and (noise is not None or not settings.get("do_sample"))
+        if not checks_choices(settings):
+            checks = [
+                each._replace(shortfalls=torch.zeros_like(each.shortfalls), ends_right=True)
+                for each in checks
+            ]
+        each = len(checks) // len(self.batch)
+        return [checks[at : at + each] for at in range(0, len(checks), each)]
+
+    def outputs(self) -> tuple[list[dict[str, Any]], dict[str, torch.Tensor]]:
+        """Run a `forward`. Return each decision's output, and the outputs that belong to the whole batch."""
+        args, kwargs = self.start()
+        rows, shared = calls.split(calls.forward_tensors(self.model(*args, **kwargs)), len(self.batch))
+        return [calls.condensed(calls.labelled(row, self.model), self.call) for row in rows], shared
+
+    def forward(self) -> list[dict[str, Any]]:
+        """Return all the outputs that bear on each decision."""
+        outputs, shared = self.outputs()
+        return [{**each, **shared} for each in outputs]
+
+    def controlled(
+        self, replayed: Sequence[_Read], read: Callable[["Rerun"], Sequence[_Read]]
+    ) -> list[Passes[_Read]]:
+        """Read the batch again under each control, and return each decision's passes."""
+
+        def again(batch: Sequence[Member]) -> Sequence[_Read]:
+            with rng.restored(batch[0].detail.get("other_rng", {})):
+                return read(replace(self, batch=batch))
+
+        jittered, special = [], getattr(self.tokenizer, "all_special_ids", ())
+        for seed in range(_JITTERS[self.call["method"]]):
+            with controls.jittered(self.model, self.tolerance.roundoff, seed):
+                jittered.append(again(self.batch))
+        decoys = [
+            again([controls.decoy(each, share, special) for each in self.batch]) for share in controls.DECOYS
+        ]
+        return [
+            Passes(own, [each[at] for each in jittered], [each[at] for each in decoys])
+            for at, own in enumerate(replayed)
+        ]
 
     def misdescribed(self) -> set[int]:
         """Find the decisions whose recorded text does not match their tokens.
@@ -109,21 +152,16 @@ def judge_generation(rerun: Rerun) -> list[Result]:
         for member, output in zip(batch, outputs, strict=True)
     ]
     same_numbers = batch[0].detail.get("numbers") == calls.numbers_digest(given)
-    checks, covers_choices = _try_check(rerun) if any(firsts) or not same_numbers else ([], False)
+    checks, unchecked = _try_check(rerun) if any(firsts) or not same_numbers else ([], None)
+    can_fit = checks and rerun.differences and batch[0].detail["log_probabilities"] is not None
+    passes = rerun.controlled(checks, Rerun.check) if can_fit else []
     results = []
     for at, (member, output, first) in enumerate(zip(batch, outputs, firsts, strict=True)):
-        own = checks[at * len(output["tokens"]) : (at + 1) * len(output["tokens"])]
-        result = Result("exact")
+        result = Result("exact") if same_numbers else _OTHER_SCORES
         if first:
-            result = _tolerate(
-                rerun,
-                member,
-                _divergence(rerun, member, output, first, own if covers_choices else []),
-                own,
-                covers_choices,
-            )
-        elif not same_numbers:
-            result = _tolerate(rerun, member, _OTHER_SCORES, own, covers_choices)
+            result = _divergence(rerun, member, output, first, checks[at] if checks and not unchecked else [])
+        if result.outcome == "diverged" and rerun.differences:
+            result = _tolerate(rerun, member, result, passes[at] if passes else None, unchecked)
         results.append(
             replace(
                 _MISDESCRIBED if at in wrong_text and result.outcome != "diverged" else result, output=output
@@ -150,13 +188,13 @@ def _first_difference(
     return None
 
 
-def _try_check(rerun: Rerun) -> tuple[list[RowCheck], bool]:
-    """Run the one-pass check where it applies.
+def _try_check(rerun: Rerun) -> tuple[list[list[RowCheck]], str | None]:
+    """Run the one-pass check where it applies. If it cannot check the choice of tokens, also return why.
 
-    In train mode it does not, since one pass would draw other dropout masks than the original steps did.
+    In train mode it does not apply, since one pass would draw other dropout masks than the original steps did.
     """
     if rerun.model.training or "inputs_embeds" in rerun.batch[0].request:
-        return [], False
+        return [], None
     rows = [row for member in rerun.batch for row in member.output["tokens"]]
     vocabulary = rerun.model.config.get_text_config(decoder=True).vocab_size
     if (
@@ -164,21 +202,19 @@ def _try_check(rerun: Rerun) -> tuple[list[RowCheck], bool]:
         or not rows[0]
         or not all(0 <= token < vocabulary for row in rows for token in row)
     ):
-        return [], False
-    return rerun.check()
-
-
-def measure(member: Member, checks: Sequence[RowCheck], is_beam_search: bool) -> tuple[float, float]:
-    """Return a decision's worst shortfall in logits, and the largest change in a log-probability."""
-    shortfall = drift = 0.0
-    for check, recorded in zip(checks, member.detail["log_probabilities"], strict=True):
-        moved = (
-            (check.log_probabilities - recorded[: len(check.log_probabilities)]).abs().nan_to_num(math.inf)
+        return [], None
+    if not checks_choices(settings := rerun.settings()):
+        return (
+            rerun.check(),
+            "one pass cannot follow this way of decoding. Checked: each token's log-probability",
         )
-        drift = max(drift, float(moved.max()))
-        if not is_beam_search:
-            shortfall = max(shortfall, float(check.shortfalls.max()) if check.ends_right else math.inf)
-    return shortfall, drift
+    noise = rerun.noise(len(rows))
+    if noise is None and settings.get("do_sample"):
+        return rerun.check(), (
+            "the sampling noise cannot be redrawn on this device. "
+            "Checked: each token's log-probability, and that it could be sampled"
+        )
+    return rerun.check(noise), None
 
 
 def _divergence(
@@ -200,49 +236,50 @@ def _divergence(
 
 
 def _tolerate(
-    rerun: Rerun, member: Member, result: Result, checks: Sequence[RowCheck], covers_choices: bool
+    rerun: Rerun, member: Member, result: Result, passes: Passes[list[RowCheck]] | None, unchecked: str | None
 ) -> Result:
     """On another runtime, a divergence that rounding explains is within tolerance."""
-    if not rerun.differences:
-        return result
-    if not checks or member.detail["log_probabilities"] is None:
+    if passes is None:
         return replace(
             result, reason="its answer differs, and this kind of call has no check across runtimes"
         )
-    tolerance, settings = rerun.tolerance, rerun.settings()
-    shortfall, drift = measure(member, checks, is_beam_search=not checks_choices(settings))
+    fit = fit_of_tokens(member.detail, passes, rerun.tolerance)
+    result = _by_fit(replace(result, reason="its answer differs"), fit, rerun.tolerance)
+    if unchecked:
+        note = f"{unchecked}. NOT checked: that these tokens are the ones that would be picked"
+        return replace(result, notes=(*result.notes, note))
+    return result
+
+
+def _by_fit(result: Result, fit: Fit, tolerance: Tolerance) -> Result:
+    reason = f"{result.reason}, with a misfit of {fit.misfit:.2g}"
     notes = [
-        f"one pass, at the {tolerance.dtype} tolerance: a token may fall {tolerance.shortfall:g} logits short, "
-        f"and its log-probability may move {tolerance.drift:g}. {tolerance.error_rates}"
+        f"a misfit is the distance between the recorded and the replayed numbers, where 1 is the most that "
+        f"{tolerance.dtype} rounding explains for this model and request. A change to the request or the "
+        "weights that moves them less is not seen; docs/tolerances.md has the measured error rates"
     ]
-    if not covers_choices:
-        why = (
-            "the sampling noise cannot be redrawn on this device"
-            if checks_choices(settings)
-            else "one pass cannot follow this way of decoding"
-        )
-        allowed = ", and that it could be sampled" if checks_choices(settings) else ""
+    if fit.doubt:
+        reason = f"cannot tell a change from {tolerance.dtype} rounding: {fit.doubt} ({reason})"
         notes.append(
-            f"{why}. Checked: each token's log-probability{allowed}. "
-            "NOT checked: that these tokens are the ones that would be picked"
+            "where the check cannot tell, nothing is proved or disproved: replay on the recorded runtime"
         )
-    is_within = shortfall <= tolerance.shortfall and drift <= tolerance.drift
-    reason = f"its worst token falls {min(shortfall, 1e30):.3g} logits short, and a log-probability moved {drift:.3g}"
-    return replace(
-        result, outcome="within_tolerance" if is_within else "diverged", reason=reason, notes=tuple(notes)
-    )
+    code = Reason.UNDETERMINED if fit.doubt else None
+    return replace(result, outcome=fit.outcome, reason=reason, code=code, notes=(*notes, *result.notes))
 
 
 def judge_forward(rerun: Rerun) -> list[Result]:
-    args, kwargs = rerun.start()
-    rows, shared = calls.split(calls.forward_tensors(rerun.model(*args, **kwargs)), len(rerun.batch))
-    wrong_text, results = rerun.misdescribed(), []
-    for at, (member, row) in enumerate(zip(rerun.batch, rows, strict=True)):
-        output = calls.condensed(calls.labelled(row, rerun.model), rerun.call)
-        result = _compare(
-            rerun, {**member.output, **rerun.batch[0].detail.get("outputs", {})}, {**output, **shared}
-        )
-        results.append(replace(_MISDESCRIBED if at in wrong_text else result, output=output))
+    (outputs, shared), wrong_text, results = rerun.outputs(), rerun.misdescribed(), []
+    replayed = [{**each, **shared} for each in outputs]
+    passes: list[Passes[dict[str, Any]]] = []
+    for at, member in enumerate(rerun.batch):
+        recorded = {**member.output, **rerun.batch[0].detail.get("outputs", {})}
+        result, may_be_rounding = _compare(recorded, replayed[at])
+        if may_be_rounding and rerun.differences:
+            passes = passes or rerun.controlled(replayed, Rerun.forward)
+            result = _by_fit(result, fit_of_numbers(recorded, passes[at], rerun.tolerance), rerun.tolerance)
+        elif may_be_rounding:
+            result = Result("diverged", f"{result.reason}; {_SAME_RUNTIME}")
+        results.append(replace(_MISDESCRIBED if at in wrong_text else result, output=outputs[at]))
     return results
 
 
@@ -256,16 +293,17 @@ def _choice(scores: torch.Tensor) -> torch.Tensor:
     return torch.stack([scores > 0, scores > 0.5])
 
 
-def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -> Result:
+def _compare(recorded: dict[str, Any], replayed: dict[str, Any]) -> tuple[Result, bool]:
+    """Return the result on the recorded runtime, and whether rounding on another might excuse it."""
     if payloads.encode(recorded) == payloads.encode(replayed):
-        return Result("exact")
+        return Result("exact"), False
     pairs = [
         (value, replayed.get(name, torch.empty(0)))
         for name, value in recorded.items()
         if isinstance(value, torch.Tensor)
     ]
     if recorded.keys() != replayed.keys() or any(then.shape != now.shape for then, now in pairs):
-        return Result("diverged", "its output has another shape")
+        return Result("diverged", "its output has another shape"), False
     gap = max(
         float((then.double() - now.double()).abs().nan_to_num(math.inf).max())
         for then, now in pairs
@@ -277,27 +315,14 @@ def _compare(rerun: Rerun, recorded: dict[str, Any], replayed: dict[str, Any]) -
             "diverged",
             f"its label differs, and {reason}",
             candidates=(repr(recorded["label"]), repr(replayed["label"])),
-        )
-    if not rerun.differences:
-        return Result("diverged", f"{reason}; {_SAME_RUNTIME}")
-    limit, scores = (
-        rerun.tolerance.number,
-        [name for name in ("logits", "output") if name in recorded],
-    )
-    is_within = all(
-        torch.allclose(then.double(), now.double(), limit, limit)
-        if then.is_floating_point()
-        else torch.equal(then, now)
-        for then, now in pairs
-    ) and all(
-        torch.equal(_choice(recorded[name]), _choice(replayed[name]))
-        for name in scores
-        if recorded[name].is_floating_point()
-    )
-    note = (
-        f"numbers were compared within {limit:g}, absolute and relative, and the largest had to stay the "
-        "largest; this tolerance has no measured error rates"
-    )
+        ), False
+    scores = [
+        name for name in ("logits", "output") if name in recorded and recorded[name].is_floating_point()
+    ]
+    choices = [(_choice(recorded[name]), _choice(replayed[name])) for name in scores]
+    if not all(then.is_floating_point() or torch.equal(then, now) for then, now in pairs + choices):
+        return Result("diverged", f"its choice differs, and {reason}"), False
     if any(name.endswith(".digest") for name in recorded):
-        note += "; of outputs too large to keep, only the largest were compared"
-    return Result("within_tolerance" if is_within else "diverged", reason, notes=(note,))
+        note = "of outputs too large to keep, only the largest were compared"
+        return Result("diverged", reason, notes=(note,)), True
+    return Result("diverged", reason), True

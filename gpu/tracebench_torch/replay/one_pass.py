@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tracebench_torch.profiles import profile_of
+
 _SCORES_AT_ONCE = 1 << 26
+_LEADERS = 8
 
 
 class RowCheck(NamedTuple):
@@ -18,6 +21,9 @@ class RowCheck(NamedTuple):
     """For each token, how many logits it falls short of being chosen."""
     log_probabilities: torch.Tensor
     """Each token's log-probability, up to the end of the sequence."""
+    profiles: torch.Tensor
+    leaders: torch.Tensor
+    """Each step's largest logits, in order."""
     ends_right: bool
 
 
@@ -101,15 +107,14 @@ def one_pass(
         vocabulary = model.config.get_text_config(decoder=True).vocab_size
         # Penalties look at the whole batch, so with them it cannot be split.
         rows_at_once = len(whole) if penalties else max(1, _SCORES_AT_ONCE // (steps * vocabulary))
-        is_sampled, logged, candidates = generation_config.do_sample, [], []
+        is_sampled, candidates = generation_config.do_sample, []
+        logged: list[tuple[torch.Tensor, ...]] = []
         shortfalls: list[torch.Tensor] = []
         width = (generation_config.top_k or sys.maxsize) + 1
         for first in range(0, len(whole), rows_at_once):
             rows = slice(first, first + rows_at_once)
             logits, chosen = _logits(model, whole, start, prepared, rows), whole[rows, start:, None]
-            logged += [
-                each.log_softmax(-1).gather(-1, at)[:, 0] for each, at in zip(logits, chosen, strict=True)
-            ]
+            logged += map(_readings, logits, chosen)
             for step in range(steps) if penalties else ():
                 scores = logits[:, step]
                 for penalty in penalties:
@@ -138,7 +143,8 @@ def one_pass(
         for short, row, length, is_right in zip(
             shortfalls, logged, lengths.tolist(), ends_right, strict=True
         ):
-            checked.append(RowCheck(short[:length].nan_to_num(torch.inf).cpu(), row[:length].cpu(), is_right))
+            parts = (each[:length].cpu() for each in (short.nan_to_num(torch.inf), *row))
+            checked.append(RowCheck._make([*parts, is_right]))
         return whole
 
     checked: list[RowCheck] = []
@@ -152,6 +158,12 @@ def one_pass(
         }
     model.generate(**inputs, **{**settings, "use_cache": False}, custom_generate=decode)
     return checked
+
+
+def _readings(logits: torch.Tensor, chosen: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return one sequence's log-probabilities, profiles and leaders."""
+    leaders = logits.topk(min(_LEADERS, logits.shape[-1])).values
+    return logits.log_softmax(-1).gather(-1, chosen)[:, 0], profile_of(logits), leaders
 
 
 def _logits(

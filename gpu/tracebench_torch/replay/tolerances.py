@@ -1,36 +1,62 @@
 """Tolerances for replay on another runtime. `python -m benchmarks tolerances` measures their error rates."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+FITS, DIVERGES = 1.0, 1.5
+"""A misfit up to the first passes, and one over the second diverges. Between them the check cannot tell."""
+
+
+def allowance(numbers: int) -> float:
+    """How many standard deviations of rounding the root mean square of so many gaps may reach."""
+    return float(1.7 * (1 + 3 / numbers**0.5))
+
+
+class Fit(NamedTuple):
+    """How well a decision's recorded numbers fit those of its replay."""
+
+    misfit: float
+    """Their distance, as a multiple of what rounding allows."""
+    decoy: float
+    """The same for the decoy that fits best. If a changed request fits too, a fit shows nothing."""
+    is_bounded: bool
+    """Whether each single number is within its dtype's bound."""
+
+    @property
+    def doubt(self) -> str | None:
+        """Why the check cannot tell a change from rounding, if it cannot."""
+        if self.misfit > DIVERGES:
+            return None
+        if self.misfit > FITS:
+            return "the difference is at the edge of what rounding explains"
+        if not self.is_bounded:
+            return "rounding moves this model's numbers too far"
+        return "a slightly changed request fits the recording too" if self.decoy <= DIVERGES else None
+
+    @property
+    def outcome(self) -> Literal["within_tolerance", "not_replayable", "diverged"]:
+        return "not_replayable" if self.doubt else "within_tolerance" if self.misfit <= FITS else "diverged"
 
 
 class Tolerance(NamedTuple):
-    """The differences that rounding in one dtype may cause."""
+    """The rounding of one dtype, and the most that may ever pass as rounding."""
 
     dtype: str
-    shortfall: float
-    """In logits: how far a recorded token may be from being chosen."""
-    drift: float
-    """How far a token's log-probability may move."""
+    roundoff: float
+    """The largest relative error of a module's output."""
+    token: float
+    """In logits: how far a token may be from being chosen, and how far its log-probability may move."""
     number: float
-    """The absolute and relative tolerance for the outputs of a `forward`."""
-    error_rates: str
-
-
-def _measured(rejected: int, other_seed: int, other_prompt: int, other_word: int, near_weights: int) -> str:
-    return (
-        f"Measured on distilgpt2 on a CPU, it rejected {rejected} of 48 honest rows, and accepted {other_seed} of 32 "
-        f"with another seed, {other_prompt} of 48 with another prompt, {other_word} of 48 with one word of the prompt "
-        f"changed, and {near_weights} of 48 with 1% noise on the weights"
-    )
+    """The absolute and relative bound for the outputs of a `forward`."""
 
 
 TOLERANCES = {
     each.dtype: each
     for each in (  # From the finest to the coarsest.
-        Tolerance("float32", 0.001, 0.001, 0.0001, _measured(0, 0, 0, 0, 0)),
-        Tolerance("float16", 0.15, 0.15, 0.01, _measured(0, 0, 0, 0, 0)),
-        Tolerance("bfloat16", 1.0, 1.0, 0.05, _measured(0, 0, 0, 39, 46)),
+        # Half precision sums in float32, and rounds once. In float32 the errors of a long sum add up.
+        Tolerance("float32", 2**-17, 0.001, 0.0001),
+        Tolerance("float16", 2**-11, 0.15, 0.01),
+        Tolerance("bfloat16", 2**-8, 1.0, 0.05),
     )
 }
 _STANDS_FOR = {"tf32": "float16", "bf16": "bfloat16"}  # TF32 has float16's ten bits.

@@ -1,0 +1,64 @@
+"""The controls of a check across runtimes: what rounding does to this batch, and what another request does."""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from tracebench.adapter.replay import Member
+
+DECOYS = (0.1, 0.4)
+"""How far into the prompt each decoy changes a token."""
+_SHRINKS_BY = 0.2
+
+
+@contextmanager
+def jittered(model: torch.nn.Module, roundoff: float, seed: int) -> Iterator[None]:
+    """Imitate other rounding: move each number that a module returns by up to `roundoff` of itself.
+
+    It needs no second copy of the weights, and draws nothing from torch's own RNG.
+    """
+
+    @cache
+    def generator(device: torch.device) -> torch.Generator:
+        return torch.Generator(device).manual_seed(seed)
+
+    def moved(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(moved, value))
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.is_nested:
+            return value
+        factors = torch.empty_like(value, dtype=torch.promote_types(value.dtype, torch.float32))
+        factors.uniform_(1 - roundoff, 1 + roundoff, generator=generator(value.device))
+        result = factors.mul_(value).to(value.dtype)
+        return result.where(result.isfinite(), value)  # A mask holds the lowest finite number.
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(lambda _module, _args, output: moved(output)))
+        yield
+
+
+def decoy(member: Member, share: float, special: Collection[int]) -> Member:
+    """Return a decision with its request slightly changed: one token, or else each number by up to a fifth.
+
+    `special` has the ids of tokens that mark the prompt's structure, which are left alone.
+    """
+    tensors = [name for name, value in member.request.items() if isinstance(value, torch.Tensor)]
+    if not tensors:
+        return member
+    name = "input_ids" if "input_ids" in tensors else tensors[0]
+    values = member.request[name].flatten().clone()
+    if values.dtype in (torch.int32, torch.int64):
+        is_word = ~torch.isin(values, torch.tensor(list(special), dtype=values.dtype))
+        if (mask := member.request.get("attention_mask")) is not None and mask.numel() == len(values):
+            is_word &= mask.flatten().bool()
+        words = is_word.nonzero()[:, 0]
+        at = words[int(len(words) * share) :][:1]
+        values[at] = (values[at] - 1).abs()
+    else:
+        generator = torch.Generator().manual_seed(round(share * 100))
+        values = (values * (1 - _SHRINKS_BY * torch.rand(len(values), generator=generator))).to(values.dtype)
+    return member._replace(request={**member.request, name: values.view(member.request[name].shape)})

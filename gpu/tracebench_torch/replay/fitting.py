@@ -1,0 +1,105 @@
+"""How well a recording fits its replay, in units of what rounding does to that model on that request."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from tracebench_torch.replay.one_pass import RowCheck
+from tracebench_torch.replay.tolerances import Fit, Tolerance, allowance
+
+_Read = TypeVar("_Read")
+
+
+class Passes(NamedTuple, Generic[_Read]):
+    """What was read from the model for one decision: as it was asked, and under each control."""
+
+    replayed: _Read
+    jittered: Sequence[_Read]
+    decoys: Sequence[_Read]
+
+
+def misfit(gaps: torch.Tensor, variances: torch.Tensor) -> float:
+    """Return the largest ratio of gaps to what rounding allows, over spans of 1, 2, 4 … and all steps.
+
+    `gaps` has a row for each step, and `variances` has the variance that rounding gives that step's gaps.
+    Long spans find a small shift that lasts, and short ones find a single false step.
+    """
+    squares, variances = gaps.double().square().mean(1), variances.double()
+    worst = 0.0
+    for power in range((len(squares) - 1).bit_length() + 1):
+        span = min(2**power, len(squares))
+        seen, expected = (each.unfold(0, span, 1).mean(1) for each in (squares, variances))
+        # A short span's variance rests on few draws, so it counts as no less than the sequence's.
+        ratios = (seen / expected.maximum(variances.mean())).where(seen != 0, 0)
+        ratio = float(ratios.nan_to_num(math.inf, math.inf).max().sqrt())
+        worst = max(worst, ratio / allowance(span * gaps.shape[1]))
+    return worst
+
+
+def _variances(replayed: torch.Tensor, jittered: Sequence[torch.Tensor]) -> torch.Tensor:
+    return (torch.stack(list(jittered)).double() - replayed.double()).square().mean((0, -1))
+
+
+def _centred(logits: torch.Tensor) -> torch.Tensor:
+    """Adding one number to every logit changes no probability, and rounding often does that."""
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def fit_of_tokens(detail: Mapping[str, Any], passes: Passes[Sequence[RowCheck]], tolerance: Tolerance) -> Fit:
+    """Fit all of a decision's sequences. The worst one counts, and any one may expose a decoy."""
+
+    def gaps(check: RowCheck, number: int) -> torch.Tensor:
+        moved = check.log_probabilities - detail["log_probabilities"][number, : len(check.log_probabilities)]
+        return torch.stack([moved.abs(), check.shortfalls if check.ends_right else moved + math.inf])
+
+    def of_sequence(check: RowCheck, number: int) -> float:
+        own, jittered = passes.replayed[number], [each[number] for each in passes.jittered]
+        of_logit = _variances(_centred(own.leaders), [_centred(each.leaders) for each in jittered])
+        found = [misfit(each[:, None], of_logit) for each in gaps(check, number)]
+        # Beam searches and older capsules have no profiles, and a model that rules tokens out has no means.
+        if "profiles" in detail and own.profiles.isfinite().all():
+            moved = _centred(check.profiles - detail["profiles"][number, : len(own.profiles)])
+            of_means = _variances(_centred(own.profiles), [_centred(each.profiles) for each in jittered])
+            found += map(misfit, moved.unbind(1), of_means.unbind(1))
+        return max(found)
+
+    def of_pass(checks: Sequence[RowCheck]) -> float:
+        return max(of_sequence(check, number) for number, check in enumerate(checks))
+
+    is_bounded = all(
+        (gaps(check, number) <= tolerance.token).all() for number, check in enumerate(passes.replayed)
+    )
+    return Fit(of_pass(passes.replayed), min(map(of_pass, passes.decoys)), is_bounded)
+
+
+def fit_of_numbers(
+    recorded: Mapping[str, Any], passes: Passes[Mapping[str, Any]], tolerance: Tolerance
+) -> Fit:
+    """Fit the floating-point outputs of a `forward`. A tensor's last dimension counts as one step."""
+
+    def steps(values: torch.Tensor) -> torch.Tensor:
+        return torch.atleast_2d(values).flatten(0, -2).double()
+
+    def of_output(name: str, outputs: Mapping[str, Any]) -> float:
+        own = steps(passes.replayed[name])
+        variances = _variances(own, [steps(each[name]) for each in passes.jittered])
+        # A few jittered passes may all round to the same numbers, but the output itself was rounded too.
+        least = (own * tolerance.roundoff).square().mean(1) / 3
+        return misfit(steps(outputs[name]) - steps(recorded[name]), variances.maximum(least))
+
+    def of_pass(outputs: Mapping[str, Any]) -> float:
+        return max((of_output(name, outputs) for name in names), default=0.0)
+
+    names = [
+        name
+        for name, value in recorded.items()
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel()
+    ]
+    limit = tolerance.number
+    is_bounded = all(
+        torch.allclose(recorded[name].double(), passes.replayed[name].double(), limit, limit)
+        for name in names
+    )
+    return Fit(of_pass(passes.replayed), min(map(of_pass, passes.decoys)), is_bounded)

@@ -49,8 +49,11 @@ GROUPS = {
         ["tests/replay/test_verdicts.py"],
     ),
     "judge": (
-        {"gpu/tracebench_torch/replay/judging.py": "_first_difference measure _tolerate _choice _compare"},
-        ["tests/torch_adapter/replay/test_judging.py"],
+        {
+            "gpu/tracebench_torch/replay/judging.py": "_first_difference _choice _compare",
+            "gpu/tracebench_torch/replay/fitting.py": "",
+        },
+        ["tests/torch_adapter/replay/test_judging.py", "tests/torch_adapter/replay/test_fitting.py"],
     ),
 }
 _PAIRS = [

@@ -1,8 +1,8 @@
 """The controls of a check across runtimes: what rounding does to this batch, and what another request does."""
 
+import random
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from tracebench.adapter.replay import Member
 DECOYS = (0.1, 0.4)
 """How far into the prompt each decoy changes a token."""
 _SHRINKS_BY = 0.2
+_DRAWS = 65_521  # A prime, so that no two rows of an output get the same draws.
 
 
 @contextmanager
@@ -20,20 +21,22 @@ def jittered(model: torch.nn.Module, roundoff: float, seed: int) -> Iterator[Non
 
     It needs no second copy of the weights, and draws nothing from torch's own RNG.
     """
-
-    @cache
-    def generator(device: torch.device) -> torch.Generator:
-        return torch.Generator(device).manual_seed(seed)
+    generator, offsets = torch.Generator().manual_seed(seed), random.Random(seed)
+    drawn = torch.empty(_DRAWS, dtype=torch.float32, device="cpu").uniform_(
+        -roundoff, roundoff, generator=generator
+    )
 
     def moved(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(moved, value))
         if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.is_nested:
             return value
-        factors = torch.empty_like(value, dtype=torch.promote_types(value.dtype, torch.float32))
-        factors.uniform_(1 - roundoff, 1 + roundoff, generator=generator(value.device))
-        result = factors.mul_(value).to(value.dtype)
-        return result.where(result.isfinite(), value)  # A mask holds the lowest finite number.
+        # Drawing afresh for each number would take longer than the pass itself.
+        start, count = offsets.randrange(_DRAWS), value.numel()
+        shares = drawn.roll(start)[:count].to(value.device).repeat(count // _DRAWS + 1)[:count]
+        result = torch.addcmul(value, value, shares.view(value.shape))
+        limits = torch.finfo(value.dtype)
+        return result.clamp_(limits.min, limits.max).to(value.dtype)  # A mask holds the lowest finite number.
 
     with ExitStack() as hooks:
         for module in model.modules():

@@ -83,11 +83,15 @@ def fit_of_numbers(
         return torch.atleast_2d(values).flatten(0, -2).double()
 
     def of_output(name: str, outputs: Mapping[str, Any]) -> float:
-        own = steps(passes.replayed[name])
-        variances = _variances(own, [steps(each[name]) for each in passes.jittered])
+        is_finite = steps(passes.replayed[name]).isfinite()
+        own, *jittered = (
+            steps(each[name]).where(is_finite, 0) for each in (passes.replayed, *passes.jittered)
+        )
+        variances = _variances(own, jittered)
         # A few jittered passes may all round to the same numbers, but the output itself was rounded too.
         least = (own * tolerance.roundoff).square().mean(1) / 3
-        return misfit(steps(outputs[name]) - steps(recorded[name]), variances.maximum(least))
+        then, now = steps(recorded[name]), steps(outputs[name])
+        return misfit((now - then).where(now != then, 0), variances.maximum(least))
 
     def of_pass(outputs: Mapping[str, Any]) -> float:
         return max((of_output(name, outputs) for name in names), default=0.0)

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 
 SAMPLED = {"do_sample": True, "max_new_tokens": 8, "temperature": 0.8}
 GREEDY = {"max_new_tokens": 8}
+WITH_SCORES = {**GREEDY, "output_scores": True, "return_dict_in_generate": True}
 
 
 def generated(options, build=models.gpt2, calls=1, device="cpu"):
@@ -106,11 +107,10 @@ def test_a_capsule_cannot_name_code_for_generate_to_run(cli, lie):
 
 
 def test_scores_that_the_caller_got_must_be_equal_too(cli, lie):
-    with_scores = {**GREEDY, "output_scores": True, "return_dict_in_generate": True}
-    assert cli.json("replay", generated(with_scores))["verdict"] == "exact"
-    assert cli.json("replay", generated(with_scores), "--dtype", "float16")["verdict"] == "within_tolerance"
+    assert cli.json("replay", generated(WITH_SCORES))["verdict"] == "exact"
+    assert cli.json("replay", generated(WITH_SCORES), "--dtype", "float16")["verdict"] == "within_tolerance"
     lie(lambda rows, details: details[0].update(numbers=b"other"))
-    assert "scores" in cli.json("replay", generated(with_scores), code=1)["findings"][0]["reason"]
+    assert "scores" in cli.json("replay", generated(WITH_SCORES), code=1)["findings"][0]["reason"]
 
 
 def test_a_lone_score_may_not_cross_its_threshold(cli, lie, elsewhere):
@@ -158,7 +158,30 @@ def test_across_dtypes_rounding_is_within_tolerance_and_its_error_rates_are_stat
     assert found["verdict"] == "within_tolerance" and found["runtime_differences"] == [
         "dtype float32 -> bfloat16"
     ]
-    assert "bfloat16 tolerance" in found["notes"][0] and "distilgpt2" in found["notes"][0]
+    assert "bfloat16 rounding" in found["notes"][0] and "error rates" in found["notes"][0]
+
+
+def test_a_change_too_small_for_any_one_tokens_bound_diverges_in_bfloat16(cli, lie):
+    lie(lambda rows, details: details[1].update(log_probabilities=details[1]["log_probabilities"] - 0.5))
+    found = cli.json(
+        "replay", generated({**WITH_SCORES, "max_new_tokens": 24}), "--dtype", "bfloat16", code=1
+    )
+    assert found["counts"] == {"within_tolerance": 2, "diverged": 1}
+
+
+def test_where_a_changed_prompt_would_fit_too_the_verdict_cannot_tell_and_proves_nothing(cli):
+    model = models.gpt2()
+    for block in model.transformer.h:  # It now hardly reads its earlier tokens.
+        block.attn.c_proj.weight.data *= 0.001
+    with capture(model) as watching:
+        model.generate(**models.padded(models.PROMPTS[:1]), **WITH_SCORES)
+    found = cli.json("replay", watching.capsule, "--dtype", "bfloat16", "--attach", code=1)
+    [finding] = found["findings"]
+    assert (found["verdict"], finding["code"]) == ("not_replayable", "undetermined")
+    assert finding["reason"].startswith("cannot tell a change from bfloat16 rounding: a slightly changed")
+    assert cli.audit(watching.capsule)["proof"]["state"] == "untried"
+    cli.json("replay", watching.capsule, "--attach")
+    assert cli.audit(watching.capsule)["proof"]["state"] == "proved"
 
 
 @pytest.mark.parametrize(
@@ -343,6 +366,17 @@ def test_a_capsule_of_version_1_still_replays(cli):
     os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(ROOT / "tests/frozen/torch-key-v1.pem")
     found = cli.json("replay", ROOT / "tests/frozen/torch-v1.tar", "--trust-code")
     assert found["covered"] == 4 and found["verdict"] in ("exact", "within_tolerance")
+
+
+def test_a_capsule_without_profiles_is_judged_by_its_log_probabilities(cli, lie):
+    def as_released(rows, details):
+        for each in details:
+            del each["profiles"]
+
+    lie(as_released)
+    assert cli.json("replay", generated(WITH_SCORES), "--dtype", "float16")["counts"] == {
+        "within_tolerance": 3
+    }
 
 
 @pytest.mark.cuda

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from tracebench_torch.replay.one_pass import RowCheck
-from tracebench_torch.replay.tolerances import Fit, Tolerance, allowance
+from tracebench_torch.replay.tolerances import FEW_NUMBERS, FITS, Fit, Tolerance, allowance
 
 _Read = TypeVar("_Read")
 
@@ -34,7 +34,7 @@ def misfit(gaps: torch.Tensor, variances: torch.Tensor) -> float:
         # A short span's variance rests on few draws, so it counts as no less than the sequence's.
         ratios = (seen / expected.maximum(variances.mean())).where(seen != 0, 0)
         ratio = float(ratios.nan_to_num(math.inf, math.inf).max().sqrt())
-        worst = max(worst, ratio / allowance(span * gaps.shape[1]))
+        worst = max(worst, ratio / allowance(span, len(squares)))
     return worst
 
 
@@ -49,6 +49,8 @@ def _centred(logits: torch.Tensor) -> torch.Tensor:
 
 def fit_of_tokens(detail: Mapping[str, Any], passes: Passes[Sequence[RowCheck]], tolerance: Tolerance) -> Fit:
     """Fit all of a decision's sequences. The worst one counts, and any one may expose a decoy."""
+    # Beam searches and older capsules have no profiles, and a model that rules tokens out has no means.
+    has_profiles = "profiles" in detail and all(each.profiles.isfinite().all() for each in passes.replayed)
 
     def gaps(check: RowCheck, number: int) -> torch.Tensor:
         moved = check.log_probabilities - detail["log_probabilities"][number, : len(check.log_probabilities)]
@@ -58,8 +60,7 @@ def fit_of_tokens(detail: Mapping[str, Any], passes: Passes[Sequence[RowCheck]],
         own, jittered = passes.replayed[number], [each[number] for each in passes.jittered]
         of_logit = _variances(_centred(own.leaders), [_centred(each.leaders) for each in jittered])
         found = [misfit(each[:, None], of_logit) for each in gaps(check, number)]
-        # Beam searches and older capsules have no profiles, and a model that rules tokens out has no means.
-        if "profiles" in detail and own.profiles.isfinite().all():
+        if has_profiles:
             moved = _centred(check.profiles - detail["profiles"][number, : len(own.profiles)])
             of_means = _variances(_centred(own.profiles), [_centred(each.profiles) for each in jittered])
             found += map(misfit, moved.unbind(1), of_means.unbind(1))
@@ -71,7 +72,8 @@ def fit_of_tokens(detail: Mapping[str, Any], passes: Passes[Sequence[RowCheck]],
     is_bounded = all(
         (gaps(check, number) <= tolerance.token).all() for number, check in enumerate(passes.replayed)
     )
-    return Fit(of_pass(passes.replayed), min(map(of_pass, passes.decoys)), is_bounded)
+    margin = FITS if has_profiles else FEW_NUMBERS
+    return Fit(of_pass(passes.replayed), min(map(of_pass, passes.decoys)) > margin, is_bounded)
 
 
 def fit_of_numbers(
@@ -106,4 +108,4 @@ def fit_of_numbers(
         torch.allclose(recorded[name].double(), passes.replayed[name].double(), limit, limit)
         for name in names
     )
-    return Fit(of_pass(passes.replayed), min(map(of_pass, passes.decoys)), is_bounded)
+    return Fit(of_pass(passes.replayed), min(map(of_pass, passes.decoys)) > FEW_NUMBERS, is_bounded)

@@ -137,7 +137,7 @@ def one_pass(
                     else candidates[0]
                 )
                 shortfalls += _sampled_shortfalls(
-                    joined, filters, generation_config.temperature or 1.0, drawn
+                    joined, filters, generation_config.temperature or 1.0, drawn, width <= vocabulary_here
                 ).unbind()
                 candidates = []
         for short, row, length, is_right in zip(
@@ -206,7 +206,11 @@ def _top(logits: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _sampled_shortfalls(
-    candidates: _Candidates, filters: list[Any], heat: float, noise: Iterator[torch.Tensor] | None
+    candidates: _Candidates,
+    filters: list[Any],
+    heat: float,
+    noise: Iterator[torch.Tensor] | None,
+    has_top_k: bool,
 ) -> torch.Tensor:
     """Compute the shortfalls of sampled tokens.
 
@@ -222,7 +226,9 @@ def _sampled_shortfalls(
         if noise is not None:
             drawn = next(noise).to(top.device)
             lead = top - own - heat * (drawn.gather(1, tokens).log() - drawn.gather(1, chosen).log())
-            above_cut = top - top.masked_fill(is_kept, -torch.inf).amax(1, keepdim=True)
-            shortfall = shortfall.maximum(lead.minimum(above_cut).masked_fill(~is_kept, 0).amax(1))
+            cut = top.masked_fill(is_kept, -torch.inf).amax(1, keepdim=True)
+            if has_top_k:  # It keeps ties, which are common in bfloat16, so it may have dropped no candidate.
+                cut = cut.maximum(top.amin(1, keepdim=True))
+            shortfall = shortfall.maximum(lead.minimum(top - cut).masked_fill(~is_kept, 0).amax(1))
         shortfalls.append(shortfall.clamp(min=0))
     return torch.stack(shortfalls, 1)

@@ -1,15 +1,21 @@
 """Tolerances for replay on another runtime. `python -m benchmarks tolerances` measures their error rates."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-FITS, DIVERGES = 1.0, 1.5
+FITS, DIVERGES = 1.0, 2.0
 """A misfit up to the first passes, and one over the second diverges. Between them the check cannot tell."""
+FEW_NUMBERS = 3.0
+"""The misfit that a decoy must exceed where no profiles were recorded, since a few numbers may fit by chance."""
 
 
-def allowance(numbers: int) -> float:
-    """How many standard deviations of rounding the root mean square of so many gaps may reach."""
-    return float(1.7 * (1 + 3 / numbers**0.5))
+def allowance(span: int, steps: int) -> float:
+    """How many standard deviations of rounding the gaps in one span of a sequence's steps may average.
+
+    A short span varies more, and the more such spans there are, the further the worst of them strays.
+    """
+    return 1.25 + math.sqrt((6 + 2 * math.log(steps / span)) / span)
 
 
 class Fit(NamedTuple):
@@ -17,8 +23,8 @@ class Fit(NamedTuple):
 
     misfit: float
     """Their distance, as a multiple of what rounding allows."""
-    decoy: float
-    """The same for the decoy that fits best. If a changed request fits too, a fit shows nothing."""
+    rejects_decoys: bool
+    """If a changed request fits too, then a fit shows nothing."""
     is_bounded: bool
     """Whether each single number is within its dtype's bound."""
 
@@ -31,7 +37,7 @@ class Fit(NamedTuple):
             return "the difference is at the edge of what rounding explains"
         if not self.is_bounded:
             return "rounding moves this model's numbers too far"
-        return "a slightly changed request fits the recording too" if self.decoy <= DIVERGES else None
+        return None if self.rejects_decoys else "a slightly changed request would fit about as well"
 
     @property
     def outcome(self) -> Literal["within_tolerance", "not_replayable", "diverged"]:

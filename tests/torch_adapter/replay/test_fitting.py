@@ -4,13 +4,14 @@ import math
 
 import pytest
 import torch
+import transformers
 from torch import tensor
 
 from tracebench.replay.interface import Member
 from tracebench_torch.profiles import profile_of
 from tracebench_torch.replay import controls
 from tracebench_torch.replay.fitting import Passes, fit_of_numbers, fit_of_tokens, misfit
-from tracebench_torch.replay.one_pass import RowCheck
+from tracebench_torch.replay.one_pass import RowCheck, _Candidates, _sampled_shortfalls
 from tracebench_torch.replay.tolerances import DIVERGES, FITS, TOLERANCES, Fit
 
 BFLOAT16 = TOLERANCES["bfloat16"]
@@ -31,13 +32,13 @@ def test_rounding_alone_fits():
 
 def test_a_lasting_shift_diverges_though_each_step_alone_would_fit():
     for gaps, variances in rounding_errors(steps=128):
-        shifted = gaps[:, :1].sign() * 3.5 * variances.sqrt()[:, None]
+        shifted = gaps[:, :1].sign() * 3.4 * variances.sqrt()[:, None]
         assert misfit(shifted[:1], variances[:1]) <= FITS and misfit(shifted, variances) > DIVERGES
 
 
 def test_one_false_step_is_not_averaged_away_by_a_long_sequence():
     for gaps, variances in rounding_errors(steps=1000, count=20):
-        gaps[torch.randint(1000, ())] = 20 * variances.max().sqrt()
+        gaps[torch.randint(1000, ())] = 25 * variances.max().sqrt()
         assert misfit(gaps, variances) > DIVERGES
 
 
@@ -59,12 +60,12 @@ def test_a_gap_that_cannot_be_weighed_never_fits(gap, variance, expected):
 @pytest.mark.parametrize(
     ("fit", "outcome"),
     [
-        (Fit(FITS, math.inf, True), "within_tolerance"),
-        (Fit(FITS + 0.01, math.inf, True), "not_replayable"),
-        (Fit(DIVERGES, math.inf, True), "not_replayable"),
-        (Fit(0, DIVERGES, True), "not_replayable"),
-        (Fit(0, math.inf, False), "not_replayable"),
-        (Fit(DIVERGES + 0.01, 0, False), "diverged"),
+        (Fit(FITS, True, True), "within_tolerance"),
+        (Fit(FITS + 0.01, True, True), "not_replayable"),
+        (Fit(DIVERGES, True, True), "not_replayable"),
+        (Fit(0, False, True), "not_replayable"),
+        (Fit(0, True, False), "not_replayable"),
+        (Fit(DIVERGES + 0.01, False, False), "diverged"),
     ],
 )
 def test_a_fit_passes_only_if_its_decoys_would_not(fit, outcome):
@@ -113,6 +114,11 @@ def test_each_kind_of_evidence_counts(changes, outcome):
 def test_without_profiles_a_decoy_must_show_in_the_log_probabilities():
     older = {"fields": ["log_probabilities"]}
     assert outcome_of(row(), **older) == "not_replayable"
+    near = row(log_probabilities=tensor([-1.0, -2.2]))
+    assert (outcome_of(row(), near), outcome_of(row(), near, **older)) == (
+        "within_tolerance",
+        "not_replayable",
+    )
     assert outcome_of(row(), row(log_probabilities=tensor([-1.0, -2.5])), **older) == "within_tolerance"
 
 
@@ -129,7 +135,7 @@ def test_however_noisy_the_model_a_token_past_the_bound_never_passes():
         ([1.0, 2.0], [1.0, 2.01], [1.0, 2.5], "within_tolerance"),
         ([-math.inf, 2.0], [-math.inf, 2.01], [-math.inf, 2.5], "within_tolerance"),
         ([1.0, 2.0], [1.0, 2.01], [1.0, 2.02], "not_replayable"),
-        ([1.0, 2.0], [1.09, 2.09], [1.0, 2.5], "diverged"),
+        ([1.0, 2.0], [1.04, 2.04], [1.0, 2.5], "diverged"),
         ([1.0, 2.0], [1.0, math.nan], [1.0, 2.5], "diverged"),
         ([1.0, 2.0], [1.0, math.inf], [1.0, 2.5], "diverged"),
         ([1, 2], [1, 2], [1, 3], "not_replayable"),
@@ -162,3 +168,12 @@ def test_jitter_stays_within_the_roundoff_and_leaves_nothing_behind():
     assert 0.0099 < (moved - 1).abs().max() < 0.01001 and not moved[0].equal(moved[1])
     assert ids.tolist() == [7] and mask.isfinite().all()
     assert model(given) is given and state.equal(torch.get_rng_state())
+
+
+def test_a_token_that_ties_at_the_top_k_cut_may_have_been_cut():
+    """The third token wins the draw, but a hair's rounding would have kept it out of the top two."""
+    candidates = _Candidates(
+        tensor([[[3.0, 1.0, 1.0]]]), tensor([[[0, 1, 2]]]), tensor([[[3.0]]]), tensor([[[0]]])
+    )
+    noise = iter([tensor([[1.0, 1.0, 0.001]])])
+    assert _sampled_shortfalls(candidates, [transformers.TopKLogitsWarper(2)], 1.0, noise, True).item() == 0

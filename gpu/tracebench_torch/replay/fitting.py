@@ -84,16 +84,20 @@ def fit_of_numbers(
     def steps(values: torch.Tensor) -> torch.Tensor:
         return torch.atleast_2d(values).flatten(0, -2).double()
 
+    def has(name: str, outputs: Mapping[str, Any]) -> bool:
+        """A control may change an output's shape, as when a detector finds one more box."""
+        return name in outputs and outputs[name].shape == recorded[name].shape
+
     def of_output(name: str, outputs: Mapping[str, Any]) -> float:
+        if not has(name, outputs):
+            return math.inf
         is_finite = steps(passes.replayed[name]).isfinite()
-        own, *jittered = (
-            steps(each[name]).where(is_finite, 0) for each in (passes.replayed, *passes.jittered)
-        )
-        variances = _variances(own, jittered)
-        # A few jittered passes may all round to the same numbers, but the output itself was rounded too.
-        least = (own * tolerance.roundoff).square().mean(1) / 3
+        alike = [each for each in (passes.replayed, *passes.jittered) if has(name, each)]
+        own, *jittered = (steps(each[name]).where(is_finite, 0) for each in alike)
+        # The jittered passes may all round to the same numbers, but the output was rounded too, maybe to zero.
+        least = (own.abs().clamp(min=tolerance.roundoff) * tolerance.roundoff).square().mean(1) / 3
         then, now = steps(recorded[name]), steps(outputs[name])
-        return misfit((now - then).where(now != then, 0), variances.maximum(least))
+        return misfit((now - then).where(now != then, 0), _variances(own, jittered or [own]).maximum(least))
 
     def of_pass(outputs: Mapping[str, Any]) -> float:
         return max((of_output(name, outputs) for name in names), default=0.0)

@@ -204,10 +204,8 @@ def _try_check(rerun: Rerun) -> tuple[list[list[RowCheck]], str | None]:
     ):
         return [], None
     if not checks_choices(settings := rerun.settings()):
-        return (
-            rerun.check(),
-            "one pass cannot follow this way of decoding. Checked: each token's log-probability",
-        )
+        why = "one pass cannot follow this way of decoding. Checked: each token's log-probability"
+        return rerun.check(), why
     noise = rerun.noise(len(rows))
     if noise is None and settings.get("do_sample"):
         return rerun.check(), (

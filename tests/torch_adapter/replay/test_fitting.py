@@ -138,6 +138,8 @@ def test_however_noisy_the_model_a_token_past_the_bound_never_passes():
         ([1.0, 2.0], [1.04, 2.04], [1.0, 2.5], "diverged"),
         ([1.0, 2.0], [1.0, math.nan], [1.0, 2.5], "diverged"),
         ([1.0, 2.0], [1.0, math.inf], [1.0, 2.5], "diverged"),
+        ([1e-9], [0.0], [0.5], "within_tolerance"),
+        ([1.0], [1.001], [1.0, 1.0], "within_tolerance"),
         ([1, 2], [1, 2], [1, 3], "not_replayable"),
     ],
 )

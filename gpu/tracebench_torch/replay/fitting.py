@@ -9,15 +9,15 @@ import torch
 from tracebench_torch.replay.one_pass import RowCheck
 from tracebench_torch.replay.tolerances import FEW_NUMBERS, FITS, Fit, Tolerance, allowance
 
-_Read = TypeVar("_Read")
+_Read_co = TypeVar("_Read_co", covariant=True)
 
 
-class Passes(NamedTuple, Generic[_Read]):
+class Passes(NamedTuple, Generic[_Read_co]):
     """What was read from the model for one decision: as it was asked, and under each control."""
 
-    replayed: _Read
-    jittered: Sequence[_Read]
-    decoys: Sequence[_Read]
+    replayed: _Read_co
+    jittered: Sequence[_Read_co]
+    decoys: Sequence[_Read_co]
 
 
 def misfit(gaps: torch.Tensor, variances: torch.Tensor) -> float:
@@ -82,7 +82,7 @@ def fit_of_numbers(
     """Fit the floating-point outputs of a `forward`. A tensor's last dimension counts as one step."""
 
     def steps(values: torch.Tensor) -> torch.Tensor:
-        return torch.atleast_2d(values).flatten(0, -2).double()
+        return values.reshape(-1, values.shape[-1] if values.ndim else 1).double()
 
     def has(name: str, outputs: Mapping[str, Any]) -> bool:
         """A control may change an output's shape, as when a detector finds one more box."""

@@ -59,7 +59,8 @@ def fit_of_tokens(detail: Mapping[str, Any], passes: Passes[Sequence[RowCheck]],
     def of_sequence(check: RowCheck, number: int) -> float:
         own, jittered = passes.replayed[number], [each[number] for each in passes.jittered]
         of_logit = _variances(_centred(own.leaders), [_centred(each.leaders) for each in jittered])
-        found = [misfit(each[:, None], of_logit) for each in gaps(check, number)]
+        drifts, shortfalls = gaps(check, number)[..., None]
+        found = [misfit(drifts, of_logit), misfit(shortfalls, 2 * of_logit)]  # Two logits make a shortfall.
         if has_profiles:
             moved = _centred(check.profiles - detail["profiles"][number, : len(own.profiles)])
             of_means = _variances(_centred(own.profiles), [_centred(each.profiles) for each in jittered])

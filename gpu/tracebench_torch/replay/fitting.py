@@ -10,6 +10,8 @@ from tracebench_torch.replay.one_pass import RowCheck
 from tracebench_torch.replay.tolerances import FEW_NUMBERS, FITS, Fit, Tolerance, allowance
 
 _Read_co = TypeVar("_Read_co", covariant=True)
+_SUM_ROUNDOFF = 2**-22
+"""A mean is summed in float32. That error, unlike the logits' own, does not shrink as the vocabulary grows."""
 
 
 class Passes(NamedTuple, Generic[_Read_co]):
@@ -64,7 +66,8 @@ def fit_of_tokens(detail: Mapping[str, Any], passes: Passes[Sequence[RowCheck]],
         if has_profiles:
             moved = _centred(check.profiles - detail["profiles"][number, : len(own.profiles)])
             of_means = _variances(_centred(own.profiles), [_centred(each.profiles) for each in jittered])
-            found += map(misfit, moved.unbind(1), of_means.unbind(1))
+            least = (own.profiles.double() * _SUM_ROUNDOFF).square().mean(-1)
+            found += map(misfit, moved.unbind(1), of_means.maximum(least).unbind(1))
         return max(found)
 
     def of_pass(checks: Sequence[RowCheck]) -> float:

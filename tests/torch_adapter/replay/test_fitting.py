@@ -111,6 +111,12 @@ def test_each_kind_of_evidence_counts(changes, outcome):
     assert outcome_of(row(**changes)) == outcome
 
 
+def test_the_last_bit_of_a_mean_is_rounding_however_steady_the_model():
+    large = row().profiles + 100
+    last_bit = large.where(OTHER_MEANS > 0, large.nextafter(tensor(0.0)))
+    assert outcome_of(row(profiles=last_bit), noise=0.0) == "within_tolerance"
+
+
 def test_without_profiles_a_decoy_must_show_in_the_log_probabilities():
     older = {"fields": ["log_probabilities"]}
     assert outcome_of(row(), **older) == "not_replayable"

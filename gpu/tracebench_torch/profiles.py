@@ -15,5 +15,5 @@ def profile_of(logits: torch.Tensor) -> torch.Tensor:
     """
     groups = min(_GROUPS, math.isqrt(logits.shape[-1]))
     kept = logits.shape[-1] // groups**2 * groups**2
-    grid = logits[..., :kept].unflatten(-1, (groups, -1, groups)).mean(-2, dtype=torch.float32)
+    grid = torch.unflatten(logits[..., :kept], -1, (groups, -1, groups)).mean(-2, dtype=torch.float32)
     return torch.stack([grid.mean(-1), grid.mean(-2)], -2)

@@ -19,8 +19,8 @@ CODE = Literal["tracebench/code/v1"]
 APPLICATION = Literal["tracebench/application/v1"]
 SERVER = Literal["tracebench/server/v1"]
 MODEL_CALL = Literal["tracebench/model-call/v1"]
-TORCH_CALL = Literal["tracebench/torch-call/v1"]
-TORCH_MODEL = Literal["tracebench/torch-model/v1"]
+TORCH_CALL = Literal["tracebench/torch-call/v1", "tracebench/torch-call/v2"]
+TORCH_MODEL = Literal["tracebench/torch-model/v1", "tracebench/torch-model/v2"]
 TORCH_RUNTIME = Literal["tracebench/torch-runtime/v1"]
 
 

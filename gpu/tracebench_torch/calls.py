@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from tracebench.adapter import is_secret_name, versions
+from tracebench.adapter import BadInput, is_secret_name, versions
 from tracebench.adapter.replay import Member, NotReplayable, Reason
 from tracebench_torch.tensors import Layout, fingerprint, laid_out, layout_of, tensors_in
 from tracebench_torch.values import NotPlain, from_json, to_json
@@ -43,6 +43,8 @@ class Call:
     on_cpu: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] | None = None
+    own_generate: dict[str, Any] | None = None
+    """For a `generate` of the model's own: the config that it was `given`, and those of its `modules`."""
     needs_tokenizer: bool = False
     is_condensed: bool = False
     blockers: list[str] = field(default_factory=list)
@@ -61,6 +63,19 @@ class Call:
             except NotPlain as what:
                 self.blockers.append(f"the argument {name}, which holds {what}")
 
+    def plain(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return generation settings as JSON. Those that cannot be stored become replay blockers."""
+        kept = {}
+        for name, value in settings.items():
+            if name in _NOT_CAPTURED:
+                self.take(name, value)
+            elif not name.startswith("_"):
+                try:
+                    kept[name] = to_json(value.tolist() if isinstance(value, torch.Tensor) else value)
+                except NotPlain as what:
+                    self.blockers.append(f"the setting {name}, which holds {what}")
+        return kept
+
     def description(self) -> dict[str, Any]:
         """Return the settings that all requests share. They contain no request's data."""
         return {
@@ -69,6 +84,7 @@ class Call:
             "generation": self.generation,
             "tokenizer": self.needs_tokenizer,
             **({"condensed": _CONDENSED_ABOVE} if self.is_condensed else {}),
+            **({"own_generate": self.own_generate} if self.own_generate else {}),
         }
 
     @property
@@ -83,7 +99,30 @@ def forward_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> 
     return call
 
 
+def has_own_generate(model: Any) -> bool:
+    """Return whether the model's class replaces transformers' `generate`, as Whisper's does."""
+    return (
+        next(each for each in type(model).__mro__ if "generate" in vars(each)).__name__ != "GenerationMixin"
+    )
+
+
+def _own_generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Call:
+    """Only the model knows how it merges its settings, so they are kept apart, as they were given."""
+    given = dict(kwargs)
+    config, tokenizer = given.pop("generation_config", None), given.pop("tokenizer", None)
+    call = forward_call(args, given, model)
+    call.method, call.needs_tokenizer = "generate", tokenizer is not None
+    held = {path: vars(each).get("generation_config") for path, each in model.named_modules()}
+    call.own_generate = {
+        "given": config and call.plain(vars(config)),
+        "modules": {path: call.plain(vars(each)) for path, each in held.items() if each},
+    }
+    return call
+
+
 def generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Call:
+    if has_own_generate(model):
+        return _own_generate_call(args, kwargs, model)
     given = {
         **dict(zip(list(inspect.signature(type(model).generate).parameters)[1:], args, strict=False)),
         **kwargs,
@@ -99,15 +138,8 @@ def generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) ->
     for name, value in given.items():
         if name not in settings and value is not None:
             call.take(model.main_input_name if name == "inputs" else name, value)
-    call.generation = {}
-    for name, value in effective.items():
-        if name in _NOT_CAPTURED:
-            call.take(name, value)
-        elif not name.startswith("_") and name != "transformers_version":
-            try:
-                call.generation[name] = to_json(value.tolist() if isinstance(value, torch.Tensor) else value)
-            except NotPlain as what:
-                call.blockers.append(f"the setting {name}, which holds {what}")
+    effective.pop("transformers_version", None)
+    call.generation = call.plain(effective)
     return call
 
 
@@ -203,11 +235,22 @@ def arguments(
     return [named.pop(f"#{at}") for at in range(sum(name.startswith("#") for name in named))], named
 
 
+def sequences_of(result: Any) -> torch.Tensor:
+    sequences = result.get("sequences") if isinstance(result, Mapping) else result
+    if not isinstance(sequences, torch.Tensor) or sequences.ndim != 2 or sequences.is_floating_point():
+        raise BadInput("the model's `generate` did not return rows of tokens")
+    return sequences
+
+
 def new_tokens(result: Any, inputs: Mapping[str, torch.Tensor], model: Any) -> torch.Tensor:
-    """The rows that `generate` gave, less the prompt that a decoder-only model repeats."""
-    sequences: torch.Tensor = getattr(result, "sequences", result)
-    repeats_prompt = not model.config.is_encoder_decoder and "input_ids" in inputs
-    return sequences[:, inputs["input_ids"].shape[1] if repeats_prompt else 0 :]
+    """The rows that `generate` gave, less the prompt that a decoder-only model repeats.
+
+    A `generate` of the model's own may or may not repeat it, so its rows are kept whole.
+    """
+    repeats_prompt = (
+        not (model.config.is_encoder_decoder or has_own_generate(model)) and "input_ids" in inputs
+    )
+    return sequences_of(result)[:, inputs["input_ids"].shape[1] if repeats_prompt else 0 :]
 
 
 def generated_outputs(tokens: list[list[int]], size: int, tokenizer: Any) -> list[dict[str, Any]]:
@@ -226,7 +269,7 @@ def numbers_digest(result: Any) -> bytes | None:
     """Hash the scores, logits and the like that `generate` returned, which are too large to store."""
     fields = result.items() if isinstance(result, Mapping) else ()
     numbers = dict(tensors_in({name: value for name, value in fields if name != "sequences"}))
-    return fingerprint(numbers) if numbers else None
+    return fingerprint({name: each.cpu() for name, each in numbers.items()}) if numbers else None
 
 
 def forward_tensors(result: Any) -> dict[str, torch.Tensor]:

@@ -19,6 +19,7 @@ from tracebench_torch.supported import require_supported
 from tracebench_torch.tensors import fingerprint, layout_of
 from tracebench_torch.torch_runtime import device_of
 from tracebench_torch.values import NotPlain, to_json
+from tracebench_torch.wrappers import wrappers_of
 
 PATCHED = ("forward", "generate", "_get_logits_processor")
 _SHARD_BYTES = 64 << 20
@@ -29,10 +30,13 @@ _BOOKKEEPING = {
     "warnings_issued",
     "_hf_hook",
     "_old_forward",
+    "_original_forward",
     "_flat_weights",
     "_flat_weight_refs",
 } - {"training"}
 _HARMLESS = ("transformers.", "accelerate.")
+_MOVES = ("to", "cuda", "xpu", "npu", "mlu", "musa", "sdaa")
+"""accelerate wraps these methods of a model that it has placed, only to warn against moving it."""
 
 
 def is_stock(model: torch.nn.Module) -> bool:
@@ -43,8 +47,6 @@ def is_stock(model: torch.nn.Module) -> bool:
 
 def _is_foreign(function: Any) -> bool:
     function = getattr(function, "func", function)
-    if getattr(function, "tracebench_patch", False):
-        return function.tracebench_previous is not None and _is_foreign(function.tracebench_previous)
     return not str(getattr(function, "__module__", "")).startswith(_HARMLESS)
 
 
@@ -69,7 +71,7 @@ class Snapshot:
 
     def __init__(self, model: torch.nn.Module, tokenizer: Any) -> None:
         require_supported(model)
-        self._model, self._tokenizer = model, tokenizer
+        self._model, self.tokenizer = model, tokenizer
         self._source = None if is_stock(model) else Source()
         self._tensors: dict[str, torch.Tensor] = {}
         self._names: dict[object, str] = {}
@@ -77,6 +79,7 @@ class Snapshot:
         if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
             self.blockers.append("a global module hook")
         self._is_on_gpu = device_of(model).type != "cpu"
+        self._is_split = len({each.device for each in model.parameters() if each.is_cuda}) > 1
         seen: dict[int, str] = {}
         modules = {
             name: self._module(name, module)
@@ -91,6 +94,7 @@ class Snapshot:
         }
         self._shards = [(fingerprint(shard), shard) for shard in self._sharded()]
         self._vocabulary = tokenizer is not None and (
+            id(tokenizer),
             len(tokenizer),
             str(tokenizer.chat_template),
             tokenizer.padding_side,
@@ -126,16 +130,16 @@ class Snapshot:
 
     def _module(self, path: str, module: torch.nn.Module) -> dict[str, Any]:
         own = vars(module)
-        hooks = [
-            *module._forward_hooks.values(),
-            *module._forward_pre_hooks.values(),
-            *filter(None, [own.get("forward")]),
-        ]
-        if any(map(_is_foreign, hooks)):
+        if any(map(_is_foreign, (*module._forward_hooks.values(), *module._forward_pre_hooks.values()))):
             self.blockers.append(f"a hook on the module '{path}'")
+        try:
+            wrappers = wrappers_of(module)
+        except NotPlain:
+            wrappers = []
+            self.blockers.append(f"the forward of the module '{path}', which was replaced")
         attributes, plain_tensors = {}, {}
         for name, value in own.items():
-            if name in _BOOKKEEPING or is_secret_name(name):
+            if name in _BOOKKEEPING or is_secret_name(name) or (name in _MOVES and callable(value)):
                 continue
             if isinstance(value, torch.Tensor):
                 plain_tensors[name] = value
@@ -161,6 +165,7 @@ class Snapshot:
             "class": self._class(type(module)),
             "attributes": attributes,
             "children": list(module._modules),
+            **({"wrappers": wrappers} if wrappers else {}),
             **{
                 kind: {name: self._tensor(f"{path}.{name}".lstrip("."), each) for name, each in group.items()}
                 for kind, group in groups.items()
@@ -188,8 +193,12 @@ class Snapshot:
         place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         key = self._names.setdefault(place, name)  # Tied weights are kept once.
         self._tensors[key] = tensor
-        stays = {"on_cpu": True} if self._is_on_gpu and tensor.device.type == "cpu" else {}
-        return {"key": key, "layout": layout_of(tensor), "requires_grad": tensor.requires_grad, **stays}
+        entry = {"key": key, "layout": layout_of(tensor), "requires_grad": tensor.requires_grad}
+        if self._is_on_gpu and tensor.device.type == "cpu":
+            entry["on_cpu"] = True
+        elif self._is_split:
+            entry["card"] = tensor.device.index
+        return entry
 
     def _sharded(self) -> Iterator[dict[str, torch.Tensor]]:
         """Shard frozen tensors apart from trained ones, so that a new adapter does not store its base again."""
@@ -226,7 +235,7 @@ class Snapshot:
             files[_shard_name(number)] = stored[digest][""]
         if self._vocabulary and self._vocabulary not in stored:
             with tempfile.TemporaryDirectory() as folder:
-                self._tokenizer.save_pretrained(folder)
+                self.tokenizer.save_pretrained(folder)
                 saved = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
                 stored[self._vocabulary] = {
                     f"tokenizer/{path.relative_to(folder).as_posix()}": ingest.data(path.read_bytes())

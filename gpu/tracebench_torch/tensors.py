@@ -8,8 +8,8 @@ import torch
 import xxhash
 
 _ALIGNMENT = 64
-_WORDS_IN_ROW = 4096
-_ROWS_AT_ONCE = 16384
+_WORDS_IN_ROW = 4093
+"""A prime, so that the same change to every word of a row, such as of its sign, does not cancel out."""
 
 
 class Layout(NamedTuple):
@@ -48,13 +48,15 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def device_sums(data: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Row and column sums of the bytes as 32-bit words: a checksum that needs no copy off the GPU."""
+    """Row and column sums of the bytes as 32-bit words: a checksum that needs no copy off the GPU.
+
+    The sums wrap around. For wider ones, torch would first copy the words to the wider type.
+    """
     whole = data.numel() - data.numel() % (4 * _WORDS_IN_ROW)
     if whole:
         aligned = data[:whole].clone() if data.storage_offset() % 4 else data[:whole]
-        for block in torch.split(aligned.view(torch.int32).view(-1, _WORDS_IN_ROW), _ROWS_AT_ONCE):
-            yield block.sum(0, dtype=torch.int64).view(torch.uint8)
-            yield block.sum(1, dtype=torch.int64).view(torch.uint8)
+        words = aligned.view(torch.int32).view(-1, _WORDS_IN_ROW)
+        yield from (words.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1))
     yield data[whole:]
 
 

@@ -13,8 +13,11 @@ import torch
 import xxhash
 
 from tracebench.adapter import BadInput, installed_version, processor, versions
+from tracebench_torch.wrappers import known_wrappers
 
-_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+_VARIABLES = {"cublas_workspace": "CUBLAS_WORKSPACE_CONFIG", "tf32_override": "NVIDIA_TF32_OVERRIDE"}
+"""CUDA reads these when it starts, and never again."""
+_FLASH_PACKAGES = {"flash_attention_2": "flash-attn", "flash_attention_3": "flash-attn-3"}
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -141,6 +144,15 @@ def device_of(model: torch.nn.Module) -> torch.device:
     return next((each.device for each in chain(model.parameters(), model.buffers())), torch.device("cpu"))
 
 
+def attention_of(model: Any) -> str | None:
+    return getattr(getattr(model, "config", None), "_attn_implementation", None)
+
+
+def is_capturing_graph() -> bool:
+    """Return whether a CUDA graph is being captured. Reading a tensor then would break the graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+
+
 def facts(model: Any) -> dict[str, Any]:
     """Describe what a replay cannot set, such as versions and hardware.
 
@@ -149,15 +161,21 @@ def facts(model: Any) -> dict[str, Any]:
     device, parameters = device_of(model), list(model.parameters())
     marks = {"torch": "forward", "transformers": "config", "peft": "peft_config"}
     libraries = [library for library, attribute in marks.items() if hasattr(model, attribute)]
+    if (attention := attention_of(model)) in _FLASH_PACKAGES:
+        libraries.append(_FLASH_PACKAGES[attention])
+    wrappers = known_wrappers(model)
+    dtypes = {dtype_name(each.dtype) for each in parameters if each.is_floating_point()}
+    dtypes |= {each["dtype"]["dtype"] for each in wrappers if each["kind"] == "autocast" and each["enabled"]}
     return {
         **{library: installed_version(library) for library in libraries},
         "device": "+".join(
             each.type for each in dict.fromkeys([device, *(each.device for each in parameters)])
         ),
         **_hardware(device),
-        "dtype": sorted({dtype_name(each.dtype) for each in parameters if each.is_floating_point()}),
-        "attention": getattr(getattr(model, "config", None), "_attn_implementation", None),
-        "compiled": any(getattr(module, "_compiled_call_impl", None) for module in model.modules()),
+        "dtype": sorted(dtypes),
+        "attention": attention,
+        "compiled": any(getattr(module, "_compiled_call_impl", None) for module in model.modules())
+        or any(each["kind"] == "compiled" for each in wrappers),
     }
 
 
@@ -169,7 +187,17 @@ def _switches() -> dict[str, Any]:
     return found
 
 
+def _set_older_flags(wanted: Mapping[str, Any]) -> None:
+    """Make the older TF32 flags agree with `fp32_precision`. While they disagree, reading them raises."""
+    is_tf32 = wanted["cuda.matmul.fp32_precision"] == "tf32"
+    is_bf16 = wanted["mkldnn.matmul.fp32_precision"] == "bf16"
+    torch.set_float32_matmul_precision("medium" if is_bf16 else "high" if is_tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = wanted["cudnn.conv.fp32_precision"] == "tf32"
+
+
 def _set_switches(wanted: Mapping[str, Any]) -> None:
+    if any(read() != wanted.get(name, read()) for name, (read, _) in _precisions().items()):
+        _set_older_flags(wanted)
     for name, (read, write) in _SWITCHES.items():
         with suppress(AttributeError, KeyError):
             if read() != wanted[name]:
@@ -183,12 +211,15 @@ def describe(model: torch.nn.Module) -> dict[str, Any]:
         "facts": facts(model),
         "switches": _switches(),
         "autocast": dtype_name(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None,
-        "cublas_workspace": os.environ.get(_WORKSPACE),
+        **{key: os.environ.get(name) for key, name in _VARIABLES.items()},
     }
 
 
 def differences(recorded: Mapping[str, Any], model: torch.nn.Module) -> tuple[str, ...]:
-    then, now = recorded["facts"], facts(model)
+    then, now = dict(recorded["facts"]), facts(model)
+    if "cuda" in then["device"] and "cuda" in now["device"]:
+        for key, name in _VARIABLES.items():
+            then[name], now[name] = recorded.get(key, "not recorded"), os.environ.get(name)
 
     def shown(value: object) -> str:
         return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
@@ -201,8 +232,12 @@ def differences(recorded: Mapping[str, Any], model: torch.nn.Module) -> tuple[st
 
 
 def before_cuda_starts(recorded: Mapping[str, Any]) -> None:
-    if recorded["cublas_workspace"] and not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        os.environ[_WORKSPACE] = recorded["cublas_workspace"]
+    """Set the recorded variables. Once CUDA has started they are left alone, and `differences` names them."""
+    if "cuda" in recorded["facts"]["device"] and not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        for key, name in _VARIABLES.items():
+            os.environ.pop(name, None)
+            if recorded.get(key) is not None:
+                os.environ[name] = recorded[key]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.artifacts import list_files
 from tracebench.capsule.write.recorder import open_writer, record
 from tracebench.capsule.write.writer import Capsule, RunWriter
-from tracebench.capture.blocks import given_subjects
+from tracebench.capture.blocks import given_subjects, subjects
 from tracebench.capture.calls import (
     SHARED_GENERATOR,
     CallWriter,

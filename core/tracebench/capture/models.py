@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from tracebench import versions
 from tracebench.capsule.format.manifest import Part
-from tracebench.capture.calls import noting_overlap, outermost_call, work_shared_out
+from tracebench.capture.calls import CallWriter, noting_overlap, outermost_call, work_shared_out
 from tracebench.capture.interface import Capturing, Instrumentor, ModelInstrumentor, ModelKind
 from tracebench.capture.labels import labels_of
 from tracebench.capture.pins import Pin
@@ -62,14 +62,15 @@ class Models:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         library: ModelKind,
+        writer: CallWriter | None = None,
     ) -> Any:
-        """Run a model's call, and record it."""
+        """Run a model's call, and record it: with `writer` if there is one, and else only when autologging."""
         with outermost_call() as is_outermost:
             if is_outermost and not self._session.is_undeciding():
                 if here := open_place():
                     return self._step(here, model, method, run, args, kwargs, library)
-                if self._session.is_autologging:
-                    return self._decide(model, method, run, args, kwargs, library)
+                if writer or self._session.is_autologging:
+                    return self._decide(model, method, run, args, kwargs, library, writer)
             return run(*args, **kwargs)
 
     def _step(
@@ -114,6 +115,7 @@ class Models:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         library: ModelKind,
+        writer: CallWriter | None,
     ) -> Any:
         session = self._session
         with noting_overlap() as overlapping, ExitStack() as taping:
@@ -145,7 +147,7 @@ class Models:
                     if prediction:
                         prediction.ran(in_threads=work_shared_out() > shared_out)
         with session.faults.guard("record a prediction"):
-            writer = session.writer()
+            writer = writer or session.writer()
             try:
                 if prediction is None:
                     raise fault or RuntimeError

@@ -1,11 +1,11 @@
 """Captures every transformers model in a job that was not written to call `capture()`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,10 +13,19 @@ import torch
 from tracebench.adapter.capture import Instrumentor, ModelKind, is_called_from, is_in_decision, is_inside_call
 from tracebench_torch.calls import Method
 from tracebench_torch.capturing.held import HeldModule, Preprocessor
-from tracebench_torch.capturing.watcher import Watcher, is_being_traced, tapped
+from tracebench_torch.capturing.watcher import Watcher, base_of, is_being_traced, tapped
 from tracebench_torch.supported import TORCH, TRANSFORMERS
+from tracebench_torch.torch_runtime import is_capturing_graph
 
-_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
+_HEADS = (
+    "Classification",
+    "QuestionAnswering",
+    "MultipleChoice",
+    "ObjectDetection",
+    "Segmentation",
+    "DepthEstimation",
+    "ForCTC",
+)
 _PREPROCESSORS = {
     "PreTrainedTokenizerBase",
     "ProcessorMixin",
@@ -27,10 +36,20 @@ _MODULE_CALL = ("torch.nn.modules.module",)
 _tokenizer: ContextVar[Any] = ContextVar("tracebench_tokenizer", default=None)
 
 
+class _Piped(NamedTuple):
+    """A pipeline's call of its model. It `has_pieces` if the pipeline has made several rows of one input."""
+
+    tokenizer: Any
+    has_pieces: bool
+
+
+_piped: ContextVar[_Piped | None] = ContextVar("tracebench_pipeline", default=None)
+
+
 class TransformersInstrumentor(Instrumentor):
     """The instrumentor for transformers.
 
-    It records each `generate`, and each call of a model that classifies or answers questions.
+    It records each `generate`, each call that a pipeline makes, and each call of a model with one of the `_HEADS`.
     """
 
     versions = (TORCH, TRANSFORMERS)
@@ -43,34 +62,53 @@ class TransformersInstrumentor(Instrumentor):
             ("generation.utils", "GenerationMixin", "_get_logits_processor", tapped),
             ("modeling_utils", "PreTrainedModel", "__call__", partial(self._calling, "forward")),
             ("tokenization_utils_base", "PreTrainedTokenizerBase", "__call__", _tokenizing),
+            ("pipelines.base", "Pipeline", "forward", _piping),
         ):
             self.patches.when_imported(f"transformers.{module}", partial(self._wrap, cls, name, wrapper))
+        self.patches.when_imported(
+            "transformers.generation.utils",
+            lambda module: self.patches.wrap_in_subclasses(
+                module.GenerationMixin, {"generate": partial(self._calling, "generate")}
+            ),
+        )
+        self.patches.when_imported(
+            "peft.peft_model", partial(self._wrap, "PeftModel", "__call__", self._calling_adapted)
+        )
 
     def _wrap(self, cls: str, name: str, wrapper: Any, module: Any) -> None:
         self.patches.wrap(getattr(module, cls), name, wrapper)
 
+    def _calling_adapted(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        """PEFT calls its base model's `forward` by name, unless it learns a prompt."""
+        if is_being_traced() or is_in_decision() or model.active_peft_config.is_prompt_learning:
+            return run(*args, **kwargs)
+        return self._calling("forward", run, base_of(model), args, kwargs)
+
     def _calling(self, method: Method, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if is_being_traced():
             return run(*args, **kwargs)
-        if is_in_decision():
+        if is_in_decision() and not is_capturing_graph():
             return self.session.predict(model, method, run, args, kwargs, HeldModule())
         if not self.session.is_autologging:
             return run(*args, **kwargs)
         # Skip training and validation, whose weights change between calls. A training step may pass no
         # labels, so check the mode too.
         is_learning = kwargs.get("labels") is not None or (model.training and torch.is_grad_enabled())
-        watcher = None
+        watcher, piped = None, _piped.get()
         if (method == "generate" or not is_learning) and not (
             is_inside_call() or getattr(vars(model).get(method), "tracebench_patch", False)
         ):
             with self.session.faults.guard("record a model's call"):
-                if method == "generate" or type(model).__name__.endswith(_HEADS):
+                name = type(model).__name__
+                if method == "generate" or name.endswith(_HEADS) or piped:
                     watcher = self._watcher(model)
-                elif not (is_called_from(_MODULE_CALL) or self.session.is_undeciding()):
+                elif ("For" in name or not is_called_from(_MODULE_CALL)) and not self.session.is_undeciding():
                     self.session.count_unseen(
-                        f"a call of a {type(model).__name__} is recorded only inside tracebench_torch.capture()"
+                        f"a call of a {name} is recorded only inside tracebench_torch.capture()"
                     )
-        return watcher.watch(model, method, run, args, kwargs) if watcher else run(*args, **kwargs)
+        if watcher is None:
+            return run(*args, **kwargs)
+        return watcher.watch(model, method, run, args, kwargs, bool(piped and piped.has_pieces))
 
     def kind_of(self, value: object) -> ModelKind | None:
         names = {each.__name__ for each in type(value).__mro__ if each.__module__.startswith("transformers.")}
@@ -86,11 +124,21 @@ class TransformersInstrumentor(Instrumentor):
     def _watcher(self, model: Any) -> Watcher:
         writer, tokenizer = self.session.writer(), _tokenizer.get()
         if model not in self._watchers or self._watchers[model].writer is not writer:
-            self._watchers[model] = Watcher(writer, None)
+            self._watchers[model] = Watcher(writer, None, condense=type(model).__name__.endswith("MaskedLM"))
         # Assume the tokenizer last used in this context, unless it has another source than the model.
         is_its_own = getattr(tokenizer, "name_or_path", None) == getattr(model, "name_or_path", "")
-        self._watchers[model].tokenizer = tokenizer if is_its_own else None
+        own = tokenizer if is_its_own else None
+        self._watchers[model].tokenizer = piped.tokenizer if (piped := _piped.get()) else own
         return self._watchers[model]
+
+
+def _piping(run: Callable[..., Any], pipeline: Any, args: Any, kwargs: Any) -> Any:
+    ends = args[0].get("is_last", True) if args and isinstance(args[0], Mapping) else True
+    token = _piped.set(_Piped(pipeline.tokenizer, not (all(ends) if isinstance(ends, list) else ends)))
+    try:
+        return run(*args, **kwargs)
+    finally:
+        _piped.reset(token)
 
 
 def _tokenizing(run: Callable[..., Any], tokenizer: Any, args: Any, kwargs: Any) -> Any:

@@ -1,7 +1,9 @@
 """sentence-transformers' encoders and cross-encoders, sealed as the folder that they save."""
 
 import json
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,21 @@ from typing import Any
 import torch
 
 from tracebench.adapter import BadInput
-from tracebench.adapter.capture import ModelInstrumentor, Restated
+from tracebench.adapter.capture import (
+    CallWriter,
+    ModelInstrumentor,
+    Restated,
+    current_session,
+    is_inside_call,
+    subjects,
+)
 from tracebench.adapter.replay import NotReplayable, Reason
 from tracebench_torch import torch_runtime
+from tracebench_torch.replay import hub_kernels
 from tracebench_torch.supported import TORCH, TRANSFORMERS
 from tracebench_torch.tensors import fingerprint
 
-_CLASSES = ("SentenceTransformer", "CrossEncoder")
+_CLASSES = {"SentenceTransformer": "encode", "CrossEncoder": "predict"}
 _UNRECORDED = ("SparseEncoder", "MultiVectorEncoder")
 _STOCK = ("sentence_transformers.", "transformers.", "torch.")
 _SETTINGS = ("prompts", "default_prompt_name", "truncate_dim", "max_seq_length", "activation_fn")
@@ -59,7 +69,7 @@ class SentenceTransformersInstrumentor(ModelInstrumentor):
         return Restated([list(data) if isinstance(data, tuple) else data, *others], options, _answers)
 
     def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        with torch_runtime.restored(model.recorded_runtime, model.device):
+        with hub_kernels.refused(), torch_runtime.restored(model.recorded_runtime, model.device):
             return _answers(getattr(model, method)(*args, **kwargs))
 
     def snapshot(self, model: Any, folder: Path) -> None:
@@ -79,17 +89,43 @@ class SentenceTransformersInstrumentor(ModelInstrumentor):
         layers = [each["type"] for each in json.loads((folder / "modules.json").read_bytes())]
         if described["class"] not in _CLASSES or not all(each.startswith(_STOCK[0]) for each in layers):
             raise NotReplayable(Reason.NOT_CAPTURED, "its model names a class that is never recorded")
+        torch_runtime.before_cuda_starts(described["runtime"])
         if described["device"] != "cpu" and not torch.get_device_module(described["device"]).is_available():
             raise NotReplayable(Reason.OTHER_RUNTIME, f"it ran on {described['device']}, which is not here")
-        model = getattr(import_module("sentence_transformers"), described["class"])(
-            str(folder),
-            device=described["device"],
-            local_files_only=True,
-            trust_remote_code=False,
-            model_kwargs={"use_safetensors": True},
-        )
+        with hub_kernels.refused():
+            model = getattr(import_module("sentence_transformers"), described["class"])(
+                str(folder),
+                device=described["device"],
+                local_files_only=True,
+                trust_remote_code=False,
+                model_kwargs={"use_safetensors": True},
+            )
         model.truncate_dim, model.recorded_runtime = described["truncate_dim"], described["runtime"]
         return model
+
+
+def method_of(model: Any) -> str | None:
+    """The method that makes a sentence encoder's or a cross-encoder's decisions. None for any other model."""
+    names = {each.__name__ for each in type(model).__mro__ if each.__module__.startswith(_STOCK[0])}
+    return next((method for name, method in _CLASSES.items() if name in names), None)
+
+
+def recorded(
+    model: Any,
+    run: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    writer: CallWriter,
+    waiting: deque[str | None],
+) -> Any:
+    """Make a call under `capture()`, and record it as autologging would. Its rows take the `waiting` subjects."""
+    kind = SentenceTransformersInstrumentor("sentence_transformers")
+    with ExitStack() as naming:
+        if waiting and not is_inside_call():
+            with writer.run.faults.guard("name the subjects"):
+                rows = kind.restate(model, args, kwargs).args[0]
+                naming.enter_context(subjects([waiting.popleft() if waiting else None for _ in rows]))
+        return current_session().predict(model, str(method_of(model)), run, args, kwargs, kind, writer)
 
 
 def _is_stock(model: Any) -> bool:

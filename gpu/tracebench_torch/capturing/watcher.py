@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from tracebench.adapter import BadInput, Blob, Component, State, Unsupported, digest_of
+from tracebench.adapter import BadInput, Blob, Component, State, Unsupported, digest_of, require_versions
 from tracebench.adapter import rng as other_rng
 from tracebench.adapter.capture import (
     SHARED_GENERATOR,
@@ -31,7 +31,7 @@ from tracebench.adapter.capture import (
 )
 from tracebench_torch import calls, torch_runtime
 from tracebench_torch.calls import Call, Method
-from tracebench_torch.capturing import logit_tap
+from tracebench_torch.capturing import logit_tap, sentences
 from tracebench_torch.snapshot import Snapshot
 from tracebench_torch.supported import require_supported
 
@@ -76,8 +76,12 @@ class Watcher:
         run: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
+        has_pieces: bool = False,
     ) -> Any:
-        """Make the call and record it. If recording fails, its decisions are counted as dropped."""
+        """Make the call and record it. If recording fails, its decisions are counted as dropped.
+
+        `has_pieces` says that several rows may be pieces of one input. Each is then about all the given subjects.
+        """
         if is_being_traced() or is_in_decision():
             return run(*args, **kwargs)
         is_training_step = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
@@ -85,28 +89,32 @@ class Watcher:
             if not is_outermost or (method == "forward" and is_training_step):
                 return run(*args, **kwargs)
             overlapping = running.enter_context(noting_overlap())
-            call, fault = Call(method), None
+            call, fault, tokenizer = Call(method), None, self.tokenizer
+            if method == "generate" and kwargs.get("tokenizer") is not None:
+                tokenizer = kwargs["tokenizer"]
             try:
+                if torch_runtime.is_capturing_graph():
+                    raise BadInput("a CUDA graph holds this call, and the graph's runs are not seen")
                 call = (calls.generate_call if method == "generate" else calls.forward_call)(
                     args, kwargs, model
                 )
                 call.is_condensed = self._condense and method == "forward"
-                snapshot, runtime = Snapshot(model, self.tokenizer), torch_runtime.describe(model)
+                snapshot, runtime = Snapshot(model, tokenizer), torch_runtime.describe(model)
                 context = self._context(call, snapshot, runtime)
                 rng, others = torch_runtime.rng_states(torch_runtime.device_of(model)), _other_states()
             except Exception as error:
                 fault = error
-            with logit_tap.tapping(model) as tap:
+            with logit_tap.tapping(None if call.own_generate else model) as tap:
                 result = run(*args, **kwargs)
             try:
                 if fault:
                     raise fault
                 size, outputs, details = (_generated if method == "generate" else _forwarded)(
-                    call, result, model, self.tokenizer, tap
+                    call, result, model, tokenizer, tap
                 )
                 if method == "forward" and not (outputs[0] and calls.holds_only_tensors(result)):
                     raise BadInput("the model's output is not made of tensors")
-                requests, shared = calls.requests_of(call.tensors, size, self.tokenizer)
+                requests, shared = calls.requests_of(call.tensors, size, tokenizer)
                 common = {"layouts": call.layouts, "options": call.options, "noise": details[0].get("noise")}
                 if "cuda" in rng:
                     common["on_cpu"] = call.on_cpu
@@ -121,7 +129,8 @@ class Watcher:
                 details = [{**each, **common} for each in details]
                 details[0] |= {"inputs": shared, "rng": rng}
                 queued = [self.subjects.popleft() if self.subjects else None for _ in requests]
-                subjects = given_subjects(len(requests), self.writer.run.faults) or queued
+                named = given_subjects(1 if has_pieces else size, self.writer.run.faults)
+                subjects = (named * size if has_pieces else named) if named else queued
             except Exception as error:
                 for _ in range(min(call.size, len(self.subjects))):
                     self.subjects.popleft()
@@ -156,14 +165,12 @@ class Watcher:
                     ingest, f"torch {facts['torch']} on {facts['processor']}", {"torch.json": settings}
                 ),
             }
-            if template := getattr(self.tokenizer, "chat_template", None):
+            if template := getattr(snapshot.tokenizer, "chat_template", None):
                 parts[Component.PROMPT] = held(
                     ingest, "the chat template", {"chat_template.jinja": str(template).encode()}
                 )
             return {component: (part,) for component, part in parts.items()}
 
-        if call.needs_tokenizer and self.tokenizer is None:
-            call.blockers.append("a tokenizer that was not given to capture()")
         blockers = list(dict.fromkeys(call.blockers + snapshot.blockers))[:5]
         return self.writer.context("torch", (snapshot.state, called, settings), store, blockers)
 
@@ -174,7 +181,7 @@ _Rows = tuple[int, list[dict[str, Any]], list[dict[str, Any]]]
 def _generated(call: Call, result: Any, model: Any, tokenizer: Any, tap: logit_tap.Tap) -> _Rows:
     size = call.size
     outputs = calls.generated_outputs(calls.new_tokens(result, call.tensors, model).tolist(), size, tokenizer)
-    chosen = tap.log_probabilities(getattr(result, "sequences", result), size)
+    chosen = tap.log_probabilities(calls.sequences_of(result), size)
     details: list[dict[str, Any]] = [
         {"log_probabilities": each} for each in (chosen.chunk(size) if chosen is not None else [None] * size)
     ]
@@ -232,7 +239,8 @@ class Capture:
     def __enter__(self) -> Self:
         model = self._model
         method: Method = "generate" if can_generate(model) else "forward"
-        if getattr(vars(model).get(method), "tracebench_patch", False):
+        encoding = sentences.method_of(model)
+        if getattr(vars(model).get(encoding or method), "tracebench_patch", False):
             raise BadInput("this model is already being captured")
         if open_writer() is None:
             self._undo.enter_context(record())
@@ -242,6 +250,8 @@ class Capture:
         watcher = self._watcher = Watcher(CallWriter(writer), self._tokenizer)
         try:
             require_supported(model)
+            if encoding:
+                require_versions(sentences.SentenceTransformersInstrumentor.versions)
         except Unsupported as error:  # Its calls cannot be counted, so they show as one dropped decision.
             with writer.faults.guard("count a call that is not recorded"):
                 writer.recording()
@@ -254,7 +264,17 @@ class Capture:
             is_watched = not is_being_traced() and called is model and method in vars(model)
             return watcher.watch(model, method, run, args, kwargs) if is_watched else run(*args, **kwargs)
 
-        self._patch(method, watch)
+        def encode(
+            run: Callable[..., Any], called: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+        ) -> Any:
+            is_watched = encoding and called is model and encoding in vars(model)
+            return (
+                sentences.recorded(model, run, args, kwargs, watcher.writer, watcher.subjects)
+                if is_watched
+                else run(*args, **kwargs)
+            )
+
+        self._patch(*((encoding, encode) if encoding else (method, watch)))
         if method == "generate":
             self._patch("_get_logits_processor", tapped)
         return self

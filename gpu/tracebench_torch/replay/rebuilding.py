@@ -1,6 +1,7 @@
 """Builds a model from its snapshot. Weights are safetensors, and sealed code runs only with trust."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,11 +11,18 @@ import torch
 from tracebench.adapter import import_extra, versions
 from tracebench.adapter.replay import NotReplayable, Reason, read_json
 from tracebench_torch import source_code
+from tracebench_torch.replay.hub_kernels import local_kernel
 from tracebench_torch.tensors import Layout, laid_out
 from tracebench_torch.values import from_json
+from tracebench_torch.wrappers import wrap_again
+
+_GROUPS = ("parameters", "buffers", "tensors")
 
 
-def rebuild(folder: Path, device: torch.device, dtype: torch.dtype | None, trust_code: bool) -> Any:
+def rebuild(
+    folder: Path, device: torch.device, dtype: torch.dtype | None, trust_code: bool, may_split: bool = True
+) -> Any:
+    """With `may_split`, a model that was split over several cards is split again if this machine has them."""
     description = read_json(folder / "model.json", versions.TORCH_MODEL)
     described = {name: each for name, each in description["modules"].items() if "same" not in each}
     named = None
@@ -32,7 +40,8 @@ def rebuild(folder: Path, device: torch.device, dtype: torch.dtype | None, trust
     else:
         named = source_code.loader(lambda name: _bytes_of(folder / name), trust_code, device)
         modules = _bare(description["modules"], named)
-    weights = _Weights(folder, device, dtype)
+    place = placement(described, device, may_split)
+    weights = _Weights(folder, place, dtype)
     for name, each in described.items():
         module = modules[name]
         vars(module).update(
@@ -45,6 +54,7 @@ def rebuild(folder: Path, device: torch.device, dtype: torch.dtype | None, trust
         vars(module).update({key: weights.get(entry, False) for key, entry in each["tensors"].items()})
         if isinstance(module, torch.nn.RNNBase):
             module._init_flat_weights()
+        wrap_again(module, each.get("wrappers", ()), device, place)
     for name, each in description["modules"].items():
         if "same" in each:
             parent, _, child = name.rpartition(".")
@@ -57,6 +67,16 @@ def rebuild(folder: Path, device: torch.device, dtype: torch.dtype | None, trust
             f"the installed libraries need a tensor '{unfilled[0]}' that was not recorded",
         )
     return modules[""]
+
+
+def placement(
+    described: dict[str, Any], device: torch.device, may_split: bool
+) -> Callable[[str], torch.device]:
+    """Return a function that gives the device that stands for a recorded one."""
+    entries = [entry for each in described.values() for group in _GROUPS for entry in each[group].values()]
+    cards = {entry["card"] for entry in entries if entry and "card" in entry}
+    is_split = may_split and cards and device.type == "cuda" and max(cards) < torch.cuda.device_count()
+    return lambda recorded: torch.device(recorded) if is_split else device
 
 
 def _bytes_of(file: Path) -> bytes | None:
@@ -82,10 +102,7 @@ def _stock(description: dict[str, Any], device: torch.device) -> Any:
     config = transformers.CONFIG_MAPPING[description["config"]["model_type"]].from_dict(
         _inert(description["config"])
     )
-    # A kernel named by a repository would be fetched and run. FlashAttention needs a GPU.
-    flash = ("flash_attention_2", "flash_attention_3") if device.type == "cuda" else ()
-    portable = ("eager", "sdpa", "flex_attention", *flash)
-    kernels = {part: name if name in portable else "eager" for part, name in description["kernels"].items()}
+    kernels = {part: local_kernel(name, cls, device) for part, name in description["kernels"].items()}
     with torch.device("meta"):
         model: Any = cast(Any, cls)._from_config(
             config, attn_implementation=kernels if len(kernels) > 1 else kernels[""]
@@ -119,8 +136,8 @@ def _bare(described: dict[str, Any], named: Any) -> dict[str, Any]:
 class _Weights:
     """A snapshot's tensors, each placed on the device once, so that tied weights stay tied."""
 
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype | None) -> None:
-        self._device, self._dtype = device, dtype
+    def __init__(self, folder: Path, place: Callable[[str], torch.device], dtype: torch.dtype | None) -> None:
+        self._place, self._dtype = place, dtype
         self._saved = {
             key: tensor
             for file in sorted(folder.glob("*.safetensors"))
@@ -135,9 +152,10 @@ class _Weights:
             values = self._saved[entry["key"]]
             if self._dtype and is_parameter and values.is_floating_point():
                 values = values.to(self._dtype)
-            tensor = laid_out(
-                values, Layout(*entry["layout"]), torch.device("cpu") if entry.get("on_cpu") else self._device
+            device = (
+                torch.device("cpu") if entry.get("on_cpu") else self._place(f"cuda:{entry.get('card', 0)}")
             )
+            tensor = laid_out(values, Layout(*entry["layout"]), device)
             self._placed[key] = torch.nn.Parameter(tensor, entry["requires_grad"]) if is_parameter else tensor
         return self._placed[key]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,9 @@ from tracebench.adapter.replay import (
     read_json,
 )
 from tracebench_torch import torch_runtime
-from tracebench_torch.replay import rebuilding
+from tracebench_torch.replay import hub_kernels, rebuilding, unsteady
 from tracebench_torch.replay.judging import Rerun, judge_forward, judge_generation
+from tracebench_torch.replay.own_generate import judge_own_generate
 
 
 class TorchReplayer(Replayer):
@@ -37,12 +39,15 @@ class TorchReplayer(Replayer):
 
     def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
         try:
-            rerun = self.prepare(artifacts, batch)
-            with (
-                torch_runtime.restored(rerun.runtime, rerun.device),
-                rng.restored(batch[0].detail.get("other_rng", {})),
-            ):
-                results = (judge_generation if rerun.call["method"] == "generate" else judge_forward)(rerun)
+            with hub_kernels.refused():
+                rerun = self.prepare(artifacts, batch)
+                results = self._judged(rerun)
+                may_be_unsteady = rerun.device.type in unsteady.DEVICES and not rerun.differences
+                if may_be_unsteady and any(each.outcome == "diverged" for each in results):
+                    watched = partial(self._judged, self.prepare(artifacts, batch))
+                    if kernels := unsteady.unsteady_kernels(watched):
+                        rerun = replace(self.prepare(artifacts, batch), differences=kernels)
+                        results = self._judged(rerun)
         except TraceBenchError:
             raise
         except Exception as error:
@@ -59,10 +64,21 @@ class TorchReplayer(Replayer):
             raise NotReplayable(
                 code, f"running it raised {type(error).__name__}", shorten(repr(error), 300)
             ) from error
-        finally:
-            if _running_changes_model(self._loaded):
-                self._loaded.clear()
         return [replace(result, differences=rerun.differences) for result in results]
+
+    def _judged(self, rerun: Rerun) -> list[Result]:
+        judge = judge_generation if rerun.call["method"] == "generate" else judge_forward
+        kernel = torch_runtime.attention_of(rerun.model)
+        try:
+            with (
+                torch_runtime.restored(rerun.runtime, rerun.device),
+                rng.restored(rerun.batch[0].detail.get("other_rng", {})),
+            ):
+                return (judge_own_generate if "own_generate" in rerun.call else judge)(rerun)
+        finally:
+            # Whisper changes its attention kernel when it is asked for each token's time.
+            if _updates_statistics(rerun.model) or torch_runtime.attention_of(rerun.model) != kernel:
+                self._loaded.clear()
 
     def _is_elsewhere(self, artifacts: Artifacts) -> bool:
         """Whether an error may come from this machine's libraries, or from the options, and not from the capsule."""
@@ -83,14 +99,15 @@ class TorchReplayer(Replayer):
         folder = artifacts(Component.MODEL)
         if (folder, device) not in self._loaded:
             self._loaded.clear()
-            model = rebuilding.rebuild(folder, device, self._dtype, self.options.trust_code)
+            model = rebuilding.rebuild(folder, device, self._dtype, self.options.trust_code, not self._device)
             self._loaded[folder, device] = model, rebuilding.load_tokenizer(folder)
         model, tokenizer = self._loaded[folder, device]
+        if (first := torch_runtime.device_of(model)).type == "cuda":  # A split model may start on any card.
+            device = first
         differences = torch_runtime.differences(runtime, model)
         return Rerun(model, tokenizer, device, self._dtype, runtime, call, batch, differences)
 
 
-def _running_changes_model(loaded: dict[Any, tuple[Any, Any]]) -> bool:
+def _updates_statistics(model: Any) -> bool:
     """In train mode a batch norm updates its statistics, so the next batch needs the sealed ones again."""
-    modules = (module for model, _ in loaded.values() for module in model.modules())
-    return any(module.training and getattr(module, "track_running_stats", False) for module in modules)
+    return any(each.training and getattr(each, "track_running_stats", False) for each in model.modules())

@@ -146,6 +146,11 @@ class TorchInstrumentor(Instrumentor):
         if self._is_being_traced():
             return run(*args, **kwargs)
         if is_in_decision():
+            cuda = self._torch.cuda
+            if (
+                cuda.is_initialized() and cuda.is_current_stream_capturing()
+            ):  # Reading a tensor breaks the graph.
+                return run(*args, **kwargs)
             kind = model in self._models and not is_called_from(_MODULE_CALL) and self.kind_of(model)
             return (
                 self.session.predict(model, "forward", run, args, kwargs, kind)

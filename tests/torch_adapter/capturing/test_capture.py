@@ -160,7 +160,7 @@ def test_the_effective_config_is_kept_and_not_the_models_own():
     own = model.generation_config.to_dict()
     captured(model, generating(**SAMPLED))
     assert model.generation_config.to_dict() == own
-    ours = model_file(b"torch-call/v1")["generation"]
+    ours = model_file(b"torch-call/v")["generation"]
     theirs = model._prepare_generation_config(None, **SAMPLED)[0].to_dict()
     assert ours["top_k"] == 50 and all(theirs[name] == value for name, value in ours.items())
 

@@ -43,7 +43,7 @@ live: .venv/dev-installed
 
 gpu: .venv/dev-installed
 	$(BIN)/python -c 'import torch; print(torch.cuda.get_device_name())'
-	$(BIN)/pytest -q -m cuda tests/torch_adapter
+	$(BIN)/pytest -q -m cuda tests/torch_adapter tests/corpus
 	$(BIN)/tracebench gpu-run --plan gpu/plans/distilgpt2.json --device cuda --output build/gpu/evidence
 	$(BIN)/tracebench gpu-analyze --evidence build/gpu/evidence --output build/gpu
 

@@ -39,6 +39,7 @@ def measure(size, capture_target, check_target):
         model.generate(
             **inputs, max_new_tokens=2, pad_token_id=TOKENIZER.pad_token_id
         )  # It stores the weights.
+        plain()  # A process's first long call grows the heap at every step, whichever side makes it.
         ours, theirs = medians(lambda: model.generate(**inputs, **GREEDY), plain, repeats=2 * REPEATS - 1)
     row(f"`generate` while capturing, {case}", ours, "Plain `generate`", theirs, at_most=capture_target)
 

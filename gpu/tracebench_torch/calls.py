@@ -29,6 +29,8 @@ _LENGTHS = ("max_length", "min_length")
 """These stay unset: their defaults count from the prompt's end, and explicit values from its start."""
 _CPU = torch.device("cpu")
 _CONDENSED_ABOVE = 16_384
+_MEDIA = ("pixel_values", "input_features", "input_values")
+_MATCHES = ("logits_per_image", "logits_per_audio")
 TEXT = "text"
 
 
@@ -89,7 +91,8 @@ class Call:
 
     @property
     def size(self) -> int:
-        return next((len(each) for each in self.tensors.values() if each.ndim > 1), 0) or 1
+        inputs = [self.tensors["input_ids"]] if "input_ids" in self.tensors else self.tensors.values()
+        return next((len(each) for each in inputs if each.ndim > 1), 0) or 1
 
 
 def forward_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Call:
@@ -185,6 +188,23 @@ def split(
     rows = {name: each for name, each in tensors.items() if each.ndim and len(each) == size}
     shared = {name: each for name, each in tensors.items() if name not in rows}
     return [{name: each[at : at + 1] for name, each in rows.items()} for at in range(size)], shared
+
+
+def rows_and_decisions(call: Call, result: Any, has_subjects: bool) -> tuple[int, int]:
+    """Return how many inputs a call answered, and how many decisions that makes: as many, or one about them all.
+
+    It is one if a row would hold someone else's data, or would lack its own.
+    """
+    outputs = dict(tensors_in(result)) if call.method == "forward" else {}
+    if matches := [len(outputs[name]) for name in _MATCHES if name in outputs]:  # CLIP scores every pair.
+        return matches[0], 1
+    answers, shared = split(outputs, call.size)
+    is_together = (
+        any(name.startswith(_MEDIA) for name in split(call.tensors, call.size)[1])
+        or (call.method == "forward" and not answers[0])
+        or (has_subjects and any(each.ndim > 1 for each in shared.values()))
+    )
+    return call.size, 1 if is_together else call.size
 
 
 def requests_of(

@@ -33,6 +33,9 @@ def laid_out(values: torch.Tensor, layout: Layout, device: torch.device) -> torc
         return values.to(device, copy=True)
     width = values.element_size()
     memory = torch.empty(span + _ALIGNMENT // width, dtype=values.dtype, device=device)
+    if offset % width and device.type == "cpu":  # Weights that are mapped from a file can start at any byte.
+        shifted = memory.untyped_storage()[(offset - memory.data_ptr()) % _ALIGNMENT :]
+        return memory.new_empty(0).set_(shifted, 0, values.shape, strides).copy_(values)
     start = (offset - memory.data_ptr()) % _ALIGNMENT // width
     return memory.as_strided(values.shape, strides, start).copy_(values)
 

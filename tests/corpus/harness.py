@@ -5,11 +5,13 @@ in `checkout/`, once with capture off and once with it on. Both checkouts are de
 own truth by calling `decided`. Comment lines of the form `# name: value` say what else is right:
 
 - `tracker`: those that it is run under, of `mlflow` (the default), `wandb` and `none`.
+- `cuda`: `yes` if it runs its models on `DEVICE`, so that `make gpu` runs it on the card too.
 - `example`: a folder of `examples/` whose files lie beside it.
 - `hosted`: `yes` if it asks a hosted model, so that it can be proved and scores only as reconstructable.
 - `replay`: the outcomes that a replay may give. The default is `exact`.
 - `gap`: a component that the audit must not count, so that its gate fails.
 - `unsteady`: `yes` if the last bits of its answers differ from run to run.
+- `fields`: the fields of a recorded answer that the job states, if it does not state them all.
 - `together`: `yes` if its rows cannot be paired, so that its one call is one decision about all of them.
 """
 
@@ -37,7 +39,8 @@ def statements(source):
 
 
 class Job:
-    def __init__(self, source, cli, database, tracker="mlflow"):
+    def __init__(self, source, cli, database, tracker="mlflow", device="cpu"):
+        self.device = device
         self.cli, self.says, self.tracker, self.top = cli, statements(source), tracker, Path.cwd().parent
         started = {name: self._start(name, source, database) for name in ("plain", "watched")}
         self.effects = {name: self._finish(name, process) for name, process in started.items()}
@@ -63,6 +66,7 @@ class Job:
         for each in ("tracker", "world"):
             (folder / each).mkdir()
         variables = {"CORPUS": str(folder), "CORPUS_TRACKER": self.tracker, "PYTHONDONTWRITEBYTECODE": "1"}
+        variables["CORPUS_DEVICE"] = self.device
         if self.tracker == "wandb":
             variables |= {
                 f"WANDB_{each}DIR": str(folder / "tracker") for each in ("", "DATA_", "CACHE_", "CONFIG_")
@@ -109,6 +113,10 @@ class Job:
             column = "reconstructable_pct" if self.level else "replay_sufficient_pct"
             assert shares(audit, column) == [100] * 3, ("count", audit["components"], log)
 
+    def _stated(self, answer):
+        fields = self.says.get("fields", "").split()
+        return {name: answer[name] for name in fields if name in answer} if fields else answer
+
     def check_pair(self):
         people = {each["subject"] for each in self.truth} - {None}
         for subject in sorted(people)[:: max(1, len(people) // 6)]:
@@ -117,10 +125,10 @@ class Job:
                 assert [each["subjects"] for each in shown] == [len(people)], "pair"
                 continue
             truth = [each["answer"] for each in self.truth if each["subject"] == subject]
-            assert _bag(each["output"]["value"] for each in shown) == _bag(truth), "pair"
+            assert _bag(self._stated(each["output"]["value"]) for each in shown) == _bag(truth), "pair"
             assert not [other for other in people - {subject} if other in json.dumps(shown)], "pair"
         if "together" not in self.says:
-            recorded = (plain(each.output) for each in tracebench.read_decisions(self.run))
+            recorded = (self._stated(plain(each.output)) for each in tracebench.read_decisions(self.run))
             assert _bag(recorded) == _bag(each["answer"] for each in self.truth), "pair"
 
     def check_replay(self):

@@ -15,11 +15,20 @@ JOBS = [
     for file in sorted(HERE.glob("jobs/*.py"))
     for tracker in statements(file.read_text()).get("tracker", "mlflow").split()
 ]
+ON_A_CARD = [file for file in sorted(HERE.glob("jobs/*.py")) if "cuda" in statements(file.read_text())]
 
 
 @pytest.mark.parametrize(("file", "tracker"), JOBS)
 def test_a_job_passes_the_five_checks(file, tracker, cli, empty_database):
     Job(file.read_text(), cli, empty_database, tracker).check_all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("file", ON_A_CARD, ids=lambda file: file.stem)
+def test_a_torch_job_passes_the_five_checks_on_a_card(file, cli):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("there is no CUDA device")
+    Job(file.read_text(), cli, None, "none", "cuda").check_all()
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CORPUS_SEEDS", "6"))))

@@ -9,22 +9,29 @@ import torch
 
 from tracebench_torch.profiles import profile_of
 
+_STEPS = 256
 _current: ContextVar[tuple[Any, "Tap | None"]] = ContextVar("tracebench_tap", default=(None, None))
 
 
 class Tap:
-    """A logits processor that changes nothing. It holds one step's scores, never all of them."""
+    """A logits processor that changes nothing. It holds one step's scores, never all of them.
+
+    It keeps no new tensor from a step. Small ones would lie between the blocks that the growing cache has freed, and
+    keep the allocator from joining them.
+    """
 
     def __init__(self) -> None:
         self.shape: tuple[int, ...] = ()
         self.device = torch.device("cpu")
         self.error: Exception | None = None
         self._beams, self._ends = 1, torch.empty(0)
-        self._last: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._chosen: list[torch.Tensor] = []
+        self._scores: torch.Tensor | None = None
+        self._parents: dict[tuple[int, ...], int] = {}
+        self._chosen, self._steps = torch.empty(0), 0
         self._by_prefix: dict[tuple[int, ...], float] = {}
         self._start = 0
-        self.profiles: list[torch.Tensor] = []
+        self.profiles: torch.Tensor | None = None
+        """By step, with room to spare. A beam search has none."""
 
     def begin(self, config: Any) -> None:
         self._beams = config.num_beams or 1
@@ -33,23 +40,33 @@ class Tap:
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         try:
-            if self._beams == 1:
-                self.profiles.append(profile_of(scores))
-            if self._last is None:
+            if self._scores is None:
                 self._start, self.shape, self.device = input_ids.shape[1], tuple(scores.shape), scores.device
+                self._scores, self._chosen = torch.empty_like(scores), scores.new_empty(_STEPS, len(scores))
             elif self._beams == 1:
-                self._chosen.append(self._last[1].gather(1, input_ids[:, -1:]))
-            else:
+                self._note(input_ids[:, -1:])
+            if self._beams > 1:
                 self._follow_beams(self._keys(input_ids, self._beams))
-            # Reuse the last step's buffer: mapping new pages cost more than the arithmetic.
-            reused = self._last[1] if self._last else torch.empty_like(scores)
-            self._last = (
-                input_ids.clone() if self._beams > 1 else input_ids,
-                torch.log_softmax(scores, -1, out=reused),
-            )
+            else:
+                self._keep(profile_of(scores))
+            torch.log_softmax(scores, -1, out=self._scores)
         except Exception as error:
             self.error = error
         return scores
+
+    def _note(self, tokens: torch.Tensor) -> None:
+        assert self._scores is not None
+        if self._steps == len(self._chosen):
+            self._chosen = self._chosen.repeat(2, 1)
+        self._chosen[self._steps] = self._scores.gather(1, tokens)[:, 0]
+        self._steps += 1
+
+    def _keep(self, profile: torch.Tensor) -> None:
+        if self.profiles is None:
+            self.profiles = profile.new_empty(_STEPS, *profile.shape)
+        elif self._steps == len(self.profiles):
+            self.profiles = self.profiles.repeat(2, 1, 1, 1)
+        self.profiles[self._steps] = profile
 
     def _keys(self, rows: torch.Tensor, per_request: int) -> list[tuple[int, ...]]:
         return [(at // per_request, *row) for at, row in enumerate(rows[:, self._start :].tolist())]
@@ -60,22 +77,22 @@ class Tap:
         Beams are reordered at each step, so they are keyed by their tokens. A beam that ends is not seen
         again, so its end tokens are recorded in advance.
         """
-        assert self._last
-        parents = {key: row for row, key in enumerate(self._keys(self._last[0], self._beams))}
+        assert self._scores is not None
+        parents, self._parents = self._parents, {key: row for row, key in enumerate(children)}
         ended = [(*parent, end) for parent in parents for end in self._ends.tolist()]
         keys = [key for key in (*children, *ended) if key[:-1] in parents and key[-1] < self.shape[1]]
-        values = self._last[1][[parents[key[:-1]] for key in keys], [key[-1] for key in keys]]
+        values = self._scores[[parents[key[:-1]] for key in keys], [key[-1] for key in keys]]
         self._by_prefix.update(zip(keys, values.tolist(), strict=True))
 
     def log_probabilities(self, sequences: torch.Tensor, requests: int) -> torch.Tensor | None:
         """Return each generated token's log-probability, or None if decoding was not token by token."""
         steps = sequences.shape[1] - self._start
-        if self._last is None or self.error:
+        if self._scores is None or self.error:
             return None
         if self._beams == 1:
-            if len(self._chosen) < steps:
-                self._chosen.append(self._last[1].gather(1, sequences[:, -1:].clamp(0, self.shape[1] - 1)))
-            found = torch.cat(self._chosen[:steps], 1).float().cpu()
+            if self._steps < steps:
+                self._note(sequences[:, -1:].clamp(0, self.shape[1] - 1))
+            found = self._chosen[: min(self._steps, steps)].T.float().cpu().contiguous()
             return found if found.shape == (len(sequences), steps) else None
         keys = self._keys(sequences, len(sequences) // requests)
         self._follow_beams(keys)

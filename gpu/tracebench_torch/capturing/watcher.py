@@ -109,8 +109,12 @@ class Watcher:
             try:
                 if fault:
                     raise fault
-                size, outputs, details = (_generated if method == "generate" else _forwarded)(
-                    call, result, model, tokenizer, tap
+                has_subjects = bool(self.subjects or given_subjects(1, self.writer.run.faults))
+                rows, size = calls.rows_and_decisions(call, result, has_subjects)
+                outputs, details = (
+                    _generated(call, size, result, model, tokenizer, tap)
+                    if method == "generate"
+                    else _forwarded(call, size, result, model)
                 )
                 if method == "forward" and not (outputs[0] and calls.holds_only_tensors(result)):
                     raise BadInput("the model's output is not made of tensors")
@@ -128,9 +132,7 @@ class Watcher:
                 # Every row has what a replay needs, so that it can be run after the first is erased.
                 details = [{**each, **common} for each in details]
                 details[0] |= {"inputs": shared, "rng": rng}
-                queued = [self.subjects.popleft() if self.subjects else None for _ in requests]
-                named = given_subjects(1 if has_pieces else size, self.writer.run.faults)
-                subjects = (named * size if has_pieces else named) if named else queued
+                subjects = self._subjects(rows, size, has_pieces)
             except Exception as error:
                 for _ in range(min(call.size, len(self.subjects))):
                     self.subjects.popleft()
@@ -139,6 +141,12 @@ class Watcher:
                 seed = f"rng-state:{digest_of(b''.join(rng.values()))[:16]}"
                 self.writer.add(context, list(zip(requests, outputs, subjects, strict=True)), seed, details)
             return result
+
+    def _subjects(self, rows: int, size: int, has_pieces: bool) -> Sequence[str | tuple[str, ...] | None]:
+        queued = [self.subjects.popleft() if self.subjects else None for _ in range(rows)]
+        if named := given_subjects(1 if has_pieces else size, self.writer.run.faults):
+            return named * size if has_pieces else named
+        return queued if size == rows else [tuple(dict.fromkeys(filter(None, queued))) or None]
 
     def keep(self, model: Any) -> None:
         """Seal the model as it is now, even if it is never called."""
@@ -175,18 +183,17 @@ class Watcher:
         return self.writer.context("torch", (snapshot.state, called, settings), store, blockers)
 
 
-_Rows = tuple[int, list[dict[str, Any]], list[dict[str, Any]]]
+_Rows = tuple[list[dict[str, Any]], list[dict[str, Any]]]
 
 
-def _generated(call: Call, result: Any, model: Any, tokenizer: Any, tap: logit_tap.Tap) -> _Rows:
-    size = call.size
+def _generated(call: Call, size: int, result: Any, model: Any, tokenizer: Any, tap: logit_tap.Tap) -> _Rows:
     outputs = calls.generated_outputs(calls.new_tokens(result, call.tensors, model).tolist(), size, tokenizer)
-    chosen = tap.log_probabilities(calls.sequences_of(result), size)
+    chosen = tap.log_probabilities(calls.sequences_of(result), call.size)
     details: list[dict[str, Any]] = [
         {"log_probabilities": each} for each in (chosen.chunk(size) if chosen is not None else [None] * size)
     ]
-    if chosen is not None and tap.profiles:
-        profiles = torch.stack(tap.profiles[: chosen.shape[1]], 1).cpu()
+    if chosen is not None and tap.profiles is not None:
+        profiles = tap.profiles[: chosen.shape[1]].transpose(0, 1).cpu().contiguous()
         for detail, each in zip(details, profiles.chunk(size), strict=True):
             detail["profiles"] = each
     details[0]["numbers"] = calls.numbers_digest(result)
@@ -196,15 +203,13 @@ def _generated(call: Call, result: Any, model: Any, tokenizer: Any, tap: logit_t
             "vocabulary": tap.shape[1],
             "probe": torch_runtime.noise_probe(tap.device, *tap.shape),
         }
-    return size, outputs, details
+    return outputs, details
 
 
-def _forwarded(call: Call, result: Any, model: Any, tokenizer: Any, tap: logit_tap.Tap) -> _Rows:
-    tensors = calls.forward_tensors(result)
-    size = call.size if calls.split(tensors, call.size)[0][0] else 1
-    rows, shared = calls.split(tensors, size)
+def _forwarded(call: Call, size: int, result: Any, model: Any) -> _Rows:
+    rows, shared = calls.split(calls.forward_tensors(result), size)
     outputs = [calls.condensed(calls.labelled(row, model), call.description()) for row in rows]
-    return size, outputs, [{"outputs": shared}, *({} for _ in rows[1:])]
+    return outputs, [{"outputs": shared}, *({} for _ in rows[1:])]
 
 
 def capture(model: torch.nn.Module, tokenizer: Any = None) -> "Capture":

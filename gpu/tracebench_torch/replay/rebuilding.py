@@ -17,6 +17,8 @@ from tracebench_torch.values import from_json
 from tracebench_torch.wrappers import wrap_again
 
 _GROUPS = ("parameters", "buffers", "tensors")
+_HAS_HOOKS = "_output_capturing_hooks_installed"
+"""transformers sets this once it has added the hooks that collect hidden states. A rebuilt model has none yet."""
 
 
 def rebuild(
@@ -47,6 +49,7 @@ def rebuild(
         vars(module).update(
             {key: from_json(value, device, named) for key, value in each["attributes"].items()}
         )
+        vars(module).pop(_HAS_HOOKS, None)
         module._parameters.update(
             {key: weights.get(entry, True) for key, entry in each["parameters"].items()}
         )

@@ -13,6 +13,7 @@ import pandas as pd
 FOLDER = Path(os.environ["CORPUS"])
 WORLD = FOLDER / "world"
 """Stands for everything outside the job, such as a ledger of payments."""
+DEVICE = os.environ.get("CORPUS_DEVICE", "cpu")
 FEATURES = ["income", "debts"]
 
 random.seed(1)

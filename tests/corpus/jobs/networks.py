@@ -1,10 +1,11 @@
 """A torch module of the script's own is trained and then called."""
 
 # tracker: mlflow wandb
+# cuda: yes
 
 import torch
 
-from office import FEATURES, applicants, decided, run
+from office import DEVICE, FEATURES, applicants, decided, run
 
 
 class Scorer(torch.nn.Module):
@@ -17,9 +18,9 @@ class Scorer(torch.nn.Module):
 
 
 torch.manual_seed(0)
-features = torch.tensor(applicants()[FEATURES].to_numpy(), dtype=torch.float32)
+features = torch.tensor(applicants()[FEATURES].to_numpy(), dtype=torch.float32, device=DEVICE)
 with run():
-    model = Scorer()
+    model = Scorer().to(DEVICE)
     model(features)["score"].sum().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     with torch.no_grad():

@@ -225,6 +225,13 @@ def test_a_rounded_unsaved_buffer_and_strides_come_back(tmp_path):
         )
 
 
+@pytest.mark.parametrize("offset", [0, 4, 38, 63])
+def test_a_tensor_goes_back_to_the_same_byte(offset):
+    values, layout = torch.rand(3, 5), tensors.Layout((1, 3), offset)
+    placed = tensors.laid_out(values, layout, torch.device("cpu"))
+    assert torch.equal(placed, values) and tensors.layout_of(placed) == layout
+
+
 def fused_step(weight):
     weight.grad = torch.ones_like(weight)
     torch.optim.AdamW([weight], lr=0.5, fused=True).step()
@@ -357,6 +364,7 @@ def test_a_fault_in_capture_leaves_the_call_whole_and_the_decisions_counted(cli,
     "options",
     [
         SAMPLED,
+        {"max_new_tokens": 300, "eos_token_id": None},
         {"num_beams": 3, "max_new_tokens": 6, "num_return_sequences": 2, "eos_token_id": list(range(2, 40))},
     ],
 )

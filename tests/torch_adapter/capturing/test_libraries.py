@@ -1,6 +1,7 @@
 """Models as accelerate, PEFT, Whisper and sentence-transformers leave them."""
 
 import asyncio
+import copy
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -132,6 +133,13 @@ def test_a_false_transcript_diverges(cli, monkeypatch, lie, phrase):
     assert found["verdict"] == "diverged" and phrase in found["findings"][0]["reason"]
 
 
+def test_hidden_states_are_returned_in_a_replay_of_a_later_call_too(cli):
+    with capture(model := models.classifier()) as watching:
+        for _ in range(2):
+            model(**models.padded(), output_hidden_states=True)
+    assert_exact(cli, watching.capsule, 6)
+
+
 def test_stop_strings_keep_the_tokenizer_that_the_call_was_given(watched, cli):
     inputs, (other := models.tokenizer()).name_or_path = models.padded(), "another/name"
     with watched() as run:
@@ -162,6 +170,50 @@ def test_rows_that_are_pieces_of_one_input_are_not_given_to_the_next_subject(wat
         classify(["w5", "w6"], ["w7", "w8"], batch_size=2)
     cli.json("erase", "--subject", "ann")
     assert not [each for each in tracebench.read_decisions(run) if "w5" in str(each.request)]
+
+
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWERS = {"text_config": SMALL | models.SPECIAL, "vision_config": SMALL | {"image_size": 4, "patch_size": 4}}
+
+
+def matching():
+    with capture(model := transformers.CLIPModel(transformers.CLIPConfig(**TOWERS))) as watching:
+        yield watching
+        model(input_ids=torch.tensor([[5, 1], [6, 1]]), pixel_values=torch.rand(2, 3, 4, 4))
+
+
+def describing():
+    config = transformers.LlavaConfig(image_token_index=9, **copy.deepcopy(TOWERS))
+    with capture(model := transformers.LlavaForConditionalGeneration(config)) as watching:
+        yield watching
+        model.generate(torch.tensor([[9, 9], [9, 5]]), pixel_values=torch.rand(3, 3, 4, 4), max_new_tokens=2)
+
+
+def remembering():
+    with capture(model := nn.LSTM(2, 2, batch_first=True)) as watching:
+        yield watching
+        model(torch.rand(2, 3, 2))
+
+
+@pytest.mark.parametrize("job", [matching, describing, remembering])
+def test_rows_that_cannot_be_kept_apart_are_one_decision_about_everyone(cli, job):
+    for watching in job():
+        watching.subjects(["ann", "bob"])
+    assert_exact(cli, watching.capsule, 1)
+    cli.json("erase", "--subject", "bob")
+    assert cli.json("verify", watching.capsule)["erased"] == 1
+
+
+class Humming(transformers.GPT2LMHeadModel):
+    def generate(self, input_ids):
+        return super().generate(input_ids, max_new_tokens=2).float().sin()
+
+
+def test_a_generate_that_returns_no_tokens_is_a_gap(watched, cli):
+    with watched() as run:
+        Humming(models.gpt2().config).generate(torch.tensor([[5], [6]]))
+    audit = cli.audit(run)
+    assert (audit["decisions"], shares(audit)) == (2, [0] * 3)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from tracebench_torch.wrappers import known_wrappers
 
 _VARIABLES = {"cublas_workspace": "CUBLAS_WORKSPACE_CONFIG", "tf32_override": "NVIDIA_TF32_OVERRIDE"}
 """CUDA reads these when it starts, and never again."""
-_FLASH_PACKAGES = {"flash_attention_2": "flash-attn", "flash_attention_3": "flash-attn-3"}
+FLASH_PACKAGES = {"flash_attention_2": "flash-attn", "flash_attention_3": "flash-attn-3"}
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -161,8 +161,8 @@ def facts(model: Any) -> dict[str, Any]:
     device, parameters = device_of(model), list(model.parameters())
     marks = {"torch": "forward", "transformers": "config", "peft": "peft_config"}
     libraries = [library for library, attribute in marks.items() if hasattr(model, attribute)]
-    if (attention := attention_of(model)) in _FLASH_PACKAGES:
-        libraries.append(_FLASH_PACKAGES[attention])
+    if (attention := attention_of(model)) in FLASH_PACKAGES:
+        libraries.append(FLASH_PACKAGES[attention])
     wrappers = known_wrappers(model)
     dtypes = {dtype_name(each.dtype) for each in parameters if each.is_floating_point()}
     dtypes |= {each["dtype"]["dtype"] for each in wrappers if each["kind"] == "autocast" and each["enabled"]}

@@ -63,7 +63,7 @@ def model_file(name):
 
 
 @pytest.mark.slow
-def test_what_users_trip_over_replays_exact_in_a_fresh_process():
+def test_what_users_trip_over_replays_exact_in_a_fresh_process(cli):
     tokenizer = models.tokenizer()
     lora, rotary, piped = (
         models.with_lora(models.llama(), task_type="CAUSAL_LM"),
@@ -90,15 +90,10 @@ def test_what_users_trip_over_replays_exact_in_a_fresh_process():
     assert [each.output["text"][0] for each in decisions[-3:]] == [text.strip() for text in texts] and len(
         set(texts)
     ) == 3
-    for flags, covered in (
-        ([], 12),
-        (["--decision", decisions[1].id], 1),
-        (["--decision", decisions[-1].id], 1),
-    ):
-        result = in_new_process("replay", rec.capsule, "--strict", *flags)
-        assert (result.code, result.err) == (0, "") and result.out.startswith(f"exact: {covered} of 12"), (
-            result
-        )
+    result = in_new_process("replay", rec.capsule, "--strict")
+    assert (result.code, result.err) == (0, "") and result.out.startswith("exact: 12 of 12"), result
+    for alone in (decisions[1], decisions[-1]):
+        assert_exact(cli, rec.capsule, "--strict", "--decision", alone.id, decisions=1)
 
 
 @pytest.mark.parametrize("options", [{}, SAMPLED, {"num_beams": 2, "max_new_tokens": 5}])
@@ -364,11 +359,11 @@ def test_a_fault_in_capture_leaves_the_call_whole_and_the_decisions_counted(cli,
     "options",
     [
         SAMPLED,
-        {"max_new_tokens": 300, "eos_token_id": None},
         {"num_beams": 3, "max_new_tokens": 6, "num_return_sequences": 2, "eos_token_id": list(range(2, 40))},
     ],
 )
-def test_log_probabilities_are_the_models_own(options):
+def test_log_probabilities_are_the_models_own(monkeypatch, options):
+    monkeypatch.setattr("tracebench_torch.capturing.logit_tap._STEPS", 3)  # So that its buffer must grow.
     with capture(model := models.gpt2()) as watching:
         given = generating(**options, output_logits=True, return_dict_in_generate=True)(model)
     expected = model.compute_transition_scores(given.sequences, given.logits, given.get("beam_indices"), True)

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from torch import nn
 
 import tracebench
 from tests.support import models
-from tests.support.cli import assert_exact, shares
+from tests.support.cli import ROOT, assert_exact, shares
 from tracebench.capture.calls import CallWriter
 from tracebench_torch import capture
 
@@ -131,6 +132,11 @@ def test_a_false_transcript_diverges(cli, monkeypatch, lie, phrase):
         model.generate(CLIPS)
     found = cli.json("replay", watching.capsule, code=1)
     assert found["verdict"] == "diverged" and phrase in found["findings"][0]["reason"]
+
+
+def test_the_sample_of_version_2_still_replays(cli):
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(ROOT / "tests/draft/torch-key-v2.pem")
+    assert cli.json("replay", ROOT / "tests/draft/torch-v2.tar")["counts"] == {"exact": 2}
 
 
 def test_hidden_states_are_returned_in_a_replay_of_a_later_call_too(cli):

@@ -17,7 +17,7 @@ from tests.support import models
 from tests.support.cli import assert_exact, shares
 from tracebench.capture.calls import CallWriter
 from tracebench_torch import capture, tensors, torch_runtime
-from tracebench_torch.replay import rebuilding, unsteady
+from tracebench_torch.replay import hub_kernels, rebuilding, unsteady
 from tracebench_torch.snapshot import Snapshot
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
@@ -107,8 +107,7 @@ def test_a_compiled_forward_is_recorded_as_compiled(cli, build):
     "kernel", ["flash_attention_2", "flash_attention_3", "kernels-community/flash-attn2"]
 )
 def test_a_kernel_that_is_not_installed_is_never_asked_for(monkeypatch, tmp_path, kernel):
-    for package in ("flash_attn", "flash_attn_interface"):
-        monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setattr(hub_kernels, "installed_version", lambda package: None)
     Snapshot(models.llama(), None).write(tmp_path)
     description = {**json.loads((tmp_path / "model.json").read_text()), "kernels": {"": kernel}}
     assert rebuilding._stock(description, CARD).config._attn_implementation == "eager"
@@ -121,6 +120,7 @@ def test_no_layer_can_fetch_a_kernel_during_a_replay(cli, monkeypatch):
     vars(kernels).update(__spec__=ModuleSpec("kernels", None), get_kernel=fetched.append)
     import_module("transformers.integrations.hub_kernels")  # Or it would import the stand-in.
     monkeypatch.setitem(sys.modules, "kernels", kernels)
+    monkeypatch.setattr(hub_kernels, "installed_version", lambda package: "1")
     monkeypatch.setattr(nn.Linear, "forward", lambda *_: kernels.get_kernel("someone/code"))
     assert "FileNotFoundError" in cli.json("replay", watching.capsule, code=1)["findings"][0]["reason"]
     assert not fetched and kernels.get_kernel == fetched.append

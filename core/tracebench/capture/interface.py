@@ -116,9 +116,15 @@ class Capturing(Protocol):
     pins: Pins
     seeds: dict[str, str]
     traces: JobTraces
-    predict: Callable[[Any, str, Callable[..., Any], Sequence[Any], Mapping[str, Any], ModelKind], Any]
-    """Takes a model, the name of its method, the bound method, the arguments, and the model's kind."""
-    pin: Callable[[Any, ModelKind], Pin]
+
+    @property
+    def pin(self) -> Callable[[Any, ModelKind], Pin]: ...
+
+    @property
+    def predict(
+        self,
+    ) -> Callable[[Any, str, Callable[..., Any], Sequence[Any], Mapping[str, Any], ModelKind], Any]:
+        """Takes a model, the name of its method, the bound method, the arguments, and the model's kind."""
 
     @property
     def settings(self) -> Settings: ...

@@ -115,7 +115,8 @@ def look():
     see("zero-shot-image-classification", clip, tokenizer=words(), candidate_labels=["late", "paid"])
     seen = {**TEXT, "encoder_hidden_size": 8, "sep_token_id": 1}
     blip = tf.BlipForConditionalGeneration(tf.BlipConfig(text_config=seen, vision_config=SIGHT))
-    captions = tf.BlipProcessor(tf.BlipImageProcessor(size=SQUARE), words())
+    Path("words.txt").write_text("\n".join(["[PAD]", "[SEP]", "[CLS]", "[UNK]", "[MASK]", *WORDS[5:]]))
+    captions = tf.BlipProcessor(tf.BlipImageProcessor(size=SQUARE), tf.BertTokenizer("words.txt"))
     ask("image-text-to-text", blip, PICTURES, processor=captions, text="who paid", max_new_tokens=4)
     see("image-to-text", blip, tokenizer=words(), max_new_tokens=4)
 

@@ -24,7 +24,7 @@ from tracebench.fleet.job import RunResult
 from tracebench.fleet.queue import Queue
 from tracebench.report.fleet_model import RunLabel
 
-FROZEN, DRAFT = ROOT / "tests/frozen", ROOT / "tests/draft"
+FROZEN = ROOT / "tests/frozen"
 
 
 def test_exported_files_of_version_1_open_whole(cli):
@@ -99,7 +99,7 @@ def public_surface():
 
 def test_no_public_name_or_flag_has_gone_or_come_unnoticed():
     assert sorted(public_surface()) == sorted(
-        line for each in (FROZEN, DRAFT) for line in (each / "public.txt").read_text().splitlines()
+        line for each in FROZEN.glob("public*.txt") for line in each.read_text().splitlines()
     )
 
 
@@ -109,17 +109,17 @@ def test_autologged_predictions_of_version_1_still_replay(cli):
 
 
 @pytest.mark.slow
-def test_the_draft_formats_open_and_replay_with_their_own_code(cli):
+def test_predictions_of_version_2_open_and_replay_with_their_own_code(cli):
     """The sample has a pipeline with a module of its own, an MLflow model, and a verdict on both."""
-    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(DRAFT / "autolog-key-v2.pem")
-    sample = DRAFT / "autolog-v2.tar"
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(FROZEN / "autolog-key-v2.pem")
+    sample = FROZEN / "autolog-v2.tar"
     assert [each.output for each in tracebench.read_decisions(sample)] == [0, 1, 1, 1, 0]
     assert cli.json("verify", sample)["proof"]["state"] == "proved"
     assert cli.json("replay", sample, "--trust-code")["counts"] == {"exact": 5}
 
 
 def test_a_killed_jobs_journal_by_column_is_recovered_whole(cli):
-    with tarfile.open(DRAFT / "spool-v2.tar.gz") as sample:
+    with tarfile.open(FROZEN / "spool-v2.tar.gz") as sample:
         sample.extractall(home(), filter="data")
     [run] = home().glob("store/runs/*")
     assert cli("seal", run).code == 0
@@ -159,35 +159,43 @@ def test_a_wandb_folder_of_version_1_opens_whole(cli):
 
 
 @pytest.mark.slow
-def test_a_draft_application_opens_and_replays(cli):
-    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(DRAFT / "application-key-v1.pem")
-    [shown] = cli.json("show", DRAFT / "application-v1.tar", "--subject", "ann")["decisions"]
+def test_an_application_opens_and_replays(cli):
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(FROZEN / "application-key-v1.pem")
+    [shown] = cli.json("show", FROZEN / "application-v1.tar", "--subject", "ann")["decisions"]
     assert [each["kind"] for each in shown["steps"]] == ["sql", "step", "clock"]
-    assert cli.json("replay", DRAFT / "application-v1.tar", "--trust-code")["counts"] == {"exact": 2}
+    assert cli.json("replay", FROZEN / "application-v1.tar", "--trust-code")["counts"] == {"exact": 2}
 
 
-def test_a_draft_call_of_a_server_opens_and_is_asked_again(cli, llama):
-    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(DRAFT / "server-key-v1.pem")
-    assert cli.json("verify", DRAFT / "server-v1.tar")["proof"]["state"] == "untried"
-    verdict = cli.json("replay", DRAFT / "server-v1.tar", "--server", llama.other_url, code=1)
+def test_a_call_of_a_server_opens_and_is_asked_again(cli, llama):
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(FROZEN / "server-key-v1.pem")
+    assert cli.json("verify", FROZEN / "server-v1.tar")["proof"]["state"] == "untried"
+    verdict = cli.json("replay", FROZEN / "server-v1.tar", "--server", llama.other_url, code=1)
     assert verdict["verdict"] == "diverged"
     assert "the server's default top_k was 40, and is 30" in verdict["runtime_differences"]
 
 
-def test_a_draft_persons_file_and_key_store_open_whole(cli):
+def test_a_persons_file_and_key_store_open_whole(cli):
     """The file has a plain run and an encrypted one, with timestamps. The home is the one that made it."""
-    root = ("--timestamp-root", DRAFT / "timestamp-root.pem")
-    result = cli.json("verify", DRAFT / "person-v2.tar", "--key", DRAFT / "person-key-v2.pem", *root)
+    root = ("--timestamp-root", FROZEN / "timestamp-root.pem")
+    result = cli.json("verify", FROZEN / "person-v2.tar", "--key", FROZEN / "person-key-v2.pem", *root)
     assert (result["decisions"], result["runs"], result["timestamped"]) == (2, 2, True)
-    with tarfile.open(DRAFT / "encrypted-v2.tar.gz") as sample:
+    with tarfile.open(FROZEN / "encrypted-v2.tar.gz") as sample:
         sample.extractall(home(), filter="data")
     os.environ.update(
         TRACEBENCH_KEY_STORE=str(home() / "payload-keys"),
-        TRACEBENCH_TRUSTED_KEYS=str(DRAFT / "person-key-v2.pem"),
+        TRACEBENCH_TRUSTED_KEYS=str(FROZEN / "person-key-v2.pem"),
     )
     assert (
-        cli.json("verify", DRAFT / "person-v2.tar", code=1)["verdict"] == "untrusted"
+        cli.json("verify", FROZEN / "person-v2.tar", code=1)["verdict"] == "untrusted"
     )  # Its key is revoked.
     shown = cli.json("show", "--subject", "ann", *root)
     assert [each["request"]["value"] for each in shown["decisions"]] == ["plain-ann", "encrypted-ann"]
     cli("show", "--subject", "bob", *root).refused(2, "no sealed decision matches")
+
+
+@pytest.mark.slow
+def test_a_runtime_with_its_packages_is_built_again(cli):
+    """The sample holds one package, `rates`, which is on no index."""
+    os.environ.update(TRACEBENCH_TRUSTED_KEYS=str(FROZEN / "packages-key-v2.pem"), UV_NO_INDEX="1")
+    verdict = cli.json("replay", FROZEN / "packages-v2.tar", "--env", "recorded", "--trust-code")
+    assert verdict["counts"] == {"exact": 1}

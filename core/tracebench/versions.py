@@ -1,7 +1,7 @@
 """The versions of each stored format that can be read.
 
 A format is named `tracebench/NAME/vN`, and is listed as a `Literal` of its versions, oldest first. Writers use the
-last one. No version ever leaves a list: each has a sample in `tests/frozen` or `tests/draft`.
+last one. No version ever leaves a list: each has a sample in `tests/frozen`.
 """
 
 from typing import Any, Literal, get_args

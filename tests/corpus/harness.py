@@ -88,7 +88,9 @@ class Job:
         """All that the job did, as its owner would see it."""
         folder = self.top / name
         status = process.wait(300)
-        assert (folder / "truth").exists() and (name == "watched" or status == 0), (folder / "err").read_text()
+        assert (folder / "truth").exists() and (name == "watched" or status == 0), (
+            folder / "err"
+        ).read_text()
         answers = (folder / "truth").read_text()
         if "unsteady" in self.says:
             answers = re.sub(r"\d\.\d+(?:e-\d+)?", lambda number: f"{float(number[0]):.6f}", answers)

@@ -145,7 +145,7 @@ def test_a_package_is_compared_whatever_its_build_is_called(monkeypatch):
 
 
 def test_a_released_verdict_proves_nothing(cli):
-    with tarfile.open(ROOT / "tests/draft/released-verdict.tar.gz") as sample:
+    with tarfile.open(ROOT / "tests/frozen/released-verdict.tar.gz") as sample:
         sample.extractall(filter="data")
     os.environ["TRACEBENCH_TRUSTED_KEYS"] = "key.pem"
     [folder] = Path("store/runs").iterdir()

@@ -281,8 +281,8 @@ def test_both_verifiers_refuse_an_excerpt_that_its_proof_does_not_reach(exports,
         ("frozen/excerpt-v1", "frozen/key-v1"),
         ("frozen/sklearn-v1", "frozen/sklearn-key-v1"),
         ("frozen/torch-v1", "frozen/torch-key-v1"),
-        ("draft/autolog-v2", "draft/autolog-key-v2"),
-        ("draft/person-v2", "draft/person-key-v2"),
+        ("frozen/autolog-v2", "frozen/autolog-key-v2"),
+        ("frozen/person-v2", "frozen/person-key-v2"),
     ],
 )
 def test_both_verifiers_take_a_stored_sample_only_with_its_key(cli, sample, key):

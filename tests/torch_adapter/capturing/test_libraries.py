@@ -135,8 +135,8 @@ def test_a_false_transcript_diverges(cli, monkeypatch, lie, phrase):
 
 
 def test_the_sample_of_version_2_still_replays(cli):
-    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(ROOT / "tests/draft/torch-key-v2.pem")
-    assert cli.json("replay", ROOT / "tests/draft/torch-v2.tar")["counts"] == {"exact": 2}
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(ROOT / "tests/frozen/torch-key-v2.pem")
+    assert cli.json("replay", ROOT / "tests/frozen/torch-v2.tar")["counts"] == {"exact": 2}
 
 
 def test_hidden_states_are_returned_in_a_replay_of_a_later_call_too(cli):

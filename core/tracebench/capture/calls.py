@@ -172,11 +172,13 @@ class CallWriter:
 def _joined(component: Component, declared: Context, captured: tuple[Part, ...]) -> tuple[Part, ...]:
     """Combine declared and captured parts.
 
-    A declared model is dropped, since the one in memory is what ran. The job's own runtime stays last, where a replay
-    looks for it.
+    A declared model is dropped, since the one in memory is what ran. A server's runtime comes first, since a replay
+    looks for the job's own in the last part.
     """
     own = () if component is Component.MODEL else declared.components.get(component, ())
-    parts = (*captured, *own) if component is Component.RUNTIME else (*own, *captured)
+    parts = tuple(
+        sorted((*own, *captured), key=lambda each: not (each.served and component is Component.RUNTIME))
+    )
     return tuple(each for each in parts if each.state is not State.NOT_APPLICABLE) or parts[:1]
 
 

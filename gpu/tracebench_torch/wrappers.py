@@ -1,6 +1,7 @@
 """The wrappers that accelerate, autocast and torch.compile put around a module's `forward`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from inspect import getclosurevars
 from typing import Any
 
@@ -16,7 +17,8 @@ def wrappers_of(module: torch.nn.Module) -> list[Wrapper]:
     """Describe the wrappers, outermost first. Raise `NotPlain` for one that a replay could not put back."""
     found: list[Wrapper] = []
     function = vars(module).get("forward")
-    while function is not None and getattr(function, "__func__", function) is not type(module).forward:
+    # Not `is`: a patch on the class is a proxy that equals the function.
+    while function is not None and getattr(function, "__func__", function) != type(module).forward:
         wrapper, function = _unwrapped(module, getattr(function, "__func__", function))
         if wrapper:
             found.append(wrapper)
@@ -27,11 +29,17 @@ def known_wrappers(model: torch.nn.Module) -> list[Wrapper]:
     """The wrappers of all of a model's modules, less those of a module with one that we do not know."""
     found = []
     for module in model.modules():
-        try:
+        with suppress(NotPlain):
             found += wrappers_of(module)
-        except NotPlain:
-            continue
     return found
+
+
+def as_returned(model: torch.nn.Module, result: Any) -> Any:
+    """Return a result as the model's caller gets it. A patch on the class sees it before accelerate converts it."""
+    with suppress(NotPlain):
+        if {"kind": "float32_outputs"} in wrappers_of(model):
+            return _accelerate("utils").convert_to_fp32(result)
+    return result
 
 
 def _unwrapped(module: Any, function: Any) -> tuple[Wrapper | None, Any]:

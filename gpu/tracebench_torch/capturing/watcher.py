@@ -34,6 +34,7 @@ from tracebench_torch.calls import Call, Method
 from tracebench_torch.capturing import logit_tap, sentences
 from tracebench_torch.snapshot import Snapshot
 from tracebench_torch.supported import require_supported
+from tracebench_torch.wrappers import as_returned
 
 _IN_THE_REQUEST = Part(state=State.NOT_APPLICABLE, source="all that the model saw is in the request")
 
@@ -207,7 +208,7 @@ def _generated(call: Call, size: int, result: Any, model: Any, tokenizer: Any, t
 
 
 def _forwarded(call: Call, size: int, result: Any, model: Any) -> _Rows:
-    rows, shared = calls.split(calls.forward_tensors(result), size)
+    rows, shared = calls.split(as_returned(model, calls.forward_tensors(result)), size)
     outputs = [calls.condensed(calls.labelled(row, model), call.description()) for row in rows]
     return outputs, [{"outputs": shared}, *({} for _ in rows[1:])]
 

@@ -46,8 +46,8 @@ class Witness:
         decided([self.subject], [{name: result[name].tolist() for name in FIELDS if name in result}])
         return result
 
-    def generate(self, **inputs):
-        result = self.model.generate(**inputs)
+    def generate(self, *given, **inputs):
+        result = self.model.generate(*given, **inputs)
         rows = result if isinstance(result, torch.Tensor) else result["sequences"]
         is_continued = isinstance(self.model, tf.LlamaForCausalLM)
         start = inputs["input_ids"].shape[1] if is_continued else 0

@@ -175,4 +175,5 @@ def _clean_environment(scratch: str) -> dict[str, str]:
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_MODEL_CATALOG_URI": "",
         "HF_HUB_OFFLINE": "1",
+        "ORT_DISABLE_TELEMETRY": "1",  # torch 2.4 imports ONNX Runtime if it is installed.
     }

@@ -76,5 +76,5 @@ def pytest_collection_modifyitems(items):
             chosen
         ):
             item.add_marker(pytest.mark.slow)
-        if "wandb_server" in item.fixturenames:
+        if "wandb_server" in item.fixturenames or "wandb-server" in chosen:
             item.add_marker(pytest.mark.wandb_server)

@@ -50,7 +50,7 @@ def erase(
             "the stores here know of no run, so nothing was searched: name the runs or the tracker"
         )
     print_result(result, erasure_lines(result), output_format)
-    if not (result.runs or result.keys_without_capsule or result.problems):
+    if not (result.runs or result.keys_without_capsule or result.left_over or result.problems):
         tell("warning", "nothing matched: it was erased before, is spelt differently, or was never sealed")
     if subject:
         tell("note", "runs with no capsule cannot be searched")

@@ -30,6 +30,9 @@ def erasure_lines(result: Erasure) -> Iterator[str]:
     if result.keys_without_capsule:
         keys = counted(result.keys_without_capsule, "more decision")
         yield f"{'Would destroy' if result.dry_run else 'Destroyed'} the keys of {keys}, in capsules that were not found"
+    if result.left_over:
+        left = counted(result.left_over, "decision")
+        yield f"{verb} {left} that an earlier erasure named, and that a copy still held"
     unfound = result.decisions_without_subject
     yield f"{counted(unfound, 'decision')} with no subject" + (
         ", which only --decision can erase" if unfound else ""

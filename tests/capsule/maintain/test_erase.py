@@ -35,6 +35,19 @@ def test_a_subject_is_erased_from_every_run_and_the_rest_verifies(cli):
     assert cli.json("verify", "april.tar")["erased"] == 1
 
 
+def test_payloads_that_were_restored_over_an_erasure_are_counted_and_erased_again(cli):
+    capsule, _ = recorded()
+    shutil.copytree(capsule.path, "../backup")
+    cli.json("erase", "--subject", "person-1")
+    assert cli.json("erase", "--subject", "person-1")["left_over"] == 0
+    shutil.copytree("../backup", capsule.path, dirs_exist_ok=True)
+    looked = cli("erase", "--subject", "person-1", "--dry-run")
+    assert "Would erase 1 decision that an earlier erasure named" in looked.out
+    assert "nothing matched" not in looked.err and files_holding(home(), b"question-1")
+    assert cli.json("erase", "--subject", "person-1")["left_over"] == 1
+    assert not files_holding(home(), b"question-1")
+
+
 def test_a_killed_jobs_journal_is_erased_too(cli):
     wait(fork(lambda: tracebench.record().decision("secret", "b", subject="x") and die()))
     assert files_holding(home(), b"secret")

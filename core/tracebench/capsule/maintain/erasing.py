@@ -58,6 +58,9 @@ class Erasure(strict_json.Document):
         0,
         description="Keys that were destroyed for decisions whose capsules were not found, as in a deleted run.",
     )
+    left_over: int = Field(
+        0, description="Decisions, whoever's, that an earlier erasure named and that a copy still held."
+    )
     other_copies: list[str] = Field(description="Copies that are not ours to change.")
     problems: list[ProblemReport] = Field(description="Copies that could not be reached or read.")
     notes: list[str]
@@ -119,6 +122,7 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
         decisions_without_subject=sum(run.count_without_subject() for run in runs),
         runs=reports,
         keys_without_capsule=sum(len(each.positions) for each in orphans),
+        left_over=sum(len(run.left_over) for run in runs),
         other_copies=list(map(one_line, dict.fromkeys(other_copies))),
         problems=report_problems(
             [*finder.problems, *(each for run in runs for each in run.problems), *problems]

@@ -57,6 +57,8 @@ class RunSearch:
     problems: list[Problem] = field(default_factory=list)
     is_unfinished: bool = False
     """An earlier erasure did not reach every copy."""
+    left_over: set[str] = field(default_factory=set)
+    """The decisions that have a tombstone, and that a copy still holds, as one restored from a backup does."""
     has_own_records: bool = False
     requests: set[str] = field(default_factory=set)
     """The origins of the requests that are being erased, or were erased before."""
@@ -101,7 +103,9 @@ class RunSearch:
         if record.origin and (is_match or entry.erased):
             self.requests.update((record.origin, *record.traces))
         if entry.erased:
-            self.is_unfinished |= any(entry.data) or any(entry.key)
+            if any(entry.data) or any(entry.key):
+                self.is_unfinished = True
+                self.left_over.add(record.id)
         elif is_match:
             self.matches[place] = _bare(entry)
         elif record.within:

@@ -155,7 +155,12 @@ def test_a_wandb_folder_of_version_1_opens_whole(cli):
     os.environ["TRACEBENCH_TRUSTED_KEYS"] = "key.pem"
     [folder] = Path().glob("offline-run-*")
     assert cli.audit(folder, "--strict", "--require", "365")["decisions"] == 2
-    assert cli.json("replay", folder)["verdict"] in ("exact", "within_tolerance")  # By the processor.
+    verdict = json.loads(cli("replay", folder, "--format", "json").out)
+    assert verdict["covered"] == 2
+    # Of its logits it has only a digest and the argmax, so on another processor the check cannot tell.
+    assert {each["code"] for each in verdict["findings"]} <= (
+        {"undetermined"} if verdict["runtime_differences"] else set()
+    )
 
 
 @pytest.mark.slow

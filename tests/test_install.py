@@ -59,7 +59,7 @@ def test_the_demo_reaches_a_proved_decision_and_prints_what_the_readme_shows():
     def plain(text):
         return re.sub(r"\b[0-9a-f]{8,}\b|\d{4}-\d\d-\d\d( [\d:]+)?", "", " ".join(text.split()))
 
-    printed = call(sys.executable, ROOT / "examples/demo.py")
+    printed = call(sys.executable, ROOT / "examples/demo.py", env=os.environ | {"COLUMNS": "400"})
     shown = "".join(re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
     parts = [part for line in shown.splitlines() for part in plain(line).split("…")]
     assert len(parts) > 20 and [part for part in parts if part.strip() not in plain(printed)] == []

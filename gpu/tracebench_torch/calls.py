@@ -85,7 +85,7 @@ class Call:
             "method": self.method,
             "generation": self.generation,
             "tokenizer": self.needs_tokenizer,
-            **({"condensed": _CONDENSED_ABOVE} if self.is_condensed else {}),
+            **({"condensed": _CONDENSED_ABOVE, "keeps_max": True} if self.is_condensed else {}),
             **({"own_generate": self.own_generate} if self.own_generate else {}),
         }
 
@@ -310,12 +310,14 @@ def labelled(row: dict[str, Any], model: Any) -> dict[str, Any]:
 
 
 def condensed(row: dict[str, Any], call: Mapping[str, Any]) -> dict[str, Any]:
-    """Replace large outputs with their digest and argmax. A language model's logits are megabytes a row."""
+    """Replace large outputs with their digest, argmax and max. A language model's logits are megabytes a row."""
     kept = {}
     for name, value in row.items():
         is_scores = isinstance(value, torch.Tensor) and value.is_floating_point()
         if is_scores and value.numel() > call.get("condensed", math.inf):
             kept[f"{name}.argmax"] = value.argmax(-1)
+            if call.get("keeps_max"):  # Another runtime gives another digest, and is judged by these numbers.
+                kept[f"{name}.max"] = value.amax(-1)
             kept[f"{name}.digest"] = fingerprint({name: value.contiguous()}).hex()
         else:
             kept[name] = value

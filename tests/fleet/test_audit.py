@@ -180,7 +180,9 @@ def test_filters_the_gate_attaching_and_sealing(lab, cli):
     assert audit(cli, "all", "--name", "capsule", "--since", "2020-01-01", "--require", "365")["gate"][
         "passed"
     ]
-    assert audit(cli, "all", "--require", "365", code=1)["gate"]["reasons"] == ["6 runs did not pass"]
+    assert audit(cli, "all", "--require", "365", code=1)["gate"]["reasons"] == [
+        "6 runs did not pass (1 made no decisions)"
+    ]
     cli("audit", "all", "--until", "2020-01-01", "--require", "1").refused(2, "no run to audit")
     cli("audit", "all", "--filter", "nonsense").refused(2, "--filter")
     cli("audit", "nothing").refused(2, "no experiment nothing")

@@ -291,12 +291,10 @@ def test_a_replay_that_cannot_ask_says_why_and_attaches_nothing(cli, llama, monk
     assert not list(home().rglob("verdicts/*"))
 
 
-def test_a_trace_of_one_call_is_asked_again_and_its_runtime_is_not_the_clients(cli, llama, empty_database):
+def test_a_trace_of_one_call_is_asked_again_and_its_runtime_is_not_the_clients(cli, llama, lab):
     import mlflow
     import openai
 
-    os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{shutil.copy(empty_database, 'mlflow.db')}"
-    mlflow.set_tracking_uri(os.environ["MLFLOW_TRACKING_URI"])
     tracebench.autolog()
     mlflow.openai.autolog()
     try:
@@ -306,7 +304,6 @@ def test_a_trace_of_one_call_is_asked_again_and_its_runtime_is_not_the_clients(c
             list(create(model="any", **HELLO, seed=2, stream=True, logprobs=True))
     finally:
         mlflow.openai.autolog(disable=True)
-        mlflow.set_tracking_uri(None)
     components = cli.audit(run.info.run_id)["components"]
     assert "served by llama.cpp" in components["model"]["source"]
     assert (components["model"]["state"], components["runtime_digest"]["state"]) == ("reference", "missing")

@@ -184,7 +184,7 @@ def test_the_runtime_has_the_source_revision_and_whether_it_was_clean(cli):
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     Path("job.py").write_text("two")
     capsule, _ = recorded()
-    runtime = json.loads(files_holding(home(), b"tracebench/runtime/v1")[0].read_text())
+    runtime = json.loads(files_holding(home(), b"tracebench/runtime/v2")[0].read_text())
     assert runtime["source"] == {"commit": commit, "clean": False} and "pytest" in runtime["packages"]
     assert "uncommitted" in cli.audit(capsule)["components"]["runtime_digest"]["warning"]
 

@@ -186,7 +186,7 @@ def test_blobs_in_a_holder_experiment_of_their_own_still_open(lab, cli, monkeypa
     with monkeypatch.context() as patch, lab.run() as run:
         patch.setattr(
             "tracebench_mlflow.backends.client.ClientBackend.holder_run",
-            lambda backend, _: backend.create_run(shared, "tracebench-store", {}),
+            lambda backend, held: backend.create_run(shared, "tracebench-store", {}, held.started),
         )
         recorded(weights=b"released weights")
     assert files_holding(lab.files / "files/tracebench-store", b"released weights")

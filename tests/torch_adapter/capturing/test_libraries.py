@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+import json
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,7 @@ USES = pytest.mark.parametrize(
 
 @pytest.fixture
 def accelerator():
+    accelerate.state.AcceleratorState._reset_state(True)  # A `Trainer` in an earlier test leaves its own.
     yield accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     accelerate.state.AcceleratorState._reset_state(True)
 
@@ -56,8 +58,9 @@ def test_mixed_precision_sets_the_tolerance_and_is_seen_under_autologging(watche
     with watched() as run:
         accelerator.prepare(models.classifier())(**models.padded())
     assert_exact(cli, run, 3)
-    found = cli.json("replay", run, "--dtype", "bfloat16")
-    assert found["runtime_differences"] == ["dtype bfloat16, float32 -> bfloat16"]
+    found = json.loads(cli("replay", run, "--dtype", "float64", "--format", "json").out)
+    assert found["runtime_differences"] == ["dtype bfloat16, float32 -> bfloat16, float64"]
+    assert "bfloat16 rounding" in found["notes"][0] and "diverged" not in found["counts"]
 
 
 @USES

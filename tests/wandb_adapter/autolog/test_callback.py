@@ -86,11 +86,17 @@ def test_a_language_models_logits_are_kept_as_a_digest_that_still_tells(wandb, c
     config = transformers.GPT2Config(
         n_embd=8, n_layer=1, n_head=1, **{**models.SPECIAL, "vocab_size": 20_000}
     )
+    torch.manual_seed(0)
     trainer_for(transformers.GPT2LMHeadModel(config)).evaluate()
     folder = finished(wandb)
-    assert set(next(tracebench.read_decisions(folder)).output) == {"logits.argmax", "logits.digest"}
+    assert set(next(tracebench.read_decisions(folder)).output) == {
+        "logits.argmax",
+        "logits.max",
+        "logits.digest",
+    }
     assert cli.json("replay", folder)["verdict"] == "exact"
     assert "exact" not in cli("replay", folder, "--dtype", "bf16").out
+    assert set(cli.json("replay", folder, "--dtype", "float64")["counts"]) == {"within_tolerance"}
 
 
 def test_a_batch_that_was_not_seen_stays_in_the_denominator(wandb, cli):

@@ -14,6 +14,7 @@ os.environ.update(
     WANDB_BASE_URL="http://127.0.0.1:1",
     HF_HUB_DISABLE_TELEMETRY="1",
     ORT_DISABLE_TELEMETRY="1",
+    OMP_WAIT_POLICY="PASSIVE",  # Tests run side by side, so a thread that spins takes another's core.
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",
     AWS_ENDPOINT_URL="http://127.0.0.1:1",

@@ -65,8 +65,7 @@ class Job:
         (folder / "checkout/job.py").write_text(source)
         for each in ("tracker", "world"):
             (folder / each).mkdir()
-        variables = {"CORPUS": str(folder), "CORPUS_TRACKER": self.tracker, "PYTHONDONTWRITEBYTECODE": "1"}
-        variables["CORPUS_DEVICE"] = self.device
+        variables = {"CORPUS": str(folder), "CORPUS_TRACKER": self.tracker, "CORPUS_DEVICE": self.device}
         if self.tracker == "wandb":
             variables |= {
                 f"WANDB_{each}DIR": str(folder / "tracker") for each in ("", "DATA_", "CACHE_", "CONFIG_")
@@ -99,7 +98,11 @@ class Job:
             "status": status,
             "printed": (folder / "out").read_text(),
             "answers": sorted(answers.splitlines()),
-            "files": {os.path.relpath(path, folder): digest for path, digest in files.items()},
+            "files": {
+                os.path.relpath(path, folder): digest
+                for path, digest in files.items()
+                if "__pycache__" not in path
+            },
         }
 
     def replayed(self, *flags):

@@ -33,7 +33,7 @@ class Ran:
             **dict(environment),
         }
         done = subprocess.run(
-            [sys.executable, "-B", "main.py"],
+            [sys.executable, "main.py"],
             cwd=checkout,
             env=os.environ | variables,
             capture_output=True,

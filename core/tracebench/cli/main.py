@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Sequence
+from functools import cache
 from typing import Annotated
 
 import typer
@@ -68,9 +69,13 @@ def _join_horizons(arguments: Sequence[str]) -> list[str]:
     return joined
 
 
+_built = cache(typer.main.get_command)
+"""Building the commands takes longer than running most of them."""
+
+
 def run(arguments: Sequence[str]) -> int:
     try:
-        return int(app(_join_horizons(arguments), prog_name="tracebench", standalone_mode=False) or 0)
+        return int(_built(app)(_join_horizons(arguments), prog_name="tracebench", standalone_mode=False) or 0)
     except TraceBenchError as error:
         tell("error", str(error))
         return error.exit_code

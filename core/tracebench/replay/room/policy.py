@@ -54,6 +54,10 @@ class Policy(NamedTuple):
         named = path = os.path.normpath(path)
         if not writes and path.startswith("/sys/fs/cgroup/"):  # XGBoost reads its quota there at every call.
             return Access.ALLOWED
+        if not writes and path.endswith(".pyc") and is_below(path, self.readable):
+            return (
+                Access.ALLOWED
+            )  # Imports open thousands of these, and following links takes most of the time.
         if not path.startswith(("/proc/", "/dev/")):  # Their links differ from process to process.
             path = os.path.realpath(path)
         if is_below(path, self.writable):

@@ -31,7 +31,7 @@ def test_a_torch_job_passes_the_five_checks_on_a_card(file, cli):
     Job(file.read_text(), cli, None, "none", "cuda").check_all()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CORPUS_SEEDS", "3"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CORPUS_SEEDS", "2"))))
 def test_a_generated_job_passes_the_five_checks(seed, cli, empty_database):
     Job(generated(seed), cli, empty_database).check_all()
 

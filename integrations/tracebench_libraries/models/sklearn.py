@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import MethodType
@@ -186,8 +187,21 @@ def _fitting(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any
         return run(*args, **kwargs)
 
 
+@cache
 def _skops() -> Any:
-    return import_extra("skops.io", "mlflow", "a skops file")
+    """Import skops, without the array libraries that the job does not use.
+
+    skops imports every package of scikit-learn, and those for torch, dask and CuPy import their libraries.
+    That would cost the job seconds and hundreds of megabytes.
+    """
+    unused = [name for name in ("cupy", "dask", "torch") if name not in sys.modules]
+    hidden = [f"sklearn.externals.array_api_compat.{name}" for name in unused]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail.
+    try:
+        return import_extra("skops.io", "mlflow", "a skops file")
+    finally:
+        for name in hidden:
+            sys.modules.pop(name, None)
 
 
 def types_needing_trust(file: Path) -> list[str]:

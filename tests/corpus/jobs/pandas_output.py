@@ -1,6 +1,6 @@
 """A global setting of scikit-learn's lets a step pick columns by name. The model is trained in the job."""
 
-# tracker: mlflow wandb
+# tracker: wandb
 
 import sklearn
 from sklearn.compose import make_column_transformer

@@ -15,6 +15,8 @@ _SYSTEM = (
     "/etc/localtime /etc/os-release /etc/mime.types /etc/ssl/certs /etc/ssl/openssl.cnf /sys /dev/*random /dev/zero "
     "/proc/cpuinfo /proc/meminfo /proc/stat /proc/devices /proc/modules /proc/driver /proc/sys/vm"
 )
+# conda's Python has certificates and time zones of its own.
+_PYTHON = "bin lib* pyvenv.cfg share/zoneinfo share/locale ssl/*cert.pem ssl/certs ssl/openssl.cnf"
 _DEVICES = "/dev/null /dev/nvidia*"
 _PROBED = ("/dev", "/proc", "/sys", "/run/systemd", "/var/lib/sss", "/usr/share", "/usr/local/ssl")
 _SYSTEM_SETTINGS = (
@@ -87,6 +89,6 @@ def _existing(patterns: Iterable[str]) -> list[str]:
 
 def make_policy(scratch: str, folders: Iterable[str], prefixes: Iterable[str]) -> Policy:
     """These folders, the Python at these prefixes and the system's libraries, with one folder to write in."""
-    python = [f"{glob.escape(top)}/{name}" for top in prefixes for name in ("bin", "lib*", "pyvenv.cfg")]
+    python = [f"{glob.escape(top)}/{name}" for top in prefixes for name in _PYTHON.split()]
     readable = _existing([*map(glob.escape, folders), *python, *_SYSTEM.split()])
     return Policy(readable, _existing([glob.escape(scratch), *_DEVICES.split()]))

@@ -8,6 +8,16 @@ from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
 
+PYTHON_DATA = (
+    "share/zoneinfo",
+    "share/locale",
+    "ssl/cacert.pem",
+    "ssl/cert.pem",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+)
+"""What conda's Python keeps under its own prefix, where another uses the system's."""
+
 
 @cache
 def installed_paths() -> tuple[str, ...]:

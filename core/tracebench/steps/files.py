@@ -5,6 +5,7 @@ import io
 import os
 import re
 import stat
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -15,7 +16,7 @@ from tracebench import known_secrets
 from tracebench.capsule.format.steps import STEP_LIMIT
 from tracebench.environment import sources
 from tracebench.environment.files import component_of, is_model_file, is_secret_file
-from tracebench.environment.installed import installed_paths, is_below
+from tracebench.environment.installed import PYTHON_DATA, installed_paths, is_below
 from tracebench.evidence.names import Names
 from tracebench.safe_text import MASK
 from tracebench.steps.callers import Caller, caller, own_frames
@@ -61,7 +62,8 @@ class Mirror:
 def _not_the_jobs(store: str | None, user: str, unpacked: str) -> tuple[str, ...]:
     """It takes `store` only so that it is worked out again when that changes."""
     hidden = (os.path.join(user, each) for each in (".cache", ".config", ".aws", ".local"))
-    return *installed_paths(), *_SYSTEM, str(home()), *hidden, *filter(None, [unpacked])
+    pythons = (os.path.join(sys.base_prefix, each) for each in PYTHON_DATA)
+    return *installed_paths(), *pythons, *_SYSTEM, str(home()), *hidden, *filter(None, [unpacked])
 
 
 def jobs_path(named: object) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tracebench.environment.installed import is_below
+from tracebench.environment.installed import PYTHON_DATA, is_below
 
 # Not all of /usr, /etc or /proc: those also hold checkouts, credentials and other processes' arguments.
 _SYSTEM = (
@@ -15,8 +15,7 @@ _SYSTEM = (
     "/etc/localtime /etc/os-release /etc/mime.types /etc/ssl/certs /etc/ssl/openssl.cnf /sys /dev/*random /dev/zero "
     "/proc/cpuinfo /proc/meminfo /proc/stat /proc/devices /proc/modules /proc/driver /proc/sys/vm"
 )
-# conda's Python has certificates and time zones of its own.
-_PYTHON = "bin lib* pyvenv.cfg share/zoneinfo share/locale ssl/*cert.pem ssl/certs ssl/openssl.cnf"
+_PYTHON = ("bin", "lib*", "pyvenv.cfg", *PYTHON_DATA)
 _DEVICES = "/dev/null /dev/nvidia*"
 _PROBED = ("/dev", "/proc", "/sys", "/run/systemd", "/var/lib/sss", "/usr/share", "/usr/local/ssl")
 _SYSTEM_SETTINGS = (
@@ -89,6 +88,6 @@ def _existing(patterns: Iterable[str]) -> list[str]:
 
 def make_policy(scratch: str, folders: Iterable[str], prefixes: Iterable[str]) -> Policy:
     """These folders, the Python at these prefixes and the system's libraries, with one folder to write in."""
-    python = [f"{glob.escape(top)}/{name}" for top in prefixes for name in _PYTHON.split()]
+    python = [f"{glob.escape(top)}/{name}" for top in prefixes for name in _PYTHON]
     readable = _existing([*map(glob.escape, folders), *python, *_SYSTEM.split()])
     return Policy(readable, _existing([glob.escape(scratch), *_DEVICES.split()]))

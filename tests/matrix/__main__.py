@@ -67,6 +67,8 @@ LEFT_OUT = {
         "outlive_their_tracker",
         # Its GPT-2 was recorded under transformers 5, and 4 needs a tensor that 5 no longer has.
         "capsule_of_version_1",
+        # Its settings were recorded under transformers 5, and 4 refuses those that are left unset.
+        "sample_of_version_2_still_replays",
         # torch 2.4 cannot put transformers' output classes into one graph.
         "compiles_whole",
     ),

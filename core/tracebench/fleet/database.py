@@ -63,7 +63,7 @@ class Database:
             )
         uri = f"file:{quote(self._address)}"
         connection = sqlite3.connect(
-            uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            uri, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
         tables = [name for [name] in connection.execute("SELECT name FROM sqlite_master LIMIT 50")]
         if tables and "tracebench_formats" not in tables:

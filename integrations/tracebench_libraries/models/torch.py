@@ -73,7 +73,9 @@ class TorchInstrumentor(Instrumentor):
         return import_module(_HELD).load(folder, trust_code)
 
     def _preparing(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        self._watch(model)
+        """transformers 4 loads a model layer by layer, and those layers are no models."""
+        if not is_called_from(("transformers.modeling_utils",)):
+            self._watch(model)
         return run(*args, **kwargs)
 
     def _setting_mode(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 
 from tracebench.adapter import Access, ActiveRun, RunEvidence, describe_runtime, digest_of, strict_json
@@ -25,11 +26,12 @@ class MlflowJob(JobRun):
         return job_run(self._uri, self._id)
 
     def flush(self) -> None:
-        """MLflow 3.1 logs an error if it is asked to flush and has no queue."""
+        """MLflow 3.1 logs an error if it is asked to flush and has no queue, as when tracing is off."""
         mlflow = sys.modules["mlflow"]
-        if not mlflow.__version__.startswith("3.1.") or hasattr(
-            sys.modules["mlflow.tracing.provider"]._get_trace_exporter(), "_async_queue"
-        ):
+        if mlflow.__version__.startswith("3.1."):
+            with suppress(AttributeError):
+                sys.modules["mlflow.tracing.provider"]._get_trace_exporter()._async_queue.flush()
+        else:
             mlflow.flush_trace_async_logging()
 
     def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:

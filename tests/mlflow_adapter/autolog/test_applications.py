@@ -1,6 +1,7 @@
 """An MLflow application needs no edit: its root traces and its pyfuncs are decisions with steps."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def test_a_root_trace_is_one_decision_with_its_user_and_session(ran, provider, l
         environment={"TRACEBENCH_AUTOLOG": "" if line else "1"},
     )
     [shown] = job.shown("--subject", "bob")
-    assert (shown["session"], shown["origin"][:3]) == ("talk-1", "tr-")
+    assert shown["session"] == "talk-1" and re.fullmatch("(tr-)?[0-9a-f]{32}", shown["origin"])
     assert [(each["kind"], each["name"]) for each in shown["steps"]] == [
         ("tool", "count"),
         ("retrieval", "search"),
@@ -124,6 +125,9 @@ def test_a_pyfunc_is_one_decision_for_each_row_and_each_row_keeps_its_own_steps(
     class Agent(mlflow.pyfunc.PythonModel):
         def load_context(self, context):
             self.client, self.database = openai.OpenAI(), sqlite3.connect(os.environ["WORLD"] + "/notes.db")
+
+        def __getstate__(self):  # MLflow 3.1 calls load_context before it saves the model.
+            return {}
 
         @mlflow.trace
         def predict(self, context, model_input, params=None):

@@ -240,6 +240,20 @@ with mlflow.start_run():
 """
 
 
+def test_a_job_that_turns_tracing_off_is_sealed_with_no_complaint(lab, cli):
+    done = job(
+        lab,
+        f"""
+        from sklearn.dummy import DummyRegressor
+        mlflow.tracing.disable()
+        with mlflow.start_run(experiment_id="{lab.experiment}"):
+            DummyRegressor().fit(ROWS, [0, 1]).predict(ROWS)
+        """,
+    )
+    assert not done.warnings and "flush" not in done.stderr
+    assert shares(cli.audit(newest(lab).info.run_id)) == [100] * 3
+
+
 def test_installed_but_not_enabled_it_changes_no_run_and_loads_no_core(lab):
     lab.register(name="credit")
     evaluating = """

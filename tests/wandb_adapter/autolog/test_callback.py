@@ -27,7 +27,10 @@ def trainer_for(model, callback=None, kind="", **options):
         per_device_train_batch_size=3,
         per_device_eval_batch_size=2,
         seed=11,
-        **{"eval_strategy": "epoch", "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, **options},
+        use_cpu=True,
+        disable_tqdm=True,
+        # transformers 4 reports to every installed tracker, unless it is told not to.
+        **{"eval_strategy": "epoch", "save_strategy": "no", "report_to": "none", **options},
     )
     return getattr(transformers, f"{kind}Trainer")(
         model, arguments, train_dataset=data, eval_dataset=data, processing_class=models.tokenizer(),

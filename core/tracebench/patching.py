@@ -123,7 +123,7 @@ class Patches:
         self._waiting.append((module, action))
         _live.add(self)
         if _Finder not in sys.meta_path:
-            sys.meta_path.insert(0, _Finder)
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
         _run_ready()
 
     def undo(self) -> None:
@@ -173,13 +173,17 @@ def _run_ready(executed: str | None = None) -> None:
 class _Finder:
     """An import hook that runs the `when_imported` actions.
 
-    wrapt's own hook would fire too early, for a lazy stand-in or a half-imported module.
+    wrapt's own hook would fire too early, for a lazy stand-in or a half-imported module. It stands in for `PathFinder`
+    alone, behind the job's other hooks, such as that of `mlflow.autolog()`, which would else never see these modules.
     """
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         _run_ready()  # For a module that was in mid-import when it was asked for.
-        is_awaited = any(name == awaited for patches in list(_live) for awaited, _ in patches._waiting)
+        # An awaited module's packages count too, since its action may ask for one that is still being imported.
+        is_awaited = any(
+            f"{awaited}.".startswith(f"{name}.") for patches in list(_live) for awaited, _ in patches._waiting
+        )
         spec = PathFinder.find_spec(name, path) if is_awaited else None
         if spec and spec.loader:
             execute = spec.loader.exec_module

@@ -29,6 +29,7 @@ from tracebench_mlflow.autolog.traces import in_decisions
 from tracebench_mlflow.supported import MLFLOW
 
 _KINDS: dict[str, Kind] = {"TOOL": "tool", "RETRIEVER": "retrieval"}
+_WRAPPING = ("_wrap_function", "_wrap_generator")
 _LOGGING = (
     "log_",
     "set_tag",
@@ -71,7 +72,7 @@ def _traced_in(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         for each in list(vars(value).values()) if isinstance(value, type) else [value]:
             while type(each) is FunctionType:
-                if "__mlflow_traced__" in vars(each):
+                if each.__code__.co_qualname.partition(".")[0] in _WRAPPING:
                     yield each
                 each = vars(each).get("__wrapped__")
 
@@ -100,7 +101,7 @@ class MlflowSteps(StepInstrumentor):
     )
 
     def patch(self, library: Any) -> None:
-        for name in ("_wrap_function", "_wrap_generator"):
+        for name in _WRAPPING:
             self.patches.wrap(library, name, _tracing)
         self._adopt(value for module in own_modules() for value in list(vars(module).values()))
         self.patches.when_imported("mlflow", self._silence if self.is_replay else self._watch_spans)

@@ -240,6 +240,24 @@ with mlflow.start_run():
 """
 
 
+def test_mlflows_own_autologging_still_sees_a_library_that_is_imported_after_our_line(lab, cli):
+    job(
+        lab,
+        f"""
+        import tracebench
+        mlflow.autolog(log_models=False, log_datasets=False)
+        tracebench.autolog()
+        from sklearn.dummy import DummyRegressor
+        with mlflow.start_run(experiment_id="{lab.experiment}"):
+            DummyRegressor().fit(ROWS, [0, 1]).predict(ROWS)
+        """,
+        TRACEBENCH_AUTOLOG="",
+    )
+    run = newest(lab)
+    assert run.data.params["strategy"] == "mean"
+    assert cli.json("replay", run.info.run_id)["counts"] == {"exact": 2}
+
+
 def test_a_job_that_turns_tracing_off_is_sealed_with_no_complaint(lab, cli):
     done = job(
         lab,

@@ -74,7 +74,7 @@ class TorchInstrumentor(Instrumentor):
 
     def _preparing(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         """transformers 4 loads a model layer by layer, and those layers are no models."""
-        if not is_called_from(("transformers.modeling_utils",)):
+        if not (self._is_being_traced() or is_called_from(("transformers.modeling_utils",))):
             self._watch(model)
         return run(*args, **kwargs)
 

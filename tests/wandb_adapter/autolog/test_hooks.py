@@ -41,5 +41,6 @@ def test_every_writer_of_a_shared_run_counts(wandb_server, cli):
 def test_what_a_forks_folder_lacks_is_unknown(wandb, cli):
     with wandb.init(fork_from="parent?_step=3") as run:
         pass
+    wandb.teardown()  # wandb 0.28 can return from `finish` before it has written the run's log.
     seed = cli.audit(folder_of(run))["components"]["random_seed"]
     assert seed["state"] == "unknown" and "forked from run parent" in seed["source"]

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -72,7 +73,8 @@ def test_a_root_trace_is_one_decision_with_its_user_and_session(ran, provider, l
         environment={"TRACEBENCH_AUTOLOG": "" if line else "1"},
     )
     [shown] = job.shown("--subject", "bob")
-    assert shown["session"] == "talk-1" and re.fullmatch("(tr-)?[0-9a-f]{32}", shown["origin"])
+    prefix = "" if version("mlflow").startswith("3.1.") else "tr-"
+    assert shown["session"] == "talk-1" and re.fullmatch(prefix + "[0-9a-f]{32}", shown["origin"])
     assert [(each["kind"], each["name"]) for each in shown["steps"]] == [
         ("tool", "count"),
         ("retrieval", "search"),

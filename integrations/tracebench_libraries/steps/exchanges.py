@@ -35,7 +35,8 @@ _CREDENTIALS = re.compile(r"authorization|cookie|key|token|secret|signature", re
 _NOT_REPLAYED = ("content-length", "content-encoding", "transfer-encoding")
 _ASKS_A_MODEL = {"messages", "input", "prompt", "contents", "texts", "query"}
 _MODEL_IN_PATH = re.compile(
-    r"/(?:models?|deployments|serving-endpoints)/([^/]+?)[/:](?:\w*[gG]enerate|invo|converse|chat|embed|compl)"
+    r"/(?:models?|deployments|(?:serving-)?endpoints)/([^/]+?)(?:/versions/[^/:]+)?[/:]"
+    r"(?:\w*[gG]enerate|\w*[pP]redict|invo|infer|converse|chat|embed|compl)"
 )
 _ANSWERED_BY = re.compile(rb'"model(?:Version)?"\s*:\s*"([\w./:@-]{1,100})"')
 _NONE_CACHED = re.compile(rb'"(?:cache_n|cached_tokens|cache_read_input_tokens)":0\b')
@@ -54,7 +55,11 @@ def http_tape() -> Tape | None:
     return library_tape()
 
 
-def _text(body: bytes) -> str | bytes:
+def note_streamed_body(tape: Tape) -> None:
+    tape.gap("the body of a request that was streamed: make that call in a @tracebench.step", False)
+
+
+def text_if_any(body: bytes) -> str | bytes:
     try:
         return body.decode()
     except UnicodeDecodeError:
@@ -96,9 +101,7 @@ class Exchange:
                 self._credentials[name] = text
         request: dict[str, Any] = {"query": known_secrets.masked(f"?{url.query}")[1:]} if url.query else {}
         if self._body is STREAMED:
-            self._tape.gap(
-                "the body of a request that was streamed: make that call in a @tracebench.step", False
-            )
+            note_streamed_body(self._tape)
         elif self._body:
             request["body"] = _parsed(self._body, boundary)
         if self._method == "POST":
@@ -128,7 +131,7 @@ class Exchange:
                 named = _ANSWERED_BY.search(body)  # The one that was asked for may be its alias.
                 self._note(named[1].decode() if named else model, inquiry, body)
             sizes = {"chunks": list(map(len, self._chunks))} if len(self._chunks) > 1 and body == raw else {}
-            return {"status": status, "headers": kept, "body": _text(body), **sizes}
+            return {"status": status, "headers": kept, "body": text_if_any(body), **sizes}
 
         step.finally_output(output)
 
@@ -154,7 +157,7 @@ def _parsed(body: Any, boundary: str) -> Any:
     with suppress(msgspec.DecodeError, RecursionError):
         if data[:1] in b"{[":
             return msgspec.json.decode(data)
-    return _text(data.replace(boundary.encode(), b"boundary") if boundary else data)
+    return text_if_any(data.replace(boundary.encode(), b"boundary") if boundary else data)
 
 
 def _model_asked(path: str, body: dict[str, Any]) -> str | None:
@@ -169,7 +172,7 @@ def _model_asked(path: str, body: dict[str, Any]) -> str | None:
         "prompt",
         "input",
     }
-    return _UNNAMED if is_for_model else None
+    return _UNNAMED if is_for_model or path.endswith("/invocations") else None
 
 
 def chunks_of(output: Mapping[str, Any], rest: Iterator[Any]) -> Iterator[bytes]:

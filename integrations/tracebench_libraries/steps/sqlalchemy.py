@@ -9,7 +9,7 @@ from typing import Any
 import wrapt
 
 from tracebench.adapter.steps import Codec, StepInstrumentor, codecs, current_tape, library_tape, unrecorded
-from tracebench_libraries.steps.queries import Fetching, RecordedConnection, executed
+from tracebench_libraries.steps.queries import Fetching, RecordedConnection, RecordedCursor, executed
 
 
 class _Cursor(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -27,7 +27,9 @@ class _Cursor(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def _fetch(self, name: str, *args: Any, **options: Any) -> Any:
         result = getattr(self.__wrapped__, name)(*args, **options)
-        return self._self_fetching.fetched(result, name == "fetchone") if self._self_fetching else result
+        if self._self_fetching and result is not None:  # A driver may have its own class of row.
+            self._self_fetching.fetched(list(map(tuple, [result] if name == "fetchone" else result)), False)
+        return result
 
     def __getattr__(self, name: str) -> Any:
         if name in ("execute", "executemany"):
@@ -35,6 +37,23 @@ class _Cursor(wrapt.ObjectProxy):  # type: ignore[type-arg]
         if name in ("fetchone", "fetchmany", "fetchall"):
             return partial(self._fetch, name)
         return getattr(self.__wrapped__, name)
+
+
+class _AwaitingCursor(RecordedCursor):
+    """In a replay, an async driver's cursor as SQLAlchemy sees it. Other tasks run while it waits for its turn."""
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        tape, step = current_tape(), self._step(args, options)
+        return import_module("sqlalchemy.util").await_only(tape.acall(*step)) if tape and step else self
+
+    executemany = execute
+
+
+class _AwaitingConnection(RecordedConnection):
+    """Its connection."""
+
+    def cursor(self, *_: Any, **__: Any) -> RecordedCursor:
+        return _AwaitingCursor(self)
 
 
 class SqlalchemySteps(StepInstrumentor):
@@ -53,7 +72,9 @@ class SqlalchemySteps(StepInstrumentor):
 
     def _connecting(self, run: Callable[..., Any], engine: Any, args: Any, kwargs: Any) -> Any:
         if self.is_replay:
-            return self._library.NullPool(RecordedConnection).connect()
+            engine.dialect.is_disconnect = lambda *_: False  # It would ask the driver about a recorded error.
+            kind = _AwaitingConnection if engine.dialect.is_async else RecordedConnection
+            return self._library.NullPool(lambda: kind()).connect()
         with unrecorded():
             return run(*args, **kwargs)
 

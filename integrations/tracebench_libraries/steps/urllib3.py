@@ -1,4 +1,4 @@
-"""urllib3, through which requests and boto3 send."""
+"""urllib3, through which requests sends."""
 
 import io
 import sys
@@ -16,7 +16,7 @@ _READERS = ("_raw_read", "_handle_chunk", "_update_chunk_length")
 """The methods through which every byte of a body, and every error in reading it, passes."""
 
 
-class _Body(io.RawIOBase):
+class RecordedBody(io.RawIOBase):
     """A recorded body, which gives no more at once than had arrived at once."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
@@ -30,6 +30,23 @@ class _Body(io.RawIOBase):
         size = min(len(buffer), len(self._left))
         buffer[:size], self._left = self._left[:size], self._left[size:]
         return size
+
+
+def copy_as_read(response: Any, step: Open, received: Callable[[bytes | None], None]) -> None:
+    """Give a response's bytes to `received` as the job reads them. Another step may be copying them already."""
+
+    def reading(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            received(chunk := read(*args, **kwargs))
+        except Exception as error:
+            step.end(error)
+            raise
+        return chunk
+
+    itself = weakref.proxy(response)  # A cycle would keep its connection open.
+    for name in _READERS:
+        read = vars(response).get(name) or partial(getattr(type(response), name), itself)
+        setattr(response, name, partial(reading, read))
 
 
 class Urllib3Steps(StepInstrumentor):
@@ -64,25 +81,16 @@ class Urllib3Steps(StepInstrumentor):
                 else raw
             )
 
-        def reading(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            try:
-                exchange.received(chunk := read(response_of(), *args, **kwargs))
-            except Exception as error:
-                step.end(error)
-                raise
-            return chunk
-
         exchange.answered(step, response.status, response.headers.items(), decode)
         if is_read:
             exchange.received(response.data)
-        response_of = weakref.ref(response)  # A cycle would keep its connection open.
-        for name in () if is_read else _READERS:
-            setattr(response, name, partial(reading, getattr(type(response), name)))
+        else:
+            copy_as_read(response, step, exchange.received)
         return response, None
 
     def _restore(self, given: dict[str, Any], output: Any, rest: Iterator[Any]) -> Any:
         return self._library.HTTPResponse(
-            io.BufferedReader(_Body(chunks_of(output, rest))),
+            io.BufferedReader(RecordedBody(chunks_of(output, rest))),
             output["headers"],
             output["status"],
             reason=responses.get(output["status"], ""),

@@ -1,6 +1,9 @@
 """Requests are steps, with the real clients against a server on loopback."""
 
+import pytest
+
 from tests.support.cli import shares, states
+from tracebench_libraries.steps.exchanges import _model_asked
 
 
 def test_each_client_replays_with_its_errors_and_its_compression(ran, provider):
@@ -100,3 +103,18 @@ def test_hosted_models_are_proved_from_the_record_and_score_as_reconstructable(r
     assert (shares(audit), shares(audit, "reconstructable_pct")) == ([0] * 3, [100] * 3)
     assert (audit["proof"]["state"], states(audit)["model"]) == ("proved", "pinned")
     assert job.kinds()[:2] == [["step", "http"], ["http"] * 4] and not job.holds("dummy-key-of-the-provider")
+
+
+@pytest.mark.parametrize(
+    ("path", "model"),
+    [
+        ("/v1/models/risk/versions/3:predict", "risk"),
+        ("/v2/models/risk/infer", "risk"),
+        ("/v1/projects/p/locations/eu/endpoints/81:rawPredict", "81"),
+        ("/serving-endpoints/risk/invocations", "risk"),
+        ("/invocations", "an unnamed model"),
+        ("/v1/models/risk/labels", None),
+    ],
+)
+def test_a_model_server_is_known_by_its_path(path, model):
+    assert _model_asked(path, {}) == model

@@ -3,6 +3,7 @@
 import sqlite3
 
 import psycopg
+import pytest
 
 ALCHEMY = """
     import os, sqlalchemy as sa, tracebench
@@ -41,6 +42,57 @@ ALCHEMY = """
     for amount in (5, 7):
         with Session() as session:
             decide(amount, session)
+"""
+
+ASYNC = """
+    import asyncio, os, uuid, sqlalchemy as sa, tracebench
+    from sqlalchemy import orm
+    from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+
+    engine = create_async_engine(os.environ["DATABASE_URL"])
+    Session = async_sessionmaker(engine, expire_on_commit=False)
+
+    class Base(orm.DeclarativeBase):
+        pass
+
+    class Loan(Base):
+        __tablename__ = "async_loans"
+        id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+        amount = orm.mapped_column(sa.Numeric(9, 2))
+        reference = orm.mapped_column(sa.Uuid, default=uuid.uuid4)
+        notes = orm.mapped_column(sa.JSON)
+
+    @tracebench.decision
+    async def decide(amount, session):
+        session.add_all(loans := [Loan(amount=amount, notes={"a": 1}), Loan(amount=1)])
+        await session.commit()
+        async with engine.connect() as connection:
+            total = (await connection.execute(sa.text("select count(*) as n from async_loans"))).one().n
+            streamed = [row.id async for row in await connection.stream(sa.select(Loan.id).order_by(Loan.id))]
+        try:
+            async with Session.begin() as other:
+                other.add(Loan(id=1))
+        except sa.exc.IntegrityError:
+            total += 100
+        async def count(n):
+            async with Session() as other:
+                return await other.scalar(sa.select(sa.func.count(Loan.id) + n))
+        total += sum(await asyncio.gather(count(1), count(2)))
+        async with Session() as other:
+            loan = await other.get(Loan, 1)
+        return [each.id for each in loans], total, loan.amount, loan.notes, str(loan.reference), streamed
+
+    async def main():
+        async with engine.begin() as connection:
+            await connection.run_sync(Base.metadata.drop_all)
+            await connection.run_sync(Base.metadata.create_all)
+        await engine.dispose()
+        for amount in (5, 7):
+            async with Session() as session:
+                await decide(amount, session)
+        await engine.dispose()
+
+    asyncio.run(main())
 """
 
 
@@ -129,3 +181,14 @@ def test_sqlalchemy_replays_over_postgresql(ran, postgres):
 
 def test_sqlalchemy_replays_over_sqlite(ran, tmp_path):
     ran(ALCHEMY, environment={"DATABASE_URL": f"sqlite:///{tmp_path}/loans.db"}).assert_exact(2)
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "aiosqlite"])
+def test_async_sqlalchemy_replays_its_streams_its_errors_and_its_tasks(ran, postgres, tmp_path, driver):
+    urls = {
+        "asyncpg": postgres.replace("postgresql", "postgresql+asyncpg"),
+        "aiosqlite": f"sqlite+aiosqlite:///{tmp_path}/loans.db",
+    }
+    job = ran(ASYNC, environment={"DATABASE_URL": urls[driver]})
+    assert job.answers()[1][:4] == [[3, 4], 115, "5.00", {"a": 1}] and job.answers()[1][5] == [1, 2, 3, 4]
+    job.assert_exact(2)

@@ -33,7 +33,13 @@ _FROM_TEXT: Mapping[str, Callable[[str], object]] = {
     "time": time.fromisoformat,
     "datetime": datetime.fromisoformat,
 }
-_BASES: Mapping[type, Callable[[Any], object]] = {str: str.__str__, int: int, float: float, list: list}
+_BASES: Mapping[type, Callable[[Any], object]] = {
+    str: str.__str__,
+    int: int,
+    float: float,
+    list: list,
+    UUID: lambda each: UUID(int=each.int),
+}
 
 
 class Unsupported(BadInput):

@@ -44,7 +44,9 @@ class MlflowReplayer(PredictionReplayer):
     )
 
     def methods(self, call: dict[str, Any]) -> Sequence[str]:
-        return super().methods(call) if "library" in call else SklearnInstrumentor.methods
+        return (
+            super().methods(call) if "library" in call else (*SklearnInstrumentor.methods, "predict_stream")
+        )
 
     def needs(self, artifacts: Artifacts) -> list[str]:
         file = artifacts(Component.MODEL) / "requirements.txt"

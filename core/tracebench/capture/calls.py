@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -62,6 +62,21 @@ def outermost_call() -> Iterator[bool]:
     finally:
         running.clear()
         _call.reset(token)
+
+
+def inside_call(stream: Iterable[Any]) -> Generator[Any, Any, None]:
+    """Pass on a model's stream. Its call is running only while it makes an item, since its reader may call other models."""
+    source, ended = iter(stream), object()
+    try:
+        while True:
+            with outermost_call():
+                item = next(source, ended)
+            if item is ended:
+                return
+            yield item
+    finally:
+        with outermost_call():
+            getattr(source, "close", list)()
 
 
 def submitting(submit: Callable[..., Any], pool: object, args: Any, kwargs: Any) -> Any:

@@ -127,6 +127,12 @@ class Capturing(Protocol):
         """Takes a model, the name of its method, the bound method, the arguments, and the model's kind."""
 
     @property
+    def stream(
+        self,
+    ) -> Callable[[Any, str, Callable[..., Any], Sequence[Any], Mapping[str, Any], ModelKind], Any]:
+        """As `predict`, for a method that gives an iterator, of a model that has steps."""
+
+    @property
     def settings(self) -> Settings: ...
 
     @property

@@ -1,14 +1,15 @@
 """A model's call: one decision for each row, or one step of the decision that it is made in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 from tracebench import versions
+from tracebench.capsule.format import payloads
 from tracebench.capsule.format.manifest import Part
-from tracebench.capture.calls import CallWriter, noting_overlap, outermost_call, work_shared_out
+from tracebench.capture.calls import CallWriter, inside_call, noting_overlap, outermost_call, work_shared_out
 from tracebench.capture.interface import Capturing, Instrumentor, ModelInstrumentor, ModelKind
 from tracebench.capture.labels import labels_of
 from tracebench.capture.pins import Pin
@@ -18,13 +19,14 @@ from tracebench.evidence.record import Component, State
 from tracebench.evidence.runs import ActiveRun
 from tracebench.steps.installed import Steps
 from tracebench.steps.recording import RecordingTape
-from tracebench.steps.tape import Ask, Place, open_place, place, unrecorded
+from tracebench.steps.tape import Ask, Place, open_place, passed_on, place, unrecorded
 
 
 class _Session(Capturing, Protocol):
     """What a model's call needs of the session, beyond what instrumentors get."""
 
     steps: Steps
+    models: "Models"
 
     def watchers(self) -> list[Instrumentor]: ...
 
@@ -70,8 +72,23 @@ class Models:
                 if here := open_place():
                     return self._step(here, model, method, run, args, kwargs, library)
                 if writer or self._session.is_autologging:
-                    return self._decide(model, method, run, args, kwargs, library, writer)
+                    return _Call(self._session, model, method, args, kwargs, library, writer).answer(run)
             return run(*args, **kwargs)
+
+    def stream(
+        self,
+        model: Any,
+        method: str,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        library: ModelKind,
+    ) -> Any:
+        """Run a call that gives its answer bit by bit. Inside a decision it is only that decision's code."""
+        with outermost_call() as is_outermost:
+            if is_outermost and self._session.is_autologging and not open_place():
+                return _Call(self._session, model, method, args, kwargs, library, None).stream(run)
+        return run(*args, **kwargs)
 
     def _step(
         self,
@@ -101,66 +118,13 @@ class Models:
             )
         finally:
             with session.faults.guard("keep a model"):
-                self._keep_pin(model, session.pins.latest(model), library)
+                self.keep_pin(model, session.pins.latest(model), library)
 
-    def _keep_pin(self, model: Any, pin: Pin | None, library: ModelKind) -> None:
+    def keep_pin(self, model: Any, pin: Pin | None, library: ModelKind) -> None:
         if pin and _changes_itself(pin, library):
             self._session.pins.attach(model, pin, library.state(model))
 
-    def _decide(
-        self,
-        model: Any,
-        method: str,
-        run: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        library: ModelKind,
-        writer: CallWriter | None,
-    ) -> Any:
-        session = self._session
-        with noting_overlap() as overlapping, ExitStack() as taping:
-            prediction, pin, fault, tape = None, None, None, None
-            try:
-                # While another thread is in it, a model that changes itself is between two states.
-                busy = session.pins.latest(model) if overlapping else None
-                pin = busy if busy and _changes_itself(busy, library) else self.pin(model, library)
-                call = {"method": method, "keeps_order": library.keeps_order(model), **self._call_settings()}
-                restated = library.restate(model, args, kwargs)
-                call |= labels_of(model, pin, restated.args[0] if restated.args else None)
-                prediction = Prediction(pin, call, restated.args, restated.kwargs, library.may_draw)
-                if library.has_steps(model):
-                    session.steps.watch_all()
-                    tape = prediction.tape = RecordingTape()
-                    tape.words = pin.code.words if pin.code else ()
-                    taping.callback(place.reset, place.set(Place(tape)))
-            except Exception as error:
-                fault = error
-            shared_out = work_shared_out()
-            try:
-                result = run(*args, **kwargs)
-            finally:
-                with session.faults.guard("record a prediction"):
-                    taping.close()
-                    if tape:
-                        session.steps.ending(tape)
-                    self._keep_pin(model, pin, library)
-                    if prediction:
-                        prediction.ran(in_threads=work_shared_out() > shared_out)
-        with session.faults.guard("record a prediction"):
-            writer = writer or session.writer()
-            try:
-                if prediction is None:
-                    raise fault or RuntimeError
-                loaded = session.pins.of_run(session.active_key())
-                prompts = [each for each in loaded if each.component is Component.PROMPT]
-                prediction.record(writer, restated.answers(result), prompts, bool(overlapping))
-            except Exception as error:
-                writer.run.drop(prediction.size if prediction else rows_in(args, kwargs), error)
-            if pin and pin.uris:
-                session.calling(writer.run.run, pin)
-        return result
-
-    def _call_settings(self) -> dict[str, Any]:
+    def call_settings(self) -> dict[str, Any]:
         libraries = (each for each in self._session.watchers() if isinstance(each, ModelInstrumentor))
         settings = {each.name: found for each in libraries if (found := each.settings())}
         return {"settings": settings, "subject_column": self._session.settings.subject_column}
@@ -190,6 +154,104 @@ class Models:
             )
             pin = replace(pin, part=Part(state=State.MISSING, source=f"{type(model).__name__} {why}"))
         return pins.attach(model, pin, library.state(model))  # Saving a model can change its attributes.
+
+
+class _Call:
+    """A model's call that is in no decision, from its rows to its answers."""
+
+    def __init__(
+        self,
+        session: _Session,
+        model: Any,
+        method: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        library: ModelKind,
+        writer: CallWriter | None,
+    ) -> None:
+        self._session, self._model, self._library, self._writer = session, model, library, writer
+        self._args, self._kwargs, self._running = args, kwargs, ExitStack()
+        self._overlapping = self._running.enter_context(noting_overlap())
+        self._pin: Pin | None = None
+        self._prediction: Prediction | None = None
+        self._tape: RecordingTape | None = None
+        self._items: list[Any] | None = None
+        self._fault: Exception = RuntimeError()
+        self._is_threaded = False
+        try:
+            self._prepare(method)
+        except Exception as error:
+            self._fault = error
+        self._here = Place(self._tape) if self._tape else place.get()
+
+    def _prepare(self, method: str) -> None:
+        session, model, library = self._session, self._model, self._library
+        # While another thread is in it, a model that changes itself is between two states.
+        busy = session.pins.latest(model) if self._overlapping else None
+        pin = self._pin = (
+            busy if busy and _changes_itself(busy, library) else session.models.pin(model, library)
+        )
+        call = {"method": method, "keeps_order": library.keeps_order(model), **session.models.call_settings()}
+        restated = self._restated = library.restate(model, self._args, self._kwargs)
+        call |= labels_of(model, pin, restated.args[0] if restated.args else None)
+        self._prediction = Prediction(pin, call, restated.args, restated.kwargs, library.may_draw)
+        if library.has_steps(model):
+            session.steps.watch_all()
+            self._tape = self._prediction.tape = RecordingTape()
+            self._tape.words = pin.code.words if pin.code else ()
+
+    def _start(self, run: Callable[..., Any]) -> Any:
+        token, shared_out = place.set(self._here), work_shared_out()
+        try:
+            try:
+                return run(*self._args, **self._kwargs)
+            finally:
+                place.reset(token)
+                self._is_threaded = work_shared_out() > shared_out
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def answer(self, run: Callable[..., Any]) -> Any:
+        self._end(None, result := self._start(run))
+        return result
+
+    def stream(self, run: Callable[..., Any]) -> Iterator[Any]:
+        source, self._items = inside_call(self._start(run)), []
+        return passed_on(source, self._here, self._gave, self._end)
+
+    def _gave(self, item: object) -> None:
+        assert self._items is not None
+        try:
+            self._items += payloads.copied([item])
+        except Exception as error:
+            self._prediction, self._fault = None, error
+
+    def _end(self, error: BaseException | None, result: Any = None) -> None:
+        """A model that only computes has decided nothing if it raises. One that is code may have acted by then."""
+        session, prediction, pin = self._session, self._prediction, self._pin
+        with self._running, session.faults.guard("record a prediction"):
+            if self._tape:
+                session.steps.ending(self._tape)
+            session.models.keep_pin(self._model, pin, self._library)
+            if prediction:
+                prediction.ran(self._is_threaded)
+        if error and self._items is None and not (self._tape and isinstance(error, Exception)):
+            return
+        with session.faults.guard("record a prediction"):
+            writer = self._writer or session.writer()
+            try:
+                if prediction is None:
+                    raise self._fault
+                loaded = session.pins.of_run(session.active_key())
+                prompts = [each for each in loaded if each.component is Component.PROMPT]
+                is_plain = error is None and self._items is None
+                answers = self._restated.answers(result) if is_plain else prediction.ended(error, self._items)
+                prediction.record(writer, answers, prompts, bool(self._overlapping))
+            except Exception as fault:
+                writer.run.drop(prediction.size if prediction else rows_in(self._args, self._kwargs), fault)
+            if pin and pin.uris:
+                session.calling(writer.run.run, pin)
 
 
 def _changes_itself(pin: Pin, library: ModelKind) -> bool:

@@ -24,6 +24,7 @@ from tracebench.evidence.subjects import subject_name
 from tracebench.safe_text import without_secrets
 from tracebench.steps import batches
 from tracebench.steps.recording import RecordingTape
+from tracebench.steps.requests import whole_answer
 from tracebench.store.ingest import Ingest
 
 _REPEATED_UP_TO = 1024
@@ -65,7 +66,7 @@ class Prediction:
         self._blockers = pin.blockers()
         self._rng = rng.states() if may_draw else {}
         self.drawn: dict[str, Any] = {}
-        self.size = table.size
+        self.size, self._is_whole = table.size, False
         self.tape: RecordingTape | None = None
         """What the model asked of the world, if it is code that may."""
 
@@ -79,6 +80,14 @@ class Prediction:
         self._trail = self.tape.close() if self.tape else None
         after = rng.states() if self._rng else {}
         self.drawn = {name: state for name, state in self._rng.items() if after[name] != state}
+
+    def ended(self, error: BaseException | None, items: list[Any] | None) -> Any:
+        """The answer of a call that raised, or that streamed these items. It is one decision, whatever its rows."""
+        assert self._trail
+        self._is_whole, self._trail.yielded = True, None if items is None else len(items)
+        if error is not None:
+            self._trail.ending = "raised" if isinstance(error, Exception) else "stopped"
+        return whole_answer(error if isinstance(error, Exception) else None, items)
 
     def record(
         self, writer: CallWriter, result: Any, prompts: Sequence[Pin], has_overlapped: bool = False
@@ -149,7 +158,11 @@ class Prediction:
     def _batch(self, subjects: list[Subject], result: Any, repeats_shared: bool) -> tuple[Columns, Form, str]:
         """The call's decisions, the form that their requests share, and the kind of their answers."""
         table, size = self._requests, self.size
-        if self._is_shared_personal(subjects) or not (answers := self._answers(result, subjects)):
+        if (
+            self._is_whole
+            or self._is_shared_personal(subjects)
+            or not (answers := self._answers(result, subjects))
+        ):
             # One decision, about everyone in it.
             everyone = dict.fromkeys(name for each in subjects for name in _listed(each))
             whole = Table.of([rows.from_rows(table.rows(), table.form, self._labels())])
@@ -216,7 +229,9 @@ class Prediction:
 def _with_trail(batch: Columns, trail: Trail, tape: RecordingTape) -> Columns:
     """Give each row its steps. A row that names nobody is about the users of the call's traces."""
     subjects = [each or as_subject(tuple(tape.subjects)) for each in batch.subjects]
-    if not (trail.steps or trail.draws or trail.session):
+    if not (
+        trail.steps or trail.draws or trail.session or trail.yielded is not None or trail.ending != "returned"
+    ):
         return batch._replace(subjects=subjects)
     texts = [
         {

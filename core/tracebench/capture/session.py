@@ -59,7 +59,7 @@ class Session:
         self.patches, self._lock = Patches(), threading.RLock()
         self.steps = Steps(self._cannot_watch)
         self.models = Models(self)
-        self.predict, self.pin = self.models.predict, self.models.pin
+        self.predict, self.stream, self.pin = self.models.predict, self.models.stream, self.models.pin
         self._is_watching_models = False
         self._hooks: dict[str, TrackerHooks] = {}
         self._trackers: tuple[str, ...] = ()

@@ -7,10 +7,12 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,7 @@ from tracebench.replay.interface import Artifacts, Member, NotReplayable, Option
 from tracebench.safe_text import shorten, where_they_differ
 from tracebench.steps import batches
 from tracebench.steps.replaying import ReplayingTape, Unrecorded
+from tracebench.steps.requests import whole_answer
 from tracebench.steps.tape import Place, place
 
 _SAVED = "saved"
@@ -95,14 +98,14 @@ class PredictionReplayer(Replayer):
             threading.setprofile(note_thread)
             model, args, kwargs = self._loaded[1], (data, *detail.get("args", ())), detail.get("kwargs", {})
             trails = [steps.trail_in(member.detail) or Trail() for member in batch]
-            tape, result = ReplayingTape(batches.joined(trails), lambda *_: False), None
+            tape, result = ReplayingTape(trail := batches.joined(trails), lambda *_: False), None
             if "variables" in call:
                 restored.callback(place.reset, place.set(Place(tape)))
             try:
                 result = (
                     _instrumentor(call["library"]).call(model, call["method"], args, kwargs)
                     if "library" in call
-                    else getattr(model, call["method"])(*args, **kwargs)
+                    else _answer(partial(getattr(model, call["method"]), *args, **kwargs), trail)
                 )
             except (Exception, Unrecorded):
                 if not tape.difference:
@@ -170,6 +173,24 @@ class PredictionReplayer(Replayer):
     def loading(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
         """The fields that make a recorded call load the model that `take` copied."""
         return {"saved_by": _saved_by(folder / _SAVED)}
+
+
+def _answer(call: Callable[[], Any], trail: Trail) -> Any:
+    """Call a model, and read its stream as far as the job did. An error is its answer only if one was recorded."""
+    items: list[object] | None = None
+    try:
+        result = call()
+        if trail.yielded is None:
+            return result
+        items = []
+        for item in islice(result, trail.yielded if trail.ending == "stopped" else None):
+            items += payloads.copied([item])
+        getattr(result, "close", list)()
+    except Exception as error:
+        if trail.ending != "raised":
+            raise
+        return whole_answer(error, items)
+    return items
 
 
 def _saved_by(file: Path) -> str | None:

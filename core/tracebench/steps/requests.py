@@ -41,6 +41,14 @@ def described_error(error: BaseException) -> dict[str, str]:
     return {"raised": type(error).__name__, "message": _ADDRESS.sub("", str(error))}
 
 
+def whole_answer(error: BaseException | None, items: list[object] | None) -> object:
+    """What stands for the answer of a model that streamed these items, or raised, or both."""
+    if error is None:
+        return items
+    raised = {name: known_secrets.masked(text) for name, text in described_error(error).items()}
+    return raised if items is None else [*items, raised]
+
+
 def encoded_error(error: BaseException) -> bytes:
     """The error as it is shown, and the exception that a replay raises."""
     try:

@@ -235,8 +235,7 @@ class MlflowHooks(TrackerHooks):
             return original(*args, **kwargs)
 
     def _streaming(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
-        self.session.count_unseen("a pyfunc model's predict_stream is not recorded")
-        return original(*args, **kwargs)
+        return self.session.stream(model, "predict_stream", original, args, kwargs, Pyfunc())
 
     def _copying(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
         self.session.copying()

@@ -160,3 +160,80 @@ def test_a_pyfunc_is_one_decision_for_each_row_and_each_row_keeps_its_own_steps(
     assert verdict["counts"] == {"exact": 2, "not_replayable": 2} and not job.holds("ann-81")
     assert job.audit()["proof"]["state"] != "failed" and len(provider.requests) == 3
     assert Path("payments").read_text() == "paid\n" * 3
+
+
+def test_an_agents_stream_is_one_decision_and_so_is_a_call_that_raises(ran, provider):
+    job = ran(
+        START
+        + """
+    import contextlib, itertools
+    with mlflow.start_run():
+        uri = mlflow.pyfunc.log_model(name="m", python_model="agent.py", pip_requirements=[]).model_uri
+    model = mlflow.pyfunc.load_model(uri)
+    ask = lambda text, who: {"input": [{"role": "user", "content": text}], "context": {"user_id": who}}
+    with run():
+        model.predict(ask("pay", "ann-81"))
+        list(model.predict_stream(ask("pay", "bob-82")))
+        with contextlib.closing(model.predict_stream(ask("pay", "cat-83"))) as stream:
+            next(stream)
+        for call in (model.predict, lambda request: list(model.predict_stream(request))):
+            with contextlib.suppress(ValueError):
+                call(ask("pay and fail", "dan-84"))
+    """,
+        agent="""
+    import os, uuid, mlflow, openai
+    from mlflow.types.responses import ResponsesAgentResponse, ResponsesAgentStreamEvent as Event
+
+    @mlflow.trace(span_type="TOOL")
+    def pay():
+        return os.system("echo paid >> $WORLD/payments")
+
+    class Agent(mlflow.pyfunc.ResponsesAgent):
+        def predict(self, request):
+            return ResponsesAgentResponse(output=[each.item for each in self.predict_stream(request)])
+
+        def predict_stream(self, request):
+            asked = [{"role": "user", "content": (text := request.input[-1].content)}]
+            if "pay" in text:
+                pay()
+            for chunk in openai.OpenAI().chat.completions.create(model="gpt-4o", messages=asked, stream=True):
+                item = self.create_text_output_item(chunk.choices[0].delta.content, str(uuid.uuid4()))
+                yield Event(type="response.output_item.done", item=item)
+                if "fail" in text:
+                    raise ValueError("over the limit of " + os.environ["OPENAI_API_KEY"])
+
+    mlflow.models.set_model(Agent())
+    """,
+        environment={"TRACEBENCH_SUBJECT_COLUMN": "user_id"},
+    )
+    _, whole, cut, failed, broken = job.answers()
+    assert [each["item"]["content"][0]["text"] for each in whole][:2] == ["answer", "number"]
+    assert (len(whole), len(cut), broken[1:]) == (3, 1, [failed])
+    assert failed == {"raised": "ValueError", "message": "over the limit of ***"}
+    assert [each["ending"] for each in job.shown()] == ["returned"] * 2 + ["stopped"] + ["raised"] * 2
+    job.assert_exact(5)
+    assert Path("payments").read_text() == "paid\n" * 5
+    job.cli.json("erase", "--subject", "dan-84")
+    assert job.replayed()["counts"] == {"exact": 3} and not job.holds("dan-84")
+
+
+def test_a_pyfunc_that_raises_is_one_decision_about_all_its_rows(ran):
+    job = ran(
+        START
+        + """
+    class Policy(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return [1 / len(model_input.query("amount > 5"))] * len(model_input)
+
+    with mlflow.start_run():
+        uri = mlflow.pyfunc.log_model(name="m", python_model=Policy(), pip_requirements=[]).model_uri
+    with run(), tracebench.subjects(["ann", "bob"]):
+        try:
+            mlflow.pyfunc.load_model(uri).predict(pd.DataFrame({"amount": [1, 2]}))
+        except ZeroDivisionError:
+            print("the job got its error")
+    """
+    )
+    assert "the job got its error" in job.out and job.assert_exact(1)
+    assert job.answers() == [{"raised": "ZeroDivisionError", "message": "division by zero"}]
+    assert len(job.shown("--subject", "ann")) == len(job.shown("--subject", "bob")) == 1

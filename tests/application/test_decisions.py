@@ -454,3 +454,30 @@ def test_erase_lists_the_decisions_about_others_whose_steps_name_the_subject(ran
     other = job.shown()[1]["id"]
     [note] = job.cli.json("erase", "--subject", "ann-81")["notes"]
     assert "1 decision" in note and other in note
+
+
+def test_a_step_that_cannot_be_built_again_blocks_the_replay_even_if_the_code_would_catch_it(ran):
+    job = ran("""
+        import enum, tracebench
+
+        class Grade(enum.Enum):
+            GOOD = 1
+
+        @tracebench.step
+        def look():
+            grade = object.__new__(Grade)
+            grade._value_ = 2
+            return grade
+
+        @tracebench.decision
+        def decide():
+            try:
+                return look().value
+            except Exception:
+                return "declined"
+
+        decide()
+    """)
+    verdict = job.replayed()
+    assert job.answers() == [2] and verdict["counts"] == {"not_replayable": 1}
+    assert "not a valid Grade" in verdict["findings"][0]["detail"]

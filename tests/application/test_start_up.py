@@ -119,6 +119,8 @@ def test_a_threshold_or_a_model_that_is_reloaded_is_that_of_each_decision(ran):
         {"MODE": "strict"},
     )
     assert job.answers()[1:3] == [[2, "first", 1, 1, "strict"], [3, "second", 7.5, 2, "lax"]]
+    numbers = [each["numbers"] for each in job.shown()]
+    assert [(each["count"], each["Limits.most"]) for each in numbers] == [(0, 1), (1, 1), (2, 7.5), (3, 7.5)]
     job.assert_exact(4)
     assert job.replayed("--decision", job.shown()[3]["id"])["verdict"] == "exact"
 

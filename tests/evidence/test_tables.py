@@ -24,6 +24,7 @@ def outputs(name, text):
         ("a,yes\nb,no\nTOTAL,2", 2),
         ("(text),[EUR]\na,1", 1),
         ("---,---", 0),
+        ("a,1\n```", 1),
         ("a,1\ntotal,7\nmean,", 3),
         ("total,0", 1),
         ("a,1\n(text),(none)", 2),

@@ -192,6 +192,8 @@ class ApplicationReplayer(Replayer):
             signal.setitimer(signal.ITIMER_REAL, 0)
             report = tape.close()
             self._cancel_tasks()
+        if tape.failure:
+            raise self._blocker(artifacts, start_up, tape.failure)
         if error and report["difference"] and report["difference"]["why"] == "unasked":
             report["difference"]["texts"][1] = f"nothing, since it raised {shorten(repr(error), 200)}"
         if trail.ending == "stopped" and trail.yielded is None and not is_comparing:

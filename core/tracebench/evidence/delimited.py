@@ -15,6 +15,8 @@ MISALIGNED = object()
 """Stands for each cell of a row that has more cells than the header, so that none has a known column."""
 
 _HEADER_WITHIN = 20
+_FENCE = "```"
+"""It ends a table that was pasted from Markdown."""
 _NO_VALUE = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>"}
 _TOTAL = re.compile(r"(?:grand |sub-?)?totals?|sum|mean|average", re.IGNORECASE)
 _UNIT = re.compile(
@@ -45,6 +47,7 @@ def delimited_rows(text: str, names: Names, left_out: list[int]) -> Iterator[dic
     for place, (number, row) in enumerate(filled):
         if (
             row == header
+            or row == [_FENCE]
             or (place == 0 and _is_units(row, header, names))
             or (totals and totals.is_total(row))
         ):

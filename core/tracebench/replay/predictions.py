@@ -108,8 +108,10 @@ class PredictionReplayer(Replayer):
                     else _answer(partial(getattr(model, call["method"]), *args, **kwargs), trail)
                 )
             except (Exception, Unrecorded):
-                if not tape.difference:
+                if not (tape.difference or tape.failure):
                     raise
+            if tape.failure:
+                raise tape.failure
             self._used.update(each.__module__.partition(".")[0] for each in type(self._loaded[1]).__mro__)
             return {
                 "result": payloads.encode(result, []),

@@ -68,6 +68,8 @@ class ReplayingTape(Tape):
         self._asked, self._taken = 0, Counter[str]()
         self.is_rounded, self._has_branches = False, any(each.branch for each in trail.steps)
         self.difference: dict[str, Any] | None = None
+        self.failure: Exception | None = None
+        """Why a recorded result could not be built again. That is no difference, and the code must not catch it."""
         for step in trail.steps:
             if step.use != "shown":
                 self._waiting.setdefault((step.kind, step.name), []).append(step)
@@ -158,8 +160,20 @@ class ReplayingTape(Tape):
         self._taken[step.kind] += 1
         self._undelivered.discard(step.rank)
         if step.ending == "raised":
-            raise objects.rebuild(step.error)["exception"]
-        return form.restore(objects.rebuild(step.output), _items(step))
+            raise self._rebuilt(step.error)["exception"]
+        return form.restore(self._rebuilt(step.output), self._items(step))
+
+    def _items(self, step: Step) -> Iterator[Any]:
+        yield from map(self._rebuilt, step.items)
+        if step.error:
+            raise self._rebuilt(step.error)["exception"]
+
+    def _rebuilt(self, data: bytes) -> Any:
+        try:
+            return objects.rebuild(data)
+        except Exception as error:
+            self.failure = self.failure or error
+            raise Unrecorded from None
 
     def _running(self, step: Step) -> Iterator[None]:
         """A step that never ended does not end now. Whoever gave up on it must give up again."""
@@ -208,7 +222,7 @@ class ReplayingTape(Tape):
             return result
         if step.output and self._is_close(payloads.decode(step.output), payloads.decode(output)):
             self.is_rounded = True
-            return objects.rebuild(step.output)  # So that later steps ask what they asked before.
+            return self._rebuilt(step.output)  # So that later steps ask what they asked before.
         self._differs("answer", step, _text(step, step.output or step.error), _text(step, output))
         return result
 
@@ -243,9 +257,3 @@ class ReplayingTape(Tape):
             "is_rounded": self.is_rounded,
             "steps": dict(self._taken),
         }
-
-
-def _items(step: Step) -> Iterator[Any]:
-    yield from map(objects.rebuild, step.items)
-    if step.error:
-        raise objects.rebuild(step.error)["exception"]

@@ -20,6 +20,7 @@ from tracebench.capsule.format.steps import Ending, Kind, Step, decode, trail_in
 from tracebench.capsule.read import decisions, entries
 from tracebench.capsule.read.contents import Contents, Problem, Segment
 from tracebench.capsule.read.decisions import Query
+from tracebench.capsule.read.numbers import numbers_in
 from tracebench.capsule.read.proof import Proof, can_replay, proof_of, verdicts_of, worst_proof
 from tracebench.capsule.read.subjects import Search
 from tracebench.capsule.read.verifying import (
@@ -122,6 +123,9 @@ class Dossier(Document):
         0, description="How many people it is about. Over 1, its answers are not paired with them."
     )
     steps: list[StepReport] = []
+    numbers: dict[str, Any] = Field(
+        {}, description="What its code's settings held then, such as a threshold."
+    )
     session: str | None = Field(None, description="The conversation that it is part of.")
     columns: dict[str, Any] | None = Field(None, description="For a table's row, its other cells.")
     ending: Ending = Field("returned", description="If it `raised`, its output describes the error.")
@@ -180,17 +184,19 @@ def _names(call: Any, method: str | None = None) -> Names | None:
     return None
 
 
-def _call_of(segment: Segment, context: Context) -> Any:
-    """The description of a captured call. What keeps it from being read is reported with its part."""
-    with suppress(TraceBenchError, ValueError):
+def _config_file(segment: Segment, context: Context, name: str) -> bytes:
+    """A file that describes a captured call. What keeps it from being read is reported with its part."""
+    with suppress(TraceBenchError):
         for part in context.components.get(Component.CONFIG, ())[-1:]:
             place = segment.storage().blobs
-            if (
-                context.replayer
-                and part.tree
-                and (file := blobs.read_tree(place, part.tree).files.get("call.json"))
-            ):
-                return json.loads(blobs.read_blob(place, file.sha256))
+            if context.replayer and part.tree and (file := blobs.read_tree(place, part.tree).files.get(name)):
+                return blobs.read_blob(place, file.sha256)
+    return b""
+
+
+def _call_of(segment: Segment, context: Context) -> Any:
+    with suppress(ValueError):
+        return json.loads(_config_file(segment, context, "call.json"))
     return None
 
 
@@ -221,14 +227,17 @@ def _step(step: Step) -> StepReport:
     )
 
 
-def _trail(entry: Entry) -> dict[str, Any]:
+def _trail(entry: Entry, shared_state: bytes) -> dict[str, Any]:
     """A dossier's fields from the entry's trail."""
     with suppress(arrays.MissingLibrary):  # A model's own detail may hold arrays or tensors.
         if not (entry.erased or entry.fault) and (trail := trail_in(entry.detail())):
             common = decode(trail.common).steps if trail.common else []
             every = sorted([*trail.steps, *common], key=lambda each: each.number)
             about = {"session": trail.session, "ending": trail.ending, "columns": _plain(trail.columns)}
-            return {"steps": list(map(_step, every)), **about}
+            # A redacted entry lacks the values that differed from the shared ones.
+            forms = trail.form, entry.record.request[0], entry.record.output[0]
+            numbers = {} if {"redacted", "digest"} & set(forms) else numbers_in(shared_state, trail.state)
+            return {"steps": list(map(_step, every)), "numbers": numbers, **about}
     return {}
 
 
@@ -312,7 +321,7 @@ class _RunReader:
         )
         if entry.fault:
             contents.problems.append(Problem("damaged", entry.fault))
-        trail = _trail(entry)
+        trail = _trail(entry, _config_file(segment, context, "state.bin"))
         components = {
             component: [
                 _part(contents, segment, component, part, self._checker, trail.get("steps", []))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -11,12 +12,15 @@ from tracebench.safe_text import MASK
 _MACHINES = re.compile(
     r"PATH|HOME|USER|LOGNAME|TMPDIR|PWD|(?:PYTHON|LD_|TRACEBENCH_|MLFLOW_|WANDB_|HF_|LANGSMITH_).*|.*_PROXY|.*_TRACING.*"
 )
+_UNDER_OTHERS = ("openai", "anthropic")
+"""The clients that other libraries build from the environment."""
 
 
 def variables_for(words: Collection[Any], packages: Collection[str]) -> dict[str, str]:
     """The variables that the code names, or that belong to a library that it imports. A secret is only a placeholder."""
     named = {each for each in words if isinstance(each, str)}
     fields = {each.upper() for each in named}
+    packages = {*packages, *(sys.modules.keys() & _UNDER_OTHERS)}
     # `langchain_openai` reads the variables of `openai`.
     prefixes = tuple(
         f"{each.upper()}_" for package in packages for each in (package, *package.split("_")[1:])

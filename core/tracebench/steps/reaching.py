@@ -5,15 +5,22 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from tracebench.steps.callers import Caller, caller, caller_of
-from tracebench.steps.interface import StepInstrumentor
+from tracebench.steps.interface import StepInstrumentor, library_tape
 from tracebench.steps.tape import current_tape
 
 _PROBES = ("uname", "ldconfig", "file", "lscpu", "sysctl", "sw_vers", "git", "nvidia-smi")
 """Programs that libraries run to learn about the machine."""
+_FROM_C = {
+    "psycopg2.extensions": ("cursor.execute", "cursor.executemany", "cursor.callproc", "cursor.copy_expert"),
+    "grpc._channel": ("_deadline",),
+    "grpc.aio._call": ("Call.__init__",),
+}
+"""By module, what each call of a client passes through, where Python's sockets see none of its traffic."""
 
 
 class ReachingSteps(StepInstrumentor):
@@ -26,6 +33,14 @@ class ReachingSteps(StepInstrumentor):
             self.patches.when_imported("ssl", lambda ssl: self.patches.wrap(ssl.SSLSocket, "send", _sending))
             self.patches.wrap(subprocess.Popen, "__init__", _running)
             self.patches.wrap(os, "system", _running)
+            for module in _FROM_C:
+                self.patches.when_imported(module, self._watch_client)
+
+    def _watch_client(self, module: Any) -> None:
+        for path in _FROM_C[module.__name__]:
+            owner, _, name = path.rpartition(".")
+            if hasattr(holder := getattr(module, owner, module), name):
+                self.patches.wrap(holder, name, partial(_calling, module.__name__.partition(".")[0]))
 
 
 def _note(what: str) -> None:
@@ -35,6 +50,12 @@ def _note(what: str) -> None:
             frame = frame.f_back
         who = str(frame.f_globals.get("__name__") if frame else "asyncio").partition(".")[0]
         tape.gap(f"{what} from {who}: put that call inside a @tracebench.step", blocks=False)
+
+
+def _calling(client: str, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    if tape := library_tape():
+        tape.gap(f"a connection from {client}: put that call inside a @tracebench.step", blocks=False)
+    return run(*args, **kwargs)
 
 
 def _sending(run: Callable[..., Any], connection: socket.socket, args: Any, kwargs: Any) -> Any:

@@ -80,6 +80,10 @@ class SqliteSteps(StepInstrumentor):
     def _making_cursor(self, run: Callable[..., Any], connection: Any, args: Any, kwargs: Any) -> Any:
         if self.is_replay:
             return RecordedCursor(connection)
+        if (args or kwargs) and (tape := library_tape()):
+            tape.gap(
+                "a sqlite3 cursor of another class: put its queries inside a @tracebench.step", blocks=False
+            )
         is_watched = not (args or kwargs) and (current_tape() or caller() is Caller.OWN)
         return run(Cursor) if is_watched else run(*args, **kwargs)
 

@@ -59,7 +59,7 @@ def is_record(value: object) -> bool:
 def fields_of(value: Any) -> dict[str, Any] | None:
     """The attributes of a record, such as a dataclass or an instance of the user's own class. None for anything else."""
     if isinstance(value, BaseModel):
-        return {**vars(value), **(value.__pydantic_extra__ or {})}
+        return {**_attributes(value), **(getattr(value, "__pydantic_extra__", None) or {})}
     if isinstance(value, type | FunctionType | ModuleType):
         return None
     if isinstance(value, tuple):
@@ -72,8 +72,13 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         return {"args": value.args, **(hidden if isinstance(value, OSError) else {}), **vars(value)}
     is_plain = not isinstance(value, Mapping | list | str | int | float) and hasattr(value, "__dict__")
     if is_plain and (isinstance(value, SimpleNamespace) or is_own(value)):
-        return {name: each for name, each in vars(value).items() if name != "_sa_instance_state"}
+        return _attributes(value)
     return None
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """SQLAlchemy keeps its own state on a row."""
+    return {name: each for name, each in vars(value).items() if name != "_sa_instance_state"}
 
 
 class _Typed(payloads.Writer):
@@ -88,7 +93,7 @@ class _Typed(payloads.Writer):
             return super().tagged(value, child)
         node: dict[str, Any] = {"$": "object", "class": name_of(cls), "v": child(data)}
         if isinstance(value, BaseModel):
-            node["unset"] = sorted(vars(value).keys() - value.model_fields_set)
+            node["unset"] = sorted(_attributes(value).keys() - value.model_fields_set)
         if is_own(value):
             own_classes[node["class"]] = f'"class":"{node["class"]}"'.encode()
         return node
@@ -143,10 +148,10 @@ def build(name: str, data: Any, unset: Collection[str] = ()) -> Any:
         return _stand_in(name, tuple(data))(*data.values()) if isinstance(data, dict) else data
     if codec := _codec(cls):
         return codec.build(cls, data)
-    if issubclass(cls, BaseModel):  # Its validators have run once, and may not be safe to run twice.
-        return vars(BaseModel)["model_construct"].__func__(cls, data.keys() - set(unset), **data)
     if issubclass(cls, tuple) or hasattr(cls, "__mapper__"):
         return cls(**data)
+    if issubclass(cls, BaseModel):  # Its validators have run once, and may not be safe to run twice.
+        return vars(BaseModel)["model_construct"].__func__(cls, data.keys() - set(unset), **data)
     made = cls.__new__(cls)
     for field, value in data.items():
         object.__setattr__(made, field, value)

@@ -1,0 +1,129 @@
+"""Flask. What a decision's own code reads from `request`, `g`, `session` or `current_app` is a step."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from types import FunctionType, MethodDescriptorType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tracebench.adapter import payloads
+from tracebench.adapter.steps import (
+    MASK,
+    Ask,
+    Caller,
+    Codec,
+    Form,
+    StepInstrumentor,
+    Tape,
+    caller,
+    codecs,
+    current_tape,
+    known_secrets,
+    library_tape,
+)
+
+_OPERATIONS = ("__getattr__", "__getitem__", "__contains__", "__bool__", "__setattr__", "__setitem__")
+_ONLY_WHAT_IS_NAMED = ("config", "headers", "environ", "cookies")
+_LOGINS = ("cookie", "authorization", "proxy-authorization", "http_cookie", "http_authorization")
+_LIVE = ("logger", "_get_current_object")
+
+
+def _response(response: Any) -> dict[str, Any]:
+    if response.is_streamed or response.direct_passthrough:
+        raise payloads.Unsupported("a streamed response is no answer: make the generator in it the decision")
+    parsed = response.get_json(silent=True)  # An app's settings decide how it is laid out.
+    body = response.get_data().decode(errors="surrogateescape") if parsed is None else parsed
+    return {"status_code": response.status_code, "body": body}
+
+
+def _fields(form: Any) -> dict[str, Any]:
+    return {name: values if len(values) > 1 else values[0] for name, values in form.lists() if values}
+
+
+def _named(tape: Tape, name: str, value: Any, _: object) -> tuple[Any, object]:
+    """These hold credentials, so only the keys that the code spells out are kept."""
+    kept = {key: each for key, each in value.items() if key in tape.words or key.lower() in tape.words}
+    for key in [each for each in kept if name == "cookies" or each.lower() in _LOGINS]:
+        known_secrets.remember(str(kept[key]).rpartition(" ")[2], is_passing=True)
+        kept[key] = MASK
+    return value, kept
+
+
+def _ask(tape: Tape, name: str, request: object = None) -> Ask:
+    """A replay need not ask again, since a logging filter may have been the reader. It may ask nothing else."""
+    return Ask(name, request, use="answered" if tape.is_replay else "optional")
+
+
+def _note_gap(tape: Tape, user: str) -> None:
+    tape.gap(f"Flask's app and request, as {user} uses them: put that call inside a @tracebench.step", False)
+
+
+def _needing_app(user: str, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    if tape := library_tape():
+        _note_gap(tape, user)
+    return run(*args, **kwargs)
+
+
+class FlaskSteps(StepInstrumentor):
+    """A replay has a bare app and request, which is enough for `jsonify` and `abort`."""
+
+    def patch(self, library: Any) -> None:
+        self._structures = structures = import_module("werkzeug.datastructures")
+        self._assigned: WeakKeyDictionary[Tape, set[tuple[int, str]]] = WeakKeyDictionary()
+        """What each decision has put there itself, such as a connection that it keeps in `g`."""
+        self._known = {
+            id(library.request): ("request", library.Request),
+            id(library.g): ("g", library.Flask.app_ctx_globals_class),
+            id(library.session): ("session", library.sessions.SecureCookieSession),
+            id(library.current_app): ("current_app", library.Flask),
+        }
+        codecs[structures.MultiDict] = Codec(_fields, lambda _, data: structures.MultiDict(data))
+        codecs[library.Response] = Codec(
+            _response, lambda _, data: library.make_response(data["body"], data["status_code"])
+        )
+        proxies = type(library.request)
+        for name in _OPERATIONS:
+            self.patches.replace(proxies, name, self._watching(name, vars(proxies)[name]))
+        self.patches.wrap(library.templating, "_render", partial(_needing_app, "a template"))
+        self.patches.wrap(library.Flask, "url_for", partial(_needing_app, "url_for"))
+        if self.is_replay:
+            (app := library.Flask(__name__)).secret_key = MASK
+            app.test_request_context().push()
+
+    def _watching(self, operation: str, lookup: Any) -> Callable[..., Any]:
+        def operate(proxy: Any, *args: Any) -> Any:
+            def run() -> Any:
+                return lookup.__get__(proxy, type(proxy))(*args)
+
+            if (tape := current_tape()) is None or tape.is_start_up or (who := caller()) is Caller.IGNORED:
+                return run()
+            if who is Caller.OWN:
+                return self._use(tape, proxy, operation, args[0] if args else None, run)
+            user = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+            if user not in ("flask", "werkzeug", "tracebench"):
+                _note_gap(tape, user)
+            return run()
+
+        return operate
+
+    def _use(self, tape: Tape, proxy: Any, operation: str, key: Any, run: Callable[[], Any]) -> Any:
+        assigned = self._assigned.setdefault(tape, set())
+        if operation.startswith("__set"):
+            assigned.add((id(proxy), str(key)))
+        if (id(proxy), str(key)) in assigned or str(key) in _LIVE:
+            return run()
+        label, kind = self._known.get(id(proxy), ("context", object))
+        if operation != "__getattr__":
+            return tape.call("step", partial(_ask, tape, f"{label}.{operation.strip('_')}", key), run)
+        ask = partial(_ask, tape, f"{label}.{key}")
+        if isinstance(inspect.getattr_static(kind, key, None), FunctionType | MethodDescriptorType):
+            return lambda *args, **options: tape.call(
+                "step", partial(ask, [*args, *filter(None, [options])]), lambda: run()(*args, **options)
+            )
+        if key not in _ONLY_WHAT_IS_NAMED:
+            return tape.call("step", ask, run)
+        restore = self._structures.Headers if key == "headers" else dict
+        return tape.call("step", ask, run, Form(partial(_named, tape, key), lambda kept, _: restore(kept)))

@@ -174,3 +174,10 @@ def test_a_search_for_a_repository_is_refused_without_blame():
     found = [policy.judge(f"/scratch/{name}", writes=False) for name in ("HEAD", "commondir", "rates.csv")]
     assert found == [Access.REFUSED, Access.REFUSED, Access.ATTEMPT]
     assert policy.judge("/scratch/HEAD", writes=True) is Access.ATTEMPT
+
+
+def test_matplotlibs_search_for_fonts_is_refused_without_blame():
+    policy = Policy([], ["/scratch/room"])
+    assert policy.judge("/usr/local/share/fonts", writes=False) is Access.REFUSED
+    assert policy.judge("/var/cache/fontconfig//a.cache-8", writes=True) is Access.REFUSED
+    assert policy.judge("/var/cache/loans", writes=True) is Access.ATTEMPT

@@ -10,7 +10,7 @@ from tracebench.evidence.sampling import CACHED, UNSEEDED, is_unseeded
 from tracebench.safe_text import MASK, is_secret
 from tracebench.steps.callers import Caller, caller
 from tracebench.steps.draws import drawing
-from tracebench.steps.files import model_folders
+from tracebench.steps.files import jobs_path, model_folders
 from tracebench.steps.functions import as_step
 from tracebench.steps.interface import StepInstrumentor, library_tape, loaded, stepping
 from tracebench.steps.replaying import Unrecorded

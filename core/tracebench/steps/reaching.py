@@ -1,6 +1,7 @@
 """Notices when a decision reaches out in a way that is no step, so that its audit shows a gap."""
 
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -17,6 +18,9 @@ _PROBES = ("uname", "ldconfig", "file", "lscpu", "sysctl", "sw_vers", "git", "nv
 """Programs that libraries run to learn about the machine."""
 _FROM_C = {
     "psycopg2.extensions": ("cursor.execute", "cursor.executemany", "cursor.callproc", "cursor.copy_expert"),
+    "duckdb": tuple(
+        f"{owner}{name}" for owner in ("", "DuckDBPyConnection.") for name in ("execute", "sql", "query")
+    ),
     "grpc._channel": ("_deadline",),
     "grpc.aio._call": ("Call.__init__",),
 }
@@ -24,7 +28,7 @@ _FROM_C = {
 
 
 class ReachingSteps(StepInstrumentor):
-    """Sockets and other processes. A replay is still tried, since the clean room then names what was reached."""
+    """Sockets, other processes and the system's random bytes. A replay is still tried, since the clean room then names what was reached."""
 
     def patch(self, library: Any) -> None:
         if not self.is_replay:
@@ -33,6 +37,8 @@ class ReachingSteps(StepInstrumentor):
             self.patches.when_imported("ssl", lambda ssl: self.patches.wrap(ssl.SSLSocket, "send", _sending))
             self.patches.wrap(subprocess.Popen, "__init__", _running)
             self.patches.wrap(os, "system", _running)
+            for holder, name in ((os, "urandom"), (random, "_urandom"), (random.Random, "seed")):
+                self.patches.wrap(holder, name, _drawing)
             for module in _FROM_C:
                 self.patches.when_imported(module, self._watch_client)
 
@@ -55,6 +61,17 @@ def _note(what: str) -> None:
 def _calling(client: str, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     if tape := library_tape():
         tape.gap(f"a connection from {client}: put that call inside a @tracebench.step", blocks=False)
+    return run(*args, **kwargs)
+
+
+def _drawing(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    """The system's own random bytes are never recorded, since they become keys and tokens."""
+    if (tape := current_tape()) and (run.__name__ == "urandom" or (args in ((), (None,)) and not kwargs)):
+        frame: FrameType = sys._getframe(1)
+        while frame.f_globals.get("__name__") in ("random", "secrets", "wrapt.wrappers") and frame.f_back:
+            frame = frame.f_back
+        if caller_of(frame) is Caller.OWN:
+            tape.gap("random bytes from the system: draw them inside a @tracebench.step", blocks=False)
     return run(*args, **kwargs)
 
 

@@ -28,6 +28,22 @@ JOBS = {
         def look():
             return settings.LIMIT
     """,
+    "duckdb": """
+        import duckdb
+        def look():
+            return duckdb.connect().execute("select 81").fetchone()[0]
+    """,
+    "random bytes": """
+        import secrets
+        def look():
+            return 81 + secrets.randbelow(2) // 2
+    """,
+    "not one local file": """
+        import polars
+        open(os.environ["WORLD"] + "/part.csv", "w").write("score\\n81")
+        def look():
+            return polars.read_csv(os.environ["WORLD"] + "/*.csv")["score"][0]
+    """,
     "template": """
         import flask
         (app := flask.Flask(__name__)).app_context().push()

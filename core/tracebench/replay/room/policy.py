@@ -23,6 +23,9 @@ _SYSTEM_SETTINGS = (
     "/etc/pki",
     "/etc/ld.so.conf.d",
     "/etc/fonts",
+    "/usr/local/share/fonts",  # matplotlib, which shap imports, lists the fonts.
+    "/usr/X11R6",
+    "/usr/X11",
     "/etc/httpd",
     "/etc/apache2",
     "/usr/local/etc/mime.types",
@@ -31,7 +34,7 @@ _LOOKED_FOR = ("HEAD", "commondir", ".git", "openssl.cnf")
 """MLflow looks for a repository in each folder above its own, and a wheel's OpenSSL for settings where it was built."""
 USER = "tracebench"
 """The worker's user name. Some libraries make a folder by it as they are imported, whatever TMPDIR says."""
-_PER_USER_CACHE = re.compile(rf"(?:/var)?/tmp/\w+[-_]{USER}(?:/|$)")
+_CACHE = re.compile(rf"(?:(?:/var)?/tmp/\w+[-_]{USER}|/var/cache/fontconfig)(?:/|$)")
 
 
 class Access(Enum):
@@ -65,7 +68,7 @@ class Policy(NamedTuple):
             return Access.ALLOWED
         if is_below(path, self.readable) or path.startswith("/proc/self/"):
             return Access.REFUSED if writes else Access.ALLOWED
-        if _PER_USER_CACHE.match(named):
+        if _CACHE.match(named):
             return Access.REFUSED
         if writes:  # `os.makedirs` tries to make the folders above the one that it needs.
             is_harmless = is_below(named, ("/dev", "/proc")) or is_below(self.writable[0], [path])

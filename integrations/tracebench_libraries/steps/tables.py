@@ -1,0 +1,49 @@
+"""pyarrow and polars, and so `pandas.read_parquet`. They open files from C, so each one is first opened in Python, where it is seen."""
+
+import io
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tracebench.adapter.steps import StepInstrumentor, jobs_path, library_tape, unrecorded
+
+_READERS = {
+    "pyarrow.parquet": ("read_table",),
+    "pyarrow.csv": ("read_csv",),
+    "pyarrow.feather": ("read_table", "read_feather"),
+    "polars": tuple(
+        f"{how}_{kind}" for how in ("read", "scan") for kind in ("csv", "parquet", "ipc", "ndjson")
+    ),
+}
+_NO_FILE = "a table that is not one local file: read it inside a @tracebench.step"
+
+
+def _is_file(source: Any) -> bool:
+    with unrecorded():
+        return not isinstance(source, list) and os.path.isfile(source)
+
+
+class TableSteps(StepInstrumentor):
+    """It is installed early, to see what start-up reads."""
+
+    is_early = True
+
+    def patch(self, library: Any) -> None:
+        for name in _READERS[self.name]:
+            self.patches.wrap(library, name, self._reading)
+
+    def _reading(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        source = args[0] if args else kwargs.get("source")
+        if not (isinstance(source, list) or jobs_path(source)):
+            return run(*args, **kwargs)
+        if self.is_replay:
+            with suppress(OSError, TypeError), open(source, "rb") as file:
+                args = io.BytesIO(file.read()), *args[1:]
+                kwargs = {name: each for name, each in kwargs.items() if name not in ("source", "filesystem")}
+        elif _is_file(source):
+            with suppress(OSError):
+                open(source, "rb").close()
+        elif tape := library_tape():
+            tape.gap(_NO_FILE, blocks=False)
+        return run(*args, **kwargs)

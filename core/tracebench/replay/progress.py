@@ -66,7 +66,8 @@ class Progress:
         if not self._resumes:
             return
         try:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
+            if mode == "w":
+                self._file.parent.mkdir(parents=True, exist_ok=True)
             with self._file.open(mode) as stream:
                 stream.writelines(f"{line}\n" for line in lines)
         except OSError:

@@ -1,6 +1,7 @@
 """XGBoost's boosters and its scikit-learn estimators, sealed as UBJSON."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,16 @@ _CHANGING = (
     "_set_feature_info",
     "__setstate__",
 )
-_ATTRIBUTES = ("missing", "objective", "booster", "n_classes_", "enable_categorical", "feature_types")
-"""What an estimator's predictions depend on, beside its booster."""
+_ATTRIBUTES = (
+    "missing",
+    "objective",
+    "booster",
+    "n_classes_",
+    "enable_categorical",
+    "feature_types",
+    "n_jobs",
+)
+"""What an estimator's predictions, and their speed, depend on beside its booster."""
 
 
 class XgboostInstrumentor(BoostingInstrumentor):
@@ -107,6 +116,10 @@ class XgboostInstrumentor(BoostingInstrumentor):
         vars(model).update(
             {name: value for name, value in described["attributes"].items() if name in _ATTRIBUTES}
         )
+        if threads := getattr(
+            model, "n_jobs", None
+        ):  # Idle threads spin, and take the core of the clean room's parent.
+            _booster(model).set_param("nthread", min(threads, os.cpu_count() or 1))
         return model
 
 

@@ -18,6 +18,7 @@ from tracebench.adapter.steps import (
     Tape,
     known_secrets,
     library_tape,
+    open_place,
 )
 from tracebench_libraries.steps.exchanges import chunks_of, note_streamed_body, text_if_any
 from tracebench_libraries.steps.urllib3 import RecordedBody, copy_as_read
@@ -28,6 +29,8 @@ _SECRETS = {
     *("SSECustomerKey", "CopySourceSSECustomerKey", "set-cookie"),
 }
 """The fields that hold a secret under a name that would not be masked otherwise."""
+_OF_A_DATABASE = {"engine", "host", "username", "dbname", "dbInstanceIdentifier", "dbClusterIdentifier"}
+"""What RDS keeps beside a password. Masking `postgres` wherever it turns up would break every URL."""
 _IN_A_REPLAY = {
     "AWS_ACCESS_KEY_ID": MASK,
     "AWS_SECRET_ACCESS_KEY": MASK,
@@ -36,20 +39,23 @@ _IN_A_REPLAY = {
 }
 
 
-def _hidden(secret: Any) -> Any:
+def _hidden(secret: str | bytes) -> str | bytes:
     """A secret that is a JSON object stays one, since the job will parse it."""
     if isinstance(secret, bytes):
-        return _hidden(secret.decode("latin-1")).encode("latin-1")
+        return str(_hidden(secret.decode("latin-1"))).encode("latin-1")
     with suppress(ValueError, RecursionError):
         if isinstance(fields := json.loads(secret), dict):
-            return json.dumps(
-                {
-                    name: _hidden(str(each)) if isinstance(each, str | dict | list) else each
-                    for name, each in fields.items()
-                }
-            )
-    known_secrets.remember(secret, is_passing=True)
-    return MASK
+            return json.dumps(_hidden_texts(fields))
+    return str(_hidden_texts(secret))
+
+
+def _hidden_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: each if name in _OF_A_DATABASE else _hidden_texts(each) for name, each in value.items()}
+    if isinstance(value, str):
+        known_secrets.remember(value, is_passing=open_place() is not None)
+        return MASK
+    return list(map(_hidden_texts, value)) if isinstance(value, list) else value
 
 
 def _masked(value: Any) -> Any:

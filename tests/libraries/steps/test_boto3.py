@@ -38,7 +38,7 @@ class Aws(BaseHTTPRequestHandler):
             "converse": {"output": {"message": {"role": "assistant", "content": [{"text": str(number)}]}}},
             "converse-stream": b"".join(event("contentBlockDelta", each) for each in deltas),
             "GetItem": {"Item": {"score": {"N": f"{number}.5"}}},
-            "GetSecretValue": {"SecretString": json.dumps({"bureau": SECRETS[2], "port": 443})},
+            "GetSecretValue": {"SecretString": json.dumps({"bureau": [SECRETS[2]], "engine": "postgres"})},
             "GetParameter": {"Parameter": {"Type": "SecureString", "Value": SECRETS[3]}},
             "letter": b"",
             "absent": b"<Error><Code>NoSuchKey</Code></Error>",
@@ -102,8 +102,8 @@ def test_storage_and_secrets_replay_with_no_credentials_and_nothing_is_written_t
             def score(self, who):
                 login = json.loads(self.vault.get_secret_value(SecretId="bureau")["SecretString"])
                 other = boto3.Session().client("ssm").get_parameter(Name="n")["Parameter"]["Value"]
-                found = self.table.get_item(Key={"id": f"{who} {login['bureau']} {other}"})
-                return found["Item"]["score"] * 2, login["port"]
+                found = self.table.get_item(Key={"id": f"{who} {login['bureau'][0]} {other}"})
+                return found["Item"]["score"] * 2, login["engine"]
 
         @tracebench.decision
         def file(who):
@@ -126,7 +126,7 @@ def test_storage_and_secrets_replay_with_no_credentials_and_nothing_is_written_t
     assert job.answers() == [
         ["file 001", {"owner": "1"}, 8, "file 004", "file 006"],
         "NoSuchKey",
-        [f"{2 * len(asked) + 1}.0", 443],
+        [f"{2 * len(asked) + 1}.0", "postgres"],
     ]
     put = job.shown()[0]["steps"][1]
     assert (put["name"], put["request"]["Key"]) == ("s3.PutObject", "letter")

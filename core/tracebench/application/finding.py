@@ -3,7 +3,7 @@
 import builtins
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -11,14 +11,15 @@ from tracebench.application import slicing
 from tracebench.application.modules import Loader, Module, module_name
 from tracebench.application.slicing import Slice
 from tracebench.application.state import ABSENT, DEFINITIONS, FUNCTION, MODULE, Root, Surroundings
+from tracebench.capsule.format.state import Key
 from tracebench.environment import sources
 from tracebench.steps.functions import step_codes
 from tracebench.steps.interface import StepInstrumentor
 
 ENTRY = "<entry>"
 """Stands for a module in the names of the decision's own function, and of the arguments that are not data."""
-Key = tuple[str, str]
-"""A module, and a name in it."""
+_NOT_STARTED = {"django": "Django", "flask_sqlalchemy": "Flask-SQLAlchemy"}
+"""The packages that work only once their framework has started, which it does not in a replay."""
 
 
 def step_lines(instrumentors: Iterable[StepInstrumentor]) -> dict[str, set[int]]:
@@ -98,3 +99,7 @@ class Needs:
         """The libraries that the code imports."""
         imported = {name.partition(".")[0] for _, each in self.code.start_up() for name, _ in each.imports}
         return imported - self.code.modules.keys()
+
+    def blockers(self) -> Iterator[str]:
+        for package in sorted(self.packages() & _NOT_STARTED.keys()):
+            yield f"{_NOT_STARTED[package]}, which a replay does not start: use it only inside a @tracebench.step"

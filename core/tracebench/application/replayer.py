@@ -16,14 +16,15 @@ from types import ModuleType
 from typing import Any
 
 from tracebench import versions
-from tracebench.application.finding import ENTRY, Key
+from tracebench.application.finding import ENTRY
 from tracebench.application.models import Rerunning
 from tracebench.application.restoring import Baseline, Restorer
 from tracebench.application.starting import StartUp
 from tracebench.application.state import ABSENT
-from tracebench.application.storing import DESCRIPTION, STATE, decoded_values
+from tracebench.application.storing import DESCRIPTION
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import Entry
+from tracebench.capsule.format.state import STATE, Key, decoded_values
 from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracebench.application import modules, storing
-from tracebench.application.finding import ENTRY, Key, Needs, step_lines
+from tracebench.application.finding import ENTRY, Needs, step_lines
 from tracebench.application.reads import Reads, names_any
 from tracebench.application.state import ABSENT, DEFINITIONS, Root
-from tracebench.application.storing import Sealed, encoded_values
+from tracebench.application.storing import Sealed
 from tracebench.capsule.format import objects
+from tracebench.capsule.format.state import Key, encoded_values
 from tracebench.capture.interface import ModelKind
 from tracebench.capture.pins import Pin
 from tracebench.capture.session import Session
@@ -26,8 +27,6 @@ from tracebench.steps.tape import unrecorded
 _MOST_PASSES = 5
 _SHORT_TEXT = 24
 _FILES_REMEMBERED = 256
-_NOT_STARTED = {"django": "Django", "flask_sqlalchemy": "Flask-SQLAlchemy"}
-"""The packages that work only once their framework has started, which it does not in a replay."""
 _DRAWING = frozenset("random rand randn randint choice sample shuffle multinomial normal uniform".split())  # noqa: SIM905
 
 
@@ -206,14 +205,7 @@ class Application:
             self._files = list(dict.fromkeys([*self._files[-_FILES_REMEMBERED:], *reads.texts()]))
             if known == (len(self.words), len(self._texts), len(self._files), len(self.written)):
                 break
-        unstarted = (_NOT_STARTED[each] for each in sorted(needs.packages() & _NOT_STARTED.keys()))
-        blockers = [
-            *load.blockers,
-            *(
-                f"{each}, which a replay does not start: use it only inside a @tracebench.step"
-                for each in unstarted
-            ),
-        ]
+        blockers = [*load.blockers, *needs.blockers()]
         self._sealed = storing.store(session.pins, needs, reads, variables, blockers)
         self._needs, self._variables = needs, named
         self._stamp = sources.revision[0], len(self._extra)

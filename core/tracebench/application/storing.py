@@ -9,18 +9,18 @@ from functools import cache
 from typing import Any
 
 from tracebench import versions
-from tracebench.application.finding import Key, Needs
+from tracebench.application.finding import Needs
 from tracebench.application.modules import Module
 from tracebench.application.reads import Reads
 from tracebench.application.slicing import Slice
-from tracebench.capsule.format import payloads
 from tracebench.capsule.format.manifest import Part
+from tracebench.capsule.format.state import STATE, Key, encoded_values
 from tracebench.capture.pins import Pins
 from tracebench.environment.code import masked_source
 from tracebench.evidence.record import Component
 from tracebench.safe_text import counted, shorten
 
-DESCRIPTION, STATE = "application.json", "state.bin"
+DESCRIPTION = "application.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,14 +32,6 @@ class Sealed:
     shared: Mapping[Key, bytes]
     """The values that are sealed with it."""
     words: frozenset[Any]
-
-
-def encoded_values(values: Mapping[Key, bytes]) -> bytes:
-    return payloads.encode([[*key, data] for key, data in values.items()]) if values else b""
-
-
-def decoded_values(data: bytes) -> dict[Key, bytes]:
-    return {(module, name): value for module, name, value in (payloads.decode(data) if data else ())}
 
 
 @cache

@@ -26,7 +26,6 @@ class _Session(Capturing, Protocol):
     """What a model's call needs of the session, beyond what instrumentors get."""
 
     steps: Steps
-    models: "Models"
 
     def watchers(self) -> list[Instrumentor]: ...
 
@@ -118,16 +117,7 @@ class Models:
             )
         finally:
             with session.faults.guard("keep a model"):
-                self.keep_pin(model, session.pins.latest(model), library)
-
-    def keep_pin(self, model: Any, pin: Pin | None, library: ModelKind) -> None:
-        if pin and _changes_itself(pin, library):
-            self._session.pins.attach(model, pin, library.state(model))
-
-    def call_settings(self) -> dict[str, Any]:
-        libraries = (each for each in self._session.watchers() if isinstance(each, ModelInstrumentor))
-        settings = {each.name: found for each in libraries if (found := each.settings())}
-        return {"settings": settings, "subject_column": self._session.settings.subject_column}
+                _keep_pin(session, model, session.pins.latest(model), library)
 
     def pinned(self, value: object) -> tuple[ModelKind, Pin] | None:
         """The kind and the pin of a value, if it is a model that we can seal."""
@@ -188,10 +178,8 @@ class _Call:
         session, model, library = self._session, self._model, self._library
         # While another thread is in it, a model that changes itself is between two states.
         busy = session.pins.latest(model) if self._overlapping else None
-        pin = self._pin = (
-            busy if busy and _changes_itself(busy, library) else session.models.pin(model, library)
-        )
-        call = {"method": method, "keeps_order": library.keeps_order(model), **session.models.call_settings()}
+        pin = self._pin = busy if busy and _changes_itself(busy, library) else session.pin(model, library)
+        call = {"method": method, "keeps_order": library.keeps_order(model), **_call_settings(session)}
         restated = self._restated = library.restate(model, self._args, self._kwargs)
         call |= labels_of(model, pin, restated.args[0] if restated.args else None)
         self._prediction = Prediction(pin, call, restated.args, restated.kwargs, library.may_draw)
@@ -233,7 +221,7 @@ class _Call:
         with self._running, session.faults.guard("record a prediction"):
             if self._tape:
                 session.steps.ending(self._tape)
-            session.models.keep_pin(self._model, pin, self._library)
+            _keep_pin(session, self._model, pin, self._library)
             if prediction:
                 prediction.ran(self._is_threaded)
         if error and self._items is None and not (self._tape and isinstance(error, Exception)):
@@ -252,6 +240,17 @@ class _Call:
                 writer.run.drop(prediction.size if prediction else rows_in(self._args, self._kwargs), fault)
             if pin and pin.uris:
                 session.calling(writer.run.run, pin)
+
+
+def _call_settings(session: _Session) -> dict[str, Any]:
+    libraries = (each for each in session.watchers() if isinstance(each, ModelInstrumentor))
+    settings = {each.name: found for each in libraries if (found := each.settings())}
+    return {"settings": settings, "subject_column": session.settings.subject_column}
+
+
+def _keep_pin(session: _Session, model: Any, pin: Pin | None, library: ModelKind) -> None:
+    if pin and _changes_itself(pin, library):
+        session.pins.attach(model, pin, library.state(model))
 
 
 def _changes_itself(pin: Pin, library: ModelKind) -> bool:

@@ -66,7 +66,7 @@ class Prediction:
         self._blockers = pin.blockers()
         self._rng = rng.states() if may_draw else {}
         self.drawn: dict[str, Any] = {}
-        self.size, self._is_whole = table.size, False
+        self.size = table.size
         self.tape: RecordingTape | None = None
         """What the model asked of the world, if it is code that may."""
 
@@ -84,7 +84,7 @@ class Prediction:
     def ended(self, error: BaseException | None, items: list[Any] | None) -> Any:
         """The answer of a call that raised, or that streamed these items. It is one decision, whatever its rows."""
         assert self._trail
-        self._is_whole, self._trail.yielded = True, None if items is None else len(items)
+        self._trail.yielded = None if items is None else len(items)
         if error is not None:
             self._trail.ending = "raised" if isinstance(error, Exception) else "stopped"
         return whole_answer(error if isinstance(error, Exception) else None, items)
@@ -159,7 +159,7 @@ class Prediction:
         """The call's decisions, the form that their requests share, and the kind of their answers."""
         table, size = self._requests, self.size
         if (
-            self._is_whole
+            (self.tape and self._trail and _streamed_or_raised(self._trail))
             or self._is_shared_personal(subjects)
             or not (answers := self._answers(result, subjects))
         ):
@@ -226,12 +226,14 @@ class Prediction:
         return subjects
 
 
+def _streamed_or_raised(trail: Trail) -> bool:
+    return trail.yielded is not None or trail.ending != "returned"
+
+
 def _with_trail(batch: Columns, trail: Trail, tape: RecordingTape) -> Columns:
     """Give each row its steps. A row that names nobody is about the users of the call's traces."""
     subjects = [each or as_subject(tuple(tape.subjects)) for each in batch.subjects]
-    if not (
-        trail.steps or trail.draws or trail.session or trail.yielded is not None or trail.ending != "returned"
-    ):
+    if not (trail.steps or trail.draws or trail.session or _streamed_or_raised(trail)):
         return batch._replace(subjects=subjects)
     texts = [
         {

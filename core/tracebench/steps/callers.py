@@ -1,6 +1,7 @@
 """Tells who is calling: the user's own code, a library on its behalf, or something whose doings are no steps."""
 
 import sys
+from collections.abc import Container
 from enum import Enum, auto
 from types import FrameType
 
@@ -83,6 +84,14 @@ def caller() -> Caller:
             found, has_met_own = found or each, has_met_own or each is Caller.OWN
         frame = frame.f_back
     return found or Caller.LIBRARY
+
+
+def frame_behind(passing: Container[str]) -> FrameType:
+    """For a wrapper: the frame that called it, or the first above that is in none of these modules."""
+    frame = sys._getframe(2)
+    while frame.f_globals.get("__name__") in passing and frame.f_back:
+        frame = frame.f_back
+    return frame
 
 
 def own_frames() -> list[FrameType]:

@@ -2,19 +2,17 @@
 
 import datetime
 import random
-import sys
 import time
 import uuid
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import wrapt
 
 from tracebench.capsule.format.steps import Kind
 from tracebench.patching import Wrapper
-from tracebench.steps.callers import Caller, caller_of
+from tracebench.steps.callers import Caller, caller_of, frame_behind
 from tracebench.steps.interface import StepInstrumentor
 from tracebench.steps.tape import place, unrecorded
 
@@ -38,13 +36,10 @@ def drawing(
         here = place.get()
         if here is None or here.within or not here.tape.is_open or len(args) > most_arguments:
             return run(*args, **kwargs)
-        frame: FrameType = sys._getframe(1)
-        while (module := frame.f_globals.get("__name__")) in _ON_BEHALF and frame.f_back:
-            frame = frame.f_back
-        who = caller_of(frame)
+        who = caller_of(frame := frame_behind(_ON_BEHALF))
         if who is not Caller.OWN and (only_own or who is not Caller.LIBRARY):
             return run(*args, **kwargs)
-        library = "" if who is Caller.OWN else str(module)
+        library = "" if who is Caller.OWN else str(frame.f_globals.get("__name__"))
         if keep is None or restore is None:
             return here.tape.draw(kind, name, library, partial(run, *args, **kwargs))
         with unrecorded():  # It may read another clock inside.

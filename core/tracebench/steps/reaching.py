@@ -10,7 +10,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from tracebench.steps.callers import Caller, caller, caller_of
+from tracebench.steps.callers import Caller, caller, caller_of, frame_behind
 from tracebench.steps.interface import StepInstrumentor, library_tape
 from tracebench.steps.tape import current_tape
 
@@ -49,29 +49,31 @@ class ReachingSteps(StepInstrumentor):
                 self.patches.wrap(holder, name, partial(_calling, module.__name__.partition(".")[0]))
 
 
-def _note(what: str) -> None:
-    if (tape := current_tape()) and caller() is not Caller.IGNORED:
-        frame: FrameType | None = sys._getframe()
-        while frame and caller_of(frame) is Caller.PASSING:
-            frame = frame.f_back
-        who = str(frame.f_globals.get("__name__") if frame else "asyncio").partition(".")[0]
-        tape.gap(f"{what} from {who}: put that call inside a @tracebench.step", blocks=False)
+def _note(what: str, client: str = "") -> None:
+    if tape := library_tape():
+        tape.gap(f"{what} from {client or _package()}: put that call inside a @tracebench.step", blocks=False)
+
+
+def _package() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and caller_of(frame) is Caller.PASSING:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__") if frame else "asyncio").partition(".")[0]
 
 
 def _calling(client: str, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    if tape := library_tape():
-        tape.gap(f"a connection from {client}: put that call inside a @tracebench.step", blocks=False)
+    _note("a connection", client)
     return run(*args, **kwargs)
 
 
 def _drawing(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     """The system's own random bytes are never recorded, since they become keys and tokens."""
-    if (tape := current_tape()) and (run.__name__ == "urandom" or (args in ((), (None,)) and not kwargs)):
-        frame: FrameType = sys._getframe(1)
-        while frame.f_globals.get("__name__") in ("random", "secrets", "wrapt.wrappers") and frame.f_back:
-            frame = frame.f_back
-        if caller_of(frame) is Caller.OWN:
-            tape.gap("random bytes from the system: draw them inside a @tracebench.step", blocks=False)
+    if (
+        (tape := current_tape())
+        and (run.__name__ == "urandom" or (args in ((), (None,)) and not kwargs))
+        and caller_of(frame_behind(("random", "secrets", "wrapt.wrappers"))) is Caller.OWN
+    ):
+        tape.gap("random bytes from the system: draw them inside a @tracebench.step", blocks=False)
     return run(*args, **kwargs)
 
 

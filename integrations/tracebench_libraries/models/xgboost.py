@@ -116,9 +116,8 @@ class XgboostInstrumentor(BoostingInstrumentor):
         vars(model).update(
             {name: value for name, value in described["attributes"].items() if name in _ATTRIBUTES}
         )
-        if threads := getattr(
-            model, "n_jobs", None
-        ):  # Idle threads spin, and take the core of the clean room's parent.
+        # Idle threads spin, and take the core of the clean room's parent.
+        if threads := getattr(model, "n_jobs", None):
             _booster(model).set_param("nthread", min(threads, os.cpu_count() or 1))
         return model
 

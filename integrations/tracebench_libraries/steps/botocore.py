@@ -85,11 +85,15 @@ def _ask(tape: Tape, client: Any, operation: Any, parameters: dict[str, Any]) ->
 def _keep(answer: tuple[Any, dict[str, Any]], step: Open) -> tuple[Any, object]:
     response, parsed = answer
     output = {"status": response.status_code, "response": _masked(parsed)}
+    events, body = (
+        import_module("botocore.eventstream").EventStream,
+        import_module("botocore.response").StreamingBody,
+    )
     for name, value in parsed.items():
-        if isinstance(value, import_module("botocore.eventstream").EventStream):
+        if isinstance(value, events):
             output["events"], output["response"][name] = name, None
             value._parse_event = partial(_parsing, value._parse_event, step)
-        elif isinstance(value, import_module("botocore.response").StreamingBody):
+        elif isinstance(value, body):
             output["body"], chunks = name, list[bytes]()
             copy_as_read(response.raw, step, partial(_received, step, chunks))
             step.finally_output(partial(_with_body, output, chunks))

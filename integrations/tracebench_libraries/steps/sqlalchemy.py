@@ -74,7 +74,7 @@ class SqlalchemySteps(StepInstrumentor):
         if self.is_replay:
             engine.dialect.is_disconnect = lambda *_: False  # It would ask the driver about a recorded error.
             kind = _AwaitingConnection if engine.dialect.is_async else RecordedConnection
-            return self._library.NullPool(lambda: kind()).connect()
+            return self._library.NullPool(kind).connect()
         with unrecorded():
             return run(*args, **kwargs)
 

@@ -16,6 +16,7 @@ from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
 from tracebench.capsule.format.manifest import ENVELOPE, Context, Part
+from tracebench.capsule.format.state import STATE
 from tracebench.capsule.format.steps import Ending, Kind, Step, decode, trail_in
 from tracebench.capsule.read import decisions, entries
 from tracebench.capsule.read.contents import Contents, Problem, Segment
@@ -37,6 +38,7 @@ from tracebench.store import blobs
 from tracebench.store.strict_json import Document
 
 _TEXT_SHOWN = 4096
+_CALL = "call.json"
 _REPLAY: dict[str, Any] = {"rerun": "rerun", "shown": "not_needed"}
 
 
@@ -184,19 +186,21 @@ def _names(call: Any, method: str | None = None) -> Names | None:
     return None
 
 
-def _config_file(segment: Segment, context: Context, name: str) -> bytes:
-    """A file that describes a captured call. What keeps it from being read is reported with its part."""
+def _descriptions(segment: Segment, context: Context) -> dict[str, bytes]:
+    """The files that describe a captured call. What keeps one from being read is reported with its part."""
     with suppress(TraceBenchError):
         for part in context.components.get(Component.CONFIG, ())[-1:]:
-            place = segment.storage().blobs
-            if context.replayer and part.tree and (file := blobs.read_tree(place, part.tree).files.get(name)):
-                return blobs.read_blob(place, file.sha256)
-    return b""
+            if context.replayer and part.tree:
+                files = blobs.read_tree(place := segment.storage().blobs, part.tree).files
+                return {
+                    name: blobs.read_blob(place, files[name].sha256) for name in files.keys() & {_CALL, STATE}
+                }
+    return {}
 
 
-def _call_of(segment: Segment, context: Context) -> Any:
+def _call_in(data: bytes) -> Any:
     with suppress(ValueError):
-        return json.loads(_config_file(segment, context, "call.json"))
+        return json.loads(data)
     return None
 
 
@@ -321,7 +325,8 @@ class _RunReader:
         )
         if entry.fault:
             contents.problems.append(Problem("damaged", entry.fault))
-        trail = _trail(entry, _config_file(segment, context, "state.bin"))
+        described = _descriptions(segment, context)
+        trail = _trail(entry, described.get(STATE, b""))
         components = {
             component: [
                 _part(contents, segment, component, part, self._checker, trail.get("steps", []))
@@ -343,7 +348,7 @@ class _RunReader:
             replay=next(
                 (name for name, found in outcomes.items() if (segment.digest, entry.position) in found), None
             ),
-            names=_names(_call_of(segment, context)),
+            names=_names(_call_in(described.get(_CALL, b""))),
             run_proof=self.proof,
             replayer=context.replayer if can_replay(context) else None,
             **trail,

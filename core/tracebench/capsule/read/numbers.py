@@ -7,18 +7,15 @@ from decimal import Decimal
 from typing import Any
 
 from tracebench.capsule.format import arrays, payloads
+from tracebench.capsule.format.state import decoded_values
 from tracebench.errors import Damaged
 
 
-def numbers_in(*states: bytes) -> dict[str, Any]:
-    """By their names in the code. A value in a later state takes the place of one in an earlier."""
+def numbers_in(shared: bytes, own: bytes) -> dict[str, Any]:
+    """By their names in the code. The decision's `own` values take the place of the `shared` ones."""
     found: dict[str, Any] = {}
     try:
-        nodes = {
-            (module, name): data
-            for state in filter(None, states)
-            for module, name, data in payloads.decode(state)
-        }
+        nodes = decoded_values(shared) | decoded_values(own)
         uses = Counter(name for _, name in nodes)
         for (module, name), data in nodes.items():
             with suppress(arrays.MissingLibrary):

@@ -8,10 +8,10 @@ from pathlib import Path
 import tracebench
 from benchmarks.harness import SCALE, medians, row
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.read import verifying
+from tracebench.capsule.read import verifier
 from tracebench.capsule.read.targets import open_target
-from tracebench.evidence.interface import Access
-from tracebench.store.opening import local_store
+from tracebench.store.locations import local_store
+from tracebench.trackers.interface import Access
 
 MODEL, REPEATS = Path("model"), 5 if SCALE == 1 else 1
 MODEL.mkdir()
@@ -62,7 +62,7 @@ locations = open_target(str(rec.capsule), Access()).locations
 
 
 def verify():
-    assert verifying.verify(locations, keys.load_trust()).verdict == "verified"
+    assert verifier.verify(locations, keys.load_trust()).verdict == "verified"
 
 
 checking, hashing = medians(verify, hash_on_one_thread, repeats=REPEATS)

@@ -8,12 +8,12 @@ import shutil
 import tracebench
 from benchmarks.harness import SCALE, medians, row, timed
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.read import verifying
+from tracebench.capsule.read import verifier
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.dossier import show
 from tracebench.capsule.read.targets import open_target
-from tracebench.evidence.interface import Access
+from tracebench.trackers.interface import Access
 
 FILE = os.open("floor.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 MILLION = 1_000_000
@@ -46,7 +46,7 @@ def millions():
         sealing = timed(rec.close)
     location = open_target(str(rec.capsule), Access()).location
     results = []
-    checking = timed(lambda: results.append(verifying.verify([location], keys.load_trust())))
+    checking = timed(lambda: results.append(verifier.verify([location], keys.load_trust())))
     assert (results[0].verdict, results[0].decisions) == ("verified", count)
     finding = timed(lambda: show([read_contents(location, keys.load_trust())], Query(last), 1))
     shutil.rmtree(rec.capsule)

@@ -8,9 +8,9 @@ from benchmarks.language_model import PROMPTS, TOKENIZER, encoded, load
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.targets import open_target
-from tracebench.evidence.interface import Access
 from tracebench.replay.batches import Replay
 from tracebench.replay.interface import Options
+from tracebench.trackers.interface import Access
 from tracebench_torch import capture
 from tracebench_torch.replay.one_pass import Noise, one_pass
 

@@ -17,11 +17,11 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
-from tracebench.evidence.interface import Access
 from tracebench.replay.interface import Member
+from tracebench.trackers.interface import Access
 from tracebench_torch import calls, capture, torch_runtime
-from tracebench_torch.replay.fitting import fit_of_numbers, fit_of_tokens
-from tracebench_torch.replay.judging import Rerun
+from tracebench_torch.replay.fit import fit_of_numbers, fit_of_tokens
+from tracebench_torch.replay.judge import Rerun
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 REVISIONS = {

@@ -27,6 +27,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from tests.support.cli import Cli  # noqa: E402
+from tracebench.process.session import SESSION  # noqa: E402
 
 pytest_plugins = [
     "tests.support.servers",
@@ -52,6 +53,7 @@ def isolated(tmp_path, monkeypatch):
     yield
     if session := sys.modules.get("tracebench.capture.session"):
         session.current_session().stop()
+    SESSION.stop()
     os.environ.clear()
     os.environ.update(before)
 

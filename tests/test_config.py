@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.cli import ROOT
-from tracebench.config import SIZE_LIMIT, Settings, load_settings, parse_days
+from tracebench.settings.config import SIZE_LIMIT, Settings, load_settings, parse_days
 
 
 def test_flags_beat_the_environment_which_beats_the_file():

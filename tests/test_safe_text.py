@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracebench.safe_text import is_secret_name, mask_secrets, one_line, shorten
+from tracebench.text.safe_text import is_secret_name, mask_secrets, one_line, shorten
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracebench.user_files import decode
+from tracebench.text.user_files import decode
 
 ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"))
 

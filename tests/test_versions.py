@@ -5,7 +5,7 @@ from pydantic import Field
 
 from tracebench.errors import Damaged
 from tracebench.store import strict_json
-from tracebench.versions import newest
+from tracebench.store.versions import newest
 
 NOTE = Literal["tracebench/note/v1", "tracebench/note/v2"]
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import tracebench
 from benchmarks.live.worlds import PARTS, MlflowWorld, WandbWorld
-from tracebench import instants
 from tracebench.audit.assessment import audit_run
 from tracebench.bench.scenario import BenchConfig
 from tracebench.bench.simulation import Simulation
 from tracebench.bench.workload import REGIMES, workload
-from tracebench.config import Settings
-from tracebench.evidence.interface import Access, open_run
 from tracebench.scoring.policies import POLICIES
+from tracebench.settings.config import Settings
+from tracebench.store import instants
+from tracebench.trackers.interface import Access, open_run
 
 HORIZONS = (30, 90, 365)
 SHARES = ("artifact_coverage_pct", "control_coverage_pct", "payload_coverage_pct", "replay_sufficient_pct")

@@ -4,7 +4,7 @@ import importlib
 from contextlib import suppress
 from types import ModuleType
 
-from tracebench.safe_text import one_line
+from tracebench.text.safe_text import one_line
 
 
 class TraceBenchError(Exception):

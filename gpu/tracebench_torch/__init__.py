@@ -1,6 +1,6 @@
 """Capture of torch models' calls, and their replay."""
 
-from tracebench.adapter import import_extra
+from tracebench.errors import import_extra
 
 import_extra("torch", "torch", "tracebench_torch")
 

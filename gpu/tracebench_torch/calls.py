@@ -11,8 +11,10 @@ from typing import Any, Literal
 
 import torch
 
-from tracebench.adapter import BadInput, is_secret_name, versions
 from tracebench.adapter.replay import Member, NotReplayable, Reason
+from tracebench.errors import BadInput
+from tracebench.store import versions
+from tracebench.text.safe_text import is_secret_name
 from tracebench_torch.tensors import Layout, fingerprint, laid_out, layout_of, tensors_in
 from tracebench_torch.values import NotPlain, from_json, to_json
 

@@ -12,8 +12,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from tracebench.adapter import Blob, State, counted, is_secret_name, versions
-from tracebench.adapter.capture import Ingest, Part
+from tracebench.adapter.capture import Part
+from tracebench.evidence.record import State
+from tracebench.store import versions
+from tracebench.store.blobs import Blob
+from tracebench.store.ingest import Ingest
+from tracebench.text.safe_text import counted, is_secret_name
 from tracebench_torch.source_code import Source
 from tracebench_torch.supported import require_supported
 from tracebench_torch.tensors import fingerprint, layout_of

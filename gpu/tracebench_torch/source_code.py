@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import is_secret_name
 from tracebench.adapter.replay import NotReplayable, Reason
+from tracebench.text.safe_text import is_secret_name
 from tracebench_torch.values import NotPlain, from_json, to_json
 
 _SEALED = "sealed"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tracebench.adapter import require_versions
+from tracebench.process.library_versions import require_versions
 
 TORCH, TRANSFORMERS, PEFT = "torch>=2.4,<3", "transformers>=4.57,<6", "peft>=0.17,<1"
 _BY_PACKAGE = {"torch": TORCH, "transformers": TRANSFORMERS, "peft": PEFT}

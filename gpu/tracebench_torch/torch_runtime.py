@@ -12,7 +12,10 @@ from typing import Any
 import torch
 import xxhash
 
-from tracebench.adapter import BadInput, installed_version, processor, versions
+from tracebench.adapter import processor
+from tracebench.errors import BadInput
+from tracebench.process.library_versions import installed_version
+from tracebench.store import versions
 from tracebench_torch.wrappers import known_wrappers
 
 _VARIABLES = {"cublas_workspace": "CUBLAS_WORKSPACE_CONFIG", "tf32_override": "NVIDIA_TF32_OVERRIDE"}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import import_extra
+from tracebench.errors import import_extra
 from tracebench_torch.values import NotPlain, from_json, to_json
 
 Wrapper = dict[str, Any]

@@ -10,7 +10,8 @@ from datetime import date
 from functools import lru_cache
 from typing import NamedTuple, Self
 
-from tracebench.adapter import day_of, instants
+from tracebench.store import instants
+from tracebench.store.instants import day_of
 from tracebench_mlflow.backends.interface import GROUP_TAG, MODEL_ID, SOURCE_RUN, Backend, Run, Trace
 from tracebench_mlflow.locators import GROUP_ID, LOGGED_MODEL_ID
 

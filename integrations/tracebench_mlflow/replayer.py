@@ -10,8 +10,13 @@ from typing import Any
 
 import yaml
 
-from tracebench.adapter import Access, BadInput, Component, import_extra, is_safe_key, mask_secrets, versions
+from tracebench.adapter import Access
 from tracebench.adapter.replay import Artifacts, NotReplayable, PredictionReplayer, Reason
+from tracebench.errors import BadInput, import_extra
+from tracebench.evidence.record import Component
+from tracebench.store import versions
+from tracebench.store.objects import is_safe_key
+from tracebench.text.safe_text import mask_secrets
 from tracebench_libraries.models.sklearn import SklearnInstrumentor, types_needing_trust
 from tracebench_mlflow.tracker import default_uri
 

@@ -5,22 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tracebench.adapter import (
-    CLAIM_LABEL,
-    Access,
-    ActiveRun,
-    BadInput,
-    Component,
-    Holder,
-    NoSuchDecision,
-    NoSuchRun,
-    Objects,
-    RunEvidence,
-    RunIdentity,
-    TrackedRun,
-    Unreachable,
-)
-from tracebench.adapter.evidence import Findings, Names, Users
+from tracebench.adapter import CLAIM_LABEL, Access, ActiveRun, Holder, NoSuchDecision, TrackedRun
+from tracebench.discovery.findings import Findings
+from tracebench.errors import BadInput, NoSuchRun, Unreachable
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import Component, RunEvidence, RunIdentity, Users
+from tracebench.store.objects import Objects
 from tracebench_mlflow.backends.connect import address_of, connect
 from tracebench_mlflow.backends.interface import Backend, ListingBackend, Run
 from tracebench_mlflow.backends.workspaces import with_workspace

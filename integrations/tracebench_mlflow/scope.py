@@ -7,21 +7,14 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
 
-from tracebench.adapter import (
-    BadInput,
-    Handle,
-    Listed,
-    NoSuchRun,
-    RunIdentity,
-    Scope,
-    TraceBenchError,
-    TrackedRun,
-    day_of,
-    dependencies,
-    instants,
-)
-from tracebench.adapter.evidence import ScratchMap, plain
-from tracebench_mlflow.backends.caching import SharingBackend, stamp_of
+from tracebench.adapter import Handle, Listed, Scope, TrackedRun
+from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
+from tracebench.evidence.names import plain
+from tracebench.evidence.record import RunIdentity
+from tracebench.store import dependencies, instants
+from tracebench.store.instants import day_of
+from tracebench.store.scratch import ScratchMap
+from tracebench_mlflow.backends.cache import SharingBackend, stamp_of
 from tracebench_mlflow.backends.interface import (
     HOLDER,
     Experiment,

@@ -4,17 +4,10 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.adapter import (
-    Access,
-    ActiveRun,
-    BadInput,
-    Handle,
-    Scope,
-    TrackedRun,
-    Tracker,
-    is_absent,
-    mask_secrets,
-)
+from tracebench.adapter import Access, ActiveRun, Handle, Scope, TrackedRun, Tracker
+from tracebench.errors import BadInput
+from tracebench.store.folder import is_absent
+from tracebench.text.safe_text import mask_secrets
 from tracebench_mlflow import locators
 from tracebench_mlflow.backends.workspaces import with_workspace
 from tracebench_mlflow.locators import EVERYTHING

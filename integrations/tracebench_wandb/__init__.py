@@ -12,7 +12,7 @@ def __getattr__(name: str) -> object:
     """Import the callback lazily. Every command loads this package, and the callback needs torch."""
     if name != "TraceBenchCallback":
         raise AttributeError(f"module 'tracebench_wandb' has no attribute '{name}'")
-    from tracebench.adapter import import_extra
+    from tracebench.errors import import_extra
 
     for library, extra in (("wandb", "wandb"), ("torch", "torch"), ("transformers", "torch")):
         import_extra(library, extra, name)

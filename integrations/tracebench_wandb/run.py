@@ -6,8 +6,13 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tracebench.adapter import Component, Objects, RunEvidence, TrackedRun, digest_of, strict_json
-from tracebench.adapter.evidence import Findings, Names, Users
+from tracebench.adapter import TrackedRun
+from tracebench.discovery.findings import Findings
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import Component, RunEvidence, Users
+from tracebench.store import strict_json
+from tracebench.store.blobs import digest_of
+from tracebench.store.objects import Objects
 from tracebench_wandb.evidence.reader import RunReader
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Source
 

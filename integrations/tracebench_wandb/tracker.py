@@ -4,18 +4,9 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.adapter import (
-    Access,
-    ActiveRun,
-    BadInput,
-    Handle,
-    Scope,
-    TrackedRun,
-    Tracker,
-    Unreachable,
-    import_extra,
-    is_absent,
-)
+from tracebench.adapter import Access, ActiveRun, Handle, Scope, TrackedRun, Tracker
+from tracebench.errors import BadInput, Unreachable, import_extra
+from tracebench.store.folder import is_absent
 from tracebench_wandb.evidence.source import OWN
 from tracebench_wandb.locators import folder_at, is_mistyped_path, on_server, project_at
 

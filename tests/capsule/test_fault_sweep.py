@@ -22,9 +22,9 @@ from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.targets import open_target
 from tracebench.cli.main import run as command
-from tracebench.evidence.interface import Access
 from tracebench.store.blobs import blob_key, digest_of
-from tracebench.store.opening import local_store
+from tracebench.store.locations import local_store
+from tracebench.trackers.interface import Access
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import wrapt
 
-from tracebench.patching import Patches
+from tracebench.process.patches import Patches
 
 
 @pytest.fixture

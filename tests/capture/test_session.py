@@ -12,8 +12,8 @@ from tests.support.cli import ROOT
 from tracebench.capture.calls import is_inside_call, outermost_call
 from tracebench.capture.interface import Instrumentor
 from tracebench.capture.session import current_session
-from tracebench.patching import Patches
-from tracebench.plugins import plugins
+from tracebench.process.patches import Patches
+from tracebench.process.plugins import plugins
 
 
 class Base:

@@ -16,8 +16,8 @@ from tests.support.cli import ROOT, shares
 from tests.support.lab import classifier
 from tests.support.recordings import home
 from tracebench.capture.session import current_session
-from tracebench.plugins import plugins
-from tracebench.supported import installed_version
+from tracebench.process.library_versions import installed_version
+from tracebench.process.plugins import plugins
 
 
 @pytest.fixture

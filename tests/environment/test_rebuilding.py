@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.recordings import files_holding, home
-from tracebench.environment import distributions, rebuilding
+from tracebench.environment import builder, distributions
 from tracebench.environment.recorded import Package, Runtime, Wanted
 from tracebench.environment.runtime import describe_runtime
 from tracebench.errors import BadInput, Unreachable
@@ -74,13 +74,13 @@ def test_only_the_recorded_wheel_is_installed_and_it_is_cached(wanted):
     ):
         wheel("wheels", "rates", "1.0", files, unlisted=unlisted)
         with pytest.raises(Unreachable, match="rates"):
-            rebuilding.rebuild(wanted)
+            builder.rebuild(wanted)
     assert not list(home().glob("environments/*"))
     wheel("wheels", "rates", "1.0", RATES)
-    built = rebuilding.rebuild(wanted)
+    built = builder.rebuild(wanted)
     shutil.rmtree("wheels")
     assert (
-        rebuilding.rebuild(wanted) == built
+        builder.rebuild(wanted) == built
         and (built.packages / "rates/__init__.py").read_text() == "RATE = 2\n"
     )
 
@@ -88,20 +88,20 @@ def test_only_the_recorded_wheel_is_installed_and_it_is_cached(wanted):
 def test_what_cannot_be_had_is_named(wanted):
     wanted.packages["absent-one"] = Package(version="1", files_sha256="0" * 64)
     with pytest.raises(Unreachable, match="cannot be had.*absent-one"):
-        rebuilding.rebuild(wanted)
+        builder.rebuild(wanted)
     os.environ.update(PYENV_ROOT="none", PATH=str(Path(sys.executable).parent))
     for field, value in {"python": "CPython 3.99.1", "system": "Plan9 mips"}.items():
         with pytest.raises(Unreachable, match=value):
-            rebuilding.rebuild(Wanted(wanted.runtime.model_copy(update={field: value})))
+            builder.rebuild(Wanted(wanted.runtime.model_copy(update={field: value})))
 
 
 def test_a_package_with_no_hash_comes_only_from_a_place_that_the_user_names(wanted):
     wanted.packages["rates"] = Package(version="1.0")
-    assert "no hashes" in rebuilding.rebuild(wanted).notes[-1]
+    assert "no hashes" in builder.rebuild(wanted).notes[-1]
     for name in [each for each in os.environ if each.startswith(("UV_", "PIP_")) and "PYTHON" not in each]:
         del os.environ[name]
     with pytest.raises(BadInput, match="no hash of rates.*UV_DEFAULT_INDEX"):
-        rebuilding.rebuild(wanted)
+        builder.rebuild(wanted)
 
 
 def test_a_released_record_gets_what_its_model_needs_at_the_listed_versions(wanted):
@@ -109,13 +109,13 @@ def test_a_released_record_gets_what_its_model_needs_at_the_listed_versions(want
     wheel("wheels", "pricing", "1.0", {"pricing.py": ""}, ["rates", "unlisted"])
     listed = {"pricing": "1.0", "rates": "1.0", "unrelated": "9", "tracebench": "0.1.0"}
     old = wanted.runtime.model_copy(update={"used": None, "packages": listed})
-    built = rebuilding.rebuild(Wanted(old, libraries={"pricing"}))
+    built = builder.rebuild(Wanted(old, libraries={"pricing"}))
     found = {name: each.version for name, each in distributions.found_in([str(built.packages)]).items()}
     assert found == {"pricing": "1.0", "rates": "1.0", "unlisted": "3.0"} and "no hashes" in built.notes[-1]
 
 
 def test_a_lock_file_has_the_recorded_versions_and_uv_installs_it(wanted):
-    text, failure = rebuilding.pylock(wanted)
+    text, failure = builder.pylock(wanted)
     [package] = tomllib.loads(text)["packages"]
     assert (package["name"], package["version"], failure) == ("rates", "1.0", None)
     Path("pylock.toml").write_text(text)

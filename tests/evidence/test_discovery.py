@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracebench.discovery import table_search, tables
+from tracebench.discovery.findings import Findings
+from tracebench.discovery.table_search import Candidate, Discovery
 from tracebench.errors import Unreachable
-from tracebench.evidence import discovery, tables
-from tracebench.evidence.discovery import Candidate, Discovery
-from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Decision, RunEvidence
 
@@ -79,7 +79,7 @@ def test_the_head_may_end_anywhere(questions, encoding, ending, head):
     )
     data = ("\ufeff" * (encoding == "utf-16-be") + text.getvalue()).encode(encoding)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(discovery, "_HEADS", (head, 1 << 20))
+        patch.setattr(table_search, "_HEADS", (head, 1 << 20))
         assert len(search({"p.csv": data})[0]) == len(questions)
 
 

@@ -16,8 +16,8 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
-from tracebench.evidence.interface import Access
 from tracebench.store import blobs
+from tracebench.trackers.interface import Access
 
 pytestmark = pytest.mark.slow
 

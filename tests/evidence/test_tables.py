@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tracebench.evidence import tables
-from tracebench.evidence.findings import Findings
+from tracebench.discovery import tables
+from tracebench.discovery.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component
 

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracebench.discovery.timeline import Timeline, When, in_force
 from tracebench.evidence.record import Component, Evidence, Logged, State
-from tracebench.evidence.timeline import Timeline, When, in_force
 
 times = st.integers(0, 30)
 

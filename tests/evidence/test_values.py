@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracebench.discovery import tables
+from tracebench.discovery.environments import read_environment
+from tracebench.discovery.values import judge
 from tracebench.errors import BadInput
-from tracebench.evidence import tables
-from tracebench.evidence.environments import read_environment
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, State
-from tracebench.evidence.values import judge
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from tests.support.cli import ROOT, snapshot
 from tests.support.lab import every_store
 from tests.support.recordings import flip, recorded
 from tests.support.sites import folder_of
-from tracebench import instants
 from tracebench.report.fleet_model import Fleet
+from tracebench.store import instants
 
 
 def audit(cli, *arguments, code=0):

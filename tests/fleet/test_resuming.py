@@ -5,9 +5,9 @@ import pytest
 
 from tests.fleet.test_audit import audit, names
 from tests.support.recordings import recorded
-from tracebench import instants
 from tracebench.errors import Unreachable
 from tracebench.fleet import coordinator, pool, worker
+from tracebench.store import instants
 from tracebench_mlflow.backends import client
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.fleet.test_audit import audit, audits
 from tests.support.recordings import files_holding, flip, recorded
-from tracebench import instants
+from tracebench.store import instants
 
 pytestmark = pytest.mark.parametrize("lab", ["server"], indirect=True)
 

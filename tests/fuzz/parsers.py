@@ -25,17 +25,17 @@ from tracebench.bench.traces import Columns, read_trace
 from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.format import ledger, payloads, steps
 from tracebench.capsule.format.manifest import Manifest, Tombstone
-from tracebench.capsule.read import archive, verifying
+from tracebench.capsule.read import archive, verifier
 from tracebench.capsule.read.export_index import archive_locations
 from tracebench.capsule.write import journal
-from tracebench.config import load_settings
+from tracebench.discovery import environments, tables
+from tracebench.discovery.findings import Findings
 from tracebench.errors import TraceBenchError
-from tracebench.evidence import environments, tables
-from tracebench.evidence.findings import Findings
-from tracebench.evidence.interface import Access, open_run
+from tracebench.settings.config import load_settings
 from tracebench.store import strict_json
 from tracebench.store.blobs import Tree
-from tracebench_wandb.offline.framing import Frames, framed
+from tracebench.trackers.interface import Access, open_run
+from tracebench_wandb.offline.chunks import Frames, framed
 
 FROZEN = ROOT / "tests/frozen"
 HEADROOM = 512 << 20
@@ -94,7 +94,7 @@ def _archive():
             archive.write_entry(stream, name, io.BytesIO(change(data) if name == hurt else data))
         archive.write_end(stream)
         file = _file("x.tar", stream.getvalue() if hurt else change(stream.getvalue()))
-        if verifying.verify(archive_locations(archive.Archive(file)), trust).verdict != "verified":
+        if verifier.verify(archive_locations(archive.Archive(file)), trust).verdict != "verified":
             raise TraceBenchError("refused")
         assert _members(file.resolve()) == members
 

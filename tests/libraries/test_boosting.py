@@ -10,8 +10,8 @@ from sklearn.pipeline import make_pipeline
 
 import tracebench
 from tests.support.cli import assert_exact, shares
-from tracebench.adapter import State
 from tracebench.capture.pins import Part, Pins
+from tracebench.evidence.record import State
 
 pytestmark = pytest.mark.slow
 

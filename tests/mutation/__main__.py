@@ -41,7 +41,7 @@ GROUPS = {
     "gate": (
         {
             "core/tracebench/capsule/format/verdicts.py": "",
-            "core/tracebench/replay/replaying.py": "make_verdict attach_verdict findings_of",
+            "core/tracebench/replay/runner.py": "make_verdict attach_verdict findings_of",
             "core/tracebench/replay/batches.py": "_batch _in_part",
             "core/tracebench/capsule/read/proof.py": "",
             "core/tracebench/report/build.py": "gate_report",
@@ -50,8 +50,8 @@ GROUPS = {
     ),
     "judge": (
         {
-            "gpu/tracebench_torch/replay/judging.py": "_first_difference _choice _compare",
-            "gpu/tracebench_torch/replay/fitting.py": "",
+            "gpu/tracebench_torch/replay/judge.py": "_first_difference _choice _compare",
+            "gpu/tracebench_torch/replay/fit.py": "",
         },
         ["tests/torch_adapter/replay/test_judging.py", "tests/torch_adapter/replay/test_fitting.py"],
     ),

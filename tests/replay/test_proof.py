@@ -13,7 +13,7 @@ from tests.support.cli import ROOT
 from tests.support.recordings import recorded
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.capture.session import current_session
-from tracebench.environment import comparing
+from tracebench.environment import differences
 from tracebench.environment.runtime import describe_runtime
 from tracebench.replay.interface import NotReplayable
 from tracebench.replay.predictions import PredictionReplayer
@@ -97,7 +97,7 @@ def test_only_a_failure_that_lies_in_the_capsule_fails_the_gate_until_it_is_clea
 def test_only_the_recorded_runtime_clears_a_divergence(lab, cli, run, replay_with, monkeypatch):
     replay_with(run, other_model)
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(comparing, "processor", lambda: "another")
+        elsewhere.setattr(differences, "processor", lambda: "another")
         assert cli.json("replay", run, "--attach")["verdict"] == "exact"
     assert cli.audit(run)["proof"]["state"] == "failed"
 
@@ -139,9 +139,9 @@ def test_the_headline_counts_only_those_that_diverged(cli, run, monkeypatch):
 
 
 def test_a_package_is_compared_whatever_its_build_is_called(monkeypatch):
-    monkeypatch.setattr(comparing, "installed_packages", lambda: {"xgboost": "3.0.5", "rich": "2"})
+    monkeypatch.setattr(differences, "installed_packages", lambda: {"xgboost": "3.0.5", "rich": "2"})
     recorded = {**describe_runtime(), "packages": {"xgboost-cpu": "3.2.0", "rich": "1"}}
-    assert comparing.package_differences(recorded, ["xgboost"]) == ("xgboost 3.2.0 -> 3.0.5",)
+    assert differences.package_differences(recorded, ["xgboost"]) == ("xgboost 3.2.0 -> 3.0.5",)
 
 
 def test_a_released_verdict_proves_nothing(cli):

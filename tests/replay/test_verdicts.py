@@ -8,11 +8,11 @@ from tests.support.recordings import bind_all, flip, recorded
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.verdicts import spans_of
 from tracebench.evidence.record import Component, Evidence, State
-from tracebench.instants import DAY
 from tracebench.replay import batches
 from tracebench.replay.interface import Options, Replayer, Result
 from tracebench.report.build import gate_report
 from tracebench.scoring.sufficiency import Cohort, Rules
+from tracebench.store.instants import DAY
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracebench.evidence.record import ARTIFACTS, PAYLOADS, Component, Evidence, State
-from tracebench.instants import DAY
 from tracebench.scoring.drift import Scenario
 from tracebench.scoring.sufficiency import REPLAY, Cohort, Rules, counts, percent, score
+from tracebench.store.instants import DAY
 
 
 def found(state, **facts):

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.servers import free_port
 from tracebench.errors import BadInput, Unreachable
-from tracebench.evidence.interface import Access, open_run
 from tracebench.store.bucket import BucketObjects
 from tracebench.store.folder import FolderObjects
+from tracebench.trackers.interface import Access, open_run
 
 
 @pytest.fixture(params=["folder", "s3", "proxied"])

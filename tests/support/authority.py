@@ -105,7 +105,7 @@ class Authority:
 
 @pytest.fixture
 def authority(tmp_path, monkeypatch):
-    monkeypatch.setattr("tracebench.capsule.write.stamping.Stamper._gave_up", -float("inf"))
+    monkeypatch.setattr("tracebench.capsule.write.stamper.Stamper._gave_up", -float("inf"))
     made = Authority(tmp_path / "authority")
     os.environ["TRACEBENCH_TIMESTAMP_URL"] = made.url
     yield made

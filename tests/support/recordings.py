@@ -179,7 +179,7 @@ def wandb_records():
 
 def offline_folder(parent):
     """As the SDK would leave it, without the seconds that the SDK takes."""
-    from tracebench_wandb.offline.framing import framed
+    from tracebench_wandb.offline.chunks import framed
 
     (records, table), folder = wandb_records(), parent / "offline-run-20260921_141320-job"
     (folder / "files").mkdir(parents=True)

@@ -1,7 +1,7 @@
 """What an instrumentor, or a tracker's hooks, may use."""
 
 from tracebench.audit.assessment import audit_run
-from tracebench.audit.proving import prove_on_close
+from tracebench.audit.automatic_proof import prove_on_close
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.artifacts import list_files
 from tracebench.capsule.write.recorder import open_writer, record
@@ -33,10 +33,6 @@ from tracebench.capture.pins import Pin
 from tracebench.capture.runs import WatchedRun
 from tracebench.capture.session import current_session
 from tracebench.capture.traces import EndedTrace
-from tracebench.config import load_settings
 from tracebench.environment.code import SealedCode, is_own
-from tracebench.evidence.subjects import subject_name
-from tracebench.parallel import wait_for_workers
-from tracebench.patching import Wrapper, in_place_of, wrap_again
+from tracebench.settings.config import load_settings
 from tracebench.steps.tape import is_in_decision
-from tracebench.store.ingest import Ingest

@@ -1,3 +1,3 @@
 """For a tracker's plugin that loads as the tracker is imported."""
 
-from tracebench.startup import autolog_if_asked
+from tracebench.capture.startup import autolog_if_asked

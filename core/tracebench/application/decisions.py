@@ -8,9 +8,8 @@ from functools import cache, partial
 from typing import Any, TypeVar, cast, overload
 from weakref import WeakKeyDictionary
 
-from tracebench import instants, known_secrets
 from tracebench.application.arguments import PLAIN, take_held
-from tracebench.application.sealing import Application, Call, Moment
+from tracebench.application.snapshot import Application, Call, Moment
 from tracebench.application.writing import Made, encoded, write
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.entry import Payload
@@ -19,14 +18,16 @@ from tracebench.capture.blocks import UNNAMED, every_given_subject
 from tracebench.capture.calls import SHARED_GENERATOR, is_inside_call, noting_overlap
 from tracebench.capture.predictions import ids_in, named_in
 from tracebench.capture.session import Session, current_session
+from tracebench.capture.startup import autolog_if_asked
 from tracebench.environment import rng
 from tracebench.errors import BadInput
-from tracebench.startup import autolog_if_asked
 from tracebench.steps.functions import arguments_of, as_step, like
-from tracebench.steps.recording import RecordingTape
-from tracebench.steps.replaying import Unrecorded
+from tracebench.steps.recording_tape import RecordingTape
+from tracebench.steps.replaying_tape import Unrecorded
 from tracebench.steps.requests import described_error
 from tracebench.steps.tape import Place, apassed_on, idle, open_place, passed_on, place
+from tracebench.store import instants
+from tracebench.text import known_secrets
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Subject = str | Callable[..., object] | None

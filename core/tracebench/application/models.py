@@ -10,10 +10,10 @@ from tracebench.capture.calls import outermost_call
 from tracebench.capture.interface import ModelKind
 from tracebench.capture.models import model_ask
 from tracebench.capture.session import Session, current_session
-from tracebench.plugins import plugins
+from tracebench.process.plugins import plugins
 from tracebench.replay.interface import Options, load_replayer
 from tracebench.replay.predictions import PredictionReplayer
-from tracebench.steps.replaying import ReplayingTape
+from tracebench.steps.replaying_tape import ReplayingTape
 from tracebench.steps.tape import open_place, place
 
 _MODELS_KEPT = 16

@@ -8,17 +8,17 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tracebench import known_secrets
-from tracebench.application.slicing import Slice
+from tracebench.application.slices import Slice
 from tracebench.environment import sources
 from tracebench.environment.files import component_of, is_secret_file, listed_as
 from tracebench.environment.installed import is_below
 from tracebench.environment.statements import Statement
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component
-from tracebench.safe_text import one_line
 from tracebench.steps.files import jobs_path, model_folders
 from tracebench.store import blobs
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import one_line
 
 _MOST_IN_A_FOLDER = 200
 _MOST_NAMED = 5

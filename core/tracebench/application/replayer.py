@@ -15,13 +15,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tracebench import versions
-from tracebench.application.finding import ENTRY
 from tracebench.application.models import Rerunning
-from tracebench.application.restoring import Baseline, Restorer
-from tracebench.application.starting import StartUp
+from tracebench.application.requirements import ENTRY
+from tracebench.application.restorer import Baseline, Restorer
+from tracebench.application.start_up import StartUp
 from tracebench.application.state import ABSENT
-from tracebench.application.storing import DESCRIPTION
+from tracebench.application.stored_parts import DESCRIPTION
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.state import STATE, Key, decoded_values
@@ -29,7 +28,7 @@ from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
 from tracebench.evidence.record import Component
-from tracebench.replay import stepping
+from tracebench.replay import step_replay
 from tracebench.replay.interface import (
     LOADED,
     OTHER_MODEL,
@@ -50,12 +49,13 @@ from tracebench.replay.predictions import (
     is_close,
     runtime_of,
 )
-from tracebench.safe_text import shorten
 from tracebench.steps.functions import call_by_name, ids_of_held
 from tracebench.steps.interface import loaded
-from tracebench.steps.replaying import ReplayingTape, Unrecorded
+from tracebench.steps.replaying_tape import ReplayingTape, Unrecorded
 from tracebench.steps.requests import described_error
 from tracebench.steps.tape import Place, place
+from tracebench.store import versions
+from tracebench.text.safe_text import shorten
 
 _LEAST_SECONDS = 60
 _STATE = (
@@ -100,7 +100,7 @@ class ApplicationReplayer(Replayer):
     def _start(self, artifacts: Artifacts, own: Mapping[Key, bytes]) -> StartUp:
         config = artifacts(Component.CONFIG)
         description = read_json(config / DESCRIPTION, versions.APPLICATION)
-        self._steps = stepping.answering(config.parent)
+        self._steps = step_replay.answering(config.parent)
         self._models = Rerunning(self.options, config.parent, _other_model(artifacts))
         self._shared = decoded_values((config / STATE).read_bytes())
         self._loop = asyncio.new_event_loop()
@@ -110,7 +110,7 @@ class ApplicationReplayer(Replayer):
         start_up = StartUp(
             description, config.parent, lambda module, name: self._assign(module, name, values)
         )
-        stepping.set_variables(description["variables"])
+        step_replay.set_variables(description["variables"])
         self._restorer = Restorer(self._models.load, self._instrumentor, cache(start_up.code))
         self._name_loaded(artifacts)
         start_up.run()
@@ -146,7 +146,7 @@ class ApplicationReplayer(Replayer):
         if data := values.get((module.__name__, name)):
             value = self._restorer.value(objects.rebuild(data), vars(module).get(name, ABSENT))
             if value is not ABSENT:
-                vars(module)[name] = stepping.mirrored(value) if type(value) is str else value
+                vars(module)[name] = step_replay.mirrored(value) if type(value) is str else value
 
     def _assign_all(self, values: Mapping[Key, bytes]) -> None:
         for module, name in values:
@@ -274,7 +274,7 @@ class ApplicationReplayer(Replayer):
         answer = Result("exact", differences=differences)
         if ran["answer"] not in (None, recorded):
             answer = compared(payloads.decode(recorded), payloads.decode(ran["answer"]), differences)
-        result = stepping.judged(answer, report)
+        result = step_replay.judged(answer, report)
         return [
             replace(
                 result,

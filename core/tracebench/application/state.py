@@ -23,15 +23,15 @@ from uuid import UUID
 
 from pydantic import SecretStr
 
-from tracebench import known_secrets
 from tracebench.application.modules import module_name
 from tracebench.capsule.format import objects
 from tracebench.capture.interface import ModelKind
 from tracebench.capture.pins import Pin
 from tracebench.environment import sources
 from tracebench.environment.code import is_number, is_own, is_own_file
-from tracebench.safe_text import MASK, is_secret
 from tracebench.steps.functions import step_codes
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK, is_secret
 
 ABSENT = object()
 MODULE, DEFINITIONS = "<module>", "<definitions>"

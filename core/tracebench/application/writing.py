@@ -5,7 +5,7 @@ import os
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from tracebench.application.sealing import Moment
+from tracebench.application.snapshot import Moment
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, origins, within_limit
 from tracebench.capsule.format.ledger import Batch
@@ -19,7 +19,7 @@ from tracebench.capture.predictions import as_subject
 from tracebench.capture.session import Session
 from tracebench.evidence.record import Component, State
 from tracebench.replay.interface import APPLICATION, LOADED
-from tracebench.steps.recording import RecordingTape, as_digests, redacted
+from tracebench.steps.recording_tape import RecordingTape, as_digests, redacted
 from tracebench.store.ingest import Ingest
 
 _SEED = "its draws are in its steps"

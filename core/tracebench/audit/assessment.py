@@ -8,27 +8,27 @@ from dataclasses import replace
 from datetime import date
 from typing import TYPE_CHECKING
 
-from tracebench import instants
 from tracebench.audit.capsules import RECORDER_FIXES, Counter, open_capsules
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.verdicts import Verdict
 from tracebench.capsule.read.contents import Contents, read_contents
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.proof import NO_CAPSULE, proof_of
-from tracebench.capsule.read.verifying import BlobChecker
+from tracebench.capsule.read.verifier import BlobChecker
 from tracebench.capsule.write.faults import Faults
-from tracebench.capsule.write.stamping import stamp_run
-from tracebench.config import Settings
+from tracebench.capsule.write.stamper import stamp_run
+from tracebench.discovery.activity import only_trained
 from tracebench.errors import BadInput
-from tracebench.evidence.activity import only_trained
 from tracebench.evidence.record import Component, Decision, Evidence, Needs, RunEvidence, Signal, State
-from tracebench.evidence.runs import TrackedRun
 from tracebench.report import build, formats, training
 from tracebench.report.advice import Advisor, failures
 from tracebench.report.model import Audit, ProfileReport, RunReport
-from tracebench.safe_text import one_line
 from tracebench.scoring import profiles
 from tracebench.scoring.sufficiency import Cohort, Rules, score
+from tracebench.settings.config import Settings
+from tracebench.store import instants
+from tracebench.text.safe_text import one_line
+from tracebench.trackers.runs import TrackedRun
 
 if TYPE_CHECKING:
     from tracebench.audit.replays import ReplayOrder, Rerun
@@ -195,7 +195,7 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
 
 def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of: int | None) -> Audit:
     """Attach a verdict, then an audit rebuilt from what is attached, which therefore quotes no payload."""
-    from tracebench.replay.replaying import attach_verdict
+    from tracebench.replay.runner import attach_verdict
 
     run.require_writable()
     key = attach_verdict(

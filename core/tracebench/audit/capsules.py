@@ -13,9 +13,10 @@ from tracebench.capsule.read.duplicates import Duplicates, Sealed
 from tracebench.capsule.read.entries import scan, why_locked
 from tracebench.capsule.read.location import CLAIM_LABEL, tracker_location
 from tracebench.capsule.read.proof import combination, proved_combinations
-from tracebench.capsule.read.verifying import BlobChecker, notes_on
+from tracebench.capsule.read.verifier import BlobChecker, notes_on
+from tracebench.discovery.findings import with_hosted_runtime
+from tracebench.discovery.timeline import Timeline
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.findings import with_hosted_runtime
 from tracebench.evidence.record import (
     PAYLOADS,
     Component,
@@ -28,9 +29,8 @@ from tracebench.evidence.record import (
     Signal,
     State,
 )
-from tracebench.evidence.runs import TrackedRun
-from tracebench.evidence.timeline import Timeline
 from tracebench.store import blobs
+from tracebench.trackers.runs import TrackedRun
 
 RECORDER_FIXES = {
     Component.MODEL: 'rec.artifact("model", model_dir)',

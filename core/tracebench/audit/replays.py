@@ -11,13 +11,13 @@ from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.targets import Target
-from tracebench.capsule.read.verifying import BlobChecker, check_contents
-from tracebench.evidence.runs import TrackedRun
-from tracebench.replay import replaying
+from tracebench.capsule.read.verifier import BlobChecker, check_contents
+from tracebench.replay import runner
 from tracebench.replay.interface import Options
 from tracebench.replay.progress import Replayed
 from tracebench.report.model import Quoted
-from tracebench.safe_text import shorten
+from tracebench.text.safe_text import shorten
+from tracebench.trackers.runs import TrackedRun
 
 _QUOTED = 10
 _LONGEST_QUOTE = 4000
@@ -46,12 +46,12 @@ def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecke
         return None
     decisions.require_sound(contents)
     one = Target([contents.location], run).decision(None)
-    results, drawn = replaying.replay(
-        contents, order.options, replaying.Selection(one, None if one else order.sample)
+    results, drawn = runner.replay(
+        contents, order.options, runner.Selection(one, None if one else order.sample)
     )
-    differing = [each for each in replaying.findings_of(results) if each.result.output is not None]
+    differing = [each for each in runner.findings_of(results) if each.result.output is not None]
     quotes = dict(_quotes(contents, differing[:_QUOTED])) if order.payloads else {}
-    return Rerun(replaying.make_verdict(contents, results, drawn), quotes)
+    return Rerun(runner.make_verdict(contents, results, drawn), quotes)
 
 
 def _quotes(contents: Contents, differing: list[Replayed]) -> Iterator[tuple[str, Quoted]]:

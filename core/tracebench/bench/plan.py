@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 from tracebench.errors import BadInput, Damaged
 from tracebench.store import strict_json
 from tracebench.store.blobs import Digest, digest_of
-from tracebench.user_files import decode
+from tracebench.text.user_files import decode
 
 SIZE_LIMIT = 16 << 20
 PINNED_VARIANT = "variant-00"

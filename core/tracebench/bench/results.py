@@ -11,10 +11,10 @@ from tracebench.bench.workload import REGIMES, workload
 from tracebench.errors import BadInput, Damaged, import_extra
 from tracebench.report.capsules import in_units
 from tracebench.report.formats import csv_table, markdown_table
-from tracebench.safe_text import counted
 from tracebench.scoring.policies import POLICIES
 from tracebench.store import durable
 from tracebench.store.blobs import digest_of
+from tracebench.text.safe_text import counted
 
 FORMAT = "tracebench/bench-results/v1"
 _MANIFEST = "manifest.json"

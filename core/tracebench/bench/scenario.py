@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from tracebench.config import SIZE_LIMIT
 from tracebench.errors import BadInput, Damaged
 from tracebench.evidence.record import Component
 from tracebench.scoring.drift import Scenario
+from tracebench.settings.config import SIZE_LIMIT
 from tracebench.store import strict_json
 from tracebench.store.strict_json import Document
-from tracebench.user_files import decode
+from tracebench.text.user_files import decode
 
 CALIBRATION = "tracebench/public-trace-calibration/v1"
 MOST_TOKENS = 32_768

@@ -10,11 +10,11 @@ from typing import Any
 from tracebench.bench.scenario import BenchConfig
 from tracebench.bench.workload import Requests, workload
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component
-from tracebench.instants import DAY
 from tracebench.report.build import horizon_report
 from tracebench.scoring.drift import Scenario
 from tracebench.scoring.policies import POLICIES, Policy
 from tracebench.scoring.sufficiency import Cohort, Rules, Score, percent, score
+from tracebench.store.instants import DAY
 
 Row = dict[str, Any]
 BYTES_PER_TOKEN = 4

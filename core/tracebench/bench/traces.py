@@ -14,11 +14,11 @@ from typing import Literal, NamedTuple
 
 from dateutil import parser as dates
 
-from tracebench import instants
 from tracebench.errors import BadInput
-from tracebench.safe_text import shorten
+from tracebench.store import instants
 from tracebench.store.blobs import digest_of
-from tracebench.user_files import decode
+from tracebench.text.safe_text import shorten
+from tracebench.text.user_files import decode
 
 DateOrder = Literal["dmy", "mdy"]
 SIZE_LIMIT = 2 << 30

@@ -10,12 +10,12 @@ from tracebench.capsule.write.faults import Faults
 from tracebench.capture.calls import CallWriter, Request
 from tracebench.capture.pins import Pin, Pins
 from tracebench.capture.traces import JobTraces
-from tracebench.config import Settings
-from tracebench.evidence.findings import Findings
+from tracebench.discovery.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence, Signal
-from tracebench.evidence.runs import ActiveRun
-from tracebench.patching import Patches
+from tracebench.process.patches import Patches
+from tracebench.settings.config import Settings
+from tracebench.trackers.runs import ActiveRun
 
 
 class JobRun(ABC):

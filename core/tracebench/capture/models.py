@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from tracebench import versions
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.manifest import Part
 from tracebench.capture.calls import CallWriter, inside_call, noting_overlap, outermost_call, work_shared_out
@@ -16,10 +15,11 @@ from tracebench.capture.pins import Pin
 from tracebench.capture.predictions import Prediction, rows_in, subjects_of_call
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
-from tracebench.evidence.runs import ActiveRun
 from tracebench.steps.installed import Steps
-from tracebench.steps.recording import RecordingTape
+from tracebench.steps.recording_tape import RecordingTape
 from tracebench.steps.tape import Ask, Place, open_place, passed_on, place, unrecorded
+from tracebench.store import versions
+from tracebench.trackers.runs import ActiveRun
 
 
 class _Session(Capturing, Protocol):

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from itertools import pairwise
 
 from tracebench.errors import BadInput
-from tracebench.safe_text import is_secret, mask_secrets
+from tracebench.text.safe_text import is_secret, mask_secrets
 
 _BOOKKEEPING = ("MEMOIZE", "FRAME")
 

@@ -13,18 +13,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from tracebench import instants
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write.artifacts import list_files
 from tracebench.capture.changes import state_of
+from tracebench.discovery.findings import Findings
 from tracebench.environment.code import SealedCode
-from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Signal, State
-from tracebench.safe_text import one_line, shorten
-from tracebench.store import blobs, locks
+from tracebench.store import blobs, instants, locks
 from tracebench.store.folder import FolderObjects
 from tracebench.store.ingest import Ingest
-from tracebench.store.opening import local_store
+from tracebench.store.locations import local_store
+from tracebench.text.safe_text import one_line, shorten
 
 _SEARCHED_UP_TO = 256 << 20
 

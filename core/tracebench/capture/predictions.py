@@ -21,11 +21,11 @@ from tracebench.environment.variables import variables_for
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component
 from tracebench.evidence.subjects import subject_name
-from tracebench.safe_text import without_secrets
 from tracebench.steps import batches
-from tracebench.steps.recording import RecordingTape
+from tracebench.steps.recording_tape import RecordingTape
 from tracebench.steps.requests import whole_answer
 from tracebench.store.ingest import Ingest
+from tracebench.text.safe_text import without_secrets
 
 _REPEATED_UP_TO = 1024
 """Arguments of up to this many bytes are kept with every row, so that a row can be replayed without the first."""

@@ -10,21 +10,21 @@ from tracebench.capsule.maintain.backfill import Backfill
 from tracebench.capsule.maintain.recovery import seal_run, unsealed
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.location import tracker_location
-from tracebench.capsule.write import publishing
+from tracebench.capsule.write import publisher
 from tracebench.capsule.write.faults import Faults
-from tracebench.capsule.write.sealing import seal_spool
+from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.spool import spools
-from tracebench.capsule.write.stamping import Stamper
+from tracebench.capsule.write.stamper import Stamper
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.calls import CallWriter
 from tracebench.capture.interface import JobRun
 from tracebench.capture.pins import Pin
 from tracebench.capture.traces import MadeTraces, Seen
-from tracebench.config import Settings
 from tracebench.errors import Unreachable
 from tracebench.evidence.record import Decision
-from tracebench.safe_text import counted
-from tracebench.store.opening import local_store
+from tracebench.settings.config import Settings
+from tracebench.store.locations import local_store
+from tracebench.text.safe_text import counted
 
 
 class WatchedRun:
@@ -49,7 +49,7 @@ class WatchedRun:
         for name in recordings:
             self._invited.append(name)
             with self._faults.guard("reach the tracker"):
-                publishing.announce(self.writer.run.open(), name)
+                publisher.announce(self.writer.run.open(), name)
 
     def flush(self) -> None:
         """Seal and attach what every process has recorded so far, and carry on."""
@@ -62,7 +62,7 @@ class WatchedRun:
                 "seal another process's decisions; `tracebench seal` will do it", always=True
             ):
                 if spool.recording in self._invited and (segments := seal_spool(spool, close)):
-                    publishing.publish(run := self.writer.run.open(), segments, self._settings.store)
+                    publisher.publish(run := self.writer.run.open(), segments, self._settings.store)
                     Stamper(self._settings.timestamp_url, self._faults, run.identity.id).stamp(run, segments)
 
     def finish(
@@ -73,7 +73,7 @@ class WatchedRun:
         traces: MadeTraces,
         has_unseen_calls: bool,
     ) -> None:
-        from tracebench.audit.proving import prove_or_audit
+        from tracebench.audit.automatic_proof import prove_or_audit
 
         has_others = False
         try:

@@ -30,15 +30,15 @@ from tracebench.capture.runs import WatchedRun, within
 from tracebench.capture.traces import JobTraces, seen_by
 from tracebench.capture.untracked import UntrackedJob
 from tracebench.capture.workers import Workers
-from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
-from tracebench.evidence.runs import ActiveRun
-from tracebench.parallel import wait_for_workers
-from tracebench.patching import Patches
-from tracebench.plugins import plugins, tensor_libraries
+from tracebench.process.library_versions import Unsupported, require_versions
+from tracebench.process.parallel import wait_for_workers
+from tracebench.process.patches import Patches
+from tracebench.process.plugins import plugins, tensor_libraries
+from tracebench.settings.config import Settings, load_settings
 from tracebench.steps.installed import Steps
 from tracebench.steps.tape import open_place
-from tracebench.supported import Unsupported, require_versions
+from tracebench.trackers.runs import ActiveRun
 
 _CLUSTERS = {"pyspark", "dask", "distributed", "ray"}
 

@@ -6,9 +6,9 @@ from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture import weights
 from tracebench.capture.calls import Parts
-from tracebench.evidence import values
+from tracebench.discovery import values
 from tracebench.evidence.record import Component, State
-from tracebench.steps.recording import RecordingTape
+from tracebench.steps.recording_tape import RecordingTape
 from tracebench.store.ingest import Ingest
 
 _NONE_READ = Part(state=State.NOT_APPLICABLE, source="all that it read is sealed, or is in its steps")

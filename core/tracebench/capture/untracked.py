@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Sequence
 
-from tracebench import instants
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.read.untracked import TRACKER, untracked_run
 from tracebench.capture.interface import JobRun
 from tracebench.capture.pins import Pin
-from tracebench.evidence.findings import Findings
+from tracebench.discovery.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence
-from tracebench.evidence.runs import ActiveRun
-from tracebench.store.opening import local_store
+from tracebench.store import instants
+from tracebench.store.locations import local_store
+from tracebench.trackers.runs import ActiveRun
 
 
 class UntrackedJob(JobRun):

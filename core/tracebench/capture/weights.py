@@ -14,10 +14,10 @@ from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.gguf import Tensors, tensors_in
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Component, State
-from tracebench.safe_text import one_line
 from tracebench.steps.servers import SERVER_FILE, ServedFile, Server
 from tracebench.store import blobs
 from tracebench.store.ingest import Ingest
+from tracebench.text.safe_text import one_line
 
 _SHARD = re.compile(r"-00001-of-(\d{5})\.gguf$")
 _BY_PATH = "the server gives no digest, so its weights were matched with the file that is at its path now"

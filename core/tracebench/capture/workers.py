@@ -16,18 +16,18 @@ from typing import NamedTuple
 
 from tracebench.capsule.read.untracked import TRACKER, untracked_run
 from tracebench.capsule.write.faults import Faults
-from tracebench.capsule.write.sealing import seal_spool
+from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.calls import CallWriter
 from tracebench.capture.interface import JobRun
-from tracebench.config import Settings
 from tracebench.errors import Unreachable
-from tracebench.evidence.interface import Access, trackers
 from tracebench.evidence.record import RunIdentity
-from tracebench.evidence.runs import ActiveRun, TrackedRun
+from tracebench.settings.config import Settings
 from tracebench.store import durable
 from tracebench.store.blobs import digest_of
-from tracebench.store.opening import home, local_store
+from tracebench.store.locations import home, local_store
+from tracebench.trackers.interface import Access, trackers
+from tracebench.trackers.runs import ActiveRun, TrackedRun
 
 VARIABLE = "TRACEBENCH_PARENTS"
 

@@ -42,8 +42,8 @@ def seal(
     """
     from tracebench.capsule.maintain.recovery import seal_run, seal_scope
     from tracebench.capsule.read.targets import find_run_or_scope
-    from tracebench.evidence.scope import Scope
     from tracebench.report.capsules import seal_lines
+    from tracebench.trackers.scope import Scope
 
     settings, access = connect(tracking_uri, config, write=not dry_run)
     found = find_run_or_scope(run, access)
@@ -73,7 +73,7 @@ def verify(
     Example: tracebench verify march.tar --key team.pem
     """
     from tracebench.capsule.crypto import keys
-    from tracebench.capsule.read import verifying
+    from tracebench.capsule.read import verifier
     from tracebench.capsule.read.contents import problem_of
     from tracebench.capsule.read.targets import open_target
     from tracebench.report.capsules import verification_lines
@@ -82,10 +82,10 @@ def verify(
     trust = keys.load_trust(key or (), settings, timestamp_root)
     try:
         opened = open_target(target, access)
-        result = verifying.verify(opened.locations, trust, checkpoint or (), opened.copies())
+        result = verifier.verify(opened.locations, trust, checkpoint or (), opened.copies())
     except Damaged as error:
-        problems = verifying.report_problems([problem_of(error)])
-        result = verifying.Verification(verdict="failed", problems=problems)
+        problems = verifier.report_problems([problem_of(error)])
+        result = verifier.Verification(verdict="failed", problems=problems)
     print_result(result, verification_lines(result), output_format)
     if not key and any(problem.kind == "untrusted" for problem in result.problems):
         tell("note", "to trust a signer, ask them for their public key, and pass it as --key FILE")
@@ -114,29 +114,29 @@ def export(
     Example: tracebench export --subject customer-81 --output customer-81.tar
     """
     from tracebench.capsule.crypto import keys
-    from tracebench.capsule.read import exporting
+    from tracebench.capsule.read import export as exporter
     from tracebench.capsule.read.contents import read_contents
     from tracebench.capsule.read.export_index import person_notes
     from tracebench.capsule.read.proof import proof_of, worst_proof
     from tracebench.capsule.read.subjects import find_subject
     from tracebench.capsule.read.targets import open_target
-    from tracebench.capsule.read.verifying import notes_on
-    from tracebench.safe_text import counted
+    from tracebench.capsule.read.verifier import notes_on
+    from tracebench.text.safe_text import counted
 
     query = subjects.query(target, decision, subject, since, until)
-    exporting.require_exportable(output)
+    exporter.require_exportable(output)
     settings, access = connect(tracking_uri, config)
     trust, search, person = keys.load_trust(key or (), settings), None, None
     if target is not None and subject is None:
         opened = open_target(target, access)
-        choices = exporting.choose(
+        choices = exporter.choose(
             [read_contents(each, trust) for each in opened.locations], opened.decision(decision)
         )
     else:
         search = find_subject(query, target, settings, access, trust)
-        choices, person = exporting.choose_for_person(search, query)
+        choices, person = exporter.choose_for_person(search, query)
     every = [each.contents for each in choices]
-    warnings = exporting.export(choices, output, person, settings.timestamp_url)
+    warnings = exporter.export(choices, output, person, settings.timestamp_url)
     warnings += (
         text for each in every for text in (*(one.message for one in each.problems), *notes_on(each))
     )
@@ -182,13 +182,14 @@ def show(
 
     Example: tracebench show --subject customer-81 --output customer-81.html
     """
-    from tracebench import instants
     from tracebench.capsule.crypto import keys
-    from tracebench.capsule.read import dossier, exporting, targets
+    from tracebench.capsule.read import dossier, targets
+    from tracebench.capsule.read import export as exporter
     from tracebench.capsule.read.contents import read_contents
     from tracebench.capsule.read.subjects import find_subject
     from tracebench.report.capsules import closing_lines, dossiers_lines
     from tracebench.report.dossier_page import dossiers_html
+    from tracebench.store import instants
 
     query = subjects.query(target, decision, subject, since, until, dates_need_subject=False)
     query = query._replace(day=None if date is None else instants.day_of(instants.parse(date)))
@@ -213,6 +214,6 @@ def show(
             output,
             is_private=True,
         )
-        exporting.note_copy({each.run for each in result.decisions if each.run}, output)
+        exporter.note_copy({each.run for each in result.decisions if each.run}, output)
     print_result(result, closing_lines(result) if output else dossiers_lines(result), output_format)
     exit_on(problem.kind for problem in result.problems)

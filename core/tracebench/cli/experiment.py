@@ -7,7 +7,7 @@ import typer
 
 from tracebench.cli.options import OutputFolder
 from tracebench.cli.output import emit, tell
-from tracebench.cli.replaying import progress_bar
+from tracebench.cli.replay import progress_bar
 from tracebench.errors import BadInput
 
 
@@ -32,9 +32,9 @@ def gpu_run(
     Example: tracebench gpu-run --plan gpu/plans/distilgpt2.json --output build/evidence
     """
     from tracebench.bench.plan import load_plan
-    from tracebench.bench.running import run_plan
+    from tracebench.bench.plan_runner import run_plan
     from tracebench.environment.runtime import describe_runtime
-    from tracebench.plugins import plugins
+    from tracebench.process.plugins import plugins
 
     planned, document = load_plan(plan, smoke)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):

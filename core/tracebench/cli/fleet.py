@@ -10,7 +10,7 @@ import typer
 
 from tracebench.cli import options
 from tracebench.cli.output import emit_chunks, print_lines, tell, writing
-from tracebench.cli.replaying import progress_bar, replay_order
+from tracebench.cli.replay import progress_bar, replay_order
 from tracebench.errors import BadInput, import_extra
 
 if TYPE_CHECKING:
@@ -101,12 +101,12 @@ def audit(
 
     Example: tracebench audit 'prod-*' --since 2026-01-01 --output fleet.html
     """
-    from tracebench import instants
     from tracebench.capsule.crypto import keys
-    from tracebench.config import load_settings
-    from tracebench.evidence.interface import Access, open_scope
     from tracebench.fleet.coordinator import Placement, fleet_pass
     from tracebench.fleet.job import Order, Selection
+    from tracebench.settings.config import load_settings
+    from tracebench.store import instants
+    from tracebench.trackers.interface import Access, open_scope
 
     flags = {"horizons": horizons, "profile": profile, "strict": strict, "require": require, "level": level}
     settings = load_settings(config, tracking_uri=tracking_uri, proved=proved, **flags)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tracebench.cli.helping import group
+from tracebench.cli.help_layout import group
 from tracebench.cli.options import Format, FormatOption
 from tracebench.cli.output import emit, print_result, tell
 
@@ -75,8 +75,8 @@ def revoke(
 
     Example: tracebench keys revoke 3fa4c2d1
     """
-    from tracebench import instants
     from tracebench.capsule.crypto import keys
+    from tracebench.store import instants
 
     revoked, own = keys.revoke(key, instants.parse(since) if since else None), keys.existing_signing_key()
     print(f"{revoked}  revoked")

@@ -11,26 +11,26 @@ from typing import Annotated
 
 import typer
 
-from tracebench.cli import auditing, capsules, erasing, experiment, fleet, keys, replaying, simulating, store
-from tracebench.cli.helping import group, print_help_if_alone
+from tracebench.cli import audit_run, benchmark, capsules, erase, experiment, fleet, keys, replay, store
+from tracebench.cli.help_layout import group, print_help_if_alone
 from tracebench.cli.output import tell
 from tracebench.errors import TraceBenchError
-from tracebench.safe_text import mask_secrets
+from tracebench.text.safe_text import mask_secrets
 
 app = group(
-    auditing.audit_run,
+    audit_run.audit_run,
     fleet.audit,
     capsules.seal,
     capsules.verify,
     capsules.export,
     capsules.show,
-    replaying.replay,
-    replaying.compare,
-    erasing.erase,
-    simulating.demo,
-    simulating.benchmark,
-    simulating.generate,
-    simulating.calibrate,
+    replay.replay,
+    replay.compare,
+    erase.erase,
+    benchmark.demo,
+    benchmark.benchmark,
+    benchmark.generate,
+    benchmark.calibrate,
     experiment.gpu_run,
     experiment.gpu_analyze,
     experiment.gpu_compare,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from tracebench.config import Settings
-    from tracebench.evidence.interface import Access
+    from tracebench.settings.config import Settings
+    from tracebench.trackers.interface import Access
 
 _CONFIG_VARIABLE = "TRACEBENCH_CONFIG"
 
@@ -139,8 +139,8 @@ KeyFiles = Annotated[
 def connect(
     tracking_uri: str | None, config: Path | None, write: bool = False
 ) -> tuple["Settings", "Access"]:
-    from tracebench.config import load_settings
-    from tracebench.evidence.interface import Access
+    from tracebench.settings.config import load_settings
+    from tracebench.trackers.interface import Access
 
     settings = load_settings(config, tracking_uri=tracking_uri)
     return settings, Access(settings.tracking_uri, write, own_process=True)

@@ -12,8 +12,8 @@ import typer
 
 from tracebench.cli.options import Format
 from tracebench.errors import BadInput
-from tracebench.safe_text import one_line, printable
 from tracebench.store import durable
+from tracebench.text.safe_text import one_line, printable
 
 if TYPE_CHECKING:
     from pydantic import BaseModel

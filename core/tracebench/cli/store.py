@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tracebench.cli.helping import group
+from tracebench.cli.help_layout import group
 from tracebench.cli.options import ConfigFile, DryRun, Format, FormatOption, TrackingUri, connect
 from tracebench.cli.output import exit_on, print_result, tell
 from tracebench.errors import BadInput, Damaged
-from tracebench.safe_text import counted
+from tracebench.text.safe_text import counted
 
 if TYPE_CHECKING:
     from tracebench.store.objects import Objects
@@ -24,8 +24,8 @@ HeldRun = Annotated[str | None, typer.Argument(metavar="RUN", help="Default: the
 
 
 def _open(store: str | None, config: Path | None) -> "Objects":
-    from tracebench.config import load_settings
-    from tracebench.store.opening import local_store, shared_store
+    from tracebench.settings.config import load_settings
+    from tracebench.store.locations import local_store, shared_store
 
     address = load_settings(config, store=store).store
     return shared_store(address) if address and address != "local" else local_store()
@@ -86,7 +86,7 @@ def _held_places(run: str | None, tracking_uri: str | None, config: Path | None)
     from tracebench.capsule.read.key_store import KeyStore
     from tracebench.capsule.read.location import tracker_location
     from tracebench.capsule.read.targets import find_run
-    from tracebench.store.opening import local_store, shared_store
+    from tracebench.store.locations import local_store, shared_store
 
     settings, access = connect(tracking_uri, config, write=True)
     stores = [local_store(create=True), *([shared_store(settings.store)] if settings.store else [])]

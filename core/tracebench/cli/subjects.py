@@ -18,8 +18,8 @@ def query(
     until: str | None,
     dates_need_subject: bool = True,
 ) -> "Query":
-    from tracebench import instants
     from tracebench.capsule.read.decisions import Query
+    from tracebench.store import instants
 
     if target is None and subject is None:
         raise BadInput("name a run or a file as TARGET, or a person as --subject")
@@ -33,7 +33,7 @@ def query(
 
 def searched(search: "Search | None") -> dict[str, Any]:
     """Say what was searched and what was not reached, and return the same for a JSON result."""
-    from tracebench.capsule.read.verifying import report_problems
+    from tracebench.capsule.read.verifier import report_problems
 
     if search is None:
         return {}

@@ -19,15 +19,16 @@ from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from tracebench import known_secrets, versions
 from tracebench.environment.installed import installed_paths, is_below
-from tracebench.safe_text import MASK, is_secret, is_secret_name
+from tracebench.store import versions
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK, is_secret, is_secret_name
 
 INDEX = "code.json"
 _MOST_OBJECTS = 5_000_000
 _SIZE_LIMIT = 16 << 20
 _SCRIPTS = ("__main__", "__mp_main__")
-_PATCHES = "tracebench.patching"
+_PATCHES = "tracebench.process.patches"
 _DYNAMIC_IMPORTS = {"import_module", "__import__"}
 _NO_CODE = {str, bytes, int, float, bool, type(None)}
 

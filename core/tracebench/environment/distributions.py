@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from tracebench.safe_text import mask_secrets
 from tracebench.store.blobs import digest_of
 from tracebench.store.objects import is_safe_key
+from tracebench.text.safe_text import mask_secrets
 
 OWN = "tracebench"
 _PACKAGE = re.compile(r"^([\w/]+)/__init__\.py,", re.MULTILINE)

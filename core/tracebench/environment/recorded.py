@@ -5,12 +5,11 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, StringConstraints, TypeAdapter, ValidationError
 
-from tracebench import versions
 from tracebench.environment.distributions import OWN
-from tracebench.safe_text import one_line
-from tracebench.store import strict_json
+from tracebench.store import strict_json, versions
 from tracebench.store.blobs import Digest
 from tracebench.store.objects import Objects
+from tracebench.text.safe_text import one_line
 
 RUNTIME_FILE, HELD_FOLDER = "runtime.json", "packages/"
 _Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]*$")]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from tracebench.plugins import tensor_libraries
+from tracebench.process.plugins import tensor_libraries
 
 
 def states(of_python: bool = True) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tracebench import versions
 from tracebench.environment.distributions import installed
+from tracebench.store import versions
 
 VARIABLES = (
     "CUBLAS_WORKSPACE_CONFIG",

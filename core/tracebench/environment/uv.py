@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracebench.errors import Unreachable, import_extra
-from tracebench.safe_text import mask_secrets, shorten
+from tracebench.text.safe_text import mask_secrets, shorten
 
 _FROM_PIP = {
     "PIP_INDEX_URL": "UV_DEFAULT_INDEX",

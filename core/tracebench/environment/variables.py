@@ -6,8 +6,8 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from tracebench import known_secrets
-from tracebench.safe_text import MASK
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK
 
 _MACHINES = re.compile(
     r"PATH|HOME|USER|LOGNAME|TMPDIR|PWD|(?:PYTHON|LD_|TRACEBENCH_|MLFLOW_|WANDB_|HF_|LANGSMITH_).*|.*_PROXY|.*_TRACING.*"

@@ -1,1 +1,1 @@
-"""The evidence record, and the rules for finding it that all trackers share."""
+"""The evidence record: the components that each decision needs, and the state that each was found in."""

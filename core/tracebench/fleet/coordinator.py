@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
-from tracebench import instants
 from tracebench.audit.assessment import attach_replayed
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.evidence.record import State
-from tracebench.evidence.scope import Listed, Scope
 from tracebench.fleet import pool
 from tracebench.fleet.database import Database, absolute_address
 from tracebench.fleet.job import Job, Order, Reusable, RunResult, Selection, split_key, task_key
@@ -25,8 +23,10 @@ from tracebench.fleet.worker import Worker
 from tracebench.report.fleet_model import Fleet, RunLabel, RunRow
 from tracebench.report.fleet_totals import Totals
 from tracebench.report.model import RunReport
-from tracebench.safe_text import counted, one_line
-from tracebench.store.opening import home
+from tracebench.store import instants
+from tracebench.store.locations import home
+from tracebench.text.safe_text import counted, one_line
+from tracebench.trackers.scope import Listed, Scope
 
 _PAGE = 200
 _SLOW_RUN_SECONDS = 0.02

@@ -11,8 +11,8 @@ from typing import Any
 from urllib.parse import quote
 
 from tracebench.errors import BadInput, Unreachable, import_extra
-from tracebench.safe_text import mask_secrets, shorten
 from tracebench.store import durable
+from tracebench.text.safe_text import mask_secrets, shorten
 
 _BUSY_SECONDS = 120
 _TRIES = 3

@@ -8,16 +8,15 @@ from typing import Literal
 
 from pydantic import Field
 
-from tracebench import instants
 from tracebench.audit.replays import ReplayOrder
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.format.verdicts import Verdict
-from tracebench.config import Settings
-from tracebench.evidence.scope import Handle, Listed
 from tracebench.report.fleet_model import RunRow
-from tracebench.store import strict_json
+from tracebench.settings.config import Settings
+from tracebench.store import instants, strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.dependencies import Dependencies
+from tracebench.trackers.scope import Handle, Listed
 
 _RULES = 2
 """Raise it when the same evidence gives another audit, so that no cached one is reused."""

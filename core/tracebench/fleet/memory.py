@@ -6,12 +6,12 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from tracebench.errors import TraceBenchError, Unreachable
-from tracebench.evidence.scope import Listed, Scope
 from tracebench.fleet.database import Database, marks
 from tracebench.fleet.job import Job, Reusable
-from tracebench.parallel import parallel_map
-from tracebench.safe_text import counted
-from tracebench.store.opening import home
+from tracebench.process.parallel import parallel_map
+from tracebench.store.locations import home
+from tracebench.text.safe_text import counted
+from tracebench.trackers.scope import Listed, Scope
 
 _TABLE = """CREATE TABLE IF NOT EXISTS tracebench_audits (
     listing TEXT NOT NULL, run TEXT NOT NULL, locator TEXT NOT NULL, job TEXT NOT NULL,

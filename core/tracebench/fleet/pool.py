@@ -12,7 +12,7 @@ from tracebench.errors import BadInput, TraceBenchError, Unreachable, import_ext
 from tracebench.fleet.job import Job
 from tracebench.fleet.queue import Queue
 from tracebench.fleet.worker import work_remotely
-from tracebench.safe_text import shorten
+from tracebench.text.safe_text import shorten
 
 WORKERLESS_SECONDS = 300
 _GPU = "GPU"

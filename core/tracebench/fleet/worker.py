@@ -10,22 +10,21 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import groupby
 
-from tracebench import instants
 from tracebench.audit.assessment import assess, attach_audit
 from tracebench.audit.replays import rerun
 from tracebench.capsule.maintain.recovery import seal_run
-from tracebench.capsule.read.verifying import BlobChecker
+from tracebench.capsule.read.verifier import BlobChecker
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
-from tracebench.evidence.interface import Access, open_handle
-from tracebench.evidence.scope import Listed, Scope
 from tracebench.fleet.database import Database
 from tracebench.fleet.job import Job, Reusable, RunResult, split_key, task_key
 from tracebench.fleet.memory import UNCHECKED_DAYS
 from tracebench.fleet.queue import Lease, Queue, Report, Status
 from tracebench.report.fleet_model import RunLabel, RunRow
 from tracebench.report.fleet_rows import row_of
-from tracebench.safe_text import one_line
-from tracebench.store import dependencies
+from tracebench.store import dependencies, instants
+from tracebench.text.safe_text import one_line
+from tracebench.trackers.interface import Access, open_handle
+from tracebench.trackers.scope import Listed, Scope
 
 MOST_CLAIMS = 5
 _REPORT_EVERY_SECONDS = 1

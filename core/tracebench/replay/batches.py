@@ -17,7 +17,7 @@ from tracebench.capsule.format.verdicts import PASSING, Isolation, Reason
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.proof import can_replay
-from tracebench.environment import code, rebuilding
+from tracebench.environment import builder, code
 from tracebench.environment.recorded import RUNTIME_FILE, Runtime
 from tracebench.environment.runtime import VARIABLES
 from tracebench.errors import Damaged
@@ -100,7 +100,7 @@ class Replay:
             if can_replay(context)
         ]
         for number, (install, wanted) in enumerate(wanted_by(contexts, self._needs).items()):
-            environment = rebuilding.rebuild(wanted)
+            environment = builder.rebuild(wanted)
             paths = rebuilt_paths(environment, Path(self._scratch.name, f"worker-{number}"))
             self._environments[install] = paths, environment.notes
 

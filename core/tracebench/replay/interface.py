@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.verdicts import Isolation, Outcome, Reason
 from tracebench.errors import TraceBenchError
-from tracebench.plugins import plugins
-from tracebench.versions import why_unreadable
+from tracebench.process.plugins import plugins
+from tracebench.store.versions import why_unreadable
 
 
 class NotReplayable(TraceBenchError):

@@ -6,7 +6,6 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tracebench import versions
 from tracebench.capsule.format import payloads, steps
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.steps import Step
@@ -16,7 +15,7 @@ from tracebench.errors import BadInput
 from tracebench.replay.answers import Answer, answer_in
 from tracebench.steps import batches
 from tracebench.steps.servers import ENDPOINT, FAILURES, SERVER_FILE
-from tracebench.store import blobs
+from tracebench.store import blobs, versions
 
 _PATHS = {
     "chat/completions": "/v1/chat/completions",

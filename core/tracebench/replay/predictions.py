@@ -16,24 +16,24 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tracebench import versions
 from tracebench.capsule.format import pairing, payloads, people, steps
 from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
-from tracebench.environment.comparing import absent_packages, package_differences, processor_difference
+from tracebench.environment.differences import absent_packages, package_differences, processor_difference
 from tracebench.environment.recorded import RUNTIME_FILE
 from tracebench.errors import BadInput, TraceBenchError
-from tracebench.evidence.interface import Access
 from tracebench.evidence.record import Component
-from tracebench.plugins import plugins
-from tracebench.replay import stepping
+from tracebench.process.plugins import plugins
+from tracebench.replay import step_replay
 from tracebench.replay.interface import Artifacts, Member, NotReplayable, Options, Replayer, Result, read_json
-from tracebench.safe_text import shorten, where_they_differ
 from tracebench.steps import batches
-from tracebench.steps.replaying import ReplayingTape, Unrecorded
+from tracebench.steps.replaying_tape import ReplayingTape, Unrecorded
 from tracebench.steps.requests import whole_answer
 from tracebench.steps.tape import Place, place
+from tracebench.store import versions
+from tracebench.text.safe_text import shorten, where_they_differ
+from tracebench.trackers.interface import Access
 
 _SAVED = "saved"
 TOLERANCE = 1e-6
@@ -66,8 +66,8 @@ class PredictionReplayer(Replayer):
     def warm_up(self, artifacts: Artifacts) -> None:
         call = self._call(artifacts)
         if "variables" in call and self.options.trust_code:  # Its model is code, whose steps were recorded.
-            stepping.answering(artifacts(Component.CONFIG).parent)
-            stepping.set_variables(call["variables"])
+            step_replay.answering(artifacts(Component.CONFIG).parent)
+            step_replay.set_variables(call["variables"])
         if self._loaded[0] != (
             key := (
                 artifacts(Component.MODEL),
@@ -127,7 +127,7 @@ class PredictionReplayer(Replayer):
             compared(*pair, differences, threads) for pair in self.new_answers(artifacts, batch, ran) or ()
         ]
         misshapen = Result("diverged", "its output has another shape", differences=differences)
-        results = [stepping.judged(each, ran["tape"]) for each in results or [misshapen] * len(batch)]
+        results = [step_replay.judged(each, ran["tape"]) for each in results or [misshapen] * len(batch)]
         return [replace(results[0], steps=ran["tape"]["steps"]), *results[1:]]
 
     def new_answers(

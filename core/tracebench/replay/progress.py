@@ -10,7 +10,7 @@ from tracebench.capsule.read.contents import Contents
 from tracebench.environment.runtime import describe_runtime
 from tracebench.replay.interface import Result
 from tracebench.store import blobs, strict_json
-from tracebench.store.opening import home
+from tracebench.store.locations import home
 
 _MOST_OUTPUTS = 50
 

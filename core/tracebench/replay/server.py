@@ -13,7 +13,6 @@ from functools import cache
 from typing import Any, get_args
 from urllib.parse import urlsplit
 
-from tracebench import known_secrets
 from tracebench.capsule.format.verdicts import AskedServer, Outcome, Reason
 from tracebench.capsule.read.contents import Segment
 from tracebench.errors import BadInput, Unreachable
@@ -23,9 +22,10 @@ from tracebench.replay.answers import answer_in, likeness
 from tracebench.replay.interface import Result
 from tracebench.replay.model_calls import ModelCall, model_calls
 from tracebench.replay.progress import Replayed
-from tracebench.safe_text import MASK, shorten, where_they_differ
 from tracebench.steps import servers
 from tracebench.store.blobs import digest_of_stream
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK, shorten, where_they_differ
 
 _KEY = "TRACEBENCH_SERVER_KEY"
 _GREETING_SECONDS, _ANSWER_SECONDS = 10, 600

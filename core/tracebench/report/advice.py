@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from tracebench.evidence.findings import HOSTED_RUNTIME, is_hosted
+from tracebench.discovery.findings import HOSTED_RUNTIME, is_hosted
 from tracebench.evidence.record import CONTROLS, CUT_SHORT, PAYLOADS, Component, Evidence, Needs, State
-from tracebench.instants import DAY
 from tracebench.report.model import FixReport
-from tracebench.safe_text import one_line
 from tracebench.scoring.sufficiency import Cohort, Rules, counts, representatives
+from tracebench.store.instants import DAY
+from tracebench.text.safe_text import one_line
 
 _AUTOLOG = "tracebench.autolog()  # at the top of the job"
 _WITH_DECISION = f"{_AUTOLOG}, and @tracebench.decision on the function that decides"

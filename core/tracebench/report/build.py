@@ -11,9 +11,7 @@ from typing import NamedTuple
 from tracebench.capsule.format.verdicts import IN_THE_CAPSULE, Verdict
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.proof import Proof, verdicts_of
-from tracebench.config import Level
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
-from tracebench.instants import DAY, NEVER, day_of
 from tracebench.report.advice import Advisor
 from tracebench.report.model import (
     Audit,
@@ -24,7 +22,6 @@ from tracebench.report.model import (
     Quoted,
     ReplayReport,
 )
-from tracebench.safe_text import counted, one_line
 from tracebench.scoring.drift import lifetime
 from tracebench.scoring.sufficiency import (
     RECONSTRUCTION,
@@ -37,6 +34,9 @@ from tracebench.scoring.sufficiency import (
     percent,
     score,
 )
+from tracebench.settings.config import Level
+from tracebench.store.instants import DAY, NEVER, day_of
+from tracebench.text.safe_text import counted, one_line
 
 _RANK = {state: rank for rank, state in enumerate(State)}
 _FINDINGS_SHOWN = 10

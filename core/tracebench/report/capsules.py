@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from tracebench.capsule.format.entry import WITH_VALUE
 from tracebench.capsule.read.proof import Proof
-from tracebench.capsule.read.verifying import ProblemReport, Verification
+from tracebench.capsule.read.verifier import ProblemReport, Verification
 from tracebench.report.steps import gist
-from tracebench.safe_text import counted, shorten
+from tracebench.text.safe_text import counted, shorten
 
 if TYPE_CHECKING:  # `verify` would otherwise spend a tenth of its time loading these.
     from tracebench.capsule.maintain.recovery import SealReport

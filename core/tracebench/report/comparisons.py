@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracebench.capsule.crypto.envelope import RunName
-from tracebench.replay.comparing import Comparison
-from tracebench.safe_text import counted, shorten
+from tracebench.replay.comparison import Comparison
+from tracebench.text.safe_text import counted, shorten
 
 _CHANGES_SHOWN, _REASONS_SHOWN = 20, 5
 

@@ -6,14 +6,14 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from tracebench import instants
 from tracebench.capsule.format.entry import WITH_VALUE
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.dossier import Dossier, Dossiers, Names, PayloadReport, StepReport
 from tracebench.evidence.record import Component, State
 from tracebench.report.page import templates
 from tracebench.report.steps import gist
-from tracebench.safe_text import shorten
+from tracebench.store import instants
+from tracebench.text.safe_text import shorten
 
 _FOLDED_FROM, _CUT_AT, _DEEPEST, _MOST_COLUMNS = 700, 200_000, 6, 8
 _STEPS = {

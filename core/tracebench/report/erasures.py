@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from tracebench.capsule.maintain.erasing import Erasure
+from tracebench.capsule.maintain.erasure import Erasure
 from tracebench.report.capsules import problem_lines
-from tracebench.safe_text import counted
+from tracebench.text.safe_text import counted
 
 _LISTED = 10
 

@@ -6,9 +6,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from tracebench.config import Level
 from tracebench.evidence.record import Component, Gap, State
 from tracebench.report.model import Audit, GateReport, RunReport, Section
+from tracebench.settings.config import Level
 
 
 class RunLabel(Section):

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from datetime import date
 from typing import NamedTuple
 
-from tracebench.config import Level
 from tracebench.evidence.record import Component, Evidence, Gap, Needs, State
-from tracebench.instants import NEVER, day_of
 from tracebench.report.advice import Advisor, Fix, failures
 from tracebench.report.build import Assessment, expiry_of
 from tracebench.report.fleet_model import Cause, Expiry, RunLabel, RunRow
-from tracebench.safe_text import one_line, shorten
 from tracebench.scoring.sufficiency import RECONSTRUCTION, REPLAY
+from tracebench.settings.config import Level
+from tracebench.store.instants import NEVER, day_of
+from tracebench.text.safe_text import one_line, shorten
 
 _HELD = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
 

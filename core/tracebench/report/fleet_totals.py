@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from datetime import date
 from fractions import Fraction
 
-from tracebench import instants
 from tracebench.capsule.format.verdicts import PASSING
-from tracebench.config import Settings
 from tracebench.evidence.record import CUT_SHORT, Component, Gap, State
 from tracebench.report.fleet_model import Cause, Expiry, Fleet, FleetHorizon, Outlook, RunRow
 from tracebench.report.model import Audit, ComponentReport, GateReport
-from tracebench.safe_text import counted
 from tracebench.scoring.sufficiency import percent
+from tracebench.settings.config import Settings
+from tracebench.store import instants
+from tracebench.text.safe_text import counted
 
 _MOST_CAUSES = 5000
 _CAUSES_SHOWN = 100

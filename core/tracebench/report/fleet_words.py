@@ -7,8 +7,8 @@ from fractions import Fraction
 from tracebench.evidence.record import CUT_SHORT, State
 from tracebench.report.fleet_model import Cause, Expiry, Fleet, RunRow
 from tracebench.report.formats import gate_sentence, share
-from tracebench.safe_text import counted
 from tracebench.scoring.sufficiency import percent
+from tracebench.text.safe_text import counted
 
 HORIZON_HEADER = ("Horizon", "Replayable decisions", "Runs", "Reconstructable decisions", "Runs")
 TRAINING_HEADER = ("Run", "Id", "Model", "Code", "Environment")

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tracebench.capsule.format.verdicts import Outcome, Reason
 from tracebench.capsule.read.proof import Proof
-from tracebench.config import Level
 from tracebench.evidence.record import Component, Gap, State
+from tracebench.settings.config import Level
 
 
 class Section(BaseModel):

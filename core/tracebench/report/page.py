@@ -18,7 +18,7 @@ from tracebench.report import fleet_words, formats
 from tracebench.report.fleet_model import Fleet, Outlook, Rows
 from tracebench.report.fleet_totals import Outlooks
 from tracebench.report.model import Audit, Quoted
-from tracebench.safe_text import counted, printable
+from tracebench.text.safe_text import counted, printable
 
 MOST_ROWS = 2000
 _MOST_REPLAYS = 20

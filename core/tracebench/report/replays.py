@@ -6,8 +6,8 @@ from typing import Any
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.verdicts import PASSING, Reason, Verdict
 from tracebench.replay.progress import Replayed
-from tracebench.replay.replaying import findings_of
-from tracebench.safe_text import counted
+from tracebench.replay.runner import findings_of
+from tracebench.text.safe_text import counted
 
 _SHOWN = 5
 

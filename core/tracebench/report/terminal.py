@@ -15,7 +15,7 @@ from tracebench.report.formats import (
 )
 from tracebench.report.model import Audit, ComponentReport, TrainingReport
 from tracebench.report.training import users_sentence
-from tracebench.safe_text import counted
+from tracebench.text.safe_text import counted
 
 _COLOURS = {
     State.NOT_APPLICABLE: "dim",

@@ -1,11 +1,11 @@
 """The answer for a run that only trained a model: will the model outlast the horizon, and what used it?"""
 
 from tracebench.evidence.record import Component, Evidence, Needs, RunEvidence, State, Users
-from tracebench.instants import DAY
 from tracebench.report.advice import Advisor
 from tracebench.report.model import Lasting, TrainingReport, UserReport
-from tracebench.safe_text import counted, one_line
 from tracebench.scoring.sufficiency import Rules, counts
+from tracebench.store.instants import DAY
+from tracebench.text.safe_text import counted, one_line
 
 _NO_CODE = Evidence(State.MISSING, "no commit or source file is logged", "run the job from a git checkout")
 _MOST_USERS = 100

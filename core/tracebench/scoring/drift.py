@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from tracebench.evidence.record import Component, Evidence
-from tracebench.instants import DAY
+from tracebench.store.instants import DAY
 
 VERSIONS_TO_MEASURE = 3
 

@@ -39,7 +39,9 @@ ignored = [
         "tracebench.capsule",
         "tracebench.environment",
         "tracebench.evidence",
-        "tracebench.config",
+        "tracebench.discovery",
+        "tracebench.trackers",
+        "tracebench.settings.config",
     ),
     *("opentelemetry.exporter", "opentelemetry.sdk", "langsmith", "sentry_sdk", "dotenv"),
 ]

@@ -11,12 +11,12 @@ from typing import Any
 import wrapt
 
 from tracebench.capsule.format.steps import Kind
-from tracebench.patching import Wrapper
+from tracebench.process.patches import Wrapper
 from tracebench.steps.callers import Caller, caller_of, frame_behind
 from tracebench.steps.interface import StepInstrumentor
 from tracebench.steps.tape import place, unrecorded
 
-_ON_BEHALF = {"random", "uuid", "wrapt.wrappers", "tracebench.startup"}
+_ON_BEHALF = {"random", "uuid", "wrapt.wrappers", "tracebench.capture.startup"}
 _DURATIONS = ("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "process_time")
 _OF_NOW = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
 """Functions that read the clock when they are given no more than this many arguments."""

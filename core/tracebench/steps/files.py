@@ -12,17 +12,17 @@ from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from tracebench import known_secrets
 from tracebench.capsule.format.steps import STEP_LIMIT
 from tracebench.environment import sources
 from tracebench.environment.files import component_of, is_model_file, is_secret_file
 from tracebench.environment.installed import PYTHON_DATA, installed_paths, is_below
 from tracebench.evidence.names import Names
-from tracebench.safe_text import MASK
 from tracebench.steps.callers import Caller, caller, own_frames
 from tracebench.steps.interface import StepInstrumentor
 from tracebench.steps.tape import Ask, Form, Open, Tape, current_tape, idle, open_place, unrecorded
-from tracebench.store.opening import home
+from tracebench.store.locations import home
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK
 
 _SYSTEM = (
     "/proc",

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from tracebench.environment import sources
-from tracebench.patching import Patches
-from tracebench.plugins import plugins
-from tracebench.steps import callers, draws, files, reaching, tape
+from tracebench.process.library_versions import require_versions
+from tracebench.process.patches import Patches
+from tracebench.process.plugins import plugins
+from tracebench.steps import callers, draws, files, outside_access, tape
 from tracebench.steps.interface import StepInstrumentor
-from tracebench.supported import require_versions
 
 _STANDARD: dict[str, type[StepInstrumentor]] = {
     "io": files.OpenSteps,
@@ -22,7 +22,7 @@ _STANDARD: dict[str, type[StepInstrumentor]] = {
     "time": draws.ClockSteps,
     "random": draws.RandomSteps,
     "uuid": draws.UuidSteps,
-    "socket": reaching.ReachingSteps,
+    "socket": outside_access.ReachingSteps,
 }
 _GATHERING = "_ensure_future" if sys.version_info < (3, 12) else "ensure_future"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tracebench.capsule.format.steps import Kind
-from tracebench.patching import Patches, Wrapper
+from tracebench.process.patches import Patches, Wrapper
 from tracebench.steps.callers import Caller, caller
 from tracebench.steps.functions import form_of
 from tracebench.steps.tape import Ask, Tape, current_tape

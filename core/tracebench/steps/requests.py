@@ -3,10 +3,10 @@
 import re
 from hashlib import sha256
 
-from tracebench import known_secrets
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import Kind, Use
 from tracebench.steps.tape import Ask
+from tracebench.text import known_secrets
 
 _MODEL_VALUE_LIMIT = 1 << 20
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")

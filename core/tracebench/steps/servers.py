@@ -13,10 +13,10 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlencode, urlsplit
 
-from tracebench import versions
-from tracebench.safe_text import without_secrets
+from tracebench.store import versions
 from tracebench.store.blobs import digest_of
 from tracebench.store.dependencies import signature
+from tracebench.text.safe_text import without_secrets
 
 SERVER_FILE = "server.json"
 ENDPOINT = re.compile(

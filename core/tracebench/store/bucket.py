@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tracebench.errors import TraceBenchError, Unreachable, import_extra
-from tracebench.safe_text import mask_secrets, shorten
 from tracebench.store import aws, dependencies
 from tracebench.store.objects import Change, Objects, checked_key
 from tracebench.store.ranges import seekable
+from tracebench.text.safe_text import mask_secrets, shorten
 
 SCHEMES = ("s3://", "gs://", "az://")
 _READ_AHEAD = 8 << 20

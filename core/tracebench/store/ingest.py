@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tracebench.errors import TraceBenchError
-from tracebench.parallel import parallel_map
+from tracebench.process.parallel import parallel_map
 from tracebench.store import durable
 from tracebench.store.blobs import Blob, Tree, blob_key, digest_of, digest_of_stream, is_intact
 from tracebench.store.dependencies import has_settled, signature

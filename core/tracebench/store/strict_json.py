@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tracebench.errors import Damaged
-from tracebench.versions import why_unreadable
+from tracebench.store.versions import why_unreadable
 
 SIZE_LIMIT = 128 << 20
 DEPTH_LIMIT = 64

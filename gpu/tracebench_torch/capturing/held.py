@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import BadInput
 from tracebench.adapter.capture import ModelKind
-from tracebench_torch.replay import hub_kernels, rebuilding
+from tracebench.errors import BadInput
+from tracebench_torch.replay import hub_kernels, model_builder
 from tracebench_torch.snapshot import Snapshot
 from tracebench_torch.torch_runtime import device_of, parse_device
 
@@ -36,7 +36,7 @@ class HeldModule(ModelKind):
 def load(folder: Path, trust_code: bool) -> Any:
     is_on_gpu = (folder / _DEVICE).read_text() == "cuda" and torch.cuda.is_available()
     with hub_kernels.refused():
-        model = rebuilding.rebuild(folder, parse_device("cuda" if is_on_gpu else "cpu"), None, trust_code)
+        model = model_builder.rebuild(folder, parse_device("cuda" if is_on_gpu else "cpu"), None, trust_code)
     if (folder / "generation_config.json").exists():
         model.generation_config = type(model.generation_config).from_pretrained(folder)
     return model

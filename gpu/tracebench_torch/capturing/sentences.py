@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import BadInput
 from tracebench.adapter.capture import (
     CallWriter,
     ModelInstrumentor,
@@ -20,6 +19,7 @@ from tracebench.adapter.capture import (
     subjects,
 )
 from tracebench.adapter.replay import NotReplayable, Reason
+from tracebench.errors import BadInput
 from tracebench_torch import torch_runtime
 from tracebench_torch.replay import hub_kernels
 from tracebench_torch.supported import TORCH, TRANSFORMERS

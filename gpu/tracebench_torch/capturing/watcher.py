@@ -10,13 +10,11 @@ from typing import Any, Self
 
 import torch
 
-from tracebench.adapter import BadInput, Blob, Component, State, Unsupported, digest_of, require_versions
 from tracebench.adapter import rng as other_rng
 from tracebench.adapter.capture import (
     SHARED_GENERATOR,
     CallWriter,
     Capsule,
-    Ingest,
     Part,
     Parts,
     given_subjects,
@@ -27,8 +25,13 @@ from tracebench.adapter.capture import (
     outermost_call,
     prove_on_close,
     record,
-    subject_name,
 )
+from tracebench.errors import BadInput
+from tracebench.evidence.record import Component, State
+from tracebench.evidence.subjects import subject_name
+from tracebench.process.library_versions import Unsupported, require_versions
+from tracebench.store.blobs import Blob, digest_of
+from tracebench.store.ingest import Ingest
 from tracebench_torch import calls, torch_runtime
 from tracebench_torch.calls import Call, Method
 from tracebench_torch.capturing import logit_tap, sentences

@@ -1,5 +1,5 @@
 """The engine of the batch experiment."""
 
-from tracebench.adapter import import_extra
+from tracebench.errors import import_extra
 
 import_extra("transformers", "torch", "gpu-run")

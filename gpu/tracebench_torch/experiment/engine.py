@@ -11,17 +11,15 @@ from typing import Any, Self
 import torch
 import transformers
 
-from tracebench.adapter import Access, TraceBenchError, Unreachable, one_line, shorten
-from tracebench.adapter.experiment import (
-    BatchRun,
-    Plan,
-    Replay,
-    Schedule,
-    open_target,
-    require_planned_model,
-    verified_contents,
-)
+from tracebench.adapter import Access
 from tracebench.adapter.replay import Options
+from tracebench.bench.plan import Plan, Schedule
+from tracebench.bench.plan_runner import BatchRun, require_planned_model
+from tracebench.capsule.read.targets import open_target
+from tracebench.errors import TraceBenchError, Unreachable
+from tracebench.replay.batches import Replay
+from tracebench.replay.runner import verified_contents
+from tracebench.text.safe_text import one_line, shorten
 from tracebench_torch import capture, torch_runtime
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import installed_version
+from tracebench.process.library_versions import installed_version
 from tracebench_torch.torch_runtime import FLASH_PACKAGES
 
 _FETCHERS = {

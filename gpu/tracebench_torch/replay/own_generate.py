@@ -5,7 +5,7 @@ from typing import Any
 
 from tracebench.adapter.replay import Result
 from tracebench_torch import calls
-from tracebench_torch.replay.judging import Rerun
+from tracebench_torch.replay.judge import Rerun
 from tracebench_torch.values import from_json
 
 _NO_CHECK = "; this kind of call has no check across runtimes"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import Component, TraceBenchError, installed_version, rng, shorten, versions
+from tracebench.adapter import rng
 from tracebench.adapter.replay import (
     Artifacts,
     Member,
@@ -19,9 +19,14 @@ from tracebench.adapter.replay import (
     Result,
     read_json,
 )
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import Component
+from tracebench.process.library_versions import installed_version
+from tracebench.store import versions
+from tracebench.text.safe_text import shorten
 from tracebench_torch import torch_runtime
-from tracebench_torch.replay import hub_kernels, rebuilding, unsteady
-from tracebench_torch.replay.judging import Rerun, judge_forward, judge_generation
+from tracebench_torch.replay import hub_kernels, model_builder, unsteady
+from tracebench_torch.replay.judge import Rerun, judge_forward, judge_generation
 from tracebench_torch.replay.own_generate import judge_own_generate
 
 
@@ -99,8 +104,10 @@ class TorchReplayer(Replayer):
         folder = artifacts(Component.MODEL)
         if (folder, device) not in self._loaded:
             self._loaded.clear()
-            model = rebuilding.rebuild(folder, device, self._dtype, self.options.trust_code, not self._device)
-            self._loaded[folder, device] = model, rebuilding.load_tokenizer(folder)
+            model = model_builder.rebuild(
+                folder, device, self._dtype, self.options.trust_code, not self._device
+            )
+            self._loaded[folder, device] = model, model_builder.load_tokenizer(folder)
         model, tokenizer = self._loaded[folder, device]
         if (first := torch_runtime.device_of(model)).type == "cuda":  # A split model may start on any card.
             device = first

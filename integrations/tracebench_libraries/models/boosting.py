@@ -9,7 +9,6 @@ from importlib import import_module
 from os import PathLike
 from typing import Any
 
-from tracebench.adapter import BadInput
 from tracebench.adapter.capture import (
     ModelInstrumentor,
     is_inside_call,
@@ -18,6 +17,7 @@ from tracebench.adapter.capture import (
     state_of,
 )
 from tracebench.adapter.replay import NotReplayable, Reason
+from tracebench.errors import BadInput
 
 LIBRARIES = ("xgboost", "lightgbm", "catboost")
 _EXPLAINING = ("pred_contrib", "pred_contribs", "pred_interactions")

@@ -5,8 +5,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import BadInput, payloads
+from tracebench.adapter import payloads
 from tracebench.adapter.capture import Restated
+from tracebench.errors import BadInput
 from tracebench_libraries.models.boosting import BoostingInstrumentor, rows_first
 
 _CHANGING = (

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from tracebench.adapter import BadInput, is_safe_key
 from tracebench.adapter.capture import ModelInstrumentor, Restated
 from tracebench.adapter.replay import NotReplayable, Reason
+from tracebench.errors import BadInput
+from tracebench.store.objects import is_safe_key
 
 _UNRECORDED = ("run_async", "run_with_iobinding", "run_with_ort_values")
 _EXTENDING = ("register_custom_ops_library", "add_initializer", "add_external_initializers")

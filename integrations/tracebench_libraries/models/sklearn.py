@@ -11,18 +11,19 @@ from types import MethodType
 from typing import Any, cast
 from weakref import WeakSet
 
-from tracebench.adapter import BadInput, import_extra, is_secret_name
 from tracebench.adapter.capture import (
     ModelInstrumentor,
     ModelKind,
     SealedCode,
-    Wrapper,
     is_own,
     outermost_call,
     pickled,
     state_of,
 )
 from tracebench.adapter.replay import NotReplayable, Reason
+from tracebench.errors import BadInput, import_extra
+from tracebench.process.patches import Wrapper
+from tracebench.text.safe_text import is_secret_name
 from tracebench_libraries.models.boosting import library_of
 
 _FITTING = ("fit", "partial_fit", "fit_transform", "fit_predict")

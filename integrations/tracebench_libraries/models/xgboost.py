@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import BadInput
 from tracebench.adapter.capture import Restated
+from tracebench.errors import BadInput
 from tracebench_libraries.models.boosting import (
     BoostingInstrumentor,
     rows_first,

@@ -9,17 +9,9 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from tracebench.adapter.steps import (
-    MASK,
-    Ask,
-    Form,
-    Open,
-    StepInstrumentor,
-    Tape,
-    known_secrets,
-    library_tape,
-    open_place,
-)
+from tracebench.adapter.steps import Ask, Form, Open, StepInstrumentor, Tape, library_tape, open_place
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK
 from tracebench_libraries.steps.exchanges import chunks_of, note_streamed_body, text_if_any
 from tracebench_libraries.steps.urllib3 import RecordedBody, copy_as_read
 

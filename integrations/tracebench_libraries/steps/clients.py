@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from tracebench.adapter.steps import MASK, StepInstrumentor, known_secrets
+from tracebench.adapter.steps import StepInstrumentor
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK
 from tracebench_libraries.steps.httpx import is_plain
 
 _CLIENTS = ("OpenAI", "AsyncOpenAI", "Anthropic", "AsyncAnthropic")

@@ -8,11 +8,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from tracebench.adapter import Component
 from tracebench.adapter.steps import (
-    CACHED,
     ENDPOINT,
-    UNSEEDED,
     Ask,
     Caller,
     Form,
@@ -21,11 +18,12 @@ from tracebench.adapter.steps import (
     Tape,
     caller,
     is_llama,
-    is_unseeded,
-    known_secrets,
     library_tape,
     open_place,
 )
+from tracebench.evidence.record import Component
+from tracebench.evidence.sampling import CACHED, UNSEEDED, is_unseeded
+from tracebench.text import known_secrets
 
 _KEPT_HEADERS = re.compile(
     r"content-type|location|link|etag|last-modified|date|retry-after.*|x-should-retry|(?:x-|x-amzn-)?request-?id"

@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 
 from tracebench.adapter import payloads
 from tracebench.adapter.steps import (
-    MASK,
     Ask,
     Caller,
     Codec,
@@ -21,9 +20,10 @@ from tracebench.adapter.steps import (
     caller,
     codecs,
     current_tape,
-    known_secrets,
     library_tape,
 )
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK
 
 _OPERATIONS = ("__getattr__", "__getitem__", "__contains__", "__bool__", "__setattr__", "__setitem__")
 _ONLY_WHAT_IS_NAMED = ("config", "headers", "environ", "cookies")

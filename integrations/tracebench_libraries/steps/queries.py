@@ -5,18 +5,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
-from tracebench.adapter.steps import (
-    MASK,
-    Ask,
-    Form,
-    Open,
-    Tape,
-    as_async,
-    current_tape,
-    is_secret,
-    known_secrets,
-    library_tape,
-)
+from tracebench.adapter.steps import Ask, Form, Open, Tape, as_async, current_tape, library_tape
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK, is_secret
 
 Column = namedtuple(
     "Column",

@@ -5,7 +5,8 @@ from importlib import import_module
 from typing import Any
 
 from tracebench.adapter import payloads
-from tracebench.adapter.steps import Ask, Codec, StepInstrumentor, codecs, is_secret, stepping
+from tracebench.adapter.steps import Ask, Codec, StepInstrumentor, codecs, stepping
+from tracebench.text.safe_text import is_secret
 
 _PRIVATE_HEADERS = ("cookie", "authorization", "proxy-authorization")
 

@@ -10,12 +10,14 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from tracebench.adapter import ActiveRun, digest_of
-from tracebench.adapter.capture import ModelKind, Pin, TrackerHooks, Wrapper, outermost_call, wrap_again
+from tracebench.adapter import ActiveRun
+from tracebench.adapter.capture import ModelKind, Pin, TrackerHooks, outermost_call
 from tracebench.adapter.steps import unrecorded
+from tracebench.process.patches import Wrapper, wrap_again
+from tracebench.store.blobs import digest_of
 from tracebench_mlflow.autolog import plugin
 from tracebench_mlflow.autolog.job import MlflowJob, open_service_run, runtime_tags
-from tracebench_mlflow.autolog.pinning import FLAVORS, Pyfunc, pin_model, pin_prompt, served
+from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc, pin_model, pin_prompt, served
 from tracebench_mlflow.autolog.traces import MlflowTrace
 from tracebench_mlflow.supported import MLFLOW
 from tracebench_mlflow.tracker import found_uri

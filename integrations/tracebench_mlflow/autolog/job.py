@@ -5,9 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
-from tracebench.adapter import Access, ActiveRun, RunEvidence, describe_runtime, digest_of, strict_json
+from tracebench.adapter import Access, ActiveRun, describe_runtime
 from tracebench.adapter.capture import JobRun, Pin, Request
-from tracebench.adapter.evidence import Findings, Names, ScratchMap
+from tracebench.discovery.findings import Findings
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import RunEvidence
+from tracebench.store import strict_json
+from tracebench.store.blobs import digest_of
+from tracebench.store.scratch import ScratchMap
 from tracebench_mlflow.backends.connect import connect
 from tracebench_mlflow.evidence.traces import PARTIAL_TAG
 from tracebench_mlflow.run import job_run, open_job_run

@@ -10,7 +10,7 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
-from tracebench.adapter.capture import current_session, in_place_of
+from tracebench.adapter.capture import current_session
 from tracebench.adapter.steps import (
     Ask,
     Kind,
@@ -24,7 +24,8 @@ from tracebench.adapter.steps import (
     traced_decision,
     unrecorded,
 )
-from tracebench_mlflow.autolog.pinning import FLAVORS, Pyfunc
+from tracebench.process.patches import in_place_of
+from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc
 from tracebench_mlflow.autolog.traces import in_decisions
 from tracebench_mlflow.supported import MLFLOW
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from tracebench.adapter import Unreachable
+from tracebench.errors import Unreachable
 from tracebench_mlflow.backends.interface import HOLDER
 
 _ID = "[0-9a-f]{32}"

@@ -13,7 +13,11 @@ from mlflow.tracking._model_registry.utils import _get_store as registry_store
 from mlflow.tracking._tracking_service.utils import _get_store as tracking_store
 from mlflow.utils.search_utils import SearchUtils
 
-from tracebench.adapter import BadInput, FolderObjects, Objects, digest_of, instants
+from tracebench.errors import BadInput
+from tracebench.store import instants
+from tracebench.store.blobs import digest_of
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
 from tracebench_mlflow.backends import sql
 from tracebench_mlflow.backends.artifact_paths import artifact_root, find_folder, local_path
 from tracebench_mlflow.backends.databases import Checked

@@ -10,7 +10,9 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tracebench.adapter import Access, BadInput, Unreachable, import_extra, mask_secrets, shorten
+from tracebench.adapter import Access
+from tracebench.errors import BadInput, Unreachable, import_extra
+from tracebench.text.safe_text import mask_secrets, shorten
 from tracebench_mlflow.backends import databases
 from tracebench_mlflow.backends.artifact_paths import local_path
 from tracebench_mlflow.backends.databases import Checked

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from tracebench.adapter import BadInput, Unreachable, import_extra, shorten
+from tracebench.errors import BadInput, Unreachable, import_extra
+from tracebench.text.safe_text import shorten
 
 SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
 _CONNECT_SECONDS = 3

@@ -13,17 +13,11 @@ from uuid import uuid4
 
 import yaml
 
-from tracebench.adapter import (
-    BadInput,
-    FolderObjects,
-    Objects,
-    TraceBenchError,
-    Unreachable,
-    decode,
-    durable,
-    instants,
-    is_safe_key,
-)
+from tracebench.errors import BadInput, TraceBenchError, Unreachable
+from tracebench.store import durable, instants
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects, is_safe_key
+from tracebench.text.user_files import decode
 from tracebench_mlflow.backends.artifact_paths import find_folder, local_path
 from tracebench_mlflow.backends.interface import (
     HOLDER,

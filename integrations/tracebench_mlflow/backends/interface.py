@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tracebench.adapter import Objects
-from tracebench.adapter.evidence import Findings
+from tracebench.discovery.findings import Findings
+from tracebench.store.objects import Objects
 
 RawSpan = Mapping[str, Any]
 HOLDER = "tracebench-store"

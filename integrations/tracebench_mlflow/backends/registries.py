@@ -7,7 +7,8 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from tracebench.adapter import Objects, Unreachable
+from tracebench.errors import Unreachable
+from tracebench.store.objects import Objects
 from tracebench_mlflow.backends.interface import PROMPT_FLAG, PROMPT_TEXT, Registered, Version, from_millis
 from tracebench_mlflow.backends.repository import RepositoryObjects, asking
 

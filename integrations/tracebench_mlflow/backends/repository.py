@@ -15,15 +15,10 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
-from tracebench.adapter import (
-    Objects,
-    Unreachable,
-    checked_key,
-    dependencies,
-    import_extra,
-    mask_secrets,
-    shorten,
-)
+from tracebench.errors import Unreachable, import_extra
+from tracebench.store import dependencies
+from tracebench.store.objects import Objects, checked_key
+from tracebench.text.safe_text import mask_secrets, shorten
 from tracebench_mlflow.backends.ranges import fetch_range
 from tracebench_mlflow.backends.workspaces import inside, split_workspace
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from tracebench.adapter import Unreachable
-from tracebench.adapter.evidence import ScratchMap
+from tracebench.errors import Unreachable
+from tracebench.store.scratch import ScratchMap
 from tracebench_mlflow.backends import sql
 from tracebench_mlflow.backends.interface import (
     GROUP_TAG,

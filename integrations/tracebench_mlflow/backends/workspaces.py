@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
 
-from tracebench.adapter import BadInput
+from tracebench.errors import BadInput
 
 _MARK = "?workspace="
 

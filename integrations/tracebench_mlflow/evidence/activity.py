@@ -3,8 +3,7 @@
 import posixpath
 from collections.abc import Collection
 
-from tracebench.adapter import Evidence, State
-from tracebench.adapter.evidence import Activity
+from tracebench.evidence.record import Activity, Evidence, State
 from tracebench_mlflow.backends.interface import Run
 
 _LOG_CODE = "mlflow.log_artifact(__file__)  # or run the job from a git checkout"

@@ -7,8 +7,12 @@ from typing import Any
 
 import yaml
 
-from tracebench.adapter import Component, Evidence, Gap, Objects, Signal, State, TraceBenchError
-from tracebench.adapter.evidence import Findings, environment_file, libraries, stored_files, values
+from tracebench.discovery import libraries, values
+from tracebench.discovery.files import environment_file, stored_files
+from tracebench.discovery.findings import Findings
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import Component, Evidence, Gap, Signal, State
+from tracebench.store.objects import Objects
 
 _YAML_LIMIT = 16 << 20
 _TABULAR = {

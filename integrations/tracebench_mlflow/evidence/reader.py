@@ -8,40 +8,20 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
-from tracebench.adapter import (
-    PAYLOADS,
-    Component,
-    Decision,
-    Evidence,
-    Objects,
-    RunEvidence,
-    Signal,
-    State,
-    TraceBenchError,
-    counted,
-    instants,
-)
-from tracebench.adapter.evidence import (
-    MOST_FILES,
-    Candidate,
-    Discovery,
-    Field,
-    Findings,
-    Kind,
-    Names,
-    Reading,
-    ScratchMap,
-    When,
-    by_base_name,
-    collectable,
-    in_force,
-    matches_path,
-    read_fields,
-    read_files,
-    tables,
-    with_batch_checked,
-    written_at,
-)
+from tracebench.discovery import tables
+from tracebench.discovery.batches import with_batch_checked
+from tracebench.discovery.fields import Field, read_fields
+from tracebench.discovery.files import MOST_FILES, by_base_name, read_files, written_at
+from tracebench.discovery.findings import Findings, collectable
+from tracebench.discovery.table_search import Candidate, Discovery, Reading
+from tracebench.discovery.timeline import When, in_force
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.names import Kind, Names, matches_path
+from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, RunEvidence, Signal, State
+from tracebench.store import instants
+from tracebench.store.objects import Objects
+from tracebench.store.scratch import ScratchMap
+from tracebench.text.safe_text import counted
 from tracebench_mlflow.backends.interface import SOURCE_RUN, Backend, Run, Trace, lineage
 from tracebench_mlflow.evidence.activity import activity_of
 from tracebench_mlflow.evidence.models import label_aside, only, read_model

@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-from tracebench.adapter import Component, Evidence, State, TraceBenchError, instants
-from tracebench.adapter.evidence import Findings, collectable, environment_file, stored_files, text_contents
+from tracebench.discovery.files import environment_file, stored_files
+from tracebench.discovery.findings import Findings, collectable
+from tracebench.discovery.values import text_contents
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import Component, Evidence, State
+from tracebench.store import instants
 from tracebench_mlflow.backends.interface import PROMPT_FLAG, PROMPT_TEXT, Backend, Registered, Run, Version
 from tracebench_mlflow.evidence.models import only, read_model
 from tracebench_mlflow.locators import LOGGED_MODEL_ID, RegistryUri, parse_registry_uri

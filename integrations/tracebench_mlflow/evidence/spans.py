@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tracebench.adapter.evidence import Span, SpanKind
+from tracebench.evidence.record import Span, SpanKind
 from tracebench_mlflow.backends.interface import RawSpan
 
 _INPUTS = (

@@ -5,17 +5,13 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple, Protocol
 
-from tracebench.adapter import (
-    PAYLOADS,
-    Component,
-    Decision,
-    Evidence,
-    Signal,
-    State,
-    TraceBenchError,
-    shorten,
-)
-from tracebench.adapter.evidence import UNSEEDED, Findings, Needs, in_period, is_unseeded, values
+from tracebench.discovery import values
+from tracebench.discovery.findings import Findings
+from tracebench.discovery.timeline import in_period
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, Signal, State
+from tracebench.evidence.sampling import UNSEEDED, is_unseeded
+from tracebench.text.safe_text import shorten
 from tracebench_mlflow.backends.interface import MODEL_ID, Backend, RawSpan, Trace
 from tracebench_mlflow.evidence.models import label_aside
 from tracebench_mlflow.evidence.spans import SpanReader, as_tree, in_order

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import chain, islice
 
-from tracebench.adapter import TraceBenchError
-from tracebench.adapter.evidence import User, Users
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import User, Users
 from tracebench_mlflow.backends.interface import HOLDER, ListingBackend, Run
 from tracebench_mlflow.evidence.registry import select_version
 from tracebench_mlflow.groups import Group, Owners

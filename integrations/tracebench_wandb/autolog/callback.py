@@ -13,8 +13,11 @@ import torch
 import wandb
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
-from tracebench.adapter import BadInput, Component, counted, require_versions, without_secrets
 from tracebench.adapter.capture import CallWriter, RunWriter, current_session, is_inside_call
+from tracebench.errors import BadInput
+from tracebench.evidence.record import Component
+from tracebench.process.library_versions import require_versions
+from tracebench.text.safe_text import counted, without_secrets
 from tracebench_torch.calls import Method
 from tracebench_torch.capturing.watcher import Watcher, base_of, can_generate, is_being_traced, tapped
 from tracebench_wandb.autolog.hooks import live_run, watch_run

@@ -6,16 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
-from tracebench.adapter import ActiveRun, RunEvidence
-from tracebench.adapter.capture import (
-    JobRun,
-    Pin,
-    TrackerHooks,
-    WatchedRun,
-    current_session,
-    wait_for_workers,
-)
-from tracebench.adapter.evidence import Findings, Names
+from tracebench.adapter import ActiveRun
+from tracebench.adapter.capture import JobRun, Pin, TrackerHooks, WatchedRun, current_session
+from tracebench.discovery.findings import Findings
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import RunEvidence
+from tracebench.process.parallel import wait_for_workers
 from tracebench_wandb.supported import WANDB
 
 _live: dict[Hashable, Any] = {}

@@ -14,22 +14,16 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tracebench.adapter import (
-    CLAIM_LABEL,
-    ActiveRun,
-    FolderObjects,
-    Holder,
-    RunIdentity,
-    State,
-    TrackedRun,
-    Unreachable,
-    home,
-)
+from tracebench.adapter import CLAIM_LABEL, ActiveRun, Holder, TrackedRun
 from tracebench.adapter.capture import load_settings
+from tracebench.errors import Unreachable
+from tracebench.evidence.record import RunIdentity, State
+from tracebench.store.folder import FolderObjects
+from tracebench.store.locations import home
 from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, Artifact, Source
 from tracebench_wandb.locators import RunFolder
+from tracebench_wandb.offline.chunks import BLOCK
 from tracebench_wandb.offline.files import FolderFiles, link, own_files
-from tracebench_wandb.offline.framing import BLOCK
 from tracebench_wandb.offline.log import Log, attempts_at, protocol, read_log, records_of
 from tracebench_wandb.offline.run import FolderRun, InFolders
 from tracebench_wandb.offline.source import FolderSource

@@ -12,8 +12,10 @@ from typing import Any, NoReturn
 
 import torch.distributed
 
-from tracebench.adapter import ActiveRun, BadInput, RunIdentity
+from tracebench.adapter import ActiveRun
 from tracebench.adapter.capture import RunWriter, WatchedRun, current_session
+from tracebench.errors import BadInput
+from tracebench.evidence.record import RunIdentity
 
 _WAIT = timedelta(seconds=120)
 _rounds = count()

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import BinaryIO
 
-from tracebench.adapter import Content, Damaged, Evidence, State, import_extra, shorten
-from tracebench.adapter.evidence import libraries, why_not_held
+from tracebench.discovery import libraries
+from tracebench.discovery.files import why_not_held
+from tracebench.errors import Damaged, import_extra
+from tracebench.evidence.record import Content, Evidence, State
+from tracebench.text.safe_text import shorten
 from tracebench_wandb.evidence.source import Artifact, File
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from tracebench.adapter import Evidence, State, TraceBenchError
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import Evidence, State
 from tracebench_wandb.evidence.artifacts import artifact_evidence
 from tracebench_wandb.evidence.source import Account, Artifact
 

@@ -9,30 +9,15 @@ from functools import cache, partial
 from itertools import islice
 from pathlib import PureWindowsPath
 
-from tracebench.adapter import (
-    ARTIFACTS,
-    PAYLOADS,
-    Component,
-    Evidence,
-    RunEvidence,
-    Signal,
-    State,
-    TraceBenchError,
-    day_of,
-)
-from tracebench.adapter.evidence import (
-    MOST_FILES,
-    Field,
-    Findings,
-    Names,
-    by_base_name,
-    environments,
-    matches_path,
-    read_fields,
-    read_files,
-    values,
-    with_batch_checked,
-)
+from tracebench.discovery import environments, values
+from tracebench.discovery.batches import with_batch_checked
+from tracebench.discovery.fields import Field, read_fields
+from tracebench.discovery.files import MOST_FILES, by_base_name, read_files
+from tracebench.discovery.findings import Findings
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.names import Names, matches_path
+from tracebench.evidence.record import ARTIFACTS, PAYLOADS, Component, Evidence, RunEvidence, Signal, State
+from tracebench.store.instants import day_of
 from tracebench_wandb.evidence.artifacts import artifact_evidence
 from tracebench_wandb.evidence.code import code_evidence
 from tracebench_wandb.evidence.config import ARTIFACT_NAME, flattened

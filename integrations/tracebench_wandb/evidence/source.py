@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
-from tracebench.adapter import Evidence, Gap, Objects, State
-from tracebench.adapter.evidence import Logged
+from tracebench.evidence.record import Evidence, Gap, Logged, State
+from tracebench.store.objects import Objects
 
 OWN = "tracebench"
 """Our folder among a run's files, and the start of our summary keys, artifact names and artifact types."""

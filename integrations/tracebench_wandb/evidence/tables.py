@@ -11,28 +11,17 @@ from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
-from tracebench.adapter import (
-    PAYLOADS,
-    BadInput,
-    Decision,
-    Evidence,
-    RunEvidence,
-    State,
-    TraceBenchError,
-    counted,
-    digest_of,
-    instants,
-)
-from tracebench.adapter.evidence import (
-    Candidate,
-    Discovery,
-    Findings,
-    Names,
-    Resolver,
-    When,
-    in_force,
-    tables,
-)
+from tracebench.discovery import tables
+from tracebench.discovery.fields import Resolver
+from tracebench.discovery.findings import Findings
+from tracebench.discovery.table_search import Candidate, Discovery
+from tracebench.discovery.timeline import When, in_force
+from tracebench.errors import BadInput, TraceBenchError
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import PAYLOADS, Decision, Evidence, RunEvidence, State
+from tracebench.store import instants
+from tracebench.store.blobs import digest_of
+from tracebench.text.safe_text import counted
 from tracebench_wandb.evidence.source import OWN, Artifact, File, Source, Table
 
 _MOST_ROWS_CUT = 10_000_000

@@ -6,7 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tracebench.adapter import Change, FolderObjects, Objects, durable
+from tracebench.store import durable
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Change, Objects
 from tracebench_wandb.evidence.source import OWN
 from tracebench_wandb.run import BLOBS_FOLDER
 

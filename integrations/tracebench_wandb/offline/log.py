@@ -10,18 +10,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from tracebench.adapter import (
-    BadInput,
-    Evidence,
-    FolderObjects,
-    Gap,
-    dependencies,
-    import_extra,
-    instants,
-)
+from tracebench.errors import BadInput, import_extra
+from tracebench.evidence.record import Evidence, Gap
+from tracebench.store import dependencies, instants
+from tracebench.store.folder import FolderObjects
 from tracebench_wandb.evidence.source import WAIT, Account, Table, gap, metrics_in
 from tracebench_wandb.locators import RunFolder, folder_at, was_online
-from tracebench_wandb.offline.framing import HEADER, Frames
+from tracebench_wandb.offline.chunks import HEADER, Frames
 from tracebench_wandb.offline.stray_tables import stray_tables
 from tracebench_wandb.offline.writers import is_held_open
 

@@ -6,8 +6,10 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from tracebench.adapter import BadInput, Holder, Objects, RunIdentity, Unreachable
-from tracebench.adapter.evidence import Users
+from tracebench.adapter import Holder
+from tracebench.errors import BadInput, Unreachable
+from tracebench.evidence.record import RunIdentity, Users
+from tracebench.store.objects import Objects
 from tracebench_wandb.evidence.source import Source
 from tracebench_wandb.locators import was_online
 from tracebench_wandb.offline import sync_log

@@ -8,16 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import (
-    BadInput,
-    Handle,
-    Listed,
-    RunIdentity,
-    Scope,
-    TraceBenchError,
-    TrackedRun,
-    Unreachable,
-)
+from tracebench.adapter import Handle, Listed, Scope, TrackedRun
+from tracebench.errors import BadInput, TraceBenchError, Unreachable
+from tracebench.evidence.record import RunIdentity
 from tracebench_wandb.locators import RunFolder, folder_at
 from tracebench_wandb.offline.files import own_files
 from tracebench_wandb.offline.log import read_log, records_of

@@ -4,8 +4,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from tracebench.adapter import TraceBenchError, counted, dependencies, instants
-from tracebench.adapter.evidence import User, Users
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import User, Users
+from tracebench.store import dependencies, instants
+from tracebench.text.safe_text import counted
 from tracebench_wandb.evidence.config import ARTIFACT_NAME, flattened
 from tracebench_wandb.locators import RunFolder, folder_at
 from tracebench_wandb.offline.log import Log, read_log

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, BinaryIO
 
-from tracebench.adapter import Damaged, Evidence, FolderObjects, Objects, State, Unreachable, dependencies
-from tracebench.adapter.evidence import Logged
+from tracebench.errors import Damaged, Unreachable
+from tracebench.evidence.record import Evidence, Logged, State
+from tracebench.store import dependencies
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
 from tracebench_wandb.evidence.artifacts import checked
 from tracebench_wandb.evidence.source import Artifact, File, Named, Source, Table
 from tracebench_wandb.offline.log import NO_TTL, Log, LoggedArtifact

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tracebench.adapter import FolderObjects, TraceBenchError
+from tracebench.errors import TraceBenchError
+from tracebench.store.folder import FolderObjects
 from tracebench_wandb.evidence.source import Table
 
 _FOLDER = "media/table"

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import durable, instants
-from tracebench.adapter.evidence import ENVELOPE, LEDGER
+from tracebench.adapter import ENVELOPE, LEDGER
+from tracebench.store import durable, instants
 from tracebench_wandb.evidence.artifacts import digest_of_file
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN
+from tracebench_wandb.offline.chunks import framed
 from tracebench_wandb.offline.files import own_files
-from tracebench_wandb.offline.framing import framed
 from tracebench_wandb.offline.log import NO_TTL, Log, path_of, protocol, records_of
 from tracebench_wandb.run import CAPSULE_NOTE, KEY_PREFIX, LABELS_FOLDER, capsule_artifact_name
 

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import BadInput, NoSuchRun
+from tracebench.errors import BadInput, NoSuchRun
 from tracebench_wandb.offline.log import is_table_type, tables_in
 from tracebench_wandb.server import helper_run
 from tracebench_wandb.server.artifacts import Artifacts

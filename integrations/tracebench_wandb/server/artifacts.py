@@ -7,8 +7,10 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from tracebench.adapter import BadInput, Memo, Unreachable, dependencies
-from tracebench.adapter.evidence import User
+from tracebench.errors import BadInput, Unreachable
+from tracebench.evidence.record import User
+from tracebench.store import dependencies
+from tracebench.store.dependencies import Memo
 from tracebench_wandb.server import facts
 from tracebench_wandb.server.facts import Fact
 from tracebench_wandb.server.link import Link, descend, sdk

@@ -3,7 +3,8 @@
 import json
 from enum import StrEnum, auto
 
-from tracebench.adapter import dependencies, digest_of
+from tracebench.store import dependencies
+from tracebench.store.blobs import digest_of
 
 
 class Fact(StrEnum):

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracebench.adapter import Change, NoSuchRun, Objects, checked_key
+from tracebench.errors import NoSuchRun
+from tracebench.store.objects import Change, Objects, checked_key
 from tracebench_wandb.server import facts
 from tracebench_wandb.server.facts import Fact
 from tracebench_wandb.server.link import Link, descend

@@ -9,18 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urljoin, urlsplit
 
-from tracebench.adapter import (
-    BadInput,
-    TraceBenchError,
-    Unreachable,
-    Unsupported,
-    dependencies,
-    import_extra,
-    installed_version,
-    require_versions,
-)
+from tracebench.errors import BadInput, TraceBenchError, Unreachable, import_extra
+from tracebench.process.library_versions import Unsupported, installed_version, require_versions
+from tracebench.store import dependencies
 from tracebench_wandb.server.failures import Failure, network_failure, reset_of, retried, status_failure
-from tracebench_wandb.server.pacing import Pacer
+from tracebench_wandb.server.rate_limit import Pacer
 from tracebench_wandb.supported import FOR_SERVERS
 
 T = TypeVar("T")

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 from urllib.parse import quote
 
-from tracebench.adapter import CLAIM_LABEL, BadInput, Holder, NoSuchRun, Objects, RunIdentity
-from tracebench.adapter.evidence import Users
+from tracebench.adapter import CLAIM_LABEL, Holder
+from tracebench.errors import BadInput, NoSuchRun
+from tracebench.evidence.record import RunIdentity, Users
+from tracebench.store.objects import Objects
 from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, OWN, Source
 from tracebench_wandb.run import (
     BLOBS_FOLDER,

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 
-from tracebench.adapter import BadInput, Handle, Listed, RunIdentity, Scope, dependencies
+from tracebench.adapter import Handle, Listed, Scope
+from tracebench.errors import BadInput
+from tracebench.evidence.record import RunIdentity
+from tracebench.store import dependencies
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.artifacts import HiddenProject, SharedArtifacts
 from tracebench_wandb.server.facts import Fact, stamp_of

@@ -7,8 +7,10 @@ from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import Any, BinaryIO
 
-from tracebench.adapter import Evidence, Gap, Objects, State, TraceBenchError, instants
-from tracebench.adapter.evidence import Logged
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.record import Evidence, Gap, Logged, State
+from tracebench.store import instants
+from tracebench.store.objects import Objects
 from tracebench_wandb.evidence.artifacts import checked
 from tracebench_wandb.evidence.source import (
     WAIT,

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
-from tracebench.adapter import dependencies
+from tracebench.store import dependencies
 from tracebench_wandb.server import facts
 from tracebench_wandb.server.failures import Failure, reset_of, status_failure
 from tracebench_wandb.server.link import Link

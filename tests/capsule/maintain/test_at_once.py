@@ -11,15 +11,15 @@ import tracebench
 from tests.support.recordings import die, files_holding, fork, home, recorded, wait
 from tests.support.servers import program
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.maintain import blanking, recovery
+from tracebench.capsule.maintain import recovery, tombstones
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
-from tracebench.capsule.write.sealing import seal_spool
+from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.spool import spools
 from tracebench.cli.main import run as command
-from tracebench.evidence.interface import Access
-from tracebench.store.opening import local_store, shared_store
+from tracebench.store.locations import local_store, shared_store
+from tracebench.trackers.interface import Access
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def erased_by_a_stranger_meanwhile(monkeypatch, *arguments):
     def is_a_copy(stream, _):
         return not str(getattr(stream, "name", "")).endswith("payloads.bin")
 
-    return interrupted(monkeypatch, blanking, "erase_entries", is_a_copy, erase)
+    return interrupted(monkeypatch, tombstones, "erase_entries", is_a_copy, erase)
 
 
 def test_two_erasures_on_a_bucket_both_hold(cli, bucket, monkeypatch):

@@ -76,7 +76,7 @@ def test_a_blank_with_no_tombstone_is_a_loss(cli):
 
 
 def test_a_bucket_is_erased(cli, bucket):
-    from tracebench.store.opening import shared_store
+    from tracebench.store.locations import shared_store
 
     os.environ["TRACEBENCH_STORE"] = bucket
     capsule, _ = recorded()

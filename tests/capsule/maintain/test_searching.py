@@ -7,8 +7,8 @@ import tracebench
 from tests.support.recordings import files_holding, home, recorded
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.writer import RunWriter
-from tracebench.config import load_settings
-from tracebench.evidence.interface import active_run
+from tracebench.settings.config import load_settings
+from tracebench.trackers.interface import active_run
 
 
 def record_rows(rows, within=None):

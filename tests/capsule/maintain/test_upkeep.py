@@ -9,7 +9,7 @@ import tracebench
 from tests.support.recordings import bind_all, flip, fork, home, recorded, wait
 from tracebench.store import ingest
 from tracebench.store.blobs import blob_key, digest_of
-from tracebench.store.opening import local_store, shared_store
+from tracebench.store.locations import local_store, shared_store
 
 LARGE = bytes(range(256)) * 5000
 

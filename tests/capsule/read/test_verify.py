@@ -24,10 +24,10 @@ from tracebench.capsule.read import entries
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.location import store_location
 from tracebench.capsule.read.targets import open_target
-from tracebench.capsule.read.verifying import verify
+from tracebench.capsule.read.verifier import verify
 from tracebench.capsule.write.journal import JournalWriter
-from tracebench.evidence.interface import Access
 from tracebench.store.folder import FolderObjects
+from tracebench.trackers.interface import Access
 
 
 def failure(cli, *arguments):

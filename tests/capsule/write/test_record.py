@@ -82,7 +82,7 @@ def test_each_decision_binds_the_versions_in_force(cli):
 
 def test_order_comes_from_the_ledger_when_the_clock_goes_back(monkeypatch):
     times = iter(range(10**15, 0, -1000))
-    monkeypatch.setattr("tracebench.instants.now", lambda: next(times))
+    monkeypatch.setattr("tracebench.store.instants.now", lambda: next(times))
     with tracebench.record() as rec:
         for number in range(4):
             rec.decision(number, number)

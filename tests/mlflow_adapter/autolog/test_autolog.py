@@ -277,7 +277,7 @@ def test_installed_but_not_enabled_it_changes_no_run_and_loads_no_core(lab):
     evaluating = """
 mlflow.models.evaluate(URI, ROWS, targets=np.array([0, 1]), model_type="regressor")
 import sys
-assert "tracebench.config" not in sys.modules
+assert "tracebench.settings.config" not in sys.modules
 """
     job(lab, SCORING + evaluating, TRACEBENCH_AUTOLOG="0")
     assert "tracebench" not in str(

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.cli import in_new_process, snapshot, states
-from tracebench.adapter import Access, BadInput
+from tracebench.adapter import Access
+from tracebench.errors import BadInput
 from tracebench_mlflow import locators
 from tracebench_mlflow.backends.artifact_paths import local_path
 from tracebench_mlflow.replayer import _download

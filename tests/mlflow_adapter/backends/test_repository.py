@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from tracebench.store.opening import shared_store
+from tracebench.store.locations import shared_store
 from tracebench_mlflow.backends.repository import open_repository
 
 

@@ -19,10 +19,10 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
-from tracebench.evidence.interface import Access
 from tracebench.store import blobs
+from tracebench.trackers.interface import Access
 from tracebench_torch import capture, tensors
-from tracebench_torch.replay.rebuilding import rebuild
+from tracebench_torch.replay.model_builder import rebuild
 
 SAMPLED = {"do_sample": True, "max_new_tokens": 8}
 WIDTH = 8

@@ -10,7 +10,7 @@ from torch import tensor
 from tracebench.replay.interface import Member
 from tracebench_torch.profiles import profile_of
 from tracebench_torch.replay import controls
-from tracebench_torch.replay.fitting import Passes, fit_of_numbers, fit_of_tokens, misfit
+from tracebench_torch.replay.fit import Passes, fit_of_numbers, fit_of_tokens, misfit
 from tracebench_torch.replay.one_pass import RowCheck, _Candidates, _sampled_shortfalls
 from tracebench_torch.replay.tolerances import DIVERGES, FITS, TOLERANCES, Fit
 

@@ -17,7 +17,7 @@ from tests.support import models
 from tests.support.cli import assert_exact, shares
 from tracebench.capture.calls import CallWriter
 from tracebench_torch import capture, tensors, torch_runtime
-from tracebench_torch.replay import hub_kernels, rebuilding, unsteady
+from tracebench_torch.replay import hub_kernels, model_builder, unsteady
 from tracebench_torch.snapshot import Snapshot
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
@@ -110,7 +110,7 @@ def test_a_kernel_that_is_not_installed_is_never_asked_for(monkeypatch, tmp_path
     monkeypatch.setattr(hub_kernels, "installed_version", lambda package: None)
     Snapshot(models.llama(), None).write(tmp_path)
     description = {**json.loads((tmp_path / "model.json").read_text()), "kernels": {"": kernel}}
-    assert rebuilding._stock(description, CARD).config._attn_implementation == "eager"
+    assert model_builder._stock(description, CARD).config._attn_implementation == "eager"
 
 
 def test_no_layer_can_fetch_a_kernel_during_a_replay(cli, monkeypatch):
@@ -187,7 +187,7 @@ def test_a_split_model_goes_back_to_its_cards_if_they_are_here(
     described = {
         "": {"parameters": {"a": {"card": 0}, "b": {"card": 1}}, "buffers": {"c": None}, "tensors": {}}
     }
-    assert str(rebuilding.placement(described, device, may_split)("cuda:1")) == expected
+    assert str(model_builder.placement(described, device, may_split)("cuda:1")) == expected
 
 
 @cards(1)

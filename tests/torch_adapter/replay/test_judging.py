@@ -6,7 +6,7 @@ import pytest
 from torch import tensor
 
 from tracebench.replay.interface import Result
-from tracebench_torch.replay import judging
+from tracebench_torch.replay import judge
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from tracebench_torch.replay import judging
     ],
 )
 def test_any_token_but_padding_is_a_difference(then, now, expected):
-    assert judging._first_difference(then, now, 0) == expected
+    assert judge._first_difference(then, now, 0) == expected
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_any_token_but_padding_is_a_difference(then, now, expected):
 )
 def test_numbers_may_be_rounding_only_if_no_choice_changes(then, now, expected):
     pair = [{name: v if name == "label" else tensor(v) for name, v in each.items()} for each in (then, now)]
-    result, may_be_rounding = judging._compare(*pair)
+    result, may_be_rounding = judge._compare(*pair)
     assert (result.outcome, may_be_rounding) == (
         expected.replace("rounding", "diverged"),
         expected == "rounding",
@@ -50,10 +50,10 @@ def test_numbers_may_be_rounding_only_if_no_choice_changes(then, now, expected):
 
 def test_a_verdict_states_the_worst_gap_and_what_it_could_not_compare():
     then = {"a": tensor([1.0]), "b": tensor([1.0]), "large.digest": b"then"}
-    result, _ = judging._compare(then, {**then, "b": tensor([1.5])})
+    result, _ = judge._compare(then, {**then, "b": tensor([1.5])})
     assert "by up to 0.5" in result.reason and "only the largest were compared" in result.notes[0]
 
 
 def test_a_call_with_no_one_pass_check_stays_diverged():
-    result = judging._tolerate(None, None, Result("diverged"), None, None)
+    result = judge._tolerate(None, None, Result("diverged"), None, None)
     assert result.outcome == "diverged" and "no check across runtimes" in result.reason

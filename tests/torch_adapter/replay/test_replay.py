@@ -14,7 +14,7 @@ from tests.support import models
 from tests.support.cli import ROOT
 from tests.support.recordings import files_holding, flip, home, recorded
 from tracebench_torch import capture, torch_runtime
-from tracebench_torch.replay import judging
+from tracebench_torch.replay import judge
 
 pytestmark = pytest.mark.slow
 
@@ -132,7 +132,7 @@ def test_a_lone_score_may_not_cross_its_threshold(cli, lie, elsewhere):
 )
 def test_one_pass_finds_no_shortfall_in_honest_tokens(cli, elsewhere, monkeypatch, build, options):
     capsule = generated(options, build)
-    monkeypatch.setattr(judging, "_first_difference", lambda *arguments: (0, 1))
+    monkeypatch.setattr(judge, "_first_difference", lambda *arguments: (0, 1))
     found = cli.json("replay", capsule)
     assert found["counts"] == {"within_tolerance": 3} and "NOT checked" not in str(found["notes"])
     assert cli("replay", capsule, "--strict").code == 1
@@ -141,7 +141,7 @@ def test_one_pass_finds_no_shortfall_in_honest_tokens(cli, elsewhere, monkeypatc
 @pytest.mark.parametrize("top_k", [0, 3])
 def test_one_pass_gives_the_same_a_row_at_a_time(cli, elsewhere, monkeypatch, top_k):
     capsule = generated({**SAMPLED, "top_k": top_k})
-    monkeypatch.setattr(judging, "_first_difference", lambda *arguments: (0, 1))
+    monkeypatch.setattr(judge, "_first_difference", lambda *arguments: (0, 1))
     monkeypatch.setattr("tracebench_torch.replay.one_pass._SCORES_AT_ONCE", 1600)
     assert cli.json("replay", capsule)["counts"] == {"within_tolerance": 3}
 
@@ -220,8 +220,8 @@ def test_a_divergence_fails_the_gate_until_those_decisions_replay_exact(lab, cli
         **{name: [] for name in ("problems", "findings", "runtime_differences", "notes")},
     }
     with monkeypatch.context() as faulty_machine:
-        faulty_machine.setattr(judging, "_first_difference", lambda *arguments: (0, 1))
-        faulty_machine.setattr("tracebench.instants.now", lambda: 1)
+        faulty_machine.setattr(judge, "_first_difference", lambda *arguments: (0, 1))
+        faulty_machine.setattr("tracebench.store.instants.now", lambda: 1)
         cli.json("replay", run, "--attach", "--decision", ids[1], code=1)
     cli.json("replay", run, "--attach", "--decision", ids[0])
     gated = cli("audit-run", run, "--require", "365")
@@ -324,7 +324,7 @@ def test_it_verifies_first(cli, tmp_path):
 
 def test_running_out_of_memory_is_a_verdict(cli, monkeypatch):
     capsule = generated(GREEDY)
-    monkeypatch.setattr(judging.Rerun, "start", lambda self: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(judge.Rerun, "start", lambda self: torch.empty(1 << 60, dtype=torch.uint8))
     assert "out of memory" in cli.json("replay", capsule, code=1)["findings"][0]["reason"]
 
 

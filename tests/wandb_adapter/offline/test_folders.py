@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.support.cli import shares, snapshot, states
 from tests.support.recordings import recorded
 from tests.support.sites import folder_of
-from tracebench_wandb.offline.framing import BLOCK, HEADER, Frames, framed
+from tracebench_wandb.offline.chunks import BLOCK, HEADER, Frames, framed
 
 
 def log_of(run):

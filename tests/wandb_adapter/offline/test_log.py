@@ -8,10 +8,10 @@ import pytest
 
 from tests.support.cli import states
 from tests.support.sites import folder_of
-from tracebench.evidence.interface import Access, open_run
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, Gap, State, User
-from tracebench_wandb.offline.framing import BLOCK, HEADER
+from tracebench.trackers.interface import Access, open_run
+from tracebench_wandb.offline.chunks import BLOCK, HEADER
 
 KILLED_JOB = """
 import os, signal, time, wandb

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.cli import states
-from tracebench.evidence.interface import Access, open_run
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import State, User
+from tracebench.trackers.interface import Access, open_run
 from tracebench_wandb.server.api import Server
 
 WEIGHTS = {"model.safetensors": b"weights"}

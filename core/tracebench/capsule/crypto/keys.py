@@ -13,14 +13,13 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from tracebench import instants
 from tracebench.capsule.crypto.timestamps import Stamp, read_roots
-from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
-from tracebench.store import durable
+from tracebench.settings.config import Settings, load_settings
+from tracebench.store import durable, instants
 from tracebench.store.blobs import digest_of
-from tracebench.store.opening import home
-from tracebench.user_files import decode
+from tracebench.store.locations import home
+from tracebench.text.user_files import decode
 
 TrustStatus = Literal["trusted", "untrusted", "revoked"]
 _PUBLIC_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----", re.DOTALL)

@@ -5,9 +5,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from tracebench import instants
 from tracebench.errors import BadInput, Damaged, Unreachable
-from tracebench.safe_text import mask_secrets
+from tracebench.store import instants
+from tracebench.text.safe_text import mask_secrets
 
 if TYPE_CHECKING:  # Most commands meet no stamp, so its libraries are imported when one is.
     from rfc3161_client import TimeStampResponse
@@ -34,7 +34,7 @@ def read_roots(file: Path) -> tuple[bytes, ...]:
     from cryptography import x509
     from cryptography.hazmat.primitives.serialization import Encoding
 
-    from tracebench.user_files import decode
+    from tracebench.text.user_files import decode
 
     try:
         data = file.read_bytes()

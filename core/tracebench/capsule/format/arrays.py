@@ -8,7 +8,7 @@ from typing import Any
 
 from tracebench.capsule.format import cells
 from tracebench.errors import BadInput
-from tracebench.plugins import tensor_libraries
+from tracebench.process.plugins import tensor_libraries
 
 Child = Callable[[Any], Any]
 Node = dict[str, Any]

@@ -5,13 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
-from tracebench import versions
 from tracebench.capsule.crypto.envelope import Predicate, RunName
 from tracebench.evidence.record import ALWAYS_NEEDED, Component, Evidence, Signal, State
-from tracebench.safe_text import one_line
-from tracebench.store import merkle
+from tracebench.store import merkle, versions
 from tracebench.store.blobs import Digest, digest_of
 from tracebench.store.strict_json import Document
+from tracebench.text.safe_text import one_line
 
 CHUNK = 1024
 ENVELOPE, LEDGER, PAYLOADS = "capsule.json", "ledger.log", "payloads.bin"

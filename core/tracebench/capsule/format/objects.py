@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, SecretStr
 
-from tracebench import known_secrets
 from tracebench.capsule.format import payloads
 from tracebench.environment.code import is_own
-from tracebench.safe_text import MASK, is_secret
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import MASK, is_secret
 
 
 class Codec(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
-from tracebench import versions
 from tracebench.capsule.crypto.envelope import Predicate, Signed
 from tracebench.capsule.format.steps import Kind
+from tracebench.store import versions
 from tracebench.store.blobs import Digest
 from tracebench.store.strict_json import Document
 

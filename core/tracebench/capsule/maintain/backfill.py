@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from tracebench import known_secrets
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, encode_payload, within_limit
 from tracebench.capsule.format.manifest import Context, Part
@@ -13,10 +12,11 @@ from tracebench.capsule.maintain.spans import trail_of
 from tracebench.capsule.write.recording import Recording
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, Signal, State
-from tracebench.safe_text import one_line
 from tracebench.store.blobs import Blob, Tree, digest_of
 from tracebench.store.ingest import Ingest
 from tracebench.store.strict_json import Document
+from tracebench.text import known_secrets
+from tracebench.text.safe_text import one_line
 
 _WORTH_SEALING = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
 ORIGIN_LIMIT = 500

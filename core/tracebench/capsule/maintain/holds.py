@@ -4,9 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from tracebench import instants
 from tracebench.errors import TraceBenchError
-from tracebench.store import strict_json
+from tracebench.store import instants, strict_json
 from tracebench.store.objects import Objects
 
 _KEY = "hold.json"

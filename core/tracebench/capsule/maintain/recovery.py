@@ -11,31 +11,31 @@ from pydantic import Field
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
-from tracebench.capsule.maintain import blanking
+from tracebench.capsule.maintain import tombstones
 from tracebench.capsule.maintain.backfill import Backfill, BackfilledPart, is_sealable
 from tracebench.capsule.read.contents import Contents, Problem, problem_of, read_contents
 from tracebench.capsule.read.duplicates import Sealed
 from tracebench.capsule.read.location import local_location, name_of, tracker_location
-from tracebench.capsule.read.verifying import (
+from tracebench.capsule.read.verifier import (
     BlobChecker,
     ProblemReport,
     check_contents,
     check_segment,
     report_problems,
 )
-from tracebench.capsule.write import publishing
+from tracebench.capsule.write import publisher
 from tracebench.capsule.write.recording import Recording
-from tracebench.capsule.write.sealing import seal_spool, sealed_segments
+from tracebench.capsule.write.sealer import seal_spool, sealed_segments
 from tracebench.capsule.write.spool import spools, unreadable_spools
-from tracebench.capsule.write.stamping import stamp_run
-from tracebench.config import Settings
+from tracebench.capsule.write.stamper import stamp_run
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Decision, RunEvidence
-from tracebench.evidence.runs import TrackedRun
-from tracebench.evidence.scope import Scope
-from tracebench.safe_text import one_line
-from tracebench.store.opening import local_store
+from tracebench.settings.config import Settings
+from tracebench.store.locations import local_store
 from tracebench.store.strict_json import Document
+from tracebench.text.safe_text import one_line
+from tracebench.trackers.runs import TrackedRun
+from tracebench.trackers.scope import Scope
 
 _MOST_LISTED = 50
 
@@ -104,7 +104,7 @@ class _Sealing:
         checker = BlobChecker()
         for recording in dict.fromkeys(segment.manifest.recording for segment in local.segments):
             own = [segment for segment in local.segments if segment.manifest.recording == recording]
-            was_cut_off = publishing.pending_marker(name, recording).exists()
+            was_cut_off = publisher.pending_marker(name, recording).exists()
             if not (is_hurt or was_cut_off or self._is_behind(remote, recording, own[-1].digest)):
                 continue
             checked = Contents(local.location, trust)
@@ -115,14 +115,14 @@ class _Sealing:
                 self.attached.append(recording)
                 if not self.dry_run:
                     segments = sealed_segments(store.below(run_folder(name)), recording, [])
-                    publishing.publish(self.run, segments, self.settings.store, repair=is_hurt)
+                    publisher.publish(self.run, segments, self.settings.store, repair=is_hurt)
         if self.attached:  # Another machine may have erased something while we were attaching.
             self.run.refresh()
             self._finish_erasures([read_contents(tracker_location(self.run), trust), local])
 
     def _finish_erasures(self, copies: list[Contents]) -> None:
         if any(each.tombstones for each in copies) and not self.dry_run:
-            self.problems += blanking.carry_out(copies)
+            self.problems += tombstones.carry_out(copies)
 
     def _is_behind(self, remote: Contents, recording: str, head: str) -> bool:
         claim = remote.location.claims.get(recording)
@@ -163,7 +163,7 @@ class _Sealing:
 
     def _commit(self, recording: Recording, before: Contents, require_turn: Callable[[], None]) -> bool:
         """Seal and attach a backfill. Discard it if another `seal` or an `erase` has changed the run meanwhile."""
-        with publishing.run_lock(name_of(self.run)):
+        with publisher.run_lock(name_of(self.run)):
             try:
                 require_turn()
                 is_current = _backfills_and_erasures(self._read_tracker()) == _backfills_and_erasures(before)
@@ -174,7 +174,7 @@ class _Sealing:
                 recording.discard()
                 return False
             segments = recording.seal(
-                True, lambda sealed: publishing.publish(self.run, sealed, self.settings.store)
+                True, lambda sealed: publisher.publish(self.run, sealed, self.settings.store)
             )
         self.capsule = segments[-1].digest
         return True
@@ -183,12 +183,12 @@ class _Sealing:
         """Stamp what has no timestamp yet."""
         if self.settings.timestamp_url and not self.dry_run:
             contents = self._read_tracker()
-            with blanking.noting(self.problems):
+            with tombstones.noting(self.problems):
                 return stamp_run(self.settings.timestamp_url, self.run, contents.envelopes())
         return 0
 
     def _read_tracker(self) -> Contents:
-        with publishing.run_lock(name_of(self.run)):
+        with publisher.run_lock(name_of(self.run)):
             self.run.refresh()
             return read_contents(tracker_location(self.run), keys.load_trust())
 
@@ -220,7 +220,7 @@ def seal_run(
         run.require_writable()
     sealing = _Sealing(run, settings, dry_run)
     sealing.recover()
-    with publishing.run_lock(name_of(run)):
+    with publisher.run_lock(name_of(run)):
         run.refresh()
         sealing.attach()
     backfill = sealing.backfill(require_turn)

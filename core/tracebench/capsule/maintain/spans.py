@@ -1,9 +1,9 @@
 """Turns a trace's spans, or the rest of a table's row, into the trail that is sealed in the decision's entry."""
 
-from tracebench import known_secrets
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT, Step, Trail
 from tracebench.evidence.record import Decision, Span
+from tracebench.text import known_secrets
 
 
 def trail_of(decision: Decision) -> tuple[Trail | None, str | None]:

@@ -12,7 +12,7 @@ from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.format.manifest import ENVELOPE, Context, Manifest
 from tracebench.capsule.read.contents import Problem, problem_of
 from tracebench.capsule.read.location import RunNote, store_location
-from tracebench.capsule.read.verifying import BlobChecker, ProblemReport, check_contents, report_problems
+from tracebench.capsule.read.verifier import BlobChecker, ProblemReport, check_contents, report_problems
 from tracebench.errors import Damaged, TraceBenchError
 from tracebench.store import blobs, locks, strict_json
 from tracebench.store.folder import FolderObjects

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from tracebench.capsule.format.manifest import PAYLOADS, run_folder
-from tracebench.capsule.maintain.blanking import noting
-from tracebench.capsule.maintain.searching import RunSearch
+from tracebench.capsule.maintain.erasure_search import RunSearch
+from tracebench.capsule.maintain.tombstones import noting
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.key_store import KeyFile
-from tracebench.store.opening import local_store
+from tracebench.store.locations import local_store
 
 
 def _is_from_here(run: RunSearch, recording: str) -> bool:

@@ -7,7 +7,6 @@ from datetime import date, datetime
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tracebench import instants
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format import frames, payloads, people
 from tracebench.capsule.format.entry import WITH_VALUE, Entry
@@ -16,13 +15,13 @@ from tracebench.capsule.format.table import WHOLE, Form
 from tracebench.capsule.read import entries
 from tracebench.capsule.read.contents import Contents, Segment, read_contents
 from tracebench.capsule.read.targets import open_target
-from tracebench.capsule.read.verifying import NO_CAPSULE
-from tracebench.config import load_settings
+from tracebench.capsule.read.verifier import NO_CAPSULE
 from tracebench.errors import BadInput, Damaged, Unreachable
-from tracebench.evidence.interface import Access
 from tracebench.evidence.record import Component
 from tracebench.evidence.subjects import subject_name
-from tracebench.store import blobs
+from tracebench.settings.config import load_settings
+from tracebench.store import blobs, instants
+from tracebench.trackers.interface import Access
 
 
 class Query(NamedTuple):

@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from tracebench import instants
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.entry import Entry
@@ -24,7 +23,7 @@ from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.numbers import numbers_in
 from tracebench.capsule.read.proof import Proof, can_replay, proof_of, verdicts_of, worst_proof
 from tracebench.capsule.read.subjects import Search
-from tracebench.capsule.read.verifying import (
+from tracebench.capsule.read.verifier import (
     BlobChecker,
     ProblemReport,
     Status,
@@ -34,7 +33,7 @@ from tracebench.capsule.read.verifying import (
 )
 from tracebench.errors import BadInput, Damaged, TraceBenchError
 from tracebench.evidence.record import Component, State
-from tracebench.store import blobs
+from tracebench.store import blobs, instants
 from tracebench.store.strict_json import Document
 
 _TEXT_SHOWN = 4096

@@ -5,17 +5,16 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints
 
-from tracebench import versions
 from tracebench.capsule.crypto.envelope import RunName, Signable, Signed, open_envelope
 from tracebench.capsule.crypto.timestamps import stamp_key
 from tracebench.capsule.format.manifest import LEDGER, PAYLOADS, Claim, Manifest, RecordingId, segment_folder
 from tracebench.capsule.read.archive import Archive
 from tracebench.capsule.read.location import Excerpt, Export, Location, SegmentStorage
 from tracebench.errors import Damaged
-from tracebench.safe_text import counted, shorten
-from tracebench.store import strict_json
+from tracebench.store import strict_json, versions
 from tracebench.store.blobs import Digest, digest_of
 from tracebench.store.strict_json import Document
+from tracebench.text.safe_text import counted, shorten
 
 INDEX = "export.json"
 MAY_MENTION_OTHERS = (

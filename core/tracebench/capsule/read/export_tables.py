@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, BinaryIO
 
-from tracebench import instants
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.read import dossier
 from tracebench.capsule.read.contents import Segment
 from tracebench.errors import Damaged, import_extra
 from tracebench.evidence.record import ARTIFACTS, Component
+from tracebench.store import instants
 
 _BOUND = (*ARTIFACTS, Component.RUNTIME)
 _ROWS_AT_ONCE = 2048

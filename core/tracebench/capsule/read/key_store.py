@@ -14,12 +14,12 @@ from tracebench.capsule.format.key_file import Header
 from tracebench.capsule.format.manifest import Manifest, run_folder
 from tracebench.capsule.read.location import RunNote
 from tracebench.errors import TraceBenchError, Unreachable
-from tracebench.parallel import parallel_map
+from tracebench.process.parallel import parallel_map
 from tracebench.store import durable, strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.folder import FolderObjects
+from tracebench.store.locations import home, local_store, objects_at
 from tracebench.store.objects import Objects
-from tracebench.store.opening import home, local_store, objects_at
 
 _MARKER = "key-store.json"
 _NAME = re.compile(r"(runs/[^/]+)/([0-9a-f]{16})-(\d{6,12})-([0-9a-f]{64})\.keys")

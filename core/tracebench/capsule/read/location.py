@@ -10,11 +10,11 @@ from pydantic import Field, NonNegativeInt
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import Claim, run_folder
 from tracebench.errors import Damaged
-from tracebench.evidence.runs import TrackedRun
 from tracebench.store import strict_json
 from tracebench.store.blobs import Digest
+from tracebench.store.locations import local_store, shared_store
 from tracebench.store.objects import Objects
-from tracebench.store.opening import local_store, shared_store
+from tracebench.trackers.runs import TrackedRun
 
 CLAIM_LABEL = "capsule."
 

@@ -12,8 +12,8 @@ from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.entries import scan
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Component
-from tracebench.safe_text import counted
 from tracebench.store.strict_json import Document
+from tracebench.text.safe_text import counted
 
 ProofState = Literal["proved", "failed", "untried", "no_replayer"]
 _HOW_TO_RECORD = (

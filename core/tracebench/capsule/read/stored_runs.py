@@ -10,11 +10,11 @@ from tracebench.capsule.format.manifest import ENVELOPE, Manifest, segment_folde
 from tracebench.capsule.read.contents import Problem
 from tracebench.capsule.read.location import RunNote
 from tracebench.errors import TraceBenchError, Unreachable
-from tracebench.evidence.interface import Access, trackers
-from tracebench.evidence.runs import TrackedRun
-from tracebench.evidence.scope import Handle
 from tracebench.store import strict_json
 from tracebench.store.objects import Objects
+from tracebench.trackers.interface import Access, trackers
+from tracebench.trackers.runs import TrackedRun
+from tracebench.trackers.scope import Handle
 
 _KEY = re.compile(rf"(runs/[^/]+)/(?:run\.json|capsules/([^/]+)/(\d{{6,12}})/{re.escape(ENVELOPE)})")
 

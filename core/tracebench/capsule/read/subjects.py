@@ -16,14 +16,14 @@ from tracebench.capsule.read.decisions import Query, matching, select
 from tracebench.capsule.read.key_store import KeyStore, Lookup
 from tracebench.capsule.read.location import Location, store_location, tracker_location
 from tracebench.capsule.read.targets import Target, open_target_or_scope
-from tracebench.config import Settings
 from tracebench.errors import BadInput, Damaged, NoSuchRun, TraceBenchError, Unreachable
-from tracebench.evidence.interface import Access, open_handle
-from tracebench.evidence.runs import TrackedRun
-from tracebench.evidence.scope import Handle, Scope
-from tracebench.safe_text import counted
+from tracebench.settings.config import Settings
+from tracebench.store.locations import local_store, shared_store
 from tracebench.store.objects import Objects
-from tracebench.store.opening import local_store, shared_store
+from tracebench.text.safe_text import counted
+from tracebench.trackers.interface import Access, open_handle
+from tracebench.trackers.runs import TrackedRun
+from tracebench.trackers.scope import Handle, Scope
 
 _Segments = list[tuple[str, int]]
 

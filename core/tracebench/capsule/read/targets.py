@@ -23,11 +23,11 @@ from tracebench.capsule.read.location import (
 )
 from tracebench.capsule.read.untracked import TRACKER, stored_run
 from tracebench.errors import BadInput, Damaged, NoSuchRun, TraceBenchError, Unreachable
-from tracebench.evidence.interface import Access, open_run, open_scope, trackers
-from tracebench.evidence.runs import NoSuchDecision, TrackedRun
-from tracebench.evidence.scope import Scope
-from tracebench.safe_text import counted
-from tracebench.store.opening import local_store
+from tracebench.store.locations import local_store
+from tracebench.text.safe_text import counted
+from tracebench.trackers.interface import Access, open_run, open_scope, trackers
+from tracebench.trackers.runs import NoSuchDecision, TrackedRun
+from tracebench.trackers.scope import Scope
 
 
 class Target(NamedTuple):

@@ -4,19 +4,18 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from tracebench import instants
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.read.location import RunNote
 from tracebench.errors import NoSuchRun, Unreachable
-from tracebench.evidence.interface import Access, Tracker
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence, RunIdentity
-from tracebench.evidence.runs import ActiveRun, Holder, TrackedRun
-from tracebench.store import strict_json
+from tracebench.store import instants, strict_json
 from tracebench.store.folder import FolderObjects
+from tracebench.store.locations import local_store
 from tracebench.store.objects import Objects
-from tracebench.store.opening import local_store
+from tracebench.trackers.interface import Access, Tracker
+from tracebench.trackers.runs import ActiveRun, Holder, TrackedRun
 
 TRACKER = "local"
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.manifest import Part
+from tracebench.discovery import values
+from tracebench.discovery.files import Read, why_not_held
 from tracebench.errors import BadInput
-from tracebench.evidence import values
-from tracebench.evidence.files import Read, why_not_held
 from tracebench.evidence.record import Component, State
-from tracebench.safe_text import counted, mask_secrets, one_line, shorten, without_secrets
 from tracebench.store.ingest import Ingest
 from tracebench.store.objects import checked_key
+from tracebench.text.safe_text import counted, mask_secrets, one_line, shorten, without_secrets
 
 _NEVER_TAKEN = (".git", "__pycache__", ".DS_Store")
 _SECRET_FILES = (

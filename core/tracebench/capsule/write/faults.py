@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tracebench.safe_text import one_line
+from tracebench.text.safe_text import one_line
 
 _log = logging.getLogger("tracebench")
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 
 from tracebench.capsule.format.entry import Draft
 from tracebench.capsule.format.manifest import Context
-from tracebench.capsule.write import publishing
+from tracebench.capsule.write import publisher
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.recording import Recording
-from tracebench.capsule.write.stamping import Stamper
-from tracebench.config import Settings
-from tracebench.evidence.runs import ActiveRun
+from tracebench.capsule.write.stamper import Stamper
+from tracebench.settings.config import Settings
+from tracebench.trackers.runs import ActiveRun
 
 FIRST_WAIT, _LONGEST_WAIT = 1.0, 600.0
 """Seconds until a follow-up is sealed. The wait doubles, so that a steady stream makes few recordings."""
@@ -55,7 +55,7 @@ class FollowUps:
         if workers := sys.modules.get("multiprocessing.util"):  # Its workers exit without running `atexit`.
             workers.Finalize(None, self.seal, exitpriority=0)
         with self._faults.guard("tell the tracker of decisions made after the recording closed", always=True):
-            publishing.announce(self._run.open(), name)
+            publisher.announce(self._run.open(), name)
         timer = threading.Timer(self._wait, self.seal)
         timer.daemon, self._has_timer, self._wait = True, False, min(2 * self._wait, _LONGEST_WAIT)
         with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
@@ -75,7 +75,7 @@ class FollowUps:
                 if recording:
                     segments = recording.seal(
                         True,
-                        lambda sealed: publishing.publish(self._run.open(), sealed, self._settings.store),
+                        lambda sealed: publisher.publish(self._run.open(), sealed, self._settings.store),
                     )
                     if url := self._settings.timestamp_url:
                         Stamper(url, self._faults, locator).stamp(self._run.open(), segments)

@@ -13,11 +13,11 @@ from tracebench.environment.distributions import Installed
 from tracebench.environment.recorded import RUNTIME_FILE, held_name
 from tracebench.environment.runtime import describe_runtime
 from tracebench.evidence.record import State
-from tracebench.parallel import parallel_map
-from tracebench.safe_text import counted
+from tracebench.process.parallel import parallel_map
 from tracebench.store import strict_json
 from tracebench.store.blobs import Blob, digest_of
 from tracebench.store.ingest import Ingest
+from tracebench.text.safe_text import counted
 
 
 def _write_zip(root: Path, names: Sequence[str], ingest: Ingest) -> Blob:

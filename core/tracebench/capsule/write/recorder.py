@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from tracebench import instants
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.entry import Draft
 from tracebench.capsule.format.ledger import Batch
@@ -18,12 +17,13 @@ from tracebench.capsule.write import artifacts
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.recording import Recording
 from tracebench.capsule.write.writer import Capsule, RunWriter
-from tracebench.config import Settings, load_settings
 from tracebench.errors import BadInput
-from tracebench.evidence.interface import active_run
 from tracebench.evidence.record import ALWAYS_NEEDED, ARTIFACTS, Component, State
 from tracebench.evidence.subjects import subject_name
-from tracebench.parallel import wait_for_workers
+from tracebench.process.parallel import wait_for_workers
+from tracebench.settings.config import Settings, load_settings
+from tracebench.store import instants
+from tracebench.trackers.interface import active_run
 
 _SEED_LIMIT = 200
 _PLAIN_IDS = {int, str}

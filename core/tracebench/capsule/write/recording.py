@@ -13,15 +13,15 @@ from tracebench.capsule.format.entry import Draft, encode_entry
 from tracebench.capsule.format.key_file import digests_of
 from tracebench.capsule.format.ledger import Batch, Record, to_line
 from tracebench.capsule.format.manifest import Context, Manifest
-from tracebench.capsule.write import journal, publishing
-from tracebench.capsule.write.sealing import Sealer
+from tracebench.capsule.write import journal, publisher
+from tracebench.capsule.write.sealer import Sealer
 from tracebench.capsule.write.spool import CLOSED, DROPPED, TURN, Spool
 from tracebench.errors import BadInput
 from tracebench.evidence.record import RunIdentity
 from tracebench.store import locks
 from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
-from tracebench.store.opening import local_store
+from tracebench.store.locations import local_store
 
 _open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
 
@@ -58,7 +58,7 @@ class Recording:
     ) -> None:
         self.store = local_store(create=True)
         run = RunName(tracker=identity.tracker, id=identity.id)
-        publishing.note_run(self.store, run, identity.address)
+        publisher.note_run(self.store, run, identity.address)
         self._owner: int | None = Spool.create(self.store, recording, run, after_the_fact, key_store)
         self.spool = Spool(self.store, recording)
         self._counters = self.spool.counters()

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-from tracebench import instants
 from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format import packed, payloads
 from tracebench.capsule.format.entry import (
@@ -26,20 +25,21 @@ from tracebench.capsule.format.entry import (
 from tracebench.capsule.format.ledger import Record
 from tracebench.capsule.format.manifest import Context, Manifest, Part, run_folder
 from tracebench.capsule.read.untracked import untracked_run
-from tracebench.capsule.write import publishing
+from tracebench.capsule.write import publisher
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.late import FollowUps
 from tracebench.capsule.write.packages import runtime_part
 from tracebench.capsule.write.recording import Closed, Recording
-from tracebench.capsule.write.sealing import count_sealed
-from tracebench.capsule.write.stamping import Stamper
-from tracebench.config import Settings
+from tracebench.capsule.write.sealer import count_sealed
+from tracebench.capsule.write.stamper import Stamper
 from tracebench.environment.distributions import Installed, in_use
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
-from tracebench.evidence.runs import ActiveRun
+from tracebench.settings.config import Settings
+from tracebench.store import instants
 from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
+from tracebench.trackers.runs import ActiveRun
 
 _writers: "WeakSet[RunWriter]" = WeakSet()
 _CONTEXTS_KEPT = 2048
@@ -102,7 +102,7 @@ class RunWriter:
             self._recording = Recording(name, self.run.identity, settings.key_store)
         with faults.guard("reach the tracker"):
             if not announced:
-                publishing.announce(self.run.open(), name)
+                publisher.announce(self.run.open(), name)
         self._modules, self._packages = 0, tuple[Installed, ...]()
         self.note_imports()
         if segment_seconds:
@@ -305,7 +305,7 @@ class RunWriter:
         self.capsule = capsule(False, path)
         locator = self.run.locator or self.run.identity.id
         with self.faults.guard(f"attach the capsule; `tracebench seal {locator}` will do it", always=True):
-            publishing.publish(run := self.run.open(), segments, self.settings.store)
+            publisher.publish(run := self.run.open(), segments, self.settings.store)
             self.capsule = capsule(True, path)
             self._stamper.stamp(run, segments)
 

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from tracebench.environment.builder import Environment
 from tracebench.environment.distributions import OWN, installed, with_requirements
 from tracebench.environment.installed import installed_paths
-from tracebench.environment.rebuilding import Environment
 
 _CONFINING = ("landlock", "pyseccomp")
 

@@ -21,7 +21,7 @@ from tracebench.replay.room.channel import receive, send
 from tracebench.replay.room.kernel import Supervisor
 from tracebench.replay.room.paths import Paths
 from tracebench.replay.room.policy import USER, make_policy
-from tracebench.safe_text import shorten
+from tracebench.text.safe_text import shorten
 
 _START = (
     "import json, sys; sys.path[len(sys.path) if sys.flags.no_site else 0 :] = json.loads(sys.argv[1]); "

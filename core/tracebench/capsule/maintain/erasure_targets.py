@@ -1,0 +1,177 @@
+"""Finds the runs that an erasure must search, and every copy of each: in the stores, then in the trackers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from tracebench.capsule.crypto import keys
+from tracebench.capsule.crypto.envelope import RunName
+from tracebench.capsule.format.manifest import run_folder
+from tracebench.capsule.maintain.erasure_search import RunSearch
+from tracebench.capsule.maintain.tombstones import noting
+from tracebench.capsule.read import stored_runs
+from tracebench.capsule.read.contents import Problem, problem_of
+from tracebench.capsule.read.decisions import Query
+from tracebench.capsule.read.key_store import KeyStore
+from tracebench.capsule.read.location import CLAIM_LABEL, name_of, store_location
+from tracebench.capsule.write.sealer import seal_spool
+from tracebench.capsule.write.spool import spools, unreadable_spools
+from tracebench.errors import NoSuchRun, TraceBenchError
+from tracebench.settings.config import Settings
+from tracebench.store.locations import local_store
+from tracebench.store.objects import Objects
+from tracebench.trackers.interface import Access, open_handle
+from tracebench.trackers.runs import TrackedRun
+from tracebench.trackers.scope import Handle
+
+PENDING = "erasure-pending"
+"""The file in a run's local folder that says that an erasure has not reached every copy."""
+
+
+class Finder:
+    """The search of one erasure. A place that cannot be searched becomes a problem, and the search goes on."""
+
+    def __init__(self, query: Query, stores: Sequence[Objects], settings: Settings, dry_run: bool) -> None:
+        """The first of `stores` is the local one."""
+        self._query, self._stores, self._settings, self._dry_run = query, stores, settings, dry_run
+        self._access = Access(settings.tracking_uri, write=not dry_run, own_process=True)
+        self._trust = keys.load_trust()
+        self._spools = list(spools(local_store()))
+        self._listed_addresses: set[str] = set()
+        self.runs: dict[RunName, RunSearch] = {}
+        self.trackers_searched: list[str] = []
+        self.traces: list[str] = []
+        """The ids of the subject's traces in those trackers, sealed or not."""
+        self.problems = [
+            Problem("unreachable", f"{folder} holds unsealed decisions, but does not say of which run")
+            for folder in unreadable_spools(local_store())
+        ]
+
+    @cached_property
+    def key_store(self) -> KeyStore | None:
+        with noting(self.problems):
+            return KeyStore(self._settings.key_store) if self._settings.key_store else None
+        return None
+
+    def search_named(self, named: Sequence[TrackedRun]) -> None:
+        for tracked in named:
+            run = self._search_stores(name_of(tracked))
+            with noting(run.problems):
+                run.search_tracker(tracked)
+            if not tracked.has_unique_id and run.address not in (None, tracked.identity.address):
+                with suppress(TraceBenchError):  # The original is often removed once it has been uploaded.
+                    self._reopen(run)
+        self._search_index(named=True)
+        self._match_within_requests()
+
+    def search_everywhere(self) -> None:
+        for store in self._stores:
+            with noting(self.problems):
+                for stored in stored_runs.stored_runs(store):
+                    if name := stored.name(self.problems)[0]:
+                        self._search_stores(name)
+        for spool in self._spools:
+            self._search_stores(spool.run)
+        self._search_index(named=False)
+        for run in self.runs.values():
+            if run.needs_tracker:
+                with noting(run.problems):
+                    self._reopen(run)
+        for handle in self._scopes():
+            self._search_scope(handle)
+        self._match_within_requests()
+        for run in self.runs.values():
+            run.problems += _other_runs_with_its_id(run)
+
+    def _search_index(self, named: bool) -> None:
+        """The key store knows of runs that no store here has, and of those that are now only in a backup."""
+        if not (self.key_store and self._query.subject):
+            return
+        failures: list[TraceBenchError] = []
+        folders = {run_folder(name) for name in self.runs}
+        with noting(self.problems):
+            for lookup in (
+                each for each in self.key_store.look_up(self._query.subject, failures) if each.positions
+            ):
+                if not named or lookup.file.run_folder in folders:
+                    with noting(self.problems):
+                        run = self._search_stores((note := lookup.file.note()).run)
+                        run.address = run.address or note.address
+                        run.indexed.append(lookup)
+        self.problems += map(problem_of, () if named else failures)
+
+    def _search_stores(self, name: RunName) -> RunSearch:
+        if name in self.runs:
+            return self.runs[name]
+        run = self.runs[name] = RunSearch(name, self._query, self._trust)
+        for spool in (each for each in self._spools if each.run == name):
+            why = "this is a dry run" if self._dry_run else None
+            try:
+                if not self._dry_run:
+                    seal_spool(spool)
+                    run.trust = self._trust = keys.load_trust()  # Sealing may have made the first key.
+            except (TraceBenchError, OSError) as error:
+                why = problem_of(error).message
+            if why:
+                message = f"recording {spool.recording} is unsealed, and was not searched: {why}"
+                run.problems.append(Problem("unreachable", message))
+        for store in self._stores:
+            if note := stored_runs.note_in(store, run_folder(name)):
+                run.address = note.address
+            with noting(run.problems):
+                run.search(store_location(store, name))
+        with noting(run.problems):
+            run.is_unfinished |= local_store().size(f"{run_folder(name)}/{PENDING}") is not None
+        return run
+
+    def _reopen(self, run: RunSearch) -> None:
+        if run.address is not None and (tracked := stored_runs.reopen(run.name, run.address, self._access)):
+            run.search_tracker(tracked)
+
+    def _scopes(self) -> Iterator[Handle]:
+        """Yield the configured scopes, then those that the stores' notes point to and that these did not cover."""
+        yield from (configured := stored_runs.configured_scopes(self._access))
+        noted = [
+            (run.name, run.address)
+            for run in self.runs.values()
+            if run.address and run.address not in self._listed_addresses
+            if not any(each.identity.address in self._listed_addresses for each in run.opened)
+        ]
+        yield from stored_runs.noted_scopes(noted, configured)
+
+    def _search_scope(self, handle: Handle) -> None:
+        try:
+            scope = open_handle(handle, replace(self._access, patient=True))
+            for listed in scope.with_attachments():
+                self._listed_addresses.add(listed.identity.address)
+                with noting(self.problems), suppress(NoSuchRun):
+                    tracked = listed.open()
+                    if any(label.startswith(CLAIM_LABEL) for label in tracked.labels()):
+                        self._search_stores(name_of(tracked)).search_tracker(tracked)
+            self.traces += (
+                name for name, _ in (scope.traces_about(self._query.subject) if self._query.subject else ())
+            )
+        except (TraceBenchError, OSError) as error:
+            message = f"the runs in {handle.tracker} were not all searched: {problem_of(error).message}"
+            self.problems.append(Problem("unreachable", message))
+        else:
+            self.trackers_searched.append(scope.title)
+
+    def _match_within_requests(self) -> None:
+        """A trace may be linked to another run than the model calls within it, so this looks across all runs."""
+        requests = {self._query.decision} if self._query.decision else set()
+        for run in self.runs.values():
+            if run.needs_tracker:
+                run.read_own_records(self._settings.known_names())
+            requests |= run.requests | run.unsealed_requests
+        for run in self.runs.values():
+            run.match_within(requests)
+
+
+def _other_runs_with_its_id(run: RunSearch) -> Iterator[Problem]:
+    claimed = {recording for copy in run.copies for recording in copy.location.claims}
+    if any(not each.has_unique_id for each in run.opened) and any(
+        segment.manifest.recording not in claimed for segment in run.matching_segments()
+    ):
+        yield Problem("unreachable", f"another run with the id {run.name.id} may hold decisions too: name it")

@@ -1,0 +1,298 @@
+"""Checks every byte of a run's capsules."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from functools import partial
+from itertools import chain
+from typing import Literal
+
+from pydantic import Field
+
+from tracebench.capsule.crypto.envelope import RunName
+from tracebench.capsule.crypto.keys import Trust
+from tracebench.capsule.crypto.timestamps import Stamp
+from tracebench.capsule.format.manifest import ENVELOPE
+from tracebench.capsule.read.archive import Archive
+from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
+from tracebench.capsule.read.entries import scan
+from tracebench.capsule.read.export_index import INDEX
+from tracebench.capsule.read.location import Location
+from tracebench.capsule.read.proof import Proof, proof_of, worst_proof
+from tracebench.errors import TraceBenchError
+from tracebench.process.parallel import parallel_map
+from tracebench.store import blobs, instants
+from tracebench.store.dependencies import Memo
+from tracebench.store.objects import Objects
+from tracebench.store.strict_json import Document
+from tracebench.text.safe_text import counted, one_line
+
+NO_CAPSULE = "has no capsule: `tracebench seal` makes one"
+_PROBLEMS_SHOWN = 20
+Status = Literal["verified", "untrusted", "failed", "unknown"]
+
+
+class ProblemReport(Document):
+    """A `Problem` as it appears in a command's result."""
+
+    kind: str
+    message: str
+
+
+class RecordingReport(Document):
+    """One recording in a verification, described by its last segment."""
+
+    recording: str
+    segments: int
+    digest: str
+    key: str
+    sealed: str
+    signed_at: datetime = Field(description="The signer's own claim.")
+    stamped_at: datetime | None = Field(None, description="When a timestamp authority saw it.")
+    timestamped: bool = Field(False, description="That stamp checks out under the timestamp root.")
+    run: RunName | None = None
+
+
+class Verification(Document):
+    """The result of `tracebench verify`."""
+
+    format: Literal["tracebench/verification/v1"] = Field("tracebench/verification/v1", alias="schema")
+    verdict: Status
+    run: RunName | None = Field(None, description="Null for a file that has several.")
+    runs: int = 0
+    decisions: int = 0
+    erased: int = 0
+    dropped: int = 0
+    blobs: int = 0
+    complete: bool = Field(
+        False, description="Every recording has its final segment, and none dropped a decision."
+    )
+    has_capsule: bool = True
+    timestamped: bool = Field(
+        False, description="Every segment has a stamp that checks out under the timestamp root."
+    )
+    index_signed: bool | None = Field(None, description="For an exported file.")
+    proof: Proof | None = Field(None, description="What the attached replay verdicts add up to.")
+    recordings: list[RecordingReport] = []
+    problems: list[ProblemReport] = []
+    notes: list[str] = []
+
+
+class BlobChecker:
+    """Checks blobs against their digests, and caches the results so that each copy is hashed once."""
+
+    def __init__(self, remembers: int | None = None) -> None:
+        """`remembers` limits the size of the cache. When it is set, `count` stays 0."""
+        self._memo = Memo(remembers or sys.maxsize)
+        self._seen: set[str] | None = None if remembers else set()
+
+    @property
+    def count(self) -> int:
+        return len(self._seen or ())
+
+    def _once(self, key: tuple[str, ...], check: Callable[[], list[Problem]]) -> list[Problem]:
+        def is_final(found: list[Problem]) -> bool:
+            """With a limited cache, as in a long pass, do not cache a failure to reach a place."""
+            return self._seen is not None or all(each.kind == "damaged" for each in found)
+
+        return self._memo.get(key, check, is_final)
+
+    def tree(self, place: Objects, tree: str) -> list[Problem]:
+        def check() -> list[Problem]:
+            try:
+                return self.blobs(place, blobs.blobs_of(place, tree)[:-1])
+            except TraceBenchError as error:
+                return [problem_of(error)]
+
+        return self._once(("tree", place.location, tree), check)
+
+    def blobs(self, place: Objects, digests: Sequence[str]) -> list[Problem]:
+        def check(digest: str) -> list[Problem]:
+            return self._once((place.location, digest), partial(_blob_problems, place, digest))
+
+        if self._seen is not None:
+            self._seen.update(digests)
+        return [
+            problem
+            for found in parallel_map(check, digests, min(8, os.cpu_count() or 1))
+            for problem in found
+        ]
+
+
+def _blob_problems(place: Objects, digest: str) -> list[Problem]:
+    try:
+        blobs.check_blob(place, digest)
+    except TraceBenchError as error:
+        return [problem_of(error)]
+    return []
+
+
+def check_segment(contents: Contents, segment: Segment, checker: BlobChecker) -> int:
+    """Adds what is wrong to `contents.problems`, and returns how many of its decisions are erased."""
+    trees, erased, faults = (
+        {} if segment.excerpts is not None else dict.fromkeys(segment.manifest.trees()),
+        0,
+        0,
+    )
+    with contents.noting():
+        for entry in scan(segment, decrypt=bool(segment.location.export)):
+            erased += entry.erased
+            if entry.fault and (faults := faults + 1) <= _PROBLEMS_SHOWN:
+                contents.problems.append(Problem("damaged", entry.fault))
+            if segment.excerpts:
+                trees |= dict.fromkeys(segment.manifest.contexts[entry.record.context].trees())
+    if faults > _PROBLEMS_SHOWN:
+        contents.problems.append(
+            Problem("damaged", f"{segment.folder}: {faults:,} payloads in all are damaged")
+        )
+    with contents.noting():
+        for tree in trees:
+            contents.problems += checker.tree(segment.storage().blobs, tree)
+    return erased
+
+
+def check_contents(location: Location, trust: Trust, checker: BlobChecker) -> tuple[Contents, int]:
+    contents = read_contents(location, trust)
+    return contents, sum(check_segment(contents, segment, checker) for segment in contents.segments)
+
+
+def check_all(
+    locations: Sequence[Location], trust: Trust, checker: BlobChecker
+) -> tuple[list[Contents], int]:
+    """Check the runs of one target, with their stamps. In an exported file, nothing may be left over."""
+    checked = [check_contents(location, trust, checker) for location in locations]
+    every, export = [contents for contents, _ in checked], locations[0].export
+    for contents in every:
+        for key in contents.envelopes():
+            contents.stamp(key)
+    if export and isinstance(export.files, Archive):
+        if export.signer:
+            every[0].stamp(INDEX, export.files)
+        if all(each.kind == "untrusted" for contents in every for each in contents.problems):
+            with every[0].noting():
+                export.files.require_all_read()
+    return every, sum(erased for _, erased in checked)
+
+
+def status_of(problems: Iterable[Problem]) -> Status:
+    kinds = {problem.kind for problem in problems}
+    return (
+        "failed"
+        if "damaged" in kinds
+        else "untrusted"
+        if "untrusted" in kinds
+        else "unknown"
+        if kinds
+        else "verified"
+    )
+
+
+def report_problems(problems: Iterable[Problem]) -> list[ProblemReport]:
+    return [ProblemReport(kind=kind, message=one_line(message)) for kind, message in dict.fromkeys(problems)]
+
+
+def verify(
+    locations: Sequence[Location],
+    trust: Trust,
+    checkpoints: Iterable[str] = (),
+    copies: Sequence[Location] = (),
+) -> Verification:
+    """Verify a run's capsules, or those of each run in a file. The run's other `copies` must be intact too."""
+    checker = BlobChecker()
+    every, erased = check_all(locations, trust, checker)
+    first, others = every[0], [check_contents(location, trust, checker)[0] for location in copies]
+    problems = [
+        problem
+        for each in (*every, *others)
+        for problem in each.problems + each.verdict_problems + each.stamp_problems
+    ]
+    segments = [(each, segment) for each in every for segment in each.segments]
+    if not (has_capsule := bool(segments or first.problems)):
+        problems.append(Problem("damaged", f"{first.location.run} {NO_CAPSULE}"))
+    digests = {segment.digest for _, segment in segments}
+    kept_here = [segment.digest for copy in others for segment in copy.segments]
+    if not first.problems and (absent := [each for each in kept_here if each not in digests]):
+        message = f"capsule {absent[0][:16]} is in the local store but not on the run: `tracebench seal` attaches it"
+        problems.append(Problem("damaged", message))
+    if not first.problems and any(set(copy.tombstones) - set(first.tombstones) for copy in others):
+        problems.append(
+            Problem("damaged", "an erasure has not reached the tracker: run `tracebench erase` again")
+        )
+    for checkpoint in checkpoints:
+        if checkpoint.removeprefix("sha256:") not in digests:
+            problems.append(Problem("damaged", f"no segment has the checkpoint's digest {checkpoint}"))
+    dropped = sum(segment.manifest.dropped for _, segment in segments)
+    stamps = [each.stamp(f"{segment.folder}/{ENVELOPE}") for each, segment in segments]
+    is_partial = any(each.unfinished or each.problems or each.location.excerpts for each in every)
+    last = {
+        segment.manifest.recording: (segment, stamp)
+        for (_, segment), stamp in zip(segments, stamps, strict=True)
+    }
+    runs, export = {each.run for each in locations}, first.location.export
+    return Verification(
+        verdict=status_of(problems),
+        run=first.location.run if len(runs) == 1 else None,
+        runs=len(runs),
+        decisions=sum(len(segment.positions()) for _, segment in segments),
+        erased=erased,
+        dropped=dropped,
+        blobs=checker.count,
+        has_capsule=has_capsule,
+        timestamped=bool(stamps) and all(each and each.is_checked for each in stamps),
+        index_signed=export and export.signer is not None,
+        proof=worst_proof(map(proof_of, every)) if has_capsule else None,
+        complete=bool(segments) and not (is_partial or dropped),
+        recordings=[_recording(*each) for each in last.values()],
+        problems=report_problems(problems),
+        notes=[
+            one_line(note) for note in dict.fromkeys(chain(*map(notes_on, every), _on_stamps(stamps, trust)))
+        ],
+    )
+
+
+def _recording(last: Segment, stamp: Stamp | None) -> RecordingReport:
+    return RecordingReport(
+        recording=last.manifest.recording,
+        segments=last.manifest.segment,
+        digest=last.digest,
+        key=last.key,
+        sealed=last.manifest.sealed,
+        signed_at=instants.to_datetime(last.manifest.signed_at),
+        stamped_at=stamp and instants.to_datetime(stamp.time),
+        timestamped=bool(stamp and stamp.is_checked),
+        run=last.manifest.run,
+    )
+
+
+def _on_stamps(stamps: Sequence[Stamp | None], trust: Trust) -> Iterator[str]:
+    if any(stamps) and not trust.roots:
+        yield "its timestamps were not checked: give their authority's certificate as --timestamp-root FILE"
+    if (lacking := stamps.count(None)) and (trust.roots or any(stamps)):
+        yield f"{lacking:,} of {counted(len(stamps), 'segment')} lack a sound timestamp, so only the signer dates them"
+
+
+def notes_on(contents: Contents) -> list[str]:
+    notes = [
+        f"recording {recording} has no final segment: its job is running or was killed, "
+        "and its later decisions are not covered"
+        for recording in contents.unfinished
+    ]
+    for manifest in (segment.manifest for segment in contents.segments):
+        name, day = f"recording {manifest.recording}", instants.day_of(manifest.signed_at)
+        notes += manifest.notes
+        if manifest.sealed == "after_the_fact":
+            notes.append(
+                f"{name} was sealed after the fact, on {day} by its signer's clock: earlier edits are unseen"
+            )
+        if manifest.sealed == "recovered":
+            notes.append(f"{name} was recovered from the journal of a job that did not seal it")
+        if manifest.dropped:
+            notes.append(f"{name} dropped {counted(manifest.dropped, 'decision')}")
+    if contents.location.excerpts:
+        notes.append(
+            "this file holds only some decisions of their run, each with the proof that it was sealed"
+        )
+    if contents.location.export:
+        notes += contents.location.export.notes
+    return list(dict.fromkeys(notes))

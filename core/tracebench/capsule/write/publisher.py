@@ -1,0 +1,120 @@
+"""Copies sealed segments from the local store to the tracker or a shared store: blobs first, the label last."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+
+from tracebench.capsule.crypto.envelope import RunName, Signed
+from tracebench.capsule.format.manifest import (
+    ENVELOPE,
+    LEDGER,
+    PAYLOADS,
+    Claim,
+    Manifest,
+    run_folder,
+    segment_folder,
+)
+from tracebench.capsule.read.location import CLAIM_LABEL, RunNote, name_of
+from tracebench.errors import Damaged
+from tracebench.store import blobs, locks, strict_json
+from tracebench.store.folder import FolderObjects
+from tracebench.store.locations import local_store, shared_store
+from tracebench.store.objects import Objects
+from tracebench.trackers.runs import TrackedRun
+
+
+def note_run(store: Objects, run: RunName, address: str) -> None:
+    store.put(f"{run_folder(run)}/run.json", RunNote(run=run, address=address).canonical())
+
+
+def run_lock(run: RunName, shared: bool = False) -> AbstractContextManager[None]:
+    """Keep this machine's other `seal`s and `erase`s away from a run. Jobs that attach to it share the lock."""
+    return locks.folder_lock(local_store().path(run_folder(run)), shared)
+
+
+def announce(run: TrackedRun, recording: str) -> None:
+    """Label the run with a new recording, so that an audit shows a gap if the job is killed before sealing."""
+    run.set_labels({CLAIM_LABEL + recording: Claim().canonical().decode()})
+
+
+def _claimed(run: TrackedRun, recording: str) -> Claim:
+    with suppress(KeyError, Damaged):
+        return strict_json.parse(Claim, run.labels()[CLAIM_LABEL + recording], "label")
+    return Claim()
+
+
+def pending_marker(run: RunName, recording: str) -> Path:
+    """Return the file that marks an unfinished attach.
+
+    The label cannot show this, since a tracker may still write a sync log or an artifact after it.
+    """
+    return local_store().path(f"{run_folder(run)}/attaching-{recording}")
+
+
+def publish(
+    run: TrackedRun, segments: list[Signed[Manifest]], store: str | None, repair: bool = False
+) -> None:
+    """Attach a recording, given all its segments from the first. `repair` distrusts what is already there."""
+    run.require_writable()
+    with run_lock(name_of(run), shared=True):
+        _publish(run, segments, store, repair)
+
+
+def _publish(run: TrackedRun, segments: list[Signed[Manifest]], store: str | None, repair: bool) -> None:
+    local, name, recording = local_store(), name_of(run), segments[0].predicate.recording
+    before, records = _claimed(run, recording), run.attachments()
+    claim = Claim(segments=len(segments), head=segments[-1].digest)
+    if store := before.store or (None if before.holder else store):
+        shared = place = shared_store(store, create=True)
+        commit = None
+        data, claim = shared.below(run_folder(name)), claim.model_copy(update={"store": shared.location})
+        note_run(shared, name, run.identity.address)
+    else:
+        holder = (run.holder(before.holder) if before.holder else None) or run.current_holder()
+        holder = run.current_holder() if holder.deleted else holder
+        shared, place, commit = None, holder.files, holder.commit
+        data, claim = records, claim.model_copy(update={"holder": holder.id})
+    is_same_place = (before.store, before.holder) == (claim.store, claim.holder)
+    new = segments[before.segments :] if is_same_place and not repair else segments
+    source = local.below(run_folder(name))
+    with locks.writing(shared) if shared else nullcontext():
+        if not commit:
+            for key in _lacking(local, place, _blobs_of(local, new), repair):
+                place.put_file(key, local.path(key))
+        elif any(_lacking(local, place, every := _blobs_of(local, segments), repair)):
+            for digest in every:
+                blobs.check_blob(local, digest)
+            held = {key: local.path(key) for key in map(blobs.blob_key, every)}
+            claim = claim.model_copy(update={"holder": commit(held)})
+        for signed in new:
+            folder = segment_folder(recording, signed.predicate.segment)
+            for target, names in (
+                (data, (LEDGER, PAYLOADS, ENVELOPE)),
+                (records, (ENVELOPE,) if shared else ()),
+            ):
+                for key in (f"{folder}/{each}" for each in names if target.location != source.location):
+                    target.put_file(key, source.path(key))
+    marker = pending_marker(name, recording)
+    with suppress(OSError):  # A repair may come from a store that is read-only.
+        marker.touch()
+    run.set_labels({CLAIM_LABEL + recording: claim.canonical().decode()})
+    if segments[-1].predicate.final:
+        folders = [segment_folder(recording, signed.predicate.segment) for signed in segments]
+        signed_keys = [f"{folder}/{each}" for folder in folders for each in (ENVELOPE, LEDGER)]
+        run.finished_capsule({key: source.path(key) for key in signed_keys})
+    with suppress(OSError):
+        marker.unlink()
+
+
+def _blobs_of(local: FolderObjects, segments: list[Signed[Manifest]]) -> list[str]:
+    trees = dict.fromkeys(tree for signed in segments for tree in signed.predicate.trees())
+    return list(dict.fromkeys(digest for tree in trees for digest in blobs.blobs_of(local, tree)))
+
+
+def _lacking(local: FolderObjects, place: Objects, digests: list[str], repair: bool) -> Iterator[str]:
+    for digest in digests:
+        key = blobs.blob_key(digest)
+        is_there = blobs.is_intact(place, digest) if repair else place.size(key) == local.size(key)
+        if not is_there:
+            blobs.check_blob(local, digest)  # Other runs rely on what we put there.
+            yield key

@@ -1,0 +1,295 @@
+"""tracebench replay and tracebench compare"""
+
+import shlex
+import sys
+from bisect import insort
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tracebench.cli import options, subjects
+from tracebench.cli.options import (
+    ConfigFile,
+    DecisionId,
+    Device,
+    Format,
+    FormatOption,
+    KeyFiles,
+    NoIsolation,
+    Sample,
+    Target,
+    TrackingUri,
+    TrustCode,
+    connect,
+)
+from tracebench.cli.output import emit, exit_on, print_result, tell
+from tracebench.errors import BadInput
+from tracebench.text.safe_text import mask_secrets
+
+if TYPE_CHECKING:
+    from tracebench.audit.replays import ReplayOrder
+    from tracebench.capsule.crypto.keys import Trust
+    from tracebench.capsule.read.contents import Contents
+    from tracebench.capsule.read.decisions import Query
+    from tracebench.capsule.read.subjects import Search
+    from tracebench.environment.recorded import Wanted
+    from tracebench.replay.interface import Options
+    from tracebench.replay.runner import Selection
+    from tracebench.settings.config import Settings
+    from tracebench.trackers.interface import Access
+    from tracebench.trackers.runs import TrackedRun
+
+
+class Env(StrEnum):
+    """Where a replay's code runs."""
+
+    CURRENT = "current"
+    RECORDED = "recorded"
+
+
+@contextmanager
+def progress_bar(title: str, resumes: bool = True) -> Iterator[Callable[[int | None, int | None], None]]:
+    """Show a progress bar, and yield `advance(done, total)`.
+
+    `total` may be None; `done=None` removes the bar.
+    """
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    # An older rich prints an empty line even for a disabled bar.
+    console = Console(stderr=True, quiet=not sys.stderr.isatty())
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task(title, total=None)
+
+        def advance(done: int | None, total: int | None) -> None:
+            if done is None:
+                return bar.live.stop()
+            if resumes and done and bar.tasks[0].total is None:
+                tell("resuming", f"{done:,} of {total:,} were done before")
+            return bar.update(task, completed=done, total=total)
+
+        yield advance
+
+
+def _options(device: str | None, dtype: str | None, trust_code: bool, no_isolation: bool) -> "Options":
+    from tracebench.replay.interface import Options
+
+    if no_isolation and not trust_code:
+        raise BadInput("--no-isolation needs --trust-code")
+    return Options(device, dtype, trust_code, isolated=not no_isolation)
+
+
+def replay_order(
+    asked: bool, sample: int | None, device: str | None, trust_code: bool, payloads: bool, no_isolation: bool
+) -> "ReplayOrder | None":
+    if not asked:
+        if sample or device or trust_code or payloads or no_isolation:
+            raise BadInput("--sample, --device, --trust-code, --no-isolation and --payloads need --replay")
+        return None
+    from tracebench.audit.replays import ReplayOrder
+
+    return ReplayOrder(_options(device, None, trust_code, no_isolation), sample, payloads)
+
+
+def replay(
+    target: options.Searched = None,
+    device: Device = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="float32, float16 or bfloat16. Default: as recorded.")
+    ] = None,
+    decision: DecisionId = None,
+    subject: options.Subject = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    sample: Sample = None,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help="Exit 1 unless the verdict is exact, and no decision was dropped."),
+    ] = False,
+    attach: Annotated[
+        bool, typer.Option("--attach", help="Sign the verdict, and attach it to the run.")
+    ] = False,
+    trust_code: TrustCode = False,
+    no_isolation: NoIsolation = False,
+    requirements: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Also write the packages that were used. Name it pylock.toml for a lock file.",
+        ),
+    ] = None,
+    env: Annotated[
+        Env,
+        typer.Option(help="With `recorded`, rebuild the recorded environment with uv, and replay in that."),
+    ] = Env.CURRENT,
+    server: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="Send the model calls to this OpenAI-compatible server again, and compare."
+        ),
+    ] = None,
+    tracking_uri: TrackingUri = None,
+    key: KeyFiles = None,
+    timestamp_root: options.TimestampRoot = None,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """Run sealed decisions again from the capsule alone, and compare the answers.
+
+    Example: tracebench replay 99f975e2 --sample 200 --attach
+    """
+    from tracebench.capsule.crypto import keys
+    from tracebench.capsule.format.verdicts import PASSING
+    from tracebench.replay import runner
+    from tracebench.replay.server import ServerReplay
+    from tracebench.report.replays import may_be_the_packages, verdict_json, verdict_lines
+
+    if decision and sample:
+        raise BadInput("give --decision or --sample, not both")
+    chosen, query = (
+        _options(device, dtype, trust_code, no_isolation),
+        subjects.query(target, decision, subject, since, until),
+    )
+    if env is Env.RECORDED and not trust_code:
+        raise BadInput(
+            "--env recorded installs and runs the packages that the capsule names, so it needs --trust-code"
+        )
+    chosen = chosen._replace(rebuilt=env is Env.RECORDED)
+    asking = None if server is None else ServerReplay(server)
+    settings, access = connect(tracking_uri, config, write=attach)
+    trust = keys.load_trust(key or (), settings, timestamp_root)
+    runs, selection, search = _to_replay(query, target, settings, access, trust)
+    if attach:
+        for _, run in runs:
+            if run is None:
+                raise BadInput("--attach needs a run, not a file")
+            run.require_writable()
+        keys.signing_key()  # Fail on an unusable key now, not after the replay.
+    contents = runner.together([each for each, _ in runs])
+    if requirements:
+        _write_requirements(runner.requirements(contents, selection), requirements)
+    with progress_bar("Replaying", resumes=not asking) as advance:
+        results, drawn = runner.replay(contents, chosen, selection._replace(sample=sample), advance, asking)
+    asked = asking.summary() if asking else None
+    verdict = runner.make_verdict(contents, results, drawn, asked)
+    if search:  # The others in those runs are other people's.
+        verdict = verdict.model_copy(update={"decisions": sum(len(each.matches) for each in search.found)})
+    try:
+        for own, run in runs if attach else ():
+            from tracebench.audit.assessment import as_attached, attach_replayed
+
+            digests = {each.digest for each in own.segments}
+            if run and ((mine := [each for each in results if each.capsule in digests]) or not results):
+                signed = runner.make_verdict(own, mine, None if search or runs[1:] else drawn, asked)
+                proof = attach_replayed(run, signed, as_attached(run, settings), None).proof
+                tell(
+                    "attached", f"the signed verdict, on run {run.identity.id}. {proof and proof.sentence()}"
+                )
+    except BaseException:
+        attach = False
+        raise
+    finally:
+        names = list(dict.fromkeys(each.location.run for each, _ in runs))
+        again = None
+        if verdict.verdict not in PASSING and not (chosen.rebuilt or asked) and may_be_the_packages(results):
+            given = {"--subject": subject, "--decision": decision, "--tracking-uri": tracking_uri}
+            pairs = [*given.items(), ("--config", config), *(("--key", each) for each in key or ())]
+            flags = (str(each) for pair in pairs if pair[1] for each in pair)
+            again = shlex.join(
+                filter(None, ["tracebench", "replay", target, *flags, "--env", "recorded", "--trust-code"])
+            )
+            again = mask_secrets(again)
+        shown = {**verdict_json(verdict, results, attach, names), **subjects.searched(search), "next": again}
+        print_result(shown, verdict_lines(verdict, results, names, again), output_format)
+    is_incomplete = not (selection.decision or search) and (
+        contents.unfinished or any(each.manifest.dropped and not each.excerpts for each in contents.segments)
+    )
+    if strict and is_incomplete:
+        tell("failed", "--strict needs every decision, and some were dropped or are not sealed")
+    if verdict.verdict not in (("exact",) if strict else PASSING) or (strict and is_incomplete):
+        raise typer.Exit(1)
+    exit_on(problem.kind for problem in (search.problems if search else ()))
+
+
+def _write_requirements(wanted: "Wanted", file: Path) -> None:
+    from tracebench.environment.builder import pylock
+
+    text, failure = pylock(wanted) if file.suffix == ".toml" else (wanted.requirements(), None)
+    emit(text, file)
+    if failure:
+        tell("warning", failure)
+    if wanted.runtime.used is None:
+        tell(
+            "warning",
+            "this capsule does not say which packages were used, so all that were installed are listed",
+        )
+
+
+def _to_replay(
+    query: "Query", target: str | None, settings: "Settings", access: "Access", trust: "Trust"
+) -> tuple[list[tuple["Contents", "TrackedRun | None"]], "Selection", "Search | None"]:
+    """Each run with its checked contents, the decisions to replay, and the search that found them if one did."""
+    from tracebench.capsule.read.subjects import find_subject
+    from tracebench.capsule.read.targets import open_target
+    from tracebench.capsule.read.verifier import BlobChecker, check_all, check_segment
+    from tracebench.replay.runner import Selection
+
+    checker = BlobChecker()
+    if target is not None and query.subject is None:
+        opened = open_target(target, access)
+        selection = Selection(opened.decision(query.decision))
+        return (
+            [(each, opened.run) for each in check_all(opened.locations, trust, checker)[0]],
+            selection,
+            None,
+        )
+    search, among = find_subject(query, target, settings, access, trust), dict[str, list[int]]()
+    for contents, _, matches in search.found:
+        for segment, entry in matches:
+            if segment.digest not in among:
+                check_segment(contents, segment, checker)
+            insort(among.setdefault(segment.digest, []), entry.position)
+    return [(each.contents, each.run) for each in search.found], Selection(among=among), search
+
+
+def compare(
+    target: Target,
+    model: Annotated[
+        str,
+        typer.Option(metavar="URI|PATH", help="The other model: an MLflow URI or folder, or a saved file."),
+    ],
+    trust_code: TrustCode = False,
+    no_isolation: NoIsolation = False,
+    tracking_uri: TrackingUri = None,
+    key: KeyFiles = None,
+    config: ConfigFile = None,
+    output_format: FormatOption = Format.TABLE,
+) -> None:
+    """List the sealed decisions that another model would change.
+
+    Example: tracebench compare 99f975e2 --model models:/credit@challenger
+    """
+    from tracebench.capsule.crypto import keys
+    from tracebench.capsule.read.targets import open_target
+    from tracebench.replay import comparison, runner
+    from tracebench.report.comparisons import comparison_json, comparison_lines
+
+    chosen = _options(None, None, trust_code, no_isolation)
+    _, access = connect(tracking_uri, config)
+    locations, run = open_target(target, access)
+    if run and run.origin:
+        tell("note", f"every decision of the trace's run, {run.identity.id}, is compared")
+    contents = runner.verified_contents(locations, keys.load_trust(key or ()))
+    with progress_bar("Comparing", resumes=False) as advance:
+        found = comparison.compare(contents, model, chosen, access, advance)
+    shown = found, contents.location.run, mask_secrets(model)
+    print_result(comparison_json(*shown), comparison_lines(*shown), output_format)
+    if not found.is_whole:
+        raise typer.Exit(1)

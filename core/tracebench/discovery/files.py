@@ -1,0 +1,156 @@
+"""Evidence in the files that a run logged."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from tracebench.discovery import environments, libraries
+from tracebench.discovery.findings import Findings
+from tracebench.errors import TraceBenchError
+from tracebench.evidence.names import ONLY_ABOUT, Match, Names
+from tracebench.evidence.record import Component, Content, Evidence, Logged, Signal, State
+from tracebench.store.folder import FolderObjects
+from tracebench.store.objects import Objects
+
+MOST_FILES = 100_000
+_POINTER_SIZES = range(126, 140)
+_SHARD = re.compile(r"(?P<stem>.*-)\d{5}(?P<rest>-of-(?P<count>\d{5})\.(?:safetensors|bin|gguf))")
+_WEIGHTS = (
+    ".safetensors",
+    ".gguf",
+    ".onnx",
+    ".pt",
+    ".pth",
+    "pytorch_model.bin",
+    *libraries.PICKLES,
+    ".skops",
+    ".keras",
+    ".h5",
+    ".faiss",
+    ".hnsw",
+)
+
+Read = Callable[[str, int], bytes]
+"""Reads a file by its key, given a limit that its size is within."""
+
+
+def file_contents(files: Objects, sizes: Mapping[str, int]) -> Callable[[], Iterator[Content]]:
+    return lambda: (Content(key, size, partial(files.open, key)) for key, size in sizes.items())
+
+
+def _absent_weights(sizes: Mapping[str, int]) -> str | None:
+    """Describe any sign of an interrupted upload: an empty weights file, or fewer shards than their names say."""
+    shards: Counter[tuple[str, str, int]] = Counter()
+    for key, size in sizes.items():
+        if not size and key.endswith(_WEIGHTS):
+            return f"{key} is empty"
+        if "-of-" in key and (shard := _SHARD.fullmatch(key)):
+            shards[shard["stem"], shard["rest"], int(shard["count"])] += bool(size)
+    for (stem, rest, count), held in shards.items():
+        if held < count:
+            return f"only {held} of the shards {stem}*{rest} are there"
+    return None
+
+
+def why_not_held(sizes: Mapping[str, int], read: Read, source: str) -> Evidence | None:
+    """Return the evidence for files that do not hold what they stand for, or None if they seem whole."""
+    if not any(sizes.values()):
+        return Evidence(State.LOST, f"{source} is empty")
+    if gap := _absent_weights(sizes):
+        return Evidence(State.LOST, f"{source}: {gap}")
+    try:
+        for key in islice((key for key, size in sizes.items() if size in _POINTER_SIZES), 20):
+            if read(key, max(_POINTER_SIZES)).startswith(b"version https://git-lfs"):
+                return Evidence(State.UNKNOWN, f"{source}: {key} is a Git LFS pointer, not the file")
+    except (TraceBenchError, FileNotFoundError) as error:
+        return Evidence(State.UNKNOWN, f"{source}: {error}")
+    return None
+
+
+def stored_files(files: Objects, sizes: Mapping[str, int], source: str) -> Evidence:
+    held = Evidence(State.STORED, source, contents=file_contents(files, sizes))
+    return why_not_held(sizes, files.read, source) or held
+
+
+def written_at(files: Objects, keys: Iterable[str], run_end: int | None) -> int | None:
+    """When the last of these files was written, if the store tells.
+
+    A time after the run's end tells nothing, since copying a store gives its files new times.
+    """
+    if run_end is None or not isinstance(files, FolderObjects):
+        return None
+    try:
+        times = [files.path(key).stat().st_mtime_ns // 1000 for key in keys]
+    except (OSError, TraceBenchError):
+        return None
+    return max((time for time in times if time <= run_end), default=None)
+
+
+def _logged_files(files: Objects, sizes: Mapping[str, int], source: str, run_end: int | None) -> Evidence:
+    evidence = stored_files(files, sizes, source)
+    if evidence.state is not State.STORED:
+        return evidence
+    written = written_at(files, sizes, run_end)
+    # A trace's time is rounded down to a millisecond.
+    logged = None if written is None else Logged(written - 1000, written - 1000)
+    return replace(evidence, logged=logged, libraries=libraries.of_files(sizes, files.read))
+
+
+def environment_file(files: Objects, key: str, source: str) -> Evidence:
+    try:
+        data = files.read(key, environments.SIZE_LIMIT)
+    except FileNotFoundError:
+        return Evidence(State.LOST, f"{source} is gone")
+    except TraceBenchError as error:
+        return Evidence(State.UNKNOWN, str(error))
+    return environments.read_environment(posixpath.basename(key), data, source)
+
+
+def read_files(
+    files: Objects, sizes: Mapping[str, int], names: Names, found: Findings, run_end: int | None = None
+) -> None:
+    matched: dict[Match, dict[str, int]] = defaultdict(dict)
+    for key, size in sizes.items():
+        if match := names.artifact(key):
+            matched[match][key] = size
+    for match, group in matched.items():
+        if match.component is Component.RUNTIME:
+            _read_runtime(files, group, match, found)
+            continue
+        if match.component is Component.INDEX:
+            found.signals.add(Signal.RETRIEVAL)
+        more = f" and {len(group) - 1:,} more" if len(group) > 1 else ""
+        source = match.describe(f"artifact {next(iter(group))}{more}")
+        found.need(match.component, _logged_files(files, group, source, run_end))
+
+
+def _read_runtime(files: Objects, group: Mapping[str, int], match: Match, found: Findings) -> None:
+    judged = {
+        key: environment_file(files, key, f"artifact {key}")
+        if key.endswith((".txt", ".yaml", ".yml", ".lock"))
+        else stored_files(files, {key: size}, match.describe(f"artifact {key}"))
+        for key, size in group.items()
+    }
+    # Prefer a lock file, since it pins what the requirements beside it may leave unpinned.
+    locks = [each for key, each in judged.items() if key.endswith(".lock") and each.state is State.STORED]
+    found.need(Component.RUNTIME, *(locks or judged.values()))
+
+
+def by_base_name(
+    files: Objects, sizes: Mapping[str, int], run_end: int | None = None
+) -> dict[str, Callable[[], Evidence]]:
+    """The run's files and top folders, under the names that a logged path would end in."""
+    groups: dict[str, dict[str, int]] = defaultdict(dict)
+    for key, size in sizes.items():
+        if key.endswith(ONLY_ABOUT):
+            continue
+        for name in {posixpath.basename(key), key.split("/")[0]}:
+            groups[name][key] = size
+    return {
+        name: partial(_logged_files, files, group, f"artifact {name} (inferred from a logged path)", run_end)
+        for name, group in groups.items()
+    }

@@ -1,0 +1,82 @@
+"""Combines the evidence of a whole run with the evidence of one of its decisions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from tracebench.discovery.libraries import with_libraries_checked
+from tracebench.evidence.record import Component, Evidence, Needs, Signal, State
+
+_Tier = dict[Component, list[Evidence]]
+
+HOSTED_RUNTIME = Evidence(
+    State.MISSING,
+    "a hosted model runs on its provider's machines",
+    fix="none for a hosted model: gate on --level reconstructable",
+    is_final=True,
+)
+
+
+@dataclass
+class Findings:
+    """The evidence found for each component, in three tiers of priority: needed, defaults and hints."""
+
+    needed: _Tier = field(default_factory=dict)
+    defaults: _Tier = field(default_factory=dict)
+    hints: _Tier = field(default_factory=dict)
+    signals: set[Signal] = field(default_factory=set)
+
+    def need(self, component: Component, *evidence: Evidence) -> None:
+        """Add evidence that is needed whatever else is found."""
+        self.needed.setdefault(component, []).extend(evidence)
+
+    def default(self, component: Component, *evidence: Evidence) -> None:
+        """Add evidence that is needed unless a decision names its own."""
+        self.defaults.setdefault(component, []).extend(evidence)
+
+    def hint(self, component: Component, *evidence: Evidence) -> None:
+        """Add evidence that is used only if the other two tiers have none."""
+        self.hints.setdefault(component, []).extend(evidence)
+
+    def absorb(self, other: "Findings", change: Callable[[Evidence], Evidence] = lambda same: same) -> None:
+        self.signals |= other.signals
+        for add, tier in (
+            (self.need, other.needed),
+            (self.default, other.defaults),
+            (self.hint, other.hints),
+        ):
+            for component, parts in tier.items():
+                add(component, *map(change, parts))
+
+    def name_target(self, target: str) -> None:
+        """Record the name, such as an alias, that led to this evidence.
+
+        Evidence that has a target keeps it.
+        """
+        for tier in (self.needed, self.defaults, self.hints):
+            for component, parts in tier.items():
+                tier[component] = [each if each.target else replace(each, target=target) for each in parts]
+
+    def needs(self, decision: "Findings | None" = None) -> Needs:
+        own = decision or Findings()
+        needs = {}
+        for component in Component:
+            firm = (
+                self.needed.get(component, [])
+                + own.needed.get(component, [])
+                + (own.defaults.get(component) or self.defaults.get(component, []))
+            )
+            if found := firm or self.hints.get(component) or own.hints.get(component):
+                needs[component] = tuple(dict.fromkeys(found))
+        return with_hosted_runtime(with_libraries_checked(needs))
+
+
+def is_hosted(needs: Needs) -> bool:
+    return any(model.hosted for model in needs.get(Component.MODEL, ()))
+
+
+def with_hosted_runtime(needs: Needs) -> Needs:
+    return {**needs, Component.RUNTIME: (HOSTED_RUNTIME,)} if is_hosted(needs) else needs
+
+
+def collectable(evidence: Evidence, holder: str) -> Evidence:
+    return replace(evidence, collectable=True, source=f"{evidence.source}, in deleted {holder}")

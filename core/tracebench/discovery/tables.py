@@ -1,0 +1,173 @@
+"""Logged tables whose rows are decisions."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from tracebench.discovery import values
+from tracebench.discovery.delimited import MISALIGNED, delimited_rows
+from tracebench.discovery.fields import Resolver
+from tracebench.discovery.findings import Findings
+from tracebench.errors import BadInput, TraceBenchError, import_extra
+from tracebench.evidence.names import Match, Names, plain
+from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Gap, State
+from tracebench.evidence.subjects import subject_name
+from tracebench.text.safe_text import counted, shorten
+from tracebench.text.user_files import decode
+
+SIZE_LIMIT = 512 << 20
+
+_COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+
+Row = dict[str, Any]
+
+
+class Malformed(BadInput):
+    """The error for a table that cannot be parsed."""
+
+
+def why_unread(name: str, error: FileNotFoundError | TraceBenchError) -> Evidence:
+    """Return the evidence for an unread table: `lost` if it is gone or malformed, and otherwise `unknown`."""
+    state = State.LOST if isinstance(error, Malformed | FileNotFoundError) else State.UNKNOWN
+    why = "it is gone" if isinstance(error, FileNotFoundError) else error
+    return Evidence(state, f"{name}: {why}", gap=Gap.UNREAD_TABLE)
+
+
+def named_rows(name: str, data: bytes, names: Names, notes: list[str]) -> Iterator[Row]:
+    """Read a table that the config names. It is said to hold decisions, so finding none is an error."""
+    if not data.strip():
+        raise BadInput("it is empty")
+    has_rows = has_decisions = False
+    for row in read_rows(name, data, names, notes):
+        has_rows, has_decisions = (
+            True,
+            has_decisions or not columns_of(list(row), names).keys().isdisjoint(PAYLOADS),
+        )
+        yield row
+    if not has_decisions:
+        raise BadInput(
+            "it has no known request or output column: name them in the config"
+            if has_rows
+            else "it has no rows"
+        )
+
+
+def read_rows(name: str, data: bytes, names: Names, notes: list[str] | None = None) -> Iterator[Row]:
+    """Yield a table's rows. `notes` is told of any that are left out."""
+    if data.startswith(_COMPRESSED):
+        raise BadInput("it is compressed, and compressed tables are not read")
+    left_out: list[int] = []
+    try:
+        if name.lower().endswith(".parquet"):
+            for batch in parquet().ParquetFile(io.BytesIO(data)).iter_batches():
+                yield from batch.to_pylist()
+        elif name.lower().endswith((".jsonl", ".ndjson")):
+            yield from (dict(json.loads(line)) for line in decode(data).split("\n") if line.strip())
+        elif name.lower().endswith(".json"):
+            yield from _json_rows(json.loads(decode(data)))
+        else:
+            yield from delimited_rows(decode(data), names, left_out)
+    except BadInput:
+        raise
+    except (ValueError, TypeError, KeyError, OSError, RecursionError, csv.Error) as error:
+        raise Malformed(f"it is malformed: {error}") from error
+    if left_out and notes is not None:
+        notes.append(
+            f"table {name}: {counted(len(left_out), 'row')} taken for a title, a header, units or totals, "
+            f"and not counted: row {shorten(', '.join(map(str, left_out)), 80)}"
+        )
+
+
+def parquet() -> Any:
+    return import_extra("pyarrow.parquet", "parquet", "reading a Parquet table")
+
+
+def _json_rows(table: Any) -> Iterator[Row]:
+    if isinstance(table, list):
+        return (dict(row) for row in table)
+    return (dict(zip(table["columns"], row, strict=True)) for row in table["data"])
+
+
+def columns_of(header: Sequence[str], names: Names) -> dict[Component, dict[str, Match]]:
+    columns: dict[Component, dict[str, Match]] = {}
+    for name in header:
+        if match := names.key("columns", str(name)):
+            columns.setdefault(match.component, {})[name] = match
+    for component, group in columns.items():
+        columns[component] = {name: match for name, match in group.items() if match.declared} or group
+    if (
+        Component.OUTPUT in columns and Component.REQUEST not in columns
+    ):  # Alone, these name a dataset's rows.
+        texts = [name for name in header if plain(str(name)) in ("text", "sentence")]
+        if texts:
+            columns[Component.REQUEST] = dict.fromkeys(texts, Match(Component.REQUEST, declared=False))
+    return columns
+
+
+def _is_empty(cell: object) -> bool:
+    return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
+
+
+def _subject(cell: object) -> str | None:
+    try:
+        return None if cell is MISALIGNED else subject_name(cell)
+    except BadInput:
+        return str(cell)
+
+
+def table_decisions(
+    name: str, rows: Iterable[Row], time: int, run: Findings, names: Names, resolve: Resolver
+) -> Iterator[Decision]:
+    """A table with no request and no output column yields nothing. In any other, every row is a decision."""
+    header: list[str] = []
+    columns: dict[Component, dict[str, Match]] = {}
+    bare: list[int] = []
+    has_decisions = False
+    for number, row in enumerate(rows):
+        if list(row) != header:
+            header = list(row)
+            columns = columns_of(header, names)
+            others = [each for each in header if not any(each in columns.get(part, ()) for part in PAYLOADS)]
+            subject_column = names.subject_among(header)
+        if not any(component in columns for component in PAYLOADS):
+            bare.append(number)
+            continue
+        has_decisions = True
+        own = Findings()
+        payloads: dict[Component, object] = {}
+        for component, group in columns.items():
+            match = next(iter(group.values()))
+            source = match.describe(f"column {', '.join(group)} of {name}")
+            cells = {column: row[column] for column in group}
+            if all(map(_is_empty, cells.values())):
+                own.default(component, Evidence(State.MISSING, f"empty cell in {source}"))
+            elif MISALIGNED in cells.values():
+                own.default(
+                    component, Evidence(State.LOST, f"{source}: a row has more cells than the header")
+                )
+            elif component in PAYLOADS:
+                own.default(component, values.payload(cells, source))
+                payloads[component] = cells if len(cells) > 1 else next(iter(cells.values()))
+            else:
+                for cell in cells.values():
+                    read_value(component, str(cell), source, resolve, own)
+        trace = next((row[column] for column in header if plain(str(column)) == "trace_id"), None)
+        origin = trace if isinstance(trace, str) and trace else f"{name}#{number}"
+        request, output = (payloads.get(component) for component in PAYLOADS)
+        subject = None if subject_column is None else _subject(row[subject_column])
+        rest = {str(column): row[column] for column in others if row[column] is not MISALIGNED}
+        yield Decision(time, run.needs(own), origin, request, output, frozenset(own.signals), subject, rest)
+    if has_decisions and bare:
+        lacking = dict.fromkeys(PAYLOADS, (Evidence(State.MISSING, f"a row of {name} has no such column"),))
+        needs = {**run.needs(), **lacking}
+        yield from (Decision(time, needs, f"{name}#{number}") for number in bare)
+
+
+def read_value(component: Component, value: str, source: str, resolve: Resolver, own: Findings) -> None:
+    """Read a value that one decision logged for itself."""
+    if resolved := resolve(component, value, source, {}):
+        own.absorb(resolved)
+    else:
+        own.default(component, values.judge(component, value, source, State.STORED))

@@ -1,0 +1,125 @@
+"""Classifies a logged value as evidence: the thing itself, a fixed name, or a name that can move."""
+
+import io
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tracebench.discovery.hub import hub_contents
+from tracebench.evidence.record import Component, Content, Evidence, State
+from tracebench.text.safe_text import shorten
+
+_UNSET = {"", "none", "null", "nan", "n/a", "unknown", "false", "true", "[]", "{}"}
+_HOSTED = re.compile(
+    r"(?:^|[/:.])(?:gpt-(?:[3-9]|audio|image)|chatgpt|o[1-9](?:$|-)|claude|gemini|command-|grok-|"
+    r"mistral-(?:large|medium|small)|text-(?:davinci|embedding)|deepseek-(?:chat|reasoner)|databricks-)"
+    r"|^(?:endpoints|gateway|openai|anthropic|bedrock|azure):/"
+)
+_DATED = re.compile(r"[-@](?:20\d\d-?[01]\d-?[0-3]\d|[01]\d[0-3]\d|2\d[01]\d|00\d)(?:-preview|-v\d+:\d+)?$")
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
+_ADDRESS = r" at 0x[0-9a-fA-F]+>"
+_PANDAS_CUT = r"(?:\[\d+ rows x \d+ columns\]|Length: \d+, dtype: \w+)$"
+_NOT_THE_VALUE = re.compile(rf"{_ADDRESS}[\])]?$|\s\.\.\.,?\s|{_PANDAS_CUT}")
+_PRINTED = re.compile(
+    rf"<.*{_ADDRESS}$|\[REDACTED\]$|(?:array\(|tensor\()?\[[-+\d\s.,e\[\]]*\s\.\.\.,?\s[-+\d\s\[]"
+)
+_NOT_INPUTS = ("self", "cls", "context", "client")
+_LIST_FILE = re.compile(r"[^\s,]+\.(?:txt|csv|jsonl?|npy|pkl|parquet)|[a-z][\w+.-]*://[^\s,]+")
+_NAMES_A_PLACE = re.compile(r"_(?:name|path|uri|url|file|dir|id)$")
+_WRAPPED_IDS = re.compile(r"[\w.]+(?=\()|\b(?:dtype|name)=[^,)]+")
+"""What Python prints around ids, as in `array([1, 2], dtype=int32)` and `[np.int64(1)]`."""
+_PRINTED_OBJECT = re.compile(r"[\w.]+\(.*\)|<[^<>]*>", re.DOTALL)
+NAME_LIMIT = 250
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_DIGEST = re.compile(r"(?:^|@|sha256:)[0-9a-f]{64}$")
+_LOCATION = re.compile(r"[a-z][\w+.-]*:/.*|(?:[A-Za-z]:\\|[/~]|\.\.?/).*|.*\.[a-z]{2,5}", re.IGNORECASE)
+
+
+def is_unset(value: str) -> bool:
+    return value.strip().lower() in _UNSET
+
+
+def text_contents(name: str, text: str) -> Callable[[], Iterator[Content]]:
+    def contents() -> Iterator[Content]:
+        data = text.encode(errors="backslashreplace")
+        yield Content(name, len(data), lambda: io.BytesIO(data))
+
+    return contents
+
+
+def model_name(name: str, source: str, revision: str | None = None, hosted: bool = False) -> Evidence:
+    if hosted or _HOSTED.search(name.lower()):
+        if _DATED.search(name):
+            return Evidence(State.PINNED, source, name=name, hosted=True)
+        fix = "call a dated snapshot of the model, and log the name in the response"
+        return Evidence(State.REFERENCE, source, fix, name=name, hosted=True)
+    on_hub = _HUB_NAME.fullmatch(name)
+    revision = revision or (on_hub["revision"] if on_hub else None)
+    contents = hub_contents(on_hub["name"], revision) if on_hub and revision else None
+    is_place = name.startswith(("/", ".", "~")) or ":" in name  # A commit cannot pin a path or URI.
+    fixed = bool(revision and not is_place and _COMMIT.fullmatch(revision)) or bool(_DIGEST.search(name))
+    return Evidence(State.PINNED if fixed else State.REFERENCE, source, name=name, contents=contents)
+
+
+def judge(component: Component, value: str, source: str, held: State, name: str = "") -> Evidence:
+    """Classify a logged value. `held` is `preserved` if the tracker keeps it write-once, else `stored`."""
+    value = value.strip()
+    if is_unset(value):
+        return Evidence(State.MISSING, f"{source} is '{value}'")
+    if _NOT_THE_VALUE.search(value) and component is not Component.PROMPT:
+        return Evidence(State.LOST, f"{source} holds an object's description or abridgement, not its value")
+    itself = Evidence(held, source, contents=text_contents(f"{component}.txt", value))
+    moving = Evidence(State.REFERENCE, f"'{shorten(value)}' in {source}", target=value)
+    match component:
+        case Component.MODEL:
+            return model_name(value, moving.source)
+        case Component.SEED:
+            # Libraries take -1 to mean "pick one".
+            is_seed = re.fullmatch(r"\d+(?:\.0)?", value)
+            return itself if is_seed else Evidence(State.MISSING, f"{moving.source} is not a seed")
+        case Component.INDEX | Component.RUNTIME:
+            return replace(moving, state=State.PINNED) if _DIGEST.search(value) else moving
+        case Component.PROMPT | Component.CONFIG:
+            is_text = "\n" in value or (re.search("[{ ]", value) and not _LOCATION.fullmatch(value))
+            is_named = _NAMES_A_PLACE.search(name) or (value.startswith("<") and " at 0x" in value)
+            return itself if is_text and not is_named else moving
+        case Component.BATCH if _LIST_FILE.fullmatch(value):
+            return moving
+        case Component.BATCH:
+            ids = set(re.findall(r"[^\s,;\[\](){}'\"]+", _WRAPPED_IDS.sub("", value)))
+            if not (any(map(str.isdigit, "".join(ids))) or (ids and re.search(r"[\[(,;]", value))):
+                return Evidence(State.MISSING, f"{moving.source} is not a list of ids")
+            return replace(itself, members=len(ids)) if name in ("batch_ids", "batch_members") else itself
+        case _:
+            return itself
+
+
+def only_names(text: str) -> bool:
+    """Whether a text names or describes a model or an index, and so does not hold it."""
+    is_one_short_line = len(text) <= NAME_LIMIT and text.isprintable() and not text.startswith(("[", "{"))
+    return is_one_short_line or _PRINTED_OBJECT.fullmatch(text) is not None
+
+
+def payload(value: object, source: str) -> Evidence:
+    """Classify a logged request or output.
+
+    It may not be the real value: trackers log a repr of what they cannot serialise, and keep media in other
+    files.
+    """
+    waiting = [value]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, str):
+            if _PRINTED.match(part) or ("\n" in part and re.search(_PANDAS_CUT, part[-60:])):
+                return Evidence(State.LOST, f"{source} holds an object's description or abridgement")
+            if part.startswith("mlflow-attachment://"):
+                return Evidence(State.UNKNOWN, f"{source} names media, whose bytes are not there")
+        elif isinstance(part, dict):
+            if part.get("type") == "image" and "filepath" in part:
+                return Evidence(State.UNKNOWN, f"{source} names media, whose bytes are not there")
+            waiting += (
+                each for key, each in part.items() if not (key in _NOT_INPUTS and str(each).startswith("<"))
+            )
+        elif isinstance(part, list) and part and not isinstance(part[0], int | float):
+            waiting += part
+    return Evidence(State.STORED, source)

@@ -1,0 +1,267 @@
+"""Replays a run's capsules batch by batch, and signs the verdict."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar, get_args
+
+from tracebench.capsule.crypto import envelope, keys
+from tracebench.capsule.format import verdicts
+from tracebench.capsule.format.verdicts import (
+    AskedServer,
+    Finding,
+    Isolation,
+    Outcome,
+    Reason,
+    Sample,
+    Verdict,
+)
+from tracebench.capsule.read import decisions
+from tracebench.capsule.read.contents import Contents
+from tracebench.capsule.read.entries import at_positions, scan
+from tracebench.capsule.read.location import Location
+from tracebench.capsule.read.proof import combination
+from tracebench.capsule.read.verifier import BlobChecker, check_all, notes_on
+from tracebench.environment.recorded import Wanted
+from tracebench.errors import BadInput
+from tracebench.replay.batches import Replay
+from tracebench.replay.environments import wanted_by
+from tracebench.replay.interface import (
+    Options,
+    Result,
+)
+from tracebench.replay.progress import Progress, Replayed
+from tracebench.replay.server import ServerReplay
+from tracebench.scoring.intervals import wilson_pct
+from tracebench.store import instants
+from tracebench.text.safe_text import counted, one_line
+from tracebench.trackers.runs import TrackedRun
+
+_FINDINGS_KEPT = 50
+_WORST_LAST: tuple[Outcome, ...] = get_args(Outcome)
+_Key = TypeVar("_Key")
+_WEAK_ISOLATION = {
+    "python": "this system cannot confine the user's code, so only a Python-level guard applied. It cannot see or stop "
+    "what C code does, and this verdict is no proof",
+    "none": "the user's code ran with no isolation, so this verdict is no proof",
+}
+
+
+def verified_contents(locations: Sequence[Location], trust: keys.Trust | None = None) -> Contents:
+    """Check every byte before a replay. Raises if anything is damaged or untrusted."""
+    return together(check_all(locations, trust or keys.load_trust(), BlobChecker())[0])
+
+
+def together(every: Sequence[Contents]) -> Contents:
+    """The segments of some runs, to be replayed as one. Raises unless all are sound."""
+    for contents in every:
+        decisions.require_sound(contents)
+    segments = [each for contents in every for each in contents.segments]
+    return replace(
+        every[0], segments=segments, unfinished=[each for contents in every for each in contents.unfinished]
+    )
+
+
+class Selection(NamedTuple):
+    """Which decisions to replay: one, a random sample, or else all. Erased ones are left out."""
+
+    decision: str | None = None
+    sample: int | None = None
+    each_combination: bool = False
+    """Add to the sample one decision of each combination of model, code and call, as proof needs."""
+    among: Mapping[str, Sequence[int]] | None = None
+    """The positions to choose from, by segment digest, if not all."""
+
+
+def choose(contents: Contents, selection: Selection, seed: int) -> list[Sequence[int]]:
+    """For each segment, the positions to replay."""
+    among = selection.among
+    every = [each.positions() if among is None else among.get(each.digest, ()) for each in contents.segments]
+    for segment, held in zip(contents.segments, every, strict=True):
+        if held and segment.is_encrypted:
+            segment.keys()  # It shows which are erased, and fails early without the key store.
+    if decision := selection.decision:
+        found = [segment.manifest.position_of(decision) for segment in contents.segments]
+        chosen: list[Sequence[int]] = [
+            [at] if at is not None and at in held else [] for at, held in zip(found, every, strict=True)
+        ]
+        if not any(chosen):
+            raise BadInput(f"{contents.location.run} has no sealed decision '{decision}'")
+        return chosen
+    kept = [
+        [at for at in held if at not in each.erased] if each.erased else held
+        for each, held in zip(contents.segments, every, strict=True)
+    ]
+    every = kept if any(kept) else every
+    total = sum(map(len, every))
+    if selection.sample is None or selection.sample >= total:
+        return every
+    drawn, start, chosen = sorted(random.Random(seed).sample(range(total), selection.sample)), 0, []
+    seen: set[Hashable] = set()
+    for segment, held in zip(contents.segments, every, strict=True):
+        positions = {held[at - start] for at in drawn if start <= at < start + len(held)}
+        kinds = {name: combination(each) for name, each in segment.manifest.contexts.items()}
+        for entry in scan(segment, decrypt=False) if selection.each_combination else ():
+            if not entry.erased and kinds[entry.record.context] not in seen:
+                seen.add(kinds[entry.record.context])
+                positions.add(entry.position)
+        chosen.append(sorted(positions))
+        start += len(held)
+    return chosen
+
+
+def replay(
+    contents: Contents,
+    options: Options,
+    selection: Selection,
+    advance: Callable[[int, int], None] = lambda *_: None,
+    server: ServerReplay | None = None,
+) -> tuple[list[Replayed], Sample | None]:
+    """With a `server`, only the decisions whose calls it is asked are replayed."""
+    choose(
+        contents, Selection(selection.decision, among=selection.among), 0
+    )  # Reject bad input before a progress file is made.
+    progress = Progress(contents, *options, *selection, resumes=not server)
+    wanted = choose(contents, selection, progress.seed)
+    if server:
+        wanted = server.ask(list(zip(contents.segments, wanted, strict=True)), advance)
+    total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
+    advance(len(done), total)
+    with Replay(options) as session:
+        if options.rebuilt:
+            session.rebuild(
+                each for each, positions in zip(contents.segments, wanted, strict=True) if positions
+            )
+        for segment, positions in zip(contents.segments, wanted, strict=True):
+            for batch in session.run(segment, [at for at in positions if (segment.digest, at) not in done]):
+                progress.add(list(map(server.joined, batch)) if server else batch)
+                advance(len(progress.done), total)
+    progress.finish()
+    if selection.sample is None or selection.each_combination:  # Only a random sample gives an interval.
+        return progress.done, None
+    counts = Counter(each.result.outcome for each in progress.done)
+    compared = total - counts["not_replayable"]
+    interval = wilson_pct(counts["diverged"], compared) if compared else None
+    return progress.done, Sample(size=total, seed=progress.seed, compared=compared, diverged_pct=interval)
+
+
+def findings_of(results: Sequence[Replayed]) -> list[Replayed]:
+    inexact = [each for each in results if each.result.outcome != "exact"]
+    return sorted(inexact, key=lambda each: -_WORST_LAST.index(each.result.outcome))[:_FINDINGS_KEPT]
+
+
+def _code(result: Result) -> Reason | None:
+    usual = {
+        "within_tolerance": Reason.ROUNDING,
+        "diverged": Reason.ANSWER_DIFFERS,
+        "not_replayable": Reason.RAISED,
+    }
+    return Reason(result.code) if result.code else usual.get(result.outcome)
+
+
+def _as_spans(table: dict[str, dict[_Key, list[int]]]) -> dict[str, dict[_Key, verdicts.Spans]]:
+    return {
+        capsule: {key: verdicts.spans_of(found) for key, found in each.items()}
+        for capsule, each in table.items()
+    }
+
+
+def make_verdict(
+    contents: Contents, results: Sequence[Replayed], sample: Sample | None, server: AskedServer | None = None
+) -> Verdict:
+    positions: dict[str, dict[Outcome, list[int]]] = {segment.digest: {} for segment in contents.segments}
+    reasons: dict[str, dict[Reason, list[int]]] = {}
+    for capsule, position, _, result in results:
+        positions[capsule].setdefault(result.outcome, []).append(position)
+        if code := _code(result):
+            reasons.setdefault(capsule, {}).setdefault(code, []).append(position)
+    isolation: Isolation = max(
+        (each.result.isolation for each in results), key=get_args(Isolation).index, default="no_code"
+    )
+    counts = Counter(each.result.outcome for each in results)
+    notes = [note for each in results for note in each.result.notes] + notes_on(contents)
+    steps = Counter[Any]()
+    for each in results:
+        steps.update(each.result.steps)
+    contexts = (context for segment in contents.segments for context in segment.manifest.contexts.values())
+    parts = [part for context in contexts for _, part in context.parts()]
+    if server:
+        notes.append("a replay with --server neither proves a run nor fails its proof")
+    elif steps and any(part.served for part in parts):
+        notes.append("llama.cpp was not asked again: the code was given its recorded answers. See --server")
+    if steps and not server and any(part.hosted for part in parts):
+        notes.append("no hosted model was asked again: the code was given its recorded answers")
+    if steps["retrieval"]:
+        notes.append("no index was searched again: the passages that were recorded stand for it")
+    if isolation in _WEAK_ISOLATION:
+        notes.insert(0, _WEAK_ISOLATION[isolation])
+    if erased := sum(len(segment.erased) for segment in contents.segments if not segment.excerpts):
+        notes.append(f"{counted(erased, 'decision')} cannot be replayed, having been erased")
+    return Verdict(
+        run=contents.location.run,
+        signed_at=instants.now(),
+        signer="0" * 64,  # Filled in if it is signed.
+        verdict=max(counts, key=_WORST_LAST.index, default="not_replayable"),
+        covered=len(results),
+        decisions=sum(each.manifest.decisions + each.manifest.dropped for each in contents.segments),
+        counts=counts,
+        positions=_as_spans(positions),
+        reasons=_as_spans(reasons),
+        isolation=isolation,
+        steps=+steps,
+        server=server,
+        follows=sorted(signed.digest for signed in contents.verdicts.values()),
+        sample=sample,
+        findings=[
+            Finding(
+                decision=decision,
+                verdict=result.outcome,
+                reason=result.reason and one_line(result.reason),
+                position=result.position,
+                margin=result.margin,
+                code=_code(result),
+                step=result.step and result.step["number"],
+            )
+            for _, _, decision, result in findings_of(results)
+        ],
+        runtime_differences=list(
+            dict.fromkeys(one_line(line) for each in results for line in each.result.differences)
+        ),
+        notes=[
+            one_line(note)
+            for note in dict.fromkeys(notes if results else ["there is no decision to replay", *notes])
+        ],
+    )
+
+
+def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> str:
+    """Return the key of its file."""
+    key = keys.signing_key()
+    data = envelope.sign(verdict.model_copy(update={"signer": envelope.signer_of(key)}), key)
+    signed = envelope.open_envelope(data, Verdict, "the new verdict")
+    run.attachments().put(verdicts.verdict_key(signed.digest), data)
+    # People read this label in the tracker's UI, so it must not hide a failure, or a partial replay.
+    trusted, untrusted = contents.split_verdicts()
+    part = "" if verdict.covered == verdict.decisions else f" on {verdict.covered} of {verdict.decisions}"
+    summary = verdicts.summarise_verdicts([*trusted, signed], untrusted)
+    shown = (
+        "diverged" if summary.diverged else "not_replayable" if summary.blocked else verdict.verdict + part
+    )
+    labels = {f"verdict.{signed.digest[:32]}": verdict.verdict}
+    run.set_labels(labels if verdict.server else {**labels, "replay": shown})
+    return verdicts.verdict_key(signed.digest)
+
+
+def requirements(contents: Contents, selection: Selection) -> Wanted:
+    """What the chosen decisions need of their one recorded environment."""
+    contexts = []
+    for segment, positions in zip(contents.segments, choose(contents, selection, 0), strict=True):
+        is_whole = not (selection.decision or selection.among or segment.excerpts)
+        found = () if is_whole else at_positions(segment, set(positions))
+        names = segment.manifest.contexts.keys() if is_whole else {each.record.context for each in found}
+        contexts += [(segment, segment.manifest.contexts[name]) for name in names]
+    if len(wanted := list(wanted_by(contexts).values())) != 1:
+        advice = ": name one with --decision" if wanted else ""
+        raise BadInput(f"these decisions have {len(wanted)} recorded runtimes{advice}")
+    return wanted[0]

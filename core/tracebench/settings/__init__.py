@@ -1,0 +1,1 @@
+"""The settings, from flags, TRACEBENCH_* variables and files."""

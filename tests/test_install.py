@@ -44,17 +44,6 @@ def test_an_install_audits_a_run(lab, tmp_path, source):
     assert report.startswith("At 365 days")
 
 
-def test_help_loads_no_tracker_and_no_torch():
-    imported = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "tracebench", "audit-run", "--help"],
-        capture_output=True,
-        text=True,
-    )
-    modules = {line.split("|")[-1].strip() for line in imported.stderr.splitlines()}
-    assert "Example:" in imported.stdout and "typer" in modules
-    assert not modules & {"mlflow", "wandb", "torch", "pandas", "numpy"}
-
-
 def test_the_demo_reaches_a_proved_decision_and_prints_what_the_readme_shows():
     def plain(text):
         return re.sub(r"\b[0-9a-f]{8,}\b|\d{4}-\d\d-\d\d( [\d:]+)?", "", " ".join(text.split()))

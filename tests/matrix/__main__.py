@@ -27,7 +27,7 @@ ALSO = {
 FULL = (
     "tests/corpus",
     "tests/torch_adapter",
-    "tests/libraries/test_torch.py",
+    "tests/libraries/models/test_torch.py",
     "tests/capture/test_session.py",
     "tests/capture/test_trackers.py",
     "tests/capture/test_unsupported.py",

@@ -92,7 +92,7 @@ def test_a_booster_is_given_the_matrix_that_was_recorded(cli, watched):
 def test_an_onnx_file_is_given_the_recorded_feed(cli, watched):
     import onnxruntime
 
-    from tests.libraries.test_onnxruntime import FEED, saved
+    from tests.libraries.models.test_onnxruntime import FEED, saved
 
     with watched() as run:
         onnxruntime.InferenceSession(saved()).run(["score"], FEED)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast, overload
 from weakref import WeakKeyDictionary
 
 from tracebench.application.arguments import PLAIN, take_held
-from tracebench.application.snapshot import Application, Call, Moment
+from tracebench.application.snapshot import Application, ApplicationSnapshot, CallDetails
 from tracebench.application.writing import Made, encoded, write
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.entry import Payload
@@ -181,7 +181,7 @@ class Making:
     ) -> None:
         self._decider, self._session, self._time = decider, session, instants.now()
         self._recorder, self._tape = open_writer(), RecordingTape()
-        self._moment: Moment | None = None
+        self._moment: ApplicationSnapshot | None = None
         self._items: list[bytes] | None = None
         self._overlap: ExitStack | None = None
         tape = self._tape
@@ -189,14 +189,14 @@ class Making:
         named = decider.named(args, kwargs)
         self._positional = list(named)[: len(named) - len(kwargs)]
         tape.subjects.update(dict.fromkeys(decider.subjects(session, named, args, kwargs)))
-        self._call = Call({}, tape.subjects)
+        self._call = CallDetails({}, tape.subjects)
         try:
             if not PLAIN.issuperset(map(type, named.values())):
                 session.watch_decisions()
-                self._call = Call(take_held(session, named), tape.subjects)
-            self._application = decider.application(session, self._call.held)
-            self._moment = moment = self._application.now(self._call)
-            tape.words, tape.pinned, tape.held = moment.sealed.words, moment.pinned, moment.held
+                self._call = CallDetails(take_held(session, named), tape.subjects)
+            self._application = decider.application(session, self._call.object_arguments)
+            self._moment = moment = self._application.snapshot(self._call)
+            tape.words, tape.pinned, tape.held = moment.stored.words, moment.model_ids, moment.object_ids
             if moment.may_draw:
                 self._overlap = ExitStack()
                 self._others = self._overlap.enter_context(noting_overlap())
@@ -279,5 +279,7 @@ class Making:
             self._request[1],
             *(each for step in trail.steps for each in (step.output, step.error, *step.items)),
         )
-        moment = self._moment and self._application.after(self._moment, tape.models, values, self._call)
+        moment = self._moment and self._application.update_snapshot(
+            self._moment, tape.models, values, self._call
+        )
         write(session, self._recorder, Made(self._time, self._request, output, trail, tape, moment))

@@ -54,7 +54,7 @@ def _named_files(texts: Iterable[Any], folders: Collection[str]) -> Iterator[str
                     yield from files if len(files) <= _MOST_IN_A_FOLDER else ()
 
 
-class Reads:
+class StartUpFiles:
     """Sorts the files into those that are sealed, and the data that start-up needs and that cannot be."""
 
     def __init__(self, code: Slice, paths: Collection[str], names: Names, subjects: Collection[str]) -> None:

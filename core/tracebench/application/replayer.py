@@ -17,7 +17,7 @@ from typing import Any
 
 from tracebench.application.models import Rerunning
 from tracebench.application.requirements import ENTRY
-from tracebench.application.restorer import Baseline, Restorer
+from tracebench.application.restorer import Restorer, StartUpCheckpoint
 from tracebench.application.start_up import StartUp
 from tracebench.application.state import ABSENT
 from tracebench.application.stored_parts import DESCRIPTION
@@ -124,7 +124,7 @@ class ApplicationReplayer(Replayer):
         with suppress(Exception):
             self._assign_all({**own, **self._shared})
         start_up.finish()
-        self._baseline = Baseline(start_up.modules)
+        self._baseline = StartUpCheckpoint(start_up.modules)
         return start_up
 
     def _instrumentor(self, name: str) -> Any:

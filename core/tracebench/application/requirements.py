@@ -10,7 +10,7 @@ from typing import Any
 from tracebench.application import slices
 from tracebench.application.modules import Loader, Module, module_name
 from tracebench.application.slices import Slice
-from tracebench.application.state import ABSENT, DEFINITIONS, FUNCTION, MODULE, Root, Surroundings
+from tracebench.application.state import ABSENT, DEFINITIONS, FUNCTION, MODULE, RecordedValue, ValueContext
 from tracebench.capsule.format.state import Key
 from tracebench.environment import sources
 from tracebench.steps.functions import step_codes
@@ -37,27 +37,27 @@ def step_lines(instrumentors: Iterable[StepInstrumentor]) -> dict[str, set[int]]
     return lines
 
 
-class Needs:
+class Requirements:
     """One pass over an application. `extra` is what only running it has shown to be needed."""
 
     def __init__(
         self,
-        around: Surroundings,
+        around: ValueContext,
         load: Loader,
         function: Callable[..., Any],
         held: Mapping[str, Any],
         extra: Collection[Key],
     ) -> None:
         self._around, self.code = around, Slice(load, self._keep)
-        self.roots: dict[Key, Root] = {}
+        self.roots: dict[Key, RecordedValue] = {}
         self.asked: set[Key] = set()
         """What the values have asked for by name."""
         inner = inspect.unwrap(function)
         if type(inner) is FunctionType:
             load.make_bare(inner)
-        self._take((ENTRY, ""), Root(around, function, FUNCTION, is_local=True))
+        self._take((ENTRY, ""), RecordedValue(around, function, FUNCTION, is_local=True))
         for name, value in held.items():
-            self._take((ENTRY, name), Root(around, value, name, is_local=True))
+            self._take((ENTRY, name), RecordedValue(around, value, name, is_local=True))
         self.code.settle()
         deciding = {getattr(inner, "__name__", ""), *self.code.called()}
         for key in extra:
@@ -75,10 +75,10 @@ class Needs:
         value = module.values.get(name, ABSENT)
         if not module.values or name.startswith("__") or (value is ABSENT and hasattr(builtins, name)):
             return False
-        self._take((module.name, name), root := Root(self._around, value, name))
+        self._take((module.name, name), root := RecordedValue(self._around, value, name))
         return root.node is not None and root.is_whole
 
-    def _take(self, key: Key, root: Root) -> None:
+    def _take(self, key: Key, root: RecordedValue) -> None:
         self.roots[key] = root
         for each in root.needs:
             self._need(*each)

@@ -23,7 +23,7 @@ _MOST_OBJECTS = 200_000
 
 
 class Restorer:
-    """Builds values from the nodes that `state.Root` made."""
+    """Builds values from the nodes that `state.RecordedValue` made."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ def _generator(name: str, state: Any, built: Any) -> Any:
     return made
 
 
-class Baseline:
+class StartUpCheckpoint:
     """The application as start-up left it. A decision must not get, from one replayed before it, what it was not recorded with."""
 
     def __init__(self, modules: Collection[ModuleType]) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracebench.application import modules, stored_parts
-from tracebench.application.reads import Reads, names_any
-from tracebench.application.requirements import ENTRY, Needs, step_lines
-from tracebench.application.state import ABSENT, DEFINITIONS, Root
-from tracebench.application.stored_parts import Sealed
+from tracebench.application.reads import StartUpFiles, names_any
+from tracebench.application.requirements import ENTRY, Requirements, step_lines
+from tracebench.application.state import ABSENT, DEFINITIONS, RecordedValue
+from tracebench.application.stored_parts import StoredApplication
 from tracebench.capsule.format import objects
 from tracebench.capsule.format.state import Key, encoded_values
 from tracebench.capture.interface import ModelKind
@@ -30,27 +30,27 @@ _FILES_REMEMBERED = 256
 _DRAWING = frozenset("random rand randn randint choice sample shuffle multinomial normal uniform".split())  # noqa: SIM905
 
 
-class Call(NamedTuple):
+class CallDetails(NamedTuple):
     """What sealing needs to know of one call."""
 
-    held: Mapping[str, Any]
+    object_arguments: Mapping[str, Any]
     """Its arguments that are not data, such as `self`."""
     subjects: Collection[str]
 
 
-class Moment(NamedTuple):
+class ApplicationSnapshot(NamedTuple):
     """An application as a decision found it."""
 
-    sealed: Sealed
+    stored: StoredApplication
     values: Mapping[Key, bytes]
-    own: bytes
+    entry_state: bytes
     """The values that go into the decision's entry."""
     pins: tuple[Pin, ...]
     blockers: tuple[str, ...]
     may_draw: bool
-    pinned: frozenset[int]
+    model_ids: frozenset[int]
     """The ids of the models that `pins` are of."""
-    held: frozenset[int]
+    object_ids: frozenset[int]
 
 
 def _environment() -> dict[Any, Any]:
@@ -58,15 +58,15 @@ def _environment() -> dict[Any, Any]:
     return os.environ._data  # type: ignore[attr-defined, no-any-return]
 
 
-def _own(values: Mapping[Key, bytes], sealed: Sealed) -> bytes:
+def _own(values: Mapping[Key, bytes], sealed: StoredApplication) -> bytes:
     return encoded_values({key: data for key, data in values.items() if sealed.shared.get(key) != data})
 
 
 class Application:
-    """The code, start-up and state that one function's decisions depend on. It is the `Surroundings` of their values."""
+    """The code, start-up and state that one function's decisions depend on. It is the `ValueContext` of their values."""
 
-    _needs: Needs
-    _sealed: Sealed
+    _needs: Requirements
+    _sealed: StoredApplication
 
     def __init__(self, function: Callable[..., Any], session: Session) -> None:
         self._function, self._session, self._lock = function, session, threading.RLock()
@@ -81,7 +81,9 @@ class Application:
         self._stamp: object = None
         self._environment: dict[Any, Any] = {}
         self._variables: dict[str, str] = {}
-        self._latest: tuple[Moment, list[tuple[dict[str, Any], str, Root]]] | None = None
+        self._latest: tuple[ApplicationSnapshot, list[tuple[dict[str, Any], str, RecordedValue]]] | None = (
+            None
+        )
         """The last moment, and where each of its values is found."""
 
     def is_sealed(self, value: object, is_key: bool = False) -> bool:
@@ -102,10 +104,10 @@ class Application:
     def _is_stale(self) -> bool:
         return self._stamp != (sources.revision[0], len(self._extra))
 
-    def now(self, call: Call) -> Moment:
+    def snapshot(self, call: CallDetails) -> ApplicationSnapshot:
         """The application as it is."""
         if (latest := self._latest) and not (
-            call.held or self._is_stale() or self._environment != _environment()
+            call.object_arguments or self._is_stale() or self._environment != _environment()
         ):
             for namespace, name, root in latest[1]:
                 if namespace.get(name, ABSENT) is not root.value or root.has_changed():
@@ -114,12 +116,14 @@ class Application:
                 return latest[0]
         with self._lock, unrecorded():
             if not (self._is_stale() or self._has_other_variables()):
-                self._refresh(call.held)
+                self._refresh(call.object_arguments)
             if self._is_stale():
                 self._seal(call)
             return self._moment()
 
-    def after(self, moment: Moment, called: Collection[Pin], values: Iterable[bytes], call: Call) -> Moment:
+    def update_snapshot(
+        self, moment: ApplicationSnapshot, called: Collection[Pin], values: Iterable[bytes], call: CallDetails
+    ) -> ApplicationSnapshot:
         """The moment again, with the code that the decision imported, or turned out to need, as it ran."""
         for pin in called:
             self._extra.update((name, DEFINITIONS) for name in (pin.code.modules if pin.code else ()))
@@ -140,7 +144,7 @@ class Application:
         with self._lock, unrecorded():
             self._seal(call)
             state = {**self._moment().values, **moment.values}
-            return moment._replace(sealed=self._sealed, own=_own(state, self._sealed))
+            return moment._replace(stored=self._sealed, entry_state=_own(state, self._sealed))
 
     def _has_other_variables(self) -> bool:
         if self._environment != _environment():
@@ -156,14 +160,14 @@ class Application:
                 held.get(name, root.value) if module == ENTRY else vars(sys.modules[module]).get(name, ABSENT)
             )
             if value is not root.value or root.has_changed():
-                roots[module, name] = Root(self, value, root.label, root.is_local)
+                roots[module, name] = RecordedValue(self, value, root.label, root.is_local)
                 self._extra |= roots[module, name].needs - self._needs.asked
 
-    def _moment(self) -> Moment:
+    def _moment(self) -> ApplicationSnapshot:
         roots = self._needs.roots
         values = {key: root.data for key, root in roots.items() if root.node}
         models = [each for root in roots.values() for each in root.models]
-        moment = Moment(
+        moment = ApplicationSnapshot(
             self._sealed,
             values,
             _own(values, self._sealed),
@@ -184,19 +188,19 @@ class Application:
         self._latest = moment, places
         return moment
 
-    def _seal(self, call: Call) -> None:
+    def _seal(self, call: CallDetails) -> None:
         """What is sealed decides which values may be kept, and those decide what start-up needs. So it takes a few passes."""
         self._environment, session = dict(_environment()), self._session
         load = modules.Loader(self._running, step_lines(list(session.steps.installed.values())))
         for _ in range(_MOST_PASSES):
             known = len(self.words), len(self._texts), len(self._files), len(self.written)
-            needs = Needs(self, load, self._function, call.held, list(self._extra))
+            needs = Requirements(self, load, self._function, call.object_arguments, list(self._extra))
             named = variables_for(needs.code.words, needs.packages())
             variables = {
                 name: each for name, each in named.items() if not names_any(os.fsencode(each), call.subjects)
             }
             paths = [str(root.value) for root in needs.roots.values() if isinstance(root.value, str | Path)]
-            reads = Reads(
+            reads = StartUpFiles(
                 needs.code, [*paths, *variables.values()], session.settings.known_names(), call.subjects
             )
             self.words |= needs.code.words

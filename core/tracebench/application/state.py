@@ -52,7 +52,7 @@ _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 Node = list[Any] | None
 
 
-class Surroundings(Protocol):
+class ValueContext(Protocol):
     """What a walk must know of the application and of the session."""
 
     words: set[Any]
@@ -83,10 +83,10 @@ def global_name(value: object) -> tuple[str, str] | None:
 
 
 @dataclass
-class Root:
+class RecordedValue:
     """One name's value as it is recorded, and what tells cheaply whether it has changed."""
 
-    around: Surroundings
+    around: ValueContext
     value: Any
     label: str
     is_local: bool = False

@@ -9,8 +9,8 @@ from functools import cache
 from typing import Any
 
 from tracebench.application.modules import Module
-from tracebench.application.reads import Reads
-from tracebench.application.requirements import Needs
+from tracebench.application.reads import StartUpFiles
+from tracebench.application.requirements import Requirements
 from tracebench.application.slices import Slice
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.format.state import STATE, Key, encoded_values
@@ -24,7 +24,7 @@ DESCRIPTION = "application.json"
 
 
 @dataclass(frozen=True, eq=False)
-class Sealed:
+class StoredApplication:
     """An application's stored parts."""
 
     parts: Mapping[Component, tuple[Part, ...]]
@@ -68,8 +68,8 @@ def _module(code: Slice, module: Module) -> dict[str, Any]:
 
 
 def store(
-    pins: Pins, needs: Needs, reads: Reads, variables: Mapping[str, str], blockers: list[str]
-) -> Sealed:
+    pins: Pins, needs: Requirements, reads: StartUpFiles, variables: Mapping[str, str], blockers: list[str]
+) -> StoredApplication:
     code = needs.code
     parts, places = {Component.MODEL: [source := _source(pins, code)]}, {}
     for path, (component, content) in reads.sealed.items():
@@ -96,4 +96,4 @@ def store(
     )
     words = code.words | {each.lower() for each in code.words if isinstance(each, str)}
     every = {component: tuple(each) for component, each in parts.items()}
-    return Sealed(every, (*blockers, *edited, *reads.blockers()), shared, frozenset(words))
+    return StoredApplication(every, (*blockers, *edited, *reads.blockers()), shared, frozenset(words))

@@ -5,7 +5,7 @@ import os
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from tracebench.application.snapshot import Moment
+from tracebench.application.snapshot import ApplicationSnapshot
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, origins, within_limit
 from tracebench.capsule.format.ledger import Batch
@@ -37,7 +37,7 @@ class Made(NamedTuple):
     output: Payload
     trail: Trail
     tape: RecordingTape
-    moment: Moment | None
+    moment: ApplicationSnapshot | None
 
 
 def encoded(value: object, tape: RecordingTape, what: str) -> Payload:
@@ -71,7 +71,7 @@ def _parts(
 ) -> Parts:
     if made.moment is None:
         return _UNSEALED
-    parts = dict(made.moment.sealed.parts)
+    parts = dict(made.moment.stored.parts)
     for pin in dict.fromkeys((*pins, *loaded)):
         parts[pin.component] = (*parts.get(pin.component, ()), *pin.called, pin.part)
     if loaded:
@@ -87,7 +87,7 @@ def write(session: Session, recorder: RunWriter | None, made: Made) -> None:
     calls = _calls_of(recorder) if recorder else session.writer()
     writer = calls.run
     try:
-        trail.state = moment.own if moment else b""
+        trail.state = moment.entry_state if moment else b""
         if not calls.keeps_payloads or writer.redact:
             request, output = _as_set(request, writer), _as_set(output, writer)
             trail = (
@@ -100,12 +100,12 @@ def write(session: Session, recorder: RunWriter | None, made: Made) -> None:
             tape.gaps.update({"its steps, which were redacted": True} if trail.form == "redacted" else {})
         pins, loaded = (*moment.pins, *tape.models) if moment else (), tuple[Pin, ...]()
         if session.pins.loaded and moment:
-            may_load = "load_model" in moment.sealed.words
+            may_load = "load_model" in moment.stored.words
             every = session.pins.of_run(session.active_key())
             loaded = tuple(each for each in every if each.component is Component.PROMPT or may_load)
-        blockers = [*moment.sealed.blockers, *moment.blockers] if moment else []
+        blockers = [*moment.stored.blockers, *moment.blockers] if moment else []
         blockers += trails.blockers_of(tape)
-        shape = moment and moment.sealed, pins, loaded, trails.shape_of(tape)
+        shape = moment and moment.stored, pins, loaded, trails.shape_of(tape)
         context = calls.context(APPLICATION, shape, partial(_parts, made, pins, loaded, writer), blockers[:5])
         origin, others = origins(list(tape.traces))
         subject, batch = as_subject(tuple(tape.subjects)), Batch(os.urandom(16).hex(), 1)

@@ -9,7 +9,7 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.targets import open_target
 from tracebench.replay.batches import Replay
-from tracebench.replay.interface import Options
+from tracebench.replay.interface import ReplayOptions
 from tracebench.trackers.interface import Access
 from tracebench_torch import capture
 from tracebench_torch.replay.one_pass import Noise, one_pass
@@ -44,7 +44,7 @@ def measure(size, capture_target, check_target):
     row(f"`generate` while capturing, {case}", ours, "Plain `generate`", theirs, at_most=capture_target)
 
     contents = read_contents(open_target(str(rec.capsule), Access()).location, keys.load_trust())
-    with Replay(Options()) as session:
+    with Replay(ReplayOptions()) as session:
         replay(0)
         ours, checking, *again = medians(replay, check, *[plain] * (REPEATS > 1), repeats=REPEATS)
     theirs = again[0] if again else theirs

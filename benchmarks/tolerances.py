@@ -17,7 +17,7 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
-from tracebench.replay.interface import Member
+from tracebench.replay.interface import RecordedDecision
 from tracebench.trackers.interface import Access
 from tracebench_torch import calls, capture, torch_runtime
 from tracebench_torch.replay.fit import fit_of_numbers, fit_of_tokens
@@ -80,7 +80,7 @@ def recorded(model, tokenizer, prompts, settings, seed):
         open_target(str(watching.capsule), Access()).location, keys.load_trust()
     ).segments
     call = calls.generate_call((), settings, model) if settings else calls.Call("forward")
-    return call.description(), [Member(*each.values(), each.detail()) for each in scan(segment)]
+    return call.description(), [RecordedDecision(*each.values(), each.detail()) for each in scan(segment)]
 
 
 def with_first_word_changed(batch, tokenizer, prompts):

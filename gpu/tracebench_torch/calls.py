@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from tracebench.adapter.replay import Member, NotReplayable, Reason
+from tracebench.adapter.replay import NotReplayable, Reason, RecordedDecision
 from tracebench.errors import BadInput
 from tracebench.store import versions
 from tracebench.text.safe_text import is_secret_name
@@ -225,7 +225,7 @@ def requests_of(
     return rows, shared
 
 
-def inputs_of(batch: Sequence[Member]) -> dict[str, torch.Tensor]:
+def inputs_of(batch: Sequence[RecordedDecision]) -> dict[str, torch.Tensor]:
     names = [name for name, value in batch[0].request.items() if isinstance(value, torch.Tensor)]
     rows = {name: [member.request[name] for member in batch] for name in names}
     return {
@@ -235,7 +235,7 @@ def inputs_of(batch: Sequence[Member]) -> dict[str, torch.Tensor]:
 
 
 def arguments(
-    batch: Sequence[Member], device: torch.device, dtype: torch.dtype | None
+    batch: Sequence[RecordedDecision], device: torch.device, dtype: torch.dtype | None
 ) -> tuple[list[Any], dict[str, Any]]:
     if "layouts" not in (detail := batch[0].detail):
         raise NotReplayable(

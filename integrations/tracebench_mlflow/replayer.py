@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from tracebench.adapter import Access
-from tracebench.adapter.replay import Artifacts, NotReplayable, PredictionReplayer, Reason
+from tracebench.adapter.replay import ArtifactFolders, NotReplayable, PredictionReplayer, Reason
 from tracebench.errors import BadInput, import_extra
 from tracebench.evidence.record import Component
 from tracebench.store import versions
@@ -53,24 +53,24 @@ class MlflowReplayer(PredictionReplayer):
             super().methods(call) if "library" in call else (*SklearnInstrumentor.methods, "predict_stream")
         )
 
-    def needs(self, artifacts: Artifacts) -> list[str]:
+    def required_packages(self, artifacts: ArtifactFolders) -> list[str]:
         file = artifacts(Component.MODEL) / "requirements.txt"
         named = (
             re.findall(r"^\w[\w.-]*", file.read_text(errors="replace"), re.MULTILINE) if file.exists() else []
         )
         return ["mlflow", "numpy", "pandas", "scikit-learn", "scipy", "skops", *named]
 
-    def take(self, model: str, folder: Path, access: Access) -> bool:
+    def copy_model(self, model: str, folder: Path, access: Access) -> bool:
         if os.path.isfile(os.path.join(model, "MLmodel")):
             shutil.copytree(model, folder, dirs_exist_ok=True)
         elif model.startswith(("models:/", "runs:/")):
             _download(model, folder, access)
-        return self.has_taken(folder)
+        return self.is_copied_model(folder)
 
-    def has_taken(self, folder: Path) -> bool:
+    def is_copied_model(self, folder: Path) -> bool:
         return (folder / "MLmodel").is_file()
 
-    def loading(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
+    def loader_fields(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
         """A call that was made of a library's own model is made of one again, if the folder has one."""
         try:
             flavors = yaml.safe_load((folder / "MLmodel").read_bytes())["flavors"].keys()

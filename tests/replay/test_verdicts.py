@@ -9,7 +9,7 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.verdicts import spans_of
 from tracebench.evidence.record import Component, Evidence, State
 from tracebench.replay import batches
-from tracebench.replay.interface import Options, Replayer, Result
+from tracebench.replay.interface import Replayer, ReplayOptions, Result
 from tracebench.report.build import gate_report
 from tracebench.scoring.sufficiency import Cohort, Rules
 from tracebench.store.instants import DAY
@@ -22,7 +22,7 @@ def replay(cli, monkeypatch):
             def replay(self, artifacts, batch):
                 return [Result(outcome, "why") for outcome in outcomes.split()[: len(batch)]]
 
-        monkeypatch.setattr(batches.Replay, "_replayer", lambda *_: Told(Options()))
+        monkeypatch.setattr(batches.Replay, "_replayer", lambda *_: Told(ReplayOptions()))
         code = cli("replay", capsule, "--attach", *flags).code
         return code, (capsule.path / "labels/replay").read_text()
 

@@ -11,7 +11,7 @@ from tracebench.capture.interface import ModelKind
 from tracebench.capture.models import model_ask
 from tracebench.capture.session import Session, current_session
 from tracebench.process.plugins import plugins
-from tracebench.replay.interface import Options, load_replayer
+from tracebench.replay.interface import ReplayOptions, load_replayer
 from tracebench.replay.predictions import PredictionReplayer
 from tracebench.steps.replaying_tape import ReplayingTape
 from tracebench.steps.tape import open_place, place
@@ -22,7 +22,7 @@ _MODELS_KEPT = 16
 class Rerunning:
     """Takes the place of the session's `predict`. `other` is the folder of a model that is compared with the recorded one."""
 
-    def __init__(self, options: Options, trees: Path, other: Path | None) -> None:
+    def __init__(self, options: ReplayOptions, trees: Path, other: Path | None) -> None:
         self._options, self._trees, self.other = options, trees, other
         self._session: Session = current_session()
         self._session.predict, self._session.pin = self._predict, lambda *_: None  # type: ignore[assignment]
@@ -58,9 +58,9 @@ class Rerunning:
             for name in sorted(plugins("replayers")):
                 with suppress(ImportError):
                     runner = load_replayer(name, self._options)
-                    if isinstance(runner, PredictionReplayer) and runner.has_taken(self.other):
+                    if isinstance(runner, PredictionReplayer) and runner.is_copied_model(self.other):
                         self._others[key] = runner.load(
-                            self.other, runner.loading(self.other, {"flavor": flavor})
+                            self.other, runner.loader_fields(self.other, {"flavor": flavor})
                         )
         return self._others[key]
 

@@ -32,11 +32,11 @@ from tracebench.replay import step_replay
 from tracebench.replay.interface import (
     LOADED,
     OTHER_MODEL,
-    Artifacts,
-    Member,
+    ArtifactFolders,
     NotReplayable,
-    Options,
+    RecordedDecision,
     Replayer,
+    ReplayOptions,
     Result,
     read_json,
 )
@@ -77,27 +77,27 @@ class ApplicationReplayer(Replayer):
 
     needs_every_part = True
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ReplayOptions) -> None:
         super().__init__(options)
         self._start_up: StartUp | None = None
         self._known_modules = 0
         self._used: list[str] = []
         self._differences: dict[Path, tuple[str, ...]] = {}
 
-    def member(self, entry: Entry) -> Member:
+    def read_decision(self, entry: Entry) -> RecordedDecision:
         """Its payloads stay encoded, since only the worker may build the objects in them."""
-        return Member._make([*entry.encoded(), entry.detail()])
+        return RecordedDecision._make([*entry.encoded(), entry.detail()])
 
-    def for_room(self, member: Member) -> Member:
+    def for_worker(self, member: RecordedDecision) -> RecordedDecision:
         return member._replace(output=None)
 
-    def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
+    def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
         raise NotReplayable(
             Reason.NEEDS_TRUST,
             "it would run the application's code: pass --trust-code if you trust its signer with that",
         )
 
-    def _start(self, artifacts: Artifacts, own: Mapping[Key, bytes]) -> StartUp:
+    def _start(self, artifacts: ArtifactFolders, own: Mapping[Key, bytes]) -> StartUp:
         config = artifacts(Component.CONFIG)
         description = read_json(config / DESCRIPTION, versions.APPLICATION)
         self._steps = step_replay.answering(config.parent)
@@ -131,7 +131,7 @@ class ApplicationReplayer(Replayer):
         import_module(name)
         return self._steps.installed[name]
 
-    def _name_loaded(self, artifacts: Artifacts) -> None:
+    def _name_loaded(self, artifacts: ArtifactFolders) -> None:
         with suppress(NotReplayable):
             file = artifacts(LOADED) / LOADED
             loaded.update(
@@ -153,7 +153,7 @@ class ApplicationReplayer(Replayer):
             if module in sys.modules:
                 self._assign(sys.modules[module], name, values)
 
-    def run(self, artifacts: Artifacts, batch: Sequence[Member]) -> Any:
+    def run(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any:
         [(request, _, detail)] = batch
         own = decoded_values((trail := steps.decode(detail)).state)
         start_up = self._start_up = self._start_up or self._start(artifacts, own)
@@ -214,13 +214,13 @@ class ApplicationReplayer(Replayer):
             "is_spent": not self._baseline.is_lasting,
         }
 
-    def _blocker(self, artifacts: Artifacts, start_up: StartUp, error: Any) -> NotReplayable:
+    def _blocker(self, artifacts: ArtifactFolders, start_up: StartUp, error: Any) -> NotReplayable:
         found = blocker(start_up.cause or error, runtime_of(artifacts), set(_modules()))
         if start_up.failures:
             found.private = "; ".join(filter(None, [found.private, f"at start-up, {start_up.failures[0]}"]))
         return found
 
-    def _is_close(self, artifacts: Artifacts, recorded: Any, replayed: Any) -> bool:
+    def _is_close(self, artifacts: ArtifactFolders, recorded: Any, replayed: Any) -> bool:
         tolerance = TOLERANCE if differences_from(artifacts, _modules(), self.options) else THREADS_TOLERANCE
         return is_close(payloads.plain(recorded), payloads.plain(replayed), tolerance)
 
@@ -264,7 +264,7 @@ class ApplicationReplayer(Replayer):
             with suppress(Unrecorded):
                 self._loop.run_until_complete(asyncio.wait(left, timeout=1))
 
-    def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
+    def judge(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any) -> list[Result]:
         runtime, report = artifacts(Component.RUNTIME), ran["tape"]
         if ran["modules"]:
             self._used, self._differences = ran["modules"], {}
@@ -284,7 +284,7 @@ class ApplicationReplayer(Replayer):
         ]
 
     def new_answers(
-        self, artifacts: Artifacts, batch: Sequence[Member], ran: Any
+        self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any
     ) -> list[tuple[Any, Any]] | None:
         return [(payloads.decode(batch[0].output), payloads.decode(ran["answer"]))]
 
@@ -293,7 +293,7 @@ def _modules() -> list[str]:
     return sorted({name.partition(".")[0] for name in sys.modules})
 
 
-def _other_model(artifacts: Artifacts) -> Path | None:
+def _other_model(artifacts: ArtifactFolders) -> Path | None:
     with suppress(NotReplayable):
         return artifacts(OTHER_MODEL)
     return None

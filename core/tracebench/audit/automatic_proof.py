@@ -6,7 +6,7 @@ from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.replay import runner
-from tracebench.replay.interface import Options
+from tracebench.replay.interface import ReplayOptions
 from tracebench.settings.config import Settings
 from tracebench.trackers.runs import TrackedRun
 
@@ -22,7 +22,7 @@ def prove_or_audit(run: TrackedRun, settings: Settings, faults: Faults) -> None:
     with faults.guard("prove the run", always=True):
         contents = runner.verified_contents([tracker_location(run)], keys.load_trust(settings=settings))
         # The job has just run this code, so it is trusted. Nobody asked for it to run unconfined.
-        options = Options(trust_code=True, needs_os=True)
+        options = ReplayOptions(trust_code=True, requires_os_isolation=True)
         results, _ = runner.replay(contents, options, runner.Selection(sample=_SAMPLE, each_combination=True))
         proof = attach_replayed(run, runner.make_verdict(contents, results, None), settings, None).proof
         if proof and proof.state != "proved":

@@ -13,7 +13,7 @@ from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.targets import Target
 from tracebench.capsule.read.verifier import BlobChecker, check_contents
 from tracebench.replay import runner
-from tracebench.replay.interface import Options
+from tracebench.replay.interface import ReplayOptions
 from tracebench.replay.progress import Replayed
 from tracebench.report.model import Quoted
 from tracebench.text.safe_text import shorten
@@ -26,7 +26,7 @@ _LONGEST_QUOTE = 4000
 class ReplayOrder(NamedTuple):
     """The options of a replay that an audit was asked to run."""
 
-    options: Options = Options()
+    options: ReplayOptions = ReplayOptions()
     sample: int | None = None
     payloads: bool = False
     """Quote the request and both outputs of decisions that differ."""

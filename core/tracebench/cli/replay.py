@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from tracebench.capsule.read.decisions import Query
     from tracebench.capsule.read.subjects import Search
     from tracebench.environment.recorded import Wanted
-    from tracebench.replay.interface import Options
+    from tracebench.replay.interface import ReplayOptions
     from tracebench.replay.runner import Selection
     from tracebench.settings.config import Settings
     from tracebench.trackers.interface import Access
@@ -78,12 +78,12 @@ def progress_bar(title: str, resumes: bool = True) -> Iterator[Callable[[int | N
         yield advance
 
 
-def _options(device: str | None, dtype: str | None, trust_code: bool, no_isolation: bool) -> "Options":
-    from tracebench.replay.interface import Options
+def _options(device: str | None, dtype: str | None, trust_code: bool, no_isolation: bool) -> "ReplayOptions":
+    from tracebench.replay.interface import ReplayOptions
 
     if no_isolation and not trust_code:
         raise BadInput("--no-isolation needs --trust-code")
-    return Options(device, dtype, trust_code, isolated=not no_isolation)
+    return ReplayOptions(device, dtype, trust_code, isolated=not no_isolation)
 
 
 def replay_order(

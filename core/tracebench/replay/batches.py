@@ -26,12 +26,12 @@ from tracebench.replay.environments import wanted_by
 from tracebench.replay.interface import (
     APPLICATION,
     LOADED,
-    Member,
     NotReplayable,
-    Options,
+    RecordedDecision,
     Replayer,
+    ReplayOptions,
     Result,
-    folders_of,
+    artifact_folders,
     load_replayer,
 )
 from tracebench.replay.progress import Replayed
@@ -66,7 +66,7 @@ class _Worker(NamedTuple):
 class Replay:
     """Replays the segments of verified capsules. Use it as a context manager, since it unpacks files and starts workers."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ReplayOptions) -> None:
         self._options = options
         self._scratch = tempfile.TemporaryDirectory(prefix="tracebench-")
         self._replayers: dict[str, Replayer] = {}
@@ -105,7 +105,9 @@ class Replay:
             self._environments[install] = paths, environment.notes
 
     def _needs(self, segment: Segment, context: Context) -> Iterable[str]:
-        return self._replayer(context).needs(folders_of(self._folders(segment, context, every_part=False)))
+        return self._replayer(context).required_packages(
+            artifact_folders(self._folders(segment, context, every_part=False))
+        )
 
     def run(self, segment: Segment, wanted: Sequence[int]) -> Iterator[list[Replayed]]:
         """Replay the decisions at the sorted positions `wanted`, each within its recorded batch."""
@@ -153,7 +155,7 @@ class Replay:
                 self._contexts[key] = self._as_run(segment, context)
             context = self._contexts[key]
             replayer = self._replayer(context)
-            members = {row: replayer.member(entry) for row, entry in rows.items()}
+            members = {row: replayer.read_decision(entry) for row, entry in rows.items()}
             run = partial(self._run, segment, context, replayer)
             results = (
                 run(list(members.values()))
@@ -168,18 +170,18 @@ class Replay:
         return [found.get(entry.position) or _absent(entry) for entry in batch]
 
     def _run(
-        self, segment: Segment, context: Context, replayer: Replayer, batch: list[Member]
+        self, segment: Segment, context: Context, replayer: Replayer, batch: list[RecordedDecision]
     ) -> list[Result]:
         if id(context) not in self._planned:
             self._planned[id(context)] = self._folders(segment, context, replayer.needs_every_part)
         folders = self._planned[id(context)]
-        artifacts, room = folders_of(folders), None
+        artifacts, room = artifact_folders(folders), None
         try:
             if not self._options.trust_code:
                 results = replayer.replay(artifacts, batch)
             else:
                 room = self._room(segment, context, folders)
-                ran = room.ask({"folders": folders, "batch": list(map(replayer.for_room, batch))})
+                ran = room.ask({"folders": folders, "batch": list(map(replayer.for_worker, batch))})
                 if isinstance(ran, dict) and ran.get("is_spent"):  # The next decision needs a fresh start.
                     self._rooms = {key: each for key, each in self._rooms.items() if each is not room}
                     room.close()
@@ -195,7 +197,10 @@ class Replay:
         return context
 
     def _in_part(
-        self, run: Callable[[list[Member]], list[Result]], members: dict[int, Member], size: int
+        self,
+        run: Callable[[list[RecordedDecision]], list[Result]],
+        members: dict[int, RecordedDecision],
+        size: int,
     ) -> list[Result]:
         return _filled(run, members, size)
 
@@ -309,7 +314,7 @@ def _start_up_of(context: Context) -> str | None:
 
 
 def _filled(
-    run: Callable[[list[Member]], list[Result]], members: dict[int, Member], size: int
+    run: Callable[[list[RecordedDecision]], list[Result]], members: dict[int, RecordedDecision], size: int
 ) -> list[Result]:
     """Rounding and sampling depend on a batch's shape, so absent rows are first filled with copies of one that is here.
 

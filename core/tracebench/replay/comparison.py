@@ -23,11 +23,11 @@ from tracebench.replay.batches import Replay
 from tracebench.replay.interface import (
     APPLICATION,
     OTHER_MODEL,
-    Artifacts,
-    Member,
+    ArtifactFolders,
     NotReplayable,
-    Options,
+    RecordedDecision,
     Replayer,
+    ReplayOptions,
     Result,
     load_replayer,
 )
@@ -103,21 +103,21 @@ class _Judge(Replayer):
         self._runner, self._has_own_code = runner, has_own_code
         self.needs_every_part = runner.needs_every_part
 
-    def member(self, entry: Entry) -> Member:
-        return self._runner.member(entry)
+    def read_decision(self, entry: Entry) -> RecordedDecision:
+        return self._runner.read_decision(entry)
 
-    def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
+    def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
         if self.needs_every_part:
             return self._runner.replay(artifacts, batch)
-        return self.judge(artifacts, batch, self._runner.run(artifacts, list(map(self.for_room, batch))))
+        return self.judge(artifacts, batch, self._runner.run(artifacts, list(map(self.for_worker, batch))))
 
-    def for_room(self, member: Member) -> Member:
+    def for_worker(self, member: RecordedDecision) -> RecordedDecision:
         """The recorded values of the job's module variables go only with its sealed modules."""
         if isinstance(member.detail, dict) and (self._has_own_code or not self.options.trust_code):
             member = member._replace(detail={**member.detail, "numbers": {}})
-        return self._runner.for_room(member)
+        return self._runner.for_worker(member)
 
-    def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
+    def judge(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any) -> list[Result]:
         if unknown := step_replay.undetermined(ran["tape"]):
             return [unknown] * len(batch)
         if (answers := self._runner.new_answers(artifacts, batch, ran)) is None:
@@ -135,7 +135,7 @@ def _compared(recorded: Any, new: Any) -> Result:
 class _WithOtherModel(Replay):
     """A replay in which one model stands in for every recorded one."""
 
-    def __init__(self, model: str, options: Options, access: Access) -> None:
+    def __init__(self, model: str, options: ReplayOptions, access: Access) -> None:
         super().__init__(options)
         self._model = Path(self._scratch.name, "other")  # The clean room can read it there.
         self._model.mkdir()
@@ -184,7 +184,7 @@ class _WithOtherModel(Replay):
             call = {
                 "subject_column": None,
                 **call,
-                **self._runner.loading(self._model, call),
+                **self._runner.loader_fields(self._model, call),
                 "keeps_order": False,
             }
             shutil.copytree(recorded, folder)
@@ -194,7 +194,7 @@ class _WithOtherModel(Replay):
         return folder
 
     def _run(
-        self, segment: Segment, context: Context, replayer: Replayer, batch: list[Member]
+        self, segment: Segment, context: Context, replayer: Replayer, batch: list[RecordedDecision]
     ) -> list[Result]:
         results = super()._run(segment, context, replayer, batch)
         return (
@@ -204,17 +204,20 @@ class _WithOtherModel(Replay):
         )
 
     def _in_part(
-        self, run: Callable[[list[Member]], list[Result]], members: dict[int, Member], size: int
+        self,
+        run: Callable[[list[RecordedDecision]], list[Result]],
+        members: dict[int, RecordedDecision],
+        size: int,
     ) -> list[Result]:
         return _noted(run(list(members.values())), _IN_PART)
 
 
-def _take(model: str, folder: Path, options: Options, access: Access) -> tuple[str, PredictionReplayer]:
+def _take(model: str, folder: Path, options: ReplayOptions, access: Access) -> tuple[str, PredictionReplayer]:
     """Copy the model into the folder, and return the replayer that can load it, with its name."""
     for name in sorted(plugins("replayers")):
         with suppress(ImportError):
             runner = load_replayer(name, options)
-            if isinstance(runner, PredictionReplayer) and runner.take(model, folder, access):
+            if isinstance(runner, PredictionReplayer) and runner.copy_model(model, folder, access):
                 return name, runner
     raise BadInput(f"'{model}' is not a model's URI, a model's folder, or a file in a known format")
 
@@ -224,7 +227,11 @@ def _noted(results: list[Result], note: str) -> list[Result]:
 
 
 def compare(
-    contents: Contents, model: str, options: Options, access: Access, advance: Callable[[int, int], None]
+    contents: Contents,
+    model: str,
+    options: ReplayOptions,
+    access: Access,
+    advance: Callable[[int, int], None],
 ) -> Comparison:
     found = Comparison(has_unsealed=bool(contents.unfinished))
     total = sum(len(segment.positions()) for segment in contents.segments)

@@ -23,7 +23,7 @@ class NotReplayable(TraceBenchError):
         self.code, self.private = code, private
 
 
-class Options(NamedTuple):
+class ReplayOptions(NamedTuple):
     """The user's choices for a replay. A device or dtype of None means the recorded one."""
 
     device: str | None = None
@@ -31,13 +31,13 @@ class Options(NamedTuple):
     trust_code: bool = False
     isolated: bool = True
     """Whether trusted code runs in the clean room."""
-    needs_os: bool = False
+    requires_os_isolation: bool = False
     """Whether to run nothing where the operating system cannot confine it."""
     rebuilt: bool = False
     """Whether the worker runs in the recorded environment, and not in this one."""
 
 
-class Member(NamedTuple):
+class RecordedDecision(NamedTuple):
     """One recorded decision in a batch that is to be replayed."""
 
     request: Any
@@ -78,7 +78,7 @@ APPLICATION = "application"
 """The replayer of whole decisions."""
 LOADED, OTHER_MODEL = "loaded.json", "other"
 """Beside the components, a replay job may name the folder of a part that has this file, and that of a model to compare."""
-Artifacts = Callable[[str], Path]
+ArtifactFolders = Callable[[str], Path]
 """Returns a folder with verified copies of a component's files. The same files always get the same folder."""
 
 
@@ -88,44 +88,44 @@ class Replayer(ABC):
     needs_every_part = False
     """Whether every part of a context is unpacked, each into a folder beside the others that is named by its tree."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ReplayOptions) -> None:
         self.options = options
 
-    def needs(self, artifacts: Artifacts) -> Iterable[str]:
+    def required_packages(self, artifacts: ArtifactFolders) -> Iterable[str]:
         """The distributions that a call needs, for a runtime that does not say which were used. With none, all are taken."""
         return ()
 
-    def member(self, entry: Entry) -> Member:
-        return Member._make([*entry.values(), entry.detail()])
+    def read_decision(self, entry: Entry) -> RecordedDecision:
+        return RecordedDecision._make([*entry.values(), entry.detail()])
 
     @abstractmethod
-    def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
+    def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
         """Run one whole batch, and give a result for each member. Raises NotReplayable."""
 
     # A replay of the user's code is split in two: `warm_up` and `run` in the clean room, and `judge` outside it.
 
-    def warm_up(self, artifacts: Artifacts) -> None:  # noqa: B027
+    def warm_up(self, artifacts: ArtifactFolders) -> None:  # noqa: B027
         """Load the model, so that what it tries while loading counts against every batch."""
 
-    def for_room(self, member: Member) -> Member:
+    def for_worker(self, member: RecordedDecision) -> RecordedDecision:
         """What `run` needs to know of a decision."""
         return member
 
-    def run(self, artifacts: Artifacts, batch: Sequence[Member]) -> Any:
+    def run(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any:
         """Run a batch, and return plain data for `judge`."""
         return [vars(result) for result in self.replay(artifacts, batch)]
 
-    def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
+    def judge(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any) -> list[Result]:
         return [Result(**fields) for fields in ran]
 
     def new_answers(
-        self, artifacts: Artifacts, batch: Sequence[Member], ran: Any
+        self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any
     ) -> list[tuple[Any, Any]] | None:
         """For a comparison, each member's recorded and new answer. None if they cannot be paired."""
         return None
 
 
-def folders_of(folders: Mapping[str, str]) -> Artifacts:
+def artifact_folders(folders: Mapping[str, str]) -> ArtifactFolders:
     """The artifacts of a replay job, which names each component's folder."""
 
     def folder(component: str) -> Path:
@@ -136,7 +136,7 @@ def folders_of(folders: Mapping[str, str]) -> Artifacts:
     return folder
 
 
-def load_replayer(name: str, options: Options) -> Replayer:
+def load_replayer(name: str, options: ReplayOptions) -> Replayer:
     if (point := plugins("replayers").get(name)) is None:
         raise NotReplayable(Reason.OTHER_RUNTIME, f"no replayer called '{name}' is installed")
     replayer: Replayer = point.load()(options)

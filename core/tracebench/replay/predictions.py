@@ -26,7 +26,15 @@ from tracebench.errors import BadInput, TraceBenchError
 from tracebench.evidence.record import Component
 from tracebench.process.plugins import plugins
 from tracebench.replay import step_replay
-from tracebench.replay.interface import Artifacts, Member, NotReplayable, Options, Replayer, Result, read_json
+from tracebench.replay.interface import (
+    ArtifactFolders,
+    NotReplayable,
+    RecordedDecision,
+    Replayer,
+    ReplayOptions,
+    Result,
+    read_json,
+)
 from tracebench.steps import batches
 from tracebench.steps.replaying_tape import ReplayingTape, Unrecorded
 from tracebench.steps.requests import whole_answer
@@ -47,7 +55,7 @@ class PredictionReplayer(Replayer):
     libraries: tuple[str, ...] = ("numpy", "scipy", "pandas")
     """Modules whose versions always count, since they may be imported before the model is loaded."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ReplayOptions) -> None:
         super().__init__(options)
         if options.dtype or options.device not in (None, "cpu"):
             raise BadInput(
@@ -57,13 +65,13 @@ class PredictionReplayer(Replayer):
         self._used = set(self.libraries)
         """The top-level modules that the models have needed."""
 
-    def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
+    def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
         return self.judge(artifacts, batch, self.run(artifacts, batch))
 
-    def for_room(self, member: Member) -> Member:
+    def for_worker(self, member: RecordedDecision) -> RecordedDecision:
         return member._replace(output=None)
 
-    def warm_up(self, artifacts: Artifacts) -> None:
+    def warm_up(self, artifacts: ArtifactFolders) -> None:
         call = self._call(artifacts)
         if "variables" in call and self.options.trust_code:  # Its model is code, whose steps were recorded.
             step_replay.answering(artifacts(Component.CONFIG).parent)
@@ -77,7 +85,7 @@ class PredictionReplayer(Replayer):
             with self._running(artifacts):
                 self._loaded = key, self.load(artifacts(Component.MODEL), call)
 
-    def run(self, artifacts: Artifacts, batch: Sequence[Member]) -> Any:
+    def run(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any:
         call = self._call(artifacts)
         _require_method(call, self.methods(call))
         self.warm_up(artifacts)
@@ -120,7 +128,7 @@ class PredictionReplayer(Replayer):
                 "modules": sorted(self._used),
             }
 
-    def judge(self, artifacts: Artifacts, batch: Sequence[Member], ran: Any) -> list[Result]:
+    def judge(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any) -> list[Result]:
         differences = differences_from(artifacts, ran["modules"], self.options)
         threads = ran["threads"] or self._call(artifacts).get("threads", False)
         results = [
@@ -131,16 +139,16 @@ class PredictionReplayer(Replayer):
         return [replace(results[0], steps=ran["tape"]["steps"]), *results[1:]]
 
     def new_answers(
-        self, artifacts: Artifacts, batch: Sequence[Member], ran: Any
+        self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any
     ) -> list[tuple[Any, Any]] | None:
         answers = _answers(self._call(artifacts), batch, payloads.decode(ran["result"]))
         return answers and [(member.output, answer) for member, answer in zip(batch, answers, strict=True)]
 
-    def _call(self, artifacts: Artifacts) -> dict[str, Any]:
+    def _call(self, artifacts: ArtifactFolders) -> dict[str, Any]:
         return read_json(artifacts(Component.CONFIG) / "call.json", self.call_versions)
 
     @contextmanager
-    def _running(self, artifacts: Artifacts) -> Iterator[None]:
+    def _running(self, artifacts: ArtifactFolders) -> Iterator[None]:
         """Note what the model's code imports, and turn its errors into replay blockers."""
         before, failure = set(sys.modules), None
         try:
@@ -163,16 +171,16 @@ class PredictionReplayer(Replayer):
             return _instrumentor(call["saved_by"]).open_saved(folder / _SAVED, self.options.trust_code)
         return _instrumentor(call["library"]).load(folder, self.options.trust_code)
 
-    def take(self, model: str, folder: Path, access: Access) -> bool:
+    def copy_model(self, model: str, folder: Path, access: Access) -> bool:
         """For `compare`, copy the model that the user names into an empty folder, if this replayer can load it."""
         if is_known := os.path.isfile(model) and _saved_by(Path(model)) is not None:
             shutil.copyfile(model, folder / _SAVED)
         return is_known
 
-    def has_taken(self, folder: Path) -> bool:
+    def is_copied_model(self, folder: Path) -> bool:
         return (folder / _SAVED).exists()
 
-    def loading(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
+    def loader_fields(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
         """The fields that make a recorded call load the model that `take` copied."""
         return {"saved_by": _saved_by(folder / _SAVED)}
 
@@ -212,23 +220,25 @@ def _instrumentor(name: str) -> Any:
     return point.load()(name)
 
 
-def runtime_of(artifacts: Artifacts) -> dict[str, Any]:
+def runtime_of(artifacts: ArtifactFolders) -> dict[str, Any]:
     return read_json(artifacts(Component.RUNTIME) / RUNTIME_FILE, versions.RUNTIME)
 
 
-def differences_from(artifacts: Artifacts, modules: Iterable[str], options: Options) -> tuple[str, ...]:
+def differences_from(
+    artifacts: ArtifactFolders, modules: Iterable[str], options: ReplayOptions
+) -> tuple[str, ...]:
     """A rebuilt environment has the recorded packages, whatever this process has."""
     runtime = runtime_of(artifacts)
     return (() if options.rebuilt else package_differences(runtime, modules)) + processor_difference(runtime)
 
 
-def _generators(artifacts: Artifacts) -> Any:
+def _generators(artifacts: ArtifactFolders) -> Any:
     with suppress(NotReplayable, FileNotFoundError):
         return payloads.decode((artifacts(Component.SEED) / "rng.bin").read_bytes())
     return {}
 
 
-def _input(artifacts: Artifacts, batch: Sequence[Member]) -> Any:
+def _input(artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any:
     """The batch as the model was given it. Version 1 of a call has its form in its first row."""
     details, requests = [member.detail or {} for member in batch], [member.request for member in batch]
     file = artifacts(Component.CONFIG) / "input.bin"
@@ -240,7 +250,7 @@ def _input(artifacts: Artifacts, batch: Sequence[Member]) -> Any:
     return people.rebuilt(form, requests, details)
 
 
-def _answers(call: dict[str, Any], batch: Sequence[Member], result: Any) -> list[Any] | None:
+def _answers(call: dict[str, Any], batch: Sequence[RecordedDecision], result: Any) -> list[Any] | None:
     """A result, split and paired as it was when it was recorded."""
     details = [member.detail or {} for member in batch]
     if (kind := call.get("output") or details[0]["output"]) == "whole":

@@ -28,7 +28,7 @@ from tracebench.errors import BadInput
 from tracebench.replay.batches import Replay
 from tracebench.replay.environments import wanted_by
 from tracebench.replay.interface import (
-    Options,
+    ReplayOptions,
     Result,
 )
 from tracebench.replay.progress import Progress, Replayed
@@ -113,7 +113,7 @@ def choose(contents: Contents, selection: Selection, seed: int) -> list[Sequence
 
 def replay(
     contents: Contents,
-    options: Options,
+    options: ReplayOptions,
     selection: Selection,
     advance: Callable[[int, int], None] = lambda *_: None,
     server: ServerReplay | None = None,

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from tracebench.adapter import Access
-from tracebench.adapter.replay import Options
+from tracebench.adapter.replay import ReplayOptions
 from tracebench.bench.plan import Plan, Schedule
 from tracebench.bench.plan_runner import BatchRun, require_planned_model
 from tracebench.capsule.read.targets import open_target
@@ -145,7 +145,7 @@ def _replay_capsule(capsule: str, device: str) -> list[BatchRun]:
     runs = []
     try:
         contents = verified_contents(open_target(capsule, Access()).locations)
-        with Replay(Options(device)) as session:
+        with Replay(ReplayOptions(device)) as session:
             start = time.perf_counter()
             for segment in contents.segments:
                 for batch in session.run(segment, range(segment.manifest.decisions)):

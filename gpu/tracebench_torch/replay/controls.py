@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter.replay import Member
+from tracebench.adapter.replay import RecordedDecision
 
 DECOYS = (0.1, 0.4)
 """How far into the prompt each decoy changes a token."""
@@ -44,7 +44,7 @@ def jittered(model: torch.nn.Module, roundoff: float, seed: int) -> Iterator[Non
         yield
 
 
-def decoy(member: Member, share: float, special: Collection[int]) -> Member:
+def decoy(member: RecordedDecision, share: float, special: Collection[int]) -> RecordedDecision:
     """Return a decision with its request slightly changed: one token, or else each number by up to a fifth.
 
     `special` has the ids of tokens that mark the prompt's structure, which are left alone.

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from tracebench.adapter import payloads, rng
-from tracebench.adapter.replay import Member, Reason, Result
+from tracebench.adapter.replay import Reason, RecordedDecision, Result
 from tracebench_torch import calls, torch_runtime
 from tracebench_torch.calls import TEXT
 from tracebench_torch.replay import controls
@@ -35,7 +35,7 @@ class Rerun:
     dtype: torch.dtype | None
     runtime: dict[str, Any]
     call: dict[str, Any]
-    batch: Sequence[Member]
+    batch: Sequence[RecordedDecision]
     differences: tuple[str, ...]
 
     @cached_property
@@ -102,7 +102,7 @@ class Rerun:
     ) -> list[Passes[_Read]]:
         """Read the batch again under each control, and return each decision's passes."""
 
-        def again(batch: Sequence[Member]) -> Sequence[_Read]:
+        def again(batch: Sequence[RecordedDecision]) -> Sequence[_Read]:
             with rng.restored(batch[0].detail.get("other_rng", {})):
                 return read(replace(self, batch=batch))
 
@@ -125,7 +125,7 @@ class Rerun:
         """
         requests, _ = calls.requests_of(calls.inputs_of(self.batch), len(self.batch), self.tokenizer)
 
-        def said(member: Member) -> Any:
+        def said(member: RecordedDecision) -> Any:
             rows = member.output["tokens"] if self.call["method"] == "generate" else []
             return calls.generated_outputs(rows, 1, self.tokenizer)[0].get(TEXT) if rows else None
 
@@ -216,7 +216,11 @@ def _try_check(rerun: Rerun) -> tuple[list[list[RowCheck]], str | None]:
 
 
 def _divergence(
-    rerun: Rerun, member: Member, output: dict[str, Any], first: tuple[int, int], checks: Sequence[RowCheck]
+    rerun: Rerun,
+    member: RecordedDecision,
+    output: dict[str, Any],
+    first: tuple[int, int],
+    checks: Sequence[RowCheck],
 ) -> Result:
     number, position = first
     step = position - rerun.model.config.is_encoder_decoder  # Its output begins with a start token.
@@ -234,7 +238,11 @@ def _divergence(
 
 
 def _tolerate(
-    rerun: Rerun, member: Member, result: Result, passes: Passes[list[RowCheck]] | None, unchecked: str | None
+    rerun: Rerun,
+    member: RecordedDecision,
+    result: Result,
+    passes: Passes[list[RowCheck]] | None,
+    unchecked: str | None,
 ) -> Result:
     """On another runtime, a divergence that rounding explains is within tolerance."""
     if passes is None:

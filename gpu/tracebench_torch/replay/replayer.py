@@ -10,12 +10,12 @@ import torch
 
 from tracebench.adapter import rng
 from tracebench.adapter.replay import (
-    Artifacts,
-    Member,
+    ArtifactFolders,
     NotReplayable,
-    Options,
     Reason,
+    RecordedDecision,
     Replayer,
+    ReplayOptions,
     Result,
     read_json,
 )
@@ -33,16 +33,16 @@ from tracebench_torch.replay.own_generate import judge_own_generate
 class TorchReplayer(Replayer):
     """The replayer of captured torch calls. It keeps the last rebuilt model loaded."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ReplayOptions) -> None:
         super().__init__(options)
         self._device = torch_runtime.parse_device(options.device) if options.device else None
         self._dtype = torch_runtime.parse_dtype(options.dtype) if options.dtype else None
         self._loaded: dict[tuple[Path, torch.device], tuple[Any, Any]] = {}
 
-    def needs(self, artifacts: Artifacts) -> list[str]:
+    def required_packages(self, artifacts: ArtifactFolders) -> list[str]:
         return ["accelerate", "numpy", "peft", "safetensors", "torch", "transformers", "xxhash"]
 
-    def replay(self, artifacts: Artifacts, batch: Sequence[Member]) -> list[Result]:
+    def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
         try:
             with hub_kernels.refused():
                 rerun = self.prepare(artifacts, batch)
@@ -85,7 +85,7 @@ class TorchReplayer(Replayer):
             if _updates_statistics(rerun.model) or torch_runtime.attention_of(rerun.model) != kernel:
                 self._loaded.clear()
 
-    def _is_elsewhere(self, artifacts: Artifacts) -> bool:
+    def _is_elsewhere(self, artifacts: ArtifactFolders) -> bool:
         """Whether an error may come from this machine's libraries, or from the options, and not from the capsule."""
         facts = read_json(artifacts(Component.RUNTIME) / "torch.json", versions.TORCH_RUNTIME)["facts"]
         is_other_device = facts["device"] != "cpu" and not torch.cuda.is_available()
@@ -95,7 +95,7 @@ class TorchReplayer(Replayer):
         )
         return bool(self._device or self._dtype or is_other_device or has_other_library)
 
-    def prepare(self, artifacts: Artifacts, batch: Sequence[Member]) -> Rerun:
+    def prepare(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Rerun:
         runtime = read_json(artifacts(Component.RUNTIME) / "torch.json", versions.TORCH_RUNTIME)
         call = read_json(artifacts(Component.CONFIG) / "call.json", versions.TORCH_CALL)
         torch_runtime.before_cuda_starts(runtime)

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import tensor
 
-from tracebench.replay.interface import Member
+from tracebench.replay.interface import RecordedDecision
 from tracebench_torch.profiles import profile_of
 from tracebench_torch.replay import controls
 from tracebench_torch.replay.fit import Passes, fit_of_numbers, fit_of_tokens, misfit
@@ -162,9 +162,11 @@ def test_a_profile_is_the_means_by_range_and_by_remainder():
 
 def test_a_decoy_changes_one_word_and_no_padding_or_marker():
     request = {"attention_mask": tensor([[0, 1, 1, 1, 1, 1]]), "input_ids": tensor([[5, 9, 0, 7, 8, 9]])}
-    found = [controls.decoy(Member(request, None, None), share, [9]).request for share in controls.DECOYS]
+    found = [
+        controls.decoy(RecordedDecision(request, None, None), share, [9]).request for share in controls.DECOYS
+    ]
     assert [each["input_ids"].tolist() for each in found] == [[[5, 9, 1, 7, 8, 9]], [[5, 9, 0, 6, 8, 9]]]
-    numbers = controls.decoy(Member({"#0": torch.ones(1, 50)}, None, None), 0.1, []).request["#0"]
+    numbers = controls.decoy(RecordedDecision({"#0": torch.ones(1, 50)}, None, None), 0.1, []).request["#0"]
     assert 0.8 <= numbers.min() < numbers.max() <= 1
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from tracebench.capsule.format.verdicts import Isolation, Reason
 from tracebench.errors import BadInput
-from tracebench.replay.interface import NotReplayable, Options
+from tracebench.replay.interface import NotReplayable, ReplayOptions
 from tracebench.replay.room.channel import receive, send
 from tracebench.replay.room.kernel import Supervisor
 from tracebench.replay.room.paths import Paths
@@ -46,7 +46,7 @@ class Room:
     def __init__(
         self,
         replayer: str,
-        options: Options,
+        options: ReplayOptions,
         artifacts: Path,
         code: Path | None,
         variables: Mapping[str, str],
@@ -95,7 +95,7 @@ class Room:
             raise NotReplayable(
                 Reason.OTHER_RUNTIME, "the clean room's worker could not start", cause
             ) from None
-        if options.needs_os and self.isolation != "os":
+        if options.requires_os_isolation and self.isolation != "os":
             self.close()
             raise BadInput("this system cannot confine the job's code, so it is replayed only when you ask")
 

@@ -7,7 +7,14 @@ from typing import Any
 
 from tracebench.environment.code import load_sealed_code
 from tracebench.errors import TraceBenchError
-from tracebench.replay.interface import Member, NotReplayable, Options, Replayer, folders_of, load_replayer
+from tracebench.replay.interface import (
+    NotReplayable,
+    RecordedDecision,
+    Replayer,
+    ReplayOptions,
+    artifact_folders,
+    load_replayer,
+)
 from tracebench.replay.room.channel import receive, send
 
 
@@ -18,7 +25,7 @@ def serve(parent: socket.socket) -> None:
         while job := receive(parent):
             try:
                 if replayer is None:
-                    replayer = load_replayer(order["replayer"], Options(*order["options"]))
+                    replayer = load_replayer(order["replayer"], ReplayOptions(*order["options"]))
                     if order["code"]:
                         load_sealed_code(Path(order["code"]))
                 send(parent, {"result": _run(replayer, job)})
@@ -28,7 +35,7 @@ def serve(parent: socket.socket) -> None:
 
 
 def _run(replayer: Replayer, job: dict[str, Any]) -> Any:
-    artifacts = folders_of(job["folders"])
+    artifacts = artifact_folders(job["folders"])
     if job["batch"] is None:
         return replayer.warm_up(artifacts)
-    return replayer.run(artifacts, [Member(*each) for each in job["batch"]])
+    return replayer.run(artifacts, [RecordedDecision(*each) for each in job["batch"]])

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tracebench.adapter import CLAIM_LABEL, Access, ActiveRun, Holder, NoSuchDecision, TrackedRun
-from tracebench.discovery.findings import Findings
 from tracebench.errors import BadInput, NoSuchRun, Unreachable
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, RunIdentity, Users
 from tracebench.store.objects import Objects

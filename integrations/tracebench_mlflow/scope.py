@@ -9,7 +9,7 @@ from functools import partial
 
 from tracebench.adapter import Handle, Listed, Scope, TrackedRun
 from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
-from tracebench.evidence.names import plain
+from tracebench.evidence.names import short_name
 from tracebench.evidence.record import RunIdentity
 from tracebench.store import dependencies, instants
 from tracebench.store.instants import day_of
@@ -201,7 +201,7 @@ class MlflowScope(Scope):
                 or value in sources
                 or value in logged
                 or (value.startswith("runs:/") and value[6:].lstrip("/")[:32] in makers)
-                or (value == uri.name and "model" in plain(name))
+                or (value == uri.name and "model" in short_name(name))
                 for name, value in values
             )
 

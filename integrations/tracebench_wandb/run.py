@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tracebench.adapter import TrackedRun
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, Users
 from tracebench.store import strict_json

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracebench.discovery import table_search, tables
-from tracebench.discovery.findings import Findings
-from tracebench.discovery.table_search import Candidate, Discovery
+from tracebench.discovery.table_search import Candidate, TableSearch
 from tracebench.errors import Unreachable
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Decision, RunEvidence
 
@@ -36,10 +36,10 @@ def search(files, earlier=(), captured=(), fetched=None, **names):
         return Candidate(name, 1 if isinstance(data, Exception) else len(data), part, lambda: data)
 
     run, known = RunEvidence(0, {}, (), captured=lambda: captured), Names(**names)
-    found = Discovery([candidate(*each) for each in files.items()], known, run)
-    list(found.noting(earlier))
+    found = TableSearch([candidate(*each) for each in files.items()], known, run)
+    list(found.remember(earlier))
     decisions = []
-    for file in found.found:
+    for file in found.tables:
 
         def read(data, name=file.name):
             rows = tables.read_rows(name, data, known)

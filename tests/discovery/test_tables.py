@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tracebench.discovery import tables
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracebench.discovery.timeline import Timeline, When, in_force
+from tracebench.discovery.timeline import DecisionTime, Timeline, in_force
 from tracebench.evidence.record import Component, Evidence, Logged, State
 
 times = st.integers(0, 30)
@@ -17,7 +17,7 @@ def test_a_decision_gets_the_version_in_force_or_none(logged, lag, decisions):
     needs = {Component.INDEX: (last,)}
     timeline = Timeline(needs)
     for time in decisions:
-        assert timeline.at(time) == in_force(needs, When(time, time))
+        assert timeline.at(time) == in_force(needs, DecisionTime(time, time))
         [part] = timeline.at(time)[Component.INDEX]
         true = max((each for each in logged if each < time), default=None)
         assert (

@@ -28,9 +28,9 @@ from tracebench.capsule.format.manifest import Manifest, Tombstone
 from tracebench.capsule.read import archive, verifier
 from tracebench.capsule.read.export_index import archive_locations
 from tracebench.capsule.write import journal
-from tracebench.discovery import environments, tables
-from tracebench.discovery.findings import Findings
+from tracebench.discovery import requirements, tables
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import Findings
 from tracebench.settings.config import load_settings
 from tracebench.store import strict_json
 from tracebench.store.blobs import Tree
@@ -234,7 +234,7 @@ def _requirements():
         "conda.yaml": b"name: a\ndependencies:\n- python=3.11.2\n- pip\n- pip:\n  - numpy==2.0.0\n",
         "uv.lock": b'version = 1\n[[package]]\nname = "a"\nversion = "1.0"\n[[package]]\nname = "b"\n',
     }
-    return lambda change, draw: environments.read_environment(
+    return lambda change, draw: requirements.read_environment(
         name := draw.choice(list(samples)), change(samples[name]), name
     )
 

@@ -17,7 +17,7 @@ from tracebench.capsule.read.proof import NO_CAPSULE, proof_of
 from tracebench.capsule.read.verifier import BlobChecker
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.stamper import stamp_run
-from tracebench.discovery.activity import only_trained
+from tracebench.discovery.training_runs import only_trained
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, Decision, Evidence, Needs, RunEvidence, Signal, State
 from tracebench.report import build, formats, training

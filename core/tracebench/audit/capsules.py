@@ -14,9 +14,9 @@ from tracebench.capsule.read.entries import scan, why_locked
 from tracebench.capsule.read.location import CLAIM_LABEL, tracker_location
 from tracebench.capsule.read.proof import combination, proved_combinations
 from tracebench.capsule.read.verifier import BlobChecker, notes_on
-from tracebench.discovery.findings import with_hosted_runtime
 from tracebench.discovery.timeline import Timeline
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import with_hosted_runtime
 from tracebench.evidence.record import (
     PAYLOADS,
     Component,

@@ -10,7 +10,7 @@ from tracebench.capsule.write.faults import Faults
 from tracebench.capture.calls import CallWriter, Request
 from tracebench.capture.pins import Pin, Pins
 from tracebench.capture.traces import JobTraces
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence, Signal
 from tracebench.process.patches import Patches

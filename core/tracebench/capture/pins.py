@@ -16,8 +16,8 @@ from typing import Any
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write.artifacts import list_files
 from tracebench.capture.changes import state_of
-from tracebench.discovery.findings import Findings
 from tracebench.environment.code import SealedCode
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Signal, State
 from tracebench.store import blobs, instants, locks
 from tracebench.store.folder import FolderObjects

@@ -16,7 +16,7 @@ from tracebench.capsule.write.recorder import open_writer
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.calls import is_inside_call
 from tracebench.capture.pins import Pin, Pins
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Decision, Evidence, RunIdentity
 from tracebench.steps.tape import unrecorded
 from tracebench.store.scratch import ScratchMap

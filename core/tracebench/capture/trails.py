@@ -6,7 +6,7 @@ from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture import weights
 from tracebench.capture.calls import Parts
-from tracebench.discovery import values
+from tracebench.discovery import logged_values
 from tracebench.evidence.record import Component, State
 from tracebench.steps.recording_tape import RecordingTape
 from tracebench.store.ingest import Ingest
@@ -30,7 +30,9 @@ def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ing
     tree = parts[Component.CONFIG][-1].tree
     hosted = [
         Part.naming(
-            values.model_name(name, f"{name}, a hosted model; its answers are in the steps", hosted=True)
+            logged_values.classify_model_name(
+                name, f"{name}, a hosted model; its answers are in the steps", hosted=True
+            )
         )
         for name, server in tape.remote_models
         if not server

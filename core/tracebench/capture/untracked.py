@@ -8,7 +8,7 @@ from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.read.untracked import TRACKER, untracked_run
 from tracebench.capture.interface import JobRun
 from tracebench.capture.pins import Pin
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence
 from tracebench.store import instants

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from tracebench.discovery import tables
 from tracebench.errors import BadInput, TraceBenchError
-from tracebench.evidence.names import Names, plain
+from tracebench.evidence.names import Names, short_name
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Gap, RunEvidence, State
 from tracebench.store.objects import Objects
 from tracebench.store.scratch import ScratchMap
@@ -49,7 +49,7 @@ class Candidate(NamedTuple):
 Reading = Callable[[bytes], Iterator[Decision]]
 
 
-class Discovery:
+class TableSearch:
     """The search of one run's files. A table that only repeats other decisions is not counted again."""
 
     def __init__(self, files: Iterable[Candidate], names: Names, run: RunEvidence) -> None:
@@ -59,7 +59,7 @@ class Discovery:
         """Why there may be more tables than `found` has."""
 
     @cached_property
-    def found(self) -> list[Candidate]:
+    def tables(self) -> list[Candidate]:
         """The largest comes first, since the others may be parts of it."""
         names = self._names
         candidates = [
@@ -84,11 +84,15 @@ class Discovery:
             return False
         except TraceBenchError as error:
             if not is_dataset:
-                self.gaps.append(tables.why_unread(f"{file.name} may be a table of decisions", error))
+                self.gaps.append(
+                    tables.unread_table_evidence(f"{file.name} may be a table of decisions", error)
+                )
             return False
         is_table = any(all(map(each.__contains__, PAYLOADS)) for each in headers)
         is_predicted = any(
-            _PREDICTED.search(plain(str(one))) for each in headers for one in each.get(Component.OUTPUT, ())
+            _PREDICTED.search(short_name(str(one)))
+            for each in headers
+            for one in each.get(Component.OUTPUT, ())
         )
         is_dataset = is_dataset or (None if is_predicted else _SPLIT.search(posixpath.basename(name)))
         if is_predicted and not is_table:
@@ -102,10 +106,10 @@ class Discovery:
             )
         return is_table and not is_dataset
 
-    def noting(self, decisions: Iterable[Decision]) -> Iterator[Decision]:
+    def remember(self, decisions: Iterable[Decision]) -> Iterator[Decision]:
         """Pass on the run's traces and other tables, and remember them in case a file repeats them."""
         for decision in decisions:
-            if self.found and (key := _text_of(decision)):
+            if self.tables and (key := _text_of(decision)):
                 if decision.spans:
                     self._traced.add(key, (self._traced.pop(key) or 0) + 1)
                 else:
@@ -148,7 +152,9 @@ def _text_of(decision: Decision) -> str | None:
 def _row_key(decision: Decision) -> str:
     """Two people can be asked and told the same, so whom a row is about is part of it."""
     ids = (
-        str(each) for name, each in (decision.columns or {}).items() if re.search(r"(?:^|_)id$", plain(name))
+        str(each)
+        for name, each in (decision.columns or {}).items()
+        if re.search(r"(?:^|_)id$", short_name(name))
     )
     return json.dumps([_text_of(decision), decision.subject, *sorted(ids)])
 

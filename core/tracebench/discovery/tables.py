@@ -6,12 +6,12 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tracebench.discovery import values
-from tracebench.discovery.delimited import MISALIGNED, delimited_rows
-from tracebench.discovery.fields import Resolver
-from tracebench.discovery.findings import Findings
+from tracebench.discovery import logged_values
+from tracebench.discovery.csv_rows import MISALIGNED, delimited_rows
+from tracebench.discovery.params import Resolver
 from tracebench.errors import BadInput, TraceBenchError, import_extra
-from tracebench.evidence.names import Match, Names, plain
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.names import Match, Names, short_name
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Gap, State
 from tracebench.evidence.subjects import subject_name
 from tracebench.text.safe_text import counted, shorten
@@ -28,14 +28,19 @@ class Malformed(BadInput):
     """The error for a table that cannot be parsed."""
 
 
-def why_unread(name: str, error: FileNotFoundError | TraceBenchError) -> Evidence:
+def unread_table_evidence(name: str, error: FileNotFoundError | TraceBenchError) -> Evidence:
     """Return the evidence for an unread table: `lost` if it is gone or malformed, and otherwise `unknown`."""
     state = State.LOST if isinstance(error, Malformed | FileNotFoundError) else State.UNKNOWN
     why = "it is gone" if isinstance(error, FileNotFoundError) else error
     return Evidence(state, f"{name}: {why}", gap=Gap.UNREAD_TABLE)
 
 
-def named_rows(name: str, data: bytes, names: Names, notes: list[str]) -> Iterator[Row]:
+def unread_decision(time: int, run: Findings, why: Evidence) -> Decision:
+    """Return a placeholder for decisions that cannot be read, so that they stay in the score's denominator."""
+    return Decision(time, {**run.needs(), **dict.fromkeys(PAYLOADS, (why,))})
+
+
+def read_declared_rows(name: str, data: bytes, names: Names, notes: list[str]) -> Iterator[Row]:
     """Read a table that the config names. It is said to hold decisions, so finding none is an error."""
     if not data.strip():
         raise BadInput("it is empty")
@@ -100,7 +105,7 @@ def columns_of(header: Sequence[str], names: Names) -> dict[Component, dict[str,
     if (
         Component.OUTPUT in columns and Component.REQUEST not in columns
     ):  # Alone, these name a dataset's rows.
-        texts = [name for name in header if plain(str(name)) in ("text", "sentence")]
+        texts = [name for name in header if short_name(str(name)) in ("text", "sentence")]
         if texts:
             columns[Component.REQUEST] = dict.fromkeys(texts, Match(Component.REQUEST, declared=False))
     return columns
@@ -148,12 +153,12 @@ def table_decisions(
                     component, Evidence(State.LOST, f"{source}: a row has more cells than the header")
                 )
             elif component in PAYLOADS:
-                own.default(component, values.payload(cells, source))
+                own.default(component, logged_values.classify_payload(cells, source))
                 payloads[component] = cells if len(cells) > 1 else next(iter(cells.values()))
             else:
                 for cell in cells.values():
                     read_value(component, str(cell), source, resolve, own)
-        trace = next((row[column] for column in header if plain(str(column)) == "trace_id"), None)
+        trace = next((row[column] for column in header if short_name(str(column)) == "trace_id"), None)
         origin = trace if isinstance(trace, str) and trace else f"{name}#{number}"
         request, output = (payloads.get(component) for component in PAYLOADS)
         subject = None if subject_column is None else _subject(row[subject_column])
@@ -170,4 +175,4 @@ def read_value(component: Component, value: str, source: str, resolve: Resolver,
     if resolved := resolve(component, value, source, {}):
         own.absorb(resolved)
     else:
-        own.default(component, values.judge(component, value, source, State.STORED))
+        own.default(component, logged_values.classify(component, value, source, State.STORED))

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from tracebench.evidence.record import ARTIFACTS, Component, Evidence, Needs, State
+from tracebench.evidence.record import ARTIFACTS, Component, Decision, Evidence, Needs, State
 
 _LOGGED_AFTERWARDS = 3_600_000_000
 """How long after its decisions a job may log its model, prompt or config: one hour."""
 
 
-class When(NamedTuple):
+class DecisionTime(NamedTuple):
     """When a decision was made. A table's row is only known to lie between two times."""
 
     earliest: int
@@ -20,7 +20,7 @@ class When(NamedTuple):
     """The time of the run's last decision, or of the last one known."""
 
 
-def in_force(needs: Needs, when: When) -> Needs:
+def in_force(needs: Needs, when: DecisionTime) -> Needs:
     """Replace each artifact that was logged too late with the version before it, or else mark it `lost`."""
     dated = {
         component: tuple(_versions(component, needs[component], when))
@@ -28,6 +28,10 @@ def in_force(needs: Needs, when: When) -> Needs:
         if any(part.logged for part in needs.get(component, ()))
     }
     return {**needs, **dated} if dated else needs
+
+
+def with_versions_in_force(decision: Decision, when: DecisionTime) -> Decision:
+    return decision._replace(needs=in_force(decision.needs, when))
 
 
 def in_period(needs: Needs, began: int, ended: int) -> Needs:
@@ -43,7 +47,7 @@ def in_period(needs: Needs, began: int, ended: int) -> Needs:
     }
 
 
-def _versions(component: Component, parts: Sequence[Evidence], when: When) -> Iterator[Evidence]:
+def _versions(component: Component, parts: Sequence[Evidence], when: DecisionTime) -> Iterator[Evidence]:
     waiting = list(reversed(parts))
     while waiting:
         part = waiting.pop()
@@ -59,7 +63,7 @@ def _versions(component: Component, parts: Sequence[Evidence], when: When) -> It
             yield part
 
 
-def _may_be_another(component: Component, part: Evidence, when: When) -> bool:
+def _may_be_another(component: Component, part: Evidence, when: DecisionTime) -> bool:
     assert part.logged
     _, latest, replaced = part.logged
     if latest < when.latest:
@@ -92,5 +96,5 @@ class Timeline:
 
     def at(self, time: int) -> Needs:
         if (period := bisect_right(self._changes, time)) not in self._periods:
-            self._periods[period] = in_force(self._needs, When(time, time))
+            self._periods[period] = in_force(self._needs, DecisionTime(time, time))
         return self._periods[period]

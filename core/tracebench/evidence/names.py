@@ -40,7 +40,7 @@ _ARTIFACTS = {
     Component.INDEX: "index/* faiss_index/* vector_store/* *.faiss *.hnsw chroma.sqlite3",
     Component.RUNTIME: "requirements*.txt conda.yaml environment.yaml environment.yml uv.lock poetry.lock",
 }
-ONLY_ABOUT = (".png", ".jpg", ".jpeg", ".svg", ".dvc", ".md5", ".sha256", "README.md", ".gitkeep")
+SIDECAR_SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".dvc", ".md5", ".sha256", "README.md", ".gitkeep")
 """Endings of files that only illustrate or point to an artifact.
 
 They do not count as one, whatever their names.
@@ -72,7 +72,7 @@ class Match(NamedTuple):
 
 
 @lru_cache(4096)
-def plain(name: str) -> str:
+def short_name(name: str) -> str:
     """The last part of a nested name, in snake case: `clf__randomState` is `random_state`."""
     last = re.split(r"\.|/|__", name.strip())[-1]
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", last).strip("_").lower()
@@ -95,7 +95,7 @@ class Names:
     def subject_among(self, columns: Sequence[str]) -> str | None:
         """The column that says whom a row is about."""
         for wanted in filter(None, (self.subject_column, "subject")):
-            if found := [each for each in columns if plain(str(each)) == plain(wanted)]:
+            if found := [each for each in columns if short_name(str(each)) == short_name(wanted)]:
                 return wanted if wanted in found else found[0]
         return None
 
@@ -103,15 +103,15 @@ class Names:
         for pattern, component in self.declared.get(kind, {}).items():
             if fnmatchcase(name.strip().lower(), pattern.lower()):
                 return Match(component, declared=True)
-        known = (_KNOWN_COLUMNS if kind == "columns" else _KNOWN_KEYS).get(plain(name))
+        known = (_KNOWN_COLUMNS if kind == "columns" else _KNOWN_KEYS).get(short_name(name))
         return Match(known, declared=False) if known else None
 
     def is_table(self, path: str) -> bool:
-        return not path.endswith(ONLY_ABOUT) and any(matches_path(path, each) for each in self.tables)
+        return not path.endswith(SIDECAR_SUFFIXES) and any(matches_path(path, each) for each in self.tables)
 
     def artifact(self, path: str) -> Match | None:
         for pattern, component in self.declared.get("artifacts", {}).items():
             if matches_path(path, pattern):
                 return Match(component, declared=True)
-        known = None if path.endswith(ONLY_ABOUT) else _KNOWN_PATH.match(path)
+        known = None if path.endswith(SIDECAR_SUFFIXES) else _KNOWN_PATH.match(path)
         return Match(Component(str(known.lastgroup)), declared=False) if known else None

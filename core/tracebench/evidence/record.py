@@ -236,3 +236,10 @@ class RunEvidence:
     """`seal` sets it before it reads `decisions`. An adapter may then leave out the origins that it accepts."""
     captured: Callable[[], Collection[int]] = tuple
     """The sizes of the batches and sets of decisions that the job captured. A table of such a size is their copy."""
+
+    def add_blind_spot(self, components: Iterable[Component], why: str | Evidence) -> None:
+        """Note a place that could not be read, and may hold evidence for these components."""
+        unknown = Evidence(State.UNKNOWN, why) if isinstance(why, str) else why
+        self.notes.append(unknown.source)
+        for component in components:
+            self.blind_spots.setdefault(component, unknown)

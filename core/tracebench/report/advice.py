@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from tracebench.discovery.findings import HOSTED_RUNTIME, is_hosted
+from tracebench.evidence.findings import HOSTED_RUNTIME, is_hosted
 from tracebench.evidence.record import CONTROLS, CUT_SHORT, PAYLOADS, Component, Evidence, Needs, State
 from tracebench.report.model import FixReport
 from tracebench.scoring.sufficiency import Cohort, Rules, counts, representatives

@@ -7,7 +7,7 @@ from functools import cache
 
 from tracebench.adapter import Access, ActiveRun, describe_runtime
 from tracebench.adapter.capture import JobRun, Pin, Request
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence
 from tracebench.store import strict_json

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tracebench.adapter.capture import EndedTrace, Pin
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Decision, Evidence, RunIdentity
 from tracebench_mlflow.backends.interface import SOURCE_RUN, Trace, from_millis
 from tracebench_mlflow.evidence.traces import LINKED_PROMPTS, TraceReader

@@ -10,8 +10,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracebench.discovery.findings import Findings
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import State
 from tracebench.store import dependencies
 from tracebench.store.folder import FolderObjects

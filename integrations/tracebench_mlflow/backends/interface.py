@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench.store.objects import Objects
 
 RawSpan = Mapping[str, Any]

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from tracebench.discovery import libraries, values
-from tracebench.discovery.files import environment_file, stored_files
-from tracebench.discovery.findings import Findings
+from tracebench.discovery import logged_values, model_libraries
+from tracebench.discovery.logged_files import environment_file, stored_files
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Evidence, Gap, Signal, State
 from tracebench.store.objects import Objects
 
@@ -112,7 +112,7 @@ def _read_flavors(
         found.need(Component.MODEL, Evidence(State.MISSING, why, gap=Gap.EXTERNAL_MODEL))
     else:
         held = stored_files(files, sizes, source)
-        found.need(Component.MODEL, replace(held, libraries=libraries.of_names(flavors)))
+        found.need(Component.MODEL, replace(held, libraries=model_libraries.packages_for_flavors(flavors)))
     _read_what_it_calls(files, flavors, source, found)
     pyfunc = flavors.get("python_function", {})
     if pyfunc.get("config"):
@@ -136,12 +136,17 @@ def _read_what_it_calls(files: Objects, flavors: Mapping[str, Any], source: str,
     hub = flavors.get("transformers", {})
     if hub and not hub.get("model_binary"):
         name, revision = str(hub.get("source_model_name")), hub.get("source_model_revision")
-        weights = values.model_name(name, f"{source} has no weights; it names {name} on the hub", revision)
+        weights = logged_values.classify_model_name(
+            name, f"{source} has no weights; it names {name} on the hub", revision
+        )
         warning = "the hub's head when it was logged, which may not be what was loaded"
         found.need(Component.MODEL, replace(weights, warning=warning))
     elif "openai" in flavors:
         name = str(yaml.safe_load(files.read(flavors["openai"]["data"], _YAML_LIMIT))["model"])
-        found.default(Component.MODEL, values.model_name(name, f"'{name}', called by {source}", hosted=True))
+        found.default(
+            Component.MODEL,
+            logged_values.classify_model_name(name, f"'{name}', called by {source}", hosted=True),
+        )
     elif _CALLS_OTHER_MODELS.intersection(flavors):
         found.default(
             Component.MODEL, Evidence(State.REFERENCE, f"{source} calls a model that it does not hold")

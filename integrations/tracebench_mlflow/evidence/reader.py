@@ -9,13 +9,13 @@ from functools import partial
 from itertools import chain, islice
 
 from tracebench.discovery import tables
-from tracebench.discovery.batches import with_batch_checked
-from tracebench.discovery.fields import Field, read_fields
-from tracebench.discovery.files import MOST_FILES, by_base_name, read_files, written_at
-from tracebench.discovery.findings import Findings, collectable
-from tracebench.discovery.table_search import Candidate, Discovery, Reading
-from tracebench.discovery.timeline import When, in_force
+from tracebench.discovery.batch_ids import with_batch_checked
+from tracebench.discovery.logged_files import MAX_FILES, files_by_base_name, read_files, written_at
+from tracebench.discovery.params import Field, read_fields
+from tracebench.discovery.table_search import Candidate, Reading, TableSearch
+from tracebench.discovery.timeline import DecisionTime, with_versions_in_force
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import Findings, collectable
 from tracebench.evidence.names import Kind, Names, matches_path
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, RunEvidence, Signal, State
 from tracebench.store import instants
@@ -107,11 +107,6 @@ class RunReader:
                 )
         return prompt
 
-    def _blind(self, components: Iterable[Component], why: str) -> None:
-        self._evidence.notes.append(why)
-        for component in components:
-            self._evidence.blind_spots.setdefault(component, Evidence(State.UNKNOWN, why))
-
     def _list_files(self) -> None:
         if self._group:
             return
@@ -119,12 +114,16 @@ class RunReader:
         try:
             files = self._backend.files(self._run.artifact_uri)
             listing = (each for each in files.walk() if not each[0].startswith(f"{OWN_FOLDER}/"))
-            self._sizes, self._files = dict(islice(listing, MOST_FILES)), files
+            self._sizes, self._files = dict(islice(listing, MAX_FILES)), files
         except TraceBenchError as error:
-            self._blind((*_IN_FILES, *PAYLOADS, *declared), f"cannot list the run's artifacts: {error}")
-        self._is_listing_cut = len(self._sizes) == MOST_FILES
+            self._evidence.add_blind_spot(
+                (*_IN_FILES, *PAYLOADS, *declared), f"cannot list the run's artifacts: {error}"
+            )
+        self._is_listing_cut = len(self._sizes) == MAX_FILES
         if self._is_listing_cut:
-            self._blind((*_IN_FILES, *declared), f"only the first {MOST_FILES:,} artifacts were listed")
+            self._evidence.add_blind_spot(
+                (*_IN_FILES, *declared), f"only the first {MAX_FILES:,} artifacts were listed"
+            )
 
     def _listed_in(self, tag: str, key: str, kind: str | None = None) -> list[str]:
         try:
@@ -175,7 +174,9 @@ class RunReader:
         try:
             run = self._backend.run(run_id)
         except TraceBenchError as error:
-            self._blind((each for each in Component if each not in PAYLOADS), f"its parent run: {error}")
+            self._evidence.add_blind_spot(
+                (each for each in Component if each not in PAYLOADS), f"its parent run: {error}"
+            )
             return None
         if run is None:
             self._evidence.notes.append(f"its parent run {run_id} is gone")
@@ -203,7 +204,7 @@ class RunReader:
             plain = {key: size for key, size in self._sizes.items() if key not in tabled}
             read_files(self._files, plain, self._names, in_files, self._end)
             self._found.absorb(in_files, self._held)
-            named_files = by_base_name(self._files, self._sizes, self._end)
+            named_files = files_by_base_name(self._files, self._sizes, self._end)
         read_fields(self._fields(), self._names, self._lookups.resolve, named_files, self._found)
         if image := self._run.tags.get("mlflow.docker.image.id"):
             pinned = Evidence(State.PINNED, f"Docker image {image[:19]}")
@@ -228,10 +229,10 @@ class RunReader:
         others = (
             Candidate.at(files, *each) for each in self._sizes.items() if files and each[0] not in tabled
         )
-        discovery = Discovery(() if self._trace and not every else others, self._names, self._evidence)
-        self._last_decision = self._written([*tabled, *(each.name for each in discovery.found)]) or 0
+        discovery = TableSearch(() if self._trace and not every else others, self._names, self._evidence)
+        self._last_decision = self._written([*tabled, *(each.name for each in discovery.tables)]) or 0
         try:
-            yield from discovery.noting(self._traced(traced, every or bool(discovery.found)))
+            yield from discovery.remember(self._traced(traced, every or bool(discovery.tables)))
         except TraceBenchError as error:
             yield self._unread(Evidence(State.UNKNOWN, f"cannot list the run's traces: {error}"))
         if self._trace and not every:
@@ -243,10 +244,10 @@ class RunReader:
         if self._group:
             return
         logged = chain(
-            *(discovery.noting(self._table_decisions(path)) for path in self._table_paths()),
+            *(discovery.remember(self._table_decisions(path)) for path in self._table_paths()),
             *(
                 self._table_decisions(each.name, partial(discovery.decisions, each))
-                for each in discovery.found
+                for each in discovery.tables
             ),
         )
         yield from (each for each in logged if not traced.get(each.origin or ""))
@@ -293,7 +294,7 @@ class RunReader:
         if latest is None:
             return decision
         self._last_decision = max(self._last_decision, latest)
-        return decision._replace(needs=in_force(decision.needs, When(latest, latest, self._last_decision)))
+        return with_versions_in_force(decision, DecisionTime(latest, latest, self._last_decision))
 
     def _table_decisions(
         self, path: str, sift: Callable[[Reading], Iterator[Decision]] | None = None
@@ -303,7 +304,7 @@ class RunReader:
             yield self._unread(Evidence(State.UNKNOWN, f"table {path}: the run's artifacts cannot be read"))
             return
         decisions, written, run = 0, self._written([path]), self._run
-        read_rows = tables.named_rows if self._names.is_table(path) else tables.read_rows
+        read_rows = tables.read_declared_rows if self._names.is_table(path) else tables.read_rows
 
         def read(data: bytes) -> Iterator[Decision]:
             rows = read_rows(path, data, self._names, self._evidence.notes)
@@ -321,7 +322,7 @@ class RunReader:
                 }
                 yield self._dated(decision._replace(needs={**decision.needs, **needs}), written)
         except (FileNotFoundError, TraceBenchError) as error:
-            yield self._unread(tables.why_unread(f"table {path}", error))
+            yield self._unread(tables.unread_table_evidence(f"table {path}", error))
             return
         if decisions or not sift:
             hint = "" if decisions else ": name its request and output columns in the config, if it has them"
@@ -330,4 +331,4 @@ class RunReader:
     def _unread(self, why: Evidence) -> Decision:
         """Return one stand-in for decisions that cannot be counted, so that they stay in the denominator."""
         self._evidence.notes.append(f"{why.source}; its decisions count as one")
-        return Decision(self._run.started, {**self._found.needs(), **dict.fromkeys(PAYLOADS, (why,))})
+        return tables.unread_decision(self._run.started, self._found, why)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-from tracebench.discovery.files import environment_file, stored_files
-from tracebench.discovery.findings import Findings, collectable
-from tracebench.discovery.values import text_contents
+from tracebench.discovery.logged_files import environment_file, stored_files
+from tracebench.discovery.logged_values import text_contents
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import Findings, collectable
 from tracebench.evidence.record import Component, Evidence, State
 from tracebench.store import instants
 from tracebench_mlflow.backends.interface import PROMPT_FLAG, PROMPT_TEXT, Backend, Registered, Run, Version

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple, Protocol
 
-from tracebench.discovery import values
-from tracebench.discovery.findings import Findings
+from tracebench.discovery import logged_values
 from tracebench.discovery.timeline import in_period
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, Signal, State
 from tracebench.evidence.sampling import UNSEEDED, is_unseeded
 from tracebench.text.safe_text import shorten
@@ -127,7 +127,7 @@ class TraceReader:
         for component in (Component.MODEL, Component.PROMPT, Component.CONFIG, Component.SEED):
             own.hint(component, *(shape.payloads[:1] if shape.is_unread else ()))
         for index in shape.indexes:
-            named = index and values.judge(Component.INDEX, index, _CALL, State.STORED)
+            named = index and logged_values.classify(Component.INDEX, index, _CALL, State.STORED)
             own.hint(
                 Component.INDEX,
                 named or Evidence(State.MISSING, f"{_CALL} holds results, but not their index"),
@@ -156,7 +156,9 @@ class TraceReader:
             own.default(Component.MODEL, Evidence(State.REFERENCE, source, _DECLARE, hosted=True))
         else:
             source = f"'{shorten(call.model)}' in {_CALL}"
-            own.default(Component.MODEL, values.model_name(call.model, source, hosted=call.is_hosted))
+            own.default(
+                Component.MODEL, logged_values.classify_model_name(call.model, source, hosted=call.is_hosted)
+            )
         if call.seed:
             own.default(Component.SEED, call.seed)
 
@@ -215,8 +217,8 @@ def _payloads(spans: Sequence[SpanReader]) -> tuple[object, object, tuple[Eviden
         request,
         output,
         (
-            missing if request is None or request == {} else values.payload(request, where),
-            missing if output is None else values.payload(output, where),
+            missing if request is None or request == {} else logged_values.classify_payload(request, where),
+            missing if output is None else logged_values.classify_payload(output, where),
         ),
     )
 
@@ -242,7 +244,9 @@ def _call(span: SpanReader) -> _Call:
     provider = span.first("gen_ai.provider.name", "gen_ai.system", "mlflow.llm.provider", "llm.provider")
     seed = None
     if (given := span.settings.get("seed")) is not None:
-        is_seed = values.judge(Component.SEED, str(given), _CALL, State.STORED).state is State.STORED
+        is_seed = (
+            logged_values.classify(Component.SEED, str(given), _CALL, State.STORED).state is State.STORED
+        )
         seed = _SEED if is_seed else Evidence(State.MISSING, f"the seed of {_CALL} is not a seed")
     if (build := span.llama_build) and is_unseeded(span.settings, {}):
         seed = Evidence(State.MISSING, UNSEEDED)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tracebench.adapter import ActiveRun
 from tracebench.adapter.capture import JobRun, Pin, TrackerHooks, WatchedRun, current_session
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence
 from tracebench.process.parallel import wait_for_workers

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import BinaryIO
 
-from tracebench.discovery import libraries
-from tracebench.discovery.files import why_not_held
+from tracebench.discovery import model_libraries
+from tracebench.discovery.logged_files import why_incomplete
 from tracebench.errors import Damaged, import_extra
 from tracebench.evidence.record import Content, Evidence, State
 from tracebench.text.safe_text import shorten
@@ -53,7 +53,7 @@ def artifact_evidence(artifact: Artifact, files: Sequence[File], source: str) ->
     if faults := [fault for each in held if (fault := each.fault())]:
         worst = next((each for each in faults if each.state is State.LOST), faults[0])
         yield Evidence(worst.state, f"{source}: {worst.source}")
-    elif why := why_not_held(sizes, read, source):
+    elif why := why_incomplete(sizes, read, source):
         yield why
     elif any(each.size for each in held):
         yield Evidence(
@@ -62,6 +62,6 @@ def artifact_evidence(artifact: Artifact, files: Sequence[File], source: str) ->
             "artifact.ttl = None" if ends else None,
             artifact.warning,
             ends=ends,
-            libraries=libraries.of_files({each.path: each.size for each in held}, read),
+            libraries=model_libraries.packages_for_files({each.path: each.size for each in held}, read),
             contents=contents,
         )

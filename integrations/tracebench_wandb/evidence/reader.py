@@ -9,12 +9,12 @@ from functools import cache, partial
 from itertools import islice
 from pathlib import PureWindowsPath
 
-from tracebench.discovery import environments, values
-from tracebench.discovery.batches import with_batch_checked
-from tracebench.discovery.fields import Field, read_fields
-from tracebench.discovery.files import MOST_FILES, by_base_name, read_files
-from tracebench.discovery.findings import Findings
+from tracebench.discovery import logged_values, requirements
+from tracebench.discovery.batch_ids import with_batch_checked
+from tracebench.discovery.logged_files import MAX_FILES, files_by_base_name, read_files
+from tracebench.discovery.params import Field, read_fields
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names, matches_path
 from tracebench.evidence.record import ARTIFACTS, PAYLOADS, Component, Evidence, RunEvidence, Signal, State
 from tracebench.store.instants import day_of
@@ -58,15 +58,17 @@ class RunReader:
     def read(self) -> RunEvidence:
         account, evidence = self._source.account, self._evidence
         for gap in account.gaps:
-            self._blind(Component, gap)
+            self._evidence.add_blind_spot(Component, gap)
         if account.unlisted:
-            self._blind(_IN_FILES, account.unlisted)
+            self._evidence.add_blind_spot(_IN_FILES, account.unlisted)
         if account.commit:
             evidence.notes.append(f"it ran at commit {account.commit}")
         named_files = self._read_files()
         self._read_artifacts()
         if account.image:
-            image = values.judge(Component.RUNTIME, account.image, "the run's metadata", State.STORED)
+            image = logged_values.classify(
+                Component.RUNTIME, account.image, "the run's metadata", State.STORED
+            )
             self._found.hint(Component.RUNTIME, image)
         # Unlike a param in MLflow, a config entry can be overwritten.
         fields = (
@@ -92,28 +94,24 @@ class RunReader:
         activity.labels = [word for word in words if word]
         activity.code = code_evidence(account, self._paths, self._artifacts)
 
-    def _blind(self, components: Iterable[Component], why: str | Evidence) -> None:
-        unknown = Evidence(State.UNKNOWN, why) if isinstance(why, str) else why
-        self._evidence.notes.append(unknown.source)
-        for component in components:
-            self._evidence.blind_spots.setdefault(component, unknown)
-
     def _read_files(self) -> dict[str, Callable[[], Evidence]]:
         named: dict[str, Callable[[], Evidence]] = {}
         try:
             for files, listing in self._source.listings():
                 own = (each for each in listing if self._note_file(each[0]))
-                if len(sizes := dict(islice(own, MOST_FILES))) == MOST_FILES:
-                    self._blind(_IN_FILES, f"only the first {MOST_FILES:,} files were listed")
+                if len(sizes := dict(islice(own, MAX_FILES))) == MAX_FILES:
+                    self._evidence.add_blind_spot(
+                        _IN_FILES, f"only the first {MAX_FILES:,} files were listed"
+                    )
                 read_files(files, sizes, self._names, self._found)
-                named |= by_base_name(files, sizes)
+                named |= files_by_base_name(files, sizes)
         except TraceBenchError as error:
-            self._blind(_IN_FILES, f"cannot list the run's files: {error}")
+            self._evidence.add_blind_spot(_IN_FILES, f"cannot list the run's files: {error}")
         return named
 
     def _note_file(self, path: str) -> bool:
         """Add a file to the run's activity, and return whether it may be evidence."""
-        if not matches_path(path, OWN) and len(self._paths) < MOST_FILES:
+        if not matches_path(path, OWN) and len(self._paths) < MAX_FILES:
             self._paths.append(path)
         if any(matches_path(path, top) for top in _NOT_THE_JOBS):
             return False
@@ -129,7 +127,7 @@ class RunReader:
             self._found.need(
                 Component.MODEL, Evidence(State.UNKNOWN, f"cannot list the run's artifacts: {error}")
             )
-            self._blind(_IN_FILES, f"cannot list the run's artifacts: {error}")
+            self._evidence.add_blind_spot(_IN_FILES, f"cannot list the run's artifacts: {error}")
         used = ([each] for each in self._artifacts if each.is_used)
         for versions in (*_logged_versions(self._artifacts), *used):
             artifact = versions[-1]
@@ -243,7 +241,7 @@ def _environment(artifact: Artifact, file: File, source: str) -> Evidence:
         return held
     try:
         with file.open() as stream:
-            data = stream.read(environments.SIZE_LIMIT)
+            data = stream.read(requirements.SIZE_LIMIT)
     except (TraceBenchError, OSError) as error:
         return Evidence(State.UNKNOWN, f"{held.source}: {error}")
-    return replace(environments.read_environment(file.path, data, held.source), ends=held.ends)
+    return replace(requirements.read_environment(file.path, data, held.source), ends=held.ends)

@@ -12,11 +12,11 @@ from itertools import chain, repeat
 from typing import Any
 
 from tracebench.discovery import tables
-from tracebench.discovery.fields import Resolver
-from tracebench.discovery.findings import Findings
-from tracebench.discovery.table_search import Candidate, Discovery
-from tracebench.discovery.timeline import When, in_force
+from tracebench.discovery.params import Resolver
+from tracebench.discovery.table_search import Candidate, TableSearch
+from tracebench.discovery.timeline import DecisionTime, with_versions_in_force
 from tracebench.errors import BadInput, TraceBenchError
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import PAYLOADS, Decision, Evidence, RunEvidence, State
 from tracebench.store import instants
@@ -107,8 +107,8 @@ class TableReader:
 
     def decisions(self) -> Iterator[Decision]:
         count, gaps = 0, self.source.account.gaps
-        discovery = Discovery(self._candidates(), self.names, self.run)
-        for decision in chain(discovery.noting(self._all()), self._discovered(discovery)):
+        discovery = TableSearch(self._candidates(), self.names, self.run)
+        for decision in chain(discovery.remember(self._all()), self._discovered(discovery)):
             count += 1
             yield decision
         if count and gaps:
@@ -131,19 +131,19 @@ class TableReader:
                             f"{artifact.name}/{file.path}", file.size, file.part, partial(_whole, file)
                         )
 
-    def _discovered(self, discovery: Discovery) -> Iterator[Decision]:
+    def _discovered(self, discovery: TableSearch) -> Iterator[Decision]:
         started = self.source.account.started
 
         def read(name: str, data: bytes) -> Iterator[Decision]:
             read_rows = partial(tables.read_rows, notes=self.run.notes)
             return self._rows(name, name, data, started, None, read_rows, f"@{digest_of(data)[:8]}")
 
-        for file in discovery.found:
+        for file in discovery.tables:
             try:
                 for decision in discovery.decisions(file, partial(read, file.name)):
-                    yield decision._replace(needs=in_force(decision.needs, When(started, instants.now())))
+                    yield with_versions_in_force(decision, DecisionTime(started, instants.now()))
             except (FileNotFoundError, TraceBenchError) as error:
-                yield self._unread(tables.why_unread(f"table {file.name}", error))
+                yield self._unread(tables.unread_table_evidence(f"table {file.name}", error))
         yield from map(self._unread, discovery.gaps)
 
     def _all(self) -> Iterator[Decision]:
@@ -176,7 +176,7 @@ class TableReader:
             try:
                 yield from self._named(key, files.read(key, tables.SIZE_LIMIT))
             except (FileNotFoundError, TraceBenchError) as error:
-                yield self._unread(tables.why_unread(f"table {key}", error))
+                yield self._unread(tables.unread_table_evidence(f"table {key}", error))
         yield from self._in_artifacts()
 
     def _distinct(self, logged: Iterable[Table]) -> Iterator[Table]:
@@ -211,18 +211,16 @@ class TableReader:
         )
 
     def _unread(self, why: Evidence) -> Decision:
-        return Decision(
-            self.source.account.started, {**self.found.needs(), **dict.fromkeys(PAYLOADS, (why,))}
-        )
+        return tables.unread_decision(self.source.account.started, self.found, why)
 
     def _named(self, place: str, data: bytes, ends: int | None = None, label: str = "") -> Iterator[Decision]:
         """Read a table that the config names. `label` tells apart the versions of one place."""
-        started, read = self.source.account.started, partial(tables.named_rows, notes=self.run.notes)
+        started, read = self.source.account.started, partial(tables.read_declared_rows, notes=self.run.notes)
         try:
             for decision in self._rows(place, place, data, started, ends, read, label):
-                yield decision._replace(needs=in_force(decision.needs, When(started, instants.now())))
+                yield with_versions_in_force(decision, DecisionTime(started, instants.now()))
         except TraceBenchError as error:
-            yield self._unread(tables.why_unread(f"table {place}", error))
+            yield self._unread(tables.unread_table_evidence(f"table {place}", error))
 
     def _rows(
         self,
@@ -250,7 +248,7 @@ class TableReader:
         """Its rows were made after the `previous` table was logged, unless it is one that grows or has no date."""
         started = self.source.account.started
         since = None if table.fields.get("log_mode") == "MUTABLE" else previous
-        when = When(since or started, table.time if table.time > started else instants.now())
+        when = DecisionTime(since or started, table.time if table.time > started else instants.now())
         name, path, count = f"table {table.key}", str(table.fields.get("path")), 0
         try:
             data, ends = _bytes_of(table), None
@@ -258,9 +256,9 @@ class TableReader:
                 data, ends = self._longer_copy(data, total) or (data, None)
             for decision in self._rows(name, path, data, table.time, ends):
                 count += 1
-                yield decision._replace(needs=in_force(decision.needs, when))
+                yield with_versions_in_force(decision, when)
         except (FileNotFoundError, TraceBenchError) as error:
-            yield self._unread(tables.why_unread(name, error))
+            yield self._unread(tables.unread_table_evidence(name, error))
         else:
             if 0 < count < total:
                 cut = Evidence(State.UNKNOWN, f"{name} has {total:,} rows, and only {count:,} could be read")
@@ -306,4 +304,4 @@ class TableReader:
                             seen.add(version)
                             yield from self._named(place, data, artifact.ends, f"@{version[1][:8]}")
             except (FileNotFoundError, TraceBenchError) as error:
-                yield self._unread(tables.why_unread(artifact.source, error))
+                yield self._unread(tables.unread_table_evidence(artifact.source, error))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracebench.capsule.maintain.spans import trail_of
-from tracebench.discovery.findings import Findings
+from tracebench.evidence.findings import Findings
 from tracebench_mlflow.backends.interface import Trace
 from tracebench_mlflow.evidence import spans
 from tracebench_mlflow.evidence.traces import TraceReader

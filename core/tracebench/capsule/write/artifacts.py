@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.manifest import Part
-from tracebench.discovery import values
-from tracebench.discovery.files import Read, why_not_held
+from tracebench.discovery import logged_values
+from tracebench.discovery.logged_files import ReadFile, why_incomplete
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
 from tracebench.store.ingest import Ingest
@@ -67,9 +67,9 @@ def _masked_config(data: bytes) -> bytes:
     return mask_secrets(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
-def _lost(component: Component, sizes: dict[str, int], read: Read, source: str) -> Part | None:
+def _lost(component: Component, sizes: dict[str, int], read: ReadFile, source: str) -> Part | None:
     """Return a `lost` part for a model or an index that is empty, incomplete or only a pointer."""
-    if component not in _MUST_BE_BYTES or not (why := why_not_held(sizes, read, source)):
+    if component not in _MUST_BE_BYTES or not (why := why_incomplete(sizes, read, source)):
         return None
     logging.getLogger("tracebench").warning("the %s is not kept: %s", component, one_line(why.source))
     return Part(state=State.LOST, source=one_line(why.source))
@@ -115,10 +115,10 @@ def _only_a_name(data: bytes) -> str | None:
         text = data.decode().strip()
     except UnicodeDecodeError:
         return None
-    if len(data) <= values.NAME_LIMIT and text.startswith("{"):
+    if len(data) <= logged_values.NAME_LIMIT and text.startswith("{"):
         with suppress(ValueError):
             return next((each for each in json.loads(text).values() if isinstance(each, str)), None)
-    return text if values.only_names(text) else None
+    return text if logged_values.is_name_or_repr(text) else None
 
 
 def text_part(ingest: Ingest, component: Component, file: str, data: bytes) -> Part:
@@ -127,8 +127,8 @@ def text_part(ingest: Ingest, component: Component, file: str, data: bytes) -> P
     ):
         return lost
     if component in _MUST_BE_BYTES and (name := _only_a_name(data)):
-        named = values.judge(component, mask_secrets(name), "the recording", State.PRESERVED)
-        name = shorten(mask_secrets(name), values.NAME_LIMIT)
+        named = logged_values.classify(component, mask_secrets(name), "the recording", State.PRESERVED)
+        name = shorten(mask_secrets(name), logged_values.NAME_LIMIT)
         return Part(state=named.state, source=named.source, name=name, hosted=named.hosted)
     clean = data
     if component is Component.CONFIG and file.endswith(".json"):

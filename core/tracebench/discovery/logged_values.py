@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tracebench.discovery.hub import hub_contents
+from tracebench.discovery.hugging_face import hub_contents
 from tracebench.evidence.record import Component, Content, Evidence, State
 from tracebench.text.safe_text import shorten
 
@@ -47,7 +47,9 @@ def text_contents(name: str, text: str) -> Callable[[], Iterator[Content]]:
     return contents
 
 
-def model_name(name: str, source: str, revision: str | None = None, hosted: bool = False) -> Evidence:
+def classify_model_name(
+    name: str, source: str, revision: str | None = None, hosted: bool = False
+) -> Evidence:
     if hosted or _HOSTED.search(name.lower()):
         if _DATED.search(name):
             return Evidence(State.PINNED, source, name=name, hosted=True)
@@ -61,7 +63,7 @@ def model_name(name: str, source: str, revision: str | None = None, hosted: bool
     return Evidence(State.PINNED if fixed else State.REFERENCE, source, name=name, contents=contents)
 
 
-def judge(component: Component, value: str, source: str, held: State, name: str = "") -> Evidence:
+def classify(component: Component, value: str, source: str, held: State, name: str = "") -> Evidence:
     """Classify a logged value. `held` is `preserved` if the tracker keeps it write-once, else `stored`."""
     value = value.strip()
     if is_unset(value):
@@ -72,7 +74,7 @@ def judge(component: Component, value: str, source: str, held: State, name: str 
     moving = Evidence(State.REFERENCE, f"'{shorten(value)}' in {source}", target=value)
     match component:
         case Component.MODEL:
-            return model_name(value, moving.source)
+            return classify_model_name(value, moving.source)
         case Component.SEED:
             # Libraries take -1 to mean "pick one".
             is_seed = re.fullmatch(r"\d+(?:\.0)?", value)
@@ -94,13 +96,13 @@ def judge(component: Component, value: str, source: str, held: State, name: str 
             return itself
 
 
-def only_names(text: str) -> bool:
+def is_name_or_repr(text: str) -> bool:
     """Whether a text names or describes a model or an index, and so does not hold it."""
     is_one_short_line = len(text) <= NAME_LIMIT and text.isprintable() and not text.startswith(("[", "{"))
     return is_one_short_line or _PRINTED_OBJECT.fullmatch(text) is not None
 
 
-def payload(value: object, source: str) -> Evidence:
+def classify_payload(value: object, source: str) -> Evidence:
     """Classify a logged request or output.
 
     It may not be the real value: trackers log a repr of what they cannot serialise, and keep media in other

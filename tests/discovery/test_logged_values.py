@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracebench.discovery import tables
-from tracebench.discovery.environments import read_environment
-from tracebench.discovery.values import judge
+from tracebench.discovery.logged_values import classify
+from tracebench.discovery.requirements import read_environment
 from tracebench.errors import BadInput
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, State
@@ -42,7 +42,7 @@ from tracebench.evidence.record import Component, State
     ],
 )
 def test_a_value_is_the_thing_or_only_its_name(component, value, state):
-    assert judge(Component(component), value, "param", State.PRESERVED).state == state
+    assert classify(Component(component), value, "param", State.PRESERVED).state == state
 
 
 @pytest.mark.parametrize(

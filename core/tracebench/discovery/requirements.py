@@ -9,7 +9,7 @@ import yaml
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from tracebench.discovery.values import text_contents
+from tracebench.discovery.logged_values import text_contents
 from tracebench.evidence.record import Content, Evidence, State
 from tracebench.text.safe_text import counted, mask_secrets, shorten
 from tracebench.text.user_files import decode

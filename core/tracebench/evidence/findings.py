@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from tracebench.discovery.libraries import with_libraries_checked
 from tracebench.evidence.record import Component, Evidence, Needs, Signal, State
 
 _Tier = dict[Component, list[Evidence]]
@@ -67,7 +66,25 @@ class Findings:
             )
             if found := firm or self.hints.get(component) or own.hints.get(component):
                 needs[component] = tuple(dict.fromkeys(found))
-        return with_hosted_runtime(with_libraries_checked(needs))
+        return with_hosted_runtime(_with_libraries_checked(needs))
+
+
+def _with_libraries_checked(needs: Needs) -> Needs:
+    """Mark the runtime `missing` if its requirements leave out a model's library."""
+    runtime = needs.get(Component.RUNTIME, ())
+    if not runtime or any(part.packages is None for part in runtime):
+        return needs
+    for model in needs.get(Component.MODEL, ()):
+        if model.libraries and not any(_names(part, model.libraries) for part in runtime):
+            why = f"{runtime[0].source}, but not {model.libraries[0]}, which the model needs"
+            return {**needs, Component.RUNTIME: (Evidence(State.MISSING, why),)}
+    return needs
+
+
+def _names(requirements: Evidence, libraries: tuple[str, ...]) -> bool:
+    builds = ("", "-cpu", "-gpu", "-macos", "-intel", "-rocm", "-cu12", "-base")
+    packages = requirements.packages or ()
+    return any(name + build in packages or f"py-{name}" in packages for name in libraries for build in builds)
 
 
 def is_hosted(needs: Needs) -> bool:

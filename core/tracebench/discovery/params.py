@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from tracebench.discovery import values
-from tracebench.discovery.findings import Findings, collectable
-from tracebench.evidence.names import Kind, Match, Names, plain
+from tracebench.discovery import logged_values
+from tracebench.evidence.findings import Findings, collectable
+from tracebench.evidence.names import Kind, Match, Names, short_name
 from tracebench.evidence.record import Component, Evidence, Signal, State
 from tracebench.text.safe_text import MASK, counted, is_secret_name, mask_secrets, shorten
 
@@ -51,7 +51,7 @@ def read_fields(
     siblings = {
         field.name.lower().replace(".", "_"): field.value
         for field in fields
-        if not values.is_unset(field.value)
+        if not logged_values.is_unset(field.value)
     }
     settings, seeds = [], []
     for field in fields:
@@ -62,7 +62,7 @@ def read_fields(
                 _read_hosted_name(field, found)
         elif match.component is Component.SEED:
             seeds.append((field, match))
-        elif match.declared or not values.is_unset(field.value):
+        elif match.declared or not logged_values.is_unset(field.value):
             _read_named(field, match, siblings, resolve, files, found)
     _read_seeds(seeds, found)
     if any(name.startswith("adapter_model.") for name in files):
@@ -75,8 +75,8 @@ def read_fields(
 
 def _read_hosted_name(field: Field, found: Findings) -> None:
     """Projects have their own words for the model, such as `engine` or `openai_model`."""
-    if _MODEL_WORD.search(name := plain(field.name)) and not _SIDE_MODEL.search(f"{name} {field.value}"):
-        named = values.model_name(field.value, f"'{shorten(field.value)}' in {field.source}")
+    if _MODEL_WORD.search(name := short_name(field.name)) and not _SIDE_MODEL.search(f"{name} {field.value}"):
+        named = logged_values.classify_model_name(field.value, f"'{shorten(field.value)}' in {field.source}")
         if named.hosted:
             found.hint(Component.MODEL, _in_place(field, named))
             found.signals.add(Signal.OPAQUE_MODEL)
@@ -107,13 +107,13 @@ def _read_named(
     if resolved := resolve(component, field.value.strip(), source, siblings):
         found.absorb(resolved, lambda part: _in_place(field, part))
         return
-    evidence = values.judge(component, field.value, source, field.held, plain(field.name))
+    evidence = logged_values.classify(component, field.value, source, field.held, short_name(field.name))
     if component is Component.MODEL and evidence.name:
         # A bare `revision` beside a name that is not the hub's may be the commit of the code.
         revision = siblings.get("model_revision") or (
             siblings.get("revision") if "/" in evidence.name else None
         )
-        evidence = values.model_name(evidence.name, evidence.source, revision)
+        evidence = logged_values.classify_model_name(evidence.name, evidence.source, revision)
     if evidence.hosted:
         found.signals.add(Signal.OPAQUE_MODEL)
     elif evidence.state is State.REFERENCE and component is not Component.RUNTIME:  # An image is not a file.
@@ -135,7 +135,8 @@ def _read_named(
 def _read_seeds(seeds: list[tuple[Field, Match]], found: Findings) -> None:
     judged = {
         field: _in_place(
-            field, values.judge(Component.SEED, field.value, match.describe(field.source), field.held)
+            field,
+            logged_values.classify(Component.SEED, field.value, match.describe(field.source), field.held),
         )
         for field, match in seeds
     }
@@ -156,7 +157,7 @@ def _settings(fields: list[Field]) -> list[Evidence]:
     }
     source = f"{counted(len(fields), 'param')} (inferred): {shorten(', '.join(sorted(shown)), 60)}"
     held = State.PRESERVED if all(field.held is State.PRESERVED for field in fields) else State.STORED
-    contents = values.text_contents("params.json", json.dumps(shown, indent=1, sort_keys=True))
+    contents = logged_values.text_contents("params.json", json.dumps(shown, indent=1, sort_keys=True))
     whole = Evidence(held, source, contents=contents)
     holder = next((field for field in fields if field.deleted_holder), fields[0])
     return [_in_place(holder, whole), *(_cut(field) for field in fields if field.cut)]

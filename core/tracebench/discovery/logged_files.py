@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-from tracebench.discovery import environments, libraries
-from tracebench.discovery.findings import Findings
+from tracebench.discovery import model_libraries, requirements
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.names import ONLY_ABOUT, Match, Names
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.names import SIDECAR_SUFFIXES, Match, Names
 from tracebench.evidence.record import Component, Content, Evidence, Logged, Signal, State
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
 
-MOST_FILES = 100_000
+MAX_FILES = 100_000
 _POINTER_SIZES = range(126, 140)
 _SHARD = re.compile(r"(?P<stem>.*-)\d{5}(?P<rest>-of-(?P<count>\d{5})\.(?:safetensors|bin|gguf))")
 _WEIGHTS = (
@@ -26,7 +26,7 @@ _WEIGHTS = (
     ".pt",
     ".pth",
     "pytorch_model.bin",
-    *libraries.PICKLES,
+    *model_libraries.PICKLES,
     ".skops",
     ".keras",
     ".h5",
@@ -34,7 +34,7 @@ _WEIGHTS = (
     ".hnsw",
 )
 
-Read = Callable[[str, int], bytes]
+ReadFile = Callable[[str, int], bytes]
 """Reads a file by its key, given a limit that its size is within."""
 
 
@@ -56,7 +56,7 @@ def _absent_weights(sizes: Mapping[str, int]) -> str | None:
     return None
 
 
-def why_not_held(sizes: Mapping[str, int], read: Read, source: str) -> Evidence | None:
+def why_incomplete(sizes: Mapping[str, int], read: ReadFile, source: str) -> Evidence | None:
     """Return the evidence for files that do not hold what they stand for, or None if they seem whole."""
     if not any(sizes.values()):
         return Evidence(State.LOST, f"{source} is empty")
@@ -73,7 +73,7 @@ def why_not_held(sizes: Mapping[str, int], read: Read, source: str) -> Evidence 
 
 def stored_files(files: Objects, sizes: Mapping[str, int], source: str) -> Evidence:
     held = Evidence(State.STORED, source, contents=file_contents(files, sizes))
-    return why_not_held(sizes, files.read, source) or held
+    return why_incomplete(sizes, files.read, source) or held
 
 
 def written_at(files: Objects, keys: Iterable[str], run_end: int | None) -> int | None:
@@ -97,17 +97,17 @@ def _logged_files(files: Objects, sizes: Mapping[str, int], source: str, run_end
     written = written_at(files, sizes, run_end)
     # A trace's time is rounded down to a millisecond.
     logged = None if written is None else Logged(written - 1000, written - 1000)
-    return replace(evidence, logged=logged, libraries=libraries.of_files(sizes, files.read))
+    return replace(evidence, logged=logged, libraries=model_libraries.packages_for_files(sizes, files.read))
 
 
 def environment_file(files: Objects, key: str, source: str) -> Evidence:
     try:
-        data = files.read(key, environments.SIZE_LIMIT)
+        data = files.read(key, requirements.SIZE_LIMIT)
     except FileNotFoundError:
         return Evidence(State.LOST, f"{source} is gone")
     except TraceBenchError as error:
         return Evidence(State.UNKNOWN, str(error))
-    return environments.read_environment(posixpath.basename(key), data, source)
+    return requirements.read_environment(posixpath.basename(key), data, source)
 
 
 def read_files(
@@ -140,13 +140,13 @@ def _read_runtime(files: Objects, group: Mapping[str, int], match: Match, found:
     found.need(Component.RUNTIME, *(locks or judged.values()))
 
 
-def by_base_name(
+def files_by_base_name(
     files: Objects, sizes: Mapping[str, int], run_end: int | None = None
 ) -> dict[str, Callable[[], Evidence]]:
     """The run's files and top folders, under the names that a logged path would end in."""
     groups: dict[str, dict[str, int]] = defaultdict(dict)
     for key, size in sizes.items():
-        if key.endswith(ONLY_ABOUT):
+        if key.endswith(SIDECAR_SUFFIXES):
             continue
         for name in {posixpath.basename(key), key.split("/")[0]}:
             groups[name][key] = size

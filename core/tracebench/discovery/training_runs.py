@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from tracebench.evidence.names import ONLY_ABOUT
+from tracebench.evidence.names import SIDECAR_SUFFIXES
 from tracebench.evidence.record import PAYLOADS, RunEvidence, Signal
 
 _TRAINING = re.compile(r"\b(?:train(?:ing)?|epochs?|lr|learning rate|grad norm|val loss)\b|^loss$")
@@ -24,7 +24,7 @@ def _mention(names: Iterable[str], *patterns: re.Pattern[str]) -> bool:
 def only_trained(run: RunEvidence) -> bool:
     """Whether a run with no decisions shows training, and no sign of scoring. A test set's metrics are no such sign."""
     did, has_trained = run.activity, _mention(run.activity.metrics, _TRAINING)
-    data = [name for name in did.files if _DATA.search(name.lower()) and not name.endswith(ONLY_ABOUT)]
+    data = [name for name in did.files if _DATA.search(name.lower()) and not name.endswith(SIDECAR_SUFFIXES)]
     # "churn-prediction" names the problem that a model is trained for.
     labels = [
         re.sub("(?i)predict(?:ion|or)(?!s)", "", each) if did.logged_model else each for each in did.labels

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.record import Component, Evidence, Needs, State
 
 PICKLES = (".pkl", ".joblib")
 _PICKLE_LIMIT = 1 << 20
@@ -27,12 +26,12 @@ _BY_ENDING = {
 _IN_PICKLE = re.compile(rf"({'|'.join(_BY_NAME)})\.[a-z_]".encode())
 
 
-def of_names(names: Iterable[str]) -> tuple[str, ...]:
+def packages_for_flavors(names: Iterable[str]) -> tuple[str, ...]:
     """The packages behind the first of these modules or MLflow flavors that we know."""
     return next((_BY_NAME[name] for name in names if name in _BY_NAME), ())
 
 
-def of_files(sizes: Mapping[str, int], read: Callable[[str, int], bytes]) -> tuple[str, ...]:
+def packages_for_files(sizes: Mapping[str, int], read: Callable[[str, int], bytes]) -> tuple[str, ...]:
     """The packages that load these files, by their endings or by the first class that a small pickle names."""
     for endings, packages in _BY_ENDING.items():
         if any(key.endswith(endings) for key in sizes):
@@ -44,21 +43,3 @@ def of_files(sizes: Mapping[str, int], read: Callable[[str, int], bytes]) -> tup
         if pickle and (module := _IN_PICKLE.search(read(pickle, _PICKLE_LIMIT), 0, 100)):
             return _BY_NAME[module[1].decode()]
     return ()
-
-
-def with_libraries_checked(needs: Needs) -> Needs:
-    """Mark the runtime `missing` if its requirements leave out a model's library."""
-    runtime = needs.get(Component.RUNTIME, ())
-    if not runtime or any(part.packages is None for part in runtime):
-        return needs
-    for model in needs.get(Component.MODEL, ()):
-        if model.libraries and not any(_names(part, model.libraries) for part in runtime):
-            why = f"{runtime[0].source}, but not {model.libraries[0]}, which the model needs"
-            return {**needs, Component.RUNTIME: (Evidence(State.MISSING, why),)}
-    return needs
-
-
-def _names(requirements: Evidence, libraries: tuple[str, ...]) -> bool:
-    builds = ("", "-cpu", "-gpu", "-macos", "-intel", "-rocm", "-cu12", "-base")
-    packages = requirements.packages or ()
-    return any(name + build in packages or f"py-{name}" in packages for name in libraries for build in builds)

@@ -7,10 +7,10 @@ from pathlib import Path
 import tracebench
 from benchmarks.live.worlds import PARTS, MlflowWorld, WandbWorld
 from tracebench.audit.assessment import audit_run
+from tracebench.bench.policies import POLICIES
 from tracebench.bench.scenario import BenchConfig
 from tracebench.bench.simulation import Simulation
 from tracebench.bench.workload import REGIMES, workload
-from tracebench.scoring.policies import POLICIES
 from tracebench.settings.config import Settings
 from tracebench.store import instants
 from tracebench.trackers.interface import Access, open_run

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.environment import statements
+from tracebench.process.known_secrets import masked_file
 from tracebench.steps import batches
 from tracebench.steps.functions import arguments_of, call_by_name
 from tracebench.steps.recording_tape import RecordingTape
 from tracebench.steps.replaying_tape import ReplayingTape
 from tracebench.steps.tape import Ask
-from tracebench.text.known_secrets import masked_file
 from tracebench.text.safe_text import has_signs_of_secrets, mask_secrets
 
 

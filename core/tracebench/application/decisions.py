@@ -21,13 +21,13 @@ from tracebench.capture.session import Session, current_session
 from tracebench.capture.startup import autolog_if_asked
 from tracebench.environment import rng
 from tracebench.errors import BadInput
+from tracebench.process import known_secrets
 from tracebench.steps.functions import arguments_of, as_step, like
 from tracebench.steps.recording_tape import RecordingTape
 from tracebench.steps.replaying_tape import Unrecorded
 from tracebench.steps.requests import described_error
 from tracebench.steps.tape import Place, apassed_on, idle, open_place, passed_on, place
 from tracebench.store import instants
-from tracebench.text import known_secrets
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Subject = str | Callable[..., object] | None

@@ -15,9 +15,9 @@ from tracebench.environment.installed import is_below
 from tracebench.environment.statements import Statement
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component
+from tracebench.process import known_secrets
 from tracebench.steps.files import jobs_path, model_folders
 from tracebench.store import blobs
-from tracebench.text import known_secrets
 from tracebench.text.safe_text import one_line
 
 _MOST_IN_A_FOLDER = 200

@@ -29,8 +29,8 @@ from tracebench.capture.interface import ModelKind
 from tracebench.capture.pins import Pin
 from tracebench.environment import sources
 from tracebench.environment.code import is_number, is_own, is_own_file
+from tracebench.process import known_secrets
 from tracebench.steps.functions import step_codes
-from tracebench.text import known_secrets
 from tracebench.text.safe_text import MASK, is_secret
 
 ABSENT = object()
@@ -151,11 +151,7 @@ class RecordedValue:
 
     def _text(self, value: Any, label: str, is_setting: bool) -> Node:
         text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
-        if (
-            isinstance(value, SecretStr)
-            or is_secret(label, text)
-            or known_secrets.without_known(text) == MASK
-        ):
+        if isinstance(value, SecretStr) or is_secret(label, text) or known_secrets.mask_known(text) == MASK:
             known_secrets.remember(text)
             return ["value", MASK if isinstance(value, str) else value]
         if not self.around.is_sealed(text):

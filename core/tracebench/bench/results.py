@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tracebench.bench.policies import POLICIES
 from tracebench.bench.scenario import BenchConfig
 from tracebench.bench.simulation import Row, Simulation
 from tracebench.bench.workload import REGIMES, workload
 from tracebench.errors import BadInput, Damaged, import_extra
 from tracebench.report.capsules import in_units
 from tracebench.report.formats import csv_table, markdown_table
-from tracebench.scoring.policies import POLICIES
 from tracebench.store import durable
 from tracebench.store.blobs import digest_of
 from tracebench.text.safe_text import counted

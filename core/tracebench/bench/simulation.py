@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from math import ceil
 from typing import Any
 
+from tracebench.bench.policies import POLICIES, Policy
 from tracebench.bench.scenario import BenchConfig
 from tracebench.bench.workload import Requests, workload
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component
 from tracebench.report.build import horizon_report
 from tracebench.scoring.drift import Scenario
-from tracebench.scoring.policies import POLICIES, Policy
 from tracebench.scoring.sufficiency import Cohort, Rules, Score, percent, score
 from tracebench.store.instants import DAY
 

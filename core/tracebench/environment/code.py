@@ -20,8 +20,8 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from tracebench.environment.installed import installed_paths, is_below
+from tracebench.process import known_secrets
 from tracebench.store import versions
-from tracebench.text import known_secrets
 from tracebench.text.safe_text import MASK, is_secret, is_secret_name
 
 INDEX = "code.json"

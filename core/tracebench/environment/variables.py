@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from tracebench.text import known_secrets
+from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK
 
 _MACHINES = re.compile(

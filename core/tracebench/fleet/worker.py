@@ -19,6 +19,7 @@ from tracebench.fleet.database import Database
 from tracebench.fleet.job import Job, Reusable, RunResult, split_key, task_key
 from tracebench.fleet.memory import UNCHECKED_DAYS
 from tracebench.fleet.queue import Lease, Queue, Report, Status
+from tracebench.process.session import SessionState
 from tracebench.report.fleet_model import RunLabel, RunRow
 from tracebench.report.fleet_rows import row_of
 from tracebench.store import dependencies, instants
@@ -38,7 +39,7 @@ class Worker:
     """The code that claims runs from a queue, seals, replays and audits them, and reports the results."""
 
     def __init__(self, job: Job, queue: Queue, scopes: Sequence[Scope] = ()) -> None:
-        self._job, self._order, self._queue = job, job.order, queue
+        self.job, self._order, self._queue = job, job.order, queue
         self._scopes = dict(enumerate(scopes))
         self._holder = f"{socket.gethostname()}/{os.getpid()}"
         self._lease_ms = round(job.lease_seconds * 1000)
@@ -74,7 +75,7 @@ class Worker:
     @contextmanager
     def _kept_alive(self, leases: list[Lease]) -> Iterator[None]:
         def beat() -> None:
-            while not stop.wait(self._job.lease_seconds / 4):
+            while not stop.wait(self.job.lease_seconds / 4):
                 with suppress(Unreachable):  # If the outage lasts, the leases expire, as they should.
                     self._queue.heartbeat(leases, self._lease_ms)
 
@@ -153,7 +154,7 @@ class Worker:
             checker = BlobChecker() if order.seal else self._shared_checker  # Sealing can repair a blob.
             with self._step("replayed", failures):
                 fresh = rerun(run, order.trust, order.replay, checker) if order.replay else None
-            assessed = assess(run, order.settings, order.as_of, order.trust, checker, fresh, self._job.today)
+            assessed = assess(run, order.settings, order.as_of, order.trust, checker, fresh, self.job.today)
         with self._step("attached", failures):
             if order.attach and not fresh:  # A verdict is attached only once the queue has accepted it.
                 self._require_held(lease)
@@ -168,21 +169,25 @@ class Worker:
         if not listed.stamp or seen.is_volatile or (seen.unchecked and is_gate):
             return None
         if seen.unchecked:
-            until = min(until, self._job.today + UNCHECKED_DAYS * instants.DAY)
-        return Reusable(stamp=listed.stamp, footprint=seen, since=self._job.today, until=until)
+            until = min(until, self.job.today + UNCHECKED_DAYS * instants.DAY)
+        return Reusable(stamp=listed.stamp, footprint=seen, since=self.job.today, until=until)
 
 
-_workers: dict[tuple[str, int], Worker] = {}
+class _PoolWorker(SessionState):
+    """The worker of a Dask process. Its connections and caches are reused within one command only."""
+
+    latest: Worker | None = None
 
 
 def work_remotely(job: Job, runs: Sequence[str]) -> None:
-    """Work on runs in a pool's process. Connections and caches are reused within one command only."""
+    """Process some of a job's runs. Dask calls this in its worker processes."""
     os.environ["TRACEBENCH_REPLAYING"] = "1"
-    if (worker := _workers.get((job.id, job.attempt))) is None:
+    state = _PoolWorker.current()
+    worker = state.latest
+    if worker is None or (worker.job.id, worker.job.attempt) != (job.id, job.attempt):
         if not (queue := Queue(Database(job.queue), job.id)).exists():
             raise BadInput(
                 f"a worker does not find the job in {queue.database.name}: pass --queue postgresql://…"
             )
-        _workers.clear()
-        worker = _workers[job.id, job.attempt] = Worker(job, queue)
+        worker = state.latest = Worker(job, queue)
     worker.work(runs)

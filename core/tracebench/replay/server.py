@@ -17,6 +17,7 @@ from tracebench.capsule.format.verdicts import AskedServer, Outcome, Reason
 from tracebench.capsule.read.contents import Segment
 from tracebench.errors import BadInput, Unreachable
 from tracebench.evidence.sampling import CACHED, UNSEEDED, is_unseeded
+from tracebench.process import known_secrets
 from tracebench.replay import prompt_cache
 from tracebench.replay.answers import answer_in, likeness
 from tracebench.replay.interface import Result
@@ -24,7 +25,6 @@ from tracebench.replay.model_calls import ModelCall, model_calls
 from tracebench.replay.progress import Replayed
 from tracebench.steps import servers
 from tracebench.store.blobs import digest_of_stream
-from tracebench.text import known_secrets
 from tracebench.text.safe_text import MASK, shorten, where_they_differ
 
 _KEY = "TRACEBENCH_SERVER_KEY"

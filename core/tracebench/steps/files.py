@@ -17,11 +17,11 @@ from tracebench.environment import sources
 from tracebench.environment.files import component_of, is_model_file, is_secret_file
 from tracebench.environment.installed import PYTHON_DATA, installed_paths, is_below
 from tracebench.evidence.names import Names
+from tracebench.process import known_secrets
 from tracebench.steps.callers import Caller, caller, own_frames
 from tracebench.steps.interface import StepInstrumentor
 from tracebench.steps.tape import Ask, Form, Open, Tape, current_tape, idle, open_place, unrecorded
 from tracebench.store.locations import home
-from tracebench.text import known_secrets
 from tracebench.text.safe_text import MASK
 
 _SYSTEM = (
@@ -94,7 +94,7 @@ def _content(path: str, result: Any, step: Open) -> tuple[Any, object]:
     if is_secret_file(path):
         known_secrets.remember(data[:_LONGEST_SECRET].decode(errors="replace").strip())
         return result, "" if os.path.basename(path).startswith(".") else MASK
-    data = known_secrets.masked_file(data, path, is_passing=True)
+    data = known_secrets.masked_file(data, path, is_transient=True)
     return result, data if b"\0" in data else data.decode(errors="surrogateescape")
 
 

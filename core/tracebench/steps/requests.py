@@ -5,8 +5,8 @@ from hashlib import sha256
 
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import Kind, Use
+from tracebench.process import known_secrets
 from tracebench.steps.tape import Ask
-from tracebench.text import known_secrets
 
 _MODEL_VALUE_LIMIT = 1 << 20
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tracebench.errors import Unreachable
+from tracebench.process.session import SessionState
 from tracebench.store.blobs import digest_of
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
@@ -22,8 +23,16 @@ COLLECTOR_TURN = 10.0
 _COLLECTOR_STALE = 120.0
 _WRITER_STALE = 24 * 3600
 _PATIENCE = 60.0
-_held: set[tuple[int, int, Path]] = set()
-"""The process, the thread and the folder of each `folder_lock` that is held."""
+
+
+class _HeldLocks(SessionState):
+    """The thread and the folder of each `folder_lock` that this process holds."""
+
+    def __init__(self) -> None:
+        self.holders: set[tuple[int, Path]] = set()
+
+    def after_fork(self) -> None:
+        self.holders.clear()
 
 
 @contextmanager
@@ -32,19 +41,19 @@ def folder_lock(folder: Path, shared: bool = False) -> Iterator[None]:
 
     A folder that does not exist has nothing to protect.
     """
-    holder = (os.getpid(), threading.get_ident(), folder)
-    if holder in _held or not folder.is_dir():
+    holders, holder = _HeldLocks.current().holders, (threading.get_ident(), folder)
+    if holder in holders or not folder.is_dir():
         yield
         return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        _held.add(holder)
+        holders.add(holder)
         fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if we have forked meanwhile.
         os.close(descriptor)
-        _held.discard(holder)
+        holders.discard(holder)
 
 
 def _machine() -> str:

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from tracebench.adapter.steps import Ask, Form, Open, StepInstrumentor, Tape, library_tape, open_place
-from tracebench.text import known_secrets
+from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK
 from tracebench_libraries.steps.exchanges import chunks_of, note_streamed_body, text_if_any
 from tracebench_libraries.steps.urllib3 import RecordedBody, copy_as_read
@@ -45,7 +45,7 @@ def _hidden_texts(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: each if name in _OF_A_DATABASE else _hidden_texts(each) for name, each in value.items()}
     if isinstance(value, str):
-        known_secrets.remember(value, is_passing=open_place() is not None)
+        known_secrets.remember(value, is_transient=open_place() is not None)
         return MASK
     return list(map(_hidden_texts, value)) if isinstance(value, list) else value
 

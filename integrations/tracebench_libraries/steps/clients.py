@@ -3,7 +3,7 @@
 from typing import Any
 
 from tracebench.adapter.steps import StepInstrumentor
-from tracebench.text import known_secrets
+from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK
 from tracebench_libraries.steps.httpx import is_plain
 

@@ -23,7 +23,7 @@ from tracebench.adapter.steps import (
 )
 from tracebench.evidence.record import Component
 from tracebench.evidence.sampling import CACHED, UNSEEDED, is_unseeded
-from tracebench.text import known_secrets
+from tracebench.process import known_secrets
 
 _KEPT_HEADERS = re.compile(
     r"content-type|location|link|etag|last-modified|date|retry-after.*|x-should-retry|(?:x-|x-amzn-)?request-?id"
@@ -95,7 +95,7 @@ class Exchange:
             if name.lower() == "content-type":
                 boundary = text.partition("boundary=")[2]
             elif _CREDENTIALS.search(name) and "idempotency" not in name.lower():
-                known_secrets.remember(text.rpartition(" ")[2], is_passing=True)
+                known_secrets.remember(text.rpartition(" ")[2], is_transient=True)
                 self._credentials[name] = text
         request: dict[str, Any] = {"query": known_secrets.masked(f"?{url.query}")[1:]} if url.query else {}
         if self._body is STREAMED:

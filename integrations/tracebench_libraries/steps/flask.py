@@ -22,7 +22,7 @@ from tracebench.adapter.steps import (
     current_tape,
     library_tape,
 )
-from tracebench.text import known_secrets
+from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK
 
 _OPERATIONS = ("__getattr__", "__getitem__", "__contains__", "__bool__", "__setattr__", "__setitem__")
@@ -47,7 +47,7 @@ def _named(tape: Tape, name: str, value: Any, _: object) -> tuple[Any, object]:
     """These hold credentials, so only the keys that the code spells out are kept."""
     kept = {key: each for key, each in value.items() if key in tape.words or key.lower() in tape.words}
     for key in [each for each in kept if name == "cookies" or each.lower() in _LOGINS]:
-        known_secrets.remember(str(kept[key]).rpartition(" ")[2], is_passing=True)
+        known_secrets.remember(str(kept[key]).rpartition(" ")[2], is_transient=True)
         kept[key] = MASK
     return value, kept
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from tracebench.adapter.steps import Ask, Form, Open, Tape, as_async, current_tape, library_tape
-from tracebench.text import known_secrets
+from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK, is_secret
 
 Column = namedtuple(
@@ -52,7 +52,7 @@ class Fetching:
                     else None
                 )
                 if isinstance(cell, str) and is_secret(name, cell):
-                    known_secrets.remember(cell, is_passing=True)
+                    known_secrets.remember(cell, is_transient=True)
         if rows:
             self._step.add([self._masked(row) for row in rows] if self._secret else list(rows))
         return result

@@ -18,7 +18,7 @@ from pydantic import BaseModel, SecretStr
 
 from tracebench.capsule.format import payloads
 from tracebench.environment.code import is_own
-from tracebench.text import known_secrets
+from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK, is_secret
 
 

@@ -12,10 +12,10 @@ from tracebench.capsule.maintain.spans import trail_of
 from tracebench.capsule.write.recording import Recording
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, Signal, State
+from tracebench.process import known_secrets
 from tracebench.store.blobs import Blob, Tree, digest_of
 from tracebench.store.ingest import Ingest
 from tracebench.store.strict_json import Document
-from tracebench.text import known_secrets
 from tracebench.text.safe_text import one_line
 
 _WORTH_SEALING = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)

@@ -3,7 +3,7 @@
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT, Step, Trail
 from tracebench.evidence.record import Decision, Span
-from tracebench.text import known_secrets
+from tracebench.process import known_secrets
 
 
 def trail_of(decision: Decision) -> tuple[Trail | None, str | None]:

@@ -11,7 +11,7 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.read import verifier
 from tracebench.capsule.read.targets import open_target
 from tracebench.store.locations import local_store
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 
 MODEL, REPEATS = Path("model"), 5 if SCALE == 1 else 1
 MODEL.mkdir()
@@ -58,7 +58,7 @@ with tracebench.record(raise_errors=True) as rec:
     before = blob_bytes()
     [again] = medians(take_in, repeats=9)
     assert blob_bytes() == before
-locations = open_target(str(rec.capsule), Access()).locations
+locations = open_target(str(rec.capsule), AccessOptions()).locations
 
 
 def verify():

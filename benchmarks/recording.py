@@ -13,7 +13,7 @@ from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.dossier import show
 from tracebench.capsule.read.targets import open_target
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 
 FILE = os.open("floor.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 MILLION = 1_000_000
@@ -44,7 +44,7 @@ def millions():
         last = fill(rec, count, payloads)
         os.sync()
         sealing = timed(rec.close)
-    location = open_target(str(rec.capsule), Access()).location
+    location = open_target(str(rec.capsule), AccessOptions()).location
     results = []
     checking = timed(lambda: results.append(verifier.verify([location], keys.load_trust())))
     assert (results[0].verdict, results[0].decisions) == ("verified", count)

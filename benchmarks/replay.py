@@ -10,7 +10,7 @@ from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.targets import open_target
 from tracebench.replay.batches import Replay
 from tracebench.replay.interface import ReplayOptions
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 from tracebench_torch import capture
 from tracebench_torch.replay.one_pass import Noise, one_pass
 
@@ -43,7 +43,7 @@ def measure(size, capture_target, check_target):
         ours, theirs = medians(lambda: model.generate(**inputs, **GREEDY), plain, repeats=2 * REPEATS - 1)
     row(f"`generate` while capturing, {case}", ours, "Plain `generate`", theirs, at_most=capture_target)
 
-    contents = read_contents(open_target(str(rec.capsule), Access()).location, keys.load_trust())
+    contents = read_contents(open_target(str(rec.capsule), AccessOptions()).location, keys.load_trust())
     with Replay(ReplayOptions()) as session:
         replay(0)
         ours, checking, *again = medians(replay, check, *[plain] * (REPEATS > 1), repeats=REPEATS)

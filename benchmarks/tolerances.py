@@ -18,7 +18,7 @@ from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
 from tracebench.replay.interface import RecordedDecision
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 from tracebench_torch import calls, capture, torch_runtime
 from tracebench_torch.replay.fit import fit_of_numbers, fit_of_tokens
 from tracebench_torch.replay.judge import Rerun
@@ -77,7 +77,7 @@ def recorded(model, tokenizer, prompts, settings, seed):
     with capture(model, tokenizer) as watching:
         model.generate(**inputs, **settings) if settings else model(**inputs)
     [segment] = read_contents(
-        open_target(str(watching.capsule), Access()).location, keys.load_trust()
+        open_target(str(watching.capsule), AccessOptions()).location, keys.load_trust()
     ).segments
     call = calls.generate_call((), settings, model) if settings else calls.Call("forward")
     return call.description(), [RecordedDecision(*each.values(), each.detail()) for each in scan(segment)]

@@ -13,7 +13,7 @@ from tracebench.bench.simulation import Simulation
 from tracebench.bench.workload import REGIMES, workload
 from tracebench.settings.config import Settings
 from tracebench.store import instants
-from tracebench.trackers.interface import Access, open_run
+from tracebench.trackers.interface import AccessOptions, open_run
 
 HORIZONS = (30, 90, 365)
 SHARES = ("artifact_coverage_pct", "control_coverage_pct", "payload_coverage_pct", "replay_sufficient_pct")
@@ -44,7 +44,9 @@ def log(world, policy, requests):
 
 def audited(run, days, as_of=None):
     # The published method asks for all nine components.
-    [horizon] = audit_run(open_run(run, Access()), Settings(horizons=(days,), profile="rag"), as_of).horizons
+    [horizon] = audit_run(
+        open_run(run, AccessOptions()), Settings(horizons=(days,), profile="rag"), as_of
+    ).horizons
     assert horizon.basis == ("observed" if as_of else "forecast")
     return {share: getattr(horizon, share) for share in SHARES}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from tracebench.adapter import Access
+from tracebench.adapter import AccessOptions
 from tracebench.adapter.replay import ArtifactFolders, NotReplayable, PredictionReplayer, Reason
 from tracebench.errors import BadInput, import_extra
 from tracebench.evidence.record import Component
@@ -60,7 +60,7 @@ class MlflowReplayer(PredictionReplayer):
         )
         return ["mlflow", "numpy", "pandas", "scikit-learn", "scipy", "skops", *named]
 
-    def copy_model(self, model: str, folder: Path, access: Access) -> bool:
+    def copy_model(self, model: str, folder: Path, access: AccessOptions) -> bool:
         if os.path.isfile(os.path.join(model, "MLmodel")):
             shutil.copytree(model, folder, dirs_exist_ok=True)
         elif model.startswith(("models:/", "runs:/")):
@@ -91,7 +91,7 @@ class MlflowReplayer(PredictionReplayer):
         return mlflow.pyfunc.load_model(str(folder), True, model_config=call["model_config"])
 
 
-def _download(model: str, folder: Path, access: Access) -> None:
+def _download(model: str, folder: Path, access: AccessOptions) -> None:
     from tracebench_mlflow.backends.connect import for_mlflows_client
 
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tracebench.adapter import CLAIM_LABEL, Access, ActiveRun, Holder, NoSuchDecision, TrackedRun
+from tracebench.adapter import AccessOptions, ActiveRun, BlobHolder, NoSuchDecision, TrackedRun
 from tracebench.errors import BadInput, NoSuchRun, Unreachable
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
@@ -83,15 +83,15 @@ class MlflowRun(TrackedRun):
         elif run := self._backend.run(self._run.id):
             self._labels = labels_in(run.tags)
 
-    def holder(self, holder_id: str) -> Holder | None:
+    def holder(self, holder_id: str) -> BlobHolder | None:
         run = self._backend.run(holder_id)
         return self._as_holder(run) if run else None
 
-    def current_holder(self) -> Holder:
+    def current_holder(self) -> BlobHolder:
         return self._as_holder(self._backend.holder_run(self._run))
 
-    def _as_holder(self, run: Run) -> Holder:
-        return Holder(run.id, self._backend.files(run.artifact_uri), run.deleted)
+    def _as_holder(self, run: Run) -> BlobHolder:
+        return BlobHolder(run.id, self._backend.files(run.artifact_uri), run.deleted)
 
     def require_writable(self) -> None:
         if self._group and not self._run.artifact_uri:
@@ -139,7 +139,7 @@ def job_run(uri: str, run_id: str) -> ActiveRun:
 
 
 def open_job_run(uri: str, run_id: str) -> MlflowRun:
-    return open_target(connect(uri, Access(write=True), in_job=True), Target(run=run_id))
+    return open_target(connect(uri, AccessOptions(write=True), in_job=True), Target(run=run_id))
 
 
 def open_target(backend: ListingBackend, target: Target) -> MlflowRun:
@@ -174,7 +174,7 @@ def _open_trace(backend: ListingBackend, trace_id: str) -> MlflowRun:
 def _with_capsules(backend: ListingBackend, trace_id: str) -> Iterator[TrackedRun]:
     for page in backend.pages([each.id for each in backend.experiments()], None):
         for run in page:
-            if any(name.startswith(CLAIM_LABEL) for name in labels_in(run.tags)):
+            if any(map(TrackedRun.is_claim, labels_in(run.tags))):
                 yield MlflowRun(backend, backend.run(run.id) or run, trace=trace_id)
 
 

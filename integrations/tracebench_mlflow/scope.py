@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
 
-from tracebench.adapter import Handle, Listed, Scope, TrackedRun
+from tracebench.adapter import ListedRun, Scope, ScopeHandle, TrackedRun
 from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
 from tracebench.evidence.names import short_name
 from tracebench.evidence.record import RunIdentity
@@ -37,7 +37,7 @@ def _stamp(trace: Trace) -> int:
 class MlflowScope(Scope):
     """The MLflow runs that a fleet audit covers."""
 
-    def __init__(self, backend: ListingBackend, handle: Handle, writes: bool, shown_uri: str) -> None:
+    def __init__(self, backend: ListingBackend, handle: ScopeHandle, writes: bool, shown_uri: str) -> None:
         self.handle, self._backend, self._shared = handle, backend, SharingBackend(backend, writes)
         is_model = handle.locator.startswith("models:/")
         self._model = parse_registry_uri(handle.locator) if is_model else None
@@ -67,7 +67,7 @@ class MlflowScope(Scope):
             hint = ": for one run, use audit-run"
         return BadInput(f"there is no experiment {self.title}{hint}")
 
-    def runs(self, query: str | None) -> Iterator[Listed]:
+    def runs(self, query: str | None) -> Iterator[ListedRun]:
         """A search's `query` is about runs, so it leaves out the traces that have none."""
         experiments, listed = [each.id for each in self.experiments()], ScratchMap()
         is_behind = self._behind(self._model) if self._model else lambda run: True
@@ -87,7 +87,7 @@ class MlflowScope(Scope):
 
     def _traced_in(
         self, experiment: str, made: Mapping[Group, Run], listed: ScratchMap, is_behind: Callable[[Run], bool]
-    ) -> Iterator[Listed]:
+    ) -> Iterator[ListedRun]:
         """The groups of an experiment's traces, and the runs in other experiments that have some of them."""
         stamps: dict[Group, int | None] = {each: 0 for each in made if each.experiment == experiment}
         owners, elsewhere = Owners(self._backend, listed.get), []
@@ -112,12 +112,12 @@ class MlflowScope(Scope):
             if is_behind(replace(run, model_inputs=(group.model,))):
                 yield self._as_listed(group, run, None if stamp is None else stamp_of(run, stamp))
 
-    def _as_listed(self, group: Group, run: Run, stamp: str | None) -> Listed:
+    def _as_listed(self, group: Group, run: Run, stamp: str | None) -> ListedRun:
         identity = RunIdentity("mlflow", run.id, run.name, self._backend.address)
         opened = partial(MlflowRun, self._shared, run)
-        return Listed(group.id, identity, group.id, run.started, run.tags, opened, stamp, run.deleted)
+        return ListedRun(group.id, identity, group.id, run.started, run.tags, opened, stamp, run.deleted)
 
-    def with_attachments(self) -> Iterator[Listed]:
+    def with_attachments(self) -> Iterator[ListedRun]:
         for page in self._backend.pages([each.id for each in self.experiments()], None):
             for run in (each for each in page if labels_in(each.tags) or (each.unreadable and not each.tags)):
                 # A listing has all that a capsule's reader needs, so a server is not asked for each run.
@@ -127,7 +127,7 @@ class MlflowScope(Scope):
                     else partial(MlflowRun, self._shared, run)
                 )
                 identity = RunIdentity("mlflow", run.id, run.name, self._backend.address)
-                yield Listed(run.id, identity, run.id, run.started, run.tags, opened, deleted=run.deleted)
+                yield ListedRun(run.id, identity, run.id, run.started, run.tags, opened, deleted=run.deleted)
 
     def traces_about(self, subject: str) -> Iterator[tuple[str, int]]:
         for experiment in self.experiments():
@@ -135,7 +135,7 @@ class MlflowScope(Scope):
                 (each.id, each.time) for each in self._backend.all_traces.of_user(experiment.id, subject)
             )
 
-    def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
+    def fetch(self, keys: Sequence[str]) -> Iterator[ListedRun]:
         if run_ids := [key for key in keys if not key.startswith("traces-")]:
             yield from self._listed(self._backend.by_ids(run_ids))
         for group in filter(None, map(Group.parse, keys)):
@@ -150,12 +150,12 @@ class MlflowScope(Scope):
         except TraceBenchError as error:
             return replace(run, unreadable=str(error))
 
-    def _listed(self, page: list[Run]) -> Iterator[Listed]:
+    def _listed(self, page: list[Run]) -> Iterator[ListedRun]:
         page = [run for run in page if not is_holder(run)]
         traced = self._backend.all_traces.traced([run.id for run in page]) if page else set()
         for run in page:
             is_stamped = not (run.unreadable or Group.held_by(run))
-            yield Listed(
+            yield ListedRun(
                 run.id,
                 RunIdentity("mlflow", run.id, run.name, self._backend.address),
                 run.id,

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.adapter import Access, ActiveRun, Handle, Scope, TrackedRun, Tracker
+from tracebench.adapter import AccessOptions, ActiveRun, Scope, ScopeHandle, TrackedRun, Tracker
 from tracebench.errors import BadInput
 from tracebench.store.folder import is_absent
 from tracebench.text.safe_text import mask_secrets
@@ -16,7 +16,7 @@ from tracebench_mlflow.locators import EVERYTHING
 class MlflowTracker(Tracker):
     """The tracker that resolves locators to MLflow runs and scopes."""
 
-    def claims(self, locator: str) -> bool:
+    def recognises(self, locator: str) -> bool:
         return locators.parse(locator) is not None
 
     def active(self) -> ActiveRun | None:
@@ -27,23 +27,23 @@ class MlflowTracker(Tracker):
 
         return job_run(mlflow.get_tracking_uri(), run.info.run_id)
 
-    def scope(self, locator: str, access: Access) -> Scope | None:
+    def scope(self, locator: str, access: AccessOptions) -> Scope | None:
         from tracebench_mlflow.backends.connect import connect
         from tracebench_mlflow.scope import MlflowScope
 
         uri = access.uri
-        is_surely_ours = access.is_handle or locator == EVERYTHING or locator.startswith("models:/")
-        if access.is_handle:
+        is_surely_ours = access.from_handle or locator == EVERYTHING or locator.startswith("models:/")
+        if access.from_handle:
             pass
         elif found := locators.scope_at(locator):
             uri, locator, is_surely_ours = uri or found[0], found[1], True
         elif locators.is_store(locator):
             uri, locator, is_surely_ours = locator, EVERYTHING, True
         elif ("://" in locator and not is_surely_ours) or (
-            os.path.isdir(locator) and not (access.is_named or is_surely_ours)
+            os.path.isdir(locator) and not (access.tracker_is_named or is_surely_ours)
         ):
             return None
-        may_be_others = "/" in locator and not (is_surely_ours or access.is_named)
+        may_be_others = "/" in locator and not (is_surely_ours or access.tracker_is_named)
         try:
             uri = uri or default_uri()
             backend = connect(uri, access)
@@ -54,7 +54,9 @@ class MlflowTracker(Tracker):
                 else with_workspace(uri.strip().rstrip("/"))
             )
             place = os.path.realpath(place) if os.path.isabs(place) else place
-            scope = MlflowScope(backend, Handle("mlflow", locator, place), access.write, mask_secrets(uri))
+            scope = MlflowScope(
+                backend, ScopeHandle("mlflow", locator, place), access.write, mask_secrets(uri)
+            )
             if scope.experiments() or is_surely_ours:
                 return scope
         except BadInput:
@@ -64,18 +66,18 @@ class MlflowTracker(Tracker):
             return None
         raise scope.not_found()
 
-    def configured(self, access: Access) -> list[Handle]:
+    def configured_scopes(self, access: AccessOptions) -> list[ScopeHandle]:
         uri = access.uri or found_uri()
-        return [Handle("mlflow", EVERYTHING, uri)] if uri else []
+        return [ScopeHandle("mlflow", EVERYTHING, uri)] if uri else []
 
-    def around(self, address: str) -> Handle | None:
+    def scope_containing(self, address: str) -> ScopeHandle | None:
         from tracebench_mlflow.backends.artifact_paths import local_path
         from tracebench_mlflow.backends.databases import sqlite_file
 
         path = local_path(address) or sqlite_file(address)
-        return None if path and is_absent(path) else Handle("mlflow", EVERYTHING, address)
+        return None if path and is_absent(path) else ScopeHandle("mlflow", EVERYTHING, address)
 
-    def open(self, locator: str, access: Access) -> TrackedRun:
+    def open(self, locator: str, access: AccessOptions) -> TrackedRun:
         from tracebench_mlflow.backends.connect import connect
         from tracebench_mlflow.run import open_target
 

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.adapter import Access, ActiveRun, Handle, Scope, TrackedRun, Tracker
+from tracebench.adapter import AccessOptions, ActiveRun, Scope, ScopeHandle, TrackedRun, Tracker
 from tracebench.errors import BadInput, Unreachable, import_extra
 from tracebench.store.folder import is_absent
 from tracebench_wandb.evidence.source import OWN
@@ -14,7 +14,7 @@ from tracebench_wandb.locators import folder_at, is_mistyped_path, on_server, pr
 class WandbTracker(Tracker):
     """The tracker that resolves locators to W&B runs and scopes."""
 
-    def claims(self, locator: str) -> bool:
+    def recognises(self, locator: str) -> bool:
         return bool(locator and (folder_at(Path(locator)) or on_server(locator)))
 
     def active(self) -> ActiveRun | None:
@@ -25,47 +25,49 @@ class WandbTracker(Tracker):
 
         return job_run(run)
 
-    def scope(self, locator: str, access: Access) -> Scope | None:
+    def scope(self, locator: str, access: AccessOptions) -> Scope | None:
         project = (
-            None if os.path.isdir(locator) and not (access.is_handle and access.uri) else project_at(locator)
+            None
+            if os.path.isdir(locator) and not (access.from_handle and access.uri)
+            else project_at(locator)
         )
-        if project and not (access.is_named or access.is_handle) and is_mistyped_path(locator):
+        if project and not (access.tracker_is_named or access.from_handle) and is_mistyped_path(locator):
             raise BadInput(f"there is no folder {locator}: for a W&B project, write wandb:{locator}")
         if not (project or os.path.isdir(locator)):
             return None
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        if access.patient:
+        if access.many_runs:
             os.environ.setdefault("WANDB_HTTP_TIMEOUT", "60")
         import_extra("wandb", "wandb", "reading W&B runs")
         from tracebench_wandb.offline.scope import FolderScope
         from tracebench_wandb.server.scope import ProjectScope
 
         if project:
-            return ProjectScope(access.uri if access.is_handle else project[0], *project[1:])
+            return ProjectScope(access.uri if access.from_handle else project[0], *project[1:])
         return FolderScope(Path(locator))
 
-    def configured(self, access: Access) -> list[Handle]:
+    def configured_scopes(self, access: AccessOptions) -> list[ScopeHandle]:
         entity, project = os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_PROJECT")
         is_online = os.environ.get("WANDB_MODE") not in ("offline", "dryrun", "disabled")
-        handles = [Handle("wandb", f"{entity}/{project}")] if entity and project and is_online else []
+        handles = [ScopeHandle("wandb", f"{entity}/{project}")] if entity and project and is_online else []
         folder = Path(os.environ.get("WANDB_DIR") or ".", "wandb").resolve()
         if any(folder.glob(f"*/files/{OWN}")):
-            handles.append(Handle("wandb", str(folder)))
+            handles.append(ScopeHandle("wandb", str(folder)))
         return handles
 
-    def around(self, address: str) -> Handle | None:
+    def scope_containing(self, address: str) -> ScopeHandle | None:
         if project := project_at(address):
-            return Handle("wandb", "/".join(project[1:]), project[0])
+            return ScopeHandle("wandb", "/".join(project[1:]), project[0])
         folder = os.path.dirname(address)
-        return None if is_absent(folder) else Handle("wandb", folder)
+        return None if is_absent(folder) else ScopeHandle("wandb", folder)
 
-    def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
+    def reopen(self, run_id: str, address: str, access: AccessOptions) -> TrackedRun | None:
         locator = f"{address}/runs/{run_id}" if "://" in address else address
-        if not self.claims(locator):
+        if not self.recognises(locator):
             raise Unreachable(f"{locator} is not on this machine: name the run where it is now")
         return self.open(locator, access)
 
-    def open(self, locator: str, access: Access) -> TrackedRun:
+    def open(self, locator: str, access: AccessOptions) -> TrackedRun:
         if access.own_process:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         if place := folder_at(Path(locator)):

@@ -17,7 +17,7 @@ from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
 from tracebench.store import blobs
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 
 pytestmark = pytest.mark.slow
 
@@ -110,7 +110,7 @@ def test_a_logged_models_requirements_must_name_its_flavor(lab, cli):
 def sealed_texts(cli, run, component):
     """Backfill the run. Return the text of the component that each decision then binds, oldest decision first."""
     cli("seal", run)
-    [segment] = read_contents(open_target(str(run), Access()).location, keys.load_trust()).segments
+    [segment] = read_contents(open_target(str(run), AccessOptions()).location, keys.load_trust()).segments
     store, texts = segment.storage().blobs, []
     for record in sorted((entry.record for entry in scan(segment)), key=lambda each: each.time):
         parts = segment.manifest.contexts[record.context].components.get(component, ())

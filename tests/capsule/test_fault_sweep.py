@@ -24,7 +24,7 @@ from tracebench.capsule.read.targets import open_target
 from tracebench.cli.main import run as command
 from tracebench.store.blobs import blob_key, digest_of
 from tracebench.store.locations import local_store
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 
 pytestmark = pytest.mark.slow
 
@@ -109,7 +109,7 @@ def test_an_interrupted_erasure_finishes_on_the_next_try(cli):
 def test_an_interrupted_erasure_of_keys_finishes_on_the_next_try(cli):
     os.environ["TRACEBENCH_KEY_STORE"] = str(home() / "payload-keys")
     capsule, _ = recorded()
-    [segment] = read_contents(open_target(str(capsule), Access()).location, keys.load_trust()).segments
+    [segment] = read_contents(open_target(str(capsule), AccessOptions()).location, keys.load_trust()).segments
     key = segment.keys()[32:64]
     for code in sweep_command("erase", "--subject", "person-1"):
         assert code != 0 or not files_holding(home(), key)

@@ -34,7 +34,7 @@ from tracebench.evidence.findings import Findings
 from tracebench.settings.config import load_settings
 from tracebench.store import strict_json
 from tracebench.store.blobs import Tree
-from tracebench.trackers.interface import Access, open_run
+from tracebench.trackers.interface import AccessOptions, open_run
 from tracebench_wandb.offline.chunks import Frames, framed
 
 FROZEN = ROOT / "tests/frozen"
@@ -207,7 +207,7 @@ def _wandb_log():
         else:
             changed[at] = change(records[at])
         (folder / "run-job.wandb").write_bytes(framed(changed))
-        list(open_run(str(folder), Access(None)).evidence(names).decisions)
+        list(open_run(str(folder), AccessOptions(None)).evidence(names).decisions)
 
     return one
 

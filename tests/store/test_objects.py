@@ -9,7 +9,7 @@ from tests.support.servers import free_port
 from tracebench.errors import BadInput, Unreachable
 from tracebench.store.bucket import BucketObjects
 from tracebench.store.folder import FolderObjects
-from tracebench.trackers.interface import Access, open_run
+from tracebench.trackers.interface import AccessOptions, open_run
 
 
 @pytest.fixture(params=["folder", "s3", "proxied"])
@@ -23,7 +23,7 @@ def objects(request):
     uri, _ = request.getfixturevalue("mlflow_server")
     client = mlflow.MlflowClient(uri)
     run = client.create_run(client.create_experiment(os.urandom(4).hex()))
-    return open_run(run.info.run_id, Access(uri, write=True)).attachments()
+    return open_run(run.info.run_id, AccessOptions(uri, write=True)).attachments()
 
 
 @pytest.mark.slow

@@ -5,10 +5,8 @@ watching a job, `replay` for running a model again, and `experiment` for the eng
 """
 
 from tracebench.capsule.format import payloads
-from tracebench.capsule.format.manifest import ENVELOPE, LEDGER
-from tracebench.capsule.read.location import CLAIM_LABEL
 from tracebench.environment import rng
 from tracebench.environment.runtime import describe_runtime, processor
-from tracebench.trackers.interface import Access, Tracker
-from tracebench.trackers.runs import ActiveRun, Holder, NoSuchDecision, TrackedRun
-from tracebench.trackers.scope import Handle, Listed, Scope
+from tracebench.trackers.interface import AccessOptions, Tracker
+from tracebench.trackers.runs import ActiveRun, BlobHolder, NoSuchDecision, TrackedRun
+from tracebench.trackers.scope import ListedRun, Scope, ScopeHandle

@@ -11,7 +11,7 @@ from tracebench.capsule.format.verdicts import Verdict
 from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
 from tracebench.capsule.read.duplicates import Duplicates, Sealed
 from tracebench.capsule.read.entries import scan, why_locked
-from tracebench.capsule.read.location import CLAIM_LABEL, tracker_location
+from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.proof import combination, proved_combinations
 from tracebench.capsule.read.verifier import BlobChecker, notes_on
 from tracebench.discovery.timeline import Timeline
@@ -74,7 +74,7 @@ def _unaccounted(problem: Problem) -> Evidence:
 
 
 def open_capsules(run: TrackedRun, trust: keys.Trust) -> Contents | Problem | None:
-    is_claimed = any(name.startswith(CLAIM_LABEL) for name in run.labels())
+    is_claimed = any(map(run.is_claim, run.labels()))
     try:
         location = tracker_location(run)
         if not is_claimed and not any(location.records.walk("capsules")):

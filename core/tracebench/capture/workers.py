@@ -26,7 +26,7 @@ from tracebench.settings.config import Settings
 from tracebench.store import durable
 from tracebench.store.blobs import digest_of
 from tracebench.store.locations import home, local_store
-from tracebench.trackers.interface import Access, trackers
+from tracebench.trackers.interface import AccessOptions, trackers
 from tracebench.trackers.runs import ActiveRun, TrackedRun
 
 VARIABLE = "TRACEBENCH_PARENTS"
@@ -163,6 +163,6 @@ class Workers:
 
 
 def _reopen(identity: RunIdentity) -> TrackedRun:
-    if run := trackers()[identity.tracker].reopen(identity.id, identity.address, Access(write=True)):
+    if run := trackers()[identity.tracker].reopen(identity.id, identity.address, AccessOptions(write=True)):
         return run
     raise Unreachable(f"run {identity.id} is gone")

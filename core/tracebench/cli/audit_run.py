@@ -63,7 +63,7 @@ def audit_run(
     from tracebench.capsule.read.targets import find_run
     from tracebench.settings.config import load_settings
     from tracebench.store import instants
-    from tracebench.trackers.interface import Access
+    from tracebench.trackers.interface import AccessOptions
 
     settings = load_settings(
         config,
@@ -81,7 +81,7 @@ def audit_run(
         raise BadInput("--proved needs --require DAYS")
     if output and output.is_dir():  # Check this first, since a replay may take hours.
         raise BadInput(f"cannot write {output}: it is a folder")
-    tracked = find_run(run, Access(settings.tracking_uri, write=attach, own_process=True))
+    tracked = find_run(run, AccessOptions(settings.tracking_uri, write=attach, own_process=True))
     if attach:
         tracked.require_writable()
     audit, verdict = auditing.audit_and_replay(tracked, settings, today, order)

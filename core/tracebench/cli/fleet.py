@@ -106,7 +106,7 @@ def audit(
     from tracebench.fleet.job import Order, Selection
     from tracebench.settings.config import load_settings
     from tracebench.store import instants
-    from tracebench.trackers.interface import Access, open_scope
+    from tracebench.trackers.interface import AccessOptions, open_scope
 
     flags = {"horizons": horizons, "profile": profile, "strict": strict, "require": require, "level": level}
     settings = load_settings(config, tracking_uri=tracking_uri, proved=proved, **flags)
@@ -119,7 +119,7 @@ def audit(
         raise BadInput("--proved needs --require DAYS")
     if seal or (attach and replay):
         keys.signing_key()  # Create the key now if there is none, so that `load_trust` includes it.
-    access = Access(settings.tracking_uri, write=attach or seal, own_process=True, patient=True)
+    access = AccessOptions(settings.tracking_uri, write=attach or seal, own_process=True, many_runs=True)
     opened = [open_scope(scope, access) for scope in scopes]
     selection = Selection(first, last, name, tuple(tag or ()), query, skip_deleted)
     handles = tuple(scope.handle for scope in opened)

@@ -9,7 +9,7 @@ import typer
 
 if TYPE_CHECKING:
     from tracebench.settings.config import Settings
-    from tracebench.trackers.interface import Access
+    from tracebench.trackers.interface import AccessOptions
 
 _CONFIG_VARIABLE = "TRACEBENCH_CONFIG"
 
@@ -138,9 +138,9 @@ KeyFiles = Annotated[
 
 def connect(
     tracking_uri: str | None, config: Path | None, write: bool = False
-) -> tuple["Settings", "Access"]:
+) -> tuple["Settings", "AccessOptions"]:
     from tracebench.settings.config import load_settings
-    from tracebench.trackers.interface import Access
+    from tracebench.trackers.interface import AccessOptions
 
     settings = load_settings(config, tracking_uri=tracking_uri)
-    return settings, Access(settings.tracking_uri, write, own_process=True)
+    return settings, AccessOptions(settings.tracking_uri, write, own_process=True)

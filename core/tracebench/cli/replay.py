@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from tracebench.replay.interface import ReplayOptions
     from tracebench.replay.runner import Selection
     from tracebench.settings.config import Settings
-    from tracebench.trackers.interface import Access
+    from tracebench.trackers.interface import AccessOptions
     from tracebench.trackers.runs import TrackedRun
 
 
@@ -233,7 +233,7 @@ def _write_requirements(wanted: "Wanted", file: Path) -> None:
 
 
 def _to_replay(
-    query: "Query", target: str | None, settings: "Settings", access: "Access", trust: "Trust"
+    query: "Query", target: str | None, settings: "Settings", access: "AccessOptions", trust: "Trust"
 ) -> tuple[list[tuple["Contents", "TrackedRun | None"]], "Selection", "Search | None"]:
     """Each run with its checked contents, the decisions to replay, and the search that found them if one did."""
     from tracebench.capsule.read.subjects import find_subject

@@ -26,7 +26,7 @@ from tracebench.report.model import RunReport
 from tracebench.store import instants
 from tracebench.store.locations import home
 from tracebench.text.safe_text import counted, one_line
-from tracebench.trackers.scope import Listed, Scope
+from tracebench.trackers.scope import ListedRun, Scope
 
 _PAGE = 200
 _SLOW_RUN_SECONDS = 0.02
@@ -96,7 +96,7 @@ class Pass:
             time.sleep(max(0, self._next_start - time.monotonic()))
             self._next_start = time.monotonic() + runs / rate
 
-    def _work_here(self, runs: list[str], at_hand: dict[str, Listed] | None = None) -> None:
+    def _work_here(self, runs: list[str], at_hand: dict[str, ListedRun] | None = None) -> None:
         self._pace(len(runs))
         start = time.monotonic()
         self._worker.work(runs, at_hand)
@@ -130,7 +130,7 @@ class Pass:
             filtered = "" if selection == Selection() else ", with these filters"
             raise BadInput(f"there is no run to audit in {self._title}{filtered}")
 
-    def _enter(self, scope: Scope, page: dict[str, Listed], position: int) -> list[str]:
+    def _enter(self, scope: Scope, page: dict[str, ListedRun], position: int) -> list[str]:
         """Puts a page in the queue, and returns the runs that this leaves to be done."""
         may_reuse = self._order.only_reads and not self._placement.fresh
         pace = self._pace if self._placement.runs_per_second else None
@@ -153,7 +153,7 @@ class Pass:
                 to_do.add(run)
         return [run for run in page if run in to_do]
 
-    def _stands(self, scope: Scope, listed: Listed, body: str) -> bool:
+    def _stands(self, scope: Scope, listed: ListedRun, body: str) -> bool:
         """Return whether a result from the resumed job is still valid."""
         outcome = RunResult.model_validate_json(body)
         if outcome.verdict:
@@ -268,7 +268,7 @@ class Pass:
         return totals.fleet(self._title, self._reused, [one_line(note) for note in self._notes])
 
 
-def _label(listed: Listed) -> str:
+def _label(listed: ListedRun) -> str:
     identity = listed.identity
     run = RunReport(tracker=identity.tracker, id=identity.id, name=one_line(identity.name))
     started = instants.to_datetime(listed.started)

@@ -16,7 +16,7 @@ from tracebench.settings.config import Settings
 from tracebench.store import instants, strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.dependencies import Dependencies
-from tracebench.trackers.scope import Handle, Listed
+from tracebench.trackers.scope import ListedRun, ScopeHandle
 
 _RULES = 2
 """Raise it when the same evidence gives another audit, so that no cached one is reused."""
@@ -34,7 +34,7 @@ class Selection:
     query: str | None = None
     skip_deleted: bool = False
 
-    def takes(self, run: Listed) -> bool:
+    def takes(self, run: ListedRun) -> bool:
         if self.since is not None and run.started < self.since:
             return False
         wanted = (tag.partition("=") for tag in self.tags)
@@ -56,7 +56,7 @@ class Order:
     It may hold passwords, so it is sent straight to the workers, and the queue stores only its digest.
     """
 
-    scopes: tuple[Handle, ...]
+    scopes: tuple[ScopeHandle, ...]
     selection: Selection
     settings: Settings
     trust: Trust

@@ -11,7 +11,7 @@ from tracebench.fleet.job import Job, Reusable
 from tracebench.process.parallel import parallel_map
 from tracebench.store.locations import home
 from tracebench.text.safe_text import counted
-from tracebench.trackers.scope import Listed, Scope
+from tracebench.trackers.scope import ListedRun, Scope
 
 _TABLE = """CREATE TABLE IF NOT EXISTS tracebench_audits (
     listing TEXT NOT NULL, run TEXT NOT NULL, locator TEXT NOT NULL, job TEXT NOT NULL,
@@ -44,7 +44,7 @@ class Memory:
     def close(self) -> None:
         self._database.close()
 
-    def note_listed(self, runs: Mapping[str, Listed]) -> None:
+    def note_listed(self, runs: Mapping[str, ListedRun]) -> None:
         rows = [
             value
             for run, listed in runs.items()
@@ -57,7 +57,7 @@ class Memory:
         )
 
     def unchanged(
-        self, scope: Scope, runs: Mapping[str, Listed], pace: Callable[[int], None] | None
+        self, scope: Scope, runs: Mapping[str, ListedRun], pace: Callable[[int], None] | None
     ) -> Iterator[tuple[str, str]]:
         """Yield each run whose dependencies are unchanged since its last audit, with that result.
 
@@ -87,7 +87,7 @@ class Memory:
             elif run in kept and run not in found and self.stands(kept[run], scope, runs[run]):
                 yield run, outcome
 
-    def stands(self, kept: Reusable, scope: Scope, listed: Listed) -> bool:
+    def stands(self, kept: Reusable, scope: Scope, listed: ListedRun) -> bool:
         if is_unchanged := self._is_unchanged(kept, scope, listed):
             self._note_unchecked(kept)
         return is_unchanged
@@ -104,7 +104,7 @@ class Memory:
             f"after {counted(UNCHECKED_DAYS, 'day')}, and with --fresh or --require"
         )
 
-    def _is_unchanged(self, kept: Reusable, scope: Scope, listed: Listed) -> bool:
+    def _is_unchanged(self, kept: Reusable, scope: Scope, listed: ListedRun) -> bool:
         try:
             is_current = kept.stamp == listed.stamp and kept.since <= self._job.today < kept.until
             return is_current and kept.footprint.is_unchanged(scope.fact)

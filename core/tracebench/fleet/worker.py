@@ -24,8 +24,8 @@ from tracebench.report.fleet_model import RunLabel, RunRow
 from tracebench.report.fleet_rows import row_of
 from tracebench.store import dependencies, instants
 from tracebench.text.safe_text import one_line
-from tracebench.trackers.interface import Access, open_handle
-from tracebench.trackers.scope import Listed, Scope
+from tracebench.trackers.interface import AccessOptions, open_handle
+from tracebench.trackers.scope import ListedRun, Scope
 
 MOST_CLAIMS = 5
 _REPORT_EVERY_SECONDS = 1
@@ -48,7 +48,7 @@ class Worker:
     def _shared_checker(self) -> BlobChecker:
         return BlobChecker(remembers=4096)
 
-    def work(self, runs: Sequence[str], at_hand: Mapping[str, Listed] | None = None) -> None:
+    def work(self, runs: Sequence[str], at_hand: Mapping[str, ListedRun] | None = None) -> None:
         # Reopening a run resets its generation, so every claim needs a unique holder name.
         claimed = self._queue.claim(runs, f"{self._holder}/{secrets.token_hex(6)}", self._lease_ms)
         reports: list[Report] = []
@@ -91,9 +91,9 @@ class Worker:
         finally:
             stop.set()
 
-    def _fetch(self, runs: Sequence[str]) -> dict[str, Listed | TraceBenchError]:
-        found: dict[str, Listed | TraceBenchError] = {}
-        access = Access(write=self._order.attach or self._order.seal, own_process=True, patient=True)
+    def _fetch(self, runs: Sequence[str]) -> dict[str, ListedRun | TraceBenchError]:
+        found: dict[str, ListedRun | TraceBenchError] = {}
+        access = AccessOptions(write=self._order.attach or self._order.seal, own_process=True, many_runs=True)
         for number, group in groupby(map(split_key, runs), lambda each: each[0]):
             keys = [key for _, key in group]
             if number not in self._scopes:
@@ -105,7 +105,7 @@ class Worker:
         return found
 
     def _attempt(
-        self, lease: Lease, label: str, listed: Listed | TraceBenchError | None
+        self, lease: Lease, label: str, listed: ListedRun | TraceBenchError | None
     ) -> tuple[Status, RunResult]:
         status: Status = "failed"
         named = RunLabel.model_validate_json(label)
@@ -138,7 +138,7 @@ class Worker:
         except (TraceBenchError, OSError) as error:
             failures.append(one_line(f"not {doing}: {error}"))
 
-    def _examine(self, lease: Lease, label: RunLabel, listed: Listed) -> RunResult:
+    def _examine(self, lease: Lease, label: RunLabel, listed: ListedRun) -> RunResult:
         order, failures = self._order, list[str]()
         sealed = fresh = None
         with dependencies.recording() as seen:
@@ -163,7 +163,7 @@ class Worker:
         reusable = self._reusable(listed, seen, assessed.stands_until()) if order.only_reads else None
         return RunResult(row=row, verdict=fresh.verdict if fresh else None, reusable=reusable)
 
-    def _reusable(self, listed: Listed, seen: dependencies.Dependencies, until: int) -> Reusable | None:
+    def _reusable(self, listed: ListedRun, seen: dependencies.Dependencies, until: int) -> Reusable | None:
         is_gate = self._order.settings.require is not None
         # A gate must not pass on an audit that an unseen change may have made false.
         if not listed.stamp or seen.is_volatile or (seen.unchecked and is_gate):

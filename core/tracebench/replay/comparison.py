@@ -33,7 +33,7 @@ from tracebench.replay.interface import (
 )
 from tracebench.replay.predictions import THREADS_TOLERANCE, PredictionReplayer, is_close
 from tracebench.store import blobs, versions
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 
 _NO_CALL = "no call on rows was recorded with it, so there is nothing to give the model"
 _UNPAIRED = "the model's answers cannot be paired with the rows that it was given"
@@ -135,7 +135,7 @@ def _compared(recorded: Any, new: Any) -> Result:
 class _WithOtherModel(Replay):
     """A replay in which one model stands in for every recorded one."""
 
-    def __init__(self, model: str, options: ReplayOptions, access: Access) -> None:
+    def __init__(self, model: str, options: ReplayOptions, access: AccessOptions) -> None:
         super().__init__(options)
         self._model = Path(self._scratch.name, "other")  # The clean room can read it there.
         self._model.mkdir()
@@ -212,7 +212,9 @@ class _WithOtherModel(Replay):
         return _noted(run(list(members.values())), _IN_PART)
 
 
-def _take(model: str, folder: Path, options: ReplayOptions, access: Access) -> tuple[str, PredictionReplayer]:
+def _take(
+    model: str, folder: Path, options: ReplayOptions, access: AccessOptions
+) -> tuple[str, PredictionReplayer]:
     """Copy the model into the folder, and return the replayer that can load it, with its name."""
     for name in sorted(plugins("replayers")):
         with suppress(ImportError):
@@ -230,7 +232,7 @@ def compare(
     contents: Contents,
     model: str,
     options: ReplayOptions,
-    access: Access,
+    access: AccessOptions,
     advance: Callable[[int, int], None],
 ) -> Comparison:
     found = Comparison(has_unsealed=bool(contents.unfinished))

@@ -41,7 +41,7 @@ from tracebench.steps.requests import whole_answer
 from tracebench.steps.tape import Place, place
 from tracebench.store import versions
 from tracebench.text.safe_text import shorten, where_they_differ
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 
 _SAVED = "saved"
 TOLERANCE = 1e-6
@@ -171,7 +171,7 @@ class PredictionReplayer(Replayer):
             return _instrumentor(call["saved_by"]).open_saved(folder / _SAVED, self.options.trust_code)
         return _instrumentor(call["library"]).load(folder, self.options.trust_code)
 
-    def copy_model(self, model: str, folder: Path, access: Access) -> bool:
+    def copy_model(self, model: str, folder: Path, access: AccessOptions) -> bool:
         """For `compare`, copy the model that the user names into an empty folder, if this replayer can load it."""
         if is_known := os.path.isfile(model) and _saved_by(Path(model)) is not None:
             shutil.copyfile(model, folder / _SAVED)

@@ -1,4 +1,4 @@
-"""What a tracker's adapter provides. Core finds adapters in the entry-point group `tracebench.trackers`."""
+"""`Tracker`, and the functions that pick the right tracker for a locator."""
 
 import os
 from abc import ABC, abstractmethod
@@ -8,58 +8,63 @@ from functools import cache
 from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
 from tracebench.process.plugins import plugins
 from tracebench.trackers.runs import ActiveRun, TrackedRun
-from tracebench.trackers.scope import Handle, Scope
+from tracebench.trackers.scope import Scope, ScopeHandle
 
 
 @dataclass(frozen=True)
-class Access:
-    """The options with which a tracker is opened."""
+class AccessOptions:
+    """How to connect to a tracker when a run or a scope is opened."""
 
     uri: str | None = None
+    """The tracker's address. With None, the tracker's own settings apply."""
     write: bool = False
     own_process: bool = False
-    """The process is ours, not a user's job, so an adapter may tune its library's global settings."""
-    patient: bool = False
-    """Many runs will be read, so a rate limit is waited out."""
-    is_named: bool = False
-    """The user said which tracker is meant."""
-    is_handle: bool = False
-    """`uri` came from a scope's handle, so it belongs to the tracker that is being asked."""
+    """This is a TraceBench command and not a user's job, so the library's global settings may be changed."""
+    many_runs: bool = False
+    """Many runs will be read, so wait out a rate limit instead of failing early."""
+    tracker_is_named: bool = False
+    """The user chose this tracker with a `TRACKER:` prefix, so no other tracker will be asked."""
+    from_handle: bool = False
+    """The locator and `uri` come from a `ScopeHandle` that this tracker made."""
 
 
 class Tracker(ABC):
-    """The adapter for one tracker, such as MLflow or W&B. It recognises and opens that tracker's runs."""
+    """The entry point of a tracker's integration: it recognises locators, and opens runs and scopes.
+
+    Every command creates every tracker, so import the tracker's library only to open something.
+    """
 
     def active(self) -> ActiveRun | None:
-        """The run that this job is logging to. It must not import the tracker's library, or wait for it."""
+        """Return the run that this job is logging to, without importing or waiting for the tracker's library."""
         return None
 
     @abstractmethod
-    def claims(self, locator: str) -> bool:
-        """Whether this looks like one of the tracker's runs. It must not import the tracker's library."""
+    def recognises(self, locator: str) -> bool:
+        """Return whether the locator has the form of one of this tracker's runs. The run need not exist."""
 
     @abstractmethod
-    def open(self, locator: str, access: Access) -> TrackedRun: ...
+    def open(self, locator: str, access: AccessOptions) -> TrackedRun:
+        """Open a run, or raise NoSuchRun."""
 
-    def scope(self, locator: str, access: Access) -> Scope | None:
-        """Open the runs that `locator` names, or return None if they are not this tracker's.
+    def scope(self, locator: str, access: AccessOptions) -> Scope | None:
+        """Open the set of runs that the locator names, or return None to let the next tracker try."""
+        return None
 
-        A handle's locator and URI must open the same scope again.
+    def configured_scopes(self, access: AccessOptions) -> list[ScopeHandle]:
+        """List the scopes that the user's settings and working folder point to.
+
+        `erase` and `show` search these for a person's decisions.
         """
-        return None
-
-    def configured(self, access: Access) -> list[Handle]:
-        """The scopes that the user's settings and working folder point to. There may be none."""
         return []
 
-    def around(self, address: str) -> Handle | None:
-        """The scope that holds a run with this address, or None if it is a file or folder that is not here."""
+    def scope_containing(self, address: str) -> ScopeHandle | None:
+        """Return the scope of the runs at this `RunIdentity.address`, or None for a path that is not here."""
         return None
 
-    def reopen(self, run_id: str, address: str, access: Access) -> TrackedRun | None:
-        """Open a run from a store's note on it.
+    def reopen(self, run_id: str, address: str, access: AccessOptions) -> TrackedRun | None:
+        """Open a run from the id and address that a store keeps for it, or return None if it is gone.
 
-        The note's address has no password, so try the user's setting first.
+        A stored address has no password, so the user's own settings are tried first.
         """
         try:
             run = self.open(run_id, access)
@@ -72,7 +77,7 @@ class Tracker(ABC):
         except NoSuchRun:
             return run
         except TraceBenchError:
-            if run:  # The tracker has moved.
+            if run:  # The tracker has moved to the address in the user's settings.
                 return run
             raise
 
@@ -86,37 +91,35 @@ def active_run() -> ActiveRun | None:
     return next(filter(None, (tracker.active() for tracker in trackers().values())), None)
 
 
-def open_run(locator: str, access: Access) -> TrackedRun:
+def open_run(locator: str, access: AccessOptions) -> TrackedRun:
     locator = locator.strip()
     for tracker in trackers().values():
-        if tracker.claims(locator):
+        if tracker.recognises(locator):
             return tracker.open(locator, access)
+    if os.path.isdir(locator):
+        raise BadInput(f"'{locator}' does not name a run: for the runs below a folder, use `audit`")
     if os.path.exists(locator):
-        other = (
-            "for the runs below a folder, use `audit`"
-            if os.path.isdir(locator)
-            else "for a capsule file, use `verify`"
-        )
-        raise BadInput(f"'{locator}' does not name a run: {other}")
+        raise BadInput(f"'{locator}' does not name a run: for a capsule file, use `verify`")
     raise BadInput(
         f"'{locator}' does not name a run: give its id or a prefix of it, runs:/ID, "
         "models:/NAME@ALIAS, ENTITY/PROJECT/ID, its folder, or its URL in the tracker's UI"
     )
 
 
-def open_scope(locator: str, access: Access) -> Scope:
+def open_scope(locator: str, access: AccessOptions) -> Scope:
     """Open the runs that `locator` names. With a `TRACKER:` prefix, only that tracker is asked."""
-    name, _, rest = (locator := locator.strip()).partition(":")
-    asked, locator = (
-        ([trackers()[name]], rest) if rest and name in trackers() else (list(trackers().values()), locator)
-    )
+    locator, asked = locator.strip(), list(trackers().values())
+    name, _, rest = locator.partition(":")
+    if rest and name in trackers():
+        locator, asked = rest, [trackers()[name]]
+    access = replace(access, tracker_is_named=len(asked) == 1)
     for tracker in asked:
-        if locator and (scope := tracker.scope(locator, replace(access, is_named=len(asked) == 1))):
+        if locator and (scope := tracker.scope(locator, access)):
             return scope
     raise BadInput(
         f"'{locator}' is not an MLflow experiment, store or registered model, a W&B ENTITY/PROJECT, or a folder of runs"
     )
 
 
-def open_handle(handle: Handle, access: Access) -> Scope:
-    return open_scope(f"{handle.tracker}:{handle.locator}", replace(access, uri=handle.uri, is_handle=True))
+def open_handle(handle: ScopeHandle, access: AccessOptions) -> Scope:
+    return open_scope(f"{handle.tracker}:{handle.locator}", replace(access, uri=handle.uri, from_handle=True))

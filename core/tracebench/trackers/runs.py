@@ -1,4 +1,4 @@
-"""One run in a tracker, as an adapter presents it."""
+"""`TrackedRun`: one open run in a tracker."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -10,76 +10,95 @@ from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, RunIdentity, Users
 from tracebench.store.objects import Objects
 
+CLAIM_LABEL = "capsule."
+"""The prefix of a claim: the label that announces a recording, and says where its files are."""
 
-class Holder(NamedTuple):
-    """The run or artifact in which a tracker keeps one copy of the blobs that its runs share."""
+
+class BlobHolder(NamedTuple):
+    """The run or artifact in which a tracker keeps blobs: large files, such as models, that capsules share."""
 
     id: str
+    """Core saves this in the run's claim, and later passes it to `TrackedRun.holder`."""
     files: Objects
     deleted: bool = False
     ends: int | None = None
-    """When its TTL runs out."""
+    """When its TTL runs out, in microseconds since 1970."""
     commit: Callable[[Mapping[str, Path]], str] | None = None
-    """Set if the holder is immutable. It creates a new holder with the given files, and returns its id."""
+    """For a holder that cannot be changed: create a new holder with the given files, and return its id."""
 
 
 class TrackedRun(ABC):
-    """One run in a tracker. No error of the tracker's library gets past these methods."""
+    """One run in a tracker, from which core reads evidence and to which it attaches capsules.
+
+    Core writes three things: *attachments* (files), *labels* (short searchable texts) and *blobs*.
+    Every method must translate the errors of the tracker's library into a `TraceBenchError`.
+    """
 
     identity: RunIdentity
     has_unique_id = True
-    """If False, a recording in the local store under this id may belong to another run."""
+    """False if two runs can share an id. A local recording under this id may then belong to another run."""
     fixes: Mapping[Component, str]
-    """For each component, the line of code that records it in this tracker."""
+    """For each component, the line of code that logs it to this tracker. Reports show it beside a gap."""
     origin: str | None = None
-    """Set if the user named one of the run's decisions, such as a trace. `evidence` then has no other."""
+    """The id of one decision, such as a trace, if the user named it. `evidence` then has only that decision."""
 
     @abstractmethod
-    def evidence(self, names: Names) -> RunEvidence: ...
+    def evidence(self, names: Names) -> RunEvidence:
+        """Read what the job logged. `names` says which params, files and columns hold which component."""
 
     @abstractmethod
     def attachments(self) -> Objects:
-        """The part of the run's files that is TraceBench's."""
+        """Return TraceBench's folder among the run's files."""
 
     @abstractmethod
     def labels(self) -> Mapping[str, str]:
-        """TraceBench's searchable labels on the run."""
-
-    def refresh(self) -> None:  # noqa: B027
-        """Read the labels and attachments again, since another process may have changed them."""
-
-    @abstractmethod
-    def require_writable(self) -> None:
-        """Raise if the tracker would refuse attachments, before any is half written."""
+        """Return the labels that `set_labels` has put on the run."""
 
     @abstractmethod
     def set_labels(self, labels: Mapping[str, str | None]) -> None:
-        """Set labels; None removes one."""
+        """Set these labels and keep the others. None removes a label."""
 
     @abstractmethod
-    def holder(self, holder_id: str) -> Holder | None: ...
+    def require_writable(self) -> None:
+        """Raise if the tracker would refuse attachments, so that none is left half written."""
 
     @abstractmethod
-    def current_holder(self) -> Holder:
-        """The holder for new blobs, made if there is none."""
+    def holder(self, holder_id: str) -> BlobHolder | None:
+        """Open the blob holder with this id, or return None if it is gone."""
+
+    @abstractmethod
+    def current_holder(self) -> BlobHolder:
+        """Return the holder for new blobs, creating it if there is none."""
+
+    # The remaining methods need no override.
+
+    def refresh(self) -> None:  # noqa: B027
+        """Forget cached labels and attachments, since another process may have changed them."""
 
     def users(self) -> Users | None:
-        """Search the tracker for uses of the models that this run made. None if it cannot be searched."""
+        """Find the runs that used a model logged by this run. Return None if the tracker cannot be searched."""
         return None
 
-    def finished_capsule(self, files: Mapping[str, Path]) -> None:  # noqa: B027
-        """Called once a recording's manifests and ledgers are all attached.
-
-        They are final, and hold no payload.
-        """
+    def on_capsule_finished(self, files: Mapping[str, Path]) -> None:  # noqa: B027
+        """Receive a recording's permanent files once all are attached, for example to log them as an artifact."""
 
     def stale_copies(self) -> list[str]:
-        """List the tracker's own copies of the attachments that lack the latest changes."""
+        """Describe each copy of the attachments that the tracker has not updated, so that `erase` can warn."""
         return []
+
+    @staticmethod
+    def is_claim(label: str) -> bool:
+        """Return whether a label announces a recording. An audit needs these labels to find the run's capsules."""
+        return label.startswith(CLAIM_LABEL)
+
+    @staticmethod
+    def is_permanent(key: str) -> bool:
+        """Return whether an attachment is a manifest or a ledger, which never changes and has no personal data."""
+        return key.startswith("capsules/") and key.endswith(("capsule.json", "ledger.log"))
 
 
 class NoSuchDecision(NoSuchRun):
-    """The error for a trace that its tracker does not have. A capsule of one of `runs` may still hold it."""
+    """The tracker has no trace with the given id. The capsule of one of `runs` may still hold that decision."""
 
     def __init__(self, message: str, runs: Iterator[TrackedRun]) -> None:
         super().__init__(message)

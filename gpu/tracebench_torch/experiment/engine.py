@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 import transformers
 
-from tracebench.adapter import Access
+from tracebench.adapter import AccessOptions
 from tracebench.adapter.replay import ReplayOptions
 from tracebench.bench.plan import Plan, Schedule
 from tracebench.bench.plan_runner import BatchRun, require_planned_model
@@ -144,7 +144,7 @@ class TorchEngine:
 def _replay_capsule(capsule: str, device: str) -> list[BatchRun]:
     runs = []
     try:
-        contents = verified_contents(open_target(capsule, Access()).locations)
+        contents = verified_contents(open_target(capsule, AccessOptions()).locations)
         with Replay(ReplayOptions(device)) as session:
             start = time.perf_counter()
             for segment in contents.segments:

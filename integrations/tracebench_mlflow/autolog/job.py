@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
-from tracebench.adapter import Access, ActiveRun, describe_runtime
+from tracebench.adapter import AccessOptions, ActiveRun, describe_runtime
 from tracebench.adapter.capture import JobRun, Pin, Request
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
@@ -45,7 +45,7 @@ class MlflowJob(JobRun):
 
     def claim(self, traces: Iterable[str]) -> None:
         """A full queue can drop a trace's metadata, which names its run and its user, and keep its spans."""
-        stored, listed = connect(self._uri, Access(write=True), in_job=True).all_traces, ScratchMap()
+        stored, listed = connect(self._uri, AccessOptions(write=True), in_job=True).all_traces, ScratchMap()
         for trace in stored.of_run(self._id):
             listed.add(trace.id)
         client = sys.modules["mlflow"].MlflowClient(self._uri)
@@ -89,7 +89,7 @@ def open_service_run(experiment: str) -> MlflowJob:
     import mlflow
 
     uri = mlflow.get_tracking_uri()
-    connect(uri, Access(write=True), in_job=True)  # Fails fast where MLflow would retry for minutes.
+    connect(uri, AccessOptions(write=True), in_job=True)  # Fails fast where MLflow would retry for minutes.
     client = mlflow.MlflowClient(uri)
     if client.get_experiment_by_name(experiment) is None:
         try:

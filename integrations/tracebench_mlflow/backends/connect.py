@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tracebench.adapter import Access
+from tracebench.adapter import AccessOptions
 from tracebench.errors import BadInput, Unreachable, import_extra
 from tracebench.text.safe_text import mask_secrets, shorten
 from tracebench_mlflow.backends import databases
@@ -41,14 +41,14 @@ def address_of(uri: str) -> str:
     return databases.sqlite_uri(file) if file else mask_secrets(uri).replace(":***@", "@")
 
 
-def connect(uri: str, access: Access, in_job: bool = False) -> ListingBackend:
+def connect(uri: str, access: AccessOptions, in_job: bool = False) -> ListingBackend:
     """Open the backend.
 
     `in_job` skips the schema and path checks, since the job already logs to this store.
     """
     uri = with_workspace(uri.strip())
     if access.own_process:
-        for name, value in (_OWN_PROCESS_DEFAULTS | (_PATIENT_DEFAULTS if access.patient else {})).items():
+        for name, value in (_OWN_PROCESS_DEFAULTS | (_PATIENT_DEFAULTS if access.many_runs else {})).items():
             os.environ.setdefault(name, value)
     if (path := local_path(uri)) is not None:
         if not databases.is_sqlite_file(path := os.path.expanduser(path)):
@@ -62,7 +62,7 @@ def connect(uri: str, access: Access, in_job: bool = False) -> ListingBackend:
     return ClientBackend(checked, address_of(uri), registry, file.parent if file else None, in_job)
 
 
-def _check_registry(uri: str, tracking: Checked, access: Access) -> Checked:
+def _check_registry(uri: str, tracking: Checked, access: AccessOptions) -> Checked:
     other = with_workspace(registry_of(uri))
     if local_path(other) is not None:
         raise Unreachable("MLFLOW_REGISTRY_URI names a folder, which is read only as a tracking store")
@@ -73,7 +73,7 @@ def _check_registry(uri: str, tracking: Checked, access: Access) -> Checked:
 
 
 @contextmanager
-def for_mlflows_client(uri: str, access: Access) -> Iterator[tuple[str, str]]:
+def for_mlflows_client(uri: str, access: AccessOptions) -> Iterator[tuple[str, str]]:
     """Yield a tracking and a registry URI that MLflow's own client can open without migrating them."""
     backend = connect(uri, access)
     if isinstance(backend, FolderBackend):
@@ -121,7 +121,7 @@ def _require_plain_password(uri: str) -> None:
         raise BadInput("the tracking URI is malformed: check its ://, and percent-encode its password")
 
 
-def _check(uri: str, access: Access) -> Checked:
+def _check(uri: str, access: AccessOptions) -> Checked:
     if not uri.startswith("sqlite"):
         _require_plain_password(uri)
     scheme = re.split(r"[:+]", uri)[0].lower()
@@ -151,7 +151,7 @@ def _nothing(_: logging.LogRecord) -> bool:
     return False
 
 
-def _greet_server(uri: str, access: Access) -> None:
+def _greet_server(uri: str, access: AccessOptions) -> None:
     """Check quickly that an MLflow server answers. MLflow would retry a closed port for four minutes."""
     from mlflow.utils.credentials import get_default_host_creds
     from mlflow.utils.rest_utils import http_request

@@ -14,7 +14,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tracebench.adapter import CLAIM_LABEL, ActiveRun, Holder, TrackedRun
+from tracebench.adapter import ActiveRun, BlobHolder, TrackedRun
 from tracebench.adapter.capture import load_settings
 from tracebench.errors import Unreachable
 from tracebench.evidence.record import RunIdentity, State
@@ -121,7 +121,7 @@ class LiveRun(InFolders):
         top = key.partition("/")[0]
         if top == LABELS_FOLDER:
             # Each writer of a shared run sends a whole summary, which can drop the labels of the others.
-            return self._run.settings.mode == "shared" and key.startswith(f"{top}/{CLAIM_LABEL}")
+            return self._run.settings.mode == "shared" and self.is_claim(key.removeprefix(f"{top}/"))
         return bool(self._run.offline or top != BLOBS_FOLDER)
 
     def wait_for_uploads(self) -> None:
@@ -158,10 +158,10 @@ class LiveRun(InFolders):
         changes = self.summary_changes(labels, {})
         _by_sdk(lambda: summary.update({key: value for key, value in changes.items() if value is not None}))
 
-    def holder(self, holder_id: str) -> Holder:
+    def holder(self, holder_id: str) -> BlobHolder:
         return super().holder(holder_id)._replace(commit=None if self._run.offline else self._commit)
 
-    def current_holder(self) -> Holder:
+    def current_holder(self) -> BlobHolder:
         """Online it looks empty, so that each recording commits a version of the artifact, and can name it."""
         holder = super().current_holder()
         return holder if self._run.offline else holder._replace(files=holder.files.below("uncommitted"))
@@ -180,7 +180,7 @@ class LiveRun(InFolders):
             self.files.put_file(f"{BLOBS_FOLDER}/{key}", path)
         return str(artifact.qualified_name)
 
-    def finished_capsule(self, files: Mapping[str, Path]) -> None:
+    def on_capsule_finished(self, files: Mapping[str, Path]) -> None:
         in_folder = {key: own_files(self._place.folder).path(key) for key in files}
         name = capsule_artifact_name(self.identity.id)
         _by_sdk(partial(self._artifact, name, CAPSULE_TYPE, CAPSULE_NOTE, in_folder))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from tracebench.adapter import Holder
+from tracebench.adapter import BlobHolder
 from tracebench.errors import BadInput, Unreachable
 from tracebench.evidence.record import RunIdentity, Users
 from tracebench.store.objects import Objects
@@ -45,11 +45,11 @@ class InFolders(WandbRun):
             else:
                 self.files.put(f"{LABELS_FOLDER}/{name}", value.encode())
 
-    def holder(self, holder_id: str) -> Holder:
+    def holder(self, holder_id: str) -> BlobHolder:
         """A folder has its own copy of the blobs, wherever else they are."""
-        return Holder(holder_id, self.files.below(BLOBS_FOLDER))
+        return BlobHolder(holder_id, self.files.below(BLOBS_FOLDER))
 
-    def current_holder(self) -> Holder:
+    def current_holder(self) -> BlobHolder:
         return self.holder(IN_THE_RUN)
 
 

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import Handle, Listed, Scope, TrackedRun
+from tracebench.adapter import ListedRun, Scope, ScopeHandle, TrackedRun
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.evidence.record import RunIdentity
 from tracebench_wandb.locators import RunFolder, folder_at
@@ -57,10 +57,10 @@ class FolderScope(Scope):
 
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
-        self.handle, self.title = Handle("wandb", str(self._root)), str(root)
+        self.handle, self.title = ScopeHandle("wandb", str(self._root)), str(root)
         self._beside = cache(_runs_in)
 
-    def runs(self, query: str | None) -> Iterator[Listed]:
+    def runs(self, query: str | None) -> Iterator[ListedRun]:
         if query:
             raise BadInput(
                 "--filter needs a server or a database: for folders use --tag, --name, --since and --until"
@@ -72,13 +72,13 @@ class FolderScope(Scope):
             )
         return chain([first], found)
 
-    def with_attachments(self) -> Iterator[Listed]:
-        def has_our_files(listed: Listed) -> bool:
+    def with_attachments(self) -> Iterator[ListedRun]:
+        def has_our_files(listed: ListedRun) -> bool:
             return any(any(own_files(Path(folder)).walk()) for folder in _folders_of(listed))
 
         return filter(has_our_files, self._below())
 
-    def _below(self) -> Iterator[Listed]:
+    def _below(self) -> Iterator[ListedRun]:
         waiting, tops = [self._root], [self._root]
         while waiting:
             folder = waiting.pop()
@@ -96,16 +96,16 @@ class FolderScope(Scope):
             for places in runs.values():
                 yield from _listed(places)
 
-    def _with_id(self, place: RunFolder) -> Iterator[Listed]:
+    def _with_id(self, place: RunFolder) -> Iterator[ListedRun]:
         return _listed(self._beside(place.folder.parent)[0][place.id] or [place])
 
-    def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
+    def fetch(self, keys: Sequence[str]) -> Iterator[ListedRun]:
         for key in keys:
             if place := folder_at(Path(key)):
                 yield from (each for each in self._with_id(place) if each.key == key)
 
 
-def _folders_of(listed: Listed) -> list[str]:
+def _folders_of(listed: ListedRun) -> list[str]:
     return (listed.stamp or "").split("\0")
 
 
@@ -119,7 +119,7 @@ def _without_copies(attempts: list[tuple[RunFolder, Any]]) -> list[list[tuple[Ru
     return [named] if named else [[each] for each in attempts]
 
 
-def _listed(places: list[RunFolder]) -> Iterator[Listed]:
+def _listed(places: list[RunFolder]) -> Iterator[ListedRun]:
     """List the runs in folders that share an id, one for each project. Only the start of each log is read."""
     by_project: dict[str | None, list[tuple[RunFolder, Any]]] = defaultdict(list)
     for place in places:
@@ -130,7 +130,7 @@ def _listed(places: list[RunFolder]) -> Iterator[Listed]:
         starts, own = [start for _, start in attempts if start], [place for place, _ in attempts]
         every = [place for place in places if place in own or any(place == other for other, _ in unknown)]
         name = next((start.display_name for start in reversed(starts) if start.display_name), own[0].id)
-        yield Listed(
+        yield ListedRun(
             str(own[0].folder),
             RunIdentity("wandb", own[0].id, name, str(every[-1].folder)),
             str(own[-1].folder),

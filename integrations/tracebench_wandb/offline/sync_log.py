@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import ENVELOPE, LEDGER
+from tracebench.adapter import TrackedRun
 from tracebench.store import durable, instants
 from tracebench_wandb.evidence.artifacts import digest_of_file
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN
@@ -71,7 +71,7 @@ def write_sync_log(
         item = {"nested_key": path, "value_json": value}
         records.append(new(summary={"remove" if value is None else "update": [item]}))
     records.append(new(files={"files": [{"path": f"{OWN}/{key}"} for key in keys]}))
-    if signed := [key for key in keys if key.startswith("capsules/") and key.endswith((ENVELOPE, LEDGER))]:
+    if signed := [key for key in keys if TrackedRun.is_permanent(key)]:
         records.append(_capsule_artifact(log, {key: own_files(folder).path(key) for key in sorted(signed)}))
     if log.end is not None:  # Without one, a sync marks the run as its own log would: as crashed.
         records.append(new(exit=log.end))

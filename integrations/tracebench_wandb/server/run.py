@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 from urllib.parse import quote
 
-from tracebench.adapter import CLAIM_LABEL, Holder
+from tracebench.adapter import BlobHolder
 from tracebench.errors import BadInput, NoSuchRun
 from tracebench.evidence.record import RunIdentity, Users
 from tracebench.store.objects import Objects
@@ -98,7 +98,7 @@ class RunOnServer(WandbRun):
         }
         # The writers of a shared run also upload their claims as files, since they replace each other's summary.
         files = self.attachments().below(LABELS_FOLDER)
-        dropped = (name for name, _ in files.walk() if name.startswith(CLAIM_LABEL) and name not in labels)
+        dropped = (name for name, _ in files.walk() if self.is_claim(name) and name not in labels)
         return labels | {name: read_label(files, name) for name in dropped}
 
     def refresh(self) -> None:
@@ -118,22 +118,22 @@ class RunOnServer(WandbRun):
         summary = {key: value for key, value in {**self._run.summary, **changes}.items() if value is not None}
         self._run = replace(self._run, summary=summary)
 
-    def holder(self, holder_id: str) -> Holder | None:
+    def holder(self, holder_id: str) -> BlobHolder | None:
         if holder_id == IN_THE_RUN:
-            return Holder(holder_id, self.attachments().below(BLOBS_FOLDER))
+            return BlobHolder(holder_id, self.attachments().below(BLOBS_FOLDER))
         find = partial(self._server.artifacts.find, holder_id)
         try:
             artifact = find()
         except HiddenProject:
             # Reading its files says why they are unknown, and sealing again moves them to this project.
-            return Holder(holder_id, _ArtifactFiles(self._server, find, holder_id), deleted=True)
+            return BlobHolder(holder_id, _ArtifactFiles(self._server, find, holder_id), deleted=True)
         if artifact is None or artifact.state != "COMMITTED":
             return None
         files = _ArtifactFiles(self._server, lambda: artifact, artifact.pinned)
-        return Holder(holder_id, files, False, end_of(artifact), self._commit)
+        return BlobHolder(holder_id, files, False, end_of(artifact), self._commit)
 
-    def current_holder(self) -> Holder:
-        return Holder("", _ArtifactFiles(self._server, lambda: None, BLOBS_TYPE), commit=self._commit)
+    def current_holder(self) -> BlobHolder:
+        return BlobHolder("", _ArtifactFiles(self._server, lambda: None, BLOBS_TYPE), commit=self._commit)
 
     def _commit(self, blobs: Mapping[str, Path]) -> str:
         return self._server.log_artifact(self._run.path, BLOBS_TYPE, BLOBS_TYPE, blobs, BLOBS_NOTE).pinned
@@ -144,6 +144,6 @@ class RunOnServer(WandbRun):
         is_cut = any(each.has_more for each in uses)
         return Users(sorted(found), _UNSEEN + ("; more runs used it than the server named" if is_cut else ""))
 
-    def finished_capsule(self, files: Mapping[str, Path]) -> None:
+    def on_capsule_finished(self, files: Mapping[str, Path]) -> None:
         name = capsule_artifact_name(self.identity.id)
         self._server.log_artifact(self._run.path, name, CAPSULE_TYPE, files, CAPSULE_NOTE)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 
-from tracebench.adapter import Handle, Listed, Scope
+from tracebench.adapter import ListedRun, Scope, ScopeHandle
 from tracebench.errors import BadInput
 from tracebench.evidence.record import RunIdentity
 from tracebench.store import dependencies
@@ -23,13 +23,13 @@ class ProjectScope(Scope):
 
     def __init__(self, base_url: str | None, entity: str, project: str) -> None:
         self._server, self._entity, self._project = Server(base_url, SharedArtifacts), entity, project
-        self.handle = Handle("wandb", f"{entity}/{project}", self._server.address)
+        self.handle = ScopeHandle("wandb", f"{entity}/{project}", self._server.address)
         self.title = f"{entity}/{project} in {self._server.address}"
         self._stamp, self._files = lru_cache(4096)(self._ask), lru_cache(1)(self._server.files)
         self._manifest_urls: dict[str, str | None] = {}
         """Those of the last run whose lineage was checked, by artifact id."""
 
-    def runs(self, query: str | None) -> Iterator[Listed]:
+    def runs(self, query: str | None) -> Iterator[ListedRun]:
         try:
             filters = dict(json.loads(query or "{}"))
         except (ValueError, TypeError):
@@ -37,7 +37,7 @@ class ProjectScope(Scope):
         runs = self._server.runs(self._entity, self._project, filters)
         return (self._listed(run) for run in runs if not is_helper(run.path.id))
 
-    def fetch(self, keys: Sequence[str]) -> Iterator[Listed]:
+    def fetch(self, keys: Sequence[str]) -> Iterator[ListedRun]:
         found = (self._server.run(RunPath(*key.split("/", 2))) for key in keys)
         return (self._listed(run) for run in found if run)
 
@@ -72,9 +72,9 @@ class ProjectScope(Scope):
             case Fact.ENTRY_BYTES:
                 artifacts.entry(*subject).look()
 
-    def _listed(self, run: ServerRun) -> Listed:
+    def _listed(self, run: ServerRun) -> ListedRun:
         key, address = "/".join(run.path), address_of(self._server.address, *run.path[:2])
-        return Listed(
+        return ListedRun(
             key,
             RunIdentity("wandb", run.path.id, run.name or run.path.id, address),
             key,

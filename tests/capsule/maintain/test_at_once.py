@@ -19,7 +19,7 @@ from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.spool import spools
 from tracebench.cli.main import run as command
 from tracebench.store.locations import local_store, shared_store
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 
 
 @contextmanager
@@ -112,7 +112,9 @@ def test_a_versioned_buckets_old_versions_are_not_reached(cli, bucket, s3_server
 
 def test_a_reader_that_an_erasure_overtakes_sees_no_loss(cli):
     capsule, _ = recorded()
-    [segment] = read_contents(open_target(str(capsule.path), Access()).location, keys.load_trust()).segments
+    [segment] = read_contents(
+        open_target(str(capsule.path), AccessOptions()).location, keys.load_trust()
+    ).segments
     cli.json("erase", "--subject", "person-1")
     assert [(each.erased, each.fault) for each in scan(segment)] == [
         (False, None),

@@ -27,7 +27,7 @@ from tracebench.capsule.read.targets import open_target
 from tracebench.capsule.read.verifier import verify
 from tracebench.capsule.write.journal import JournalWriter
 from tracebench.store.folder import FolderObjects
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 
 
 def failure(cli, *arguments):
@@ -140,7 +140,7 @@ def test_an_altered_payload_is_told_from_a_blanked_one(cli):
 def test_a_location_reads_only_its_own_recordings_where_runs_share_an_id(cli):
     capsule, _ = recorded()
     cli("erase", "--subject", "person-0")
-    location = open_target(str(capsule.path), Access(None)).location
+    location = open_target(str(capsule.path), AccessOptions(None)).location
     [own] = location.claims
     for only, count in ((None, 1), ({own}, 1), ({"0" * 16}, 0)):
         contents = read_contents(replace(location, only=only), keys.load_trust())

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.cli import in_new_process, snapshot, states
-from tracebench.adapter import Access
+from tracebench.adapter import AccessOptions
 from tracebench.errors import BadInput
 from tracebench_mlflow import locators
 from tracebench_mlflow.backends.artifact_paths import local_path
@@ -140,7 +140,7 @@ def test_a_neighbouring_schema_is_read_and_never_migrated_or_written(lab, cli, t
     assert cli.audit(run)["components"] == expected
     cli("seal", run).refused(2, "can be read, but not written")
     with pytest.raises(BadInput, match="would migrate"):
-        _download(f"models:/{name}/1", tmp_path / "model", Access(lab.uri))
+        _download(f"models:/{name}/1", tmp_path / "model", AccessOptions(lab.uri))
     assert snapshot(tmp_path) == before
 
 

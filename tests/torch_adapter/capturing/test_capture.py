@@ -20,7 +20,7 @@ from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.targets import open_target
 from tracebench.store import blobs
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 from tracebench_torch import capture, tensors
 from tracebench_torch.replay.model_builder import rebuild
 
@@ -54,7 +54,7 @@ def assert_exact(cli, capsule, *flags, decisions=None):
 
 
 def segment_of(capsule):
-    [segment] = read_contents(open_target(str(capsule), Access()).location, keys.load_trust()).segments
+    [segment] = read_contents(open_target(str(capsule), AccessOptions()).location, keys.load_trust()).segments
     return segment
 
 

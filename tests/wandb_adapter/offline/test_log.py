@@ -10,7 +10,7 @@ from tests.support.cli import states
 from tests.support.sites import folder_of
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, Gap, State, User
-from tracebench.trackers.interface import Access, open_run
+from tracebench.trackers.interface import AccessOptions, open_run
 from tracebench_wandb.offline.chunks import BLOCK, HEADER
 
 KILLED_JOB = """
@@ -28,7 +28,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 
 def evidence_of(folder):
-    return open_run(str(folder), Access()).evidence(Names())
+    return open_run(str(folder), AccessOptions()).evidence(Names())
 
 
 def causes(folder):
@@ -93,7 +93,7 @@ def test_a_run_reports_its_activity_and_the_later_runs_that_name_its_model(wandb
     did = evidence_of(folder_of(maker)).activity
     assert (did.logged_model, did.used_model, did.metrics) == (True, False, ["eval.auc", "loss"])
     assert did.labels == ["first", "train", "fit.py"] and "net/weights.bin" in did.files
-    users = open_run(str(folder_of(maker)), Access()).users()
+    users = open_run(str(folder_of(maker)), AccessOptions()).users()
     assert users.found == [User(str(folder_of(user)), "scoring")] and users.unseen
     did = evidence_of(folder_of(user)).activity
     assert (did.logged_model, did.used_model) == (False, True)

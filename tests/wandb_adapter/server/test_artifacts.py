@@ -7,7 +7,7 @@ import pytest
 from tests.support.cli import states
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import State, User
-from tracebench.trackers.interface import Access, open_run
+from tracebench.trackers.interface import AccessOptions, open_run
 from tracebench_wandb.server.api import Server
 
 WEIGHTS = {"model.safetensors": b"weights"}
@@ -95,11 +95,11 @@ def test_a_run_reports_its_activity_and_who_used_its_model(wandb_server):
     for project, artifact in (("prod", "net"), ("lab", "rows")):
         wandb_server.add_run(project, "user", name="scoring", used=[wandb_server.artifact("lab", artifact)])
 
-    run = open_run("team/lab/maker", Access())
+    run = open_run("team/lab/maker", AccessOptions())
     assert run.users().found == [User("team/prod/user", "scoring")]
     did = run.evidence(Names()).activity
     assert (did.logged_model, did.used_model, did.metrics) == (True, False, ["eval.auc", "loss"])
     assert (did.labels, did.code.state) == (["first", "train", "train.py"], State.PRESERVED)
     assert {"requirements.txt", "net/weights.bin"} <= set(did.files)
-    did = open_run("team/prod/user", Access()).evidence(Names()).activity
+    did = open_run("team/prod/user", AccessOptions()).evidence(Names()).activity
     assert (did.logged_model, did.used_model, did.code.state) == (False, True, State.MISSING)

@@ -14,16 +14,16 @@ from tracebench.capsule.read import stored_runs
 from tracebench.capsule.read.contents import Problem, problem_of
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.key_store import KeyStore
-from tracebench.capsule.read.location import CLAIM_LABEL, name_of, store_location
+from tracebench.capsule.read.location import name_of, store_location
 from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.spool import spools, unreadable_spools
 from tracebench.errors import NoSuchRun, TraceBenchError
 from tracebench.settings.config import Settings
 from tracebench.store.locations import local_store
 from tracebench.store.objects import Objects
-from tracebench.trackers.interface import Access, open_handle
+from tracebench.trackers.interface import AccessOptions, open_handle
 from tracebench.trackers.runs import TrackedRun
-from tracebench.trackers.scope import Handle
+from tracebench.trackers.scope import ScopeHandle
 
 PENDING = "erasure-pending"
 """The file in a run's local folder that says that an erasure has not reached every copy."""
@@ -35,7 +35,7 @@ class Finder:
     def __init__(self, query: Query, stores: Sequence[Objects], settings: Settings, dry_run: bool) -> None:
         """The first of `stores` is the local one."""
         self._query, self._stores, self._settings, self._dry_run = query, stores, settings, dry_run
-        self._access = Access(settings.tracking_uri, write=not dry_run, own_process=True)
+        self._access = AccessOptions(settings.tracking_uri, write=not dry_run, own_process=True)
         self._trust = keys.load_trust()
         self._spools = list(spools(local_store()))
         self._listed_addresses: set[str] = set()
@@ -129,7 +129,7 @@ class Finder:
         if run.address is not None and (tracked := stored_runs.reopen(run.name, run.address, self._access)):
             run.search_tracker(tracked)
 
-    def _scopes(self) -> Iterator[Handle]:
+    def _scopes(self) -> Iterator[ScopeHandle]:
         """Yield the configured scopes, then those that the stores' notes point to and that these did not cover."""
         yield from (configured := stored_runs.configured_scopes(self._access))
         noted = [
@@ -140,14 +140,14 @@ class Finder:
         ]
         yield from stored_runs.noted_scopes(noted, configured)
 
-    def _search_scope(self, handle: Handle) -> None:
+    def _search_scope(self, handle: ScopeHandle) -> None:
         try:
-            scope = open_handle(handle, replace(self._access, patient=True))
+            scope = open_handle(handle, replace(self._access, many_runs=True))
             for listed in scope.with_attachments():
                 self._listed_addresses.add(listed.identity.address)
                 with noting(self.problems), suppress(NoSuchRun):
                     tracked = listed.open()
-                    if any(label.startswith(CLAIM_LABEL) for label in tracked.labels()):
+                    if any(map(tracked.is_claim, tracked.labels())):
                         self._search_stores(name_of(tracked)).search_tracker(tracked)
             self.traces += (
                 name for name, _ in (scope.traces_about(self._query.subject) if self._query.subject else ())

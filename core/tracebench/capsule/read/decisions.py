@@ -21,7 +21,7 @@ from tracebench.evidence.record import Component
 from tracebench.evidence.subjects import subject_name
 from tracebench.settings.config import load_settings
 from tracebench.store import blobs, instants
-from tracebench.trackers.interface import Access
+from tracebench.trackers.interface import AccessOptions
 
 
 class Query(NamedTuple):
@@ -103,7 +103,7 @@ def read_decisions(
     With `batches`, each batch is one item under the id of its first row. Its request is the rows as they were given,
     such as a frame with its dtypes, and its output lists their answers. If it lacks a row, its forms are `partial`.
     """
-    access = Access(load_settings(tracking_uri=tracking_uri).tracking_uri)
+    access = AccessOptions(load_settings(tracking_uri=tracking_uri).tracking_uri)
     locations, run = open_target(os.fspath(target), access)
     every = [read_contents(location, keys.load_trust()) for location in locations]
     query = Query(subject=subject_name(subject), origin=run.origin if run else None)

@@ -14,9 +14,7 @@ from tracebench.store import strict_json
 from tracebench.store.blobs import Digest
 from tracebench.store.locations import local_store, shared_store
 from tracebench.store.objects import Objects
-from tracebench.trackers.runs import TrackedRun
-
-CLAIM_LABEL = "capsule."
+from tracebench.trackers.runs import CLAIM_LABEL, TrackedRun
 
 
 class SegmentStorage(NamedTuple):

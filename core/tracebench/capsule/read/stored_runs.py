@@ -12,9 +12,9 @@ from tracebench.capsule.read.location import RunNote
 from tracebench.errors import TraceBenchError, Unreachable
 from tracebench.store import strict_json
 from tracebench.store.objects import Objects
-from tracebench.trackers.interface import Access, trackers
+from tracebench.trackers.interface import AccessOptions, trackers
 from tracebench.trackers.runs import TrackedRun
-from tracebench.trackers.scope import Handle
+from tracebench.trackers.scope import ScopeHandle
 
 _KEY = re.compile(rf"(runs/[^/]+)/(?:run\.json|capsules/([^/]+)/(\d{{6,12}})/{re.escape(ENVELOPE)})")
 
@@ -60,21 +60,23 @@ def stored_runs(store: Objects) -> list[StoredRun]:
     return list(runs.values())
 
 
-def reopen(name: RunName, address: str, access: Access) -> TrackedRun | None:
+def reopen(name: RunName, address: str, access: AccessOptions) -> TrackedRun | None:
     """None if its tracker says that it is gone."""
     if name.tracker not in trackers():
         raise Unreachable(f"no adapter for the tracker of {name} is installed")
     return trackers()[name.tracker].reopen(name.id, address, access)
 
 
-def configured_scopes(access: Access) -> list[Handle]:
-    return [handle for tracker in trackers().values() for handle in tracker.configured(access)]
+def configured_scopes(access: AccessOptions) -> list[ScopeHandle]:
+    return [handle for tracker in trackers().values() for handle in tracker.configured_scopes(access)]
 
 
-def noted_scopes(noted: Iterable[tuple[RunName, str]], searched: Collection[Handle]) -> Iterator[Handle]:
+def noted_scopes(
+    noted: Iterable[tuple[RunName, str]], searched: Collection[ScopeHandle]
+) -> Iterator[ScopeHandle]:
     """The scopes around these runs and their addresses."""
     places = dict.fromkeys(
         (name.tracker, address) for name, address in noted if address and name.tracker in trackers()
     )
-    handles = dict.fromkeys(trackers()[tracker].around(address) for tracker, address in places)
+    handles = dict.fromkeys(trackers()[tracker].scope_containing(address) for tracker, address in places)
     return (handle for handle in handles if handle and handle not in searched)

@@ -21,9 +21,9 @@ from tracebench.settings.config import Settings
 from tracebench.store.locations import local_store, shared_store
 from tracebench.store.objects import Objects
 from tracebench.text.safe_text import counted
-from tracebench.trackers.interface import Access, open_handle
+from tracebench.trackers.interface import AccessOptions, open_handle
 from tracebench.trackers.runs import TrackedRun
-from tracebench.trackers.scope import Handle, Scope
+from tracebench.trackers.scope import Scope, ScopeHandle
 
 _Segments = list[tuple[str, int]]
 
@@ -74,7 +74,7 @@ class Search:
 
 
 def find_subject(
-    query: Query, target: str | None, settings: Settings, access: Access, trust: Trust
+    query: Query, target: str | None, settings: Settings, access: AccessOptions, trust: Trust
 ) -> Search:
     """It raises if nothing matches."""
     searcher = _Searcher(query, access, trust)
@@ -105,7 +105,7 @@ def find_subject(
 class _Searcher:
     """One search. A place that cannot be searched becomes a problem, and the search goes on."""
 
-    def __init__(self, query: Query, access: Access, trust: Trust) -> None:
+    def __init__(self, query: Query, access: AccessOptions, trust: Trust) -> None:
         self._query, self._access, self._trust = query, access, trust
         self.result = Search()
         self._index: dict[tuple[str, int], list[Lookup]] = {}
@@ -193,9 +193,9 @@ class _Searcher:
             self._search_stored(stored, name, address)
         self._search_indexed()
 
-    def _search_handle(self, handle: Handle) -> None:
+    def _search_handle(self, handle: ScopeHandle) -> None:
         with self._noting(f"the runs in {handle.tracker} were not all searched: "):
-            self.search_scope(open_handle(handle, replace(self._access, patient=True)))
+            self.search_scope(open_handle(handle, replace(self._access, many_runs=True)))
 
     def _search_stored(self, stored: stored_runs.StoredRun, name: RunName, address: str) -> None:
         if not self._done.issuperset(stored.segments):

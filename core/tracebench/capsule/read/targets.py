@@ -25,7 +25,7 @@ from tracebench.capsule.read.untracked import TRACKER, stored_run
 from tracebench.errors import BadInput, Damaged, NoSuchRun, TraceBenchError, Unreachable
 from tracebench.store.locations import local_store
 from tracebench.text.safe_text import counted
-from tracebench.trackers.interface import Access, open_run, open_scope, trackers
+from tracebench.trackers.interface import AccessOptions, open_run, open_scope, trackers
 from tracebench.trackers.runs import NoSuchDecision, TrackedRun
 from tracebench.trackers.scope import Scope
 
@@ -62,13 +62,13 @@ def is_loose_ledger(target: str) -> bool:
     return os.path.isfile(target) and Path(target).name == LEDGER
 
 
-def open_target(target: str, access: Access) -> Target:
+def open_target(target: str, access: AccessOptions) -> Target:
     path = Path(target)
     if os.path.isfile(path) and path.name in (LEDGER, ENVELOPE):
         raise Damaged(
             f"{path}: one part of a capsule cannot be verified alone: name its run, or an exported file"
         )
-    if not any(tracker.claims(target.strip()) for tracker in trackers().values()):
+    if not any(tracker.recognises(target.strip()) for tracker in trackers().values()):
         if os.path.isfile(path):
             return Target(archive_locations(Archive(path)))
         if found := stored_run(path):
@@ -79,7 +79,7 @@ def open_target(target: str, access: Access) -> Target:
     return Target([tracker_location(run)], run)
 
 
-def open_target_or_scope(target: str, access: Access) -> Target | Scope:
+def open_target_or_scope(target: str, access: AccessOptions) -> Target | Scope:
     is_stored = os.path.isfile(target) and not target.endswith((".db", ".sqlite", ".sqlite3"))
     if is_stored or stored_run(Path(target)):
         return open_target(target, access)
@@ -87,7 +87,7 @@ def open_target_or_scope(target: str, access: Access) -> Target | Scope:
     return found if isinstance(found, Scope) else Target([tracker_location(found)], found)
 
 
-def find_run(locator: str, access: Access) -> TrackedRun:
+def find_run(locator: str, access: AccessOptions) -> TrackedRun:
     """Open a run. For a trace that its tracker no longer has, search the capsules."""
     try:
         return open_run(locator, access)
@@ -106,16 +106,16 @@ def find_run(locator: str, access: Access) -> TrackedRun:
         raise NoSuchRun(f"{gone}, and no capsule there holds it") from None
 
 
-def find_run_or_scope(locator: str, access: Access) -> TrackedRun | Scope:
+def find_run_or_scope(locator: str, access: AccessOptions) -> TrackedRun | Scope:
     """A name such as `12` can be either, and is then the run. If it is neither, the error is the run's."""
     try:
         run = find_run(locator, access)
     except BadInput as error:
-        is_claimed = any(tracker.claims(locator.strip()) for tracker in trackers().values())
+        is_claimed = any(tracker.recognises(locator.strip()) for tracker in trackers().values())
         if is_claimed and not isinstance(error, NoSuchRun):
             raise
         try:
-            return open_scope(locator, replace(access, patient=True))
+            return open_scope(locator, replace(access, many_runs=True))
         except BadInput as other:
             raise (error if is_claimed or os.path.isfile(locator) else other) from None
     with suppress(TraceBenchError):

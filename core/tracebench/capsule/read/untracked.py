@@ -14,8 +14,8 @@ from tracebench.store import instants, strict_json
 from tracebench.store.folder import FolderObjects
 from tracebench.store.locations import local_store
 from tracebench.store.objects import Objects
-from tracebench.trackers.interface import Access, Tracker
-from tracebench.trackers.runs import ActiveRun, Holder, TrackedRun
+from tracebench.trackers.interface import AccessOptions, Tracker
+from tracebench.trackers.runs import ActiveRun, BlobHolder, TrackedRun
 
 TRACKER = "local"
 
@@ -50,11 +50,11 @@ class UntrackedRun(TrackedRun):
             else:
                 self._files.put(f"labels/{name}", value.encode())
 
-    def holder(self, holder_id: str) -> Holder:
+    def holder(self, holder_id: str) -> BlobHolder:
         return self.current_holder()
 
-    def current_holder(self) -> Holder:
-        return Holder(TRACKER, self._store)
+    def current_holder(self) -> BlobHolder:
+        return BlobHolder(TRACKER, self._store)
 
 
 def stored_run(path: Path) -> tuple[FolderObjects, RunName] | None:
@@ -68,12 +68,12 @@ def stored_run(path: Path) -> tuple[FolderObjects, RunName] | None:
 class UntrackedTracker(Tracker):
     """The tracker named `local`, which opens recordings that were made with no tracker."""
 
-    def claims(self, locator: str) -> bool:
+    def recognises(self, locator: str) -> bool:
         return locator.startswith(f"{TRACKER}:") or bool(
             (found := stored_run(Path(locator))) and found[1].tracker == TRACKER
         )
 
-    def open(self, locator: str, access: Access) -> TrackedRun:
+    def open(self, locator: str, access: AccessOptions) -> TrackedRun:
         run_id = locator.removeprefix(f"{TRACKER}:")
         store, run = stored_run(Path(locator)) or (local_store(), RunName(tracker=TRACKER, id=run_id))
         if store.size(f"{run_folder(run)}/run.json") is None:

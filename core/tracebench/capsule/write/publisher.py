@@ -14,13 +14,13 @@ from tracebench.capsule.format.manifest import (
     run_folder,
     segment_folder,
 )
-from tracebench.capsule.read.location import CLAIM_LABEL, RunNote, name_of
+from tracebench.capsule.read.location import RunNote, name_of
 from tracebench.errors import Damaged
 from tracebench.store import blobs, locks, strict_json
 from tracebench.store.folder import FolderObjects
 from tracebench.store.locations import local_store, shared_store
 from tracebench.store.objects import Objects
-from tracebench.trackers.runs import TrackedRun
+from tracebench.trackers.runs import CLAIM_LABEL, TrackedRun
 
 
 def note_run(store: Objects, run: RunName, address: str) -> None:
@@ -101,7 +101,7 @@ def _publish(run: TrackedRun, segments: list[Signed[Manifest]], store: str | Non
     if segments[-1].predicate.final:
         folders = [segment_folder(recording, signed.predicate.segment) for signed in segments]
         signed_keys = [f"{folder}/{each}" for folder in folders for each in (ENVELOPE, LEDGER)]
-        run.finished_capsule({key: source.path(key) for key in signed_keys})
+        run.on_capsule_finished({key: source.path(key) for key in signed_keys})
     with suppress(OSError):
         marker.unlink()
 

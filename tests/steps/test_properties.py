@@ -15,7 +15,7 @@ from tracebench.steps import batches
 from tracebench.steps.functions import arguments_of, call_by_name
 from tracebench.steps.recording_tape import RecordingTape
 from tracebench.steps.replaying_tape import ReplayingTape
-from tracebench.steps.tape import Ask
+from tracebench.steps.tape import StepRequest
 from tracebench.text.safe_text import has_signs_of_secrets, mask_secrets
 
 
@@ -56,10 +56,10 @@ def test_a_call_is_made_again_as_it_was_made(args, kwargs):
 def test_equal_requests_get_their_answers_in_order_whatever_lies_between(calls, draw):
     recording = RecordingTape()
     for request, answer in calls:
-        recording.call("step", lambda: Ask("f", request), lambda: answer)  # noqa: B023
+        recording.call("step", lambda: StepRequest("f", request), lambda: answer)  # noqa: B023
     replaying = ReplayingTape(steps.decode(steps.encode(recording.close())), lambda *_: False)
     order = draw.sample([request for request, _ in calls], len(calls))
-    got = [(request, replaying.call("step", lambda: Ask("f", request), list)) for request in order]  # noqa: B023
+    got = [(request, replaying.call("step", lambda: StepRequest("f", request), list)) for request in order]  # noqa: B023
     assert sorted(got, key=lambda each: each[0]) == sorted(calls, key=lambda each: each[0])
     assert replaying.close()["difference"] is None
 
@@ -72,7 +72,7 @@ NAMED = st.lists(st.sampled_from(PEOPLE), max_size=2)
 def test_erasing_a_row_leaves_no_step_that_names_it_and_a_whole_batch_has_every_step(calls, erased):
     tape = RecordingTape()
     for asked, answered in calls:
-        tape.call("sql", lambda: Ask("select", asked), lambda: answered)  # noqa: B023
+        tape.call("sql", lambda: StepRequest("select", asked), lambda: answered)  # noqa: B023
     trail = tape.close()
     rows = list(map(steps.decode, batches.split(trail, [[each] for each in PEOPLE], ["select"])))
     assert batches.joined(rows).steps == trail.steps

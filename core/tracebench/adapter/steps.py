@@ -6,22 +6,22 @@ from tracebench.capsule.format.steps import Kind
 from tracebench.environment.code import is_own_file
 from tracebench.environment.sources import own_modules
 from tracebench.steps.callers import Caller, caller
-from tracebench.steps.draws import drawing
-from tracebench.steps.files import jobs_path, model_folders
+from tracebench.steps.draws import draw_wrapper
+from tracebench.steps.files import model_folders, user_path
 from tracebench.steps.functions import as_step
-from tracebench.steps.interface import StepInstrumentor, library_tape, loaded, stepping
-from tracebench.steps.replaying_tape import Unrecorded
+from tracebench.steps.interface import StepInstrumentor, library_tape, loaded, step_wrapper
+from tracebench.steps.replaying_tape import UnrecordedStep
 from tracebench.steps.servers import ENDPOINT, Inquiry, is_llama
 from tracebench.steps.tape import (
-    Ask,
-    Form,
-    Open,
+    OpenStep,
+    ResultCodec,
+    StepRequest,
     Tape,
-    apassed_on,
+    arelay,
     as_async,
     current_tape,
-    inside,
-    open_place,
-    passed_on,
+    open_position,
+    position_inside_step,
+    relay,
     unrecorded,
 )

@@ -22,11 +22,11 @@ from tracebench.capture.startup import autolog_if_asked
 from tracebench.environment import rng
 from tracebench.errors import BadInput
 from tracebench.process import known_secrets
-from tracebench.steps.functions import arguments_of, as_step, like
+from tracebench.steps.functions import arguments_of, as_step, wrap_like
 from tracebench.steps.recording_tape import RecordingTape
-from tracebench.steps.replaying_tape import Unrecorded
+from tracebench.steps.replaying_tape import UnrecordedStep
 from tracebench.steps.requests import described_error
-from tracebench.steps.tape import Place, apassed_on, idle, open_place, passed_on, place
+from tracebench.steps.tape import TapePosition, arelay, idle, open_position, position, relay
 from tracebench.store import instants
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -115,7 +115,7 @@ class Decider:
                 session.watch_decisions()
 
     def wrapped(self) -> Callable[..., Any]:
-        wrapper = like(self.function, lambda *args, **kwargs: self._call(args, kwargs))
+        wrapper = wrap_like(self.function, lambda *args, **kwargs: self._call(args, kwargs))
         vars(wrapper)["tracebench_decision"] = True
         return wrapper
 
@@ -124,13 +124,13 @@ class Decider:
         return Decider, self._given
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if idle and not (open_place() or self.is_implied):
-            raise Unrecorded("start-up made a decision, and a replay runs none but the recorded one")
+        if idle and not (open_position() or self.is_implied):
+            raise UnrecordedStep("start-up made a decision, and a replay runs none but the recorded one")
         making = None if idle else self._begin(args, kwargs)
         return making.run(args, kwargs) if making else self.function(*args, **kwargs)
 
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Making | None":
-        session, outer = current_session(), open_place()
+        session, outer = current_session(), open_position()
         tape = outer.tape if outer and isinstance(outer.tape, RecordingTape) else None
         if tape and tape.is_implied and not (self.is_implied or is_inside_call()):
             tape.is_superseded = True
@@ -207,13 +207,13 @@ class Making:
         self._request = encoded(named, tape, "its arguments")
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        here = Place(self._tape)
-        token = place.set(here)
+        here = TapePosition(self._tape)
+        token = position.set(here)
         try:
             try:
                 result = self._decider.function(*args, **kwargs)
             finally:
-                place.reset(token)
+                position.reset(token)
         except BaseException as error:
             self._end(error)
             raise
@@ -222,19 +222,19 @@ class Making:
                 return self._awaited(result, here)
             if inspect.isgenerator(result) or inspect.isasyncgen(result):
                 self._items = []
-                passing: Any = passed_on if inspect.isgenerator(result) else apassed_on
+                passing: Any = relay if inspect.isgenerator(result) else arelay
                 return passing(result, here, self._yielded, self._end)
         self._end(None, result)
         return result
 
-    async def _awaited(self, work: Awaitable[Any], here: Place) -> Any:
-        before = place.get()
-        place.set(here)
+    async def _awaited(self, work: Awaitable[Any], here: TapePosition) -> Any:
+        before = position.get()
+        position.set(here)
         try:
             try:
                 result = await work
             finally:
-                place.set(before)
+                position.set(before)
         except BaseException as error:
             self._end(error)
             raise

@@ -14,7 +14,7 @@ from tracebench.process.plugins import plugins
 from tracebench.replay.interface import ReplayOptions, load_replayer
 from tracebench.replay.predictions import PredictionReplayer
 from tracebench.steps.replaying_tape import ReplayingTape
-from tracebench.steps.tape import open_place, place
+from tracebench.steps.tape import open_position, position
 
 _MODELS_KEPT = 16
 
@@ -40,14 +40,14 @@ class Rerunning:
         if (key := f"{tree} {call}") not in self._loaded:
             if len(self._loaded) >= _MODELS_KEPT:
                 del self._loaded[next(iter(self._loaded))]
-            token = place.set(None)
+            token = position.set(None)
             try:
                 with outermost_call():
                     self._loaded[key] = model = self._replayer(replayer).load(self._trees / tree, call)
                 for each in self._session.watchers():  # As when it was recorded, this has its calls watched.
                     each.kind_of(model)
             finally:
-                place.reset(token)
+                position.reset(token)
         return self._loaded[key]
 
     def _other_for(self, library: ModelKind) -> Any:
@@ -84,7 +84,7 @@ class Rerunning:
         library: ModelKind,
     ) -> Any:
         with outermost_call() as is_outermost:
-            here = open_place()
+            here = open_position()
             tape = here.tape if here and is_outermost and not self._session.is_undeciding() else None
             if not isinstance(tape, ReplayingTape):
                 return run(*args, **kwargs)

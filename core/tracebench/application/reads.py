@@ -16,7 +16,7 @@ from tracebench.environment.statements import Statement
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component
 from tracebench.process import known_secrets
-from tracebench.steps.files import jobs_path, model_folders
+from tracebench.steps.files import model_folders, user_path
 from tracebench.store import blobs
 from tracebench.text.safe_text import one_line
 
@@ -42,7 +42,7 @@ def _named_files(texts: Iterable[Any], folders: Collection[str]) -> Iterator[str
     """The files that these texts name. A library may read them from C, or have read them before we watched."""
     for text in texts:
         if isinstance(text, str) and 2 < len(text) < 256 and text.isprintable() and text.strip("./"):
-            for path in {jobs_path(os.path.join(folder, text)) for folder in folders}:
+            for path in {user_path(os.path.join(folder, text)) for folder in folders}:
                 if path and os.path.isfile(path):
                     yield path
                 elif path and os.path.isdir(path) and component_of(f"{path}/_", Names()):

@@ -49,11 +49,11 @@ from tracebench.replay.predictions import (
     is_close,
     runtime_of,
 )
-from tracebench.steps.functions import call_by_name, ids_of_held
+from tracebench.steps.functions import application_object_ids, call_by_name
 from tracebench.steps.interface import loaded
-from tracebench.steps.replaying_tape import ReplayingTape, Unrecorded
+from tracebench.steps.replaying_tape import ReplayingTape, UnrecordedStep
 from tracebench.steps.requests import described_error
-from tracebench.steps.tape import Place, place
+from tracebench.steps.tape import TapePosition, position
 from tracebench.store import versions
 from tracebench.text.safe_text import shorten
 
@@ -173,23 +173,23 @@ class ApplicationReplayer(Replayer):
             }
             call = partial(call_by_name, held.pop(""), {**objects.rebuild(request), **held}, trail.positional)
             self._models.begin()
-            tape.held = ids_of_held(
+            tape.held = application_object_ids(
                 (*held.values(), *(each for module in start_up.modules for each in vars(module).values()))
             )
-        except (Exception, Unrecorded) as failure:
+        except (Exception, UnrecordedStep) as failure:
             raise self._blocker(artifacts, start_up, failure) from None
-        token = place.set(Place(tape))
+        token = position.set(TapePosition(tape))
         try:
             with rng.restored(payloads.decode(trail.generators)) if trail.generators else nullcontext():
                 answer, error = self._answer(call, trail)
             for _ in tape.stragglers():
                 self._loop.run_until_complete(asyncio.sleep(0.002))
-        except Unrecorded:
+        except UnrecordedStep:
             pass
         except _TooSlow:
             raise NotReplayable(Reason.RAISED, "it waited for something that never came") from None
         finally:
-            place.reset(token)
+            position.reset(token)
             signal.setitimer(signal.ITIMER_REAL, 0)
             report = tape.close()
             self._cancel_tasks()
@@ -202,7 +202,7 @@ class ApplicationReplayer(Replayer):
         elif not report["difference"] or (start_up.failures and error):
             is_our_doing = isinstance(error, ImportError | MemoryError | NameError) or start_up.failures
             if answer is None or (error and trail.ending != "raised" and (is_our_doing or is_comparing)):
-                raise self._blocker(artifacts, start_up, error or Unrecorded("it stopped at a step"))
+                raise self._blocker(artifacts, start_up, error or UnrecordedStep("it stopped at a step"))
             if why := self._models.why_not_compared():
                 raise NotReplayable(Reason.NO_REPLAYER, why)
         is_known, self._known_modules = self._known_modules == len(sys.modules), len(sys.modules)
@@ -255,13 +255,13 @@ class ApplicationReplayer(Replayer):
         try:
             return self._loop.run_until_complete(self._loop.create_task(work))  # It is no branch of itself.
         except BaseExceptionGroup as group:
-            raise (Unrecorded() if group.subgroup(Unrecorded) else group) from None
+            raise (UnrecordedStep() if group.subgroup(UnrecordedStep) else group) from None
 
     def _cancel_tasks(self) -> None:
         if left := asyncio.all_tasks(self._loop):
             for task in left:
                 task.cancel()
-            with suppress(Unrecorded):
+            with suppress(UnrecordedStep):
                 self._loop.run_until_complete(asyncio.wait(left, timeout=1))
 
     def judge(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any) -> list[Result]:

@@ -20,7 +20,7 @@ from tracebench.capture.pins import Pin
 from tracebench.capture.session import Session
 from tracebench.environment import sources
 from tracebench.environment.variables import variables_for
-from tracebench.steps.functions import ids_of_held
+from tracebench.steps.functions import application_object_ids
 from tracebench.steps.tape import unrecorded
 from tracebench.text.safe_text import shorten
 
@@ -179,7 +179,7 @@ class Application:
             ),
             not _DRAWING.isdisjoint(self.words) or any(kind.may_draw for _, kind, _ in models),
             frozenset(id(model) for model, *_ in models),
-            ids_of_held(root.value for root in roots.values()),
+            application_object_ids(root.value for root in roots.values()),
         )
         places = [
             ({name: root.value} if module == ENTRY else vars(sys.modules[module]), name, root)

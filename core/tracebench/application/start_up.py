@@ -20,7 +20,7 @@ from tracebench.application.modules import SCRIPT
 from tracebench.environment import statements
 from tracebench.environment.code import codes_in
 from tracebench.steps.files import Mirror
-from tracebench.steps.tape import place
+from tracebench.steps.tape import position
 from tracebench.text.safe_text import shorten
 
 
@@ -84,7 +84,7 @@ class StartUp:
 
     @contextmanager
     def _tolerating(self, where: str) -> Iterator[None]:
-        token = place.set(None)
+        token = position.set(None)
         try:
             yield
         except (ImportError, MemoryError) as error:
@@ -93,7 +93,7 @@ class StartUp:
         except BaseException as error:
             self.failures.append(f"{where} raised {shorten(repr(error), 200)}")
         finally:
-            place.reset(token)
+            position.reset(token)
 
     cause: Exception | None = None
     """The first failure that may be this machine's fault."""

@@ -17,7 +17,7 @@ from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
 from tracebench.steps.installed import Steps
 from tracebench.steps.recording_tape import RecordingTape
-from tracebench.steps.tape import Ask, Place, open_place, passed_on, place, unrecorded
+from tracebench.steps.tape import StepRequest, TapePosition, open_position, position, relay, unrecorded
 from tracebench.store import versions
 from tracebench.trackers.runs import ActiveRun
 
@@ -39,14 +39,16 @@ def model_ask(
     kwargs: Mapping[str, Any],
     library: ModelKind,
     pin: Pin | None = None,
-) -> Ask:
+) -> StepRequest:
     """What a model is asked, as a step."""
     try:
         args, kwargs, _ = library.restate(model, args, kwargs)
     except BadInput:  # It is run again, so it need not be kept whole.
         args, kwargs = (), {}
     request = args[0] if len(args) == 1 and not kwargs else {"args": list(args), **kwargs}
-    return Ask(f"{type(model).__name__}.{method}", request, details=pin and labels_of(model, pin, request))
+    return StepRequest(
+        f"{type(model).__name__}.{method}", request, details=pin and labels_of(model, pin, request)
+    )
 
 
 class Models:
@@ -68,7 +70,7 @@ class Models:
         """Run a model's call, and record it: with `writer` if there is one, and else only when autologging."""
         with outermost_call() as is_outermost:
             if is_outermost and not self._session.is_undeciding():
-                if here := open_place():
+                if here := open_position():
                     return self._step(here, model, method, run, args, kwargs, library)
                 if writer or self._session.is_autologging:
                     return _Call(self._session, model, method, args, kwargs, library, writer).answer(run)
@@ -85,13 +87,13 @@ class Models:
     ) -> Any:
         """Run a call that gives its answer bit by bit. Inside a decision it is only that decision's code."""
         with outermost_call() as is_outermost:
-            if is_outermost and self._session.is_autologging and not open_place():
+            if is_outermost and self._session.is_autologging and not open_position():
                 return _Call(self._session, model, method, args, kwargs, library, None).stream(run)
         return run(*args, **kwargs)
 
     def _step(
         self,
-        here: Place,
+        here: TapePosition,
         model: Any,
         method: str,
         run: Callable[..., Any],
@@ -172,7 +174,7 @@ class _Call:
             self._prepare(method)
         except Exception as error:
             self._fault = error
-        self._here = Place(self._tape) if self._tape else place.get()
+        self._here = TapePosition(self._tape) if self._tape else position.get()
 
     def _prepare(self, method: str) -> None:
         session, model, library = self._session, self._model, self._library
@@ -189,12 +191,12 @@ class _Call:
             self._tape.words = pin.code.words if pin.code else ()
 
     def _start(self, run: Callable[..., Any]) -> Any:
-        token, shared_out = place.set(self._here), work_shared_out()
+        token, shared_out = position.set(self._here), work_shared_out()
         try:
             try:
                 return run(*self._args, **self._kwargs)
             finally:
-                place.reset(token)
+                position.reset(token)
                 self._is_threaded = work_shared_out() > shared_out
         except BaseException as error:
             self._end(error)
@@ -206,7 +208,7 @@ class _Call:
 
     def stream(self, run: Callable[..., Any]) -> Iterator[Any]:
         source, self._items = inside_call(self._start(run)), []
-        return passed_on(source, self._here, self._gave, self._end)
+        return relay(source, self._here, self._gave, self._end)
 
     def _gave(self, item: object) -> None:
         assert self._items is not None

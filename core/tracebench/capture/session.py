@@ -37,7 +37,7 @@ from tracebench.process.patches import Patches
 from tracebench.process.plugins import plugins, tensor_libraries
 from tracebench.settings.config import Settings, load_settings
 from tracebench.steps.installed import Steps
-from tracebench.steps.tape import open_place
+from tracebench.steps.tape import open_position
 from tracebench.trackers.runs import ActiveRun
 
 _CLUSTERS = {"pyspark", "dask", "distributed", "ray"}
@@ -296,7 +296,7 @@ class Session:
     def count_unseen(self, why: str) -> None:
         """Show a gap in the active run, for calls that happen and that we cannot count."""
         with self.faults.guard("count a call that is not recorded"):
-            if self.is_autologging and not (is_inside_call() or open_place()):
+            if self.is_autologging and not (is_inside_call() or open_position()):
                 self._unseen.add(self.active_key())
                 self.faults.report("count every decision", why)
                 if self._workers.has_parent():

@@ -36,9 +36,9 @@ from tracebench.replay.interface import (
     read_json,
 )
 from tracebench.steps import batches
-from tracebench.steps.replaying_tape import ReplayingTape, Unrecorded
+from tracebench.steps.replaying_tape import ReplayingTape, UnrecordedStep
 from tracebench.steps.requests import whole_answer
-from tracebench.steps.tape import Place, place
+from tracebench.steps.tape import TapePosition, position
 from tracebench.store import versions
 from tracebench.text.safe_text import shorten, where_they_differ
 from tracebench.trackers.interface import AccessOptions
@@ -108,14 +108,14 @@ class PredictionReplayer(Replayer):
             trails = [steps.trail_in(member.detail) or Trail() for member in batch]
             tape, result = ReplayingTape(trail := batches.joined(trails), lambda *_: False), None
             if "variables" in call:
-                restored.callback(place.reset, place.set(Place(tape)))
+                restored.callback(position.reset, position.set(TapePosition(tape)))
             try:
                 result = (
                     _instrumentor(call["library"]).call(model, call["method"], args, kwargs)
                     if "library" in call
                     else _answer(partial(getattr(model, call["method"]), *args, **kwargs), trail)
                 )
-            except (Exception, Unrecorded):
+            except (Exception, UnrecordedStep):
                 if not (tape.difference or tape.failure):
                     raise
             if tape.failure:
@@ -155,7 +155,7 @@ class PredictionReplayer(Replayer):
             yield
         except TraceBenchError:
             raise
-        except (Exception, Unrecorded) as error:
+        except (Exception, UnrecordedStep) as error:
             failure = error
         self._used.update(name.partition(".")[0] for name in sys.modules.keys() - before)
         if failure:

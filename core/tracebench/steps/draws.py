@@ -14,7 +14,7 @@ from tracebench.capsule.format.steps import Kind
 from tracebench.process.patches import Wrapper
 from tracebench.steps.callers import Caller, caller_of, frame_behind
 from tracebench.steps.interface import StepInstrumentor
-from tracebench.steps.tape import place, unrecorded
+from tracebench.steps.tape import position, unrecorded
 
 _ON_BEHALF = {"random", "uuid", "wrapt.wrappers", "tracebench.capture.startup"}
 _DURATIONS = ("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "process_time")
@@ -22,7 +22,7 @@ _OF_NOW = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
 """Functions that read the clock when they are given no more than this many arguments."""
 
 
-def drawing(
+def draw_wrapper(
     kind: Kind,
     name: str,
     only_own: bool = False,
@@ -33,7 +33,7 @@ def drawing(
     """A wrapper that makes a function's results draws. With `only_own`, libraries' calls stay as they are."""
 
     def draw(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-        here = place.get()
+        here = position.get()
         if here is None or here.within or not here.tape.is_open or len(args) > most_arguments:
             return run(*args, **kwargs)
         who = caller_of(frame := frame_behind(_ON_BEHALF))
@@ -50,7 +50,7 @@ def drawing(
     return draw
 
 
-read_now = drawing("clock", "datetime.now")
+read_now = draw_wrapper("clock", "datetime.now")
 
 
 class DatetimeSteps(StepInstrumentor):
@@ -60,7 +60,7 @@ class DatetimeSteps(StepInstrumentor):
 
     def patch(self, library: Any) -> None:
         for name in ("now", "utcnow"):
-            self.patches.wrap(datetime.datetime, name, drawing("clock", f"datetime.{name}"))
+            self.patches.wrap(datetime.datetime, name, draw_wrapper("clock", f"datetime.{name}"))
         # time-machine rewrites these functions in C, and would crash on a wrapper.
         self.patches.when_imported("time_machine", lambda _: self.patches.undo())
 
@@ -78,10 +78,10 @@ class ClockSteps(StepInstrumentor):
 
     def patch(self, library: Any) -> None:
         for name in ("time", "time_ns", *_DURATIONS):
-            self.patches.wrap(time, name, drawing("clock", f"time.{name}", only_own=name in _DURATIONS))
+            self.patches.wrap(time, name, draw_wrapper("clock", f"time.{name}", only_own=name in _DURATIONS))
         for name, most in _OF_NOW.items():
             keep, restore = (_fields, _time_of) if name in ("localtime", "gmtime") else (None, None)
-            self.patches.wrap(time, name, drawing("clock", f"time.{name}", True, keep, restore, most))
+            self.patches.wrap(time, name, draw_wrapper("clock", f"time.{name}", True, keep, restore, most))
         if self.is_replay:
             self.patches.wrap(time, "sleep", lambda run, *_: run(0))
         self.patches.when_imported("time_machine", lambda _: self.patches.undo())
@@ -92,20 +92,20 @@ class RandomSteps(StepInstrumentor):
 
     def patch(self, library: Any) -> None:
         for name in ("random", "getrandbits"):
-            wrapper = drawing("random", f"random.{name}")
+            wrapper = draw_wrapper("random", f"random.{name}")
             self.patches.wrap(random, name, wrapper)
             self.patches.replace(vars(random)["_inst"], name, getattr(random, name))
         self.patches.when_imported("numpy.random.bit_generator", self._watch_seeds)
 
     def _watch_seeds(self, module: Any) -> None:
         """A NumPy generator that is given no seed takes one from here."""
-        self.patches.wrap(module, "randbits", drawing("random", "numpy.random.SeedSequence"))
+        self.patches.wrap(module, "randbits", draw_wrapper("random", "numpy.random.SeedSequence"))
 
 
 class _OsOfUuid(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """The `os` module as `uuid` sees it. A `uuid4` that was imported by name still comes here for its bytes."""
 
-    urandom = wrapt.FunctionWrapper(vars(uuid)["os"].urandom, drawing("uuid", "uuid.uuid4"))
+    urandom = wrapt.FunctionWrapper(vars(uuid)["os"].urandom, draw_wrapper("uuid", "uuid.uuid4"))
 
 
 class UuidSteps(StepInstrumentor):
@@ -113,4 +113,4 @@ class UuidSteps(StepInstrumentor):
 
     def patch(self, library: Any) -> None:
         self.patches.replace(uuid, "os", _OsOfUuid(vars(uuid)["os"]))
-        self.patches.wrap(uuid, "uuid1", drawing("uuid", "uuid.uuid1", False, str, uuid.UUID))
+        self.patches.wrap(uuid, "uuid1", draw_wrapper("uuid", "uuid.uuid1", False, str, uuid.UUID))

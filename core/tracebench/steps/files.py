@@ -20,7 +20,16 @@ from tracebench.evidence.names import Names
 from tracebench.process import known_secrets
 from tracebench.steps.callers import Caller, caller, own_frames
 from tracebench.steps.interface import StepInstrumentor
-from tracebench.steps.tape import Ask, Form, Open, Tape, current_tape, idle, open_place, unrecorded
+from tracebench.steps.tape import (
+    OpenStep,
+    ResultCodec,
+    StepRequest,
+    Tape,
+    current_tape,
+    idle,
+    open_position,
+    unrecorded,
+)
 from tracebench.store.locations import home
 from tracebench.text.safe_text import MASK
 
@@ -66,7 +75,7 @@ def _not_the_jobs(store: str | None, user: str, unpacked: str) -> tuple[str, ...
     return *installed_paths(), *pythons, *_SYSTEM, str(home()), *hidden, *filter(None, [unpacked])
 
 
-def jobs_path(named: object) -> str | None:
+def user_path(named: object) -> str | None:
     """The absolute path, if it names one of the job's files, and not the system's or a library's."""
     if not isinstance(named, str | bytes | os.PathLike):
         return None
@@ -83,7 +92,7 @@ def _name(named: Any) -> str:
     return Mirror.recorded(os.fsdecode(named))
 
 
-def _content(path: str, result: Any, step: Open) -> tuple[Any, object]:
+def _content(path: str, result: Any, step: OpenStep) -> tuple[Any, object]:
     found = os.fstat(result.fileno())
     if not stat.S_ISREG(found.st_mode):
         raise OSError("it is no regular file")
@@ -121,8 +130,8 @@ class OpenSteps(StepInstrumentor):
 
     def _opening(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         named = args[0] if args else kwargs.get("file")
-        here, tape = open_place(), current_tape()
-        if (here and not tape) or kwargs.get("opener") or (path := jobs_path(named)) is None:
+        here, tape = open_position(), current_tape()
+        if (here and not tape) or kwargs.get("opener") or (path := user_path(named)) is None:
             return run(*args, **kwargs)
         mode = str(args[1] if len(args) > 1 else kwargs.get("mode", "r"))
         options = {name: value for name, value in kwargs.items() if name not in ("file", "mode")}
@@ -140,7 +149,7 @@ class OpenSteps(StepInstrumentor):
             return opened
         reopen = lambda name: run(name, mode.replace("x", "w"), *args[2:], **options)  # noqa: E731
         reads = "r" in mode or "+" in mode
-        form = Form(
+        form = ResultCodec(
             partial(_content, path) if reads else lambda result, _: (result, None), partial(_copy, reopen)
         )
         if (
@@ -154,7 +163,10 @@ class OpenSteps(StepInstrumentor):
         is_needed = who is Caller.OWN and not (self.is_replay and reads and os.path.isfile(Mirror.of(path)))
         action = "read" if "r" in mode else "write"
         return tape.call(
-            "file", lambda: Ask(_name(named), action, use="answered" if is_needed else "optional"), live, form
+            "file",
+            lambda: StepRequest(_name(named), action, use="answered" if is_needed else "optional"),
+            live,
+            form,
         )
 
     def _is_sealable(self, path: str) -> bool:
@@ -185,10 +197,10 @@ class FolderSteps(StepInstrumentor):
     """What the user's code asks about files, such as whether one exists, and the changes that it makes to folders."""
 
     def patch(self, library: Any) -> None:
-        stats = Form(
+        stats = ResultCodec(
             lambda found, _: (found, found.__reduce__()[1]), lambda fields, _: os.stat_result(*fields)
         )
-        for name, form in {"stat": stats, **dict.fromkeys(("listdir", *_CHANGES), Form())}.items():
+        for name, form in {"stat": stats, **dict.fromkeys(("listdir", *_CHANGES), ResultCodec())}.items():
             self.patches.wrap(os, name, partial(self._using, name, form))
         for name in ("mkdtemp", "_mkstemp_inner"):
             self.patches.wrap(tempfile, name, _making_scratch)
@@ -196,10 +208,10 @@ class FolderSteps(StepInstrumentor):
             self.patches.wrap(os, "scandir", partial(self._using, "scandir", None))
 
     def _using(
-        self, name: str, form: Form | None, run: Callable[..., Any], _: object, args: Any, kwargs: Any
+        self, name: str, form: ResultCodec | None, run: Callable[..., Any], _: object, args: Any, kwargs: Any
     ) -> Any:
-        here, tape = open_place(), current_tape()
-        if not (args and (here or idle)) or kwargs.get("dir_fd") or (path := jobs_path(args[0])) is None:
+        here, tape = open_position(), current_tape()
+        if not (args and (here or idle)) or kwargs.get("dir_fd") or (path := user_path(args[0])) is None:
             return run(*args, **kwargs)
         is_elsewhere = Mirror.root and not is_below(path, [os.path.dirname(Mirror.root)])
         is_mirrored = is_elsewhere and not is_below(Mirror.root, [path]) and name not in ("rename", "replace")
@@ -209,12 +221,12 @@ class FolderSteps(StepInstrumentor):
         ):
             return live()
         use: Any = "answered" if name in _CHANGES else "optional"
-        return tape.call("file", lambda: Ask(_name(args[0]), name, use=use), live, form)
+        return tape.call("file", lambda: StepRequest(_name(args[0]), name, use=use), live, form)
 
 
 def _making_scratch(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     """A temporary file has another name in a replay, and holds only what the decision put there."""
-    if (here := open_place()) is None:
+    if (here := open_position()) is None:
         return run(*args, **kwargs)
     with unrecorded():
         made = run(*args, **kwargs)

@@ -8,7 +8,17 @@ from types import CodeType
 from typing import Any
 
 from tracebench.capsule.format.steps import Kind
-from tracebench.steps.tape import Ask, Form, Open, Tape, apassed_on, as_async, current_tape, inside, passed_on
+from tracebench.steps.tape import (
+    OpenStep,
+    ResultCodec,
+    StepRequest,
+    Tape,
+    arelay,
+    as_async,
+    current_tape,
+    position_inside_step,
+    relay,
+)
 
 Arguments = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
 _OWNERS = ("self", "cls")
@@ -16,7 +26,7 @@ step_codes: dict[CodeType, tuple[Kind, str]] = {}
 """The code of each function that is a step, with its kind and name. A replay never runs it, nor needs what it uses."""
 
 
-def ids_of_held(values: Iterable[object]) -> frozenset[int]:
+def application_object_ids(values: Iterable[object]) -> frozenset[int]:
     """For `Tape.held`. Python shares equal numbers, texts and tuples, so their ids tell nothing."""
     return frozenset(
         id(each) for each in values if not isinstance(each, str | bytes | int | float | tuple | Enum | None)
@@ -50,11 +60,11 @@ def call_by_name(
     return function(*args, **left)
 
 
-def _keep(kind: Kind, result: Any, step: Open) -> tuple[Any, object]:
+def _keep(kind: Kind, result: Any, step: OpenStep) -> tuple[Any, object]:
     if inspect.isgenerator(result):
-        return passed_on(result, inside(kind), step.add, step.end), {"$yields": "plain"}
+        return relay(result, position_inside_step(kind), step.add, step.end), {"$yields": "plain"}
     if inspect.isasyncgen(result):
-        return apassed_on(result, inside(kind), step.add, step.end), {"$yields": "async"}
+        return arelay(result, position_inside_step(kind), step.add, step.end), {"$yields": "async"}
     return result, result
 
 
@@ -64,12 +74,12 @@ def _restore(output: Any, items: Any) -> Any:
     return output
 
 
-def form_of(kind: Kind) -> Form:
+def result_codec_for(kind: Kind) -> ResultCodec:
     """The form of a function's result, which may be a generator."""
-    return Form(partial(_keep, kind), _restore)
+    return ResultCodec(partial(_keep, kind), _restore)
 
 
-def like(function: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
+def wrap_like(function: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `call` so that frameworks take it for the same sort of function as `function`, with the same signature."""
 
     async def awaiting(*args: Any, **kwargs: Any) -> Any:
@@ -100,14 +110,14 @@ def like(function: Callable[..., Any], call: Callable[..., Any]) -> Callable[...
 
 
 def as_step(function: Callable[..., Any], kind: Kind, name: str) -> Callable[..., Any]:
-    named, form, inner = arguments_of(function), form_of(kind), inspect.unwrap(function)
+    named, form, inner = arguments_of(function), result_codec_for(kind), inspect.unwrap(function)
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inner)
     if code := getattr(inner, "__code__", None):
         step_codes[code] = kind, name
 
-    def ask(tape: Tape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+    def ask(tape: Tape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
         given = named(args, kwargs).items()
-        return Ask(
+        return StepRequest(
             name, {key: each for key, each in given if key not in _OWNERS and id(each) not in tape.held}
         )
 
@@ -117,4 +127,4 @@ def as_step(function: Callable[..., Any], kind: Kind, name: str) -> Callable[...
         take = tape.acall if is_async else tape.call
         return take(kind, partial(ask, tape, args, kwargs), partial(function, *args, **kwargs), form)
 
-    return like(function, call)
+    return wrap_like(function, call)

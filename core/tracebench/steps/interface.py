@@ -9,8 +9,8 @@ from typing import Any
 from tracebench.capsule.format.steps import Kind
 from tracebench.process.patches import Patches, Wrapper
 from tracebench.steps.callers import Caller, caller
-from tracebench.steps.functions import form_of
-from tracebench.steps.tape import Ask, Tape, current_tape
+from tracebench.steps.functions import result_codec_for
+from tracebench.steps.tape import StepRequest, Tape, current_tape
 
 loaded: dict[str, Path] = {}
 """In a replay, the folders that hold what the job loaded from its tracker, by URI."""
@@ -61,11 +61,11 @@ def library_tape() -> Tape | None:
     return tape if tape and (tape.is_start_up or caller() is not Caller.IGNORED) else None
 
 
-def stepping(
-    kind: Kind, ask: Callable[[Any, tuple[Any, ...], dict[str, Any]], Ask], is_async: bool = False
+def step_wrapper(
+    kind: Kind, ask: Callable[[Any, tuple[Any, ...], dict[str, Any]], StepRequest], is_async: bool = False
 ) -> Wrapper:
     """A wrapper that makes a step of a method. `ask` gets the instance and the call's arguments."""
-    form = form_of(kind)
+    form = result_codec_for(kind)
 
     def take(run: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (tape := current_tape()) is None:

@@ -11,7 +11,15 @@ from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT,
 from tracebench.evidence.record import Component
 from tracebench.steps.requests import encoded_error, encoded_request, model_value
 from tracebench.steps.servers import Server
-from tracebench.steps.tape import AS_IT_IS, Ask, Form, Place, Tape, branch_here, place
+from tracebench.steps.tape import (
+    PLAIN_RESULT,
+    ResultCodec,
+    StepRequest,
+    Tape,
+    TapePosition,
+    current_branch,
+    position,
+)
 from tracebench.text.safe_text import shorten
 
 _NAMED_IN_CODE = ("step", "tool")
@@ -20,7 +28,7 @@ _MOST_DRAWS = 1_000_000
 _clock = time.monotonic
 
 
-class OpenStep:
+class StepRecorder:
     """A step that is being recorded."""
 
     __slots__ = ("_size", "_tape", "step")
@@ -76,13 +84,13 @@ class OpenStep:
             self.end(error)
             self._tape.ended(self.step)
 
-    def returned(self, result: Any, form: Form) -> Any:
+    def returned(self, result: Any, form: ResultCodec) -> Any:
         if not self._tape.is_open:
             return result
         step, output = self.step, result
         step.ending = "returned"
         self._tape.ended(step)
-        if form is not AS_IT_IS:
+        if form is not PLAIN_RESULT:
             try:
                 result, output = form.keep(result, self)
             except Exception as error:
@@ -108,7 +116,7 @@ class RecordingTape(Tape):
         super().__init__()
         self.steps: list[Step] = []
         self.size = 0
-        self.late: list[tuple[OpenStep, Callable[[], object]]] = []
+        self.late: list[tuple[StepRecorder, Callable[[], object]]] = []
         self.gaps: dict[str, bool] = {}
         """What is not recorded, and whether that rules a replay out."""
         self.remote_models: dict[tuple[str, Server | None], None] = {}
@@ -124,10 +132,14 @@ class RecordingTape(Tape):
         self._began, self._ended = _clock(), 0
         self._draws: dict[tuple[str, str, str], tuple[Step | None, list[Any]]] = {}
 
-    def begin(self, kind: Kind, ask: Callable[[], Ask], use: Use | None = None) -> tuple[OpenStep, Place]:
-        here = place.get() or Place(self)
-        step = Step(len(self.steps) + 1, kind, "", ending="stopped", branch=branch_here(), after=self._ended)
-        opened = OpenStep(self, step)
+    def begin(
+        self, kind: Kind, ask: Callable[[], StepRequest], use: Use | None = None
+    ) -> tuple[StepRecorder, TapePosition]:
+        here = position.get() or TapePosition(self)
+        step = Step(
+            len(self.steps) + 1, kind, "", ending="stopped", branch=current_branch(), after=self._ended
+        )
+        opened = StepRecorder(self, step)
         self.has_retrieval |= kind == "retrieval"
         if step.number > MOST_STEPS:
             step.gap = "uncounted"
@@ -142,51 +154,61 @@ class RecordingTape(Tape):
                 step.name = getattr(error, "step", "")
                 opened.lose(_why(error))
             step.use = "shown" if here.within else use or step.use
-        return opened, Place(self, here.branch, kind)
+        return opened, TapePosition(self, here.branch, kind)
 
     def ended(self, step: Step) -> None:
         step.rank = self._ended
         self._ended += 1
 
-    def call(self, kind: Kind, ask: Callable[[], Ask], run: Callable[[], Any], form: Form = AS_IT_IS) -> Any:
+    def call(
+        self,
+        kind: Kind,
+        ask: Callable[[], StepRequest],
+        run: Callable[[], Any],
+        form: ResultCodec = PLAIN_RESULT,
+    ) -> Any:
         opened, inside = self.begin(kind, ask)
-        token = place.set(inside)
+        token = position.set(inside)
         try:
             return opened.returned(run(), form)
         except BaseException as error:
             opened.failed(error)
             raise
         finally:
-            place.reset(token)
+            position.reset(token)
 
     async def acall(
-        self, kind: Kind, ask: Callable[[], Ask], run: Callable[[], Awaitable[Any]], form: Form = AS_IT_IS
+        self,
+        kind: Kind,
+        ask: Callable[[], StepRequest],
+        run: Callable[[], Awaitable[Any]],
+        form: ResultCodec = PLAIN_RESULT,
     ) -> Any:
-        (opened, inside), before = self.begin(kind, ask), place.get()
-        place.set(inside)
+        (opened, inside), before = self.begin(kind, ask), position.get()
+        position.set(inside)
         try:
             return opened.returned(await run(), form)
         except BaseException as error:
             opened.failed(error)
             raise
         finally:
-            place.set(before)
+            position.set(before)
 
-    def model(self, ask: Callable[[], Ask], run: Callable[[], Any]) -> Any:
+    def model(self, ask: Callable[[], StepRequest], run: Callable[[], Any]) -> Any:
         """Call a local model. A replay runs it again, so what it does inside is steps of their own."""
         opened, _ = self.begin("model", ask, "rerun")
         try:
-            return opened.returned(run(), AS_IT_IS)
+            return opened.returned(run(), PLAIN_RESULT)
         except BaseException as error:
             opened.failed(error)
             raise
 
-    def note(self, kind: Kind, ask: Callable[[], Ask], output: object) -> None:
-        self.begin(kind, ask, "shown")[0].returned(output, AS_IT_IS)
+    def note(self, kind: Kind, ask: Callable[[], StepRequest], output: object) -> None:
+        self.begin(kind, ask, "shown")[0].returned(output, PLAIN_RESULT)
 
     def draw(self, kind: Kind, name: str, library: str, run: Callable[[], Any]) -> Any:
         value = run()
-        if (key := (name, library, branch := branch_here())) not in self._draws:
+        if (key := (name, library, branch := current_branch())) not in self._draws:
             step = None if library else Step(len(self.steps) + 1, kind, name, use="optional", branch=branch)
             self._draws[key] = step, []
             self.steps += filter(None, [step])

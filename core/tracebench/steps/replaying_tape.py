@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import Kind, Step, Trail
 from tracebench.steps.requests import encoded_request, model_value
-from tracebench.steps.tape import AS_IT_IS, Ask, Form, Tape, branch_here
+from tracebench.steps.tape import PLAIN_RESULT, ResultCodec, StepRequest, Tape, current_branch
 from tracebench.text.safe_text import where_they_differ
 
 _WAIT_SECONDS = 1
@@ -23,7 +23,7 @@ _SHOWN = 300
 _pause = threading.Event().wait  # `time.sleep` does nothing in a replay.
 
 
-class Unrecorded(BaseException):
+class UnrecordedStep(BaseException):
     """Stops code that asks for something that was not recorded. It is no `Exception`, so that no client retries."""
 
 
@@ -32,11 +32,21 @@ class StartUpTape(Tape):
 
     is_replay = is_start_up = True
 
-    def call(self, kind: Kind, ask: Callable[[], Ask], run: Callable[[], Any], form: Form = AS_IT_IS) -> Any:
-        raise Unrecorded(f"the {kind} {ask().name} is not part of a decision, so it was not recorded")
+    def call(
+        self,
+        kind: Kind,
+        ask: Callable[[], StepRequest],
+        run: Callable[[], Any],
+        form: ResultCodec = PLAIN_RESULT,
+    ) -> Any:
+        raise UnrecordedStep(f"the {kind} {ask().name} is not part of a decision, so it was not recorded")
 
     async def acall(
-        self, kind: Kind, ask: Callable[[], Ask], run: Callable[[], Awaitable[Any]], form: Form = AS_IT_IS
+        self,
+        kind: Kind,
+        ask: Callable[[], StepRequest],
+        run: Callable[[], Awaitable[Any]],
+        form: ResultCodec = PLAIN_RESULT,
     ) -> Any:
         self.call(kind, ask, run)
 
@@ -86,10 +96,10 @@ class ReplayingTape(Tape):
             "texts": [each[: _SHOWN + 1] if each else "nothing" for each in texts],
         }
 
-    def _take(self, kind: Kind, ask: Ask) -> tuple[Step, Step | None]:
+    def _take(self, kind: Kind, ask: StepRequest) -> tuple[Step, Step | None]:
         """The step as it is asked now, and the first unused recorded one that matches it."""
         name, request, _, use = encoded_request(kind, ask)
-        branch = branch_here()
+        branch = current_branch()
         with self._lock:
             self._asked += 1
             asked, named = (
@@ -114,7 +124,7 @@ class ReplayingTape(Tape):
     def _refuse(self, asked: Step) -> NoReturn:
         text, unused = _text(asked), self._unused()
         if self._trail.ending == "stopped" and all(each.ending == "stopped" for each in unused):
-            raise Unrecorded  # This is as far as it got.
+            raise UnrecordedStep  # This is as far as it got.
         nearest = max(
             [each for each in unused if each.kind == asked.kind][:50] or unused[:1],
             key=lambda each: (
@@ -125,15 +135,15 @@ class ReplayingTape(Tape):
         )
         asked.number = nearest.number if nearest else len(self._trail.steps) + 1
         self._differs("unrecorded", asked, _text(nearest) if nearest else None, text)
-        raise Unrecorded
+        raise UnrecordedStep
 
     def _left_behind(self) -> Iterator[None]:
         """A decision may end before a task of its own begins. If it does so again, that task is no difference."""
         deadline = time.monotonic() + _RACE_SECONDS
-        while branch_here() and self.is_open and time.monotonic() < deadline:
+        while current_branch() and self.is_open and time.monotonic() < deadline:
             yield
         if not self.is_open:
-            raise Unrecorded
+            raise UnrecordedStep
 
     def stragglers(self) -> Iterator[None]:
         """Yield for a moment while a step that a task or a thread took has not been asked for."""
@@ -156,7 +166,7 @@ class ReplayingTape(Tape):
                 yield
             yield  # Their callers get to act on them first.
 
-    def _answer(self, step: Step, form: Form) -> Any:
+    def _answer(self, step: Step, form: ResultCodec) -> Any:
         self._taken[step.kind] += 1
         self._undelivered.discard(step.rank)
         if step.ending == "raised":
@@ -173,7 +183,7 @@ class ReplayingTape(Tape):
             return objects.rebuild(data)
         except Exception as error:
             self.failure = self.failure or error
-            raise Unrecorded from None
+            raise UnrecordedStep from None
 
     def _running(self, step: Step) -> Iterator[None]:
         """A step that never ended does not end now. Whoever gave up on it must give up again."""
@@ -182,9 +192,15 @@ class ReplayingTape(Tape):
         deadline = time.monotonic() + (0 if is_the_end else self._trail.seconds + _WAIT_SECONDS)
         while self.is_open and time.monotonic() < deadline:
             yield
-        raise Unrecorded
+        raise UnrecordedStep
 
-    def call(self, kind: Kind, ask: Callable[[], Ask], run: Callable[[], Any], form: Form = AS_IT_IS) -> Any:
+    def call(
+        self,
+        kind: Kind,
+        ask: Callable[[], StepRequest],
+        run: Callable[[], Any],
+        form: ResultCodec = PLAIN_RESULT,
+    ) -> Any:
         asked, step = self._take(kind, ask())
         if step is None:
             if asked.use == "optional":
@@ -197,7 +213,11 @@ class ReplayingTape(Tape):
         return self._answer(step, form)
 
     async def acall(
-        self, kind: Kind, ask: Callable[[], Ask], run: Callable[[], Awaitable[Any]], form: Form = AS_IT_IS
+        self,
+        kind: Kind,
+        ask: Callable[[], StepRequest],
+        run: Callable[[], Awaitable[Any]],
+        form: ResultCodec = PLAIN_RESULT,
     ) -> Any:
         asked, step = self._take(kind, ask())
         if step is None:
@@ -209,7 +229,7 @@ class ReplayingTape(Tape):
             await asyncio.sleep(_SETTLE_SECONDS)
         return self._answer(step, form)
 
-    def model(self, ask: Callable[[], Ask], run: Callable[[], Any]) -> Any:
+    def model(self, ask: Callable[[], StepRequest], run: Callable[[], Any]) -> Any:
         """Run a local model again, and compare what it was given and what it gave."""
         self._taken["model"] += 1
         if self._is_close is None:
@@ -238,7 +258,7 @@ class ReplayingTape(Tape):
             }
             self._taken.update(each.kind for each in own)
         branches = self._draws[name, library]
-        values = branches.get(branch_here()) or next(filter(None, branches.values()), None)
+        values = branches.get(current_branch()) or next(filter(None, branches.values()), None)
         return values.popleft() if values else run()
 
     def close(self) -> dict[str, Any]:

@@ -6,13 +6,13 @@ from hashlib import sha256
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import Kind, Use
 from tracebench.process import known_secrets
-from tracebench.steps.tape import Ask
+from tracebench.steps.tape import StepRequest
 
 _MODEL_VALUE_LIMIT = 1 << 20
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-def encoded_request(kind: Kind, ask: Ask) -> tuple[str, bytes, str, Use]:
+def encoded_request(kind: Kind, ask: StepRequest) -> tuple[str, bytes, str, Use]:
     """An error that it raises has the step's name as `step`."""
     name = ask.name if kind == "step" else known_secrets.masked(ask.name)
     try:

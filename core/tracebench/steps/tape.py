@@ -15,7 +15,7 @@ from tracebench.evidence.record import Component
 from tracebench.steps.servers import Server
 
 
-class Ask(NamedTuple):
+class StepRequest(NamedTuple):
     """What a step asks. A replay finds the step by its kind, name and request."""
 
     name: str
@@ -26,7 +26,7 @@ class Ask(NamedTuple):
     """It is shown, and never matched."""
 
 
-class Open(Protocol):
+class OpenStep(Protocol):
     """A step that has been recorded as far as its answer, and may go on giving data."""
 
     def add(self, item: object) -> None:
@@ -42,17 +42,17 @@ class Open(Protocol):
         """Have its output worked out when the decision ends."""
 
 
-class Form(NamedTuple):
+class ResultCodec(NamedTuple):
     """How a step's result is recorded and given back.
 
     `keep` returns the result that the job gets and the output to record. `restore` gets that output and the items.
     """
 
-    keep: Callable[[Any, Open], tuple[Any, object]] = lambda result, _: (result, result)
+    keep: Callable[[Any, OpenStep], tuple[Any, object]] = lambda result, _: (result, result)
     restore: Callable[[Any, Iterator[Any]], Any] = lambda output, _: output
 
 
-AS_IT_IS = Form()
+PLAIN_RESULT = ResultCodec()
 
 
 class Tape(ABC):
@@ -73,12 +73,22 @@ class Tape(ABC):
         self._branches: Counter[str] | None = None
 
     @abstractmethod
-    def call(self, kind: Kind, ask: Callable[[], Ask], run: Callable[[], Any], form: Form = AS_IT_IS) -> Any:
+    def call(
+        self,
+        kind: Kind,
+        ask: Callable[[], StepRequest],
+        run: Callable[[], Any],
+        form: ResultCodec = PLAIN_RESULT,
+    ) -> Any:
         """Take a step. Only `run` can raise into the job."""
 
     @abstractmethod
     async def acall(
-        self, kind: Kind, ask: Callable[[], Ask], run: Callable[[], Awaitable[Any]], form: Form = AS_IT_IS
+        self,
+        kind: Kind,
+        ask: Callable[[], StepRequest],
+        run: Callable[[], Awaitable[Any]],
+        form: ResultCodec = PLAIN_RESULT,
     ) -> Any: ...
 
     @abstractmethod
@@ -88,7 +98,7 @@ class Tape(ABC):
     def gap(self, why: str, blocks: bool = True) -> None:  # noqa: B027
         """Note something that is not recorded. `why` is signed and never erased, so it quotes no payload."""
 
-    def note(self, kind: Kind, ask: Callable[[], Ask], output: object) -> None:  # noqa: B027
+    def note(self, kind: Kind, ask: Callable[[], StepRequest], output: object) -> None:  # noqa: B027
         """Show something that has happened, and that a replay need not answer."""
 
     def answered_by(self, model: str, server: Server | None, lacking: Mapping[Component, str]) -> None:  # noqa: B027
@@ -102,13 +112,13 @@ class Tape(ABC):
 
     def branch(self, work: object) -> str:
         """Name new work. Each function is counted apart, so that a library's own helpers do not shift the others."""
-        name = f"{branch_here()}.{crc32(str(getattr(work, '__qualname__', '')).encode()) % 4096:x}"
+        name = f"{current_branch()}.{crc32(str(getattr(work, '__qualname__', '')).encode()) % 4096:x}"
         counts = self._branches = self._branches or Counter()
         counts[name] += 1
         return f"{name}-{counts[name]}"
 
 
-class Place(NamedTuple):
+class TapePosition(NamedTuple):
     """Where running code is: on which tape, in which of its tasks, and inside which kind of step."""
 
     tape: Tape
@@ -116,20 +126,20 @@ class Place(NamedTuple):
     within: str = ""
 
 
-place: ContextVar[Place | None] = ContextVar("tracebench_place", default=None)
+position: ContextVar[TapePosition | None] = ContextVar("tracebench_place", default=None)
 idle: list[Tape] = []
 """In the clean room's worker, the tape that answers when no decision is running. Nothing there may run live."""
 UNRECORDED = "unrecorded"
 _thread = threading.local()
 
 
-def open_place() -> Place | None:
-    return here if (here := place.get()) and here.tape.is_open else None
+def open_position() -> TapePosition | None:
+    return here if (here := position.get()) and here.tape.is_open else None
 
 
 def current_tape() -> Tape | None:
     """The tape that takes a step made here. What a step does inside is part of that step."""
-    if (here := place.get()) and here.tape.is_open:
+    if (here := position.get()) and here.tape.is_open:
         return None if here.within else here.tape
     return idle[0] if idle else None
 
@@ -137,30 +147,30 @@ def current_tape() -> Tape | None:
 @contextmanager
 def unrecorded() -> Iterator[None]:
     """What happens inside is no step."""
-    token = place.set((here := place.get()) and here._replace(within=UNRECORDED))
+    token = position.set((here := position.get()) and here._replace(within=UNRECORDED))
     try:
         yield
     finally:
-        place.reset(token)
+        position.reset(token)
 
 
-def branch_here() -> str:
+def current_branch() -> str:
     """Names the thread's work and the task that code runs in, by the order in which the decision started them.
 
     The thread's part is kept apart, since libraries run pooled work in a copy of the context that submitted it.
     """
-    return getattr(_thread, "branch", "") + (here.branch if (here := place.get()) else "")
+    return getattr(_thread, "branch", "") + (here.branch if (here := position.get()) else "")
 
 
-def _at(here: Place, work: Callable[..., Any]) -> Callable[..., Any]:
+def _at(here: TapePosition, work: Callable[..., Any]) -> Callable[..., Any]:
     branch = "" if here.within else here.tape.branch(work)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        token, _thread.branch = place.set(here), branch
+        token, _thread.branch = position.set(here), branch
         try:
             return work(*args, **kwargs)
         finally:
-            place.reset(token)
+            position.reset(token)
             _thread.branch = ""
 
     return run
@@ -168,29 +178,29 @@ def _at(here: Place, work: Callable[..., Any]) -> Callable[..., Any]:
 
 def spawning(create: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     """Wraps the functions that make an asyncio task, which starts with a copy of the context."""
-    if not (here := open_place()) or here.within or not (args and inspect.iscoroutine(args[0])):
+    if not (here := open_position()) or here.within or not (args and inspect.iscoroutine(args[0])):
         return create(*args, **kwargs)
-    token = place.set(here._replace(branch=here.tape.branch(args[0])))
+    token = position.set(here._replace(branch=here.tape.branch(args[0])))
     try:
         return create(*args, **kwargs)
     finally:
-        place.reset(token)
+        position.reset(token)
 
 
 def submitting(submit: Callable[..., Any], pool: object, args: Any, kwargs: Any) -> Any:
     """Wraps a thread pool's `submit`, since a context does not follow work into a pool."""
-    if not (args and (here := open_place())):
+    if not (args and (here := open_position())):
         return submit(*args, **kwargs)
-    work, token = _at(here, args[0]), place.set(None)  # A thread that it starts will serve others too.
+    work, token = _at(here, args[0]), position.set(None)  # A thread that it starts will serve others too.
     try:
         return submit(work, *args[1:], **kwargs)
     finally:
-        place.reset(token)
+        position.reset(token)
 
 
 def starting(start: Callable[..., Any], thread: threading.Thread, args: Any, kwargs: Any) -> Any:
     """Wraps `Thread.start` likewise."""
-    if here := open_place():
+    if here := open_position():
         thread.run = _at(here, thread.run)  # type: ignore[method-assign]
     return start(*args, **kwargs)
 
@@ -198,19 +208,19 @@ def starting(start: Callable[..., Any], thread: threading.Thread, args: Any, kwa
 Ended = Callable[[BaseException | None], None]
 
 
-def passed_on(
-    source: Generator[Any, Any, Any], here: Place | None, gave: Callable[[Any], object], ended: Ended
+def relay(
+    source: Generator[Any, Any, Any], here: TapePosition | None, gave: Callable[[Any], object], ended: Ended
 ) -> Generator[Any, Any, Any]:
     """Pass a generator's items on as they come. It is at `here` only while it runs, since its reader may be anywhere."""
     resume: Callable[[Any], Any] = source.send
     given = None
     while True:
-        token = place.set(here)
+        token = position.set(here)
         try:
             try:
                 item = resume(given)
             finally:
-                place.reset(token)
+                position.reset(token)
         except BaseException as error:
             is_done = isinstance(error, StopIteration)
             ended(None if is_done else error)
@@ -224,19 +234,21 @@ def passed_on(
             resume, given = source.throw, error
 
 
-async def apassed_on(
-    source: AsyncGenerator[Any, Any], here: Place | None, gave: Callable[[Any], object], ended: Ended
+async def arelay(
+    source: AsyncGenerator[Any, Any], here: TapePosition | None, gave: Callable[[Any], object], ended: Ended
 ) -> AsyncGenerator[Any, Any]:
     resume: Callable[[Any], Awaitable[Any]] = source.asend
     given = None
     while True:
-        before = place.get()
-        place.set(here)
+        before = position.get()
+        position.set(here)
         try:
             try:
                 item = await resume(given)
             finally:
-                place.set(before)  # A token would not do: the loop may close a generator from another task.
+                position.set(
+                    before
+                )  # A token would not do: the loop may close a generator from another task.
         except BaseException as error:
             is_done = isinstance(error, StopAsyncIteration)
             ended(None if is_done else error)
@@ -250,9 +262,9 @@ async def apassed_on(
             resume, given = source.athrow, error
 
 
-def inside(kind: str) -> Place | None:
+def position_inside_step(kind: str) -> TapePosition | None:
     """The place of code that runs as part of a step of this kind."""
-    return (here := place.get()) and Place(here.tape, here.branch, kind)
+    return (here := position.get()) and TapePosition(here.tape, here.branch, kind)
 
 
 async def as_async(items: Iterator[Any]) -> AsyncGenerator[Any, Any]:
@@ -261,4 +273,4 @@ async def as_async(items: Iterator[Any]) -> AsyncGenerator[Any, Any]:
 
 
 def is_in_decision() -> bool:
-    return open_place() is not None
+    return open_position() is not None

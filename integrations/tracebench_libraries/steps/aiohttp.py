@@ -11,7 +11,7 @@ from typing import Any
 
 import wrapt
 
-from tracebench.adapter.steps import Form, Open, StepInstrumentor
+from tracebench.adapter.steps import OpenStep, ResultCodec, StepInstrumentor
 from tracebench_libraries.steps.exchanges import STREAMED, Exchange, chunks_of, http_tape
 
 _READERS = ("read", "readany", "readline", "readuntil", "readexactly", "readchunk")
@@ -21,7 +21,7 @@ _ITERATORS = ("__aiter__", "iter_any", "iter_chunked", "iter_chunks")
 class _Content(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """A response's stream, which copies what is read from it."""
 
-    def __init__(self, content: Any, exchange: Exchange, step: Open) -> None:
+    def __init__(self, content: Any, exchange: Exchange, step: OpenStep) -> None:
         super().__init__(content)
         self._self_exchange, self._self_step = exchange, step
 
@@ -70,10 +70,10 @@ class AiohttpSteps(StepInstrumentor):
             tape, method, str(url), {**session.headers, **dict(kwargs.get("headers") or {})}, body
         )
         exchange.is_direct = isinstance(session.connector, self._library.TCPConnector)
-        form = Form(partial(self._keep, exchange), partial(self._restore, method, url))
+        form = ResultCodec(partial(self._keep, exchange), partial(self._restore, method, url))
         return exchange.take(partial(run, *args, **kwargs), form, is_async=True)
 
-    def _keep(self, exchange: Exchange, response: Any, step: Open) -> tuple[Any, object]:
+    def _keep(self, exchange: Exchange, response: Any, step: OpenStep) -> tuple[Any, object]:
         exchange.is_direct &= not response.history
         exchange.answered(step, response.status, response.headers.items(), lambda raw: raw)
         response.content = _Content(response.content, exchange, step)

@@ -9,7 +9,15 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from tracebench.adapter.steps import Ask, Form, Open, StepInstrumentor, Tape, library_tape, open_place
+from tracebench.adapter.steps import (
+    OpenStep,
+    ResultCodec,
+    StepInstrumentor,
+    StepRequest,
+    Tape,
+    library_tape,
+    open_position,
+)
 from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK
 from tracebench_libraries.steps.exchanges import chunks_of, note_streamed_body, text_if_any
@@ -45,7 +53,7 @@ def _hidden_texts(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: each if name in _OF_A_DATABASE else _hidden_texts(each) for name, each in value.items()}
     if isinstance(value, str):
-        known_secrets.remember(value, is_transient=open_place() is not None)
+        known_secrets.remember(value, is_transient=open_position() is not None)
         return MASK
     return list(map(_hidden_texts, value)) if isinstance(value, list) else value
 
@@ -61,7 +69,7 @@ def _masked(value: Any) -> Any:
     return list(map(_masked, value)) if isinstance(value, list) else value
 
 
-def _ask(tape: Tape, client: Any, operation: Any, parameters: dict[str, Any]) -> Ask:
+def _ask(tape: Tape, client: Any, operation: Any, parameters: dict[str, Any]) -> StepRequest:
     request = _masked(parameters)
     for name, value in parameters.items():
         if type(value) is io.BytesIO:
@@ -69,12 +77,12 @@ def _ask(tape: Tape, client: Any, operation: Any, parameters: dict[str, Any]) ->
         elif hasattr(value, "read"):
             del request[name]
             note_streamed_body(tape)
-    return Ask(
+    return StepRequest(
         f"{operation.service_model.service_name}.{operation.name}", request, client.meta.region_name or ""
     )
 
 
-def _keep(answer: tuple[Any, dict[str, Any]], step: Open) -> tuple[Any, object]:
+def _keep(answer: tuple[Any, dict[str, Any]], step: OpenStep) -> tuple[Any, object]:
     response, parsed = answer
     output = {"status": response.status_code, "response": _masked(parsed)}
     events, body = (
@@ -93,7 +101,7 @@ def _keep(answer: tuple[Any, dict[str, Any]], step: Open) -> tuple[Any, object]:
     return answer, output
 
 
-def _parsing(parse: Callable[[Any], Any], step: Open, message: Any) -> Any:
+def _parsing(parse: Callable[[Any], Any], step: OpenStep, message: Any) -> Any:
     try:
         event = parse(message)
     except Exception as error:
@@ -104,7 +112,7 @@ def _parsing(parse: Callable[[Any], Any], step: Open, message: Any) -> Any:
     return event
 
 
-def _received(step: Open, chunks: list[bytes], chunk: bytes | None) -> None:
+def _received(step: OpenStep, chunks: list[bytes], chunk: bytes | None) -> None:
     if chunk and step.grow(len(chunk)):
         chunks.append(bytes(chunk))
 
@@ -134,7 +142,7 @@ def _requesting(run: Callable[..., Any], client: Any, args: Any, kwargs: Any) ->
     if tape := library_tape():
         operation, _, context = args
         ask = partial(_ask, tape, client, operation, context.get(_PARAMETERS))
-        return tape.call("tool", ask, partial(run, *args, **kwargs), Form(_keep, _restore))
+        return tape.call("tool", ask, partial(run, *args, **kwargs), ResultCodec(_keep, _restore))
     answer = run(*args, **kwargs)
     if client.meta.service_model.service_name in ("secretsmanager", "ssm", "kms"):
         _masked(answer[1])  # A secret that start-up or a step fetches may turn up in a decision.

@@ -10,16 +10,16 @@ import msgspec
 
 from tracebench.adapter.steps import (
     ENDPOINT,
-    Ask,
     Caller,
-    Form,
     Inquiry,
-    Open,
+    OpenStep,
+    ResultCodec,
+    StepRequest,
     Tape,
     caller,
     is_llama,
     library_tape,
-    open_place,
+    open_position,
 )
 from tracebench.evidence.record import Component
 from tracebench.evidence.sampling import CACHED, UNSEEDED, is_unseeded
@@ -47,7 +47,7 @@ STREAMED = object()
 
 def http_tape() -> Tape | None:
     """Inside another step a request is not replayed, but it is still looked at, since it may ask a hosted model."""
-    here = open_place()
+    here = open_position()
     if here and here.within in ("step", "tool") and not here.tape.is_replay:
         return here.tape if caller() is not Caller.IGNORED else None
     return library_tape()
@@ -76,11 +76,11 @@ class Exchange:
         self.is_direct = True
         """False if its URL is not the address that answers, as with a Unix socket."""
         self._chunks: list[bytes] = []
-        self._step: Open | None = None
+        self._step: OpenStep | None = None
 
-    def take(self, run: Callable[[], Any], form: Form, is_async: bool = False) -> Any:
+    def take(self, run: Callable[[], Any], form: ResultCodec, is_async: bool = False) -> Any:
         """Send the request, or answer it from the record."""
-        if (here := open_place()) and here.within:
+        if (here := open_position()) and here.within:
             with suppress(Exception):
                 if self._body is not STREAMED:
                     self._ask()
@@ -88,7 +88,7 @@ class Exchange:
                 return run()
         return (self._tape.acall if is_async else self._tape.call)("http", self._ask, run, form)
 
-    def _ask(self) -> Ask:
+    def _ask(self) -> StepRequest:
         url, boundary = urlsplit(self._url), ""
         for name, value in self._headers.items():
             text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
@@ -105,10 +105,14 @@ class Exchange:
         if self._method == "POST":
             self._asked = body if isinstance(body := request.get("body"), dict) else {}
             self._model, self._endpoint = _model_asked(url.path, self._asked), ENDPOINT.search(url.path)
-        return Ask(f"{self._method} {url.path or '/'}", request, url.netloc.rpartition("@")[2])
+        return StepRequest(f"{self._method} {url.path or '/'}", request, url.netloc.rpartition("@")[2])
 
     def answered(
-        self, step: Open, status: int, headers: Iterable[tuple[str, str]], decode: Callable[[bytes], bytes]
+        self,
+        step: OpenStep,
+        status: int,
+        headers: Iterable[tuple[str, str]],
+        decode: Callable[[bytes], bytes],
     ) -> None:
         """The response has begun. `decode` undoes its compression."""
         words, self._step, headers = self._tape.words, step, list(headers)

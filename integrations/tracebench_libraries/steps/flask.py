@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 
 from tracebench.adapter import payloads
 from tracebench.adapter.steps import (
-    Ask,
     Caller,
     Codec,
-    Form,
+    ResultCodec,
     StepInstrumentor,
+    StepRequest,
     Tape,
     caller,
     codecs,
@@ -52,9 +52,9 @@ def _named(tape: Tape, name: str, value: Any, _: object) -> tuple[Any, object]:
     return value, kept
 
 
-def _ask(tape: Tape, name: str, request: object = None) -> Ask:
+def _ask(tape: Tape, name: str, request: object = None) -> StepRequest:
     """A replay need not ask again, since a logging filter may have been the reader. It may ask nothing else."""
-    return Ask(name, request, use="answered" if tape.is_replay else "optional")
+    return StepRequest(name, request, use="answered" if tape.is_replay else "optional")
 
 
 def _note_gap(tape: Tape, user: str) -> None:
@@ -126,4 +126,6 @@ class FlaskSteps(StepInstrumentor):
         if key not in _ONLY_WHAT_IS_NAMED:
             return tape.call("step", ask, run)
         restore = self._structures.Headers if key == "headers" else dict
-        return tape.call("step", ask, run, Form(partial(_named, tape, key), lambda kept, _: restore(kept)))
+        return tape.call(
+            "step", ask, run, ResultCodec(partial(_named, tape, key), lambda kept, _: restore(kept))
+        )

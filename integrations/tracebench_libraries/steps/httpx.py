@@ -4,7 +4,15 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
-from tracebench.adapter.steps import Form, Open, StepInstrumentor, apassed_on, as_async, inside, passed_on
+from tracebench.adapter.steps import (
+    OpenStep,
+    ResultCodec,
+    StepInstrumentor,
+    arelay,
+    as_async,
+    position_inside_step,
+    relay,
+)
 from tracebench_libraries.steps.exchanges import STREAMED, Exchange, chunks_of, http_tape
 
 
@@ -45,11 +53,15 @@ class HttpxSteps(StepInstrumentor):
         body = getattr(request, "_content", STREAMED)
         exchange = Exchange(tape, request.method, str(request.url), request.headers, body)
         exchange.is_direct = not getattr(getattr(transport, "_pool", None), "_uds", None)
-        form = Form(partial(self._keep, exchange, is_async), partial(self._restore, is_async))
+        form = ResultCodec(partial(self._keep, exchange, is_async), partial(self._restore, is_async))
         return exchange.take(partial(run, request), form, is_async)
 
-    def _keep(self, exchange: Exchange, is_async: bool, response: Any, step: Open) -> tuple[Any, object]:
-        source, here, encoding = response.stream, inside("http"), response.headers.get("content-encoding")
+    def _keep(self, exchange: Exchange, is_async: bool, response: Any, step: OpenStep) -> tuple[Any, object]:
+        source, here, encoding = (
+            response.stream,
+            position_inside_step("http"),
+            response.headers.get("content-encoding"),
+        )
 
         def decode(raw: bytes) -> Any:
             return (
@@ -60,8 +72,8 @@ class HttpxSteps(StepInstrumentor):
 
         def chunks() -> Any:
             if is_async:
-                return apassed_on(aiter(source), here, exchange.received, step.end)
-            return passed_on(iter(source), here, exchange.received, step.end)
+                return arelay(aiter(source), here, exchange.received, step.end)
+            return relay(iter(source), here, exchange.received, step.end)
 
         exchange.answered(step, response.status_code, response.headers.items(), decode)
         response.stream = self._stream(chunks, source)

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 from uuid import UUID
 
-from tracebench.adapter.steps import Ask, StepInstrumentor, Unrecorded, drawing, stepping
+from tracebench.adapter.steps import StepInstrumentor, StepRequest, UnrecordedStep, draw_wrapper, step_wrapper
 
 _TOOL = ("_run", "_arun")
 _RETRIEVER = ("_get_relevant_documents", "_aget_relevant_documents")
@@ -28,26 +28,26 @@ def _given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _tool_ask(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+def _tool_ask(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
     """What LangGraph injects, such as the whole state, is left out."""
     given = _given(args, kwargs)
     if hasattr(tool, "_filter_injected_args"):
-        return Ask(tool.name, tool._filter_injected_args(given))
+        return StepRequest(tool.name, tool._filter_injected_args(given))
     # LangChain 0.3 has only the schema that the model sees.
     injected = tool.args.keys() - getattr(tool.tool_call_schema, "model_fields", tool.args).keys()
-    return Ask(tool.name, {name: each for name, each in given.items() if name not in injected})
+    return StepRequest(tool.name, {name: each for name, each in given.items() if name not in injected})
 
 
-def _retriever_ask(retriever: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
-    return Ask(retriever.get_name(), _given(args, kwargs))
+def _retriever_ask(retriever: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
+    return StepRequest(retriever.get_name(), _given(args, kwargs))
 
 
-def _search_ask(name: str, store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
-    return Ask(name, _given(args, kwargs))
+def _search_ask(name: str, store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
+    return StepRequest(name, _given(args, kwargs))
 
 
 def _refuse(*_: Any, **__: Any) -> Any:
-    raise Unrecorded("an index is not kept, so it can be searched only as it was recorded")
+    raise UnrecordedStep("an index is not kept, so it can be searched only as it was recorded")
 
 
 class LangchainSteps(StepInstrumentor):
@@ -63,7 +63,7 @@ class LangchainSteps(StepInstrumentor):
     def _watch(self, base: type, names: tuple[str, ...], kind: Any, ask: Callable[[str], Any]) -> None:
         self._bases[base] = names
         wrappers = {
-            name: stepping(kind, ask(name), is_async=name.lstrip("_").startswith("a")) for name in names
+            name: step_wrapper(kind, ask(name), is_async=name.lstrip("_").startswith("a")) for name in names
         }
         self.patches.wrap_in_subclasses(base, wrappers)
 
@@ -74,7 +74,7 @@ class LangchainSteps(StepInstrumentor):
         self._watch(module.BaseRetriever, _RETRIEVER, "retrieval", lambda _: _retriever_ask)
         # Its own async method, and one that a subclass has, must be the same step.
         self.patches.wrap(
-            module.BaseRetriever, _RETRIEVER[1], stepping("retrieval", _retriever_ask, is_async=True)
+            module.BaseRetriever, _RETRIEVER[1], step_wrapper("retrieval", _retriever_ask, is_async=True)
         )
 
     def _watch_stores(self, module: Any) -> None:
@@ -84,7 +84,7 @@ class LangchainSteps(StepInstrumentor):
         for name in vars(module.VectorStore).keys() & _STORE:
             ask = partial(_search_ask, name.removeprefix("a"))
             self.patches.wrap(
-                module.VectorStore, name, stepping("retrieval", ask, is_async=name.startswith("a"))
+                module.VectorStore, name, step_wrapper("retrieval", ask, is_async=name.startswith("a"))
             )
         if self.is_replay:  # Filling an index at start-up would call an embedding model.
             self.patches.wrap_in_subclasses(
@@ -92,7 +92,7 @@ class LangchainSteps(StepInstrumentor):
             )
 
     def _watch_ids(self, module: Any) -> None:
-        self.patches.wrap(module, "_uuid_utils_uuid7", drawing("uuid", "uuid7", False, str, UUID))
+        self.patches.wrap(module, "_uuid_utils_uuid7", draw_wrapper("uuid", "uuid7", False, str, UUID))
 
     def _base_of(self, cls: type) -> type | None:
         return next((base for base in self._bases if base in cls.__mro__), None)

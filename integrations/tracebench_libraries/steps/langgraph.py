@@ -7,24 +7,32 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from tracebench.adapter.steps import Ask, Codec, StepInstrumentor, codecs, current_tape, stepping, unrecorded
+from tracebench.adapter.steps import (
+    Codec,
+    StepInstrumentor,
+    StepRequest,
+    codecs,
+    current_tape,
+    step_wrapper,
+    unrecorded,
+)
 
 _READING = ("get_tuple", "list", "get_delta_channel_history")
 _WRITING = ("put", "put_writes", "delete_thread", "setup")
 _TASK_ID = re.compile(r":[0-9a-f-]{36}")
 
 
-def _checkpoint_ask(name: str, saver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
+def _checkpoint_ask(name: str, saver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
     config = ((args[0] if args else kwargs.get("config")) or {}).get("configurable", {})
     graph = _TASK_ID.sub("", config.get("checkpoint_ns", ""))
-    return Ask(
+    return StepRequest(
         f"checkpoint.{name}",
         {"thread_id": str(config.get("thread_id")), **({"graph": graph} if graph else {})},
     )
 
 
-def _store_ask(store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ask:
-    return Ask("store", args[0] if args and isinstance(args[0], list | tuple) else None)
+def _store_ask(store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
+    return StepRequest("store", args[0] if args and isinstance(args[0], list | tuple) else None)
 
 
 def _slots(value: Any) -> dict[str, Any]:
@@ -44,16 +52,16 @@ class LanggraphSteps(StepInstrumentor):
 
     def patch(self, library: Any) -> None:
         self._saver, self._store = library.BaseCheckpointSaver, import_module("langgraph.store.base")
-        wrappers = {name: stepping("memory", partial(_checkpoint_ask, name)) for name in _READING}
+        wrappers = {name: step_wrapper("memory", partial(_checkpoint_ask, name)) for name in _READING}
         wrappers |= {
-            f"a{name}": stepping("memory", partial(_checkpoint_ask, name), name != "list")
+            f"a{name}": step_wrapper("memory", partial(_checkpoint_ask, name), name != "list")
             for name in _READING
         }
         wrappers |= {f"{prefix}{name}": self._writing for name in _WRITING for prefix in ("", "a")}
         self.patches.wrap_in_subclasses(self._saver, wrappers)
         batches = {
-            "batch": stepping("memory", _store_ask),
-            "abatch": stepping("memory", _store_ask, is_async=True),
+            "batch": step_wrapper("memory", _store_ask),
+            "abatch": step_wrapper("memory", _store_ask, is_async=True),
         }
         self.patches.wrap_in_subclasses(self._store.BaseStore, batches)
         codecs[self._store.Item] = Codec(_slots, _from_slots)

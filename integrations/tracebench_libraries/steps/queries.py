@@ -5,7 +5,15 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
-from tracebench.adapter.steps import Ask, Form, Open, Tape, as_async, current_tape, library_tape
+from tracebench.adapter.steps import (
+    OpenStep,
+    ResultCodec,
+    StepRequest,
+    Tape,
+    as_async,
+    current_tape,
+    library_tape,
+)
 from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK, is_secret
 
@@ -17,16 +25,18 @@ Column = namedtuple(
 _NOTHING = {"columns": None, "rowcount": 0, "lastrowid": None}
 
 
-def query_ask(statement: Any, parameters: Any) -> Ask:
+def query_ask(statement: Any, parameters: Any) -> StepRequest:
     if hasattr(statement, "as_string"):
         statement = statement.as_string(None)
-    return Ask(statement.decode() if isinstance(statement, bytes) else str(statement), parameters or None)
+    return StepRequest(
+        statement.decode() if isinstance(statement, bytes) else str(statement), parameters or None
+    )
 
 
 class Fetching:
     """Records what is fetched after one query."""
 
-    def __init__(self, cursor: Any, step: Open) -> None:
+    def __init__(self, cursor: Any, step: OpenStep) -> None:
         self._step = step
         self.columns = cursor.description and [
             [each[0], each[1] if type(each[1]) is int else None] for each in cursor.description
@@ -75,7 +85,7 @@ def executed(
 ) -> Any:
     """Run a query on a real cursor, as a step. `began` is given what records its rows."""
 
-    def keep(result: Any, step: Open) -> tuple[Any, object]:
+    def keep(result: Any, step: OpenStep) -> tuple[Any, object]:
         began(fetching := Fetching(cursor, step))
         return result, fetching.output
 
@@ -86,7 +96,9 @@ def executed(
         args = (statement, parameters := list(parameters))
         options = {name: each for name, each in options.items() if name not in ("query", "params_seq")}
     call = tape.acall if is_async else tape.call
-    return call("sql", partial(query_ask, statement, parameters), partial(run, *args, **options), Form(keep))
+    return call(
+        "sql", partial(query_ask, statement, parameters), partial(run, *args, **options), ResultCodec(keep)
+    )
 
 
 def _given(args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, Any]:
@@ -140,7 +152,7 @@ class RecordedCursor(_Inert):
             return None
         statement, parameters = _given(args, options)
         parameters = list(parameters) if isinstance(parameters, Iterator) else parameters
-        return "sql", partial(query_ask, statement, parameters), list, Form(restore=self._restore)
+        return "sql", partial(query_ask, statement, parameters), list, ResultCodec(restore=self._restore)
 
     def execute(self, *args: Any, **options: Any) -> Any:
         tape, step = current_tape(), self._step(args, options)

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from tracebench.adapter import payloads
-from tracebench.adapter.steps import Ask, Codec, StepInstrumentor, codecs, stepping
+from tracebench.adapter.steps import Codec, StepInstrumentor, StepRequest, codecs, step_wrapper
 from tracebench.text.safe_text import is_secret
 
 _PRIVATE_HEADERS = ("cookie", "authorization", "proxy-authorization")
@@ -31,7 +31,7 @@ class StarletteSteps(StepInstrumentor):
         codecs[self._response] = Codec(
             _response, lambda _, data: self._response(data["body"], data["status_code"])
         )
-        body = stepping("step", lambda *_: Ask("the request's body"), is_async=True)
+        body = step_wrapper("step", lambda *_: StepRequest("the request's body"), is_async=True)
         for name in ("body", "json"):
             self.patches.wrap(self._request, name, body)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tracebench.adapter.steps import StepInstrumentor, jobs_path, library_tape, unrecorded
+from tracebench.adapter.steps import StepInstrumentor, library_tape, unrecorded, user_path
 
 _READERS = {
     "pyarrow.parquet": ("read_table",),
@@ -35,7 +35,7 @@ class TableSteps(StepInstrumentor):
 
     def _reading(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         source = args[0] if args else kwargs.get("source")
-        if not (isinstance(source, list) or jobs_path(source)):
+        if not (isinstance(source, list) or user_path(source)):
             return run(*args, **kwargs)
         if self.is_replay:
             with suppress(OSError, TypeError), open(source, "rb") as file:

@@ -9,7 +9,7 @@ from http.client import responses
 from importlib import import_module
 from typing import Any
 
-from tracebench.adapter.steps import Form, Open, StepInstrumentor
+from tracebench.adapter.steps import OpenStep, ResultCodec, StepInstrumentor
 from tracebench_libraries.steps.exchanges import STREAMED, Exchange, chunks_of, http_tape
 
 _READERS = ("_raw_read", "_handle_chunk", "_update_chunk_length")
@@ -32,7 +32,7 @@ class RecordedBody(io.RawIOBase):
         return size
 
 
-def copy_as_read(response: Any, step: Open, received: Callable[[bytes | None], None]) -> None:
+def copy_as_read(response: Any, step: OpenStep, received: Callable[[bytes | None], None]) -> None:
     """Give a response's bytes to `received` as the job reads them. Another step may be copying them already."""
 
     def reading(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +65,11 @@ class Urllib3Steps(StepInstrumentor):
         body = body if isinstance(body, str | bytes | None) else STREAMED
         exchange = Exchange(tape, given["method"], url, given.get("headers") or {}, body)
         exchange.is_direct = type(pool).__module__.startswith("urllib3.")
-        form = Form(partial(self._keep, exchange, given), partial(self._restore, given))
+        form = ResultCodec(partial(self._keep, exchange, given), partial(self._restore, given))
         return exchange.take(partial(run, *args, **kwargs), form)
 
     def _keep(
-        self, exchange: Exchange, given: dict[str, Any], response: Any, step: Open
+        self, exchange: Exchange, given: dict[str, Any], response: Any, step: OpenStep
     ) -> tuple[Any, object]:
         is_read = given.get("preload_content", True)
         encoding = None if is_read and response.decode_content else response.headers.get("content-encoding")

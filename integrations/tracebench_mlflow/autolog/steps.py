@@ -12,14 +12,14 @@ from typing import Any
 
 from tracebench.adapter.capture import current_session
 from tracebench.adapter.steps import (
-    Ask,
     Kind,
     StepInstrumentor,
+    StepRequest,
     Tape,
     as_step,
     is_own_file,
     loaded,
-    open_place,
+    open_position,
     own_modules,
     traced_decision,
     unrecorded,
@@ -181,14 +181,14 @@ def _note_trace(tape: Tape, span: Any) -> None:
 
 def _ending_span(run: Callable[..., Any], span: Any, args: Any, kwargs: Any) -> Any:
     """A `with` block cannot be skipped, so a replay runs it. It is shown, and what it does inside is steps."""
-    if here := open_place():
+    if here := open_position():
         with suppress(Exception):
             if span.parent_id is None:
                 _note_trace(here.tape, span)
             kind = _KINDS.get(span.span_type)
             if kind and not (here.within or span.get_attribute("mlflow.spanFunctionName")) and _is_block():
                 here.tape.note(
-                    kind, partial(Ask, span.name, span.inputs), kwargs.get("outputs", span.outputs)
+                    kind, partial(StepRequest, span.name, span.inputs), kwargs.get("outputs", span.outputs)
                 )
     return run(*args, **kwargs)
 

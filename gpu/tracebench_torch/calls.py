@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 
+from tracebench.adapter import payloads
 from tracebench.adapter.replay import NotReplayable, Reason, RecordedDecision
 from tracebench.errors import BadInput
 from tracebench.store import versions
@@ -187,9 +188,9 @@ def split(
     """Return a dict for each row, and the tensors that belong to no row. A batch of one is not split."""
     if size == 1:
         return [dict(tensors)], {}
-    rows = {name: each for name, each in tensors.items() if each.ndim and len(each) == size}
-    shared = {name: each for name, each in tensors.items() if name not in rows}
-    return [{name: each[at : at + 1] for name, each in rows.items()} for at in range(size)], shared
+    batched = {name: each for name, each in tensors.items() if each.ndim and len(each) == size}
+    shared = {name: each for name, each in tensors.items() if name not in batched}
+    return payloads.split_batch(batched) or [{} for _ in range(size)], shared
 
 
 def rows_and_decisions(call: Call, result: Any, has_subjects: bool) -> tuple[int, int]:

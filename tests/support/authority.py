@@ -104,8 +104,7 @@ class Authority:
 
 
 @pytest.fixture
-def authority(tmp_path, monkeypatch):
-    monkeypatch.setattr("tracebench.capsule.write.stamper.Stamper._gave_up", -float("inf"))
+def authority(tmp_path):
     made = Authority(tmp_path / "authority")
     os.environ["TRACEBENCH_TIMESTAMP_URL"] = made.url
     yield made

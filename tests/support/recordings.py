@@ -13,7 +13,7 @@ from pathlib import Path
 import tracebench
 from tracebench.capsule.crypto import envelope
 from tracebench.capsule.crypto.keys import key_id
-from tracebench.capsule.write import late
+from tracebench.capsule.write.registry import seal_follow_ups
 from tracebench.store.strict_json import canonical
 
 
@@ -46,8 +46,7 @@ def recorded(count=3, weights=b"weights", **options):
 
 def seal_late():
     """Seal now the late decisions that a timer would seal soon."""
-    for each in list(late._unsealed):
-        each.seal()
+    seal_follow_ups()
 
 
 def flip(path, at=0):

@@ -1,7 +1,7 @@
 """What an instrumentor of steps may use."""
 
 from tracebench.application.decisions import traced_decision
-from tracebench.capsule.format.objects import Codec, codecs
+from tracebench.capsule.format.objects import set_codec
 from tracebench.capsule.format.steps import Kind
 from tracebench.environment.code import is_own_file
 from tracebench.environment.sources import own_modules

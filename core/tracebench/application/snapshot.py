@@ -128,10 +128,10 @@ class Application:
         for pin in called:
             self._extra.update((name, DEFINITIONS) for name in (pin.code.modules if pin.code else ()))
         if (
-            unmet := objects.own_classes.keys() - self._classes
+            unmet := objects.KnownClasses.current().own.keys() - self._classes
         ):  # Only a step's own code may mention its result's class.
             data = b"".join(values)
-            for each in (each for each in unmet if objects.own_classes[each] in data):
+            for each in (each for each in unmet if objects.KnownClasses.current().own[each] in data):
                 self._classes.add(each)
                 module, _, name = each.partition(":")
                 self._extra.update(

@@ -14,8 +14,8 @@ from functools import cache, partial
 from typing import Any
 
 from tracebench.capsule.write.faults import Faults
-from tracebench.capsule.write.late import seal_follow_ups
 from tracebench.capsule.write.recorder import open_writers
+from tracebench.capsule.write.registry import seal_follow_ups
 from tracebench.capture.calls import (
     CallWriter,
     is_called_from,

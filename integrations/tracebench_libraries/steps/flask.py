@@ -12,15 +12,14 @@ from weakref import WeakKeyDictionary
 from tracebench.adapter import payloads
 from tracebench.adapter.steps import (
     Caller,
-    Codec,
     ResultCodec,
     StepInstrumentor,
     StepRequest,
     Tape,
     caller,
-    codecs,
     current_tape,
     library_tape,
+    set_codec,
 )
 from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK
@@ -80,9 +79,11 @@ class FlaskSteps(StepInstrumentor):
             id(library.session): ("session", library.sessions.SecureCookieSession),
             id(library.current_app): ("current_app", library.Flask),
         }
-        codecs[structures.MultiDict] = Codec(_fields, lambda _, data: structures.MultiDict(data))
-        codecs[library.Response] = Codec(
-            _response, lambda _, data: library.make_response(data["body"], data["status_code"])
+        set_codec(structures.MultiDict, _fields, lambda _, data: structures.MultiDict(data))
+        set_codec(
+            library.Response,
+            _response,
+            lambda _, data: library.make_response(data["body"], data["status_code"]),
         )
         proxies = type(library.request)
         for name in _OPERATIONS:

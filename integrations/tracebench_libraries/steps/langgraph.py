@@ -8,11 +8,10 @@ from importlib import import_module
 from typing import Any
 
 from tracebench.adapter.steps import (
-    Codec,
     StepInstrumentor,
     StepRequest,
-    codecs,
     current_tape,
+    set_codec,
     step_wrapper,
     unrecorded,
 )
@@ -64,9 +63,9 @@ class LanggraphSteps(StepInstrumentor):
             "abatch": step_wrapper("memory", _store_ask, is_async=True),
         }
         self.patches.wrap_in_subclasses(self._store.BaseStore, batches)
-        codecs[self._store.Item] = Codec(_slots, _from_slots)
+        set_codec(self._store.Item, _slots, _from_slots)
         self.patches.when_imported(
-            "langgraph.types", lambda types: codecs.update({types.Send: Codec(_slots, _from_slots)})
+            "langgraph.types", lambda types: set_codec(types.Send, _slots, _from_slots)
         )
 
     def _writing(self, run: Callable[..., Any], saver: Any, args: Any, kwargs: Any) -> Any:

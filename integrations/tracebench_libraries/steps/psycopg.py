@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tracebench.adapter.steps import Codec, StepInstrumentor, codecs, library_tape
+from tracebench.adapter.steps import StepInstrumentor, library_tape, set_codec
 from tracebench_libraries.steps.queries import Fetching, RecordedConnection, executed
 
 _FETCHING = {"fetchone": True, "__next__": True, "__anext__": True, "fetchmany": False, "fetchall": False}
@@ -22,9 +22,8 @@ class PsycopgSteps(StepInstrumentor):
         self._library = library
         self._fetching: WeakKeyDictionary[Any, Fetching] = WeakKeyDictionary()
         json = import_module("psycopg.types.json")
-        codecs.update(
-            dict.fromkeys((json.Json, json.Jsonb), Codec(lambda each: each.obj, lambda cls, data: cls(data)))
-        )
+        for wrapper in (json.Json, json.Jsonb):
+            set_codec(wrapper, lambda each: each.obj, lambda cls, data: cls(data))
         if self.is_replay:
             for holder in (library, library.Connection, library.AsyncConnection):
                 self.patches.wrap(holder, "connect", partial(_connecting, holder is library.AsyncConnection))

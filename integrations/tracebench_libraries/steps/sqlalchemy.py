@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-from tracebench.adapter.steps import Codec, StepInstrumentor, codecs, current_tape, library_tape, unrecorded
+from tracebench.adapter.steps import StepInstrumentor, current_tape, library_tape, set_codec, unrecorded
 from tracebench_libraries.steps.queries import Fetching, RecordedConnection, RecordedCursor, executed
 
 
@@ -61,7 +61,7 @@ class SqlalchemySteps(StepInstrumentor):
 
     def patch(self, library: Any) -> None:
         self._library = library
-        codecs[library.Row] = Codec(lambda row: row._asdict(), self._row)
+        set_codec(library.Row, lambda row: row._asdict(), self._row)
         self.patches.wrap(library.Engine, "raw_connection", self._connecting)
         if not self.is_replay:
             context = import_module("sqlalchemy.engine.default").DefaultExecutionContext

@@ -7,12 +7,11 @@ from typing import Any
 
 from tracebench.adapter.steps import (
     Caller,
-    Codec,
     StepInstrumentor,
     caller,
-    codecs,
     current_tape,
     library_tape,
+    set_codec,
 )
 from tracebench_libraries.steps.queries import Fetching, RecordedCursor, executed
 
@@ -68,8 +67,8 @@ class SqliteSteps(StepInstrumentor):
     is_early = True
 
     def patch(self, library: Any) -> None:
-        codecs[sqlite3.Row] = Codec(
-            lambda row: [{name: cell} for name, cell in zip(row.keys(), row, strict=True)], _row
+        set_codec(
+            sqlite3.Row, lambda row: [{name: cell} for name, cell in zip(row.keys(), row, strict=True)], _row
         )
         self.patches.wrap(sqlite3.Connection, "cursor", self._making_cursor)
         for name in ("execute", "executemany", "executescript"):

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from tracebench.adapter import payloads
-from tracebench.adapter.steps import Codec, StepInstrumentor, StepRequest, codecs, step_wrapper
+from tracebench.adapter.steps import StepInstrumentor, StepRequest, set_codec, step_wrapper
 from tracebench.text.safe_text import is_secret
 
 _PRIVATE_HEADERS = ("cookie", "authorization", "proxy-authorization")
@@ -28,8 +28,8 @@ class StarletteSteps(StepInstrumentor):
         self._request = import_module("starlette.requests").Request
         self._response = import_module("starlette.responses").Response
         self._tasks = import_module("starlette.background").BackgroundTasks
-        codecs[self._response] = Codec(
-            _response, lambda _, data: self._response(data["body"], data["status_code"])
+        set_codec(
+            self._response, _response, lambda _, data: self._response(data["body"], data["status_code"])
         )
         body = step_wrapper("step", lambda *_: StepRequest("the request's body"), is_async=True)
         for name in ("body", "json"):

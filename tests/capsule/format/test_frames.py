@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tracebench.capsule.format import frames
-from tracebench.capsule.format.payloads import decode, encode, frame_rows
+from tracebench.capsule.format.payloads import decode, encode, split_batch
 
 TIMES = pd.to_datetime(["2026-10-25 01:30", None, "2026-03-01 00:00"])
 NAMES = ["Ada-Secret", "Bob-Secret", "Cy-Secret"]
@@ -41,7 +41,7 @@ INDEXES = [
 @given(st.lists(st.sampled_from(list(COLUMNS)), max_size=8), st.sampled_from(INDEXES))
 def test_each_row_comes_back_as_its_slice_of_the_frame(columns, index):
     frame = pd.DataFrame(COLUMNS)[columns].set_axis(index)
-    for at, row in zip(range(3), frame_rows(frame), strict=True):
+    for at, row in zip(range(3), split_batch(frame), strict=True):
         assert type(row) is frames.Row
         back, sliced = decode(encode(row)), frame.iloc[at : at + 1]
         pd.testing.assert_frame_equal(back, sliced, check_exact=True, check_index_type=True)
@@ -51,7 +51,7 @@ def test_each_row_comes_back_as_its_slice_of_the_frame(columns, index):
 def test_a_row_holds_no_other_rows_data(dtype):
     frame = pd.DataFrame({"name": pd.Series(NAMES, dtype=dtype)})
     for each in (frame, frame.set_index("name"), frame.assign(n=1).set_index(["name", "n"])):
-        for name, row in zip(NAMES, frame_rows(each), strict=True):
+        for name, row in zip(NAMES, split_batch(each), strict=True):
             assert [other for other in NAMES if other.encode() in encode(row)] == [name]
 
 
@@ -62,6 +62,6 @@ def test_a_slice_of_text_holds_none_of_the_text_after_it():
 @pytest.mark.parametrize("values", [["a", None, "b"], [3, None, 2**40], TIMES])
 def test_a_row_of_an_unordered_categorical_has_only_its_own_category(values):
     column = pd.Series(values, dtype="category")
-    for at, row in enumerate(frame_rows(column.to_frame("c"))):
+    for at, row in enumerate(split_batch(column.to_frame("c"))):
         own = column.iloc[at : at + 1].cat.remove_unused_categories()
         pd.testing.assert_series_equal(decode(encode(row))["c"], own, check_names=False)

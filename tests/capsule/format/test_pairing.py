@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracebench.capsule.format.pairing import by_index, in_request_order, names_others, split_answers
+from tracebench.capsule.format.pairing import align_by_index, in_request_order, names_others, split_answers
 from tracebench.capsule.format.rows import split
 
 
@@ -75,4 +75,4 @@ def test_a_text_that_names_another_rows_subject_is_noticed():
 
 def test_recorded_frames_are_paired_by_their_labels():
     frame = people(5)
-    assert list(by_index(frame, frame.sort_values("income")).id) == list(frame.id)
+    assert list(align_by_index(frame, frame.sort_values("income")).id) == list(frame.id)

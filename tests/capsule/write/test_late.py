@@ -12,6 +12,7 @@ import tracebench
 from tests.support.cli import shares
 from tests.support.recordings import bind_all, fork, home, seal_late, wait
 from tracebench.capsule.write import late
+from tracebench.capsule.write.registry import WriterRegistry
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +49,7 @@ def test_a_late_decision_is_sealed_soon_without_being_asked(cli, monkeypatch):
         rec.decision(0, 0)
     rec.decision(1, 1)
     deadline = time.monotonic() + 60
-    while late._unsealed and time.monotonic() < deadline:
+    while WriterRegistry.current().follow_ups and time.monotonic() < deadline:
         time.sleep(0.01)
     assert requests(rec.capsule) == [0, 1] and cli.json("verify", rec.capsule)["complete"]
 

@@ -19,35 +19,46 @@ from pydantic import BaseModel, SecretStr
 from tracebench.capsule.format import payloads
 from tracebench.environment.code import is_own
 from tracebench.process import known_secrets
+from tracebench.process.session import SessionState
 from tracebench.text.safe_text import MASK, is_secret
 
+_OS_ERROR_FIELDS = ("errno", "strerror", "filename")
 
-class Codec(NamedTuple):
+
+class _Codec(NamedTuple):
     """Turns a library's object into data, and back. `build` gets the class and the data."""
 
     data: Callable[[Any], object]
     build: Callable[[Any, Any], Any]
 
 
-codecs: dict[type, Codec] = {
-    SecretStr: Codec(lambda _: MASK, lambda cls, text: cls(text)),
-    PurePath: Codec(str, lambda _, text: Path(text)),
-    Enum: Codec(lambda each: each.value, lambda cls, value: cls(value)),
-    **dict.fromkeys(
-        (set, frozenset), Codec(lambda items: sorted(items, key=repr), lambda cls, items: cls(items))
-    ),
-}
-"""By class, which stands for its subclasses too. Instrumentors add to it."""
-_OF_OS_ERRORS = ("errno", "strerror", "filename")
-own_classes: dict[str, bytes] = {}
-"""The names of the user's classes that have been encoded, and how a payload spells each. A replay must define them."""
+class KnownClasses(SessionState):
+    """The classes that have a codec, and the user's own classes that have been encoded."""
+
+    def __init__(self) -> None:
+        as_list = _Codec(lambda items: sorted(items, key=repr), lambda cls, items: cls(items))
+        self.codecs: dict[type, _Codec] = {
+            SecretStr: _Codec(lambda _: MASK, lambda cls, text: cls(text)),
+            PurePath: _Codec(str, lambda _, text: Path(text)),
+            Enum: _Codec(lambda each: each.value, lambda cls, value: cls(value)),
+            set: as_list,
+            frozenset: as_list,
+        }
+        self.own: dict[str, bytes] = {}
+        """By class name, the bytes that show the class in a payload. A replay must define these classes."""
+
+
+def set_codec(cls: type, to_data: Callable[[Any], object], from_data: Callable[[Any, Any], Any]) -> None:
+    """Say how to store the objects of a library's class and its subclasses. `from_data` gets the class and the data."""
+    KnownClasses.current().codecs[cls] = _Codec(to_data, from_data)
 
 
 def name_of(cls: Any) -> str:
     return f"{cls.__module__}:{cls.__qualname__.partition('[')[0]}".replace("__mp_main__:", "__main__:")
 
 
-def _codec(cls: type) -> Codec | None:
+def _codec(cls: type) -> _Codec | None:
+    codecs = KnownClasses.current().codecs
     return next((codecs[each] for each in cls.__mro__ if each in codecs), None)
 
 
@@ -68,7 +79,7 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         declared = (each.name for each in dataclasses.fields(value))
         return {**{name: getattr(value, name, None) for name in declared}, **getattr(value, "__dict__", {})}
     if isinstance(value, BaseException):
-        hidden = {name: each for name in _OF_OS_ERRORS if (each := getattr(value, name, None)) is not None}
+        hidden = {name: each for name in _OS_ERROR_FIELDS if (each := getattr(value, name, None)) is not None}
         return {"args": value.args, **(hidden if isinstance(value, OSError) else {}), **vars(value)}
     is_plain = not isinstance(value, Mapping | list | str | int | float) and hasattr(value, "__dict__")
     if is_plain and (isinstance(value, SimpleNamespace) or is_own(value)):
@@ -95,7 +106,7 @@ class _Typed(payloads.Writer):
         if isinstance(value, BaseModel):
             node["unset"] = sorted(_attributes(value).keys() - value.model_fields_set)
         if is_own(value):
-            own_classes[node["class"]] = f'"class":"{node["class"]}"'.encode()
+            KnownClasses.current().own[node["class"]] = f'"class":"{node["class"]}"'.encode()
         return node
 
 

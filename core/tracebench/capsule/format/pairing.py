@@ -165,7 +165,7 @@ def _cells(row: Any) -> Iterator[Any]:
     return leaves(list(row.values()) if isinstance(row, Mapping) else row)
 
 
-def by_index(requests: Any, answers: Any) -> Any:
+def align_by_index(requests: Any, answers: Any) -> Any:
     """A frame or a series of answers in the order of the requests' frame, if their labels show that it is another."""
     order = (
         _order(list(requests.index), own)

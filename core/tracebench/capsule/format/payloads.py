@@ -118,12 +118,9 @@ def _packed_layout(layout: frames.Layout) -> bytes:
     return zlib.compress(data)
 
 
-def frame_rows(frame: Any) -> list[Any]:
-    """Split a data frame into values that `encode` takes quickly, and that decode as frames of one row."""
-    try:
-        return frames.split(frame, _packed_layout)
-    except Exception:  # A dtype cannot be stored. Encoding each row then reports why.
-        return [frame.iloc[at : at + 1] for at in range(len(frame))]
+def split_batch(batch: Any) -> list[Any]:
+    """Split a batch into one value for each decision, ready for `encode`."""
+    return rows.split_as_given(batch, _packed_layout)
 
 
 def _is_ascii(values: Collection[Any]) -> bool:

@@ -3,11 +3,11 @@
 import importlib
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from tracebench.capsule.format import arrays, cells
+from tracebench.capsule.format import arrays, cells, frames
 from tracebench.capsule.format.cells import Column, listed
 from tracebench.capsule.format.table import WHOLE, Form, Table
 
@@ -64,6 +64,34 @@ def split_container(value: Any) -> Table | None:
     if _is(value, "scipy.sparse", "spmatrix", "sparray") and value.ndim == 2:
         return _split_sparse(value)
     return None
+
+
+def split_as_given(batch: Any, encode_layout: Callable[[frames.Layout], bytes]) -> list[Any]:
+    """Split a batch into rows that keep their own types, since no form is stored to rebuild them.
+
+    A pandas frame gives frames of one row, and a dict of tensors gives dicts of tensors of one row.
+    """
+    if isinstance(batch, dict):
+        return [dict(zip(batch, row, strict=True)) for row in zip(*map(slices, batch.values()), strict=True)]
+    if is_frame(batch):
+        try:
+            return frames.split(batch, encode_layout)
+        except Exception:  # A dtype cannot be stored. Encoding each row then reports why.
+            return slices(batch)
+    for method in ("to_pylist", "to_dicts"):  # Arrow and Polars tables iterate by column.
+        if hasattr(batch, method):
+            return list(getattr(batch, method)())
+    return list(batch)
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "iloc") and bool(value.ndim == 2)
+
+
+def slices(value: Any) -> list[Any]:
+    """Cut an array, a tensor or a frame into slices of one row."""
+    by_position = getattr(value, "iloc", value)
+    return [by_position[at : at + 1] for at in range(len(value))]
 
 
 def _without_attributes(metadata: bytes | None) -> str | None:
@@ -136,7 +164,7 @@ def _indexed(table: Table, index: Any) -> Table:
 def _split_array(array: Any) -> Table:
     numpy = sys.modules["numpy"]
     if type(array).__name__ == "MaskedArray":
-        return Table(len(array), [[array[at : at + 1] for at in range(len(array))]], {"kind": "masked"})
+        return Table(len(array), [slices(array)], {"kind": "masked"})
     plain, name = numpy.asarray(array), type(array).__name__
     # The memory order selects the BLAS routine, and so affects the result's last bits.
     order = "F" if plain.flags.f_contiguous and not plain.flags.c_contiguous else "C"

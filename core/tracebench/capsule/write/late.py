@@ -1,6 +1,5 @@
 """Records the decisions that come after their recording has closed, in follow-up recordings of the same run."""
 
-import atexit
 import os
 import sys
 import threading
@@ -12,14 +11,13 @@ from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.write import publisher
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.recording import Recording
+from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.capsule.write.stamper import Stamper
 from tracebench.settings.config import Settings
 from tracebench.trackers.runs import ActiveRun
 
 FIRST_WAIT, _LONGEST_WAIT = 1.0, 600.0
 """Seconds until a follow-up is sealed. The wait doubles, so that a steady stream makes few recordings."""
-_unsealed: set["FollowUps"] = set()
-_exiting = threading.Event()
 
 
 class FollowUps:
@@ -45,13 +43,13 @@ class FollowUps:
                         recording.bind(context)
                 return recording.append(drafts) if drafts else []
         finally:
-            if _exiting.is_set() or not self._has_timer:
+            if WriterRegistry.current().is_exiting or not self._has_timer:
                 self.seal()
 
     def _start(self) -> Recording:
         name = os.urandom(8).hex()
         self._open = recording = Recording(name, self._run.identity, self._settings.key_store)
-        _unsealed.add(self)
+        WriterRegistry.current().follow_ups.add(self)
         if workers := sys.modules.get("multiprocessing.util"):  # Its workers exit without running `atexit`.
             workers.Finalize(None, self.seal, exitpriority=0)
         with self._faults.guard("tell the tracker of decisions made after the recording closed", always=True):
@@ -81,18 +79,4 @@ class FollowUps:
                         Stamper(url, self._faults, locator).stamp(self._run.open(), segments)
             with self._writing:
                 if not self._open:
-                    _unsealed.discard(self)
-
-
-def seal_follow_ups() -> None:
-    for each in list(_unsealed):
-        each.seal()
-
-
-@atexit.register
-def _seal_at_exit() -> None:
-    _exiting.set()
-    seal_follow_ups()
-
-
-os.register_at_fork(after_in_child=_unsealed.clear)
+                    WriterRegistry.current().follow_ups.discard(self)

@@ -8,14 +8,15 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from tracebench.capsule.format import payloads
+from tracebench.capsule.format import payloads, rows
 from tracebench.capsule.format.entry import Draft
 from tracebench.capsule.format.ledger import Batch
 from tracebench.capsule.format.manifest import Part
-from tracebench.capsule.format.pairing import by_index
+from tracebench.capsule.format.pairing import align_by_index
 from tracebench.capsule.write import artifacts
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.recording import Recording
+from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.capsule.write.writer import Capsule, RunWriter
 from tracebench.errors import BadInput
 from tracebench.evidence.record import ALWAYS_NEEDED, ARTIFACTS, Component, State
@@ -27,7 +28,6 @@ from tracebench.trackers.interface import active_run
 
 _SEED_LIMIT = 200
 _PLAIN_IDS = {int, str}
-_open: list[RunWriter] = []
 _entered: ContextVar[RunWriter | None] = ContextVar("tracebench_recorder", default=None)
 
 
@@ -47,12 +47,12 @@ def record(
 
 def open_writer() -> RunWriter | None:
     """The writer of the recorder that this code is inside, else that of the last one opened."""
-    entered = _entered.get()
-    return entered if entered in _open else next(reversed(_open), None)
+    entered, writers = _entered.get(), WriterRegistry.current().recorders
+    return entered if entered in writers else next(reversed(writers), None)
 
 
 def open_writers() -> list[RunWriter]:
-    return list(_open)
+    return list(WriterRegistry.current().recorders)
 
 
 class Recorder:
@@ -65,7 +65,7 @@ class Recorder:
         with faults.guard("find the active run"):
             run = active_run()
         self._writer = RunWriter(settings, faults, run, segment_seconds, redact)
-        _open.append(self._writer)
+        WriterRegistry.current().recorders.append(self._writer)
         atexit.register(self._close_at_exit)
 
     @property
@@ -134,10 +134,11 @@ class Recorder:
         subjects: Iterable[object] | None = None,
     ) -> list[str]:
         """Record a batch that ran together, one decision for each row. Returns [] if it was dropped."""
-        asked, answered = _rows(requests), _rows(by_index(requests, outputs))
-        about: list[str | None] = (
-            [None] * len(asked) if subjects is None else list(map(subject_name, _subjects(subjects)))
-        )
+        asked, answered = _rows(requests), _rows(align_by_index(requests, outputs))
+        about: list[str | None] = [None] * len(asked)
+        if subjects is not None:
+            cells = rows.slices(subjects) if rows.is_frame(subjects) else _rows(subjects)
+            about = list(map(subject_name, cells))
         if not len(asked) == len(answered) == len(about):
             raise BadInput(
                 f"the batch has {len(asked)} requests, {len(answered)} outputs and {len(about)} subjects"
@@ -156,7 +157,7 @@ class Recorder:
         """Seal and attach the rest. In a forked worker it does nothing: the parent seals for all."""
         if os.getpid() == self._writer.process:
             with suppress(ValueError):
-                _open.remove(self._writer)
+                WriterRegistry.current().recorders.remove(self._writer)
             atexit.unregister(self._close_at_exit)
             self._writer.close()
 
@@ -168,13 +169,13 @@ class Recorder:
 
 def _batch(recording: Recording, members: object) -> Batch | None:
     if type(members) is list:  # The usual case, and the checks below cost more than the rest.
-        rows = members
+        ids = members
     elif isinstance(members, str | bytes) or not isinstance(members, Iterable):
         return recording.batch(payloads.encode(members), 1)
     else:
-        rows = sorted(members, key=repr) if isinstance(members, set | frozenset) else list(members)
-    spelled = ascii(rows).encode() if {*map(type, rows)} <= _PLAIN_IDS else payloads.encode(rows)
-    return recording.batch(spelled, len(rows)) if rows else None
+        ids = sorted(members, key=repr) if isinstance(members, set | frozenset) else list(members)
+    spelled = ascii(ids).encode() if {*map(type, ids)} <= _PLAIN_IDS else payloads.encode(ids)
+    return recording.batch(spelled, len(ids)) if ids else None
 
 
 def _component(name: str, allowed: Sequence[Component]) -> Component:
@@ -194,26 +195,8 @@ def _seed(seed: object) -> str | None:
     return str(seed.__index__()) if hasattr(seed, "__index__") else str(seed)
 
 
-def _subjects(subjects: Any) -> list[Any]:
-    return (
-        [subjects.iloc[at : at + 1] for at in range(len(subjects))]
-        if _is_frame(subjects)
-        else _rows(subjects)
-    )
-
-
-def _is_frame(values: Any) -> bool:
-    return hasattr(values, "iloc") and bool(values.ndim == 2)
-
-
 def _rows(values: Any) -> list[Any]:
     if isinstance(values, str | bytes | dict):
-        raise BadInput(
-            f"a batch is a list, array or data frame with a row for each decision, not a {type(values).__name__}"
-        )
-    if _is_frame(values):
-        return payloads.frame_rows(values)
-    for method in ("to_pylist", "to_dicts"):  # Arrow and Polars tables iterate by column.
-        if hasattr(values, method):
-            return list(getattr(values, method)())
-    return list(values)
+        kind = type(values).__name__
+        raise BadInput(f"a batch is a list, array or data frame with a row for each decision, not a {kind}")
+    return payloads.split_batch(values)

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
@@ -14,6 +13,7 @@ from tracebench.capsule.format.key_file import digests_of
 from tracebench.capsule.format.ledger import Batch, Record, to_line
 from tracebench.capsule.format.manifest import Context, Manifest
 from tracebench.capsule.write import journal, publisher
+from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.capsule.write.sealer import Sealer
 from tracebench.capsule.write.spool import CLOSED, DROPPED, TURN, Spool
 from tracebench.errors import BadInput
@@ -22,16 +22,6 @@ from tracebench.store import locks
 from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
 from tracebench.store.locations import local_store
-
-_open_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for recording in _open_recordings:
-        recording.leave_parent()
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 class Closed(BadInput):
@@ -71,9 +61,9 @@ class Recording:
         self._sealing_thread: int | None = None
         self._journals = 0
         self._batch_key = os.urandom(32)  # Never stored, so a batch's id cannot be traced to its members.
-        _open_recordings.add(self)
+        WriterRegistry.current().reset_on_fork.add(self)
 
-    def leave_parent(self) -> None:
+    def after_fork(self) -> None:
         self._lock = threading.RLock()
         self._is_appending, self._sealing_thread = False, None
         self._end_journal()

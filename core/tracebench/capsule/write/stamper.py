@@ -10,6 +10,7 @@ from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format.manifest import ENVELOPE, Manifest, run_folder, segment_folder
 from tracebench.capsule.read.location import name_of, tracker_location
 from tracebench.capsule.write.faults import Faults
+from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.errors import Unreachable
 from tracebench.store import strict_json
 from tracebench.store.locations import local_store
@@ -55,9 +56,6 @@ def stamp_run(url: str, run: TrackedRun, keys: Iterable[str], seconds: float = t
 class Stamper:
     """Stamps one recording's segments in the background, so that a slow authority does not hold up the job."""
 
-    _gave_up = -float("inf")
-    """When an authority last kept this process waiting in vain."""
-
     def __init__(self, url: str | None, faults: Faults, locator: str) -> None:
         self._url, self._faults, self._locator = url, faults, locator
         self._lock, self._done = threading.Lock(), 0
@@ -70,7 +68,9 @@ class Stamper:
             f"{segment_folder(each.predicate.recording, each.predicate.segment)}/{ENVELOPE}"
             for each in segments
         ]
-        will_wait = segments[-1].predicate.final and time.monotonic() > Stamper._gave_up + _QUIET_SECONDS
+        registry = WriterRegistry.current()
+        timed_out_recently = time.monotonic() <= registry.last_stamp_timeout + _QUIET_SECONDS
+        will_wait = segments[-1].predicate.final and not timed_out_recently
         worker = threading.Thread(
             target=self._work, args=(self._url, run, keys, timestamps.SECONDS), daemon=True
         )
@@ -81,7 +81,7 @@ class Stamper:
         elif will_wait:
             worker.join(_JOB_WAITS)
         if will_wait and worker.is_alive():
-            Stamper._gave_up = time.monotonic()
+            registry.last_stamp_timeout = time.monotonic()
             self._warn(Unreachable(f"no stamp came in {_JOB_WAITS} s"))
 
     def _work(self, url: str, run: TrackedRun, keys: list[str], seconds: float) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format import packed, payloads
@@ -30,6 +29,7 @@ from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.late import FollowUps
 from tracebench.capsule.write.packages import runtime_part
 from tracebench.capsule.write.recording import Closed, Recording
+from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.capsule.write.sealer import count_sealed
 from tracebench.capsule.write.stamper import Stamper
 from tracebench.environment.distributions import Installed, in_use
@@ -41,7 +41,6 @@ from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
 from tracebench.trackers.runs import ActiveRun
 
-_writers: "WeakSet[RunWriter]" = WeakSet()
 _CONTEXTS_KEPT = 2048
 _FEWEST_PACKED = 8
 _AS_GIVEN = ("full", "partial")
@@ -97,7 +96,7 @@ class RunWriter:
         self._stamper = Stamper(settings.timestamp_url, faults, self.run.locator or self.run.identity.id)
         self._contexts: dict[str, Context] = {}
         """The latest contexts, which a late decision may bind when the recording's own copies are gone."""
-        _writers.add(self)
+        WriterRegistry.current().reset_on_fork.add(self)
         with faults.guard("start recording"):
             self._recording = Recording(name, self.run.identity, settings.key_store)
         with faults.guard("reach the tracker"):
@@ -108,6 +107,10 @@ class RunWriter:
         if segment_seconds:
             with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
                 threading.Thread(target=self._seal_every, args=(segment_seconds,), daemon=True).start()
+
+    def after_fork(self) -> None:
+        self._changing = threading.RLock()
+        self._late = FollowUps(self.run, self.settings, self.faults)
 
     def note_imports(self) -> None:
         """Call it before a decision binds the context. A library may be imported as late as the model's first call."""
@@ -321,12 +324,3 @@ class RunWriter:
                 with self.faults.guard("count a decision that was not recorded", always=True):
                     self._late.add(dropped=count)
         self.faults.report("record a decision", error)
-
-
-def _after_fork() -> None:
-    for writer in _writers:
-        writer._changing = threading.RLock()
-        writer._late = FollowUps(writer.run, writer.settings, writer.faults)
-
-
-os.register_at_fork(after_in_child=_after_fork)

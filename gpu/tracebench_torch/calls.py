@@ -305,14 +305,14 @@ def holds_only_tensors(result: Any) -> bool:
     return result is None or isinstance(result, torch.Tensor) or type(result).__name__.endswith("Cache")
 
 
-def labelled(row: dict[str, Any], model: Any) -> dict[str, Any]:
+def with_label(row: dict[str, Any], model: Any) -> dict[str, Any]:
     logits, labels = row.get("logits"), getattr(getattr(model, "config", None), "id2label", None)
     if labels and logits is not None and logits.numel() == len(labels) > 1:
         return {"label": labels[int(logits.argmax())], **row}
     return row
 
 
-def condensed(row: dict[str, Any], call: Mapping[str, Any]) -> dict[str, Any]:
+def condense(row: dict[str, Any], call: Mapping[str, Any]) -> dict[str, Any]:
     """Replace large outputs with their digest, argmax and max. A language model's logits are megabytes a row."""
     kept = {}
     for name, value in row.items():

@@ -16,7 +16,7 @@ from tests.support.cli import shares
 from tests.support.jobs import estimator
 from tests.support.lab import classifier
 from tests.support.recordings import files_holding, home
-from tracebench.capsule.format import pairing, payloads, people, rows
+from tracebench.capsule.format import categories, pairing, payloads, rows
 
 SIZE = 12
 COUNT = np.arange(SIZE)
@@ -162,7 +162,7 @@ def test_polars_and_sparse_rows_replay_exactly_through_a_real_model(watched, cli
 
 @pytest.mark.parametrize("name", ["every dtype", "polars", "arrow", "dict", "series"])
 def test_a_category_that_one_row_has_is_not_in_the_shared_form(name):
-    form, codes = people.shared_form(rows.split(INPUTS[name]), None, lambda _: False)
+    form, codes = categories.hide_categories(rows.split(INPUTS[name]), None, lambda _: False)
     assert codes and b"once" not in payloads.encode(form)
 
 

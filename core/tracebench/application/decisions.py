@@ -271,7 +271,7 @@ class Making:
         if items is not None:
             trail.yielded = len(items)
             last = [objects.encode(described_error(error))] if error and trail.ending == "raised" else []
-            output: Payload = "full", payloads.joined([*items, *last])
+            output: Payload = "full", payloads.encode_list([*items, *last])
         else:
             output = encoded(result if error is None else described_error(error), tape, "its answer")
 

@@ -23,7 +23,7 @@ from tracebench.application.state import ABSENT
 from tracebench.application.stored_parts import DESCRIPTION
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import Entry
-from tracebench.capsule.format.state import STATE, Key, decoded_values
+from tracebench.capsule.format.state import STATE, Key, decode_values
 from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
@@ -102,7 +102,7 @@ class ApplicationReplayer(Replayer):
         description = read_json(config / DESCRIPTION, versions.APPLICATION)
         self._steps = step_replay.answering(config.parent)
         self._models = Rerunning(self.options, config.parent, _other_model(artifacts))
-        self._shared = decoded_values((config / STATE).read_bytes())
+        self._shared = decode_values((config / STATE).read_bytes())
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         signal.signal(signal.SIGALRM, _time_is_up)
@@ -155,7 +155,7 @@ class ApplicationReplayer(Replayer):
 
     def run(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any:
         [(request, _, detail)] = batch
-        own = decoded_values((trail := steps.decode(detail)).state)
+        own = decode_values((trail := steps.decode(detail)).state)
         start_up = self._start_up = self._start_up or self._start(artifacts, own)
         is_comparing = self._models.other is not None
         tape = ReplayingTape(trail, None if is_comparing else partial(self._is_close, artifacts))
@@ -246,10 +246,10 @@ class ApplicationReplayer(Replayer):
                 items = []
                 items += (objects.encode(each, []) for each in islice(result, wanted))
                 result.close()
-            return (objects.encode(result, []) if items is None else payloads.joined(items)), None
+            return (objects.encode(result, []) if items is None else payloads.encode_list(items)), None
         except (Exception, SystemExit) as error:
             raised = objects.encode(described_error(error))
-            return (raised if items is None else payloads.joined([*items, raised])), error
+            return (raised if items is None else payloads.encode_list([*items, raised])), error
 
     def _finish(self, work: Any) -> Any:
         try:

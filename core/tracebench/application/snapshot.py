@@ -14,7 +14,7 @@ from tracebench.application.requirements import ENTRY, Requirements, step_lines
 from tracebench.application.state import ABSENT, DEFINITIONS, RecordedValue
 from tracebench.application.stored_parts import StoredApplication
 from tracebench.capsule.format import objects
-from tracebench.capsule.format.state import Key, encoded_values
+from tracebench.capsule.format.state import Key, encode_values
 from tracebench.capture.interface import ModelKind
 from tracebench.capture.pins import Pin
 from tracebench.capture.session import Session
@@ -59,7 +59,7 @@ def _environment() -> dict[Any, Any]:
 
 
 def _own(values: Mapping[Key, bytes], sealed: StoredApplication) -> bytes:
-    return encoded_values({key: data for key, data in values.items() if sealed.shared.get(key) != data})
+    return encode_values({key: data for key, data in values.items() if sealed.shared.get(key) != data})
 
 
 class Application:

@@ -13,7 +13,7 @@ from tracebench.application.reads import StartUpFiles
 from tracebench.application.requirements import Requirements
 from tracebench.application.slices import Slice
 from tracebench.capsule.format.manifest import Part
-from tracebench.capsule.format.state import STATE, Key, encoded_values
+from tracebench.capsule.format.state import STATE, Key, encode_values
 from tracebench.capture.pins import Pins
 from tracebench.environment.code import masked_source
 from tracebench.evidence.record import Component
@@ -86,7 +86,7 @@ def store(
         "variables": variables,
     }
     shared = {key: root.data for key, root in needs.roots.items() if root.node and not root.is_private}
-    files = {DESCRIPTION: json.dumps(description).encode(), STATE: encoded_values(shared)}
+    files = {DESCRIPTION: json.dumps(description).encode(), STATE: encode_values(shared)}
     what = f"its start-up: {counted(len(list(code.start_up())), 'statement')}, and its settings"
     parts.setdefault(Component.CONFIG, []).append(pins.store(Component.CONFIG, what, files))
     edited = (

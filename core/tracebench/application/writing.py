@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tracebench.application.snapshot import ApplicationSnapshot
 from tracebench.capsule.format import objects, payloads, steps
-from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, origins, within_limit
+from tracebench.capsule.format.entry import NOT_KEPT, EncodedDecision, Payload, origins, within_limit
 from tracebench.capsule.format.ledger import Batch
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.format.steps import Trail
@@ -111,7 +111,11 @@ def write(session: Session, recorder: RunWriter | None, made: Made) -> None:
         subject, batch = as_subject(tuple(tape.subjects)), Batch(os.urandom(16).hex(), 1)
         detail = within_limit(b"b" + steps.encode(trail))
         writer.append(
-            [Draft(time, context, request, output, _SEED, batch, subject, detail, origin, 0, None, others)]
+            [
+                EncodedDecision(
+                    time, context, request, output, _SEED, batch, subject, detail, origin, 0, None, others
+                )
+            ]
         )
     except Exception as error:
         return writer.drop(1, error)

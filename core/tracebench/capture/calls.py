@@ -145,14 +145,16 @@ class CallWriter:
         key = (self.run.context_id, state, tuple(blockers))
         if (known := self._contexts.get(key)) is None:
             base, reason = self.run.context, "; ".join(blockers) or None
-            with self.run.recording().storing() as ingest:
+            with self.run.recording().ingesting() as ingest:
                 own = {
                     component: _joined(component, base, parts) for component, parts in store(ingest).items()
                 }
                 if reason:
                     gap = Part(state=State.MISSING, source=f"not captured: {reason}")
                     own[Component.CONFIG] = (gap, *own.get(Component.CONFIG, ()))
-                context = base.but(own, replayer=replayer, not_replayable=reason, signals=sorted(signals))
+                context = base.with_components(
+                    own, replayer=replayer, not_replayable=reason, signals=sorted(signals)
+                )
                 known = self.run.bind(context)
             if len(self._contexts) >= _CONTEXTS_REMEMBERED:
                 self._contexts.clear()

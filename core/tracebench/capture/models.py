@@ -213,7 +213,7 @@ class _Call:
     def _gave(self, item: object) -> None:
         assert self._items is not None
         try:
-            self._items += payloads.copied([item])
+            self._items += payloads.deep_copies([item])
         except Exception as error:
             self._prediction, self._fault = None, error
 

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
-from tracebench.capsule.format import pairing, payloads, people, rows
+from tracebench.capsule.format import categories, pairing, payloads, rows
 from tracebench.capsule.format.cells import Cells, listed
 from tracebench.capsule.format.entry import Subject
 from tracebench.capsule.format.packed import Columns
 from tracebench.capsule.format.steps import Trail
-from tracebench.capsule.format.table import WHOLE, Form, Table
+from tracebench.capsule.format.table import WHOLE, ContainerForm, Table
 from tracebench.capture import trails
 from tracebench.capture.blocks import UNNAMED, every_given_subject, given_subjects
 from tracebench.capture.calls import SHARED_GENERATOR, CallWriter, Parts, held
@@ -62,7 +62,7 @@ class Prediction:
         self._requests = table = rows.split(data)
         table.columns = list(map(_copied, table.columns))
         shared = {"args": others, "kwargs": options, "numbers": pin.code.numbers() if pin.code else None}
-        self._shared = {name: payloads.copied([value])[0] for name, value in shared.items() if value}
+        self._shared = {name: payloads.deep_copies([value])[0] for name, value in shared.items() if value}
         self._blockers = pin.blockers()
         self._rng = rng.states() if may_draw else {}
         self.drawn: dict[str, Any] = {}
@@ -155,7 +155,9 @@ class Prediction:
         seed = f"rng-state:{'+'.join(self.drawn)}" if self.drawn else "no global RNG was drawn from"
         writer.add_columns(context, batch, seed, list(tape.traces) if tape else ())
 
-    def _batch(self, subjects: list[Subject], result: Any, repeats_shared: bool) -> tuple[Columns, Form, str]:
+    def _batch(
+        self, subjects: list[Subject], result: Any, repeats_shared: bool
+    ) -> tuple[Columns, ContainerForm, str]:
         """The call's decisions, the form that their requests share, and the kind of their answers."""
         table, size = self._requests, self.size
         if (
@@ -172,7 +174,7 @@ class Prediction:
                 WHOLE,
                 "whole",
             )
-        form, codes = people.shared_form(table, self._call["subject_column"], self._pin.holds)
+        form, codes = categories.hide_categories(table, self._call["subject_column"], self._pin.holds)
         own: dict[str, Cells] = {}
         if table.labels is not None:
             own["label"] = table.labels
@@ -207,7 +209,9 @@ class Prediction:
             self._requests.rows(), self._labels(), result, split[0].rows(), self._call["subject_column"]
         )
         return (
-            None if paired is None or pairing.names_others(subjects, paired) else (Table.of(paired), split[1])
+            None
+            if paired is None or pairing.mentions_other_subject(subjects, paired)
+            else (Table.of(paired), split[1])
         )
 
     def _subjects(self, writer: CallWriter) -> list[Subject]:
@@ -342,4 +346,4 @@ def _copied(cells: Cells) -> Cells:
         or dataclasses.is_dataclass(kind)
         for kind in set(map(type, cells))
     )
-    return payloads.copied(cells) if is_changeable else cells
+    return payloads.deep_copies(cells) if is_changeable else cells

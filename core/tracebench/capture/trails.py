@@ -29,7 +29,7 @@ def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ing
     """The parts of a decision's context, with what its steps show. The last part of its config must hold files."""
     tree = parts[Component.CONFIG][-1].tree
     hosted = [
-        Part.naming(
+        Part.from_evidence(
             logged_values.classify_model_name(
                 name, f"{name}, a hosted model; its answers are in the steps", hosted=True
             )

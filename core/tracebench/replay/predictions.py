@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tracebench.capsule.format import pairing, payloads, people, steps
+from tracebench.capsule.format import categories, pairing, payloads, steps
 from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
@@ -194,7 +194,7 @@ def _answer(call: Callable[[], Any], trail: Trail) -> Any:
             return result
         items = []
         for item in islice(result, trail.yielded if trail.ending == "stopped" else None):
-            items += payloads.copied([item])
+            items += payloads.deep_copies([item])
         getattr(result, "close", list)()
     except Exception as error:
         if trail.ending != "raised":
@@ -247,7 +247,7 @@ def _input(artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any
             Reason.PARTIAL_BATCH,
             "the first row of its batch, which says how the rows fit together, is not here",
         )
-    return people.rebuilt(form, requests, details)
+    return categories.rebuild_input(form, requests, details)
 
 
 def _answers(call: dict[str, Any], batch: Sequence[RecordedDecision], result: Any) -> list[Any] | None:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from tracebench.capsule.format.verdicts import IN_THE_CAPSULE, Verdict
+from tracebench.capsule.format.verdicts import CAPSULE_BLOCKERS, Verdict
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.proof import Proof, verdicts_of
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
@@ -197,7 +197,7 @@ def replay_report(
             each
             for each in every
             if not each.server
-            and (each.verdict == "diverged" or (not diverged and each.decisions_with(*IN_THE_CAPSULE)))
+            and (each.verdict == "diverged" or (not diverged and each.decisions_with(*CAPSULE_BLOCKERS)))
         )
     return ReplayReport(
         verdict=failure or (last.verdict if last else None),

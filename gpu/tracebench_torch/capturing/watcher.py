@@ -212,7 +212,7 @@ def _generated(call: Call, size: int, result: Any, model: Any, tokenizer: Any, t
 
 def _forwarded(call: Call, size: int, result: Any, model: Any) -> _Rows:
     rows, shared = calls.split(as_returned(model, calls.forward_tensors(result)), size)
-    outputs = [calls.condensed(calls.labelled(row, model), call.description()) for row in rows]
+    outputs = [calls.condense(calls.with_label(row, model), call.description()) for row in rows]
     return outputs, [{"outputs": shared}, *({} for _ in rows[1:])]
 
 

@@ -90,7 +90,7 @@ class Rerun:
         """Run a `forward`. Return each decision's output, and the outputs that belong to the whole batch."""
         args, kwargs = self.start()
         rows, shared = calls.split(calls.forward_tensors(self.model(*args, **kwargs)), len(self.batch))
-        return [calls.condensed(calls.labelled(row, self.model), self.call) for row in rows], shared
+        return [calls.condense(calls.with_label(row, self.model), self.call) for row in rows], shared
 
     def forward(self) -> list[dict[str, Any]]:
         """Return all the outputs that bear on each decision."""

@@ -93,7 +93,9 @@ def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, An
         part = session.pins.store(Component.MODEL, _source(uris), files)
         found = read_model(FolderObjects(folder), uris[-1])
         called = tuple(
-            Part.naming(each) for each in found.needs()[Component.MODEL] if each.state is not State.STORED
+            Part.from_evidence(each)
+            for each in found.needs()[Component.MODEL]
+            if each.state is not State.STORED
         )
         pin = replace(pin, part=part, called=called, signals=frozenset(found.signals))
         if flavor in ("sklearn", "pyfunc"):

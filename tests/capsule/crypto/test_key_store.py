@@ -118,7 +118,7 @@ NAMES = st.sampled_from(["ann", "bob", "", "é\udc80"])
 )
 def test_the_index_finds_exactly_the_decisions_that_are_not_erased(subjects, erased):
     writer = key_file.KeyFileWriter()
-    keys = [writer.add(key_file.digests_of(each)) for each in subjects]
+    keys = [writer.add(key_file.subject_digests(each)) for each in subjects]
     key_file.destroy(erased, "", stream := io.BytesIO(writer.finish(b"note", True)))
     header = key_file.Header.parse(data := stream.getvalue(), len(data), "")
     assert [key in data for key in keys] == [at not in erased for at in range(len(keys))] and data.endswith(

@@ -97,13 +97,13 @@ def test_what_was_stamped_before_a_revocation_stays_trusted(cli, authority):
 @pytest.mark.slow
 def test_a_stamp_outlives_its_authoritys_certificate(tmp_path):
     brief = Authority(tmp_path / "brief", lasts=timedelta(seconds=4))
-    reply = timestamps.ask(brief.url, b"envelope")
+    reply = timestamps.request_stamp(brief.url, b"envelope")
     brief.close(), time.sleep(4.5)
     assert timestamps.open_stamp(reply, b"envelope", timestamps.read_roots(brief.root), "here").is_checked
 
 
 def test_certificates_may_come_in_any_order_and_no_changed_byte_changes_the_time(authority):
-    reply, roots = timestamps.ask(authority.url, b"envelope"), timestamps.read_roots(authority.root)
+    reply, roots = timestamps.request_stamp(authority.url, b"envelope"), timestamps.read_roots(authority.root)
     one, two = (
         each.dump() for each in tsp.TimeStampResp.load(reply)["time_stamp_token"]["content"]["certificates"]
     )

@@ -4,7 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracebench.capsule.format.pairing import align_by_index, in_request_order, names_others, split_answers
+from tracebench.capsule.format.pairing import (
+    align_by_index,
+    in_request_order,
+    mentions_other_subject,
+    split_answers,
+)
 from tracebench.capsule.format.rows import split
 
 
@@ -68,7 +73,7 @@ def test_a_new_frame_is_in_the_order_of_a_shuffled_input():
 
 
 def test_a_text_that_names_another_rows_subject_is_noticed():
-    assert names_others(["c-1", "c-2"], ["c-2: approved", "no"]) and not names_others(
+    assert mentions_other_subject(["c-1", "c-2"], ["c-2: approved", "no"]) and not mentions_other_subject(
         ["c-1", "c-2"], ["c-1: yes", "no"]
     )
 

@@ -90,7 +90,7 @@ def open_stamp(reply: bytes, envelope: bytes, roots: Sequence[bytes], place: str
         raise Damaged(f"{place}: {error}") from None
 
 
-def ask(url: str, envelope: bytes, seconds: float = SECONDS) -> bytes:
+def request_stamp(url: str, envelope: bytes, seconds: float = SECONDS) -> bytes:
     """Have an authority stamp an envelope. It is sent only the envelope's digest."""
     import urllib.request
     from http.client import HTTPException

@@ -23,14 +23,14 @@ from tracebench.capsule.format.ledger import (
     SALT_SIZE,
     TAG_SIZE,
     Batch,
-    Form,
+    PayloadForm,
     Record,
     to_line,
     with_cipher,
 )
 from tracebench.store.blobs import BLOCK
 
-Payload = tuple[Form, bytes]
+Payload = tuple[PayloadForm, bytes]
 """An encoded request or output, and the form in which it is kept."""
 NOT_KEPT: Payload = ("none", b"")
 WITH_VALUE = ("full", "partial", "redacted")
@@ -42,7 +42,7 @@ Subject = str | tuple[str, ...] | None
 """Whom a decision is about: one person, several, or nobody that we know of."""
 
 
-class Draft(NamedTuple):
+class EncodedDecision(NamedTuple):
     """A decision whose payloads are encoded. A payload in the form `digest` still has its bytes here."""
 
     time: int
@@ -93,7 +93,7 @@ def _subject_tag(salt: bytes, subject: str) -> bytes:
     return hmac.digest(salt, subject.encode(errors="surrogatepass"), "sha256")
 
 
-def encode_entry(draft: Draft) -> tuple[Record, bytes]:
+def encode_entry(draft: EncodedDecision) -> tuple[Record, bytes]:
     """Return a draft's ledger record, which has no id yet, and its entry's bytes."""
     salt = os.urandom(SALT_SIZE)
     (request_form, request), (output_form, output) = draft.request, draft.output
@@ -188,7 +188,7 @@ class Entry(NamedTuple):
         start = SALT_SIZE + self.record.request[1] + self.record.output[1]
         return payloads.decode(self.data[start : start + self.record.detail]) if self.record.detail else None
 
-    def state(self, form: Form) -> str:
+    def state(self, form: PayloadForm) -> str:
         """Return `erased`, `damaged` or `encrypted` if the entry is, and otherwise the form that the payload was sealed in."""
         return "erased" if self.erased else "damaged" if self.fault else form if self.data else "encrypted"
 

@@ -137,7 +137,7 @@ def join(layout: Layout, fixed: bytes, cells: Sequence[Any]) -> Any:
     return arrays.frame_of(columns[len(names) :], index, layout["columns"])
 
 
-def stacked(values: list[Any]) -> Any:
+def concatenate(values: list[Any]) -> Any:
     """Frames of one row as one frame. Any other values stay a list."""
     pandas = sys.modules.get("pandas")
     if not pandas or not all(

@@ -21,11 +21,11 @@ HEADER_SIZE = _HEADER.size
 _SOME_KEYS = struct.Struct(f"{KEY_SIZE}s" * 256)
 
 
-def digests_of(subject: Subject) -> bytes:
+def subject_digests(subject: Subject) -> bytes:
     """What a journal holds of a decision's subjects, until its seal can key them."""
     if isinstance(subject, str):
         return blake2b(subject.encode(errors="surrogatepass"), digest_size=DIGEST_SIZE).digest()
-    return b"".join(map(digests_of, subject or ()))
+    return b"".join(map(subject_digests, subject or ()))
 
 
 class Header(NamedTuple):
@@ -63,7 +63,7 @@ class Header(NamedTuple):
         return self.keys_start + KEY_SIZE * self.decisions
 
     def token(self, subject: str) -> bytes:
-        return blake2b(digests_of(subject), key=self.salt, digest_size=DIGEST_SIZE).digest()
+        return blake2b(subject_digests(subject), key=self.salt, digest_size=DIGEST_SIZE).digest()
 
     def candidates(self, start: bytes, token: bytes) -> Iterator[int]:
         """The rows that may be this token's, given the file up to `rest_start`."""
@@ -91,7 +91,7 @@ class KeyFileWriter:
         self._unused: list[bytes] = []
 
     def add(self, subjects: bytes) -> bytes:
-        """Index the next decision under these `digests_of`, and return its key."""
+        """Index the next decision under these `subject_digests`, and return its key."""
         if not self._unused:
             self._unused = list(_SOME_KEYS.unpack(os.urandom(_SOME_KEYS.size)))
         self._subjects.append(subjects)
@@ -116,7 +116,7 @@ class KeyFileWriter:
         return b"".join((header, short, rest, *self._keys, note))
 
 
-def to_destroy(stream: BinaryIO, positions: Collection[int], place: str) -> list[tuple[int, int]]:
+def spans_to_erase(stream: BinaryIO, positions: Collection[int], place: str) -> list[tuple[int, int]]:
     """The spans of these decisions' keys and rows that are not zeros yet. Keys come first: rows let a retry find them."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
@@ -135,4 +135,4 @@ def to_destroy(stream: BinaryIO, positions: Collection[int], place: str) -> list
 
 
 def destroy(positions: Collection[int], place: str, stream: BinaryIO) -> None:
-    erase_entries(stream, to_destroy(stream, positions, place))
+    erase_entries(stream, spans_to_erase(stream, positions, place))

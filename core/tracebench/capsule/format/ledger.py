@@ -13,7 +13,7 @@ ENTRY_LIMIT = 256 << 20
 LINE_LIMIT = 4096
 MOST_TRACES = 64
 
-Form = Literal["full", "partial", "redacted", "digest", "none"]
+PayloadForm = Literal["full", "partial", "redacted", "digest", "none"]
 _Size = Annotated[int, msgspec.Meta(ge=0, le=ENTRY_LIMIT)]
 
 
@@ -32,8 +32,8 @@ class Record(msgspec.Struct, tag="decision/v2", omit_defaults=True, forbid_unkno
     context: str
     entry: str
     """SHA-256 of the decision's entry in the payload file: salt, request, output, detail, subjects."""
-    request: tuple[Form, _Size]
-    output: tuple[Form, _Size]
+    request: tuple[PayloadForm, _Size]
+    output: tuple[PayloadForm, _Size]
     detail: _Size = 0
     seed: str | None = None
     batch: Batch | None = None

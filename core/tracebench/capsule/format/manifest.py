@@ -43,7 +43,7 @@ class Part(Document):
     """It is the weights or the runtime of the user's own model server, and not of the job."""
 
     @classmethod
-    def naming(cls, evidence: Evidence) -> Self:
+    def from_evidence(cls, evidence: Evidence) -> Self:
         """Build a part that copies the evidence's state and description, and holds no bytes."""
         name, source = evidence.name and one_line(evidence.name), one_line(evidence.source)
         return cls(
@@ -84,7 +84,7 @@ class Context(Document):
     def trees(self) -> list[str]:
         return [part.tree for _, part in self.parts() if part.tree]
 
-    def but(self, changed: Mapping[Component, tuple[Part, ...]], **fields: object) -> "Context":
+    def with_components(self, changed: Mapping[Component, tuple[Part, ...]], **fields: object) -> "Context":
         return Context.model_validate({**dict(self), "components": {**self.components, **changed}, **fields})
 
 

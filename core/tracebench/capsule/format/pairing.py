@@ -133,7 +133,7 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def names_others(subjects: Sequence[Any], answers: Sequence[Any]) -> bool:
+def mentions_other_subject(subjects: Sequence[Any], answers: Sequence[Any]) -> bool:
     """Whether the text of an answer names another row's subject."""
     texts = {each for each in subjects if isinstance(each, str) and len(each) > 2}
     for own, answer in zip(subjects, answers, strict=True) if texts else ():

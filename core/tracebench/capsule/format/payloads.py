@@ -75,21 +75,21 @@ def encode(value: object, lost: list[str] | None = None, writer: "Writer | None"
     return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
 
 
-def joined(items: Iterable[bytes]) -> bytes:
+def encode_list(items: Iterable[bytes]) -> bytes:
     """The payload of a list whose items are encoded already."""
     writer = Writer()
     tree = _to_json({"$": "payloads", "v": list(map(writer.buffer, items))})
     return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
 
 
-def copied(values: list[Any]) -> list[Any]:
+def deep_copies(values: list[Any]) -> list[Any]:
     """Copies that share nothing with the values. Each has only what can be stored."""
     try:
         return list(decode(encode(values, [])))
     except TraceBenchError:
         if len(values) == 1:
             return [Unkept(type(values[0]).__qualname__)]
-        return [copied([each])[0] for each in values]
+        return [deep_copies([each])[0] for each in values]
 
 
 def to_nodes(values: Iterable[Any]) -> list[Any]:

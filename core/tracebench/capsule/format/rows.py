@@ -1,4 +1,4 @@
-"""Splits a model's input or output into rows, with a `Form` that says how to put them together again."""
+"""Splits a model's input or output into rows, with a `ContainerForm` that says how to put them together again."""
 
 import importlib
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from tracebench.capsule.format import arrays, cells, frames
 from tracebench.capsule.format.cells import Column, listed
-from tracebench.capsule.format.table import WHOLE, Form, Table
+from tracebench.capsule.format.table import WHOLE, ContainerForm, Table
 
 _TIMED = ("DatetimeIndex", "TimedeltaIndex")
 
@@ -242,14 +242,14 @@ def _split_parts(kind: str, value: Mapping[Any, Any]) -> Table | None:
     return table
 
 
-def by_column(rows: Sequence[Any], form: Form) -> list[list[Any]]:
+def by_column(rows: Sequence[Any], form: ContainerForm) -> list[list[Any]]:
     if "names" not in form:
         return [list(rows)]
     values = (row.values() if isinstance(row, Mapping) else row for row in rows)
     return list(map(list, zip(*values, strict=True))) or [[] for _ in form["names"]]
 
 
-def from_rows(rows: Sequence[Any], form: Form, labels: Sequence[Any] | None = None) -> Any:
+def from_rows(rows: Sequence[Any], form: ContainerForm, labels: Sequence[Any] | None = None) -> Any:
     """The reverse of `split`."""
     if "empty" in form or "ndim" in form:
         form = _from_version_1(form, rows)
@@ -290,7 +290,7 @@ def from_rows(rows: Sequence[Any], form: Form, labels: Sequence[Any] | None = No
     raise ValueError(f"the kind {kind} is unknown")
 
 
-def _from_version_1(form: Form, rows: Sequence[Any]) -> Form:
+def _from_version_1(form: ContainerForm, rows: Sequence[Any]) -> ContainerForm:
     """Version 1 of an MLflow call has an empty frame or series in place of the dtypes."""
     if "ndim" in form:
         shape = importlib.import_module("numpy").array(rows, object).shape[1 : form["ndim"]]
@@ -320,7 +320,7 @@ def _index(axis: Mapping[str, Any] | None, labels: Sequence[Any]) -> Any:
     return levels[0]
 
 
-def _pandas_value(form: Form, size: int, columns: list[Any], labels: Sequence[Any] | None) -> Any:
+def _pandas_value(form: ContainerForm, size: int, columns: list[Any], labels: Sequence[Any] | None) -> Any:
     pandas = importlib.import_module("pandas")
     index = pandas.RangeIndex(size) if labels is None else _index(form.get("index"), labels)
     match form["kind"]:
@@ -338,7 +338,7 @@ def _pandas_value(form: Form, size: int, columns: list[Any], labels: Sequence[An
     return pandas.DataFrame(block, index, names, block.dtype, copy=False)
 
 
-def _array(form: Form, columns: list[list[Any]]) -> Any:
+def _array(form: ContainerForm, columns: list[list[Any]]) -> Any:
     numpy = importlib.import_module("numpy")
     if form["kind"] == "masked":
         return numpy.ma.concatenate(columns[0])
@@ -354,7 +354,7 @@ def _array(form: Form, columns: list[list[Any]]) -> Any:
     return array.view({"matrix": numpy.matrix, "recarray": numpy.recarray}.get(form["class"], numpy.ndarray))
 
 
-def _sparse(form: Form, places: list[list[int]], values: list[list[Any]]) -> Any:
+def _sparse(form: ContainerForm, places: list[list[int]], values: list[list[Any]]) -> Any:
     numpy, sparse = importlib.import_module("numpy"), importlib.import_module("scipy.sparse")
     indices, data = (
         numpy.array([each for row in column for each in row], dtype)

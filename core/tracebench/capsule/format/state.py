@@ -9,9 +9,9 @@ Key = tuple[str, str]
 """A module, and a name in it."""
 
 
-def encoded_values(values: Mapping[Key, bytes]) -> bytes:
+def encode_values(values: Mapping[Key, bytes]) -> bytes:
     return payloads.encode([[*key, data] for key, data in values.items()]) if values else b""
 
 
-def decoded_values(data: bytes) -> dict[Key, bytes]:
+def decode_values(data: bytes) -> dict[Key, bytes]:
     return {(module, name): value for module, name, value in (payloads.decode(data) if data else ())}

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from tracebench.capsule.format.cells import Cells, listed
 
-Form = dict[str, Any]
+ContainerForm = dict[str, Any]
 """How rows fit together: the `kind` of their container, the `dtypes` of its columns, and more for some kinds."""
 Shape = Literal["cell", "list", "dict"]
 """What one row is: the cell of the only column, or all columns' cells as a list, or as a dict by their names."""
-WHOLE: Form = {"kind": "whole"}
+WHOLE: ContainerForm = {"kind": "whole"}
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Table:
 
     size: int
     columns: list[Cells]
-    form: Form = field(default_factory=lambda: {"kind": "list"})
+    form: ContainerForm = field(default_factory=lambda: {"kind": "list"})
     shape: Shape = "cell"
     names: list[Any] = field(default_factory=list)
     codes: dict[int, list[int]] = field(default_factory=dict)

@@ -41,7 +41,7 @@ class Reason(StrEnum):
     UNSEEDED = auto()
 
 
-IN_THE_CAPSULE = (
+CAPSULE_BLOCKERS = (
     Reason.NOT_CAPTURED,
     Reason.PAYLOAD_NOT_KEPT,
     Reason.UNSEALED_CODE,
@@ -175,7 +175,7 @@ def summarise_verdicts(trusted: list[Signed[Verdict]], untrusted: list[Signed[Ve
     for signed in trusted + untrusted:
         differing, stopped = (
             signed.predicate.decisions_with("diverged"),
-            signed.predicate.decisions_with(*IN_THE_CAPSULE),
+            signed.predicate.decisions_with(*CAPSULE_BLOCKERS),
         )
         for later in trusted if differing or stopped else ():
             if signed.digest in later.predicate.follows:

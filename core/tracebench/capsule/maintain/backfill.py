@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from tracebench.capsule.format import objects, payloads, steps
-from tracebench.capsule.format.entry import NOT_KEPT, Draft, Payload, encode_payload, within_limit
+from tracebench.capsule.format.entry import NOT_KEPT, EncodedDecision, Payload, encode_payload, within_limit
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.maintain.spans import trail_of
 from tracebench.capsule.write.recording import Recording
@@ -76,7 +76,7 @@ class Backfill:
         if (key := (tuple(needs.items()), contents, frozenset(signals), gap)) not in self._bound:
             if len(self._bound) >= _CONTEXTS_REMEMBERED:
                 self._bound.clear()
-            with self.recording.storing() if self.recording else nullcontext() as ingest:
+            with self.recording.ingesting() if self.recording else nullcontext() as ingest:
                 context = self.context(needs, key[2], ingest, gap)
                 name = (self.bind or self.recording.bind)(context) if self.recording else ""
             self._bound[key] = needs, name
@@ -112,7 +112,7 @@ class Backfill:
         is_held = files or (evidence.in_steps and not self.digests_only)
         if not is_held and evidence.state in (State.PRESERVED, State.STORED):
             return None, 0
-        part = Part.naming(evidence)
+        part = Part.from_evidence(evidence)
         if is_held:
             tree = ingest.tree(files) if ingest else digest_of(Tree(files=files).canonical())
             part = part.model_copy(
@@ -120,10 +120,10 @@ class Backfill:
             )
         return part, sum(blob.size for blob in files.values())
 
-    def draft(self, decision: Decision, signals: Iterable[Signal]) -> Draft:
+    def draft(self, decision: Decision, signals: Iterable[Signal]) -> EncodedDecision:
         trail, gap = (None, None) if self.digests_only else trail_of(decision)
         request, output = (_payload(each, self.digests_only) for each in (decision.request, decision.output))
-        return Draft(
+        return EncodedDecision(
             decision.time,
             self.bound(decision.needs, decision.signals.union(signals), gap),
             request,

@@ -8,10 +8,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.format import frames, payloads, people
+from tracebench.capsule.format import categories, frames, payloads
 from tracebench.capsule.format.entry import WITH_VALUE, Entry
 from tracebench.capsule.format.ledger import Record
-from tracebench.capsule.format.table import WHOLE, Form
+from tracebench.capsule.format.table import WHOLE, ContainerForm
 from tracebench.capsule.read import entries
 from tracebench.capsule.read.contents import Contents, Segment, read_contents
 from tracebench.capsule.read.targets import open_target
@@ -159,14 +159,14 @@ def _batch(segment: Segment, members: list[Entry]) -> RecordedDecision:
 
     return replace(
         decisions[0],
-        request=people.rebuilt(form, requests, details) if form else frames.stacked(requests),
-        output=frames.stacked(outputs),
+        request=categories.rebuild_input(form, requests, details) if form else frames.concatenate(requests),
+        output=frames.concatenate(outputs),
         request_form=common({each.request_form for each in decisions}),
         output_form=common({each.output_form for each in decisions}),
     )
 
 
-def _input_form(segment: Segment, context: str) -> Form | None:
+def _input_form(segment: Segment, context: str) -> ContainerForm | None:
     """How the rows of a captured call fit together. `record()` keeps no such form."""
     place = segment.storage().blobs
     for part in segment.manifest.contexts[context].components.get(Component.CONFIG, ())[-1:]:

@@ -245,7 +245,7 @@ class _ArchiveWriter:
             )
         try:
             if timestamp_url and not voucher:  # It then outlives the revocation of its key.
-                self._put(timestamps.stamp_key(INDEX), timestamps.ask(timestamp_url, data))
+                self._put(timestamps.stamp_key(INDEX), timestamps.request_stamp(timestamp_url, data))
         except Unreachable as error:
             warnings.append(f"the file's index has no timestamp: {error}")
         archive.write_end(self._stream)

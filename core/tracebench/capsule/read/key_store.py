@@ -71,7 +71,7 @@ class KeyFile:
         """Overwrite these decisions' keys and index rows, and read the file back."""
         for is_edited in (False, True):
             with self._objects.open(self._name) as stream:
-                if not key_file.to_destroy(stream, positions, self.place):
+                if not key_file.spans_to_erase(stream, positions, self.place):
                     return
             if not is_edited:
                 scratch = local_store().path(f"scratch/erasing-{self.digest}")

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from tracebench.capsule.format import arrays, payloads
-from tracebench.capsule.format.state import decoded_values
+from tracebench.capsule.format.state import decode_values
 from tracebench.errors import Damaged
 
 
@@ -15,7 +15,7 @@ def numbers_in(shared: bytes, own: bytes) -> dict[str, Any]:
     """By their names in the code. The decision's `own` values take the place of the `shared` ones."""
     found: dict[str, Any] = {}
     try:
-        nodes = decoded_values(shared) | decoded_values(own)
+        nodes = decode_values(shared) | decode_values(own)
         uses = Counter(name for _, name in nodes)
         for (module, name), data in nodes.items():
             with suppress(arrays.MissingLibrary):

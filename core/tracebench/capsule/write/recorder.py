@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from tracebench.capsule.format import payloads, rows
-from tracebench.capsule.format.entry import Draft
+from tracebench.capsule.format.entry import EncodedDecision
 from tracebench.capsule.format.ledger import Batch
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.format.pairing import align_by_index
@@ -115,9 +115,9 @@ class Recorder:
             recording = writer.recording()
             members = None if batch is None else _batch(recording, batch)
             parts = writer.payload(request), writer.payload(output)
-            # Skip Draft's constructor, which would take about 5% of the time to record a decision.
+            # Skip EncodedDecision's constructor, which would take about 5% of the time to record a decision.
             draft = tuple.__new__(
-                Draft,
+                EncodedDecision,
                 (instants.now(), writer.context_id, *parts, spelled, members, who, b"", None, 0, None, ()),
             )
             return writer.append([draft])[0]

@@ -8,8 +8,8 @@ from hashlib import sha256
 from typing import Any
 
 from tracebench.capsule.crypto.envelope import RunName, Signed
-from tracebench.capsule.format.entry import Draft, encode_entry
-from tracebench.capsule.format.key_file import digests_of
+from tracebench.capsule.format.entry import EncodedDecision, encode_entry
+from tracebench.capsule.format.key_file import subject_digests
 from tracebench.capsule.format.ledger import Batch, Record, to_line
 from tracebench.capsule.format.manifest import Context, Manifest
 from tracebench.capsule.write import journal, publisher
@@ -80,7 +80,7 @@ class Recording:
             self._journal = None
 
     @contextmanager
-    def storing(self) -> Iterator[Ingest]:
+    def ingesting(self) -> Iterator[Ingest]:
         """Yield an `Ingest`.
 
         Bind a context that names the new trees inside the block, or `gc` may delete them.
@@ -100,12 +100,12 @@ class Recording:
         with self._lock:
             self._counters[DROPPED] += count
 
-    def append(self, drafts: Sequence[Draft]) -> list[str]:
+    def append(self, drafts: Sequence[EncodedDecision]) -> list[str]:
         """Write decisions and return their ids. Once it returns, they survive a kill of this process."""
         prepared = list(map(encode_entry, drafts))
         if self.spool.key_store:
             for at, (record, entry) in enumerate(prepared):
-                prepared[at] = record, journal.with_subjects(entry, digests_of(drafts[at].subject))
+                prepared[at] = record, journal.with_subjects(entry, subject_digests(drafts[at].subject))
         self._write(_decision_frames, prepared, len(prepared))
         return [record.id for record, _ in prepared]
 

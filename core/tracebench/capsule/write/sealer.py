@@ -13,7 +13,7 @@ from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format import packed
 from tracebench.capsule.format.entry import encrypt, erase_entries
-from tracebench.capsule.format.key_file import KeyFileWriter, digests_of
+from tracebench.capsule.format.key_file import KeyFileWriter, subject_digests
 from tracebench.capsule.format.manifest import (
     CHUNK,
     ENVELOPE,
@@ -86,7 +86,7 @@ class _Stage:
                 if rows:
                     for lines, entries, subjects in packed.unpack(entry, name, sequence, rows):
                         if self.keys:
-                            made = map(self.keys.add, map(digests_of, subjects))
+                            made = map(self.keys.add, map(subject_digests, subjects))
                             lines, entries = map(list, zip(*map(encrypt, lines, entries, made), strict=True))
                         self._add_rows(lines, entries)
                 elif self.keys:

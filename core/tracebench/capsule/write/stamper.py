@@ -32,7 +32,7 @@ def stamp(url: str, copies: Sequence[Objects], key: str, seconds: float = timest
         reply = (
             stamped[0].read(beside, timestamps.SIZE_LIMIT)
             if stamped
-            else timestamps.ask(url, lacking[0].read(key, strict_json.SIZE_LIMIT), seconds)
+            else timestamps.request_stamp(url, lacking[0].read(key, strict_json.SIZE_LIMIT), seconds)
         )
         for each in lacking:
             each.put(beside, reply)

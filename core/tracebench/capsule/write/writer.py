@@ -14,7 +14,7 @@ from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format import packed, payloads
 from tracebench.capsule.format.entry import (
     NOT_KEPT,
-    Draft,
+    EncodedDecision,
     Payload,
     Subject,
     encode_payload,
@@ -26,7 +26,7 @@ from tracebench.capsule.format.manifest import Context, Manifest, Part, run_fold
 from tracebench.capsule.read.untracked import untracked_run
 from tracebench.capsule.write import publisher
 from tracebench.capsule.write.faults import Faults
-from tracebench.capsule.write.late import FollowUps
+from tracebench.capsule.write.follow_ups import FollowUps
 from tracebench.capsule.write.packages import runtime_part
 from tracebench.capsule.write.recording import Closed, Recording
 from tracebench.capsule.write.registry import WriterRegistry
@@ -164,7 +164,7 @@ class RunWriter:
                         self._report_lost(lost)
                 origin, others = origins(traces[at :: len(rows)])
                 drafts.append(
-                    Draft(
+                    EncodedDecision(
                         time,
                         context,
                         asked,
@@ -217,7 +217,7 @@ class RunWriter:
             return False
         return True
 
-    def append(self, drafts: Sequence[Draft]) -> list[str]:
+    def append(self, drafts: Sequence[EncodedDecision]) -> list[str]:
         """Write decisions, each exactly once, and return their ids."""
         recording = self.recording()
         ids: list[str] = []
@@ -272,7 +272,7 @@ class RunWriter:
         changed = False
         with self.faults.guard(f"keep the {component}"):
             try:
-                with self.recording().storing() as ingest:
+                with self.recording().ingesting() as ingest:
                     self._bind(component, make(ingest))
                     changed = True
             finally:
@@ -281,7 +281,7 @@ class RunWriter:
 
     def _bind(self, component: Component, part: Part) -> None:
         with self._changing:
-            self.context = self.context.but({component: (part,)})
+            self.context = self.context.with_components({component: (part,)})
             try:
                 if self._recording:
                     self.bind(self.context)

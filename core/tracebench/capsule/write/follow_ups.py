@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from tracebench.capsule.format.entry import Draft
+from tracebench.capsule.format.entry import EncodedDecision
 from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.write import publisher
 from tracebench.capsule.write.faults import Faults
@@ -31,7 +31,7 @@ class FollowUps:
         self._wait = FIRST_WAIT
 
     def add(
-        self, drafts: Sequence[Draft] = (), contexts: Mapping[str, Context] = {}, dropped: int = 0
+        self, drafts: Sequence[EncodedDecision] = (), contexts: Mapping[str, Context] = {}, dropped: int = 0
     ) -> list[str]:
         """Append decisions, or count dropped ones. Return the ids of those appended."""
         try:

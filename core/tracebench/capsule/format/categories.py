@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tracebench.capsule.format import rows
-from tracebench.capsule.format.table import Form, Table
+from tracebench.capsule.format.table import ContainerForm, Table
 
 _MOST_LOOKED_UP = 1000
 
@@ -18,9 +18,9 @@ def _names_nobody(label: Any) -> bool:
     return hasattr(label, "left") or (isinstance(label, int | float) and abs(label) < 100_000)
 
 
-def shared_form(
+def hide_categories(
     table: Table, subject_column: str | None, is_known: Callable[[str], bool]
-) -> tuple[Form, list[list[int]]]:
+) -> tuple[ContainerForm, list[list[int]]]:
     """The form without people, and the codes of each column that has placeholders.
 
     `is_known` says whether the model holds a text.
@@ -41,7 +41,7 @@ def shared_form(
     return ({**table.form, "dtypes": dtypes} if hidden else table.form), hidden
 
 
-def rebuilt(form: Form, requests: Sequence[Any], details: Sequence[Mapping[str, Any]]) -> Any:
+def rebuild_input(form: ContainerForm, requests: Sequence[Any], details: Sequence[Mapping[str, Any]]) -> Any:
     """These rows as the model was given them. Each row's detail has its index `label` and its `codes`."""
     labels = [each["label"] for each in details] if "label" in details[0] else None
     if "codes" not in details[0]:

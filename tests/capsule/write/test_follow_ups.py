@@ -11,13 +11,13 @@ import pytest
 import tracebench
 from tests.support.cli import shares
 from tests.support.recordings import bind_all, fork, home, seal_late, wait
-from tracebench.capsule.write import late
+from tracebench.capsule.write import follow_ups
 from tracebench.capsule.write.registry import WriterRegistry
 
 
 @pytest.fixture(autouse=True)
 def sealed_only_when_asked(monkeypatch):
-    monkeypatch.setattr(late, "FIRST_WAIT", 600)
+    monkeypatch.setattr(follow_ups, "FIRST_WAIT", 600)
     yield
     seal_late()
 
@@ -44,7 +44,7 @@ def test_late_threads_are_a_gap_until_they_are_sealed_with_their_context(cli):
 
 
 def test_a_late_decision_is_sealed_soon_without_being_asked(cli, monkeypatch):
-    monkeypatch.setattr(late, "FIRST_WAIT", 0.01)
+    monkeypatch.setattr(follow_ups, "FIRST_WAIT", 0.01)
     with tracebench.record(raise_errors=True) as rec:
         rec.decision(0, 0)
     rec.decision(1, 1)

@@ -14,7 +14,7 @@ _HOSTED = re.compile(r"(?:https?://)?(?:www\.|app\.)?wandb\.ai")
 _FILE_SUFFIXES = (".tar", ".wandb", ".json", ".log", ".db")
 
 
-class RunFolder(NamedTuple):
+class LogLocation(NamedTuple):
     """A run's folder on disk, and its id."""
 
     folder: Path
@@ -26,16 +26,18 @@ class RunFolder(NamedTuple):
         return self.folder / (self.renamed_log or f"run-{self.id}.wandb")
 
 
-class OnServer(NamedTuple):
-    """The address of a run on a W&B server."""
+class RunPath(NamedTuple):
+    """The entity, project and id that identify a run on a server."""
 
-    base_url: str | None
     entity: str
     project: str
     id: str
 
+    def variables(self) -> dict[str, str]:
+        return {"entity": self.entity, "project": self.project, "run": self.id}
 
-def folder_at(path: Path) -> RunFolder | None:
+
+def find_log(path: Path) -> LogLocation | None:
     """Find a run from the path of its folder, its `files` folder, or a `.wandb` file in it."""
     if not os.path.exists(path):
         return None
@@ -43,12 +45,12 @@ def folder_at(path: Path) -> RunFolder | None:
     if path.suffix == ".wandb" and path.is_file():
         name = re.sub(r"^(?:run|tracebench)-", "", path.stem)
         is_usual = (path.parent / f"run-{name}.wandb").is_file()
-        return RunFolder(path.parent, name, None if is_usual else path.name)
+        return LogLocation(path.parent, name, None if is_usual else path.name)
     for folder in (path, path.parent) if path.name == "files" else (path,):
         if log := next(folder.glob("run-*.wandb"), None):
-            return RunFolder(folder, log.stem.removeprefix("run-"))
+            return LogLocation(folder, log.stem.removeprefix("run-"))
         if (named := _FOLDER.fullmatch(folder.name)) and (folder / "files").is_dir():
-            return RunFolder(folder, named[1])
+            return LogLocation(folder, named[1])
     return None
 
 
@@ -67,14 +69,15 @@ def is_mistyped_path(locator: str) -> bool:
     )
 
 
-def on_server(locator: str) -> OnServer | None:
+def parse_run_locator(locator: str) -> tuple[str | None, RunPath] | None:
+    """Parse a run's URL or ENTITY/PROJECT/ID into its server (None for the configured one) and its path."""
     if (url := _URL.fullmatch(locator)) and "#/" not in locator:
-        return OnServer(api_address(url[1]), *map(unquote, url.groups()[1:]))
+        return api_address(url[1]), RunPath(*map(unquote, url.groups()[1:]))
     path = _PATH.fullmatch(locator.rstrip("/"))
-    return OnServer(None, *path.groups()) if path and not is_mistyped_path(locator) else None
+    return (None, RunPath(*path.groups())) if path and not is_mistyped_path(locator) else None
 
 
-def project_at(locator: str) -> tuple[str | None, str, str] | None:
+def parse_project_locator(locator: str) -> tuple[str | None, str, str] | None:
     """The server if it is named, the entity and the project."""
     if url := re.fullmatch(
         rf"(https?://[^/?#]+|wandb\.ai)/{_PART}/{_PART}(?:/workspace|/table|/runs)?/?(?:[?#].*)?", locator

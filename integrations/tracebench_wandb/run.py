@@ -1,4 +1,11 @@
-"""What every W&B run has in common, as core sees it."""
+"""`WandbRun`, the base of the three kinds of W&B run.
+
+- `ServerRun` (server/run.py) is read and written through a W&B server.
+- `FolderRun` (offline/run.py) is read from its folders on disk, outside its job.
+- `LiveRun` (autolog/live_run.py) is still open in this process, and is written through the SDK.
+
+The last two share `LocalRun`, which keeps attachments and labels in the run's folder.
+"""
 
 import json
 import re
@@ -14,7 +21,7 @@ from tracebench.store import strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.objects import Objects
 from tracebench_wandb.evidence.reader import RunReader
-from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Source
+from tracebench_wandb.evidence.source import CAPSULE_TYPE, NAMESPACE, RunSource
 
 _LOG_TABLE = 'run.log({"decisions": wandb.Table(["request", "output"], rows)})'
 FIXES = {
@@ -28,8 +35,8 @@ FIXES = {
     Component.REQUEST: _LOG_TABLE,
     Component.OUTPUT: _LOG_TABLE,
 }
-KEY_PREFIX = f"{OWN}/"
-IN_THE_RUN = "run-files"
+KEY_PREFIX = f"{NAMESPACE}/"
+RUN_FILES_HOLDER = "run-files"
 """The id of the holder that is a folder among the run's own files."""
 BLOBS_FOLDER = "store"
 LABELS_FOLDER = "labels"
@@ -57,7 +64,7 @@ class WandbRun(TrackedRun):
     _models: Collection[str] | None = None
 
     @abstractmethod
-    def source(self) -> Source: ...
+    def source(self) -> RunSource: ...
 
     def evidence(self, names: Names, seen: Findings | None = None) -> RunEvidence:
         evidence = (reader := RunReader(self.source(), names, seen)).read()
@@ -107,4 +114,9 @@ def _scores(files: Objects) -> dict[str, Any]:
 
 
 def _media(kind: str, name: str, data: bytes) -> dict[str, Any]:
-    return {"_type": f"{kind}-file", "path": f"{OWN}/{name}", "sha256": digest_of(data), "size": len(data)}
+    return {
+        "_type": f"{kind}-file",
+        "path": f"{NAMESPACE}/{name}",
+        "sha256": digest_of(data),
+        "size": len(data),
+    }

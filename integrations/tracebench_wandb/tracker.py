@@ -7,15 +7,15 @@ from pathlib import Path
 from tracebench.adapter import AccessOptions, ActiveRun, Scope, ScopeHandle, TrackedRun, Tracker
 from tracebench.errors import BadInput, Unreachable, import_extra
 from tracebench.store.folder import is_absent
-from tracebench_wandb.evidence.source import OWN
-from tracebench_wandb.locators import folder_at, is_mistyped_path, on_server, project_at
+from tracebench_wandb.evidence.source import NAMESPACE
+from tracebench_wandb.locators import find_log, is_mistyped_path, parse_project_locator, parse_run_locator
 
 
 class WandbTracker(Tracker):
     """The tracker that resolves locators to W&B runs and scopes."""
 
     def recognises(self, locator: str) -> bool:
-        return bool(locator and (folder_at(Path(locator)) or on_server(locator)))
+        return bool(locator and (find_log(Path(locator)) or parse_run_locator(locator)))
 
     def active(self) -> ActiveRun | None:
         run = getattr(sys.modules.get("wandb"), "run", None)
@@ -29,7 +29,7 @@ class WandbTracker(Tracker):
         project = (
             None
             if os.path.isdir(locator) and not (access.from_handle and access.uri)
-            else project_at(locator)
+            else parse_project_locator(locator)
         )
         if project and not (access.tracker_is_named or access.from_handle) and is_mistyped_path(locator):
             raise BadInput(f"there is no folder {locator}: for a W&B project, write wandb:{locator}")
@@ -51,12 +51,12 @@ class WandbTracker(Tracker):
         is_online = os.environ.get("WANDB_MODE") not in ("offline", "dryrun", "disabled")
         handles = [ScopeHandle("wandb", f"{entity}/{project}")] if entity and project and is_online else []
         folder = Path(os.environ.get("WANDB_DIR") or ".", "wandb").resolve()
-        if any(folder.glob(f"*/files/{OWN}")):
+        if any(folder.glob(f"*/files/{NAMESPACE}")):
             handles.append(ScopeHandle("wandb", str(folder)))
         return handles
 
     def scope_containing(self, address: str) -> ScopeHandle | None:
-        if project := project_at(address):
+        if project := parse_project_locator(address):
             return ScopeHandle("wandb", "/".join(project[1:]), project[0])
         folder = os.path.dirname(address)
         return None if is_absent(folder) else ScopeHandle("wandb", folder)
@@ -70,15 +70,15 @@ class WandbTracker(Tracker):
     def open(self, locator: str, access: AccessOptions) -> TrackedRun:
         if access.own_process:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        if place := folder_at(Path(locator)):
+        if place := find_log(Path(locator)):
             from tracebench_wandb.offline.log import read_log
             from tracebench_wandb.offline.run import FolderRun
 
             return FolderRun(read_log(place))
-        if found := on_server(locator):
+        if on_server := parse_run_locator(locator):
             from tracebench_wandb.server.api import Server
-            from tracebench_wandb.server.records import RunPath
-            from tracebench_wandb.server.run import RunOnServer
+            from tracebench_wandb.server.run import ServerRun
 
-            return RunOnServer.open(Server(found.base_url), RunPath(*found[1:]))
+            base_url, path = on_server
+            return ServerRun.open(Server(base_url), path)
         raise BadInput(f"'{locator}' is not a W&B run: give ENTITY/PROJECT/ID, its URL or its folder")

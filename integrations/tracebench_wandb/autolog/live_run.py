@@ -20,17 +20,16 @@ from tracebench.errors import Unreachable
 from tracebench.evidence.record import RunIdentity, State
 from tracebench.store.folder import FolderObjects
 from tracebench.store.locations import home
-from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, Artifact, Source
-from tracebench_wandb.locators import RunFolder
+from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, Artifact, RunSource
+from tracebench_wandb.locators import LogLocation, RunPath
 from tracebench_wandb.offline.chunks import BLOCK
-from tracebench_wandb.offline.files import FolderFiles, link, own_files
-from tracebench_wandb.offline.log import Log, attempts_at, protocol, read_log, records_of
-from tracebench_wandb.offline.run import FolderRun, InFolders
+from tracebench_wandb.offline.files import FolderAttachments, attachments_in, link
+from tracebench_wandb.offline.log import MergedLog, attempt_folders, protocol, read_log, read_records
+from tracebench_wandb.offline.run import FolderRun, LocalRun
 from tracebench_wandb.offline.source import FolderSource
 from tracebench_wandb.run import BLOBS_FOLDER, BLOBS_NOTE, CAPSULE_NOTE, LABELS_FOLDER, capsule_artifact_name
 from tracebench_wandb.server.api import Server
-from tracebench_wandb.server.records import RunPath
-from tracebench_wandb.server.run import RunOnServer, address_of
+from tracebench_wandb.server.run import ServerRun, project_url
 from tracebench_wandb.server.source import artifacts_of
 
 _FLUSH_SECONDS = 20
@@ -40,9 +39,9 @@ _T = TypeVar("_T")
 
 def job_run(run: Any) -> ActiveRun:
     settings = run.settings
-    place = RunFolder(Path(run.dir).resolve().parent, run.id)
+    place = LogLocation(Path(run.dir).resolve().parent, run.id)
     path, base_url = RunPath(run.entity or "", run.project or "", run.id), settings.base_url
-    address = str(place.folder) if run.offline else address_of(base_url, path.entity, path.project)
+    address = str(place.folder) if run.offline else project_url(base_url, path.entity, path.project)
     identity = RunIdentity("wandb", run.id, run.name or run.id, address)
     is_offline, process = run.offline, os.getpid()
 
@@ -52,14 +51,14 @@ def job_run(run: Any) -> ActiveRun:
         if is_offline:
             _wait_for(place, lambda record: record.HasField("exit"))
             return FolderRun(read_log(place))
-        return RunOnServer.open(Server(base_url), path)
+        return ServerRun.open(Server(base_url), path)
 
     return ActiveRun(identity, open_run, address if is_offline else "/".join(path))
 
 
-def _wait_for(place: RunFolder, is_it: Callable[[Any], bool]) -> None:
+def _wait_for(place: LogLocation, is_it: Callable[[Any], bool]) -> None:
     deadline = time.monotonic() + _FLUSH_SECONDS
-    while not any(is_it(record) for record, _ in records_of(place.log, [])):
+    while not any(is_it(record) for record, _ in read_records(place.log, [])):
         if time.monotonic() > deadline:
             raise Unreachable(f"the SDK has not written {place.log}")
         time.sleep(0.05)
@@ -82,29 +81,29 @@ def commit_open_step(run: Any) -> None:
     _by_sdk(partial(run._interface._publish_partial_history, request))
 
 
-class _OfflineFiles(FolderFiles):
+class _OfflineFiles(FolderAttachments):
     """Our files in a live offline run."""
 
-    def _written_to(self, key: str) -> FolderObjects:
+    def _layer_to_write(self, key: str) -> FolderObjects:
         """The SDK uploads only from the live folder."""
         return self._layers[0]
 
 
-class _OnlineFiles(FolderFiles):
+class _OnlineFiles(FolderAttachments):
     """Our files in a live online run."""
 
-    def _linked(self, key: str, source: Path, target: Path) -> bool:
+    def _try_link(self, key: str, source: Path, target: Path) -> bool:
         """Link to the local store. The server gets the bytes, and `erase` has no extra copy to miss."""
         return source.is_relative_to(home()) and (link(source, target) or link(source, target, os.symlink))
 
 
-class LiveRun(InFolders):
+class LiveRun(LocalRun):
     """A W&B run that is still open in this process."""
 
-    def __init__(self, run: Any, place: RunFolder, identity: RunIdentity) -> None:
+    def __init__(self, run: Any, place: LogLocation, identity: RunIdentity) -> None:
         self._run, self._place, self.identity = run, place, identity
         self.files = (
-            _OfflineFiles(attempts_at(place, run.project), self._upload)
+            _OfflineFiles(attempt_folders(place, run.project), self._upload)
             if run.offline
             else _OnlineFiles([place.folder], self._upload)
         )
@@ -112,7 +111,7 @@ class LiveRun(InFolders):
     def _upload(self, file: Path) -> None:
         if not file.exists():
             return
-        if self._is_uploaded(file.relative_to(own_files(self._place.folder).root).as_posix()):
+        if self._is_uploaded(file.relative_to(attachments_in(self._place.folder).root).as_posix()):
             save = partial(self._run.save, file, self._place.folder / "files", "now")
             has_flag = "glob" in signature(self._run.save).parameters  # SDK 0.28 has none.
             _by_sdk(partial(save, glob=False) if has_flag else save)
@@ -128,7 +127,7 @@ class LiveRun(InFolders):
         """The SDK sends the summary every 15 seconds, and drops what it has not sent when the job is killed."""
         labels, files = self.labels(), {each for each in self.files.walk() if self._is_uploaded(each[0])}
         path = RunPath(self._run.entity, self._run.project, self._run.id)
-        there = RunOnServer.open(Server(self._run.settings.base_url), path)
+        there = ServerRun.open(Server(self._run.settings.base_url), path)
         deadline = time.monotonic() + _UPLOAD_SECONDS
         while not (labels.items() <= there.labels().items() and files <= set(there.attachments().walk())):
             if time.monotonic() > deadline:
@@ -137,7 +136,7 @@ class LiveRun(InFolders):
             there.refresh()
 
     @cached_property
-    def _log(self) -> Log:
+    def _log(self) -> MergedLog:
         """Read the run's log so far. The SDK writes whole blocks, so filler records are sent to flush it."""
         mark = f"tracebench-{secrets.token_hex(8)}"
         for filler in (mark, " " * BLOCK):
@@ -146,7 +145,7 @@ class LiveRun(InFolders):
         # Online, what earlier attempts sealed is on the server, so their tables would be sealed twice.
         return read_log(self._place, None if self._run.offline else [self._place], mark)
 
-    def source(self) -> Source:
+    def source(self) -> RunSource:
         return FolderSource(self._log) if self._run.offline else _OnlineSource(self._log, self._run)
 
     def require_writable(self) -> None:
@@ -181,7 +180,7 @@ class LiveRun(InFolders):
         return str(artifact.qualified_name)
 
     def on_capsule_finished(self, files: Mapping[str, Path]) -> None:
-        in_folder = {key: own_files(self._place.folder).path(key) for key in files}
+        in_folder = {key: attachments_in(self._place.folder).path(key) for key in files}
         name = capsule_artifact_name(self.identity.id)
         _by_sdk(partial(self._artifact, name, CAPSULE_TYPE, CAPSULE_NOTE, in_folder))
 
@@ -189,15 +188,15 @@ class LiveRun(InFolders):
 class _OnlineSource(FolderSource):
     """A live online run's evidence. Artifacts are read from the server, since the log leaves them out."""
 
-    def __init__(self, log: Log, run: Any) -> None:
-        super().__init__(replace(log, account=replace(log.account, unlisted=None)))
+    def __init__(self, log: MergedLog, run: Any) -> None:
+        super().__init__(replace(log, metadata=replace(log.metadata, why_artifacts_unlisted=None)))
         self._server, self._path = Server(run.settings.base_url), RunPath(run.entity, run.project, run.id)
 
     def artifacts(self) -> list[Artifact]:
         deadline = time.monotonic() + _FLUSH_SECONDS
         while True:
             found = artifacts_of(self._server, self._path)
-            is_uploading = any(each.instead and each.instead.state is State.UNKNOWN for each in found)
+            is_uploading = any(each.unavailable and each.unavailable.state is State.UNKNOWN for each in found)
             if not is_uploading or time.monotonic() > deadline:
                 return found
             time.sleep(0.5)

@@ -11,7 +11,7 @@ from tracebench.discovery.logged_files import why_incomplete
 from tracebench.errors import Damaged, import_extra
 from tracebench.evidence.record import Content, Evidence, State
 from tracebench.text.safe_text import shorten
-from tracebench_wandb.evidence.source import Artifact, File
+from tracebench_wandb.evidence.source import Artifact, ArtifactFile
 
 
 def digest_of_file(stream: BinaryIO, algorithm: str = "MD5") -> str:
@@ -33,7 +33,7 @@ def checked(stream: BinaryIO, digest: str, algorithm: str, place: str) -> Binary
     return stream
 
 
-def artifact_evidence(artifact: Artifact, files: Sequence[File], source: str) -> Iterator[Evidence]:
+def artifact_evidence(artifact: Artifact, files: Sequence[ArtifactFile], source: str) -> Iterator[Evidence]:
     ends = artifact.ends
     # W&B holds no bytes for these. Their digests may be only of the URI, so they prove nothing.
     if elsewhere := [each for each in files if each.ref]:

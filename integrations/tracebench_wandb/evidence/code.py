@@ -6,28 +6,30 @@ from contextlib import suppress
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Evidence, State
 from tracebench_wandb.evidence.artifacts import artifact_evidence
-from tracebench_wandb.evidence.source import Account, Artifact
+from tracebench_wandb.evidence.source import Artifact, RunMetadata
 
 _LOG_CODE = 'run.log_code(".")'
 _RANK = list(State).index
 
 
-def code_evidence(account: Account, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Evidence:
+def code_evidence(metadata: RunMetadata, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Evidence:
     """Return the best kept of a code artifact, a saved script and a commit."""
-    return min(_candidates(account, paths, artifacts), key=lambda each: _RANK(each.state))
+    return min(_candidates(metadata, paths, artifacts), key=lambda each: _RANK(each.state))
 
 
-def _candidates(account: Account, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Iterator[Evidence]:
+def _candidates(
+    metadata: RunMetadata, paths: Sequence[str], artifacts: Sequence[Artifact]
+) -> Iterator[Evidence]:
     if code := next((each for each in reversed(artifacts) if each.type == "code" and not each.is_used), None):
-        found = [code.instead or Evidence(State.UNKNOWN, f"{code.source} could not be read")]
+        found = [code.unavailable or Evidence(State.UNKNOWN, f"{code.source} could not be read")]
         with suppress(TraceBenchError, FileNotFoundError):
-            found = found if code.instead else list(artifact_evidence(code, code.files(), code.source))
+            found = found if code.unavailable else list(artifact_evidence(code, code.files(), code.source))
         yield from sorted(found, key=lambda each: _RANK(each.state))[-1:]
     if script := next((path for path in paths if path.startswith("code/")), None):
         yield Evidence(State.STORED, f"file {script}")
-    if account.commit:
+    if metadata.commit:
         unsure = "the run does not say whether its checkout had changes"
         changes = "its changes are in diff.patch" if "diff.patch" in paths else unsure
-        source = f"commit {account.commit[:12]}, if your repository keeps it; {changes}"
+        source = f"commit {metadata.commit[:12]}, if your repository keeps it; {changes}"
         yield Evidence(State.PINNED, source, _LOG_CODE)
     yield Evidence(State.MISSING, "no commit or source file is logged", _LOG_CODE)

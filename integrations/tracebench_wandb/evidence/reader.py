@@ -21,11 +21,11 @@ from tracebench.store.instants import day_of
 from tracebench_wandb.evidence.artifacts import artifact_evidence
 from tracebench_wandb.evidence.code import code_evidence
 from tracebench_wandb.evidence.config import ARTIFACT_NAME, flattened
-from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN, Artifact, File, Source
+from tracebench_wandb.evidence.source import CAPSULE_TYPE, NAMESPACE, Artifact, ArtifactFile, RunSource
 from tracebench_wandb.evidence.tables import TableReader
 
 _BY_TYPE = {each.value: each for each in ARTIFACTS}
-_NOT_THE_JOBS = ("config.yaml", "media", OWN, "code", "artifact")
+_NOT_THE_JOBS = ("config.yaml", "media", NAMESPACE, "code", "artifact")
 _NO_EVIDENCE = ("run_table", "wandb-history", "wandb-events", "job", "code")
 _IN_FILES = (*ARTIFACTS, Component.RUNTIME, *PAYLOADS)
 
@@ -45,35 +45,35 @@ def _logged_versions(artifacts: Iterable[Artifact]) -> Iterable[list[Artifact]]:
 class RunReader:
     """A reader that collects one run's evidence from its config, files, artifacts and tables."""
 
-    def __init__(self, source: Source, names: Names, seen: Findings | None = None) -> None:
+    def __init__(self, source: RunSource, names: Names, seen: Findings | None = None) -> None:
         self._source, self._names = source, names
         self._found = seen or Findings()
         self._artifacts: list[Artifact] = []
         self._resolved: dict[tuple[Component, str, str], Findings | None] = {}
-        self._evidence = RunEvidence(source.account.started, {}, (), notes=list(source.account.notes))
+        self._evidence = RunEvidence(source.metadata.started, {}, (), notes=list(source.metadata.notes))
         self._paths: list[str] = []
         self.models: set[str] = set()
         """After `read`, the names of the artifacts in which the run logged a model."""
 
     def read(self) -> RunEvidence:
-        account, evidence = self._source.account, self._evidence
-        for gap in account.gaps:
+        metadata, evidence = self._source.metadata, self._evidence
+        for gap in metadata.gaps:
             self._evidence.add_blind_spot(Component, gap)
-        if account.unlisted:
-            self._evidence.add_blind_spot(_IN_FILES, account.unlisted)
-        if account.commit:
-            evidence.notes.append(f"it ran at commit {account.commit}")
+        if metadata.why_artifacts_unlisted:
+            self._evidence.add_blind_spot(_IN_FILES, metadata.why_artifacts_unlisted)
+        if metadata.commit:
+            evidence.notes.append(f"it ran at commit {metadata.commit}")
         named_files = self._read_files()
         self._read_artifacts()
-        if account.image:
+        if metadata.image:
             image = logged_values.classify(
-                Component.RUNTIME, account.image, "the run's metadata", State.STORED
+                Component.RUNTIME, metadata.image, "the run's metadata", State.STORED
             )
             self._found.hint(Component.RUNTIME, image)
         # Unlike a param in MLflow, a config entry can be overwritten.
         fields = (
             Field("params", name, value, f"config {name}", State.STORED)
-            for name, value in flattened(account.config)
+            for name, value in flattened(metadata.config)
         )
         read_fields(fields, self._names, self._resolve, named_files, self._found)
         evidence.needs, evidence.signals = self._found.needs(), set(self._found.signals)
@@ -83,16 +83,16 @@ class RunReader:
         return evidence
 
     def _describe_activity(self) -> None:
-        account, activity = self._source.account, self._evidence.activity
+        metadata, activity = self._source.metadata, self._evidence.activity
         activity.logged_model |= bool(self.models)
-        activity.metrics, activity.files = sorted(account.metrics), self._paths
+        activity.metrics, activity.files = sorted(metadata.metrics), self._paths
         words = (
-            account.name,
-            account.job_type,
-            PureWindowsPath(account.program).name,
+            metadata.name,
+            metadata.job_type,
+            PureWindowsPath(metadata.program).name,
         )  # It takes both slashes.
         activity.labels = [word for word in words if word]
-        activity.code = code_evidence(account, self._paths, self._artifacts)
+        activity.code = code_evidence(metadata, self._paths, self._artifacts)
 
     def _read_files(self) -> dict[str, Callable[[], Evidence]]:
         named: dict[str, Callable[[], Evidence]] = {}
@@ -111,7 +111,7 @@ class RunReader:
 
     def _note_file(self, path: str) -> bool:
         """Add a file to the run's activity, and return whether it may be evidence."""
-        if not matches_path(path, OWN) and len(self._paths) < MAX_FILES:
+        if not matches_path(path, NAMESPACE) and len(self._paths) < MAX_FILES:
             self._paths.append(path)
         if any(matches_path(path, top) for top in _NOT_THE_JOBS):
             return False
@@ -135,7 +135,7 @@ class RunReader:
                 self._evidence.notes.append(
                     f"the capsule's {artifact.source} expires on {day_of(artifact.ends)}: remove its TTL"
                 )
-            if not (artifact.type in _NO_EVIDENCE or artifact.type.startswith(f"{OWN}-")):
+            if not (artifact.type in _NO_EVIDENCE or artifact.type.startswith(f"{NAMESPACE}-")):
                 self._found.absorb(found := self._version(versions, len(versions) - 1))
                 self._note_artifact(artifact, Component.MODEL in found.needed)
 
@@ -149,7 +149,7 @@ class RunReader:
         if has_model:
             self.models.add(artifact.name)
         with suppress(TraceBenchError, FileNotFoundError):  # Its findings report the failure.
-            files = () if artifact.instead else artifact.files()
+            files = () if artifact.unavailable else artifact.files()
             self._paths += (f"{artifact.name}/{file.path}" for file in files)
 
     def _version(self, versions: list[Artifact], at: int) -> Findings:
@@ -173,20 +173,20 @@ class RunReader:
 
     def _findings(self, artifact: Artifact, kind: Component | None, source: str) -> Findings:
         """`kind` is what the whole artifact is, if its type or its use says so."""
-        found, instead = Findings(), artifact.instead
-        groups: dict[Component | None, list[File]] = defaultdict(list)
+        found, unavailable = Findings(), artifact.unavailable
+        groups: dict[Component | None, list[ArtifactFile]] = defaultdict(list)
         try:
-            for file in () if instead else artifact.files():
+            for file in () if unavailable else artifact.files():
                 groups[self._component(artifact, kind, file.path)].append(file)
         except TraceBenchError as error:
-            instead = Evidence(State.UNKNOWN, str(error))
+            unavailable = Evidence(State.UNKNOWN, str(error))
         except FileNotFoundError:
-            instead = Evidence(State.LOST, "its manifest is gone")
+            unavailable = Evidence(State.LOST, "its manifest is gone")
         for component, files in (groups or {self._component(artifact, kind, ""): []}).items():
             if component is Component.INDEX:
                 found.signals.add(Signal.RETRIEVAL)
-            if component and instead:
-                found.need(component, replace(instead, source=f"{source}: {instead.source}"))
+            if component and unavailable:
+                found.need(component, replace(unavailable, source=f"{source}: {unavailable.source}"))
             elif component is Component.RUNTIME:
                 found.need(component, *(_environment(artifact, file, source) for file in files))
             elif component:
@@ -235,7 +235,7 @@ class RunReader:
         return found
 
 
-def _environment(artifact: Artifact, file: File, source: str) -> Evidence:
+def _environment(artifact: Artifact, file: ArtifactFile, source: str) -> Evidence:
     [held, *_] = artifact_evidence(artifact, [file], f"{file.path} of {source}")
     if held.state is not State.PRESERVED:
         return held

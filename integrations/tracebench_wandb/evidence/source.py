@@ -8,9 +8,9 @@ from typing import Any, BinaryIO, NamedTuple
 from tracebench.evidence.record import Evidence, Gap, Logged, State
 from tracebench.store.objects import Objects
 
-OWN = "tracebench"
+NAMESPACE = "tracebench"
 """Our folder among a run's files, and the start of our summary keys, artifact names and artifact types."""
-CAPSULE_TYPE, BLOBS_TYPE = f"{OWN}-capsule", f"{OWN}-blobs"
+CAPSULE_TYPE, BLOBS_TYPE = f"{NAMESPACE}-capsule", f"{NAMESPACE}-blobs"
 WAIT = "audit again once the run has ended"
 _FIXES = {
     Gap.KILLED: "run the job again, to its end; `tracebench seal RUN` keeps what the killed one logged",
@@ -23,7 +23,7 @@ def gap(why: str, cause: Gap | None = None, fix: str | None = None) -> Evidence:
     return Evidence(State.UNKNOWN, why, _FIXES[cause] if cause else fix, gap=cause)
 
 
-class File(NamedTuple):
+class ArtifactFile(NamedTuple):
     """An entry of an artifact's manifest."""
 
     path: str
@@ -46,9 +46,9 @@ class Artifact:
     """The name of its collection, with no entity or project."""
     type: str
     source: str
-    files: Callable[[], Sequence[File]]
+    files: Callable[[], Sequence[ArtifactFile]]
     """Lists its files, or raises Unreachable."""
-    instead: Evidence | None = None
+    unavailable: Evidence | None = None
     """The evidence to report in place of its files, if it is deleted, unfinished or only a name."""
     ends: int | None = None
     warning: str | None = None
@@ -60,7 +60,7 @@ class Artifact:
     """The server's id for this version."""
 
 
-class Table(NamedTuple):
+class LoggedTable(NamedTuple):
     """A logged table: its key, the files that hold it, W&B's fields for it, and when it was logged."""
 
     key: str
@@ -69,7 +69,7 @@ class Table(NamedTuple):
     time: int
 
 
-class Named(NamedTuple):
+class ResolvedName(NamedTuple):
     """The artifact that a name in the run's config resolves to."""
 
     artifact: Artifact
@@ -78,7 +78,7 @@ class Named(NamedTuple):
 
 
 @dataclass
-class Account:
+class RunMetadata:
     """What a run recorded about itself, such as its start, config and commit."""
 
     started: int
@@ -91,7 +91,7 @@ class Account:
     metrics: set[str] = field(default_factory=set)
     gaps: list[Evidence] = field(default_factory=list)
     """The reasons why this record may be incomplete, each as `unknown` evidence."""
-    unlisted: str | None = None
+    why_artifacts_unlisted: str | None = None
     """The reason why the run's artifacts cannot all be listed, if there is one."""
     notes: list[str] = field(default_factory=list)
 
@@ -99,7 +99,7 @@ class Account:
 def metrics_in(row: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     """Yield the names of the numbers that the job logged in a summary or a row of history."""
     for name, value in row.items():
-        if name.startswith(("_", f"{OWN}/")):
+        if name.startswith(("_", f"{NAMESPACE}/")):
             continue
         if isinstance(value, int | float):
             yield prefix + name
@@ -107,13 +107,13 @@ def metrics_in(row: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from metrics_in(value, f"{prefix}{name}.")
 
 
-class Source(ABC):
+class RunSource(ABC):
     """The interface to a run's data, on disk or on a server.
 
     Methods raise Unreachable if they cannot look.
     """
 
-    account: Account
+    metadata: RunMetadata
 
     @abstractmethod
     def listings(self) -> Iterator[tuple[Objects, Iterator[tuple[str, int]]]]:
@@ -124,8 +124,8 @@ class Source(ABC):
         """Return the logged artifacts, oldest first, and then the used ones."""
 
     @abstractmethod
-    def tables(self) -> Iterator[Table]: ...
+    def tables(self) -> Iterator[LoggedTable]: ...
 
     @abstractmethod
-    def named(self, name: str, selector: str) -> Named | None:
+    def named(self, name: str, selector: str) -> ResolvedName | None:
         """Looks up NAME:SELECTOR. None if that is not an artifact."""

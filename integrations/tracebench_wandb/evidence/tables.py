@@ -22,7 +22,7 @@ from tracebench.evidence.record import PAYLOADS, Decision, Evidence, RunEvidence
 from tracebench.store import instants
 from tracebench.store.blobs import digest_of
 from tracebench.text.safe_text import counted
-from tracebench_wandb.evidence.source import OWN, Artifact, File, Source, Table
+from tracebench_wandb.evidence.source import NAMESPACE, Artifact, ArtifactFile, LoggedTable, RunSource
 
 _MOST_ROWS_CUT = 10_000_000
 _MOST_ROWS_IN_RUN = 10_000
@@ -32,8 +32,10 @@ _TABLE_TYPES = ("run_table", "wandb-run-incremental-table")
 _MEDIA_NAME = "Image|Audio|Video|Html|Object3D|Molecule|Table|Bokeh|Plotly|Graph|ImageMask|BoundingBoxes2D"
 _MAY_HAVE_MEDIA = re.compile(rf'"(?:{_MEDIA_NAME})"|-file"'.encode())
 _MEDIA = object()
-_NOT_RESULTS = (f"{OWN}/", "media/", "code/", "artifact/")
-_NO_DECISIONS = re.compile(rf".*data.?set|(?:model|code|job|run_table|index|prompt|config)$|wandb-|{OWN}-")
+_NOT_RESULTS = (f"{NAMESPACE}/", "media/", "code/", "artifact/")
+_NO_DECISIONS = re.compile(
+    rf".*data.?set|(?:model|code|job|run_table|index|prompt|config)$|wandb-|{NAMESPACE}-"
+)
 
 
 def _is_media(cell: object) -> bool:
@@ -67,21 +69,21 @@ def _without_media(decision: Decision, name: str) -> Decision:
     return decision
 
 
-def _bytes_of(table: Table) -> bytes:
+def _bytes_of(table: LoggedTable) -> bytes:
     data = table.files.read(str(table.fields.get("path")), tables.SIZE_LIMIT)
     if table.fields.get("sha256") not in (None, digest_of(data)):
         raise tables.Malformed("it no longer has its digest")
     return data
 
 
-def _whole(file: File) -> bytes:
+def _whole(file: ArtifactFile) -> bytes:
     if file.size > tables.SIZE_LIMIT:
         raise BadInput(f"{file.path} is over the limit of {tables.SIZE_LIMIT:,} bytes")
     with file.open() as stream:
         return stream.read(file.size)
 
 
-def _with_sizes(logged: Iterable[Table]) -> Iterator[tuple[Table, int]]:
+def _with_sizes(logged: Iterable[LoggedTable]) -> Iterator[tuple[LoggedTable, int]]:
     """Pair each table with the number of rows logged in it. An increment's `nrows` includes earlier ones."""
     before: dict[str, int] = {}
     for table in logged:
@@ -98,7 +100,7 @@ def _with_sizes(logged: Iterable[Table]) -> Iterator[tuple[Table, int]]:
 class TableReader:
     """A reader that turns the rows of a run's tables into decisions."""
 
-    source: Source
+    source: RunSource
     artifacts: Sequence[Artifact]
     found: Findings
     names: Names
@@ -106,7 +108,7 @@ class TableReader:
     run: RunEvidence
 
     def decisions(self) -> Iterator[Decision]:
-        count, gaps = 0, self.source.account.gaps
+        count, gaps = 0, self.source.metadata.gaps
         discovery = TableSearch(self._candidates(), self.names, self.run)
         for decision in chain(discovery.remember(self._all()), self._discovered(discovery)):
             count += 1
@@ -124,7 +126,7 @@ class TableReader:
                     Candidate.at(files, *each) for each in listing if not each[0].startswith(_NOT_RESULTS)
                 )
         for artifact in self.artifacts:
-            if not (artifact.is_used or artifact.instead or _NO_DECISIONS.match(artifact.type)):
+            if not (artifact.is_used or artifact.unavailable or _NO_DECISIONS.match(artifact.type)):
                 with suppress(TraceBenchError, FileNotFoundError):
                     for file in (each for each in artifact.files() if not each.ref):
                         yield Candidate(
@@ -132,7 +134,7 @@ class TableReader:
                         )
 
     def _discovered(self, discovery: TableSearch) -> Iterator[Decision]:
-        started = self.source.account.started
+        started = self.source.metadata.started
 
         def read(name: str, data: bytes) -> Iterator[Decision]:
             read_rows = partial(tables.read_rows, notes=self.run.notes)
@@ -147,13 +149,13 @@ class TableReader:
         yield from map(self._unread, discovery.gaps)
 
     def _all(self) -> Iterator[Decision]:
-        logged: dict[str, Table] = {}
+        logged: dict[str, LoggedTable] = {}
         composed: dict[str, object] = {}
         try:
             for table in self.source.tables():
                 if not str(kind := table.fields.get("_type")).endswith("table-file"):
                     composed[table.key] = kind
-                elif not table.key.startswith(f"{OWN}/"):
+                elif not table.key.startswith(f"{NAMESPACE}/"):
                     # One file can be under several keys, and in both the summary and the history.
                     logged.pop(path := str(table.fields.get("path")), None)
                     logged[path] = table
@@ -179,9 +181,9 @@ class TableReader:
                 yield self._unread(tables.unread_table_evidence(f"table {key}", error))
         yield from self._in_artifacts()
 
-    def _distinct(self, logged: Iterable[Table]) -> Iterator[Table]:
-        mutable: dict[str, list[Table]] = defaultdict(list)
-        others: dict[object, Table] = {}
+    def _distinct(self, logged: Iterable[LoggedTable]) -> Iterator[LoggedTable]:
+        mutable: dict[str, list[LoggedTable]] = defaultdict(list)
+        others: dict[object, LoggedTable] = {}
         for table in logged:
             if (mode := table.fields.get("log_mode")) == "MUTABLE":
                 mutable[table.key].append(table)
@@ -197,7 +199,7 @@ class TableReader:
                 is_one_table = not versions or grew_into_last(versions[0])
                 del versions[0 if is_one_table else bisect_left(versions, True, key=grew_into_last) :]
 
-    def _grew_into(self, later: Table, earlier: Table) -> bool:
+    def _grew_into(self, later: LoggedTable, earlier: LoggedTable) -> bool:
         try:
             old, new = (
                 list(tables.read_rows(_SUFFIX, _bytes_of(each), self.names)) for each in (earlier, later)
@@ -211,11 +213,11 @@ class TableReader:
         )
 
     def _unread(self, why: Evidence) -> Decision:
-        return tables.unread_decision(self.source.account.started, self.found, why)
+        return tables.unread_decision(self.source.metadata.started, self.found, why)
 
     def _named(self, place: str, data: bytes, ends: int | None = None, label: str = "") -> Iterator[Decision]:
         """Read a table that the config names. `label` tells apart the versions of one place."""
-        started, read = self.source.account.started, partial(tables.read_declared_rows, notes=self.run.notes)
+        started, read = self.source.metadata.started, partial(tables.read_declared_rows, notes=self.run.notes)
         try:
             for decision in self._rows(place, place, data, started, ends, read, label):
                 yield with_versions_in_force(decision, DecisionTime(started, instants.now()))
@@ -244,9 +246,9 @@ class TableReader:
             placed = decision._replace(origin=f"{place}{label}#{number}", needs={**decision.needs, **dated})
             yield _without_media(placed, name) if media else placed
 
-    def _logged(self, table: Table, total: int, previous: int | None) -> Iterator[Decision]:
+    def _logged(self, table: LoggedTable, total: int, previous: int | None) -> Iterator[Decision]:
         """Its rows were made after the `previous` table was logged, unless it is one that grows or has no date."""
-        started = self.source.account.started
+        started = self.source.metadata.started
         since = None if table.fields.get("log_mode") == "MUTABLE" else previous
         when = DecisionTime(since or started, table.time if table.time > started else instants.now())
         name, path, count = f"table {table.key}", str(table.fields.get("path")), 0
@@ -272,7 +274,7 @@ class TableReader:
         for artifact in self.artifacts:
             try:
                 for file in (
-                    artifact.files() if artifact.type in _TABLE_TYPES and not artifact.instead else ()
+                    artifact.files() if artifact.type in _TABLE_TYPES and not artifact.unavailable else ()
                 ):
                     if file.path.endswith(_SUFFIX) and len(start) < file.size <= tables.SIZE_LIMIT:
                         with file.open() as stream:
@@ -293,11 +295,13 @@ class TableReader:
             if not any(pattern.split("/")[0] == name for pattern in self.names.tables):
                 continue
             try:
-                if artifact.instead:
+                if artifact.unavailable:
                     yield self._unread(
-                        replace(artifact.instead, source=f"{artifact.source}: {artifact.instead.source}")
+                        replace(
+                            artifact.unavailable, source=f"{artifact.source}: {artifact.unavailable.source}"
+                        )
                     )
-                for file in () if artifact.instead else artifact.files():
+                for file in () if artifact.unavailable else artifact.files():
                     if self.names.is_table(place := f"{name}/{file.path}"):
                         data = _whole(file)
                         if (version := (place, digest_of(data))) not in seen:

@@ -9,12 +9,12 @@ from typing import BinaryIO
 from tracebench.store import durable
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Change, Objects
-from tracebench_wandb.evidence.source import OWN
+from tracebench_wandb.evidence.source import NAMESPACE
 from tracebench_wandb.run import BLOBS_FOLDER
 
 
-def own_files(folder: Path) -> FolderObjects:
-    return FolderObjects(folder / "files" / OWN)
+def attachments_in(folder: Path) -> FolderObjects:
+    return FolderObjects(folder / "files" / NAMESPACE)
 
 
 def link(source: Path, target: Path, make: Callable[[Path, Path], None] = os.link) -> bool:
@@ -31,11 +31,11 @@ def link(source: Path, target: Path, make: Callable[[Path, Path], None] = os.lin
     return True
 
 
-class FolderFiles(Objects):
+class FolderAttachments(Objects):
     """Our files across all the folders of a resumed run. A new file goes into the last folder."""
 
     def __init__(self, folders: Sequence[Path], changed: Callable[[Path], None]) -> None:
-        self._layers, self._changed = [own_files(folder) for folder in reversed(folders)], changed
+        self._layers, self._changed = [attachments_in(folder) for folder in reversed(folders)], changed
         self.location = self._layers[0].location
 
     def _layer(self, key: str) -> FolderObjects:
@@ -55,16 +55,16 @@ class FolderFiles(Objects):
     def place(self, key: str) -> str:
         return self._layer(key).place(key)
 
-    def _written_to(self, key: str) -> FolderObjects:
+    def _layer_to_write(self, key: str) -> FolderObjects:
         return self._layer(key)
 
     def put_file(self, key: str, source: Path) -> None:
-        layer = self._written_to(key)
-        if not self._linked(key, source, layer.path(key)):
+        layer = self._layer_to_write(key)
+        if not self._try_link(key, source, layer.path(key)):
             layer.put_file(key, source)
         self._changed(layer.path(key))
 
-    def _linked(self, key: str, source: Path, target: Path) -> bool:
+    def _try_link(self, key: str, source: Path, target: Path) -> bool:
         """A blob never changes, so every run on this disk can share one copy."""
         return key.startswith(f"{BLOBS_FOLDER}/") and link(source, target)
 

@@ -14,11 +14,11 @@ from tracebench.errors import BadInput, import_extra
 from tracebench.evidence.record import Evidence, Gap
 from tracebench.store import dependencies, instants
 from tracebench.store.folder import FolderObjects
-from tracebench_wandb.evidence.source import WAIT, Account, Table, gap, metrics_in
-from tracebench_wandb.locators import RunFolder, folder_at, was_online
+from tracebench_wandb.evidence.source import WAIT, LoggedTable, RunMetadata, gap, metrics_in
+from tracebench_wandb.locators import LogLocation, find_log, was_online
 from tracebench_wandb.offline.chunks import HEADER, Frames
 from tracebench_wandb.offline.stray_tables import stray_tables
-from tracebench_wandb.offline.writers import is_held_open
+from tracebench_wandb.offline.writers import is_open_for_writing
 
 NO_TTL = -2
 """The `ttl_duration_seconds` of an artifact that is set never to expire."""
@@ -37,19 +37,19 @@ class LoggedArtifact(NamedTuple):
 
 
 @dataclass
-class Log:
+class MergedLog:
     """The merged contents of a run's logs, over all its attempts."""
 
     id: str
     folders: list[Path]
-    account: Account
+    metadata: RunMetadata
     start: Any = None
     """The last run record."""
     end: Any = None
     """The last attempt's exit record."""
     artifacts: list[LoggedArtifact] = field(default_factory=list)
     used: list[Any] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
+    tables: list[LoggedTable] = field(default_factory=list)
     unopened: str | None = None
     """Why one of the logs could not be read at all."""
 
@@ -97,7 +97,7 @@ def tables_in(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict
             yield from tables_in({str(at): each for at, each in enumerate(value)}, f"{prefix}{name}.")
 
 
-def records_of(file: Path, gaps: list[Evidence]) -> Iterator[tuple[Any, bytes]]:
+def read_records(file: Path, gaps: list[Evidence]) -> Iterator[tuple[Any, bytes]]:
     """Yield each intact record, and then add what was lost to `gaps`. A log that only stops short has no cause."""
     record_type = protocol().Record
     from google.protobuf.message import DecodeError
@@ -123,13 +123,13 @@ def records_of(file: Path, gaps: list[Evidence]) -> Iterator[tuple[Any, bytes]]:
 class _Attempt:
     """One attempt at a run, read from its folder. A requeued job leaves several with one id."""
 
-    def __init__(self, place: RunFolder, mark: str | None) -> None:
+    def __init__(self, place: LogLocation, mark: str | None) -> None:
         self.folder, self.file = place.folder, place.log
         self.records: list[tuple[str, Any]] = []
         self.gaps: list[Evidence] = []
         self.unopened: str | None = None
         self._last_table = 0
-        self.metadata = self._side_file("wandb-metadata.json")
+        self._metadata_file = self._side_file("wandb-metadata.json")
         dependencies.saw_path(self.file)
         try:
             if not self._read(mark):
@@ -152,7 +152,7 @@ class _Attempt:
     def _read(self, mark: str | None) -> bool:
         """Return whether the log reaches its exit record, or the mark."""
         keys: set[tuple[str, ...]] = set()
-        for record, data in records_of(self.file, self.gaps):
+        for record, data in read_records(self.file, self.gaps):
             if mark and record.uuid == mark:
                 return True
             kind = record.WhichOneof("record_type")
@@ -170,7 +170,7 @@ class _Attempt:
         """Say why the log has no exit record."""
         lack = f"{self.file.name} {'has no end' if self.records else 'is empty'}"
         cut = [each.source for each in self.gaps if each.gap is None]
-        if is_held_open(self.file):
+        if is_open_for_writing(self.file):
             dependencies.saw_volatile()  # A kill would change the cause, and not the file.
             self.gaps.insert(0, gap(f"{lack}: its run is still going", fix=WAIT))
         elif len(cut) < len(self.gaps):
@@ -195,47 +195,50 @@ class _Attempt:
 
     def _start_without_log(self) -> int:
         named = re.search(r"run-(\d{8})_(\d{6})-", self.folder.name)
-        for text in (self.metadata.get("startedAt"), named and "T".join(named.groups())):
+        for text in (self._metadata_file.get("startedAt"), named and "T".join(named.groups())):
             try:
                 return instants.parse(str(text))
             except BadInput:
                 continue
         return int(self.folder.stat().st_mtime * 1e6)
 
-    def fold_into(self, log: Log) -> None:
-        account, git = log.account, self.metadata.get("git")
-        account.gaps += self.gaps
-        account.program = str(self.metadata.get("program") or account.program)
+    def fold_into(self, log: MergedLog) -> None:
+        metadata, git = log.metadata, self._metadata_file.get("git")
+        metadata.gaps += self.gaps
+        metadata.program = str(self._metadata_file.get("program") or metadata.program)
         log.unopened = log.unopened or self.unopened
-        account.image = str(self.metadata.get("docker") or account.image)
-        account.commit = str((isinstance(git, dict) and git.get("commit")) or account.commit)
+        metadata.image = str(self._metadata_file.get("docker") or metadata.image)
+        metadata.commit = str((isinstance(git, dict) and git.get("commit")) or metadata.commit)
         log.end = None
         if self.gaps:  # The log is more reliable, so it is applied after these files.
             for name, entry in self._side_file("config.yaml").items():
                 if isinstance(entry, dict) and "value" in entry:
-                    account.config[name] = entry["value"]
+                    metadata.config[name] = entry["value"]
             self._add_row(self._side_file("wandb-summary.json"), self.started, log)
         for kind, body in self.records:
             try:
                 self._fold(kind, body, log)
             except (ValueError, TypeError, OverflowError, RecursionError):
-                account.gaps.append(gap(f"{self.file.name} has a malformed {kind} record", Gap.UNREAD_LOG))
+                metadata.gaps.append(gap(f"{self.file.name} has a malformed {kind} record", Gap.UNREAD_LOG))
         if any(each.gap is Gap.KILLED for each in self.gaps):
-            log.tables += list(stray_tables(self.folder, log.tables, account.started))
+            log.tables += list(stray_tables(self.folder, log.tables, metadata.started))
 
-    def _fold(self, kind: str, body: Any, log: Log) -> None:
-        account = log.account
+    def _fold(self, kind: str, body: Any, log: MergedLog) -> None:
+        metadata = log.metadata
         if kind == "run":
-            log.start, account.name = body, body.display_name or account.name
-            account.job_type = body.job_type or account.job_type
-            account.commit = body.git.commit or account.commit
-            _update(account.config, body.config.update)
+            log.start, metadata.name = body, body.display_name or metadata.name
+            metadata.job_type = body.job_type or metadata.job_type
+            metadata.commit = body.git.commit or metadata.commit
+            _update(metadata.config, body.config.update)
         elif kind == "environment":
-            account.image, account.commit = body.docker or account.image, body.git.commit or account.commit
-            account.program = body.program or account.program
+            metadata.image, metadata.commit = (
+                body.docker or metadata.image,
+                body.git.commit or metadata.commit,
+            )
+            metadata.program = body.program or metadata.program
         elif kind == "config":
-            _update(account.config, body.update)
-            _update(account.config, body.remove, remove=True)
+            _update(metadata.config, body.update)
+            _update(metadata.config, body.remove, remove=True)
         elif kind == "artifact":
             # The log does not date it. The run's start is the earliest that its TTL can begin.
             log.artifacts.append(LoggedArtifact(body, self.started, max(self.started, self._last_table)))
@@ -249,10 +252,10 @@ class _Attempt:
             is_dated = kind == "history" and "_timestamp" in row
             self._add_row(row, int(row["_timestamp"] * 1e6) if is_dated else self.started, log)
 
-    def _add_row(self, row: dict[str, Any], time: int, log: Log) -> None:
-        log.account.metrics.update(metrics_in(row))
+    def _add_row(self, row: dict[str, Any], time: int, log: MergedLog) -> None:
+        log.metadata.metrics.update(metrics_in(row))
         for key, fields in tables_in(row):
-            log.tables.append(Table(key, FolderObjects(self.folder / "files"), fields, time))
+            log.tables.append(LoggedTable(key, FolderObjects(self.folder / "files"), fields, time))
             self._last_table = max(self._last_table, time)
 
     def why_partial(self) -> str | None:
@@ -265,21 +268,23 @@ class _Attempt:
         return None
 
 
-def folders_of(place: RunFolder) -> list[RunFolder]:
+def folders_of(place: LogLocation) -> list[LogLocation]:
     """The folder, and those beside it with the same id, by name and so by their start."""
-    beside = (folder_at(each) for each in place.folder.parent.glob(f"*run-*-{glob_escape(place.id)}"))
+    beside = (find_log(each) for each in place.folder.parent.glob(f"*run-*-{glob_escape(place.id)}"))
     found = {place, *(each for each in beside if each and each.id == place.id)}
     return sorted(found, key=lambda each: each.folder.name.removeprefix("offline-"))
 
 
-def attempts_at(place: RunFolder, project: str) -> list[Path]:
+def attempt_folders(place: LogLocation, project: str) -> list[Path]:
     """The folders of a live run, its own last. Its own log may not have been written yet."""
     others = (_Attempt(each, None) for each in folders_of(place) if each.folder != place.folder)
     earlier = [each for each in others if _project(each) in (None, project or "uncategorized")]
     return [*(each.folder for each in sorted(earlier, key=lambda each: each.started)), place.folder]
 
 
-def read_log(place: RunFolder, beside: Iterable[RunFolder] | None = None, mark: str | None = None) -> Log:
+def read_log(
+    place: LogLocation, beside: Iterable[LogLocation] | None = None, mark: str | None = None
+) -> MergedLog:
     """Read and merge a run's attempts.
 
     For this process's live run, `mark` is the id of the record to stop at: the log is complete up to there.
@@ -289,16 +294,18 @@ def read_log(place: RunFolder, beside: Iterable[RunFolder] | None = None, mark: 
     own = next(each for each in attempts if each.folder == place.folder)
     # An id is unique only within a project.
     attempts = [each for each in attempts if len({_project(each), _project(own)} - {None}) < 2]
-    log = Log(place.id, [each.folder for each in attempts], Account(attempts[0].started))
+    log = MergedLog(place.id, [each.folder for each in attempts], RunMetadata(attempts[0].started))
     for attempt in attempts:
         attempt.fold_into(log)
-    log.account.config.pop("_wandb", None)
+    log.metadata.config.pop("_wandb", None)
     if not mark and (why := attempts[0].why_partial()):
-        log.account.gaps.append(gap(f"{why}, and what came before is not in this folder", fix=_ON_SERVER))
+        log.metadata.gaps.append(gap(f"{why}, and what came before is not in this folder", fix=_ON_SERVER))
     if any(map(was_online, log.folders)):
-        log.account.unlisted = "an online run's artifacts are on its server: audit it as ENTITY/PROJECT/ID"
+        log.metadata.why_artifacts_unlisted = (
+            "an online run's artifacts are on its server: audit it as ENTITY/PROJECT/ID"
+        )
     if len(attempts) > 1:
-        log.account.notes.append(f"the run was resumed: its {len(attempts)} folders are read as one")
+        log.metadata.notes.append(f"the run was resumed: its {len(attempts)} folders are read as one")
     return log
 
 

@@ -10,26 +10,26 @@ from tracebench.adapter import BlobHolder
 from tracebench.errors import BadInput, Unreachable
 from tracebench.evidence.record import RunIdentity, Users
 from tracebench.store.objects import Objects
-from tracebench_wandb.evidence.source import Source
+from tracebench_wandb.evidence.source import RunSource
 from tracebench_wandb.locators import was_online
 from tracebench_wandb.offline import sync_log
-from tracebench_wandb.offline.files import FolderFiles, own_files
-from tracebench_wandb.offline.log import Log
-from tracebench_wandb.offline.siblings import users_beside
+from tracebench_wandb.offline.files import FolderAttachments, attachments_in
+from tracebench_wandb.offline.log import MergedLog
+from tracebench_wandb.offline.model_users import users_beside
 from tracebench_wandb.offline.source import FolderSource
-from tracebench_wandb.offline.writers import is_held_open
-from tracebench_wandb.run import BLOBS_FOLDER, IN_THE_RUN, LABELS_FOLDER, WandbRun, read_label
+from tracebench_wandb.offline.writers import is_open_for_writing
+from tracebench_wandb.run import BLOBS_FOLDER, LABELS_FOLDER, RUN_FILES_HOLDER, WandbRun, read_label
 
 _CLOSING_SECONDS = 2
 
 
-class InFolders(WandbRun):
+class LocalRun(WandbRun):
     """The base of runs whose attachments are in local folders.
 
     Each label is a file, since a log cannot be changed.
     """
 
-    files: FolderFiles
+    files: FolderAttachments
 
     def attachments(self) -> Objects:
         return self.files
@@ -50,18 +50,18 @@ class InFolders(WandbRun):
         return BlobHolder(holder_id, self.files.below(BLOBS_FOLDER))
 
     def current_holder(self) -> BlobHolder:
-        return self.holder(IN_THE_RUN)
+        return self.holder(RUN_FILES_HOLDER)
 
 
-class FolderRun(InFolders):
+class FolderRun(LocalRun):
     """A W&B run that is read from its folders, outside the job that made it."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: MergedLog) -> None:
         self._log, self._touched = log, {log.folders[-1]}
-        self.files = FolderFiles(log.folders, self._changed)
-        self.identity = RunIdentity("wandb", log.id, log.account.name or log.id, str(log.folders[-1]))
+        self.files = FolderAttachments(log.folders, self._changed)
+        self.identity = RunIdentity("wandb", log.id, log.metadata.name or log.id, str(log.folders[-1]))
 
-    def source(self) -> Source:
+    def source(self) -> RunSource:
         return FolderSource(self._log)
 
     def users_of(self, models: Collection[str]) -> Users:
@@ -83,7 +83,7 @@ class FolderRun(InFolders):
         if not os.access(folder, os.W_OK):
             raise Unreachable(f"{folder} is read-only")
         deadline = time.monotonic() + _CLOSING_SECONDS  # The SDK's service outlives a killed job by a moment.
-        while self._log.end is None and is_held_open(folder / f"run-{self._log.id}.wandb"):
+        while self._log.end is None and is_open_for_writing(folder / f"run-{self._log.id}.wandb"):
             if time.monotonic() > deadline:
                 raise BadInput(
                     f"run {self._log.id} is running, so its log cannot say what to sync: wait for its end"
@@ -96,7 +96,7 @@ class FolderRun(InFolders):
         self._write_sync_logs(self._touched)
 
     def _changed(self, file: Path) -> None:
-        folder = next(each for each in self._log.folders if file.is_relative_to(own_files(each).root))
+        folder = next(each for each in self._log.folders if file.is_relative_to(attachments_in(each).root))
         self._touched.add(folder)
         # No label is set after these changes, so write the sync log now. The sync reads the files themselves,
         # so it also picks up a later erasure.
@@ -108,7 +108,9 @@ class FolderRun(InFolders):
         return sync_log.summary_of(self._log)
 
     def _write_sync_logs(self, folders: set[Path]) -> None:
-        if self._log.start is None and is_held_open(self._log.folders[-1] / f"run-{self._log.id}.wandb"):
+        if self._log.start is None and is_open_for_writing(
+            self._log.folders[-1] / f"run-{self._log.id}.wandb"
+        ):
             return  # Its project is not known yet, and its own log lists these files.
         ours = self.summary_changes(self.labels(), {})
         for folder in (each for each in self._log.folders if each in folders and not was_online(each)):

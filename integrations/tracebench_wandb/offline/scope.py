@@ -11,16 +11,16 @@ from typing import Any
 from tracebench.adapter import ListedRun, Scope, ScopeHandle, TrackedRun
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.evidence.record import RunIdentity
-from tracebench_wandb.locators import RunFolder, folder_at
-from tracebench_wandb.offline.files import own_files
-from tracebench_wandb.offline.log import read_log, records_of
+from tracebench_wandb.locators import LogLocation, find_log
+from tracebench_wandb.offline.files import attachments_in
+from tracebench_wandb.offline.log import read_log, read_records
 from tracebench_wandb.offline.run import FolderRun
 
 _RECORDS_BEFORE_THE_START = 5
 _PASSED_OVER = (".git", ".venv", "node_modules", "site-packages", "mlruns", "mlartifacts", "latest-run")
 
 
-def _runs_in(folder: Path) -> tuple[dict[str, list[RunFolder]], list[Path]]:
+def _runs_in(folder: Path) -> tuple[dict[str, list[LogLocation]], list[Path]]:
     """The run folders directly in a folder, by id and in order of their start; and its other folders and links."""
     runs, others = defaultdict(list), []
     try:
@@ -29,7 +29,7 @@ def _runs_in(folder: Path) -> tuple[dict[str, list[RunFolder]], list[Path]]:
     except OSError as error:
         raise Unreachable(f"cannot list {folder}: {error.strerror}") from None
     for name in sorted(is_link, key=lambda each: each.removeprefix("offline-")):
-        place = None if is_link[name] or name == "files" else folder_at(folder / name)
+        place = None if is_link[name] or name == "files" else find_log(folder / name)
         if place:
             runs[place.id].append(place)
         if not (place and _is_named_for_run(place)):
@@ -44,7 +44,7 @@ def _may_hold_runs(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _is_named_for_run(place: RunFolder) -> bool:
+def _is_named_for_run(place: LogLocation) -> bool:
     """Return whether the folder has the SDK's name for the run.
 
     Any other folder may hold a stray log, with more runs below it.
@@ -74,7 +74,7 @@ class FolderScope(Scope):
 
     def with_attachments(self) -> Iterator[ListedRun]:
         def has_our_files(listed: ListedRun) -> bool:
-            return any(any(own_files(Path(folder)).walk()) for folder in _folders_of(listed))
+            return any(any(attachments_in(Path(folder)).walk()) for folder in _folders_of(listed))
 
         return filter(has_our_files, self._below())
 
@@ -87,7 +87,7 @@ class FolderScope(Scope):
                 if self._root.is_relative_to(folder) or any(map(folder.is_relative_to, tops)):
                     continue
                 tops.append(folder)
-            if folder in tops and (place := folder_at(folder)):
+            if folder in tops and (place := find_log(folder)):
                 yield from (each for each in self._with_id(place) if str(place.folder) in _folders_of(each))
                 if _is_named_for_run(place):
                     continue
@@ -96,12 +96,12 @@ class FolderScope(Scope):
             for places in runs.values():
                 yield from _listed(places)
 
-    def _with_id(self, place: RunFolder) -> Iterator[ListedRun]:
+    def _with_id(self, place: LogLocation) -> Iterator[ListedRun]:
         return _listed(self._beside(place.folder.parent)[0][place.id] or [place])
 
     def fetch(self, keys: Sequence[str]) -> Iterator[ListedRun]:
         for key in keys:
-            if place := folder_at(Path(key)):
+            if place := find_log(Path(key)):
                 yield from (each for each in self._with_id(place) if each.key == key)
 
 
@@ -109,7 +109,7 @@ def _folders_of(listed: ListedRun) -> list[str]:
     return (listed.stamp or "").split("\0")
 
 
-def _without_copies(attempts: list[tuple[RunFolder, Any]]) -> list[list[tuple[RunFolder, Any]]]:
+def _without_copies(attempts: list[tuple[LogLocation, Any]]) -> list[list[tuple[LogLocation, Any]]]:
     """Group folders into runs.
 
     As in `audit-run`, only folders with the SDK's names are joined, and any other folder beside them is taken
@@ -119,9 +119,9 @@ def _without_copies(attempts: list[tuple[RunFolder, Any]]) -> list[list[tuple[Ru
     return [named] if named else [[each] for each in attempts]
 
 
-def _listed(places: list[RunFolder]) -> Iterator[ListedRun]:
+def _listed(places: list[LogLocation]) -> Iterator[ListedRun]:
     """List the runs in folders that share an id, one for each project. Only the start of each log is read."""
-    by_project: dict[str | None, list[tuple[RunFolder, Any]]] = defaultdict(list)
+    by_project: dict[str | None, list[tuple[LogLocation, Any]]] = defaultdict(list)
     for place in places:
         start = _start_of(place)
         by_project[start and (start.project or "uncategorized")].append((place, start))
@@ -142,20 +142,20 @@ def _listed(places: list[RunFolder]) -> Iterator[ListedRun]:
         )
 
 
-def _start_of(place: RunFolder) -> Any:
+def _start_of(place: LogLocation) -> Any:
     try:
-        records = islice(records_of(place.log, []), _RECORDS_BEFORE_THE_START)
+        records = islice(read_records(place.log, []), _RECORDS_BEFORE_THE_START)
         return next((record.run for record, _ in records if record.HasField("run")), None)
     except (OSError, TraceBenchError):
         return None  # Opening the run will say why.
 
 
-def _started_without_start(place: RunFolder) -> int:
+def _started_without_start(place: LogLocation) -> int:
     try:
-        return read_log(place, [place]).account.started
+        return read_log(place, [place]).metadata.started
     except (OSError, TraceBenchError):
         return int(place.folder.stat().st_mtime * 1e6)
 
 
-def _open(place: RunFolder, beside: list[RunFolder]) -> TrackedRun:
+def _open(place: LogLocation, beside: list[LogLocation]) -> TrackedRun:
     return FolderRun(read_log(place, beside))

@@ -11,8 +11,8 @@ from tracebench.store import dependencies
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
 from tracebench_wandb.evidence.artifacts import checked
-from tracebench_wandb.evidence.source import Artifact, File, Named, Source, Table
-from tracebench_wandb.offline.log import NO_TTL, Log, LoggedArtifact
+from tracebench_wandb.evidence.source import Artifact, ArtifactFile, LoggedTable, ResolvedName, RunSource
+from tracebench_wandb.offline.log import NO_TTL, LoggedArtifact, MergedLog
 
 _ON_SERVER = Evidence(State.UNKNOWN, "it is on the server, which a run's folder cannot show")
 
@@ -62,7 +62,7 @@ def _logged(logged: LoggedArtifact) -> Artifact:
     record, ttl = logged.artifact, logged.artifact.ttl_duration_seconds
     algorithm = _digest_algorithm(record)
     files = [
-        File(
+        ArtifactFile(
             entry.path,
             entry.size,
             entry.ref or None,
@@ -90,15 +90,15 @@ def _logged(logged: LoggedArtifact) -> Artifact:
 
 def _only_named(name: str, kind: str) -> Artifact:
     collection, _, selector = name.rpartition("/")[2].partition(":")
-    instead = _ON_SERVER if re.fullmatch(r"v\d+", selector) else Evidence(State.REFERENCE, "an alias")
-    return Artifact(collection, kind, f"used artifact {name}", list, instead, is_used=True)
+    unavailable = _ON_SERVER if re.fullmatch(r"v\d+", selector) else Evidence(State.REFERENCE, "an alias")
+    return Artifact(collection, kind, f"used artifact {name}", list, unavailable, is_used=True)
 
 
-class FolderSource(Source):
+class FolderSource(RunSource):
     """The data of a run in local folders."""
 
-    def __init__(self, log: Log) -> None:
-        self._log, self.account = log, log.account
+    def __init__(self, log: MergedLog) -> None:
+        self._log, self.metadata = log, log.metadata
 
     def listings(self) -> Iterator[tuple[Objects, Iterator[tuple[str, int]]]]:
         for folder in self._log.folders:
@@ -109,11 +109,13 @@ class FolderSource(Source):
         used = dict.fromkeys((each.name, each.type) for each in self._log.used)
         return [*map(_logged, self._log.artifacts), *(_only_named(*each) for each in used)]
 
-    def tables(self) -> Iterator[Table]:
+    def tables(self) -> Iterator[LoggedTable]:
         return iter(self._log.tables)
 
-    def named(self, name: str, selector: str) -> Named | None:
-        return Named(_only_named(f"{name}:{selector}", "")) if re.fullmatch(r"v\d+", selector) else None
+    def named(self, name: str, selector: str) -> ResolvedName | None:
+        return (
+            ResolvedName(_only_named(f"{name}:{selector}", "")) if re.fullmatch(r"v\d+", selector) else None
+        )
 
 
 def _held(files: FolderObjects) -> Iterator[tuple[str, int]]:

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from tracebench.errors import TraceBenchError
 from tracebench.store.folder import FolderObjects
-from tracebench_wandb.evidence.source import Table
+from tracebench_wandb.evidence.source import LoggedTable
 
 _FOLDER = "media/table"
 _NAME = re.compile(rf"{_FOLDER}/(?P<key>.+)_(?P<step>\d+|summary)_(?P<digest>[0-9a-f]{{20}})\.table\.json")
 
 
-def stray_tables(folder: Path, listed: Sequence[Table], started: int) -> Iterator[Table]:
+def stray_tables(folder: Path, listed: Sequence[LoggedTable], started: int) -> Iterator[LoggedTable]:
     """Yield the whole files in order of their step. They have no date, and their log mode is not known."""
     files = FolderObjects(folder / "files")
     known = {each.fields.get(name) for each in listed for name in ("path", "sha256")}
@@ -31,4 +31,4 @@ def stray_tables(folder: Path, listed: Sequence[Table], started: int) -> Iterato
                 if digest.startswith(name["digest"]) and digest not in known:
                     # As a mutable table, one that only grew is counted once.
                     fields = {"_type": "table-file", "path": name[0], "sha256": digest, "log_mode": "MUTABLE"}
-                    yield Table(name["key"], files, fields, started)
+                    yield LoggedTable(name["key"], files, fields, started)

@@ -14,25 +14,25 @@ from typing import Any
 from tracebench.adapter import TrackedRun
 from tracebench.store import durable, instants
 from tracebench_wandb.evidence.artifacts import digest_of_file
-from tracebench_wandb.evidence.source import CAPSULE_TYPE, OWN
+from tracebench_wandb.evidence.source import CAPSULE_TYPE, NAMESPACE
 from tracebench_wandb.offline.chunks import framed
-from tracebench_wandb.offline.files import own_files
-from tracebench_wandb.offline.log import NO_TTL, Log, path_of, protocol, records_of
+from tracebench_wandb.offline.files import attachments_in
+from tracebench_wandb.offline.log import NO_TTL, MergedLog, path_of, protocol, read_records
 from tracebench_wandb.run import CAPSULE_NOTE, KEY_PREFIX, LABELS_FOLDER, capsule_artifact_name
 
 _RESUME = b"\xc0\x01\x01"
 """`resume = true` on the wire. SDK 0.28 lacks the field, and keeps it for a newer one that syncs."""
 
 
-def sync_log_of(log: Log, folder: Path) -> Path:
-    return folder / f"{OWN}-{log.id}.wandb"
+def sync_log_of(log: MergedLog, folder: Path) -> Path:
+    return folder / f"{NAMESPACE}-{log.id}.wandb"
 
 
 def synced_marker(file: Path) -> Path:
     return file.with_suffix(".wandb.synced")
 
 
-def summary_of(log: Log) -> dict[tuple[str, ...], str | None]:
+def summary_of(log: MergedLog) -> dict[tuple[str, ...], str | None]:
     """Return the run's summary as JSON values by path, in the order to apply them.
 
     None removes a key. Old SDKs do not log the summary, so it is derived from the history.
@@ -40,7 +40,7 @@ def summary_of(log: Log) -> dict[tuple[str, ...], str | None]:
     summary: dict[tuple[str, ...], str | None] = {}
     for file in log.files():
         follows_history = True
-        for record, _ in records_of(file, []):
+        for record, _ in read_records(file, []):
             follows_history &= not any(
                 getattr(item, "latest_from_history", False) for item in record.summary.update
             )
@@ -54,10 +54,10 @@ def summary_of(log: Log) -> dict[tuple[str, ...], str | None]:
 
 
 def write_sync_log(
-    log: Log, folder: Path, summary: Mapping[tuple[str, ...], str | None], ours: Mapping[str, Any]
+    log: MergedLog, folder: Path, summary: Mapping[tuple[str, ...], str | None], ours: Mapping[str, Any]
 ) -> None:
     new = protocol().Record
-    keys = [key for key, _ in own_files(folder).walk() if not key.startswith(f"{LABELS_FOLDER}/")]
+    keys = [key for key, _ in attachments_in(folder).walk() if not key.startswith(f"{LABELS_FOLDER}/")]
     records = [_resuming(log)]
     stale: dict[tuple[str, ...], str | None] = {
         path[:1]: None for path in summary if path[0].startswith(KEY_PREFIX) and path[0] not in ours
@@ -70,9 +70,11 @@ def write_sync_log(
     ):
         item = {"nested_key": path, "value_json": value}
         records.append(new(summary={"remove" if value is None else "update": [item]}))
-    records.append(new(files={"files": [{"path": f"{OWN}/{key}"} for key in keys]}))
+    records.append(new(files={"files": [{"path": f"{NAMESPACE}/{key}"} for key in keys]}))
     if signed := [key for key in keys if TrackedRun.is_permanent(key)]:
-        records.append(_capsule_artifact(log, {key: own_files(folder).path(key) for key in sorted(signed)}))
+        records.append(
+            _capsule_artifact(log, {key: attachments_in(folder).path(key) for key in sorted(signed)})
+        )
     if log.end is not None:  # Without one, a sync marks the run as its own log would: as crashed.
         records.append(new(exit=log.end))
     for number, record in enumerate(records, 1):
@@ -82,13 +84,13 @@ def write_sync_log(
     durable.write(file, framed(record.SerializeToString() for record in records))
 
 
-def _resuming(log: Log) -> Any:
+def _resuming(log: MergedLog) -> Any:
     record = protocol().Record(run={"run_id": log.id})
     record.run.MergeFromString(_RESUME)
     if not hasattr(
         record.run, "resume"
     ):  # Such an SDK's sync does not resume, and would send an empty config.
-        for name, value in log.account.config.items():
+        for name, value in log.metadata.config.items():
             record.run.config.update.add(key=name, value_json=json.dumps(value))
     for name in ("entity", "project") if log.start else ():
         setattr(record.run, name, getattr(log.start, name))
@@ -98,7 +100,7 @@ def _resuming(log: Log) -> Any:
     return record
 
 
-def _capsule_artifact(log: Log, files: Mapping[str, Path]) -> Any:
+def _capsule_artifact(log: MergedLog, files: Mapping[str, Path]) -> Any:
     """Build the record that logs the capsule's artifact.
 
     Its paths are absolute, so a sync on another machine drops it. The same files are still uploaded as run

@@ -7,7 +7,7 @@ from glob import iglob
 from pathlib import Path
 
 
-def is_held_open(file: Path) -> bool:
+def is_open_for_writing(file: Path) -> bool:
     """Return whether a process of this machine has the file open for writing. This works only on Linux."""
     for descriptor in iglob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from tracebench.errors import BadInput, NoSuchRun
+from tracebench_wandb.locators import RunPath
 from tracebench_wandb.offline.log import is_table_type, tables_in
 from tracebench_wandb.server import helper_run
 from tracebench_wandb.server.artifacts import Artifacts
+from tracebench_wandb.server.connection import Connection, descend
 from tracebench_wandb.server.files import RunFiles
-from tracebench_wandb.server.link import Link, descend
-from tracebench_wandb.server.records import RunPath, ServerArtifact, ServerRun, json_object, server_run
+from tracebench_wandb.server.records import ArtifactVersion, RunInfo, json_object, parse_run
 
 _RUN_FIELDS = (
     "name displayName state createdAt heartbeatAt historyLineCount commit config summaryMetrics tags jobType"
@@ -40,43 +41,41 @@ class Server:
     """A client for the runs, files and artifacts of one W&B server."""
 
     def __init__(self, base_url: str | None, artifacts: type[Artifacts] = Artifacts) -> None:
-        self._link = Link(base_url)
-        self.artifacts = artifacts(self._link)
-        self.address = self._link.address
+        self._connection = Connection(base_url)
+        self.artifacts = artifacts(self._connection)
+        self.address = self._connection.address
 
-    def run(self, path: RunPath) -> ServerRun | None:
-        with self._link.translated():
+    def run(self, path: RunPath) -> RunInfo | None:
+        with self._connection.translated():
             node = self._run_fields(path, _RUN_FIELDS)
-            return None if node is None else server_run(path.entity, path.project, node)
+            return None if node is None else parse_run(path.entity, path.project, node)
 
-    def runs(
-        self, entity: str, project: str, filters: Mapping[str, Any] | None = None
-    ) -> Iterator[ServerRun]:
+    def runs(self, entity: str, project: str, filters: Mapping[str, Any] | None = None) -> Iterator[RunInfo]:
         """Yield a project's runs, oldest first, fetching a page at a time."""
-        with self._link.translated():
+        with self._connection.translated():
             variables = {"entity": entity, "project": project, "filters": json.dumps(dict(filters or {}))}
             try:
-                for node in self._link.pages(_RUNS % _RUN_FIELDS, variables, ("project", "runs")):
-                    yield server_run(entity, project, node)
+                for node in self._connection.pages(_RUNS % _RUN_FIELDS, variables, ("project", "runs")):
+                    yield parse_run(entity, project, node)
             except FileNotFoundError:
                 raise BadInput(
                     f"{self.address} has no project {entity}/{project} that this key can see"
                 ) from None
 
     def files(self, path: RunPath) -> RunFiles:
-        return RunFiles(self._link, path)
+        return RunFiles(self._connection, path)
 
-    def tables_logged(self, run: ServerRun) -> Iterator[tuple[str, dict[str, Any], int]]:
+    def tables_logged(self, run: RunInfo) -> Iterator[tuple[str, dict[str, Any], int]]:
         """Yield the key, the dict and the time of each table in the history.
 
         The server's index counts the rows of each key by type. If fewer arrive, this ends in Unreachable.
         """
-        with self._link.translated():
+        with self._connection.translated():
             index = json_object(self._existing_run(run.path, "historyKeys")["historyKeys"])
             last = int(index["lastStep"]) if index else -1
             keys = index["keys"] if last >= 0 else index.get("keys") or {}
             if (last >= 0 and not keys) or last < run.summary.get("_step", -1):
-                raise self._link.unreachable("its index of the run's history is incomplete")
+                raise self._connection.unreachable("its index of the run's history is incomplete")
             short = []
             for key, about in sorted(keys.items()):
                 wanted = sum(kind["count"] for kind in about["typeCounts"] if _holds_tables(kind))
@@ -91,14 +90,16 @@ class Server:
                 if wanted > 0:
                     short.append(key)
             if short:
-                raise self._link.unreachable(f"it did not send every table that was logged as {short[0]}")
+                raise self._connection.unreachable(
+                    f"it did not send every table that was logged as {short[0]}"
+                )
 
     def update_summary(self, path: RunPath, changes: Mapping[str, Any]) -> None:
         """Change keys of a run's summary; None removes a key.
 
         The server takes only whole summaries, so a write can lose a race, and is checked and retried.
         """
-        with self._link.translated():
+        with self._connection.translated():
             for tries in range(_SUMMARY_TRIES + 1):
                 node = self._existing_run(path, "id summaryMetrics")
                 summary = json_object(node["summaryMetrics"])
@@ -109,30 +110,32 @@ class Server:
                 if json.dumps(wanted, sort_keys=True) == json.dumps(summary, sort_keys=True):
                     return
                 if tries < _SUMMARY_TRIES:
-                    reply = self._link.query(_SET_SUMMARY, {"id": node["id"], "summary": json.dumps(wanted)})
+                    reply = self._connection.query(
+                        _SET_SUMMARY, {"id": node["id"], "summary": json.dumps(wanted)}
+                    )
                     reply["upsertBucket"]["bucket"]["id"]
                     time.sleep(random.uniform(0.05, 0.15) * tries)
-        raise self._link.unreachable(f"another writer keeps replacing the summary of {'/'.join(path)}")
+        raise self._connection.unreachable(f"another writer keeps replacing the summary of {'/'.join(path)}")
 
     def log_artifact(
         self, path: RunPath, name: str, type: str, files: Mapping[str, Path], description: str
-    ) -> ServerArtifact:
+    ) -> ArtifactVersion:
         """Commit an artifact that never expires, and list it on a run that has ended.
 
         Resuming the run would replace its state and summary, so a helper run does the upload.
         """
-        with self._link.translated():
+        with self._connection.translated():
             self._existing_run(path, "id")
             others = self.runs(path.entity, path.project, {"jobType": helper_run.JOB_TYPE})
             helper = helper_run.choose_id(each.path.id for each in others)
             place = {"entity": path.entity, "project": path.project, "run": helper}
             version = helper_run.commit(
-                self._link, files, name=name, type=type, description=description, **place
+                self._connection, files, name=name, type=type, description=description, **place
             )
         return self.artifacts.list_on_run(path, f"{path.entity}/{path.project}/{name}:{version}")
 
     def _run_fields(self, path: RunPath, fields: str) -> Any:
-        return descend(self._link.query(_RUN % fields, path.variables()), "project", "run")
+        return descend(self._connection.query(_RUN % fields, path.variables()), "project", "run")
 
     def _existing_run(self, path: RunPath, fields: str) -> Any:
         node = self._run_fields(path, fields)
@@ -143,7 +146,7 @@ class Server:
     def _rows(self, path: RunPath, key: str, start: int, stop: int) -> Iterator[dict[str, Any]]:
         """The rows that have a key. A full reply may be only a sample, so its range is halved."""
         spec = {"keys": ["_step", "_timestamp", key], "minStep": start, "maxStep": stop, "samples": _SAMPLES}
-        reply = self._link.query(_HISTORY, path.variables() | {"specs": [json.dumps(spec)]})
+        reply = self._connection.query(_HISTORY, path.variables() | {"specs": [json.dumps(spec)]})
         rows = reply["project"]["run"]["sampledHistory"][0]
         if len(rows) >= _SAMPLES // 2 and stop - start > 1:  # A sample's size is only approximate.
             middle = (start + stop) // 2

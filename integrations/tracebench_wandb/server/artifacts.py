@@ -11,11 +11,12 @@ from tracebench.errors import BadInput, Unreachable
 from tracebench.evidence.record import User
 from tracebench.store import dependencies
 from tracebench.store.dependencies import Memo
+from tracebench_wandb.locators import RunPath
 from tracebench_wandb.server import facts
+from tracebench_wandb.server.connection import Connection, descend, sdk
 from tracebench_wandb.server.facts import Fact
-from tracebench_wandb.server.link import Link, descend, sdk
-from tracebench_wandb.server.records import Entry, Lineage, RunPath, ServerArtifact, server_artifact
-from tracebench_wandb.server.storage import Stored
+from tracebench_wandb.server.records import ArtifactVersion, Entry, Lineage, parse_artifact
+from tracebench_wandb.server.storage import BucketObject
 
 _PAGE = 100
 _LINEAGE = """query RunLineage($entity: String!, $project: String!, $run: String!, $includeAliases: Boolean = true) {
@@ -53,8 +54,8 @@ def is_in_registry(name: str) -> bool:
 class Artifacts:
     """The artifacts of one server. Each answer is recorded as a fact."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._memo = link, Memo(512)
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._memo = connection, Memo(512)
 
     def whole_name(self, name: str, run: RunPath) -> str:
         """Complete [[entity/]project/]collection as the SDK would in this run."""
@@ -73,8 +74,8 @@ class Artifacts:
         """Map the title of each organisation that a team or user is in to that organisation's entity."""
 
         def ask() -> dict[str, str]:
-            with self._link.translated():
-                found = self._link.query(_sdk_query("FETCH_ORG_INFO_FROM_ENTITY"), {"entity": entity})
+            with self._connection.translated():
+                found = self._connection.query(_sdk_query("FETCH_ORG_INFO_FROM_ENTITY"), {"entity": entity})
                 own = descend(found, "entity", "organization")
                 every = [own] if own else descend(found, "entity", "user", "organizations") or []
                 known = {each["name"]: each["orgEntity"]["name"] for each in every if each["orgEntity"]}
@@ -87,15 +88,17 @@ class Artifacts:
         fragments = (text := _sdk_query("RUN_OUTPUT_ARTIFACTS"))[text.index("fragment ") :]
         query = _LINEAGE % {"page": _LINEAGE_PAGE} + fragments
 
-        def listed(field: str, paged_query: str) -> list[ServerArtifact]:
+        def listed(field: str, paged_query: str) -> list[ArtifactVersion]:
             if run is None:
                 return []
             if run[field]["pageInfo"]["hasNextPage"] is False:
-                return [server_artifact(edge["node"]) for edge in run[field]["edges"]]
+                return [parse_artifact(edge["node"]) for edge in run[field]["edges"]]
             return self._paged(paged_query, path.variables(), "run")
 
-        with self._link.translated():
-            run = descend(self._link.query(query, path.variables(), self._unsupported()), "project", "run")
+        with self._connection.translated():
+            run = descend(
+                self._connection.query(query, path.variables(), self._unsupported()), "project", "run"
+            )
             found = Lineage(
                 listed("outputArtifacts", "RUN_OUTPUT_ARTIFACTS"),
                 listed("inputArtifacts", "RUN_INPUT_ARTIFACTS"),
@@ -105,26 +108,26 @@ class Artifacts:
 
     def uses(self, path: RunPath) -> list[Uses]:
         """List who used each version that a run logged."""
-        with self._link.translated():
+        with self._connection.translated():
             try:
-                nodes = self._link.pages(_USES, path.variables(), ("project", "run", "outputArtifacts"))
+                nodes = self._connection.pages(_USES, path.variables(), ("project", "run", "outputArtifacts"))
                 found = list(map(_uses, nodes))
             except FileNotFoundError:
-                raise self._link.unreachable(f"it no longer has the run {'/'.join(path)}") from None
+                raise self._connection.unreachable(f"it no longer has the run {'/'.join(path)}") from None
         dependencies.saw_volatile()
         return found
 
-    def find(self, name: str) -> ServerArtifact | None:
+    def find(self, name: str) -> ArtifactVersion | None:
         """Find entity/project/collection:vN or :alias, or raise HiddenProject. A link resolves to its source."""
-        with self._link.translated():
+        with self._connection.translated():
             member = self._membership(name)
-            found = member and server_artifact(
+            found = member and parse_artifact(
                 member["artifact"], f"{name.partition(':')[0]}:v{member['versionIndex']}"
             )
         facts.saw(Fact.ARTIFACT.of(name), found)
         return found or None
 
-    def versions(self, name: str, type: str) -> list[ServerArtifact]:
+    def versions(self, name: str, type: str) -> list[ArtifactVersion]:
         """List the versions of an artifact, oldest first."""
         variables = _collection(name) | {"type": type}
         found = self._paged("PROJECT_ARTIFACTS", variables, "artifactType", "artifactCollection")
@@ -132,19 +135,19 @@ class Artifacts:
         facts.saw(Fact.VERSIONS.of(name, type), found)
         return found
 
-    def manifest(self, artifact_id: str, place: str = "", url: str | None = None) -> Stored:
+    def manifest(self, artifact_id: str, place: str = "", url: str | None = None) -> BucketObject:
         def sign() -> str:
-            reply = self._link.query(_sdk_query("FETCH_ARTIFACT_MANIFEST"), {"id": artifact_id})
+            reply = self._connection.query(_sdk_query("FETCH_ARTIFACT_MANIFEST"), {"id": artifact_id})
             if (manifest := descend(reply, "artifact", "currentManifest")) is None:
                 raise FileNotFoundError(place)
             return str(manifest["file"]["directUrl"])
 
-        return Stored(self._link, place, 1, Fact.MANIFEST_BYTES.of(artifact_id), sign, url)
+        return BucketObject(self._connection, place, 1, Fact.MANIFEST_BYTES.of(artifact_id), sign, url)
 
-    def entries(self, artifact: ServerArtifact) -> list[Entry]:
+    def entries(self, artifact: ArtifactVersion) -> list[Entry]:
         """Raise FileNotFoundError if the artifact is gone."""
         manifest = self.manifest(artifact.id, f"the manifest of {artifact.pinned}", artifact.manifest_url)
-        with self._link.translated(), manifest.open() as stream:
+        with self._connection.translated(), manifest.open() as stream:
             return [
                 Entry(
                     path,
@@ -156,12 +159,12 @@ class Artifacts:
                 for path, entry in sorted(json.load(stream)["contents"].items())
             ]
 
-    def file_of(self, artifact: ServerArtifact, path: str) -> Stored:
+    def file_of(self, artifact: ArtifactVersion, path: str) -> BucketObject:
         if artifact.member is None:
             raise HiddenProject(f"{artifact.pinned} is in a project that this key cannot see")
         return self.entry(artifact.member, path)
 
-    def entry(self, member: str, path: str) -> Stored:
+    def entry(self, member: str, path: str) -> BucketObject:
         def first_page() -> dict[str, Any]:
             return {file["name"]: file for file in islice(self._files(member, None), _PAGE)}
 
@@ -172,17 +175,19 @@ class Artifacts:
             raise FileNotFoundError(place)
 
         place = f"{member}/{path}"
-        with self._link.translated():
+        with self._connection.translated():
             # One request signs the URLs of a small artifact's every file.
             file = self._memo.get(("files", member), first_page).get(path) or described()
             size, fact = int(file["sizeBytes"]), Fact.ENTRY_BYTES.of(member, path)
-            return Stored(self._link, place, size, fact, lambda: described()["directUrl"], file["directUrl"])
+            return BucketObject(
+                self._connection, place, size, fact, lambda: described()["directUrl"], file["directUrl"]
+            )
 
-    def list_on_run(self, path: RunPath, name: str) -> ServerArtifact:
+    def list_on_run(self, path: RunPath, name: str) -> ArtifactVersion:
         """Add a committed version to the artifacts that a run logged."""
-        with self._link.translated():
+        with self._connection.translated():
             node = self._membership(name)["artifact"]
-            artifact = server_artifact(node)
+            artifact = parse_artifact(node)
             existing = {
                 "entityName": path.entity,
                 "projectName": path.project,
@@ -193,12 +198,12 @@ class Artifacts:
                 "digestAlgorithm": artifact.digest_algorithm,
                 "enableDigestDeduplication": True,
             }
-            self._link.query(_LOG_EXISTING, {"input": existing})
+            self._connection.query(_LOG_EXISTING, {"input": existing})
         for pause in (0, 0.5, 2):  # A list can lag behind a write.
             time.sleep(pause)
             if any(each.id == artifact.id for each in self.lineage(path).logged):
                 return artifact
-        raise self._link.unreachable(f"it stored {artifact.pinned}, but did not list it on the run")
+        raise self._connection.unreachable(f"it stored {artifact.pinned}, but did not list it on the run")
 
     def _files(self, member: str, names: list[str] | None) -> Iterator[Any]:
         collection, _, alias = member.rpartition(":")
@@ -206,23 +211,23 @@ class Artifacts:
         route = ("project", "artifactCollection", "artifactMembership", "files")
         try:
             # Older servers have no totalCount here, and we do not need it.
-            yield from self._link.pages(
+            yield from self._connection.pages(
                 _sdk_query("ARTIFACT_MEMBERSHIP_FILES"), variables, route, ("totalCount",)
             )
         except FileNotFoundError:
             return
 
     def _unsupported(self) -> tuple[str, ...]:
-        return () if self._link.has_feature("ARTIFACT_DIGEST_ALGORITHM") else ("digestAlgorithm",)
+        return () if self._connection.has_feature("ARTIFACT_DIGEST_ALGORITHM") else ("digestAlgorithm",)
 
-    def _paged(self, query: str, variables: Mapping[str, str], *owner: str) -> list[ServerArtifact]:
+    def _paged(self, query: str, variables: Mapping[str, str], *owner: str) -> list[ArtifactVersion]:
         route = ("project", *owner, "artifacts")
-        with self._link.translated():
-            nodes = self._link.pages(
+        with self._connection.translated():
+            nodes = self._connection.pages(
                 _sdk_query(query), {**variables, "perPage": _PAGE}, route, self._unsupported()
             )
             try:
-                return [server_artifact(node) for node in nodes]
+                return [parse_artifact(node) for node in nodes]
             except FileNotFoundError:
                 return []
 
@@ -231,11 +236,11 @@ class Artifacts:
         member = variables.pop("collection")
         variables["name"] = member if ":" in member else f"{member}:latest"
         query = _sdk_query("ARTIFACT_MEMBERSHIP_BY_NAME")
-        reply = self._link.query(query, {**variables, "includeAliases": True}, self._unsupported())
+        reply = self._connection.query(query, {**variables, "includeAliases": True}, self._unsupported())
         if reply["project"] is None:
             facts.saw(Fact.ARTIFACT.of(name), "hidden")
             project = "{entity}/{project}".format_map(variables)
-            raise HiddenProject(f"{self._link.address} has no project {project} that this key can see")
+            raise HiddenProject(f"{self._connection.address} has no project {project} that this key can see")
         if (found := reply["project"]["artifactCollectionMembership"]) and found["artifact"] is None:
             facts.saw(Fact.ARTIFACT.of(name), "hidden source")
             raise HiddenProject(f"{name} is a link to a version that this key cannot see")
@@ -245,16 +250,16 @@ class Artifacts:
 class SharedArtifacts(Artifacts):
     """A client that caches the lookups that the runs of one fleet pass share."""
 
-    def find(self, name: str) -> ServerArtifact | None:
-        def is_final(found: ServerArtifact | None) -> bool:
+    def find(self, name: str) -> ArtifactVersion | None:
+        def is_final(found: ArtifactVersion | None) -> bool:
             return found is not None or "/tracebench-" not in name  # Sealing makes these.
 
         return self._memo.get(("artifact", name), partial(super().find, name), is_final)
 
-    def versions(self, name: str, type: str) -> list[ServerArtifact]:
+    def versions(self, name: str, type: str) -> list[ArtifactVersion]:
         return self._memo.get(("versions", name, type), partial(super().versions, name, type))
 
-    def entries(self, artifact: ServerArtifact) -> list[Entry]:
+    def entries(self, artifact: ArtifactVersion) -> list[Entry]:
         key = ("entries", artifact.id)
         return self._memo.get(key, partial(super().entries, artifact), lambda found: len(found) < 1000)
 

@@ -17,7 +17,7 @@ _TIMEOUTS_PER_RESET = 6
 """A rate limit is waited out for this many timeouts. By default that is two windows of a minute."""
 
 
-class Failure(Exception):
+class RequestFailure(Exception):
     """A failed request, with how long it is worth retrying."""
 
     def __init__(self, cause: str, patience: float = 0, status: int = 0, reset: float | None = None) -> None:
@@ -35,23 +35,23 @@ def reset_of(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def status_failure(status: int, reset: float | None = None) -> Failure:
+def status_failure(status: int, reset: float | None = None) -> RequestFailure:
     is_passing = status in (408, 429) or status >= 500
     cause, reset = _CAUSES.get(status, f"it answered HTTP {status}"), reset if status == 429 else None
     if reset is not None:
         cause += f", and resets in {reset:.0f} s"
-    return Failure(cause, float("inf") if is_passing else 0, status, reset)
+    return RequestFailure(cause, float("inf") if is_passing else 0, status, reset)
 
 
-def network_failure(text: str) -> Failure | None:
+def network_failure(text: str) -> RequestFailure | None:
     if re.search("connection refused|actively refused", text, re.IGNORECASE):
-        return Failure("the connection was refused", 1)
+        return RequestFailure("the connection was refused", 1)
     if re.search("no such host|NameResolutionError", text):
-        return Failure("its name could not be resolved", 1)
+        return RequestFailure("its name could not be resolved", 1)
     if re.search("timeout|timed out|deadline exceeded|respond in time", text, re.IGNORECASE):
-        return Failure("it did not answer in time")
+        return RequestFailure("it did not answer in time")
     if re.search("EOF|connection (reset|aborted|broken)", text, re.IGNORECASE):
-        return Failure("the connection was dropped", 5)
+        return RequestFailure("the connection was dropped", 5)
     return None
 
 
@@ -60,7 +60,7 @@ def retried(attempt: Callable[[], _T], timeout: float) -> _T:
     while True:
         try:
             return attempt()
-        except Failure as failure:
+        except RequestFailure as failure:
             pause, limit = backoff, min(failure.patience, timeout)
             if failure.reset is not None:
                 pause, limit = failure.reset + backoff, timeout * _TIMEOUTS_PER_RESET

@@ -7,11 +7,11 @@ from typing import Any, BinaryIO
 
 from tracebench.errors import NoSuchRun
 from tracebench.store.objects import Change, Objects, checked_key
+from tracebench_wandb.locators import RunPath
 from tracebench_wandb.server import facts
+from tracebench_wandb.server.connection import Connection, descend
 from tracebench_wandb.server.facts import Fact
-from tracebench_wandb.server.link import Link, descend
-from tracebench_wandb.server.records import RunPath
-from tracebench_wandb.server.storage import Stored, upload
+from tracebench_wandb.server.storage import BucketObject, upload
 
 _LIST = """query RunFiles($entity: String!, $project: String!, $run: String!, $names: [String] = [], $cursor: String) {
   project(name: $project, entityName: $entity) { run(name: $run) {
@@ -32,9 +32,9 @@ _DELETE = """mutation deleteFiles($files: [ID!]!, $projectId: Int) {
 class RunFiles(Objects):
     """The files of a run on a W&B server, as `Objects`."""
 
-    def __init__(self, link: Link, path: RunPath) -> None:
-        self._link, self._path, self._run = link, path, path.variables()
-        self._listing: dict[str, Stored] | None = None
+    def __init__(self, connection: Connection, path: RunPath) -> None:
+        self._connection, self._path, self._run = connection, path, path.variables()
+        self._listing: dict[str, BucketObject] | None = None
         self.location = f"wandb://{'/'.join(path)}"
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
@@ -50,7 +50,7 @@ class RunFiles(Objects):
     def part(self, key: str, start: int, length: int) -> bytes:
         return self.stored(key).part(start, length)
 
-    def stored(self, key: str) -> Stored:
+    def stored(self, key: str) -> BucketObject:
         if (file := self.listing().get(key)) is None:
             raise FileNotFoundError(self.place(key))
         return file
@@ -58,15 +58,15 @@ class RunFiles(Objects):
     def put_file(self, key: str, source: Path) -> None:
         variables = {**self._run, "files": [checked_key(key)]}
         size = source.stat().st_size
-        with self._link.translated():
-            created = self._link.query(_CREATE, variables)["createRunFiles"]
+        with self._connection.translated():
+            created = self._connection.query(_CREATE, variables)["createRunFiles"]
             if not created["runID"]:
                 raise NoSuchRun(f"{self.location} is not a run that this key can write to")
             pairs = (header.split(":", 1) for header in created["uploadHeaders"])
             headers = {name: value.strip() for name, value in pairs}
-            upload(self._link, created["files"][0]["uploadUrl"], headers, source)
-            if self._link.has_feature("MARK_RUN_FILES_UPLOADED"):
-                self._link.query(_MARK, variables)["markRunFilesUploaded"]
+            upload(self._connection, created["files"][0]["uploadUrl"], headers, source)
+            if self._connection.has_feature("MARK_RUN_FILES_UPLOADED"):
+                self._connection.query(_MARK, variables)["markRunFilesUploaded"]
         if self._listing is not None:
             self._listing[key] = self._object(key, size)
 
@@ -75,21 +75,21 @@ class RunFiles(Objects):
         return super().edit(key, change, scratch)
 
     def delete(self, key: str) -> None:
-        with self._link.translated():
+        with self._connection.translated():
             # The server describes any file that is named, even one that it does not have.
             if key in self.listing() and (file := next(self._list([key]), None)):
-                run = descend(self._link.query(_PROJECT_ID, self._run), "project", "run")
+                run = descend(self._connection.query(_PROJECT_ID, self._run), "project", "run")
                 variables = {"files": [file["id"]], "projectId": int(run["projectId"])}
-                if not self._link.query(_DELETE, variables)["deleteFiles"]["success"]:
-                    raise self._link.unreachable(f"it did not delete {self.place(key)}")
+                if not self._connection.query(_DELETE, variables)["deleteFiles"]["success"]:
+                    raise self._connection.unreachable(f"it did not delete {self.place(key)}")
         self.listing().pop(key, None)
 
     def refresh(self) -> None:
         self._listing = None
 
-    def listing(self) -> dict[str, Stored]:
+    def listing(self) -> dict[str, BucketObject]:
         if self._listing is None:
-            with self._link.translated():
+            with self._connection.translated():
                 files = [
                     (each["name"], int(each["sizeBytes"] or 0), each["directUrl"]) for each in self._list([])
                 ]
@@ -97,9 +97,9 @@ class RunFiles(Objects):
             self._listing = {each[0]: self._object(*each) for each in files}
         return self._listing
 
-    def _object(self, key: str, size: int, url: str | None = None) -> Stored:
+    def _object(self, key: str, size: int, url: str | None = None) -> BucketObject:
         fact = Fact.FILE_BYTES.of(*self._path, key)
-        return Stored(self._link, self.place(key), size, fact, partial(self._sign, key), url)
+        return BucketObject(self._connection, self.place(key), size, fact, partial(self._sign, key), url)
 
     def _sign(self, key: str) -> str:
         if (file := next(self._list([key]), None)) is None:
@@ -108,6 +108,8 @@ class RunFiles(Objects):
 
     def _list(self, names: list[str]) -> Iterator[Any]:
         try:
-            yield from self._link.pages(_LIST, {**self._run, "names": names}, ("project", "run", "files"))
+            yield from self._connection.pages(
+                _LIST, {**self._run, "names": names}, ("project", "run", "files")
+            )
         except FileNotFoundError:
             return

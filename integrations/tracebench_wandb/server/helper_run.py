@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tracebench_wandb.server.link import Link, sdk
+from tracebench_wandb.server.connection import Connection, sdk
 
 JOB_TYPE = "tracebench"
 _NAME = "tracebench-store"
@@ -34,7 +34,7 @@ def choose_id(run_ids: Iterable[str]) -> str:
     return next(filter(is_helper, run_ids), None) or f"{_NAME}-{secrets.token_hex(4)}"
 
 
-def commit(link: Link, files: Mapping[str, Path], **request: str) -> str:
+def commit(connection: Connection, files: Mapping[str, Path], **request: str) -> str:
     """Return the version, as "v3"."""
     size = sum(source.stat().st_size for source in files.values())
     sources = {name: str(source.absolute()) for name, source in files.items()}
@@ -47,12 +47,12 @@ def commit(link: Link, files: Mapping[str, Path], **request: str) -> str:
         try:
             subprocess.run(
                 [sys.executable, "-m", __name__, result],
-                input=json.dumps({**request, "files": sources, "timeout": link.timeout}).encode(),
-                env=link.environment() | folders | {"PYTHONPATH": search_path},
+                input=json.dumps({**request, "files": sources, "timeout": connection.timeout}).encode(),
+                env=connection.environment() | folders | {"PYTHONPATH": search_path},
                 cwd=folder,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                timeout=20 + 3 * link.timeout + len(files) + size / _SLOWEST_BYTES_PER_SECOND,
+                timeout=20 + 3 * connection.timeout + len(files) + size / _SLOWEST_BYTES_PER_SECOND,
                 check=False,
             )
         except subprocess.TimeoutExpired:
@@ -62,7 +62,7 @@ def commit(link: Link, files: Mapping[str, Path], **request: str) -> str:
         if result.exists():
             outcome = json.loads(result.read_bytes())
     if "error" in outcome:
-        raise link.unreachable(f"artifact {request['name']} was not stored: {outcome['error']}")
+        raise connection.unreachable(f"artifact {request['name']} was not stored: {outcome['error']}")
     return outcome["version"]
 
 

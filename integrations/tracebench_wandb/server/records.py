@@ -9,20 +9,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-
-class RunPath(NamedTuple):
-    """The entity, project and id that identify a run on a server."""
-
-    entity: str
-    project: str
-    id: str
-
-    def variables(self) -> dict[str, str]:
-        return {"entity": self.entity, "project": self.project, "run": self.id}
+from tracebench_wandb.locators import RunPath
 
 
 @dataclass(frozen=True)
-class ServerRun:
+class RunInfo:
     """A run's metadata, config and summary, as the server returns them."""
 
     path: RunPath
@@ -51,7 +42,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ServerArtifact:
+class ArtifactVersion:
     """One version of an artifact, as the server describes it."""
 
     id: str
@@ -76,8 +67,8 @@ class ServerArtifact:
 class Lineage(NamedTuple):
     """The artifacts that a run logged, and those that it used."""
 
-    logged: list[ServerArtifact]
-    used: list[ServerArtifact]
+    logged: list[ArtifactVersion]
+    used: list[ArtifactVersion]
 
 
 def json_object(value: Any) -> dict[str, Any]:
@@ -101,9 +92,9 @@ def _environment(config: dict[str, Any]) -> dict[str, Any]:
         return {}
 
 
-def server_run(entity: str, project: str, node: Any) -> ServerRun:
+def parse_run(entity: str, project: str, node: Any) -> RunInfo:
     config = json_object(node["config"])
-    return ServerRun(
+    return RunInfo(
         path=RunPath(entity, project, node["name"]),
         name=node["displayName"] or node["name"],
         state=node["state"],
@@ -127,7 +118,7 @@ def _collection_name(collection: Any) -> str:
     return f"{project['entity']['name']}/{project['name']}/{collection['name']}" if project else ""
 
 
-def server_artifact(node: Any, member: str | None = None) -> ServerArtifact:
+def parse_artifact(node: Any, member: str | None = None) -> ArtifactVersion:
     source = node["artifactSequence"]
     name = _collection_name(source) or f"unknown/unknown/{source['name']}"
     version = -1 if node["versionIndex"] is None else node["versionIndex"]  # Not committed yet.
@@ -139,7 +130,7 @@ def server_artifact(node: Any, member: str | None = None) -> ServerArtifact:
         and (collection := _collection_name(each["artifactCollection"]))
     )
     manifest = node.get("currentManifest")
-    return ServerArtifact(
+    return ArtifactVersion(
         id=node["id"],
         name=name,
         version=version,

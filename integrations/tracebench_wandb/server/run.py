@@ -11,27 +11,28 @@ from tracebench.adapter import BlobHolder
 from tracebench.errors import BadInput, NoSuchRun
 from tracebench.evidence.record import RunIdentity, Users
 from tracebench.store.objects import Objects
-from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, OWN, Source
+from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, NAMESPACE, RunSource
+from tracebench_wandb.locators import RunPath
 from tracebench_wandb.run import (
     BLOBS_FOLDER,
     BLOBS_NOTE,
     CAPSULE_NOTE,
-    IN_THE_RUN,
     KEY_PREFIX,
     LABELS_FOLDER,
+    RUN_FILES_HOLDER,
     WandbRun,
     capsule_artifact_name,
     read_label,
 )
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.artifacts import HiddenProject
-from tracebench_wandb.server.records import RunPath, ServerArtifact, ServerRun
+from tracebench_wandb.server.records import ArtifactVersion, RunInfo
 from tracebench_wandb.server.source import ServerSource, end_of
 
 _UNSEEN = "uses without `use_artifact`, and runs in projects that this key cannot see"
 
 
-def address_of(base_url: str, entity: str, project: str) -> str:
+def project_url(base_url: str, entity: str, project: str) -> str:
     """Return a project's URL. Adding /runs/ID gives a run's URL."""
     return f"{base_url.rstrip('/')}/{quote(entity)}/{quote(project)}"
 
@@ -39,7 +40,7 @@ def address_of(base_url: str, entity: str, project: str) -> str:
 class _ArtifactFiles(Objects):
     """The files of one artifact version, as read-only `Objects`."""
 
-    def __init__(self, server: Server, find: Callable[[], ServerArtifact | None], location: str) -> None:
+    def __init__(self, server: Server, find: Callable[[], ArtifactVersion | None], location: str) -> None:
         self._artifacts, self._find, self.location = server.artifacts, find, location
 
     @cached_property
@@ -68,27 +69,27 @@ class _ArtifactFiles(Objects):
         raise BadInput(f"the artifact {self.location} cannot be changed")
 
 
-class RunOnServer(WandbRun):
+class ServerRun(WandbRun):
     """A W&B run that is read and written through its server."""
 
-    def __init__(self, server: Server, run: ServerRun) -> None:
+    def __init__(self, server: Server, run: RunInfo) -> None:
         self._server, self._run, self._files = server, run, server.files(run.path)
-        address = address_of(server.address, run.path.entity, run.path.project)
+        address = project_url(server.address, run.path.entity, run.path.project)
         self.identity = RunIdentity("wandb", run.path.id, run.name or run.path.id, address)
 
     @classmethod
-    def open(cls, server: Server, path: RunPath) -> "RunOnServer":
+    def open(cls, server: Server, path: RunPath) -> "ServerRun":
         if (run := server.run(path)) is None:
             raise NoSuchRun(
                 f"there is no run {'/'.join(path)} in {server.address}, or your key may not see it"
             )
         return cls(server, run)
 
-    def source(self) -> Source:
+    def source(self) -> RunSource:
         return ServerSource(self._server, self._run, self._files)
 
     def attachments(self) -> Objects:
-        return self._files.below(OWN)
+        return self._files.below(NAMESPACE)
 
     def labels(self) -> Mapping[str, str]:
         labels = {
@@ -119,7 +120,7 @@ class RunOnServer(WandbRun):
         self._run = replace(self._run, summary=summary)
 
     def holder(self, holder_id: str) -> BlobHolder | None:
-        if holder_id == IN_THE_RUN:
+        if holder_id == RUN_FILES_HOLDER:
             return BlobHolder(holder_id, self.attachments().below(BLOBS_FOLDER))
         find = partial(self._server.artifacts.find, holder_id)
         try:

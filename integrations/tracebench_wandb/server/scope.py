@@ -9,12 +9,13 @@ from tracebench.adapter import ListedRun, Scope, ScopeHandle
 from tracebench.errors import BadInput
 from tracebench.evidence.record import RunIdentity
 from tracebench.store import dependencies
+from tracebench_wandb.locators import RunPath
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.artifacts import HiddenProject, SharedArtifacts
 from tracebench_wandb.server.facts import Fact, stamp_of
 from tracebench_wandb.server.helper_run import is_helper
-from tracebench_wandb.server.records import RunPath, ServerRun
-from tracebench_wandb.server.run import RunOnServer, address_of
+from tracebench_wandb.server.records import RunInfo
+from tracebench_wandb.server.run import ServerRun, project_url
 from tracebench_wandb.server.source import ENDED, KILLED
 
 
@@ -72,14 +73,14 @@ class ProjectScope(Scope):
             case Fact.ENTRY_BYTES:
                 artifacts.entry(*subject).look()
 
-    def _listed(self, run: ServerRun) -> ListedRun:
-        key, address = "/".join(run.path), address_of(self._server.address, *run.path[:2])
+    def _listed(self, run: RunInfo) -> ListedRun:
+        key, address = "/".join(run.path), project_url(self._server.address, *run.path[:2])
         return ListedRun(
             key,
             RunIdentity("wandb", run.path.id, run.name or run.path.id, address),
             key,
             run.started,
             dict.fromkeys(run.tags, ""),
-            partial(RunOnServer, self._server, run),
+            partial(ServerRun, self._server, run),
             stamp_of(run) if run.state in (*ENDED, *KILLED) else None,
         )

@@ -14,19 +14,20 @@ from tracebench.store.objects import Objects
 from tracebench_wandb.evidence.artifacts import checked
 from tracebench_wandb.evidence.source import (
     WAIT,
-    Account,
     Artifact,
-    File,
-    Named,
-    Source,
-    Table,
+    ArtifactFile,
+    LoggedTable,
+    ResolvedName,
+    RunMetadata,
+    RunSource,
     gap,
     metrics_in,
 )
+from tracebench_wandb.locators import RunPath
 from tracebench_wandb.offline.log import tables_in
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.artifacts import HiddenProject, is_in_registry
-from tracebench_wandb.server.records import Entry, RunPath, ServerArtifact, ServerRun
+from tracebench_wandb.server.records import ArtifactVersion, Entry, RunInfo
 
 _METADATA_LIMIT = 16 << 20
 _CLOCK_SKEW = 1_000_000
@@ -37,11 +38,11 @@ KILLED = ("crashed", "killed")
 _PIN = 'run.use_artifact("{name}:{alias}")  # the run then names the version that it got'
 
 
-def end_of(artifact: ServerArtifact) -> int | None:
+def end_of(artifact: ArtifactVersion) -> int | None:
     return artifact.created + artifact.ttl_seconds * 1_000_000 if artifact.ttl_seconds else None
 
 
-def files_of(server: Server, artifact: ServerArtifact) -> list[File]:
+def files_of(server: Server, artifact: ArtifactVersion) -> list[ArtifactFile]:
     def open_checked(entry: Entry) -> BinaryIO:
         place = f"{entry.path} of {artifact.pinned}"
         return checked(
@@ -55,7 +56,7 @@ def files_of(server: Server, artifact: ServerArtifact) -> list[File]:
         return server.artifacts.file_of(artifact, entry.path).part(start, length)
 
     return [
-        File(
+        ArtifactFile(
             entry.path,
             entry.size,
             entry.ref,
@@ -67,17 +68,17 @@ def files_of(server: Server, artifact: ServerArtifact) -> list[File]:
     ]
 
 
-def _once(list_files: Callable[[], list[File]]) -> Callable[[], list[File]]:
+def _once(list_files: Callable[[], list[ArtifactFile]]) -> Callable[[], list[ArtifactFile]]:
     """Remember a failure as well as a result, since each failure can take a whole timeout."""
 
     @cache
-    def outcome() -> list[File] | Exception:
+    def outcome() -> list[ArtifactFile] | Exception:
         try:
             return list_files()
         except (TraceBenchError, FileNotFoundError) as error:
             return error
 
-    def files() -> list[File]:
+    def files() -> list[ArtifactFile]:
         if isinstance(found := outcome(), Exception):
             raise found
         return found
@@ -85,20 +86,20 @@ def _once(list_files: Callable[[], list[File]]) -> Callable[[], list[File]]:
     return files
 
 
-def as_artifact(server: Server, found: ServerArtifact, is_used: bool = False) -> Artifact:
+def as_artifact(server: Server, found: ArtifactVersion, is_used: bool = False) -> Artifact:
     name = found.name.rpartition("/")[2]
     aliases = ", ".join(alias for alias in found.aliases if not re.fullmatch(r"latest|v\d+", alias))
-    instead = None
+    unavailable = None
     if found.state != "COMMITTED":
         is_gone = found.state in ("DELETED", "GARBAGE_COLLECTED", "PENDING_DELETION")
-        instead = Evidence(State.LOST if is_gone else State.UNKNOWN, f"it is {found.state.lower()}")
+        unavailable = Evidence(State.LOST if is_gone else State.UNKNOWN, f"it is {found.state.lower()}")
     return Artifact(
         name,
         found.type,
         f"{'used' if is_used else found.type} artifact {name}:v{found.version}"
         + (f" ({aliases})" if aliases else ""),
         _once(partial(files_of, server, found)),
-        instead,
+        unavailable,
         end_of(found),
         "its TTL is its team's default" if found.ttl_seconds and found.ttl_is_inherited else None,
         is_used,
@@ -115,17 +116,17 @@ def artifacts_of(server: Server, path: RunPath) -> list[Artifact]:
     ]
 
 
-class ServerSource(Source):
+class ServerSource(RunSource):
     """The data of a run on a W&B server."""
 
-    def __init__(self, server: Server, run: ServerRun, files: Objects) -> None:
+    def __init__(self, server: Server, run: RunInfo, files: Objects) -> None:
         self._server, self._run, self._files = server, run, files
 
     @cached_property
-    def account(self) -> Account:  # type: ignore[override]
+    def metadata(self) -> RunMetadata:  # type: ignore[override]
         run = self._run
         environment = run.environment or self._metadata()
-        account = Account(
+        metadata = RunMetadata(
             run.started,
             run.config,
             run.commit,
@@ -137,8 +138,8 @@ class ServerSource(Source):
         )
         if run.state not in ENDED:
             why = f"the run is {run.state}, so some of what it logged may not have arrived"
-            account.gaps.append(gap(why, Gap.KILLED) if run.state in KILLED else gap(why, fix=WAIT))
-        return account
+            metadata.gaps.append(gap(why, Gap.KILLED) if run.state in KILLED else gap(why, fix=WAIT))
+        return metadata
 
     def _metadata(self) -> dict[str, Any]:
         # It holds only hints. A failed listing is reported with the other files.
@@ -152,13 +153,13 @@ class ServerSource(Source):
     def artifacts(self) -> list[Artifact]:
         return artifacts_of(self._server, self._run.path)
 
-    def tables(self) -> Iterator[Table]:
+    def tables(self) -> Iterator[LoggedTable]:
         for key, fields in tables_in(self._run.summary):
-            yield Table(key, self._files, fields, self._run.started)
+            yield LoggedTable(key, self._files, fields, self._run.started)
         for key, fields, time in self._server.tables_logged(self._run):
-            yield Table(key, self._files, fields, time)
+            yield LoggedTable(key, self._files, fields, time)
 
-    def named(self, name: str, selector: str) -> Named | None:
+    def named(self, name: str, selector: str) -> ResolvedName | None:
         server, run = self._server, self._run
         artifacts, is_version = server.artifacts, re.fullmatch(r"v\d+", selector)
         whole = artifacts.whole_name(name, run.path)
@@ -172,9 +173,11 @@ class ServerSource(Source):
             # So has `llama3:8b`.
             if not (is_version or is_in_registry(whole) or artifacts.find(f"{whole}:latest")):
                 return None
-            return Named(Artifact(name, "", "", list, Evidence(State.LOST, "deleted from the project")))
+            return ResolvedName(
+                Artifact(name, "", "", list, Evidence(State.LOST, "deleted from the project"))
+            )
         if is_version:
-            return Named(as_artifact(server, found))
+            return ResolvedName(as_artifact(server, found))
         every = artifacts.versions(whole, found.type)
         # A linked version has the number and date of its source, which do not say when it was linked.
         versions = {each.version: each for each in every if each.name == whole}
@@ -195,7 +198,7 @@ class ServerSource(Source):
             proved=is_proved,
             moved=moved,
         )
-        return Named(as_artifact(server, versions[0] if is_proved else found), reference)
+        return ResolvedName(as_artifact(server, versions[0] if is_proved else found), reference)
 
     def _last_activity(self) -> int:
         summary = self._run.summary

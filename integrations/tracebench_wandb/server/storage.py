@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from tracebench.store import dependencies
 from tracebench_wandb.server import facts
-from tracebench_wandb.server.failures import Failure, reset_of, status_failure
-from tracebench_wandb.server.link import Link
+from tracebench_wandb.server.connection import Connection
+from tracebench_wandb.server.failures import RequestFailure, reset_of, status_failure
 
 _T = TypeVar("_T")
 _CHUNK = 1 << 20
@@ -20,10 +20,10 @@ _EXPIRED = (400, 401, 403)
 
 
 @dataclass
-class Stored:
+class BucketObject:
     """One object in the bucket."""
 
-    link: Link
+    connection: Connection
     place: str
     size: int
     fact: str
@@ -42,13 +42,13 @@ class Stored:
             for chunk in reply.iter_content(_CHUNK):
                 stream.write(chunk)
             if self.size and not stream.tell():
-                raise Failure(f"it sent nothing for {self.place}")
+                raise RequestFailure(f"it sent nothing for {self.place}")
             stream.seek(0)
 
         try:
             stream = cast(BinaryIO, tempfile.TemporaryFile())  # noqa: SIM115
         except OSError as error:
-            raise self.link.unreachable(f"there is nowhere to put a download: {error}") from None
+            raise self.connection.unreachable(f"there is nowhere to put a download: {error}") from None
         try:
             self._get({}, receive)
         except BaseException:
@@ -62,7 +62,7 @@ class Stored:
                 return b""
             is_range = reply.status_code == 206
             if is_range and not reply.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                raise Failure(f"it sent another part of {self.place}")
+                raise RequestFailure(f"it sent another part of {self.place}")
             skip, data = 0 if is_range else start, bytearray()  # A proxy may ignore the range.
             for chunk in reply.iter_content(_CHUNK):
                 data += chunk[skip:]
@@ -70,7 +70,7 @@ class Stored:
                 if len(data) >= length and not is_range:
                     break
             if start < self.size and not data:
-                raise Failure(f"it sent nothing for {self.place}")
+                raise RequestFailure(f"it sent nothing for {self.place}")
             return bytes(data[:length])
 
         if length <= 0:
@@ -85,7 +85,7 @@ class Stored:
 
     def _get(self, headers: Mapping[str, str], receive: Callable[[Any], _T]) -> _T:
         def send(url: str) -> _T:
-            with self.link.request("GET", url, headers) as reply:
+            with self.connection.request("GET", url, headers) as reply:
                 if reply.status_code == 404:
                     raise FileNotFoundError(self.place)
                 if reply.status_code not in ((200, 206, 416) if headers else (200,)):
@@ -95,30 +95,30 @@ class Stored:
                 facts.saw(self.fact, tag)
                 return receive(reply)
 
-        with self.link.translated():
+        with self.connection.translated():
             if self.url:
                 try:
                     with suppress(FileNotFoundError):
-                        return self.link.retried(partial(send, self.url))
-                except Failure as failure:
+                        return self.connection.retried(partial(send, self.url))
+                except RequestFailure as failure:
                     if failure.status not in _EXPIRED:
                         raise
             try:
                 self.url = self.sign()
-                return self.link.retried(partial(send, self.url))
+                return self.connection.retried(partial(send, self.url))
             except FileNotFoundError:
                 dependencies.saw_volatile()  # The bucket may get it back, and the server would not say.
                 raise
 
 
-def upload(link: Link, url: str, headers: Mapping[str, str], source: Path) -> None:
+def upload(connection: Connection, url: str, headers: Mapping[str, str], source: Path) -> None:
     def send() -> None:
         # Given an empty stream, requests would send chunks, which object stores refuse.
         with (
             source.open("rb") as stream,
-            link.request("PUT", url, headers, stream if source.stat().st_size else b"") as reply,
+            connection.request("PUT", url, headers, stream if source.stat().st_size else b"") as reply,
         ):
             if reply.status_code >= 300:
                 raise status_failure(reply.status_code, reset_of(reply.headers))
 
-    link.retried(send)
+    connection.retried(send)

@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.wandb_server import API_KEY, WandbServer
 from tracebench.errors import BadInput, NoSuchRun, Unreachable
+from tracebench_wandb.locators import RunPath
 from tracebench_wandb.server.api import Server
-from tracebench_wandb.server.records import RunPath
 
 wandb = pytest.importorskip("wandb")
 

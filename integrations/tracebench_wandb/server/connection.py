@@ -12,7 +12,13 @@ from urllib.parse import urljoin, urlsplit
 from tracebench.errors import BadInput, TraceBenchError, Unreachable, import_extra
 from tracebench.process.library_versions import Unsupported, installed_version, require_versions
 from tracebench.store import dependencies
-from tracebench_wandb.server.failures import Failure, network_failure, reset_of, retried, status_failure
+from tracebench_wandb.server.failures import (
+    RequestFailure,
+    network_failure,
+    reset_of,
+    retried,
+    status_failure,
+)
 from tracebench_wandb.server.rate_limit import Pacer
 from tracebench_wandb.supported import FOR_SERVERS
 
@@ -31,7 +37,7 @@ def _without_credentials(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
 
 
-class Link:
+class Connection:
     """An authenticated connection to one W&B server, with retries.
 
     GraphQL goes through the SDK's own transport, so its proxies and identity tokens apply.
@@ -107,10 +113,10 @@ class Link:
                 if status >= 300:
                     headers = self._limit_headers() if status == 429 else None
                     raise status_failure(status, reset_of(headers or {})) from None
-                raise network_failure(str(error)) or Failure(str(error)) from None
+                raise network_failure(str(error)) or RequestFailure(str(error)) from None
             # The SDK's own FileNotFoundError must not be taken for a missing object.
             except OSError as error:
-                raise Failure(f"the SDK could not run: {error}") from None
+                raise RequestFailure(f"the SDK could not run: {error}") from None
 
         with self.translated():
             self._pacer.wait()
@@ -165,7 +171,7 @@ class Link:
     def _limit_headers(self) -> Mapping[str, str] | None:
         """Send a small query ourselves. The SDK's transport neither obeys nor passes on the RateLimit headers."""
         body, headers = json.dumps({"query": _FEATURES}), {"Content-Type": "application/json"}
-        with suppress(Failure), self.request("POST", "graphql", headers, body) as reply:
+        with suppress(RequestFailure), self.request("POST", "graphql", headers, body) as reply:
             return reply.headers if reply.status_code in (200, 429) else None
         return None
 
@@ -204,7 +210,7 @@ class Link:
             ) as reply:
                 yield reply
         except requests.RequestException as error:
-            fallback = Failure(f"a transfer failed ({type(error).__name__})")
+            fallback = RequestFailure(f"a transfer failed ({type(error).__name__})")
             raise network_failure(str(error).replace(target.query, "")) or fallback from None
 
     def _sdk_setup(self) -> Any:

@@ -9,8 +9,8 @@ from tracebench.evidence.record import User, Users
 from tracebench.store import dependencies, instants
 from tracebench.text.safe_text import counted
 from tracebench_wandb.evidence.config import ARTIFACT_NAME, flattened
-from tracebench_wandb.locators import RunFolder, folder_at
-from tracebench_wandb.offline.log import Log, read_log
+from tracebench_wandb.locators import LogLocation, find_log
+from tracebench_wandb.offline.log import MergedLog, read_log
 
 _UNSEEN = "runs in other folders, and offline runs that do not name the artifact in their config"
 
@@ -26,11 +26,11 @@ class _Sibling(NamedTuple):
     is_whole: bool
 
 
-def users_beside(log: Log, models: Collection[str]) -> Users:
+def users_beside(log: MergedLog, models: Collection[str]) -> Users:
     parent, wanted = log.folders[-1].parent, {(log.project, name) for name in models}
     siblings = _siblings_in(parent)
     later = [
-        each for each in siblings if each.folder not in log.folders and each.started >= log.account.started
+        each for each in siblings if each.folder not in log.folders and each.started >= log.metadata.started
     ]
     found = {each.id: User(str(each.folder), each.name) for each in later if each.artifacts & wanted}
     unread = sum(not each.is_whole for each in later)
@@ -43,19 +43,19 @@ def users_beside(log: Log, models: Collection[str]) -> Users:
 def _siblings_in(parent: Path) -> list[_Sibling]:
     dependencies.saw_path(parent)
     folders = sorted(each for each in parent.glob("*run-*") if not each.is_symlink())
-    return [_sibling(place) for place in map(folder_at, folders) if place]
+    return [_sibling(place) for place in map(find_log, folders) if place]
 
 
-def _sibling(place: RunFolder) -> _Sibling:
+def _sibling(place: LogLocation) -> _Sibling:
     try:
         log = read_log(place, [place])
     except (OSError, TraceBenchError):
         dependencies.saw_volatile()
         return _Sibling(place.folder, place.id, place.id, instants.now(), frozenset(), False)
-    texts = [*(each.name for each in log.used), *(value for _, value in flattened(log.account.config))]
+    texts = [*(each.name for each in log.used), *(value for _, value in flattened(log.metadata.config))]
     paths = [[log.project, *name[1].split("/")] for name in map(ARTIFACT_NAME.fullmatch, texts) if name]
     artifacts = frozenset((path[-2], path[-1]) for path in paths)
-    account = log.account
+    metadata = log.metadata
     return _Sibling(
-        place.folder, log.id, account.name or log.id, account.started, artifacts, not account.gaps
+        place.folder, log.id, metadata.name or log.id, metadata.started, artifacts, not metadata.gaps
     )

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tracebench.replay.answers import answer_in, likeness
+from tracebench.replay.answers import compare_answers, parse_answer
 
 
 def reply(finish="stop", logprob=None, **message):
@@ -49,12 +49,12 @@ def vector(*numbers):
     ],
 )
 def test_only_what_the_model_said_is_compared(recorded, new, expected):
-    assert likeness(answer_in(recorded), answer_in(new)) == expected
+    assert compare_answers(parse_answer(recorded), parse_answer(new)) == expected
 
 
 @pytest.mark.parametrize(
     "body", ["", "<html>", "{}", '{"error": "full"}', stream({"role": "x"}, finish=None)]
 )
 def test_a_reply_with_no_answer_is_never_the_same_as_another(body):
-    with pytest.raises(ValueError, match="it holds"):
-        answer_in(body)
+    with pytest.raises(ValueError, match="the reply holds"):
+        parse_answer(body)

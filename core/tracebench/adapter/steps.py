@@ -11,7 +11,7 @@ from tracebench.steps.files import model_folders, user_path
 from tracebench.steps.functions import as_step
 from tracebench.steps.interface import StepInstrumentor, library_tape, loaded, step_wrapper
 from tracebench.steps.replaying_tape import UnrecordedStep
-from tracebench.steps.servers import ENDPOINT, Inquiry, is_llama
+from tracebench.steps.servers import ModelServer, ServerSnapshot
 from tracebench.steps.tape import (
     OpenStep,
     ResultCodec,

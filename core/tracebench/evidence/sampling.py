@@ -1,22 +1,18 @@
-"""Whether a request to a language model leaves its answer to chance, or to other requests."""
+"""Detects a request to a language model that samples without a seed."""
 
 from collections.abc import Mapping
 from typing import Any
 
-UNSEEDED = "a request to its model samples, and has no seed: send `seed`, or a temperature of 0"
-CACHED = (
-    "llama.cpp may have used its prompt cache, which can change an answer: "
-    "send `cache_prompt: false`, or start the server with --no-cache-prompt"
-)
-_DRAWN_ANEW = (-1, 2**32 - 1)
-_DRAWING_ANYWAY = ("xtc_probability", "dynatemp_range", "mirostat")
-"""llama.cpp's samplers that draw even where the temperature or `top_k` would leave one token."""
+UNSEEDED = "a request to the model samples without a seed: send `seed`, or a temperature of 0"
+_RANDOM_SEEDS = (-1, 2**32 - 1)
+_ALWAYS_RANDOM = ("xtc_probability", "dynatemp_range", "mirostat")
+"""Samplers of self-hosted servers that stay random even when the temperature or `top_k` is greedy."""
 
 
 def is_unseeded(request: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
     """`defaults` are the server's own settings, as far as they are known."""
-    given = {**defaults, **{name: each for name, each in request.items() if each is not None}}
-    is_greedy = given.get("temperature") == 0 or given.get("top_k") == 1
-    if is_greedy and not any(map(given.get, _DRAWING_ANYWAY)):
+    settings = {**defaults, **{name: each for name, each in request.items() if each is not None}}
+    is_greedy = settings.get("temperature") == 0 or settings.get("top_k") == 1
+    if is_greedy and not any(map(settings.get, _ALWAYS_RANDOM)):
         return False
-    return type(given.get("seed")) is not int or given["seed"] in _DRAWN_ANEW
+    return type(settings.get("seed")) is not int or settings["seed"] in _RANDOM_SEEDS

@@ -1,4 +1,7 @@
-"""The answer in an OpenAI-compatible reply. Ids, times, token counts and the way that it was streamed are no part of it."""
+"""Extracts a model's answer from an OpenAI-compatible reply, and compares two answers.
+
+Ids, times, token counts and the boundaries of streamed chunks are ignored.
+"""
 
 import base64
 import json
@@ -7,21 +10,23 @@ from array import array
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-_TEXTS = ("content", "reasoning_content", "reasoning", "refusal", "text")
+from tracebench.steps.servers import server_adapters
+
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "text")
 _LOG_PROBABILITY_TOLERANCE = 0.05
 _EMBEDDING_TOLERANCE = 1e-3
 
 
 class Answer(NamedTuple):
-    """What a model said. `texts` are by choice and field, such as `0 content` or `0 tool 1 arguments`."""
+    """A model's answer. `texts` are keyed by choice and field, such as `0 content` or `0 tool 1 arguments`."""
 
     texts: dict[str, str]
     numbers: list[float]
     """Its embeddings, or its log-probabilities."""
-    is_whole: bool
+    is_complete: bool
     """False for a stream that was not read to its end."""
-    cached: int | None = None
-    """How many of the prompt's tokens llama.cpp had in its cache."""
+    cached_tokens: int | None = None
+    """How many of the prompt's tokens the server had in its cache."""
     is_abridged: bool = False
     """Whether some of its fields may not have been recorded."""
 
@@ -29,19 +34,19 @@ class Answer(NamedTuple):
     def tolerance(self) -> float:
         return _LOG_PROBABILITY_TOLERANCE if self.texts else _EMBEDDING_TOLERANCE
 
-    def shown(self) -> str:
+    def texts_as_json(self) -> str:
         return json.dumps(list(self.texts.values()), ensure_ascii=False)
 
 
 def _events(body: str) -> Iterator[Any]:
-    """A stream's events. Its last line is left out, since it is empty or was cut."""
+    """Yield a stream's events. Skip its last line, which is empty or was cut off."""
     for line in body.split("\n")[:-1]:
         if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
             yield json.loads(data)
 
 
-def answer_in(reply: Any) -> Answer:
-    """`reply` is a response's body, or its JSON. Raises one of `servers.FAILURES` if it holds no answer."""
+def parse_answer(reply: Any) -> Answer:
+    """Parse a response's body, or its JSON. Raise one of `SERVER_ERRORS` if it holds no answer."""
     is_stream = isinstance(reply, str) and not reply.lstrip().startswith(("{", "["))
     events = list(_events(reply)) if is_stream else [json.loads(reply) if isinstance(reply, str) else reply]
     texts: dict[str, str] = {}
@@ -49,44 +54,40 @@ def answer_in(reply: Any) -> Answer:
     unfinished: set[int] = set()
     cached = None
     for event in events:
-        cached = event["timings"].get("cache_n") if "timings" in event else cached
         if "error" in event:
-            raise ValueError("it holds an error")
-        # llama.cpp's own endpoints give one choice, or a list of them, with nothing around it.
-        for each in event if isinstance(event, list) else event.get("choices", event.get("data", [event])):
-            if (at := each.get("index", 0)) not in numbers:
-                unfinished.add(at)
-            numbers.setdefault(at, []).extend(_numbers(each))
+            raise ValueError("the reply holds an error")
+        for adapter in server_adapters():  # A recording does not say which program answered.
+            event = adapter.to_openai_event(event)
+        cached = event.get("cached_tokens", cached)
+        for each in event.get("choices", event.get("data", ())):
+            if (index := each.get("index", 0)) not in numbers:
+                unfinished.add(index)
+            numbers.setdefault(index, []).extend(_numbers(each))
             for name, text in _texts(each):
                 if text:
-                    texts[f"{at} {name}"] = texts.get(f"{at} {name}", "") + text
-            if f"{at} stopped by" in texts:
-                unfinished.discard(at)
-    answer = Answer(
-        dict(sorted(texts.items())),
-        [each for at in sorted(numbers) for each in numbers[at]],
-        not (is_stream and unfinished),
-        cached,
-    )
-    if not (answer.texts or answer.numbers):
-        raise ValueError("it holds no answer")
-    return answer
+                    texts[f"{index} {name}"] = texts.get(f"{index} {name}", "") + text
+            if f"{index} stopped by" in texts:
+                unfinished.discard(index)
+    all_numbers = [each for index in sorted(numbers) for each in numbers[index]]
+    if not (texts or all_numbers):
+        raise ValueError("the reply holds no answer")
+    return Answer(dict(sorted(texts.items())), all_numbers, not (is_stream and unfinished), cached)
 
 
 def _texts(choice: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
     message = choice.get("message") or choice.get("delta") or choice
-    yield from ((name, message.get(name)) for name in _TEXTS)
+    yield from ((name, message.get(name)) for name in _TEXT_FIELDS)
     calls = message.get("tool_calls") or [{"function": message.get("function_call")}]
-    for at, call in enumerate(calls):
+    for index, call in enumerate(calls):
         for name in ("name", "arguments"):
-            yield f"tool {call.get('index', at)} {name}", (call.get("function") or {}).get(name)
-    yield "stopped by", choice.get("finish_reason") or choice.get("stop_type")
+            yield f"tool {call.get('index', index)} {name}", (call.get("function") or {}).get(name)
+    yield "stopped by", choice.get("finish_reason")
 
 
 def _numbers(choice: dict[str, Any]) -> Iterator[float]:
     if isinstance(embedding := choice.get("embedding"), str):
         return iter(array("f", base64.b64decode(embedding)))
-    return _floats([embedding, choice.get("logprobs"), choice.get("completion_probabilities")])
+    return _floats([embedding, choice.get("logprobs")])
 
 
 def _floats(value: Any) -> Iterator[float]:
@@ -99,12 +100,14 @@ def _floats(value: Any) -> Iterator[float]:
         yield value
 
 
-def likeness(recorded: Answer, new: Answer) -> Literal["same", "close", "other texts", "other numbers"]:
+def compare_answers(
+    recorded: Answer, new: Answer
+) -> Literal["same", "close", "other texts", "other numbers"]:
     texts, numbers = new.texts, new.numbers
     if recorded.is_abridged:
         texts = {name: texts.get(name, "") for name in recorded.texts}
         numbers = numbers if recorded.numbers else []
-    if not recorded.is_whole:
+    if not recorded.is_complete:
         texts = {name: texts.get(name, "")[: len(text)] for name, text in recorded.texts.items()}
         numbers = numbers[: len(recorded.numbers)]
     if texts != recorded.texts:

@@ -125,7 +125,7 @@ def replay(
     progress = Progress(contents, *options, *selection, resumes=not server)
     wanted = choose(contents, selection, progress.seed)
     if server:
-        wanted = server.ask(list(zip(contents.segments, wanted, strict=True)), advance)
+        wanted = server.resend(list(zip(contents.segments, wanted, strict=True)), advance)
     total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
     advance(len(done), total)
     with Replay(options) as session:
@@ -135,7 +135,7 @@ def replay(
             )
         for segment, positions in zip(contents.segments, wanted, strict=True):
             for batch in session.run(segment, [at for at in positions if (segment.digest, at) not in done]):
-                progress.add(list(map(server.joined, batch)) if server else batch)
+                progress.add(list(map(server.merge, batch)) if server else batch)
                 advance(len(progress.done), total)
     progress.finish()
     if selection.sample is None or selection.each_combination:  # Only a random sample gives an interval.
@@ -189,7 +189,7 @@ def make_verdict(
     if server:
         notes.append("a replay with --server neither proves a run nor fails its proof")
     elif steps and any(part.served for part in parts):
-        notes.append("llama.cpp was not asked again: the code was given its recorded answers. See --server")
+        notes.append("the model server was not called again: its recorded answers were used. See --server")
     if steps and not server and any(part.hosted for part in parts):
         notes.append("no hosted model was asked again: the code was given its recorded answers")
     if steps["retrieval"]:

@@ -57,8 +57,8 @@ def verdict_lines(
         low, high = sample.diverged_pct
         yield f"  From a random sample of {sample.size:,}: {low:g}% to {high:g}% would diverge (Wilson, 95%)"
     if server := verdict.server:
-        build = f" (llama.cpp {server.build})" if server.build else ""
-        yield f"  Asked again: {counted(server.calls, 'call')} of {server.address}{build}"
+        build = f" (build {server.build})" if server.build else ""
+        yield f"  Sent again: {counted(server.calls, 'call')} to {server.address}{build}"
     if verdict.steps or (server and verdict.isolation != "no_code"):
         recorded = ", ".join(
             f"{count:,} {kind}" for kind, count in sorted(verdict.steps.items()) if kind != "model"

@@ -10,7 +10,7 @@ from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT, Kind, Step, Trail, Use
 from tracebench.evidence.record import Component
 from tracebench.steps.requests import encoded_error, encoded_request, model_value
-from tracebench.steps.servers import Server
+from tracebench.steps.servers import ServerSnapshot
 from tracebench.steps.tape import (
     PLAIN_RESULT,
     ResultCodec,
@@ -119,7 +119,7 @@ class RecordingTape(Tape):
         self.late: list[tuple[StepRecorder, Callable[[], object]]] = []
         self.gaps: dict[str, bool] = {}
         """What is not recorded, and whether that rules a replay out."""
-        self.remote_models: dict[tuple[str, Server | None], None] = {}
+        self.remote_models: dict[tuple[str, ServerSnapshot | None], None] = {}
         self.lacking: dict[Component, str] = {}
         self.traces: dict[str, None] = {}
         self.subjects: dict[str, None] = {}
@@ -221,7 +221,9 @@ class RecordingTape(Tape):
     def gap(self, why: str, blocks: bool = True) -> None:
         self.gaps[why] = blocks
 
-    def answered_by(self, model: str, server: Server | None, lacking: Mapping[Component, str]) -> None:
+    def answered_by(
+        self, model: str, server: ServerSnapshot | None, lacking: Mapping[Component, str]
+    ) -> None:
         self.remote_models[model, server] = None
         self.lacking |= lacking
 

@@ -1,160 +1,153 @@
-"""Asks a llama.cpp server about itself. Only `fetch` and `root_of` also serve other model servers."""
+"""The interface to model servers: a client for any OpenAI-compatible server, which one program's adapter extends."""
 
-import _thread
 import http.client
 import json
 import os
 import re
 import stat
-import threading
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
-from urllib.parse import urlencode, urlsplit
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+from urllib.parse import urlsplit
 
+from tracebench.process.plugins import plugins
 from tracebench.store import versions
-from tracebench.store.blobs import digest_of
 from tracebench.store.dependencies import signature
 from tracebench.text.safe_text import without_secrets
 
 SERVER_FILE = "server.json"
-ENDPOINT = re.compile(
-    r"(?:/v1)?/(?P<name>(?:chat/)?completions?|embeddings?|infill|rerank|(?<=v1/)(?:responses|messages))$"
-)
-FAILURES = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError)
-"""What a server that is down, or that answers something else, makes us raise."""
-_WAIT_SECONDS = 2
-_REST_SECONDS = 60
-_REPLY_LIMIT = 64 << 20
-_clock = time.monotonic
+SERVER_ERRORS = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError)
+"""The errors that come from a server that is down, or whose reply has an unexpected shape."""
+_MAX_REPLY_BYTES = 64 << 20
 
 
 class ServedFile(NamedTuple):
-    """A file that a server loaded, by the server's own path."""
+    """A file that a server loaded, under the path that the server reports."""
 
     path: str
-    stamp: str | None
-    """The state of the file that has this path here, if there is one."""
+    signature: str | None
+    """The `stat` signature of the file at that path on this machine. None if there is no such file."""
 
 
-class Server(NamedTuple):
-    """A llama.cpp server as it was when it answered."""
+class ServerSnapshot(NamedTuple):
+    """A self-hosted model server at the time when it answered a request."""
 
+    adapter: type["ModelServer"]
     address: str
     facts: bytes = b""
-    """What it said of itself, as `SERVER_FILE` holds it. Empty if it did not say."""
+    """Its build and settings, as the contents of `SERVER_FILE`. Empty if it did not report them."""
     files: tuple[ServedFile, ...] = ()
-    """Its weights, and then its adapters."""
+    """Its weights file, and then its LoRA adapters."""
     is_stale: bool = False
-    """Whether one of those files has changed here while the server ran."""
+    """Whether one of those files changed on this machine while the server ran."""
     has_restarted: bool = False
-    """Whether another process has answered this job with a model of the same path."""
+    """Whether an earlier server process answered this job with a model at the same path."""
 
-    def defaults(self) -> dict[str, Any]:
+    def default_settings(self) -> dict[str, Any]:
         return dict(json.loads(self.facts)["settings"]) if self.facts else {}
 
-
-def root_of(url: str) -> str:
-    """The URL under which a server has `/v1` and `/props`, given that of an endpoint or of `/v1`."""
-    parts = urlsplit(url)
-    path = ENDPOINT.sub("", parts.path.rstrip("/")).removesuffix("/v1")
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+    def recheck_files(self) -> "ServerSnapshot":
+        return self._replace(is_stale=any(_served_file(each.path) != each for each in self.files))
 
 
-def fetch(
-    url: str, headers: Mapping[str, str], seconds: float, body: object = None
-) -> tuple[http.client.HTTPResponse, bytes]:
-    """One request, to this address alone: no redirect is followed, and no proxy is used."""
-    parts = urlsplit(url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    with closing(kind(parts.netloc, timeout=seconds)) as connection:
-        connection.request(
-            "GET" if body is None else "POST",
-            parts._replace(scheme="", netloc="").geturl(),
-            None if body is None else json.dumps(body).encode(),
-            {**headers, "Content-Type": "application/json"},
+class ModelServer:
+    """A client of one OpenAI-compatible server.
+
+    To support a server program, subclass it, and list the subclass in the entry-point group `tracebench.servers`.
+    """
+
+    program: ClassVar[str] = ""
+    """The program's name, as it appears in the `Server` header of its responses."""
+    endpoints: ClassVar[Mapping[str, str | None]] = {
+        **{name: f"/v1/{name}" for name in ("chat/completions", "completions", "embeddings")},
+        **dict.fromkeys(("v1/responses", "v1/messages", "rerank")),
+    }
+    """How each endpoint's path ends, and the path to which a replay sends its calls. None if they are not resent."""
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self.root, self.headers = self.root_of(url), headers
+        self.address = urlsplit(self.root).netloc
+
+    @classmethod
+    def endpoint_of(cls, path: str) -> str | None:
+        return next((name for name in cls.endpoints if path.endswith(f"/{name}")), None)
+
+    @classmethod
+    def root_of(cls, url: str) -> str:
+        """Strip any login, endpoint and `/v1` from a URL."""
+        parts = urlsplit(url)
+        path = re.sub(rf"(/v1)?(/({'|'.join(cls.endpoints)}))?/*$", "", parts.path, count=1)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+
+    @classmethod
+    def recognises(cls, response_headers: Mapping[str, str]) -> bool:
+        return any(
+            name.lower() == "server" and cls.program in text for name, text in response_headers.items()
         )
-        response = connection.getresponse()
-        return response, response.read(_REPLY_LIMIT)
+
+    def fetch(self, path: str, seconds: float, body: object = None) -> tuple[http.client.HTTPResponse, bytes]:
+        """GET a path, or POST a JSON body to it. No redirect is followed, and no proxy is used."""
+        parts = urlsplit(self.root + path)
+        connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        with closing(connect(parts.netloc, timeout=seconds)) as connection:
+            connection.request(
+                "GET" if body is None else "POST",
+                parts._replace(scheme="", netloc="").geturl(),
+                None if body is None else json.dumps(body).encode(),
+                {**self.headers, "Content-Type": "application/json"},
+            )
+            response = connection.getresponse()
+            return response, response.read(_MAX_REPLY_BYTES)
+
+    def snapshot(self, facts: Mapping[str, Any], paths: Sequence[str]) -> ServerSnapshot:
+        """Build a snapshot from the fields of `SERVER_FILE` and the paths of the files that the server loaded."""
+        document = {"schema": versions.newest(versions.SERVER), "address": self.address, **facts}
+        data = json.dumps(without_secrets(document), indent=1).encode()
+        return ServerSnapshot(type(self), self.address, data, tuple(map(_served_file, paths)))
+
+    # A subclass overrides the rest.
+
+    def describe(self, model: str | None) -> ServerSnapshot:
+        """Ask the server for its build, settings and files. May raise one of `SERVER_ERRORS`."""
+        return ServerSnapshot(type(self), self.address)
+
+    @staticmethod
+    def shards_of(path: str) -> list[str]:
+        """Return the paths of all the files of the model that the server reports under `path`."""
+        return [path]
+
+    @staticmethod
+    def weights_match(facts: Mapping[str, Any], shards: Sequence[Path]) -> bool:
+        """Return whether local weight files have the size that the server reported. May raise ValueError."""
+        return False
+
+    @staticmethod
+    def to_openai_event(event: Any) -> Any:
+        """Convert a reply, or a stream's event, to OpenAI's shape. Add `cached_tokens` if it gives that count."""
+        return event
+
+    @staticmethod
+    def cache_warning(request: Mapping[str, Any], cached_tokens: int | None) -> str | None:
+        """Return a warning if the server's prompt cache may have changed the answer to a request."""
+        return None
+
+    def restore_prompt_cache(
+        self, request: dict[str, Any], cached_tokens: int, post: Callable[[str, dict[str, Any]], Any]
+    ) -> dict[str, Any] | None:
+        """Fill the prompt cache as a recorded request found it, and return the request to send next."""
+        return None
 
 
-def is_llama(headers: Mapping[str, str]) -> bool:
-    return any(name.lower() == "server" and "llama.cpp" in value for name, value in headers.items())
+@cache
+def server_adapters() -> tuple[type[ModelServer], ...]:
+    """Return the installed adapters, and last the generic client."""
+    return *(point.load() for point in plugins("servers").values()), ModelServer
 
 
-def _stamp(path: str) -> str | None:
+def _served_file(path: str) -> ServedFile:
     with suppress(OSError, ValueError):
         if stat.S_ISREG((status := os.stat(path)).st_mode):
-            return signature(status)
-    return None
-
-
-_known: dict[str, tuple[object, Server]] = {}
-"""For each URL of `/props`, its last reply with the adapters, and the server that gave them."""
-_first_process: dict[tuple[str, str], str | None] = {}
-_resting: dict[str, float] = {}
-"""Servers that kept a job waiting, and when to ask them again."""
-
-
-def describe(root: str, headers: Mapping[str, str], model: str | None) -> Server:
-    """Raises one of `FAILURES`. `model` matters only to a server that routes between several."""
-    query = "?" + urlencode({"model": model, "autoload": "false"}) if model else ""
-
-    def get(path: str) -> Any:
-        return json.loads(fetch(root + path + query, headers, _WAIT_SECONDS)[1])
-
-    # No answer shows a restart, so this is asked every time. Its `media_marker` is drawn anew by each process.
-    props = get("/props")
-    before, server = _known.get(root + query, (None, None))
-    # An adapter's scale can be changed while the server runs, but none can be added.
-    adapters = get("/lora-adapters") if (props, []) != before else []
-    if server and (props, adapters) == before:
-        return server._replace(is_stale=any(_stamp(path) != stamp for path, stamp in server.files))
-    listed = (each for each in get("/v1/models")["data"] if each["id"] == props["model_alias"])
-    settings = props["default_generation_settings"]
-    facts = {
-        "schema": versions.newest(versions.SERVER),
-        "address": urlsplit(root).netloc,
-        "build": props["build_info"],
-        "process": digest_of(marker.encode()) if (marker := props.get("media_marker")) else None,
-        "model": os.path.basename(props["model_path"]),
-        "shape": next((each.get("meta") for each in listed), None),
-        "adapters": {os.path.basename(each["path"]): each["scale"] for each in adapters},
-        "slots": props["total_slots"],
-        "context": settings["n_ctx"],
-        "settings": dict(settings["params"]),
-        "chat_template": props.get("chat_template"),
-    }
-    paths = [props["model_path"], *(each["path"] for each in adapters)]
-    server = Server(
-        facts["address"],
-        json.dumps(without_secrets(facts), indent=1).encode(),
-        tuple(ServedFile(each, _stamp(each)) for each in paths),
-        has_restarted=_first_process.setdefault((root, paths[0]), facts["process"]) != facts["process"],
-    )
-    _known[root + query] = (props, adapters), server
-    return server
-
-
-class Inquiry:
-    """Has a server described in the background, while the job reads its answer."""
-
-    def __init__(self, url: str, headers: Mapping[str, str], model: str | None, may_ask: bool) -> None:
-        self._root, self._done = root_of(url), threading.Event()
-        self._server, self._deadline = Server(urlsplit(self._root).netloc), _clock() + _WAIT_SECONDS
-        if may_ask and _clock() >= _resting.get(self._root, 0):
-            # A `threading.Thread` would belong to the decision, and its connection would be a gap there.
-            _thread.start_new_thread(self._ask, (headers, model))
-        else:
-            self._done.set()
-
-    def _ask(self, headers: Mapping[str, str], model: str | None) -> None:
-        with suppress(Exception):
-            self._server = describe(self._root, headers, model)
-        self._done.set()
-
-    def server(self) -> Server:
-        if not self._done.wait(self._deadline - _clock()):
-            _resting[self._root] = _clock() + _REST_SECONDS
-        return self._server
+            return ServedFile(path, signature(status))
+    return ServedFile(path, None)

@@ -12,7 +12,7 @@ from zlib import crc32
 
 from tracebench.capsule.format.steps import Kind, Use
 from tracebench.evidence.record import Component
-from tracebench.steps.servers import Server
+from tracebench.steps.servers import ServerSnapshot
 
 
 class StepRequest(NamedTuple):
@@ -101,7 +101,9 @@ class Tape(ABC):
     def note(self, kind: Kind, ask: Callable[[], StepRequest], output: object) -> None:  # noqa: B027
         """Show something that has happened, and that a replay need not answer."""
 
-    def answered_by(self, model: str, server: Server | None, lacking: Mapping[Component, str]) -> None:  # noqa: B027
+    def answered_by(  # noqa: B027
+        self, model: str, server: ServerSnapshot | None, lacking: Mapping[Component, str]
+    ) -> None:
         """Note that a model in another process answered. With no `server`, it is a hosted one.
 
         `lacking` says what its answer depends on, and cannot be recorded.

@@ -1,1 +1,1 @@
-"""One instrumentor for each web server whose way of ending would lose decisions."""
+"""Support for servers: web servers that host a job, and model servers that a job calls."""

@@ -1,4 +1,7 @@
-"""uvicorn, alone or as gunicorn's worker. After a graceful shutdown it raises SIGTERM again, so no exit hook runs."""
+"""Seals a service's decisions when uvicorn shuts down, alone or as gunicorn's worker.
+
+After a graceful shutdown uvicorn raises SIGTERM again, so no exit hook runs.
+"""
 
 import signal
 import sys
@@ -12,9 +15,9 @@ class UvicornInstrumentor(Instrumentor):
     """Seals and attaches once the last request and the app's own shutdown are over. It sets no signal handler."""
 
     def patch(self) -> None:
-        self.patches.wrap(sys.modules[self.name].Server, "shutdown", self._shutting_down)
+        self.patches.wrap(sys.modules[self.name].Server, "shutdown", self._shutdown)
 
-    async def _shutting_down(
+    async def _shutdown(
         self, run: Callable[..., Awaitable[None]], server: Any, args: Any, kwargs: Any
     ) -> None:
         """uvicorn's handler is still installed here, so a second SIGTERM does not cut the seal short."""

@@ -1,4 +1,4 @@
-"""An HTTP request and its response as a step, whichever client made it."""
+"""Records an HTTP request and its response as one step. The instrumentors of all HTTP clients share it."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,21 +9,20 @@ from urllib.parse import urlsplit
 import msgspec
 
 from tracebench.adapter.steps import (
-    ENDPOINT,
     Caller,
-    Inquiry,
     OpenStep,
     ResultCodec,
+    ServerSnapshot,
     StepRequest,
     Tape,
     caller,
-    is_llama,
     library_tape,
     open_position,
 )
 from tracebench.evidence.record import Component
-from tracebench.evidence.sampling import CACHED, UNSEEDED, is_unseeded
+from tracebench.evidence.sampling import UNSEEDED, is_unseeded
 from tracebench.process import known_secrets
+from tracebench_libraries.servers.llama_cpp import LlamaCppServer
 
 _KEPT_HEADERS = re.compile(
     r"content-type|location|link|etag|last-modified|date|retry-after.*|x-should-retry|(?:x-|x-amzn-)?request-?id"
@@ -31,22 +30,25 @@ _KEPT_HEADERS = re.compile(
 )
 _CREDENTIALS = re.compile(r"authorization|cookie|key|token|secret|signature", re.IGNORECASE)
 _NOT_REPLAYED = ("content-length", "content-encoding", "transfer-encoding")
-_ASKS_A_MODEL = {"messages", "input", "prompt", "contents", "texts", "query"}
+_MODEL_INPUT_FIELDS = {"messages", "input", "prompt", "contents", "texts", "query"}
 _MODEL_IN_PATH = re.compile(
     r"/(?:models?|deployments|(?:serving-)?endpoints)/([^/]+?)(?:/versions/[^/:]+)?[/:]"
     r"(?:\w*[gG]enerate|\w*[pP]redict|invo|infer|converse|chat|embed|compl)"
 )
-_ANSWERED_BY = re.compile(rb'"model(?:Version)?"\s*:\s*"([\w./:@-]{1,100})"')
+_MODEL_IN_REPLY = re.compile(rb'"model(?:Version)?"\s*:\s*"([\w./:@-]{1,100})"')
 _NONE_CACHED = re.compile(rb'"(?:cache_n|cached_tokens|cache_read_input_tokens)":0\b')
 _MODEL_NAME = re.compile(r"[\w./:@%-]{1,100}")
 _UNNAMED = "an unnamed model"
-"""A server that has one model needs no name for it."""
+"""A request to a server with one model need not name the model."""
 STREAMED = object()
-"""Stands for a request's body that cannot be read without using it up."""
+"""Marks a request body that cannot be read without consuming it."""
 
 
 def http_tape() -> Tape | None:
-    """Inside another step a request is not replayed, but it is still looked at, since it may ask a hosted model."""
+    """Return the tape that records a request made here.
+
+    A request inside another step is not replayed, but it is still inspected, since it may call a hosted model.
+    """
     here = open_position()
     if here and here.within in ("step", "tool") and not here.tape.is_replay:
         return here.tape if caller() is not Caller.IGNORED else None
@@ -70,11 +72,11 @@ class Exchange:
     def __init__(self, tape: Tape, method: str, url: str, headers: Mapping[str, Any], body: Any) -> None:
         self._tape, self._method, self._url, self._headers, self._body = tape, method, url, headers, body
         self._model: str | None = None
-        self._asked: dict[str, Any] = {}
-        self._endpoint: re.Match[str] | None = None
+        self._json_body: dict[str, Any] = {}
+        self._endpoint: str | None = None
         self._credentials: dict[str, str] = {}
         self.is_direct = True
-        """False if its URL is not the address that answers, as with a Unix socket."""
+        """False if the URL is not the address that answers, as with a Unix socket."""
         self._chunks: list[bytes] = []
         self._step: OpenStep | None = None
 
@@ -101,10 +103,11 @@ class Exchange:
         if self._body is STREAMED:
             note_streamed_body(self._tape)
         elif self._body:
-            request["body"] = _parsed(self._body, boundary)
+            request["body"] = _parse_body(self._body, boundary)
         if self._method == "POST":
-            self._asked = body if isinstance(body := request.get("body"), dict) else {}
-            self._model, self._endpoint = _model_asked(url.path, self._asked), ENDPOINT.search(url.path)
+            self._json_body = body if isinstance(body := request.get("body"), dict) else {}
+            self._model = _model_asked(url.path, self._json_body)
+            self._endpoint = LlamaCppServer.endpoint_of(url.path)  # Its endpoints include the standard ones.
         return StepRequest(f"{self._method} {url.path or '/'}", request, url.netloc.rpartition("@")[2])
 
     def answered(
@@ -114,12 +117,13 @@ class Exchange:
         headers: Iterable[tuple[str, str]],
         decode: Callable[[bytes], bytes],
     ) -> None:
-        """The response has begun. `decode` undoes its compression."""
+        """Start recording the response, whose body follows through `received`. `decode` decompresses it."""
         words, self._step, headers = self._tape.words, step, list(headers)
-        model, inquiry = self._model, None
-        if self._endpoint and status < 300 and is_llama(dict(headers)):
+        model, wait_for_server = self._model, None
+        if self._endpoint and status < 300 and LlamaCppServer.recognises(dict(headers)):
             model = model or _UNNAMED
-            inquiry = Inquiry(self._url, self._credentials, self._asked.get("model"), self.is_direct)
+            server = LlamaCppServer(self._url, self._credentials)
+            wait_for_server = server.describe_in_background(self._json_body.get("model"), self.is_direct)
         kept = {
             name: value
             for name, value in ((name.lower(), value) for name, value in headers)
@@ -130,21 +134,24 @@ class Exchange:
         def output() -> object:
             body = decode(raw := b"".join(self._chunks))
             if model and status < 300:
-                named = _ANSWERED_BY.search(body)  # The one that was asked for may be its alias.
-                self._note(named[1].decode() if named else model, inquiry, body)
+                named = _MODEL_IN_REPLY.search(body)  # The request may have used an alias.
+                snapshot = wait_for_server() if wait_for_server else None
+                self._note_model(named[1].decode() if named else model, snapshot, body)
             sizes = {"chunks": list(map(len, self._chunks))} if len(self._chunks) > 1 and body == raw else {}
             return {"status": status, "headers": kept, "body": text_if_any(body), **sizes}
 
         step.finally_output(output)
 
-    def _note(self, model: str, inquiry: Inquiry | None, body: bytes) -> None:
-        server, lacking = inquiry.server() if inquiry else None, {}
-        if self._endpoint and not self._endpoint["name"].startswith(("embedding", "rerank")):
-            if is_unseeded(self._asked, server.defaults() if server else {}):
+    def _note_model(self, model: str, server: ServerSnapshot | None, body: bytes) -> None:
+        """Tell the tape which model answered, and whether its answer depends on something unrecorded."""
+        lacking = {}
+        if self._endpoint and not self._endpoint.startswith(("embedding", "rerank")):
+            if is_unseeded(self._json_body, server.default_settings() if server else {}):
                 lacking[Component.SEED] = UNSEEDED
-            # A stream tells how much was cached only at its end.
-            if server and self._asked.get("cache_prompt") is not False and not _NONE_CACHED.search(body):
-                lacking[Component.BATCH] = CACHED
+            # A stream gives its count of cached tokens only at its end, so the count may be unknown.
+            cached_tokens = 0 if server and _NONE_CACHED.search(body) else None
+            if server and (warning := server.adapter.cache_warning(self._json_body, cached_tokens)):
+                lacking[Component.BATCH] = warning
         self._tape.answered_by(model, server, lacking)
 
     def received(self, chunk: bytes | None) -> None:
@@ -152,7 +159,7 @@ class Exchange:
             self._chunks.append(bytes(chunk))
 
 
-def _parsed(body: Any, boundary: str) -> Any:
+def _parse_body(body: Any, boundary: str) -> Any:
     data = body.encode() if isinstance(body, str) else body
     if not isinstance(data, bytes):
         return body
@@ -166,19 +173,16 @@ def _model_asked(path: str, body: dict[str, Any]) -> str | None:
     if in_path := _MODEL_IN_PATH.search(path):
         name: Any = in_path[1]
     else:
-        name = not _ASKS_A_MODEL.isdisjoint(body) and body.get("model")
+        name = not _MODEL_INPUT_FIELDS.isdisjoint(body) and body.get("model")
     if isinstance(name, str) and _MODEL_NAME.fullmatch(name):
         return name
-    is_for_model = path.endswith(("/completions", "/embeddings")) and body.keys() & {
-        "messages",
-        "prompt",
-        "input",
-    }
+    has_input = body.keys() & {"messages", "prompt", "input"}
+    is_for_model = has_input and path.endswith(("/completions", "/embeddings"))
     return _UNNAMED if is_for_model or path.endswith("/invocations") else None
 
 
 def chunks_of(output: Mapping[str, Any], rest: Iterator[Any]) -> Iterator[bytes]:
-    """A recorded body as it arrived. `rest` raises if the stream broke off."""
+    """Yield a recorded body in its original chunks. `rest` raises if the stream broke off."""
     body, at = output["body"].encode() if isinstance(output["body"], str) else output["body"], 0
     for size in output.get("chunks", [])[:-1]:
         yield from filter(None, [body[at : at + size]])

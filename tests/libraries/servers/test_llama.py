@@ -14,7 +14,7 @@ from tests.support.cli import shares, states
 from tests.support.llama import KEY, serving_llama, write_model
 from tests.support.recordings import home
 from tests.support.servers import free_port
-from tracebench.steps import servers
+from tracebench_libraries.servers import llama_cpp
 
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 HELLO = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 12}
@@ -124,7 +124,7 @@ def test_seeded_answers_replay_exact_and_diverge_against_other_weights(ran, llam
     assert (other["counts"], set(codes)) == ({"diverged": 7}, {"step_differs"})
     assert other["runtime_differences"] == ["the server's default top_k was 40, and is 30"]
     shown = job.cli("replay", job.run, "--server", llama.other_url, "--attach").out
-    assert f"Asked again: 7 calls of {llama.other_url} (llama.cpp {build})" in shown
+    assert f"Sent again: 7 calls to {llama.other_url} (build {build})" in shown
     assert job.audit()["proof"]["state"] == "untried"
     gate = job.cli("audit-run", job.run, "--require", "365", "--level", "reconstructable")
     assert gate.code == job.cli("verify", job.run).code == 0
@@ -216,9 +216,8 @@ def test_a_restart_with_other_weights_does_not_keep_the_binding(cli, llama):
 
 def test_a_server_that_does_not_describe_itself_is_a_gap_and_is_left_alone(cli, llama, monkeypatch):
     asked, release = [], threading.Event()
-    monkeypatch.setattr(servers, "describe", lambda *_: (asked.append(1), release.wait())[2])
-    monkeypatch.setattr(servers, "_WAIT_SECONDS", 0.05)
-    monkeypatch.setattr(servers, "_resting", {})
+    monkeypatch.setattr(llama_cpp.LlamaCppServer, "describe", lambda *_: (asked.append(1), release.wait())[2])
+    monkeypatch.setattr(llama_cpp, "_TIMEOUT_SECONDS", 0.05)
     try:
         run = recorded(*[lambda: ask(llama.url, seed=1)] * 3, weights=llama.file)
     finally:
@@ -239,7 +238,7 @@ def test_another_server_is_a_hosted_model_and_is_never_asked_about_itself(cli, l
     both = recorded(lambda: ask_both(llama.url, hosted))
     before, (verdict, _) = len(provider.requests), asked_again(cli, both, llama.url)
     assert (verdict["server"]["calls"], len(provider.requests)) == (1, before)
-    assert "were not asked again" in str(verdict["notes"]) and verdict["verdict"] != "diverged"
+    assert "were not sent again" in str(verdict["notes"]) and verdict["verdict"] != "diverged"
 
 
 def test_the_prompt_cache_is_put_back(cli, llama):
@@ -247,7 +246,7 @@ def test_the_prompt_cache_is_put_back(cli, llama):
     evict = lambda: post(f"{llama.url}/completion", prompt=[0], n_predict=1)  # noqa: E731
     run = recorded(evict, lambda: ask(llama.url, seed=1, logprobs=True))
     verdict, _ = asked_again(cli, run, llama.url)
-    assert "prompt cache was put back" in str(verdict["notes"])
+    assert "prompt cache was restored" in str(verdict["notes"])
     assert verdict["findings"][0]["reason"].startswith("the server gave the same answers")
 
 
@@ -261,7 +260,7 @@ def test_an_answer_from_the_prompt_cache_is_a_gap_and_the_same_weights_do_not_di
     assert [states(cli.audit(each))["batch_fingerprint"] for each in (cold, warm)] == ["preserved", "missing"]
     assert asked_again(cli, warm, llama.other_url)[1] == ["step_differs"]
     # This model is too small for its cache to change a token, so the change is made up.
-    monkeypatch.setattr("tracebench.replay.server.likeness", lambda *_: "other texts")
+    monkeypatch.setattr("tracebench.replay.server.compare_answers", lambda *_: "other texts")
     with serving_llama(shutil.copy(llama.file, Path.cwd())) as restarted:
         found = [
             asked_again(cli, *each)[1] for each in ((warm, llama.url), (warm, restarted), (cold, restarted))
@@ -282,7 +281,7 @@ def test_a_replay_that_cannot_ask_says_why_and_attaches_nothing(cli, llama, monk
         return cli("replay", run, "--attach", "--server", url)
 
     replay(f"http://127.0.0.1:{free_port()}").refused(3, "did not answer")
-    replay(llama.url, recorded(lambda: ask(llama.url, n=9))).refused(2, "nothing to ask")
+    replay(llama.url, recorded(lambda: ask(llama.url, n=9))).refused(2, "nothing to send")
     for url in ("", "127.0.0.1:8080", "http://127.0.0.1:port"):
         replay(url).refused(2, "such as http://")
     replay(llama.url.replace("//", "//me:word@")).refused(2, "no login")

@@ -11,7 +11,7 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.read import verifier
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.decisions import Query
-from tracebench.capsule.read.dossier import show
+from tracebench.capsule.read.show import show_decisions
 from tracebench.capsule.read.targets import open_target
 from tracebench.trackers.interface import AccessOptions
 
@@ -48,7 +48,7 @@ def millions():
     results = []
     checking = timed(lambda: results.append(verifier.verify([location], keys.load_trust())))
     assert (results[0].verdict, results[0].decisions) == ("verified", count)
-    finding = timed(lambda: show([read_contents(location, keys.load_trust())], Query(last), 1))
+    finding = timed(lambda: show_decisions([read_contents(location, keys.load_trust())], Query(last), 1))
     shutil.rmtree(rec.capsule)
     peer = timed(lambda: floor(MILLION, *payloads)).each_of(1 / SCALE)
     row(f"Seal {count:,} decisions", sealing, "The floor", peer, at_most=2)

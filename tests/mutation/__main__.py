@@ -27,7 +27,14 @@ GROUPS = {
     "verifier": (
         {
             f"core/tracebench/capsule/{name}.py": ""
-            for name in ("read/verifying", "read/contents", "read/entries", "crypto/envelope")
+            for name in (
+                "read/verifier",
+                "read/integrity",
+                "read/problems",
+                "read/contents",
+                "read/entries",
+                "crypto/envelope",
+            )
         },
         [
             "tests/capsule/read/test_second_verifier.py",

@@ -1,6 +1,9 @@
-"""The `prove` setting: replay a sample as a run ends, so that a job learns at once if its capsule cannot stand alone."""
+"""The `prove` setting: replay a sample as a run ends, to learn at once whether its capsule is self-
+sufficient.
+"""
 
-from tracebench.audit.assessment import attach_audit, attach_replayed, audit_run
+from tracebench.audit.assessment import audit_run
+from tracebench.audit.attachments import attach_audit, attach_replayed
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.write.faults import Faults
@@ -14,14 +17,14 @@ _SAMPLE = 20
 
 
 def prove_or_audit(run: TrackedRun, settings: Settings, faults: Faults) -> None:
-    """Attach the run's audit. With `prove`, go on to replay it and attach that too."""
+    """Attach the run's audit. With `prove`, also replay a sample and attach the verdict."""
     audit = audit_run(run, settings)
     attach_audit(run, audit)
     if not (settings.prove and audit.proof and audit.proof.state == "untried"):
         return
     with faults.guard("prove the run", always=True):
         contents = runner.verified_contents([tracker_location(run)], keys.load_trust(settings=settings))
-        # The job has just run this code, so it is trusted. Nobody asked for it to run unconfined.
+        # The job has just run this code, so it is trusted. The user has not agreed to run it unconfined.
         options = ReplayOptions(trust_code=True, requires_os_isolation=True)
         results, _ = runner.replay(contents, options, runner.Selection(sample=_SAMPLE, each_combination=True))
         proof = attach_replayed(run, runner.make_verdict(contents, results, None), settings, None).proof
@@ -30,7 +33,7 @@ def prove_or_audit(run: TrackedRun, settings: Settings, faults: Faults) -> None:
 
 
 def prove_on_close(writer: RunWriter) -> None:
-    """For model calls that a job captures itself, with no session to finish its run."""
+    """Prove the run when its writer closes. This serves a job that captures model calls without a session."""
 
     def prove() -> None:
         with writer.faults.guard("prove the run", always=True):

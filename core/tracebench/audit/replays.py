@@ -1,4 +1,4 @@
-"""Runs a replay as part of an audit."""
+"""Run a replay as part of an audit."""
 
 import json
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from tracebench.capsule.format import payloads
 from tracebench.capsule.format.verdicts import Verdict
 from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents
+from tracebench.capsule.read.integrity import BlobChecker, check_contents
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.targets import Target
-from tracebench.capsule.read.verifier import BlobChecker, check_contents
 from tracebench.replay import runner
 from tracebench.replay.interface import ReplayOptions
 from tracebench.replay.progress import Replayed
@@ -44,10 +44,10 @@ def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecke
     contents, _ = check_contents(tracker_location(run), trust, checker)
     if not (contents.segments or contents.problems):
         return None
-    decisions.require_sound(contents)
-    one = Target([contents.location], run).decision(None)
+    decisions.require_intact(contents)
+    decision = Target([contents.location], run).decision(None)
     results, drawn = runner.replay(
-        contents, order.options, runner.Selection(one, None if one else order.sample)
+        contents, order.options, runner.Selection(decision, None if decision else order.sample)
     )
     differing = [each for each in runner.findings_of(results) if each.result.output is not None]
     quotes = dict(_quotes(contents, differing[:_QUOTED])) if order.payloads else {}
@@ -55,20 +55,15 @@ def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecke
 
 
 def _quotes(contents: Contents, differing: list[Replayed]) -> Iterator[tuple[str, Quoted]]:
+    """Yield the id of each differing decision, with its request and both outputs as text."""
     segments = {segment.digest: segment for segment in contents.segments}
     for capsule, _, decision, result in differing:
         for entry in decisions.select(segments[capsule], decisions.Query(decision)):
             request, recorded = entry.values()
             # Different tokens can decode to the same text. In that case, show the tokens.
             as_text = _text(recorded, True) != _text(result.output, True)
-            yield (
-                decision,
-                Quoted(
-                    request=_text(request, True),
-                    recorded=_text(recorded, as_text),
-                    replayed=_text(result.output, as_text),
-                ),
-            )
+            before, after = _text(recorded, as_text), _text(result.output, as_text)
+            yield decision, Quoted(request=_text(request, True), recorded=before, replayed=after)
 
 
 def _text(value: object, prefer_text: bool) -> str:

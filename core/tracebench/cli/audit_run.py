@@ -58,7 +58,7 @@ def audit_run(
 
     Example: tracebench audit-run models:/credit@champion --require 365
     """
-    from tracebench.audit import assessment as auditing
+    from tracebench.audit import assessment, attachments
     from tracebench.capsule.format.verdicts import PASSING
     from tracebench.capsule.read.targets import find_run
     from tracebench.settings.config import load_settings
@@ -84,7 +84,7 @@ def audit_run(
     tracked = find_run(run, AccessOptions(settings.tracking_uri, write=attach, own_process=True))
     if attach:
         tracked.require_writable()
-    audit, verdict = auditing.audit_and_replay(tracked, settings, today, order)
+    audit, verdict = assessment.audit_and_replay(tracked, settings, today, order)
     _print(
         audit,
         report_format or _BY_SUFFIX.get(output.suffix.lower() if output else "", ReportFormat.TABLE),
@@ -92,11 +92,11 @@ def audit_run(
     )
     if attach:
         if verdict:
-            auditing.attach_replayed(tracked, verdict, settings, today)
+            attachments.attach_replayed(tracked, verdict, settings, today)
         elif tracked.origin:
-            auditing.attach_new_audit(tracked, settings, today)
+            attachments.attach_new_audit(tracked, settings, today)
         else:
-            auditing.attach_audit(tracked, audit)
+            attachments.attach_audit(tracked, audit)
         tell("attached", f"tracebench/audit.html, .md, .json and the scores, on run {tracked.identity.id}")
     if (audit.gate and not audit.gate.passed) or (verdict and verdict.verdict not in PASSING):
         raise typer.Exit(1)

@@ -74,7 +74,7 @@ def verify(
     """
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.read import verifier
-    from tracebench.capsule.read.contents import problem_of
+    from tracebench.capsule.read.problems import problem_of, report_problems
     from tracebench.capsule.read.targets import open_target
     from tracebench.report.capsules import verification_lines
 
@@ -84,7 +84,7 @@ def verify(
         opened = open_target(target, access)
         result = verifier.verify(opened.locations, trust, checkpoint or (), opened.copies())
     except Damaged as error:
-        problems = verifier.report_problems([problem_of(error)])
+        problems = report_problems([problem_of(error)])
         result = verifier.Verification(verdict="failed", problems=problems)
     print_result(result, verification_lines(result), output_format)
     if not key and any(problem.kind == "untrusted" for problem in result.problems):
@@ -120,7 +120,7 @@ def export(
     from tracebench.capsule.read.proof import proof_of, worst_proof
     from tracebench.capsule.read.subjects import find_subject
     from tracebench.capsule.read.targets import open_target
-    from tracebench.capsule.read.verifier import notes_on
+    from tracebench.capsule.read.verifier import capsule_notes
     from tracebench.text.safe_text import counted
 
     query = subjects.query(target, decision, subject, since, until)
@@ -138,7 +138,7 @@ def export(
     every = [each.contents for each in choices]
     warnings = exporter.export(choices, output, person, settings.timestamp_url)
     warnings += (
-        text for each in every for text in (*(one.message for one in each.problems), *notes_on(each))
+        text for each in every for text in (*(one.message for one in each.problems), *capsule_notes(each))
     )
     for warning in dict.fromkeys([*warnings, *(person_notes(person) if person else ())]):
         tell("warning", warning)
@@ -183,9 +183,10 @@ def show(
     Example: tracebench show --subject customer-81 --output customer-81.html
     """
     from tracebench.capsule.crypto import keys
-    from tracebench.capsule.read import dossier, targets
     from tracebench.capsule.read import export as exporter
+    from tracebench.capsule.read import targets
     from tracebench.capsule.read.contents import read_contents
+    from tracebench.capsule.read.show import show_decisions, show_loose_ledger, show_subject
     from tracebench.capsule.read.subjects import find_subject
     from tracebench.report.capsules import closing_lines, dossiers_lines
     from tracebench.report.dossier_page import dossiers_html
@@ -200,13 +201,13 @@ def show(
     settings, access = connect(tracking_uri, config)
     trust = keys.load_trust(key or (), settings, timestamp_root)
     if target is not None and targets.is_loose_ledger(target):
-        result = dossier.show_loose_ledger(Path(target), query, limit or _SHOWN)
+        result = show_loose_ledger(Path(target), query, limit or _SHOWN)
     elif target is not None and subject is None:
         locations, run = targets.open_target(target, access)
         query = query._replace(origin=run.origin if run else None)
-        result = dossier.show([read_contents(each, trust) for each in locations], query, limit or _SHOWN)
+        result = show_decisions([read_contents(each, trust) for each in locations], query, limit or _SHOWN)
     else:
-        result = dossier.show_found(find_subject(query, target, settings, access, trust), limit)
+        result = show_subject(find_subject(query, target, settings, access, trust), limit)
     if output:
         is_json = output.suffix.lower() == ".json"
         emit(

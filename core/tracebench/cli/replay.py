@@ -183,12 +183,12 @@ def replay(
         verdict = verdict.model_copy(update={"decisions": sum(len(each.matches) for each in search.found)})
     try:
         for own, run in runs if attach else ():
-            from tracebench.audit.assessment import as_attached, attach_replayed
+            from tracebench.audit.attachments import attach_replayed, with_attached_horizons
 
             digests = {each.digest for each in own.segments}
             if run and ((mine := [each for each in results if each.capsule in digests]) or not results):
                 signed = runner.make_verdict(own, mine, None if search or runs[1:] else drawn, asked)
-                proof = attach_replayed(run, signed, as_attached(run, settings), None).proof
+                proof = attach_replayed(run, signed, with_attached_horizons(run, settings), None).proof
                 tell(
                     "attached", f"the signed verdict, on run {run.identity.id}. {proof and proof.sentence()}"
                 )
@@ -236,9 +236,9 @@ def _to_replay(
     query: "Query", target: str | None, settings: "Settings", access: "AccessOptions", trust: "Trust"
 ) -> tuple[list[tuple["Contents", "TrackedRun | None"]], "Selection", "Search | None"]:
     """Each run with its checked contents, the decisions to replay, and the search that found them if one did."""
+    from tracebench.capsule.read.integrity import BlobChecker, check_all, check_segment
     from tracebench.capsule.read.subjects import find_subject
     from tracebench.capsule.read.targets import open_target
-    from tracebench.capsule.read.verifier import BlobChecker, check_all, check_segment
     from tracebench.replay.runner import Selection
 
     checker = BlobChecker()

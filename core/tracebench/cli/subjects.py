@@ -33,7 +33,7 @@ def query(
 
 def searched(search: "Search | None") -> dict[str, Any]:
     """Say what was searched and what was not reached, and return the same for a JSON result."""
-    from tracebench.capsule.read.verifier import report_problems
+    from tracebench.capsule.read.problems import report_problems
 
     if search is None:
         return {}

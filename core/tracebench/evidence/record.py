@@ -227,10 +227,6 @@ class RunEvidence:
     asked_model: Evidence | None = None
     """Set when the user named a model, and not the run that made it."""
     deleted: bool = False
-    recorded: bool = False
-    """The job calls `record()`, so fixes are given in its terms."""
-    is_watched: bool = False
-    """The job sealed a capsule as it ran, by `record()` or by autologging."""
     activity: Activity = field(default_factory=Activity)
     is_sealed: Callable[[str], bool] = lambda origin: False
     """`seal` sets it before it reads `decisions`. An adapter may then leave out the origins that it accepts."""

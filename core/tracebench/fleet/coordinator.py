@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
-from tracebench.audit.assessment import attach_replayed
+from tracebench.audit.attachments import attach_replayed
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.evidence.record import State
 from tracebench.fleet import pool

@@ -10,10 +10,11 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import groupby
 
-from tracebench.audit.assessment import assess, attach_audit
+from tracebench.audit.assessment import assess
+from tracebench.audit.attachments import attach_audit
 from tracebench.audit.replays import rerun
 from tracebench.capsule.maintain.recovery import seal_run
-from tracebench.capsule.read.verifier import BlobChecker
+from tracebench.capsule.read.integrity import BlobChecker
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.fleet.database import Database
 from tracebench.fleet.job import Job, Reusable, RunResult, split_key, task_key

@@ -20,9 +20,10 @@ from tracebench.capsule.format.verdicts import (
 from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.entries import at_positions, scan
+from tracebench.capsule.read.integrity import BlobChecker, check_all
 from tracebench.capsule.read.location import Location
 from tracebench.capsule.read.proof import combination
-from tracebench.capsule.read.verifier import BlobChecker, check_all, notes_on
+from tracebench.capsule.read.verifier import capsule_notes
 from tracebench.environment.recorded import Wanted
 from tracebench.errors import BadInput
 from tracebench.replay.batches import Replay
@@ -56,7 +57,7 @@ def verified_contents(locations: Sequence[Location], trust: keys.Trust | None = 
 def together(every: Sequence[Contents]) -> Contents:
     """The segments of some runs, to be replayed as one. Raises unless all are sound."""
     for contents in every:
-        decisions.require_sound(contents)
+        decisions.require_intact(contents)
     segments = [each for contents in every for each in contents.segments]
     return replace(
         every[0], segments=segments, unfinished=[each for contents in every for each in contents.unfinished]
@@ -180,7 +181,7 @@ def make_verdict(
         (each.result.isolation for each in results), key=get_args(Isolation).index, default="no_code"
     )
     counts = Counter(each.result.outcome for each in results)
-    notes = [note for each in results for note in each.result.notes] + notes_on(contents)
+    notes = [note for each in results for note in each.result.notes] + capsule_notes(contents)
     steps = Counter[Any]()
     for each in results:
         steps.update(each.result.steps)

@@ -8,8 +8,9 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from tracebench.capsule.format.entry import WITH_VALUE
+from tracebench.capsule.read.problems import ProblemReport
 from tracebench.capsule.read.proof import Proof
-from tracebench.capsule.read.verifier import ProblemReport, Verification
+from tracebench.capsule.read.verifier import Verification
 from tracebench.report.steps import gist
 from tracebench.text.safe_text import counted, shorten
 

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from tracebench.capsule.crypto.keys import key_id
 from tracebench.errors import Damaged
+from tracebench.evidence.record import RunIdentity
 from tracebench.store import strict_json
 from tracebench.store.blobs import Digest, digest_of
 from tracebench.store.strict_json import Document
@@ -22,6 +23,10 @@ class RunName(Document):
 
     tracker: str
     id: str
+
+    @classmethod
+    def of(cls, run: RunIdentity) -> "RunName":
+        return cls(tracker=run.tracker, id=run.id)
 
     def __str__(self) -> str:
         return f"{self.tracker} run {self.id}"

@@ -14,11 +14,17 @@ from tracebench.capsule.format.manifest import Tombstone, run_folder
 from tracebench.capsule.maintain import holds, unreached
 from tracebench.capsule.maintain.erasure_search import RunSearch
 from tracebench.capsule.maintain.erasure_targets import PENDING, Finder
-from tracebench.capsule.maintain.tombstones import carry_out, noting
-from tracebench.capsule.read.contents import Contents, Problem, problem_of, read_contents
+from tracebench.capsule.maintain.tombstones import apply_tombstones
+from tracebench.capsule.read.contents import Contents, read_contents
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.entries import scan
-from tracebench.capsule.read.verifier import ProblemReport, report_problems
+from tracebench.capsule.read.problems import (
+    Problem,
+    ProblemReport,
+    collect_errors,
+    problem_of,
+    report_problems,
+)
 from tracebench.capsule.write import publisher
 from tracebench.capsule.write.stamper import stamp
 from tracebench.errors import TraceBenchError, Unreachable
@@ -92,10 +98,10 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
         f"the tracker's own {each}, which no capsule holds" for each in finder.traces if each not in listed
     )
     for run in [] if dry_run else touched:
-        with noting(run.problems):
+        with collect_errors(run.problems):
             _erase(run)
     for file, positions in orphans:
-        with noting(problems):
+        with collect_errors(problems):
             if not dry_run:
                 file.destroy(set(positions))
             problems += (Problem("unreachable", copy) for copy in unreached.old_keys(file))
@@ -134,7 +140,7 @@ def _stores(settings: Settings, problems: list[Problem]) -> list[Objects]:
     """Open the local store, and the shared one if it can be reached. A hold on either refuses the erasure."""
     stores: list[Objects] = [local_store()]
     if settings.store:
-        with noting(problems):
+        with collect_errors(problems):
             stores.append(shared_store(settings.store))
     for store in stores:
         holds.require_no_hold(store)
@@ -156,7 +162,7 @@ def _is_free_of_holds(copy: Contents, problems: list[Problem]) -> bool:
 
 def _erase(run: RunSearch) -> None:
     folder = local_store().below(run_folder(run.name))
-    with noting(run.problems):
+    with collect_errors(run.problems):
         store = local_store(create=True)
         if run.address is None and run.opened:  # So that a retry finds the run, whatever is configured then.
             publisher.note_run(store, run.name, run.opened[0].identity.address)
@@ -167,7 +173,7 @@ def _erase(run: RunSearch) -> None:
         for copy in run.copies:
             copy.location.records.refresh()
         copies = [read_contents(copy.location, trust) for copy in run.copies]
-        run.problems += carry_out(copies, new)
+        run.problems += apply_tombstones(copies, new)
     run.problems += (problem for copy in copies for problem in copy.problems if problem.kind == "unreachable")
     for tracked in run.opened[:1]:  # Where the run was named, or recorded.
         run.problems += (Problem("unreachable", copy) for copy in tracked.stale_copies())
@@ -216,14 +222,14 @@ def _report(run: RunSearch) -> ErasedRun:
     batches = {record.batch.id for record in records.values() if record.batch}
     partners, places = [], []
     for segment in {each.digest: each for each in reversed(run.segments())}.values() if batches else ():
-        with noting(run.problems):
+        with collect_errors(run.problems):
             partners += [
                 entry.record.id
                 for entry in scan(segment, decrypt=False)
                 if entry.record.batch and entry.record.batch.id in batches and not entry.erased
             ]
     for segment in run.matching_segments():
-        with noting(run.problems):
+        with collect_errors(run.problems):
             places.append(segment.storage().data.location)
     return ErasedRun(
         run=run.name,

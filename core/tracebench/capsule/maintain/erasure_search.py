@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.format.entry import Entry
-from tracebench.capsule.maintain.tombstones import noting
-from tracebench.capsule.read.contents import Contents, Problem, Segment, read_contents
+from tracebench.capsule.read.contents import Contents, Segment, read_contents
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.key_store import Lookup
 from tracebench.capsule.read.location import Location, tracker_location
+from tracebench.capsule.read.problems import Problem, collect_errors
 from tracebench.capsule.write.publisher import run_lock
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, Evidence, State
@@ -78,7 +78,7 @@ class RunSearch:
         self.copies.append(contents)
         self.problems += [problem for problem in contents.problems if problem.kind != "untrusted"]
         for segment in contents.segments:
-            with noting(self.problems):
+            with collect_errors(self.problems):
                 without_subject: Counter[str | None] = Counter()
                 for entry in scan(segment):
                     if not (self._take(segment, entry) or entry.record.has_subject):
@@ -131,7 +131,7 @@ class RunSearch:
         """Read the traces and tables that the run logged itself, to find the subject's requests."""
         unread: list[Evidence] = []
         for tracked in self.opened:
-            with noting(self.problems):
+            with collect_errors(self.problems):
                 for decision in tracked.evidence(names).decisions:
                     self.has_own_records = True
                     if not decision.origin:

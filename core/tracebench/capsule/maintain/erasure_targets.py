@@ -9,12 +9,11 @@ from tracebench.capsule.crypto import keys
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.maintain.erasure_search import RunSearch
-from tracebench.capsule.maintain.tombstones import noting
 from tracebench.capsule.read import stored_runs
-from tracebench.capsule.read.contents import Problem, problem_of
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.key_store import KeyStore
-from tracebench.capsule.read.location import name_of, store_location
+from tracebench.capsule.read.location import store_location
+from tracebench.capsule.read.problems import Problem, collect_errors, problem_of
 from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.spool import spools, unreadable_spools
 from tracebench.errors import NoSuchRun, TraceBenchError
@@ -50,14 +49,14 @@ class Finder:
 
     @cached_property
     def key_store(self) -> KeyStore | None:
-        with noting(self.problems):
+        with collect_errors(self.problems):
             return KeyStore(self._settings.key_store) if self._settings.key_store else None
         return None
 
     def search_named(self, named: Sequence[TrackedRun]) -> None:
         for tracked in named:
-            run = self._search_stores(name_of(tracked))
-            with noting(run.problems):
+            run = self._search_stores(RunName.of(tracked.identity))
+            with collect_errors(run.problems):
                 run.search_tracker(tracked)
             if not tracked.has_unique_id and run.address not in (None, tracked.identity.address):
                 with suppress(TraceBenchError):  # The original is often removed once it has been uploaded.
@@ -67,7 +66,7 @@ class Finder:
 
     def search_everywhere(self) -> None:
         for store in self._stores:
-            with noting(self.problems):
+            with collect_errors(self.problems):
                 for stored in stored_runs.stored_runs(store):
                     if name := stored.name(self.problems)[0]:
                         self._search_stores(name)
@@ -76,7 +75,7 @@ class Finder:
         self._search_index(named=False)
         for run in self.runs.values():
             if run.needs_tracker:
-                with noting(run.problems):
+                with collect_errors(run.problems):
                     self._reopen(run)
         for handle in self._scopes():
             self._search_scope(handle)
@@ -90,12 +89,12 @@ class Finder:
             return
         failures: list[TraceBenchError] = []
         folders = {run_folder(name) for name in self.runs}
-        with noting(self.problems):
+        with collect_errors(self.problems):
             for lookup in (
                 each for each in self.key_store.look_up(self._query.subject, failures) if each.positions
             ):
                 if not named or lookup.file.run_folder in folders:
-                    with noting(self.problems):
+                    with collect_errors(self.problems):
                         run = self._search_stores((note := lookup.file.note()).run)
                         run.address = run.address or note.address
                         run.indexed.append(lookup)
@@ -119,9 +118,9 @@ class Finder:
         for store in self._stores:
             if note := stored_runs.note_in(store, run_folder(name)):
                 run.address = note.address
-            with noting(run.problems):
+            with collect_errors(run.problems):
                 run.search(store_location(store, name))
-        with noting(run.problems):
+        with collect_errors(run.problems):
             run.is_unfinished |= local_store().size(f"{run_folder(name)}/{PENDING}") is not None
         return run
 
@@ -145,10 +144,10 @@ class Finder:
             scope = open_handle(handle, replace(self._access, many_runs=True))
             for listed in scope.with_attachments():
                 self._listed_addresses.add(listed.identity.address)
-                with noting(self.problems), suppress(NoSuchRun):
+                with collect_errors(self.problems), suppress(NoSuchRun):
                     tracked = listed.open()
                     if any(map(tracked.is_claim, tracked.labels())):
-                        self._search_stores(name_of(tracked)).search_tracker(tracked)
+                        self._search_stores(RunName.of(tracked.identity)).search_tracker(tracked)
             self.traces += (
                 name for name, _ in (scope.traces_about(self._query.subject) if self._query.subject else ())
             )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import Literal
 
 from pydantic import Field
@@ -13,14 +13,15 @@ from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.maintain import tombstones
 from tracebench.capsule.maintain.backfill import Backfill, BackfilledPart, is_sealable
-from tracebench.capsule.read.contents import Contents, Problem, problem_of, read_contents
-from tracebench.capsule.read.duplicates import Sealed
-from tracebench.capsule.read.location import local_location, name_of, tracker_location
-from tracebench.capsule.read.verifier import (
-    BlobChecker,
+from tracebench.capsule.read.contents import Contents, read_contents
+from tracebench.capsule.read.duplicates import SealedDecisions
+from tracebench.capsule.read.integrity import BlobChecker, check_contents, check_segment
+from tracebench.capsule.read.location import local_location, tracker_location
+from tracebench.capsule.read.problems import (
+    Problem,
     ProblemReport,
-    check_contents,
-    check_segment,
+    collect_errors,
+    problem_of,
     report_problems,
 )
 from tracebench.capsule.write import publisher
@@ -79,7 +80,7 @@ class _Sealing:
             f"{folder} does not say which run it belongs to, so it was not recovered"
             for folder in unreadable_spools(local_store())
         )
-        for spool in spools(local_store(), name_of(self.run)):
+        for spool in spools(local_store(), RunName.of(self.run.identity)):
             is_being_backfilled = spool.after_the_fact and not spool.is_abandoned()
             if is_being_backfilled or (own is not None and spool.recording not in own):
                 continue
@@ -88,7 +89,7 @@ class _Sealing:
                 self.notes += (note for last in seal_spool(spool)[-1:] for note in last.predicate.notes)
 
     def attach(self) -> None:
-        store, name, trust = local_store(), name_of(self.run), keys.load_trust()
+        store, name, trust = local_store(), RunName.of(self.run.identity), keys.load_trust()
         local = read_contents(local_location(self.run, tracker_location(self.run)), trust)
         if not local.segments:
             self.problems += local.problems
@@ -122,7 +123,7 @@ class _Sealing:
 
     def _finish_erasures(self, copies: list[Contents]) -> None:
         if any(each.tombstones for each in copies) and not self.dry_run:
-            self.problems += tombstones.carry_out(copies)
+            self.problems += tombstones.apply_tombstones(copies)
 
     def _is_behind(self, remote: Contents, recording: str, head: str) -> bool:
         claim = remote.location.claims.get(recording)
@@ -163,7 +164,7 @@ class _Sealing:
 
     def _commit(self, recording: Recording, before: Contents, require_turn: Callable[[], None]) -> bool:
         """Seal and attach a backfill. Discard it if another `seal` or an `erase` has changed the run meanwhile."""
-        with publisher.run_lock(name_of(self.run)):
+        with publisher.run_lock(RunName.of(self.run.identity)):
             try:
                 require_turn()
                 is_current = _backfills_and_erasures(self._read_tracker()) == _backfills_and_erasures(before)
@@ -183,12 +184,12 @@ class _Sealing:
         """Stamp what has no timestamp yet."""
         if self.settings.timestamp_url and not self.dry_run:
             contents = self._read_tracker()
-            with tombstones.noting(self.problems):
+            with collect_errors(self.problems):
                 return stamp_run(self.settings.timestamp_url, self.run, contents.envelopes())
         return 0
 
     def _read_tracker(self) -> Contents:
-        with publisher.run_lock(name_of(self.run)):
+        with publisher.run_lock(RunName.of(self.run.identity)):
             self.run.refresh()
             return read_contents(tracker_location(self.run), keys.load_trust())
 
@@ -199,17 +200,15 @@ def _backfills_and_erasures(contents: Contents) -> set[str]:
 
 
 def unsealed(contents: Contents, evidence: RunEvidence, notes: list[str]) -> Iterator[Decision]:
-    """The tracker's decisions that no capsule holds."""
-    sealed = Sealed(contents)
-    evidence.is_sealed, evidence.captured = sealed.has_origin, sealed.captured
-    for decision in evidence.decisions:
-        if is_sealable(decision) and not sealed.take(decision):
-            if sealed.may_hide:
-                notes.append(
-                    "its traces and tables are not sealed: they may hold what was erased or redacted"
-                )
-                return
-            yield decision
+    """Return the tracker's decisions that no capsule holds. `notes` is complete when this returns."""
+    sealed = SealedDecisions(contents)
+    evidence.is_sealed, evidence.captured = sealed.has_origin, sealed.captured_sizes
+    pending = (each for each in evidence.decisions if is_sealable(each) and not sealed.match(each))
+    first = list(islice(pending, 1))
+    if first and sealed.has_unmatchable():
+        notes.append("the run's traces and tables are not sealed: they may hold erased or redacted data")
+        return iter(())
+    return chain(first, pending)
 
 
 def seal_run(
@@ -220,13 +219,13 @@ def seal_run(
         run.require_writable()
     sealing = _Sealing(run, settings, dry_run)
     sealing.recover()
-    with publisher.run_lock(name_of(run)):
+    with publisher.run_lock(RunName.of(run.identity)):
         run.refresh()
         sealing.attach()
     backfill = sealing.backfill(require_turn)
     stamped = sealing.stamp()
     return SealReport(
-        run=name_of(run),
+        run=RunName.of(run.identity),
         stamped=stamped,
         dry_run=dry_run,
         recovered=sealing.recovered,

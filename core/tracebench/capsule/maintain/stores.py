@@ -10,9 +10,9 @@ from pydantic import Field
 from tracebench.capsule.crypto.envelope import open_envelope
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.format.manifest import ENVELOPE, Context, Manifest
-from tracebench.capsule.read.contents import Problem, problem_of
+from tracebench.capsule.read.integrity import BlobChecker, check_contents
 from tracebench.capsule.read.location import RunNote, store_location
-from tracebench.capsule.read.verifier import BlobChecker, ProblemReport, check_contents, report_problems
+from tracebench.capsule.read.problems import Problem, ProblemReport, problem_of, report_problems
 from tracebench.errors import Damaged, TraceBenchError
 from tracebench.store import blobs, locks, strict_json
 from tracebench.store.folder import FolderObjects

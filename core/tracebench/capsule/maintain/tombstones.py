@@ -2,15 +2,15 @@
 
 import io
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import BinaryIO
 
 from tracebench.capsule.format.entry import erase_entries
 from tracebench.capsule.format.manifest import PAYLOADS
-from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of
+from tracebench.capsule.read.contents import Contents, Segment
 from tracebench.capsule.read.entries import at_positions
+from tracebench.capsule.read.problems import Problem, collect_errors
 from tracebench.errors import TraceBenchError, Unreachable
 from tracebench.store import strict_json
 from tracebench.store.locations import local_store
@@ -22,16 +22,7 @@ _WAITS_FOR_AN_UPLOAD = 3
 _Spans = list[tuple[int, int]]
 
 
-@contextmanager
-def noting(problems: list[Problem]) -> Iterator[None]:
-    """Note a failure and carry on, so that one bad copy does not keep the others from being erased."""
-    try:
-        yield
-    except (TraceBenchError, OSError) as error:
-        problems.append(problem_of(error))
-
-
-def carry_out(copies: Sequence[Contents], new: Mapping[str, bytes] | None = None) -> list[Problem]:
+def apply_tombstones(copies: Sequence[Contents], new: Mapping[str, bytes] | None = None) -> list[Problem]:
     """Give each copy every trusted tombstone and the `new` ones, then blank what they name and read it back.
 
     A copy that refuses a tombstone is not blanked, since its entries would look lost. Hold the run's lock.
@@ -42,10 +33,10 @@ def carry_out(copies: Sequence[Contents], new: Mapping[str, bytes] | None = None
     for copy in copies:
         for key, signed in copy.tombstones.items():
             if copy.is_trusted(signed) and key not in tombstones:
-                with noting(problems):
+                with collect_errors(problems):
                     tombstones[key] = copy.location.records.read(key, strict_json.SIZE_LIMIT)
     for copy in copies:
-        with noting(problems):
+        with collect_errors(problems):
             for key in tombstones.keys() - copy.tombstones.keys():
                 copy.location.records.put(key, tombstones[key])
             copy.read_new_tombstones()
@@ -56,13 +47,13 @@ def carry_out(copies: Sequence[Contents], new: Mapping[str, bytes] | None = None
     for copy in copies:
         for digest, segments in by_digest.items():
             if not segments[0].is_encrypted and (positions := _named(copy, digest, trusted_only=True)):
-                with noting(problems):
+                with collect_errors(problems):
                     _blank(copy, segments, positions)
     for digest, [segment, *_] in by_digest.items():
         if segment.is_encrypted and (
             positions := set().union(*(_named(each, digest, True) for each in copies))
         ):
-            with noting(problems):
+            with collect_errors(problems):
                 segment.key_file().destroy(positions)
     return problems
 

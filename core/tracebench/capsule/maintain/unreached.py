@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from tracebench.capsule.format.manifest import PAYLOADS, run_folder
 from tracebench.capsule.maintain.erasure_search import RunSearch
-from tracebench.capsule.maintain.tombstones import noting
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.key_store import KeyFile
+from tracebench.capsule.read.problems import collect_errors
 from tracebench.store.locations import local_store
 
 
@@ -24,7 +24,7 @@ def other_machines(run: RunSearch, segments: Sequence[Segment]) -> Iterator[str]
 
 def old_versions(run: RunSearch, segments: Sequence[Segment]) -> Iterator[str]:
     for segment in segments:
-        with noting(run.problems):
+        with collect_errors(run.problems):
             if segment.is_encrypted:  # Old copies of its payloads are of no use without their keys.
                 yield from old_keys(segment.key_file())
                 continue
@@ -52,7 +52,7 @@ def journals_elsewhere(run: RunSearch) -> Iterator[str]:
 def not_ours(run: RunSearch) -> Iterator[str]:
     """Name the exports, and the tracker's own traces and tables."""
     exports = local_store().below(f"{run_folder(run.name)}/exports")
-    with noting(run.problems):
+    with collect_errors(run.problems):
         for key, _ in exports.walk():
             yield f"the export {exports.read(key, 1 << 16).decode(errors='replace')}, and any copy of it"
     records = [entry.record for entry in run.matches.values()]

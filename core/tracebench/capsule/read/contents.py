@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Literal, NamedTuple, TypeVar
+from typing import TypeVar
 
 from tracebench.capsule.crypto import timestamps
 from tracebench.capsule.crypto.envelope import Predicate, Signed, open_envelope
@@ -17,27 +17,12 @@ from tracebench.capsule.format.manifest import ENVELOPE, KEYS, Claim, Manifest, 
 from tracebench.capsule.format.verdicts import Verdict, verdict_key
 from tracebench.capsule.read.key_store import NOT_SET, KeyFile, KeyStore
 from tracebench.capsule.read.location import Excerpt, Export, Location, SegmentStorage
+from tracebench.capsule.read.problems import Problem, problem_of
 from tracebench.errors import Damaged, TraceBenchError, Unreachable
 from tracebench.store import strict_json
 from tracebench.store.objects import Objects
 
 _P = TypeVar("_P", bound=Predicate)
-
-
-class Problem(NamedTuple):
-    """Something in a capsule that is damaged, untrusted or unreachable."""
-
-    kind: Literal["damaged", "untrusted", "unreachable"]
-    message: str
-
-
-def problem_of(error: TraceBenchError | OSError) -> Problem:
-    if isinstance(error, OSError):
-        return Problem(
-            "unreachable",
-            f"{error.filename2 or error.filename or 'a file'}: {error.strerror or 'it is gone'}",
-        )
-    return Problem("damaged" if isinstance(error, Damaged) else "unreachable", str(error))
 
 
 @dataclass
@@ -132,7 +117,7 @@ class Contents:
     """The digests of what a revoked key signed while it was still trusted."""
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def collect_errors(self) -> Iterator[None]:
         try:
             yield
         except TraceBenchError as error:
@@ -190,7 +175,7 @@ class Contents:
 
     def add_tombstones(self, keys: list[str]) -> None:
         for key in (each for each in keys if not each.endswith(timestamps.SUFFIX)):
-            with self.noting():
+            with self.collect_errors():
                 signed = self.open(key, Tombstone)
                 erased = signed.predicate.erased
                 if self.location.only is None or any(each.digest in erased for each in self.segments):
@@ -258,10 +243,10 @@ def _check_export(contents: Contents, export: Export) -> None:
 def _read_verdicts(contents: Contents) -> None:
     location = contents.location
     apart = replace(contents, problems=[])
-    with apart.noting():
+    with apart.collect_errors():
         listed = [key for key, _ in location.records.walk("verdicts") if not key.endswith(timestamps.SUFFIX)]
         for key in dict.fromkeys([*listed, *map(verdict_key, location.verdicts)]):
-            with apart.noting():
+            with apart.collect_errors():
                 signed = apart.open(key, Verdict)
                 if key != verdict_key(signed.digest):
                     raise Damaged(f"{location.records.place(key)}: it is another verdict than its name says")
@@ -281,7 +266,7 @@ def _read_recording(contents: Contents, recording: str, present: set[int], claim
     for number in sorted(present | ({first_absent} if is_gap else set())):
         key = f"{segment_folder(recording, number)}/{ENVELOPE}"
         place = location.records.place(key)
-        with contents.noting():
+        with contents.collect_errors():
             manifest, digest, signer = signed = contents.open(key, Manifest)
             if (manifest.recording, manifest.segment) != (recording, number):
                 raise Damaged(f"{place}: it is segment {manifest.segment} of recording {manifest.recording}")

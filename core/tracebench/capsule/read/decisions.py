@@ -66,7 +66,7 @@ def matching(found: Iterable[Entry], query: Query) -> Iterator[Entry]:
             raise Damaged(f"{entry.fault}, so its subject cannot be told")
 
 
-def require_sound(contents: Contents, allow_untrusted: bool = False) -> None:
+def require_intact(contents: Contents, allow_untrusted: bool = False) -> None:
     for kind, message in contents.problems:
         if kind != "untrusted" or not allow_untrusted:
             raise (Unreachable if kind == "unreachable" else Damaged)(message)
@@ -108,7 +108,7 @@ def read_decisions(
     every = [read_contents(location, keys.load_trust()) for location in locations]
     query = Query(subject=subject_name(subject), origin=run.origin if run else None)
     for contents in every:
-        require_sound(contents)
+        require_intact(contents)
     for segment in (each for contents in every for each in contents.segments):
         found = map(_sound, select(segment, query))
         if batches:

@@ -1,4 +1,4 @@
-"""Match a tracker's own decisions with the sealed ones, so that each is counted once."""
+"""Match the decisions that a tracker logged with the sealed ones, so that each is counted once."""
 
 import json
 import struct
@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from hashlib import sha256
-from itertools import count
+from typing import NamedTuple
 
 from tracebench.capsule.format import arrays, payloads
 from tracebench.capsule.format.entry import Entry
@@ -17,7 +17,7 @@ from tracebench.errors import Damaged, TraceBenchError
 from tracebench.evidence.record import Decision
 from tracebench.store.scratch import ScratchMap
 
-_KEPT = struct.Struct("qq")
+_TIME_AND_KIND = struct.Struct("qq")
 
 
 def _fingerprint(request: object, output: object) -> str | None:
@@ -40,7 +40,7 @@ def _fingerprint_of(entry: Entry) -> str | None:
 
 
 class _Stacks:
-    """A stack of numbers for each key, in flat memory."""
+    """A stack of numbers for each key. It moves to a temporary file as it grows."""
 
     def __init__(self) -> None:
         self._tops, self._below = ScratchMap(), ScratchMap()
@@ -50,98 +50,112 @@ class _Stacks:
             self._below.add(str(number), self._tops.pop(key))
             self._tops.add(key, number)
 
-    def popped(self, key: str | None) -> Iterator[int]:
-        while key and (number := self._tops.pop(key)) is not None:
-            if (below := self._below.pop(str(number))) is not None:
-                self._tops.add(key, below)
-            yield number
+    def pop(self, key: str | None) -> int | None:
+        number: int | None = self._tops.pop(key) if key else None
+        if key and number is not None and (below := self._below.pop(str(number))) is not None:
+            self._tops.add(key, below)
+        return number
 
 
-class Duplicates:
-    """The tracker's own decisions. `take` removes each one that a capsule also holds."""
+class TrackerDecisions:
+    """The decisions that the tracker logged, less those that `pop_match` has matched with a sealed entry."""
 
-    def __init__(self, tracked: Iterable[Decision], by_content: bool = True) -> None:
-        """`by_content` is needed for entries that do not name their origin."""
-        self._unsealed, self._origins, self._contents = ScratchMap(), _Stacks(), _Stacks()
+    def __init__(self, tracked: Iterable[Decision], match_by_content: bool = True) -> None:
+        """Read all the decisions. `match_by_content` is needed for entries that do not name their origin."""
+        self._unsealed, self._origins, self._fingerprints = ScratchMap(), _Stacks(), _Stacks()
         self._kinds: list[Decision] = []
         kinds: dict[Hashable, int] = {}
         for number, decision in enumerate(tracked):
             self._origins.push(decision.origin, number)
-            if by_content:
-                self._contents.push(_fingerprint(decision.request, decision.output), number)
+            if match_by_content:
+                self._fingerprints.push(_fingerprint(decision.request, decision.output), number)
             kind = kinds.setdefault((tuple(decision.needs.items()), decision.signals), len(kinds))
             if kind == len(self._kinds):
                 self._kinds.append(Decision(0, decision.needs, signals=decision.signals))
-            self._unsealed.add(str(number), _KEPT.pack(decision.time, kind))
+            self._unsealed.add(str(number), _TIME_AND_KIND.pack(decision.time, kind))
 
-    def take(self, entry: Entry) -> Decision | None:
+    def pop_match(self, entry: Entry) -> Decision | None:
+        """Remove and return the tracker's copy of a sealed decision, if there is one."""
         if not self._unsealed:
             return None
         for trace in entry.record.traces:
-            self._first(self._origins.popped(trace))
-        if origin := entry.record.origin:
-            return self._first(self._origins.popped(origin))
-        return self._first(self._contents.popped(_fingerprint_of(entry)))
+            self._pop(self._origins, trace)
+        if entry.record.origin:
+            return self._pop(self._origins, entry.record.origin)
+        return self._pop(self._fingerprints, _fingerprint_of(entry))
 
-    def _first(self, numbers: Iterator[int]) -> Decision | None:
-        kept = next(filter(None, (self._unsealed.pop(str(number)) for number in numbers)), None)
-        return self._decision(kept) if kept else None
+    def _pop(self, stacks: _Stacks, key: str | None) -> Decision | None:
+        while (number := stacks.pop(key)) is not None:
+            if packed := self._unsealed.pop(str(number)):
+                return self._decision(packed)
+        return None
 
-    def _decision(self, kept: bytes) -> Decision:
-        time, kind = _KEPT.unpack(kept)
+    def _decision(self, packed: bytes) -> Decision:
+        time, kind = _TIME_AND_KIND.unpack(packed)
         return self._kinds[int(kind)]._replace(time=time)
 
     def unsealed(self) -> Iterator[Decision]:
         return map(self._decision, self._unsealed.values())
 
 
-class Sealed:
-    """What a run's capsules hold, to tell which of the tracker's decisions are new. It is read when first asked."""
+class _Index(NamedTuple):
+    """The origins of the sealed decisions, and the fingerprints of the decisions that have no origin."""
+
+    origins: ScratchMap
+    fingerprints: _Stacks | None
+    has_unmatchable: bool
+
+
+class SealedDecisions:
+    """Tells which of the tracker's decisions are already sealed. The capsules are read at the first question.
+
+    A segment that cannot be read is skipped here, and is reported by the audit and by `verify`.
+    """
 
     def __init__(self, contents: Contents) -> None:
-        self._capsules, self._contents = contents, _Stacks()
-        self._has_contents = self.may_hide = False
-        """Whether something was erased, redacted or encrypted that cannot be matched with the tracker's copy of it."""
+        self._segments = contents.segments
 
     @cached_property
-    def _origins(self) -> ScratchMap:
-        origins, numbers = ScratchMap(), count()
-        for segment in self._capsules.segments:
-            with self._capsules.noting():
+    def _index(self) -> _Index:
+        origins, fingerprints, count, has_unmatchable = ScratchMap(), _Stacks(), 0, False
+        for segment in self._segments:
+            with suppress(TraceBenchError):
                 for entry in scan(segment, decrypt=not why_locked(segment)):
                     record = entry.record
                     for origin in filter(None, (record.origin, *record.traces)):
                         origins.add(origin)
                     if not record.origin:
-                        forms = {record.request[0], record.output[0]}
-                        self.may_hide |= (
-                            entry.erased or not entry.data or not forms.isdisjoint(("redacted", "digest"))
-                        )
-                        self._contents.push(_fingerprint_of(entry), next(numbers))
-                        self._has_contents = True
-        return origins
+                        is_hidden = {record.request[0], record.output[0]} & {"redacted", "digest"}
+                        has_unmatchable |= bool(is_hidden or entry.erased or not entry.data)
+                        fingerprints.push(_fingerprint_of(entry), count)
+                        count += 1
+        return _Index(origins, fingerprints if count else None, has_unmatchable)
 
     @cached_property
-    def _captured(self) -> set[int]:
+    def _sizes(self) -> set[int]:
         sizes, by_context = set(), Counter[str]()
-        for segment in self._capsules.segments:
-            with suppress(TraceBenchError):  # Whoever reads the decisions reports it.
+        for segment in self._segments:
+            with suppress(TraceBenchError):
                 for record in (entry.record for entry in scan(segment, decrypt=False)):
                     if not record.origin:
                         by_context[record.context] += 1
                         sizes.add(record.batch.size if record.batch else 1)
         return {*sizes, *by_context.values(), by_context.total()}
 
-    def captured(self) -> set[int]:
-        """How many decisions the job captured: in each batch, with each model and call, and in all."""
-        return self._captured
+    def captured_sizes(self) -> set[int]:
+        """Return how many decisions the job captured: in each batch, in each context, and in all."""
+        return self._sizes
+
+    def has_unmatchable(self) -> bool:
+        """Whether an entry is erased, redacted or encrypted, and so cannot be matched with the tracker's copy."""
+        return self._index.has_unmatchable
 
     def has_origin(self, origin: str) -> bool:
-        return self._origins.get(origin) is not None
+        return self._index.origins.get(origin) is not None
 
-    def take(self, decision: Decision) -> bool:
-        """Whether a capsule holds the decision. An entry that is matched by its content is matched once."""
+    def match(self, decision: Decision) -> bool:
+        """Return whether a capsule holds the decision. An entry can be matched by its content only once."""
         if self.has_origin(decision.origin or ""):
             return True
-        fingerprint = _fingerprint(decision.request, decision.output) if self._has_contents else None
-        return next(self._contents.popped(fingerprint), None) is not None
+        stacks = self._index.fingerprints
+        return stacks is not None and stacks.pop(_fingerprint(decision.request, decision.output)) is not None

@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from tracebench.capsule.format.entry import Entry
-from tracebench.capsule.read import dossier
 from tracebench.capsule.read.contents import Segment
+from tracebench.capsule.read.show import plain_payloads
 from tracebench.errors import Damaged, import_extra
 from tracebench.evidence.record import ARTIFACTS, Component
 from tracebench.store import instants
@@ -24,7 +24,7 @@ def _rows(found: Iterable[tuple[Segment, Entry]]) -> Iterator[dict[str, Any]]:
     for segment, entry in found:
         if entry.fault:
             raise Damaged(entry.fault)
-        record, (request, output) = entry.record, dossier.plain_payloads(entry)
+        record, (request, output) = entry.record, plain_payloads(entry)
         bound = segment.manifest.contexts[record.context].components
         yield {
             "id": record.id,

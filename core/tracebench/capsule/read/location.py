@@ -77,10 +77,6 @@ class Location:
     """If set, only these recordings belong to the run. It is needed where two runs may share an id."""
 
 
-def name_of(run: TrackedRun) -> RunName:
-    return RunName(tracker=run.identity.tracker, id=run.identity.id)
-
-
 def store_location(store: Objects, run: RunName) -> Location:
     folder = store.below(run_folder(run))
     return Location(run, folder, lambda _: SegmentStorage(folder, store))
@@ -105,7 +101,7 @@ def tracker_location(run: TrackedRun) -> Location:
     def place(store: str | None, holder: str | None) -> SegmentStorage:
         if store:
             shared = shared_store(store)
-            return SegmentStorage(shared.below(run_folder(name_of(run))), shared)
+            return SegmentStorage(shared.below(run_folder(RunName.of(run.identity))), shared)
         held = run.holder(holder) if holder else None
         if held is None:
             why = f"their holder {holder} is gone" if holder else "the run's label for them is gone"
@@ -116,7 +112,7 @@ def tracker_location(run: TrackedRun) -> Location:
         claim = location.claims.get(recording, Claim())
         return place(claim.store, claim.holder)
 
-    location = Location(name_of(run), records, storage)
+    location = Location(RunName.of(run.identity), records, storage)
     for name, value in run.labels().items():
         if name.startswith("verdict."):
             location.verdicts.append(name.removeprefix("verdict."))

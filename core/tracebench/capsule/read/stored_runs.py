@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from tracebench.capsule.crypto.envelope import RunName, open_envelope
 from tracebench.capsule.format.manifest import ENVELOPE, Manifest, segment_folder
-from tracebench.capsule.read.contents import Problem
 from tracebench.capsule.read.location import RunNote
+from tracebench.capsule.read.problems import Problem
 from tracebench.errors import TraceBenchError, Unreachable
 from tracebench.store import strict_json
 from tracebench.store.objects import Objects

@@ -11,10 +11,11 @@ from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.read import entries, stored_runs
-from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
+from tracebench.capsule.read.contents import Contents, Segment, read_contents
 from tracebench.capsule.read.decisions import Query, matching, select
 from tracebench.capsule.read.key_store import KeyStore, Lookup
 from tracebench.capsule.read.location import Location, store_location, tracker_location
+from tracebench.capsule.read.problems import Problem, problem_of
 from tracebench.capsule.read.targets import Target, open_target_or_scope
 from tracebench.errors import BadInput, Damaged, NoSuchRun, TraceBenchError, Unreachable
 from tracebench.settings.config import Settings
@@ -114,7 +115,7 @@ class _Searcher:
         self._addresses: set[str] = set()
 
     @contextmanager
-    def _noting(self, what: str = "") -> Iterator[None]:
+    def collect_errors(self, what: str = "") -> Iterator[None]:
         try:
             yield
         except (TraceBenchError, OSError) as error:
@@ -150,7 +151,7 @@ class _Searcher:
     def search_scope(self, scope: Scope) -> None:
         for listed in scope.with_attachments():
             self._addresses.add(listed.identity.address)
-            with self._noting(), suppress(NoSuchRun):
+            with self.collect_errors(), suppress(NoSuchRun):
                 location = tracker_location(run := listed.open())
                 claimed = [
                     (name, number)
@@ -160,7 +161,7 @@ class _Searcher:
                 if location.faults or (claimed and not self._is_ruled_out(run_folder(location.run), claimed)):
                     self._search(location, run)
         if self._query.subject is not None and self._query.decision is None:
-            with self._noting():
+            with self.collect_errors():
                 traces = scope.traces_about(self._query.subject)
                 self.result.unsealed_traces.update(name for name, time in traces if self._query.covers(time))
         self.result.places.append(scope.title)
@@ -176,11 +177,11 @@ class _Searcher:
         for handle in configured:
             self._search_handle(handle)
         stores: list[Objects] = [local_store()]
-        with self._noting():
+        with self.collect_errors():
             stores += [shared_store(settings.store)] if settings.store else []
         left: list[tuple[stored_runs.StoredRun, RunName, str]] = []
         for store in stores:
-            with self._noting():
+            with self.collect_errors():
                 for stored in stored_runs.stored_runs(store):
                     if not self._is_ruled_out(stored.folder, stored.segments):
                         name, address = stored.name(self.result.problems)
@@ -194,7 +195,7 @@ class _Searcher:
         self._search_indexed()
 
     def _search_handle(self, handle: ScopeHandle) -> None:
-        with self._noting(f"the runs in {handle.tracker} were not all searched: "):
+        with self.collect_errors(f"the runs in {handle.tracker} were not all searched: "):
             self.search_scope(open_handle(handle, replace(self._access, many_runs=True)))
 
     def _search_stored(self, stored: stored_runs.StoredRun, name: RunName, address: str) -> None:
@@ -204,7 +205,7 @@ class _Searcher:
             self._search(store_location(stored.store, name), None)
 
     def _reopen(self, name: RunName, address: str) -> None:
-        with self._noting():
+        with self.collect_errors():
             if address not in self._addresses and (run := stored_runs.reopen(name, address, self._access)):
                 self._search(tracker_location(run), run)
 
@@ -212,7 +213,7 @@ class _Searcher:
         """The key store may know of runs that are in no place searched so far."""
         for segment, lookups in self._index.items():
             for file, positions in (each for each in lookups if each.positions and segment not in self._done):
-                with self._noting():
+                with self.collect_errors():
                     note = file.note()
                     self._reopen(note.run, note.address)
                     if segment not in self._done:
@@ -226,7 +227,7 @@ class _Searcher:
         new = [each for each in contents.segments if _key(each) not in self._done]
         failed = set()
         for segment in new:
-            with contents.noting():
+            with contents.collect_errors():
                 failed.add(_key(segment))
                 matches += [(segment, entry) for entry in self._matches(segment)]
                 failed.remove(_key(segment))
@@ -235,7 +236,7 @@ class _Searcher:
             each for _, entry in matches for each in (entry.record.origin, *entry.record.traces) if each
         }:
             for segment in (each for each in new if _key(each) not in failed):
-                with contents.noting():
+                with contents.collect_errors():
                     matches += [(segment, entry) for entry in _within(segment, requests)]
         self._done.update({*map(_key, new)} - failed)
         self.result.runs.update([run_folder(location.run)] if contents.segments else ())

@@ -17,7 +17,6 @@ from tracebench.capsule.read.export_index import archive_locations
 from tracebench.capsule.read.location import (
     Location,
     local_location,
-    name_of,
     store_location,
     tracker_location,
 )
@@ -54,7 +53,7 @@ class Target(NamedTuple):
         local = local_store()
         if not self.run or self.location.run.tracker == TRACKER:
             return []
-        is_kept = local.path(f"{run_folder(name_of(self.run))}/capsules").is_dir()
+        is_kept = local.path(f"{run_folder(self.location.run)}/capsules").is_dir()
         return [local_location(self.run, self.location)] if is_kept else []
 
 

@@ -1,10 +1,7 @@
 """Checks every byte of a run's capsules."""
 
-import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from functools import partial
 from itertools import chain
 from typing import Literal
 
@@ -14,30 +11,20 @@ from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.crypto.timestamps import Stamp
 from tracebench.capsule.format.manifest import ENVELOPE
-from tracebench.capsule.read.archive import Archive
-from tracebench.capsule.read.contents import Contents, Problem, Segment, problem_of, read_contents
-from tracebench.capsule.read.entries import scan
-from tracebench.capsule.read.export_index import INDEX
+from tracebench.capsule.read.contents import Contents, Segment
+from tracebench.capsule.read.integrity import (
+    BlobChecker,
+    check_all,
+    check_contents,
+)
 from tracebench.capsule.read.location import Location
+from tracebench.capsule.read.problems import Problem, ProblemReport, Status, report_problems, status_of
 from tracebench.capsule.read.proof import Proof, proof_of, worst_proof
-from tracebench.errors import TraceBenchError
-from tracebench.process.parallel import parallel_map
-from tracebench.store import blobs, instants
-from tracebench.store.dependencies import Memo
-from tracebench.store.objects import Objects
+from tracebench.store import instants
 from tracebench.store.strict_json import Document
 from tracebench.text.safe_text import counted, one_line
 
 NO_CAPSULE = "has no capsule: `tracebench seal` makes one"
-_PROBLEMS_SHOWN = 20
-Status = Literal["verified", "untrusted", "failed", "unknown"]
-
-
-class ProblemReport(Document):
-    """A `Problem` as it appears in a command's result."""
-
-    kind: str
-    message: str
 
 
 class RecordingReport(Document):
@@ -77,119 +64,6 @@ class Verification(Document):
     recordings: list[RecordingReport] = []
     problems: list[ProblemReport] = []
     notes: list[str] = []
-
-
-class BlobChecker:
-    """Checks blobs against their digests, and caches the results so that each copy is hashed once."""
-
-    def __init__(self, remembers: int | None = None) -> None:
-        """`remembers` limits the size of the cache. When it is set, `count` stays 0."""
-        self._memo = Memo(remembers or sys.maxsize)
-        self._seen: set[str] | None = None if remembers else set()
-
-    @property
-    def count(self) -> int:
-        return len(self._seen or ())
-
-    def _once(self, key: tuple[str, ...], check: Callable[[], list[Problem]]) -> list[Problem]:
-        def is_final(found: list[Problem]) -> bool:
-            """With a limited cache, as in a long pass, do not cache a failure to reach a place."""
-            return self._seen is not None or all(each.kind == "damaged" for each in found)
-
-        return self._memo.get(key, check, is_final)
-
-    def tree(self, place: Objects, tree: str) -> list[Problem]:
-        def check() -> list[Problem]:
-            try:
-                return self.blobs(place, blobs.blobs_of(place, tree)[:-1])
-            except TraceBenchError as error:
-                return [problem_of(error)]
-
-        return self._once(("tree", place.location, tree), check)
-
-    def blobs(self, place: Objects, digests: Sequence[str]) -> list[Problem]:
-        def check(digest: str) -> list[Problem]:
-            return self._once((place.location, digest), partial(_blob_problems, place, digest))
-
-        if self._seen is not None:
-            self._seen.update(digests)
-        return [
-            problem
-            for found in parallel_map(check, digests, min(8, os.cpu_count() or 1))
-            for problem in found
-        ]
-
-
-def _blob_problems(place: Objects, digest: str) -> list[Problem]:
-    try:
-        blobs.check_blob(place, digest)
-    except TraceBenchError as error:
-        return [problem_of(error)]
-    return []
-
-
-def check_segment(contents: Contents, segment: Segment, checker: BlobChecker) -> int:
-    """Adds what is wrong to `contents.problems`, and returns how many of its decisions are erased."""
-    trees, erased, faults = (
-        {} if segment.excerpts is not None else dict.fromkeys(segment.manifest.trees()),
-        0,
-        0,
-    )
-    with contents.noting():
-        for entry in scan(segment, decrypt=bool(segment.location.export)):
-            erased += entry.erased
-            if entry.fault and (faults := faults + 1) <= _PROBLEMS_SHOWN:
-                contents.problems.append(Problem("damaged", entry.fault))
-            if segment.excerpts:
-                trees |= dict.fromkeys(segment.manifest.contexts[entry.record.context].trees())
-    if faults > _PROBLEMS_SHOWN:
-        contents.problems.append(
-            Problem("damaged", f"{segment.folder}: {faults:,} payloads in all are damaged")
-        )
-    with contents.noting():
-        for tree in trees:
-            contents.problems += checker.tree(segment.storage().blobs, tree)
-    return erased
-
-
-def check_contents(location: Location, trust: Trust, checker: BlobChecker) -> tuple[Contents, int]:
-    contents = read_contents(location, trust)
-    return contents, sum(check_segment(contents, segment, checker) for segment in contents.segments)
-
-
-def check_all(
-    locations: Sequence[Location], trust: Trust, checker: BlobChecker
-) -> tuple[list[Contents], int]:
-    """Check the runs of one target, with their stamps. In an exported file, nothing may be left over."""
-    checked = [check_contents(location, trust, checker) for location in locations]
-    every, export = [contents for contents, _ in checked], locations[0].export
-    for contents in every:
-        for key in contents.envelopes():
-            contents.stamp(key)
-    if export and isinstance(export.files, Archive):
-        if export.signer:
-            every[0].stamp(INDEX, export.files)
-        if all(each.kind == "untrusted" for contents in every for each in contents.problems):
-            with every[0].noting():
-                export.files.require_all_read()
-    return every, sum(erased for _, erased in checked)
-
-
-def status_of(problems: Iterable[Problem]) -> Status:
-    kinds = {problem.kind for problem in problems}
-    return (
-        "failed"
-        if "damaged" in kinds
-        else "untrusted"
-        if "untrusted" in kinds
-        else "unknown"
-        if kinds
-        else "verified"
-    )
-
-
-def report_problems(problems: Iterable[Problem]) -> list[ProblemReport]:
-    return [ProblemReport(kind=kind, message=one_line(message)) for kind, message in dict.fromkeys(problems)]
 
 
 def verify(
@@ -246,7 +120,8 @@ def verify(
         recordings=[_recording(*each) for each in last.values()],
         problems=report_problems(problems),
         notes=[
-            one_line(note) for note in dict.fromkeys(chain(*map(notes_on, every), _on_stamps(stamps, trust)))
+            one_line(note)
+            for note in dict.fromkeys(chain(*map(capsule_notes, every), _on_stamps(stamps, trust)))
         ],
     )
 
@@ -272,7 +147,7 @@ def _on_stamps(stamps: Sequence[Stamp | None], trust: Trust) -> Iterator[str]:
         yield f"{lacking:,} of {counted(len(stamps), 'segment')} lack a sound timestamp, so only the signer dates them"
 
 
-def notes_on(contents: Contents) -> list[str]:
+def capsule_notes(contents: Contents) -> list[str]:
     notes = [
         f"recording {recording} has no final segment: its job is running or was killed, "
         "and its later decisions are not covered"

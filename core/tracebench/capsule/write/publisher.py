@@ -14,7 +14,7 @@ from tracebench.capsule.format.manifest import (
     run_folder,
     segment_folder,
 )
-from tracebench.capsule.read.location import RunNote, name_of
+from tracebench.capsule.read.location import RunNote
 from tracebench.errors import Damaged
 from tracebench.store import blobs, locks, strict_json
 from tracebench.store.folder import FolderObjects
@@ -56,12 +56,12 @@ def publish(
 ) -> None:
     """Attach a recording, given all its segments from the first. `repair` distrusts what is already there."""
     run.require_writable()
-    with run_lock(name_of(run), shared=True):
+    with run_lock(RunName.of(run.identity), shared=True):
         _publish(run, segments, store, repair)
 
 
 def _publish(run: TrackedRun, segments: list[Signed[Manifest]], store: str | None, repair: bool) -> None:
-    local, name, recording = local_store(), name_of(run), segments[0].predicate.recording
+    local, name, recording = local_store(), RunName.of(run.identity), segments[0].predicate.recording
     before, records = _claimed(run, recording), run.attachments()
     claim = Claim(segments=len(segments), head=segments[-1].digest)
     if store := before.store or (None if before.holder else store):

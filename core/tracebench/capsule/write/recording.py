@@ -47,7 +47,7 @@ class Recording:
         self, recording: str, identity: RunIdentity, key_store: str | None, after_the_fact: bool = False
     ) -> None:
         self.store = local_store(create=True)
-        run = RunName(tracker=identity.tracker, id=identity.id)
+        run = RunName.of(identity)
         publisher.note_run(self.store, run, identity.address)
         self._owner: int | None = Spool.create(self.store, recording, run, after_the_fact, key_store)
         self.spool = Spool(self.store, recording)

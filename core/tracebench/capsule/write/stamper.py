@@ -8,7 +8,7 @@ from contextlib import suppress
 from tracebench.capsule.crypto import timestamps
 from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format.manifest import ENVELOPE, Manifest, run_folder, segment_folder
-from tracebench.capsule.read.location import name_of, tracker_location
+from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.errors import Unreachable
@@ -43,7 +43,7 @@ def stamp_run(url: str, run: TrackedRun, keys: Iterable[str], seconds: float = t
     """Stamp these envelopes of a run, here, in its shared store and in its tracker. Return how many lacked a stamp."""
     location, count = tracker_location(run), 0
     shared = (location.storage(recording).data for recording, claim in location.claims.items() if claim.store)
-    copies = [local_store().below(run_folder(name_of(run))), *shared, location.records]
+    copies = [local_store().below(run_folder(location.run)), *shared, location.records]
     try:
         for key in keys:
             count += stamp(url, copies, key, seconds)

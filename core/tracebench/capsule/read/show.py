@@ -1,0 +1,319 @@
+"""Build the dossiers that `tracebench show` prints, from a run's capsules or from a lone ledger."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tracebench.capsule.format import arrays, payloads
+from tracebench.capsule.format.entry import Entry
+from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
+from tracebench.capsule.format.manifest import ENVELOPE, Context, Part
+from tracebench.capsule.format.state import STATE
+from tracebench.capsule.format.steps import Step, decode, trail_in
+from tracebench.capsule.read import decisions, entries
+from tracebench.capsule.read.contents import Contents, Segment
+from tracebench.capsule.read.decisions import Query
+from tracebench.capsule.read.dossier import (
+    Dossier,
+    Dossiers,
+    Inclusion,
+    Names,
+    PartReport,
+    PayloadReport,
+    StepReport,
+)
+from tracebench.capsule.read.integrity import BlobChecker
+from tracebench.capsule.read.numbers import numbers_in
+from tracebench.capsule.read.problems import Problem, report_problems, status_of
+from tracebench.capsule.read.proof import Proof, can_replay, proof_of, verdicts_of, worst_proof
+from tracebench.capsule.read.subjects import Search
+from tracebench.capsule.read.verifier import capsule_notes
+from tracebench.errors import BadInput, Damaged, TraceBenchError
+from tracebench.evidence.record import Component, State
+from tracebench.store import blobs, instants
+
+_TEXT_SHOWN = 4096
+
+
+_CALL = "call.json"
+
+
+_REPLAY: dict[str, Any] = {"rerun": "rerun", "shown": "not_needed"}
+
+
+def plain_payloads(entry: Entry) -> list[PayloadReport]:
+    try:
+        values = list(map(payloads.plain, entry.values()))
+    except arrays.MissingLibrary as error:
+        values = [f"({error})"] * 2
+    forms = (entry.record.request[0], entry.record.output[0])
+    return [
+        PayloadReport(form=entry.state(form), value=value) for form, value in zip(forms, values, strict=True)
+    ]
+
+
+def _plain(data: bytes) -> Any:
+    try:
+        return payloads.plain(payloads.decode(data)) if data else None
+    except arrays.MissingLibrary as error:
+        return f"({error})"
+
+
+def _names(call: Any, method: str | None = None) -> Names | None:
+    with suppress(ValidationError):
+        if isinstance(call, dict) and (call.get("features") or call.get("classes")):
+            return Names(
+                features=call.get("features"),
+                classes=call.get("classes"),
+                method=method or call.get("method"),
+            )
+    return None
+
+
+def _descriptions(segment: Segment, context: Context) -> dict[str, bytes]:
+    """The files that describe a captured call. What keeps one from being read is reported with its part."""
+    with suppress(TraceBenchError):
+        for part in context.components.get(Component.CONFIG, ())[-1:]:
+            if context.replayer and part.tree:
+                files = blobs.read_tree(place := segment.storage().blobs, part.tree).files
+                return {
+                    name: blobs.read_blob(place, files[name].sha256) for name in files.keys() & {_CALL, STATE}
+                }
+    return {}
+
+
+def _call_in(data: bytes) -> Any:
+    with suppress(ValueError):
+        return json.loads(data)
+    return None
+
+
+def _step(step: Step) -> StepReport:
+    output, items, error = _plain(step.output), list(map(_plain, step.items)), _plain(step.error)
+    if step.kind == "sql" and isinstance(output, dict):
+        output["rows"] = [row for fetched in items for row in fetched]
+    elif items or (isinstance(output, dict) and "$yields" in output):
+        output = items
+    is_rerun = step.use == "rerun"
+    return StepReport(
+        number=step.number,
+        kind=step.kind,
+        name=payloads.plain(step.name),
+        request=_plain(step.request),
+        output=output,
+        error={key: each for key, each in error.items() if key != "exception"}
+        if isinstance(error, dict)
+        else error,
+        where=step.where or None,
+        ending=step.ending,
+        replay=_REPLAY.get(step.use, "from_record"),
+        gap=step.gap or None,
+        parent=step.parent or None,
+        settings=_plain(step.settings),
+        details=None if is_rerun else _plain(step.details),
+        names=_names(_plain(step.details), step.name.rpartition(".")[2]) if is_rerun else None,
+    )
+
+
+def _trail(entry: Entry, shared_state: bytes) -> dict[str, Any]:
+    """A dossier's fields from the entry's trail."""
+    with suppress(arrays.MissingLibrary):  # A model's own detail may hold arrays or tensors.
+        if not (entry.erased or entry.fault) and (trail := trail_in(entry.detail())):
+            common = decode(trail.common).steps if trail.common else []
+            every = sorted([*trail.steps, *common], key=lambda each: each.number)
+            about = {"session": trail.session, "ending": trail.ending, "columns": _plain(trail.columns)}
+            # A redacted entry lacks the values that differed from the shared ones.
+            forms = trail.form, entry.record.request[0], entry.record.output[0]
+            numbers = {} if {"redacted", "digest"} & set(forms) else numbers_in(shared_state, trail.state)
+            return {"steps": list(map(_step, every)), "numbers": numbers, **about}
+    return {}
+
+
+def _dossier(record: Record, request: PayloadReport, output: PayloadReport, **rest: Any) -> Dossier:
+    return Dossier(
+        id=record.id,
+        time=instants.to_datetime(record.time),
+        origin=record.origin,
+        seed=record.seed,
+        batch=record.batch.id if record.batch else None,
+        batch_size=record.batch.size if record.batch else None,
+        subjects=record.subjects or bool(record.subject),
+        request=request,
+        output=output,
+        **rest,
+    )
+
+
+def _part(
+    contents: Contents,
+    segment: Segment,
+    component: Component,
+    part: Part,
+    checker: BlobChecker,
+    steps: list[StepReport],
+) -> PartReport:
+    state, text, place = part.state, None, segment.storage().blobs
+    if part.tree and (problems := checker.tree(place, part.tree)):
+        contents.problems += problems
+        state = State.LOST if problems[0].kind == "damaged" else State.UNKNOWN
+    elif part.tree and component in (Component.PROMPT, Component.CONFIG, Component.SEED):
+        files = [
+            blob for name, blob in blobs.read_tree(place, part.tree).files.items() if name != "input.bin"
+        ]
+        if len(files) == 1 and files[0].size <= _TEXT_SHOWN:
+            text = blobs.read_blob(place, files[0].sha256).decode(errors="backslashreplace")
+        elif (
+            not files
+            and component is Component.CONFIG
+            and (calls := [each.settings for each in steps if each.settings])
+        ):
+            text = json.dumps(calls if len(calls) > 1 else calls[0], ensure_ascii=False)
+    if state is State.PRESERVED and not segment.trusted:
+        state = State.STORED
+    return PartReport(
+        state=state, source=part.source, tree=part.tree, text=text, has_packages=part.has_packages
+    )
+
+
+class _RunReader:
+    """Makes the dossiers of one run's decisions."""
+
+    def __init__(self, contents: Contents, checker: BlobChecker) -> None:
+        self.contents, self._checker, self._verdicts = contents, checker, verdicts_of(contents)
+
+    @cached_property
+    def proof(self) -> Proof:
+        return proof_of(self.contents)
+
+    def _inclusion(self, segment: Segment, position: int) -> Inclusion:
+        manifest, stamp = segment.manifest, self.contents.stamp(f"{segment.folder}/{ENVELOPE}")
+        return Inclusion(
+            capsule=segment.digest,
+            sealed=manifest.sealed,
+            position=position,
+            of=manifest.decisions,
+            root=manifest.root,
+            path=entries.excerpts_of(segment, [position])[position].proof,
+            key=segment.key,
+            trusted=segment.trusted,
+            signed_at=instants.to_datetime(manifest.signed_at),
+            stamped_at=stamp and instants.to_datetime(stamp.time),
+            timestamped=bool(stamp and stamp.is_checked),
+        )
+
+    def dossier(self, segment: Segment, entry: Entry) -> Dossier:
+        contents, verdicts, context = (
+            self.contents,
+            self._verdicts,
+            segment.manifest.contexts[entry.record.context],
+        )
+        if entry.fault:
+            contents.problems.append(Problem("damaged", entry.fault))
+        described = _descriptions(segment, context)
+        trail = _trail(entry, described.get(STATE, b""))
+        components = {
+            component: [
+                _part(contents, segment, component, part, self._checker, trail.get("steps", []))
+                for part in parts
+            ]
+            for component, parts in context.components.items()
+        }
+        outcomes = {
+            "diverged": verdicts.diverged,
+            "not_replayable": verdicts.blocked,
+            "passed": verdicts.proved,
+        }
+        return _dossier(
+            entry.record,
+            *plain_payloads(entry),
+            run=contents.location.run,
+            components=components,
+            proof=self._inclusion(segment, entry.position),
+            replay=next(
+                (name for name, found in outcomes.items() if (segment.digest, entry.position) in found), None
+            ),
+            names=_names(_call_in(described.get(_CALL, b""))),
+            run_proof=self.proof,
+            replayer=context.replayer if can_replay(context) else None,
+            **trail,
+        )
+
+
+def _result(readers: Sequence[_RunReader], shown: list[Dossier], matches: int, search: Search) -> Dossiers:
+    every, runs = [each.contents for each in readers], {each.contents.location.run for each in readers}
+    problems = [one for each in every for one in each.problems + each.verdict_problems + each.stamp_problems]
+    return Dossiers(
+        run=every[0].location.run if len(runs) == 1 else None,
+        verdict=status_of(problems + search.problems),
+        matches=matches,
+        decisions=shown,
+        proof=worst_proof(each.proof for each in readers),
+        problems=report_problems(problems + search.problems),
+        notes=list(
+            dict.fromkeys([*(note for each in every for note in capsule_notes(each)), *search.notes()])
+        ),
+        searched=list(dict.fromkeys(search.places)),
+        incomplete=list(search.gaps()),
+        runs_searched=len(search.runs),
+        decisions_without_subject=search.without_subject,
+    )
+
+
+def show_subject(search: Search, limit: int | None) -> Dossiers:
+    """One person's decisions, in time order."""
+    checker, shown = BlobChecker(), []
+    readers = [_RunReader(each.contents, checker) for each in search.found]
+    matches = [
+        (reader, *match) for reader, each in zip(readers, search.found, strict=True) for match in each.matches
+    ]
+    for reader, segment, entry in sorted(matches, key=lambda each: each[2].record.time)[:limit]:
+        with reader.contents.collect_errors():
+            shown.append(reader.dossier(segment, entry))
+    return _result(readers, shown, len(matches), search)
+
+
+def show_decisions(every: Sequence[Contents], query: Query, limit: int) -> Dossiers:
+    checker, shown, matches = BlobChecker(), [], 0
+    readers = [_RunReader(contents, checker) for contents in every]
+    for reader, segment in ((each, segment) for each in readers for segment in each.contents.segments):
+        with reader.contents.collect_errors():
+            for entry in decisions.select(segment, query):
+                if (matches := matches + 1) <= limit:
+                    shown.append(reader.dossier(segment, entry))
+    if not matches:
+        for contents in every:
+            if contents.segments or contents.problems or not query.origin:
+                decisions.require_intact(contents, allow_untrusted=True)
+        if query.origin and query == Query(origin=query.origin):
+            raise BadInput(f"{query.origin} is not sealed: `tracebench seal {query.origin}` seals it")
+        raise BadInput(f"no sealed decision of {every[0].location.run} matches")
+    return _result(readers, shown, matches, Search())
+
+
+def _loose_records(path: Path) -> Iterator[Record]:
+    with path.open("rb") as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(LINE_LIMIT), b""), 1):
+            try:
+                yield from_line(line)
+            except ValueError as error:
+                raise Damaged(f"{path}: record {number} is altered: {error}") from None
+
+
+def show_loose_ledger(path: Path, query: Query, limit: int) -> Dossiers:
+    if query.subject is not None:
+        raise BadInput("a ledger alone cannot tell subjects: name its run, or an exported file")
+    unread, shown, matches = PayloadReport(form="not read"), [], 0
+    for record in _loose_records(path):
+        if query.takes(record) and (matches := matches + 1) <= limit:
+            shown.append(_dossier(record, unread, unread))
+    problem = Problem(
+        "untrusted", "a ledger without its manifest is unsigned: removals and edits cannot be ruled out"
+    )
+    return Dossiers(
+        run=None, verdict="untrusted", matches=matches, decisions=shown, problems=report_problems([problem])
+    )

@@ -141,7 +141,11 @@ def test_on_a_kernel_that_cannot_confine_a_guard_applies_and_the_verdict_says_so
     command = [sys.executable, "-c", code, "replay", run, "--trust-code", "--format", "json"]
     found = json.loads(subprocess.run(command, capture_output=True).stdout)
     assert (found["isolation"], found["counts"]) == ("python", {"not_replayable": 2, "exact": 1})
-    assert "no proof" in found["notes"][0] and not was_reached(server) and not (tmp_path / "paid").exists()
+    assert (
+        "does not count as proof" in found["notes"][0]
+        and not was_reached(server)
+        and not (tmp_path / "paid").exists()
+    )
 
 
 PROVING = """

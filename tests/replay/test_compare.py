@@ -157,4 +157,4 @@ def test_a_model_gets_the_sealed_modules_and_its_sorted_answers_are_paired(cli, 
     model.least = 7
     joblib.dump(model, "model.joblib")
     found = cli.json("compare", run, "--model", "model.joblib", "--trust-code")
-    assert counts(found) == [10, 3, 7, 0] and "as they were sealed" in found["notes"][-1]
+    assert counts(found) == [10, 3, 7, 0] and "modules from the capsule" in found["notes"][-1]

@@ -43,8 +43,8 @@ from tracebench.replay.interface import (
 from tracebench.replay.predictions import (
     THREADS_TOLERANCE,
     TOLERANCE,
-    blocker,
-    compared,
+    blocker_from,
+    compare_outputs,
     differences_from,
     is_close,
     runtime_of,
@@ -215,7 +215,7 @@ class ApplicationReplayer(Replayer):
         }
 
     def _blocker(self, artifacts: ArtifactFolders, start_up: StartUp, error: Any) -> NotReplayable:
-        found = blocker(start_up.cause or error, runtime_of(artifacts), set(_modules()))
+        found = blocker_from(start_up.cause or error, runtime_of(artifacts), set(_modules()))
         if start_up.failures:
             found.private = "; ".join(filter(None, [found.private, f"at start-up, {start_up.failures[0]}"]))
         return found
@@ -273,7 +273,7 @@ class ApplicationReplayer(Replayer):
         differences, recorded = self._differences[runtime], batch[0].output
         answer = Result("exact", differences=differences)
         if ran["answer"] not in (None, recorded):
-            answer = compared(payloads.decode(recorded), payloads.decode(ran["answer"]), differences)
+            answer = compare_outputs(payloads.decode(recorded), payloads.decode(ran["answer"]), differences)
         result = step_replay.judged(answer, report)
         return [
             replace(

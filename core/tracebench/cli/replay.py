@@ -172,7 +172,7 @@ def replay(
                 raise BadInput("--attach needs a run, not a file")
             run.require_writable()
         keys.signing_key()  # Fail on an unusable key now, not after the replay.
-    contents = runner.together([each for each, _ in runs])
+    contents = runner.merge_contents([each for each, _ in runs])
     if requirements:
         _write_requirements(runner.requirements(contents, selection), requirements)
     with progress_bar("Replaying", resumes=not asking) as advance:

@@ -26,6 +26,7 @@ from tracebench.replay.environments import wanted_by
 from tracebench.replay.interface import (
     APPLICATION,
     LOADED,
+    Batch,
     NotReplayable,
     RecordedDecision,
     Replayer,
@@ -40,24 +41,21 @@ from tracebench.replay.room.process import Room
 from tracebench.store import blobs, strict_json
 
 _ROOMS_KEPT = 3
-_MOST_RESTARTS = 3
-_ONLY_DATA = (".safetensors", ".json", ".skops", ".ubj", ".txt", ".cbm", ".onnx")
+_MAX_RESTARTS = 3
+_DATA_SUFFIXES = (".safetensors", ".json", ".skops", ".ubj", ".txt", ".cbm", ".onnx")
 _UNPACKED = (Component.MODEL, Component.CONFIG, Component.RUNTIME, Component.SEED)
 _FROM_ABSENT_ROWS = (None, Reason.ANSWER_DIFFERS, Reason.STEP_DIFFERS, Reason.RAISED, Reason.PARTIAL_BATCH)
-_NO_REPLAYER = (
-    "nothing that can run its model was recorded with it: capture the model's calls with tracebench.autolog()"
-)
-_IN_PART = (
-    "some decisions were run without the rest of their batch, which is erased, not kept or not in this file"
-)
-_BLIND = "a refused use of a file by C code could not be seen on this machine"
+_NO_REPLAYER = "no runnable model was recorded: capture the model's calls with tracebench.autolog()"
+_IN_PART = "some decisions ran without the rest of their batch, which is erased, not kept or not in this file"
+_UNDETECTED = "on this machine, file accesses that the clean room refused to C code could not be detected"
+RunBatch = Callable[[Batch], list[Result]]
 
 
-class _Worker(NamedTuple):
-    """What a context needs of a worker. Contexts with the same `key` share one."""
+class _WorkerSpec(NamedTuple):
+    """The settings of the clean room's worker for one context. Contexts with the same `key` share a worker."""
 
     key: Hashable
-    sealed: Path | None
+    code_folder: Path | None
     variables: dict[str, str]
     paths: Paths
     notes: tuple[str, ...]
@@ -69,16 +67,17 @@ class Replay:
     def __init__(self, options: ReplayOptions) -> None:
         self._options = options
         self._scratch = tempfile.TemporaryDirectory(prefix="tracebench-")
+        self._folder = Path(self._scratch.name)
         self._replayers: dict[str, Replayer] = {}
         self._copies: dict[str, Path] = {}
         self._files: dict[str, dict[str, blobs.Blob]] = {}
         self._rooms: dict[Hashable, Room] = {}
         self._starts: Counter[Hashable] = Counter()
         self._stopped: dict[Hashable, NotReplayable] = {}
-        """Why a model, or a whole set of code, is not tried again."""
+        """The models and workers that are not tried again, each with its blocker."""
         self._contexts: dict[Hashable, Context] = {}
-        self._planned: dict[int, dict[str, str]] = {}
-        self._workers: dict[Hashable, _Worker] = {}
+        self._unpacked: dict[int, dict[str, str]] = {}
+        self._workers: dict[Hashable, _WorkerSpec] = {}
         self._warm: set[Hashable] = set()
         self._isolation: Isolation = "no_code"
         self._environments: dict[bytes, tuple[Paths, tuple[str, ...]]] = {}
@@ -92,7 +91,7 @@ class Replay:
         self._scratch.cleanup()
 
     def rebuild(self, segments: Iterable[Segment]) -> None:
-        """Build the environments of all that can be replayed, before any of it is."""
+        """Build the recorded environment of every replayable context. Call this before `run`."""
         contexts = [
             (each, context)
             for each in segments
@@ -101,43 +100,37 @@ class Replay:
         ]
         for number, (install, wanted) in enumerate(wanted_by(contexts, self._needs).items()):
             environment = builder.rebuild(wanted)
-            paths = rebuilt_paths(environment, Path(self._scratch.name, f"worker-{number}"))
+            paths = rebuilt_paths(environment, self._folder / f"worker-{number}")
             self._environments[install] = paths, environment.notes
 
     def _needs(self, segment: Segment, context: Context) -> Iterable[str]:
-        return self._replayer(context).required_packages(
-            artifact_folders(self._folders(segment, context, every_part=False))
-        )
+        artifacts = artifact_folders(self._folders(segment, context, every_part=False))
+        return self._replayer(context).required_packages(artifacts)
 
     def run(self, segment: Segment, wanted: Sequence[int]) -> Iterator[list[Replayed]]:
         """Replay the decisions at the sorted positions `wanted`, each within its recorded batch."""
         contexts = segment.manifest.contexts
-        starts = {name: _start_up_of(each) for name, each in contexts.items()}
-        kinds = list(dict.fromkeys(starts.values())) if wanted else []
-        # Starting an application takes seconds. So take a few at a time, and not each decision in turn.
-        for at in range(0, len(kinds), _ROOMS_KEPT):
-            chosen = kinds[at : at + _ROOMS_KEPT]
-            yield from self._run_contexts(
-                segment, wanted, {name for name in starts if starts[name] in chosen}
-            )
+        applications = {name: _application_of(each) for name, each in contexts.items()}
+        distinct = list(dict.fromkeys(applications.values())) if wanted else []
+        # Starting an application takes seconds. So group the decisions by application, a few at a time.
+        for at in range(0, len(distinct), _ROOMS_KEPT):
+            names = {name for name in applications if applications[name] in distinct[at : at + _ROOMS_KEPT]}
+            yield from self._run_contexts(segment, wanted, names)
 
     def _run_contexts(
         self, segment: Segment, wanted: Sequence[int], contexts: set[str]
     ) -> Iterator[list[Replayed]]:
-        for _, members in groupby(
+        groups = groupby(
             scan(segment), lambda each: (each.record.batch or each.position, each.record.context)
-        ):
-            batch = list(members)
-            asked = wanted[
-                bisect_left(wanted, batch[0].position) : bisect_left(wanted, batch[-1].position + 1)
-            ]
-            if asked and batch[0].record.context in contexts:
-                results = dict(
-                    zip((each.position for each in batch), self._batch(segment, batch), strict=True)
-                )
-                first = batch[0].position
-                yield [Replayed(segment.digest, at, batch[at - first].record.id, results[at]) for at in asked]
-            if batch[-1].position >= wanted[-1]:
+        )
+        for batch in (list(entries) for _, entries in groups):
+            first, last = batch[0].position, batch[-1].position
+            chosen = wanted[bisect_left(wanted, first) : bisect_left(wanted, last + 1)]
+            if chosen and batch[0].record.context in contexts:
+                results = self._batch(segment, batch)
+                rows = ((at, batch[at - first].record.id, results[at - first]) for at in chosen)
+                yield [Replayed(segment.digest, *row) for row in rows]
+            if last >= wanted[-1]:
                 return
 
     def _batch(self, segment: Segment, batch: list[Entry]) -> list[Result]:
@@ -152,29 +145,24 @@ class Replay:
         }
         try:
             if (key := (segment.digest, first.context)) not in self._contexts:
-                self._contexts[key] = self._as_run(segment, context)
+                self._contexts[key] = self._context_to_run(segment, context)
             context = self._contexts[key]
             replayer = self._replayer(context)
             members = {row: replayer.read_decision(entry) for row, entry in rows.items()}
             run = partial(self._run, segment, context, replayer)
-            results = (
-                run(list(members.values()))
-                if len(rows) == size
-                else self._in_part(run, members, size)
-                if rows
-                else []
-            )
+            if len(rows) == size:
+                results = run(list(members.values()))
+            else:
+                results = self._in_part(run, members, size) if rows else []
         except NotReplayable as error:
             return [_blocked(error)] * len(batch)
-        found = {entry.position: result for entry, result in zip(rows.values(), results, strict=True)}
-        return [found.get(entry.position) or _absent(entry) for entry in batch]
+        by_position = {entry.position: result for entry, result in zip(rows.values(), results, strict=True)}
+        return [by_position.get(entry.position) or _absent(entry) for entry in batch]
 
-    def _run(
-        self, segment: Segment, context: Context, replayer: Replayer, batch: list[RecordedDecision]
-    ) -> list[Result]:
-        if id(context) not in self._planned:
-            self._planned[id(context)] = self._folders(segment, context, replayer.needs_every_part)
-        folders = self._planned[id(context)]
+    def _run(self, segment: Segment, context: Context, replayer: Replayer, batch: Batch) -> list[Result]:
+        if id(context) not in self._unpacked:
+            self._unpacked[id(context)] = self._folders(segment, context, replayer.needs_every_part)
+        folders = self._unpacked[id(context)]
         artifacts, room = artifact_folders(folders), None
         try:
             if not self._options.trust_code:
@@ -188,29 +176,23 @@ class Replay:
                 results = replayer.judge(artifacts, batch, ran)
         except NotReplayable as error:
             results = [_blocked(error)] * len(batch)
-        notes: tuple[str, ...] = (_BLIND,) if room and room.is_blind else ()
+        notes: tuple[str, ...] = (_UNDETECTED,) if room and room.is_blind else ()
         notes += self._workers[id(folders)].notes if id(folders) in self._workers else ()
         return [replace(each, isolation=self._isolation, notes=(*each.notes, *notes)) for each in results]
 
-    def _as_run(self, segment: Segment, context: Context) -> Context:
-        """The context under which a batch is run."""
+    def _context_to_run(self, segment: Segment, context: Context) -> Context:
+        """Return the context under which a batch runs. A comparison swaps its model."""
         return context
 
-    def _in_part(
-        self,
-        run: Callable[[list[RecordedDecision]], list[Result]],
-        members: dict[int, RecordedDecision],
-        size: int,
-    ) -> list[Result]:
-        return _filled(run, members, size)
+    def _in_part(self, run: RunBatch, members: dict[int, RecordedDecision], size: int) -> list[Result]:
+        return _run_padded(run, members, size)
 
     def _folders(self, segment: Segment, context: Context, every_part: bool) -> dict[str, str]:
         needed = (part.tree for _, part in context.parts() if every_part and not part.served)
         others = {tree: self._unpack(segment, tree) for tree in needed if tree}
         loaded = [(LOADED, str(folder)) for tree, folder in others.items() if LOADED in self._files[tree]]
-        trees = {
-            component: parts[-1].tree for component, parts in context.components.items() if parts
-        }  # Capture adds its own last.
+        # Capture adds its own part last.
+        trees = {component: parts[-1].tree for component, parts in context.components.items() if parts}
         return {
             str(component): str(self._unpack(segment, trees[component]))
             for component in _UNPACKED
@@ -222,64 +204,52 @@ class Replay:
             raise NotReplayable(Reason.NOT_CAPTURED, context.not_replayable)
         if not context.replayer:
             is_hosted = any(part.hosted for _, part in context.parts())
-            general = "a hosted model can be reconstructed, not re-executed" if is_hosted else _NO_REPLAYER
-            raise NotReplayable(Reason.NO_REPLAYER, general)
+            why = "a hosted model can be reconstructed, not re-executed" if is_hosted else _NO_REPLAYER
+            raise NotReplayable(Reason.NO_REPLAYER, why)
         if context.replayer not in self._replayers:
             self._replayers[context.replayer] = load_replayer(context.replayer, self._options)
         return self._replayers[context.replayer]
 
-    def _worker(self, segment: Segment, context: Context, folders: dict[str, str]) -> _Worker:
+    def _worker_spec(self, segment: Segment, context: Context, folders: dict[str, str]) -> _WorkerSpec:
         parts = (*context.components.get(Component.MODEL, ()), *context.components.get(Component.RUNTIME, ()))
-        held = {
-            part.tree: self._unpack(segment, part.tree) for part in parts if part.tree and not part.served
-        }
-        sealed = next((folder for tree, folder in held.items() if code.INDEX in self._files[tree]), None)
-        runtime = next(
-            (folder / RUNTIME_FILE for folder in held.values() if (folder / RUNTIME_FILE).exists()), None
-        )
+        wanted = (part.tree for part in parts if not part.served)
+        trees = {tree: self._unpack(segment, tree) for tree in wanted if tree}
+        code_folder = next((trees[tree] for tree in trees if code.INDEX in self._files[tree]), None)
+        runtime = next(filter(Path.exists, (folder / RUNTIME_FILE for folder in trees.values())), None)
         install, (paths, notes) = None, (current_paths(self._options.isolated), tuple[str, ...]())
         if self._options.rebuilt:
             if runtime is None:
-                raise NotReplayable(Reason.OTHER_RUNTIME, "its environment was not recorded")
+                raise NotReplayable(Reason.OTHER_RUNTIME, "the decision's environment was not recorded")
             install = strict_json.parse(Runtime, runtime.read_bytes(), RUNTIME_FILE).install()
             paths, notes = self._environments[install]
         recorded = json.loads(runtime.read_bytes())["variables"] if runtime else {}
-        variables = {
-            name: str(recorded[name])
-            for name in VARIABLES
-            if name in recorded and name != "OPENBLAS_CORETYPE"
-        }
-        digests = (
-            blob.sha256
-            for tree in held
-            for name, blob in self._files[tree].items()
-            if not name.endswith(_ONLY_DATA)
-        )
+        variables = {name: str(recorded[name]) for name in VARIABLES if name in recorded}
+        variables.pop("OPENBLAS_CORETYPE", None)
         if self._replayer(context).needs_every_part:  # An application starts once, from its config.
             key: Hashable = folders.get(Component.CONFIG)
-            sealed = None
-        else:
-            key = frozenset(digests)
-        return _Worker((context.replayer, key, install, *variables.items()), sealed, variables, paths, notes)
+            code_folder = None
+        else:  # Models with the same code share a worker.
+            files = (each for tree in trees for each in self._files[tree].items())
+            key = frozenset(blob.sha256 for name, blob in files if not name.endswith(_DATA_SUFFIXES))
+        key = context.replayer, key, install, *variables.items()
+        return _WorkerSpec(key, code_folder, variables, paths, notes)
 
     def _room(self, segment: Segment, context: Context, folders: dict[str, str]) -> Room:
-        """The worker for this context's code, with its model loaded."""
+        """Return the worker for this context's code, with its model loaded."""
         if id(folders) not in self._workers:
-            self._workers[id(folders)] = self._worker(segment, context, folders)
-        key, sealed, variables, paths, _ = self._workers[id(folders)]
+            self._workers[id(folders)] = self._worker_spec(segment, context, folders)
+        key, code_folder, variables, paths, _ = self._workers[id(folders)]
         model = (key, folders.get(Component.MODEL))
         if stopped := self._stopped.get(model) or self._stopped.get(key):
             raise stopped
         if (room := self._rooms.pop(key, None)) is None or not room.is_alive:
             self._starts[key] += room is not None
-            if room and room.stopped_by and self._starts[key] >= _MOST_RESTARTS:
+            if room and room.stopped_by and self._starts[key] >= _MAX_RESTARTS:
                 self._stopped[key] = room.stopped_by
                 raise room.stopped_by
             if len(self._rooms) >= _ROOMS_KEPT:
                 self._rooms.pop(next(iter(self._rooms))).close()
-            room = Room(
-                str(context.replayer), self._options, Path(self._scratch.name), sealed, variables, paths
-            )
+            room = Room(str(context.replayer), self._options, self._folder, code_folder, variables, paths)
         self._rooms[key], self._isolation = room, room.isolation
         if (room, model) not in self._warm:
             self._warm.add((room, model))
@@ -291,43 +261,38 @@ class Replay:
         return room
 
     def _unpack(self, segment: Segment, tree: str | None) -> Path:
-        folder, place = Path(self._scratch.name, str(tree)), segment.storage().blobs
+        folder, store = self._folder / str(tree), segment.storage().blobs
         if tree and tree not in self._files:
-            files = blobs.read_tree(place, tree).files
-            is_runtime = RUNTIME_FILE in files and all(
-                name == RUNTIME_FILE or name.endswith(".zip") for name in files
-            )
-            self._files[tree] = (
-                {RUNTIME_FILE: files[RUNTIME_FILE]} if is_runtime else files
-            )  # Not its packages.
-            for name, blob in self._files[tree].items():
+            files = blobs.read_tree(store, tree).files
+            if RUNTIME_FILE in files and all(name == RUNTIME_FILE or name.endswith(".zip") for name in files):
+                files = {RUNTIME_FILE: files[RUNTIME_FILE]}  # Do not unpack a runtime's packages.
+            self._files[tree] = files
+            for name, blob in files.items():
                 if (copy := self._copies.setdefault(blob.sha256, folder / name)) == folder / name:
-                    blobs.copy_out(place, blob.sha256, copy)
+                    blobs.copy_out(store, blob.sha256, copy)
                 else:  # Versions of a model share most of their files.
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (folder / name).hardlink_to(copy)
         return folder
 
 
-def _start_up_of(context: Context) -> str | None:
+def _application_of(context: Context) -> str | None:
     return context.components[Component.CONFIG][-1].tree if context.replayer == APPLICATION else None
 
 
-def _filled(
-    run: Callable[[list[RecordedDecision]], list[Result]], members: dict[int, RecordedDecision], size: int
-) -> list[Result]:
-    """Rounding and sampling depend on a batch's shape, so absent rows are first filled with copies of one that is here.
+def _run_padded(run: RunBatch, members: dict[int, RecordedDecision], size: int) -> list[Result]:
+    """Run a batch of which some rows are absent.
 
-    A model that cannot take copies gets only the rows that are here. A mismatch may come from the absent rows, so it
-    is never a divergence.
+    Rounding and sampling depend on a batch's shape, so first fill the gaps with copies of a present row. If that
+    fails, run the present rows alone. A mismatch may come from the absent rows, so it never counts as a divergence.
     """
-    why = "only part of its batch is here, and that part alone gives another answer"
+    why = "only part of the batch is available, and that part alone gives a different answer"
     results = dict.fromkeys(members, Result("not_replayable", why, code=Reason.PARTIAL_BATCH))
     filler = next(iter(members.values()))
     for batch in ({row: members.get(row, filler) for row in range(size)}, members):
         for row, result in zip(batch, run(list(batch.values())), strict=True):
-            is_telling = result.outcome in PASSING or result.code not in _FROM_ABSENT_ROWS
-            if row in results and results[row].code is Reason.PARTIAL_BATCH and is_telling:
+            is_conclusive = result.outcome in PASSING or result.code not in _FROM_ABSENT_ROWS
+            if row in results and results[row].code is Reason.PARTIAL_BATCH and is_conclusive:
                 results[row] = replace(result, notes=(*result.notes, _IN_PART))
         if all(each.code is not Reason.PARTIAL_BATCH for each in results.values()):
             break
@@ -340,9 +305,6 @@ def _blocked(error: NotReplayable) -> Result:
 
 def _absent(entry: Entry) -> Result:
     if entry.erased:
-        return Result("not_replayable", "it was erased", code=Reason.ERASED)
-    return Result(
-        "not_replayable",
-        "its request or its answer was redacted, or not kept whole",
-        code=Reason.PAYLOAD_NOT_KEPT,
-    )
+        return Result("not_replayable", "the decision was erased", code=Reason.ERASED)
+    why = "the request or the answer was redacted, or not kept in full"
+    return Result("not_replayable", why, code=Reason.PAYLOAD_NOT_KEPT)

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,11 +19,12 @@ from tracebench.errors import BadInput
 from tracebench.evidence.record import Component
 from tracebench.process.plugins import plugins
 from tracebench.replay import step_replay
-from tracebench.replay.batches import Replay
+from tracebench.replay.batches import Replay, RunBatch
 from tracebench.replay.interface import (
     APPLICATION,
     OTHER_MODEL,
     ArtifactFolders,
+    Batch,
     NotReplayable,
     RecordedDecision,
     Replayer,
@@ -35,13 +36,13 @@ from tracebench.replay.predictions import THREADS_TOLERANCE, PredictionReplayer,
 from tracebench.store import blobs, versions
 from tracebench.trackers.interface import AccessOptions
 
-_NO_CALL = "no call on rows was recorded with it, so there is nothing to give the model"
+_NO_CALL = "no model call on rows was recorded for the decision, so there is no input for the other model"
 _UNPAIRED = "the model's answers cannot be paired with the rows that it was given"
-_IN_PART = "some decisions were run without the rest of their batch, which matters if a model's rows affect each other"
-_SEALED_CODE = (
-    "the model ran with the job's own modules as they were sealed, not as they are in your checkout"
+_IN_PART = (
+    "some decisions ran without the rest of their batch, which matters if a model's rows affect each other"
 )
-_OTHER_KIND = "some answers are of another kind than was recorded, such as a score in place of a label"
+_SEALED_CODE = "the model ran with the job's modules from the capsule, not with those in your checkout"
+_OTHER_KIND = "some answers have a different type from the recorded ones, such as a score in place of a label"
 
 
 class Change(NamedTuple):
@@ -61,12 +62,12 @@ class Skipped(NamedTuple):
 
 @dataclass
 class Comparison:
-    """What another model would do with a run's decisions. Each is changed, unchanged or skipped."""
+    """How another model would answer a run's decisions. Each decision is changed, unchanged or skipped."""
 
     changes: list[Change] = field(default_factory=list)
     unchanged: int = 0
     undetermined: dict[str, Mapping[str, Any] | None] = field(default_factory=dict)
-    """Those of the skipped decisions whose new path needs a step that was never recorded, with that step."""
+    """The skipped decisions whose new code path needs a step that was never recorded, with that step."""
     skipped: Counter[Skipped] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     has_unsealed: bool = False
@@ -78,7 +79,7 @@ class Comparison:
 
     @property
     def is_whole(self) -> bool:
-        """Whether every decision was compared, but for erased ones, and at least one was."""
+        """Whether at least one decision was compared, and only erased ones were skipped."""
         is_rest_erased = all(each.code is Reason.ERASED for each in self.skipped)
         return is_rest_erased and not self.has_unsealed and self.decisions > self.skipped.total()
 
@@ -95,7 +96,7 @@ class Comparison:
         self.notes += [note for note in result.notes if note not in self.notes]
 
 
-class _Judge(Replayer):
+class _ValueComparer(Replayer):
     """Runs the other model's replayer, and compares values only: another model may give them in another dtype."""
 
     def __init__(self, runner: Replayer, has_own_code: bool) -> None:
@@ -106,45 +107,49 @@ class _Judge(Replayer):
     def read_decision(self, entry: Entry) -> RecordedDecision:
         return self._runner.read_decision(entry)
 
-    def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
+    def replay(self, artifacts: ArtifactFolders, batch: Batch) -> list[Result]:
         if self.needs_every_part:
             return self._runner.replay(artifacts, batch)
         return self.judge(artifacts, batch, self._runner.run(artifacts, list(map(self.for_worker, batch))))
 
-    def for_worker(self, member: RecordedDecision) -> RecordedDecision:
-        """The recorded values of the job's module variables go only with its sealed modules."""
-        if isinstance(member.detail, dict) and (self._has_own_code or not self.options.trust_code):
-            member = member._replace(detail={**member.detail, "numbers": {}})
-        return self._runner.for_worker(member)
+    def for_worker(self, decision: RecordedDecision) -> RecordedDecision:
+        """Restore the job's module variables only if the job's sealed modules are in use."""
+        if isinstance(decision.detail, dict) and (self._has_own_code or not self.options.trust_code):
+            decision = decision._replace(detail={**decision.detail, "numbers": {}})
+        return self._runner.for_worker(decision)
 
-    def judge(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any) -> list[Result]:
+    def judge(self, artifacts: ArtifactFolders, batch: Batch, ran: Any) -> list[Result]:
         if unknown := step_replay.undetermined(ran["tape"]):
             return [unknown] * len(batch)
         if (answers := self._runner.new_answers(artifacts, batch, ran)) is None:
             raise NotReplayable(Reason.ANSWER_DIFFERS, _UNPAIRED)
-        return [_compared(*pair) for pair in answers]
+        return [_compare_values(*pair) for pair in answers]
 
 
-def _compared(recorded: Any, new: Any) -> Result:
-    then, now = payloads.plain(recorded), payloads.plain(new)
-    if is_close(then, now, THREADS_TOLERANCE):
+def _compare_values(recorded: Any, new: Any) -> Result:
+    old_value, new_value = payloads.plain(recorded), payloads.plain(new)
+    if is_close(old_value, new_value, THREADS_TOLERANCE):
         return Result("exact")
-    return Result("diverged", output=(then, now), notes=() if type(then) is type(now) else (_OTHER_KIND,))
+    return Result(
+        "diverged",
+        output=(old_value, new_value),
+        notes=() if type(old_value) is type(new_value) else (_OTHER_KIND,),
+    )
 
 
-class _WithOtherModel(Replay):
+class _OtherModelReplay(Replay):
     """A replay in which one model stands in for every recorded one."""
 
     def __init__(self, model: str, options: ReplayOptions, access: AccessOptions) -> None:
         super().__init__(options)
-        self._model = Path(self._scratch.name, "other")  # The clean room can read it there.
+        self._model = self._folder / "other"  # The clean room can read it there.
         self._model.mkdir()
-        self._name, self._runner = _take(model, self._model, options, access)
+        self._name, self._runner = _copy_model(model, self._model, options, access)
         self._has_own_code = any(self._model.rglob("*.py"))
         self._code_trees: dict[str, bool] = {}
 
-    def _as_run(self, segment: Segment, context: Context) -> Context:
-        """Of the recorded model only the job's own modules stay, and only for a model that brings none."""
+    def _context_to_run(self, segment: Segment, context: Context) -> Context:
+        """Drop the recorded model. Keep the job's own modules, unless the other model brings its own code."""
         if not context.replayer:
             raise NotReplayable(Reason.NO_REPLAYER, _NO_CALL)
         if context.replayer == APPLICATION:
@@ -162,7 +167,7 @@ class _WithOtherModel(Replay):
 
     def _replayer(self, context: Context) -> Replayer:
         is_whole = context.replayer == APPLICATION
-        return _Judge(super()._replayer(context) if is_whole else self._runner, self._has_own_code)
+        return _ValueComparer(super()._replayer(context) if is_whole else self._runner, self._has_own_code)
 
     def _folders(self, segment: Segment, context: Context, every_part: bool) -> dict[str, str]:
         folders = super()._folders(segment, context, every_part)
@@ -174,45 +179,28 @@ class _WithOtherModel(Replay):
         return {**folders, str(Component.MODEL): str(self._model), str(Component.CONFIG): str(config)}
 
     def _config(self, recorded: Path) -> Path:
-        """A copy of a recorded call that loads the other model, whose answers may come in any order."""
+        """Copy a recorded call's config, so that it loads the other model and accepts answers in any order."""
         if not (folder := recorded.with_name(f"other-{recorded.name}")).exists():
             call = json.loads(file.read_bytes()) if (file := recorded / "call.json").exists() else {}
-            if all(
-                versions.why_unreadable(call, each) for each in (versions.MODEL_CALL, versions.MLFLOW_CALL)
-            ):
+            known = (versions.MODEL_CALL, versions.MLFLOW_CALL)
+            if all(versions.why_unreadable(call, each) for each in known):
                 raise NotReplayable(Reason.NO_REPLAYER, _NO_CALL)
-            call = {
-                "subject_column": None,
-                **call,
-                **self._runner.loader_fields(self._model, call),
-                "keeps_order": False,
-            }
+            call = {"subject_column": None, **call, **self._runner.loader_fields(self._model, call)}
+            call |= {"keeps_order": False, "schema": versions.newest(self._runner.call_versions)}
             shutil.copytree(recorded, folder)
-            (folder / "call.json").write_text(
-                json.dumps(call | {"schema": versions.newest(self._runner.call_versions)})
-            )
+            (folder / "call.json").write_text(json.dumps(call))
         return folder
 
-    def _run(
-        self, segment: Segment, context: Context, replayer: Replayer, batch: list[RecordedDecision]
-    ) -> list[Result]:
+    def _run(self, segment: Segment, context: Context, replayer: Replayer, batch: Batch) -> list[Result]:
         results = super()._run(segment, context, replayer, batch)
-        return (
-            _noted(results, _SEALED_CODE)
-            if context.components[Component.MODEL] and not replayer.needs_every_part
-            else results
-        )
+        has_sealed_code = context.components[Component.MODEL] and not replayer.needs_every_part
+        return _with_note(results, _SEALED_CODE) if has_sealed_code else results
 
-    def _in_part(
-        self,
-        run: Callable[[list[RecordedDecision]], list[Result]],
-        members: dict[int, RecordedDecision],
-        size: int,
-    ) -> list[Result]:
-        return _noted(run(list(members.values())), _IN_PART)
+    def _in_part(self, run: RunBatch, members: dict[int, RecordedDecision], size: int) -> list[Result]:
+        return _with_note(run(list(members.values())), _IN_PART)
 
 
-def _take(
+def _copy_model(
     model: str, folder: Path, options: ReplayOptions, access: AccessOptions
 ) -> tuple[str, PredictionReplayer]:
     """Copy the model into the folder, and return the replayer that can load it, with its name."""
@@ -224,7 +212,7 @@ def _take(
     raise BadInput(f"'{model}' is not a model's URI, a model's folder, or a file in a known format")
 
 
-def _noted(results: list[Result], note: str) -> list[Result]:
+def _with_note(results: list[Result], note: str) -> list[Result]:
     return [replace(each, notes=(*each.notes, note)) for each in results]
 
 
@@ -235,18 +223,19 @@ def compare(
     access: AccessOptions,
     advance: Callable[[int, int], None],
 ) -> Comparison:
-    found = Comparison(has_unsealed=bool(contents.unfinished))
+    comparison = Comparison(has_unsealed=bool(contents.unfinished))
     total = sum(len(segment.positions()) for segment in contents.segments)
-    with _WithOtherModel(model, options, access) as session:
+    with _OtherModelReplay(model, options, access) as session:
         for segment in contents.segments:
             for batch in session.run(segment, segment.positions()):
                 for _, _, decision, result in batch:
                     if result.code is Reason.NEEDS_TRUST:
-                        raise BadInput(
-                            f"comparing with {model} would run code: pass --trust-code to run it in the clean room"
-                        )
-                    found.add(decision, result)
-                advance(found.decisions, total)
+                        fix = "pass --trust-code to run it in the clean room"
+                        raise BadInput(f"comparing with {model} would run code: {fix}")
+                    comparison.add(decision, result)
+                advance(comparison.decisions, total)
     if dropped := sum(each.manifest.dropped for each in contents.segments if not each.excerpts):
-        found.skipped[Skipped(Reason.NOT_CAPTURED, "it was dropped, and is not in the capsule")] += dropped
-    return found
+        comparison.skipped[
+            Skipped(Reason.NOT_CAPTURED, "dropped while recording, so not in the capsule")
+        ] += dropped
+    return comparison

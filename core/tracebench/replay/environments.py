@@ -13,27 +13,27 @@ def wanted_by(
     contexts: Iterable[tuple[Segment, Context]],
     needs: Callable[[Segment, Context], Iterable[str]] = lambda *_: (),
 ) -> dict[bytes, Wanted]:
-    """One for each environment that was recorded, with all that any of its decisions used."""
-    found: dict[bytes, Wanted] = {}
-    read: dict[str, Wanted | None] = {}
+    """Return each recorded environment, with every package that any of its decisions used."""
+    environments: dict[bytes, Wanted] = {}
+    by_tree: dict[str, Wanted | None] = {}
     for segment, context in contexts:
         for tree in filter(None, (part.tree for part in context.components.get(Component.RUNTIME, ()))):
-            if tree not in read:
-                read[tree] = _add(found, segment, tree)
-            if (wanted := read[tree]) and wanted.runtime.used is None:
+            if tree not in by_tree:
+                by_tree[tree] = _add_runtime(environments, segment, tree)
+            if (wanted := by_tree[tree]) and wanted.runtime.used is None:
                 wanted.libraries.update(needs(segment, context))
-    return found
+    return environments
 
 
-def _add(found: dict[bytes, Wanted], segment: Segment, tree: str) -> Wanted | None:
-    place = segment.storage().blobs
-    files = blobs.read_tree(place, tree).files
+def _add_runtime(environments: dict[bytes, Wanted], segment: Segment, tree: str) -> Wanted | None:
+    store = segment.storage().blobs
+    files = blobs.read_tree(store, tree).files
     if RUNTIME_FILE not in files:
         return None
-    runtime = strict_json.parse(Runtime, blobs.read_blob(place, files[RUNTIME_FILE].sha256), RUNTIME_FILE)
-    wanted = found.setdefault(runtime.install(), Wanted(runtime))
+    runtime = strict_json.parse(Runtime, blobs.read_blob(store, files[RUNTIME_FILE].sha256), RUNTIME_FILE)
+    wanted = environments.setdefault(runtime.install(), Wanted(runtime))
     for name, package in (runtime.used or {}).items():
         wanted.packages[name] = package
         if blob := files.get(held_name(name)):
-            wanted.held[name] = place, blob.sha256
+            wanted.held[name] = store, blob.sha256
     return wanted

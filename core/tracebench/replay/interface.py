@@ -1,4 +1,4 @@
-"""What a replayer provides. Core finds them in the entry-point group `tracebench.replayers`."""
+"""The interface that a replayer implements. Core finds replayers in the entry-point group `tracebench.replayers`."""
 
 import json
 from abc import ABC, abstractmethod
@@ -15,10 +15,10 @@ from tracebench.store.versions import why_unreadable
 
 
 class NotReplayable(TraceBenchError):
-    """A replay blocker. Its message goes into the attached verdict, so it quotes no payload."""
+    """A decision cannot be replayed. The message is stored in the verdict, so it must not quote a payload."""
 
     def __init__(self, code: Reason, message: str, private: str | None = None) -> None:
-        """`private` is shown only to whoever replays, so it may quote a path or a payload."""
+        """`private` is shown only to the user who runs the replay, so it may quote a path or a payload."""
         super().__init__(message)
         self.code, self.private = code, private
 
@@ -32,9 +32,9 @@ class ReplayOptions(NamedTuple):
     isolated: bool = True
     """Whether trusted code runs in the clean room."""
     requires_os_isolation: bool = False
-    """Whether to run nothing where the operating system cannot confine it."""
+    """Whether to refuse to run code unless the operating system can confine it."""
     rebuilt: bool = False
-    """Whether the worker runs in the recorded environment, and not in this one."""
+    """Whether the worker runs in a rebuild of the recorded environment, instead of this one."""
 
 
 class RecordedDecision(NamedTuple):
@@ -43,6 +43,10 @@ class RecordedDecision(NamedTuple):
     request: Any
     output: Any
     detail: Any
+    """Anything else that was recorded for the replay, such as the call's arguments."""
+
+
+Batch = Sequence[RecordedDecision]
 
 
 @dataclass(frozen=True)
@@ -56,28 +60,26 @@ class Result:
     margin: float | None = None
     """How far apart the two candidates are there, in logits."""
     candidates: tuple[str, str] | None = None
-    """The recorded and the replayed value.
-
-    They are payload, so they are shown to the user and never attached.
-    """
+    """The recorded and the replayed value. They are payload, so they are shown to the user but never stored."""
     output: Any = None
     differences: tuple[str, ...] = ()
+    """How this runtime differs from the recorded one."""
     notes: tuple[str, ...] = ()
-    """What was and was not checked."""
+    """Remarks on the limits of the check."""
     code: Reason | None = None
     private: str | None = None
-    """More about the reason, for whoever replays. It is never attached."""
+    """Detail for the user who runs the replay. It is never stored."""
     isolation: Isolation = "no_code"
     step: Mapping[str, Any] | None = None
     """The `number`, `kind` and `name` of the first step that differs. Only its number is ever stored."""
     steps: Mapping[str, int] = field(default_factory=dict)
-    """How many steps of each kind were taken. A `model` ran again, and every other came from the record."""
+    """The number of steps of each kind. `model` steps ran again; all others were answered from the record."""
 
 
 APPLICATION = "application"
-"""The replayer of whole decisions."""
+"""The name of the replayer for whole decisions."""
 LOADED, OTHER_MODEL = "loaded.json", "other"
-"""Beside the components, a replay job may name the folder of a part that has this file, and that of a model to compare."""
+"""Extra keys of `ArtifactFolders`: the folder that holds `loaded.json`, and the model given to `compare`."""
 ArtifactFolders = Callable[[str], Path]
 """Returns a folder with verified copies of a component's files. The same files always get the same folder."""
 
@@ -86,51 +88,50 @@ class Replayer(ABC):
     """Runs the recorded batches of one kind of model again, and compares the answers."""
 
     needs_every_part = False
-    """Whether every part of a context is unpacked, each into a folder beside the others that is named by its tree."""
+    """Whether to unpack all the parts of a context, into sibling folders named by their tree digests."""
 
     def __init__(self, options: ReplayOptions) -> None:
         self.options = options
 
     def required_packages(self, artifacts: ArtifactFolders) -> Iterable[str]:
-        """The distributions that a call needs, for a runtime that does not say which were used. With none, all are taken."""
+        """Name the distributions to install if the capsule does not list the used ones. Empty means all."""
         return ()
 
     def read_decision(self, entry: Entry) -> RecordedDecision:
         return RecordedDecision._make([*entry.values(), entry.detail()])
 
     @abstractmethod
-    def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
-        """Run one whole batch, and give a result for each member. Raises NotReplayable."""
+    def replay(self, artifacts: ArtifactFolders, batch: Batch) -> list[Result]:
+        """Run one whole batch, and return a result for each decision. May raise NotReplayable."""
 
     # A replay of the user's code is split in two: `warm_up` and `run` in the clean room, and `judge` outside it.
 
     def warm_up(self, artifacts: ArtifactFolders) -> None:  # noqa: B027
-        """Load the model, so that what it tries while loading counts against every batch."""
+        """Load the model, so that any forbidden access while loading counts against every batch."""
 
-    def for_worker(self, member: RecordedDecision) -> RecordedDecision:
-        """What `run` needs to know of a decision."""
-        return member
+    def for_worker(self, decision: RecordedDecision) -> RecordedDecision:
+        """Reduce a decision to the parts that `run` needs."""
+        return decision
 
-    def run(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any:
+    def run(self, artifacts: ArtifactFolders, batch: Batch) -> Any:
         """Run a batch, and return plain data for `judge`."""
         return [vars(result) for result in self.replay(artifacts, batch)]
 
-    def judge(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any) -> list[Result]:
+    def judge(self, artifacts: ArtifactFolders, batch: Batch, ran: Any) -> list[Result]:
+        """Compare the data that `run` returned with the recorded outputs."""
         return [Result(**fields) for fields in ran]
 
-    def new_answers(
-        self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any
-    ) -> list[tuple[Any, Any]] | None:
-        """For a comparison, each member's recorded and new answer. None if they cannot be paired."""
+    def new_answers(self, artifacts: ArtifactFolders, batch: Batch, ran: Any) -> list[tuple[Any, Any]] | None:
+        """For `compare`, return each decision's recorded and new answer, or None if they cannot be paired."""
         return None
 
 
 def artifact_folders(folders: Mapping[str, str]) -> ArtifactFolders:
-    """The artifacts of a replay job, which names each component's folder."""
+    """Turn a replay job's mapping of components to folders into `ArtifactFolders`."""
 
     def folder(component: str) -> Path:
         if component not in folders:
-            raise NotReplayable(Reason.NOT_CAPTURED, f"its {component} was not kept")
+            raise NotReplayable(Reason.NOT_CAPTURED, f"the decision's {component} was not kept")
         return Path(folders[component])
 
     return folder
@@ -147,5 +148,5 @@ def read_json(file: Path, known: object) -> dict[str, Any]:
     """Read a sealed JSON file whose `schema` must be one of the `known` versions."""
     document: dict[str, Any] = json.loads(file.read_bytes())
     if why := why_unreadable(document, known):
-        raise NotReplayable(Reason.OTHER_RUNTIME, f"its {file.name}: {why}")
+        raise NotReplayable(Reason.OTHER_RUNTIME, f"cannot read the capsule's {file.name}: {why}")
     return document

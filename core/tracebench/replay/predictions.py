@@ -28,6 +28,7 @@ from tracebench.process.plugins import plugins
 from tracebench.replay import step_replay
 from tracebench.replay.interface import (
     ArtifactFolders,
+    Batch,
     NotReplayable,
     RecordedDecision,
     Replayer,
@@ -53,41 +54,36 @@ class PredictionReplayer(Replayer):
 
     call_versions: object = versions.MODEL_CALL
     libraries: tuple[str, ...] = ("numpy", "scipy", "pandas")
-    """Modules whose versions always count, since they may be imported before the model is loaded."""
+    """Modules whose versions are always compared, since they may be imported before the model is loaded."""
 
     def __init__(self, options: ReplayOptions) -> None:
         super().__init__(options)
         if options.dtype or options.device not in (None, "cpu"):
-            raise BadInput(
-                "--device and --dtype are for torch models: this one is replayed as it was recorded"
-            )
+            raise BadInput("--device and --dtype apply only to torch models: leave them out for this run")
         self._loaded: tuple[object, Any] = None, None
         self._used = set(self.libraries)
         """The top-level modules that the models have needed."""
 
-    def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
+    def replay(self, artifacts: ArtifactFolders, batch: Batch) -> list[Result]:
         return self.judge(artifacts, batch, self.run(artifacts, batch))
 
-    def for_worker(self, member: RecordedDecision) -> RecordedDecision:
-        return member._replace(output=None)
+    def for_worker(self, decision: RecordedDecision) -> RecordedDecision:
+        return decision._replace(output=None)
 
     def warm_up(self, artifacts: ArtifactFolders) -> None:
-        call = self._call(artifacts)
-        if "variables" in call and self.options.trust_code:  # Its model is code, whose steps were recorded.
+        call = self._read_call(artifacts)
+        if "variables" in call and self.options.trust_code:  # The model is code with recorded steps.
             step_replay.answering(artifacts(Component.CONFIG).parent)
             step_replay.set_variables(call["variables"])
-        if self._loaded[0] != (
-            key := (
-                artifacts(Component.MODEL),
-                [call.get(name) for name in ("library", "flavor", "model_config")],
-            )
-        ):
-            with self._running(artifacts):
+        key = artifacts(Component.MODEL), [call.get(name) for name in ("library", "flavor", "model_config")]
+        if self._loaded[0] != key:
+            with self._watch_model(artifacts):
                 self._loaded = key, self.load(artifacts(Component.MODEL), call)
 
-    def run(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any:
-        call = self._call(artifacts)
-        _require_method(call, self.methods(call))
+    def run(self, artifacts: ArtifactFolders, batch: Batch) -> Any:
+        call = self._read_call(artifacts)
+        if call["method"] not in self.methods(call):
+            raise NotReplayable(Reason.NOT_CAPTURED, f"calls of {call['method']} are never recorded")
         self.warm_up(artifacts)
         detail, threads = batch[0].detail or {}, list[bool]()
 
@@ -95,26 +91,25 @@ class PredictionReplayer(Replayer):
             threads.append(True)
             sys.setprofile(None)
 
-        with self._running(artifacts), ExitStack() as restored:
-            data = _input(artifacts, batch)
+        with self._watch_model(artifacts), ExitStack() as restored:
+            data = _rebuild_input(artifacts, batch)
             for name, settings in call.get("settings", {}).items():
                 restored.enter_context(_instrumentor(name).restored(settings))
             for module, numbers in detail.get("numbers", {}).items():
                 vars(import_module(module)).update(numbers)
-            restored.enter_context(rng.restored(detail.get("rng") or _generators(artifacts)))
+            restored.enter_context(rng.restored(detail.get("rng") or _random_state(artifacts)))
             restored.callback(threading.setprofile, threading.getprofile())
             threading.setprofile(note_thread)
             model, args, kwargs = self._loaded[1], (data, *detail.get("args", ())), detail.get("kwargs", {})
-            trails = [steps.trail_in(member.detail) or Trail() for member in batch]
+            trails = [steps.trail_in(decision.detail) or Trail() for decision in batch]
             tape, result = ReplayingTape(trail := batches.joined(trails), lambda *_: False), None
             if "variables" in call:
                 restored.callback(position.reset, position.set(TapePosition(tape)))
             try:
-                result = (
-                    _instrumentor(call["library"]).call(model, call["method"], args, kwargs)
-                    if "library" in call
-                    else _answer(partial(getattr(model, call["method"]), *args, **kwargs), trail)
-                )
+                if "library" in call:
+                    result = _instrumentor(call["library"]).call(model, call["method"], args, kwargs)
+                else:
+                    result = _call_model(partial(getattr(model, call["method"]), *args, **kwargs), trail)
             except (Exception, UnrecordedStep):
                 if not (tape.difference or tape.failure):
                     raise
@@ -128,28 +123,27 @@ class PredictionReplayer(Replayer):
                 "modules": sorted(self._used),
             }
 
-    def judge(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any) -> list[Result]:
+    def judge(self, artifacts: ArtifactFolders, batch: Batch, ran: Any) -> list[Result]:
         differences = differences_from(artifacts, ran["modules"], self.options)
-        threads = ran["threads"] or self._call(artifacts).get("threads", False)
-        results = [
-            compared(*pair, differences, threads) for pair in self.new_answers(artifacts, batch, ran) or ()
-        ]
-        misshapen = Result("diverged", "its output has another shape", differences=differences)
-        results = [step_replay.judged(each, ran["tape"]) for each in results or [misshapen] * len(batch)]
+        threads = ran["threads"] or self._read_call(artifacts).get("threads", False)
+        pairs = self.new_answers(artifacts, batch, ran) or ()
+        results = [compare_outputs(*pair, differences, threads) for pair in pairs]
+        wrong_shape = Result("diverged", "the output has a different shape", differences=differences)
+        results = [step_replay.judged(each, ran["tape"]) for each in results or [wrong_shape] * len(batch)]
         return [replace(results[0], steps=ran["tape"]["steps"]), *results[1:]]
 
-    def new_answers(
-        self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any
-    ) -> list[tuple[Any, Any]] | None:
-        answers = _answers(self._call(artifacts), batch, payloads.decode(ran["result"]))
-        return answers and [(member.output, answer) for member, answer in zip(batch, answers, strict=True)]
+    def new_answers(self, artifacts: ArtifactFolders, batch: Batch, ran: Any) -> list[tuple[Any, Any]] | None:
+        answers = _split_result(self._read_call(artifacts), batch, payloads.decode(ran["result"]))
+        return answers and [
+            (decision.output, answer) for decision, answer in zip(batch, answers, strict=True)
+        ]
 
-    def _call(self, artifacts: ArtifactFolders) -> dict[str, Any]:
+    def _read_call(self, artifacts: ArtifactFolders) -> dict[str, Any]:
         return read_json(artifacts(Component.CONFIG) / "call.json", self.call_versions)
 
     @contextmanager
-    def _running(self, artifacts: ArtifactFolders) -> Iterator[None]:
-        """Note what the model's code imports, and turn its errors into replay blockers."""
+    def _watch_model(self, artifacts: ArtifactFolders) -> Iterator[None]:
+        """Track the modules that the model imports, and turn its errors into replay blockers."""
         before, failure = set(sys.modules), None
         try:
             yield
@@ -159,20 +153,20 @@ class PredictionReplayer(Replayer):
             failure = error
         self._used.update(name.partition(".")[0] for name in sys.modules.keys() - before)
         if failure:
-            raise blocker(failure, runtime_of(artifacts), self._used) from failure
+            raise blocker_from(failure, runtime_of(artifacts), self._used) from failure
 
     def methods(self, call: dict[str, Any]) -> Sequence[str]:
-        """The methods that a recorded call may name."""
+        """Return the methods that a recorded call may name."""
         return tuple(_instrumentor(call.get("library") or call["saved_by"]).methods)
 
     def load(self, folder: Path, call: dict[str, Any]) -> Any:
-        """The model, from the instrumentor that took its snapshot."""
+        """Load the model through the instrumentor that took its snapshot."""
         if "saved_by" in call:
             return _instrumentor(call["saved_by"]).open_saved(folder / _SAVED, self.options.trust_code)
         return _instrumentor(call["library"]).load(folder, self.options.trust_code)
 
     def copy_model(self, model: str, folder: Path, access: AccessOptions) -> bool:
-        """For `compare`, copy the model that the user names into an empty folder, if this replayer can load it."""
+        """For `compare`, copy the model that the user names into an empty folder, and return True, if it can be loaded."""
         if is_known := os.path.isfile(model) and _saved_by(Path(model)) is not None:
             shutil.copyfile(model, folder / _SAVED)
         return is_known
@@ -181,12 +175,12 @@ class PredictionReplayer(Replayer):
         return (folder / _SAVED).exists()
 
     def loader_fields(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
-        """The fields that make a recorded call load the model that `take` copied."""
+        """Return the fields that make a recorded call load the model that `copy_model` copied."""
         return {"saved_by": _saved_by(folder / _SAVED)}
 
 
-def _answer(call: Callable[[], Any], trail: Trail) -> Any:
-    """Call a model, and read its stream as far as the job did. An error is its answer only if one was recorded."""
+def _call_model(call: Callable[[], Any], trail: Trail) -> Any:
+    """Call a model, and read its stream as far as the job did. An error counts as the answer only if an error was recorded."""
     items: list[object] | None = None
     try:
         result = call()
@@ -204,7 +198,7 @@ def _answer(call: Callable[[], Any], trail: Trail) -> Any:
 
 
 def _saved_by(file: Path) -> str | None:
-    """The library whose instrumentor knows a file by its first bytes."""
+    """Name the library whose instrumentor recognises a file's first bytes."""
     with file.open("rb") as stream:
         head = stream.read(256)
     for name, point in plugins("instrumentors").items():
@@ -227,32 +221,33 @@ def runtime_of(artifacts: ArtifactFolders) -> dict[str, Any]:
 def differences_from(
     artifacts: ArtifactFolders, modules: Iterable[str], options: ReplayOptions
 ) -> tuple[str, ...]:
-    """A rebuilt environment has the recorded packages, whatever this process has."""
+    """List how this runtime differs from the recorded one. A rebuilt environment has the recorded packages."""
     runtime = runtime_of(artifacts)
     return (() if options.rebuilt else package_differences(runtime, modules)) + processor_difference(runtime)
 
 
-def _generators(artifacts: ArtifactFolders) -> Any:
+def _random_state(artifacts: ArtifactFolders) -> Any:
     with suppress(NotReplayable, FileNotFoundError):
         return payloads.decode((artifacts(Component.SEED) / "rng.bin").read_bytes())
     return {}
 
 
-def _input(artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any:
-    """The batch as the model was given it. Version 1 of a call has its form in its first row."""
-    details, requests = [member.detail or {} for member in batch], [member.request for member in batch]
+def _rebuild_input(artifacts: ArtifactFolders, batch: Batch) -> Any:
+    """Rebuild the model's input from the rows. In version 1 of a call, the first row holds the input's layout."""
+    details, requests = (
+        [decision.detail or {} for decision in batch],
+        [decision.request for decision in batch],
+    )
     file = artifacts(Component.CONFIG) / "input.bin"
     if not (form := payloads.decode(file.read_bytes()) if file.exists() else details[0].get("input")):
-        raise NotReplayable(
-            Reason.PARTIAL_BATCH,
-            "the first row of its batch, which says how the rows fit together, is not here",
-        )
+        why = "the batch's first row, which holds the layout of the input, is not available"
+        raise NotReplayable(Reason.PARTIAL_BATCH, why)
     return categories.rebuild_input(form, requests, details)
 
 
-def _answers(call: dict[str, Any], batch: Sequence[RecordedDecision], result: Any) -> list[Any] | None:
-    """A result, split and paired as it was when it was recorded."""
-    details = [member.detail or {} for member in batch]
+def _split_result(call: dict[str, Any], batch: Batch, result: Any) -> list[Any] | None:
+    """Split a model's result into one answer for each row, as the recorder did."""
+    details = [decision.detail or {} for decision in batch]
     if (kind := call.get("output") or details[0]["output"]) == "whole":
         return [result]
     if not (split := pairing.split_answers(result, len(batch), kind == "columns")):
@@ -261,21 +256,20 @@ def _answers(call: dict[str, Any], batch: Sequence[RecordedDecision], result: An
         return split[0].rows()
     labels = [each["label"] for each in details] if "label" in details[0] else None
     return pairing.in_request_order(
-        [member.request for member in batch], labels, result, split[0].rows(), call["subject_column"]
+        [decision.request for decision in batch], labels, result, split[0].rows(), call["subject_column"]
     )
 
 
-def blocker(error: BaseException, recorded: dict[str, Any], used: set[str]) -> NotReplayable:
-    """Say whether the cause lies in the capsule or on this machine. An error's own message may quote a payload."""
-    private, raised = shorten(repr(error), 300), f"running it raised {type(error).__name__}"
+def blocker_from(error: BaseException, recorded: dict[str, Any], used: set[str]) -> NotReplayable:
+    """Blame an error on the capsule or on this machine. Its own message may quote a payload, so keep that private."""
+    private, raised = shorten(repr(error), 300), f"the replay raised {type(error).__name__}"
     if isinstance(error, MemoryError):
-        return NotReplayable(Reason.OUT_OF_MEMORY, "it ran out of memory")
+        return NotReplayable(Reason.OUT_OF_MEMORY, "the replay ran out of memory")
     if isinstance(error, ModuleNotFoundError):
         if absent := absent_packages(recorded, str(error.name).partition(".")[0]):
-            return NotReplayable(
-                Reason.OTHER_RUNTIME, f"{raised}; the recorded {absent} is not installed here", private
-            )
-        raised = f"it needs the module {error.name}"
+            why = f"{raised}; the recorded {absent} is not installed here"
+            return NotReplayable(Reason.OTHER_RUNTIME, why, private)
+        raised = f"the replay needs the module {error.name}"
     # Also for a missing module: another version of a package may have moved it.
     if differences := package_differences(recorded, used):
         return NotReplayable(Reason.OTHER_RUNTIME, "; ".join([raised, *differences]), private)
@@ -284,18 +278,12 @@ def blocker(error: BaseException, recorded: dict[str, Any], used: set[str]) -> N
     return NotReplayable(Reason.RAISED, raised, private)
 
 
-def _require_method(call: dict[str, Any], methods: Sequence[str]) -> None:
-    if call["method"] not in methods:
-        raise NotReplayable(Reason.NOT_CAPTURED, f"its call is of {call['method']}, which is never recorded")
-
-
 def is_close(recorded: Any, replayed: Any, tolerance: float) -> bool:
     if isinstance(recorded, float) and isinstance(replayed, float):
         return math.isclose(recorded, replayed, rel_tol=tolerance, abs_tol=tolerance)
     if isinstance(recorded, dict) and isinstance(replayed, dict):
-        return list(recorded) == list(replayed) and is_close(
-            [*recorded.values()], [*replayed.values()], tolerance
-        )
+        same_keys = list(recorded) == list(replayed)
+        return same_keys and all(is_close(recorded[key], replayed[key], tolerance) for key in recorded)
     if isinstance(recorded, list) and isinstance(replayed, list):
         return len(recorded) == len(replayed) and all(
             is_close(*pair, tolerance) for pair in zip(recorded, replayed, strict=True)
@@ -303,34 +291,19 @@ def is_close(recorded: Any, replayed: Any, tolerance: float) -> bool:
     return bool(recorded == replayed)
 
 
-def compared(recorded: Any, replayed: Any, differences: tuple[str, ...], threads: int = 0) -> Result:
+def compare_outputs(recorded: Any, replayed: Any, differences: tuple[str, ...], threads: int = 0) -> Result:
     if payloads.encode(recorded) == payloads.encode(replayed, []):
         return Result("exact", differences=differences)
-    then, now = payloads.plain(recorded), payloads.plain(replayed)
-    result = Result(
-        "diverged",
-        "its answer differs",
-        candidates=where_they_differ(json.dumps(then), json.dumps(now)),
-        differences=differences,
-    )
-    for applies, tolerance, code, cause in (
-        (
-            threads,
-            THREADS_TOLERANCE,
-            Reason.THREADS,
-            ": the model adds them up in threads, in no fixed order",
-        ),
-        (differences, TOLERANCE, Reason.ROUNDING, ""),
-    ):
-        if applies and is_close(then, now, tolerance):
-            note = (
-                f"numbers were compared within {tolerance:g}, absolute and relative; labels had to be equal"
-            )
-            return replace(
-                result,
-                outcome="within_tolerance",
-                reason=f"its numbers differ by rounding{cause}",
-                code=code,
-                notes=(note,),
-            )
-    return result
+    old, new = payloads.plain(recorded), payloads.plain(replayed)
+    candidates = where_they_differ(json.dumps(old), json.dumps(new))
+    result = Result("diverged", "the answer differs", candidates=candidates, differences=differences)
+    reason = "the numbers differ by rounding"
+    if threads and is_close(old, new, THREADS_TOLERANCE):
+        tolerance, code = THREADS_TOLERANCE, Reason.THREADS
+        reason += ": the model adds them up in threads, in no fixed order"
+    elif differences and is_close(old, new, TOLERANCE):
+        tolerance, code = TOLERANCE, Reason.ROUNDING
+    else:
+        return result
+    note = f"numbers were compared within {tolerance:g}, absolute and relative; labels had to be equal"
+    return replace(result, outcome="within_tolerance", reason=reason, code=code, notes=(note,))

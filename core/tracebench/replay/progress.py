@@ -1,4 +1,4 @@
-"""What a replay has done so far, kept so that an interrupted one can resume."""
+"""Saves a replay's results as it goes, so that an interrupted replay can resume."""
 
 import json
 import secrets
@@ -12,7 +12,7 @@ from tracebench.replay.interface import Result
 from tracebench.store import blobs, strict_json
 from tracebench.store.locations import home
 
-_MOST_OUTPUTS = 50
+_MAX_OUTPUTS = 50
 
 
 class Replayed(NamedTuple):
@@ -31,7 +31,7 @@ class Progress:
     """
 
     def __init__(self, contents: Contents, *choices: object, resumes: bool = True) -> None:
-        """A replay whose results depend on more than these `choices` never `resumes`."""
+        """Pass `resumes=False` if the results depend on more than `choices`, as with a live server."""
         state = [
             [(each.digest, sorted(each.erased)) for each in contents.segments],
             choices if resumes else None,
@@ -41,43 +41,37 @@ class Progress:
         self.seed = secrets.randbits(32)
         self.done: list[Replayed] = []
         self._outputs_kept, self._resumes = 0, resumes
-        try:
+        # Any result that cannot be read is replayed again.
+        with suppress(OSError, ValueError, IndexError, TypeError, KeyError):
             lines = self._file.read_text().split("\n")[:-1]
             self.seed = int(lines[0])
             for *place, fields in map(json.loads, lines[1:]):
                 texts = {name: tuple(fields[name]) for name in ("differences", "notes")}
                 self.done.append(Replayed._make([*place, Result(**{**fields, **texts})]))
-        except (OSError, ValueError, IndexError, TypeError, KeyError):
-            pass  # Whatever could not be read is replayed again.
-        self.done = list(
-            {each[:2]: each for each in self.done}.values()
-        )  # Two replays may have shared the file.
+        # Drop duplicates, since two replays may have shared the file.
+        self.done = list({each[:2]: each for each in self.done}.values())
         self._write("w", [str(self.seed), *map(self._line, self.done)])
 
     @staticmethod
     def _line(replayed: Replayed) -> str:
         result = replayed.result
         step = result.step and {"number": result.step["number"]}
-        return json.dumps(
-            [*replayed[:3], vars(replace(result, candidates=None, output=None, private=None, step=step))]
-        )
+        without_payload = replace(result, candidates=None, output=None, private=None, step=step)
+        return json.dumps([*replayed[:3], vars(without_payload)])
 
     def _write(self, mode: str, lines: list[str]) -> None:
         if not self._resumes:
             return
-        try:
+        with suppress(OSError):  # With a read-only home the replay still runs, but cannot be resumed.
             if mode == "w":
                 self._file.parent.mkdir(parents=True, exist_ok=True)
             with self._file.open(mode) as stream:
                 stream.writelines(f"{line}\n" for line in lines)
-        except OSError:
-            pass  # With a read-only home the replay still runs, but cannot be resumed.
 
     def add(self, batch: list[Replayed]) -> None:
         for each in batch:
-            self._outputs_kept += (
-                is_kept := each.result.outcome != "exact" and self._outputs_kept < _MOST_OUTPUTS
-            )
+            is_kept = each.result.outcome != "exact" and self._outputs_kept < _MAX_OUTPUTS
+            self._outputs_kept += is_kept
             self.done.append(each if is_kept else each._replace(result=replace(each.result, output=None)))
         # Do not save `not_replayable` results: another machine, more memory or more trust may change them.
         self._write("a", [self._line(each) for each in batch if each.result.outcome != "not_replayable"])

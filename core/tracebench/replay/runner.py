@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, get_args
 
 from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.format import verdicts
@@ -28,10 +28,7 @@ from tracebench.environment.recorded import Wanted
 from tracebench.errors import BadInput
 from tracebench.replay.batches import Replay
 from tracebench.replay.environments import wanted_by
-from tracebench.replay.interface import (
-    ReplayOptions,
-    Result,
-)
+from tracebench.replay.interface import ReplayOptions, Result
 from tracebench.replay.progress import Progress, Replayed
 from tracebench.replay.server import ServerReplay
 from tracebench.scoring.intervals import wilson_pct
@@ -41,27 +38,25 @@ from tracebench.trackers.runs import TrackedRun
 
 _FINDINGS_KEPT = 50
 _WORST_LAST: tuple[Outcome, ...] = get_args(Outcome)
-_Key = TypeVar("_Key")
 _WEAK_ISOLATION = {
-    "python": "this system cannot confine the user's code, so only a Python-level guard applied. It cannot see or stop "
-    "what C code does, and this verdict is no proof",
-    "none": "the user's code ran with no isolation, so this verdict is no proof",
+    "python": "this system cannot confine the user's code, so only a Python-level guard applied. That guard cannot see or "
+    "stop C code, so this verdict does not count as proof",
+    "none": "the user's code ran with no isolation, so this verdict does not count as proof",
 }
 
 
 def verified_contents(locations: Sequence[Location], trust: keys.Trust | None = None) -> Contents:
-    """Check every byte before a replay. Raises if anything is damaged or untrusted."""
-    return together(check_all(locations, trust or keys.load_trust(), BlobChecker())[0])
+    """Check every byte before a replay. Raise if anything is damaged or untrusted."""
+    return merge_contents(check_all(locations, trust or keys.load_trust(), BlobChecker())[0])
 
 
-def together(every: Sequence[Contents]) -> Contents:
-    """The segments of some runs, to be replayed as one. Raises unless all are sound."""
-    for contents in every:
+def merge_contents(runs: Sequence[Contents]) -> Contents:
+    """Merge the segments of several runs, to replay them as one. Raise unless all of them verified."""
+    for contents in runs:
         decisions.require_intact(contents)
-    segments = [each for contents in every for each in contents.segments]
-    return replace(
-        every[0], segments=segments, unfinished=[each for contents in every for each in contents.unfinished]
-    )
+    segments = [each for contents in runs for each in contents.segments]
+    unfinished = [each for contents in runs for each in contents.unfinished]
+    return replace(runs[0], segments=segments, unfinished=unfinished)
 
 
 class Selection(NamedTuple):
@@ -76,39 +71,42 @@ class Selection(NamedTuple):
 
 
 def choose(contents: Contents, selection: Selection, seed: int) -> list[Sequence[int]]:
-    """For each segment, the positions to replay."""
+    """Return the positions to replay in each segment."""
     among = selection.among
-    every = [each.positions() if among is None else among.get(each.digest, ()) for each in contents.segments]
-    for segment, held in zip(contents.segments, every, strict=True):
-        if held and segment.is_encrypted:
-            segment.keys()  # It shows which are erased, and fails early without the key store.
+    candidates = [
+        each.positions() if among is None else among.get(each.digest, ()) for each in contents.segments
+    ]
+    for segment, available in zip(contents.segments, candidates, strict=True):
+        if available and segment.is_encrypted:
+            segment.keys()  # Learn which decisions are erased, and fail early without the key store.
     if decision := selection.decision:
-        found = [segment.manifest.position_of(decision) for segment in contents.segments]
+        matches = [segment.manifest.position_of(decision) for segment in contents.segments]
         chosen: list[Sequence[int]] = [
-            [at] if at is not None and at in held else [] for at, held in zip(found, every, strict=True)
+            [at] if at is not None and at in available else []
+            for at, available in zip(matches, candidates, strict=True)
         ]
         if not any(chosen):
             raise BadInput(f"{contents.location.run} has no sealed decision '{decision}'")
         return chosen
     kept = [
-        [at for at in held if at not in each.erased] if each.erased else held
-        for each, held in zip(contents.segments, every, strict=True)
+        [at for at in available if at not in each.erased] if each.erased else available
+        for each, available in zip(contents.segments, candidates, strict=True)
     ]
-    every = kept if any(kept) else every
-    total = sum(map(len, every))
+    candidates = kept if any(kept) else candidates
+    total = sum(map(len, candidates))
     if selection.sample is None or selection.sample >= total:
-        return every
+        return candidates
     drawn, start, chosen = sorted(random.Random(seed).sample(range(total), selection.sample)), 0, []
-    seen: set[Hashable] = set()
-    for segment, held in zip(contents.segments, every, strict=True):
-        positions = {held[at - start] for at in drawn if start <= at < start + len(held)}
+    covered: set[Hashable] = set()
+    for segment, available in zip(contents.segments, candidates, strict=True):
+        positions = {available[at - start] for at in drawn if start <= at < start + len(available)}
         kinds = {name: combination(each) for name, each in segment.manifest.contexts.items()}
         for entry in scan(segment, decrypt=False) if selection.each_combination else ():
-            if not entry.erased and kinds[entry.record.context] not in seen:
-                seen.add(kinds[entry.record.context])
+            if not entry.erased and kinds[entry.record.context] not in covered:
+                covered.add(kinds[entry.record.context])
                 positions.add(entry.position)
         chosen.append(sorted(positions))
-        start += len(held)
+        start += len(available)
     return chosen
 
 
@@ -119,22 +117,20 @@ def replay(
     advance: Callable[[int, int], None] = lambda *_: None,
     server: ServerReplay | None = None,
 ) -> tuple[list[Replayed], Sample | None]:
-    """With a `server`, only the decisions whose calls it is asked are replayed."""
-    choose(
-        contents, Selection(selection.decision, among=selection.among), 0
-    )  # Reject bad input before a progress file is made.
+    """Replay the selected decisions. With a `server`, replay only those whose calls are sent to it."""
+    # Reject bad input before a progress file is made.
+    choose(contents, Selection(selection.decision, among=selection.among), 0)
     progress = Progress(contents, *options, *selection, resumes=not server)
     wanted = choose(contents, selection, progress.seed)
     if server:
         wanted = server.resend(list(zip(contents.segments, wanted, strict=True)), advance)
     total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
     advance(len(done), total)
+    chosen = list(zip(contents.segments, wanted, strict=True))
     with Replay(options) as session:
         if options.rebuilt:
-            session.rebuild(
-                each for each, positions in zip(contents.segments, wanted, strict=True) if positions
-            )
-        for segment, positions in zip(contents.segments, wanted, strict=True):
+            session.rebuild(segment for segment, positions in chosen if positions)
+        for segment, positions in chosen:
             for batch in session.run(segment, [at for at in positions if (segment.digest, at) not in done]):
                 progress.add(list(map(server.merge, batch)) if server else batch)
                 advance(len(progress.done), total)
@@ -153,17 +149,17 @@ def findings_of(results: Sequence[Replayed]) -> list[Replayed]:
 
 
 def _code(result: Result) -> Reason | None:
-    usual = {
+    default_codes = {
         "within_tolerance": Reason.ROUNDING,
         "diverged": Reason.ANSWER_DIFFERS,
         "not_replayable": Reason.RAISED,
     }
-    return Reason(result.code) if result.code else usual.get(result.outcome)
+    return Reason(result.code) if result.code else default_codes.get(result.outcome)
 
 
-def _as_spans(table: dict[str, dict[_Key, list[int]]]) -> dict[str, dict[_Key, verdicts.Spans]]:
+def _as_spans(table: dict[str, dict[Any, list[int]]]) -> dict[str, dict[Any, verdicts.Spans]]:
     return {
-        capsule: {key: verdicts.spans_of(found) for key, found in each.items()}
+        capsule: {key: verdicts.spans_of(positions) for key, positions in each.items()}
         for capsule, each in table.items()
     }
 
@@ -181,24 +177,15 @@ def make_verdict(
         (each.result.isolation for each in results), key=get_args(Isolation).index, default="no_code"
     )
     counts = Counter(each.result.outcome for each in results)
-    notes = [note for each in results for note in each.result.notes] + capsule_notes(contents)
     steps = Counter[Any]()
     for each in results:
         steps.update(each.result.steps)
-    contexts = (context for segment in contents.segments for context in segment.manifest.contexts.values())
-    parts = [part for context in contexts for _, part in context.parts()]
-    if server:
-        notes.append("a replay with --server neither proves a run nor fails its proof")
-    elif steps and any(part.served for part in parts):
-        notes.append("the model server was not called again: its recorded answers were used. See --server")
-    if steps and not server and any(part.hosted for part in parts):
-        notes.append("no hosted model was asked again: the code was given its recorded answers")
-    if steps["retrieval"]:
-        notes.append("no index was searched again: the passages that were recorded stand for it")
+    notes = [note for each in results for note in each.result.notes] + _notes(contents, steps, server)
     if isolation in _WEAK_ISOLATION:
         notes.insert(0, _WEAK_ISOLATION[isolation])
-    if erased := sum(len(segment.erased) for segment in contents.segments if not segment.excerpts):
-        notes.append(f"{counted(erased, 'decision')} cannot be replayed, having been erased")
+    if not results:
+        notes.insert(0, "there is no decision to replay")
+    differences = (one_line(line) for each in results for line in each.result.differences)
     return Verdict(
         run=contents.location.run,
         signed_at=instants.now(),
@@ -226,18 +213,31 @@ def make_verdict(
             )
             for _, _, decision, result in findings_of(results)
         ],
-        runtime_differences=list(
-            dict.fromkeys(one_line(line) for each in results for line in each.result.differences)
-        ),
-        notes=[
-            one_line(note)
-            for note in dict.fromkeys(notes if results else ["there is no decision to replay", *notes])
-        ],
+        runtime_differences=list(dict.fromkeys(differences)),
+        notes=[one_line(note) for note in dict.fromkeys(notes)],
     )
 
 
+def _notes(contents: Contents, steps: Counter[Any], server: AskedServer | None) -> list[str]:
+    """Return the notes on anything that the replay did not check."""
+    notes = capsule_notes(contents)
+    contexts = (context for segment in contents.segments for context in segment.manifest.contexts.values())
+    parts = [part for context in contexts for _, part in context.parts()]
+    if server:
+        notes.append("a replay with --server does not change the run's proof state")
+    elif steps and any(part.served for part in parts):
+        notes.append("the model server was not called again: its recorded answers were used. See --server")
+    if steps and not server and any(part.hosted for part in parts):
+        notes.append("no hosted model was called again: the recorded answers were used")
+    if steps["retrieval"]:
+        notes.append("no index was searched again: the recorded passages were used")
+    if erased := sum(len(segment.erased) for segment in contents.segments if not segment.excerpts):
+        notes.append(f"{counted(erased, 'erased decision')} cannot be replayed")
+    return notes
+
+
 def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> str:
-    """Return the key of its file."""
+    """Sign a verdict, attach it to the run, and return the key of its file."""
     key = keys.signing_key()
     data = envelope.sign(verdict.model_copy(update={"signer": envelope.signer_of(key)}), key)
     signed = envelope.open_envelope(data, Verdict, "the new verdict")
@@ -246,21 +246,21 @@ def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> str
     trusted, untrusted = contents.split_verdicts()
     part = "" if verdict.covered == verdict.decisions else f" on {verdict.covered} of {verdict.decisions}"
     summary = verdicts.summarise_verdicts([*trusted, signed], untrusted)
-    shown = (
-        "diverged" if summary.diverged else "not_replayable" if summary.blocked else verdict.verdict + part
-    )
+    shown = verdict.verdict + part
+    if summary.diverged or summary.blocked:
+        shown = "diverged" if summary.diverged else "not_replayable"
     labels = {f"verdict.{signed.digest[:32]}": verdict.verdict}
     run.set_labels(labels if verdict.server else {**labels, "replay": shown})
     return verdicts.verdict_key(signed.digest)
 
 
 def requirements(contents: Contents, selection: Selection) -> Wanted:
-    """What the chosen decisions need of their one recorded environment."""
+    """Return the packages that the chosen decisions need. They must share one recorded environment."""
     contexts = []
     for segment, positions in zip(contents.segments, choose(contents, selection, 0), strict=True):
         is_whole = not (selection.decision or selection.among or segment.excerpts)
-        found = () if is_whole else at_positions(segment, set(positions))
-        names = segment.manifest.contexts.keys() if is_whole else {each.record.context for each in found}
+        matches = () if is_whole else at_positions(segment, set(positions))
+        names = segment.manifest.contexts.keys() if is_whole else {each.record.context for each in matches}
         contexts += [(segment, segment.manifest.contexts[name]) for name in names]
     if len(wanted := list(wanted_by(contexts).values())) != 1:
         advice = ": name one with --decision" if wanted else ""

@@ -16,7 +16,7 @@ from tracebench.capture.calls import CallWriter
 from tracebench.capture.pins import Pin
 from tracebench.capture.predictions import Prediction
 from tracebench.evidence.record import Component
-from tracebench.replay.predictions import compared
+from tracebench.replay.predictions import compare_outputs
 
 PIN = Pin(Component.MODEL, Part(state="missing", source="models:/credit/1"))
 
@@ -73,7 +73,7 @@ def test_a_frame_comes_back_with_its_dtypes_and_order(frame):
     ],
 )
 def test_rounding_passes_only_on_another_runtime(replayed, differences, outcome):
-    assert compared([0.5, "yes"], replayed, differences).outcome == outcome
+    assert compare_outputs([0.5, "yes"], replayed, differences).outcome == outcome
 
 
 def wide():

@@ -98,7 +98,7 @@ def test_hosted_models_are_proved_from_the_record_and_score_as_reconstructable(r
     assert "read" in provider.requests, "the stream was held back"
     asked, verdict = len(provider.requests), job.replayed("--attach")
     assert verdict["counts"] == {"exact": 4} and len(provider.requests) == asked, str(verdict["findings"])
-    assert "no hosted model was asked again" in str(verdict["notes"])
+    assert "no hosted model was called again" in str(verdict["notes"])
     audit = job.audit()
     assert (shares(audit), shares(audit, "reconstructable_pct")) == ([0] * 3, [100] * 3)
     assert (audit["proof"]["state"], states(audit)["model"]) == ("proved", "pinned")

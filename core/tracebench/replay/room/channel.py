@@ -1,4 +1,4 @@
-"""Messages between the parent and the worker. They are payloads, never pickles, since the worker runs others' code."""
+"""Messages between the parent and the worker. They are never pickled, since the worker runs untrusted code."""
 
 import socket
 import struct
@@ -15,7 +15,7 @@ def send(channel: socket.socket, message: object) -> None:
 
 
 def receive(channel: socket.socket) -> Any:
-    """Raises EOFError if the other side has gone."""
+    """Read one message. Raise EOFError if the other process has exited."""
     return payloads.decode(_read(channel, _LENGTH.unpack(_read(channel, _LENGTH.size))[0]))
 
 

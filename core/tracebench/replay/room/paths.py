@@ -11,7 +11,7 @@ from tracebench.environment.builder import Environment
 from tracebench.environment.distributions import OWN, installed, with_requirements
 from tracebench.environment.installed import installed_paths
 
-_CONFINING = ("landlock", "pyseccomp")
+_SANDBOX_PACKAGES = ("landlock", "pyseccomp")
 
 
 class Paths(NamedTuple):
@@ -19,12 +19,12 @@ class Paths(NamedTuple):
 
     command: list[str]
     first: list[str]
-    """What it imports from before it is confined."""
+    """The import path that applies before the worker is confined."""
     readable: list[str]
     prefixes: list[str]
     packages: str | None = None
     spare: str | None = None
-    """TraceBench's own requirements, for those that the rebuilt environment lacks."""
+    """A folder of TraceBench's own requirements, in case the rebuilt environment lacks any."""
 
 
 def current_paths(is_isolated: bool) -> Paths:
@@ -33,7 +33,7 @@ def current_paths(is_isolated: bool) -> Paths:
 
 
 def rebuilt_paths(environment: Environment, scratch: Path) -> Paths:
-    """TraceBench is linked in beside the environment, so that nothing is installed there and no version changes."""
+    """Link TraceBench in beside the environment, so that nothing is installed there and no version changes."""
     own, spare, linked = scratch / "own", scratch / "spare", []
 
     def link(folder: Path, source: Path) -> None:
@@ -49,7 +49,7 @@ def rebuilt_paths(environment: Environment, scratch: Path) -> Paths:
         for top in {name.partition("/")[0] for name in package.files()}:
             is_ours = package.name == OWN and top.endswith(".dist-info")
             if is_ours or not (package.name == OWN or top.endswith((".dist-info", ".pth"))):
-                link(own if is_ours or package.name in _CONFINING else spare, package.root / top)
+                link(own if is_ours or package.name in _SANDBOX_PACKAGES else spare, package.root / top)
     python, packages = environment.python, str(environment.packages)
     readable = [str(scratch), packages, *linked]
     return Paths([python.executable, "-S"], [str(own)], readable, [python.prefix], packages, str(spare))

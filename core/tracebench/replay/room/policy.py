@@ -1,4 +1,4 @@
-"""What the clean room's worker may touch, and which refusals count as an attempt to reach out."""
+"""The files that the clean room's worker may use, and the refusals that make a decision not replayable."""
 
 import glob
 import os
@@ -30,19 +30,19 @@ _SYSTEM_SETTINGS = (
     "/etc/apache2",
     "/usr/local/etc/mime.types",
 )
-_LOOKED_FOR = ("HEAD", "commondir", ".git", "openssl.cnf")
+_SEARCHED_NAMES = ("HEAD", "commondir", ".git", "openssl.cnf")
 """MLflow looks for a repository in each folder above its own, and a wheel's OpenSSL for settings where it was built."""
 USER = "tracebench"
-"""The worker's user name. Some libraries make a folder by it as they are imported, whatever TMPDIR says."""
+"""The worker's user name. Some libraries create a folder named after it on import, whatever TMPDIR says."""
 _CACHE = re.compile(rf"(?:(?:/var)?/tmp/\w+[-_]{USER}|/var/cache/fontconfig)(?:/|$)")
 
 
 class Access(Enum):
-    """What becomes of one use of a path."""
+    """The policy's answer to one use of a path."""
 
     ALLOWED = auto()
     REFUSED = auto()
-    """Refused without blame: libraries probe the system and write caches, and carry on when they cannot."""
+    """Refused, but harmless: libraries probe the system and write caches, and carry on when they cannot."""
     ATTEMPT = auto()
     """Refused, and the decision cannot be replayed."""
 
@@ -55,32 +55,30 @@ class Policy(NamedTuple):
 
     def judge(self, path: str, writes: bool) -> Access:
         """`path` is absolute."""
-        named = path = os.path.normpath(path)
+        unresolved = path = os.path.normpath(path)
         if not writes and path.startswith("/sys/fs/cgroup/"):  # XGBoost reads its quota there at every call.
             return Access.ALLOWED
+        # Imports open thousands of .pyc files, and following their links would take most of the time.
         if not writes and path.endswith(".pyc") and is_below(path, self.readable):
-            return (
-                Access.ALLOWED
-            )  # Imports open thousands of these, and following links takes most of the time.
+            return Access.ALLOWED
         if not path.startswith(("/proc/", "/dev/")):  # Their links differ from process to process.
             path = os.path.realpath(path)
         if is_below(path, self.writable):
             return Access.ALLOWED
         if is_below(path, self.readable) or path.startswith("/proc/self/"):
             return Access.REFUSED if writes else Access.ALLOWED
-        if _CACHE.match(named):
+        if _CACHE.match(unresolved):
             return Access.REFUSED
         if writes:  # `os.makedirs` tries to make the folders above the one that it needs.
-            is_harmless = is_below(named, ("/dev", "/proc")) or is_below(self.writable[0], [path])
+            is_harmless = is_below(unresolved, ("/dev", "/proc")) or is_below(self.writable[0], [path])
         else:  # A warning or a traceback looks for the source file that a pickled function came from.
             is_code = path.endswith((".py", ".pyc")) or ".so" in os.path.basename(path)
             is_harmless = (
                 is_code
-                or named
-                == "/tmp"  # LLVM's OpenMP, which conda's torch uses, opens it to see that it is there.
-                or os.path.basename(named) in _LOOKED_FOR
-                or os.path.dirname(named) == "/etc"
-                or is_below(named, _PROBED + _SYSTEM_SETTINGS)
+                or unresolved == "/tmp"  # LLVM's OpenMP, which conda's torch uses, checks that it exists.
+                or os.path.basename(unresolved) in _SEARCHED_NAMES
+                or os.path.dirname(unresolved) == "/etc"
+                or is_below(unresolved, _PROBED + _SYSTEM_SETTINGS)
             )
         return Access.REFUSED if is_harmless else Access.ATTEMPT
 
@@ -90,7 +88,7 @@ def _existing(patterns: Iterable[str]) -> list[str]:
 
 
 def make_policy(scratch: str, folders: Iterable[str], prefixes: Iterable[str]) -> Policy:
-    """These folders, the Python at these prefixes and the system's libraries, with one folder to write in."""
+    """Allow reading `folders`, the Python at `prefixes` and the system's libraries, and writing in `scratch`."""
     python = [f"{glob.escape(top)}/{name}" for top in prefixes for name in _PYTHON]
     readable = _existing([*map(glob.escape, folders), *python, *_SYSTEM.split()])
     return Policy(readable, _existing([glob.escape(scratch), *_DEVICES.split()]))

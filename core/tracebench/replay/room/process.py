@@ -27,21 +27,14 @@ _START = (
     "import json, sys; sys.path[len(sys.path) if sys.flags.no_site else 0 :] = json.loads(sys.argv[1]); "
     "from tracebench.replay.room.start import main; main(sys.argv[2])"
 )
-_PASSED_ON = (
-    "LANG",
-    "LC_",
-    "TZ",
-    "LD_LIBRARY_PATH",
-    "CUDA_VISIBLE_DEVICES",
-    "CUDA_DEVICE_ORDER",
-    "OPENBLAS_",
-)
+_LOCALE_VARIABLES = ("LANG", "LC_", "TZ")
+_INHERITED = (*_LOCALE_VARIABLES, "LD_LIBRARY_PATH", "OPENBLAS_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _GRACE_SECONDS = 2
-"""How long a job may go on after an attempt. A client might otherwise retry for minutes."""
+"""How long a job may continue after a forbidden access. A client might otherwise retry for minutes."""
 
 
 class Room:
-    """A fresh worker for one set of code. `variables` are the recorded ones, such as thread counts."""
+    """A fresh worker for one set of code. `variables` are the recorded environment variables, such as thread counts."""
 
     def __init__(
         self,
@@ -54,33 +47,26 @@ class Room:
     ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tracebench-room-", ignore_cleanup_errors=True)
         scratch = os.path.realpath(self._folder.name)
-        policy = (
-            make_policy(scratch, [str(artifacts), *paths.readable], paths.prefixes)
-            if options.isolated
-            else None
-        )
-        self._channel, theirs = socket.socketpair()
+        readable = [str(artifacts), *paths.readable]
+        policy = make_policy(scratch, readable, paths.prefixes) if options.isolated else None
+        self._channel, worker_end = socket.socketpair()
         self._supervisor: Supervisor | None = None
-        self._early: list[str] = []
-        """What the environment's own packages tried as they were imported."""
+        self._import_attempts: list[str] = []
+        """Forbidden accesses by the environment's packages while they were imported."""
         self.stopped_by: NotReplayable | None = None
-        """The blocker of its last job that failed."""
-        order = json.dumps([theirs.fileno(), policy, paths.packages, paths.spare])
-        said = Path(scratch, "start.txt")
-        with theirs, said.open("wb") as errors:
+        """The blocker of the last job that failed."""
+        settings = json.dumps([worker_end.fileno(), policy, paths.packages, paths.spare])
+        stderr_file = Path(scratch, "start.txt")
+        inherited = _clean_environment(scratch) if policy else os.environ
+        with worker_end, stderr_file.open("wb") as errors:
             self._process = subprocess.Popen(
-                [*paths.command, "-B", "-s", "-P", "-c", _START, json.dumps(paths.first), order],
+                [*paths.command, "-B", "-s", "-P", "-c", _START, json.dumps(paths.first), settings],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
                 cwd=scratch if policy else None,
-                env={
-                    **(_clean_environment(scratch) if policy else os.environ),
-                    **variables,
-                    "TMPDIR": scratch,
-                    "TRACEBENCH_REPLAYING": "1",
-                },
-                pass_fds=[theirs.fileno()],
+                env={**inherited, **variables, "TMPDIR": scratch, "TRACEBENCH_REPLAYING": "1"},
+                pass_fds=[worker_end.fileno()],
                 start_new_session=True,
             )
         try:
@@ -88,16 +74,15 @@ class Room:
             for listener in socket.recv_fds(self._channel, 1, 1)[1]:
                 assert policy
                 self._supervisor = Supervisor(listener, policy, self._process.pid)
-            self.isolation: Isolation = self._reply(self._early)
+            self.isolation: Isolation = self._reply(self._import_attempts)
         except (OSError, EOFError):
-            cause = shorten(said.read_text(errors="replace").strip().rpartition("\n")[2], 300)
+            cause = shorten(stderr_file.read_text(errors="replace").strip().rpartition("\n")[2], 300)
             self.close()
-            raise NotReplayable(
-                Reason.OTHER_RUNTIME, "the clean room's worker could not start", cause
-            ) from None
+            why = "the clean room's worker could not start"
+            raise NotReplayable(Reason.OTHER_RUNTIME, why, cause) from None
         if options.requires_os_isolation and self.isolation != "os":
             self.close()
-            raise BadInput("this system cannot confine the job's code, so it is replayed only when you ask")
+            raise BadInput("this system cannot confine the job's code, so it is not replayed automatically")
 
     @property
     def is_alive(self) -> bool:
@@ -108,8 +93,8 @@ class Room:
         return bool(self._supervisor and self._supervisor.is_blind)
 
     def ask(self, job: Mapping[str, object]) -> Any:
-        """Run a replay job, and return its result. Raises NotReplayable."""
-        attempts = list(self._early)
+        """Run a replay job, and return its result. May raise NotReplayable."""
+        attempts = list(self._import_attempts)
         try:
             send(self._channel, job)
             reply = self._reply(attempts)
@@ -118,15 +103,11 @@ class Room:
                 self._process.wait(0 if attempts else 1)
             was_killed = self.close() == -signal.SIGKILL  # As the kernel does when memory runs out.
             code = Reason.OUT_OF_MEMORY if was_killed else Reason.RAISED
-            reply = {
-                "error": "its process was killed" if was_killed else "its process ended",
-                "blocker": [code, None],
-            }
+            why = "the replay's process was killed" if was_killed else "the replay's process ended"
+            reply = {"error": why, "blocker": [code, None]}
         if attempts:  # A path can name a person, so it is not in the message.
-            reply = {
-                "error": "its code tried to reach outside the clean room",
-                "blocker": [Reason.REACHED_OUT, f"it tried {attempts[0]}"],
-            }
+            why = "the code tried to reach outside the clean room"
+            reply = {"error": why, "blocker": [Reason.REACHED_OUT, f"it tried {attempts[0]}"]}
         if "result" in reply:
             return reply["result"]
         if reply["blocker"] is None:
@@ -136,12 +117,12 @@ class Room:
 
     def _reply(self, attempts: list[str]) -> Any:
         """Wait for the worker's next message, and answer its paused system calls meanwhile."""
-        watched, deadline = select.poll(), None
-        watched.register(self._channel, select.POLLIN)
+        poller, deadline = select.poll(), None
+        poller.register(self._channel, select.POLLIN)
         if self._supervisor:
-            watched.register(self._supervisor.listener, select.POLLIN)
+            poller.register(self._supervisor.listener, select.POLLIN)
         while deadline is None or time.monotonic() < deadline:
-            ready = dict(watched.poll(200))
+            ready = dict(poller.poll(200))
             if self._supervisor and ready.get(self._supervisor.listener, 0) & select.POLLIN:
                 attempts += filter(None, [self._supervisor.answer()])
             elif self._channel.fileno() in ready:
@@ -153,7 +134,7 @@ class Room:
         raise EOFError
 
     def close(self) -> int:
-        """End the worker and all that it started, and return its exit status."""
+        """Kill the worker and its child processes, and return its exit status."""
         if self.is_alive:
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -166,9 +147,9 @@ class Room:
 
 
 def _clean_environment(scratch: str) -> dict[str, str]:
-    """No credential is passed on: only what chooses the locale, the libraries and the devices."""
+    """Pass on only the variables that choose the locale, the libraries and the devices, and so no credential."""
     return {
-        **{name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)},
+        **{name: value for name, value in os.environ.items() if name.startswith(_INHERITED)},
         **dict.fromkeys(("HOME", "POLARS_TEMP_DIR", "POLARS_OOC_SPILL_DIR"), scratch),
         "PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin",
         "USER": USER,

@@ -1,6 +1,7 @@
-"""The start of the clean room's worker. It confines itself before it imports any package but the two that confine it.
+"""The entry point of the clean room's worker.
 
-A recorded environment's packages are as little trusted as the capsule's own code.
+The worker confines itself before it imports any package but landlock and pyseccomp, since a recorded environment's
+packages are as untrusted as the capsule's code.
 """
 
 import json
@@ -15,20 +16,20 @@ from tracebench.replay.room.guard import guard
 from tracebench.replay.room.policy import Policy
 
 
-def main(order: str) -> None:
-    descriptor, rules, packages, spare = json.loads(order)
+def main(settings: str) -> None:
+    descriptor, rules, packages, spare = json.loads(settings)
     parent, attempts = socket.socket(fileno=descriptor), list[str]()
     report: list[Callable[[str], None]] = [attempts.append]
     isolation = _confine(Policy(*rules), parent, lambda target: report[0](target)) if rules else "none"
     if isolation != "os":
-        parent.sendall(b".")  # In place of the listener.
+        parent.sendall(b".")  # The parent waits for this byte, which otherwise carries the seccomp listener.
     if packages:
         site.addsitedir(packages)
         sys.path.append(spare)
     from tracebench.replay.room.channel import send
     from tracebench.replay.room.worker import serve
 
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The parent reads only why a start failed.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The parent reads stderr only after a failed start.
     report[0] = lambda target: send(parent, {"attempt": target})
     for each in attempts:
         report[0](each)
@@ -37,7 +38,7 @@ def main(order: str) -> None:
 
 
 def _confine(policy: Policy, parent: socket.socket, report: Callable[[str], None]) -> str:
-    # No Landlock, no libseccomp, or a sandbox that forbids them.
+    # Fall back to the guard if Landlock or libseccomp is absent, or if a sandbox forbids them.
     with suppress(ImportError, OSError, RuntimeError):
         if sys.platform == "linux":
             from tracebench.replay.room.kernel import confine

@@ -1,4 +1,4 @@
-"""Traces that belong to no run. Those of one experiment, day and model version are a group, which acts as a run.
+"""Group the traces that have no run by experiment, day and model, so that each group can be audited as a run.
 
 A group's capsules need a place that outlives its traces, so its first seal makes a run for it in their experiment.
 """
@@ -17,7 +17,7 @@ from tracebench_mlflow.locators import GROUP_ID, LOGGED_MODEL_ID
 
 _NOTE = "Holds the TraceBench capsules of traces that belong to no run. Do not delete it."
 _BACKDATED = 50 * 365 * instants.DAY
-"""So that a job which takes its experiment's latest run never gets a group's."""
+"""A group's run is backdated, so that a job which takes the experiment's latest run never gets it."""
 
 
 class Group(NamedTuple):
@@ -35,13 +35,13 @@ class Group(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self | None:
         try:
-            found = re.fullmatch(GROUP_ID, text)
-            return cls(found[1], date.fromisoformat(found[2]), found[3] or "") if found else None
+            match = re.fullmatch(GROUP_ID, text)
+            return cls(match[1], date.fromisoformat(match[2]), match[3] or "") if match else None
         except ValueError:
             return None
 
     @classmethod
-    def held_by(cls, run: Run) -> Self | None:
+    def of_run(cls, run: Run) -> Self | None:
         group = cls.parse(run.tags.get(GROUP_TAG, ""))
         return group if group and group.experiment == run.experiment else None
 
@@ -57,38 +57,38 @@ class Group(NamedTuple):
     def during(self) -> range:
         return range(start := instants.from_date(self.day), start + instants.DAY)
 
-    def as_run(self, made: Run | None) -> Run:
-        """Its run, dated as its traces are. Until that is `made`, a stand-in with no place for artifacts."""
-        run = made or Run(
+    def as_run(self, stored: Run | None) -> Run:
+        """Date the group's `stored` run to its day. If there is none, return a placeholder with no artifact URI."""
+        run = stored or Run(
             self.id, self.experiment, self.name, 0, 0, False, "", {}, {GROUP_TAG: self.id}, (), (), ()
         )
         return replace(run, started=self.during.start, ended=self.during.stop)
 
     def run(self, backend: Backend) -> Run:
-        return self.as_run(next(iter(backend.tagged(self.experiment, GROUP_TAG, self.id)), None))
+        return self.as_run(next(iter(backend.runs_with_tag(self.experiment, GROUP_TAG, self.id)), None))
 
     def make_run(self, backend: Backend) -> Run:
-        """If two machines make one at once, both go on with the older."""
+        """Create the group's run. If two machines do so at once, both use the older."""
         if not self.run(backend).artifact_uri:
             tags = {GROUP_TAG: self.id, "mlflow.note.content": _NOTE}
             backend.create_run(self.experiment, self.name, tags, instants.now() - _BACKDATED)
         return self.run(backend)
 
     def traces(self, backend: Backend) -> Iterator[Trace]:
-        owners = Owners(backend)
+        owners = TraceOwners(backend)
         for trace in backend.all_traces.of_experiment(self.experiment, self.during):
             if Group.of(trace) == self and owners.of(trace) is None:
                 yield trace
 
 
-class Owners:
-    """Tells which run a trace belongs to. One whose run has been collected belongs to none."""
+class TraceOwners:
+    """A lookup of the run that owns a trace. A trace whose run was garbage-collected has none."""
 
     def __init__(self, backend: Backend, is_listed: Callable[[str], object] = lambda run: False) -> None:
-        """`is_listed` tells, with no request, of runs that are known to be there."""
+        """`is_listed` says whether a run is already known to exist, which saves a request."""
         self._traces = backend.all_traces
-        self._is_there = lru_cache(4096)(lambda run: bool(is_listed(run) or backend.run(run)))
+        self._run_exists = lru_cache(4096)(lambda run: bool(is_listed(run) or backend.run(run)))
 
     def of(self, trace: Trace) -> str | None:
-        made_in = trace.metadata.get(SOURCE_RUN)
-        return made_in if made_in and self._is_there(made_in) else self._traces.linked_run(trace)
+        source = trace.metadata.get(SOURCE_RUN)
+        return source if source and self._run_exists(source) else self._traces.linked_run(trace)

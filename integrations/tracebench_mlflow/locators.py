@@ -1,4 +1,4 @@
-"""The ways in which people name an MLflow run or model."""
+"""Parse the ids, URIs, UI links and paths with which a user names an MLflow run, model, trace or store."""
 
 import os
 import re
@@ -11,7 +11,6 @@ _UI_URL = re.compile(r"(https?://[^#?]+?)/*(?:\?[^#]*)?#(/.*)")
 _MODEL_URI = re.compile(r"(models|prompts):/+([^@/]+)(?:@([^/]+)|/([^/]+))?/?")
 EVERYTHING = "all"
 LOGGED_MODEL_ID = re.compile(r"m-[0-9a-f]{32}")
-
 GROUP_ID = r"traces-(\w+)-(\d{8})(?:-(m-[0-9a-f]{32}))?"
 _TRACE_ID = re.compile(r"tr-[0-9a-zA-Z]{1,64}")
 
@@ -41,7 +40,7 @@ def parse_registry_uri(uri: str) -> RegistryUri | None:
     return RegistryUri(*match.groups()) if match else None
 
 
-def _page_at(url: str) -> tuple[str, str] | None:
+def _split_ui_url(url: str) -> tuple[str, str] | None:
     """Split a URL of MLflow's UI into the server, with its workspace if it names one, and the route."""
     if not (match := _UI_URL.fullmatch(url)):
         return None
@@ -60,7 +59,7 @@ def parse(locator: str) -> Target | None:
         return Target(model_uri=locator)
     if LOGGED_MODEL_ID.fullmatch(locator):
         return Target(model_uri=f"models:/{locator}")
-    if page := _page_at(locator):
+    if page := _split_ui_url(locator):
         server, route = page
         if trace := re.search(rf"[/=]({_TRACE_ID.pattern})", route):
             return Target(trace=trace[1], tracking_uri=server)
@@ -78,8 +77,8 @@ def parse(locator: str) -> Target | None:
 
 
 def scope_at(url: str) -> tuple[str, str] | None:
-    """The server and the scope, from a URL of MLflow's UI."""
-    if not (page := _page_at(url)):
+    """Return the server and the scope in a URL of MLflow's UI."""
+    if not (page := _split_ui_url(url)):
         return None
     server, route = page
     if experiment := re.match(r"/experiments/(\d+)", route):

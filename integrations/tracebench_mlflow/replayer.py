@@ -1,4 +1,4 @@
-"""Replays the predictions of models that a job loaded from MLflow."""
+"""Replay the predictions of models that a job loaded from MLflow."""
 
 import os
 import re
@@ -31,22 +31,14 @@ _NATIVE_CLASSES = {
     "catboost": (None,),
 }
 """For each flavor, the values of `model_class` that MLflow loads from the library's own format."""
-_OWN_FLAVORS = ("sklearn", *_NATIVE_CLASSES)
+_LIBRARY_FLAVORS = ("sklearn", *_NATIVE_CLASSES)
 
 
 class MlflowReplayer(PredictionReplayer):
     """A replayer that loads a sealed model folder with MLflow's scikit-learn or pyfunc flavor."""
 
     call_versions = versions.MLFLOW_CALL
-    libraries = (
-        *PredictionReplayer.libraries,
-        "mlflow",
-        "sklearn",
-        "xgboost",
-        "lightgbm",
-        "catboost",
-        "torch",
-    )
+    libraries = (*PredictionReplayer.libraries, "mlflow", *_LIBRARY_FLAVORS, "torch")
 
     def methods(self, call: dict[str, Any]) -> Sequence[str]:
         return (
@@ -55,9 +47,8 @@ class MlflowReplayer(PredictionReplayer):
 
     def required_packages(self, artifacts: ArtifactFolders) -> list[str]:
         file = artifacts(Component.MODEL) / "requirements.txt"
-        named = (
-            re.findall(r"^\w[\w.-]*", file.read_text(errors="replace"), re.MULTILINE) if file.exists() else []
-        )
+        text = file.read_text(errors="replace") if file.exists() else ""
+        named = re.findall(r"^\w[\w.-]*", text, re.MULTILINE)
         return ["mlflow", "numpy", "pandas", "scikit-learn", "scipy", "skops", *named]
 
     def copy_model(self, model: str, folder: Path, access: AccessOptions) -> bool:
@@ -71,13 +62,13 @@ class MlflowReplayer(PredictionReplayer):
         return (folder / "MLmodel").is_file()
 
     def loader_fields(self, folder: Path, call: dict[str, Any]) -> dict[str, Any]:
-        """A call that was made of a library's own model is made of one again, if the folder has one."""
+        """Choose the flavor to load: the library's own if the recorded call used one and the folder has it."""
         try:
             flavors = yaml.safe_load((folder / "MLmodel").read_bytes())["flavors"].keys()
         except (yaml.YAMLError, LookupError, TypeError, AttributeError):
             raise BadInput("the model's MLmodel file cannot be read") from None
-        own = (each for each in _OWN_FLAVORS if each in flavors and call.get("flavor") != "pyfunc")
-        return {"flavor": next(own, "pyfunc"), "model_config": None}
+        native = (each for each in _LIBRARY_FLAVORS if each in flavors and call.get("flavor") != "pyfunc")
+        return {"flavor": next(native, "pyfunc"), "model_config": None}
 
     def load(self, folder: Path, call: dict[str, Any]) -> Any:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -86,33 +77,33 @@ class MlflowReplayer(PredictionReplayer):
         if not self.options.trust_code and (why := _needs_trust(folder)):
             advice = "pass --trust-code if you trust its signer with that"
             raise NotReplayable(Reason.NEEDS_TRUST, f"loading its model would run {why}: {advice}")
-        if call["flavor"] in _OWN_FLAVORS:
+        if call["flavor"] in _LIBRARY_FLAVORS:
             return getattr(mlflow, call["flavor"]).load_model(str(folder))
         return mlflow.pyfunc.load_model(str(folder), True, model_config=call["model_config"])
 
 
 def _download(model: str, folder: Path, access: AccessOptions) -> None:
-    from tracebench_mlflow.backends.connect import for_mlflows_client
+    from tracebench_mlflow.backends.connect import safe_client_uris
 
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     mlflow = import_extra("mlflow", "mlflow", "comparing with this model")
     with (
-        for_mlflows_client(access.uri or default_uri(), access) as (uri, registry),
+        safe_client_uris(access.uri or default_uri(), access) as (uri, registry),
         tempfile.TemporaryDirectory() as scratch,
     ):
         try:
-            found = mlflow.artifacts.download_artifacts(
+            downloaded = mlflow.artifacts.download_artifacts(
                 model, dst_path=scratch, tracking_uri=uri, registry_uri=registry
             )
-            shutil.copytree(found, folder, dirs_exist_ok=True)
+            shutil.copytree(downloaded, folder, dirs_exist_ok=True)
         except Exception as error:
             raise BadInput(mask_secrets(f"cannot get {model}: {error}")) from None
 
 
 def _is_native(folder: Path, flavors: dict[str, Any]) -> bool:
-    """Whether the model is only a boosting library's own file, which MLflow's loader for that library reads.
+    """Return whether the model is only a boosting library's native file, read by MLflow's standard loader.
 
-    That loader reads the `MLmodel` beside the file, so the file must lie in this very folder.
+    That loader reads the `MLmodel` beside the file, so the file must lie directly in this folder.
     """
     files = {each.name for each in folder.iterdir() if each.is_file()}
     return any(
@@ -137,13 +128,9 @@ def _needs_trust(folder: Path) -> str | None:
     file = sklearn.get("pickled_model", "")
     if sklearn.get("serialization_format") != "skops" or not is_safe_key(file):
         return "a pickle, or its own code"
-    is_stock = not pyfunc or (pyfunc.get("loader_module"), pyfunc.get("model_path")) == (
-        "mlflow.sklearn",
-        file,
-    )
-    if not is_stock or any(
-        flavor.get(key) for flavor in flavors.values() for key in ("code", "data", "model_code_path")
-    ):
+    if pyfunc and (pyfunc.get("loader_module"), pyfunc.get("model_path")) != ("mlflow.sklearn", file):
+        return "its own code"
+    if any(flavor.get(key) for flavor in flavors.values() for key in ("code", "data", "model_code_path")):
         return "its own code"
     untrusted = types_needing_trust(folder / file)
     return f"the types {', '.join(untrusted)}" if untrusted else None

@@ -1,4 +1,4 @@
-"""An MLflow run, as core sees it."""
+"""Open an MLflow run, trace or model as one of core's `TrackedRun`s."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -17,7 +17,7 @@ from tracebench_mlflow.backends.workspaces import with_workspace
 from tracebench_mlflow.evidence.reader import OWN_FOLDER, RunReader
 from tracebench_mlflow.evidence.registry import select_version
 from tracebench_mlflow.evidence.users import UserSearch
-from tracebench_mlflow.groups import Group, Owners
+from tracebench_mlflow.groups import Group, TraceOwners
 from tracebench_mlflow.locators import LOGGED_MODEL_ID, Target, parse_registry_uri
 
 _LOG_TABLE = 'mlflow.log_table({"request": requests, "output": outputs}, "decisions.json")'
@@ -36,11 +36,8 @@ _LABEL_PREFIX = f"{OWN_FOLDER}."
 
 
 def labels_in(tags: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name.removeprefix(_LABEL_PREFIX): value
-        for name, value in tags.items()
-        if name.startswith(_LABEL_PREFIX)
-    }
+    names = (name for name in tags if name.startswith(_LABEL_PREFIX))
+    return {name.removeprefix(_LABEL_PREFIX): tags[name] for name in names}
 
 
 class MlflowRun(TrackedRun):
@@ -50,10 +47,10 @@ class MlflowRun(TrackedRun):
         self, backend: Backend, run: Run, model_uri: str | None = None, trace: str | None = None
     ) -> None:
         self._backend, self._model_uri, self.origin = backend, model_uri, trace
-        self._become(run)
+        self._set_run(run)
 
-    def _become(self, run: Run) -> None:
-        self._group = Group.held_by(run)
+    def _set_run(self, run: Run) -> None:
+        self._group = Group.of_run(run)
         self._run = self._group.as_run(run) if self._group else run
         self.identity = RunIdentity("mlflow", run.id, run.name, self._backend.address)
         self._labels = labels_in(run.tags)
@@ -62,7 +59,7 @@ class MlflowRun(TrackedRun):
     def evidence(
         self, names: Names, seen: Findings | None = None, pins: Mapping[str, Findings] | None = None
     ) -> RunEvidence:
-        """Inside a job, `seen` is what the hooks saw, and `pins` say what each URI gave when it was loaded."""
+        """Inside a job, `seen` is the hooks' evidence, and `pins` map each loaded URI to the bytes that it gave."""
         return RunReader(self._backend, self._run, names, self._model_uri, seen, pins, self.origin).read()
 
     def users(self) -> Users | None:
@@ -79,7 +76,7 @@ class MlflowRun(TrackedRun):
 
     def refresh(self) -> None:
         if self._group and not self._run.artifact_uri:
-            self._become(self._group.run(self._backend))
+            self._set_run(self._group.run(self._backend))
         elif run := self._backend.run(self._run.id):
             self._labels = labels_in(run.tags)
 
@@ -95,7 +92,7 @@ class MlflowRun(TrackedRun):
 
     def require_writable(self) -> None:
         if self._group and not self._run.artifact_uri:
-            self._become(self._group.make_run(self._backend))
+            self._set_run(self._group.make_run(self._backend))
         if self._run.deleted:
             raise BadInput(f"run {self._run.id} is deleted, so nothing can be attached: restore it first")
         self._backend.require_writable(self._run)
@@ -103,9 +100,8 @@ class MlflowRun(TrackedRun):
     def set_labels(self, labels: Mapping[str, str | None]) -> None:
         self.require_writable()
         self._backend.set_tags(self._run, {_LABEL_PREFIX + name: value for name, value in labels.items()})
-        self._labels = {
-            name: value for name, value in {**self._labels, **labels}.items() if value is not None
-        }
+        merged = {**self._labels, **labels}
+        self._labels = {name: value for name, value in merged.items() if value is not None}
 
 
 class _NoFiles(Objects):
@@ -127,11 +123,11 @@ class _NoFiles(Objects):
         raise BadInput(f"{self.location} is not sealed: `tracebench seal {self.location}` seals it")
 
     def delete(self, key: str) -> None:
-        """Do nothing: it is not there."""
+        """Do nothing, since there are no files."""
 
 
 def job_run(uri: str, run_id: str) -> ActiveRun:
-    """A run that this process logs to."""
+    """Describe a run that this process logs to."""
     uri = with_workspace(uri)
     return ActiveRun(
         RunIdentity("mlflow", run_id, address=address_of(uri)), lambda: open_job_run(uri, run_id)
@@ -147,9 +143,9 @@ def open_target(backend: ListingBackend, target: Target) -> MlflowRun:
         return _open_trace(backend, target.trace)
     if target.group:
         return _open_group(backend, target.group)
-    run_id, model_uri = (
-        _source_run(backend, target.model_uri) if target.model_uri else (target.run or "", None)
-    )
+    run_id, model_uri = target.run or "", None
+    if target.model_uri:
+        run_id, model_uri = _source_run(backend, target.model_uri)
     matches = [run_id] if len(run_id) == 32 else backend.run_ids(run_id)
     if len(matches) > 1:
         raise BadInput(f"'{run_id}' starts the ids of several runs: {', '.join(matches[:3])}")
@@ -165,13 +161,13 @@ def open_target(backend: ListingBackend, target: Target) -> MlflowRun:
 def _open_trace(backend: ListingBackend, trace_id: str) -> MlflowRun:
     if (trace := backend.all_traces.one(trace_id)) is None:
         raise NoSuchDecision(
-            f"there is no trace {trace_id} in {backend.address}", _with_capsules(backend, trace_id)
+            f"there is no trace {trace_id} in {backend.address}", _runs_with_capsules(backend, trace_id)
         )
-    owner = Owners(backend).of(trace)
+    owner = TraceOwners(backend).of(trace)
     return MlflowRun(backend, (owner and backend.run(owner)) or Group.of(trace).run(backend), trace=trace_id)
 
 
-def _with_capsules(backend: ListingBackend, trace_id: str) -> Iterator[TrackedRun]:
+def _runs_with_capsules(backend: ListingBackend, trace_id: str) -> Iterator[TrackedRun]:
     for page in backend.pages([each.id for each in backend.experiments()], None):
         for run in page:
             if any(map(TrackedRun.is_claim, labels_in(run.tags))):
@@ -188,7 +184,7 @@ def _open_group(backend: ListingBackend, name: str) -> MlflowRun:
 
 
 def _source_run(backend: Backend, model_uri: str) -> tuple[str, str]:
-    """The run that made a model, and the model's URI by version."""
+    """Return the id of the run that logged a model, and the model's URI with its version number."""
     uri = parse_registry_uri(model_uri)
     if uri is None:
         raise BadInput(f"'{model_uri}' is not a model URI")
@@ -205,5 +201,5 @@ def _source_run(backend: Backend, model_uri: str) -> tuple[str, str]:
             raise BadInput(f"there is no model {logged_id} in {backend.address}")
         run_id = logged.run_id
     if not run_id:
-        raise BadInput(f"{model_uri} names no run that made it")
+        raise BadInput(f"{model_uri} has no source run, so there is no run to audit")
     return run_id, model_uri

@@ -1,3 +1,3 @@
-"""The versions of MLflow that a job can be watched under. It may have only the smaller distribution."""
+"""The MLflow versions that autologging supports. Either distribution will do."""
 
 MLFLOW = ("mlflow>=3.1,<4", "mlflow-skinny>=3.1,<4")

@@ -1,4 +1,4 @@
-"""The entry point. It loads with every command, so MLflow is imported only when a store needs it."""
+"""The MLflow tracker's entry point. It loads with every command, so MLflow is imported only when a store needs it."""
 
 import os
 import sys
@@ -32,37 +32,34 @@ class MlflowTracker(Tracker):
         from tracebench_mlflow.scope import MlflowScope
 
         uri = access.uri
-        is_surely_ours = access.from_handle or locator == EVERYTHING or locator.startswith("models:/")
+        is_mlflow = access.from_handle or locator == EVERYTHING or locator.startswith("models:/")
         if access.from_handle:
             pass
-        elif found := locators.scope_at(locator):
-            uri, locator, is_surely_ours = uri or found[0], found[1], True
+        elif link := locators.scope_at(locator):
+            uri, locator, is_mlflow = uri or link[0], link[1], True
         elif locators.is_store(locator):
-            uri, locator, is_surely_ours = locator, EVERYTHING, True
-        elif ("://" in locator and not is_surely_ours) or (
-            os.path.isdir(locator) and not (access.tracker_is_named or is_surely_ours)
+            uri, locator, is_mlflow = locator, EVERYTHING, True
+        elif ("://" in locator and not is_mlflow) or (
+            os.path.isdir(locator) and not (access.tracker_is_named or is_mlflow)
         ):
             return None
-        may_be_others = "/" in locator and not (is_surely_ours or access.tracker_is_named)
+        may_be_other_tracker = "/" in locator and not (is_mlflow or access.tracker_is_named)
         try:
             uri = uri or default_uri()
             backend = connect(uri, access)
             # One spelling for each store, or a run in two scopes would count twice.
-            place = (
-                backend.address
-                if backend.address.startswith(("/", "sqlite"))
-                else with_workspace(uri.strip().rstrip("/"))
-            )
+            is_local = backend.address.startswith(("/", "sqlite"))
+            place = backend.address if is_local else with_workspace(uri.strip().rstrip("/"))
             place = os.path.realpath(place) if os.path.isabs(place) else place
             scope = MlflowScope(
                 backend, ScopeHandle("mlflow", locator, place), access.write, mask_secrets(uri)
             )
-            if scope.experiments() or is_surely_ours:
+            if scope.experiments() or is_mlflow:
                 return scope
         except BadInput:
-            if not may_be_others:
+            if not may_be_other_tracker:
                 raise
-        if may_be_others:
+        if may_be_other_tracker:
             return None
         raise scope.not_found()
 

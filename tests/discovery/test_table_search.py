@@ -79,7 +79,7 @@ def test_the_head_may_end_anywhere(questions, encoding, ending, head):
     )
     data = ("\ufeff" * (encoding == "utf-16-be") + text.getvalue()).encode(encoding)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(table_search, "_HEADS", (head, 1 << 20))
+        patch.setattr(table_search, "_HEAD_SIZES", (head, 1 << 20))
         assert len(search({"p.csv": data})[0]) == len(questions)
 
 

@@ -1,1 +1,1 @@
-"""The rules that find evidence in the params, files and tables of a run. All trackers share them."""
+"""The rules that find evidence in a run's params, files and tables. All trackers share them."""

@@ -1,4 +1,4 @@
-"""Reads the rows of a CSV file that may also have a title, a line of units, or totals."""
+"""Read the data rows of a CSV file, and skip any title, units row or totals."""
 
 import csv
 import io
@@ -12,11 +12,10 @@ from tracebench.evidence.names import Names
 from tracebench.evidence.record import PAYLOADS
 
 MISALIGNED = object()
-"""Stands for each cell of a row that has more cells than the header, so that none has a known column."""
+"""Replaces every cell of a row that is longer than the header, since no cell's column is known."""
 
-_HEADER_WITHIN = 20
-_FENCE = "```"
-"""It ends a table that was pasted from Markdown."""
+_MAX_HEADER_ROW = 20
+_FENCE = "```"  # Ends a table that was pasted from Markdown.
 _NO_VALUE = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>"}
 _TOTAL = re.compile(r"(?:grand |sub-?)?totals?|sum|mean|average", re.IGNORECASE)
 _UNIT = re.compile(
@@ -24,34 +23,35 @@ _UNIT = re.compile(
 )
 
 
-def delimited_rows(text: str, names: Names, left_out: list[int]) -> Iterator[dict[str, object]]:
+def delimited_rows(text: str, names: Names, skipped: list[int]) -> Iterator[dict[str, object]]:
     """Yield each row as a dict.
 
-    The separator and header row are those that give the most known column names. `left_out` gets the number of
-    each other row that has text in it and is not yielded.
+    The separator and header row are those that give the most known column names. The numbers of the
+    skipped rows, other than blank ones, are appended to `skipped`.
     """
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    known, _, at, separator = max(
+    known_columns, _, minus_header_index, separator = max(
         (
             (sum(names.key("columns", cell) is not None for cell in row), len(row), -at, separator)
             for separator in ",;\t|"
-            for at, row in enumerate(islice(_split(text, separator), _HEADER_WITHIN))
+            for at, row in enumerate(islice(_split(text, separator), _MAX_HEADER_ROW))
         ),
         default=(0, 0, 0, ","),
     )
     lines = enumerate(_split(text, separator, strict=True), 1)
-    left_out += (number for number, row in islice(lines, -at if known else 0) if any(map(str.strip, row)))
+    above_header = islice(lines, -minus_header_index if known_columns else 0)
+    skipped += (number for number, row in above_header if any(map(str.strip, row)))
     _, header = next(lines, (0, []))
     filled = ((number, row) for number, row in lines if any(map(str.strip, row)))
     totals = _Totals() if _TOTAL.search(text) else None
-    for place, (number, row) in enumerate(filled):
+    for index, (number, row) in enumerate(filled):
         if (
             row == header
             or row == [_FENCE]
-            or (place == 0 and _is_units(row, header, names))
+            or (index == 0 and _is_units(row, header, names))
             or (totals and totals.is_total(row))
         ):
-            left_out.append(number)
+            skipped.append(number)
         elif any(map(str.strip, row[len(header) :])):
             yield dict.fromkeys(header, MISALIGNED)
         else:
@@ -64,7 +64,7 @@ def _split(text: str, separator: str, strict: bool = False) -> Iterator[list[str
 
 
 def _is_units(row: list[str], header: list[str], names: Names) -> bool:
-    """A request may also read "(text)", so one unit alone must be in a column that holds no payload."""
+    """Detect a units row. A request can also be "(text)", so a lone unit counts only in other columns."""
     cells = {at: cell.strip() for at, cell in enumerate(row) if cell.strip()}
     columns = (names.key("columns", name) for at, name in enumerate(header) if at in cells)
     has_payload = any(each and each.component in PAYLOADS for each in columns)
@@ -72,8 +72,8 @@ def _is_units(row: list[str], header: list[str], names: Names) -> bool:
 
 
 def _numbers(row: list[str]) -> dict[int, float]:
-    plain = (cell.strip(" $€£%").replace(",", "") for cell in row)
-    return {at: float(cell) for at, cell in enumerate(plain) if re.fullmatch(r"-?\d+(?:\.\d+)?", cell)}
+    digits = (cell.strip(" $€£%").replace(",", "") for cell in row)
+    return {at: float(cell) for at, cell in enumerate(digits) if re.fullmatch(r"-?\d+(?:\.\d+)?", cell)}
 
 
 class _Totals:
@@ -83,10 +83,10 @@ class _Totals:
         self._whole, self._section = _Sums(), _Sums()
 
     def is_total(self, row: list[str]) -> bool:
-        """A request may also read "total", so a number in the row must match the rows above."""
+        """Detect a totals row. A request can also be "total", so a number must match the rows above."""
         numbers, label = _numbers(row), next(cell for cell in row if cell.strip())
         sums = self._whole, self._section
-        if _TOTAL.fullmatch(label.strip(" :")) and any(each.explain(numbers) for each in sums):
+        if _TOTAL.fullmatch(label.strip(" :")) and any(each.match_any(numbers) for each in sums):
             self._section = _Sums()
             return True
         for each in sums:
@@ -106,7 +106,7 @@ class _Sums:
         for at, number in numbers.items():
             self._columns[at] += number
 
-    def explain(self, numbers: dict[int, float]) -> bool:
+    def match_any(self, numbers: dict[int, float]) -> bool:
         return self._rows > 0 and any(
             isclose(number, summary, abs_tol=0.005)
             for at, number in numbers.items()

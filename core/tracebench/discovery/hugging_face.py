@@ -1,4 +1,4 @@
-"""The files of a model on the Hugging Face hub. Only sealing fetches them; an audit never does."""
+"""List and download a model on the Hugging Face hub. Only `seal` does so; an audit never does."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,21 +12,21 @@ _OTHER_FRAMEWORKS = (".h5", ".msgpack", ".ot", ".tflite", ".onnx", ".mlmodel", "
 
 
 @contextmanager
-def _asking(name: str) -> Iterator[None]:
+def _hub_errors(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise Unreachable(f"the hub did not give {name}: {error}") from error
+        raise Unreachable(f"cannot download {name} from the Hugging Face hub: {error}") from error
 
 
 def hub_contents(name: str, revision: str) -> Callable[[], Iterator[Content]]:
     def contents() -> Iterator[Content]:
         hub = import_extra("huggingface_hub", "torch", f"fetching {name} from the hub")
-        with _asking(name):
+        with _hub_errors(name):
             info = hub.model_info(name, revision=revision, files_metadata=True)
 
         def fetch(file: str) -> BinaryIO:
-            with _asking(name):
+            with _hub_errors(name):
                 return open(hub.hf_hub_download(name, file, revision=info.sha), "rb")
 
         has_safetensors = any(file.rfilename.endswith(".safetensors") for file in info.siblings)

@@ -1,9 +1,9 @@
-"""Evidence in the files that a run logged."""
+"""Find evidence in the files that a run logged."""
 
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -17,29 +17,16 @@ from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
 
 MAX_FILES = 100_000
-_POINTER_SIZES = range(126, 140)
+_LFS_POINTER_SIZES = range(126, 140)
 _SHARD = re.compile(r"(?P<stem>.*-)\d{5}(?P<rest>-of-(?P<count>\d{5})\.(?:safetensors|bin|gguf))")
 _WEIGHTS = (
-    ".safetensors",
-    ".gguf",
-    ".onnx",
-    ".pt",
-    ".pth",
-    "pytorch_model.bin",
+    *(".safetensors", ".gguf", ".onnx", ".pt", ".pth", "pytorch_model.bin", ".skops", ".keras", ".h5"),
+    *(".faiss", ".hnsw"),
     *model_libraries.PICKLES,
-    ".skops",
-    ".keras",
-    ".h5",
-    ".faiss",
-    ".hnsw",
 )
 
 ReadFile = Callable[[str, int], bytes]
-"""Reads a file by its key, given a limit that its size is within."""
-
-
-def file_contents(files: Objects, sizes: Mapping[str, int]) -> Callable[[], Iterator[Content]]:
-    return lambda: (Content(key, size, partial(files.open, key)) for key, size in sizes.items())
+"""Reads a whole file, given its key and a size limit."""
 
 
 def _absent_weights(sizes: Mapping[str, int]) -> str | None:
@@ -50,21 +37,21 @@ def _absent_weights(sizes: Mapping[str, int]) -> str | None:
             return f"{key} is empty"
         if "-of-" in key and (shard := _SHARD.fullmatch(key)):
             shards[shard["stem"], shard["rest"], int(shard["count"])] += bool(size)
-    for (stem, rest, count), held in shards.items():
-        if held < count:
-            return f"only {held} of the shards {stem}*{rest} are there"
+    for (stem, rest, count), present in shards.items():
+        if present < count:
+            return f"only {present} of the shards {stem}*{rest} are there"
     return None
 
 
 def why_incomplete(sizes: Mapping[str, int], read: ReadFile, source: str) -> Evidence | None:
-    """Return the evidence for files that do not hold what they stand for, or None if they seem whole."""
+    """Return evidence of empty files, missing shards or Git LFS pointers, or None if there are none."""
     if not any(sizes.values()):
         return Evidence(State.LOST, f"{source} is empty")
     if gap := _absent_weights(sizes):
         return Evidence(State.LOST, f"{source}: {gap}")
     try:
-        for key in islice((key for key, size in sizes.items() if size in _POINTER_SIZES), 20):
-            if read(key, max(_POINTER_SIZES)).startswith(b"version https://git-lfs"):
+        for key in islice((key for key, size in sizes.items() if size in _LFS_POINTER_SIZES), 20):
+            if read(key, max(_LFS_POINTER_SIZES)).startswith(b"version https://git-lfs"):
                 return Evidence(State.UNKNOWN, f"{source}: {key} is a Git LFS pointer, not the file")
     except (TraceBenchError, FileNotFoundError) as error:
         return Evidence(State.UNKNOWN, f"{source}: {error}")
@@ -72,14 +59,16 @@ def why_incomplete(sizes: Mapping[str, int], read: ReadFile, source: str) -> Evi
 
 
 def stored_files(files: Objects, sizes: Mapping[str, int], source: str) -> Evidence:
-    held = Evidence(State.STORED, source, contents=file_contents(files, sizes))
-    return why_incomplete(sizes, files.read, source) or held
+    def contents() -> Iterator[Content]:
+        return (Content(key, size, partial(files.open, key)) for key, size in sizes.items())
+
+    return why_incomplete(sizes, files.read, source) or Evidence(State.STORED, source, contents=contents)
 
 
 def written_at(files: Objects, keys: Iterable[str], run_end: int | None) -> int | None:
-    """When the last of these files was written, if the store tells.
+    """Return when the last of these files was written, if the store is a folder.
 
-    A time after the run's end tells nothing, since copying a store gives its files new times.
+    A time after the run's end is ignored, since copying a store gives its files new times.
     """
     if run_end is None or not isinstance(files, FolderObjects):
         return None
@@ -113,6 +102,7 @@ def environment_file(files: Objects, key: str, source: str) -> Evidence:
 def read_files(
     files: Objects, sizes: Mapping[str, int], names: Names, found: Findings, run_end: int | None = None
 ) -> None:
+    """Add to `found` the evidence of each file whose path matches a component."""
     matched: dict[Match, dict[str, int]] = defaultdict(dict)
     for key, size in sizes.items():
         if match := names.artifact(key):
@@ -123,27 +113,31 @@ def read_files(
             continue
         if match.component is Component.INDEX:
             found.signals.add(Signal.RETRIEVAL)
-        more = f" and {len(group) - 1:,} more" if len(group) > 1 else ""
-        source = match.describe(f"artifact {next(iter(group))}{more}")
+        source = match.describe(name_artifacts(group))
         found.need(match.component, _logged_files(files, group, source, run_end))
 
 
+def name_artifacts(paths: Collection[str]) -> str:
+    more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+    return f"artifact {next(iter(paths))}{more}"
+
+
 def _read_runtime(files: Objects, group: Mapping[str, int], match: Match, found: Findings) -> None:
-    judged = {
+    by_path = {
         key: environment_file(files, key, f"artifact {key}")
         if key.endswith((".txt", ".yaml", ".yml", ".lock"))
         else stored_files(files, {key: size}, match.describe(f"artifact {key}"))
         for key, size in group.items()
     }
     # Prefer a lock file, since it pins what the requirements beside it may leave unpinned.
-    locks = [each for key, each in judged.items() if key.endswith(".lock") and each.state is State.STORED]
-    found.need(Component.RUNTIME, *(locks or judged.values()))
+    locks = [each for key, each in by_path.items() if key.endswith(".lock") and each.state is State.STORED]
+    found.need(Component.RUNTIME, *(locks or by_path.values()))
 
 
 def files_by_base_name(
     files: Objects, sizes: Mapping[str, int], run_end: int | None = None
 ) -> dict[str, Callable[[], Evidence]]:
-    """The run's files and top folders, under the names that a logged path would end in."""
+    """Index the run's files and top-level folders by base name, to match the paths in its params."""
     groups: dict[str, dict[str, int]] = defaultdict(dict)
     for key, size in sizes.items():
         if key.endswith(SIDECAR_SUFFIXES):

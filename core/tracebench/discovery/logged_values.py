@@ -1,4 +1,4 @@
-"""Classifies a logged value as evidence: the thing itself, a fixed name, or a name that can move."""
+"""Classify a logged value as the content itself, a pinned name, or a reference whose target can change."""
 
 import io
 import re
@@ -18,17 +18,17 @@ _HOSTED = re.compile(
 _DATED = re.compile(r"[-@](?:20\d\d-?[01]\d-?[0-3]\d|[01]\d[0-3]\d|2\d[01]\d|00\d)(?:-preview|-v\d+:\d+)?$")
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
 _ADDRESS = r" at 0x[0-9a-fA-F]+>"
-_PANDAS_CUT = r"(?:\[\d+ rows x \d+ columns\]|Length: \d+, dtype: \w+)$"
-_NOT_THE_VALUE = re.compile(rf"{_ADDRESS}[\])]?$|\s\.\.\.,?\s|{_PANDAS_CUT}")
-_PRINTED = re.compile(
+_PANDAS_FOOTER = r"(?:\[\d+ rows x \d+ columns\]|Length: \d+, dtype: \w+)$"
+_ABRIDGED = re.compile(rf"{_ADDRESS}[\])]?$|\s\.\.\.,?\s|{_PANDAS_FOOTER}")
+_ABRIDGED_PAYLOAD = re.compile(
     rf"<.*{_ADDRESS}$|\[REDACTED\]$|(?:array\(|tensor\()?\[[-+\d\s.,e\[\]]*\s\.\.\.,?\s[-+\d\s\[]"
 )
 _NOT_INPUTS = ("self", "cls", "context", "client")
 _LIST_FILE = re.compile(r"[^\s,]+\.(?:txt|csv|jsonl?|npy|pkl|parquet)|[a-z][\w+.-]*://[^\s,]+")
-_NAMES_A_PLACE = re.compile(r"_(?:name|path|uri|url|file|dir|id)$")
-_WRAPPED_IDS = re.compile(r"[\w.]+(?=\()|\b(?:dtype|name)=[^,)]+")
-"""What Python prints around ids, as in `array([1, 2], dtype=int32)` and `[np.int64(1)]`."""
-_PRINTED_OBJECT = re.compile(r"[\w.]+\(.*\)|<[^<>]*>", re.DOTALL)
+_REFERENCE_KEY = re.compile(r"_(?:name|path|uri|url|file|dir|id)$")
+_REPR_SYNTAX = re.compile(r"[\w.]+(?=\()|\b(?:dtype|name)=[^,)]+")
+"""The text that Python prints around ids, as in `array([1, 2], dtype=int32)` and `[np.int64(1)]`."""
+_OBJECT_REPR = re.compile(r"[\w.]+\(.*\)|<[^<>]*>", re.DOTALL)
 NAME_LIMIT = 250
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _DIGEST = re.compile(r"(?:^|@|sha256:)[0-9a-f]{64}$")
@@ -58,48 +58,48 @@ def classify_model_name(
     on_hub = _HUB_NAME.fullmatch(name)
     revision = revision or (on_hub["revision"] if on_hub else None)
     contents = hub_contents(on_hub["name"], revision) if on_hub and revision else None
-    is_place = name.startswith(("/", ".", "~")) or ":" in name  # A commit cannot pin a path or URI.
-    fixed = bool(revision and not is_place and _COMMIT.fullmatch(revision)) or bool(_DIGEST.search(name))
-    return Evidence(State.PINNED if fixed else State.REFERENCE, source, name=name, contents=contents)
+    is_path = name.startswith(("/", ".", "~")) or ":" in name  # A commit cannot pin a path or URI.
+    is_pinned = bool(revision and not is_path and _COMMIT.fullmatch(revision)) or bool(_DIGEST.search(name))
+    return Evidence(State.PINNED if is_pinned else State.REFERENCE, source, name=name, contents=contents)
 
 
-def classify(component: Component, value: str, source: str, held: State, name: str = "") -> Evidence:
-    """Classify a logged value. `held` is `preserved` if the tracker keeps it write-once, else `stored`."""
+def classify(component: Component, value: str, source: str, state: State, name: str = "") -> Evidence:
+    """Classify a logged value. `state` is `preserved` if the tracker keeps it write-once, else `stored`."""
     value = value.strip()
     if is_unset(value):
         return Evidence(State.MISSING, f"{source} is '{value}'")
-    if _NOT_THE_VALUE.search(value) and component is not Component.PROMPT:
-        return Evidence(State.LOST, f"{source} holds an object's description or abridgement, not its value")
-    itself = Evidence(held, source, contents=text_contents(f"{component}.txt", value))
-    moving = Evidence(State.REFERENCE, f"'{shorten(value)}' in {source}", target=value)
+    if _ABRIDGED.search(value) and component is not Component.PROMPT:
+        return Evidence(State.LOST, f"{source} holds a repr or a truncated printout, not the value")
+    content = Evidence(state, source, contents=text_contents(f"{component}.txt", value))
+    reference = Evidence(State.REFERENCE, f"'{shorten(value)}' in {source}", target=value)
     match component:
         case Component.MODEL:
-            return classify_model_name(value, moving.source)
+            return classify_model_name(value, reference.source)
         case Component.SEED:
             # Libraries take -1 to mean "pick one".
             is_seed = re.fullmatch(r"\d+(?:\.0)?", value)
-            return itself if is_seed else Evidence(State.MISSING, f"{moving.source} is not a seed")
+            return content if is_seed else Evidence(State.MISSING, f"{reference.source} is not a seed")
         case Component.INDEX | Component.RUNTIME:
-            return replace(moving, state=State.PINNED) if _DIGEST.search(value) else moving
+            return replace(reference, state=State.PINNED) if _DIGEST.search(value) else reference
         case Component.PROMPT | Component.CONFIG:
             is_text = "\n" in value or (re.search("[{ ]", value) and not _LOCATION.fullmatch(value))
-            is_named = _NAMES_A_PLACE.search(name) or (value.startswith("<") and " at 0x" in value)
-            return itself if is_text and not is_named else moving
+            is_named = _REFERENCE_KEY.search(name) or (value.startswith("<") and " at 0x" in value)
+            return content if is_text and not is_named else reference
         case Component.BATCH if _LIST_FILE.fullmatch(value):
-            return moving
+            return reference
         case Component.BATCH:
-            ids = set(re.findall(r"[^\s,;\[\](){}'\"]+", _WRAPPED_IDS.sub("", value)))
+            ids = set(re.findall(r"[^\s,;\[\](){}'\"]+", _REPR_SYNTAX.sub("", value)))
             if not (any(map(str.isdigit, "".join(ids))) or (ids and re.search(r"[\[(,;]", value))):
-                return Evidence(State.MISSING, f"{moving.source} is not a list of ids")
-            return replace(itself, members=len(ids)) if name in ("batch_ids", "batch_members") else itself
+                return Evidence(State.MISSING, f"{reference.source} is not a list of ids")
+            return replace(content, members=len(ids)) if name in ("batch_ids", "batch_members") else content
         case _:
-            return itself
+            return content
 
 
 def is_name_or_repr(text: str) -> bool:
-    """Whether a text names or describes a model or an index, and so does not hold it."""
+    """Return whether a text is only the name or the repr of a model or an index, and not its content."""
     is_one_short_line = len(text) <= NAME_LIMIT and text.isprintable() and not text.startswith(("[", "{"))
-    return is_one_short_line or _PRINTED_OBJECT.fullmatch(text) is not None
+    return is_one_short_line or _OBJECT_REPR.fullmatch(text) is not None
 
 
 def classify_payload(value: object, source: str) -> Evidence:
@@ -108,20 +108,24 @@ def classify_payload(value: object, source: str) -> Evidence:
     It may not be the real value: trackers log a repr of what they cannot serialise, and keep media in other
     files.
     """
-    waiting = [value]
-    while waiting:
-        part = waiting.pop()
+    pending = [value]
+    while pending:
+        part = pending.pop()
         if isinstance(part, str):
-            if _PRINTED.match(part) or ("\n" in part and re.search(_PANDAS_CUT, part[-60:])):
-                return Evidence(State.LOST, f"{source} holds an object's description or abridgement")
+            if _ABRIDGED_PAYLOAD.match(part) or ("\n" in part and re.search(_PANDAS_FOOTER, part[-60:])):
+                return Evidence(State.LOST, f"{source} holds a repr or a truncated printout")
             if part.startswith("mlflow-attachment://"):
-                return Evidence(State.UNKNOWN, f"{source} names media, whose bytes are not there")
+                return Evidence(
+                    State.UNKNOWN, f"{source} refers to a media file, and does not hold its bytes"
+                )
         elif isinstance(part, dict):
             if part.get("type") == "image" and "filepath" in part:
-                return Evidence(State.UNKNOWN, f"{source} names media, whose bytes are not there")
-            waiting += (
+                return Evidence(
+                    State.UNKNOWN, f"{source} refers to a media file, and does not hold its bytes"
+                )
+            pending += (
                 each for key, each in part.items() if not (key in _NOT_INPUTS and str(each).startswith("<"))
             )
         elif isinstance(part, list) and part and not isinstance(part[0], int | float):
-            waiting += part
+            pending += part
     return Evidence(State.STORED, source)

@@ -1,4 +1,4 @@
-"""Which package loads a model, and whether a run's requirements name it."""
+"""Work out which Python packages can load a model."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +17,7 @@ _BY_NAME: dict[str, tuple[str, ...]] = {
     "tensorflow": ("tensorflow", "tf-nightly"),
     "keras": ("keras", "tf-keras", "tensorflow"),
 }
-_BY_ENDING = {
+_BY_SUFFIX = {
     (".pt", ".pth", "pytorch_model.bin"): _BY_NAME["pytorch"],
     (".safetensors",): ("safetensors", "torch", "pytorch", "transformers", "jax", "mlx"),
     (".skops",): _BY_NAME["sklearn"],
@@ -27,19 +27,17 @@ _IN_PICKLE = re.compile(rf"({'|'.join(_BY_NAME)})\.[a-z_]".encode())
 
 
 def packages_for_flavors(names: Iterable[str]) -> tuple[str, ...]:
-    """The packages behind the first of these modules or MLflow flavors that we know."""
+    """Return the packages for the first known name among these modules or MLflow flavors."""
     return next((_BY_NAME[name] for name in names if name in _BY_NAME), ())
 
 
 def packages_for_files(sizes: Mapping[str, int], read: Callable[[str, int], bytes]) -> tuple[str, ...]:
-    """The packages that load these files, by their endings or by the first class that a small pickle names."""
-    for endings, packages in _BY_ENDING.items():
-        if any(key.endswith(endings) for key in sizes):
+    """Infer the packages from the files' suffixes, or from the first class in a small pickle."""
+    for suffixes, packages in _BY_SUFFIX.items():
+        if any(key.endswith(suffixes) for key in sizes):
             return packages
-    pickle = next(
-        (key for key, size in sizes.items() if key.endswith(PICKLES) and size <= _PICKLE_LIMIT), None
-    )
+    pickles = [key for key, size in sizes.items() if key.endswith(PICKLES) and size <= _PICKLE_LIMIT]
     with suppress(TraceBenchError, FileNotFoundError):
-        if pickle and (module := _IN_PICKLE.search(read(pickle, _PICKLE_LIMIT), 0, 100)):
+        if pickles and (module := _IN_PICKLE.search(read(pickles[0], _PICKLE_LIMIT), 0, 100)):
             return _BY_NAME[module[1].decode()]
     return ()

@@ -1,4 +1,4 @@
-"""Checks whether a requirements, conda or lock file pins every package."""
+"""Check whether a requirements, conda or lock file pins every package."""
 
 import re
 import tomllib
@@ -21,15 +21,13 @@ _CONDA_PIN = re.compile(r"[\w.:/-]+\s*(?:==\s*\d[\w.+!]*|=\d\w*\.\w+\.[\w.]+|=[\
 _INSTALLERS = re.compile(r"(?:pip|setuptools|wheel)\b(?![-_.])")
 _PACKAGE = re.compile(r"(?:^|::|/|egg=)([A-Za-z][\w.-]*?)(?:\.git)?(?![\w.-])")
 """A package's name: at the start of a line, after a conda channel, or in a repository's address."""
-_POINTS_ELSEWHERE = ("-r", "--requirement", "-e", "--editable")
+_INCLUDE_OPTIONS = ("-r", "--requirement", "-e", "--editable")
 
 
 def read_environment(name: str, data: bytes, source: str) -> Evidence:
     text = decode(data)
     try:
-        pins = list(
-            _lock(text) if name.endswith(".lock") else _conda(text) if "ml" in name[-3:] else _pip(text)
-        )
+        pins = list(_parse(name, text))
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError, RecursionError):
         return Evidence(State.LOST, f"{source} is malformed")
     if not pins:
@@ -38,11 +36,11 @@ def read_environment(name: str, data: bytes, source: str) -> Evidence:
     def contents() -> Iterator[Content]:
         return text_contents(name, mask_secrets(text))()
 
-    if loose := [line for line, pinned in pins if not pinned]:
+    if unpinned := [line for line, pinned in pins if not pinned]:
         return Evidence(
             State.REFERENCE,
-            f"unpinned {shorten(', '.join(loose), 50)} in {source}",
-            fix=f"pin every requirement with ==, starting with {shorten(loose[0], 40)}",
+            f"unpinned {shorten(', '.join(unpinned), 50)} in {source}",
+            fix=f"pin every requirement with ==, starting with {shorten(unpinned[0], 40)}",
             contents=contents,
         )
     packages = frozenset(canonicalize_name(name) for line, _ in pins for name in _PACKAGE.findall(line))
@@ -50,10 +48,17 @@ def read_environment(name: str, data: bytes, source: str) -> Evidence:
     return Evidence(State.STORED, source, packages=packages, contents=contents)
 
 
-def _pip(text: str) -> Iterator[tuple[str, bool]]:
+def _parse(name: str, text: str) -> Iterator[tuple[str, bool]]:
+    """Return each requirement, and whether it is pinned."""
+    if name.endswith(".lock"):
+        return _parse_lock(text)
+    return _parse_conda(text) if "ml" in name[-3:] else _parse_pip(text)
+
+
+def _parse_pip(text: str) -> Iterator[tuple[str, bool]]:
     for raw in text.replace("\\\n", " ").splitlines():
         line = re.split(r"(?:^|\s)#|\s--hash", raw)[0].strip()
-        if line and (not line.startswith("-") or line.startswith(_POINTS_ELSEWHERE)):
+        if line and (not line.startswith("-") or line.startswith(_INCLUDE_OPTIONS)):
             yield line, _is_pinned(line)
 
 
@@ -68,14 +73,14 @@ def _is_pinned(line: str) -> bool:
     return any(each.operator in ("==", "===") and "*" not in each.version for each in specifiers)
 
 
-def _conda(text: str) -> Iterator[tuple[str, bool]]:
+def _parse_conda(text: str) -> Iterator[tuple[str, bool]]:
     for entry in (yaml.safe_load(text) or {}).get("dependencies") or []:
         if isinstance(entry, dict):
-            yield from _pip("\n".join(entry.get("pip") or []))
+            yield from _parse_pip("\n".join(entry.get("pip") or []))
         elif not _INSTALLERS.match(entry):
             yield entry, _CONDA_PIN.fullmatch(entry) is not None
 
 
-def _lock(text: str) -> Iterator[tuple[str, bool]]:
+def _parse_lock(text: str) -> Iterator[tuple[str, bool]]:
     for package in tomllib.loads(text).get("package", []):
         yield str(package["name"]), "version" in package

@@ -1,4 +1,4 @@
-"""Logged tables whose rows are decisions."""
+"""Parse a logged table, and turn its rows into decisions."""
 
 import csv
 import io
@@ -41,51 +41,47 @@ def unread_decision(time: int, run: Findings, why: Evidence) -> Decision:
 
 
 def read_declared_rows(name: str, data: bytes, names: Names, notes: list[str]) -> Iterator[Row]:
-    """Read a table that the config names. It is said to hold decisions, so finding none is an error."""
+    """Read a table in the config's `tables`. The config says that it holds decisions, so finding none is an error."""
     if not data.strip():
         raise BadInput("it is empty")
     has_rows = has_decisions = False
     for row in read_rows(name, data, names, notes):
-        has_rows, has_decisions = (
-            True,
-            has_decisions or not columns_of(list(row), names).keys().isdisjoint(PAYLOADS),
-        )
+        has_rows = True
+        has_decisions = has_decisions or not columns_of(list(row), names).keys().isdisjoint(PAYLOADS)
         yield row
+    if not has_rows:
+        raise BadInput("it has no rows")
     if not has_decisions:
-        raise BadInput(
-            "it has no known request or output column: name them in the config"
-            if has_rows
-            else "it has no rows"
-        )
+        raise BadInput("it has no known request or output column: name them in the config")
 
 
 def read_rows(name: str, data: bytes, names: Names, notes: list[str] | None = None) -> Iterator[Row]:
-    """Yield a table's rows. `notes` is told of any that are left out."""
+    """Yield a table's rows. If any are skipped, append a note to `notes`."""
     if data.startswith(_COMPRESSED):
         raise BadInput("it is compressed, and compressed tables are not read")
-    left_out: list[int] = []
+    skipped: list[int] = []
     try:
         if name.lower().endswith(".parquet"):
-            for batch in parquet().ParquetFile(io.BytesIO(data)).iter_batches():
+            for batch in import_parquet().ParquetFile(io.BytesIO(data)).iter_batches():
                 yield from batch.to_pylist()
         elif name.lower().endswith((".jsonl", ".ndjson")):
             yield from (dict(json.loads(line)) for line in decode(data).split("\n") if line.strip())
         elif name.lower().endswith(".json"):
             yield from _json_rows(json.loads(decode(data)))
         else:
-            yield from delimited_rows(decode(data), names, left_out)
+            yield from delimited_rows(decode(data), names, skipped)
     except BadInput:
         raise
     except (ValueError, TypeError, KeyError, OSError, RecursionError, csv.Error) as error:
         raise Malformed(f"it is malformed: {error}") from error
-    if left_out and notes is not None:
+    if skipped and notes is not None:
         notes.append(
-            f"table {name}: {counted(len(left_out), 'row')} taken for a title, a header, units or totals, "
-            f"and not counted: row {shorten(', '.join(map(str, left_out)), 80)}"
+            f"table {name}: {counted(len(skipped), 'row')} taken for a title, a header, units or totals, "
+            f"and not counted: row {shorten(', '.join(map(str, skipped)), 80)}"
         )
 
 
-def parquet() -> Any:
+def import_parquet() -> Any:
     return import_extra("pyarrow.parquet", "parquet", "reading a Parquet table")
 
 
@@ -96,15 +92,15 @@ def _json_rows(table: Any) -> Iterator[Row]:
 
 
 def columns_of(header: Sequence[str], names: Names) -> dict[Component, dict[str, Match]]:
+    """Group column names by component. Columns that the config declares outrank inferred ones."""
     columns: dict[Component, dict[str, Match]] = {}
     for name in header:
         if match := names.key("columns", str(name)):
             columns.setdefault(match.component, {})[name] = match
     for component, group in columns.items():
         columns[component] = {name: match for name, match in group.items() if match.declared} or group
-    if (
-        Component.OUTPUT in columns and Component.REQUEST not in columns
-    ):  # Alone, these name a dataset's rows.
+    if Component.OUTPUT in columns and Component.REQUEST not in columns:
+        # These columns are the request only beside an output. Alone, they mark a dataset.
         texts = [name for name in header if short_name(str(name)) in ("text", "sentence")]
         if texts:
             columns[Component.REQUEST] = dict.fromkeys(texts, Match(Component.REQUEST, declared=False))
@@ -125,10 +121,10 @@ def _subject(cell: object) -> str | None:
 def table_decisions(
     name: str, rows: Iterable[Row], time: int, run: Findings, names: Names, resolve: Resolver
 ) -> Iterator[Decision]:
-    """A table with no request and no output column yields nothing. In any other, every row is a decision."""
+    """Yield a decision for each row, or nothing if the table has no request or output column."""
     header: list[str] = []
     columns: dict[Component, dict[str, Match]] = {}
-    bare: list[int] = []
+    rows_without_payload: list[int] = []
     has_decisions = False
     for number, row in enumerate(rows):
         if list(row) != header:
@@ -137,7 +133,7 @@ def table_decisions(
             others = [each for each in header if not any(each in columns.get(part, ()) for part in PAYLOADS)]
             subject_column = names.subject_among(header)
         if not any(component in columns for component in PAYLOADS):
-            bare.append(number)
+            rows_without_payload.append(number)
             continue
         has_decisions = True
         own = Findings()
@@ -149,30 +145,24 @@ def table_decisions(
             if all(map(_is_empty, cells.values())):
                 own.default(component, Evidence(State.MISSING, f"empty cell in {source}"))
             elif MISALIGNED in cells.values():
-                own.default(
-                    component, Evidence(State.LOST, f"{source}: a row has more cells than the header")
-                )
+                why = f"{source}: a row has more cells than the header"
+                own.default(component, Evidence(State.LOST, why))
             elif component in PAYLOADS:
                 own.default(component, logged_values.classify_payload(cells, source))
                 payloads[component] = cells if len(cells) > 1 else next(iter(cells.values()))
             else:
-                for cell in cells.values():
-                    read_value(component, str(cell), source, resolve, own)
+                for value in map(str, cells.values()):
+                    if resolved := resolve(component, value, source, {}):
+                        own.absorb(resolved)
+                    else:
+                        own.default(component, logged_values.classify(component, value, source, State.STORED))
         trace = next((row[column] for column in header if short_name(str(column)) == "trace_id"), None)
         origin = trace if isinstance(trace, str) and trace else f"{name}#{number}"
         request, output = (payloads.get(component) for component in PAYLOADS)
         subject = None if subject_column is None else _subject(row[subject_column])
         rest = {str(column): row[column] for column in others if row[column] is not MISALIGNED}
         yield Decision(time, run.needs(own), origin, request, output, frozenset(own.signals), subject, rest)
-    if has_decisions and bare:
-        lacking = dict.fromkeys(PAYLOADS, (Evidence(State.MISSING, f"a row of {name} has no such column"),))
-        needs = {**run.needs(), **lacking}
-        yield from (Decision(time, needs, f"{name}#{number}") for number in bare)
-
-
-def read_value(component: Component, value: str, source: str, resolve: Resolver, own: Findings) -> None:
-    """Read a value that one decision logged for itself."""
-    if resolved := resolve(component, value, source, {}):
-        own.absorb(resolved)
-    else:
-        own.default(component, logged_values.classify(component, value, source, State.STORED))
+    if has_decisions and rows_without_payload:
+        missing = dict.fromkeys(PAYLOADS, (Evidence(State.MISSING, f"a row of {name} has no such column"),))
+        needs = {**run.needs(), **missing}
+        yield from (Decision(time, needs, f"{name}#{number}") for number in rows_without_payload)

@@ -1,4 +1,4 @@
-"""Chooses, for a decision, the version of each artifact that was in force when it was made."""
+"""Choose the version of each artifact that was in force when a decision was made."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tracebench.evidence.record import ARTIFACTS, Component, Decision, Evidence, Needs, State
 
-_LOGGED_AFTERWARDS = 3_600_000_000
+_LATE_LOGGING_GRACE = 3_600_000_000
 """How long after its decisions a job may log its model, prompt or config: one hour."""
 
 
@@ -17,13 +17,13 @@ class DecisionTime(NamedTuple):
     earliest: int
     latest: int
     last_in_run: int = 0
-    """The time of the run's last decision, or of the last one known."""
+    """The time of the run's last decision, or of the latest decision read so far."""
 
 
 def in_force(needs: Needs, when: DecisionTime) -> Needs:
     """Replace each artifact that was logged too late with the version before it, or else mark it `lost`."""
     dated = {
-        component: tuple(_versions(component, needs[component], when))
+        component: tuple(_versions_at(component, needs[component], when))
         for component in ARTIFACTS
         if any(part.logged for part in needs.get(component, ()))
     }
@@ -35,7 +35,7 @@ def with_versions_in_force(decision: Decision, when: DecisionTime) -> Decision:
 
 
 def in_period(needs: Needs, began: int, ended: int) -> Needs:
-    """Leave out what came into use after a decision had ended, or was replaced before it began."""
+    """Drop the evidence that came into use after a decision ended, or was replaced before it began."""
 
     def was_in_use(part: Evidence) -> bool:
         return part.period is None or (part.period.start <= ended and began < part.period.stop)
@@ -47,38 +47,36 @@ def in_period(needs: Needs, began: int, ended: int) -> Needs:
     }
 
 
-def _versions(component: Component, parts: Sequence[Evidence], when: DecisionTime) -> Iterator[Evidence]:
-    waiting = list(reversed(parts))
-    while waiting:
-        part = waiting.pop()
+def _versions_at(component: Component, parts: Sequence[Evidence], when: DecisionTime) -> Iterator[Evidence]:
+    pending = list(reversed(parts))
+    while pending:
+        part = pending.pop()
         if (logged := part.logged) is None:
             yield part
         elif logged.replaced and when.latest <= logged.earliest:
-            waiting += reversed(logged.replaced())
-        elif _may_be_another(component, part, when):
+            pending += reversed(logged.replaced())
+        elif _is_version_uncertain(component, part, when):
             fix = f"log the {component} before the decisions that use it, or record it with rec.artifact"
-            why = f"{part.source} may be newer than the decision, and no other version is known to be its own"
+            why = f"{part.source} may be newer than the decision, and the version that the decision used is not known"
             yield Evidence(State.LOST, why, fix)
         else:
             yield part
 
 
-def _may_be_another(component: Component, part: Evidence, when: DecisionTime) -> bool:
+def _is_version_uncertain(component: Component, part: Evidence, when: DecisionTime) -> bool:
     assert part.logged
     _, latest, replaced = part.logged
     if latest < when.latest:
         before = replaced() if replaced else ()  # A table's rows may span two versions.
         return any(each.logged and each.logged.earliest >= when.earliest for each in before)
-    if (
-        part.state is State.PRESERVED or replaced
-    ):  # It is one of several versions, and none is known to be earlier.
-        return True
-    is_at_the_end = when.last_in_run <= latest < when.latest + _LOGGED_AFTERWARDS
-    return component is Component.INDEX or not is_at_the_end
+    if part.state is State.PRESERVED or replaced:
+        return True  # The artifact has several versions, and none is known to predate the decision.
+    is_logged_at_job_end = when.last_in_run <= latest < when.latest + _LATE_LOGGING_GRACE
+    return component is Component.INDEX or not is_logged_at_job_end
 
 
 class Timeline:
-    """A run's evidence through time. Decisions that have the same versions get the same object."""
+    """A cache of `in_force` for one run. Decisions that used the same versions share one `Needs`."""
 
     def __init__(self, needs: Needs) -> None:
         self._needs = needs
@@ -87,11 +85,11 @@ class Timeline:
     @cached_property
     def _changes(self) -> list[int]:
         times: set[int] = set()
-        waiting = [part for parts in self._needs.values() for part in parts]
-        while waiting:
-            if logged := waiting.pop().logged:
-                times |= {logged.earliest, logged.latest, logged.latest - _LOGGED_AFTERWARDS}
-                waiting += logged.replaced() if logged.replaced else ()
+        pending = [part for parts in self._needs.values() for part in parts]
+        while pending:
+            if logged := pending.pop().logged:
+                times |= {logged.earliest, logged.latest, logged.latest - _LATE_LOGGING_GRACE}
+                pending += logged.replaced() if logged.replaced else ()
         return sorted(time + 1 for time in times)
 
     def at(self, time: int) -> Needs:

@@ -1,4 +1,4 @@
-"""Tells a run that only trained a model from one whose decisions were not logged."""
+"""Distinguish a training run from a scoring run that did not log its decisions."""
 
 import re
 from collections.abc import Iterable
@@ -22,19 +22,20 @@ def _mention(names: Iterable[str], *patterns: re.Pattern[str]) -> bool:
 
 
 def only_trained(run: RunEvidence) -> bool:
-    """Whether a run with no decisions shows training, and no sign of scoring. A test set's metrics are no such sign."""
-    did, has_trained = run.activity, _mention(run.activity.metrics, _TRAINING)
-    data = [name for name in did.files if _DATA.search(name.lower()) and not name.endswith(SIDECAR_SUFFIXES)]
-    # "churn-prediction" names the problem that a model is trained for.
-    labels = [
-        re.sub("(?i)predict(?:ion|or)(?!s)", "", each) if did.logged_model else each for each in did.labels
+    """Return whether a run with no decisions shows training and no sign of scoring. Test metrics are no such sign."""
+    activity, labels = run.activity, run.activity.labels
+    has_trained = _mention(activity.metrics, _TRAINING)
+    data_files = [
+        name for name in activity.files if _DATA.search(name.lower()) and not name.endswith(SIDECAR_SUFFIXES)
     ]
+    if activity.logged_model:  # "churn-prediction" then names the problem that the model was trained for.
+        labels = [re.sub("(?i)predict(?:ion|or)(?!s)", "", label) for label in labels]
     may_have_scored = (
-        (did.used_model and not (did.logged_model and has_trained))
+        (activity.used_model and not (activity.logged_model and has_trained))
         or not run.blind_spots.keys().isdisjoint(PAYLOADS)
         or Signal.MODEL_CALL in run.signals
-        or _mention(did.metrics, _SCORING, _SCORING_METRIC)
+        or _mention(activity.metrics, _SCORING, _SCORING_METRIC)
         or _mention(labels, _SCORING, _SCORING_LABEL)
-        or _mention(data, _SCORING, _SCORING_FILE)
+        or _mention(data_files, _SCORING, _SCORING_FILE)
     )
-    return (did.logged_model or has_trained) and not may_have_scored
+    return (activity.logged_model or has_trained) and not may_have_scored

@@ -1,1 +1,1 @@
-"""The evidence record: the components that each decision needs, and the state that each was found in."""
+"""The evidence record: the components that each decision needs, and how well each is kept."""

@@ -1,4 +1,4 @@
-"""Combines the evidence of a whole run with the evidence of one of its decisions."""
+"""Collect evidence, and combine a run's evidence with that of one of its decisions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -25,11 +25,11 @@ class Findings:
     signals: set[Signal] = field(default_factory=set)
 
     def need(self, component: Component, *evidence: Evidence) -> None:
-        """Add evidence that is needed whatever else is found."""
+        """Add evidence that every decision needs, whatever else is found."""
         self.needed.setdefault(component, []).extend(evidence)
 
     def default(self, component: Component, *evidence: Evidence) -> None:
-        """Add evidence that is needed unless a decision names its own."""
+        """Add evidence that is needed unless the decision has a default of its own."""
         self.defaults.setdefault(component, []).extend(evidence)
 
     def hint(self, component: Component, *evidence: Evidence) -> None:
@@ -37,35 +37,33 @@ class Findings:
         self.hints.setdefault(component, []).extend(evidence)
 
     def absorb(self, other: "Findings", change: Callable[[Evidence], Evidence] = lambda same: same) -> None:
+        """Add all of `other`, passing each part through `change`."""
         self.signals |= other.signals
-        for add, tier in (
-            (self.need, other.needed),
-            (self.default, other.defaults),
-            (self.hint, other.hints),
-        ):
-            for component, parts in tier.items():
-                add(component, *map(change, parts))
+        for own, theirs in zip(self._tiers(), other._tiers(), strict=True):
+            for component, parts in theirs.items():
+                own.setdefault(component, []).extend([change(part) for part in parts])
+
+    def _tiers(self) -> tuple[_Tier, ...]:
+        return self.needed, self.defaults, self.hints
 
     def name_target(self, target: str) -> None:
-        """Record the name, such as an alias, that led to this evidence.
-
-        Evidence that has a target keeps it.
-        """
-        for tier in (self.needed, self.defaults, self.hints):
+        """Record the name, such as an alias, that led to each part. A part that has a target keeps it."""
+        for tier in self._tiers():
             for component, parts in tier.items():
                 tier[component] = [each if each.target else replace(each, target=target) for each in parts]
 
     def needs(self, decision: "Findings | None" = None) -> Needs:
+        """Pick the evidence that counts for each component, for the whole run or for one decision."""
         own = decision or Findings()
         needs = {}
         for component in Component:
-            firm = (
+            required = (
                 self.needed.get(component, [])
                 + own.needed.get(component, [])
                 + (own.defaults.get(component) or self.defaults.get(component, []))
             )
-            if found := firm or self.hints.get(component) or own.hints.get(component):
-                needs[component] = tuple(dict.fromkeys(found))
+            if parts := required or self.hints.get(component) or own.hints.get(component):
+                needs[component] = tuple(dict.fromkeys(parts))
         return with_hosted_runtime(_with_libraries_checked(needs))
 
 
@@ -75,13 +73,13 @@ def _with_libraries_checked(needs: Needs) -> Needs:
     if not runtime or any(part.packages is None for part in runtime):
         return needs
     for model in needs.get(Component.MODEL, ()):
-        if model.libraries and not any(_names(part, model.libraries) for part in runtime):
+        if model.libraries and not any(_lists_any(part, model.libraries) for part in runtime):
             why = f"{runtime[0].source}, but not {model.libraries[0]}, which the model needs"
             return {**needs, Component.RUNTIME: (Evidence(State.MISSING, why),)}
     return needs
 
 
-def _names(requirements: Evidence, libraries: tuple[str, ...]) -> bool:
+def _lists_any(requirements: Evidence, libraries: tuple[str, ...]) -> bool:
     builds = ("", "-cpu", "-gpu", "-macos", "-intel", "-rocm", "-cu12", "-base")
     packages = requirements.packages or ()
     return any(name + build in packages or f"py-{name}" in packages for name in libraries for build in builds)
@@ -95,5 +93,8 @@ def with_hosted_runtime(needs: Needs) -> Needs:
     return {**needs, Component.RUNTIME: (HOSTED_RUNTIME,)} if is_hosted(needs) else needs
 
 
-def collectable(evidence: Evidence, holder: str) -> Evidence:
-    return replace(evidence, collectable=True, source=f"{evidence.source}, in deleted {holder}")
+def mark_deleted(evidence: Evidence, deleted_run: str | None) -> Evidence:
+    """Mark evidence as open to garbage collection, if `deleted_run` names a deleted run that holds it."""
+    if not deleted_run:
+        return evidence
+    return replace(evidence, collectable=True, source=f"{evidence.source}, in deleted {deleted_run}")

@@ -1,4 +1,4 @@
-"""Which param, tag, artifact and column names stand for which component."""
+"""Map the names of params, tags, artifacts and columns to the components that they hold."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -41,10 +41,7 @@ _ARTIFACTS = {
     Component.RUNTIME: "requirements*.txt conda.yaml environment.yaml environment.yml uv.lock poetry.lock",
 }
 SIDECAR_SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".dvc", ".md5", ".sha256", "README.md", ".gitkeep")
-"""Endings of files that only illustrate or point to an artifact.
-
-They do not count as one, whatever their names.
-"""
+"""Plots, checksums and pointers. They never count as an artifact, even under a name such as `prompt.png`."""
 
 
 def _by_name(table: Mapping[Component, str]) -> dict[str, Component]:
@@ -73,13 +70,13 @@ class Match(NamedTuple):
 
 @lru_cache(4096)
 def short_name(name: str) -> str:
-    """The last part of a nested name, in snake case: `clf__randomState` is `random_state`."""
+    """Return the last part of a nested name, in snake case: `clf__randomState` is `random_state`."""
     last = re.split(r"\.|/|__", name.strip())[-1]
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", last).strip("_").lower()
 
 
 def matches_path(path: str, pattern: str) -> bool:
-    """A pattern names a file, or a folder and all in it."""
+    """Return whether the pattern matches the file, or a folder that contains it."""
     return fnmatchcase(path, pattern) or path == pattern or path.startswith(pattern.rstrip("/") + "/")
 
 
@@ -93,13 +90,14 @@ class Names:
     subject_column: str | None = None
 
     def subject_among(self, columns: Sequence[str]) -> str | None:
-        """The column that says whom a row is about."""
+        """Return the column that holds each row's subject."""
         for wanted in filter(None, (self.subject_column, "subject")):
-            if found := [each for each in columns if short_name(str(each)) == short_name(wanted)]:
-                return wanted if wanted in found else found[0]
+            if matches := [each for each in columns if short_name(str(each)) == short_name(wanted)]:
+                return wanted if wanted in matches else matches[0]
         return None
 
     def key(self, kind: Kind, name: str) -> Match | None:
+        """Match the name of a param, a tag or a column."""
         for pattern, component in self.declared.get(kind, {}).items():
             if fnmatchcase(name.strip().lower(), pattern.lower()):
                 return Match(component, declared=True)

@@ -1,4 +1,4 @@
-"""What was found about a run's decisions. Adapters fill it in; scoring decides what it is worth."""
+"""The types that describe a run's evidence. Trackers fill them in, and `scoring` scores them."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -63,7 +63,7 @@ class Gap(StrEnum):
 
 
 CUT_SHORT = (Gap.UNSEALED, Gap.KILLED)
-"""The job did not finish its record, which explains the run's other gaps."""
+"""The gaps of a job that stopped early. They explain the run's other gaps."""
 
 
 class Content(NamedTuple):
@@ -80,21 +80,22 @@ class Logged(NamedTuple):
     earliest: int
     latest: int
     replaced: "Callable[[], Sequence[Evidence]] | None" = None
-    """Reads the version before it, if the tracker keeps that."""
+    """Reads the previous version, if the tracker keeps it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    """One thing that a component needs, as it was found. Times are microseconds since 1970."""
+    """One part of a component, such as a weights file, and how well it is kept. Times are microseconds since 1970."""
 
     state: State
     source: str
+    """Where the part was found, or why it was not, in words for the report."""
     fix: str | None = None
     warning: str | None = None
     name: str | None = None
-    """The name under which a provider would retire it."""
+    """The model's name, as a provider's list of retirements spells it."""
     ends: int | None = None
-    """When it is known to end: at a TTL, a retirement or the date of a loss."""
+    """When the part stops being available, if known: at a TTL, a retirement or a loss."""
     collectable: bool = False
     """The run or artifact that holds it is deleted, and may be garbage-collected on any day."""
     history: tuple[int, ...] = ()
@@ -102,29 +103,29 @@ class Evidence:
     since: int | None = None
     """When the version that a reference meant became current, if that is known."""
     proved: bool = False
-    """The reference's target at the decision's time is known, and still held."""
+    """The reference's target at the decision's time is known, and still exists."""
     moved: bool = False
-    """The reference is known to have left the target that it had."""
+    """The reference is known to point to another target now."""
     hosted: bool = False
     untrusted: bool = False
     target: str | None = None
-    """The name that was followed to find it, by which a fleet's findings are grouped."""
+    """The URI or alias that led to this part. A fleet report groups its findings by target."""
     gap: Gap | None = None
     logged: Logged | None = None
     members: int | None = None
     """How many different ids a batch lists."""
     libraries: tuple[str, ...] = ()
-    """The packages that can load a model, if we know them. Its requirements must name one."""
+    """The packages that can load a model, if known. The requirements must list one of them."""
     packages: frozenset[str] | None = None
     """The packages that a requirements file names."""
     has_packages: bool = False
-    """For a runtime: the files of its packages are held, and not only their names."""
+    """For a runtime: the files of its packages are stored, and not only their names."""
     is_final: bool = False
     """No change to the job closes this gap. `fix` only says why, or what to do instead."""
     in_steps: bool = False
-    """It is in the decision's own spans. It may be personal, so it is sealed with them, and never as a shared file."""
+    """The part is in the decision's spans. It may be personal data, so it is stored there, never as a shared file."""
     period: range | None = field(default=None, compare=False)
-    """When it can have been in use, if a run had several that may each be the one."""
+    """When this version can have been in use, if the run used several versions."""
     contents: Callable[[], Iterator[Content]] | None = field(default=None, compare=False)
 
 
@@ -141,12 +142,12 @@ class Span(NamedTuple):
     kind: SpanKind
     name: str
     parent: int
-    """Its parent's place among the trace's spans, counted from 1. The root has 0."""
+    """Its parent's position among the trace's spans, counted from 1. The root has 0."""
     request: object
     output: object
     error: object
     settings: Mapping[str, object]
-    """Those of a model's call."""
+    """A model call's settings, such as its temperature."""
     details: Mapping[str, object]
     """Its times, events and other attributes."""
 
@@ -165,7 +166,7 @@ class Decision(NamedTuple):
     columns: Mapping[str, object] | None = None
     """The other cells of its row in a table."""
     spans: Callable[[], Sequence[Span]] | None = None
-    """Set for a trace. It gives them in the order in which they began."""
+    """For a trace: returns its spans, ordered by start time."""
     session: str | None = None
 
 
@@ -182,21 +183,21 @@ class RunIdentity:
 
 @dataclass
 class Activity:
-    """What a run did, apart from its decisions. It tells a run that only trained a model from one that hid its decisions."""
+    """A run's activity other than decisions. It distinguishes training from scoring that was not logged."""
 
     logged_model: bool = False
     used_model: bool = False
-    """It names, as an input, a model that it did not make."""
+    """The run has an input model that it did not train."""
     metrics: Collection[str] = ()
     files: Collection[str] = ()
     labels: Collection[str] = ()
     """Words for the job's purpose: its name, its job type, and its script's file name."""
     code: Evidence | None = None
-    """The source code that it ran."""
+    """The run's source code."""
 
 
 class User(NamedTuple):
-    """A run that used a model, or some traces that did."""
+    """A run, or a group of traces, that used a model."""
 
     locator: str
     name: str
@@ -204,11 +205,11 @@ class User(NamedTuple):
 
 
 class Users(NamedTuple):
-    """Who used the models that a run made."""
+    """The runs and traces that used the models which one run trained."""
 
     found: Sequence[User]
     unseen: str | None = None
-    """Which uses the tracker cannot show, if any."""
+    """The kinds of use that the tracker cannot show, if any."""
 
 
 @dataclass
@@ -219,19 +220,19 @@ class RunEvidence:
     needs: Needs
     """The evidence that applies to the run as a whole."""
     decisions: Iterable[Decision]
-    """It is lazy, and can be read only once. The fields below are complete only when it is exhausted."""
+    """A lazy iterator. The fields below are complete only once it is exhausted."""
     signals: set[Signal] = field(default_factory=set)
     blind_spots: dict[Component, Evidence] = field(default_factory=dict)
-    """Where we could not look. Each is `unknown`, and stands in if nothing is found."""
+    """For a component that may be in an unreadable place: the `unknown` evidence to use if no other is found."""
     notes: list[str] = field(default_factory=list)
     asked_model: Evidence | None = None
     """Set when the user named a model, and not the run that made it."""
     deleted: bool = False
     activity: Activity = field(default_factory=Activity)
     is_sealed: Callable[[str], bool] = lambda origin: False
-    """`seal` sets it before it reads `decisions`. An adapter may then leave out the origins that it accepts."""
+    """Whether a decision is already in a capsule, so that the tracker can skip it. `seal` sets this first."""
     captured: Callable[[], Collection[int]] = tuple
-    """The sizes of the batches and sets of decisions that the job captured. A table of such a size is their copy."""
+    """The sizes of the batches and sets of decisions that the job captured. A table with as many rows is a copy."""
 
     def add_blind_spot(self, components: Iterable[Component], why: str | Evidence) -> None:
         """Note a place that could not be read, and may hold evidence for these components."""

@@ -1,10 +1,10 @@
-"""Detects a request to a language model that samples without a seed."""
+"""Detect a request to a language model that samples without a seed."""
 
 from collections.abc import Mapping
 from typing import Any
 
 UNSEEDED = "a request to the model samples without a seed: send `seed`, or a temperature of 0"
-_RANDOM_SEEDS = (-1, 2**32 - 1)
+_RANDOM_SEEDS = (-1, 2**32 - 1)  # These seeds ask the server to pick one.
 _ALWAYS_RANDOM = ("xtc_probability", "dynatemp_range", "mirostat")
 """Samplers of self-hosted servers that stay random even when the temperature or `top_k` is greedy."""
 

@@ -1,4 +1,4 @@
-"""Normalises the name of a decision's subject, the person whom it is about."""
+"""Normalise the name of a decision's subject, the person whom it is about."""
 
 from typing import Any
 from uuid import UUID

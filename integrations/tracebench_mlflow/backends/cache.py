@@ -1,4 +1,4 @@
-"""Cache what runs share during a fleet audit, and record each run's dependencies."""
+"""Cache the lookups that runs share during a fleet audit, and record each run's dependencies."""
 
 import io
 import json
@@ -29,12 +29,12 @@ def stamp_of(*values: object) -> str:
     return sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _with_trace(stamp: str, trace: Trace) -> str:
+def _add_trace_to_stamp(stamp: str, trace: Trace) -> str:
     return stamp_of(stamp, trace.id, trace.time, sorted(trace.metadata.items()), sorted(trace.tags.items()))
 
 
 @contextmanager
-def _unrepeatable_if_it_fails() -> Iterator[None]:
+def _volatile_on_error() -> Iterator[None]:
     try:
         yield
     except TraceBenchError:
@@ -42,7 +42,7 @@ def _unrepeatable_if_it_fails() -> Iterator[None]:
         raise
 
 
-class SharingBackend(Backend):
+class CachingBackend(Backend):
     """A backend that caches another's lookups, and records them as dependencies."""
 
     def __init__(self, inner: Backend, writes: bool) -> None:
@@ -54,30 +54,31 @@ class SharingBackend(Backend):
         """The runs of the current page that are known to have no trace."""
 
     def _look_up(self, kind: str, name: str) -> tuple[Any, str]:
-        def ask() -> tuple[Any, str]:
-            with _unrepeatable_if_it_fails():
-                found = getattr(self.inner, kind)(name)
-            dependencies.saw_fact(f"{kind} {name}", stamp := stamp_of(found))
-            return found, stamp
+        def fetch() -> tuple[Any, str]:
+            with _volatile_on_error():
+                record = getattr(self.inner, kind)(name)
+            dependencies.saw_fact(f"{kind} {name}", stamp := stamp_of(record))
+            return record, stamp
 
         if kind == "run" and self._writes:  # Sealing makes holder runs.
-            return ask()
-        return self._records.get((kind, name), ask)
+            return fetch()
+        return self._records.get((kind, name), fetch)
 
     def fact(self, name: str) -> str:
+        """Return the current digest of a dependency that an earlier audit recorded."""
         kind, _, subject = name.partition(" ")
         if kind == "files":
-            return self._place_of(subject)
+            return self._local_folder(subject)
         if kind == "listing":
             return stamp_of(self._entries(*json.loads(subject)))
         if kind != "traces":
             return self._look_up(kind, subject)[1]
         stamp = ""
         for trace in self.inner.traces(subject):
-            stamp = _with_trace(stamp, trace)
+            stamp = _add_trace_to_stamp(stamp, trace)
         return stamp
 
-    def _place_of(self, uri: str) -> str:
+    def _local_folder(self, uri: str) -> str:
         try:
             return os.path.abspath(self.files(uri).location)
         except TraceBenchError:
@@ -96,29 +97,29 @@ class SharingBackend(Backend):
         if run_id in self.untraced:
             return
         stamp = ""
-        with _unrepeatable_if_it_fails():
+        with _volatile_on_error():
             for trace in self.inner.traces(run_id):
                 # MLflow itself reads archived spans, so a change to them would go unseen.
                 is_archived = trace.tags.get("mlflow.trace.spansLocation") == "ARCHIVE_REPO"
                 if trace.unreadable or is_archived or not trace.finished:
                     dependencies.saw_volatile()
-                stamp = _with_trace(stamp, trace)
+                stamp = _add_trace_to_stamp(stamp, trace)
                 yield trace
         dependencies.saw_fact(f"traces {run_id}", stamp)
 
-    def once(self, key: Hashable, read: Callable[[], Findings]) -> Findings:
-        def was_read(found: Findings) -> bool:
+    def cached(self, key: Hashable, read: Callable[[], Findings]) -> Findings:
+        def is_conclusive(found: Findings) -> bool:
             return all(each.state is not State.UNKNOWN for parts in found.needs().values() for each in parts)
 
         copy = Findings()
-        copy.absorb(self._files.get(key, read, was_read))
+        copy.absorb(self._files.get(key, read, is_conclusive))
         return copy
 
     def files(self, uri: str) -> Objects:
         return self._files.get(uri, partial(self._open_files, uri))
 
     def _open_files(self, uri: str) -> Objects:
-        with _unrepeatable_if_it_fails():
+        with _volatile_on_error():
             files = self.inner.files(uri)
         if isinstance(files, FolderObjects):
             dependencies.saw_fact(f"files {uri}", os.path.abspath(files.location))
@@ -126,37 +127,37 @@ class SharingBackend(Backend):
         if not isinstance(files, RepositoryObjects) or (self._writes and "/models/m-" not in uri):
             dependencies.saw_volatile()
             return files
-        return _ReadOnce(files.listed_by(partial(self._entries, uri, files=files)))
+        return _CachedFiles(files.with_listing(partial(self._entries, uri, files=files)))
 
     def _entries(self, uri: str, folder: str, files: Objects | None = None) -> list[Entry]:
         """List a remote folder. Every file is listed before it is read, so listings are all the dependencies."""
 
-        def ask() -> list[Entry]:
-            place = files or self.inner.files(uri)
-            found = place.entries(folder) if isinstance(place, RepositoryObjects) else []
+        def fetch() -> list[Entry]:
+            repository = files or self.inner.files(uri)
+            entries = repository.entries(folder) if isinstance(repository, RepositoryObjects) else []
             if mask_secrets(uri) == uri:
-                dependencies.saw_fact(f"listing {json.dumps([uri, folder])}", stamp_of(found))
+                dependencies.saw_fact(f"listing {json.dumps([uri, folder])}", stamp_of(entries))
                 dependencies.cannot_check(_SAME_SIZE)  # MLflow lists a file with its size alone.
             else:
-                dependencies.saw_volatile()  # A fact's name is stored.
-            return found
+                dependencies.saw_volatile()  # A fact's name is stored, and this URI holds a secret.
+            return entries
 
         top = folder.partition("/")[0]
         if top and all(each.path.rstrip("/") != top for each in self._entries(uri, "", files)):
             return []  # Most runs have no attachments, and this saves asking for them.
-        return self._listings.get((uri, folder), ask, lambda found: len(found) <= _SHORT_LISTING)
+        return self._listings.get((uri, folder), fetch, lambda entries: len(entries) <= _SHORT_LISTING)
 
     def run_ids(self, prefix: str) -> list[str]:
         return self.inner.run_ids(prefix)
 
-    def holder_run(self, near: Run) -> Run:
-        return self.inner.holder_run(near)
+    def holder_run(self, run: Run) -> Run:
+        return self.inner.holder_run(run)
 
     def create_run(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
         return self.inner.create_run(experiment, name, tags, time)
 
-    def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
-        return self.inner.tagged(experiment, tag, value)
+    def runs_with_tag(self, experiment: str, tag: str, value: str) -> list[Run]:
+        return self.inner.runs_with_tag(experiment, tag, value)
 
     def require_writable(self, run: Run) -> None:
         self.inner.require_writable(run)
@@ -165,7 +166,7 @@ class SharingBackend(Backend):
         self.inner.set_tags(run, tags)
 
 
-class _ReadOnce(Objects):
+class _CachedFiles(Objects):
     """A cache over remote files that nothing writes to. Small files are fetched once."""
 
     def __init__(self, inner: Objects) -> None:
@@ -190,8 +191,8 @@ class _ReadOnce(Objects):
             with stream:
                 return stream.read()
 
-        found = self._memo.get(key, fetch, lambda each: isinstance(each, bytes))
-        return io.BytesIO(found) if isinstance(found, bytes) else found
+        content = self._memo.get(key, fetch, lambda each: isinstance(each, bytes))
+        return io.BytesIO(content) if isinstance(content, bytes) else content
 
     def put_file(self, key: str, source: Path) -> None:
         self._inner.put_file(key, source)

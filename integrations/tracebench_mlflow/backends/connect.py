@@ -15,12 +15,13 @@ from tracebench.errors import BadInput, Unreachable, import_extra
 from tracebench.text.safe_text import mask_secrets, shorten
 from tracebench_mlflow.backends import databases
 from tracebench_mlflow.backends.artifact_paths import local_path
-from tracebench_mlflow.backends.databases import Checked
+from tracebench_mlflow.backends.databases import CheckedStore
 from tracebench_mlflow.backends.folder import FolderBackend
 from tracebench_mlflow.backends.interface import ListingBackend
-from tracebench_mlflow.backends.workspaces import inside, split_workspace, with_workspace
+from tracebench_mlflow.backends.workspaces import in_workspace, split_workspace, with_workspace
 
 _FIRST_REPLY_SECONDS = 4
+_NETWORK_ERROR = re.compile("Connection refused|timed out|Failed to resolve|certificate verify failed")
 _OWN_PROCESS_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -28,13 +29,11 @@ _OWN_PROCESS_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
 }
-
-
 _PATIENT_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
 
 
 def address_of(uri: str) -> str:
-    """The store's URI, absolute and without its password."""
+    """Return the store's URI, absolute and without its password."""
     if (path := local_path(uri)) is not None:
         return os.path.abspath(path)
     file = databases.sqlite_file(uri)
@@ -42,10 +41,7 @@ def address_of(uri: str) -> str:
 
 
 def connect(uri: str, access: AccessOptions, in_job: bool = False) -> ListingBackend:
-    """Open the backend.
-
-    `in_job` skips the schema and path checks, since the job already logs to this store.
-    """
+    """Open a backend. `in_job` skips the schema and path checks, since the job already logs to this store."""
     uri = with_workspace(uri.strip())
     if access.own_process:
         for name, value in (_OWN_PROCESS_DEFAULTS | (_PATIENT_DEFAULTS if access.many_runs else {})).items():
@@ -54,7 +50,7 @@ def connect(uri: str, access: AccessOptions, in_job: bool = False) -> ListingBac
         if not databases.is_sqlite_file(path := os.path.expanduser(path)):
             return _open_folder(Path(path))
         uri = databases.sqlite_uri(path)
-    checked = Checked(uri) if in_job and not uri.startswith("http") else _check(uri, access)
+    checked = CheckedStore(uri) if in_job and not uri.startswith("http") else _check(uri, access)
     from tracebench_mlflow.backends.client import ClientBackend
 
     registry = partial(_check_registry, uri, checked, access)
@@ -62,18 +58,18 @@ def connect(uri: str, access: AccessOptions, in_job: bool = False) -> ListingBac
     return ClientBackend(checked, address_of(uri), registry, file.parent if file else None, in_job)
 
 
-def _check_registry(uri: str, tracking: Checked, access: AccessOptions) -> Checked:
+def _check_registry(uri: str, tracking: CheckedStore, access: AccessOptions) -> CheckedStore:
     other = with_workspace(registry_of(uri))
     if local_path(other) is not None:
         raise Unreachable("MLFLOW_REGISTRY_URI names a folder, which is read only as a tracking store")
     if other.startswith(("databricks-uc", "uc:")):
-        _require_plain_password(other.removeprefix("uc:"))
-        return Checked(other)
+        _require_escaped_password(other.removeprefix("uc:"))
+        return CheckedStore(other)
     return tracking if other == uri else _check(other, replace(access, write=False))
 
 
 @contextmanager
-def for_mlflows_client(uri: str, access: AccessOptions) -> Iterator[tuple[str, str]]:
+def safe_client_uris(uri: str, access: AccessOptions) -> Iterator[tuple[str, str]]:
     """Yield a tracking and a registry URI that MLflow's own client can open without migrating them."""
     backend = connect(uri, access)
     if isinstance(backend, FolderBackend):
@@ -87,12 +83,12 @@ def for_mlflows_client(uri: str, access: AccessOptions) -> Iterator[tuple[str, s
             "fetching a model would migrate this database of another MLflow version: go through its server"
         )
     server, workspace = split_workspace(tracking.uri)
-    with inside(workspace):
+    with in_workspace(workspace):
         yield server, split_workspace(registry.uri)[0]
 
 
 def registry_of(uri: str) -> str:
-    """The registry that MLflow would use with this tracking URI. On Databricks that is Unity Catalog."""
+    """Return the registry that MLflow would use with this tracking URI. On Databricks that is Unity Catalog."""
     is_databricks = uri.partition(":")[0] == "databricks"
     default = uri.replace("databricks", "databricks-uc", 1) if is_databricks else uri
     return os.environ.get("MLFLOW_REGISTRY_URI") or default
@@ -109,21 +105,20 @@ def _open_folder(folder: Path) -> ListingBackend:
     raise BadInput(f"{folder} is not an mlruns folder: it holds no experiment")
 
 
-def _require_plain_password(uri: str) -> None:
+def _require_escaped_password(uri: str) -> None:
     """Refuse a password with unescaped delimiters.
 
     Libraries would split it in the wrong place, and print part of it as a host name.
     """
     login = re.match(r"(?:[^:]*:/+|(?![^:]*:/))[^:/]*:(.*)@", uri, re.DOTALL)
-    if login and (
-        re.search(r"[\s/?#]" if uri.startswith("http") else r"[\s/@]", login[1]) or "://" not in uri
-    ):
+    delimiter = r"[\s/?#]" if uri.startswith("http") else r"[\s/@]"
+    if login and (re.search(delimiter, login[1]) or "://" not in uri):
         raise BadInput("the tracking URI is malformed: check its ://, and percent-encode its password")
 
 
-def _check(uri: str, access: AccessOptions) -> Checked:
+def _check(uri: str, access: AccessOptions) -> CheckedStore:
     if not uri.startswith("sqlite"):
-        _require_plain_password(uri)
+        _require_escaped_password(uri)
     scheme = re.split(r"[:+]", uri)[0].lower()
     if scheme in ("databricks-uc", "uc"):
         raise BadInput(f"'{uri}' is a registry, and holds no runs: set it as MLFLOW_REGISTRY_URI")
@@ -138,20 +133,20 @@ def _check(uri: str, access: AccessOptions) -> Checked:
         for library in ("mlflow", "urllib3", "alembic"):  # They log URIs whole, with their passwords.
             logging.getLogger(library).setLevel(logging.CRITICAL)
         # Older MLflow resets these levels when it opens a database. It leaves filters alone.
-        for chatty in ("alembic.runtime.migration", "mlflow.store.db.utils"):
-            logging.getLogger(chatty).addFilter(_nothing)
+        for logger in ("alembic.runtime.migration", "mlflow.store.db.utils"):
+            logging.getLogger(logger).addFilter(_drop_record)
     if scheme in databases.SCHEMES:
         return databases.check(uri, access.write)
     if scheme != "databricks":
-        _greet_server(split_workspace(uri)[0], access)
-    return Checked(uri)
+        _ping_server(split_workspace(uri)[0], access)
+    return CheckedStore(uri)
 
 
-def _nothing(_: logging.LogRecord) -> bool:
+def _drop_record(_: logging.LogRecord) -> bool:
     return False
 
 
-def _greet_server(uri: str, access: AccessOptions) -> None:
+def _ping_server(uri: str, access: AccessOptions) -> None:
     """Check quickly that an MLflow server answers. MLflow would retry a closed port for four minutes."""
     from mlflow.utils.credentials import get_default_host_creds
     from mlflow.utils.rest_utils import http_request
@@ -163,7 +158,7 @@ def _greet_server(uri: str, access: AccessOptions) -> None:
         host = None
     if not host:
         raise BadInput(f"'{uri}' is not a server's address: write it as http://HOST:PORT")
-    chosen = os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT", "")
+    timeout = os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT", "")
     try:
         reply = http_request(
             get_default_host_creds(uri),
@@ -171,15 +166,11 @@ def _greet_server(uri: str, access: AccessOptions) -> None:
             "GET",
             max_retries=0,
             raise_on_status=False,
-            timeout=int(chosen) if chosen.isdigit() else _FIRST_REPLY_SECONDS,
+            timeout=int(timeout) if timeout.isdigit() else _FIRST_REPLY_SECONDS,
         )
     except Exception as error:
-        cause = re.search(
-            r"Connection refused|timed out|Failed to resolve|certificate verify failed", str(error)
-        )
-        raise Unreachable(
-            f"cannot reach {host}: {cause[0] if cause else shorten(str(error), 200)}"
-        ) from error
+        cause = known[0] if (known := _NETWORK_ERROR.search(str(error))) else shorten(str(error), 200)
+        raise Unreachable(f"cannot reach {host}: {cause}") from error
     if reply.status_code in (200, 404) and not reply.text.lstrip().startswith("{"):
         raise BadInput(f"{uri} answers, but not as an MLflow server")
     if access.own_process:

@@ -1,4 +1,4 @@
-"""Checks a SQL store before MLflow opens it, since MLflow creates or migrates what it does not recognise."""
+"""Check a database before MLflow opens it, since MLflow creates or migrates a schema that it does not recognise."""
 
 import importlib
 import os
@@ -15,12 +15,12 @@ _CONNECT_SECONDS = 3
 _MAGIC = b"SQLite format 3\0"
 
 
-class Checked(NamedTuple):
+class CheckedStore(NamedTuple):
     """A store that MLflow can open without changing it."""
 
     uri: str
     engine: Any = None
-    """Set for a database of another MLflow version, which must be opened through it and never by its URI."""
+    """Set for a database of another MLflow version. Open that through this engine, never by its URI."""
 
 
 def _header(path: str | Path) -> bytes:
@@ -47,8 +47,8 @@ def sqlite_file(uri: str) -> Path | None:
     match = re.match(r"sqlite(?:\+\w+)?:///(?:file:)?([^?]+)", uri)
     if not match:
         return None
-    spelled = match[1] if os.path.exists(match[1]) else unquote(match[1])
-    return Path(spelled).expanduser().resolve()
+    path = match[1] if os.path.exists(match[1]) else unquote(match[1])
+    return Path(path).expanduser().resolve()
 
 
 def require_sqlite_file(uri: str) -> Path:
@@ -62,7 +62,7 @@ def require_sqlite_file(uri: str) -> Path:
     return file
 
 
-def _read_only(file: Path) -> str:
+def _read_only_uri(file: Path) -> str:
     # Slashes are encoded too, so that MLflow sees no folder to create. SQLite decodes them.
     encoded = quote(str(file), safe="")
     uri = f"sqlite:///file:{quote(encoded) if _decodes_paths() else encoded}?mode=ro&uri=true"
@@ -70,20 +70,20 @@ def _read_only(file: Path) -> str:
     return f"{uri}&immutable=1" if is_idle_wal else uri  # Else a reader leaves -wal and -shm files.
 
 
-def check(uri: str, write: bool) -> Checked:
+def check(uri: str, write: bool) -> CheckedStore:
     sqlalchemy = import_extra("sqlalchemy", "mlflow", "reading a database")
     import_extra("alembic", "mlflow", "reading a database")
     file = require_sqlite_file(uri) if uri.startswith("sqlite") else None
     timeout = {"connect_timeout": _CONNECT_SECONDS} if uri.startswith(("postgresql", "mysql")) else {}
     try:
-        engine = sqlalchemy.create_engine(_read_only(file) if file else uri, connect_args=timeout)
+        engine = sqlalchemy.create_engine(_read_only_uri(file) if file else uri, connect_args=timeout)
     except ImportError as error:
         raise BadInput(f"the driver for {uri} is not installed: pip install {error.name}") from None
     except (sqlalchemy.exc.ArgumentError, ValueError):
         raise BadInput(f"'{uri}' is not a database URI: write it as postgresql://USER@HOST:PORT/DB") from None
     try:
         with engine.connect() as connection:
-            lacking = _check_schema(connection, str(file or uri), write)
+            missing = _check_schema(connection, str(file or uri), write)
     except sqlalchemy.exc.DBAPIError as error:
         cause = shorten(str(error.orig).splitlines()[0], 200)
         is_mistyped = re.search(r"database .* does not exist|Unknown database|malformed", cause)
@@ -92,16 +92,16 @@ def check(uri: str, write: bool) -> Checked:
         raise BadInput(f"the installed MLflow does not work with the installed SQLAlchemy: {error}") from None
     finally:
         engine.dispose()
-    if lacking is not None:
+    if missing is not None:
         from tracebench_mlflow.backends.other_schemas import adapt_queries
 
-        adapt_queries(engine, lacking)
-        return Checked(uri, engine)
+        adapt_queries(engine, missing)
+        return CheckedStore(uri, engine)
     if file is None:
-        return Checked(uri)
+        return CheckedStore(uri)
     if not write:
-        return Checked(_read_only(file))
-    return Checked(sqlite_uri(file) if _decodes_paths() else f"sqlite:///{file}")
+        return CheckedStore(_read_only_uri(file))
+    return CheckedStore(sqlite_uri(file) if _decodes_paths() else f"sqlite:///{file}")
 
 
 def _check_schema(connection: Any, name: str, write: bool) -> dict[str, list[Any]] | None:
@@ -111,7 +111,7 @@ def _check_schema(connection: Any, name: str, write: bool) -> dict[str, list[Any
     from alembic.script import ScriptDirectory
     from mlflow.store.db.base_sql_model import Base
 
-    from tracebench_mlflow.backends.other_schemas import LATER_TABLES, NEEDED_TABLES, lacking_columns
+    from tracebench_mlflow.backends.other_schemas import LATER_TABLES, NEEDED_TABLES, missing_columns
 
     for store in ("tracking", "model_registry"):  # Importing them fills Base with the tables that they need.
         importlib.import_module(f"mlflow.store.{store}.sqlalchemy_store")
@@ -119,24 +119,24 @@ def _check_schema(connection: Any, name: str, write: bool) -> dict[str, list[Any
     tables = set(sqlalchemy.inspect(connection).get_table_names())
     if not {"alembic_version", "runs", "experiments"} <= tables:
         raise BadInput(f"{name} is not an MLflow database")
-    found = connection.execute(sqlalchemy.text("SELECT version_num FROM alembic_version")).scalar()
+    version = connection.execute(sqlalchemy.text("SELECT version_num FROM alembic_version")).scalar()
     migrations = ScriptDirectory(str(Path(mlflow.__file__).parent / "store" / "db_migrations"))
     expected = migrations.get_current_head()
-    if found == expected:
+    if version == expected:
         if absent := sorted(set(Base.metadata.tables) - tables):
-            raise BadInput(f"{name} has schema {found} but lacks its table {absent[0]}")
+            raise BadInput(f"{name} has schema {version} but lacks its table {absent[0]}")
         return None
-    is_older = any(each.revision == found for each in migrations.walk_revisions())
-    lacking = lacking_columns(connection)
-    # What an older schema lacks did not exist yet. What a newer one lacks has moved, and we would not find it.
+    is_older = any(each.revision == version for each in migrations.walk_revisions())
+    missing = missing_columns(connection)
+    # A column that an older schema lacks did not exist yet. In a newer one its data has moved, and would be missed.
     needed = NEEDED_TABLES if is_older else (*NEEDED_TABLES, *LATER_TABLES)
-    gone = [each for each in needed if each not in tables or (each in lacking and not is_older)]
+    gone = [each for each in needed if each not in tables or (each in missing and not is_older)]
     if gone or write:
-        why = (
-            f"Its table {gone[0]} differs too much to be read" if gone else "It can be read, but not written"
-        )
+        why = "It can be read, but not written"
+        if gone:
+            why = f"Its table {gone[0]} differs too much to be read"
         raise BadInput(
-            f"{name} has {'the older' if is_older else 'the newer or unknown'} schema {found}, and MLflow "
+            f"{name} has {'the older' if is_older else 'the newer or unknown'} schema {version}, and MLflow "
             f"{mlflow.__version__} has {expected}. {why}: install the MLflow that wrote it, or go through its server"
         )
-    return lacking
+    return missing

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -38,19 +39,19 @@ from tracebench_mlflow.backends.repository import open_repository
 
 _FILE_LIMIT = 16 << 20
 _HOLDER_EXPERIMENT = "872232362400000001"
-_FAILED = "3"
-# Every scalar stays text: an id such as 012e4 is no number.
+_FAILED = "3"  # The status of a logged model.
+# Every scalar stays text: an id such as 012e4 must not become a number.
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-def _yaml(file: Path) -> dict[str, Any]:
+def _read_yaml(file: Path) -> dict[str, Any]:
     document = yaml.load(decode(file.read_bytes()), _Loader)
     if not isinstance(document, dict):
         raise ValueError(f"{file.name} holds no fields")
     return {key: None if value in ("null", "~") else value for key, value in document.items()}
 
 
-def _values(folder: Path) -> dict[str, str]:
+def _read_values(folder: Path) -> dict[str, str]:
     files = FolderObjects(folder)
     return {
         key: files.read(key, _FILE_LIMIT).decode(errors="replace")
@@ -60,7 +61,7 @@ def _values(folder: Path) -> dict[str, str]:
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def _folder_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except TraceBenchError:
@@ -95,7 +96,7 @@ class FolderBackend(ListingBackend):
         if not (folder / "meta.yaml").is_file():
             raise BadInput(f"run {run_id} has no meta.yaml in {folder}, so it cannot be dated or audited")
         try:
-            with _reading(folder):
+            with _folder_errors(folder):
                 return self._read_run(folder)
         except Unreachable as error:
             if isinstance(error.__cause__, OSError):
@@ -103,8 +104,9 @@ class FolderBackend(ListingBackend):
             raise BadInput(f"run {run_id} is malformed: {error}") from error
 
     def _read_run(self, folder: Path) -> Run:
-        meta, tags = _yaml(folder / "meta.yaml"), _values(folder / "tags")
-        inputs = [_yaml(file) for file in sorted(folder.glob("inputs/*/meta.yaml"))]
+        meta, tags = _read_yaml(folder / "meta.yaml"), _read_values(folder / "tags")
+        inputs = [_read_yaml(file) for file in sorted(folder.glob("inputs/*/meta.yaml"))]
+        datasets = (_dataset(folder.parent, each) for each in inputs if each["source_type"] == "DATASET")
         return Run(
             id=folder.name,
             experiment=folder.parent.name,
@@ -113,13 +115,11 @@ class FolderBackend(ListingBackend):
             ended=from_millis(meta.get("end_time")) or None,
             deleted=meta.get("lifecycle_stage") == "deleted" or folder.parent.parent.name == ".trash",
             artifact_uri=str(meta.get("artifact_uri") or folder / "artifacts"),
-            params=_values(folder / "params"),
+            params=_read_values(folder / "params"),
             tags=tags,
             model_inputs=tuple(each["source_id"] for each in inputs if each["source_type"] == "MODEL"),
             model_outputs=tuple(sorted(each.parent.name for each in folder.glob("outputs/*/meta.yaml"))),
-            datasets=tuple(
-                _dataset(folder.parent, each) for each in inputs if each["source_type"] == "DATASET"
-            ),
+            datasets=tuple(datasets),
             metrics=tuple(sorted(key for key, _ in FolderObjects(folder / "metrics").walk())),
         )
 
@@ -127,8 +127,8 @@ class FolderBackend(ListingBackend):
         folder = self._find(f"models/{model_id}") if is_safe_key(model_id) else None
         if folder is None or not (folder / "meta.yaml").exists():
             return None
-        with _reading(folder):
-            meta = _yaml(folder / "meta.yaml")
+        with _folder_errors(folder):
+            meta = _read_yaml(folder / "meta.yaml")
             if meta.get("lifecycle_stage") == "deleted":
                 return None
             return LoggedModel(
@@ -137,30 +137,27 @@ class FolderBackend(ListingBackend):
                 location=str(meta.get("artifact_location") or folder / "artifacts"),
                 run_id=meta.get("source_run_id"),
                 failed=meta.get("status") == _FAILED,
-                params=_values(folder / "params"),
-                tags=_values(folder / "tags"),
+                params=_read_values(folder / "params"),
+                tags=_read_values(folder / "tags"),
             )
 
     def registered(self, name: str) -> Registered | None:
         folder = self._root / "models" / name
         if len(name.encode()) > 255 or not is_safe_key(name) or not (folder / "meta.yaml").is_file():
             return None
-        with _reading(folder):
+        with _folder_errors(folder):
             versions = map(_version, folder.glob("version-*/meta.yaml"))
             return Registered(
                 name=name,
-                updated=from_millis(_yaml(folder / "meta.yaml")["last_updated_timestamp"]),
-                aliases={alias: int(number) for alias, number in _values(folder / "aliases").items()},
+                updated=from_millis(_read_yaml(folder / "meta.yaml")["last_updated_timestamp"]),
+                aliases={alias: int(number) for alias, number in _read_values(folder / "aliases").items()},
                 versions={each.number: each for each in versions if each.stage != "Deleted_Internal"},
             )
 
-    def traces(self, run_id: str) -> Iterator[Trace]:
-        return self.all_traces.of_run(run_id)
-
     def experiments(self) -> list[Experiment]:
         def name_of(folder: Path) -> str:
-            with suppress(TraceBenchError), _reading(folder):
-                return str(_yaml(folder / "meta.yaml")["name"])
+            with suppress(TraceBenchError), _folder_errors(folder):
+                return str(_read_yaml(folder / "meta.yaml")["name"])
             return folder.name
 
         return [Experiment(folder.name, name_of(folder)) for folder in self._experiments()]
@@ -171,36 +168,38 @@ class FolderBackend(ListingBackend):
                 "--filter needs a server or a database: for folders use --tag, --name, --since and --until"
             )
         for experiment in (each for each in self._experiments() if each.name in experiments):
-            with _reading(experiment):
+            with _folder_errors(experiment):
                 names = sorted(name for name in os.listdir(experiment) if re.fullmatch(r"[0-9a-f]{32}", name))
-            yield from ([self._listed(experiment / name)] for name in names)
+            yield from ([self._run_or_placeholder(experiment / name)] for name in names)
 
     def by_ids(self, run_ids: Sequence[str]) -> list[Run]:
-        return [self._listed(folder) for folder in map(self._find, run_ids) if folder]
+        return [self._run_or_placeholder(folder) for folder in map(self._find, run_ids) if folder]
 
-    def _listed(self, folder: Path) -> Run:
+    def _run_or_placeholder(self, folder: Path) -> Run:
         try:
-            with _reading(folder):
+            with _folder_errors(folder):
                 return self._read_run(folder)
         except TraceBenchError as error:
             started = int(folder.stat().st_mtime * 1e6)
-            bare = Run(folder.name, folder.parent.name, "", started, None, False, "", {}, {}, (), (), ())
-            return replace(bare, unreadable=str(error))
+            placeholder = Run(
+                folder.name, folder.parent.name, "", started, None, False, "", {}, {}, (), (), ()
+            )
+            return replace(placeholder, unreadable=str(error))
 
     def files(self, uri: str) -> Objects:
         if (path := local_path(uri)) is None:
             return open_repository(uri, self.address)
-        return FolderObjects(find_folder(path, store=self._root))
+        return FolderObjects(find_folder(path, mlruns=self._root))
 
-    def holder_run(self, near: Run) -> Run:
+    def holder_run(self, run: Run) -> Run:
         experiment = self._root / _HOLDER_EXPERIMENT
         for folder in sorted(experiment.glob("*/meta.yaml")):
-            if (run := self.run(folder.parent.name)) and not run.deleted:
-                return run
+            if (holder := self.run(folder.parent.name)) and not holder.deleted:
+                return holder
         now = instants.now() // 1000
-        described = {"experiment_id": experiment.name, "lifecycle_stage": "active", "name": HOLDER}
+        meta = {"experiment_id": experiment.name, "lifecycle_stage": "active", "name": HOLDER}
         times = {"creation_time": now, "last_update_time": now}
-        document = {**described, **times, "artifact_location": experiment.as_uri()}
+        document = {**meta, **times, "artifact_location": experiment.as_uri()}
         durable.write(experiment / "meta.yaml", yaml.safe_dump(document).encode())
         return self.create_run(experiment.name, HOLDER, {}, instants.now())
 
@@ -214,7 +213,7 @@ class FolderBackend(ListingBackend):
             durable.make_folder(folder / inner)
         for tag, value in tags.items():
             durable.write(folder / "tags" / tag, value.encode())
-        described = {
+        meta = {
             "experiment_id": experiment,
             "lifecycle_stage": "active",
             "run_id": folder.name,
@@ -226,20 +225,14 @@ class FolderBackend(ListingBackend):
             "start_time": now,
             "end_time": now,
         }
-        durable.write(folder / "meta.yaml", yaml.safe_dump(described).encode())
+        durable.write(folder / "meta.yaml", yaml.safe_dump(meta).encode())
         return self._read_run(folder)
 
-    def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
-        files = (
-            file
-            for each in self._experiments()
-            if each.name == experiment
-            for file in each.glob(f"*/tags/{tag}")
-        )
-        runs = (self._listed(file.parent.parent) for file in files)
-        return sorted(
-            (run for run in runs if run.tags.get(tag) == value), key=lambda run: (run.started, run.id)
-        )
+    def runs_with_tag(self, experiment: str, tag: str, value: str) -> list[Run]:
+        folders = (each for each in self._experiments() if each.name == experiment)
+        files = (file for folder in folders for file in folder.glob(f"*/tags/{tag}"))
+        runs = (self._run_or_placeholder(file.parent.parent) for file in files)
+        return sorted((run for run in runs if run.tags.get(tag) == value), key=attrgetter("started", "id"))
 
     def set_tags(self, run: Run, tags: Mapping[str, str | None]) -> None:
         files = FolderObjects(self._root / run.experiment / run.id / "tags")
@@ -257,14 +250,14 @@ class _FolderTraces(Traces):
         self._experiments = experiments
         self._indexes: dict[str, dict[str, list[Path]]] = {}
 
-    def _by(self, key: str) -> dict[str, list[Path]]:
+    def _index(self, key: str) -> dict[str, list[Path]]:
         if key not in self._indexes:
-            found = defaultdict(list)
+            index = defaultdict(list)
             for experiment in self._experiments():
                 for link in sorted(experiment.glob(f"traces/*/request_metadata/{key}")):
-                    with _reading(link):
-                        found[decode(link.read_bytes()).strip()].append(link.parent.parent)
-            self._indexes[key] = dict(found)
+                    with _folder_errors(link):
+                        index[decode(link.read_bytes()).strip()].append(link.parent.parent)
+            self._indexes[key] = dict(index)
         return self._indexes[key]
 
     def one(self, trace_id: str) -> Trace | None:
@@ -272,21 +265,21 @@ class _FolderTraces(Traces):
         return next((_trace(each) for each in folders if each.is_dir()), None)
 
     def of_run(self, run_id: str) -> Iterator[Trace]:
-        return _newest_first(self._by(SOURCE_RUN).get(run_id, ()))
+        return _newest_first(self._index(SOURCE_RUN).get(run_id, ()))
 
-    def of_model(self, model_id: str, most: int) -> list[Trace]:
-        return list(_newest_first(self._by(MODEL_ID).get(model_id, [])[:most]))
+    def of_model(self, model_id: str, limit: int) -> list[Trace]:
+        return list(_newest_first(self._index(MODEL_ID).get(model_id, [])[:limit]))
 
     def of_experiment(self, experiment: str, during: range | None = None) -> Iterator[Trace]:
-        """These come in no order, so that none need be held."""
+        """Yield the traces unsorted, so that they need not be kept in memory."""
         for folder in (each / "traces" for each in self._experiments() if each.name == experiment):
-            with _reading(folder), suppress(FileNotFoundError), os.scandir(folder) as entries:
+            with _folder_errors(folder), suppress(FileNotFoundError), os.scandir(folder) as entries:
                 traces = (_trace(Path(each)) for each in entries if each.is_dir())
                 yield from (each for each in traces if during is None or each.time in during)
 
     def traced(self, run_ids: Sequence[str]) -> set[str]:
         try:
-            return self._by(SOURCE_RUN).keys() & run_ids
+            return self._index(SOURCE_RUN).keys() & run_ids
         except TraceBenchError:
             return set(run_ids)
 
@@ -297,31 +290,33 @@ def _newest_first(folders: Iterable[Path]) -> Iterator[Trace]:
 
 def _dataset(experiment: Path, link: Mapping[str, Any]) -> Dataset:
     file = experiment / "datasets" / link["source_id"] / "meta.yaml"
-    meta = _yaml(file) if file.is_file() else {}
+    meta = _read_yaml(file) if file.is_file() else {}
     context = (link.get("tags") or {}).get("mlflow.data.context", "")
     return Dataset(meta.get("name", link["source_id"]), meta.get("digest", ""), context)
 
 
 def _version(file: Path) -> Version:
-    meta = _yaml(file)
+    meta = _read_yaml(file)
     return Version(
         number=int(meta["version"]),
         created=from_millis(meta["creation_timestamp"]),
         stage=meta.get("current_stage") or "None",
         source=meta.get("source") or "",
         run_id=meta.get("run_id") or None,
-        tags=_values(file.parent / "tags"),
+        tags=_read_values(file.parent / "tags"),
     )
 
 
 def _trace(folder: Path) -> Trace:
-    described = partial(Trace, folder.name, folder.parent.parent.name)
+    make_trace = partial(Trace, folder.name, folder.parent.parent.name)
     try:
-        with _reading(folder):
-            info = _yaml(folder / "trace_info.yaml")
+        with _folder_errors(folder):
+            info = _read_yaml(folder / "trace_info.yaml")
             is_v2 = "timestamp_ms" in info
             time = from_millis(info["timestamp_ms"]) if is_v2 else instants.parse(info["request_time"])
             finished = (info.get("state") or info.get("status")) != "IN_PROGRESS"
-            return described(time, finished, _values(folder / "request_metadata"), _values(folder / "tags"))
+            return make_trace(
+                time, finished, _read_values(folder / "request_metadata"), _read_values(folder / "tags")
+            )
     except TraceBenchError as error:
-        return described(int(folder.stat().st_mtime * 1e6), True, {}, {}, unreadable=str(error))
+        return make_trace(int(folder.stat().st_mtime * 1e6), True, {}, {}, unreadable=str(error))

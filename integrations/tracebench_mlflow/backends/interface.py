@@ -1,6 +1,7 @@
-"""What the adapter needs of an MLflow store, whether it is a database, a server or a folder.
+"""The interface to an MLflow store, whether it is a database, a server or a folder.
 
-A thing that is not there is None. A failure to look is Unreachable.
+A lookup returns None if the thing does not exist, and raises `Unreachable` if the store cannot be read.
+Fleet audits store digests of these records' reprs, so renaming a field makes the next one start afresh.
 """
 
 from abc import ABC, abstractmethod
@@ -47,7 +48,7 @@ class Run:
     model_outputs: tuple[str, ...]
     datasets: tuple[Dataset, ...]
     metrics: tuple[str, ...] = ()
-    """Their names."""
+    """The metrics' names."""
     unreadable: str | None = None
     """Why the run could not be read. It is set only in listings, where one bad run must not hide the rest."""
 
@@ -92,7 +93,7 @@ class Registered(NamedTuple):
     aliases: Mapping[str, int]
     versions: Mapping[int, Version]
     in_catalog: bool = False
-    """It is in a Unity Catalog, which has no stages."""
+    """The registry is a Unity Catalog, which has no stages."""
 
 
 class Trace(NamedTuple):
@@ -105,26 +106,26 @@ class Trace(NamedTuple):
     metadata: Mapping[str, str]
     tags: Mapping[str, str]
     spans: list[RawSpan] | None = None
-    """None when they are in the trace's span file."""
+    """None if they are not loaded, or are in the trace's span file."""
     unreadable: str | None = None
 
 
 class Traces(ABC):
-    """A store's traces. They come without their spans."""
+    """The interface to a store's traces. Only `with_spans` loads their spans."""
 
     @abstractmethod
     def one(self, trace_id: str) -> Trace | None: ...
 
     @abstractmethod
     def of_run(self, run_id: str) -> Iterator[Trace]:
-        """Those that were made in the run, or linked to it, newest first."""
+        """Yield the traces that were made in the run, or linked to it, newest first."""
 
     @abstractmethod
-    def of_model(self, model_id: str, most: int) -> list[Trace]: ...
+    def of_model(self, model_id: str, limit: int) -> list[Trace]: ...
 
     @abstractmethod
     def of_experiment(self, experiment: str, during: range | None = None) -> Iterator[Trace]:
-        """All that began `during` these microseconds."""
+        """Yield the traces that started `during` a range of microseconds, or all of them."""
 
     @abstractmethod
     def traced(self, run_ids: Sequence[str]) -> set[str]:
@@ -134,11 +135,11 @@ class Traces(ABC):
         return (each for each in self.of_experiment(experiment) if each.metadata.get(USER) == user)
 
     def linked_run(self, trace: Trace) -> str | None:
-        """The run that a trace was linked to after it was made, if any."""
+        """Return the run that a trace was linked to after it was made, if any."""
         return None
 
     def with_spans(self, traces: Iterable[Trace]) -> Iterator[Trace]:
-        """Add the spans that the store itself holds."""
+        """Load the spans that are in the store itself, and not in a span file."""
         return iter(traces)
 
 
@@ -147,16 +148,16 @@ def from_millis(millis: object) -> int:
 
 
 def is_holder(run: Run) -> bool:
-    """Whether the run only holds blobs. A tag alone must not hide a real run from an audit."""
+    """Return whether the run only holds blobs. A tag alone must not hide a real run from an audit."""
     return HOLDER_TAG in run.tags and run.name == HOLDER and not (run.params or run.metrics)
 
 
 def lineage(run: Run | None, look_up: Callable[[str], Run | None]) -> Iterator[Run]:
     """Yield a run and then its ancestors, from which it inherits params and tags. Stop at a cycle."""
-    seen = set()
-    while run and run.id not in seen:
+    visited = set()
+    while run and run.id not in visited:
         yield run
-        seen.add(run.id)
+        visited.add(run.id)
         parent = run.tags.get("mlflow.parentRunId")
         run = look_up(parent) if parent else None
 
@@ -179,30 +180,29 @@ class Backend(ABC):
 
     @abstractmethod
     def registered(self, name: str) -> Registered | None:
-        """A registered model or prompt."""
+        """Look up a registered model or prompt."""
 
-    @abstractmethod
     def traces(self, run_id: str) -> Iterator[Trace]:
-        """A run's traces, without their spans."""
+        return self.all_traces.of_run(run_id)
 
     @abstractmethod
     def files(self, uri: str) -> Objects: ...
 
-    def once(self, key: Hashable, read: Callable[[], Findings]) -> Findings:
+    def cached(self, key: Hashable, read: Callable[[], Findings]) -> Findings:
         """Return `read()`. A caching backend shares the result among runs that use the same key."""
         return read()
 
     @abstractmethod
-    def holder_run(self, near: Run) -> Run:
-        """The live run that holds blobs beside this run's artifacts, made if there is none."""
+    def holder_run(self, run: Run) -> Run:
+        """Find or create the holder run, which stores shared blobs beside this run's artifacts."""
 
     @abstractmethod
     def create_run(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
         """Make a run that began and ended at `time`."""
 
     @abstractmethod
-    def tagged(self, experiment: str, tag: str, value: str) -> list[Run]:
-        """The runs with this tag, deleted ones too, oldest first."""
+    def runs_with_tag(self, experiment: str, tag: str, value: str) -> list[Run]:
+        """Return the runs with this tag, including deleted ones, oldest first."""
 
     def require_writable(self, run: Run) -> None:  # noqa: B027
         """Raise if the store is known not to let this user change the run."""
@@ -214,7 +214,7 @@ class Backend(ABC):
 class ListingBackend(Backend):
     """A backend that can also list experiments and runs, for fleet audits."""
 
-    lists_whole_runs = True
+    lists_full_runs = True
     """Whether listed runs are complete. A server's search leaves out a run's input models."""
 
     @abstractmethod

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import sqlalchemy
+from mlflow import environment_variables
 from mlflow.store.db.base_sql_model import Base
 from mlflow.store.db.utils import _get_managed_session_maker
 from sqlalchemy.orm import sessionmaker
@@ -19,25 +21,25 @@ LATER_TABLES = ("spans", "entity_associations")
 """These hold evidence too. In an older schema that lacks them, they are read as empty."""
 
 
-def lacking_columns(connection: Any) -> dict[str, list[Any]]:
-    """The columns that the installed MLflow knows and the database lacks, by table."""
-    found = {
+def missing_columns(connection: Any) -> dict[str, list[Any]]:
+    """Return the columns that the installed MLflow knows and the database lacks, by table."""
+    present = {
         table: {column["name"] for column in columns}
         for (_, table), columns in sqlalchemy.inspect(connection).get_multi_columns().items()
     }
     return {
-        name: lacking
+        name: missing
         for name, table in Base.metadata.tables.items()
-        if (lacking := [column for column in table.columns if column.name not in found.get(name, ())])
+        if (missing := [column for column in table.columns if column.name not in present.get(name, ())])
     }
 
 
-def _stand_in(engine: Any, name: str, lacking: list[Any]) -> str:
-    """A query that gives a table's rows with a default in each column that it lacks."""
+def _padded_table(engine: Any, name: str, missing: list[Any]) -> str:
+    """Return a common table expression that pads a table's missing columns with their defaults."""
     added = (
-        sqlalchemy.cast(sqlalchemy.literal(_default(each)), each.type).label(each.name) for each in lacking
+        sqlalchemy.cast(sqlalchemy.literal(_default(each)), each.type).label(each.name) for each in missing
     )
-    if len(lacking) == len(Base.metadata.tables[name].columns):
+    if len(missing) == len(Base.metadata.tables[name].columns):
         query = sqlalchemy.select(*added).where(sqlalchemy.false())
     else:
         table = sqlalchemy.table(name, schema=engine.dialect.default_schema_name)
@@ -49,18 +51,18 @@ def _default(column: Any) -> object:
     return column.default.arg if column.default is not None and column.default.is_scalar else None
 
 
-def adapt_queries(engine: Any, lacking: Mapping[str, list[Any]]) -> None:
-    """Let only queries through an engine, and give each the columns that it expects.
+def adapt_queries(engine: Any, missing: Mapping[str, list[Any]]) -> None:
+    """Make an engine read-only, and give its queries the columns that the installed MLflow expects.
 
     A common table expression hides the table of the same name, and leaves nothing behind in the database.
     """
-    stand_ins = {name: _stand_in(engine, name, columns) for name, columns in lacking.items()}
+    padded = {name: _padded_table(engine, name, columns) for name, columns in missing.items()}
 
     def adapted(_: Any, __: Any, statement: str, values: Any, *rest: Any) -> tuple[str, Any]:
         verb, _, body = statement.lstrip().partition(" ")
         if verb not in ("SELECT", "WITH", "PRAGMA"):
-            raise PermissionError("a database of another MLflow version is only read")
-        used = [stand_ins[name] for name in sorted(stand_ins.keys() & re.findall(r"\w+", statement))]
+            raise PermissionError("a database of another MLflow version is read-only")
+        used = [padded[name] for name in sorted(padded.keys() & re.findall(r"\w+", statement))]
         if not used:
             return statement, values
         return f"WITH {', '.join(used)}" + (f", {body}" if verb == "WITH" else f" {statement}"), values
@@ -70,10 +72,6 @@ def adapt_queries(engine: Any, lacking: Mapping[str, list[Any]]) -> None:
 
 def open_store(kind: str, engine: Any) -> Any:
     """Make the `tracking` or `model_registry` store without its constructor, which migrates."""
-    from importlib import import_module
-
-    from mlflow import environment_variables
-
     in_workspaces = getattr(environment_variables, "MLFLOW_ENABLE_WORKSPACES", None)
     if in_workspaces and in_workspaces.get():
         cls = import_module(f"mlflow.store.{kind}.sqlalchemy_workspace_store").WorkspaceAwareSqlAlchemyStore

@@ -8,7 +8,7 @@ _BLOCK = 64 << 10
 
 
 def fetch_range(repository: Any, key: str, start: int, end: int) -> bytes | None:
-    """Return the bytes from `start` up to `end`, or None if this kind of repository cannot."""
+    """Return the bytes from `start` up to `end`, or None if the repository cannot fetch a range."""
     from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
 
     headers = {"Range": f"bytes={start}-{end - 1}"}
@@ -18,12 +18,12 @@ def fetch_range(repository: Any, key: str, start: int, end: int) -> bytes | None
         return None
     with closing(_request(repository, key, headers | {"Accept-Encoding": "identity"})) as reply:
         reply.raise_for_status()
-        at, found = start if reply.status_code == 206 else 0, bytearray()  # A server may ignore the range.
+        at, data = start if reply.status_code == 206 else 0, bytearray()  # A server may ignore the range.
         for block in reply.iter_content(_BLOCK):
-            found += block[max(0, start - at) : end - at]
+            data += block[max(0, start - at) : end - at]
             if (at := at + len(block)) >= end:
                 break
-        return bytes(found)
+        return bytes(data)
 
 
 def _request(repository: Any, key: str, headers: dict[str, str]) -> Any:
@@ -32,10 +32,10 @@ def _request(repository: Any, key: str, headers: dict[str, str]) -> Any:
     from mlflow.utils.rest_utils import http_request
     from requests import HTTPError
 
-    # A server in front of a bucket would fetch the whole file before it sent any, so ask the bucket if it lets us.
-    choices = ("_is_artifacts_presigned_only", "_is_multipart_download_enabled")
-    if any(getattr(repository, each, bool)() for each in choices):
-        with suppress(HTTPError):  # It cannot sign URLs after all.
+    # A server in front of a bucket would fetch the whole file before it sent any, so prefer a presigned URL.
+    can_presign = ("_is_artifacts_presigned_only", "_is_multipart_download_enabled")
+    if any(getattr(repository, each, bool)() for each in can_presign):
+        with suppress(HTTPError):  # The server cannot sign URLs after all.
             signed = repository._get_presigned_download_url(key)
             return cloud_storage_http_request(
                 "get",

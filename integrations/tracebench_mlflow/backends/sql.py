@@ -1,4 +1,4 @@
-"""SQL queries that fetch a page of what MLflow's store gives only one at a time, or slowly."""
+"""Bulk SQL queries, for records that MLflow's store returns only one at a time, or slowly."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,10 +24,10 @@ def model_inputs(store: Any, run_ids: Sequence[str]) -> dict[str, tuple[str, ...
         "SELECT source_id, destination_id FROM inputs WHERE source_type = 'RUN_INPUT' "
         "AND destination_type = 'MODEL_INPUT' AND source_id IN :ids"
     )
-    found: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    by_id: dict[str, tuple[str, ...]] = defaultdict(tuple)
     for run_id, model_id in _rows(store, statement, run_ids):
-        found[run_id] += (model_id,)
-    return found
+        by_id[run_id] += (model_id,)
+    return by_id
 
 
 def _has_links(store: Any) -> bool:
@@ -47,56 +47,43 @@ def traced(store: Any, run_ids: Sequence[str]) -> set[str]:
     return {run_id for statement in statements for [run_id] in _rows(store, statement, run_ids)}
 
 
-def traces(store: Any, experiment: str, during: range | None, after: Trace | None, most: int) -> list[Trace]:
-    """A page of an experiment's traces, newest first, that follows `after`."""
+def traces(store: Any, experiment: str, during: range | None, after: Trace | None, limit: int) -> list[Trace]:
+    """Return the page of an experiment's traces that follows `after`, newest first."""
     import sqlalchemy
     from mlflow.store.tracking.dbmodels.models import SqlTraceInfo as Info
 
-    # Newer schemas keep a trace's session in a column of its own.
-    query = (
-        sqlalchemy.select(sqlalchemy.text("*")).select_from(Info).where(Info.experiment_id == int(experiment))
-    )
+    # Select every column, since only newer schemas have one for a trace's session.
+    query = sqlalchemy.select(sqlalchemy.text("*")).select_from(Info)
+    query = query.where(Info.experiment_id == int(experiment))
+    started = Info.timestamp_ms
     if during:
-        query = query.where(
-            Info.timestamp_ms >= during.start // 1000, Info.timestamp_ms < during.stop // 1000
-        )
+        query = query.where(started >= during.start // 1000, started < during.stop // 1000)
     if after:
         time = after.time // 1000
-        query = query.where(
-            Info.timestamp_ms <= time, (Info.timestamp_ms < time) | (Info.request_id < after.id)
-        )
+        query = query.where(started <= time, (started < time) | (Info.request_id < after.id))
     with store.ManagedSessionMaker() as session:
-        rows = session.execute(
-            query.order_by(Info.timestamp_ms.desc(), Info.request_id.desc()).limit(most)
-        ).all()
+        rows = session.execute(query.order_by(started.desc(), Info.request_id.desc()).limit(limit)).all()
     ids = [row.request_id for row in rows]
-    metadata, tags = (_values(store, table, ids) for table in ("trace_request_metadata", "trace_tags"))
-    for row in rows:
+    metadata, tags = (_key_values(store, table, ids) for table in ("trace_request_metadata", "trace_tags"))
+    page = []
+    for trace_id, row in zip(ids, rows, strict=True):
         if session_id := getattr(row, "session_id", None):
-            metadata[row.request_id]["mlflow.trace.session"] = session_id
-    return [
-        Trace(
-            name,
-            experiment,
-            from_millis(row.timestamp_ms),
-            row.status != "IN_PROGRESS",
-            metadata[name],
-            tags[name],
-        )
-        for name, row in zip(ids, rows, strict=True)
-    ]
+            metadata[trace_id]["mlflow.trace.session"] = session_id
+        time, finished = from_millis(row.timestamp_ms), row.status != "IN_PROGRESS"
+        page.append(Trace(trace_id, experiment, time, finished, metadata[trace_id], tags[trace_id]))
+    return page
 
 
-def _values(store: Any, table: str, ids: Sequence[str]) -> dict[str, dict[str, str]]:
-    found: dict[str, dict[str, str]] = defaultdict(dict)
+def _key_values(store: Any, table: str, ids: Sequence[str]) -> dict[str, dict[str, str]]:
+    by_id: dict[str, dict[str, str]] = defaultdict(dict)
     statement = f"SELECT t.request_id, t.key, t.value FROM {table} t WHERE t.request_id IN :ids"
     for trace_id, key, value in _rows(store, statement, ids):
-        found[trace_id][key] = value
-    return found
+        by_id[trace_id][key] = value
+    return by_id
 
 
 def links(store: Any, experiment: str) -> Iterator[tuple[str, str]]:
-    """Each trace of the experiment that is linked to a run which is still there, with that run."""
+    """Yield (trace, run) for each of the experiment's traces that is linked to an existing run."""
     statement = (
         "SELECT a.source_id, a.destination_id FROM entity_associations a "
         "JOIN trace_info t ON t.request_id = a.source_id JOIN runs r ON r.run_uuid = a.destination_id "

@@ -1,4 +1,4 @@
-"""Traces in a database or on a server, a page at a time."""
+"""Read the traces in a database or on a server, a page at a time."""
 
 import json
 import re
@@ -9,11 +9,10 @@ from inspect import signature
 from itertools import chain, islice
 from typing import Any
 
-from mlflow.exceptions import MlflowException
-
 from tracebench.errors import Unreachable
 from tracebench.store.scratch import ScratchMap
 from tracebench_mlflow.backends import sql
+from tracebench_mlflow.backends.errors import mlflow_request, none_if_absent
 from tracebench_mlflow.backends.interface import (
     GROUP_TAG,
     MODEL_ID,
@@ -24,31 +23,35 @@ from tracebench_mlflow.backends.interface import (
     Traces,
     from_millis,
 )
-from tracebench_mlflow.backends.repository import asking
 
 TRACES_PER_PAGE = 500
 _EXPERIMENTS_PER_SEARCH = 500
 _LOCATION = "mlflow.trace.spansLocation"
+_IN_STORE = ("TRACKING_STORE", "ARCHIVE_REPO")
+
+
+def experiment_chunks(ids: Sequence[str]) -> list[list[str]]:
+    return [
+        list(ids[at : at + _EXPERIMENTS_PER_SEARCH]) for at in range(0, len(ids), _EXPERIMENTS_PER_SEARCH)
+    ]
 
 
 class StoreTraces(Traces):
     """Traces, through the methods that every MLflow store has."""
 
-    _spans_at_once = 50  # Their ids go in the request's line, which gunicorn limits to 4,094 bytes.
+    _traces_per_span_request = 50  # The ids go in the URL, which gunicorn limits to 4,094 bytes.
 
     def __init__(self, store: Any, address: str, runs: ListingBackend) -> None:
         self._store, self._address, self._runs = store, address, runs
         self._links: dict[str, ScratchMap] = {}
 
     def _search(self, experiments: Sequence[str], query: str | None, per_page: int) -> Iterator[Trace]:
-        is_new = "locations" in signature(self._store.search_traces).parameters
-        for at in range(0, len(experiments), _EXPERIMENTS_PER_SEARCH):
-            where = {
-                "locations" if is_new else "experiment_ids": experiments[at : at + _EXPERIMENTS_PER_SEARCH]
-            }
+        takes_locations = "locations" in signature(self._store.search_traces).parameters
+        for chunk in experiment_chunks(experiments):
+            where = {"locations" if takes_locations else "experiment_ids": chunk}
             token, seen = None, ScratchMap()
             while True:
-                with asking(self._address):
+                with mlflow_request(self._address):
                     infos, token = self._store.search_traces(
                         **where, filter_string=query, max_results=per_page, page_token=token
                     )
@@ -57,29 +60,23 @@ class StoreTraces(Traces):
                 if not token:
                     break
 
-    def _everywhere(self, query: str | None, per_page: int) -> Iterator[Trace]:
-        """A trace may be in another experiment than the run or the model that it names."""
+    def _search_all(self, query: str | None, per_page: int) -> Iterator[Trace]:
+        """Search every experiment, since a trace need not be in that of its run or model."""
         return self._search([each.id for each in self._runs.experiments()], query, per_page)
 
     @cached_property
     def _has_any(self) -> bool:
-        return any(self._everywhere(None, 1))
+        return any(self._search_all(None, 1))
 
     def one(self, trace_id: str) -> Trace | None:
-        with asking(self._address):
-            try:
-                return _trace(self._store.get_trace_info(trace_id))
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-        return None
+        return none_if_absent(self._address, lambda: _trace(self._store.get_trace_info(trace_id)))
 
     def of_run(self, run_id: str) -> Iterator[Trace]:
-        return self._everywhere(f"attribute.run_id = '{run_id}'", TRACES_PER_PAGE)
+        return self._search_all(f"attribute.run_id = '{run_id}'", TRACES_PER_PAGE)
 
-    def of_model(self, model_id: str, most: int) -> list[Trace]:
+    def of_model(self, model_id: str, limit: int) -> list[Trace]:
         query = f"request_metadata.`{MODEL_ID}` = '{model_id}'"
-        return list(islice(self._everywhere(query, TRACES_PER_PAGE), most)) if self._has_any else []
+        return list(islice(self._search_all(query, TRACES_PER_PAGE), limit)) if self._has_any else []
 
     def of_experiment(self, experiment: str, during: range | None = None) -> Iterator[Trace]:
         query = during and (
@@ -109,28 +106,26 @@ class StoreTraces(Traces):
         return links.get(trace.id)  # type: ignore[no-any-return]
 
     def _linked(self, experiment: str) -> Iterator[tuple[str, str]]:
-        """A server shows a link only from its run's side, so each run of the experiment is asked."""
+        """Yield (trace, run) pairs. A server can search links only by run, so this costs a search for each."""
         for run in chain.from_iterable(self._runs.pages([experiment], None)):
             if GROUP_TAG not in run.tags:
                 found = self._search([experiment], f"attribute.run_id = '{run.id}'", TRACES_PER_PAGE)
                 yield from ((each.id, run.id) for each in found)
 
     def with_spans(self, traces: Iterable[Trace]) -> Iterator[Trace]:
-        waiting = iter(traces)
-        while page := list(islice(waiting, self._spans_at_once)):
-            held = [each for each in page if each.tags.get(_LOCATION) in ("TRACKING_STORE", "ARCHIVE_REPO")]
-            ids = {each.id for each in held}
+        pending = iter(traces)
+        while page := list(islice(pending, self._traces_per_span_request)):
+            stored = {each.id: each for each in page if each.tags.get(_LOCATION) in _IN_STORE}
             try:
-                with asking(self._address):
-                    spans, failure = self._spans(held) if held else {}, None
+                with mlflow_request(self._address):
+                    spans, failure = self._spans(list(stored.values())) if stored else {}, None
             except Unreachable as error:
                 spans, failure = {}, str(error)
             for each in page:
-                yield (
-                    each._replace(spans=spans.get(each.id, []), unreadable=failure)
-                    if each.id in ids
-                    else each
-                )
+                if each.id in stored:
+                    yield each._replace(spans=spans.get(each.id, []), unreadable=failure)
+                else:
+                    yield each
 
     def _spans(self, traces: list[Trace]) -> dict[str, list[RawSpan]]:
         found = self._store.batch_get_traces([each.id for each in traces])
@@ -138,14 +133,14 @@ class StoreTraces(Traces):
 
 
 class DatabaseTraces(StoreTraces):
-    """Traces in a database. The store's own search pages by offset, so its time grows with their number squared."""
+    """Traces in a database, read with SQL. MLflow's search pages by offset, which takes quadratic time."""
 
-    _spans_at_once = 200
+    _traces_per_span_request = 200
 
     def of_experiment(self, experiment: str, during: range | None = None) -> Iterator[Trace]:
         after = None
         while True:
-            with asking(self._address):
+            with mlflow_request(self._address):
                 page = sql.traces(self._store, experiment, during, after, TRACES_PER_PAGE)
             yield from page
             if len(page) < TRACES_PER_PAGE:
@@ -153,19 +148,20 @@ class DatabaseTraces(StoreTraces):
             after = page[-1]
 
     def _traced(self, run_ids: Sequence[str]) -> set[str]:
-        with asking(self._address):
+        with mlflow_request(self._address):
             return sql.traced(self._store, run_ids)
 
     def _linked(self, experiment: str) -> Iterator[tuple[str, str]]:
-        with asking(self._address):
+        with mlflow_request(self._address):
             yield from sql.links(self._store, experiment)
 
     def _spans(self, traces: list[Trace]) -> dict[str, list[RawSpan]]:
         archived = [each for each in traces if each.tags[_LOCATION] == "ARCHIVE_REPO"]
-        found = super()._spans(archived) if archived else {}
-        for trace_id, content in sql.spans(self._store, [each.id for each in traces if each.id not in found]):
-            found.setdefault(trace_id, []).extend([json.loads(content)] if content else [])
-        return found
+        spans = super()._spans(archived) if archived else {}
+        for trace_id, content in sql.spans(self._store, [each.id for each in traces if each.id not in spans]):
+            if content:
+                spans.setdefault(trace_id, []).append(json.loads(content))
+        return spans
 
 
 def _trace(info: Any) -> Trace:

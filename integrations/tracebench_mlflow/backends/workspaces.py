@@ -1,4 +1,4 @@
-"""A server's workspaces. An address names one as http://HOST?workspace=NAME, so that a run is found again."""
+"""Keep a server's workspace in its address, as http://HOST?workspace=NAME, so that a run can be found again."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ def with_workspace(uri: str) -> str:
     return uri.rstrip("/") + _MARK + active
 
 
-def inside(workspace: str | None) -> AbstractContextManager[object]:
+def in_workspace(workspace: str | None) -> AbstractContextManager[object]:
     """Send this thread's requests to a workspace. The job's other threads keep their own."""
     if workspace is None:
         return nullcontext()

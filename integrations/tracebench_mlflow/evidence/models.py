@@ -1,4 +1,4 @@
-"""What the folder of a logged model holds, and what it only names."""
+"""Read a logged model's folder: its files, its requirements, and any model that it only refers to."""
 
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -16,15 +16,8 @@ from tracebench.store.objects import Objects
 
 _YAML_LIMIT = 16 << 20
 _TABULAR = {
-    "sklearn",
-    "xgboost",
-    "lightgbm",
-    "catboost",
-    "statsmodels",
-    "prophet",
-    "pmdarima",
-    "h2o",
-    "spark",
+    *("sklearn", "xgboost", "lightgbm", "catboost", "h2o", "spark"),
+    *("statsmodels", "prophet", "pmdarima"),
 }
 _CALLS_OTHER_MODELS = {"langchain", "llama_index", "dspy", "openai"}
 _CLASSIFYING_TASKS = (
@@ -34,27 +27,22 @@ _CLASSIFYING_TASKS = (
     "image-classification",
 )
 _PATH_KEYS = (
-    "model_path",
-    "pickled_model",
-    "data",
-    "model_data",
-    "python_model",
-    "model_binary",
-    "saved_model_dir",
-    "peft_adaptor",
-    "code",
+    *("model_path", "pickled_model", "data", "model_data", "python_model", "model_binary"),
+    *("saved_model_dir", "peft_adaptor", "code"),
 )
+"""The keys of a flavor whose values are paths inside the model's folder."""
+_MALFORMED = (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
-def only(state: State, source: str, component: Component = Component.MODEL) -> Findings:
-    found = Findings()
-    found.need(component, Evidence(state, source))
+def single_part(state: State, source: str, component: Component = Component.MODEL) -> Findings:
+    """Return findings with one part. If a model cannot be read, its requirements are unknown too."""
+    found = Findings(needed={component: [Evidence(state, source)]})
     if component is Component.MODEL and state is State.UNKNOWN:
         found.hint(Component.RUNTIME, Evidence(state, source))
     return found
 
 
-def label_aside(found: Findings) -> Findings:
+def demote_external_model(found: Findings) -> Findings:
     """Demote an external model to a hint, so that any real model outranks it.
 
     `set_active_model` labels runs and traces with such a model.
@@ -69,21 +57,13 @@ def read_model(files: Objects, source: str) -> Findings:
     try:
         sizes = dict(files.walk())
         if "MLmodel" not in sizes:
-            return only(State.LOST, f"{source}: its {'MLmodel is' if sizes else 'files are'} gone")
+            return single_part(State.LOST, f"{source}: its {'MLmodel is' if sizes else 'files are'} gone")
         flavors = yaml.safe_load(files.read("MLmodel", _YAML_LIMIT))["flavors"]
         return _read_flavors(files, sizes, flavors, source)
     except TraceBenchError as error:
-        return only(State.UNKNOWN, f"{source}: {error}")
-    except (
-        yaml.YAMLError,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        FileNotFoundError,
-        RecursionError,
-    ):
-        return only(State.LOST, f"{source}: its MLmodel is malformed")
+        return single_part(State.UNKNOWN, f"{source}: {error}")
+    except (*_MALFORMED, FileNotFoundError):
+        return single_part(State.LOST, f"{source}: its MLmodel is malformed")
 
 
 def _named_paths(flavors: Mapping[str, Any]) -> Iterator[str]:
@@ -111,14 +91,13 @@ def _read_flavors(
         why = f"{source} is an external model: MLflow holds only its name"
         found.need(Component.MODEL, Evidence(State.MISSING, why, gap=Gap.EXTERNAL_MODEL))
     else:
-        held = stored_files(files, sizes, source)
-        found.need(Component.MODEL, replace(held, libraries=model_libraries.packages_for_flavors(flavors)))
-    _read_what_it_calls(files, flavors, source, found)
+        model = stored_files(files, sizes, source)
+        found.need(Component.MODEL, replace(model, libraries=model_libraries.packages_for_flavors(flavors)))
+    _read_wrapped_model(files, flavors, source, found)
     pyfunc = flavors.get("python_function", {})
     if pyfunc.get("config"):
-        found.hint(
-            Component.CONFIG, stored_files(files, {"MLmodel": sizes["MLmodel"]}, f"config of {source}")
-        )
+        config = stored_files(files, {"MLmodel": sizes["MLmodel"]}, f"config of {source}")
+        found.hint(Component.CONFIG, config)
     name = "conda.yaml" if "requirements.txt" not in sizes and "conda.yaml" in sizes else "requirements.txt"
     if name in sizes or pyfunc.get("env"):
         found.default(Component.RUNTIME, environment_file(files, name, f"{name} of {source}"))
@@ -131,23 +110,21 @@ def _read_flavors(
     return found
 
 
-def _read_what_it_calls(files: Objects, flavors: Mapping[str, Any], source: str, found: Findings) -> None:
+def _read_wrapped_model(files: Objects, flavors: Mapping[str, Any], source: str, found: Findings) -> None:
     """Add the underlying model as evidence, for flavors that hold only the code around it."""
     hub = flavors.get("transformers", {})
     if hub and not hub.get("model_binary"):
         name, revision = str(hub.get("source_model_name")), hub.get("source_model_revision")
-        weights = logged_values.classify_model_name(
-            name, f"{source} has no weights; it names {name} on the hub", revision
+        label = f"{source} has no weights; it names {name} on the hub"
+        weights = logged_values.classify_model_name(name, label, revision)
+        warning = (
+            "this is the hub's head when the model was logged, and may not be the revision that was loaded"
         )
-        warning = "the hub's head when it was logged, which may not be what was loaded"
         found.need(Component.MODEL, replace(weights, warning=warning))
     elif "openai" in flavors:
         name = str(yaml.safe_load(files.read(flavors["openai"]["data"], _YAML_LIMIT))["model"])
-        found.default(
-            Component.MODEL,
-            logged_values.classify_model_name(name, f"'{name}', called by {source}", hosted=True),
-        )
+        hosted = logged_values.classify_model_name(name, f"'{name}', called by {source}", hosted=True)
+        found.default(Component.MODEL, hosted)
     elif _CALLS_OTHER_MODELS.intersection(flavors):
-        found.default(
-            Component.MODEL, Evidence(State.REFERENCE, f"{source} calls a model that it does not hold")
-        )
+        why = f"{source} calls a model that it does not hold"
+        found.default(Component.MODEL, Evidence(State.REFERENCE, why))

@@ -75,9 +75,8 @@ def read_fields(
 
 def _read_hosted_name(field: Field, found: Findings) -> None:
     """Find a hosted model under a project's own param name, such as `engine` or `openai_model`."""
-    if _MODEL_KEY.search(name := short_name(field.name)) and not _AUXILIARY_MODEL.search(
-        f"{name} {field.value}"
-    ):
+    name = short_name(field.name)
+    if _MODEL_KEY.search(name) and not _AUXILIARY_MODEL.search(f"{name} {field.value}"):
         named = logged_values.classify_model_name(field.value, f"'{shorten(field.value)}' in {field.source}")
         if named.hosted:
             found.hint(Component.MODEL, mark_deleted(named, field.deleted_run))

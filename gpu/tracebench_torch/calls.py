@@ -1,4 +1,4 @@
-"""Split a model call into one row for each decision, and rebuild the call from those rows."""
+"""Captures the arguments and results of a torch model's call as rows, and rebuilds the call from them for a replay."""
 
 import inspect
 import math
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -29,11 +30,11 @@ _NOT_CAPTURED = {
     "custom_generate": "a custom generate function",
 }
 _LENGTHS = ("max_length", "min_length")
-"""These stay unset: their defaults count from the prompt's end, and explicit values from its start."""
+"""These defaults are not recorded: they count from the prompt's end, and explicit values from its start."""
 _CPU = torch.device("cpu")
 _CONDENSED_ABOVE = 16_384
-_MEDIA = ("pixel_values", "input_features", "input_values")
-_MATCHES = ("logits_per_image", "logits_per_audio")
+_MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")
+_PAIRWISE = ("logits_per_image", "logits_per_audio")
 TEXT = "text"
 
 
@@ -49,12 +50,13 @@ class Call:
     options: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] | None = None
     own_generate: dict[str, Any] | None = None
-    """For a `generate` of the model's own: the config that it was `given`, and those of its `modules`."""
+    """For a model that overrides `generate`: the config that the call was `given`, and the configs of its `modules`."""
     needs_tokenizer: bool = False
     is_condensed: bool = False
     blockers: list[str] = field(default_factory=list)
 
-    def take(self, name: str, value: Any) -> None:
+    def add_argument(self, name: str, value: Any) -> None:
+        """Keep one argument. One that cannot be stored becomes a replay blocker."""
         if isinstance(value, torch.Tensor):
             self.tensors[name], self.layouts[name] = value.detach().to("cpu", copy=True), layout_of(value)
             if value.device.type == "cpu":
@@ -65,21 +67,21 @@ class Call:
         elif name not in _NO_EFFECT and not is_secret_name(name):
             try:
                 self.options[name] = to_json(value)
-            except NotPlain as what:
-                self.blockers.append(f"the argument {name}, which holds {what}")
+            except NotPlain as error:
+                self.blockers.append(f"the argument {name}, which holds {error}")
 
-    def plain(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def settings_as_json(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Return generation settings as JSON. Those that cannot be stored become replay blockers."""
-        kept = {}
+        stored = {}
         for name, value in settings.items():
             if name in _NOT_CAPTURED:
-                self.take(name, value)
+                self.add_argument(name, value)
             elif not name.startswith("_"):
                 try:
-                    kept[name] = to_json(value.tolist() if isinstance(value, torch.Tensor) else value)
-                except NotPlain as what:
-                    self.blockers.append(f"the setting {name}, which holds {what}")
-        return kept
+                    stored[name] = to_json(value.tolist() if isinstance(value, torch.Tensor) else value)
+                except NotPlain as error:
+                    self.blockers.append(f"the setting {name}, which holds {error}")
+        return stored
 
     def description(self) -> dict[str, Any]:
         """Return the settings that all requests share. They contain no request's data."""
@@ -101,27 +103,26 @@ class Call:
 def forward_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Call:
     call = Call("forward")
     for name, value in (*((f"#{at}", each) for at, each in enumerate(args)), *kwargs.items()):
-        call.take(name, value)
+        call.add_argument(name, value)
     return call
 
 
 def has_own_generate(model: Any) -> bool:
     """Return whether the model's class replaces transformers' `generate`, as Whisper's does."""
-    return (
-        next(each for each in type(model).__mro__ if "generate" in vars(each)).__name__ != "GenerationMixin"
-    )
+    defining_class = next(each for each in type(model).__mro__ if "generate" in vars(each))
+    return defining_class.__name__ != "GenerationMixin"
 
 
 def _own_generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Call:
-    """Only the model knows how it merges its settings, so they are kept apart, as they were given."""
+    """Capture a call of an overridden `generate`. Only the model knows how to merge its settings, so store them unmerged."""
     given = dict(kwargs)
     config, tokenizer = given.pop("generation_config", None), given.pop("tokenizer", None)
     call = forward_call(args, given, model)
     call.method, call.needs_tokenizer = "generate", tokenizer is not None
-    held = {path: vars(each).get("generation_config") for path, each in model.named_modules()}
+    configs = {path: vars(each).get("generation_config") for path, each in model.named_modules()}
     call.own_generate = {
-        "given": config and call.plain(vars(config)),
-        "modules": {path: call.plain(vars(each)) for path, each in held.items() if each},
+        "given": config and call.settings_as_json(vars(config)),
+        "modules": {path: call.settings_as_json(vars(each)) for path, each in configs.items() if each},
     }
     return call
 
@@ -129,56 +130,52 @@ def _own_generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: An
 def generate_call(args: Sequence[Any], kwargs: Mapping[str, Any], model: Any) -> Call:
     if has_own_generate(model):
         return _own_generate_call(args, kwargs, model)
-    given = {
-        **dict(zip(list(inspect.signature(type(model).generate).parameters)[1:], args, strict=False)),
-        **kwargs,
-    }
+    parameters = list(inspect.signature(type(model).generate).parameters)[1:]
+    given = {**dict(zip(parameters, args, strict=False)), **kwargs}
     config = given.pop("generation_config", None)
     call = Call("generate", needs_tokenizer=given.pop("tokenizer", None) is not None)
-    # `model.generation_config` is not what applies: the call and the library's defaults are merged into it.
+    # The settings in force merge the library's defaults, `model.generation_config` and the call's own.
     settings = {name: value for name, value in given.items() if hasattr(model.generation_config, name)}
     if hasattr(model.generation_config, "_get_default_generation_params"):
-        effective = _merged(model, config, settings)
+        effective = _effective_settings(model, config, settings)
     else:
-        effective = _merged_in_version_4(model, config, settings, given.pop("use_model_defaults", None))
+        effective = _effective_settings_v4(model, config, settings, given.pop("use_model_defaults", None))
     for name, value in given.items():
         if name not in settings and value is not None:
-            call.take(model.main_input_name if name == "inputs" else name, value)
+            call.add_argument(model.main_input_name if name == "inputs" else name, value)
     effective.pop("transformers_version", None)
-    call.generation = call.plain(effective)
+    call.generation = call.settings_as_json(effective)
     return call
 
 
-def _merged(model: Any, config: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that apply. A None is kept only where the call itself turns a setting off."""
+def _effective_settings(model: Any, config: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings in force. A None is kept only where the call itself turns a setting off."""
     defaults = model.generation_config._get_default_generation_params()
     return {
         **{name: value for name, value in defaults.items() if value is not None and name not in _LENGTHS},
-        **_set_in(model.generation_config),
-        **_set_in(config),
+        **_explicit_settings(model.generation_config),
+        **_explicit_settings(config),
         **settings,
     }
 
 
-def _merged_in_version_4(
-    model: Any, config: Any, settings: Mapping[str, Any], use_model_defaults: bool | None
+def _effective_settings_v4(
+    model: Any, config: Any, settings: dict[str, Any], use_model_defaults: bool | None
 ) -> dict[str, Any]:
-    """In transformers 4 a config holds every default, and None turns one off.
+    """Return the settings in force in transformers 4, where a config holds every default and None turns one off.
 
-    The library's own merge runs on a stand-in, since it may change the model's config.
+    The library's own merge runs on a stand-in for the model, since it may change the model's config.
     """
     transformers = sys.modules["transformers"]
     stand_in = SimpleNamespace(config=model.config, generation_config=deepcopy(model.generation_config))
     merged, _ = transformers.GenerationMixin._prepare_generation_config(stand_in, config, use_model_defaults)
     defaults = transformers.GenerationConfig().to_dict()
     unset = {name: value for name, value in defaults.items() if value is None or name in _LENGTHS}
-    kept = {
-        name: value for name, value in merged.to_dict().items() if name not in unset or value != unset[name]
-    }
-    return {**kept, **settings}
+    values = merged.to_dict().items()
+    return {name: value for name, value in values if name not in unset or value != unset[name]} | settings
 
 
-def _set_in(config: Any) -> dict[str, Any]:
+def _explicit_settings(config: Any) -> dict[str, Any]:
     return {name: value for name, value in (config.to_dict() if config else {}).items() if value is not None}
 
 
@@ -194,67 +191,58 @@ def split(
 
 
 def rows_and_decisions(call: Call, result: Any, has_subjects: bool) -> tuple[int, int]:
-    """Return how many inputs a call answered, and how many decisions that makes: as many, or one about them all.
+    """Return how many inputs a call answered, and how many decisions to record for them.
 
-    It is one if a row would hold someone else's data, or would lack its own.
+    The whole call is one decision if splitting it would give a row someone else's data, or leave out its own.
     """
     outputs = dict(tensors_in(result)) if call.method == "forward" else {}
-    if matches := [len(outputs[name]) for name in _MATCHES if name in outputs]:  # CLIP scores every pair.
+    if matches := [len(outputs[name]) for name in _PAIRWISE if name in outputs]:  # CLIP scores every pair.
         return matches[0], 1
     answers, shared = split(outputs, call.size)
-    is_together = (
-        any(name.startswith(_MEDIA) for name in split(call.tensors, call.size)[1])
+    is_one_decision = (
+        any(name.startswith(_MEDIA_INPUTS) for name in split(call.tensors, call.size)[1])
         or (call.method == "forward" and not answers[0])
         or (has_subjects and any(each.ndim > 1 for each in shared.values()))
     )
-    return call.size, 1 if is_together else call.size
+    return call.size, 1 if is_one_decision else call.size
 
 
 def requests_of(
     tensors: Mapping[str, torch.Tensor], size: int, tokenizer: Any
 ) -> tuple[list[dict[str, Any]], dict[str, torch.Tensor]]:
+    """Split input tensors as `split` does, and add each row's decoded text if there is a tokenizer."""
     rows, shared = split(tensors, size)
-    name = next(
-        (name for name in ("input_ids", "#0") if name in rows[0] and not rows[0][name].is_floating_point()),
-        None,
-    )
-    if tokenizer is not None and name:
-        rows = [
-            {TEXT: tokenizer.decode(row[name].flatten().tolist(), skip_special_tokens=True), **row}
-            for row in rows
-        ]
+    for name in ("input_ids", "#0"):
+        if tokenizer is not None and name in rows[0] and not rows[0][name].is_floating_point():
+            decode = partial(tokenizer.decode, skip_special_tokens=True)
+            return [{TEXT: decode(row[name].flatten().tolist()), **row} for row in rows], shared
     return rows, shared
 
 
 def inputs_of(batch: Sequence[RecordedDecision]) -> dict[str, torch.Tensor]:
+    """Join a recorded batch's rows back into its input tensors."""
     names = [name for name, value in batch[0].request.items() if isinstance(value, torch.Tensor)]
     rows = {name: [member.request[name] for member in batch] for name in names}
-    return {
-        **{name: torch.cat(each) if len(each) > 1 else each[0] for name, each in rows.items()},
-        **batch[0].detail.get("inputs", {}),
-    }
+    joined = {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in rows.items()}
+    return {**joined, **batch[0].detail.get("inputs", {})}
 
 
 def arguments(
     batch: Sequence[RecordedDecision], device: torch.device, dtype: torch.dtype | None
 ) -> tuple[list[Any], dict[str, Any]]:
+    """Rebuild the positional and keyword arguments of a recorded call."""
     if "layouts" not in (detail := batch[0].detail):
         raise NotReplayable(
-            Reason.PARTIAL_BATCH, "the first row of its batch, which has its arguments, is not here"
+            Reason.PARTIAL_BATCH, "the batch's first row, which holds the arguments, is missing"
         )
-    if refused := sorted(
-        {*_NO_EFFECT, *_NOT_CAPTURED}.intersection([*detail["options"], *detail["layouts"]])
-    ):
-        raise NotReplayable(
-            Reason.NOT_CAPTURED,
-            f"its call has {refused[0]}, which a capture never records, and which could run code",
-        )
+    if refused := {*_NO_EFFECT, *_NOT_CAPTURED} & {*detail["options"], *detail["layouts"]}:
+        message = f"the call has the argument {min(refused)}, which is never recorded and could run code"
+        raise NotReplayable(Reason.NOT_CAPTURED, message)
     named = {name: from_json(value, device) for name, value in detail["options"].items()}
     for name, values in inputs_of(batch).items():
         values = values.to(dtype) if dtype and values.is_floating_point() else values
-        named[name] = laid_out(
-            values, Layout(*detail["layouts"][name]), _CPU if name in detail.get("on_cpu", ()) else device
-        )
+        target = _CPU if name in detail.get("on_cpu", ()) else device
+        named[name] = laid_out(values, Layout(*detail["layouts"][name]), target)
     return [named.pop(f"#{at}") for at in range(sum(name.startswith("#") for name in named))], named
 
 
@@ -266,20 +254,19 @@ def sequences_of(result: Any) -> torch.Tensor:
 
 
 def new_tokens(result: Any, inputs: Mapping[str, torch.Tensor], model: Any) -> torch.Tensor:
-    """The rows that `generate` gave, less the prompt that a decoder-only model repeats.
+    """Return the generated tokens, without the prompt that a decoder-only model repeats.
 
-    A `generate` of the model's own may or may not repeat it, so its rows are kept whole.
+    An overridden `generate` may or may not repeat the prompt, so its rows are kept whole.
     """
-    repeats_prompt = (
-        not (model.config.is_encoder_decoder or has_own_generate(model)) and "input_ids" in inputs
-    )
-    return sequences_of(result)[:, inputs["input_ids"].shape[1] if repeats_prompt else 0 :]
+    if model.config.is_encoder_decoder or has_own_generate(model) or "input_ids" not in inputs:
+        return sequences_of(result)
+    return sequences_of(result)[:, inputs["input_ids"].shape[1] :]
 
 
 def generated_outputs(tokens: list[list[int]], size: int, tokenizer: Any) -> list[dict[str, Any]]:
     """Group the generated sequences by request, since one request may ask for several."""
-    each = len(tokens) // size
-    outputs: list[dict[str, Any]] = [{"tokens": tokens[at * each : (at + 1) * each]} for at in range(size)]
+    count = len(tokens) // size
+    outputs: list[dict[str, Any]] = [{"tokens": tokens[at * count : (at + 1) * count]} for at in range(size)]
     if tokenizer is None:
         return outputs
     return [
@@ -306,6 +293,7 @@ def holds_only_tensors(result: Any) -> bool:
 
 
 def with_label(row: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Add a classifier's predicted label to a row of outputs."""
     logits, labels = row.get("logits"), getattr(getattr(model, "config", None), "id2label", None)
     if labels and logits is not None and logits.numel() == len(labels) > 1:
         return {"label": labels[int(logits.argmax())], **row}

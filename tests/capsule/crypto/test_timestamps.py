@@ -53,7 +53,7 @@ def test_a_stamp_counts_only_under_its_own_root_and_for_its_own_envelope(cli, au
     assert not cli.json("verify", first, "--timestamp-root", other.root, code=1)["timestamped"]
     [stamp], [theirs] = first.path.rglob("*.tsr"), second.path.rglob("*.tsr")
     stamp.write_bytes(theirs.read_bytes()), flip(theirs, -9)
-    assert "timestamp of something else" in cli("verify", first).out
+    assert "timestamp of another record" in cli("verify", first).out
     assert not cli.json("verify", second, "--timestamp-root", authority.root, code=1)["timestamped"]
     cli("verify", first, "--timestamp-root", authority.folder / "tsa.cnf").refused(2, "holds no certificate")
 

@@ -170,7 +170,7 @@ def test_no_tensor_is_read_while_a_cuda_graph_is_captured_and_the_call_is_a_gap(
         with monkeypatch.context() as graph:
             for name in ("is_initialized", "is_current_stream_capturing"):
                 graph.setattr(torch.cuda, name, lambda: True)
-            graph.setattr("tracebench_torch.calls.Call.take", lambda *given: read.append(given))
+            graph.setattr("tracebench_torch.calls.Call.add_argument", lambda *given: read.append(given))
             graph.setattr("tracebench_torch.snapshot.fingerprint", read.append)
             layer(ids), classifier(ids)
     assert not read and shares(cli.audit(run)) == [50] * 3

@@ -39,7 +39,7 @@ class Signable(Document):
     signed_at: int
     """The time by the signer's own clock, which nothing verifies."""
     signer: Digest
-    """The raw public key, in hex. With it, an unknown signer can be told from a broken signature."""
+    """The raw public key, in hex. It lets a reader distinguish an unknown signer from a broken signature."""
 
     def subjects(self) -> Mapping[str, str]:
         raise NotImplementedError
@@ -88,10 +88,11 @@ class Signed(NamedTuple, Generic[_P]):
 
 
 def _to_sign(payload: bytes) -> bytes:
+    """Return DSSE's pre-authentication encoding of a payload."""
     return b"DSSEv1 %d %b %d %b" % (len(PAYLOAD_TYPE), PAYLOAD_TYPE.encode(), len(payload), payload)
 
 
-def _type(predicate: Signable) -> str:
+def _predicate_type(predicate: Signable) -> str:
     return "urn:" + predicate.format.replace("/", ":")
 
 
@@ -103,9 +104,8 @@ def _subjects(predicate: Signable) -> list[dict[str, Any]]:
 
 def _wrap(payload: bytes, key: str, signature: bytes) -> bytes:
     signatures = [_Signature(keyid=key, sig=b64encode(signature).decode())]
-    return _Envelope(
-        payloadType=PAYLOAD_TYPE, payload=b64encode(payload).decode(), signatures=signatures
-    ).canonical()
+    encoded = b64encode(payload).decode()
+    return _Envelope(payloadType=PAYLOAD_TYPE, payload=encoded, signatures=signatures).canonical()
 
 
 def signer_of(key: Ed25519PrivateKey) -> str:
@@ -115,7 +115,7 @@ def signer_of(key: Ed25519PrivateKey) -> str:
 def sign(predicate: Signable, key: Ed25519PrivateKey) -> bytes:
     payload = _Statement(
         subject=_subjects(predicate),
-        predicateType=_type(predicate),
+        predicateType=_predicate_type(predicate),
         predicate=predicate.model_dump(mode="json"),
     ).canonical()
     return _wrap(payload, key_id(key.public_key()), key.sign(_to_sign(payload)))
@@ -125,24 +125,23 @@ def open_envelope(data: bytes, kind: type[_P], place: str) -> Signed[_P]:
     """Parse an envelope and check its signature. The caller decides whether the key is trusted."""
     envelope = strict_json.parse(_Envelope, data, place)
     if len(envelope.signatures) != 1:
-        raise Damaged(
-            f"{place}: {'it has several signatures' if envelope.signatures else 'it is not signed'}"
-        )
+        problem = "has several signatures" if envelope.signatures else "is not signed"
+        raise Damaged(f"{place}: the record {problem}")
     try:
         payload, signature = b64decode(envelope.payload), b64decode(envelope.signatures[0].sig)
     except ValueError:
-        raise Damaged(f"{place}: malformed: it is not base64") from None
+        raise Damaged(f"{place}: malformed: the payload or the signature is not base64") from None
     statement = strict_json.parse(_Statement, payload, place)
     predicate = strict_json.validate(kind, statement.predicate, place)
     public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(predicate.signer))
     if envelope.signatures[0].keyid != key_id(public):
-        raise Damaged(f"{place}: it is signed by another key than the one that sealed it")
+        raise Damaged(f"{place}: the record is signed by another key than the signer that it names")
     try:
         public.verify(signature, _to_sign(payload))
     except InvalidSignature:
-        raise Damaged(f"{place}: its signature does not match its content") from None
+        raise Damaged(f"{place}: the signature does not match the content") from None
     if data != _wrap(payload, key_id(public), signature):
-        raise Damaged(f"{place}: its envelope has been rewritten")
-    if (statement.subject, statement.predicateType) != (_subjects(predicate), _type(predicate)):
-        raise Damaged(f"{place}: its subjects or its type are not those of its predicate")
+        raise Damaged(f"{place}: the envelope was rewritten after it was signed")
+    if (statement.subject, statement.predicateType) != (_subjects(predicate), _predicate_type(predicate)):
+        raise Damaged(f"{place}: the statement's subjects or type do not match its predicate")
     return Signed(predicate, digest_of(payload), key_id(public))

@@ -1,4 +1,4 @@
-"""The payload encodings of NumPy arrays, pandas objects and tensors. A library is imported only to decode its values."""
+"""Encodes NumPy arrays, pandas objects and tensors as payload nodes. A library is imported only to decode its values."""
 
 import importlib
 import sys
@@ -11,6 +11,9 @@ from tracebench.errors import BadInput
 from tracebench.process.plugins import tensor_libraries
 
 Child = Callable[[Any], Any]
+"""Encodes or decodes a value that is nested in a node."""
+AddBuffer = Callable[[bytes], list[int]]
+"""Adds bytes to the payload, and returns their offset and size."""
 Node = dict[str, Any]
 
 
@@ -25,7 +28,8 @@ def _library(name: str) -> Any:
         raise MissingLibrary(f"this payload needs {name}: pip install {name}") from None
 
 
-def to_node(value: Any, child: Child, buffer: Callable[[bytes], list[int]]) -> Node | None:
+def to_node(value: Any, child: Child, buffer: AddBuffer) -> Node | None:
+    """Encode a NumPy, pandas or tensor value. Return None for any other value."""
     numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
     if numpy and isinstance(value, numpy.ndarray | numpy.generic):
         return _array_node(numpy, value, child, buffer)
@@ -35,7 +39,7 @@ def to_node(value: Any, child: Child, buffer: Callable[[bytes], list[int]]) -> N
     return _pandas_node(pandas, value, child, buffer) if pandas else None
 
 
-def _array_node(numpy: Any, value: Any, child: Child, buffer: Callable[[bytes], list[int]]) -> Node:
+def _array_node(numpy: Any, value: Any, child: Child, buffer: AddBuffer) -> Node:
     if type(value).__name__ == "MaskedArray":
         return {"$": "masked", "v": child(value.data), "mask": child(numpy.ma.getmaskarray(value))}
     array = numpy.asarray(value)
@@ -44,14 +48,11 @@ def _array_node(numpy: Any, value: Any, child: Child, buffer: Callable[[bytes], 
         return {**node, "dtype": array.dtype.kind, "items": child(array.ravel().tolist())}
     if array.dtype.hasobject:
         raise BadInput("a structured array with objects in it cannot be stored without pickle")
-    return {
-        **node,
-        "dtype": child(numpy.lib.format.dtype_to_descr(array.dtype)),
-        "v": buffer(array.tobytes()),
-    }
+    dtype = child(numpy.lib.format.dtype_to_descr(array.dtype))
+    return {**node, "dtype": dtype, "v": buffer(array.tobytes())}
 
 
-def _pandas_node(pandas: Any, value: Any, child: Child, buffer: Callable[[bytes], list[int]]) -> Node | None:
+def _pandas_node(pandas: Any, value: Any, child: Child, buffer: AddBuffer) -> Node | None:
     def column(values: Any) -> Any:
         if isinstance(values.dtype, sys.modules["numpy"].dtype):
             return child(values.to_numpy())
@@ -64,8 +65,8 @@ def _pandas_node(pandas: Any, value: Any, child: Child, buffer: Callable[[bytes]
             return {"$": "cells", "v": child([described.dtype, cells.listed(described.cells)])}
         arrow = _library("pyarrow")
         # Arrow pads a slice with the bytes that follow it, which are other rows' data. `take` copies it.
-        own = values.array.take(sys.modules["numpy"].arange(len(values)))
-        table = arrow.Table.from_pandas(pandas.DataFrame({"v": own}), preserve_index=False)
+        copied = values.array.take(sys.modules["numpy"].arange(len(values)))
+        table = arrow.Table.from_pandas(pandas.DataFrame({"v": copied}), preserve_index=False)
         sink = arrow.BufferOutputStream()
         with arrow.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
@@ -75,11 +76,9 @@ def _pandas_node(pandas: Any, value: Any, child: Child, buffer: Callable[[bytes]
         return {"$": "NA" if value is pandas.NA else "NaT"}
     if isinstance(value, pandas.Timestamp | pandas.Timedelta):
         ticks, zone = value.asm8, getattr(value, "tzinfo", None)
-        name = (
-            zone.utcoffset(None).total_seconds()
-            if type(zone) is timezone
-            else getattr(zone, "key", getattr(zone, "zone", None))
-        )
+        name = getattr(zone, "key", getattr(zone, "zone", None))
+        if type(zone) is timezone:
+            name = zone.utcoffset(None).total_seconds()
         if zone is None or name is not None:
             return {"$": "ticks", "v": child([int(ticks.view("i8")), ticks.dtype.str, name])}
         return {"$": "element", "v": child(pandas.Series([value]))}
@@ -106,9 +105,9 @@ def _pandas_node(pandas: Any, value: Any, child: Child, buffer: Callable[[bytes]
 def from_node(node: Node, child: Child, buffer: Callable[[list[int]], bytes]) -> Any:
     match node["$"]:
         case "array":
-            return _array(node, child, buffer)
+            return _array_value(node, child, buffer)
         case "scalar":
-            return _array(node, child, buffer)[()]
+            return _array_value(node, child, buffer)[()]
         case "masked":
             return _library("numpy").ma.MaskedArray(child(node["v"]), child(node["mask"]))
         case "arrow":
@@ -119,7 +118,7 @@ def from_node(node: Node, child: Child, buffer: Callable[[list[int]], bytes]) ->
     return _pandas_value(_library("pandas"), node, child(node.get("v")), child)
 
 
-def _array(node: Node, child: Child, buffer: Callable[[list[int]], bytes]) -> Any:
+def _array_value(node: Node, child: Child, buffer: Callable[[list[int]], bytes]) -> Any:
     numpy = _library("numpy")
     if "items" in node:
         items = child(node["items"])
@@ -138,7 +137,7 @@ def _pandas_value(pandas: Any, node: Node, inner: Any, child: Child) -> Any:
         case "element":
             return inner.iloc[0]
         case "ticks":
-            return _moment(pandas, *inner)
+            return _timestamp_or_timedelta(pandas, *inner)
         case "interval":
             return pandas.Interval(*inner)
         case "period":
@@ -158,18 +157,17 @@ def _pandas_value(pandas: Any, node: Node, inner: Any, child: Child) -> Any:
             return pandas.Series(inner, child(node["index"]), inner.dtype, child(node["name"]))
         case "frame":
             return frame_of(inner, child(node["index"]), child(node["columns"]))
-    raise ValueError(f"its tag {node['$']} is unknown")
+    raise ValueError(f"unknown tag {node['$']}")
 
 
-def _moment(pandas: Any, count: int, dtype: str, zone: str | float | None) -> Any:
+def _timestamp_or_timedelta(pandas: Any, count: int, dtype: str, zone: str | float | None) -> Any:
     ticks = sys.modules["numpy"].int64(count).view(dtype)
     if ticks.dtype.kind == "m":
         return pandas.Timedelta(ticks)
     if zone is None:
         return pandas.Timestamp(ticks)
-    return pandas.Timestamp(ticks, tz="UTC").tz_convert(
-        zone if isinstance(zone, str) else timezone(timedelta(seconds=zone))
-    )
+    tzinfo = zone if isinstance(zone, str) else timezone(timedelta(seconds=zone))
+    return pandas.Timestamp(ticks, tz="UTC").tz_convert(tzinfo)
 
 
 def frame_of(columns: list[Any], index: Any, names: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One column of NumPy, pandas, Arrow or polars as its cells, with a description of its dtype that gives it back."""
+"""Converts one NumPy, pandas, Arrow or polars column to plain cells and a description of its dtype, and back."""
 
 import importlib
 import sys
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 Cells = Any
 """A list of values, or a NumPy array of numbers whose first axis is the rows."""
 Dtype = Any
-"""A NumPy dtype's text, or a dict. Only a dict with `categories` holds any of the column's values."""
-_WIDEST_AS_LIST = 256
+"""A NumPy dtype's name, or a dict. Only a dict with `categories` holds any of the column's values."""
+_MAX_LIST_WIDTH = 256
 
 
 class Column(NamedTuple):
-    """A column's dtype and cells, and for a dtype with categories each cell's place among them."""
+    """A column's dtype and cells. For a categorical, `codes` has each cell's index among the categories."""
 
     dtype: Dtype
     cells: Cells
@@ -27,7 +27,7 @@ def listed(cells: Cells) -> list[Any]:
 
 @lru_cache(256)
 def _numpy_dtype(dtype: Any) -> tuple[str, bool]:
-    """Its text, and whether Python's numbers hold its values exactly."""
+    """Return the dtype's name, and whether Python's numbers hold its values exactly."""
     return "T" if dtype.kind == "T" else dtype.str, dtype.kind in "biuf" and dtype.char != "g"
 
 
@@ -45,13 +45,13 @@ def _codes(dtype: Dtype, cells: Sequence[Any]) -> list[int]:
 def from_numpy(array: Any) -> Column:
     name, is_numbers = _numpy_dtype(array.dtype)
     if is_numbers:
-        is_wide = array.ndim > 1 and array[:1].size > _WIDEST_AS_LIST
+        is_wide = array.ndim > 1 and array[:1].size > _MAX_LIST_WIDTH
         return Column(name, list(array) if is_wide else array)
     return Column(name, array.tolist() if array.dtype.kind in "OUT" else list(array))
 
 
 def to_numpy(dtype: Dtype, cells: Sequence[Any], shape: Sequence[int] = ()) -> Any:
-    """`shape` is that of one cell. An array of objects needs it, since its objects may be lists too."""
+    """Build an array. `shape` is that of one cell: an array of objects needs it, since its objects may be lists."""
     numpy = importlib.import_module("numpy")
     if dtype != "|O":
         return numpy.array(cells, dtype)
@@ -62,7 +62,7 @@ def to_numpy(dtype: Dtype, cells: Sequence[Any], shape: Sequence[int] = ()) -> A
 
 
 def from_pandas(array: Any) -> Column:
-    """`array` is a column's `.array`, or its NumPy array."""
+    """Convert a pandas column, given its `.array` or its NumPy array."""
     if isinstance(array, (numpy := sys.modules["numpy"]).ndarray):
         return from_numpy(array)
     pandas, dtype = sys.modules["pandas"], array.dtype
@@ -117,7 +117,8 @@ def to_pandas(dtype: Dtype, cells: Sequence[Any]) -> Any:
             sparse = pandas.SparseDtype(dense, dtype["fill"])
             return pandas.arrays.SparseArray(to_numpy(dense, cells), dtype=sparse)
         case {"string": storage}:
-            return pandas.array(cells, pandas.StringDtype(storage, *[float("nan")][: dtype["nan"]]))
+            na_value = [float("nan")] if dtype["nan"] else []  # Older pandas has no such argument.
+            return pandas.array(cells, pandas.StringDtype(storage, *na_value))
     return pandas.array(list(cells), dtype["pandas"] if "pandas" in dtype else dtype["like"].dtype)
 
 
@@ -130,8 +131,8 @@ def from_arrow(array: Any) -> Column:
         return _categorical(from_arrow(whole.dictionary), codes, **dtype)
     if (arrow.types.is_integer(kind) or arrow.types.is_floating(kind)) and not array.null_count:
         return Column(dtype, array.to_numpy())
-    is_too_fine = kind == arrow.time64("ns")  # Python's times have microseconds.
-    return Column(dtype, (array.cast(arrow.int64()) if is_too_fine else array).to_pylist())
+    has_nanoseconds = kind == arrow.time64("ns")  # Python's times have only microseconds.
+    return Column(dtype, (array.cast(arrow.int64()) if has_nanoseconds else array).to_pylist())
 
 
 def to_arrow(dtype: Dtype, cells: Sequence[Any]) -> Any:
@@ -161,7 +162,7 @@ def from_polars(series: Any) -> Column:
 
 
 def _polars_dtype(kind: Any) -> list[Any]:
-    """Its class's name, and the arguments that make it."""
+    """Describe a polars dtype as its class's name and its constructor's arguments."""
     match name := kind.base_type().__name__:
         case "Datetime":
             return [name, kind.time_unit, kind.time_zone]
@@ -175,25 +176,25 @@ def _polars_dtype(kind: Any) -> list[Any]:
             return [name, _polars_dtype(kind.inner), kind.size]
         case "Struct":
             return [name, {each.name: _polars_dtype(each.dtype) for each in kind.fields}]
-        case "Enum":  # Inside a list or a struct, nothing could hide its categories.
+        case "Enum":  # Categories may name people, and cannot be hidden inside a list or a struct.
             return ["Categorical"]
     return [name]
 
 
-def _polars_kind(described: Any) -> Any:
+def _build_polars_dtype(described: Any) -> Any:
     if isinstance(described, dict):
-        return {name: _polars_kind(each) for name, each in described.items()}
+        return {name: _build_polars_dtype(each) for name, each in described.items()}
     if not isinstance(described, list):
         return described
     polars = importlib.import_module("polars")
     if not issubclass(kind := getattr(polars, described[0]), polars.DataType):
         raise ValueError(f"{described[0]} is not a dtype")
-    return kind(*map(_polars_kind, described[1:]))
+    return kind(*map(_build_polars_dtype, described[1:]))
 
 
 def to_polars(dtype: Dtype, cells: Sequence[Any], name: str = "") -> Any:
     polars = importlib.import_module("polars")
-    kind = polars.Enum(dtype["categories"]) if "categories" in dtype else _polars_kind(dtype["polars"])
+    kind = polars.Enum(dtype["categories"]) if "categories" in dtype else _build_polars_dtype(dtype["polars"])
     if "physical" in dtype:
-        return polars.Series(name, cells, _polars_kind(dtype["physical"])).cast(kind)
+        return polars.Series(name, cells, _build_polars_dtype(dtype["physical"])).cast(kind)
     return polars.Series(name, cells, kind)

@@ -37,13 +37,14 @@ WITH_VALUE = ("full", "partial", "redacted")
 """The forms in which a payload has a value to show."""
 KEY_SIZE = 32
 NO_KEY = bytes(KEY_SIZE)
+_ERASE_AGAIN = "run `tracebench erase` again"
 _NONCE = bytes(12)  # Each key encrypts one entry, once.
 Subject = str | tuple[str, ...] | None
-"""Whom a decision is about: one person, several, or nobody that we know of."""
+"""The person or people whom a decision is about, or None if that is unknown."""
 
 
 class EncodedDecision(NamedTuple):
-    """A decision whose payloads are encoded. A payload in the form `digest` still has its bytes here."""
+    """A decision that is ready to be written. A payload in the form `digest` is not hashed yet."""
 
     time: int
     context: str
@@ -60,7 +61,10 @@ class EncodedDecision(NamedTuple):
 
 
 def origins(traces: Sequence[str]) -> tuple[str | None, tuple[str, ...]]:
-    """A draft's `origin` and its `traces`. Those that a ledger's line has no room for stay decisions of their own."""
+    """Split a decision's trace ids into its `origin` and its other `traces`.
+
+    Traces that do not fit in a ledger line are left out, and so count as decisions of their own.
+    """
     return (traces[0], tuple(traces[1 : MOST_TRACES + 1])) if traces else (None, ())
 
 
@@ -71,21 +75,21 @@ def encode_payload(
     lost: list[str] | None = None,
 ) -> Payload:
     """Encode a request or an output as the `payloads` and `redact` settings ask. `lost` is as for `payloads.encode`."""
-    if digest_only:  # The digest of a part would match no request.
+    if digest_only:  # Leave nothing out: a partial value's digest would match no request.
         return "digest", payloads.encode(value)
     data = payloads.encode(value, lost)
     if redact:
         # The hook gets a copy: it may edit it in place, and the job still holds the original.
-        own = payloads.decode(data)
-        before = payloads.encode(own, [])
-        if (after := payloads.encode(redact(own), [] if lost else None)) != before:
+        duplicate = payloads.decode(data)
+        before = payloads.encode(duplicate, [])
+        if (after := payloads.encode(redact(duplicate), [] if lost else None)) != before:
             return "redacted", within_limit(after)
     return "partial" if lost else "full", within_limit(data)
 
 
 def within_limit(data: bytes) -> bytes:
     if len(data) > ENTRY_LIMIT:
-        raise payloads.Unsupported(f"it is over the limit of {ENTRY_LIMIT:,} bytes")
+        raise payloads.Unsupported(f"the value is over the limit of {ENTRY_LIMIT:,} bytes")
     return data
 
 
@@ -124,13 +128,17 @@ def encode_entry(draft: EncodedDecision) -> tuple[Record, bytes]:
 
 
 def encode_rows(
-    like: Record, rows: Sequence[tuple[bytes, bytes, bytes, Subject]], place: int, journal: str, first: int
+    template: Record,
+    rows: Sequence[tuple[bytes, bytes, bytes, Subject]],
+    start: int,
+    journal: str,
+    first: int,
 ) -> tuple[list[bytes], list[bytes]]:
-    """The ledger lines and entries of rows of (request, output, detail, subject), as `encode_entry` would make them.
+    """Return the ledger lines and entries for rows of (request, output, detail, subject), as `encode_entry` would.
 
-    Their other fields are those of `like`. They start at `place` in a batch whose ids start at `journal`-`first`.
+    `template` has the fields that they share. The rows begin at row `start` of a batch whose first id is `journal`-`first`.
     """
-    record, salts = copy(like), os.urandom(SALT_SIZE * len(rows))
+    record, salts = copy(template), os.urandom(SALT_SIZE * len(rows))
     lines, entries = [], []
     for at, (request, output, detail, subject) in enumerate(rows):
         salt = salts[at * SALT_SIZE : (at + 1) * SALT_SIZE]
@@ -141,12 +149,9 @@ def encode_rows(
         elif subject:
             entry += b"".join(_subject_tag(salt, each) for each in subject)
             record.subjects = len(subject)
-        record.id, record.row = f"{journal}-{first + place + at}", place + at
-        record.request, record.output, record.detail = (
-            ("full", len(request)),
-            ("full", len(output)),
-            len(detail),
-        )
+        record.id, record.row = f"{journal}-{first + start + at}", start + at
+        record.request, record.output = ("full", len(request)), ("full", len(output))
+        record.detail = len(detail)
         record.entry = sha256(entry).hexdigest()
         lines.append(to_line(record))
         entries.append(entry)
@@ -154,13 +159,13 @@ def encode_rows(
 
 
 def encrypt(line: bytes, entry: bytes, key: bytes) -> tuple[bytes, bytes]:
-    """The ledger line and the bytes to store in place of these."""
+    """Encrypt an entry. Return its updated ledger line and the bytes to store."""
     stored = AESGCM(key).encrypt(_NONCE, entry, None)
     return with_cipher(line, sha256(stored).digest()), stored
 
 
 class Entry(NamedTuple):
-    """A sealed decision as it was read. `data` is what was sealed only if there is no `fault` and it is not `erased`."""
+    """One sealed decision, as read from a capsule. `data` is the sealed bytes unless it has a `fault` or is `erased`."""
 
     position: int
     record: Record
@@ -170,7 +175,7 @@ class Entry(NamedTuple):
     fault: str | None
     encrypted: bytes = b""
     key: bytes = b""
-    """For an encrypted entry. If it was read without its key, `data` is empty."""
+    """The stored bytes and the key of an encrypted entry. If it was read without its key, `data` is empty."""
 
     def values(self) -> list[Any]:
         """Decode the request and the output. Either is None if its value was not kept."""
@@ -190,7 +195,9 @@ class Entry(NamedTuple):
 
     def state(self, form: PayloadForm) -> str:
         """Return `erased`, `damaged` or `encrypted` if the entry is, and otherwise the form that the payload was sealed in."""
-        return "erased" if self.erased else "damaged" if self.fault else form if self.data else "encrypted"
+        if self.erased or self.fault:
+            return "erased" if self.erased else "damaged"
+        return form if self.data else "encrypted"
 
     def is_about(self, subject: str) -> bool:
         if not (self.record.has_subject and self.data):
@@ -203,13 +210,10 @@ def open_entry(position: int, record: Record, offset: int, data: bytes, erased: 
     """Check an entry against its record. `erased` says that a trusted tombstone names it."""
     fault = None
     if erased and data.count(0) != record.entry_size:
-        fault = (
-            f"{place}: decision {record.id} has a tombstone, but is not blank: run `tracebench erase` again"
-        )
-    elif not erased and (found := sha256(data).hexdigest()) != record.entry:
-        how = (
-            f"has SHA-256 {found}, not {record.entry}" if any(data) else "is gone, with no trusted tombstone"
-        )
+        fault = f"{place}: decision {record.id} has a tombstone, but is not blank: {_ERASE_AGAIN}"
+    elif not erased and (digest := sha256(data).hexdigest()) != record.entry:
+        mismatch = f"has SHA-256 {digest}, not {record.entry}"
+        how = mismatch if any(data) else "is gone, with no trusted tombstone"
         fault = f"{place}: decision {record.id}, at byte {offset}, {how}"
     return Entry(position, record, offset, data, erased, fault)
 
@@ -217,17 +221,17 @@ def open_entry(position: int, record: Record, offset: int, data: bytes, erased: 
 def open_encrypted(
     position: int, record: Record, offset: int, stored: bytes, key: bytes, erased: bool, place: str
 ) -> Entry:
-    """As `open_entry`. Its bytes are checked even if `key` is empty, and erasure leaves them as they are."""
+    """Check and decrypt an entry. Its bytes are checked even with no `key`, and after erasure, which leaves them alone."""
     data, fault = b"", None
-    if (found := sha256(stored).hexdigest()) != record.cipher:
-        fault = f"{place}: decision {record.id}, at byte {offset}, has SHA-256 {found}, not {record.cipher}"
+    if (digest := sha256(stored).hexdigest()) != record.cipher:
+        fault = f"{place}: decision {record.id}, at byte {offset}, has SHA-256 {digest}, not {record.cipher}"
     elif key and erased and key != NO_KEY:
-        fault = f"{place}: decision {record.id} has a tombstone, but its key is whole: run `tracebench erase` again"
+        fault = f"{place}: decision {record.id} has a tombstone, but its key still exists: {_ERASE_AGAIN}"
     elif key and not erased:
         with suppress(InvalidTag):
             data = AESGCM(key).decrypt(_NONCE, stored, None)
         if sha256(data).hexdigest() != record.entry:  # AES-GCM alone does not rule out a second key.
-            data, fault = b"", f"{place}: the key of decision {record.id} is damaged, or is another's"
+            data, fault = b"", f"{place}: decision {record.id} has a damaged or wrong key"
     return Entry(position, record, offset, data, erased, fault, stored, key)
 
 

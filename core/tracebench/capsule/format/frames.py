@@ -1,6 +1,6 @@
-"""Splits a data frame into rows that are cheap to encode, and rebuilds each as a frame of one row.
+"""The payload node `row`: one row of a pandas frame, which decodes as a frame of one row.
 
-Slicing a frame costs more than all the rest of recording a decision, so the columns are taken whole.
+Slicing a frame costs more than all the rest of recording a decision, so `split` converts whole columns.
 """
 
 import sys
@@ -13,7 +13,7 @@ import msgspec
 from tracebench.capsule.format import arrays
 
 Layout = dict[str, Any]
-"""What the rows of a frame share: its column names, its dtypes and the kind of its index."""
+"""The column names, dtypes and kind of index that a frame's rows share."""
 
 
 class Row(msgspec.Struct, gc=False):
@@ -29,24 +29,21 @@ class Row(msgspec.Struct, gc=False):
 def split(frame: Any, encode: Callable[[Layout], bytes]) -> list[Row]:
     pandas, numpy, index = sys.modules["pandas"], sys.modules["numpy"], frame.index
     levels = (index.get_level_values(at) for at in range(index.nlevels))
-    columns = [
-        *(pandas.Series(each, dtype=each.dtype) for each in levels),
-        *(each for _, each in frame.items()),
-    ]
+    columns = [pandas.Series(each, dtype=each.dtype) for each in levels] + [each for _, each in frame.items()]
     empties: dict[object, tuple[int, Any]] = {}
     kinds, fixed, cells = [], [numpy.empty((len(frame), 0), "u1")], []
     for column in columns:
-        if _is_fixed(numpy, dtype := column.dtype):
+        if _has_fixed_size(numpy, dtype := column.dtype):
             fixed.append(numpy.ascontiguousarray(column.to_numpy()).view("u1").reshape(-1, dtype.itemsize))
         else:
             cells.append(_cells(pandas, column))
-        is_labels = _is_labels(pandas, dtype)
-        key = ("labels", dtype.categories.dtype) if is_labels else ("values", dtype)
+        is_categorical = _is_unordered_categorical(pandas, dtype)
+        key = ("labels", dtype.categories.dtype) if is_categorical else ("values", dtype)
         if key not in empties:
-            empty = column.array[:0].remove_unused_categories() if is_labels else column.array[:0]
-            empties[key] = len(empties), pandas.Series(empty, dtype=empty.dtype if is_labels else dtype)
+            empty = column.array[:0].remove_unused_categories() if is_categorical else column.array[:0]
+            empties[key] = len(empties), pandas.Series(empty, dtype=empty.dtype if is_categorical else dtype)
         kinds.append(empties[key][0])
-    is_timed = isinstance(index, pandas.DatetimeIndex | pandas.TimedeltaIndex)
+    is_time_index = isinstance(index, pandas.DatetimeIndex | pandas.TimedeltaIndex)
     layout = {
         "dtypes": [empty for _, empty in empties.values()],
         "kinds": kinds,
@@ -54,7 +51,7 @@ def split(frame: Any, encode: Callable[[Layout], bytes]) -> list[Row]:
         "names": list(index.names),
         "levels": isinstance(index, pandas.MultiIndex),
         "step": index.step if isinstance(index, pandas.RangeIndex) else None,
-        "freq": index.freqstr if is_timed else None,
+        "freq": index.freqstr if is_time_index else None,
     }
     block = numpy.hstack(fixed)
     data, size = block.tobytes(), block.shape[1]
@@ -62,12 +59,12 @@ def split(frame: Any, encode: Callable[[Layout], bytes]) -> list[Row]:
     return list(map(Row, repeat(encode(layout)), packed, zip(*cells, strict=True) if cells else repeat(())))
 
 
-def _is_fixed(numpy: Any, dtype: Any) -> bool:
+def _has_fixed_size(numpy: Any, dtype: Any) -> bool:
     return isinstance(dtype, numpy.dtype) and not dtype.hasobject
 
 
-def _is_labels(pandas: Any, dtype: Any) -> bool:
-    """Whether it is an unordered categorical. Its categories are other rows' values, so a row keeps only its own."""
+def _is_unordered_categorical(pandas: Any, dtype: Any) -> bool:
+    """Such a dtype's categories are other rows' values, so a row keeps only its own category."""
     return isinstance(dtype, pandas.CategoricalDtype) and not dtype.ordered
 
 
@@ -77,7 +74,7 @@ def _is_plain(dtype: Any) -> bool:
 
 def _cells(pandas: Any, column: Any) -> list[Any]:
     dtype = column.dtype
-    if _is_labels(pandas, dtype):
+    if _is_unordered_categorical(pandas, dtype):
         used = column.array.remove_unused_categories()
         labels = _cells(pandas, pandas.Series(used.categories.to_flat_index(), dtype=used.categories.dtype))
         cells = [*labels, None]  # The code of a missing value is -1.
@@ -94,13 +91,12 @@ def _cells(pandas: Any, column: Any) -> list[Any]:
 
 
 def _array(pandas: Any, cells: list[Any], dtype: Any) -> Any:
-    """The reverse of `_cells`, for one cell or none."""
+    """Reverse `_cells`, for one cell or none."""
     numpy = sys.modules["numpy"]
-    if _is_labels(pandas, dtype):
+    if _is_unordered_categorical(pandas, dtype):
         kind = dtype.categories.dtype
-        labels = pandas.Index(
-            _array(pandas, [] if cells[0] is None else cells, kind), dtype=kind, tupleize_cols=False
-        )
+        values = _array(pandas, [] if cells[0] is None else cells, kind)
+        labels = pandas.Index(values, dtype=kind, tupleize_cols=False)
         return pandas.Categorical.from_codes([len(labels) - 1], labels)
     if isinstance(dtype, pandas.CategoricalDtype):
         return pandas.Categorical.from_codes(cells, dtype=dtype)
@@ -115,14 +111,15 @@ def _array(pandas: Any, cells: list[Any], dtype: Any) -> Any:
 def _columns(pandas: Any, layout: Layout, fixed: bytes, cells: Iterator[Any]) -> Iterator[Any]:
     numpy, at = sys.modules["numpy"], 0
     for dtype in (layout["dtypes"][kind].dtype for kind in layout["kinds"]):
-        if _is_fixed(numpy, dtype):
+        if _has_fixed_size(numpy, dtype):
             yield numpy.frombuffer(fixed, dtype, 1, at).copy()
             at += dtype.itemsize
         else:
             yield _array(pandas, [next(cells)], dtype)
 
 
-def join(layout: Layout, fixed: bytes, cells: Sequence[Any]) -> Any:
+def to_frame(layout: Layout, fixed: bytes, cells: Sequence[Any]) -> Any:
+    """Rebuild a frame of one row."""
     pandas, names = sys.modules["pandas"], layout["names"]  # Decoding the layout has imported pandas.
     columns = list(_columns(pandas, layout, fixed, iter(cells)))
     levels = [
@@ -138,7 +135,7 @@ def join(layout: Layout, fixed: bytes, cells: Sequence[Any]) -> Any:
 
 
 def concatenate(values: list[Any]) -> Any:
-    """Frames of one row as one frame. Any other values stay a list."""
+    """Concatenate frames of one row into one frame. Any other values stay a list."""
     pandas = sys.modules.get("pandas")
     if not pandas or not all(
         isinstance(each, pandas.DataFrame) and len(each) == 1 and each.columns.equals(values[0].columns)
@@ -148,6 +145,6 @@ def concatenate(values: list[Any]) -> Any:
     columns = []
     for at, dtype in enumerate(values[0].dtypes):
         column = pandas.concat([each.iloc[:, at] for each in values], ignore_index=True)
-        columns.append(column.astype("category") if _is_labels(pandas, dtype) else column)
+        columns.append(column.astype("category") if _is_unordered_categorical(pandas, dtype) else column)
     index = values[0].index.append([each.index for each in values[1:]])
     return arrays.frame_of(columns, index, values[0].columns)

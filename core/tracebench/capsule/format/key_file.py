@@ -13,16 +13,16 @@ from typing import BinaryIO, NamedTuple, Self
 from tracebench.capsule.format.entry import KEY_SIZE, Subject, erase_entries
 from tracebench.errors import Damaged
 
-DIGEST_SIZE, _SHORT = 16, 4
+DIGEST_SIZE, _PREFIX_SIZE = 16, 4
 _MAGIC = b"TBK1"
 _HEADER = struct.Struct("<4s16s32sIIII?")
-_REST = struct.Struct(f"<{DIGEST_SIZE - _SHORT}sI")
+_REST = struct.Struct(f"<{DIGEST_SIZE - _PREFIX_SIZE}sI")
 HEADER_SIZE = _HEADER.size
-_SOME_KEYS = struct.Struct(f"{KEY_SIZE}s" * 256)
+_KEY_BLOCK = struct.Struct(f"{KEY_SIZE}s" * 256)
 
 
 def subject_digests(subject: Subject) -> bytes:
-    """What a journal holds of a decision's subjects, until its seal can key them."""
+    """Hash a decision's subjects for the journal. Sealing hashes these again with the key file's salt."""
     if isinstance(subject, str):
         return blake2b(subject.encode(errors="surrogatepass"), digest_size=DIGEST_SIZE).digest()
     return b"".join(map(subject_digests, subject or ()))
@@ -44,15 +44,15 @@ class Header(NamedTuple):
     def parse(cls, data: bytes, size: int, place: str) -> Self:
         if len(data) < HEADER_SIZE or not data.startswith(_MAGIC):
             newer = "; it needs a newer TraceBench" if data.startswith(b"TBK") and data[:4] > _MAGIC else ""
-            raise Damaged(f"{place}: it is not a key file of version 1{newer}")
+            raise Damaged(f"{place}: this is not a key file of version 1{newer}")
         header = cls(*_HEADER.unpack_from(data)[1:])
         if size != header.note_start + header.note_size:
-            raise Damaged(f"{place}: it is cut short, or goes on past its end")
+            raise Damaged(f"{place}: the key file is cut short, or has extra bytes")
         return header
 
     @property
     def rest_start(self) -> int:
-        return HEADER_SIZE + _SHORT * self.rows
+        return HEADER_SIZE + _PREFIX_SIZE * self.rows
 
     @property
     def keys_start(self) -> int:
@@ -63,22 +63,23 @@ class Header(NamedTuple):
         return self.keys_start + KEY_SIZE * self.decisions
 
     def token(self, subject: str) -> bytes:
+        """Return the subject's hash in this file's index."""
         return blake2b(subject_digests(subject), key=self.salt, digest_size=DIGEST_SIZE).digest()
 
     def candidates(self, start: bytes, token: bytes) -> Iterator[int]:
-        """The rows that may be this token's, given the file up to `rest_start`."""
+        """Yield the index rows whose first bytes match the token. `start` is the file up to `rest_start`."""
         at = HEADER_SIZE - 1
-        while (at := start.find(token[:_SHORT], at + 1, self.rest_start)) >= 0:
-            if (at - HEADER_SIZE) % _SHORT == 0:
-                yield (at - HEADER_SIZE) // _SHORT
+        while (at := start.find(token[:_PREFIX_SIZE], at + 1, self.rest_start)) >= 0:
+            if (at - HEADER_SIZE) % _PREFIX_SIZE == 0:
+                yield (at - HEADER_SIZE) // _PREFIX_SIZE
 
     def rest_of(self, first: int, last: int) -> tuple[int, int]:
-        """The offset and size of the rest of these rows."""
+        """Return the offset and size of these rows' remaining bytes: the rest of each hash, and its position."""
         return self.rest_start + _REST.size * first, _REST.size * (last - first + 1)
 
 
 def positions_in(rests: bytes, token: bytes) -> list[int]:
-    return [position for rest, position in _REST.iter_unpack(rests) if rest == token[_SHORT:]]
+    return [position for rest, position in _REST.iter_unpack(rests) if rest == token[_PREFIX_SIZE:]]
 
 
 class KeyFileWriter:
@@ -91,33 +92,36 @@ class KeyFileWriter:
         self._unused: list[bytes] = []
 
     def add(self, subjects: bytes) -> bytes:
-        """Index the next decision under these `subject_digests`, and return its key."""
+        """Index the next decision under its `subject_digests`, and return its new key."""
         if not self._unused:
-            self._unused = list(_SOME_KEYS.unpack(os.urandom(_SOME_KEYS.size)))
+            self._unused = list(_KEY_BLOCK.unpack(os.urandom(_KEY_BLOCK.size)))
         self._subjects.append(subjects)
         self._keys.append(key := self._unused.pop())
         return key
 
     def _rows(self) -> tuple[bytearray, bytearray]:
-        short, rest, salted = bytearray(), bytearray(), blake2b(key=self._salt, digest_size=DIGEST_SIZE)
+        prefixes, rest, salted = bytearray(), bytearray(), blake2b(key=self._salt, digest_size=DIGEST_SIZE)
         for position, subjects in enumerate(self._subjects):
             for at in (0,) if len(subjects) == DIGEST_SIZE else range(0, len(subjects), DIGEST_SIZE):
                 (keyed := salted.copy()).update(subjects[at : at + DIGEST_SIZE])
                 token = keyed.digest()
-                short += token[:_SHORT]
-                rest += _REST.pack(token[_SHORT:], position)
-        return short, rest
+                prefixes += token[:_PREFIX_SIZE]
+                rest += _REST.pack(token[_PREFIX_SIZE:], position)
+        return prefixes, rest
 
     def finish(self, note: bytes, is_final: bool) -> bytes:
-        """`note` names the run and its tracker."""
-        short, rest = self._rows()
-        counts = len(self._keys), len(short) // _SHORT, self._subjects.count(b"")
+        """Return the key file's bytes. `note` names the run and its tracker."""
+        prefixes, rest = self._rows()
+        counts = len(self._keys), len(prefixes) // _PREFIX_SIZE, self._subjects.count(b"")
         header = _HEADER.pack(_MAGIC, self._salt, self.signing_key, *counts, len(note), is_final)
-        return b"".join((header, short, rest, *self._keys, note))
+        return b"".join((header, prefixes, rest, *self._keys, note))
 
 
 def spans_to_erase(stream: BinaryIO, positions: Collection[int], place: str) -> list[tuple[int, int]]:
-    """The spans of these decisions' keys and rows that are not zeros yet. Keys come first: rows let a retry find them."""
+    """Return the (offset, size) of these decisions' keys and index rows that are not zeros yet.
+
+    Keys come first, so that a retry can still find them by their rows.
+    """
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     header = Header.parse(stream.read(HEADER_SIZE), size, place)
@@ -130,7 +134,7 @@ def spans_to_erase(stream: BinaryIO, positions: Collection[int], place: str) -> 
     ]
     for row, (rest, position) in enumerate(_REST.iter_unpack(rests)):
         if position in positions and any(rest):
-            spans += [(HEADER_SIZE + _SHORT * row, _SHORT), header.rest_of(row, row)]
+            spans += [(HEADER_SIZE + _PREFIX_SIZE * row, _PREFIX_SIZE), header.rest_of(row, row)]
     return spans
 
 

@@ -14,6 +14,7 @@ LINE_LIMIT = 4096
 MOST_TRACES = 64
 
 PayloadForm = Literal["full", "partial", "redacted", "digest", "none"]
+"""How much of a request or an output is stored."""
 _Size = Annotated[int, msgspec.Meta(ge=0, le=ENTRY_LIMIT)]
 
 
@@ -40,22 +41,22 @@ class Record(msgspec.Struct, tag="decision/v2", omit_defaults=True, forbid_unkno
     subject: str | None = None
     origin: str | None = None
     row: Annotated[int, msgspec.Meta(ge=0)] = 0
-    """Its place in its batch."""
+    """The decision's index in its batch."""
     subjects: Annotated[int, msgspec.Meta(ge=0, le=ENTRY_LIMIT // TAG_SIZE)] = 0
     """How many subjects its entry lists. A decision about one person has `subject` instead."""
     within: str | None = None
-    """The `origin` of the request, such as a trace, during which it was made."""
+    """The `origin` of the request, such as a trace, during which the decision was made."""
     traces: tuple[str, ...] = ()
-    """The tracker's other records of it, beside its `origin`, such as a trace for each call of a hosted model."""
+    """The tracker's records of the decision other than `origin`, such as a trace for each call of a hosted model."""
     cipher: str | None = None
-    """If the entry is stored encrypted, SHA-256 of that. It stays the last field, since sealing appends it to the line."""
+    """SHA-256 of the encrypted entry, if there is one. This must stay the last field, since sealing appends it to the line."""
 
     @property
     def has_subject(self) -> bool:
         return bool(self.subject or self.subjects)
 
     def is_from(self, origin: str) -> bool:
-        """Whether it is this trace or row of its tracker's, or was made during it."""
+        """Return whether the decision is this trace or table row of the tracker's, or was made during it."""
         return origin in (self.origin, self.within, *self.traces)
 
     @property
@@ -71,15 +72,9 @@ class _RecordV1(Record, tag="decision/v1"):
     """A line of version 1, which has no `row`, `subjects`, `within`, `traces` or `cipher`."""
 
     def __post_init__(self) -> None:
-        if (
-            self.row
-            or self.subjects
-            or self.within
-            or self.traces
-            or self.cipher
-            or "partial" in (self.request[0], self.output[0])
-        ):
-            raise ValueError("it has a field that version 1 does not")
+        newer_fields = self.row, self.subjects, self.within, self.traces, self.cipher
+        if any(newer_fields) or "partial" in (self.request[0], self.output[0]):
+            raise ValueError("the line has a field that version 1 does not have")
 
 
 _encode = msgspec.json.Encoder().encode
@@ -97,16 +92,13 @@ def with_cipher(line: bytes, digest: bytes) -> bytes:
 
 
 def from_line(line: bytes) -> Record:
-    """Parse a ledger line, or raise ValueError.
-
-    Only canonical JSON passes, which rules out duplicate keys.
-    """
+    """Parse a ledger line, or raise ValueError. Only canonical JSON passes, which rules out duplicate keys."""
     if line[:9] != b"%08x " % crc32(line[9:-1]):
-        raise ValueError("its checksum does not match")
+        raise ValueError("the line's checksum does not match")
     try:
         record: Record = _decode(line[9:])
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise ValueError("the line is nested too deeply") from None
     if _encode(record) != line[9:-1] or line[-1:] != b"\n":
-        raise ValueError("it is not in canonical form")
+        raise ValueError("the line is not in canonical form")
     return record

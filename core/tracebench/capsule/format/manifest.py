@@ -15,7 +15,7 @@ from tracebench.text.safe_text import one_line
 CHUNK = 1024
 ENVELOPE, LEDGER, PAYLOADS = "capsule.json", "ledger.log", "payloads.bin"
 KEYS = "keys.bin"
-"""Only an exported file has it."""
+"""The file of an encrypted segment's keys. Only an export has one."""
 RecordingId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 
 
@@ -40,7 +40,7 @@ class Part(Document):
     has_packages: bool = False
     """For a runtime: its tree has the files of every package, and not only their names."""
     served: bool = False
-    """It is the weights or the runtime of the user's own model server, and not of the job."""
+    """The part describes the weights or the runtime of the user's model server, and not those of the job."""
 
     @classmethod
     def from_evidence(cls, evidence: Evidence) -> Self:
@@ -62,7 +62,7 @@ class Part(Document):
 
 
 class Context(Document):
-    """The versions that were in force when a decision was made."""
+    """The versions of the components, such as the model and the prompt, that were in force for a decision."""
 
     components: dict[Component, tuple[Part, ...]] = {}
     signals: tuple[Signal, ...] = ()
@@ -70,7 +70,7 @@ class Context(Document):
     not_replayable: str | None = None
 
     @model_validator(mode="after")
-    def _claims_only_what_it_holds(self) -> Self:
+    def _check_states(self) -> Self:
         for component, part in self.parts():
             if part.state in (State.PRESERVED, State.STORED) and not part.tree:
                 raise ValueError(f"{component} is {part.state}, but has no tree")
@@ -99,10 +99,7 @@ class IdRange(Document):
 
 
 class Chunk(Document):
-    """A group of up to 1,024 ledger records.
-
-    It lets one be found and proved without reading the whole ledger.
-    """
+    """A group of up to 1,024 ledger records, so that one record can be found and proved without reading them all."""
 
     root: Digest
     ledger_end: NonNegativeInt
@@ -129,21 +126,22 @@ class Manifest(Predicate):
     contexts: dict[Digest, Context]
     notes: list[str]
     key_holder: Digest | None = None
-    """Set if its entries are encrypted. It is a public key whose private half lies with their keys, so that whoever
+    """A public key, set if the entries are encrypted. Its private half is in the key store, so that whoever
     has the key store can sign an export."""
 
     @model_validator(mode="after")
-    def _adds_up(self) -> Self:
+    def _check_consistency(self) -> Self:
         if (self.segment == 1) != (self.previous is None):
-            raise ValueError("the first segment, and no other, follows nothing")
+            raise ValueError("`previous` must be null in the first segment, and only there")
         if sum(each.count for each in self.stretches) != self.decisions:
-            raise ValueError("its stretches do not add up to its decisions")
-        if (
-            len(self.chunks) != -(-self.decisions // CHUNK)
-            or merkle.root(self.chunk_roots()).hex() != self.root
-        ):
-            raise ValueError("its chunks do not give its root")
+            raise ValueError("the id ranges in `stretches` do not add up to `decisions`")
+        has_every_chunk = len(self.chunks) == -(-self.decisions // CHUNK)
+        if not has_every_chunk or merkle.root(self.chunk_roots()).hex() != self.root:
+            raise ValueError("the chunks do not give the Merkle root")
         return self
+
+    def folder(self) -> str:
+        return segment_folder(self.recording, self.segment)
 
     def chunk_roots(self) -> list[bytes]:
         return [bytes.fromhex(chunk.root) for chunk in self.chunks]
@@ -159,6 +157,7 @@ class Manifest(Predicate):
         return {"decisions": self.root, **{f"tree/{tree}": tree for tree in self.trees()}}
 
     def position_of(self, decision: str) -> int | None:
+        """Return a decision's position in the ledger, or None if this segment does not have its id."""
         journal, _, number = decision.partition("-")
         before = 0
         for each in self.stretches if number.isdecimal() and len(number) < 20 else ():
@@ -187,7 +186,7 @@ class Tombstone(Predicate):
 
 
 class Claim(Document):
-    """A run's label for one recording. It is not signed: it says what to look for, and where."""
+    """A run's label for one recording. It is unsigned, and only says which segments to look for, and where."""
 
     format: Literal["tracebench/claim/v1"] = Field("tracebench/claim/v1", alias="schema")
     segments: NonNegativeInt = 0

@@ -1,6 +1,6 @@
-"""Payloads of an application's own values: they keep the names of their classes, and their secrets are masked.
+"""Encodes an application's own objects as payloads, with the names of their classes and with secrets masked.
 
-Any reader gets an object back as the data in it. Only a replay, in the clean room, builds the object again.
+A reader gets only an object's data back. Only a replay, in the clean room, builds the object again.
 """
 
 import dataclasses
@@ -63,12 +63,12 @@ def _codec(cls: type) -> _Codec | None:
 
 
 def is_record(value: object) -> bool:
-    """Whether its class declares its fields, as a dataclass, a named tuple and a pydantic model do."""
+    """Return whether the value's class declares its fields, as a dataclass, a named tuple and a pydantic model do."""
     return isinstance(value, BaseModel | tuple) or dataclasses.is_dataclass(value)
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """The attributes of a record, such as a dataclass or an instance of the user's own class. None for anything else."""
+    """Return the attributes of a record, an exception or an instance of the user's own class. Otherwise return None."""
     if isinstance(value, BaseModel):
         return {**_attributes(value), **(getattr(value, "__pydantic_extra__", None) or {})}
     if isinstance(value, type | FunctionType | ModuleType):
@@ -79,8 +79,9 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         declared = (each.name for each in dataclasses.fields(value))
         return {**{name: getattr(value, name, None) for name in declared}, **getattr(value, "__dict__", {})}
     if isinstance(value, BaseException):
-        hidden = {name: each for name in _OS_ERROR_FIELDS if (each := getattr(value, name, None)) is not None}
-        return {"args": value.args, **(hidden if isinstance(value, OSError) else {}), **vars(value)}
+        names = _OS_ERROR_FIELDS if isinstance(value, OSError) else ()
+        os_fields = {name: each for name in names if (each := getattr(value, name, None)) is not None}
+        return {"args": value.args, **os_fields, **vars(value)}
     is_plain = not isinstance(value, Mapping | list | str | int | float) and hasattr(value, "__dict__")
     if is_plain and (isinstance(value, SimpleNamespace) or is_own(value)):
         return _attributes(value)
@@ -88,11 +89,11 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 
 
 def _attributes(value: object) -> dict[str, Any]:
-    """SQLAlchemy keeps its own state on a row."""
+    """Return an object's attributes, without the state that SQLAlchemy keeps on a row."""
     return {name: each for name, each in vars(value).items() if name != "_sa_instance_state"}
 
 
-class _Typed(payloads.Writer):
+class _ObjectWriter(payloads.Writer):
     """Writes an object as the name of its class and the data in it."""
 
     def tagged(self, value: Any, child: Callable[[object], Any]) -> Any:
@@ -110,31 +111,31 @@ class _Typed(payloads.Writer):
         return node
 
 
-class _Masking(_Typed):
-    """Masks each secret, by its shape, its value or its key."""
+class _MaskingWriter(_ObjectWriter):
+    """Also masks each secret, which it recognises by its shape, its value or its key."""
 
     def node(self, value: Any, depth: int) -> Any:
         if isinstance(value, Mapping) and fields_of(value) is None:
-            value = {_masked(key): _masked(item, key) for key, item in value.items()}
+            value = {_mask(key): _mask(item, key) for key, item in value.items()}
         elif type(value) is list:
-            value = list(map(_masked, value))
-        return super().node(_masked(value), depth)
+            value = list(map(_mask, value))
+        return super().node(_mask(value), depth)
 
 
-def _masked(value: Any, key: object = "") -> Any:
+def _mask(value: Any, key: object = "") -> Any:
     if type(value) is bytes:
-        return _masked(value.decode("latin-1"), key).encode("latin-1")
+        return _mask(value.decode("latin-1"), key).encode("latin-1")
     if type(value) is not str:
         return value
     return MASK if type(key) is str and is_secret(key, value) else known_secrets.masked(value)
 
 
 def encode(value: object, lost: list[str] | None = None) -> bytes:
-    """`lost` is as for `payloads.encode`."""
-    data = payloads.encode(value, writer=_Typed(lost))
+    """Encode a value with its class names, masking secrets. `lost` is as for `payloads.encode`."""
+    data = payloads.encode(value, writer=_ObjectWriter(lost))
     if not known_secrets.may_hold_secret(data):
         return data
-    return payloads.encode(_masked(value), writer=_Masking(None if lost is None else []))
+    return payloads.encode(_mask(value), writer=_MaskingWriter(None if lost is None else []))
 
 
 def rebuild(data: bytes) -> Any:
@@ -143,27 +144,28 @@ def rebuild(data: bytes) -> Any:
 
 
 @cache
-def _stand_in(name: str, fields: tuple[str, ...]) -> type:
-    """A class that was made inside a function cannot be imported. One with its name and its fields takes its place."""
+def _stand_in_class(name: str, fields: tuple[str, ...]) -> type:
+    """Make a named tuple in place of a class that cannot be imported, such as one defined inside a function."""
     module, _, qualified = name.partition(":")
-    made = namedtuple("Row", fields, rename=True, module=module)  # type: ignore[misc]
-    made.__qualname__ = qualified
-    return made
+    cls = namedtuple("Row", fields, rename=True, module=module)  # type: ignore[misc]
+    cls.__qualname__ = qualified
+    return cls
 
 
 def build(name: str, data: Any, unset: Collection[str] = ()) -> Any:
+    """Build an object from the name of its class and its data. `unset` lists the pydantic fields left at their defaults."""
     cls: Any = None
     with suppress(AttributeError, ValueError):
         cls = pkgutil.resolve_name(name)
     if not isinstance(cls, type) or getattr(cls, "_is_protocol", False):
-        return _stand_in(name, tuple(data))(*data.values()) if isinstance(data, dict) else data
+        return _stand_in_class(name, tuple(data))(*data.values()) if isinstance(data, dict) else data
     if codec := _codec(cls):
         return codec.build(cls, data)
     if issubclass(cls, tuple) or hasattr(cls, "__mapper__"):
         return cls(**data)
     if issubclass(cls, BaseModel):  # Its validators have run once, and may not be safe to run twice.
         return vars(BaseModel)["model_construct"].__func__(cls, data.keys() - set(unset), **data)
-    made = cls.__new__(cls)
+    instance = cls.__new__(cls)
     for field, value in data.items():
-        object.__setattr__(made, field, value)
-    return made
+        object.__setattr__(instance, field, value)
+    return instance

@@ -1,6 +1,6 @@
-"""A batch as a journal holds it: by column, so that recording it takes one write and no work for each row.
+"""Packs a batch by column for the journal, so that recording it takes one write and no work for each row.
 
-Sealing splits it into an entry and a ledger line for each row. That needs no library of the job's.
+Sealing unpacks it into an entry and a ledger line for each row, without importing the job's libraries.
 """
 
 import math
@@ -19,12 +19,12 @@ from tracebench.capsule.format.table import Shape, Table
 from tracebench.errors import BadInput
 
 _ROWS_AT_ONCE = 1024
-_MOST_BYTES, _SURELY_SMALL = 1 << 31, 16 << 20
-_OWN_NODES = {str, bool, type(None)}
+_MAX_BYTES, _SURELY_SMALL = 1 << 31, 16 << 20
+_JSON_TYPES = {str, bool, type(None)}
 
 
 class Columns(NamedTuple):
-    """A batch of decisions, by column. `first_detail` stands in place of the first row of `details`."""
+    """A batch of decisions, by column. `first_detail` replaces the first row of `details`."""
 
     requests: Table
     outputs: Table
@@ -45,19 +45,18 @@ class _Numbers(msgspec.Struct, array_like=True, tag="numbers"):
         return struct.calcsize(f"<{math.prod(self.shape)}{self.code}")
 
     def nodes(self, start: int, end: int) -> list[Any]:
-        return payloads.to_nodes(
-            struct.unpack_from(f"<{end - start}{self.code}", self.data, start * self.width)
-        )
+        numbers = struct.unpack_from(f"<{end - start}{self.code}", self.data, start * self.width)
+        return payloads.to_nodes(numbers)
 
 
 class _Nodes(msgspec.Struct, array_like=True, tag="nodes"):
-    """Any other column, as nodes of the payload encoding. With `places`, each row names one of the `values`."""
+    """Any other column, as payload nodes. With `places`, `values` are distinct, and each row is an index into them."""
 
     values: list[Any]
     places: list[int] | None = None
 
     def largest(self) -> int:
-        """At least the size of its largest cell."""
+        """Return an upper bound on the size of the largest cell."""
         size = len(msgspec.json.encode(self.values))
         return size if size < _SURELY_SMALL else max(map(len, map(msgspec.json.encode, self.values)))
 
@@ -75,19 +74,19 @@ class _Rows(msgspec.Struct, array_like=True):
     columns: list[_Numbers | _Nodes]
 
     def encoded(self, start: int, end: int) -> list[bytes]:
-        """The payload of each of these rows."""
+        """Return the payload of each row from `start` to `end`."""
         numbers = [each for each in self.columns if isinstance(each, _Numbers)]
         if self.shape == "cell" and not (numbers and numbers[0].shape):
             return payloads.encode_nodes(self.columns[0].nodes(start, end))
         formats = [(each.code, each.shape) if isinstance(each, _Numbers) else None for each in self.columns]
-        rows = _side_by_side(compact.head(self.shape, self.names, formats), numbers, start, end)
+        rows = _interleave(compact.head(self.shape, self.names, formats), numbers, start, end)
         if others := [each.nodes(start, end) for each in self.columns if isinstance(each, _Nodes)]:
             return list(map(bytes.__add__, rows, map(msgspec.json.encode, zip(*others, strict=True))))
         return rows
 
 
-def _side_by_side(head: bytes, columns: list[_Numbers], start: int, end: int) -> list[bytes]:
-    """For each row, `head` and then its cells' bytes. They are moved a byte of a column at a time, not row by row."""
+def _interleave(head: bytes, columns: list[_Numbers], start: int, end: int) -> list[bytes]:
+    """Return `head` and its cells' bytes for each row. Strided copies do this with no loop over the rows."""
     at = len(head)
     size = at + sum(each.width for each in columns)
     block = bytearray(head.ljust(size)) * (end - start)
@@ -102,9 +101,9 @@ def _side_by_side(head: bytes, columns: list[_Numbers], start: int, end: int) ->
 
 
 class _Batch(msgspec.Struct, array_like=True):
-    """All that a batch's decisions hold. `like` has the ledger fields that they share."""
+    """A packed batch. `template` has the ledger fields that its decisions share."""
 
-    like: Record
+    template: Record
     requests: _Rows
     outputs: _Rows
     details: _Rows | None
@@ -112,54 +111,44 @@ class _Batch(msgspec.Struct, array_like=True):
     subjects: list[Subject] | None
 
 
-class _NeedsRows(Exception):
-    """The error for a batch that can only be recorded row by row."""
+class _CannotPack(Exception):
+    """The batch cannot be packed, and must be recorded row by row."""
 
 
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(_Batch).decode
 
 
-def pack(like: Record, batch: Columns) -> bytes | None:
-    """None if a cell is more than JSON, as bytes and tensors are, or cannot be encoded at all."""
+def pack(template: Record, batch: Columns) -> bytes | None:
+    """Pack a batch. Return None if a cell needs a binary buffer, as bytes and tensors do, or cannot be encoded."""
     try:
-        data = _encode(
-            _Batch(
-                like,
-                _rows(batch.requests),
-                _rows(batch.outputs),
-                _rows(batch.details) if batch.details.columns else None,
-                within_limit(payloads.encode(batch.first_detail)) if batch.first_detail else b"",
-                batch.subjects if any(batch.subjects) else None,
-            )
-        )
-    except (_NeedsRows, BadInput, UnicodeEncodeError):
+        requests, outputs = _pack_table(batch.requests), _pack_table(batch.outputs)
+        details = _pack_table(batch.details) if batch.details.columns else None
+        first_detail = within_limit(payloads.encode(batch.first_detail)) if batch.first_detail else b""
+        subjects = batch.subjects if any(batch.subjects) else None
+        data = _encode(_Batch(template, requests, outputs, details, first_detail, subjects))
+    except (_CannotPack, BadInput, UnicodeEncodeError):
         return None
-    return data if len(data) < _MOST_BYTES else None
+    return data if len(data) < _MAX_BYTES else None
 
 
-def _rows(table: Table) -> _Rows:
+def _pack_table(table: Table) -> _Rows:
     if not table.columns:
-        raise _NeedsRows
-    rows = _Rows(table.shape, payloads.to_nodes(table.names), list(map(_column, table.columns)))
-    if (
-        sum(each.width if isinstance(each, _Numbers) else each.largest() for each in rows.columns)
-        > ENTRY_LIMIT // 2
-    ):  # Only the row path can refuse one row.
-        raise _NeedsRows
+        raise _CannotPack
+    rows = _Rows(table.shape, payloads.to_nodes(table.names), list(map(_pack_column, table.columns)))
+    row_size = sum(each.width if isinstance(each, _Numbers) else each.largest() for each in rows.columns)
+    if row_size > ENTRY_LIMIT // 2:  # Only recording row by row can refuse a single oversized row.
+        raise _CannotPack
     return rows
 
 
-def _column(cells: Cells) -> _Numbers | _Nodes:
+def _pack_column(cells: Cells) -> _Numbers | _Nodes:
     if type(cells) is not list:
         if not cells.size:
-            raise _NeedsRows
+            raise _CannotPack
         array = sys.modules["numpy"].ascontiguousarray(cells, cells.dtype.newbyteorder("<"))
-        return _Numbers(
-            compact.CODES[array.dtype.str[1:]],
-            list(array.shape[1:]),
-            memoryview(array.reshape(-1).view("u1")),
-        )
-    if set(map(type, cells)) <= _OWN_NODES:
+        data = memoryview(array.reshape(-1).view("u1"))
+        return _Numbers(compact.CODES[array.dtype.str[1:]], list(array.shape[1:]), data)
+    if set(map(type, cells)) <= _JSON_TYPES:
         return _Nodes(cells)
     distinct = dict(zip(map(id, cells), cells, strict=True))
     if 2 * len(distinct) > len(cells):
@@ -171,7 +160,7 @@ def _column(cells: Cells) -> _Numbers | _Nodes:
 def unpack(
     data: bytes, journal: str, first: int, count: int
 ) -> Iterator[tuple[list[bytes], list[bytes], list[Subject]]]:
-    """Yield the batch's ledger lines, entries and subjects, some rows at a time. `first` is its first row's number in the journal."""
+    """Yield a batch's ledger lines, entries and subjects in groups. `first` is its first row's number in the journal."""
     batch = _decode(data)
     for start in range(0, count, _ROWS_AT_ONCE):
         end = min(start + _ROWS_AT_ONCE, count)
@@ -179,11 +168,6 @@ def unpack(
         if start == 0:
             details[0] = batch.first_detail
         subjects: list[Subject] = batch.subjects[start:end] if batch.subjects else [None] * (end - start)
-        rows = zip(
-            batch.requests.encoded(start, end),
-            batch.outputs.encoded(start, end),
-            details,
-            subjects,
-            strict=True,
-        )
-        yield *encode_rows(batch.like, list(rows), start, journal, first), subjects
+        requests, outputs = batch.requests.encoded(start, end), batch.outputs.encoded(start, end)
+        rows = list(zip(requests, outputs, details, subjects, strict=True))
+        yield *encode_rows(batch.template, rows, start, journal, first), subjects

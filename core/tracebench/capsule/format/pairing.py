@@ -1,4 +1,4 @@
-"""Which answer belongs to which request. A model's own code may sort or filter its rows, so position is not enough."""
+"""Pairs each answer with its request. A model's own code may sort or filter its rows, so position is not enough."""
 
 import re
 import sys
@@ -12,11 +12,12 @@ from tracebench.capsule.format.cells import Cells
 from tracebench.capsule.format.table import Table
 
 _WORD = re.compile(r"\w[\w.@+-]*\w")
-_TOO_LONG_TO_BE_SORTED_BY_CHANCE = 10
+_MIN_SORTED_VALUES = 10
+"""This many distinct values are unlikely to be in order by chance."""
 
 
 def split_answers(result: Any, size: int, may_be_columns: bool) -> tuple[Table, str] | None:
-    """A result as one answer for each of `size` rows, in the result's own order, and its kind. None if it is not that.
+    """Split a result into `size` answers, in the result's own order, and name its kind. Return None if it has other rows.
 
     A dict's values are columns. So are the items of a list or a tuple of arrays, as from a model with several outputs.
     """
@@ -45,87 +46,76 @@ def in_request_order(
     answers: list[Any],
     subject_column: str | None,
 ) -> list[Any] | None:
-    """Each request's own answer, or None if the evidence leaves that in doubt.
+    """Return the answers in the order of their requests, or None if the pairing is in doubt.
 
-    The result's index decides, if it has the requests' labels. Otherwise the input columns that it repeats decide. With
-    neither, position does, as it does for a model library's own classes, unless the answers show that they were moved.
+    Pair by the result's index, if it has the requests' labels, or else by the input columns that the answers repeat. With
+    neither, pair by position, as for a model library's own classes, unless the answers show signs of having been moved.
     """
     repeated = _repeated_columns(requests, answers)
-    unique = [name for name, (asked, _) in repeated.items() if len(set(asked)) == len(asked)]
-    key = subject_column if subject_column in unique else unique[0] if unique and len(repeated) > 1 else None
+    unique = [name for name, (values, _) in repeated.items() if len(set(values)) == len(values)]
+    key = unique[0] if unique and len(repeated) > 1 else None
+    if subject_column in unique:
+        key = subject_column
+    by_key = None if key is None else _positions(*repeated[key])
     order: Sequence[int] | None = range(len(requests))
-    if (own := _labels(result)) is not None:
-        order = _order(labels or range(len(requests)), own) or (
-            _order(*repeated[key]) if key is not None else None
-        )
+    if (result_labels := _index_labels(result)) is not None:
+        order = _positions(labels or range(len(requests)), result_labels) or by_key
     elif key is not None:
-        order = _order(*repeated[key])
+        order = by_key
     elif hasattr(result, "iloc") and labels == list(reversed(range(len(requests)))):
-        return None  # Reversed again, its index would look like a new one.
-    if order is None or any([given[at] for at in order] != asked for asked, given in repeated.values()):
+        return None  # If the model reversed these rows again, their index would look like a new one.
+    if order is None or any([moved[at] for at in order] != values for values, moved in repeated.values()):
         return None
     paired = [answers[at] for at in order]
-    is_by_position = own is None and key is None
-    if _has_moved_column(requests, paired) or (
-        is_by_position and not unique and _looks_sorted(requests, paired, subject_column)
-    ):
+    is_by_position = result_labels is None and key is None and not unique
+    if _has_moved_column(requests, paired):
         return None
-    return paired
+    return None if is_by_position and _looks_sorted(requests, paired, subject_column) else paired
 
 
-def _labels(result: Any) -> list[Any] | None:
-    """The index of a frame or a series, unless it is the 0, 1, 2 of a new one."""
+def _index_labels(result: Any) -> list[Any] | None:
+    """Return the index of a frame or a series, or None for a default 0, 1, 2. Outputs whose indexes disagree give []."""
     pandas = sys.modules.get("pandas")
     if isinstance(result, Mapping | tuple):
         parts = result.values() if isinstance(result, Mapping) else result
-        found = [each for each in map(_labels, parts) if each is not None]
-        return (
-            None
-            if not found
-            else found[0]
-            if all(each == found[0] for each in found) and len(found) == len(result)
-            else []
-        )
+        if not (indexes := [each for each in map(_index_labels, parts) if each is not None]):
+            return None
+        all_agree = len(indexes) == len(result) and all(each == indexes[0] for each in indexes)
+        return indexes[0] if all_agree else []
     if pandas is None or not isinstance(result, pandas.DataFrame | pandas.Series):
         return None
     is_new = type(result.index) is pandas.RangeIndex and (result.index.start, result.index.step) == (0, 1)
     return None if is_new else list(result.index)
 
 
-def _order(asked: Sequence[Any], given: Sequence[Any]) -> list[int] | None:
-    """Where each of `asked` is in `given`, if there is just one way to tell."""
-    if list(asked) == list(given):
-        return list(range(len(asked)))
-    places = {each: at for at, each in enumerate(given)}
-    return (
-        [places[each] for each in asked]
-        if len(places) == len(asked) and places.keys() == set(asked)
-        else None
-    )
+def _positions(wanted: Sequence[Any], values: Sequence[Any]) -> list[int] | None:
+    """Return the position of each of `wanted` in `values`, or None if that is ambiguous."""
+    if list(wanted) == list(values):
+        return list(range(len(wanted)))
+    positions = {each: at for at, each in enumerate(values)}
+    is_permutation = len(positions) == len(wanted) and positions.keys() == set(wanted)
+    return [positions[each] for each in wanted] if is_permutation else None
 
 
 def _columns(values: Sequence[Any]) -> dict[Any, list[str]]:
     if not all(isinstance(each, Mapping) for each in values):
         return {}
-    return {
-        name: [repr(row[name]) for row in values] for name in values[0] if all(name in row for row in values)
-    }
+    names = [name for name in values[0] if all(name in row for row in values)]
+    return {name: [repr(row[name]) for row in values] for name in names}
 
 
 def _repeated_columns(
     requests: Sequence[Any], answers: Sequence[Any]
 ) -> dict[Any, tuple[list[str], list[str]]]:
-    """The input columns whose values the answers hold under the same name, in any order."""
-    given = _columns(answers)
-    asked = _columns(requests) if given else {}
-    return {
-        name: (asked[name], given[name])
-        for name in given
-        if name in asked and Counter(asked[name]) == Counter(given[name])
-    }
+    """Find the input columns that the answers repeat under the same name, in any order. Return both orders of each."""
+    in_answers = _columns(answers)
+    in_requests = _columns(requests) if in_answers else {}
+    pairs = {name: (in_requests[name], values) for name, values in in_answers.items() if name in in_requests}
+    return {name: pair for name, pair in pairs.items() if Counter(pair[0]) == Counter(pair[1])}
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Yield every key and scalar in a nest of mappings, lists and tuples."""
     if isinstance(value, Mapping | list | tuple):
         for each in (*value, *value.values()) if isinstance(value, Mapping) else value:
             yield from leaves(each)
@@ -134,19 +124,18 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def mentions_other_subject(subjects: Sequence[Any], answers: Sequence[Any]) -> bool:
-    """Whether the text of an answer names another row's subject."""
+    """Return whether the text of an answer names another row's subject."""
     texts = {each for each in subjects if isinstance(each, str) and len(each) > 2}
     for own, answer in zip(subjects, answers, strict=True) if texts else ():
-        said = {
-            word for each in leaves(answer) if isinstance(each, str) for word in (each, *_WORD.findall(each))
-        }
-        if (said & texts) - {own}:
+        strings = [each for each in leaves(answer) if isinstance(each, str)]
+        words = {word for each in strings for word in (each, *_WORD.findall(each))}
+        if (words & texts) - {own}:
             return True
     return False
 
 
 def _has_moved_column(requests: Sequence[Any], answers: Sequence[Any]) -> bool:
-    """Whether the answers hold all of an input column's distinct values, under any name, beside the wrong rows."""
+    """Return whether the answers repeat an input column of distinct values, under any name, on the wrong rows."""
 
     def distinct_columns(values: Sequence[Any]) -> Iterator[list[str]]:
         for column in zip(*(_cells(each) for each in values), strict=False):
@@ -154,11 +143,11 @@ def _has_moved_column(requests: Sequence[Any], answers: Sequence[Any]) -> bool:
             if len(set(texts)) == len(texts) and (len(texts) > 2 or min(map(len, texts)) > 2):
                 yield texts
 
-    asked: dict[frozenset[str], list[list[str]]] = {}
-    given = list(distinct_columns(answers))
-    for column in distinct_columns(requests) if given else ():
-        asked.setdefault(frozenset(column), []).append(column)
-    return any(column not in asked.get(frozenset(column), [column]) for column in given)
+    in_requests: dict[frozenset[str], list[list[str]]] = {}
+    in_answers = list(distinct_columns(answers))
+    for column in distinct_columns(requests) if in_answers else ():
+        in_requests.setdefault(frozenset(column), []).append(column)
+    return any(column not in in_requests.get(frozenset(column), [column]) for column in in_answers)
 
 
 def _cells(row: Any) -> Iterator[Any]:
@@ -166,25 +155,21 @@ def _cells(row: Any) -> Iterator[Any]:
 
 
 def align_by_index(requests: Any, answers: Any) -> Any:
-    """A frame or a series of answers in the order of the requests' frame, if their labels show that it is another."""
-    order = (
-        _order(list(requests.index), own)
-        if hasattr(requests, "iloc") and hasattr(answers, "iloc") and (own := _labels(answers))
-        else None
-    )
+    """Reorder a frame or a series of answers to match the requests' index, if it has the same labels."""
+    if not (hasattr(requests, "iloc") and hasattr(answers, "iloc") and (labels := _index_labels(answers))):
+        return answers
+    order = _positions(list(requests.index), labels)
     return answers if order is None else answers.iloc[order]
 
 
 def _looks_sorted(requests: Sequence[Any], answers: Sequence[Any], subject_column: str | None) -> bool:
-    """Whether the answers are in order of a number, when the requests are not."""
+    """Return whether the answers are sorted by some number, while the requests are not."""
 
     def has_sorted_column(values: Sequence[Any]) -> bool:
-        cells = [
-            [each for each in leaves(_without(row, subject_column)) if type(each) in (int, float)]
-            for row in values
-        ]
+        without_subject = (_without_column(row, subject_column) for row in values)
+        cells = [[each for each in leaves(row) if type(each) in (int, float)] for row in without_subject]
         return any(
-            len(set(column)) >= _TOO_LONG_TO_BE_SORTED_BY_CHANCE
+            len(set(column)) >= _MIN_SORTED_VALUES
             and (all(a <= b for a, b in pairwise(column)) or all(a >= b for a, b in pairwise(column)))
             for column in zip(*cells, strict=False)
         )
@@ -192,5 +177,5 @@ def _looks_sorted(requests: Sequence[Any], answers: Sequence[Any], subject_colum
     return has_sorted_column(answers) and not has_sorted_column(requests)
 
 
-def _without(row: Any, column: str | None) -> Any:
+def _without_column(row: Any, column: str | None) -> Any:
     return {name: cell for name, cell in row.items() if name != column} if isinstance(row, Mapping) else row

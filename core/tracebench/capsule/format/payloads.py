@@ -18,7 +18,7 @@ from tracebench.capsule.format import arrays, compact, frames, rows
 from tracebench.errors import BadInput, Damaged, TraceBenchError
 
 DEPTH_LIMIT = 100
-_LAYOUT_LIMIT, _FEW = 64 << 20, 8
+_LAYOUT_LIMIT, _MIN_BULK_CHECK = 64 << 20, 8
 _LENGTH = struct.Struct("<I")
 _to_json = msgspec.json.Encoder().encode
 _from_json = msgspec.json.Decoder().decode
@@ -47,12 +47,12 @@ class Unsupported(BadInput):
 
 
 class _TooDeep(Unsupported):
-    """The error for a value that is nested past the limit. It may hold itself, so no part of it is kept."""
+    """A value is nested past the limit. It may contain itself, so no part of it is stored."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Unkept:
-    """Stands where a value could not be stored. `kind` names its class."""
+    """The placeholder for a value that could not be stored. `kind` names its class."""
 
     kind: str
 
@@ -65,7 +65,10 @@ Build = Callable[[str, Any, Collection[str]], Any]
 
 
 def encode(value: object, lost: list[str] | None = None, writer: "Writer | None" = None) -> bytes:
-    """With `lost`, an inner value that cannot be stored is left out, and the name of its class is added to that list."""
+    """Encode a value, or raise Unsupported.
+
+    With `lost`, an inner value that cannot be stored is left out instead, and its class's name is added to that list.
+    """
     if type(value) is str:
         return b"s" + value.encode(errors="surrogatepass")
     if type(value) is bytes:
@@ -76,14 +79,14 @@ def encode(value: object, lost: list[str] | None = None, writer: "Writer | None"
 
 
 def encode_list(items: Iterable[bytes]) -> bytes:
-    """The payload of a list whose items are encoded already."""
+    """Encode a list whose items are encoded already."""
     writer = Writer()
     tree = _to_json({"$": "payloads", "v": list(map(writer.buffer, items))})
     return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
 
 
 def deep_copies(values: list[Any]) -> list[Any]:
-    """Copies that share nothing with the values. Each has only what can be stored."""
+    """Copy values by encoding and decoding them. Anything that cannot be stored becomes an `Unkept`."""
     try:
         return list(decode(encode(values, [])))
     except TraceBenchError:
@@ -93,17 +96,17 @@ def deep_copies(values: list[Any]) -> list[Any]:
 
 
 def to_nodes(values: Iterable[Any]) -> list[Any]:
-    """Each value's JSON tree, for `encode_nodes`. It raises Unsupported if one needs a buffer."""
+    """Return each value's JSON tree, for `encode_nodes`. Raise Unsupported if one needs a binary buffer."""
     writer, nodes = Writer(), []
     for each in values:
         nodes.append(writer.node(each, 1))
         if writer.buffers:
-            raise Unsupported("it is more than JSON")
+            raise Unsupported("the value needs a binary buffer")
     return nodes
 
 
 def encode_nodes(nodes: Iterable[Any]) -> list[bytes]:
-    """What `encode` gives for the values of these trees."""
+    """Encode JSON trees from `to_nodes`, giving the bytes that `encode` would."""
     length = _LENGTH.pack
     return [
         encode(each) if type(each) is str else b"t" + length(len(tree := _to_json(each))) + tree
@@ -111,25 +114,25 @@ def encode_nodes(nodes: Iterable[Any]) -> list[bytes]:
     ]
 
 
-def _packed_layout(layout: frames.Layout) -> bytes:
+def _compress_layout(layout: frames.Layout) -> bytes:
     """Compress a layout, since every row carries a copy, and hashing and writing it is most of a row's cost."""
     if len(data := encode(layout)) > _LAYOUT_LIMIT:
-        raise Unsupported(f"its layout is over the limit of {_LAYOUT_LIMIT:,} bytes")
+        raise Unsupported(f"the frame's description is over the limit of {_LAYOUT_LIMIT:,} bytes")
     return zlib.compress(data)
 
 
 def split_batch(batch: Any) -> list[Any]:
     """Split a batch into one value for each decision, ready for `encode`."""
-    return rows.split_as_given(batch, _packed_layout)
+    return rows.split_as_given(batch, _compress_layout)
 
 
 def _is_ascii(values: Collection[Any]) -> bool:
     return set(map(type, values)) <= {str} and all(map(str.isascii, values))
 
 
-def _is_own_tree(values: Collection[Any]) -> bool:
-    """Whether they are all ASCII texts or all finite floats, which need no visit one by one."""
-    if len(values) < _FEW:
+def _is_plain_json(values: Collection[Any]) -> bool:
+    """Return whether the values are all ASCII strings or all finite floats, which need no conversion."""
+    if len(values) < _MIN_BULK_CHECK:
         return False
     return math.isfinite(sum(values)) if set(map(type, values)) == {float} else _is_ascii(values)
 
@@ -158,11 +161,11 @@ class Writer:
         if kind is float:
             return value if math.isfinite(value) else {"$": "float", "v": repr(value)}
         if depth >= DEPTH_LIMIT:
-            raise _TooDeep(f"it is nested past the limit of {DEPTH_LIMIT}")
+            raise _TooDeep(f"the value is nested past the limit of {DEPTH_LIMIT}")
         if kind is list:
-            return value if _is_own_tree(value) else [self.node(item, depth + 1) for item in value]
+            return value if _is_plain_json(value) else [self.node(item, depth + 1) for item in value]
         if kind is dict and "$" not in value and _is_ascii(value):
-            if _is_own_tree(value.values()):
+            if _is_plain_json(value.values()):
                 return value
             return {key: self.node(item, depth + 1) for key, item in value.items()}
         try:
@@ -185,6 +188,7 @@ class Writer:
         return text
 
     def tagged(self, value: Any, child: Callable[[object], Any]) -> Any:
+        """Encode a value that JSON lacks as a node with the key `$`. `child` encodes the values inside it."""
         kind = type(value)
         if (node := arrays.to_node(value, child, self.buffer)) is not None:
             return node
@@ -205,7 +209,7 @@ class Writer:
             return {"$": kind.__name__, "v": str(value)}
         if kind is timedelta:
             return {"$": "timedelta", "v": [value.days, value.seconds, value.microseconds]}
-        # Classes are not rebuilt, as that would run their code: these come back as the data in them.
+        # Classes are not rebuilt, as that would run their code: these come back as plain data.
         for base, convert in _BASES.items():
             if isinstance(value, base):
                 return child(convert(value))
@@ -219,54 +223,54 @@ class Writer:
 
 
 def decode(data: bytes, build: Build | None = None) -> Any:
-    """An object comes back as the data in it, unless `build` is given."""
+    """Decode a payload. An object comes back as its data, unless `build` is given."""
     try:
         if data[:1] == b"s":
             return data[1:].decode(errors="surrogatepass")
         if data[:1] == b"b":
             return data[1:]
         if data[:1] == b"r":
-            return compact.decode(data, lambda node: _value(node, memoryview(b"")))
+            return compact.decode(data, lambda node: _from_node(node, memoryview(b"")))
         if data[:1] != b"t":
-            raise ValueError("its encoding is unknown")
+            raise ValueError("unknown encoding")
         end = 5 + _LENGTH.unpack_from(data, 1)[0]
-        return _value(_from_json(data[5:end]), memoryview(data)[end:], build)
+        return _from_node(_from_json(data[5:end]), memoryview(data)[end:], build)
     except TraceBenchError:
         raise
     except Exception as error:
         raise Damaged(f"a payload cannot be decoded: {error!r}") from error
 
 
-def _value(node: Any, buffers: memoryview, build: Build | None = None) -> Any:
+def _from_node(node: Any, buffers: memoryview, build: Build | None = None) -> Any:
     if type(node) is list:
-        return [_value(item, buffers, build) for item in node]
+        return [_from_node(item, buffers, build) for item in node]
     if type(node) is not dict:
         return node
     if "$" not in node:
-        return {key: _value(item, buffers, build) for key, item in node.items()}
+        return {key: _from_node(item, buffers, build) for key, item in node.items()}
 
     def buffer(span: list[int]) -> bytes:
         return bytes(buffers[span[0] : span[0] + span[1]])
 
     match node["$"]:
         case "tuple":
-            return tuple(_value(node["v"], buffers, build))
+            return tuple(_from_node(node["v"], buffers, build))
         case "dict":
-            return dict(_value(node["v"], buffers, build))
+            return dict(_from_node(node["v"], buffers, build))
         case "bytes":
             return buffer(node["v"])
         case "str":
             return buffer(node["v"]).decode(errors="surrogatepass")
         case "zoned":
-            moment, zone = datetime.fromisoformat(node["v"][0]), node["v"][1]
-            return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=node["v"][2])
+            instant, zone = datetime.fromisoformat(node["v"][0]), node["v"][1]
+            return instant.replace(tzinfo=ZoneInfo(zone) if zone else instant.tzinfo, fold=node["v"][2])
         case "row":
             layout = decode(zlib.decompressobj().decompress(buffer(node["layout"]), _LAYOUT_LIMIT))
-            return frames.join(layout, buffer(node["fixed"]), _value(node["v"], buffers, build))
+            return frames.to_frame(layout, buffer(node["fixed"]), _from_node(node["v"], buffers, build))
         case "rows":
-            return rows.from_rows(_value(node["v"], buffers, build), _value(node["form"], buffers))
+            return rows.from_rows(_from_node(node["v"], buffers, build), _from_node(node["form"], buffers))
         case "object":
-            data = _value(node["v"], buffers, build)
+            data = _from_node(node["v"], buffers, build)
             return build(node["class"], data, node.get("unset", ())) if build else data
         case "payloads":
             return [decode(buffer(span), build) for span in node["v"]]
@@ -277,11 +281,11 @@ def _value(node: Any, buffers: memoryview, build: Build | None = None) -> Any:
         case tag if tag in _FROM_TEXT:
             return _FROM_TEXT[tag](node["v"])
         case _:
-            return arrays.from_node(node, lambda inner: _value(inner, buffers), buffer)
+            return arrays.from_node(node, lambda inner: _from_node(inner, buffers), buffer)
 
 
 def plain(value: Any) -> Any:
-    """A view of a decoded payload in plain JSON, for people and other tools. It does not keep types."""
+    """Convert a decoded payload to plain JSON, for people and other tools. Types are not kept."""
     if value is None or isinstance(value, bool | int):
         return value
     if isinstance(value, str):

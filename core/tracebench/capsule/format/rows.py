@@ -1,9 +1,13 @@
-"""Splits a model's input or output into rows, with a `ContainerForm` that says how to put them together again."""
+"""The one splitter of a model's input or output into rows, and the way back.
+
+`split` gives plain cells, and a form from which `from_rows` rebuilds the container. `split_as_given` needs no form.
+"""
 
 import importlib
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -11,11 +15,11 @@ from tracebench.capsule.format import arrays, cells, frames
 from tracebench.capsule.format.cells import Column, listed
 from tracebench.capsule.format.table import WHOLE, ContainerForm, Table
 
-_TIMED = ("DatetimeIndex", "TimedeltaIndex")
+_TIME_INDEXES = ("DatetimeIndex", "TimedeltaIndex")
 
 
 def _is(value: Any, library: str, *names: str) -> bool:
-    """Whether it is of one of these classes. It cannot be, if the job has not imported their library."""
+    """Return whether the value is of one of a library's classes, without importing the library."""
     module = sys.modules.get(library)
     for name in names:  # noqa: SIM110 - A generator would double the cost.
         if isinstance(value, getattr(module, name, ())):
@@ -24,7 +28,7 @@ def _is(value: Any, library: str, *names: str) -> bool:
 
 
 def split(value: Any) -> Table:
-    """The rows of a value. One that has none, such as a number, is a single row in the form `WHOLE`."""
+    """Split a value into rows. A value without rows, such as a number, is a single row with the form `WHOLE`."""
     if type(value) is list:
         return Table.of(list(value))
     if table := split_container(value):
@@ -32,21 +36,21 @@ def split(value: Any) -> Table:
     if isinstance(value, Mapping):
         table = _split_parts("dict", value)
     elif type(value) is tuple:
-        is_parts = value and all(_is_part(each) for each in value)
+        is_parts = value and all(_is_separate_input(each) for each in value)
         parts = _split_parts("parts", dict(enumerate(value))) if is_parts else None
         table = parts or Table(len(value), [list(value)], {"kind": "tuple"})
     return table or Table(1, [[value]], WHOLE)
 
 
 def split_container(value: Any) -> Table | None:
-    """The rows of a library's frame, column or array. None for any other value."""
+    """Split a library's frame, column or array. Return None for any other value."""
     if _is(value, "pandas", "DataFrame"):
         return _split_frame(value)
     if _is(value, "numpy", "ndarray"):
         return _split_array(value) if value.ndim else None
     if _is(value, "pandas", "Series"):
         column = cells.from_pandas(value.array)
-        return _indexed(_table("series", len(value), [column], name=value.name), value.index)
+        return _add_index(_table("series", len(value), [column], name=value.name), value.index)
     if _is(value, "pandas", "Index", "Categorical") or _is(value, "pandas.api.extensions", "ExtensionArray"):
         is_index = _is(value, "pandas", "Index")
         column = cells.from_pandas(value.to_flat_index().array if is_index else value)
@@ -95,19 +99,19 @@ def slices(value: Any) -> list[Any]:
 
 
 def _without_attributes(metadata: bytes | None) -> str | None:
-    """pandas's description of an Arrow table's columns. The frame's `attrs` could hold anything, so they are left out."""
+    """Return an Arrow table's pandas metadata without the frame's `attrs`, which could hold anything."""
     return json.dumps({**json.loads(metadata), "attributes": {}}) if metadata else None
 
 
 def count(value: Any) -> int:
-    """How many rows a value has, for when it could not be split. Whatever cannot tell has one."""
+    """Count the rows of a value that could not be split. If that fails too, return 1."""
     try:
         if isinstance(value, Mapping):
             [size] = set(map(count, value.values()))
             return size
-        return (
-            1 if isinstance(value, str | bytes) else int((getattr(value, "shape", None) or [len(value)])[0])
-        )
+        if isinstance(value, str | bytes):
+            return 1
+        return int((getattr(value, "shape", None) or [len(value)])[0])
     except Exception:
         return 1
 
@@ -115,12 +119,9 @@ def count(value: Any) -> int:
 def _table(
     kind: str, size: int, columns: list[Column], names: list[Any] | None = None, /, **form: object
 ) -> Table:
-    """A row is a dict by the columns' `names`, or a list if a name comes twice. With no names it is one cell."""
-    table = Table(
-        size,
-        [each.cells for each in columns],
-        {"kind": kind, "dtypes": [each.dtype for each in columns], **form},
-    )
+    """Build a table whose rows are dicts by `names`, lists if a name is repeated, or single cells if there are no names."""
+    dtypes = [each.dtype for each in columns]
+    table = Table(size, [each.cells for each in columns], {"kind": kind, "dtypes": dtypes, **form})
     table.codes = {at: each.codes for at, each in enumerate(columns) if each.codes is not None}
     if names is not None:
         table.names = table.form["names"] = list(names)
@@ -135,21 +136,20 @@ def _split_frame(frame: Any) -> Table:
     order = None
     if columns and type(dtype := columns[0].dtype) is str and all(each.dtype == dtype for each in columns):
         order = "F" if values[0].strides[0] == values[0].itemsize else "C"
-    table = _table(
-        "frame", len(frame), columns, frame.columns.tolist(), order=order, columns=_axis(frame.columns)
-    )
-    return _indexed(table, frame.index)
+    names = frame.columns
+    table = _table("frame", len(frame), columns, names.tolist(), order=order, columns=_describe_index(names))
+    return _add_index(table, frame.index)
 
 
-def _axis(index: Any) -> dict[str, Any]:
+def _describe_index(index: Any) -> dict[str, Any]:
     """Describe an index, without its labels. A categorical level is described as plain values."""
     levels = index.levels if _is(index, "pandas", "MultiIndex") else None
     dtypes = [cells.plain_dtype(each.dtype) for each in ([index] if levels is None else levels)]
-    frequency = index.freqstr if type(index).__name__ in _TIMED else None
+    frequency = index.freqstr if type(index).__name__ in _TIME_INDEXES else None
     return {"names": list(index.names), "dtypes": dtypes, "levels": levels is not None, "freq": frequency}
 
 
-def _indexed(table: Table, index: Any) -> Table:
+def _add_index(table: Table, index: Any) -> Table:
     pandas = sys.modules["pandas"]
     if type(index) is pandas.RangeIndex:
         is_default = range(index.start, index.stop, index.step) == range(table.size)
@@ -157,7 +157,7 @@ def _indexed(table: Table, index: Any) -> Table:
         is_default = index.equals(pandas.RangeIndex(table.size))
     if not is_default or index.name is not None:
         table.labels = cells.from_pandas(index.to_flat_index().array).cells
-        table.form["index"] = _axis(index)
+        table.form["index"] = _describe_index(index)
     return table
 
 
@@ -168,26 +168,17 @@ def _split_array(array: Any) -> Table:
     plain, name = numpy.asarray(array), type(array).__name__
     # The memory order selects the BLAS routine, and so affects the result's last bits.
     order = "F" if plain.flags.f_contiguous and not plain.flags.c_contiguous else "C"
-    form = {
-        "order": order,
-        "shape": list(plain.shape[1:]),
-        "class": name if name in ("matrix", "recarray") else None,
-    }
+    subclass = name if name in ("matrix", "recarray") else None
+    form = {"order": order, "shape": list(plain.shape[1:]), "class": subclass}
     if fields := plain.dtype.names:
         columns = [cells.from_numpy(plain[each]) for each in fields]
-        return _table(
-            "records",
-            len(plain),
-            columns,
-            list(fields),
-            descr=numpy.lib.format.dtype_to_descr(plain.dtype),
-            **form,
-        )
+        descr = numpy.lib.format.dtype_to_descr(plain.dtype)
+        return _table("records", len(plain), columns, list(fields), descr=descr, **form)
     return _table("array", len(plain), [cells.from_numpy(plain)], **form)
 
 
 def _split_sparse(matrix: Any) -> Table:
-    """Each row has its values in their stored order, which is the order in which a model adds them up."""
+    """Split a sparse matrix. Each row keeps its values in their stored order, in which a model adds them up."""
     if matrix.format == "coo":  # Converting it would sort each row, and add up its duplicates.
         by_row = matrix.row.argsort(kind="stable")
         ends = matrix.row[by_row].searchsorted(range(matrix.shape[0] + 1))
@@ -200,27 +191,24 @@ def _split_sparse(matrix: Any) -> Table:
         Column(each.dtype.str, [flat[start:end] for start, end in spans])
         for each, flat in ((places, places.tolist()), (values, values.tolist()))
     ]
-    form = {
-        "width": matrix.shape[1],
-        "format": matrix.format,
-        "is_matrix": _is(matrix, "scipy.sparse", "spmatrix"),
-    }
+    is_matrix = _is(matrix, "scipy.sparse", "spmatrix")
+    form = {"width": matrix.shape[1], "format": matrix.format, "is_matrix": is_matrix}
     return _table("sparse", matrix.shape[0], columns, ["columns", "values"], **form)
 
 
-def _is_part(value: Any) -> bool:
-    """Whether an item of a tuple is one of a model's several inputs, and not a row."""
+def _is_separate_input(value: Any) -> bool:
+    """Return whether an item of a tuple is one of a model's several inputs, and not a row."""
     return len(getattr(value, "shape", ())) > 1 or hasattr(value, "to_frame")
 
 
 def _may_be_column(value: Any) -> bool:
-    """A list of dicts, such as a chat's messages, is part of one request."""
+    """Return False for a dict or a list of dicts, such as a chat's messages, which is part of one request."""
     first = value[0] if type(value) in (list, tuple) and value else value
     return not isinstance(first, Mapping)
 
 
 def _split_parts(kind: str, value: Mapping[Any, Any]) -> Table | None:
-    """A dict or a tuple whose items all have the same rows, such as a dict of columns."""
+    """Split a dict or a tuple whose items all have the same rows, such as a dict of columns."""
     parts = [split(each) if _may_be_column(each) else None for each in value.values()]
     tables = [
         each for each in parts if each and each.form != WHOLE and (each.shape == "cell" or not each.codes)
@@ -250,7 +238,7 @@ def by_column(rows: Sequence[Any], form: ContainerForm) -> list[list[Any]]:
 
 
 def from_rows(rows: Sequence[Any], form: ContainerForm, labels: Sequence[Any] | None = None) -> Any:
-    """The reverse of `split`."""
+    """Rebuild the value that `split` took apart."""
     if "empty" in form or "ndim" in form:
         form = _from_version_1(form, rows)
     kind, dtypes, columns = form["kind"], form.get("dtypes", ()), by_column(rows, form)
@@ -268,9 +256,9 @@ def from_rows(rows: Sequence[Any], form: ContainerForm, labels: Sequence[Any] | 
             ]
             return dict(zip(form["names"], parts, strict=True)) if kind == "dict" else tuple(parts)
         case "frame" | "series" | "index" | "values":
-            return _pandas_value(form, len(rows), list(map(cells.to_pandas, dtypes, columns)), labels)
+            return _build_pandas(form, len(rows), list(map(cells.to_pandas, dtypes, columns)), labels)
         case "array" | "records" | "masked":
-            return _array(form, columns)
+            return _build_array(form, columns)
         case "polars":
             series = list(map(cells.to_polars, dtypes, columns, form["names"]))
             return importlib.import_module("polars").DataFrame(series)
@@ -280,49 +268,46 @@ def from_rows(rows: Sequence[Any], form: ContainerForm, labels: Sequence[Any] | 
             arrow = importlib.import_module("pyarrow")
             container = arrow.RecordBatch if form["class"] == "RecordBatch" else arrow.Table
             metadata = {b"pandas": form["pandas"]} if form["pandas"] else None
-            return container.from_arrays(
-                list(map(cells.to_arrow, dtypes, columns)), form["names"], metadata=metadata
-            )
+            arrow_columns = list(map(cells.to_arrow, dtypes, columns))
+            return container.from_arrays(arrow_columns, form["names"], metadata=metadata)
         case "arrow array":
             return cells.to_arrow(dtypes[0], rows)
         case "sparse":
-            return _sparse(form, *columns)
-    raise ValueError(f"the kind {kind} is unknown")
+            return _build_sparse(form, *columns)
+    raise ValueError(f"unknown kind of container: {kind}")
 
 
 def _from_version_1(form: ContainerForm, rows: Sequence[Any]) -> ContainerForm:
-    """Version 1 of an MLflow call has an empty frame or series in place of the dtypes."""
+    """Upgrade the form of a version 1 MLflow call, which has an empty frame or series in place of the dtypes."""
     if "ndim" in form:
         shape = importlib.import_module("numpy").array(rows, object).shape[1 : form["ndim"]]
         return {**form, "dtypes": [form["dtype"]], "shape": shape, "class": None}
     return {**split(form["empty"]).form, "order": form.get("order")}
 
 
-def _index(axis: Mapping[str, Any] | None, labels: Sequence[Any]) -> Any:
+def _build_index(axis: Mapping[str, Any] | None, labels: Sequence[Any]) -> Any:
     pandas = importlib.import_module("pandas")
     if axis is None:
         return pandas.Index(labels)
-    by_level = (
-        [[each[at] for each in labels] for at in range(len(axis["names"]))] if axis["levels"] else [labels]
-    )
+    by_level = [labels]
+    if axis["levels"]:
+        by_level = [[each[at] for each in labels] for at in range(len(axis["names"]))]
     levels = []
     for name, dtype, level in zip(axis["names"], axis["dtypes"], by_level, strict=True):
-        has_gap = type(dtype) is str and any(each is None or each != each for each in level)
-        values = cells.to_pandas("|O" if has_gap and dtype[1] != "f" else dtype, level)
+        has_missing = type(dtype) is str and any(each is None or each != each for each in level)
+        values = cells.to_pandas("|O" if has_missing and dtype[1] != "f" else dtype, level)
         levels.append(pandas.Index(values, dtype=values.dtype, name=name, tupleize_cols=False))
     if axis["levels"]:
         return pandas.MultiIndex.from_arrays(levels)
     if axis["freq"]:
-        try:
+        with suppress(ValueError):  # With some rows missing, the labels no longer have that frequency.
             return type(levels[0])(levels[0], freq=axis["freq"])
-        except ValueError:  # Rows are absent.
-            pass
     return levels[0]
 
 
-def _pandas_value(form: ContainerForm, size: int, columns: list[Any], labels: Sequence[Any] | None) -> Any:
+def _build_pandas(form: ContainerForm, size: int, columns: list[Any], labels: Sequence[Any] | None) -> Any:
     pandas = importlib.import_module("pandas")
-    index = pandas.RangeIndex(size) if labels is None else _index(form.get("index"), labels)
+    index = pandas.RangeIndex(size) if labels is None else _build_index(form.get("index"), labels)
     match form["kind"]:
         case "values":
             return columns[0]
@@ -330,7 +315,7 @@ def _pandas_value(form: ContainerForm, size: int, columns: list[Any], labels: Se
             return pandas.Index(columns[0], dtype=columns[0].dtype, tupleize_cols=False)
         case "series":
             return pandas.Series(columns[0], index, columns[0].dtype, form["name"])
-    names = _index(form["columns"], form["names"])
+    names = _build_index(form["columns"], form["names"])
     if not form["order"]:
         return arrays.frame_of(columns, index, names)
     numpy = sys.modules["numpy"]
@@ -338,7 +323,7 @@ def _pandas_value(form: ContainerForm, size: int, columns: list[Any], labels: Se
     return pandas.DataFrame(block, index, names, block.dtype, copy=False)
 
 
-def _array(form: ContainerForm, columns: list[list[Any]]) -> Any:
+def _build_array(form: ContainerForm, columns: list[list[Any]]) -> Any:
     numpy = importlib.import_module("numpy")
     if form["kind"] == "masked":
         return numpy.ma.concatenate(columns[0])
@@ -354,7 +339,7 @@ def _array(form: ContainerForm, columns: list[list[Any]]) -> Any:
     return array.view({"matrix": numpy.matrix, "recarray": numpy.recarray}.get(form["class"], numpy.ndarray))
 
 
-def _sparse(form: ContainerForm, places: list[list[int]], values: list[list[Any]]) -> Any:
+def _build_sparse(form: ContainerForm, places: list[list[int]], values: list[list[Any]]) -> Any:
     numpy, sparse = importlib.import_module("numpy"), importlib.import_module("scipy.sparse")
     indices, data = (
         numpy.array([each for row in column for each in row], dtype)

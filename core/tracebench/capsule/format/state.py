@@ -1,4 +1,4 @@
-"""An application's recorded values, as its config and each decision's trail hold them. docs/format.md lists the nodes."""
+"""Encodes the values of an application's global variables, for its config and each trail. See docs/format.md."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from tracebench.capsule.format import payloads
 
 STATE = "state.bin"
 Key = tuple[str, str]
-"""A module, and a name in it."""
+"""A module's name and a variable's name."""
 
 
 def encode_values(values: Mapping[Key, bytes]) -> bytes:

@@ -1,4 +1,4 @@
-"""The trail of a decision: its steps, and all else that a replay needs. It is stored in the decision's own entry."""
+"""The stored format of a decision's trail: its steps, and all else that a replay needs. It is part of the entry."""
 
 from typing import Any, Literal
 
@@ -17,11 +17,11 @@ DRAWS = ("clock", "random", "uuid")
 Ending = Literal["returned", "raised", "stopped"]
 """`stopped` is a step that was cancelled or left running, or a generator that was not read to its end."""
 Use = Literal["answered", "optional", "rerun", "shown"]
-"""What a replay does with a step: it must ask for it, may ask for it, runs it again, or never sees it."""
+"""How a replay treats a step, in this order: the code must request it, may request it, runs it again, or never sees it."""
 
 
 class Step(msgspec.Struct, omit_defaults=True, gc=False):
-    """One thing that a decision did. `request`, `output`, `error` and each of `items` are payloads."""
+    """One thing that a decision did, such as a query. `request`, `output`, `error` and each of `items` are payloads."""
 
     number: int
     kind: Kind
@@ -29,36 +29,36 @@ class Step(msgspec.Struct, omit_defaults=True, gc=False):
     request: bytes = b""
     output: bytes = b""
     items: list[bytes] = []
-    """What it gave bit by bit: a generator's values, a query's rows."""
+    """Results that came one at a time, such as a generator's values or a query's rows."""
     error: bytes = b""
-    """What it raised, at once or after its items."""
+    """The exception that the step raised, at once or after its items."""
     ending: Ending = "returned"
     use: Use = "answered"
     where: str = ""
-    """The server that answered. It is shown, and never matched."""
+    """The server that answered. Reports show it, and a replay does not compare it."""
     branch: str = ""
-    """The task, or the work given to a thread, that made it."""
+    """The asyncio task or thread's job in which the step ran."""
     after: int = 0
     rank: int = 0
-    """It began when `after` steps had ended, and ended when `rank` had."""
+    """The step began when `after` steps had ended, and ended when `rank` steps had."""
     gap: str = ""
-    """Why it is not kept whole."""
+    """Why the step is not stored in full."""
     parent: int = 0
     settings: bytes = b""
     details: bytes = b""
-    """For a trace's span: its parent's number, and as payloads a model call's settings and all else that it had."""
+    """For a trace's span: its parent's number, and payloads of a model call's settings and of its other attributes."""
 
 
 class Trail(msgspec.Struct, omit_defaults=True, gc=False):
-    """A decision's steps, in the order in which they began."""
+    """A decision's steps, in the order in which they began, and the other inputs that a replay needs."""
 
     steps: list[Step] = []
     draws: dict[str, dict[str, bytes]] = {}
     """The times, ids and random numbers that libraries drew, by function and module, and then by branch."""
     generators: bytes = b""
-    """The states of NumPy's and torch's global generators, if it drew from them."""
+    """The states of NumPy's and torch's global generators, if the decision drew from them."""
     state: bytes = b""
-    """The application's values that are not sealed with its code."""
+    """The application's variables that are not stored once with its code."""
     positional: list[str] = []
     """The arguments that were given by position."""
     ending: Ending = "returned"
@@ -69,10 +69,10 @@ class Trail(msgspec.Struct, omit_defaults=True, gc=False):
     columns: bytes = b""
     """For a table's row: its other cells, as a payload."""
     common: bytes = b""
-    """For a batch: a trail of the steps that are about nobody, which every row repeats."""
+    """For a batch: a trail of the steps that are about no subject, which every row repeats."""
     share: bytes = b""
     shared: bytes = b""
-    """For a batch: this row's share of a key, and in its first row the steps of no one row, encrypted with that key."""
+    """For a batch: this row's share of a key. The first row also has the steps of no single row, encrypted with it."""
 
 
 encode = msgspec.msgpack.Encoder().encode
@@ -87,6 +87,6 @@ def decode(data: bytes) -> Trail:
 
 
 def trail_in(detail: Any) -> Trail | None:
-    """The trail that an entry's detail holds, if it holds one."""
+    """Return the trail in an entry's detail, or None if it has none."""
     data = detail.get("trail") if isinstance(detail, dict) else detail
     return decode(data) if isinstance(data, bytes) else None

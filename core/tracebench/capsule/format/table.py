@@ -6,9 +6,9 @@ from typing import Any, Literal
 from tracebench.capsule.format.cells import Cells, listed
 
 ContainerForm = dict[str, Any]
-"""How rows fit together: the `kind` of their container, the `dtypes` of its columns, and more for some kinds."""
+"""How to rebuild a container from its rows: its `kind`, its columns' `dtypes`, and more for some kinds."""
 Shape = Literal["cell", "list", "dict"]
-"""What one row is: the cell of the only column, or all columns' cells as a list, or as a dict by their names."""
+"""The type of one row: the only column's cell, a list of all columns' cells, or a dict of them by column name."""
 WHOLE: ContainerForm = {"kind": "whole"}
 
 
@@ -22,7 +22,7 @@ class Table:
     shape: Shape = "cell"
     names: list[Any] = field(default_factory=list)
     codes: dict[int, list[int]] = field(default_factory=dict)
-    """By the place of a column that has categories, each cell's place among them."""
+    """The category codes of each categorical column, by the column's index."""
     labels: Cells | None = None
     """A pandas index's labels, unless they are an unnamed 0, 1, 2. They may name people, so each goes with its row."""
 

@@ -30,7 +30,7 @@ class Reason(StrEnum):
     UNSEALED_CODE = auto()
     REACHED_OUT = auto()
     RAISED = auto()
-    # Replay blockers that say nothing against it.
+    # Replay blockers that are not the capsule's fault.
     NO_REPLAYER = auto()
     ERASED = auto()
     PARTIAL_BATCH = auto()
@@ -51,7 +51,7 @@ CAPSULE_BLOCKERS = (
 Isolation = Literal["no_code", "os", "python", "none"]
 """How the user's code was confined, from best to worst: none ran, by the operating system, by a Python-level guard, or not at all."""
 Decisions = set[tuple[str, int]]
-"""Decisions, each as its segment's digest and its position there."""
+"""Decisions, each as its segment's digest and its position in the ledger."""
 Spans = list[tuple[NonNegativeInt, NonNegativeInt]]
 """Half-open ranges of positions in a ledger."""
 
@@ -80,7 +80,7 @@ class Sample(Document):
 
 
 class AskedServer(Document):
-    """The model server that a replay asked again."""
+    """The model server to which a replay sent the requests again."""
 
     address: str
     build: str | None
@@ -115,30 +115,31 @@ class Verdict(Predicate):
         return {f"capsule/{digest}": digest for digest in self.positions}
 
     def decisions_with(self, *kinds: Outcome | Reason) -> Decisions:
-        """The decisions that had one of these outcomes or reasons."""
+        """Return the decisions that had one of these outcomes or reasons."""
         tables: list[Mapping[str, Mapping[Any, Spans]]] = [self.positions, self.reasons]
         return {
             (capsule, position)
             for table in tables
-            for capsule, found in table.items()
+            for capsule, spans in table.items()
             for kind in kinds
-            for start, end in found.get(kind, ())
+            for start, end in spans.get(kind, ())
             for position in range(start, min(end, start + self.covered))
         }
 
     def proves(self) -> Decisions:
-        """The decisions that passed with no user's code, or with it confined by the operating system."""
+        """Return the decisions that passed with no user code, or with it confined by the operating system."""
         return self.decisions_with(*PASSING) if self.isolation in ("no_code", "os") else set()
 
     def clears_divergence(self) -> Decisions:
-        """Only the recorded runtime can show that a divergence came from the machine that replayed."""
+        """Return the decisions whose earlier divergence this verdict clears.
+
+        Only a replay in the recorded runtime can show that the divergence came from the machine.
+        """
         if self.isolation is None:
             return self.decisions_with("exact")
-        return (
-            set()
-            if self.runtime_differences
-            else self.proves() & self.decisions_with("exact", Reason.THREADS)
-        )
+        if self.runtime_differences:
+            return set()
+        return self.proves() & self.decisions_with("exact", Reason.THREADS)
 
 
 def verdict_key(digest: str) -> str:
@@ -154,35 +155,32 @@ def spans_of(positions: Iterable[int]) -> Spans:
 
 
 class VerdictSummary(NamedTuple):
-    """What a run's verdicts say when taken together."""
+    """The combined result of all of a run's verdicts."""
 
     latest: Signed[Verdict] | None
     """The most recent trusted verdict."""
     diverged: Decisions
-    """Those that diverged, and have not been cleared since."""
+    """The decisions that diverged, and have not been cleared since."""
     blocked: Decisions
-    """Those that could not be replayed for a cause in the capsule, and have not passed since."""
+    """The decisions that could not be replayed for a cause in the capsule, and have not passed since."""
     proved: Decisions
 
 
 def summarise_verdicts(trusted: list[Signed[Verdict]], untrusted: list[Signed[Verdict]]) -> VerdictSummary:
     """Count failures from any signer, trusted or not. Only a later trusted replay clears one."""
-    trusted, untrusted = (
-        [each for each in some if not each.predicate.server] for some in (trusted, untrusted)
-    )
+    trusted = [each for each in trusted if not each.predicate.server]
+    untrusted = [each for each in untrusted if not each.predicate.server]
     diverged: Decisions = set()
     blocked: Decisions = set()
     for signed in trusted + untrusted:
-        differing, stopped = (
-            signed.predicate.decisions_with("diverged"),
-            signed.predicate.decisions_with(*CAPSULE_BLOCKERS),
-        )
-        for later in trusted if differing or stopped else ():
+        still_diverged = signed.predicate.decisions_with("diverged")
+        still_blocked = signed.predicate.decisions_with(*CAPSULE_BLOCKERS)
+        for later in trusted if still_diverged or still_blocked else ():
             if signed.digest in later.predicate.follows:
-                differing -= later.predicate.clears_divergence()
-                stopped -= later.predicate.proves()
-        diverged |= differing
-        blocked |= stopped
+                still_diverged -= later.predicate.clears_divergence()
+                still_blocked -= later.predicate.proves()
+        diverged |= still_diverged
+        blocked |= still_blocked
     latest = max(
         trusted, key=lambda each: (len(each.predicate.follows), each.predicate.signed_at), default=None
     )

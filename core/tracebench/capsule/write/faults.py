@@ -17,21 +17,24 @@ class Faults:
 
     def __init__(self, raise_errors: bool) -> None:
         self.raise_errors = raise_errors
-        self._seen: set[str] = set()
+        self._reported: set[str] = set()
 
-    def report(self, doing: str, error: Exception | str, always: bool = False) -> None:
-        """Report a failure. Set `always` to warn even after the first, for a step that the user must redo."""
+    def report(self, action: str, error: Exception | str, always: bool = False) -> None:
+        """Report that TraceBench could not do `action`, such as "record a decision".
+
+        Set `always` to warn even after the first failure, when the user must act on this one.
+        """
         if self.raise_errors and isinstance(error, Exception):
             raise error
-        if doing not in self._seen:
+        if action not in self._reported:
             # Use logging, not `warnings`, since a job may have turned warnings into errors.
-            level = logging.WARNING if always or not self._seen else logging.DEBUG
-            self._seen.add(doing)
-            _log.log(level, "%s", one_line(f"TraceBench could not {doing} ({error})"))
+            level = logging.WARNING if always or not self._reported else logging.DEBUG
+            self._reported.add(action)
+            _log.log(level, "%s", one_line(f"TraceBench could not {action} ({error})"))
 
     @contextmanager
-    def guard(self, doing: str, always: bool = False) -> Iterator[None]:
+    def guard(self, action: str, always: bool = False) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.report(doing, error, always)
+            self.report(action, error, always)

@@ -1,4 +1,4 @@
-"""Records the decisions that come after their recording has closed, in follow-up recordings of the same run."""
+"""Records decisions that arrive after their recording has closed, in follow-up recordings of the same run."""
 
 import os
 import sys
@@ -21,62 +21,64 @@ FIRST_WAIT, _LONGEST_WAIT = 1.0, 600.0
 
 
 class FollowUps:
-    """One process's follow-up recordings of one run. Each is announced, so it is a gap until it is sealed."""
+    """One process's follow-up recordings of one run. Each is announced first, so it shows as a gap until sealed."""
 
     def __init__(self, run: ActiveRun, settings: Settings, faults: Faults) -> None:
         self._run, self._settings, self._faults = run, settings, faults
-        self._writing, self._sealing = threading.RLock(), threading.RLock()
-        self._open: Recording | None = None
+        self._write_lock, self._seal_lock = threading.RLock(), threading.RLock()
+        self._recording: Recording | None = None
         self._has_timer = False
         self._wait = FIRST_WAIT
 
     def add(
-        self, drafts: Sequence[EncodedDecision] = (), contexts: Mapping[str, Context] = {}, dropped: int = 0
+        self,
+        decisions: Sequence[EncodedDecision] = (),
+        contexts: Mapping[str, Context] = {},
+        dropped: int = 0,
     ) -> list[str]:
         """Append decisions, or count dropped ones. Return the ids of those appended."""
         try:
-            with self._writing:
-                recording = self._open or self._start()
+            with self._write_lock:
+                recording = self._recording or self._start()
                 recording.drop(dropped)
-                for digest in {draft.context for draft in drafts}:
+                for digest in {each.context for each in decisions}:
                     if context := contexts.get(digest):
                         recording.bind(context)
-                return recording.append(drafts) if drafts else []
+                return recording.append(decisions) if decisions else []
         finally:
             if WriterRegistry.current().is_exiting or not self._has_timer:
                 self.seal()
 
     def _start(self) -> Recording:
         name = os.urandom(8).hex()
-        self._open = recording = Recording(name, self._run.identity, self._settings.key_store)
+        self._recording = recording = Recording(name, self._run.identity, self._settings.key_store)
         WriterRegistry.current().follow_ups.add(self)
         if workers := sys.modules.get("multiprocessing.util"):  # Its workers exit without running `atexit`.
             workers.Finalize(None, self.seal, exitpriority=0)
-        with self._faults.guard("tell the tracker of decisions made after the recording closed", always=True):
+        with self._faults.guard("tell the tracker about late decisions", always=True):
             publisher.announce(self._run.open(), name)
         timer = threading.Timer(self._wait, self.seal)
-        timer.daemon, self._has_timer, self._wait = True, False, min(2 * self._wait, _LONGEST_WAIT)
+        timer.daemon = True
+        self._has_timer, self._wait = False, min(2 * self._wait, _LONGEST_WAIT)
         with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
             timer.start()
             self._has_timer = True
         return recording
 
     def seal(self) -> None:
-        """Seal and attach the open follow-up, if there is one. It waits for a seal that has begun."""
-        locator = self._run.locator or self._run.identity.id
-        with self._sealing:
-            with self._writing:
-                recording, self._open = self._open, None
-            with self._faults.guard(
-                f"seal late decisions; `tracebench seal {locator}` will do it", always=True
-            ):
-                if recording:
-                    segments = recording.seal(
-                        True,
-                        lambda sealed: publisher.publish(self._run.open(), sealed, self._settings.store),
-                    )
-                    if url := self._settings.timestamp_url:
-                        Stamper(url, self._faults, locator).stamp(self._run.open(), segments)
-            with self._writing:
-                if not self._open:
+        """Seal and attach the open follow-up, if there is one. If another thread is sealing, wait for it."""
+        with self._seal_lock:
+            with self._write_lock:
+                recording, self._recording = self._recording, None
+            if recording:
+                self._seal_and_publish(recording)
+            with self._write_lock:
+                if not self._recording:
                     WriterRegistry.current().follow_ups.discard(self)
+
+    def _seal_and_publish(self, recording: Recording) -> None:
+        run, store, locator = self._run, self._settings.store, self._run.locator or self._run.identity.id
+        with self._faults.guard(f"seal late decisions; `tracebench seal {locator}` will do it", always=True):
+            segments = recording.seal(True, lambda signed: publisher.publish(run.open(), signed, store))
+            if url := self._settings.timestamp_url:
+                Stamper(url, self._faults, locator).stamp(run.open(), segments)

@@ -15,10 +15,10 @@ from zlib import crc32
 SUFFIX = ".journal"
 _MAGIC = b"TBJ"
 _DECISION, _BATCH = b"TBJ1", b"TBJ2"
-_FIELDS = struct.Struct(
-    "<4sIIII"
-)  # magic, sequence, line size or a batch's rows, entry size, checksum of both
-_HEADER = struct.Struct(f"<{_FIELDS.size}sI")  # Its own checksum tells a torn tail from a damaged size.
+_FIELDS = struct.Struct("<4sIIII")
+"""The magic, the sequence number, the line's size or a batch's row count, the entry's size, and a checksum of both."""
+_HEADER = struct.Struct(f"<{_FIELDS.size}sI")
+"""The fields and their own checksum, which distinguishes an unfinished write from a damaged size."""
 
 
 def frame(sequence: int, line: bytes, entry: bytes) -> bytes:
@@ -27,7 +27,7 @@ def frame(sequence: int, line: bytes, entry: bytes) -> bytes:
 
 
 def with_subjects(entry: bytes, subjects: bytes) -> bytes:
-    """In a recording that has a key store, an entry is followed by its subjects' digests, for the index."""
+    """Append the subjects' digests to an entry. A recording with a key store needs them for its index."""
     return b"".join((entry, subjects, len(subjects).to_bytes(4, "little")))
 
 
@@ -37,7 +37,7 @@ def split_subjects(data: bytes) -> tuple[bytes, bytes]:
 
 
 def batch_frame(sequence: int, rows: int, packed: bytes) -> bytes:
-    """One frame for decisions that are packed by column. They are numbered from `sequence`."""
+    """Build one frame for a batch that is packed by column. Its rows are numbered from `sequence`."""
     fields = _FIELDS.pack(_BATCH, sequence, rows, len(packed), crc32(packed))
     return _HEADER.pack(fields, crc32(fields)) + packed
 
@@ -45,10 +45,10 @@ def batch_frame(sequence: int, rows: int, packed: bytes) -> bytes:
 class JournalWriter:
     """Appends to a new journal, and keeps it locked for as long as more may be written."""
 
-    def __init__(self, folder: Path, turn: int) -> None:
+    def __init__(self, folder: Path, number: int) -> None:
         self.id = os.urandom(6).hex()
         self.sequence = 0
-        path = folder / f"{turn:08d}-{self.id}{SUFFIX}"
+        path = folder / f"{number:08d}-{self.id}{SUFFIX}"
         unlocked = path.with_suffix(".new")
         self._descriptor = os.open(unlocked, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         try:
@@ -93,7 +93,10 @@ class Frame(NamedTuple):
 
 
 class JournalReader:
-    """Yields a journal's intact frames. Afterwards, `torn` and `damaged_tail`, a count of decisions, say how the file ended."""
+    """Yields a journal's intact frames.
+
+    Afterwards, `torn` says that the last write was cut short, and `damaged_tail` counts damaged decisions at the end.
+    """
 
     def __init__(self, stream: BinaryIO, start: int) -> None:
         self._stream = stream
@@ -125,6 +128,6 @@ class JournalReader:
     def _next_magic(self, start: int) -> int:
         for at in range(start, self._size, 1 << 16):
             self._stream.seek(at)
-            if (found := self._stream.read((1 << 16) + len(_MAGIC) - 1).find(_MAGIC)) >= 0:
-                return at + found
+            if (offset := self._stream.read((1 << 16) + len(_MAGIC) - 1).find(_MAGIC)) >= 0:
+                return at + offset
         return self._size

@@ -1,4 +1,7 @@
-"""The runtime as a part of a context. With `seal_packages`, each distribution's files are one blob that all runs share."""
+"""Stores the description of the Python runtime as a part of a context.
+
+With `seal_packages`, each package's files are stored too, as one zip that all runs share.
+"""
 
 import os
 import tempfile
@@ -21,7 +24,7 @@ from tracebench.text.safe_text import counted
 
 
 def _write_zip(root: Path, names: Sequence[str], ingest: Ingest) -> Blob:
-    """The same files give the same bytes, whenever and wherever they were installed."""
+    """Store a reproducible zip: the same files give the same bytes, whenever and wherever they were installed."""
     with tempfile.TemporaryFile() as stream:
         with zipfile.ZipFile(stream, "w") as archive:
             for name in names:
@@ -32,32 +35,31 @@ def _write_zip(root: Path, names: Sequence[str], ingest: Ingest) -> Blob:
         return ingest.stream(stream)
 
 
-def _held(ingest: Ingest, package: Installed) -> Blob | None:
-    """None if its files cannot be told. Files that were removed to slim an image are left out."""
-    found = {}
+def _store_package(ingest: Ingest, package: Installed) -> Blob | None:
+    """Store a package's files, or return None if it lists none. Skip files that were removed to slim an image."""
+    stats = {}
     for name in sorted(package.files()):
         with suppress(FileNotFoundError):
-            found[name] = ((status := os.stat(f"{package.root}/{name}")).st_size, status.st_ctime_ns)
-    state = digest_of(strict_json.canonical([str(package.root), found]))
-    return ingest.made(state, partial(_write_zip, package.root, list(found), ingest)) if found else None
+            stats[name] = ((status := os.stat(f"{package.root}/{name}")).st_size, status.st_ctime_ns)
+    cache_key = digest_of(strict_json.canonical([str(package.root), stats]))
+    return ingest.made(cache_key, partial(_write_zip, package.root, list(stats), ingest)) if stats else None
 
 
 def runtime_part(used: Sequence[Installed], seal_packages: bool, ingest: Ingest) -> Part:
     runtime = {**describe_runtime(), "used": {each.name: each.description for each in used}}
     files = {RUNTIME_FILE: ingest.data(strict_json.canonical(runtime))}
-    made = parallel_map(partial(_held, ingest), used, os.cpu_count() or 1) if seal_packages else []
-    files |= {held_name(each.name): blob for each, blob in zip(used, made, strict=False) if blob}
-    is_held = seal_packages and all(made)
-    source = f"{runtime['python']}, with {counted(len(used), 'package')} {'held' if is_held else 'named, not held'}"
-    warnings = [
-        f"the files of {each.name} cannot be told" for each, blob in zip(used, made, strict=False) if not blob
-    ]
+    zips = parallel_map(partial(_store_package, ingest), used, os.cpu_count() or 1) if seal_packages else []
+    warnings = []
+    for package, blob in zip(used, zips, strict=False):
+        if blob:
+            files[held_name(package.name)] = blob
+        else:
+            warnings.append(f"the files of {package.name} could not be listed, so they are not stored")
+    has_packages = seal_packages and all(zips)
+    source = f"{runtime['python']}, with {counted(len(used), 'package')} {'held' if has_packages else 'named, not held'}"
     if commit := runtime["source"]:
         source += f", commit {commit['commit'][:8]}"
-        warnings += (
-            [] if commit["clean"] else ["the source tree had uncommitted changes, which are not sealed"]
-        )
-    warning = "; ".join(warnings[-3:]) or None
-    return Part(
-        state=State.PRESERVED, source=source, tree=ingest.tree(files), warning=warning, has_packages=is_held
-    )
+        if not commit["clean"]:
+            warnings.append("the source tree had uncommitted changes, which are not sealed")
+    tree, warning = ingest.tree(files), "; ".join(warnings[-3:]) or None
+    return Part(state=State.PRESERVED, source=source, tree=tree, warning=warning, has_packages=has_packages)

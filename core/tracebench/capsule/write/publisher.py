@@ -1,6 +1,6 @@
 """Copies sealed segments from the local store to the tracker or a shared store: blobs first, the label last."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
@@ -12,7 +12,6 @@ from tracebench.capsule.format.manifest import (
     Claim,
     Manifest,
     run_folder,
-    segment_folder,
 )
 from tracebench.capsule.read.location import RunNote
 from tracebench.errors import Damaged
@@ -24,11 +23,12 @@ from tracebench.trackers.runs import CLAIM_LABEL, TrackedRun
 
 
 def note_run(store: Objects, run: RunName, address: str) -> None:
+    """Write the run's `run.json`, which says where its tracker is."""
     store.put(f"{run_folder(run)}/run.json", RunNote(run=run, address=address).canonical())
 
 
 def run_lock(run: RunName, shared: bool = False) -> AbstractContextManager[None]:
-    """Keep this machine's other `seal`s and `erase`s away from a run. Jobs that attach to it share the lock."""
+    """Lock a run against this machine's other `seal` and `erase` commands. Jobs that attach to it share the lock."""
     return locks.folder_lock(local_store().path(run_folder(run)), shared)
 
 
@@ -37,7 +37,7 @@ def announce(run: TrackedRun, recording: str) -> None:
     run.set_labels({CLAIM_LABEL + recording: Claim().canonical().decode()})
 
 
-def _claimed(run: TrackedRun, recording: str) -> Claim:
+def _read_claim(run: TrackedRun, recording: str) -> Claim:
     with suppress(KeyError, Damaged):
         return strict_json.parse(Claim, run.labels()[CLAIM_LABEL + recording], "label")
     return Claim()
@@ -54,7 +54,7 @@ def pending_marker(run: RunName, recording: str) -> Path:
 def publish(
     run: TrackedRun, segments: list[Signed[Manifest]], store: str | None, repair: bool = False
 ) -> None:
-    """Attach a recording, given all its segments from the first. `repair` distrusts what is already there."""
+    """Attach a recording, given all its segments from the first. With `repair`, check and replace existing copies."""
     run.require_writable()
     with run_lock(RunName.of(run.identity), shared=True):
         _publish(run, segments, store, repair)
@@ -62,48 +62,49 @@ def publish(
 
 def _publish(run: TrackedRun, segments: list[Signed[Manifest]], store: str | None, repair: bool) -> None:
     local, name, recording = local_store(), RunName.of(run.identity), segments[0].predicate.recording
-    before, records = _claimed(run, recording), run.attachments()
+    old_claim, records = _read_claim(run, recording), run.attachments()
     claim = Claim(segments=len(segments), head=segments[-1].digest)
-    if store := before.store or (None if before.holder else store):
-        shared = place = shared_store(store, create=True)
+    if store := old_claim.store or (None if old_claim.holder else store):
+        shared = blob_store = shared_store(store, create=True)
         commit = None
         data, claim = shared.below(run_folder(name)), claim.model_copy(update={"store": shared.location})
         note_run(shared, name, run.identity.address)
     else:
-        holder = (run.holder(before.holder) if before.holder else None) or run.current_holder()
+        holder = (run.holder(old_claim.holder) if old_claim.holder else None) or run.current_holder()
         holder = run.current_holder() if holder.deleted else holder
-        shared, place, commit = None, holder.files, holder.commit
+        shared, blob_store, commit = None, holder.files, holder.commit
         data, claim = records, claim.model_copy(update={"holder": holder.id})
-    is_same_place = (before.store, before.holder) == (claim.store, claim.holder)
-    new = segments[before.segments :] if is_same_place and not repair else segments
+    is_same_place = (old_claim.store, old_claim.holder) == (claim.store, claim.holder)
+    new = segments[old_claim.segments :] if is_same_place and not repair else segments
     source = local.below(run_folder(name))
     with locks.writing(shared) if shared else nullcontext():
         if not commit:
-            for key in _lacking(local, place, _blobs_of(local, new), repair):
-                place.put_file(key, local.path(key))
-        elif any(_lacking(local, place, every := _blobs_of(local, segments), repair)):
-            for digest in every:
+            for key in _missing_blobs(local, blob_store, _blobs_of(local, new), repair):
+                blob_store.put_file(key, local.path(key))
+        elif any(_missing_blobs(local, blob_store, digests := _blobs_of(local, segments), repair)):
+            for digest in digests:
                 blobs.check_blob(local, digest)
-            held = {key: local.path(key) for key in map(blobs.blob_key, every)}
-            claim = claim.model_copy(update={"holder": commit(held)})
+            files = {key: local.path(key) for key in map(blobs.blob_key, digests)}
+            claim = claim.model_copy(update={"holder": commit(files)})
         for signed in new:
-            folder = segment_folder(recording, signed.predicate.segment)
-            for target, names in (
-                (data, (LEDGER, PAYLOADS, ENVELOPE)),
-                (records, (ENVELOPE,) if shared else ()),
-            ):
-                for key in (f"{folder}/{each}" for each in names if target.location != source.location):
-                    target.put_file(key, source.path(key))
+            _copy_segment(signed.predicate, source, data, (LEDGER, PAYLOADS, ENVELOPE))
+            if shared:
+                _copy_segment(signed.predicate, source, records, (ENVELOPE,))
     marker = pending_marker(name, recording)
     with suppress(OSError):  # A repair may come from a store that is read-only.
         marker.touch()
     run.set_labels({CLAIM_LABEL + recording: claim.canonical().decode()})
     if segments[-1].predicate.final:
-        folders = [segment_folder(recording, signed.predicate.segment) for signed in segments]
-        signed_keys = [f"{folder}/{each}" for folder in folders for each in (ENVELOPE, LEDGER)]
-        run.on_capsule_finished({key: source.path(key) for key in signed_keys})
+        keys = [f"{each.predicate.folder()}/{file}" for each in segments for file in (ENVELOPE, LEDGER)]
+        run.on_capsule_finished({key: source.path(key) for key in keys})
     with suppress(OSError):
         marker.unlink()
+
+
+def _copy_segment(manifest: Manifest, source: FolderObjects, target: Objects, files: Iterable[str]) -> None:
+    if target.location != source.location:
+        for key in (f"{manifest.folder()}/{file}" for file in files):
+            target.put_file(key, source.path(key))
 
 
 def _blobs_of(local: FolderObjects, segments: list[Signed[Manifest]]) -> list[str]:
@@ -111,10 +112,10 @@ def _blobs_of(local: FolderObjects, segments: list[Signed[Manifest]]) -> list[st
     return list(dict.fromkeys(digest for tree in trees for digest in blobs.blobs_of(local, tree)))
 
 
-def _lacking(local: FolderObjects, place: Objects, digests: list[str], repair: bool) -> Iterator[str]:
+def _missing_blobs(local: FolderObjects, target: Objects, digests: list[str], repair: bool) -> Iterator[str]:
     for digest in digests:
         key = blobs.blob_key(digest)
-        is_there = blobs.is_intact(place, digest) if repair else place.size(key) == local.size(key)
-        if not is_there:
-            blobs.check_blob(local, digest)  # Other runs rely on what we put there.
+        is_present = blobs.is_intact(target, digest) if repair else target.size(key) == local.size(key)
+        if not is_present:
+            blobs.check_blob(local, digest)  # Other runs share the blob, so never copy a damaged one.
             yield key

@@ -1,10 +1,11 @@
-"""`tracebench.record()`. Wrong arguments raise; a failure in TraceBench or the machine only warns."""
+"""`tracebench.record()` and its `Recorder`. Wrong arguments raise; a failure in TraceBench or the machine only warns."""
 
 import atexit
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -28,6 +29,8 @@ from tracebench.trackers.interface import active_run
 
 _SEED_LIMIT = 200
 _PLAIN_IDS = {int, str}
+_UNSET_FIELDS = (b"", None, 0, None, ())
+"""The defaults of an `EncodedDecision`'s fields, from `detail` on."""
 _entered: ContextVar[RunWriter | None] = ContextVar("tracebench_recorder", default=None)
 
 
@@ -46,7 +49,7 @@ def record(
 
 
 def open_writer() -> RunWriter | None:
-    """The writer of the recorder that this code is inside, else that of the last one opened."""
+    """Return the writer of the enclosing `with record()` block, or else of the newest open recorder."""
     entered, writers = _entered.get(), WriterRegistry.current().recorders
     return entered if entered in writers else next(reversed(writers), None)
 
@@ -56,7 +59,7 @@ def open_writers() -> list[RunWriter]:
 
 
 class Recorder:
-    """Records a job's decisions into one capsule. `record()` makes it."""
+    """Records a job's decisions into one capsule. Get one from `record()`."""
 
     def __init__(
         self, settings: Settings, redact: Callable[[Any], Any] | None, segment_seconds: float | None
@@ -70,7 +73,7 @@ class Recorder:
 
     @property
     def capsule(self) -> Capsule | None:
-        """What has been sealed so far."""
+        """A summary of the decisions sealed so far, or None before the first seal."""
         return self._writer.capsule
 
     def __enter__(self) -> Self:
@@ -81,22 +84,19 @@ class Recorder:
         self.close()
 
     def artifact(self, name: str, path: str | os.PathLike[str] | None = None, *, text: object = None) -> None:
-        """Keep the model, prompt, config or index. Decisions from now on bind this version."""
-        component = _component(name, ARTIFACTS)
+        """Store the model, prompt, config or index. Later decisions are bound to this version."""
+        component = _checked_component(name, ARTIFACTS)
         if (path is None) == (text is None):
             raise BadInput(f"give the {name} either as a path or as text=")
         if path is None:
-            file, data = artifacts.as_text(component, text)
-            self._writer.change(component, lambda ingest: artifacts.text_part(ingest, component, file, data))
+            store = partial(artifacts.store_text, component, *artifacts.as_file(component, text))
         else:
-            files = artifacts.list_files(Path(path))
-            self._writer.change(
-                component, lambda ingest: artifacts.files_part(ingest, component, Path(path), files)
-            )
+            store = partial(artifacts.store_files, component, Path(path), artifacts.list_files(Path(path)))
+        self._writer.change(component, store)
 
     def absent(self, name: str) -> None:
         """Declare that decisions from now on have no such component."""
-        component = _component(name, [each for each in Component if each not in ALWAYS_NEEDED])
+        component = _checked_component(name, [each for each in Component if each not in ALWAYS_NEEDED])
         self._writer.change(component, lambda _: Part(state=State.NOT_APPLICABLE, source="declared absent"))
 
     def decision(
@@ -108,19 +108,16 @@ class Recorder:
         batch: object = None,
         subject: object = None,
     ) -> str | None:
-        """Record one decision. Returns its id once it is safe from a kill, or None if it was dropped."""
-        writer, spelled, who = self._writer, _seed(seed), subject_name(subject)
+        """Record one decision. Return its id once it would survive a kill, or None if it was dropped."""
+        writer, seed_text, name = self._writer, _seed_text(seed), subject_name(subject)
         writer.note_imports()
         try:
             recording = writer.recording()
-            members = None if batch is None else _batch(recording, batch)
-            parts = writer.payload(request), writer.payload(output)
-            # Skip EncodedDecision's constructor, which would take about 5% of the time to record a decision.
-            draft = tuple.__new__(
-                EncodedDecision,
-                (instants.now(), writer.context_id, *parts, spelled, members, who, b"", None, 0, None, ()),
-            )
-            return writer.append([draft])[0]
+            members = None if batch is None else _batch_of(recording, batch)
+            encoded = writer.payload(request), writer.payload(output)
+            fields = instants.now(), writer.context_id, *encoded, seed_text, members, name, *_UNSET_FIELDS
+            # Skip the constructor, which would take about 5% of the time to record a decision.
+            return writer.append([tuple.__new__(EncodedDecision, fields)])[0]
         except Exception as error:
             writer.drop(1, error)
             return None
@@ -133,28 +130,26 @@ class Recorder:
         seed: int | str | None = None,
         subjects: Iterable[object] | None = None,
     ) -> list[str]:
-        """Record a batch that ran together, one decision for each row. Returns [] if it was dropped."""
-        asked, answered = _rows(requests), _rows(align_by_index(requests, outputs))
-        about: list[str | None] = [None] * len(asked)
+        """Record a batch that ran together, one decision for each row. Return their ids, or [] if it was dropped."""
+        inputs, answers = _split_rows(requests), _split_rows(align_by_index(requests, outputs))
+        names: list[str | None] = [None] * len(inputs)
         if subjects is not None:
-            cells = rows.slices(subjects) if rows.is_frame(subjects) else _rows(subjects)
-            about = list(map(subject_name, cells))
-        if not len(asked) == len(answered) == len(about):
-            raise BadInput(
-                f"the batch has {len(asked)} requests, {len(answered)} outputs and {len(about)} subjects"
-            )
+            cells = rows.slices(subjects) if rows.is_frame(subjects) else _split_rows(subjects)
+            names = list(map(subject_name, cells))
+        if not len(inputs) == len(answers) == len(names):
+            counts = f"{len(inputs)} requests, {len(answers)} outputs and {len(names)} subjects"
+            raise BadInput(f"the batch has {counts}: give one of each for every row")
         self._writer.note_imports()
-        return self._writer.add_batch(
-            self._writer.context_id, list(zip(asked, answered, about, strict=True)), _seed(seed)
-        )
+        batch = list(zip(inputs, answers, names, strict=True))
+        return self._writer.add_batch(self._writer.context_id, batch, _seed_text(seed))
 
     def seal(self) -> Capsule | None:
-        """Seal and attach what has been recorded so far, and carry on."""
+        """Seal and attach the decisions recorded so far, and keep recording."""
         self._writer.seal()
         return self.capsule
 
     def close(self) -> None:
-        """Seal and attach the rest. In a forked worker it does nothing: the parent seals for all."""
+        """Seal and attach the remaining decisions. In a forked worker, do nothing: the parent seals for all."""
         if os.getpid() == self._writer.process:
             with suppress(ValueError):
                 WriterRegistry.current().recorders.remove(self._writer)
@@ -167,24 +162,24 @@ class Recorder:
         self.close()
 
 
-def _batch(recording: Recording, members: object) -> Batch | None:
+def _batch_of(recording: Recording, members: object) -> Batch | None:
     if type(members) is list:  # The usual case, and the checks below cost more than the rest.
         ids = members
     elif isinstance(members, str | bytes) or not isinstance(members, Iterable):
         return recording.batch(payloads.encode(members), 1)
     else:
         ids = sorted(members, key=repr) if isinstance(members, set | frozenset) else list(members)
-    spelled = ascii(ids).encode() if {*map(type, ids)} <= _PLAIN_IDS else payloads.encode(ids)
-    return recording.batch(spelled, len(ids)) if ids else None
+    encoded = ascii(ids).encode() if {*map(type, ids)} <= _PLAIN_IDS else payloads.encode(ids)
+    return recording.batch(encoded, len(ids)) if ids else None
 
 
-def _component(name: str, allowed: Sequence[Component]) -> Component:
+def _checked_component(name: str, allowed: Sequence[Component]) -> Component:
     if name not in allowed:
         raise BadInput(f"{name!r} is not one of {', '.join(allowed)}")
     return Component(name)
 
 
-def _seed(seed: object) -> str | None:
+def _seed_text(seed: object) -> str | None:
     if seed is None:
         return None
     if type(seed) is int and 0 <= seed < 1 << 64:
@@ -195,7 +190,7 @@ def _seed(seed: object) -> str | None:
     return str(seed.__index__()) if hasattr(seed, "__index__") else str(seed)
 
 
-def _rows(values: Any) -> list[Any]:
+def _split_rows(values: Any) -> list[Any]:
     if isinstance(values, str | bytes | dict):
         kind = type(values).__name__
         raise BadInput(f"a batch is a list, array or data frame with a row for each decision, not a {kind}")

@@ -1,4 +1,4 @@
-"""The machinery under `record()`: one recording, written by any number of threads and forked workers."""
+"""One open recording, to which any number of threads and forked workers append decisions."""
 
 import os
 import threading
@@ -25,7 +25,7 @@ from tracebench.store.locations import local_store
 
 
 class Closed(BadInput):
-    """The error for decisions that came too late. If they were written as it closed, `ids` names them."""
+    """The recording has closed. `ids` names any decisions that were written just as it closed."""
 
     def __init__(self, ids: Sequence[str] = ()) -> None:
         super().__init__("the recording is closed")
@@ -49,7 +49,7 @@ class Recording:
         self.store = local_store(create=True)
         run = RunName.of(identity)
         publisher.note_run(self.store, run, identity.address)
-        self._owner: int | None = Spool.create(self.store, recording, run, after_the_fact, key_store)
+        self._owner_lock: int | None = Spool.create(self.store, recording, run, after_the_fact, key_store)
         self.spool = Spool(self.store, recording)
         self._counters = self.spool.counters()
         self._sealer = Sealer(self.spool)
@@ -59,7 +59,7 @@ class Recording:
         # A signal handler can call us while its own thread is inside `append` or `seal`.
         self._is_appending = False
         self._sealing_thread: int | None = None
-        self._journals = 0
+        self._journal_count = 0
         self._batch_key = os.urandom(32)  # Never stored, so a batch's id cannot be traced to its members.
         WriterRegistry.current().reset_on_fork.add(self)
 
@@ -67,12 +67,12 @@ class Recording:
         self._lock = threading.RLock()
         self._is_appending, self._sealing_thread = False, None
         self._end_journal()
-        self._release()
+        self._release_owner_lock()
 
-    def _release(self) -> None:
-        if self._owner is not None:
-            os.close(self._owner)
-            self._owner = None
+    def _release_owner_lock(self) -> None:
+        if self._owner_lock is not None:
+            os.close(self._owner_lock)
+            self._owner_lock = None
 
     def _end_journal(self) -> None:
         if self._journal:
@@ -81,7 +81,7 @@ class Recording:
 
     @contextmanager
     def ingesting(self) -> Iterator[Ingest]:
-        """Yield an `Ingest`.
+        """Yield an `Ingest` that adds files to the local store.
 
         Bind a context that names the new trees inside the block, or `gc` may delete them.
         """
@@ -89,6 +89,7 @@ class Recording:
             yield Ingest(self.store)
 
     def bind(self, context: Context) -> str:
+        """Make a context the current one, and return its digest."""
         self.spool.add_context(context)
         self.spool.set_current(digest := digest_of(context.canonical()))
         return digest
@@ -97,15 +98,16 @@ class Recording:
         return Batch(sha256(self._batch_key + members).hexdigest()[:32], size)
 
     def drop(self, count: int) -> None:
+        """Count decisions that were made and could not be recorded."""
         with self._lock:
             self._counters[DROPPED] += count
 
-    def append(self, drafts: Sequence[EncodedDecision]) -> list[str]:
+    def append(self, decisions: Sequence[EncodedDecision]) -> list[str]:
         """Write decisions and return their ids. Once it returns, they survive a kill of this process."""
-        prepared = list(map(encode_entry, drafts))
+        prepared = list(map(encode_entry, decisions))
         if self.spool.key_store:
             for at, (record, entry) in enumerate(prepared):
-                prepared[at] = record, journal.with_subjects(entry, subject_digests(drafts[at].subject))
+                prepared[at] = record, journal.with_subjects(entry, subject_digests(decisions[at].subject))
         self._write(_decision_frames, prepared, len(prepared))
         return [record.id for record, _ in prepared]
 
@@ -113,25 +115,25 @@ class Recording:
         """Write a batch that is packed by column. Once it returns, all its rows survive a kill of this process."""
         self._write(lambda writer, data: journal.batch_frame(writer.sequence, rows, data), packed, rows)
 
-    def _write(self, framed: Callable[[journal.JournalWriter, Any], bytes], data: object, count: int) -> None:
+    def _write(self, frames: Callable[[journal.JournalWriter, Any], bytes], data: object, count: int) -> None:
         with self._lock:
             if self._is_appending:
                 raise BadInput("a signal handler interrupted another decision")
             try:
                 self._is_appending = True
-                self._require_open()
+                if self._counters[CLOSED]:
+                    raise Closed
                 if self._journal is None or self._turn != self._counters[TURN]:
                     self._end_journal()
-                    self._turn, self._journals = self._counters[TURN], self._journals + 1
-                    self._journal = journal.JournalWriter(self.spool.folder, self._journals)
+                    self._turn, self._journal_count = self._counters[TURN], self._journal_count + 1
+                    self._journal = journal.JournalWriter(self.spool.folder, self._journal_count)
                 writer = self._journal
-                writer.append(framed(writer, data), count)
+                writer.append(frames(writer, data), count)
                 if self.is_closed():  # The last seal may have read the journal just before this write.
-                    raise Closed(
-                        [f"{writer.id}-{each}" for each in range(writer.sequence - count, writer.sequence)]
-                    )
+                    written = range(writer.sequence - count, writer.sequence)
+                    raise Closed([f"{writer.id}-{each}" for each in written])
             except BaseException:
-                self._end_journal()  # Nothing may follow a torn record.
+                self._end_journal()  # A frame may be half written, and nothing may follow one.
                 raise
             finally:
                 self._is_appending = False
@@ -139,17 +141,13 @@ class Recording:
     def discard(self) -> None:
         self._end_journal()
         self.spool.remove()
-        self._release()
+        self._release_owner_lock()
 
     def is_closed(self) -> bool:
         return bool(self._counters[CLOSED])
 
-    def _require_open(self) -> None:
-        if self._counters[CLOSED]:
-            raise Closed
-
-    def seal(self, final: bool, then: Callable[[list[Signed[Manifest]]], None]) -> list[Signed[Manifest]]:
-        """Seal the journals, then call `then` with all segments so far.
+    def seal(self, final: bool, publish: Callable[[list[Signed[Manifest]]], None]) -> list[Signed[Manifest]]:
+        """Seal the journals, then call `publish` with all segments so far.
 
         Both happen under one lock, so that an older label never overwrites a newer one.
         """
@@ -164,9 +162,9 @@ class Recording:
             with self.spool.sealing():
                 self._sealer.seal(final)
                 if self._sealer.segments:
-                    then(self._sealer.segments)
+                    publish(self._sealer.segments)
         finally:
             self._sealing_thread = None
             if final:
-                self._release()
+                self._release_owner_lock()
         return self._sealer.segments

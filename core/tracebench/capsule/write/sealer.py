@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from tracebench.capsule.crypto import envelope, keys
 from tracebench.capsule.crypto.envelope import Signed
 from tracebench.capsule.format import packed
-from tracebench.capsule.format.entry import encrypt, erase_entries
+from tracebench.capsule.format.entry import Subject, encrypt, erase_entries
 from tracebench.capsule.format.key_file import KeyFileWriter, subject_digests
 from tracebench.capsule.format.manifest import (
     CHUNK,
@@ -37,27 +37,27 @@ from tracebench.store.folder import FolderObjects
 
 _CONTEXT_FIELD = b'"context":"'
 _ITEM_SIZE = 200
-"""More than the bytes that a chunk, an id range, or the name of a tree or a context adds to a manifest."""
+"""An upper bound on the bytes that a chunk, an id range, or the name of a tree or a context adds to a manifest."""
 
 
 def sealed_segments(
     run: FolderObjects, recording: str, known: list[Signed[Manifest]]
 ) -> list[Signed[Manifest]]:
-    """Extends `known` with the segments that follow it."""
+    """Extend `known` with the recording's later segments, and return it."""
     while run.size(key := f"{segment_folder(recording, len(known) + 1)}/{ENVELOPE}") is not None:
         known.append(envelope.open_envelope(run.read(key, strict_json.SIZE_LIMIT), Manifest, run.place(key)))
     return known
 
 
-class _Stage:
+class _StagedSegment:
     """A segment under construction. It copies journal frames into a ledger and a payload file."""
 
     def __init__(self, spool: Spool, ledger: BinaryIO, payloads: BinaryIO) -> None:
         self._spool, self._ledger, self._payloads = spool, ledger, payloads
         # Base64 adds a third to the manifest, and the last decision may add a context.
-        self._room = strict_json.SIZE_LIMIT // 4
+        self._manifest_room = strict_json.SIZE_LIMIT // 4
         self.is_full = False
-        """Whether it left decisions for the next segment, so that its manifest stays within the limit."""
+        """Whether decisions were left for the next segment, to keep this manifest within the size limit."""
         self._leaves: list[bytes] = []
         self.chunks: list[Chunk] = []
         self.id_ranges: list[IdRange] = []
@@ -66,16 +66,17 @@ class _Stage:
         self.damaged = 0
         self.keys = KeyFileWriter() if spool.key_store else None
 
-    def take(self, path: Path, taken: IdRange | None, finished: bool) -> None:
+    def add_journal(self, path: Path, sealed: IdRange | None, is_finished: bool) -> None:
+        """Copy the journal's decisions that follow the range `sealed`. `is_finished` says that no more can be written."""
         name = journal.journal_id(path)
-        first = expected = taken.first + taken.count if taken else 0
-        start = reached = taken.end if taken else 0
+        first = expected = sealed.first + sealed.count if sealed else 0
+        start = reached = sealed.end if sealed else 0
         with path.open("rb", buffering=BLOCK) as stream:
             reader = journal.JournalReader(stream, start)
             for sequence, line, entry, end, rows in reader:
                 if sequence < expected:
                     continue
-                if self._room <= 0:
+                if self._manifest_room <= 0:
                     self.is_full = True
                     break
                 if sequence > expected:
@@ -85,10 +86,7 @@ class _Stage:
                 expected, reached = sequence + (rows or 1), end
                 if rows:
                     for lines, entries, subjects in packed.unpack(entry, name, sequence, rows):
-                        if self.keys:
-                            made = map(self.keys.add, map(subject_digests, subjects))
-                            lines, entries = map(list, zip(*map(encrypt, lines, entries, made), strict=True))
-                        self._add_rows(lines, entries)
+                        self._add_rows(lines, entries, subjects)
                 elif self.keys:
                     entry, digests = journal.split_subjects(entry)
                     self._add(*encrypt(line, entry, self.keys.add(digests)))
@@ -96,15 +94,15 @@ class _Stage:
                     self._add(line, entry)
             else:
                 reached = reader.end
-        self.damaged += reader.damaged_tail if finished else 0
+        self.damaged += reader.damaged_tail if is_finished else 0
         if reached > start:
             self._add_range(IdRange(journal=name, first=first, count=expected - first, end=reached))
-        if finished and reader.torn:
+        if is_finished and reader.torn:
             self.notes.append(f"journal {name} ended in a torn record, which was never acknowledged")
 
     def _add_range(self, id_range: IdRange) -> None:
         self.id_ranges.append(id_range)
-        self._room -= _ITEM_SIZE
+        self._manifest_room -= _ITEM_SIZE
 
     def _add(self, line: bytes, entry: bytes) -> None:
         self._ledger.write(line)
@@ -112,13 +110,16 @@ class _Stage:
         at = line.index(_CONTEXT_FIELD) + len(_CONTEXT_FIELD)
         if (digest := line[at : at + 64].decode()) not in self.contexts:
             self.contexts[digest] = context = self._spool.context(digest)
-            self._room -= len(context.canonical()) + _ITEM_SIZE * (1 + len(context.trees()))
+            self._manifest_room -= len(context.canonical()) + _ITEM_SIZE * (1 + len(context.trees()))
         self._leaves.append(merkle.leaf(line))
         if len(self._leaves) == CHUNK:
             self.end_chunk()
 
-    def _add_rows(self, lines: list[bytes], entries: list[bytes]) -> None:
-        """Add decisions that have one context. All but those that end a chunk can be written together."""
+    def _add_rows(self, lines: list[bytes], entries: list[bytes], subjects: list[Subject]) -> None:
+        """Add decisions that share one context. Write them in bulk, except for each chunk's last one."""
+        if self.keys:
+            entry_keys = map(self.keys.add, map(subject_digests, subjects))
+            lines, entries = map(list, zip(*map(encrypt, lines, entries, entry_keys), strict=True))
         while lines:
             last = min(len(lines), CHUNK - len(self._leaves)) - 1
             self._ledger.write(b"".join(lines[:last]))
@@ -130,11 +131,10 @@ class _Stage:
     def end_chunk(self) -> None:
         if self._leaves:
             root = merkle.root(self._leaves).hex()
-            self.chunks.append(
-                Chunk(root=root, ledger_end=self._ledger.tell(), payloads_end=self._payloads.tell())
-            )
+            ledger_end, payloads_end = self._ledger.tell(), self._payloads.tell()
+            self.chunks.append(Chunk(root=root, ledger_end=ledger_end, payloads_end=payloads_end))
             self._leaves = []
-            self._room -= _ITEM_SIZE
+            self._manifest_room -= _ITEM_SIZE
 
 
 class Sealer:
@@ -152,7 +152,7 @@ class Sealer:
         """
         spool = self._spool
         sealed_segments(self._run, spool.recording, self.segments)
-        if spool.is_removed():  # Another process has sealed it to its end.
+        if spool.is_removed():  # Another process has made the final seal.
             return
         staging = spool.folder / "staging"
         shutil.rmtree(staging, ignore_errors=True)
@@ -168,39 +168,36 @@ class Sealer:
         if self.segments and self.segments[-1].predicate.final:
             spool.remove()
             return
-        taken = self._taken()
+        sealed = self._sealed_ranges()
         for path, is_finished in finished.items():
             if is_finished:
                 path.unlink()
-            elif id_range := taken.get(journal.journal_id(path)):
-                blank(path, [(0, id_range.end)])  # Erasure must find no second copy here.
+            elif id_range := sealed.get(journal.journal_id(path)):
+                _zero_start(path, id_range.end)  # Erasure must find no second copy here.
 
-    def _taken(self) -> dict[str, IdRange]:
+    def _sealed_ranges(self) -> dict[str, IdRange]:
         return {each.journal: each for signed in self.segments for each in signed.predicate.stretches}
 
     def _seal_next(self, staging: Path, finished: dict[Path, bool], final: bool, recovered: bool) -> bool:
         """Seal one segment, and return whether decisions are left for another."""
-        spool, taken = self._spool, self._taken()
-        # While it is down the decisions stay in their journals, and nothing leaves this machine.
+        spool, sealed = self._spool, self._sealed_ranges()
+        # If the key store is down, the decisions stay in their journals, and nothing leaves this machine.
         key_store = KeyStore(spool.key_store, create=True) if spool.key_store else None
-        with ExitStack() as files:
-            stage = _Stage(
-                spool,
-                *(files.enter_context(durable.synced_file(staging / name)) for name in (LEDGER, PAYLOADS)),
-            )
+        with durable.synced_file(staging / LEDGER) as ledger, durable.synced_file(staging / PAYLOADS) as data:
+            stage = _StagedSegment(spool, ledger, data)
             for path, is_finished in finished.items():
-                stage.take(path, taken.get(journal.journal_id(path)), is_finished)
+                stage.add_journal(path, sealed.get(journal.journal_id(path)), is_finished)
                 if stage.is_full:
                     break
             stage.end_chunk()
-        counted = sum(each.predicate.dropped - each.predicate.damaged for each in self.segments)
-        dropped = max(0, spool.counters()[DROPPED] - counted) + stage.damaged
+        reported = sum(each.predicate.dropped - each.predicate.damaged for each in self.segments)
+        dropped = max(0, spool.counters()[DROPPED] - reported) + stage.damaged
         if not (final or stage.chunks or dropped):
             return False
         key = keys.signing_key()
         kept = spool.kept().difference(*(each.predicate.contexts for each in self.segments))
-        contexts = sorted(kept.union(stage.contexts))
-        contexts = contexts or ([] if taken else spool.current())
+        contexts = sorted(kept.union(stage.contexts)) or ([] if sealed else spool.current())
+        key_holder = stage.keys and Ed25519PrivateKey.from_private_bytes(stage.keys.signing_key)
         manifest = Manifest(
             run=spool.run,
             signed_at=instants.now(),
@@ -209,7 +206,7 @@ class Sealer:
             segment=len(self.segments) + 1,
             previous=self.segments[-1].digest if self.segments else None,
             final=final and not stage.is_full,
-            sealed="after_the_fact" if spool.after_the_fact else "recovered" if recovered else "live",
+            sealed="after_the_fact" if spool.after_the_fact else ("recovered" if recovered else "live"),
             decisions=sum(each.count for each in stage.id_ranges),
             dropped=dropped,
             damaged=stage.damaged,
@@ -218,18 +215,17 @@ class Sealer:
             chunks=stage.chunks,
             contexts={digest: stage.contexts.get(digest) or spool.context(digest) for digest in contexts},
             notes=stage.notes,
-            key_holder=stage.keys
-            and envelope.signer_of(Ed25519PrivateKey.from_private_bytes(stage.keys.signing_key)),
+            key_holder=key_holder and envelope.signer_of(key_holder),
         )
         durable.write(staging / ENVELOPE, envelope.sign(manifest, key))
-        signed = _validated(staging)
-        if key_store and stage.keys:  # The keys are safe before anything depends on them.
-            key_store.put(manifest, signed.digest, stage.keys.finish(self._note(), manifest.final))
-        durable.move_into_place(staging, self._run.path(segment_folder(spool.recording, manifest.segment)))
+        signed = _read_staged(staging)
+        if key_store and stage.keys:  # Store the keys before the segment that needs them.
+            key_store.put(manifest, signed.digest, stage.keys.finish(self._run_note(), manifest.final))
+        durable.move_into_place(staging, self._run.path(manifest.folder()))
         self.segments.append(signed)
         return stage.is_full
 
-    def _note(self) -> bytes:
+    def _run_note(self) -> bytes:
         try:
             return self._run.read("run.json", 1 << 20)
         except FileNotFoundError:
@@ -237,7 +233,7 @@ class Sealer:
 
 
 def seal_spool(spool: Spool, close: bool = False) -> list[Signed[Manifest]]:
-    """Seal another process's recording: to its end if its job is dead or `close` is set, else as far as it has got."""
+    """Seal another process's recording. The seal is final if its job is dead or `close` is set."""
     sealer = Sealer(spool)
     with spool.sealing():
         if spool.is_removed():
@@ -250,28 +246,28 @@ def seal_spool(spool: Spool, close: bool = False) -> list[Signed[Manifest]]:
 
 
 def count_sealed(spool: Spool, ids: Sequence[str]) -> int:
-    """How many of these decisions, which were written as their recording closed, its final seal takes."""
+    """Count how many of these decisions, written just as their recording closed, are in its final seal."""
     with ExitStack() as lock:
         with suppress(FileNotFoundError):  # The final seal is over, and has removed the spool.
             lock.enter_context(spool.sealing())
         segments = sealed_segments(spool.store.below(run_folder(spool.run)), spool.recording, [])
         if not (segments and segments[-1].predicate.final):
-            return len(ids)  # It has yet to read the journals.
-        shutil.rmtree(spool.folder, ignore_errors=True)  # A journal made since then holds payloads.
+            return len(ids)  # The final seal has yet to read the journals.
+        shutil.rmtree(spool.folder, ignore_errors=True)  # A journal created since that seal holds payloads.
     return sum(any(each.predicate.position_of(one) is not None for each in segments) for one in ids)
 
 
-def _validated(staging: Path) -> Signed[Manifest]:
+def _read_staged(staging: Path) -> Signed[Manifest]:
     data = FolderObjects(staging).read(ENVELOPE, strict_json.SIZE_LIMIT)
     signed = envelope.open_envelope(data, Manifest, str(staging))
     if tuple((staging / name).stat().st_size for name in (LEDGER, PAYLOADS)) != signed.predicate.sizes():
-        raise Damaged(f"{staging}: what was staged is not what was signed")
+        raise Damaged(f"{staging}: the staged files' sizes differ from those in the signed manifest")
     return signed
 
 
-def blank(path: Path, spans: list[tuple[int, int]]) -> None:
-    """Overwrite (start, size) spans with zeros, in place."""
+def _zero_start(path: Path, size: int) -> None:
+    """Overwrite a file's first `size` bytes with zeros, in place."""
     with path.open("r+b") as stream:
-        erase_entries(stream, spans)
+        erase_entries(stream, [(0, size)])
         stream.flush()
         os.fsync(stream.fileno())

@@ -20,7 +20,9 @@ from tracebench.store.blobs import digest_of
 from tracebench.store.folder import FolderObjects
 
 CLOSED, TURN, DROPPED = range(3)
-"""Indexes of the counters. Their file is memory-mapped, so forks share them and a full disk cannot stop them."""
+"""Indexes of the counters. Each seal raises TURN, which tells writers to start new journals.
+
+Their file is memory-mapped, so forks share them and a full disk cannot stop them."""
 _COUNTERS_SIZE = 3 * 8
 
 
@@ -33,7 +35,7 @@ class _Header(strict_json.Document):
     run: RunName
     after_the_fact: bool
     key_store: str | None = None
-    """If it is set, no seal can go on without it, whatever the settings are then."""
+    """If set, every seal must use this key store, whatever the settings are by then."""
 
 
 class Spool:
@@ -57,10 +59,8 @@ class Spool:
         owner = os.open(folder / "owner.lock", os.O_CREAT | os.O_RDONLY, 0o600)
         try:
             fcntl.flock(owner, fcntl.LOCK_EX)
-            durable.write(
-                folder / "recording.json",
-                _Header(run=run, after_the_fact=after_the_fact, key_store=key_store).canonical(),
-            )
+            header = _Header(run=run, after_the_fact=after_the_fact, key_store=key_store)
+            durable.write(folder / "recording.json", header.canonical())
         except OSError:
             # If the folder stayed, it would be recovered as a complete recording with no decisions.
             shutil.rmtree(folder, ignore_errors=True)
@@ -71,7 +71,7 @@ class Spool:
     def counters(self) -> memoryview:
         with (self.folder / "counters").open("r+b") as stream:
             if stream.seek(0, os.SEEK_END) < _COUNTERS_SIZE:
-                raise Damaged(f"{stream.name}: it is cut short")
+                raise Damaged(f"{stream.name}: the file is cut short")
             return memoryview(mmap.mmap(stream.fileno(), _COUNTERS_SIZE)).cast("q")
 
     def journals(self) -> list[Path]:
@@ -86,7 +86,7 @@ class Spool:
             durable.write(file, data)
 
     def context(self, digest: str) -> Context:
-        """Read a context. One that was not written intact comes back empty, never as an older version."""
+        """Read a context. If its file is damaged, return an empty context, never an older version."""
         file = self.folder / "contexts" / digest
         data = file.read_bytes() if file.exists() else b""
         return strict_json.parse(Context, data, str(file)) if digest_of(data) == digest else Context()
@@ -95,6 +95,7 @@ class Spool:
         (self.folder / "current").write_text(digest)
 
     def current(self) -> list[str]:
+        """Return the current context's digest as a list of one, or an empty list."""
         file = self.folder / "current"
         return [digest] if file.exists() and len(digest := file.read_text(errors="replace")) == 64 else []
 
@@ -107,7 +108,7 @@ class Spool:
 
     @contextmanager
     def sealing(self) -> Iterator[None]:
-        """Keep other sealers out. One of them may have sealed the spool to its end already: see `is_removed`."""
+        """Lock out other sealers. Another may already have made the final seal: check `is_removed`."""
         try:
             stream = (self.folder / "counters").open("rb")
         except FileNotFoundError:
@@ -146,11 +147,11 @@ def spools(store: FolderObjects, run: RunName | None = None) -> Iterator[Spool]:
 
 
 def unreadable_spools(store: FolderObjects) -> Iterator[Path]:
-    """Yield the spool folders that may hold decisions, but do not say whose they are."""
+    """Yield the spool folders that may hold decisions, but whose header cannot be read."""
     for folder in sorted(store.path("spool").glob("*/")):
         try:
             Spool(store, folder.name)
-        except FileNotFoundError:  # It is being made or removed, unless it has journals.
+        except FileNotFoundError:  # Without journals, the spool is just being created or removed.
             if any(folder.glob(f"*{journal.SUFFIX}")):
                 yield folder
         except (OSError, Damaged):

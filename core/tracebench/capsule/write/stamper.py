@@ -1,13 +1,14 @@
-"""Gets a third party's timestamp for each signed record, and puts it beside every copy of that record."""
+"""Gets a timestamp authority's stamp for each signed record, and stores it beside every copy of that record."""
 
 import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from tracebench.capsule.crypto import timestamps
 from tracebench.capsule.crypto.envelope import Signed
-from tracebench.capsule.format.manifest import ENVELOPE, Manifest, run_folder, segment_folder
+from tracebench.capsule.format.manifest import ENVELOPE, Manifest, run_folder
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.registry import WriterRegistry
@@ -17,30 +18,28 @@ from tracebench.store.locations import local_store
 from tracebench.store.objects import Objects
 from tracebench.trackers.runs import TrackedRun
 
-_JOB_WAITS = 2
-_QUIET_SECONDS = 60
+_WAIT_SECONDS = 2
+_NO_WAIT_AFTER_TIMEOUT = 60
 
 
 def stamp(url: str, copies: Sequence[Objects], key: str, seconds: float = timestamps.SECONDS) -> bool:
-    """Give each copy of an envelope its stamp, and return whether any lacked it. An earlier stamp is never replaced."""
-    beside = timestamps.stamp_key(key)
-    holding = [
-        each for each in {each.location: each for each in copies}.values() if each.size(key) is not None
-    ]
-    stamped = [each for each in holding if each.size(beside) is not None]
-    if lacking := [each for each in holding if each not in stamped]:
-        reply = (
-            stamped[0].read(beside, timestamps.SIZE_LIMIT)
-            if stamped
-            else timestamps.request_stamp(url, lacking[0].read(key, strict_json.SIZE_LIMIT), seconds)
-        )
-        for each in lacking:
-            each.put(beside, reply)
-    return bool(lacking)
+    """Stamp each copy of an envelope, and return whether any lacked a stamp. An earlier stamp is never replaced."""
+    stamp_key, distinct = timestamps.stamp_key(key), {each.location: each for each in copies}.values()
+    with_envelope = [each for each in distinct if each.size(key) is not None]
+    stamped = [each for each in with_envelope if each.size(stamp_key) is not None]
+    if not (unstamped := [each for each in with_envelope if each not in stamped]):
+        return False
+    if stamped:
+        reply = stamped[0].read(stamp_key, timestamps.SIZE_LIMIT)
+    else:
+        reply = timestamps.request_stamp(url, unstamped[0].read(key, strict_json.SIZE_LIMIT), seconds)
+    for each in unstamped:
+        each.put(stamp_key, reply)
+    return True
 
 
 def stamp_run(url: str, run: TrackedRun, keys: Iterable[str], seconds: float = timestamps.SECONDS) -> int:
-    """Stamp these envelopes of a run, here, in its shared store and in its tracker. Return how many lacked a stamp."""
+    """Stamp a run's envelopes in the local store, its shared store and its tracker. Return how many lacked a stamp."""
     location, count = tracker_location(run), 0
     shared = (location.storage(recording).data for recording, claim in location.claims.items() if claim.store)
     copies = [local_store().below(run_folder(location.run)), *shared, location.records]
@@ -58,41 +57,36 @@ class Stamper:
 
     def __init__(self, url: str | None, faults: Faults, locator: str) -> None:
         self._url, self._faults, self._locator = url, faults, locator
-        self._lock, self._done = threading.Lock(), 0
+        self._lock, self._stamped_count = threading.Lock(), 0
 
     def stamp(self, run: TrackedRun, segments: Sequence[Signed[Manifest]]) -> None:
-        """Given all the segments so far. After the last one the job may exit, so it waits briefly."""
+        """Stamp the new segments, given all so far. The job may exit after the final one, so wait briefly for that."""
         if not self._url:
             return
-        keys = [
-            f"{segment_folder(each.predicate.recording, each.predicate.segment)}/{ENVELOPE}"
-            for each in segments
-        ]
+        keys = [f"{each.predicate.folder()}/{ENVELOPE}" for each in segments]
         registry = WriterRegistry.current()
-        timed_out_recently = time.monotonic() <= registry.last_stamp_timeout + _QUIET_SECONDS
+        timed_out_recently = time.monotonic() <= registry.last_stamp_timeout + _NO_WAIT_AFTER_TIMEOUT
         will_wait = segments[-1].predicate.final and not timed_out_recently
-        worker = threading.Thread(
-            target=self._work, args=(self._url, run, keys, timestamps.SECONDS), daemon=True
-        )
+        work = partial(self._stamp_new, self._url, run, keys)
+        worker = threading.Thread(target=work, args=(timestamps.SECONDS,), daemon=True)
         with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
             worker.start()
         if will_wait and worker.ident is None:
-            self._work(self._url, run, keys, _JOB_WAITS)
+            work(_WAIT_SECONDS)
         elif will_wait:
-            worker.join(_JOB_WAITS)
+            worker.join(_WAIT_SECONDS)
         if will_wait and worker.is_alive():
             registry.last_stamp_timeout = time.monotonic()
-            self._warn(Unreachable(f"no stamp came in {_JOB_WAITS} s"))
+            self._warn(Unreachable(f"the timestamp authority did not answer within {_WAIT_SECONDS} s"))
 
-    def _work(self, url: str, run: TrackedRun, keys: list[str], seconds: float) -> None:
+    def _stamp_new(self, url: str, run: TrackedRun, keys: list[str], seconds: float) -> None:
         try:
             with self._lock:
-                stamp_run(url, run, keys[self._done :], seconds)
-                self._done = max(self._done, len(keys))
+                stamp_run(url, run, keys[self._stamped_count :], seconds)
+                self._stamped_count = max(self._stamped_count, len(keys))
         except Exception as error:
             self._warn(error)
 
     def _warn(self, error: Exception) -> None:
-        self._faults.report(
-            f"get a timestamp; `tracebench seal {self._locator}` will do it", str(error), always=True
-        )
+        action = f"get a timestamp; `tracebench seal {self._locator}` will do it"
+        self._faults.report(action, str(error), always=True)

@@ -1,4 +1,4 @@
-"""Writes one run's decisions, for `record()` and for captured model calls. A fault here warns, and never fails the job."""
+"""Writes one run's decisions, for `record()` and for captured calls. A failure here warns, and never fails the job."""
 
 import os
 import sys
@@ -41,17 +41,14 @@ from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
 from tracebench.trackers.runs import ActiveRun
 
-_CONTEXTS_KEPT = 2048
-_FEWEST_PACKED = 8
-_AS_GIVEN = ("full", "partial")
+_MAX_CONTEXTS = 2048
+_MIN_PACKED_ROWS = 8
+_UNREDACTED = frozenset({"full", "partial"})
 
 
 @dataclass(frozen=True)
 class Capsule:
-    """A summary of what a recording has sealed.
-
-    As a path it is the local copy, which commands take as TARGET.
-    """
+    """A summary of a recording's sealed segments. As a path it is the local copy, which commands take as TARGET."""
 
     run_id: str
     digest: str
@@ -69,8 +66,8 @@ class Capsule:
 class RunWriter:
     """One recording of one run: it holds the current context, appends decisions, and seals and attaches them.
 
-    With no `run`, the recording stays in the local store. `announced` names a recording that another process tells the
-    tracker of, and seals. Decisions that come after the recording has closed go to a follow-up recording.
+    With no `run`, the recording stays in the local store. `announced` is the name of a recording that another process
+    announces to the tracker and seals. Decisions that arrive after the recording has closed go to a follow-up recording.
     """
 
     def __init__(
@@ -89,50 +86,53 @@ class RunWriter:
         self.process = os.getpid()
         self.after_close: Callable[[], None] | None = None
         self._digests_only, self.redact = settings.payloads == "digests", redact
-        self._changing = threading.RLock()
+        self._context_lock = threading.RLock()
         self._closed = threading.Event()
         self._recording: Recording | None = None
-        self._late = FollowUps(self.run, settings, faults)
+        self._follow_ups = FollowUps(self.run, settings, faults)
         self._stamper = Stamper(settings.timestamp_url, faults, self.run.locator or self.run.identity.id)
         self._contexts: dict[str, Context] = {}
-        """The latest contexts, which a late decision may bind when the recording's own copies are gone."""
+        """The latest contexts. Late decisions need them once the final seal has removed the spool's copies."""
         WriterRegistry.current().reset_on_fork.add(self)
         with faults.guard("start recording"):
             self._recording = Recording(name, self.run.identity, settings.key_store)
         with faults.guard("reach the tracker"):
             if not announced:
                 publisher.announce(self.run.open(), name)
-        self._modules, self._packages = 0, tuple[Installed, ...]()
+        self._module_count, self._packages = 0, tuple[Installed, ...]()
         self.note_imports()
         if segment_seconds:
             with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
                 threading.Thread(target=self._seal_every, args=(segment_seconds,), daemon=True).start()
 
     def after_fork(self) -> None:
-        self._changing = threading.RLock()
-        self._late = FollowUps(self.run, self.settings, self.faults)
+        self._context_lock = threading.RLock()
+        self._follow_ups = FollowUps(self.run, self.settings, self.faults)
 
     def note_imports(self) -> None:
-        """Call it before a decision binds the context. A library may be imported as late as the model's first call."""
-        if self._modules != len(sys.modules):
-            with self._changing, self.faults.guard(f"keep the {Component.RUNTIME}"):
+        """Update the context's list of packages if more modules have been imported.
+
+        Call it before each decision, since a library may be imported as late as the model's first call.
+        """
+        if self._module_count != len(sys.modules):
+            with self._context_lock, self.faults.guard(f"store the {Component.RUNTIME}"):
                 modules = len(sys.modules)
                 if (used := in_use()) != self._packages:
                     self._packages = used
                     self.change(Component.RUNTIME, partial(runtime_part, used, self.settings.seal_packages))
-                self._modules = modules
+                self._module_count = modules
 
     @property
     def is_open(self) -> bool:
         return not self._closed.is_set()
 
     def seal(self) -> bool:
-        """Seal and attach what has been recorded so far, and carry on. Return whether that was done."""
+        """Seal and attach the decisions recorded so far, and keep recording. Return whether that succeeded."""
         return self.is_open and self._seal(final=False)
 
     def close(self) -> None:
-        """Seal and attach the rest. In a forked worker it does nothing: the parent seals for all."""
-        with self._changing:
+        """Seal and attach the remaining decisions. In a forked worker, do nothing: the parent seals for all."""
+        with self._context_lock:
             if not self.is_open or os.getpid() != self.process:
                 return
             self._closed.set()
@@ -152,34 +152,20 @@ class RunWriter:
         """Record rows of (request, output, subject). Return their ids, or [] if the batch was dropped."""
         try:
             recording = self.recording()
-            batch, time, drafts = recording.batch(os.urandom(16), len(rows)), instants.now(), []
-            for at, (request, output, subject) in enumerate(rows):
-                asked, answered, detail = self.payload(request), self.payload(output), b""
-                # A detail repeats its payloads as tokens, so it is kept only if they are.
-                if details and details[at] is not None and asked[0] in _AS_GIVEN and answered[0] in _AS_GIVEN:
+            batch, time, decisions = recording.batch(os.urandom(16), len(rows)), instants.now(), []
+            for at, (request_value, output_value, subject) in enumerate(rows):
+                request, output, detail = self.payload(request_value), self.payload(output_value), b""
+                # A detail repeats the request and the output as tokens, so it is stored only if they are.
+                if details and details[at] is not None and {request[0], output[0]} <= _UNREDACTED:
                     lost: list[str] = []
                     detail = within_limit(payloads.encode(details[at], lost))
-                    if lost:  # Its label or an argument is part of what the model was asked.
-                        asked = "partial", asked[1]
+                    if lost:  # The row's label and the call's arguments are part of the request.
+                        request = "partial", request[1]
                         self._report_lost(lost)
                 origin, others = origins(traces[at :: len(rows)])
-                drafts.append(
-                    EncodedDecision(
-                        time,
-                        context,
-                        asked,
-                        answered,
-                        seed,
-                        batch,
-                        subject,
-                        detail,
-                        origin,
-                        at,
-                        within,
-                        others,
-                    )
-                )
-            return self.append(drafts)
+                fields = time, context, request, output, seed, batch, subject, detail
+                decisions.append(EncodedDecision(*fields, origin, at, within, others))
+            return self.append(decisions)
         except Exception as error:
             self.drop(len(rows), error)
             return []
@@ -187,15 +173,14 @@ class RunWriter:
     def add_columns(
         self, context: str, batch: packed.Columns, seed: str, within: str | None, traces: Sequence[str] = ()
     ) -> None:
-        """Record a batch in one write, and leave it to the seal to split it. Where that cannot be done, split it now."""
+        """Record a batch in one write, to be split into rows when it is sealed. If it cannot be packed, split it now."""
         size = batch.requests.size
         try:
-            if size >= _FEWEST_PACKED and not (self._digests_only or self.redact or traces):
-                members = self.recording().batch(os.urandom(16), size)
-                like = Record(
-                    "", instants.now(), context, "", ("full", 0), ("full", 0), 0, seed, members, within=within
-                )
-                if (data := packed.pack(like, batch)) and self._append_packed(data, size):
+            if size >= _MIN_PACKED_ROWS and not (self._digests_only or self.redact or traces):
+                members, time = self.recording().batch(os.urandom(16), size), instants.now()
+                template = Record("", time, context, "", ("full", 0), ("full", 0), 0, seed, members)
+                template.within = within
+                if (data := packed.pack(template, batch)) and self._append_packed(data, size):
                     return
             rows = list(zip(batch.requests.rows(), batch.outputs.rows(), batch.subjects, strict=True))
             details = [batch.first_detail or None, *(each or None for each in batch.details.rows()[1:])]
@@ -205,7 +190,7 @@ class RunWriter:
             self.add_batch(context, rows, seed, details, within, traces)
 
     def _append_packed(self, data: bytes, size: int) -> bool:
-        """False if the recording has closed without the batch. A seal takes all of its rows or none."""
+        """Return False if the recording closed without the batch. A seal takes all of its rows or none."""
         recording = self.recording()
         try:
             recording.append_packed(data, size)
@@ -217,29 +202,29 @@ class RunWriter:
             return False
         return True
 
-    def append(self, drafts: Sequence[EncodedDecision]) -> list[str]:
+    def append(self, decisions: Sequence[EncodedDecision]) -> list[str]:
         """Write decisions, each exactly once, and return their ids."""
         recording = self.recording()
         ids: list[str] = []
         try:
-            return recording.append(drafts)
+            return recording.append(decisions)
         except Closed as closed:
             if closed.ids:
                 ids += closed.ids[: count_sealed(recording.spool, closed.ids)]
         except FileNotFoundError:  # Another process's final seal removes the folder of the journals.
             if not recording.is_closed():
                 raise
-        if late := drafts[len(ids) :]:
-            ids += self._late.add(late, self._contexts)
+        if late := decisions[len(ids) :]:
+            ids += self._follow_ups.add(late, self._contexts)
         return ids
 
     def bind(self, context: Context) -> str:
-        """Make a context known, and return the id by which decisions bind it."""
+        """Register a context, and return the id by which decisions refer to it."""
         recording, digest = self.recording(), digest_of(context.canonical())
-        with self._changing:
+        with self._context_lock:
             self._contexts.pop(digest, None)
             self._contexts[digest] = context
-            if len(self._contexts) > _CONTEXTS_KEPT:
+            if len(self._contexts) > _MAX_CONTEXTS:
                 del self._contexts[next(iter(self._contexts))]
         try:
             if not recording.is_closed():
@@ -250,6 +235,7 @@ class RunWriter:
         return digest
 
     def payload(self, value: object) -> Payload:
+        """Encode a request or an output. If that fails, warn and return `NOT_KEPT`."""
         try:
             lost: list[str] = []
             payload = encode_payload(value, self._digests_only, self.redact, lost)
@@ -257,30 +243,30 @@ class RunWriter:
                 self._report_lost(lost)
             return payload
         except Exception as error:
-            # The hook's own message may quote the payload.
-            shown = error if isinstance(error, BadInput) or self.faults.raise_errors else type(error).__name__
-            self.faults.report("keep a payload", shown)
+            # The message of a `redact` hook's error may quote the payload.
+            may_show = isinstance(error, BadInput) or self.faults.raise_errors
+            self.faults.report("store a request or an output", error if may_show else type(error).__name__)
             return NOT_KEPT
 
     def _report_lost(self, lost: list[str]) -> None:
-        self.faults.report(
-            "keep a payload", payloads.Unsupported(f"a {lost[0]} cannot be stored without pickle")
-        )
+        error = payloads.Unsupported(f"a {lost[0]} cannot be stored without pickle")
+        self.faults.report("store a request or an output", error)
 
-    def change(self, component: Component, make: Callable[[Ingest], Part]) -> None:
+    def change(self, component: Component, store_part: Callable[[Ingest], Part]) -> None:
         """Store a new version of a component, which later decisions bind."""
         changed = False
-        with self.faults.guard(f"keep the {component}"):
+        with self.faults.guard(f"store the {component}"):
             try:
                 with self.recording().ingesting() as ingest:
-                    self._bind(component, make(ingest))
+                    self._set_component(component, store_part(ingest))
                     changed = True
             finally:
                 if not changed:  # Later decisions must not bind the version that this one replaced.
-                    self._bind(component, Part(state=State.MISSING, source="the recorder could not store it"))
+                    missing = Part(state=State.MISSING, source="the recorder could not store it")
+                    self._set_component(component, missing)
 
-    def _bind(self, component: Component, part: Part) -> None:
-        with self._changing:
+    def _set_component(self, component: Component, part: Part) -> None:
+        with self._context_lock:
             self.context = self.context.with_components({component: (part,)})
             try:
                 if self._recording:
@@ -318,9 +304,10 @@ class RunWriter:
         raise BadInput("the recording could not be started")
 
     def drop(self, count: int, error: Exception) -> None:
+        """Count decisions that `error` kept from being recorded, and warn."""
         if self._recording:
             self._recording.drop(count)
             if self._recording.is_closed():
-                with self.faults.guard("count a decision that was not recorded", always=True):
-                    self._late.add(dropped=count)
+                with self.faults.guard("count a dropped decision", always=True):
+                    self._follow_ups.add(dropped=count)
         self.faults.report("record a decision", error)

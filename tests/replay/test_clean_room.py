@@ -167,7 +167,7 @@ def test_prove_replays_every_model_as_a_run_ends_but_never_unconfined(lab, cli, 
     )
     tags = lab.client.get_run(done.stdout.strip()).data.tags
     assert tags["tracebench.audit.proof"] == state, done.stderr
-    assert ("tracebench.replay" in tags, "only when you ask" in done.stderr) == (
+    assert ("tracebench.replay" in tags, "not replayed automatically" in done.stderr) == (
         state == "proved",
         state == "untried",
     )

@@ -10,7 +10,7 @@ from tracebench.bench.scenario import BenchConfig
 from tracebench.bench.simulation import Row, Simulation
 from tracebench.bench.workload import REGIMES, workload
 from tracebench.errors import BadInput, Damaged, import_extra
-from tracebench.report.capsules import in_units
+from tracebench.report.capsules import format_bytes
 from tracebench.report.formats import csv_table, markdown_table
 from tracebench.store import durable
 from tracebench.store.blobs import digest_of
@@ -119,7 +119,7 @@ def _markdown(rows: list[Row], simulations: list[Simulation], horizons: Sequence
             [
                 *(row["workload"], row["policy"], str(row["horizon_days"])),
                 *(f"{row[share]:g}%" for share in shares),
-                in_units(row["evidence_bytes"]),
+                format_bytes(row["evidence_bytes"]),
             ]
             for row in rows
         ),
@@ -137,8 +137,8 @@ def _markdown(rows: list[Row], simulations: list[Simulation], horizons: Sequence
         (
             [
                 f"{days} days",
-                *(f"{counted(retention, 'day')}, {in_units(size)}" for _, retention, size in artifacts),
-                in_units(sum(size for _, _, size in artifacts)),
+                *(f"{counted(retention, 'day')}, {format_bytes(size)}" for _, retention, size in artifacts),
+                format_bytes(sum(size for _, _, size in artifacts)),
             ]
             for days, artifacts in needed.items()
         ),

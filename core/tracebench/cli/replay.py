@@ -149,7 +149,7 @@ def replay(
     from tracebench.capsule.format.verdicts import PASSING
     from tracebench.replay import runner
     from tracebench.replay.server import ServerReplay
-    from tracebench.report.replays import may_be_the_packages, verdict_json, verdict_lines
+    from tracebench.report.replays import failed_on_other_runtime, verdict_json, verdict_lines
 
     if decision and sample:
         raise BadInput("give --decision or --sample, not both")
@@ -198,7 +198,11 @@ def replay(
     finally:
         names = list(dict.fromkeys(each.location.run for each, _ in runs))
         again = None
-        if verdict.verdict not in PASSING and not (chosen.rebuilt or asked) and may_be_the_packages(results):
+        if (
+            verdict.verdict not in PASSING
+            and not (chosen.rebuilt or asked)
+            and failed_on_other_runtime(results)
+        ):
             given = {"--subject": subject, "--decision": decision, "--tracking-uri": tracking_uri}
             pairs = [*given.items(), ("--config", config), *(("--key", each) for each in key or ())]
             flags = (str(each) for pair in pairs if pair[1] for each in pair)

@@ -58,10 +58,10 @@ def gc(
     Example: tracebench store gc --dry-run
     """
     from tracebench.capsule.maintain import stores
-    from tracebench.report.capsules import in_units
+    from tracebench.report.capsules import format_bytes
 
     result = stores.collect(_open(store, config), dry_run)
-    line = f"{'Would remove' if dry_run else 'Removed'} {counted(result.blobs, 'blob')}, {in_units(result.bytes)}"
+    line = f"{'Would remove' if dry_run else 'Removed'} {counted(result.blobs, 'blob')}, {format_bytes(result.bytes)}"
     print_result(result, [f"{line}, from {result.store}"], output_format)
 
 
@@ -71,11 +71,11 @@ def size(store: Store = None, config: ConfigFile = None, output_format: FormatOp
     Example: tracebench store size
     """
     from tracebench.capsule.maintain import stores
-    from tracebench.report.capsules import in_units
+    from tracebench.report.capsules import format_bytes
 
     result = stores.sizes(_open(store, config))
     rows = [
-        f"  {kind:<10}{in_units(each.bytes):>11}  {counted(each.objects, 'object')}"
+        f"  {kind:<10}{format_bytes(each.bytes):>11}  {counted(each.objects, 'object')}"
         for kind, each in result.sizes.items()
     ]
     print_result(result, [result.store, *rows], output_format)

@@ -22,7 +22,7 @@ from tracebench.fleet.memory import UNCHECKED_DAYS
 from tracebench.fleet.queue import Lease, Queue, Report, Status
 from tracebench.process.session import SessionState
 from tracebench.report.fleet_model import RunLabel, RunRow
-from tracebench.report.fleet_rows import row_of
+from tracebench.report.fleet_rows import build_row
 from tracebench.store import dependencies, instants
 from tracebench.text.safe_text import one_line
 from tracebench.trackers.interface import AccessOptions, open_handle
@@ -160,7 +160,7 @@ class Worker:
             if order.attach and not fresh:  # A verdict is attached only once the queue has accepted it.
                 self._require_held(lease)
                 attach_audit(run, assessed.audit)
-        row = row_of(label, assessed, order.settings.level, sealed, failures)
+        row = build_row(label, assessed, order.settings.level, sealed, failures)
         reusable = self._reusable(listed, seen, assessed.stands_until()) if order.only_reads else None
         return RunResult(row=row, verdict=fresh.verdict if fresh else None, reusable=reusable)
 

@@ -1,4 +1,4 @@
-"""Chooses the change that closes each gap, and ranks the changes by what they would really gain."""
+"""Chooses the change that closes each gap, and ranks the changes by how much evidence each restores."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,15 +15,15 @@ from tracebench.text.safe_text import one_line
 _AUTOLOG = "tracebench.autolog()  # at the top of the job"
 _WITH_DECISION = f"{_AUTOLOG}, and @tracebench.decision on the function that decides"
 _HOSTED_MODEL = "none: the provider holds the model, and may retire it"
-_HELD = (State.PRESERVED, State.STORED, State.PINNED)
+_KEPT = (State.PRESERVED, State.STORED, State.PINNED)
 
 
 class Fix(NamedTuple):
-    """What to do about one gap."""
+    """The advice for one gap."""
 
     text: str
     gains: bool = True
-    """False if nothing closes the gap, or if we could not read what is there."""
+    """False if nothing closes the gap, or if the evidence could not be read."""
 
 
 class Failure(NamedTuple):
@@ -53,16 +53,16 @@ class Advisor:
     """The fixes that can apply to one run."""
 
     usual: Mapping[Component, str]
-    """The line of code that records each component, where the run has a place for one."""
+    """For each component that the run's tracker can log, the line of code that logs it."""
     only_trained: bool = False
     autolog: str | None = None
     """Set if autologging is the first fix."""
 
-    def with_autolog(self, found: Sequence[Failure], profile: str) -> Self:
-        """Offer autologging, unless one other line closes all that it would."""
+    def with_autolog(self, failed: Sequence[Failure], profile: str) -> Self:
+        """Offer autologging, unless a single other line closes the same gaps."""
         lines = {
             None if component in PAYLOADS else self.fix(component, part, each.needs)
-            for each in found
+            for each in failed
             for component, part in each.parts
             if self._is_capturable(component, part, each.needs)
         }
@@ -71,52 +71,51 @@ class Advisor:
         return replace(self, autolog=_AUTOLOG if profile in ("tabular", "classifier") else _WITH_DECISION)
 
     def _is_capturable(self, component: Component, part: Evidence, needs: Needs) -> bool:
-        is_beyond = self.only_trained or part.hosted or (component in CONTROLS and is_hosted(needs))
-        return part.state in (State.MISSING, State.REFERENCE) and not (is_beyond or part.is_final)
+        is_out_of_reach = self.only_trained or part.hosted or (component in CONTROLS and is_hosted(needs))
+        return part.state in (State.MISSING, State.REFERENCE) and not (is_out_of_reach or part.is_final)
 
     def by_autolog(self, component: Component, part: Evidence, needs: Needs) -> Fix | None:
         return Fix(self.autolog) if self.autolog and self._is_capturable(component, part, needs) else None
 
     def fix(self, component: Component, part: Evidence, needs: Needs) -> Fix | None:
-        """The change that closes this gap alone, if there is one."""
+        """Return the change that closes just this gap, if there is one."""
         if self.only_trained and component not in (Component.MODEL, Component.RUNTIME):
             return None
         if part.state is State.UNKNOWN:
             return Fix(one_line(part.fix or "restore access, and audit again"), gains=False)
-        if component in CONTROLS and is_hosted(needs) and part.state not in _HELD:
+        if component in CONTROLS and is_hosted(needs) and part.state not in _KEPT:
             part = HOSTED_RUNTIME
         if part.fix:
             return Fix(one_line(part.fix), not part.is_final)
-        if part.collectable and part.state in _HELD:
-            return Fix("restore the deleted run before it is collected")
+        if part.collectable and part.state in _KEPT:
+            return Fix("restore the deleted run before it is garbage-collected")
         if part.hosted:
             return Fix(_HOSTED_MODEL, gains=False)
         if part.state is State.STORED:
             return Fix("tracebench seal RUN")
         return Fix(self.usual[component]) if component in self.usual else None
 
-    def ranked(self, found: Sequence[Failure], total: int) -> list[FixReport]:
-        """`found` has the failures at every horizon, and `total` counts each decision at each.
+    def ranked(self, failed: Sequence[Failure], total: int) -> list[FixReport]:
+        """Rank the fixes for the failures at all horizons. `total` is the number of decisions times that of horizons.
 
-        A job that was cut short comes first. A fix gains a component only where it closes all of its gaps.
+        The fix for an unfinished job comes first. A fix restores a component only if it closes all that component's gaps.
         """
         closes: dict[Fix, set[Component]] = defaultdict(set)
         gains: dict[Fix, float] = defaultdict(float)
         urgent: set[Fix] = set()
-        for decisions, needs, parts in found:
-            asked = sum(
-                any(part.state is not State.NOT_APPLICABLE for part in each) for each in needs.values()
-            )
+        for decisions, needs, parts in failed:
+            required = sum(any(p.state is not State.NOT_APPLICABLE for p in each) for each in needs.values())
             for choose in (self.by_autolog, self.fix):
                 wanted: dict[Component, set[Fix | None]] = defaultdict(set)
                 for component, part in parts:
                     wanted[component].add(fix := choose(component, part, needs))
                     if fix and part.state is not State.ERASED:
                         closes[fix].add(component)
-                        urgent.update([fix] if part.gap in CUT_SHORT else ())
+                        if part.gap in CUT_SHORT:
+                            urgent.add(fix)
                 for first, *others in wanted.values():
                     if first and first.gains and not others:
-                        gains[first] += 100 * decisions / (asked * total)
+                        gains[first] += 100 * decisions / (required * total)
         order = sorted(
             closes, key=lambda fix: (fix not in urgent, -round(gains[fix], 6), fix.text != self.autolog)
         )

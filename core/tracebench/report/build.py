@@ -8,7 +8,7 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from tracebench.capsule.format.verdicts import CAPSULE_BLOCKERS, Verdict
+from tracebench.capsule.format.verdicts import CAPSULE_BLOCKERS, Finding, Verdict
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.proof import Proof, verdicts_of
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
@@ -41,8 +41,8 @@ from tracebench.text.safe_text import counted, one_line
 _RANK = {state: rank for rank, state in enumerate(State)}
 _FINDINGS_SHOWN = 10
 _WARNINGS = {
-    State.STORED: "held with no digest: an overwrite would go unseen",
-    State.PINNED: "held elsewhere, by someone who may withdraw it",
+    State.STORED: "stored without a digest, so an overwrite would not be detected",
+    State.PINNED: "stored by a third party, who may withdraw it",
 }
 
 
@@ -58,9 +58,9 @@ def expiry_of(component: Component, part: Evidence, decided: int, rules: Rules) 
     if part.ends is not None:
         candidates.append(_Expiry(part.ends, "fact: a known end date"))
     if _RANK[part.state] <= _RANK[State.REFERENCE] and part.collectable:
-        candidates.append(_Expiry(rules.today, "fact: deleted, and may be collected on any day"))
+        candidates.append(_Expiry(rules.today, "fact: deleted, and may be garbage-collected on any day"))
     if part.state is State.REFERENCE and part.moved:
-        candidates.append(_Expiry(decided, "fact: it has already moved"))
+        candidates.append(_Expiry(decided, "fact: the reference has already moved"))
     elif part.state is State.REFERENCE:
         basis = lifetime(component, part, rules.scenario).basis
         candidates.append(_Expiry(drifts_at(component, part, decided, rules), basis))
@@ -68,7 +68,7 @@ def expiry_of(component: Component, part: Evidence, decided: int, rules: Rules) 
 
 
 class Assessment(NamedTuple):
-    """An audit, with what it was made from."""
+    """An audit, with the evidence, scores and rules behind it."""
 
     audit: Audit
     cohorts: Sequence[Cohort]
@@ -84,15 +84,13 @@ class Assessment(NamedTuple):
             for horizon in (days * DAY for days in self.scores):
                 at = bisect_right(times, today - horizon)
                 changes += [time + horizon for time in times[at : at + 1]]
-            for component, part in (
-                (component, part) for component, parts in needs.items() for part in parts
-            ):
-                changes += [
-                    part.ends or 0,
-                    0 if part.collectable else expiry_of(component, part, times[0], self.rules).time + 1,
-                ]
-                if part.collectable:
-                    changes.append(today - today % DAY + DAY)
+            for component, parts in needs.items():
+                for part in parts:
+                    changes.append(part.ends or 0)
+                    if part.collectable:
+                        changes.append(today - today % DAY + DAY)
+                    else:
+                        changes.append(expiry_of(component, part, times[0], self.rules).time + 1)
         return min(change for change in changes if change > today)
 
 
@@ -104,11 +102,12 @@ def component_report(
         for needs, times in cohorts
         for part in needs[component]
     ]
-    worst, _, beside = max(parts, key=lambda each: (_RANK[each[0].state], -each[1].time))
+    worst, _, worst_needs = max(parts, key=lambda each: (_RANK[each[0].state], -each[1].time))
     expiry = min((each for _, each, _ in parts), key=lambda each: each.time)
     settled = _RANK[worst.state] <= _RANK[State.PRESERVED] and expiry.time == NEVER
     warning = worst.warning or _WARNINGS.get(worst.state)
-    fix = advisor.fix(component, worst, beside) or advisor.by_autolog(component, worst, beside)
+    fix = advisor.fix(component, worst, worst_needs) or advisor.by_autolog(component, worst, worst_needs)
+    affected = (times for needs, times in cohorts if worst.state in (each.state for each in needs[component]))
     return ComponentReport(
         state=worst.state,
         source=one_line(worst.source),
@@ -117,16 +116,12 @@ def component_report(
         fix=fix.text if fix and not settled else None,
         warning=one_line(warning) if warning else None,
         gap=worst.gap,
-        decisions=sum(
-            len(times)
-            for needs, times in cohorts
-            if any(part.state is worst.state for part in needs[component])
-        ),
+        decisions=sum(len(times) for times in affected),
     )
 
 
 def horizon_report(days: int, scored: Score) -> HorizonReport:
-    """Exact fractions are slow, and many runs have the same proportions, so those are a cache's key."""
+    """Cache by the outcomes' proportions, which many runs share, since exact fractions are slow."""
     divisor = gcd(*scored.outcomes.values())
     proportions = tuple((outcome, count // divisor) for outcome, count in scored.outcomes.items())
     return _horizon_report(days, scored.observed, proportions)
@@ -164,9 +159,8 @@ def gate_report(
     if failing := score(cohorts, days * DAY, rules).failing(group):
         reasons.append(f"{_listed(failing)} would not count at {counted(days, 'day')}")
     # Evidence that met a past horizon may have been lost since. The gate must then fail.
-    if gone := [
-        component for component, part in parts if part.state is State.LOST and component not in failing
-    ]:
+    lost = (component for component, part in parts if part.state is State.LOST)
+    if gone := [component for component in lost if component not in failing]:
         reasons.append(f"{_listed(gone)} is lost today")
     if any(part.untrusted for _, part in parts):
         reasons.append("a capsule is signed by a key that you have not trusted")
@@ -175,7 +169,7 @@ def gate_report(
     if proof and proof.not_replayable:
         reasons.append(f"{counted(proof.not_replayable, 'decision')} could not be replayed from the capsule")
     elif proof and needs_proof and proof.state not in ("proved", "failed"):
-        reasons.append(f"its proof is {proof.state}: {proof.summary}")
+        reasons.append(f"the run's proof is {proof.state}: {proof.summary}")
     if replay and replay.problems:
         reasons.append("a replay verdict is damaged or gone")
     return GateReport(days=days, level=level, passed=not reasons, reasons=reasons)
@@ -184,7 +178,7 @@ def gate_report(
 def replay_report(
     contents: Contents, fresh: Verdict | None = None, quotes: Mapping[str, Quoted] | None = None
 ) -> ReplayReport | None:
-    """Summarise a run's verdicts. `fresh` is one that this process has just reached, and so trusts."""
+    """Summarise a run's verdicts. `fresh` is a verdict that this process has just made, and therefore trusts."""
     has_verdict = any(not each.predicate.server for each in contents.verdicts.values())
     if not (has_verdict or contents.verdict_problems or fresh):
         return None
@@ -199,25 +193,21 @@ def replay_report(
             if not each.server
             and (each.verdict == "diverged" or (not diverged and each.decisions_with(*CAPSULE_BLOCKERS)))
         )
+    findings = shown.findings[:_FINDINGS_SHOWN] if shown else ()
     return ReplayReport(
         verdict=failure or (last.verdict if last else None),
         covered=last.covered if last else 0,
         diverged=len(diverged),
         problems=[one_line(problem.message) for problem in contents.verdict_problems],
-        findings=[
-            FindingReport(
-                **{
-                    **dict(each),
-                    "decision": one_line(each.decision),
-                    "reason": each.reason and one_line(each.reason),
-                },
-                quoted=(quotes or {}).get(each.decision),
-            )
-            for each in (shown.findings[:_FINDINGS_SHOWN] if shown else ())
-        ],
+        findings=[_finding_report(each, quotes or {}) for each in findings],
         runtime_differences=list(map(one_line, shown.runtime_differences if shown else ())),
         notes=list(map(one_line, shown.notes if shown else ())),
     )
+
+
+def _finding_report(finding: Finding, quotes: Mapping[str, Quoted]) -> FindingReport:
+    texts = {"decision": one_line(finding.decision), "reason": finding.reason and one_line(finding.reason)}
+    return FindingReport(**(dict(finding) | texts), quoted=quotes.get(finding.decision))
 
 
 def _listed(components: Sequence[Component]) -> str:
@@ -225,10 +215,10 @@ def _listed(components: Sequence[Component]) -> str:
 
 
 def summary(decisions: int, scores: Mapping[int, Score]) -> str:
-    """The answer at the farthest horizon, in one sentence."""
+    """Summarise the scores at the farthest horizon in one sentence."""
     days = max(scores)
     scored = scores[days]
-    replayable, rebuilt = (scored.completeness(group) for group in (REPLAY, RECONSTRUCTION))
+    replayable, reconstructable = (scored.completeness(group) for group in (REPLAY, RECONSTRUCTION))
 
     def share(part: Fraction) -> str:
         if decisions == 1:
@@ -236,11 +226,13 @@ def summary(decisions: int, scores: Mapping[int, Score]) -> str:
         return f"{int(part * decisions):,} of {decisions:,} decisions have"
 
     sentence = f"At {counted(days, 'day')}, {share(replayable)} the evidence for a replay"
-    if rebuilt > replayable:
-        sentence += f"; {'it' if decisions == 1 else f'{int(rebuilt * decisions):,}'} can be reconstructed"
-    elif not rebuilt:
+    if reconstructable > replayable:
+        sentence += (
+            f"; {'it' if decisions == 1 else f'{int(reconstructable * decisions):,}'} can be reconstructed"
+        )
+    elif not reconstructable:
         sentence += " or a reconstruction"
-    if any(scores[earlier].completeness(REPLAY) == 1 for earlier in scores) and replayable < 1:
-        last = max(earlier for earlier in scores if scores[earlier].completeness(REPLAY) == 1)
-        sentence += f" (enough at {counted(last, 'day')})"
+    complete_at = [each for each in scores if scores[each].completeness(REPLAY) == 1]
+    if complete_at and replayable < 1:
+        sentence += f" (the evidence is complete at {counted(max(complete_at), 'day')})"
     return sentence + "."

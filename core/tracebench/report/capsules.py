@@ -28,7 +28,7 @@ _RECORDINGS_SHOWN = 20
 _LONGEST_TEXT, _STEP_TEXT, _STEPS_SHOWN = 600, 160, 50
 
 
-def in_units(size: float) -> str:
+def format_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
@@ -41,8 +41,8 @@ def problem_lines(problems: Sequence[ProblemReport], notes: Sequence[str] = ()) 
     yield from (f"note: {note}" for note in notes)
 
 
-def _but_failed(proof: Proof | None) -> str:
-    """A signature says that the record is unchanged, not that it is right."""
+def _failed_replay_warning(proof: Proof | None) -> str:
+    """Warn of a failed replay, since a signature shows only that the record is unchanged."""
     return f"; but its replay FAILED: {proof.summary}" if proof and proof.state == "failed" else ""
 
 
@@ -60,7 +60,7 @@ def verification_lines(result: Verification) -> Iterator[str]:
         erased = f" ({result.erased:,} erased)" if result.erased else ""
         headline += f": {counted(result.decisions, 'decision')}{erased} and {counted(result.blobs, 'file')}"
         headline += f" of {result.run or counted(result.runs, 'run')}"
-    yield headline + _but_failed(result.proof)
+    yield headline + _failed_replay_warning(result.proof)
     for each in result.recordings[:_RECORDINGS_SHOWN]:
         yield f"  capsule {each.digest}, {counted(each.segments, 'segment')}"
         yield f"  signed by key {each.key[:16]}, at {each.signed_at:%Y-%m-%d %H:%M} UTC by the signer's own clock"
@@ -76,76 +76,64 @@ def verification_lines(result: Verification) -> Iterator[str]:
 def _payload(payload: PayloadReport) -> str:
     if payload.form not in WITH_VALUE:
         return f"({payload.form})"
-    return json.dumps(payload.value, ensure_ascii=False) + (
-        "" if payload.form == "full" else f" ({payload.form})"
-    )
+    text = json.dumps(payload.value, ensure_ascii=False)
+    return text if payload.form == "full" else f"{text} ({payload.form})"
 
 
 def _step(step: StepReport) -> str:
-    asked, got = (
+    request, result = (
         shorten(json.dumps(gist(step, each), ensure_ascii=False), _STEP_TEXT)
         for each in (step.request, step.error or step.output)
     )
-    what = f"{step.kind} {shorten(' '.join(step.name.split()), _STEP_TEXT)}" + (
-        "" if step.request in (None, {}, []) else f" {asked}"
-    )
-    return f"{what} -> " + (
-        f"(not kept: {step.gap})" if step.gap else "(stopped)" if step.ending == "stopped" else got
-    )
+    if step.gap:
+        result = f"(not kept: {step.gap})"
+    elif step.ending == "stopped":
+        result = "(stopped)"
+    name = f"{step.kind} {shorten(' '.join(step.name.split()), _STEP_TEXT)}"
+    return f"{name} -> {result}" if step.request in (None, {}, []) else f"{name} {request} -> {result}"
 
 
-def _dossier_lines(dossier: Dossier) -> Iterator[str]:
-    yield f"Decision {dossier.id}, made {dossier.time:%Y-%m-%d %H:%M:%S} UTC by the recorder's clock"
-    rows = [("asked", _payload(dossier.request))]
-    rows += ((f"step {step.number}", _step(step)) for step in dossier.steps[:_STEPS_SHOWN])
-    if len(dossier.steps) > _STEPS_SHOWN:
-        rows.append(("", f"{len(dossier.steps) - _STEPS_SHOWN:,} more steps are listed by --format json"))
-    rows.append(("raised" if dossier.ending == "raised" else "answered", _payload(dossier.output)))
-    rows += [("other cells", json.dumps(dossier.columns, ensure_ascii=False))] if dossier.columns else []
-    rows += [("session", dossier.session)] if dossier.session else []
+def _dossier_rows(dossier: Dossier) -> Iterator[tuple[str, object]]:
+    """Yield the label and the text of each line about a decision. A line with no text is not shown."""
+    yield "asked", _payload(dossier.request)
+    yield from ((f"step {step.number}", _step(step)) for step in dossier.steps[:_STEPS_SHOWN])
+    if more := dossier.steps[_STEPS_SHOWN:]:
+        yield "", f"{len(more):,} more steps are listed by --format json"
+    yield "raised" if dossier.ending == "raised" else "answered", _payload(dossier.output)
+    yield "other columns", dossier.columns and json.dumps(dossier.columns, ensure_ascii=False)
+    yield "session", dossier.session
     for component, parts in dossier.components.items():
         for part in parts:
-            rows.append(
-                (
-                    component,
-                    f"{part.state}: {part.source}" + (f", tree {part.tree[:16]}" if part.tree else ""),
-                )
-            )
-            rows += (
-                [("", json.dumps(shorten(part.text, _LONGEST_TEXT), ensure_ascii=False))] if part.text else []
-            )
-    rows += [("seed", dossier.seed)] if dossier.seed else []
-    rows += [("batch", f"{dossier.batch}, of {dossier.batch_size}")] if dossier.batch else []
-    rows += [("taken from", dossier.origin)] if dossier.origin else []
+            tree = f", tree {part.tree[:16]}" if part.tree else ""
+            yield component, f"{part.state}: {part.source}{tree}"
+            yield "", part.text and json.dumps(shorten(part.text, _LONGEST_TEXT), ensure_ascii=False)
+    yield "seed", dossier.seed
+    yield "batch", dossier.batch and f"{dossier.batch}, of {dossier.batch_size}"
+    yield "taken from", dossier.origin
     if dossier.subjects > 1:
-        rows.append(("about", f"{dossier.subjects:,} people: which answer is whose could not be told"))
-    if dossier.replay:
-        rows.append(("replay", dossier.replay))
+        yield "about", f"{dossier.subjects:,} people: the answers could not be matched to individuals"
+    yield "replay", dossier.replay
     if proof := dossier.proof:
         key = f"{'trusted' if proof.trusted else 'UNTRUSTED'} key {proof.key[:16]}"
-        rows.append(
-            (
-                "proof",
-                f"record {proof.position + 1:,} of {proof.of:,} in capsule {proof.capsule[:16]}, signed by {key}",
-            )
-        )
-        rows += [("", _stamp(proof.stamped_at, proof.timestamped))] if proof.stamped_at else []
-    rows += [("run", str(dossier.run))] if dossier.run else []
-    yield from (f"  {name:<18}{value}" for name, value in rows)
-    yield ""
+        record = f"record {proof.position + 1:,} of {proof.of:,} in capsule {proof.capsule[:16]}"
+        yield "proof", f"{record}, signed by {key}"
+        yield "", proof.stamped_at and _stamp(proof.stamped_at, proof.timestamped)
+    yield "run", dossier.run
 
 
 def dossiers_lines(result: Dossiers) -> Iterator[str]:
     for dossier in result.decisions:
-        yield from _dossier_lines(dossier)
+        yield f"Decision {dossier.id}, made {dossier.time:%Y-%m-%d %H:%M:%S} UTC by the recorder's clock"
+        yield from (f"  {label:<18}{text}" for label, text in _dossier_rows(dossier) if text)
+        yield ""
     yield from closing_lines(result)
 
 
 def closing_lines(result: Dossiers) -> Iterator[str]:
     yield (
         f"{_HEADLINES[result.verdict]}: {len(result.decisions):,} shown of {counted(result.matches, 'match')}"
-        + ("; there may be MORE, as the notes say" if result.incomplete else "")
-        + _but_failed(result.proof)
+        + ("; there may be MORE: see the notes" if result.incomplete else "")
+        + _failed_replay_warning(result.proof)
     )
     if result.searched:
         yield f"Searched {counted(result.runs_searched, 'run')} with capsules in {'; '.join(result.searched)}"
@@ -155,23 +143,21 @@ def closing_lines(result: Dossiers) -> Iterator[str]:
 
 
 def seal_lines(result: SealReport) -> Iterator[str]:
-    def did(verb: str, past: str) -> str:
+    def action(verb: str, past: str) -> str:
         return f"Would {verb}" if result.dry_run else past
 
-    yield from (
-        f"{did('recover', 'Recovered')} recording {each} from its journal" for each in result.recovered
-    )
-    yield from (
-        f"{did('attach', 'Attached')} recording {each} from the local store" for each in result.attached
-    )
+    for recording in result.recovered:
+        yield f"{action('recover', 'Recovered')} recording {recording} from its journal"
+    for recording in result.attached:
+        yield f"{action('attach', 'Attached')} recording {recording} from the local store"
     if result.components or result.decisions:
         capsule = f", in capsule {result.capsule[:16]}" if result.capsule else ""
-        yield f"{did('seal', 'Sealed')} {counted(result.decisions, 'decision')} of {result.run} after the fact{capsule}"
+        yield f"{action('seal', 'Sealed')} {counted(result.decisions, 'decision')} of {result.run} after the fact{capsule}"
     elif not (result.recovered or result.attached or result.stamped):
         yield f"Nothing more of {result.run} can be sealed"
     if result.stamped:
-        yield f"Stamped {counted(result.stamped, 'record')}"
+        yield f"Timestamped {counted(result.stamped, 'record')}"
     for each in result.components:
         change = each.before if each.before == each.after else f"{each.before} -> {each.after}"
-        yield f"  {each.component:<18}{change:<23}{in_units(each.bytes):>10}  {each.source}"
+        yield f"  {each.component:<18}{change:<23}{format_bytes(each.bytes):>10}  {each.source}"
     yield from problem_lines(result.problems, result.notes)

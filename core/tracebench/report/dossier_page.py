@@ -1,4 +1,4 @@
-"""Decisions as a page for someone who will not read a terminal. The template escapes all its input."""
+"""Renders decisions as an HTML page for a non-technical reader. The template escapes all its input."""
 
 import json
 from collections.abc import Iterator
@@ -47,21 +47,24 @@ _STATES = {
     State.LOST: "Lost",
 }
 _FORMS = {
-    "partial": "Part of it could not be recorded.",
-    "redacted": "It was redacted before it was recorded, so it is not all that the system saw or gave.",
-    "digest": "Only a fingerprint of it was recorded.",
-    "none": "It was not recorded.",
-    "erased": "It has been erased.",
-    "damaged": "Its record is damaged.",
+    "partial": "Part of this value could not be recorded.",
+    "redacted": "This value was redacted before it was recorded, so the system saw or gave more than is shown.",
+    "digest": "Only a fingerprint of this value was recorded.",
+    "none": "This value was not recorded.",
+    "erased": "This value has been erased.",
+    "damaged": "The record of this value is damaged.",
 }
 _REPLAYS = {
-    "passed": ("Same answer", "It was run again from the record alone, and gave the same answer."),
-    "diverged": ("DIFFERENT answer", "It was run again from the record, and gave a different answer."),
-    "not_replayable": ("Attempt FAILED", "An attempt to run it again from the record failed."),
+    "passed": ("Same answer", "The decision was run again from the record alone, and gave the same answer."),
+    "diverged": (
+        "DIFFERENT answer",
+        "The decision was run again from the record, and gave a different answer.",
+    ),
+    "not_replayable": ("Attempt FAILED", "An attempt to run the decision again from the record failed."),
 }
 
 
-class Shown(NamedTuple):
+class Rendered(NamedTuple):
     """A value as the page draws it: `text`, named `fields`, a `table` of rows, or a `list`."""
 
     kind: str
@@ -73,12 +76,10 @@ class Shown(NamedTuple):
 def _text(value: Any) -> str:
     if isinstance(value, bool) or value is None:
         return {True: "yes (true)", False: "no (false)", None: "(none)"}[value]
+    if isinstance(value, float) and 1e-12 < abs(value) < 1e-3:
+        return format(Decimal(repr(value)), "f")  # Avoid scientific notation.
     if isinstance(value, str | float):
-        return (
-            format(Decimal(repr(value)), "f")
-            if isinstance(value, float) and 1e-12 < abs(value) < 1e-3
-            else str(value)
-        )
+        return str(value)
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -90,62 +91,64 @@ def _label(name: str) -> str:
     return name.replace("_", " ").strip() or name
 
 
-def shown(value: Any, depth: int = 0) -> Shown:
+def render(value: Any, depth: int = 0) -> Rendered:
     text = _text(value)
     if len(text) > _CUT_AT:
-        return Shown(
-            "text", f"{text[:_CUT_AT]}\n[Cut here. The exported file has all of it.]", _preview(text)
-        )
-    drawn = Shown("text", text) if _is_plain(value) or depth > _DEEPEST else _drawn(value, depth + 1)
+        cut = f"{text[:_CUT_AT]}\n[Cut here. The exported file has the whole value.]"
+        return Rendered("text", cut, _preview(text))
+    rendered = (
+        Rendered("text", text)
+        if _is_plain(value) or depth > _DEEPEST
+        else _render_container(value, depth + 1)
+    )
     # Fold the long fields of a record, and not the record, so that its short fields stay in sight.
-    is_long = len(text) > _FOLDED_FROM and (drawn.kind != "fields" or len(value) > 4 * _MOST_COLUMNS)
-    return drawn._replace(folded=_preview(text)) if is_long else drawn
+    is_long = len(text) > _FOLDED_FROM and (rendered.kind != "fields" or len(value) > 4 * _MOST_COLUMNS)
+    return rendered._replace(folded=_preview(text)) if is_long else rendered
 
 
 def _preview(text: str) -> str:
     return f"{shorten(' '.join(text[:400].split()), 90)} ({len(text):,} characters)"
 
 
-def _drawn(value: Any, depth: int) -> Shown:
+def _render_container(value: Any, depth: int) -> Rendered:
     if isinstance(value, dict):
-        return Shown("fields", [(_label(name), shown(each, depth)) for name, each in value.items()])
+        return Rendered("fields", [(_label(name), render(each, depth)) for name, each in value.items()])
     if len(value) == 1:
-        return shown(value[0], depth)._replace(folded=None)
+        return render(value[0], depth)._replace(folded=None)
     if all(_is_plain(each) and not isinstance(each, str) for each in value):
-        return Shown("text", ", ".join(map(_text, value)))
+        return Rendered("text", ", ".join(map(_text, value)))
     columns = list(value[0]) if isinstance(value[0], dict) else []
     if 0 < len(columns) <= _MOST_COLUMNS and all(
         isinstance(row, dict) and list(row) == columns and all(map(_is_plain, row.values())) for row in value
     ):
-        return Shown(
-            "table", [list(map(_label, columns)), *(list(map(_text, row.values())) for row in value)]
-        )
-    return Shown("list", [shown(each, depth) for each in value])
+        rows = (list(map(_text, row.values())) for row in value)
+        return Rendered("table", [list(map(_label, columns)), *rows])
+    return Rendered("list", [render(each, depth) for each in value])
 
 
-def _named(value: Any, names: list[Any] | None, prefix: str = "") -> Any:
-    """Put names to a row of bare values, or to each of several rows."""
+def _label_row(value: Any, names: list[Any] | None, prefix: str = "") -> Any:
+    """Label the values of a row, or of each of several rows, with their column names."""
     if not (names and isinstance(value, list) and value):
         return value
     if all(isinstance(each, list) for each in value):
-        return [_named(each, names, prefix) for each in value]
+        return [_label_row(each, names, prefix) for each in value]
     labels = [f"{prefix}{each}" for each in names]
     is_row = len(value) == len(set(labels)) and all(map(_is_plain, value))
     return dict(zip(labels, value, strict=True)) if is_row else value
 
 
-def asked(value: Any, names: Names | None) -> Shown:
-    return shown(_named(value, names.features if names else None))
+def render_request(value: Any, names: Names | None) -> Rendered:
+    return render(_label_row(value, names.features if names else None))
 
 
 def _with_classes(value: Any, names: Names | None) -> Any:
     kinds = {"predict_proba": "probability of class ", "predict_log_proba": "log probability of class "}
     prefix = {**kinds, "decision_function": "score of class "}.get((names and names.method) or "")
-    return _named(value, names.classes, prefix) if names and prefix else value
+    return _label_row(value, names.classes, prefix) if names and prefix else value
 
 
-def answered(value: Any, names: Names | None) -> Shown:
-    return shown(_with_classes(value, names))
+def render_answer(value: Any, names: Names | None) -> Rendered:
+    return render(_with_classes(value, names))
 
 
 def _brief(value: Any) -> str:
@@ -157,9 +160,8 @@ def _brief(value: Any) -> str:
 def brief_request(dossier: Dossier) -> str:
     if dossier.request.form not in WITH_VALUE:
         return caveat(dossier.request) or ""
-    return shorten(
-        _brief(_named(dossier.request.value, dossier.names.features if dossier.names else None)), 100
-    )
+    features = dossier.names.features if dossier.names else None
+    return shorten(_brief(_label_row(dossier.request.value, features)), 100)
 
 
 def brief_answer(dossier: Dossier) -> str:
@@ -170,7 +172,7 @@ def brief_answer(dossier: Dossier) -> str:
 
 
 def caveat(payload: PayloadReport) -> str | None:
-    return None if payload.form == "full" else _FORMS.get(payload.form, "It could not be read.")
+    return None if payload.form == "full" else _FORMS.get(payload.form, "This value could not be read.")
 
 
 def step_title(step: StepReport) -> str:
@@ -178,44 +180,40 @@ def step_title(step: StepReport) -> str:
 
 
 def versions(dossier: Dossier) -> Iterator[tuple[str, str, str, str | None, str | None]]:
-    """What was in force: its kind, how it is kept, its description, its fingerprint, and its text if that is short."""
+    """Yield a table row for each part of the context: label, state, source, digest, and its text if that is short."""
     for component, label in _COMPONENTS.items():
         for part in dossier.components.get(component, ()):
             if part.state is not State.NOT_APPLICABLE:
                 text = None if dossier.replayer and component is not Component.PROMPT else part.text
-                is_named = (
-                    component is Component.RUNTIME and part.state is State.PRESERVED and not part.has_packages
-                )
-                kept = "Versions listed; no copy kept" if is_named else _STATES.get(part.state, part.state)
+                kept = _STATES.get(part.state, part.state)
+                if component is Component.RUNTIME and part.state is State.PRESERVED and not part.has_packages:
+                    kept = "Versions listed; no copy kept"
                 yield label, kept, part.source, part.tree, text
     if Component.MODEL not in dossier.components:
         yield _COMPONENTS[Component.MODEL], _STATES[State.MISSING], "", None, None
 
 
-def replay(dossier: Dossier) -> tuple[str, str]:
-    """In brief, and in full."""
+def replay_status(dossier: Dossier) -> tuple[str, str]:
+    """Say whether the decision was run again: as a short label, and as a sentence."""
     if dossier.replay:
         brief, full = _REPLAYS[dossier.replay]
         if dossier.replay == "passed" and any(each.replay == "from_record" for each in dossier.steps):
             full += " Servers, databases, tools and hosted models were not asked again: their recorded answers were used."
         return brief, full
     if not dossier.replayer:
-        return "Cannot be", "It cannot be run again from the record, which only shows what happened."
-    others = dossier.run_proof
-    if others and others.state == "failed":
-        return (
-            "No",
-            "It has not been run again. Other decisions of the same job were, and did NOT give their answers.",
-        )
-    return "No", "It has not been shown to give the same answer when it is run again."
+        return "Not possible", "The record shows what happened, but is not enough to run the decision again."
+    if dossier.run_proof and dossier.run_proof.state == "failed":
+        others = "Other decisions of the same job were, and did NOT give their recorded answers."
+        return "No", f"This decision has not been run again. {others}"
+    return "No", "This decision has not been shown to give the same answer when it is run again."
 
 
-def moment(time: datetime) -> str:
+def format_time(time: datetime) -> str:
     return f"{time.day} {time:%B %Y, %H:%M:%S} UTC"
 
 
 def conversations(decisions: list[Dossier]) -> list[tuple[str | None, list[tuple[int, Dossier]]]]:
-    """The decisions with their numbers. Those of one conversation are together, at the place of its first."""
+    """Number the decisions, and group those of each conversation at the place of its first decision."""
     groups: dict[str | int, list[tuple[int, Dossier]]] = {}
     for number, dossier in enumerate(decisions, 1):
         groups.setdefault(dossier.session or number, []).append((number, dossier))
@@ -224,30 +222,13 @@ def conversations(decisions: list[Dossier]) -> list[tuple[str | None, list[tuple
 
 def dossiers_html(result: Dossiers, query: Query) -> str:
     withheld = [each for each in result.decisions if query.subject is not None and each.subjects > 1]
-    own = sorted((each for each in result.decisions if each not in withheld), key=lambda each: each.time)
-    words = (
-        asked,
-        answered,
-        brief_answer,
-        brief_request,
-        gist,
-        caveat,
-        conversations,
-        moment,
-        replay,
-        shown,
-        step_title,
-        versions,
+    disclosed = sorted(
+        (each for each in result.decisions if each not in withheld), key=lambda each: each.time
     )
-    page = templates().get_template("dossiers.html")
+    renderers = render_request, render_answer, render, brief_request, brief_answer, gist
+    helpers = caveat, conversations, format_time, replay_status, step_title, versions, instants.to_datetime
+    functions = {each.__name__: each for each in (*renderers, *helpers)}
+    page, now = templates().get_template("dossiers.html"), instants.to_datetime(instants.now())
     return str(
-        page.render(
-            result=result,
-            query=query,
-            decisions=own,
-            withheld=withheld,
-            to_datetime=instants.to_datetime,
-            now=instants.to_datetime(instants.now()),
-            **{each.__name__: each for each in words},
-        )
+        page.render(functions, result=result, query=query, decisions=disclosed, withheld=withheld, now=now)
     )

@@ -15,13 +15,12 @@ from tracebench.report.model import HorizonReport
 
 _SHOWN = 8
 _ROWS_AT_ONCE = 2000
-_CALENDAR_HEADER = ("From", "What expires", "Runs", "Decisions", "Basis")
 
 
-def _troubled(fleet: Fleet, rows: Rows, most: int) -> list[list[str]]:
+def _problem_rows(fleet: Fleet, rows: Rows, most: int) -> list[list[str]]:
     found = (
-        [row.label.run.name, row.label.locator, words.trouble(row, fleet)]
-        for row in words.worst(rows(), fleet, most)
+        [row.label.run.name, row.label.locator, words.problem_summary(row, fleet)]
+        for row in words.worst_runs(rows(), fleet, most)
     )
     return [cells for cells in found if cells[-1]]
 
@@ -39,19 +38,21 @@ def _aligned(header: Iterable[str], rows: Iterable[Iterable[str]], left: tuple[i
 def terminal_lines(fleet: Fleet, rows: Rows) -> Iterator[Text]:
     yield Text(fleet.summary, "bold")
     yield from (Text(alert, "bold red" if is_bad else "bold") for alert, is_bad in words.alerts(fleet))
-    yield Text(words.about(fleet) + "\n", "dim")
+    yield Text(words.scope_sentence(fleet) + "\n", "dim")
     yield from _aligned(words.HORIZON_HEADER, words.horizon_cells(fleet), (0,))
     if fleet.causes:
-        yield Text("\nCauses, by what the fix would gain", "bold")
+        yield Text(f"\n{words.CAUSES_HEADING}", "bold")
     for number, cause in enumerate(fleet.causes[:_SHOWN], 1):
         yield Text(f"{number:>2}. {words.cause_sentence(cause)}")
         yield Text(f"    {words.gain_sentence(cause)}: ", "green").append(Text(cause.fix, "default"))
     if fleet.calendar:
         yield Text()
-        yield from _aligned(_CALENDAR_HEADER, map(words.expiry_cells, fleet.calendar[:_SHOWN]), (0, 1, 4))
-    if troubled := _troubled(fleet, rows, _SHOWN):
+        yield from _aligned(
+            words.CALENDAR_HEADER, map(words.expiry_cells, fleet.calendar[:_SHOWN]), (0, 1, 4)
+        )
+    if problems := _problem_rows(fleet, rows, _SHOWN):
         yield Text("\nRuns to look at first", "bold")
-        yield from (Text(f"  {name} ({locator}): {trouble}") for name, locator, trouble in troubled)
+        yield from (Text(f"  {name} ({locator}): {problem}") for name, locator, problem in problems)
     if fleet.training_runs:
         yield Text(f"\n{words.training_sentence(fleet)}", "bold")
         yield from _aligned(words.TRAINING_HEADER, words.training_cells(rows(), _SHOWN), (0, 1, 2, 3, 4))
@@ -59,11 +60,11 @@ def terminal_lines(fleet: Fleet, rows: Rows) -> Iterator[Text]:
 
 def as_markdown(fleet: Fleet, rows: Rows) -> str:
     """Render a report that is short enough for a pull request comment."""
-    lines = [f"## {markdown_text(fleet.summary)}", "", markdown_text(words.about(fleet)), ""]
+    lines = [f"## {markdown_text(fleet.summary)}", "", markdown_text(words.scope_sentence(fleet)), ""]
     lines += [f"**{markdown_text(alert)}.**\n" for alert, _ in words.alerts(fleet)]
     lines += markdown_table(words.HORIZON_HEADER, words.horizon_cells(fleet))
     if fleet.causes:
-        lines += ["### Causes, by what the fix would gain", ""]
+        lines += [f"### {words.CAUSES_HEADING}", ""]
         lines += [
             f"{number}. {markdown_text(words.cause_sentence(cause))}. "
             f"{words.gain_sentence(cause)}: {markdown_code(cause.fix)}"
@@ -71,13 +72,10 @@ def as_markdown(fleet: Fleet, rows: Rows) -> str:
         ]
         lines.append("")
     if fleet.calendar:
-        lines += [
-            "### What expires next",
-            "",
-            *markdown_table(_CALENDAR_HEADER, map(words.expiry_cells, fleet.calendar[:10])),
-        ]
-    if troubled := _troubled(fleet, rows, 20):
-        lines += ["### Runs to look at first", "", *markdown_table(["Run", "Id", "Why"], troubled)]
+        cells = map(words.expiry_cells, fleet.calendar[:10])
+        lines += ["### What expires next", "", *markdown_table(words.CALENDAR_HEADER, cells)]
+    if problems := _problem_rows(fleet, rows, 20):
+        lines += ["### Runs to look at first", "", *markdown_table(["Run", "Id", "Why"], problems)]
     if fleet.training_runs:
         lines += [f"### {words.training_sentence(fleet)}", ""]
         lines += markdown_table(words.TRAINING_HEADER, words.training_cells(rows(), 10))
@@ -92,7 +90,7 @@ def json_chunks(fleet: Fleet, rows: Rows) -> Iterator[str]:
 
 
 def _records(fleet: Fleet, rows: Rows) -> Iterator[list[dict[str, Any]]]:
-    """Pages of `audit-run`'s CSV rows, one for each run and horizon, with a few more columns."""
+    """Yield pages of `audit-run`'s CSV rows, one for each run and horizon, with a few more columns."""
 
     def records(row: RunRow) -> Iterator[dict[str, Any]]:
         audit, run = row.audit, row.label.run
@@ -100,8 +98,7 @@ def _records(fleet: Fleet, rows: Rows) -> Iterator[list[dict[str, Any]]]:
         start |= {"profile": audit and audit.profile.name, "decisions": audit and audit.decisions}  # type: ignore[dict-item]
         end = {
             **{
-                str(component): str(audit.components[component].state if audit else State.UNKNOWN)
-                for component in Component
+                str(each): str(audit.components[each].state if audit else State.UNKNOWN) for each in Component
             },
             "proof": audit and audit.proof and audit.proof.state,
             "replay": audit and audit.replay and audit.replay.verdict,

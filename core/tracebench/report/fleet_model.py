@@ -15,7 +15,7 @@ class RunLabel(Section):
     """The details that identify a run in a fleet's report."""
 
     run: RunReport
-    locator: str = Field(description="What to give to `audit-run`.")
+    locator: str = Field(description="The argument to give to `audit-run`.")
     started: datetime
 
 
@@ -28,8 +28,8 @@ class Cause(Section):
     fix: str
     runs: int = 1
     decisions: int
-    saves: int = Field(description="Decisions that lack nothing else.")
-    gain: float = Field(description="Each decision, shared equally among the causes that it has.")
+    saves: int = Field(description="Decisions that have no other gap.")
+    gain: float = Field(description="The affected decisions, each split equally among its causes.")
     examples: list[str] = []
     gap: Gap | None = None
 
@@ -46,19 +46,19 @@ class Expiry(Section):
 
 
 class RunRow(Section):
-    """One run's audit, and what it adds to the fleet's totals."""
+    """One run's audit, and its share of the fleet's totals."""
 
     label: RunLabel
     error: str | None = Field(
         None, description="Why the run could not be read. It then counts as one unknown decision."
     )
     audit: Audit | None = None
-    replayable: list[int] = Field([], description="How many of its decisions are, at each horizon.")
+    replayable: list[int] = Field([], description="Its replayable decisions, at each horizon.")
     reconstructable: list[int] = []
     causes: list[Cause] = []
     expiries: list[Expiry] = []
-    sealed: int | None = Field(None, description="Decisions that this pass sealed.")
-    failures: list[str] = Field([], description="Steps that were asked for, and could not be done.")
+    sealed: int | None = Field(None, description="Decisions that this audit sealed.")
+    failures: list[str] = Field([], description="Errors in sealing, replaying or attaching.")
 
 
 class FleetHorizon(Section):
@@ -92,27 +92,29 @@ class Fleet(Section):
     strict: bool
     run_count: int
     unknown_runs: int
-    unchanged_runs: int = Field(description="Runs whose audit from the last pass was found to stand.")
+    unchanged_runs: int = Field(description="Runs whose previous audit was still valid.")
     failed_steps: int
     failed_replays: int = Field(
-        description="Runs that this pass replayed, and that diverged or could not be run."
+        description="Runs that this audit replayed, and that diverged or could not be run."
     )
     decisions: int
     sealed_decisions: int
     horizons: list[FleetHorizon]
-    causes: list[Cause] = Field(description="By what the fix would gain.")
-    calendar: list[Expiry] = Field(description="By month, each with its first day.")
+    causes: list[Cause] = Field(description="The most useful fix first.")
+    calendar: list[Expiry] = Field(description="Grouped by month, each with its earliest day.")
     components: dict[Component, Outlook]
     replays: dict[str, int] = Field(description="Runs by their replay verdict.")
     proofs: dict[str, int] = Field({}, description="Runs by their proof state.")
     training_runs: int = Field(
         0, description="Runs that made no decisions. Each counts as one in `decisions`, and has no causes."
     )
-    training_at_risk: int = Field(0, description="Those whose model, code or environment may not last.")
+    training_at_risk: int = Field(
+        0, description="Training runs whose model, code or environment may not last."
+    )
     gate: GateReport | None
     notes: list[str]
     runs: list[RunRow] = []
 
 
 Rows = Callable[[], Iterable[RunRow]]
-"""Streams a fleet's rows, as often as it is called."""
+"""Each call streams a fleet's rows from the start."""

@@ -1,4 +1,4 @@
-"""What one run adds to its fleet's report: its counts, why decisions fail, and what expires."""
+"""Builds one run's row of a fleet report: its counts, the causes of its gaps, and its expiring evidence."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ from tracebench.settings.config import Level
 from tracebench.store.instants import NEVER, day_of
 from tracebench.text.safe_text import one_line, shorten
 
-_HELD = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
+_CAN_EXPIRE = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
 
 
 class _CauseKey(NamedTuple):
-    """What the gaps with one cause have in common."""
+    """The fields that gaps with the same cause share."""
 
     state: State
     target: str | None
@@ -34,9 +34,11 @@ def _target(part: Evidence) -> str | None:
 def _fix(component: Component, part: Evidence, needs: Needs, advisor: Advisor) -> Fix:
     """Prefer sealing while it is still possible: a code change helps only later runs."""
     if part.state is State.REFERENCE and part.proved and part.contents:
-        return Fix("tracebench audit SCOPE --seal # while its target can still be proved")
-    own, autolog = advisor.fix(component, part, needs), advisor.by_autolog(component, part, needs)
-    return (autolog if part.state is State.MISSING else None) or own or autolog or Fix("none is known", False)
+        return Fix("tracebench audit SCOPE --seal # now, while the version that was used can still be proved")
+    specific, autolog = advisor.fix(component, part, needs), advisor.by_autolog(component, part, needs)
+    if autolog and part.state is State.MISSING:
+        return autolog
+    return specific or autolog or Fix("no fix is known", False)
 
 
 def _causes(assessed: Assessment, level: Level) -> Iterator[Cause]:
@@ -49,9 +51,8 @@ def _causes(assessed: Assessment, level: Level) -> Iterator[Cause]:
         for component, part in parts:
             if level == "replayable" or component in RECONSTRUCTION:
                 fix = _fix(component, part, needs, assessed.advisor)
-                key = _CauseKey(
-                    part.state, _target(part), fix, part.gap if part.state is State.UNKNOWN else None
-                )
+                gap = part.gap if part.state is State.UNKNOWN else None
+                key = _CauseKey(part.state, _target(part), fix, gap)
                 failing[key] = affected[key][component] = None
         for key in failing:
             decisions[key] += count
@@ -77,11 +78,10 @@ def _expiries(assessed: Assessment) -> Iterator[Expiry]:
     decisions: Counter[tuple[Component, str | None]] = Counter()
     for needs, times in assessed.cohorts:
         ending = set()
-        for component, part in (
-            (component, part) for component, parts in needs.items() for part in parts if part.state in _HELD
-        ):
+        all_parts = ((component, part) for component, parts in needs.items() for part in parts)
+        for component, part in all_parts:
             time, basis = expiry_of(component, part, times[0], rules)
-            if basis and rules.today <= time < NEVER:
+            if part.state in _CAN_EXPIRE and basis and rules.today <= time < NEVER:
                 ending.add(key := (component, _target(part)))
                 first[key] = min(first.get(key, (date.max, "")), (day_of(time), basis.partition(":")[0]))
         decisions.update(dict.fromkeys(ending, len(times)))
@@ -91,7 +91,7 @@ def _expiries(assessed: Assessment) -> Iterator[Expiry]:
         )
 
 
-def row_of(
+def build_row(
     label: RunLabel, assessed: Assessment, level: Level, sealed: int | None, failed: list[str]
 ) -> RunRow:
     return RunRow(

@@ -27,9 +27,11 @@ _UNREAD = Cause(
     saves=0,
     gain=0,
 )
+_CauseKey = tuple[State, str | None, str, Gap | None, tuple[Component, ...]]
+"""A cause's state, target, fix and gap, and its components if they could not be read."""
 
 
-def is_held(report: ComponentReport, strict: bool, today: date) -> bool:
+def _counts_today(report: ComponentReport, strict: bool, today: date) -> bool:
     states = (State.PRESERVED,) if strict else (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
     return report.state in states and (report.expires is None or report.expires >= today)
 
@@ -46,7 +48,7 @@ class Outlooks:
         for component in Component:
             report = audit.components[component] if audit else None
             self._needed[component] += not report or report.state is not State.NOT_APPLICABLE
-            if audit and report and is_held(report, audit.strict, self._today):
+            if audit and report and _counts_today(report, audit.strict, self._today):
                 self._ends[component][report.expires] += 1
 
     def result(self) -> dict[Component, Outlook]:
@@ -73,6 +75,11 @@ class _Sum:
     examples: list[str] = field(default_factory=list)
 
 
+def _cause_order(key: _CauseKey, total: _Sum) -> tuple[float, ...]:
+    """Sort unfinished jobs first, and then by how much the fix gains."""
+    return key[3] not in CUT_SHORT, -total.saves, -round(total.gain, 6), -total.runs
+
+
 class Totals:
     """Accumulates the rows of a fleet's runs, and builds the `Fleet` report from them."""
 
@@ -82,9 +89,7 @@ class Totals:
         self._counts: Counter[object] = Counter()
         self._replays: Counter[str] = Counter()
         self._proofs: Counter[str] = Counter()
-        self._causes: dict[tuple[State, str | None, str, Gap | None, tuple[Component, ...]], _Sum] = (
-            defaultdict(_Sum)
-        )
+        self._causes: dict[_CauseKey, _Sum] = defaultdict(_Sum)
         self._calendar: dict[tuple[date, Component, str, str], _Sum] = defaultdict(_Sum)
         self._last_day = date.max
         self._outlooks = Outlooks(instants.day_of(today))
@@ -95,8 +100,8 @@ class Totals:
         counts.update(
             runs=1, decisions=decisions, unknown=not audit, sealed=row.sealed or 0, failed=len(row.failures)
         )
-        for level, whole in (("replayable", row.replayable), ("reconstructable", row.reconstructable)):
-            for days, count in zip(self._days, whole, strict=False):
+        for level, complete in (("replayable", row.replayable), ("reconstructable", row.reconstructable)):
+            for days, count in zip(self._days, complete, strict=False):
                 counts[level, days, "decisions"] += count
                 counts[level, days, "runs"] += count == decisions
         counts["failing"] += bool(audit and audit.gate and not audit.gate.passed)
@@ -115,7 +120,7 @@ class Totals:
             self._add_expiry(expiry)
 
     def _add_cause(self, cause: Cause, locator: str) -> None:
-        # One line of advice serves many things that cannot be read, so it does not tell their causes apart.
+        # Unreadable components all get the same advice, so tell their causes apart by component.
         unread = tuple(cause.components) if cause.state is State.UNKNOWN and not cause.gap else ()
         key = (cause.state, cause.target, cause.fix, cause.gap, unread)
         if key not in self._causes and len(self._causes) >= _MOST_CAUSES:
@@ -135,24 +140,21 @@ class Totals:
         total.first = min(total.first, expiry.day)
         if len(self._calendar) > 2 * _MOST_CAUSES:
             kept = sorted(self._calendar)[:_MOST_CAUSES]
-            self._calendar, self._last_day = (
-                defaultdict(_Sum, {key: self._calendar[key] for key in kept}),
-                kept[-1][0],
-            )
+            self._calendar = defaultdict(_Sum, {key: self._calendar[key] for key in kept})
+            self._last_day = kept[-1][0]
 
     def _horizon(self, days: int) -> FleetHorizon:
         counts = self._counts
-        replayable, rebuilt = (
-            counts[level, days, "decisions"] for level in ("replayable", "reconstructable")
-        )
+        replayable = counts["replayable", days, "decisions"]
+        reconstructable = counts["reconstructable", days, "decisions"]
         return FleetHorizon(
             days=days,
             replayable_runs=counts["replayable", days, "runs"],
             replayable_decisions=replayable,
             replay_sufficient_pct=percent(Fraction(replayable, counts["decisions"])),
             reconstructable_runs=counts["reconstructable", days, "runs"],
-            reconstructable_decisions=rebuilt,
-            reconstructable_pct=percent(Fraction(rebuilt, counts["decisions"])),
+            reconstructable_decisions=reconstructable,
+            reconstructable_pct=percent(Fraction(reconstructable, counts["decisions"])),
         )
 
     def _summary(self) -> str:
@@ -185,23 +187,15 @@ class Totals:
 
     def fleet(self, scope: str, unchanged: int, notes: list[str]) -> Fleet:
         counts = self._counts
-        causes = sorted(
-            self._causes.items(),
-            key=lambda each: (
-                each[0][3] not in CUT_SHORT,
-                -each[1].saves,
-                -round(each[1].gain, 6),
-                -each[1].runs,
-            ),
-        )
+        causes = sorted(self._causes.items(), key=lambda each: _cause_order(*each))
         calendar = sorted(
             self._calendar.items(), key=lambda each: (each[1].first, -each[1].decisions, each[0])
         )
-        more = []
+        extra_notes = []
         if len(causes) > _CAUSES_SHOWN:
-            more.append(f"only the first {_CAUSES_SHOWN} of {len(causes):,} causes are listed")
+            extra_notes.append(f"only the first {_CAUSES_SHOWN} of {len(causes):,} causes are listed")
         if self._is_replaying and (left_out := counts["runs"] - counts["unknown"] - self._replays.total()):
-            more.append(f"{counted(left_out, 'run')} had no capsule that could be replayed")
+            extra_notes.append(f"{counted(left_out, 'run')} had no capsule that could be replayed")
         deciding = self._proofs - Counter(no_replayer=counts["training"])
         proofs = ", ".join(f"{runs:,} {state}" for state, runs in deciding.most_common())
         return Fleet(
@@ -250,5 +244,5 @@ class Totals:
             training_runs=counts["training"],
             training_at_risk=counts["at risk"],
             gate=self._gate(),
-            notes=notes + more,
+            notes=notes + extra_notes,
         )

@@ -6,15 +6,17 @@ from fractions import Fraction
 
 from tracebench.evidence.record import CUT_SHORT, State
 from tracebench.report.fleet_model import Cause, Expiry, Fleet, RunRow
-from tracebench.report.formats import gate_sentence, share
+from tracebench.report.formats import format_pct, gate_sentence
 from tracebench.scoring.sufficiency import percent
 from tracebench.text.safe_text import counted
 
 HORIZON_HEADER = ("Horizon", "Replayable decisions", "Runs", "Reconstructable decisions", "Runs")
+CALENDAR_HEADER = ("From", "What expires", "Runs", "Decisions", "Basis")
+CAUSES_HEADING = "Causes of gaps, the most useful fix first"
 TRAINING_HEADER = ("Run", "Id", "Model", "Code", "Environment")
-_TROUBLE = {
+_PROBLEM_BY_STATE = {
     State.MISSING: "no {components}",
-    State.REFERENCE: "only a movable name for the {components}",
+    State.REFERENCE: "only a mutable reference to the {components}",
     State.LOST: "lost {components}",
     State.ERASED: "{components} erased",
     State.UNKNOWN: "{components} that could not be read",
@@ -27,18 +29,15 @@ def cause_sentence(cause: Cause) -> str:
     if not cause.components:
         return f"{runs} could not be read"
     if cause.gap in CUT_SHORT:
-        return f"{runs} {verb} a record that its job did not finish: it was killed, or is still running"
-    trouble = _TROUBLE.get(cause.state, "{components} that will not last").format(
-        components=", ".join(cause.components)
-    )
-    return f"{runs} {verb} {trouble}" + (f": {cause.target}" if cause.target else "")
+        return f"{runs} {verb} an unfinished recording: the job was killed, or is still running"
+    problem = _PROBLEM_BY_STATE.get(cause.state, "{components} that will not last")
+    target = f": {cause.target}" if cause.target else ""
+    return f"{runs} {verb} {problem.format(components=', '.join(cause.components))}{target}"
 
 
 def gain_sentence(cause: Cause) -> str:
     if not cause.gain:
-        return (
-            "What this would gain is unknown" if cause.state is State.UNKNOWN else "Nothing closes this gap"
-        )
+        return "The gain is unknown" if cause.state is State.UNKNOWN else "Nothing closes this gap"
     others = cause.decisions - cause.saves
     helps = f"closes one of several gaps in {counted(others, 'more decision' if cause.saves else 'decision')}"
     saves = f"saves {counted(cause.saves, 'decision')}"
@@ -47,13 +46,13 @@ def gain_sentence(cause: Cause) -> str:
 
 def training_sentence(fleet: Fleet) -> str:
     return (
-        f"{counted(fleet.training_runs, 'run')} only trained a model. In {fleet.training_at_risk:,}, "
+        f"{counted(fleet.training_runs, 'run')} only trained a model. In {fleet.training_at_risk:,} of them, "
         f"the model, its code or its environment may not last {counted(fleet.horizons[-1].days, 'more day')}"
     )
 
 
 def training_cells(rows: Iterable[RunRow], most: int) -> list[list[str]]:
-    """The runs that made no decisions, those with most at risk first."""
+    """Return a table row for each run that made no decisions, the most at risk first."""
     found = ((row.label, row.audit.training.parts()) for row in rows if row.audit and row.audit.training)
     return [
         [label.run.name, label.locator, *("lasts" if each.lasts else each.state for each in parts.values())]
@@ -68,18 +67,18 @@ def expiry_cells(expiry: Expiry) -> list[str]:
     return [str(expiry.day), what, f"{expiry.runs:,}", f"{expiry.decisions:,}", expiry.basis]
 
 
-def deciding_share(decisions: int, fleet: Fleet) -> str:
-    """As a share of the real decisions: a run that made none is left out."""
-    return share(percent(Fraction(decisions, fleet.decisions - fleet.training_runs or 1)))
+def decision_share(decisions: int, fleet: Fleet) -> str:
+    """Format a count as a share of all decisions, leaving out the runs that made none."""
+    return format_pct(percent(Fraction(decisions, fleet.decisions - fleet.training_runs or 1)))
 
 
 def horizon_cells(fleet: Fleet) -> list[list[str]]:
     return [
         [
             f"{horizon.days} days",
-            f"{horizon.replayable_decisions:,} ({deciding_share(horizon.replayable_decisions, fleet)})",
+            f"{horizon.replayable_decisions:,} ({decision_share(horizon.replayable_decisions, fleet)})",
             f"{horizon.replayable_runs:,}",
-            f"{horizon.reconstructable_decisions:,} ({deciding_share(horizon.reconstructable_decisions, fleet)})",
+            f"{horizon.reconstructable_decisions:,} ({decision_share(horizon.reconstructable_decisions, fleet)})",
             f"{horizon.reconstructable_runs:,}",
         ]
         for horizon in fleet.horizons
@@ -96,33 +95,33 @@ def alerts(fleet: Fleet) -> Iterator[tuple[str, bool]]:
     if fleet.sealed_decisions:
         yield f"Sealed {counted(fleet.sealed_decisions, 'decision')} after the fact", False
     if fleet.unknown_runs:
-        yield (
-            f"{counted(fleet.unknown_runs, 'run')} could not be read; each counts as one unknown decision",
-            True,
-        )
+        runs = counted(fleet.unknown_runs, "run")
+        yield f"{runs} could not be read; each counts as one unknown decision", True
     if fleet.failed_steps:
         yield f"{counted(fleet.failed_steps, 'step')} of sealing, replaying or attaching failed", True
 
 
-def about(fleet: Fleet) -> str:
-    unchanged = f"; {fleet.unchanged_runs:,} unchanged since the last pass" if fleet.unchanged_runs else ""
+def scope_sentence(fleet: Fleet) -> str:
+    unchanged = f"; {fleet.unchanged_runs:,} unchanged since the last audit" if fleet.unchanged_runs else ""
     return f"{fleet.scope}, as of {fleet.as_of.date()}{', strict' if fleet.strict else ''}{unchanged}"
 
 
-def lacking(row: RunRow, fleet: Fleet) -> int:
-    whole = row.replayable if fleet.level == "replayable" else row.reconstructable
-    return row.audit.decisions - whole[-1] if row.audit else 1
+def decisions_with_gaps(row: RunRow, fleet: Fleet) -> int:
+    complete = row.replayable if fleet.level == "replayable" else row.reconstructable
+    return row.audit.decisions - complete[-1] if row.audit else 1
 
 
 def is_alarming(row: RunRow) -> bool:
     return bool(not row.audit or row.failures or (row.audit.proof and row.audit.proof.state == "failed"))
 
 
-def worst(rows: Iterable[RunRow], fleet: Fleet, most: int) -> list[RunRow]:
+def worst_runs(rows: Iterable[RunRow], fleet: Fleet, most: int) -> list[RunRow]:
     """Return the worst runs: those that failed or diverged, then failed gates, then by decisions lacking evidence."""
     deciding = (row for row in rows if is_alarming(row) or not (row.audit and row.audit.training))
     return heapq.nlargest(
-        most, deciding, key=lambda row: (is_alarming(row), bool(gate_failure(row)), lacking(row, fleet))
+        most,
+        deciding,
+        key=lambda row: (is_alarming(row), bool(gate_failure(row)), decisions_with_gaps(row, fleet)),
     )
 
 
@@ -131,18 +130,15 @@ def gate_failure(row: RunRow) -> str:
     return f"fails the gate: {'; '.join(gate.reasons)}" if gate and not gate.passed else ""
 
 
-def trouble(row: RunRow, fleet: Fleet) -> str:
+def problem_summary(row: RunRow, fleet: Fleet) -> str:
     if row.audit is None:
         return f"unknown: {row.error}"
-    replay, gaps = (
-        row.audit.replay,
-        dict.fromkeys(component for cause in row.causes for component in cause.components),
-    )
+    replay = row.audit.replay
+    gaps = dict.fromkeys(component for cause in row.causes for component in cause.components)
     found = [f"{replay.diverged:,} DIVERGED"] if replay and replay.diverged else []
     if replay and replay.verdict == "not_replayable":
         found.append("not replayable")
     if gaps:
-        found.append(
-            f"{lacking(row, fleet):,} of {counted(row.audit.decisions, 'decision')} lack {', '.join(gaps)}"
-        )
+        total = counted(row.audit.decisions, "decision")
+        found.append(f"{decisions_with_gaps(row, fleet):,} of {total} lack {', '.join(gaps)}")
     return "; ".join(filter(None, [*row.failures, *found, gate_failure(row)]))

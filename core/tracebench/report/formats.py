@@ -7,18 +7,29 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tracebench.report.model import Audit, FixReport, GateReport, HorizonReport, TrainingReport
 from tracebench.report.training import users_sentence
+from tracebench.text.safe_text import counted
 
-DISCLAIMER = "This is structural sufficiency: only a replay shows that the answer is the same."
+DISCLAIMER = "An audit checks that the evidence exists. Only a replay shows that it gives the same answer."
+FIXES_HEADING = "Fixes, by the share of evidence that each restores"
+LASTING_HEADER = ("Item", "Lasts", "State", "Source")
+USER_HEADER = ("Used by", "Id", "Traces")
+HORIZON_HEADER = ("Horizon", "Basis", "Artifacts", "Controls", "Payloads", "Reconstructable", "Replayable")
+
+
+def profile_sentence(audit: Audit) -> str:
+    name, reason = audit.profile.name + (", strict" if audit.strict else ""), audit.profile.reason
+    return f"Profile: {name}. {reason[:1].upper()}{reason[1:]}."
 
 
 def replay_sentence(audit: Audit) -> str | None:
     if (replay := audit.replay) is None:
         return None
+    decisions = counted(audit.decisions, "decision")
     if replay.diverged:
-        return f"Replay: {replay.diverged:,} of {audit.decisions:,} DIVERGED, and not cleared since"
+        return f"Replay: {replay.diverged:,} of {decisions} DIVERGED, and no later replay was exact"
     if replay.problems or not replay.verdict:
         return f"Replay: {replay.problems[0] if replay.problems else 'no verdict is signed by a trusted key'}"
-    return f"Replay: {replay.verdict}, on {replay.covered:,} of {audit.decisions:,}"
+    return f"Replay: {replay.verdict}, on {replay.covered:,} of {decisions}"
 
 
 def gain_text(fix: FixReport) -> str:
@@ -38,7 +49,7 @@ def user_cells(report: TrainingReport) -> list[list[str]]:
 
 def proof_advice(audit: Audit) -> str | None:
     if audit.training:
-        return "To keep the decisions that its model makes, call tracebench.autolog() in the jobs that use it"
+        return "To record the model's decisions, call tracebench.autolog() in the jobs that use it"
     advice, line = audit.proof and audit.proof.next, "tracebench.autolog()"
     is_among_fixes = advice and line in advice and any(line in each.fix for each in audit.fixes)
     return f"For proof: {advice}" if advice and not is_among_fixes else None
@@ -61,14 +72,13 @@ def spreadsheet_cell(value: object) -> object:
 
 def csv_table(rows: Sequence[Mapping[str, object]]) -> str:
     sheet = io.StringIO()
-    csv.writer(sheet, lineterminator="\n").writerows(
-        [rows[0], *(map(spreadsheet_cell, row.values()) for row in rows)]
-    )
+    cells = (map(spreadsheet_cell, row.values()) for row in rows)
+    csv.writer(sheet, lineterminator="\n").writerows([rows[0], *cells])
     return sheet.getvalue()
 
 
 def as_csv(audit: Audit) -> str:
-    """One row for each horizon, so that the reports of many runs can be stacked."""
+    """Write one row for each horizon, so that the reports of many runs can be stacked."""
     run = {
         "tracker": audit.run.tracker,
         "run_id": audit.run.id,
@@ -77,12 +87,8 @@ def as_csv(audit: Audit) -> str:
         "decisions": audit.decisions,
     }
     states = {str(name): each.state for name, each in audit.components.items()}
-    return csv_table(
-        [
-            {**run, **horizon.model_dump(), **states, "proof": audit.proof and audit.proof.state}
-            for horizon in audit.horizons
-        ]
-    )
+    proof = audit.proof and audit.proof.state
+    return csv_table([{**run, **each.model_dump(), **states, "proof": proof} for each in audit.horizons])
 
 
 def markdown_text(value: object) -> str:
@@ -108,7 +114,7 @@ def as_markdown(audit: Audit) -> str:
         f"**{markdown_text(audit.summary)}**",
         "",
         f"Run {markdown_text(audit.run.id)} in {audit.run.tracker}, as of {audit.as_of.date()}. "
-        f"Profile: {audit.profile.name}{', strict' if audit.strict else ''} ({markdown_text(audit.profile.reason)}).",
+        + markdown_text(profile_sentence(audit)),
         "",
     ]
     if replay := replay_sentence(audit):
@@ -125,7 +131,7 @@ def as_markdown(audit: Audit) -> str:
 
 def _scored_lines(audit: Audit) -> list[str]:
     lines = markdown_table(
-        ["Component", "State", "Decisions", "Source", "Expires", "Why then", "Warning"],
+        ["Component", "State", "Decisions", "Source", "Expires", "Basis of expiry", "Warning"],
         (
             [name, each.state, each.decisions, each.source, each.expires, each.expiry_basis, each.warning]
             for name, each in audit.components.items()
@@ -133,7 +139,7 @@ def _scored_lines(audit: Audit) -> list[str]:
     )
     lines += markdown_table(HORIZON_HEADER, map(horizon_cells, audit.horizons))
     if audit.fixes:
-        lines += ["## Fixes, by gain", ""]
+        lines += [f"## {FIXES_HEADING}", ""]
         for number, fix in enumerate(audit.fixes, 1):
             gain = f" ({gain_text(fix)})" if fix.gain_pct else ""
             lines.append(f"{number}. {', '.join(fix.components)}{gain}: {markdown_code(fix.fix)}")
@@ -150,12 +156,7 @@ def _training_lines(report: TrainingReport) -> list[str]:
     return lines + (markdown_table(USER_HEADER, user_cells(report)) if report.used_by else [])
 
 
-LASTING_HEADER = ("What", "Lasts", "State", "Source")
-USER_HEADER = ("Used by", "Id", "Traces")
-HORIZON_HEADER = ("Horizon", "Basis", "Artifacts", "Controls", "Payloads", "Reconstructable", "Replayable")
-
-
-def share(value: float) -> str:
+def format_pct(value: float) -> str:
     return f"{value:g}%" if value > 99 or value < 1 else f"{value:.0f}%"
 
 
@@ -167,4 +168,4 @@ def horizon_cells(horizon: HorizonReport) -> list[str]:
         horizon.reconstructable_pct,
         horizon.replay_sufficient_pct,
     )
-    return [f"{horizon.days} days", horizon.basis, *map(share, shares)]
+    return [f"{horizon.days} days", horizon.basis, *map(format_pct, shares)]

@@ -41,8 +41,10 @@ class ComponentReport(Section):
     fix: str | None = None
     expiry_basis: str | None = Field(None, description="A fact, measured drift, or the declared scenario.")
     warning: str | None = None
-    gap: Gap | None = Field(None, description="A code for the cause, where the state alone does not tell it.")
-    decisions: int = Field(description="How many decisions have it in this state.")
+    gap: Gap | None = Field(
+        None, description="A code for the cause, where the state alone does not explain it."
+    )
+    decisions: int = Field(description="How many decisions have the component in this state.")
 
 
 class HorizonReport(Section):
@@ -66,7 +68,7 @@ class FixReport(Section):
     components: list[Component]
     fix: str
     gain_pct: float = Field(
-        description="The share of all evidence that it restores, over the horizons. 0 if none can be promised."
+        description="The share of all evidence that the fix restores, over all horizons. 0 if no gain is certain."
     )
 
 
@@ -93,17 +95,17 @@ class FindingReport(Section):
     decision: str
     verdict: Outcome
     reason: str | None
-    position: int | None = Field(description="Of the first differing token, counted from 0.")
+    position: int | None = Field(description="The index of the first differing token, from 0.")
     margin: float | None
     code: Reason | None = None
-    quoted: Quoted | None = Field(None, description="Only with --payloads, and never in what is attached.")
+    quoted: Quoted | None = Field(None, description="Only with --payloads, and never in an attached audit.")
 
 
 class ReplayReport(Section):
     """A summary of a run's replay verdicts."""
 
     verdict: Outcome | None = Field(
-        description="The last trusted verdict, or `diverged` while any decision is."
+        description="The last trusted verdict, or `diverged` if any decision still is."
     )
     covered: int = Field(description="How many decisions the last trusted verdict covers.")
     diverged: int = Field(description="Decisions that diverged, and have not replayed `exact` since.")
@@ -116,7 +118,7 @@ class ReplayReport(Section):
 
 
 class Lasting(Section):
-    """Whether one thing that a training run left will outlast the horizon."""
+    """Whether a training run's model, code or environment will outlast the horizon."""
 
     lasts: bool | None = Field(description="Null if it could not be read.")
     state: State
@@ -127,22 +129,22 @@ class Lasting(Section):
 class UserReport(Section):
     """A run, or a group of traces, that used a model."""
 
-    locator: str = Field(description="What to give to `audit-run`.")
+    locator: str = Field(description="The argument to give to `audit-run`.")
     name: str
     traces: int = Field(description="How many of its traces name the model.")
 
 
 class TrainingReport(Section):
-    """What becomes of the model of a run that made no decisions."""
+    """The report on a run that trained a model and made no decisions."""
 
     days: int = Field(description="The farthest horizon, counted from today.")
     model: Lasting
     code: Lasting
     environment: Lasting
     used_by: list[UserReport] | None = Field(
-        description="The first 100. Null if the tracker was not searched."
+        description="The first 100 runs. Null if the tracker was not searched."
     )
-    users: int | None = Field(description="How many were found.")
+    users: int | None = Field(description="How many runs used the model.")
     unseen_uses: str | None = Field(description="Which uses the tracker cannot show.")
 
     def parts(self) -> dict[str, Lasting]:
@@ -171,6 +173,6 @@ class Audit(Section):
         description="False for a run that only trained a model. Null if nothing shows whether it made any.",
     )
     runtime_held: bool = Field(
-        False, description="Every decision's packages are in its capsule. If not, they are at most named."
+        False, description="Every decision's packages are in its capsule. If false, they are at most listed."
     )
-    training: TrainingReport | None = Field(None, description="Set if it made no decisions.")
+    training: TrainingReport | None = Field(None, description="Set if the run made no decisions.")

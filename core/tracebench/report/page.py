@@ -30,7 +30,7 @@ class _Lane(NamedTuple):
     component: Component
     outlook: Outlook
     points: str
-    """The share of runs that have it, over time, as a polygon in a box of 100 by 100."""
+    """The share of runs that have the component, over time, as a polygon in a box of 100 by 100."""
     held_at_end: int
 
 
@@ -54,13 +54,13 @@ def _timeline(outlooks: Mapping[Component, Outlook], today: date, days: int) -> 
 
 def marked(quoted: Quoted) -> list[list[tuple[str, bool]]]:
     """Split the recorded and the replayed output into spans, with True for each span that the other lacks."""
-    then, now = (
+    recorded, replayed = (
         re.findall(r"\s+|[\w.+-]+|.", text, re.DOTALL) for text in (quoted.recorded, quoted.replayed)
     )
-    steps = difflib.SequenceMatcher(None, then, now).get_opcodes()
+    steps = difflib.SequenceMatcher(None, recorded, replayed).get_opcodes()
     return [
-        [("".join(then[start:end]), kind != "equal") for kind, start, end, _, _ in steps],
-        [("".join(now[start:end]), kind != "equal") for kind, _, _, start, end in steps],
+        [("".join(recorded[start:end]), kind != "equal") for kind, start, end, _, _ in steps],
+        [("".join(replayed[start:end]), kind != "equal") for kind, _, _, start, end in steps],
     ]
 
 
@@ -76,15 +76,16 @@ def _asset(name: str) -> str:
 def templates() -> Any:
     import jinja2
 
-    loaded = jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    loaded.filters.update(number="{:,}".format, readable=_readable)
-    loaded.globals.update(
+    environment.filters.update(number="{:,}".format, readable=_readable)
+    environment.filters.update(horizon_cells=formats.horizon_cells, expiry_cells=fleet_words.expiry_cells)
+    environment.globals.update(
         asset=_asset,
         digest=lambda text: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(),
         components=list(Component),
@@ -93,7 +94,7 @@ def templates() -> Any:
         counted=counted,
         marked=marked,
     )
-    return loaded
+    return environment
 
 
 def as_html(audit: Audit) -> str:
@@ -104,7 +105,7 @@ def as_html(audit: Audit) -> str:
 
 
 def fleet_html(fleet: Fleet, rows: Rows) -> Iterator[str]:
-    shown = fleet_words.worst(rows(), fleet, MOST_ROWS)
+    shown = fleet_words.worst_runs(rows(), fleet, MOST_ROWS)
     replayed = [
         row for row in shown if row.audit and row.audit.replay and row.audit.replay.verdict != "exact"
     ]

@@ -1,18 +1,11 @@
-"""The audit on one screen."""
+"""Renders an audit for the terminal, on one screen."""
 
 from collections.abc import Iterator
 
 from rich.text import Text
 
 from tracebench.evidence.record import State
-from tracebench.report.formats import (
-    HORIZON_HEADER,
-    gain_text,
-    gate_sentence,
-    horizon_cells,
-    proof_advice,
-    replay_sentence,
-)
+from tracebench.report import formats
 from tracebench.report.model import Audit, ComponentReport, TrainingReport
 from tracebench.report.training import users_sentence
 from tracebench.text.safe_text import counted
@@ -29,7 +22,7 @@ _MOST_NAMED = 3
 _HORIZON_WIDTHS = (11, 9, 10, 10, 10, 17, 12)
 
 
-def _component(name: str, report: ComponentReport, decisions: int) -> Text:
+def _component_line(name: str, report: ComponentReport, decisions: int) -> Text:
     line = Text(f"{name:<18}").append(f"{report.state:<15}", _COLOURS.get(report.state, "red"))
     if report.expires and report.expiry_basis:
         line.append(f"until {report.expires} ({report.expiry_basis.split(':')[0]}); ", "yellow")
@@ -38,7 +31,7 @@ def _component(name: str, report: ComponentReport, decisions: int) -> Text:
     return line.append(report.source)
 
 
-def _horizon(cells: tuple[str, ...] | list[str], style: str = "") -> Text:
+def _horizon_line(cells: tuple[str, ...] | list[str], style: str = "") -> Text:
     padded = (
         cell.ljust(width) if column < 2 else cell.rjust(width)
         for column, (cell, width) in enumerate(zip(cells, _HORIZON_WIDTHS, strict=True))
@@ -49,53 +42,44 @@ def _horizon(cells: tuple[str, ...] | list[str], style: str = "") -> Text:
 def terminal_lines(audit: Audit, width: int | None) -> Iterator[Text]:
     """Yield the audit's lines. Sources are cut to `width`; fixes are not, so that they can be copied."""
     yield Text(audit.summary, "bold red" if audit.proof and audit.proof.state == "failed" else "bold")
-    if replay := replay_sentence(audit):
+    if replay := formats.replay_sentence(audit):
         yield Text(replay, "bold red" if audit.replay and audit.replay.diverged else "bold")
     yield Text(f"Run {audit.run.name} ({audit.run.tracker} {audit.run.id})", "dim")
-    yield from _training(audit.training) if audit.training else _scored(audit, width)
-    if advice := proof_advice(audit):
+    yield from _training_lines(audit.training) if audit.training else _score_lines(audit, width)
+    if advice := formats.proof_advice(audit):
         yield Text(advice)
     if gate := audit.gate:
-        yield Text(gate_sentence(gate), "green" if gate.passed else "bold red")
+        yield Text(formats.gate_sentence(gate), "green" if gate.passed else "bold red")
 
 
-def _scored(audit: Audit, width: int | None) -> Iterator[Text]:
-    yield Text(
-        f"Profile {audit.profile.name}{', strict' if audit.strict else ''}: {audit.profile.reason}", "dim"
-    )
+def _score_lines(audit: Audit, width: int | None) -> Iterator[Text]:
+    yield Text(formats.profile_sentence(audit), "dim")
     yield Text()
     for name, report in audit.components.items():
-        line = _component(name, report, audit.decisions)
+        line = _component_line(name, report, audit.decisions)
         if width:
             line.truncate(width, overflow="ellipsis")
         yield line
     yield Text()
-    yield _horizon(HORIZON_HEADER, "bold")
+    yield _horizon_line(formats.HORIZON_HEADER, "bold")
     for horizon in audit.horizons:
-        yield _horizon(horizon_cells(horizon))
+        yield _horizon_line(formats.horizon_cells(horizon))
     if audit.fixes:
-        yield Text("\nFixes, by gain", "bold")
+        yield Text(f"\n{formats.FIXES_HEADING}", "bold")
     for fix in audit.fixes:
-        what = (
-            f"{len(fix.components)} components"
-            if len(fix.components) > _MOST_NAMED
-            else ", ".join(fix.components)
-        )
-        yield Text(f"{gain_text(fix):>5} ", "green") + Text(f"{what}: {fix.fix}")
+        count = len(fix.components)
+        components = f"{count} components" if count > _MOST_NAMED else ", ".join(fix.components)
+        yield Text(f"{formats.gain_text(fix):>5} ", "green") + Text(f"{components}: {fix.fix}")
 
 
-def _training(report: TrainingReport) -> Iterator[Text]:
+def _training_lines(report: TrainingReport) -> Iterator[Text]:
     yield Text()
     for name, each in report.parts().items():
-        yield (
-            Text(f"{name:<13}")
-            .append(f"{each.state:<11}", _COLOURS.get(each.state, "red"))
-            .append(each.source)
-        )
+        state = f"{each.state:<11}", _COLOURS.get(each.state, "red")
+        yield Text.assemble(f"{name:<13}", state, each.source)
         if each.fix:
             yield Text(f"{'':<13}fix: {each.fix}")
     yield Text(f"\n{users_sentence(report)}")
     for user in report.used_by or ():
-        yield Text(
-            f"  {user.name} ({user.locator})" + (f": {counted(user.traces, 'trace')}" if user.traces else "")
-        )
+        traces = f": {counted(user.traces, 'trace')}" if user.traces else ""
+        yield Text(f"  {user.name} ({user.locator}){traces}")

@@ -1,4 +1,4 @@
-"""The answer for a run that only trained a model: will the model outlast the horizon, and what used it?"""
+"""The report on a run that only trained a model: whether the model will last, and which runs used it."""
 
 from tracebench.evidence.record import Component, Evidence, Needs, RunEvidence, State, Users
 from tracebench.report.advice import Advisor
@@ -40,7 +40,7 @@ def training_report(
 
 
 def outlook(report: TrainingReport) -> str:
-    """One sentence on what lasts."""
+    """Say in one sentence whether the model, the code and the environment will last."""
     clauses: list[str] = []
     for lasts, verb in ((True, "will last"), (False, "will not"), (None, "could not be checked")):
         if names := [name for name, each in report.parts().items() if each.lasts is lasts]:
@@ -51,10 +51,9 @@ def outlook(report: TrainingReport) -> str:
 
 def users_sentence(report: TrainingReport) -> str:
     if report.used_by is None:
-        return "The tracker was not searched for uses of its model."
-    unseen = f" Not seen: {report.unseen_uses}." if report.unseen_uses else ""
+        return "The tracker was not searched for uses of the model."
+    unseen = f" Uses that the tracker cannot show: {report.unseen_uses}." if report.unseen_uses else ""
     if not report.users:
-        return f"No run or trace is known to have used its model.{unseen}"
-    return (
-        f"Its model was used by {counted(report.users, 'run')}, counting each group of traces as one.{unseen}"
-    )
+        return f"No run or trace is known to have used the model.{unseen}"
+    runs = counted(report.users, "run")
+    return f"The model was used by {runs}, counting each group of traces as one.{unseen}"

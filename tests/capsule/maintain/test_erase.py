@@ -42,7 +42,7 @@ def test_payloads_that_were_restored_over_an_erasure_are_counted_and_erased_agai
     assert cli.json("erase", "--subject", "person-1")["left_over"] == 0
     shutil.copytree("../backup", capsule.path, dirs_exist_ok=True)
     looked = cli("erase", "--subject", "person-1", "--dry-run")
-    assert "Would erase 1 decision that an earlier erasure named" in looked.out
+    assert "Would erase leftover copies of 1 decision that an earlier erasure named" in looked.out
     assert "nothing matched" not in looked.err and files_holding(home(), b"question-1")
     assert cli.json("erase", "--subject", "person-1")["left_over"] == 1
     assert not files_holding(home(), b"question-1")

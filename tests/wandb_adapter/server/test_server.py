@@ -65,7 +65,7 @@ def test_an_alias_that_moved_to_a_later_version_no_longer_counts(wandb_server, o
     wandb_server.add_run("lab", "early", created=versions[0].created + timedelta(days=1), **fields)
     wandb_server.add_run("lab", "late", created=versions[1].created + timedelta(days=1), **fields)
     assert "then v0" in model_of(cli, "early")["source"]
-    assert model_of(cli, "late")["expiry_basis"] == "fact: it has already moved"
+    assert model_of(cli, "late")["expiry_basis"] == "fact: the reference has already moved"
 
 
 def test_every_logged_table_counts_and_a_long_one_is_read_from_its_artifact(online, cli):

@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 import torch
 
-from tracebench.adapter import payloads
+from tracebench.adapter import NotStorable, payloads
 from tracebench.adapter.replay import NotReplayable, Reason, RecordedDecision
 from tracebench.errors import BadInput
 from tracebench.store import versions
 from tracebench.text.safe_text import is_secret_name
 from tracebench_torch.tensors import Layout, fingerprint, laid_out, layout_of, tensors_in
-from tracebench_torch.values import NotPlain, from_json, to_json
+from tracebench_torch.values import from_json, to_json
 
 Method = Literal["generate", "forward"]
 _NO_EFFECT = ("streamer", "synced_gpus", "trust_remote_code")
@@ -67,7 +67,7 @@ class Call:
         elif name not in _NO_EFFECT and not is_secret_name(name):
             try:
                 self.options[name] = to_json(value)
-            except NotPlain as error:
+            except NotStorable as error:
                 self.blockers.append(f"the argument {name}, which holds {error}")
 
     def settings_as_json(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class Call:
             elif not name.startswith("_"):
                 try:
                     stored[name] = to_json(value.tolist() if isinstance(value, torch.Tensor) else value)
-                except NotPlain as error:
+                except NotStorable as error:
                     self.blockers.append(f"the setting {name}, which holds {error}")
         return stored
 

@@ -12,17 +12,17 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from tracebench.adapter import NotStorable, SourceExcerpt
 from tracebench.adapter.capture import Part
 from tracebench.evidence.record import State
 from tracebench.store import versions
 from tracebench.store.blobs import Blob
 from tracebench.store.ingest import Ingest
 from tracebench.text.safe_text import counted, is_secret_name
-from tracebench_torch.source_code import Source
 from tracebench_torch.supported import require_supported
 from tracebench_torch.tensors import fingerprint, layout_of
 from tracebench_torch.torch_runtime import device_of
-from tracebench_torch.values import NotPlain, to_json
+from tracebench_torch.values import to_json
 from tracebench_torch.wrappers import wrappers_of
 
 PATCHED = ("forward", "generate", "_get_logits_processor")
@@ -76,7 +76,7 @@ class Snapshot:
     def __init__(self, model: torch.nn.Module, tokenizer: Any) -> None:
         require_supported(model)
         self._model, self.tokenizer = model, tokenizer
-        self._source = None if is_stock(model) else Source()
+        self._source = None if is_stock(model) else SourceExcerpt(to_json)
         self._tensors: dict[str, torch.Tensor] = {}
         self._names: dict[object, str] = {}
         self.blockers: list[str] = []
@@ -138,7 +138,7 @@ class Snapshot:
             self.blockers.append(f"a hook on the module '{path}'")
         try:
             wrappers = wrappers_of(module)
-        except NotPlain:
+        except NotStorable:
             wrappers = []
             self.blockers.append(f"the forward of the module '{path}', which was replaced")
         attributes, plain_tensors = {}, {}
@@ -156,8 +156,8 @@ class Snapshot:
                 self.blockers.append(f"the method {name} of the module '{path}', which was replaced")
                 continue
             try:
-                attributes[name] = to_json(value, self._source.name_of if self._source else None)
-            except NotPlain as what:
+                attributes[name] = to_json(value, self._source.add if self._source else None)
+            except NotStorable as what:
                 if self._source:  # A stock model's constructor makes these again.
                     self.blockers.append(f"the attribute {path}.{name}, which needs {what}")
         groups: dict[str, Any] = {
@@ -182,8 +182,8 @@ class Snapshot:
                 self.blockers.append(f"a {cls.__name__} put into a stock model")
             return cls.__name__
         try:
-            return self._source.name_of(cls)
-        except NotPlain as what:
+            return self._source.add(cls)
+        except NotStorable as what:
             self.blockers.append(f"the source of {cls.__name__}, which needs {what}")
             return ""
 

@@ -1,4 +1,4 @@
-"""A module's plain attributes as JSON. With a `Source`, also its functions and objects, by name."""
+"""Converts a torch module's attributes, and a call's options, to JSON and back."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 
+from tracebench.adapter import NotStorable
+
 _DEPTH_LIMIT = 20
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {"tuple": tuple, "set": set, "dict": dict}
 
 
-class NotPlain(Exception):
-    """The error for a value that cannot be stored as JSON. Its message describes the value."""
-
-
 def to_json(value: Any, name_of: Callable[[Any], str] | None = None, depth: int = 0) -> Any:
+    """Functions, classes and their instances can be converted only with `name_of`, which is `SourceExcerpt.add`."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if depth > _DEPTH_LIMIT:
-        raise NotPlain("a value that contains itself")
+        raise NotStorable("a value that contains itself")
 
     def inner(item: Any) -> Any:
         return to_json(item, name_of, depth + 1)
@@ -45,28 +44,29 @@ def to_json(value: Any, name_of: Callable[[Any], str] | None = None, depth: int 
             return {"member": [name_of(type(value)), value.name]}
         if hasattr(value, "__dict__") and not callable(value):
             return {"object": [name_of(type(value)), inner(vars(value))]}
-    raise NotPlain(f"a {type(value).__name__}")
+    raise NotStorable(f"a {type(value).__name__}")
 
 
-def from_json(node: Any, device: torch.device, named: Callable[[str], Any] | None = None) -> Any:
+def from_json(node: Any, device: torch.device, resolve: Callable[[str], Any] | None = None) -> Any:
+    """`resolve` reverses `name_of`. Every recorded device becomes `device`."""
     if isinstance(node, list):
-        return [from_json(item, device, named) for item in node]
+        return [from_json(item, device, resolve) for item in node]
     if not isinstance(node, dict):
         return node
     [(kind, body)] = node.items()
-    body = from_json(body, device, named)
+    body = from_json(body, device, resolve)
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind](body)
     if kind == "device":
         return device
     if kind == "dtype" and isinstance(dtype := getattr(torch, body), torch.dtype):
         return dtype
-    if named and kind == "named":
-        return named(body)
-    if named and kind == "member":
-        return named(body[0])[body[1]]
-    if named and kind == "object":
-        instance = (cls := named(body[0])).__new__(cls)
+    if resolve and kind == "named":
+        return resolve(body)
+    if resolve and kind == "member":
+        return resolve(body[0])[body[1]]
+    if resolve and kind == "object":
+        instance = (cls := resolve(body[0])).__new__(cls)
         vars(instance).update(body[1])
         return instance
     raise ValueError(f"a value of the unknown kind {kind}")

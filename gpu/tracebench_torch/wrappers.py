@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
+from tracebench.adapter import NotStorable
 from tracebench.errors import import_extra
-from tracebench_torch.values import NotPlain, from_json, to_json
+from tracebench_torch.values import from_json, to_json
 
 Wrapper = dict[str, Any]
 
 
 def wrappers_of(module: torch.nn.Module) -> list[Wrapper]:
-    """Describe the wrappers, outermost first. Raise `NotPlain` for one that a replay could not put back."""
+    """Describe the wrappers, outermost first. Raise `NotStorable` for one that a replay could not put back."""
     found: list[Wrapper] = []
     function = vars(module).get("forward")
     # Not `is`: a patch on the class is a proxy that equals the function.
@@ -29,14 +30,14 @@ def known_wrappers(model: torch.nn.Module) -> list[Wrapper]:
     """The wrappers of all of a model's modules, less those of a module with one that we do not know."""
     found = []
     for module in model.modules():
-        with suppress(NotPlain):
+        with suppress(NotStorable):
             found += wrappers_of(module)
     return found
 
 
 def as_returned(model: torch.nn.Module, result: Any) -> Any:
     """Return a result as the model's caller gets it. A patch on the class sees it before accelerate converts it."""
-    with suppress(NotPlain):
+    with suppress(NotStorable):
         if {"kind": "float32_outputs"} in wrappers_of(model):
             return _accelerate("utils").convert_to_fp32(result)
     return result
@@ -76,7 +77,7 @@ def _unwrapped(module: Any, function: Any) -> tuple[Wrapper | None, Any]:
                 "io_same_device": hook.io_same_device,
                 "skip_keys": to_json(hook.skip_keys),
             }, module._old_forward
-    raise NotPlain("a forward that was replaced")
+    raise NotStorable("a forward that was replaced")
 
 
 def wrap_again(

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracebench.capsule.format import objects, payloads, steps
-from tracebench.environment import statements
 from tracebench.process.known_secrets import masked_file
+from tracebench.source import statements
 from tracebench.steps import batches
 from tracebench.steps.functions import arguments_of, call_by_name
 from tracebench.steps.recording_tape import RecordingTape
@@ -97,9 +97,9 @@ LINES = [
 @given(st.lists(st.sampled_from(LINES), max_size=6), st.integers(1, 7))
 def test_a_statement_is_found_again_by_its_number_and_none_is_past_the_running_line(lines, running):
     source = "\n".join(lines)
-    again = statements.numbered(ast.parse(source))
-    for each in statements.top_level(ast.parse(source), "", running, ()):
-        assert ast.dump(statements.runnable(again[each.number], each.part)) == ast.dump(each.node)
+    again = statements.all_statements(ast.parse(source))
+    for each in statements.top_level_statements(ast.parse(source), "", running, ()):
+        assert ast.dump(statements.statement_part(again[each.number], each.part)) == ast.dump(each.node)
         assert each.node.lineno < running or lines[running - 1].startswith(("with", "def", "class"))
         assert each.later.reads == ({"b"} if isinstance(each.node, ast.FunctionDef) else set())
 

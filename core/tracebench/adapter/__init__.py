@@ -7,6 +7,7 @@ watching a job, `replay` for running a model again, and `experiment` for the eng
 from tracebench.capsule.format import payloads
 from tracebench.environment import rng
 from tracebench.environment.runtime import describe_runtime, processor
+from tracebench.source.excerpt import NotStorable, SourceExcerpt
 from tracebench.trackers.interface import AccessOptions, Tracker
 from tracebench.trackers.runs import ActiveRun, BlobHolder, NoSuchDecision, TrackedRun
 from tracebench.trackers.scope import ListedRun, Scope, ScopeHandle

@@ -33,6 +33,7 @@ from tracebench.capture.pins import Pin
 from tracebench.capture.runs import WatchedRun
 from tracebench.capture.session import current_session
 from tracebench.capture.traces import EndedTrace
-from tracebench.environment.code import SealedCode, is_own
 from tracebench.settings.config import load_settings
+from tracebench.source.model_code import ModelCode
+from tracebench.source.ownership import is_user_object
 from tracebench.steps.tape import is_in_decision

@@ -3,8 +3,8 @@
 from tracebench.application.decisions import traced_decision
 from tracebench.capsule.format.objects import set_codec
 from tracebench.capsule.format.steps import Kind
-from tracebench.environment.code import is_own_file
-from tracebench.environment.sources import own_modules
+from tracebench.source.loaded_files import user_modules
+from tracebench.source.ownership import is_user_file
 from tracebench.steps.callers import Caller, caller
 from tracebench.steps.draws import draw_wrapper
 from tracebench.steps.files import model_folders, user_path

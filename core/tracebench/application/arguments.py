@@ -5,11 +5,10 @@ The difference matters: data is copied whole into the decision's entry, and a se
 
 from typing import Any
 
-from tracebench.application.modules import SCRIPT
 from tracebench.application.state import global_name
 from tracebench.capsule.format import objects, payloads
 from tracebench.capture.session import Session
-from tracebench.environment.code import is_own
+from tracebench.source.ownership import SCRIPT, is_user_object
 
 PLAIN = {str, int, float, bool, bytes, type(None), list, tuple, dict}
 
@@ -45,7 +44,7 @@ def take_held(session: Session, named: dict[str, Any]) -> dict[str, Any]:
             callable(value)
             or any(each.kind_of(value) for each in session.watchers())
             or session.steps.described(value)
-            or (is_own(value) and _is_service(value, name == "self"))
+            or (is_user_object(value) and _is_service(value, name == "self"))
         ):
             held[name] = named.pop(name)
     return held

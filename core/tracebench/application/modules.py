@@ -1,138 +1,111 @@
-"""One of the user's modules, as it was imported."""
+"""Adds to each of the user's modules the analysis of its top-level statements, from which a `Slice` chooses."""
 
 import ast
 import inspect
 import os
 import sys
-from collections.abc import Collection, Mapping
+import traceback
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
-from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from types import FunctionType
 
-from tracebench.environment import code, sources, statements
-from tracebench.environment.statements import Statement
-
-SCRIPT = "__main__"
-
-
-def module_name(name: object) -> str:
-    """A worker that multiprocessing spawns has the script under another name."""
-    return SCRIPT if name == "__mp_main__" else str(name)
+from tracebench.source import statements
+from tracebench.source.modules import SourceModule
+from tracebench.source.ownership import SCRIPT
+from tracebench.source.statements import FUNCTIONS, Statement
 
 
 def running_lines() -> dict[str, int]:
-    """The line of each module whose top level has not run to its end, by file."""
-    found = {}
-    for top in sys._current_frames().values():
-        frame: FrameType | None = top
-        while frame:
-            if frame.f_code.co_name == "<module>":
-                found[os.path.abspath(frame.f_code.co_filename)] = frame.f_lineno
-            frame = frame.f_back
-    return found
+    """Return, by file, the current line of each module whose top level is still running in some thread."""
+    return {
+        os.path.abspath(frame.f_code.co_filename): line
+        for top in sys._current_frames().values()
+        for frame, line in traceback.walk_stack(top)
+        if frame.f_code.co_name == "<module>"
+    }
 
 
-def find(name: str) -> "str | bool":
-    """The file of one of the user's modules. True for a namespace package of theirs, and False for a library's module."""
-    if name == SCRIPT:
-        return sources.file_of(sys.modules[SCRIPT]) or False
-    if (spec := code.spec_of(name)) is None:
-        return False
-    return os.path.abspath(spec.origin) if spec.has_location and spec.origin else True
+class Module(SourceModule):
+    """A module's start-up is its statements before the running line. `running` and `steps` give lines by file."""
 
-
-class Module:
-    """Its source and its statements. Making one raises OSError, ValueError or SyntaxError if the source cannot be read."""
-
-    def __init__(self, name: str, file: str | None, running: int | None, steps: Collection[int]) -> None:
-        self.name, self.file, self._running, self._steps = name, file, running, steps
-        if file and file not in sources.imported:
-            sources.keep(file)
-        if file and file not in sources.imported:
-            raise ValueError("it is no Python source, or is too large")
-        self.source = sources.imported[file] if file else b""
-        self.tree = ast.parse(self.source)
-        self.is_package = not file or file.endswith("/__init__.py")
-        self.package = str(
-            self.values.get("__package__") or (name if self.is_package else name.rpartition(".")[0])
-        )
-        self.bare: list[int] = []
-        """The definitions that lose their outer decorators."""
-
-    @property
-    def values(self) -> dict[str, Any]:
-        """Its globals. One that has not been imported has none."""
-        return vars(sys.modules[self.name]) if self.name in sys.modules else {}
+    def __init__(
+        self, name: str, file: str | None, running: Mapping[str, int], steps: Mapping[str, Collection[int]]
+    ) -> None:
+        super().__init__(name, file)
+        # A script that has run to its end has also run its `__main__` guard, unlike an imported module.
+        self._running_line = running.get(file or "") or (sys.maxsize if name == SCRIPT else None)
+        self._step_lines = steps.get(file or "", ())
+        self.undecorated: list[int] = []
+        """The statement number of the decision's function, if this module defines it."""
 
     @cached_property
     def statements(self) -> list[Statement]:
-        running = self._running or (sys.maxsize if self.name == SCRIPT else None)
-        found = statements.top_level(self.tree, self.package, running, self._steps)
-        for each in found:
-            for module, name in each.imports if isinstance(each.node, ast.ImportFrom) else ():
+        start_up = statements.top_level_statements(
+            self.tree, self.package, self._running_line, self._step_lines
+        )
+        for statement in start_up:
+            for module, name in statement.imports if isinstance(statement.node, ast.ImportFrom) else ():
                 if name == "*" and module in sys.modules:
-                    each.now.binds.update(key for key in vars(sys.modules[module]) if not key.startswith("_"))
-        return found
+                    statement.on_import.binds.update(
+                        key for key in vars(sys.modules[module]) if not key.startswith("_")
+                    )
+        return start_up
 
     @cached_property
     def binders(self) -> dict[str, list[int]]:
-        """For each name, the places of the statements that bind it."""
-        found: dict[str, list[int]] = {}
-        for at, each in enumerate(self.statements):
-            for name in each.now.binds:
-                found.setdefault(name, []).append(at)
-        return found
+        """For each global, the indexes in `statements` of those that bind it."""
+        binders: dict[str, list[int]] = {}
+        for index, statement in enumerate(self.statements):
+            for name in statement.on_import.binds:
+                binders.setdefault(name, []).append(index)
+        return binders
 
     def starts_as_none(self, name: str) -> bool:
-        """Whether start-up gives a name no value but None."""
-        values = (getattr(self.statements[at].node, "value", 0) for at in self.binders.get(name, ()))
+        """Whether start-up gives a global no value other than None."""
+        values = (getattr(self.statements[index].node, "value", 0) for index in self.binders.get(name, ()))
         return all(value is None or getattr(value, "value", 0) is None for value in values)
 
-    def definition(self, line: int) -> Statement | None:
-        """The function, at any depth, whose code starts on a line."""
-        for number, node in enumerate(statements.numbered(self.tree)):
+    def _definition_of(self, function: FunctionType) -> Statement | None:
+        for number, node in enumerate(statements.all_statements(self.tree)):
             if (
-                isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-                and statements.first_line(node) == line
+                isinstance(node, FUNCTIONS)
+                and statements.first_line(node) == function.__code__.co_firstlineno
             ):
-                return Statement(number, None, node)
+                return Statement(node, number)
         return None
 
-    def edited(self, names: Collection[str]) -> str | None:
-        """One of these functions or classes whose code in memory is not what the source says."""
-        subset = ModuleType(self.values.get("__name__", self.name))
-        for name in names:
-            value = self.values.get(name)
-            vars(subset)[name] = inspect.unwrap(value) if type(value) is FunctionType else value
-        compiled = compile(self.source, self.values.get("__file__") or "", "exec", dont_inherit=True)
-        return code.changed_name(subset, compiled, {})
+    def undecorate(self, decision: FunctionType) -> None:
+        """Remove a decision's outer decorators, so that a replay calls it directly and needs no web framework."""
+        if not self.undecorated and (definition := self._definition_of(decision)):
+            self.undecorated.append(definition.number)
+            statements.strip_outer_decorators(definition.node)
+
+    def analyse_nested(self, function: FunctionType) -> Statement:
+        """Find the uses of a lambda, or of a function that is defined inside another."""
+        statement = Statement(ast.Pass())
+        uses = statement.on_call
+        statements.scan_bytecode(function.__code__, statement, uses)
+        if definition := self._definition_of(function):
+            node = _WithoutNonlocal().visit(ast.parse(ast.unparse(definition.node)).body[0])
+            whole = statements.analyse(Statement(node), self.package, ())
+            statement.imports, statement.attributes = whole.imports, whole.attributes
+            uses.constants, uses.assigned_fields = whole.on_call.constants, whole.on_call.assigned_fields
+        uses.constants.update(
+            each for each in function.__code__.co_consts if isinstance(each, str | int | float)
+        )
+        return statement
+
+    def edits(self, names: Collection[str]) -> Iterator[str]:
+        """Yield a replay blocker if the code in memory of one of these functions or classes differs from the source."""
+        values = {name: self.globals.get(name) for name in names}
+        functions = {
+            name: inspect.unwrap(each) for name, each in values.items() if type(each) is FunctionType
+        }
+        return self.mismatches(values | functions, {})
 
 
-class Loader:
-    """Finds and reads the user's modules, each once. Both arguments give lines by file, as for `statements.top_level`."""
+class _WithoutNonlocal(ast.NodeTransformer):
+    """Removes `nonlocal` statements, which compile only inside the enclosing function."""
 
-    def __init__(self, running: Mapping[str, int], steps: Mapping[str, Collection[int]]) -> None:
-        self._running, self._steps = running, steps
-        self._found: dict[str, Module | None] = {}
-        self.blockers: dict[str, None] = {}
-
-    def __call__(self, name: str) -> Module | None:
-        if name not in self._found:
-            self._found[name] = None
-            if found := name and find(name):
-                file = found if isinstance(found, str) else ""
-                try:
-                    self._found[name] = Module(
-                        name, file or None, self._running.get(file), self._steps.get(file, ())
-                    )
-                except (OSError, ValueError, SyntaxError):
-                    self.blockers[f"the module {name}, whose source cannot be read"] = None
-        return self._found[name]
-
-    def make_bare(self, function: FunctionType) -> None:
-        """Take the outer decorators off a decision's definition."""
-        if (module := self(module_name(function.__globals__["__name__"]))) is None:
-            self.blockers[f"the source of {function.__name__}, which is in no file of the job's"] = None
-        elif not module.bare and (found := module.definition(function.__code__.co_firstlineno)):
-            module.bare.append(found.number)
-            statements.without_outer_decorators(found.node)
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.stmt:
+        return ast.copy_location(ast.Pass(), node)

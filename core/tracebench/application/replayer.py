@@ -15,9 +15,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tracebench.application.checkpoint import StartUpCheckpoint
 from tracebench.application.models import Rerunning
 from tracebench.application.requirements import ENTRY
-from tracebench.application.restorer import Restorer, StartUpCheckpoint
+from tracebench.application.restorer import Restorer
 from tracebench.application.start_up import StartUp
 from tracebench.application.state import ABSENT
 from tracebench.application.stored_parts import DESCRIPTION

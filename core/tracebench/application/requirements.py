@@ -1,33 +1,35 @@
-"""Finds all that one decision function needs: its code, the values that this code reads, and the start-up that builds the rest."""
+"""Finds everything that one decision function needs, by joining the slice of start-up with the recorded values.
+
+Each feeds the other. The slice asks for a global to be recorded, and a recorded object needs its class from the slice.
+"""
 
 import builtins
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
-from tracebench.application import slices
-from tracebench.application.modules import Loader, Module, module_name
+from tracebench.application.modules import Module
 from tracebench.application.slices import Slice
 from tracebench.application.state import ABSENT, DEFINITIONS, FUNCTION, MODULE, RecordedValue, ValueContext
 from tracebench.capsule.format.state import Key
-from tracebench.environment import sources
+from tracebench.source.loaded_files import user_modules
+from tracebench.source.modules import ModuleReader
+from tracebench.source.ownership import canonical_name
 from tracebench.steps.functions import step_codes
 from tracebench.steps.interface import StepInstrumentor
 
 ENTRY = "<entry>"
-"""Stands for a module in the names of the decision's own function, and of the arguments that are not data."""
-_NOT_STARTED = {"django": "Django", "flask_sqlalchemy": "Flask-SQLAlchemy"}
-"""The packages that work only once their framework has started, which it does not in a replay."""
+"""The module name under which the decision's own function, and its arguments that are not data, are recorded."""
+_FRAMEWORKS = {"django": "Django", "flask_sqlalchemy": "Flask-SQLAlchemy"}
+"""These packages work only once their framework has started, and a replay does not start it."""
 
 
 def step_lines(instrumentors: Iterable[StepInstrumentor]) -> dict[str, set[int]]:
-    """By file, the first line of each function that is a step."""
-    codes, values = (
-        list(step_codes),
-        [each for module in sources.own_modules() for each in list(vars(module).values())],
-    )
+    """Return, by file, the first line of each function that is a step."""
+    codes = list(step_codes)
+    values = [each for module in user_modules() for each in list(vars(module).values())]
     for instrumentor in instrumentors:
         functions = (inspect.unwrap(each) for value in values for each in instrumentor.step_functions(value))
         codes += [each.__code__ for each in functions if hasattr(each, "__code__")]
@@ -38,68 +40,69 @@ def step_lines(instrumentors: Iterable[StepInstrumentor]) -> dict[str, set[int]]
 
 
 class Requirements:
-    """One pass over an application. `extra` is what only running it has shown to be needed."""
+    """One analysis of an application. `discovered` are the globals that only running it has shown to be needed."""
 
     def __init__(
         self,
-        around: ValueContext,
-        load: Loader,
+        context: ValueContext,
+        reader: ModuleReader[Module],
         function: Callable[..., Any],
-        held: Mapping[str, Any],
-        extra: Collection[Key],
+        object_arguments: Mapping[str, Any],
+        discovered: Collection[Key],
     ) -> None:
-        self._around, self.code = around, Slice(load, self._keep)
-        self.roots: dict[Key, RecordedValue] = {}
-        self.asked: set[Key] = set()
-        """What the values have asked for by name."""
-        inner = inspect.unwrap(function)
-        if type(inner) is FunctionType:
-            load.make_bare(inner)
-        self._take((ENTRY, ""), RecordedValue(around, function, FUNCTION, is_local=True))
-        for name, value in held.items():
-            self._take((ENTRY, name), RecordedValue(around, value, name, is_local=True))
-        self.code.settle()
-        deciding = {getattr(inner, "__name__", ""), *self.code.called()}
-        for key in extra:
+        self._context, self.slice = context, Slice(reader.read, self._record_global)
+        self.values: dict[Key, RecordedValue] = {}
+        self.requested: set[Key] = set()
+        """The globals that were asked for by a recorded value, or as `discovered`."""
+        self.blockers: list[str] = []
+        if type(inner := inspect.unwrap(function)) is FunctionType:
+            if module := reader.read(canonical_name(inner.__globals__["__name__"])):
+                module.undecorate(inner)
+            else:
+                self.blockers.append(f"the source of {inner.__name__}, which is in none of the job's files")
+        self._add((ENTRY, ""), RecordedValue(context, function, FUNCTION, is_local=True))
+        for name, value in object_arguments.items():
+            self._add((ENTRY, name), RecordedValue(context, value, name, is_local=True))
+        self.slice.complete()
+        called_by_decision = {getattr(inner, "__name__", ""), *self.slice.names_used_by_functions()}
+        for key in discovered:
             self._need(*key)
-        self.code.settle()
-        unbuilt = [
+        self.slice.complete()
+        unrecorded = [
             label
-            for (module, name), root in self.roots.items()
-            for label, _ in (() if root.is_local else root.unkept)
-            if label != name or self.code.modules[module].starts_as_none(name)
+            for (module_name, name), value in self.values.items()
+            if not value.is_local
+            for label, _ in value.unrecorded
+            if label != name or self.slice.modules[module_name].starts_as_none(name)
         ]
-        self.code.add_initializers(unbuilt, deciding)
+        self.slice.add_initializers(unrecorded, called_by_decision)
+        imported = {name.partition(".")[0] for _, each in self.slice.statements() for name, _ in each.imports}
+        self.libraries = imported - self.slice.modules.keys()
+        for library in sorted(self.libraries & _FRAMEWORKS.keys()):
+            self.blockers.append(
+                f"{_FRAMEWORKS[library]}, which a replay does not start: use it only inside a @tracebench.step"
+            )
 
-    def _keep(self, module: Module, name: str) -> bool:
-        value = module.values.get(name, ABSENT)
-        if not module.values or name.startswith("__") or (value is ABSENT and hasattr(builtins, name)):
+    def _record_global(self, module: Module, name: str) -> bool:
+        value = module.globals.get(name, ABSENT)
+        if not module.globals or name.startswith("__") or (value is ABSENT and hasattr(builtins, name)):
             return False
-        self._take((module.name, name), root := RecordedValue(self._around, value, name))
-        return root.node is not None and root.is_whole
+        self._add((module.name, name), recorded := RecordedValue(self._context, value, name))
+        return recorded.node is not None and recorded.is_complete
 
-    def _take(self, key: Key, root: RecordedValue) -> None:
-        self.roots[key] = root
-        for each in root.needs:
+    def _add(self, key: Key, value: RecordedValue) -> None:
+        self.values[key] = value
+        for each in value.needs:
             self._need(*each)
-        for function in root.functions:
-            if module := self.code.module(module_name(function.__globals__["__name__"])):
-                self.code.follow(module, slices.local_definition(module, function))
+        for function in value.nested_functions:
+            if module := self.slice.add_module(canonical_name(function.__globals__["__name__"])):
+                self.slice.follow(module, module.analyse_nested(function))
 
     def _need(self, module: str, name: str) -> None:
-        self.asked.add((module, name))
+        self.requested.add((module, name))
         if name == DEFINITIONS:
-            self.code.need_definitions(module)
+            self.slice.need_definitions(module)
         elif name == MODULE:
-            self.code.hold(module)
+            self.slice.need_module_object(module)
         else:
-            self.code.need(module, name)
-
-    def packages(self) -> set[str]:
-        """The libraries that the code imports."""
-        imported = {name.partition(".")[0] for _, each in self.code.start_up() for name, _ in each.imports}
-        return imported - self.code.modules.keys()
-
-    def blockers(self) -> Iterator[str]:
-        for package in sorted(self.packages() & _NOT_STARTED.keys()):
-            yield f"{_NOT_STARTED[package]}, which a replay does not start: use it only inside a @tracebench.step"
+            self.slice.need(module, name)

@@ -1,6 +1,10 @@
-"""Finds the part of an application's start-up that a decision depends on.
+"""Chooses the top-level statements that a decision depends on: a backward program slice of the application's start-up.
 
-A replay runs only that part. So it trains no model, fills no database, and does not run a script's batch again.
+A replay runs only these, so it trains no model, fills no database, and does not run a script's batch again.
+
+The slice starts from the globals that the decision reads. If a global's value can be recorded whole, it needs no statement.
+Otherwise the slice takes the statement that binds it and those that later change it, then the globals that they read, and
+so on. It also takes statements that act from a distance, such as a plugin's registration or a library's `set_` call.
 """
 
 import ast
@@ -9,92 +13,101 @@ from collections.abc import Callable, Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tracebench.application import modules
 from tracebench.application.modules import Module
-from tracebench.environment import sources, statements
-from tracebench.environment.statements import Chain, Statement
+from tracebench.source.bytecode import DYNAMIC_IMPORTS
+from tracebench.source.loaded_files import user_modules
+from tracebench.source.ownership import SCRIPT, canonical_name, user_module_file, user_module_spec
+from tracebench.source.statements import FUNCTIONS, NameChain, Statement
 from tracebench.steps import callers
 
-_SETTING = re.compile(r"(?:set|register|use|enable|disable)_\w+|=")
-_IMPORTS_ANY = {"import_module", "__import__"}
+_SETTER = re.compile(r"(?:set|register|use|enable|disable)_\w+|=")
+_PROCESS_MODULES = ("os", "sys", "signal", "multiprocessing")
+_REPLACES_VALUE = (*FUNCTIONS, ast.ClassDef, ast.Assign, ast.AnnAssign, ast.ImportFrom)
+"""After one of these, earlier bindings of the name do not matter. Not so `import a.c`, which adds to `import a.b`."""
 
 
 class Slice:
-    """The statements that some names depend on. `keep(module, name)` says whether a name's value is recorded whole."""
+    """`record(module, name)` tries to record a global's value, and returns whether all of it was recorded."""
 
-    def __init__(self, load: Callable[[str], Module | None], keep: Callable[[Module, str], bool]) -> None:
-        self._load, self._keep = load, keep
+    def __init__(self, read: Callable[[str], Module | None], record: Callable[[Module, str], bool]) -> None:
+        self._read, self._record = read, record
         self.modules: dict[str, Module] = {}
-        self.included: dict[str, dict[int, Statement]] = {}
-        """By module, and by place in it."""
+        self._included: dict[str, dict[int, Statement]] = {}
+        """By module, and by index in its `statements`."""
         self.needed: dict[tuple[str, str], bool] = {}
-        """The names that code reads when it is called, and whether start-up has to build each."""
+        """Each needed global by module and name: True if start-up must build it, and False if it is recorded."""
         self.words: set[Any] = set()
-        """The attribute names, texts and numbers in the code."""
-        self.written: set[str] = set()
-        """The names, attributes and keys that its functions assign."""
+        """The attribute names, strings and numbers in the included code."""
+        self.assigned: set[str] = set()
+        """The globals, attributes and keys that the included functions assign."""
         self.initializers: list[tuple[str, str, list[str]]] = []
-        self._as_objects: set[str] = set()
-        """The modules that code holds as objects, so that any attribute that it mentions may be theirs."""
+        """The module, name and required arguments of each function that a replay calls after the imports."""
+        self._module_objects: set[str] = set()
+        """The modules that are used as in `import rules`, so that any of the `words` may name one of their globals."""
         self._waiting: list[tuple[Module, str, int | None]] = []
+        """The arguments of the `_resolve` calls that are still to be made."""
 
-    def module(self, name: str) -> Module | None:
-        if name not in self.modules and (found := self._load(name)):
-            self.modules[name], self.included[name] = found, {}
-            if "." in name:
-                self.module(name.rpartition(".")[0])
+    def add_module(self, name: str) -> Module | None:
+        if name not in self.modules and (module := self._read(name)):
+            self.modules[name], self._included[name] = module, {}
+            self.add_module(name.rpartition(".")[0])
         return self.modules.get(name)
 
-    def need(self, module: str, name: str) -> None:
-        if not (found := self.module(module)):
+    def need(self, module_name: str, name: str) -> None:
+        """Need a global, a package's submodule, or with "*" all of a module's globals."""
+        if not (module := self.add_module(module_name)):
             return
         if name == "*":
-            self._waiting += [(found, each, None) for each in found.binders]
-        elif self.module(f"{module}.{name}") if found.is_package and name not in found.binders else None:
-            self._as_objects.add(f"{module}.{name}")
+            self._waiting += [(module, each, None) for each in module.binders]
+        elif module.is_package and name not in module.binders and self.add_module(f"{module_name}.{name}"):
+            self._module_objects.add(f"{module_name}.{name}")
         else:
-            self._waiting.append((found, name, None))
+            self._waiting.append((module, name, None))
 
-    def need_definitions(self, module: str) -> None:
-        """For a pickle, which may name any of a module's classes and functions."""
-        for each in found.statements if (found := self.module(module)) else ():
-            if isinstance(each.node, ast.FunctionDef | ast.ClassDef):
-                self.need(module, each.node.name)
+    def need_definitions(self, module_name: str) -> None:
+        """Need all of a module's classes and functions, since a pickle may name any of them."""
+        if module := self.add_module(module_name):
+            for statement in module.statements:
+                if isinstance(statement.node, ast.FunctionDef | ast.ClassDef):
+                    self.need(module_name, statement.node.name)
 
-    def hold(self, module: str) -> None:
-        while module:
-            self._as_objects.update([module] if self.module(module) else [])
-            module = module.rpartition(".")[0]
+    def need_module_object(self, name: str) -> None:
+        while name:
+            if self.add_module(name):
+                self._module_objects.add(name)
+            name = name.rpartition(".")[0]
 
-    def follow(self, module: Module, statement: Statement, at: int | None = None) -> None:
-        """Need what a statement reads. `at` is its place, if start-up runs it."""
-        self.words |= statement.attributes | statement.now.constants | statement.later.constants
-        self.written |= statement.later.binds | statement.later.stored
-        self._waiting += [(module, name, at) for name in statement.now.reads]
-        self._waiting += [(module, name, None) for name in statement.later.reads]
+    def follow(self, module: Module, statement: Statement, index: int | None = None) -> None:
+        """Need the globals and modules that a statement uses. `index` is its position, if start-up runs it."""
+        on_import, on_call = statement.on_import, statement.on_call
+        self.words |= statement.attributes | on_import.constants | on_call.constants
+        self.assigned |= on_call.binds | on_call.assigned_fields
+        self._waiting += [(module, name, index) for name in on_import.reads]
+        self._waiting += [(module, name, None) for name in on_call.reads]
         for imported, name in statement.imports:
-            if name == "*":
-                self.hold(imported)
-            self.need(imported, name) if name else self.hold(imported)
-        if "globals" in statement.later.reads:
+            if name in (None, "*"):
+                self.need_module_object(imported)
+            if name:
+                self.need(imported, name)
+        if "globals" in on_call.reads:
             self.need(module.name, "*")
-        if _IMPORTS_ANY & (statement.attributes | statement.later.reads | statement.now.reads):
-            for each in sources.own_modules():
-                self.hold(modules.module_name(each.__name__))
+        if DYNAMIC_IMPORTS & (statement.attributes | on_call.reads | on_import.reads):
+            for each in user_modules():
+                self.need_module_object(canonical_name(each.__name__))
 
-    def _include(self, module: Module, at: int) -> None:
-        if at not in self.included[module.name]:
-            self.included[module.name][at] = module.statements[at]
-            self.follow(module, module.statements[at], at)
+    def _include(self, module: Module, index: int) -> None:
+        if index not in self._included[module.name]:
+            self._included[module.name][index] = module.statements[index]
+            self.follow(module, module.statements[index], index)
 
-    def settle(self) -> None:
-        """Follow every need to its end."""
+    def complete(self) -> None:
+        """Include statements until nothing more is needed."""
         while True:
             while self._waiting:
                 self._resolve(*self._waiting.pop())
-            for name in list(self._as_objects):
+            for name in list(self._module_objects):
                 module = self.modules[name]
-                for word in self.words & {*module.binders, *module.values}:
+                for word in self.words & {*module.binders, *module.globals}:
                     if (name, word) not in self.needed and not word.startswith("__"):
                         self._waiting.append((module, word, None))
             self._include_side_effects()
@@ -102,169 +115,144 @@ class Slice:
                 return
 
     def _resolve(self, module: Module, name: str, before: int | None) -> None:
-        """Build the value that a name has at a place in start-up, or with None, once start-up is over."""
+        """Provide the value that a global has just before the statement at `before`, or with None, after start-up."""
         binders = module.binders.get(name, [])
-        if before is None or (binders and binders[-1] < before):
+        if before is None or (
+            binders and binders[-1] < before
+        ):  # This is its final value, which can be recorded.
             if (module.name, name) in self.needed:
                 return
-            is_imported = bool(binders) and self._is_shared(module, name, module.statements[binders[-1]])
-            self.needed[module.name, name] = is_built = is_imported or not self._keep(module, name)
+            is_alias = bool(binders) and self._is_alias(module, name, module.statements[binders[-1]])
+            self.needed[module.name, name] = is_built = is_alias or not self._record(module, name)
             if not is_built:
                 return
             before = len(module.statements)
         start = before
-        for start in reversed([at for at in binders if at < before]):
+        for start in reversed([index for index in binders if index < before]):
             self._include(module, start)
-            if module.statements[start].surely_binds and not _imports_package(module.statements[start]):
+            if isinstance(module.statements[start].node, _REPLACES_VALUE):
                 break
-        if not isinstance(module.values.get(name), ModuleType | FunctionType):
-            for at in range(start, before):
-                if any(chain[0] == name for chain in module.statements[at].now.changes if chain[1:]):
-                    self._include(module, at)
+        if not isinstance(module.globals.get(name), ModuleType | FunctionType):
+            for index in range(start, before):
+                if any(chain[0] == name for chain in module.statements[index].on_import.changes if chain[1:]):
+                    self._include(module, index)
 
-    def _is_shared(self, module: Module, name: str, binder: Statement) -> bool:
-        """Whether a name holds another of the user's modules' own object, which must stay one object."""
-        value = module.values.get(name)
+    def _is_alias(self, module: Module, name: str, binder: Statement) -> bool:
+        """Whether a global is an object imported from another of the user's modules. Recording it would make a copy."""
+        value = module.globals.get(name)
         if not isinstance(binder.node, ast.ImportFrom) or isinstance(value, str | int | float | None):
             return False
-        [(imported, taken)] = binder.imports or [("", None)]
-        source = self._load(imported)
-        return bool(source and source.values.get(name if taken == "*" else str(taken)) is value)
+        [(imported, original)] = binder.imports or [("", None)]
+        origin = self._read(imported)
+        return bool(origin and origin.globals.get(name if original == "*" else str(original)) is value)
 
-    def _include_side_effects(self) -> None:
-        """Include what sets a library up, and what changes a needed value from elsewhere, as a plugin that registers does."""
+    def _mutable_ids(self) -> set[int]:
+        """Return the ids of the mutable values that start-up builds, and of the functions that change or rebind them."""
         built = {key for key, is_built in self.needed.items() if is_built}
-        values = (self.modules[module].values.get(name) for module, name in built)
-        changeable = {
+        values = (self.modules[module].globals.get(name) for module, name in built)
+        ids = {
             id(each) for each in values if not isinstance(each, ModuleType | FunctionType | str | int | None)
         }
         for module in list(self.modules.values()):
-            for each in module.statements:
-                function = (
-                    module.values.get(each.node.name) if isinstance(each.node, ast.FunctionDef) else None
-                )
-                changed = (module.values.get(chain[0]) for chain in each.later.changes if chain[1:])
-                rebinds = any((module.name, name) in built for name in each.later.binds)
-                if function and not _is_decision(function) and (rebinds or changeable & {*map(id, changed)}):
-                    changeable.add(id(function))
-        for imported in sources.own_modules():
-            name = modules.module_name(imported.__name__)
-            is_related = name in self.modules or not changeable.isdisjoint(
+            for statement in module.statements:
+                if not isinstance(statement.node, ast.FunctionDef):
+                    continue
+                function, uses = module.globals.get(statement.node.name), statement.on_call
+                changed = {id(module.globals.get(chain[0])) for chain in uses.changes if chain[1:]}
+                rebinds = any((module.name, name) in built for name in uses.binds)
+                if function and not _is_decision(function) and (rebinds or ids & changed):
+                    ids.add(id(function))
+        return ids
+
+    def _include_side_effects(self) -> None:
+        """Include the statements, in any module, that change a needed value or configure a library."""
+        mutable = self._mutable_ids()
+        for imported in user_modules():
+            name = canonical_name(imported.__name__)
+            is_related = name in self.modules or not mutable.isdisjoint(
                 map(id, list(vars(imported).values()))
             )
-            for at, each in enumerate(found.statements if is_related and (found := self._load(name)) else ()):
-                effects = (
-                    _effect(imported, chain, changeable, name in self.modules) for chain in each.now.changes
-                )
-                if at not in self.included.get(name, ()) and any(effects) and (known := self.module(name)):
-                    self._include(known, at)
+            if not (is_related and (module := self._read(name))):
+                continue
+            for index, statement in enumerate(module.statements):
+                chains = () if index in self._included.get(name, ()) else statement.on_import.changes
+                if any(_has_effect(imported, chain, mutable, name in self.modules) for chain in chains):
+                    self.add_module(name)
+                    self._include(module, index)
 
-    def add_initializers(self, labels: Collection[str], deciding: Collection[str]) -> None:
-        """A service may build a value in a function that its server calls, such as a lifespan. A replay then calls it.
+    def add_initializers(self, unrecorded: Collection[str], called_by_decision: Collection[str]) -> None:
+        """Find the functions that assign the `unrecorded` globals and fields, where no included statement does.
 
-        `labels` name the values that were not recorded, and `deciding` the functions that the decision itself may call.
+        A service often builds such a value in a function that its server calls, such as a lifespan.
         """
-        ran = [each for found in self.included.values() for each in found.values()]
-        unbuilt = set(labels).difference(*(each.now.stored for each in ran))
-        called = {chain[-1] for each in ran for chain in each.now.changes if chain}
-        for imported in sources.own_modules() if unbuilt else ():
-            name = modules.module_name(imported.__name__)
-            is_related = name in self.modules or any(
-                getattr(each, "__module__", None) in self.modules for each in _functions(imported)
-            )
-            for each in found.statements if is_related and (found := self._load(name)) else ():
-                node = each.node
-                if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.name in {
-                    *called,
-                    *deciding,
-                }:
+        uses = [statement.on_import for _, statement in self.statements()]
+        unbuilt = set(unrecorded).difference(*(each.assigned_fields for each in uses))
+        called = {chain[-1] for each in uses for chain in each.changes if chain}.union(called_by_decision)
+        for imported in user_modules() if unbuilt else ():
+            name = canonical_name(imported.__name__)
+            functions = (each for each in list(vars(imported).values()) if type(each) is FunctionType)
+            is_related = name in self.modules or any(each.__module__ in self.modules for each in functions)
+            if not (is_related and (module := self._read(name))):
+                continue
+            for statement in module.statements:
+                if not isinstance(node := statement.node, FUNCTIONS) or node.name in called:
                     continue
                 required = [
-                    arg.arg for arg in node.args.args[: len(node.args.args) - len(node.args.defaults)]
+                    each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]
                 ]
-                if unbuilt & (each.later.binds | each.later.stored) and len(required) < 2:
+                if (
+                    unbuilt & (statement.on_call.binds | statement.on_call.assigned_fields)
+                    and len(required) < 2
+                ):
                     self.initializers.append((name, node.name, required))
                     self.need(name, node.name)
-        self.settle()
+        self.complete()
 
-    def plan(self, module: str) -> list[Any]:
-        """What a replay does as it imports a module: each item is a statement to run, or the name of a value to set."""
+    def import_plan(self, module: str) -> list[Any]:
+        """List a replay's actions as it imports a module: `[number, part]` runs a statement, and a name sets that global."""
         binders = self.modules[module].binders
-        kept = [name for (each, name), is_built in self.needed.items() if each == module and not is_built]
-        items: list[tuple[float, Any]] = [
-            (at, [each.number, each.part]) for at, each in self.included[module].items()
+        actions: list[tuple[float, Any]] = [
+            (index, [statement.number, statement.part]) for index, statement in self._included[module].items()
         ]
-        items += [
-            (binders[name][-1] + 0.5 if name in binders else float("inf"), name) for name in sorted(kept)
-        ]
-        return [item for _, item in sorted(items, key=lambda each: each[0])]
+        for (owner, name), is_built in sorted(self.needed.items()):
+            if owner == module and not is_built:  # It is set just after the last statement that binds it.
+                actions.append((binders[name][-1] + 0.5 if name in binders else float("inf"), name))
+        return [action for _, action in sorted(actions, key=lambda each: each[0])]
 
-    def called(self) -> set[str]:
-        """The names that the included functions use when they are called."""
-        functions = (each for _, each in self.start_up() if each.later.reads)
-        return {name for each in functions for name in each.later.reads | each.attributes}
+    def names_used_by_functions(self) -> set[str]:
+        functions = (each for _, each in self.statements() if each.on_call.reads)
+        return {name for each in functions for name in each.on_call.reads | each.attributes}
 
-    def start_up(self) -> Iterator[tuple[Module, Statement]]:
-        return (
-            (self.modules[name], each) for name, found in self.included.items() for each in found.values()
-        )
-
-
-def _imports_package(statement: Statement) -> bool:
-    """`import a.b` and `import a.c` both bind `a`, and both are needed."""
-    return isinstance(statement.node, ast.Import)
-
-
-def _functions(module: ModuleType) -> Iterator[Any]:
-    return (each for each in list(vars(module).values()) if type(each) is FunctionType)
+    def statements(self) -> Iterator[tuple[Module, Statement]]:
+        for name, included in self._included.items():
+            yield from ((self.modules[name], statement) for statement in included.values())
 
 
 def _is_decision(value: object) -> bool:
     return type(value) is FunctionType and "tracebench_decision" in vars(value)
 
 
-def _effect(module: ModuleType, chain: Chain, changeable: Collection[int], is_in_slice: bool) -> bool:
-    """Whether a statement that changes or calls `chain` changes one of these values, or a library's settings."""
+def _has_effect(module: ModuleType, chain: NameChain, mutable: Collection[int], is_in_slice: bool) -> bool:
+    """Whether assigning into or calling `chain` changes one of the `mutable` values, or a library's settings."""
     value: Any = module
-    for at, name in enumerate(chain):
-        if not isinstance(value, ModuleType) or (at and not sources.file_of(value)):
+    for depth, name in enumerate(chain):
+        if not isinstance(value, ModuleType) or (depth and not user_module_file(value)):
             break
         value = vars(value).get(name)
-        if id(value) in changeable and (chain[at + 1 :] or type(value) is FunctionType):
+        if id(value) in mutable and (chain[depth + 1 :] or type(value) is FunctionType):
             return True
-    if not (is_in_slice and chain and _SETTING.fullmatch(chain[-1])):
+    if not (is_in_slice and chain and _SETTER.fullmatch(chain[-1])):
         return False
-    owner = (
-        value.__module__ if type(value) is FunctionType else isinstance(value, ModuleType) and value.__name__
-    )
-    return bool(owner and not modules.find(owner) and owner.partition(".")[0] not in _not_settings())
+    if type(value) is FunctionType:
+        return _is_configurable_library(value.__module__)
+    return isinstance(value, ModuleType) and _is_configurable_library(value.__name__)
 
 
-def _not_settings() -> set[str]:
-    """Packages whose set-up a replay must not repeat: the trackers, and the process's own environment."""
-    return {"os", "sys", "signal", "multiprocessing", *(each.partition(".")[0] for each in callers.ignored)}
-
-
-def local_definition(module: Module, function: FunctionType) -> Statement:
-    """What a function uses that is defined inside another, or is a lambda."""
-    statement = Statement(0, None, ast.Pass())
-    statements.read_code(function.__code__, statement, statement.later)
-    line = function.__code__.co_firstlineno
-    if found := module.definition(line):
-        whole = statements.analysed(Statement(0, None, _plain(found.node)), module.package, ())
-        statement.imports, statement.attributes = whole.imports, whole.attributes
-        statement.later.constants, statement.later.stored = whole.later.constants, whole.later.stored
-    statement.later.constants.update(
-        each for each in function.__code__.co_consts if isinstance(each, str | int | float)
-    )
-    return statement
-
-
-def _plain(node: ast.stmt) -> ast.stmt:
-    """A nested function, less its `nonlocal` lines, which compile only inside the function around it."""
-
-    class Remover(ast.NodeTransformer):
-        def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.stmt:
-            return ast.copy_location(ast.Pass(), node)
-
-    return Remover().visit(ast.parse(ast.unparse(node)).body[0])  # type: ignore[no-any-return]
+def _is_configurable_library(module: str) -> bool:
+    """A replay repeats a library's set-up, but not that of a tracker or of the process itself."""
+    if not module or module == SCRIPT or user_module_spec(module):
+        return False
+    return module.partition(".")[0] not in {
+        *_PROCESS_MODULES,
+        *(each.partition(".")[0] for each in callers.ignored),
+    }

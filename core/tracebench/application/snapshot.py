@@ -1,215 +1,249 @@
-"""Seals an application for one decision function, and says at each call what state it is in."""
+"""Stores the application behind a decision function, and takes a snapshot of its state at each call.
+
+Analysing and storing an application is slow, so it is repeated only when the code, files or environment variables change.
+Most calls only check that no recorded value has changed, and reuse the last snapshot.
+"""
 
 import os
 import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracebench.application import modules, stored_parts
-from tracebench.application.reads import StartUpFiles, names_any
+from tracebench.application.modules import Module, running_lines
 from tracebench.application.requirements import ENTRY, Requirements, step_lines
+from tracebench.application.start_up_files import StartUpFiles, mentions_subject
 from tracebench.application.state import ABSENT, DEFINITIONS, RecordedValue
-from tracebench.application.stored_parts import StoredApplication
+from tracebench.application.stored_parts import StoredApplication, store_application
 from tracebench.capsule.format import objects
 from tracebench.capsule.format.state import Key, encode_values
 from tracebench.capture.interface import ModelKind
 from tracebench.capture.pins import Pin
 from tracebench.capture.session import Session
-from tracebench.environment import sources
 from tracebench.environment.variables import variables_for
+from tracebench.source.loaded_files import LoadedFiles
+from tracebench.source.modules import ModuleReader
 from tracebench.steps.functions import application_object_ids
 from tracebench.steps.tape import unrecorded
 from tracebench.text.safe_text import shorten
 
-_MOST_PASSES = 5
+_MAX_PASSES = 5
 _SHORT_TEXT = 24
 _FILES_REMEMBERED = 256
-_DRAWING = frozenset("random rand randn randint choice sample shuffle multinomial normal uniform".split())  # noqa: SIM905
+_RANDOM_CALLS = set("random rand randn randint choice sample shuffle multinomial normal uniform".split())  # noqa: SIM905
 
 
 class CallDetails(NamedTuple):
-    """What sealing needs to know of one call."""
+    """The facts about one call that affect its snapshot."""
 
     object_arguments: Mapping[str, Any]
-    """Its arguments that are not data, such as `self`."""
+    """The arguments that are part of the application and not data, such as `self`."""
     subjects: Collection[str]
 
 
 class ApplicationSnapshot(NamedTuple):
-    """An application as a decision found it."""
+    """An application as it was when a decision began."""
 
     stored: StoredApplication
     values: Mapping[Key, bytes]
     entry_state: bytes
-    """The values that go into the decision's entry."""
+    """The values that `stored` does not have. They go into the decision's own entry."""
     pins: tuple[Pin, ...]
     blockers: tuple[str, ...]
     may_draw: bool
+    """Whether the code or its models may draw random numbers."""
     model_ids: frozenset[int]
-    """The ids of the models that `pins` are of."""
+    """The ids of the models that `pins` describe."""
     object_ids: frozenset[int]
+    """The ids of the application's own objects, as opposed to a request's data."""
 
 
-def _environment() -> dict[Any, Any]:
-    """The dict behind `os.environ`, which is a hundred times quicker to compare."""
+def _raw_environment() -> dict[Any, Any]:
+    """Return the dict behind `os.environ`, which is a hundred times quicker to compare."""
     return os.environ._data  # type: ignore[attr-defined, no-any-return]
 
 
-def _own(values: Mapping[Key, bytes], sealed: StoredApplication) -> bytes:
-    return encode_values({key: data for key, data in values.items() if sealed.shared.get(key) != data})
+def _entry_state(values: Mapping[Key, bytes], stored: StoredApplication) -> bytes:
+    return encode_values({key: data for key, data in values.items() if stored.shared_values.get(key) != data})
 
 
 class Application:
-    """The code, start-up and state that one function's decisions depend on. It is the `ValueContext` of their values."""
+    """The code, start-up and state that one function's decisions depend on. It is also their values' `ValueContext`."""
 
-    _needs: Requirements
-    _sealed: StoredApplication
+    _requirements: Requirements
+    _stored: StoredApplication
 
     def __init__(self, function: Callable[..., Any], session: Session) -> None:
         self._function, self._session, self._lock = function, session, threading.RLock()
         self.words: set[Any] = set()
-        self.written: set[str] = set()
-        self._texts: set[Any] = set()
-        self._files: list[str] = []
-        """The sealed files' texts."""
-        self._running = modules.running_lines()  # By a later call, a script has gone on into its batch.
-        self._extra: set[Key] = set()
-        self._classes: set[str] = set()
-        self._stamp: object = None
+        self.assigned: set[str] = set()
+        self._constants: set[Any] = set()
+        """The strings and numbers in the stored source and environment variables."""
+        self._file_texts: list[str] = []
+        self._running = (
+            running_lines()
+        )  # Read now, since by a later call a script has moved on into its batch.
+        self._discovered: set[Key] = set()
+        """The globals that only running the function has shown to be needed."""
+        self._known_classes: set[str] = set()
+        self._stored_version: object = None
         self._environment: dict[Any, Any] = {}
         self._variables: dict[str, str] = {}
         self._latest: tuple[ApplicationSnapshot, list[tuple[dict[str, Any], str, RecordedValue]]] | None = (
             None
         )
-        """The last moment, and where each of its values is found."""
+        """The last snapshot, and the namespace and name of each of its values."""
 
-    def is_sealed(self, value: object, is_key: bool = False) -> bool:
+    def is_stored(self, value: object, is_key: bool = False) -> bool:
         if not isinstance(value, str | int | float):
             return False
-        if value in (self.words if is_key else self._texts) or value in ("", 0, 1):
+        if value in (self.words if is_key else self._constants) or value in ("", 0, 1):
             return True
-        holders = (each for each in self._files if str(value) in each)
-        word = rf"(?<![\w.]){re.escape(str(value))}(?!\w)"
-        return any(len(str(value)) > _SHORT_TEXT or re.search(word, each) for each in holders)
+        text = str(value)
+        word = rf"(?<![\w.]){re.escape(text)}(?!\w)"  # A short text could be part of any word.
+        return any(
+            len(text) > _SHORT_TEXT or re.search(word, file) for file in self._file_texts if text in file
+        )
 
-    def model(self, value: object) -> tuple[ModelKind, Pin] | None:
+    def pinned_model(self, value: object) -> tuple[ModelKind, Pin] | None:
         return self._session.models.pinned(value)
 
-    def described(self, value: object) -> tuple[str, dict[str, Any]] | None:
+    def stand_in(self, value: object) -> tuple[str, dict[str, Any]] | None:
         return self._session.steps.described(value)
 
+    def _version(self) -> object:
+        return LoadedFiles.current().revision, len(self._discovered)
+
     def _is_stale(self) -> bool:
-        return self._stamp != (sources.revision[0], len(self._extra))
+        return self._stored_version != self._version()
 
     def snapshot(self, call: CallDetails) -> ApplicationSnapshot:
-        """The application as it is."""
-        if (latest := self._latest) and not (
-            call.object_arguments or self._is_stale() or self._environment != _environment()
+        """Take a snapshot as a decision begins."""
+        latest = self._latest
+        if latest and not (
+            call.object_arguments or self._is_stale() or self._environment != _raw_environment()
         ):
-            for namespace, name, root in latest[1]:
-                if namespace.get(name, ABSENT) is not root.value or root.has_changed():
+            for namespace, name, recorded in latest[1]:
+                if namespace.get(name, ABSENT) is not recorded.value or recorded.has_changed():
                     break
             else:
                 return latest[0]
         with self._lock, unrecorded():
-            if not (self._is_stale() or self._has_other_variables()):
+            if not self._is_stale():
                 self._refresh(call.object_arguments)
             if self._is_stale():
-                self._seal(call)
-            return self._moment()
+                self._store(call)
+            return self._take_snapshot()
 
     def update_snapshot(
-        self, moment: ApplicationSnapshot, called: Collection[Pin], values: Iterable[bytes], call: CallDetails
+        self,
+        snapshot: ApplicationSnapshot,
+        called: Collection[Pin],
+        payloads: Iterable[bytes],
+        call: CallDetails,
     ) -> ApplicationSnapshot:
-        """The moment again, with the code that the decision imported, or turned out to need, as it ran."""
+        """Add the code that a finished decision imported, or that its `called` models and encoded `payloads` need."""
         for pin in called:
-            self._extra.update((name, DEFINITIONS) for name in (pin.code.modules if pin.code else ()))
-        if (
-            unmet := objects.KnownClasses.current().own.keys() - self._classes
-        ):  # Only a step's own code may mention its result's class.
-            data = b"".join(values)
-            for each in (each for each in unmet if objects.KnownClasses.current().own[each] in data):
-                self._classes.add(each)
-                module, _, name = each.partition(":")
-                self._extra.update(
-                    {(module, name.partition(".")[0])} - self._needs.code.needed.keys()
-                    if "<" not in name
-                    else ()
-                )
+            self._discovered.update((name, DEFINITIONS) for name in (pin.code.modules if pin.code else ()))
+        # The class of a step's result may be mentioned only in the step's body, which the slice skips.
+        classes = objects.KnownClasses.current().own
+        if unknown := classes.keys() - self._known_classes:
+            data = b"".join(payloads)
+            for cls in unknown:
+                if classes[cls] in data:
+                    self._known_classes.add(cls)
+                    module, _, name = cls.partition(":")
+                    key = module, name.partition(".")[0]
+                    if "<" not in name and key not in self._requirements.slice.needed:
+                        self._discovered.add(key)
         if not self._is_stale():
-            return moment
+            return snapshot
         with self._lock, unrecorded():
-            self._seal(call)
-            state = {**self._moment().values, **moment.values}
-            return moment._replace(stored=self._sealed, entry_state=_own(state, self._sealed))
+            self._store(call)
+            values = {**self._take_snapshot().values, **snapshot.values}
+            return snapshot._replace(stored=self._stored, entry_state=_entry_state(values, self._stored))
 
-    def _has_other_variables(self) -> bool:
-        if self._environment != _environment():
-            self._environment = dict(_environment())
-            if self._variables != variables_for(self._needs.code.words, self._needs.packages()):
-                self._stamp = None
-        return self._stamp is None
+    def _refresh(self, object_arguments: Mapping[str, Any]) -> None:
+        """Record the changed values again, or mark the application as stale if a variable that it reads has changed."""
+        requirements = self._requirements
+        if self._environment != _raw_environment():
+            self._environment = dict(_raw_environment())
+            if self._variables != variables_for(requirements.slice.words, requirements.libraries):
+                self._stored_version = None
+                return
+        for (module, name), old in list(requirements.values.items()):
+            if module == ENTRY:
+                value = object_arguments.get(name, old.value)
+            else:
+                value = vars(sys.modules[module]).get(name, ABSENT)
+            if value is not old.value or old.has_changed():
+                new = requirements.values[module, name] = RecordedValue(self, value, old.label, old.is_local)
+                self._discovered |= new.needs - requirements.requested
 
-    def _refresh(self, held: Mapping[str, Any]) -> None:
-        roots = self._needs.roots
-        for (module, name), root in list(roots.items()):
-            value = (
-                held.get(name, root.value) if module == ENTRY else vars(sys.modules[module]).get(name, ABSENT)
-            )
-            if value is not root.value or root.has_changed():
-                roots[module, name] = RecordedValue(self, value, root.label, root.is_local)
-                self._extra |= roots[module, name].needs - self._needs.asked
-
-    def _moment(self) -> ApplicationSnapshot:
-        roots = self._needs.roots
-        values = {key: root.data for key, root in roots.items() if root.node}
-        models = [each for root in roots.values() for each in root.models]
-        moment = ApplicationSnapshot(
-            self._sealed,
+    def _take_snapshot(self) -> ApplicationSnapshot:
+        recorded = self._requirements.values
+        values = {key: each.data for key, each in recorded.items() if each.node}
+        models = [model for each in recorded.values() for model in each.models]
+        snapshot = ApplicationSnapshot(
+            self._stored,
             values,
-            _own(values, self._sealed),
+            _entry_state(values, self._stored),
             tuple(dict.fromkeys(pin for *_, pin in models)),
             tuple(
-                f"the {kind} in {shorten(label, 40)}, which no start-up builds: make it at the top of a module"
-                for root in roots.values()
-                for label, kind in root.missing()
+                f"the {cls} in {shorten(label, 40)}, which a replay cannot build: make it at the top of a module"
+                for each in recorded.values()
+                for label, cls in each.missing_in_replay()
             ),
-            not _DRAWING.isdisjoint(self.words) or any(kind.may_draw for _, kind, _ in models),
+            not _RANDOM_CALLS.isdisjoint(self.words) or any(kind.may_draw for _, kind, _ in models),
             frozenset(id(model) for model, *_ in models),
-            application_object_ids(root.value for root in roots.values()),
+            application_object_ids(each.value for each in recorded.values()),
         )
         places = [
-            ({name: root.value} if module == ENTRY else vars(sys.modules[module]), name, root)
-            for (module, name), root in roots.items()
+            ({name: each.value} if module == ENTRY else vars(sys.modules[module]), name, each)
+            for (module, name), each in recorded.items()
         ]
-        self._latest = moment, places
-        return moment
+        self._latest = snapshot, places
+        return snapshot
 
-    def _seal(self, call: CallDetails) -> None:
-        """What is sealed decides which values may be kept, and those decide what start-up needs. So it takes a few passes."""
-        self._environment, session = dict(_environment()), self._session
-        load = modules.Loader(self._running, step_lines(list(session.steps.installed.values())))
-        for _ in range(_MOST_PASSES):
-            known = len(self.words), len(self._texts), len(self._files), len(self.written)
-            needs = Requirements(self, load, self._function, call.object_arguments, list(self._extra))
-            named = variables_for(needs.code.words, needs.packages())
-            variables = {
-                name: each for name, each in named.items() if not names_any(os.fsencode(each), call.subjects)
-            }
-            paths = [str(root.value) for root in needs.roots.values() if isinstance(root.value, str | Path)]
-            reads = StartUpFiles(
-                needs.code, [*paths, *variables.values()], session.settings.known_names(), call.subjects
+    def _store(self, call: CallDetails) -> None:
+        """Analyse and store the application.
+
+        The stored code and files decide which values may be recorded, and those values decide which code and files are
+        needed. So the analysis is repeated until it finds nothing new.
+        """
+        self._environment, session = dict(_raw_environment()), self._session
+        steps = step_lines(list(session.steps.installed.values()))
+        reader = ModuleReader(partial(Module, running=self._running, steps=steps))
+        for _ in range(_MAX_PASSES):
+            before = self._progress()
+            requirements = Requirements(
+                self, reader, self._function, call.object_arguments, list(self._discovered)
             )
-            self.words |= needs.code.words
-            self.written |= needs.code.written
-            self._texts |= {*reads.constants, *self.words, *variables.values()}
-            self._files = list(dict.fromkeys([*self._files[-_FILES_REMEMBERED:], *reads.texts()]))
-            if known == (len(self.words), len(self._texts), len(self._files), len(self.written)):
+            code = requirements.slice
+            variables = variables_for(code.words, requirements.libraries)
+            impersonal = {
+                name: each
+                for name, each in variables.items()
+                if not mentions_subject(os.fsencode(each), call.subjects)
+            }
+            paths = [
+                str(each.value) for each in requirements.values.values() if isinstance(each.value, str | Path)
+            ]
+            files = StartUpFiles(
+                code, [*paths, *impersonal.values()], session.settings.known_names(), call.subjects
+            )
+            self.words |= code.words
+            self.assigned |= code.assigned
+            self._constants |= {*files.constants, *self.words, *impersonal.values()}
+            self._file_texts = list(dict.fromkeys([*self._file_texts[-_FILES_REMEMBERED:], *files.texts()]))
+            if self._progress() == before:
                 break
-        blockers = [*load.blockers, *needs.blockers()]
-        self._sealed = stored_parts.store(session.pins, needs, reads, variables, blockers)
-        self._needs, self._variables = needs, named
-        self._stamp = sources.revision[0], len(self._extra)
+        blockers = [*reader.blockers, *requirements.blockers]
+        self._stored = store_application(session.pins, requirements, files, impersonal, blockers)
+        self._requirements, self._variables, self._stored_version = requirements, variables, self._version()
+
+    def _progress(self) -> tuple[int, ...]:
+        return len(self.words), len(self._constants), len(self._file_texts), len(self.assigned)

@@ -1,4 +1,8 @@
-"""Starts a sealed application in the clean room: it imports the sealed modules, and runs only what the decision needs."""
+"""Starts a sealed application in the clean room.
+
+The sealed files are laid out in a mirror of their recorded paths. Importing a sealed module then follows its import plan:
+it runs the statements that the slice chose, and sets the recorded globals between them.
+"""
 
 import __future__
 
@@ -8,7 +12,7 @@ import inspect
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -16,74 +20,91 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from tracebench.application.modules import SCRIPT
-from tracebench.environment import statements
-from tracebench.environment.code import codes_in
+from tracebench.source import statements
+from tracebench.source.bytecode import nested_code
+from tracebench.source.importer import SealedImporter
+from tracebench.source.ownership import SCRIPT
 from tracebench.steps.files import Mirror
 from tracebench.steps.tape import position
 from tracebench.text.safe_text import shorten
 
+_MAX_COPIED_BYTES = 1 << 20
 
-class StartUp:
-    """An import hook for the sealed modules. `assign` sets one recorded value in a module."""
+
+class StartUp(SealedImporter):
+    """`description` is `application.json`, `trees` holds the sealed trees, and `assign` sets one recorded global."""
 
     def __init__(
         self, description: Mapping[str, Any], trees: Path, assign: Callable[[ModuleType, str], None]
     ) -> None:
-        self._modules: Mapping[str, Any] = description["modules"]
+        self._plans: Mapping[str, Any] = description["modules"]
+        super().__init__(
+            {name: plan["file"] and Mirror.of(plan["file"]) for name, plan in self._plans.items()}
+        )
         self._initializers, self._assign = description["initializers"], assign
         self.failures: list[str] = []
         """The statements that raised. Most do no harm, so they are shown only if a decision then raises."""
+        self.cause: Exception | None = None
+        """The first failure that may be this machine's fault, such as a missing package."""
         self._entered: list[object] = []
+        """The initializers' results, which might close their resources if they were garbage-collected."""
         source = trees / description["code"]
         files = {path: trees / tree / "file" for path, tree in description["files"].items()}
-        files |= {each["file"]: source / each["source"] for each in self._modules.values() if each["file"]}
+        files |= {plan["file"]: source / plan["source"] for plan in self._plans.values() if plan["file"]}
         for path, sealed in files.items():
-            (copy := Path(Mirror.of(os.path.normpath(f"/{path}")))).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(sealed, copy) if sealed.stat().st_size < 1 << 20 else copy.symlink_to(sealed)
+            mirrored = Path(Mirror.of(os.path.normpath(f"/{path}")))
+            mirrored.parent.mkdir(parents=True, exist_ok=True)
+            if sealed.stat().st_size < _MAX_COPIED_BYTES:
+                shutil.copyfile(sealed, mirrored)
+            else:
+                mirrored.symlink_to(sealed)
         os.makedirs(folder := Mirror.of(description["folder"]), exist_ok=True)
         os.chdir(folder)
 
     def run(self) -> None:
-        sys.meta_path.insert(0, self)
-        if SCRIPT in self._modules:
+        """Import the modules that had been imported when the application was recorded."""
+        self.install()
+        if SCRIPT in self._plans:
             del sys.modules[SCRIPT]
-        for name, each in self._modules.items():
-            if each["imported"]:
-                with self._tolerating(name):
+        for name, plan in self._plans.items():
+            if plan["imported"]:
+                with self._noting_failure(name):
                     import_module(name)
 
     def initialize(self, loop: asyncio.AbstractEventLoop) -> None:
         """Call the functions that a server would call as it starts, such as a lifespan."""
         for module, name, parameters in self._initializers:
-            with self._tolerating(f"{module}.{name}"):
+            with self._noting_failure(f"{module}.{name}"):
                 values = vars(import_module(module))
                 self._entered.append(result := values[name](*map(values.get, parameters)))
-                if hasattr(result, "__aenter__") or inspect.isasyncgen(result):
-                    result = result.__aenter__() if hasattr(result, "__aenter__") else anext(result)
+                if hasattr(result, "__aenter__"):
+                    result = result.__aenter__()
+                elif inspect.isasyncgen(result):
+                    result = anext(result)
                 if inspect.isawaitable(result):
                     loop.run_until_complete(result)
                 elif hasattr(result, "__enter__"):
                     result.__enter__()
 
     def finish(self) -> None:
-        self.modules = [sys.modules[name] for name in self._modules if name in sys.modules]
-        self._late = [name for name in self._modules if name not in sys.modules]
+        """Note which modules start-up imported, and which are left for a decision to import."""
+        self.modules = [sys.modules[name] for name in self._plans if name in sys.modules]
+        self._late = [name for name in self._plans if name not in sys.modules]
 
     def forget_late_imports(self) -> None:
         for name in self._late:
             sys.modules.pop(name, None)
 
     def code(self, module: str, name: str, line: int) -> CodeType:
-        file = Mirror.of(self._modules[module]["file"])
+        """Compile a nested function. The nearest line is taken, since masking a secret may have moved it."""
+        file = str(self.files[module])
         whole = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
-        named = (each for each in codes_in(whole) if each.co_qualname == name)
-        return min(
-            named, key=lambda each: abs(each.co_firstlineno - line)
-        )  # Masking a secret may move a line.
+        candidates = (each for each in nested_code(whole) if each.co_qualname == name)
+        return min(candidates, key=lambda each: abs(each.co_firstlineno - line))
 
     @contextmanager
-    def _tolerating(self, where: str) -> Iterator[None]:
+    def _noting_failure(self, where: str) -> Iterator[None]:
+        """Run start-up code outside any decision, and carry on if it raises."""
         token = position.set(None)
         try:
             yield
@@ -95,45 +116,36 @@ class StartUp:
         finally:
             position.reset(token)
 
-    cause: Exception | None = None
-    """The first failure that may be this machine's fault."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: object = None
-    ) -> ModuleSpec | None:
-        if (found := self._modules.get(name)) is None:
-            return None
-        file = found["file"] and Mirror.of(found["file"])
-        spec = ModuleSpec(name, self, origin=file, is_package=not file or file.endswith("/__init__.py"))  # type: ignore[arg-type]
-        spec.has_location = bool(file)
+    def spec_of(self, name: str, file: str) -> ModuleSpec:
+        spec = ModuleSpec(name, self, origin=file, is_package=file.endswith("/__init__.py"))  # type: ignore[arg-type]
+        spec.has_location = True
         return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        found = self._modules[module.__name__]
-        if not found["file"]:
-            return
-        module.__package__, file = found["package"], str(module.__file__)
-        with self._tolerating(module.__name__):
+        plan, file = self._plans[module.__name__], str(module.__file__)
+        module.__package__ = plan["package"]
+        with self._noting_failure(module.__name__):
             tree = ast.parse(Path(file).read_bytes())
-            module.__doc__, every = ast.get_docstring(tree, clean=False), statements.numbered(tree)
-            for number in found["bare"]:
-                statements.without_outer_decorators(every[number])
-            futures = (
-                each for each in tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__"
-            )
-            flags = sum(
-                {getattr(__future__, name.name).compiler_flag for each in futures for name in each.names}
-            )
-            for item in found["start_up"]:
-                if isinstance(item, str):
-                    with self._tolerating(f"{module.__name__}.{item}"):
-                        self._assign(module, item)
+            module.__doc__ = ast.get_docstring(tree, clean=False)
+            numbered, flags = statements.all_statements(tree), _future_flags(tree)
+            for number in plan["bare"]:
+                statements.strip_outer_decorators(numbered[number])
+            for action in plan["start_up"]:
+                if isinstance(action, str):
+                    with self._noting_failure(f"{module.__name__}.{action}"):
+                        self._assign(module, action)
                     continue
-                node = statements.runnable(every[item[0]], item[1])
-                with self._tolerating(f"line {node.lineno} of {os.path.basename(file)}"):
+                node = statements.statement_part(numbered[action[0]], action[1])
+                with self._noting_failure(f"line {node.lineno} of {os.path.basename(file)}"):
                     exec(
                         compile(ast.Module([node], []), file, "exec", flags, dont_inherit=True), vars(module)
                     )
+
+
+def _future_flags(tree: ast.Module) -> int:
+    """Each statement is compiled alone, so a `from __future__` import must be passed on as compiler flags."""
+    futures = (each for each in tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__")
+    return sum({getattr(__future__, alias.name).compiler_flag for each in futures for alias in each.names})

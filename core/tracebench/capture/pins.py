@@ -16,9 +16,9 @@ from typing import Any
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write.artifacts import list_files
 from tracebench.capture.changes import state_of
-from tracebench.environment.code import SealedCode
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Signal, State
+from tracebench.source.model_code import ModelCode
 from tracebench.store import blobs, instants, locks
 from tracebench.store.folder import FolderObjects
 from tracebench.store.ingest import Ingest
@@ -33,7 +33,7 @@ def _has(file: Path, spellings: list[bytes]) -> bool:
         return any(data.find(each) >= 0 for each in spellings)
 
 
-def _state_of_code(code: SealedCode) -> Hashable:
+def _state_of_code(code: ModelCode) -> Hashable:
     return state_of(SimpleNamespace(values=code.tables()), lambda _: False)
 
 
@@ -53,7 +53,7 @@ class Pin:
     replayer: str = "model"
     call: Mapping[str, object] = field(default_factory=dict)
     """What its replayer needs to load it."""
-    code: SealedCode | None = None
+    code: ModelCode | None = None
     code_part: Part | None = None
     """The user's own modules that it needs."""
 
@@ -155,7 +155,7 @@ class Pins:
 
     def with_code(self, pin: Pin, model: Any) -> Pin:
         """Seal the user's own modules that the model needs."""
-        code, part = SealedCode(model), None
+        code, part = ModelCode(model), None
         if code.files:
             part = self.store(
                 Component.MODEL,

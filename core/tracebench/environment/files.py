@@ -50,7 +50,7 @@ def is_model_file(path: str) -> bool:
     return bool(_MODEL.search(path) or _INDEX.search(path))
 
 
-def listed_as(path: str, names: Names) -> Component | None:
+def declared_component(path: str, names: Names) -> Component | None:
     """What the project's own config says that a file is."""
     parts = path.split("/")
     endings = ["/".join(parts[at:]) for at in range(len(parts))]
@@ -63,7 +63,7 @@ def listed_as(path: str, names: Names) -> Component | None:
 
 def component_of(path: str, names: Names) -> Component | None:
     """What a file is, or None for data, which may be personal."""
-    if listed := listed_as(path, names):
+    if listed := declared_component(path, names):
         return listed
     if is_model_file(path):
         return Component.INDEX if _INDEX.search(path) else Component.MODEL

@@ -17,7 +17,7 @@ from tracebench.capsule.format.verdicts import PASSING, Isolation, Reason
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.entries import scan
 from tracebench.capsule.read.proof import can_replay
-from tracebench.environment import builder, code
+from tracebench.environment import builder
 from tracebench.environment.recorded import RUNTIME_FILE, Runtime
 from tracebench.environment.runtime import VARIABLES
 from tracebench.errors import Damaged
@@ -38,6 +38,7 @@ from tracebench.replay.interface import (
 from tracebench.replay.progress import Replayed
 from tracebench.replay.room.paths import Paths, current_paths, rebuilt_paths
 from tracebench.replay.room.process import Room
+from tracebench.source.model_code import CODE_INDEX
 from tracebench.store import blobs, strict_json
 
 _ROOMS_KEPT = 3
@@ -214,7 +215,7 @@ class Replay:
         parts = (*context.components.get(Component.MODEL, ()), *context.components.get(Component.RUNTIME, ()))
         wanted = (part.tree for part in parts if not part.served)
         trees = {tree: self._unpack(segment, tree) for tree in wanted if tree}
-        code_folder = next((trees[tree] for tree in trees if code.INDEX in self._files[tree]), None)
+        code_folder = next((trees[tree] for tree in trees if CODE_INDEX in self._files[tree]), None)
         runtime = next(filter(Path.exists, (folder / RUNTIME_FILE for folder in trees.values())), None)
         install, (paths, notes) = None, (current_paths(self._options.isolated), tuple[str, ...]())
         if self._options.rebuilt:

@@ -14,7 +14,6 @@ from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.capsule.read.contents import Contents, Segment
-from tracebench.environment import code
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component
 from tracebench.process.plugins import plugins
@@ -33,6 +32,7 @@ from tracebench.replay.interface import (
     load_replayer,
 )
 from tracebench.replay.predictions import THREADS_TOLERANCE, PredictionReplayer, is_close
+from tracebench.source.model_code import CODE_INDEX
 from tracebench.store import blobs, versions
 from tracebench.trackers.interface import AccessOptions
 
@@ -162,7 +162,7 @@ class _OtherModelReplay(Replay):
 
     def _is_code(self, segment: Segment, tree: str) -> bool:
         if tree not in self._code_trees:
-            self._code_trees[tree] = code.INDEX in blobs.read_tree(segment.storage().blobs, tree).files
+            self._code_trees[tree] = CODE_INDEX in blobs.read_tree(segment.storage().blobs, tree).files
         return self._code_trees[tree]
 
     def _replayer(self, context: Context) -> Replayer:

@@ -5,7 +5,7 @@ from collections.abc import Container
 from enum import Enum, auto
 from types import FrameType
 
-from tracebench.environment.code import is_own_file
+from tracebench.source.ownership import is_user_file
 
 
 class Caller(Enum):
@@ -38,6 +38,7 @@ ignored = [
         "tracebench.store",
         "tracebench.capsule",
         "tracebench.environment",
+        "tracebench.source",
         "tracebench.evidence",
         "tracebench.discovery",
         "tracebench.trackers",
@@ -63,7 +64,7 @@ def _caller_in(module: str, file: str) -> Caller:
         return Caller.IGNORED
     if module.startswith(_DECIDING):
         return Caller.DECISION
-    if module == "__main__" or (not file.startswith("<") and is_own_file(file)):
+    if module == "__main__" or (not file.startswith("<") and is_user_file(file)):
         return Caller.OWN
     is_passing = package in sys.stdlib_module_names or package.startswith(("tracebench", "wrapt"))
     return Caller.PASSING if is_passing else Caller.LIBRARY

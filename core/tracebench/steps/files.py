@@ -13,11 +13,11 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from tracebench.capsule.format.steps import STEP_LIMIT
-from tracebench.environment import sources
 from tracebench.environment.files import component_of, is_model_file, is_secret_file
 from tracebench.environment.installed import PYTHON_DATA, installed_paths, is_below
 from tracebench.evidence.names import Names
 from tracebench.process import known_secrets
+from tracebench.source.loaded_files import LoadedFiles
 from tracebench.steps.callers import Caller, caller, own_frames
 from tracebench.steps.interface import StepInstrumentor
 from tracebench.steps.tape import (
@@ -125,7 +125,7 @@ class OpenSteps(StepInstrumentor):
         for module in (builtins, io):
             self.patches.wrap(module, "open", self._opening)
         if not self.is_replay:
-            sources.keep_imported()
+            LoadedFiles.current().note_earlier_imports()
             self.patches.wrap(SourceFileLoader, "get_code", _importing)
 
     def _opening(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
@@ -145,7 +145,7 @@ class OpenSteps(StepInstrumentor):
             opened = live()
             if not self.is_replay and "r" in mode and (frames := own_frames()):
                 is_lazy = here and is_model_file(path)
-                sources.note_read(path, [] if is_lazy else frames, self._is_sealable(path))
+                LoadedFiles.current().note_read(path, [] if is_lazy else frames, self._is_sealable(path))
             return opened
         reopen = lambda name: run(name, mode.replace("x", "w"), *args[2:], **options)  # noqa: E731
         reads = "r" in mode or "+" in mode
@@ -158,7 +158,7 @@ class OpenSteps(StepInstrumentor):
             and os.path.basename(path) in tape.words
             and self._is_sealable(path)
         ):
-            sources.note_read(path, [], True)
+            LoadedFiles.current().note_read(path, [], True)
         # A sealed file may be read by whichever decision first needs it, and a library probes files as it pleases.
         is_needed = who is Caller.OWN and not (self.is_replay and reads and os.path.isfile(Mirror.of(path)))
         action = "read" if "r" in mode else "write"
@@ -189,7 +189,7 @@ def _who(tape: Tape, path: str) -> Caller:
 
 
 def _importing(run: Callable[..., Any], loader: Any, args: Any, kwargs: Any) -> Any:
-    sources.keep(loader.path)
+    LoadedFiles.current().note_import(loader.path)
     return run(*args, **kwargs)
 
 

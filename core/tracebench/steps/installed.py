@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from tracebench.environment import sources
 from tracebench.process.library_versions import require_versions
 from tracebench.process.patches import Patches
 from tracebench.process.plugins import plugins
+from tracebench.source.loaded_files import user_modules
 from tracebench.steps import callers, draws, files, outside_access, tape
 from tracebench.steps.interface import StepInstrumentor
 
@@ -49,7 +49,7 @@ class Steps:
                 (asyncio.TaskGroup, "create_task"),
             ):
                 self._patches.wrap(holder, name, tape.spawning)
-            for module in () if self._is_replay else sources.own_modules():
+            for module in () if self._is_replay else user_modules():
                 for name in _STANDARD.keys() & self.installed.keys():
                     self.installed[name].patches.rebind(module)
 

@@ -41,7 +41,7 @@ def rebuild(
                 f"the installed libraries build another '{different[0]}' than the one recorded",
             )
     else:
-        named = source_code.loader(lambda name: _bytes_of(folder / name), trust_code, device)
+        named = source_code.resolver(lambda name: _bytes_of(folder / name), trust_code, device)
         modules = _bare(description["modules"], named)
     place = placement(described, device, may_split)
     weights = _Weights(folder, place, dtype)

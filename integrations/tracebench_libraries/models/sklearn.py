@@ -12,10 +12,10 @@ from typing import Any, cast
 from weakref import WeakSet
 
 from tracebench.adapter.capture import (
+    ModelCode,
     ModelInstrumentor,
     ModelKind,
-    SealedCode,
-    is_own,
+    is_user_object,
     outermost_call,
     pickled,
     state_of,
@@ -135,7 +135,7 @@ class SklearnInstrumentor(ModelInstrumentor):
             self.patches.wrap(cls, name, wrapper)
 
     def state(self, model: Any) -> Hashable:
-        return state_of(model, lambda part: hasattr(part, "get_params") or is_own(part))
+        return state_of(model, lambda part: hasattr(part, "get_params") or is_user_object(part))
 
     def keeps_order(self, model: Any) -> bool:
         final = model.steps[-1][1] if hasattr(model, "steps") else model
@@ -156,7 +156,7 @@ class SklearnInstrumentor(ModelInstrumentor):
 
     def snapshot(self, model: Any, folder: Path) -> None:
         """skops cannot hold the user's own code, nor every library's objects. A pickle can, and replays only with trust."""
-        code = SealedCode(model)
+        code = ModelCode(model)
         given = model.get_params() if hasattr(model, "get_params") else {}
         has_secret = any(
             value and is_secret_name(name) for name, value in given.items() if isinstance(value, str)

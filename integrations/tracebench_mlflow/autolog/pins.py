@@ -12,7 +12,7 @@ from urllib.parse import urlparse
 import yaml
 
 from tracebench.adapter import payloads
-from tracebench.adapter.capture import Capturing, ModelKind, Part, Pin, is_own, list_files, state_of
+from tracebench.adapter.capture import Capturing, ModelKind, Part, Pin, is_user_object, list_files, state_of
 from tracebench.adapter.steps import model_folders
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, Signal, State
@@ -58,7 +58,7 @@ class Pyfunc(ModelKind):
     changes_itself = True
 
     def state(self, model: Any) -> Hashable:
-        return state_of(model._model_impl, lambda part: hasattr(part, "get_params") or is_own(part))
+        return state_of(model._model_impl, lambda part: hasattr(part, "get_params") or is_user_object(part))
 
     def has_steps(self, model: Any) -> bool:
         return model.metadata.flavors["python_function"].get("loader_module") not in _ONLY_COMPUTING
@@ -70,7 +70,7 @@ class Pyfunc(ModelKind):
             "mlflow.catboost",
         ) or (
             hasattr(inner := getattr(model._model_impl, "sklearn_model", None), "get_params")
-            and not is_own(inner)
+            and not is_user_object(inner)
         )
 
     def snapshot(self, model: Any, folder: Path) -> None:

@@ -17,12 +17,12 @@ from tracebench.adapter.steps import (
     StepRequest,
     Tape,
     as_step,
-    is_own_file,
+    is_user_file,
     loaded,
     open_position,
-    own_modules,
     traced_decision,
     unrecorded,
+    user_modules,
 )
 from tracebench.process.patches import in_place_of
 from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc
@@ -58,7 +58,7 @@ def _watched(function: Any, name: str | None, span_type: object) -> Any:
     is_own = (
         code
         and os.path.isfile(code.co_filename)
-        and is_own_file(code.co_filename)
+        and is_user_file(code.co_filename)
         and not hasattr(function, "tracebench_decision")
     )
     return in_place_of(function, traced_decision(function, _is_root)) if is_own else function
@@ -104,7 +104,7 @@ class MlflowSteps(StepInstrumentor):
     def patch(self, library: Any) -> None:
         for name in _WRAPPING:
             self.patches.wrap(library, name, _tracing)
-        self._adopt(value for module in own_modules() for value in list(vars(module).values()))
+        self._adopt(value for module in user_modules() for value in list(vars(module).values()))
         self.patches.when_imported("mlflow", self._silence if self.is_replay else self._watch_spans)
         self.patches.when_imported(
             "mlflow.pyfunc", lambda module: self.patches.wrap(module.PyFuncModel, "__init__", self._unpickled)

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, SecretStr
 
 from tracebench.capsule.format import payloads
-from tracebench.environment.code import is_own
 from tracebench.process import known_secrets
 from tracebench.process.session import SessionState
+from tracebench.source.ownership import is_user_object
 from tracebench.text.safe_text import MASK, is_secret
 
 _OS_ERROR_FIELDS = ("errno", "strerror", "filename")
@@ -83,7 +83,7 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         os_fields = {name: each for name in names if (each := getattr(value, name, None)) is not None}
         return {"args": value.args, **os_fields, **vars(value)}
     is_plain = not isinstance(value, Mapping | list | str | int | float) and hasattr(value, "__dict__")
-    if is_plain and (isinstance(value, SimpleNamespace) or is_own(value)):
+    if is_plain and (isinstance(value, SimpleNamespace) or is_user_object(value)):
         return _attributes(value)
     return None
 
@@ -106,7 +106,7 @@ class _ObjectWriter(payloads.Writer):
         node: dict[str, Any] = {"$": "object", "class": name_of(cls), "v": child(data)}
         if isinstance(value, BaseModel):
             node["unset"] = sorted(_attributes(value).keys() - value.model_fields_set)
-        if is_own(value):
+        if is_user_object(value):
             KnownClasses.current().own[node["class"]] = f'"class":"{node["class"]}"'.encode()
         return node
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tracebench.environment.code import load_sealed_code
 from tracebench.errors import TraceBenchError
 from tracebench.replay.interface import (
     NotReplayable,
@@ -16,6 +15,7 @@ from tracebench.replay.interface import (
     load_replayer,
 )
 from tracebench.replay.room.channel import receive, send
+from tracebench.source.model_code import install_model_code
 
 
 def serve(parent: socket.socket) -> None:
@@ -27,7 +27,7 @@ def serve(parent: socket.socket) -> None:
                 if replayer is None:
                     replayer = load_replayer(order["replayer"], ReplayOptions(*order["options"]))
                     if order["code"]:
-                        load_sealed_code(Path(order["code"]))
+                        install_model_code(Path(order["code"]))
                 send(parent, {"result": _run(replayer, job)})
             except TraceBenchError as error:
                 blocker = [error.code, error.private] if isinstance(error, NotReplayable) else None

@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import estimator
 from tests.support.recordings import files_holding, home
-from tracebench.environment.code import SealedCode, masked_source
+from tracebench.source.masking import mask_source
+from tracebench.source.model_code import ModelCode
 
 RULE = "import shared\nLABEL = 'low'\ndef rule(x):\n    import late\n    return x\n"
 
 
 def test_only_what_the_model_needs_is_sealed_with_its_late_imports(checkout):
     checkout(unrelated="")
-    code = SealedCode([checkout(rules=RULE, shared="import json", late="").rule, os.path.join])
+    code = ModelCode([checkout(rules=RULE, shared="import json", late="").rule, os.path.join])
     assert (sorted(code.modules), code.blockers) == (["late", "rules", "shared"], [])
 
 
@@ -25,15 +26,15 @@ def test_only_what_the_model_needs_is_sealed_with_its_late_imports(checkout):
     [
         (
             lambda module: Path(module.__file__).write_text(RULE.replace("return x", "return -x")),
-            "whose rule is not",
+            "whose rule differs",
         ),
-        (lambda module: setattr(module, "LABEL", "high"), "whose LABEL is not"),
+        (lambda module: setattr(module, "LABEL", "high"), "whose LABEL differs"),
         (lambda module: Path(module.__file__).unlink(), "cannot be read"),
     ],
 )
 def test_a_module_that_is_not_what_its_file_says_is_a_blocker(checkout, change, phrase):
     change(module := checkout(rules=RULE, shared="", late=""))
-    [blocker] = SealedCode(module.rule).blockers
+    [blocker] = ModelCode(module.rule).blockers
     assert phrase in blocker
 
 
@@ -59,7 +60,7 @@ def test_code_that_cannot_be_sealed_fails_the_gate_and_never_replays(cli, watche
     ],
 )
 def test_a_secret_in_source_is_masked_and_the_source_still_compiles(line):
-    masked = masked_source(f"é = 1\n{line % 'hunter2'}\npassword = os.environ['PASSWORD']\n".encode())
+    masked = mask_source(f"é = 1\n{line % 'hunter2'}\npassword = os.environ['PASSWORD']\n".encode())
     assert b"hunter2" not in masked and masked.endswith(b"os.environ['PASSWORD']\n")
     compile(masked, "masked", "exec")
 
@@ -69,7 +70,7 @@ def test_a_secret_in_source_is_masked_and_the_source_still_compiles(line):
     st.sampled_from(["password", "password=", "api_key: ", "x"]),
 )
 def test_masking_never_breaks_a_string(text, start):
-    compile(masked_source(f"value = [{start + text!r}, {start!r}]\n".encode()), "masked", "exec")
+    compile(mask_source(f"value = [{start + text!r}, {start!r}]\n".encode()), "masked", "exec")
 
 
 def test_a_secret_that_a_model_holds_is_not_stored(cli, watched, checkout):

@@ -3,26 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from tracebench.errors import BadInput, TraceBenchError, Unreachable, import_extra
 from tracebench.process.library_versions import Unsupported, installed_version, require_versions
 from tracebench.store import dependencies
-from tracebench_wandb.server.failures import (
-    RequestFailure,
-    network_failure,
-    reset_of,
-    retried,
-    status_failure,
-)
+from tracebench_wandb.server.failures import RequestFailure, network_failure, status_failure, with_retries
 from tracebench_wandb.server.rate_limit import Pacer
 from tracebench_wandb.supported import FOR_SERVERS
-
-T = TypeVar("T")
 
 _FEATURES = "query ServerFeaturesQuery { serverInfo { features { name isEnabled } } }"
 _SHORTEST_SECRET = 8
@@ -103,24 +95,38 @@ class Connection:
             raise self.unreachable(str(error) or type(error).__name__) from None
 
     def query(self, text: str, variables: Mapping[str, Any], omit: tuple[str, ...] = ()) -> Any:
-        def send() -> Any:
-            try:
-                return self._transport().execute_graphql(text, variables, omit_fields=omit)
-            except sdk("wandb.sdk.lib.service.service_connection").WandbApiFailedError as error:
-                # After the SDK's own retries, the status is only in the text.
-                named = re.search(r"\bHTTP (\d{3})\b", str(error))
-                status = int(named[1]) if named else getattr(error.response, "http_status", 0)
-                if status >= 300:
-                    headers = self._limit_headers() if status == 429 else None
-                    raise status_failure(status, reset_of(headers or {})) from None
-                raise network_failure(str(error)) or RequestFailure(str(error)) from None
-            # The SDK's own FileNotFoundError must not be taken for a missing object.
-            except OSError as error:
-                raise RequestFailure(f"the SDK could not run: {error}") from None
-
+        """Run a GraphQL operation. `omit` names scalar fields to leave out, because this server lacks them."""
+        for field in omit:
+            text = re.sub(rf"\b{field}\b", "", text)
         with self.translated():
             self._pacer.wait()
-            return self.retried(send)
+            return with_retries(lambda: self._send_query(text, variables), self.timeout)
+
+    def _send_query(self, text: str, variables: Mapping[str, Any]) -> Any:
+        try:
+            return self._transport().execute_graphql(text, variables)
+        except sdk("wandb.sdk.lib.service.service_connection").WandbApiFailedError as error:
+            if error.response is None:  # The SDK's service process timed out, or is not running.
+                raise network_failure(error) or RequestFailure(str(error)) from None
+            if (status := error.response.http_status) >= 300 and status != 429:
+                raise status_failure(status, {}) from None
+            message = str(error)
+        # The SDK's own FileNotFoundError must not be taken for a missing object.
+        except OSError as error:
+            raise RequestFailure(f"the SDK could not run: {error}") from None
+        # The SDK gives no status or type for a failure that it retried, and never the rate limit's headers.
+        # Sending the query once more without the SDK shows them.
+        with self._post_query(text, variables) as reply:
+            if reply.status_code >= 300:
+                raise status_failure(reply.status_code, reply.headers)
+            with suppress(ValueError):
+                if not (body := reply.json()).get("errors"):
+                    return body["data"]
+        raise RequestFailure(message)
+
+    def _post_query(self, text: str, variables: Mapping[str, Any]) -> AbstractContextManager[Any]:
+        body = json.dumps({"query": text, "variables": variables})
+        return self.request("POST", "graphql", {"Content-Type": "application/json"}, body)
 
     def pages(
         self, text: str, variables: Mapping[str, Any], route: tuple[str, ...], omit: tuple[str, ...] = ()
@@ -165,13 +171,9 @@ class Connection:
             environment["WANDB_IDENTITY_TOKEN_FILE"] = str(Path(auth.path).absolute())
         return environment | {"WANDB_BASE_URL": self.address}
 
-    def retried(self, attempt: Callable[[], T]) -> T:
-        return retried(attempt, self.timeout)
-
     def _limit_headers(self) -> Mapping[str, str] | None:
-        """Send a small query ourselves. The SDK's transport neither obeys nor passes on the RateLimit headers."""
-        body, headers = json.dumps({"query": _FEATURES}), {"Content-Type": "application/json"}
-        with suppress(RequestFailure), self.request("POST", "graphql", headers, body) as reply:
+        """Send a small query without the SDK, which neither obeys nor passes on the RateLimit headers."""
+        with suppress(RequestFailure), self._post_query(_FEATURES, {}) as reply:
             return reply.headers if reply.status_code in (200, 429) else None
         return None
 
@@ -185,12 +187,10 @@ class Connection:
     ) -> Iterator[Any]:
         requests = sdk("requests")
         self._http = self._http or requests.Session()
-        url, headers, auth = (
-            urljoin(self.address + "/", url),
-            {**self._extra_headers(), **(headers or {})},
-            None,
-        )
-        target = urlsplit(url)
+        settings, url = self._sdk_setup().settings, urljoin(self.address + "/", url)
+        headers = {**self._extra_headers(), **(headers or {})}
+        target, auth = urlsplit(url), None
+        proxies = {"http": settings.http_proxy, "https": settings.https_proxy}
         # A signed URL carries its own authority, and a bucket must never see the key.
         if target[:2] == urlsplit(self.address)[:2] and not target.query:
             if token := self._transport().access_token():
@@ -206,12 +206,14 @@ class Connection:
                 auth=auth or (lambda request: request),  # Or requests would add one from netrc.
                 stream=True,
                 timeout=self.timeout,
-                verify=not self._sdk_setup().settings.insecure_disable_ssl,
+                verify=not settings.insecure_disable_ssl,
+                proxies={scheme: proxy for scheme, proxy in proxies.items() if proxy},
             ) as reply:
                 yield reply
         except requests.RequestException as error:
-            fallback = RequestFailure(f"a transfer failed ({type(error).__name__})")
-            raise network_failure(str(error).replace(target.query, "")) or fallback from None
+            raise network_failure(error) or RequestFailure(
+                f"a request failed ({type(error).__name__})"
+            ) from None
 
     def _sdk_setup(self) -> Any:
         return sdk("wandb.sdk.wandb_setup").singleton()

@@ -1,33 +1,44 @@
-"""Classify a failed request, and retry it for as long as that is worthwhile."""
+"""Classify a failed request by its HTTP status or exception type, and retry the failures that may pass."""
 
-import re
+import math
+import socket
+import ssl
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from http.client import IncompleteRead
 from typing import TypeVar
 
 _T = TypeVar("_T")
-_CAUSES = {
+_STATUS_CAUSES = {
     401: "the API key was refused (401); set WANDB_API_KEY or run `wandb login`",
     403: "access was denied (403)",
     404: "the address was not found (404)",
     429: "the rate limit was reached (429)",
 }
+_NETWORK_CAUSES = (
+    (ConnectionRefusedError, "the connection was refused", 1),
+    (socket.gaierror, "the host name could not be resolved", 1),
+    (TimeoutError, "the server did not answer in time", 0),
+    ((ConnectionError, IncompleteRead, ssl.SSLEOFError), "the connection was dropped", 5),
+)
+"""The exception type, the message, and the seconds to keep retrying. The first match wins."""
 _TIMEOUTS_PER_RESET = 6
-"""A rate limit is waited out for this many timeouts. By default that is two windows of a minute."""
+"""Wait up to this many timeouts for a rate limit to reset. By default that is two windows of a minute."""
 
 
 class RequestFailure(Exception):
-    """A failed request, with how long it is worth retrying."""
+    """A failed request, which is worth retrying for `retry_seconds`."""
 
-    def __init__(self, cause: str, patience: float = 0, status: int = 0, reset: float | None = None) -> None:
+    def __init__(
+        self, cause: str, retry_seconds: float = 0, status: int = 0, reset: float | None = None
+    ) -> None:
         super().__init__(cause)
-        self.patience = patience  # The most seconds for which trying again is worthwhile.
-        self.status = status
+        self.retry_seconds, self.status = retry_seconds, status
         self.reset = reset  # The seconds until the rate limit ends, if the server said.
 
 
-def reset_of(headers: Mapping[str, str]) -> float | None:
+def _seconds_to_reset(headers: Mapping[str, str]) -> float | None:
     for name in ("RateLimit-Reset", "Retry-After"):
         with suppress(KeyError, ValueError):
             if (seconds := float(headers[name])) >= 0:
@@ -35,33 +46,32 @@ def reset_of(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def status_failure(status: int, reset: float | None = None) -> RequestFailure:
-    is_passing = status in (408, 429) or status >= 500
-    cause, reset = _CAUSES.get(status, f"it answered HTTP {status}"), reset if status == 429 else None
+def status_failure(status: int, headers: Mapping[str, str]) -> RequestFailure:
+    cause = _STATUS_CAUSES.get(status, f"the server answered HTTP {status}")
+    reset = _seconds_to_reset(headers) if status == 429 else None
     if reset is not None:
         cause += f", and resets in {reset:.0f} s"
-    return RequestFailure(cause, float("inf") if is_passing else 0, status, reset)
+    is_temporary = status in (408, 429) or status >= 500
+    return RequestFailure(cause, math.inf if is_temporary else 0, status, reset)
 
 
-def network_failure(text: str) -> RequestFailure | None:
-    if re.search("connection refused|actively refused", text, re.IGNORECASE):
-        return RequestFailure("the connection was refused", 1)
-    if re.search("no such host|NameResolutionError", text):
-        return RequestFailure("its name could not be resolved", 1)
-    if re.search("timeout|timed out|deadline exceeded|respond in time", text, re.IGNORECASE):
-        return RequestFailure("it did not answer in time")
-    if re.search("EOF|connection (reset|aborted|broken)", text, re.IGNORECASE):
-        return RequestFailure("the connection was dropped", 5)
+def network_failure(error: BaseException | None) -> RequestFailure | None:
+    """Find the socket's error in an exception's chain, where `requests` and the SDK both leave it."""
+    while error is not None:
+        for error_type, cause, retry_seconds in _NETWORK_CAUSES:
+            if isinstance(error, error_type):
+                return RequestFailure(cause, retry_seconds)
+        error = error.__cause__ or error.__context__
     return None
 
 
-def retried(attempt: Callable[[], _T], timeout: float) -> _T:
+def with_retries(attempt: Callable[[], _T], timeout: float) -> _T:
     started, backoff = time.monotonic(), 0.1
     while True:
         try:
             return attempt()
         except RequestFailure as failure:
-            pause, limit = backoff, min(failure.patience, timeout)
+            pause, limit = backoff, min(failure.retry_seconds, timeout)
             if failure.reset is not None:
                 pause, limit = failure.reset + backoff, timeout * _TIMEOUTS_PER_RESET
             if time.monotonic() - started + pause > limit:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 from tracebench.store import dependencies
 from tracebench_wandb.server import facts
 from tracebench_wandb.server.connection import Connection
-from tracebench_wandb.server.failures import RequestFailure, reset_of, status_failure
+from tracebench_wandb.server.failures import RequestFailure, status_failure, with_retries
 
 _T = TypeVar("_T")
 _CHUNK = 1 << 20
@@ -89,7 +89,7 @@ class BucketObject:
                 if reply.status_code == 404:
                     raise FileNotFoundError(self.place)
                 if reply.status_code not in ((200, 206, 416) if headers else (200,)):
-                    raise status_failure(reply.status_code, reset_of(reply.headers))
+                    raise status_failure(reply.status_code, reply.headers)
                 if not (tag := reply.headers.get("ETag")):
                     dependencies.saw_volatile()
                 facts.saw(self.fact, tag)
@@ -99,13 +99,13 @@ class BucketObject:
             if self.url:
                 try:
                     with suppress(FileNotFoundError):
-                        return self.connection.retried(partial(send, self.url))
+                        return with_retries(partial(send, self.url), self.connection.timeout)
                 except RequestFailure as failure:
                     if failure.status not in _EXPIRED:
                         raise
             try:
                 self.url = self.sign()
-                return self.connection.retried(partial(send, self.url))
+                return with_retries(partial(send, self.url), self.connection.timeout)
             except FileNotFoundError:
                 dependencies.saw_volatile()  # The bucket may get it back, and the server would not say.
                 raise
@@ -119,6 +119,6 @@ def upload(connection: Connection, url: str, headers: Mapping[str, str], source:
             connection.request("PUT", url, headers, stream if source.stat().st_size else b"") as reply,
         ):
             if reply.status_code >= 300:
-                raise status_failure(reply.status_code, reset_of(reply.headers))
+                raise status_failure(reply.status_code, reply.headers)
 
-    connection.retried(send)
+    with_retries(send, connection.timeout)

@@ -1,4 +1,4 @@
-"""TraceBench's W&B adapter. Core finds it through its entry point."""
+"""TraceBench's integration with Weights & Biases. Core finds it through its entry points."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""The ways in which people name a W&B run."""
+"""Parse the texts with which users name a W&B run or project: a folder, a URL, or ENTITY/PROJECT/ID."""
 
 import os
 import re
@@ -7,19 +7,22 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 _PART = r"([^/\\\s?#:]+)"
-_PATH = re.compile(rf"{_PART}/([^/\\?#:]+)/(?:runs/)?{_PART}")
-_URL = re.compile(rf"(https?://[^/?#]+|wandb\.ai)/{_PART}/{_PART}/runs/{_PART}(?:[/?#].*)?")
+_RUN_PATH = re.compile(rf"{_PART}/([^/\\?#:]+)/(?:runs/)?{_PART}")
+_PROJECT = rf"(https?://[^/?#]+|wandb\.ai)/{_PART}/{_PART}"
+_PROJECT_URL = re.compile(rf"{_PROJECT}(?:/workspace|/table|/runs)?/?(?:[?#].*)?")
+_RUN_URL = re.compile(rf"{_PROJECT}/runs/{_PART}(?:[/?#].*)?")
 _FOLDER = re.compile(r"(?:offline-|dry)?run-\d{8}_\d{6}-(.+)")
 _HOSTED = re.compile(r"(?:https?://)?(?:www\.|app\.)?wandb\.ai")
 _FILE_SUFFIXES = (".tar", ".wandb", ".json", ".log", ".db")
 
 
 class LogLocation(NamedTuple):
-    """A run's folder on disk, and its id."""
+    """Where a run's `.wandb` log is on disk. The log itself may be missing."""
 
     folder: Path
     id: str
     renamed_log: str | None = None
+    """The log's file name, if it is not the one that the SDK gives."""
 
     @property
     def log(self) -> Path:
@@ -38,19 +41,19 @@ class RunPath(NamedTuple):
 
 
 def find_log(path: Path) -> LogLocation | None:
-    """Find a run from the path of its folder, its `files` folder, or a `.wandb` file in it."""
+    """Locate a run's log from the path of its folder, its `files` folder, or a `.wandb` file in it."""
     if not os.path.exists(path):
         return None
     path = path.resolve()
     if path.suffix == ".wandb" and path.is_file():
         name = re.sub(r"^(?:run|tracebench)-", "", path.stem)
-        is_usual = (path.parent / f"run-{name}.wandb").is_file()
-        return LogLocation(path.parent, name, None if is_usual else path.name)
+        has_usual_name = (path.parent / f"run-{name}.wandb").is_file()
+        return LogLocation(path.parent, name, None if has_usual_name else path.name)
     for folder in (path, path.parent) if path.name == "files" else (path,):
         if log := next(folder.glob("run-*.wandb"), None):
             return LogLocation(folder, log.stem.removeprefix("run-"))
-        if (named := _FOLDER.fullmatch(folder.name)) and (folder / "files").is_dir():
-            return LogLocation(folder, named[1])
+        if (match := _FOLDER.fullmatch(folder.name)) and (folder / "files").is_dir():
+            return LogLocation(folder, match[1])
     return None
 
 
@@ -64,24 +67,22 @@ def api_address(site: str) -> str:
 
 
 def is_mistyped_path(locator: str) -> bool:
-    return (
-        os.path.exists(locator.split("/")[0]) or locator.startswith("~") or locator.endswith(_FILE_SUFFIXES)
-    )
+    """Return whether a locator such as a/b/c was probably meant as a file or folder."""
+    top = locator.split("/")[0]
+    return os.path.exists(top) or locator.startswith("~") or locator.endswith(_FILE_SUFFIXES)
 
 
 def parse_run_locator(locator: str) -> tuple[str | None, RunPath] | None:
     """Parse a run's URL or ENTITY/PROJECT/ID into its server (None for the configured one) and its path."""
-    if (url := _URL.fullmatch(locator)) and "#/" not in locator:
+    if (url := _RUN_URL.fullmatch(locator)) and "#/" not in locator:
         return api_address(url[1]), RunPath(*map(unquote, url.groups()[1:]))
-    path = _PATH.fullmatch(locator.rstrip("/"))
+    path = _RUN_PATH.fullmatch(locator.rstrip("/"))
     return (None, RunPath(*path.groups())) if path and not is_mistyped_path(locator) else None
 
 
 def parse_project_locator(locator: str) -> tuple[str | None, str, str] | None:
-    """The server if it is named, the entity and the project."""
-    if url := re.fullmatch(
-        rf"(https?://[^/?#]+|wandb\.ai)/{_PART}/{_PART}(?:/workspace|/table|/runs)?/?(?:[?#].*)?", locator
-    ):
+    """Parse a project's URL or ENTITY/PROJECT into its server (None for the configured one), entity and name."""
+    if url := _PROJECT_URL.fullmatch(locator):
         return api_address(url[1]), unquote(url[2]), unquote(url[3])
     path = re.fullmatch(rf"{_PART}/([^/\\?#:]+)/?", locator)
     return (None, path[1], path[2]) if path and not locator.startswith((".", "~")) else None

@@ -37,12 +37,13 @@ FIXES = {
 }
 KEY_PREFIX = f"{NAMESPACE}/"
 RUN_FILES_HOLDER = "run-files"
-"""The id of the holder that is a folder among the run's own files."""
+"""The id of the blob holder that is the folder `BLOBS_FOLDER` among the run's attachments."""
 BLOBS_FOLDER = "store"
 LABELS_FOLDER = "labels"
 CAPSULE_NOTE = "Signed manifests and ledgers of a TraceBench capsule. Its payloads are among the run's files."
 BLOBS_NOTE = "Holds the models that TraceBench capsules share. Do not delete it."
 _SCORE_PREFIX = f"{KEY_PREFIX}score."
+_SCORE_COLUMNS = {"replayable": "replay_sufficient_pct", "reconstructable": "reconstructable_pct"}
 _NO_ARTIFACT = "uses of a model that is not in an artifact"
 _LABEL_LIMIT = 1 << 16
 _TABLE = "audit.table.json"
@@ -57,17 +58,19 @@ def read_label(labels: Objects, name: str) -> str:
 
 
 class WandbRun(TrackedRun):
-    """The base of all W&B runs behind core's `TrackedRun` interface."""
+    """A W&B run. A subclass says where its data is read from, and how attachments and labels are written."""
 
     has_unique_id = False
     fixes = FIXES
     _models: Collection[str] | None = None
 
     @abstractmethod
-    def source(self) -> RunSource: ...
+    def source(self) -> RunSource:
+        """Return the run's data, for `RunReader` to turn into evidence."""
 
-    def evidence(self, names: Names, seen: Findings | None = None) -> RunEvidence:
-        evidence = (reader := RunReader(self.source(), names, seen)).read()
+    def evidence(self, names: Names, findings: Findings | None = None) -> RunEvidence:
+        reader = RunReader(self.source(), names, findings)
+        evidence = reader.read()
         self._models = reader.models
         return evidence
 
@@ -77,7 +80,7 @@ class WandbRun(TrackedRun):
         return self.users_of(self._models) if self._models else Users((), _NO_ARTIFACT)
 
     def users_of(self, models: Collection[str]) -> Users | None:
-        """Search for uses of the artifacts with these names that this run logged."""
+        """Find the runs that used these model artifacts, which this run logged."""
         return None
 
     def summary_changes(self, labels: Mapping[str, str | None], summary: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,38 +88,29 @@ class WandbRun(TrackedRun):
         changes: dict[str, Any] = {KEY_PREFIX + name: value for name, value in labels.items()}
         if labels.get("audit.as_of"):
             changes |= dict.fromkeys(key for key in summary if key.startswith(_SCORE_PREFIX))
-            changes |= _scores(self.attachments())
+            changes |= _audit_summary(self.attachments())
         return changes
 
 
-def _scores(files: Objects) -> dict[str, Any]:
+def _audit_summary(files: Objects) -> dict[str, Any]:
+    """Turn the attached audit into summary values: each score, a table of them all, and the HTML report."""
     horizons = json.loads(files.read("audit.json", strict_json.SIZE_LIMIT))["horizons"]
     columns = list(horizons[0])
     table = json.dumps({"columns": columns, "data": [list(each.values()) for each in horizons]}).encode()
     if files.size(_TABLE) is None or files.read(_TABLE, strict_json.SIZE_LIMIT) != table:
         files.put(_TABLE, table)
-    return {
-        **{
-            f"{_SCORE_PREFIX}{level}_{each['days']}d": each[column]
-            for each in horizons
-            for level, column in (
-                ("replayable", "replay_sufficient_pct"),
-                ("reconstructable", "reconstructable_pct"),
-            )
-        },
-        f"{KEY_PREFIX}scores": {
-            **_media("table", _TABLE, table),
-            "ncols": len(columns),
-            "nrows": len(horizons),
-        },
-        f"{KEY_PREFIX}report": _media("html", "audit.html", files.read("audit.html", strict_json.SIZE_LIMIT)),
+    summary = {
+        f"{_SCORE_PREFIX}{level}_{horizon['days']}d": horizon[column]
+        for horizon in horizons
+        for level, column in _SCORE_COLUMNS.items()
     }
+    shape = {"ncols": len(columns), "nrows": len(horizons)}
+    report = files.read("audit.html", strict_json.SIZE_LIMIT)
+    summary[f"{KEY_PREFIX}scores"] = _media_value("table", _TABLE, table) | shape
+    summary[f"{KEY_PREFIX}report"] = _media_value("html", "audit.html", report)
+    return summary
 
 
-def _media(kind: str, name: str, data: bytes) -> dict[str, Any]:
-    return {
-        "_type": f"{kind}-file",
-        "path": f"{NAMESPACE}/{name}",
-        "sha256": digest_of(data),
-        "size": len(data),
-    }
+def _media_value(kind: str, name: str, data: bytes) -> dict[str, Any]:
+    path = f"{NAMESPACE}/{name}"
+    return {"_type": f"{kind}-file", "path": path, "sha256": digest_of(data), "size": len(data)}

@@ -1,4 +1,4 @@
-"""The entry point. It loads with every command, so the SDK is imported only when a run needs it."""
+"""`WandbTracker`, the entry point. Every command loads it, so the SDK is imported only when a run needs it."""
 
 import os
 import sys
@@ -26,11 +26,9 @@ class WandbTracker(Tracker):
         return job_run(run)
 
     def scope(self, locator: str, access: AccessOptions) -> Scope | None:
-        project = (
-            None
-            if os.path.isdir(locator) and not (access.from_handle and access.uri)
-            else parse_project_locator(locator)
-        )
+        # A folder wins over a project of the same name, unless a handle names the project's server.
+        is_folder = os.path.isdir(locator) and not (access.from_handle and access.uri)
+        project = None if is_folder else parse_project_locator(locator)
         if project and not (access.tracker_is_named or access.from_handle) and is_mistyped_path(locator):
             raise BadInput(f"there is no folder {locator}: for a W&B project, write wandb:{locator}")
         if not (project or os.path.isdir(locator)):
@@ -64,7 +62,7 @@ class WandbTracker(Tracker):
     def reopen(self, run_id: str, address: str, access: AccessOptions) -> TrackedRun | None:
         locator = f"{address}/runs/{run_id}" if "://" in address else address
         if not self.recognises(locator):
-            raise Unreachable(f"{locator} is not on this machine: name the run where it is now")
+            raise Unreachable(f"{locator} is not on this machine: give the run's current folder")
         return self.open(locator, access)
 
     def open(self, locator: str, access: AccessOptions) -> TrackedRun:

@@ -1,1 +1,1 @@
-"""Find a run's evidence in W&B."""
+"""Turn what a W&B run logged into evidence, whether it is read from folders or from a server."""

@@ -14,54 +14,53 @@ from tracebench.text.safe_text import shorten
 from tracebench_wandb.evidence.source import Artifact, ArtifactFile
 
 
-def digest_of_file(stream: BinaryIO, algorithm: str = "MD5") -> str:
+def manifest_digest(stream: BinaryIO, algorithm: str = "MD5") -> str:
     """Return the digest in base64, as a W&B manifest has it, and rewind the stream."""
-    make = (
-        import_extra("xxhash", "wandb", "this artifact").xxh128
-        if "XXH" in algorithm
-        else partial(hashlib.md5, usedforsecurity=False)
-    )
-    digest = hashlib.file_digest(stream, make).digest()  # type: ignore[call-overload]
+    new_hash = partial(hashlib.md5, usedforsecurity=False)
+    if "XXH" in algorithm:
+        new_hash = import_extra("xxhash", "wandb", "this artifact").xxh128
+    digest = hashlib.file_digest(stream, new_hash).digest()  # type: ignore[call-overload]
     stream.seek(0)
     return base64.b64encode(digest).decode()
 
 
-def checked(stream: BinaryIO, digest: str, algorithm: str, place: str) -> BinaryIO:
-    if digest_of_file(stream, algorithm) != digest:
+def check_digest(stream: BinaryIO, digest: str, algorithm: str, place: str) -> BinaryIO:
+    if manifest_digest(stream, algorithm) != digest:
         stream.close()
-        raise Damaged(f"{place} no longer has its digest")
+        raise Damaged(f"{place} has changed: it does not match its digest")
     return stream
 
 
 def artifact_evidence(artifact: Artifact, files: Sequence[ArtifactFile], source: str) -> Iterator[Evidence]:
+    """Say how well W&B preserves these files of an artifact."""
     ends = artifact.ends
-    # W&B holds no bytes for these. Their digests may be only of the URI, so they prove nothing.
-    if elsewhere := [each for each in files if each.ref]:
-        state = State.PINNED if all(each.is_versioned for each in elsewhere) else State.REFERENCE
+    # W&B has no copy of a reference. Its digest may be only of the URI, so it proves nothing.
+    if references := [each for each in files if each.ref]:
+        state = State.PINNED if all(each.is_versioned for each in references) else State.REFERENCE
         fix = "artifact.add_dir(path)  # not add_reference"
-        yield Evidence(state, f"{source} refers to {shorten(elsewhere[0].ref or '')}", fix, ends=ends)
-    held = [each for each in files if not each.ref]
+        yield Evidence(state, f"{source} refers to {shorten(references[0].ref or '')}", fix, ends=ends)
+    stored = [each for each in files if not each.ref]
     sizes = {each.path: 1 if each.ref else each.size for each in files}
 
     def read(path: str, limit: int) -> bytes:
-        with next(each for each in held if each.path == path).open() as stream:
+        with next(each for each in stored if each.path == path).open() as stream:
             return stream.read(limit)
 
     def contents() -> Iterator[Content]:
-        return (Content(each.path, each.size, each.open) for each in held)
+        return (Content(each.path, each.size, each.open) for each in stored)
 
-    if faults := [fault for each in held if (fault := each.fault())]:
+    if faults := [fault for each in stored if (fault := each.fault())]:
         worst = next((each for each in faults if each.state is State.LOST), faults[0])
         yield Evidence(worst.state, f"{source}: {worst.source}")
     elif why := why_incomplete(sizes, read, source):
         yield why
-    elif any(each.size for each in held):
+    elif any(each.size for each in stored):
         yield Evidence(
             State.PRESERVED,
             source,
             "artifact.ttl = None" if ends else None,
             artifact.warning,
             ends=ends,
-            libraries=model_libraries.packages_for_files({each.path: each.size for each in held}, read),
+            libraries=model_libraries.packages_for_files({each.path: each.size for each in stored}, read),
             contents=contents,
         )

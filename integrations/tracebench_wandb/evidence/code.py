@@ -12,24 +12,23 @@ _LOG_CODE = 'run.log_code(".")'
 _RANK = list(State).index
 
 
-def code_evidence(metadata: RunMetadata, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Evidence:
-    """Return the best kept of a code artifact, a saved script and a commit."""
-    return min(_candidates(metadata, paths, artifacts), key=lambda each: _RANK(each.state))
+def code_evidence(run: RunMetadata, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Evidence:
+    """Return the strongest evidence of the code: a code artifact, a saved script or a commit."""
+    return min(_candidates(run, paths, artifacts), key=lambda each: _RANK(each.state))
 
 
-def _candidates(
-    metadata: RunMetadata, paths: Sequence[str], artifacts: Sequence[Artifact]
-) -> Iterator[Evidence]:
+def _candidates(run: RunMetadata, paths: Sequence[str], artifacts: Sequence[Artifact]) -> Iterator[Evidence]:
     if code := next((each for each in reversed(artifacts) if each.type == "code" and not each.is_used), None):
-        found = [code.unavailable or Evidence(State.UNKNOWN, f"{code.source} could not be read")]
-        with suppress(TraceBenchError, FileNotFoundError):
-            found = found if code.unavailable else list(artifact_evidence(code, code.files(), code.source))
-        yield from sorted(found, key=lambda each: _RANK(each.state))[-1:]
+        parts = [code.unavailable or Evidence(State.UNKNOWN, f"{code.source} could not be read")]
+        if not code.unavailable:
+            with suppress(TraceBenchError, FileNotFoundError):
+                parts = list(artifact_evidence(code, code.files(), code.source))
+        yield from sorted(parts, key=lambda each: _RANK(each.state))[-1:]  # The weakest part decides.
     if script := next((path for path in paths if path.startswith("code/")), None):
         yield Evidence(State.STORED, f"file {script}")
-    if metadata.commit:
+    if run.commit:
         unsure = "the run does not say whether its checkout had changes"
         changes = "its changes are in diff.patch" if "diff.patch" in paths else unsure
-        source = f"commit {metadata.commit[:12]}, if your repository keeps it; {changes}"
+        source = f"commit {run.commit[:12]}, if your repository keeps it; {changes}"
         yield Evidence(State.PINNED, source, _LOG_CODE)
     yield Evidence(State.MISSING, "no commit or source file is logged", _LOG_CODE)

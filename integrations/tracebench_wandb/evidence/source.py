@@ -1,4 +1,4 @@
-"""What the reader needs of a W&B run, whether it is in folders on disk or on a server."""
+"""`RunSource` and its types: a W&B run's data in one shape, whether it is in folders on disk or on a server."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +9,11 @@ from tracebench.evidence.record import Evidence, Gap, Logged, State
 from tracebench.store.objects import Objects
 
 NAMESPACE = "tracebench"
-"""Our folder among a run's files, and the start of our summary keys, artifact names and artifact types."""
+"""TraceBench's folder among a run's files, and the prefix of its summary keys, artifact names and types."""
 CAPSULE_TYPE, BLOBS_TYPE = f"{NAMESPACE}-capsule", f"{NAMESPACE}-blobs"
-WAIT = "audit again once the run has ended"
+WAIT_FIX = "audit again once the run has ended"
 _FIXES = {
-    Gap.KILLED: "run the job again, to its end; `tracebench seal RUN` keeps what the killed one logged",
+    Gap.KILLED: "run the job again, to its end; `tracebench seal RUN` keeps what the killed job logged",
     Gap.UNREAD_LOG: "restore the run's .wandb log, or audit the run on its server as ENTITY/PROJECT/ID",
 }
 
@@ -29,13 +29,14 @@ class ArtifactFile(NamedTuple):
     path: str
     size: int
     ref: str | None
-    """Where its bytes are, if W&B does not hold them."""
+    """For a reference, the URI of the bytes. W&B has no copy of them."""
     is_versioned: bool
     open: Callable[[], BinaryIO]
-    """Raises Damaged if its bytes do not have their digest."""
+    """Raises Damaged if the bytes do not match their digest."""
     part: Callable[[int, int], bytes]
-    """Reads so many bytes from an offset, unchecked."""
+    """Reads a range, given as an offset and a length, without checking the digest."""
     fault: Callable[[], Evidence | None] = lambda: None
+    """Says why the bytes are unusable, where checking them needs no download."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,9 @@ class Artifact:
     """The name of its collection, with no entity or project."""
     type: str
     source: str
-    files: Callable[[], Sequence[ArtifactFile]]
-    """Lists its files, or raises Unreachable."""
+    """Its description in a report."""
+    list_files: Callable[[], Sequence[ArtifactFile]]
+    """Raises Unreachable, or FileNotFoundError if the manifest is gone."""
     unavailable: Evidence | None = None
     """The evidence to report in place of its files, if it is deleted, unfinished or only a name."""
     ends: int | None = None
@@ -55,9 +57,13 @@ class Artifact:
     is_used: bool = False
     logged: Logged | None = None
     digest: str = ""
-    """Set if the same bytes can be listed as two versions."""
+    """Set for an offline run, whose log lists the same bytes again each time that they are logged."""
     id: str = ""
     """The server's id for this version."""
+
+    def files(self) -> Sequence[ArtifactFile]:
+        """List the files, of which an unavailable artifact has none."""
+        return () if self.unavailable else self.list_files()
 
 
 class LoggedTable(NamedTuple):
@@ -74,7 +80,7 @@ class ResolvedName(NamedTuple):
 
     artifact: Artifact
     as_reference: Evidence | None = None
-    """Set if the name can move. The artifact is then its target today."""
+    """Set if the name is an alias, which can move. `artifact` is then the alias's target today."""
 
 
 @dataclass
@@ -92,7 +98,6 @@ class RunMetadata:
     gaps: list[Evidence] = field(default_factory=list)
     """The reasons why this record may be incomplete, each as `unknown` evidence."""
     why_artifacts_unlisted: str | None = None
-    """The reason why the run's artifacts cannot all be listed, if there is one."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -108,16 +113,13 @@ def metrics_in(row: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 
 class RunSource(ABC):
-    """The interface to a run's data, on disk or on a server.
-
-    Methods raise Unreachable if they cannot look.
-    """
+    """A run's data, on disk or on a server. Methods raise Unreachable if the data cannot be read."""
 
     metadata: RunMetadata
 
     @abstractmethod
     def listings(self) -> Iterator[tuple[Objects, Iterator[tuple[str, int]]]]:
-        """Each place that has files of the run, with the files whose bytes it holds."""
+        """Yield each location of the run's files, with the path and size of every file whose bytes are there."""
 
     @abstractmethod
     def artifacts(self) -> list[Artifact]:
@@ -127,5 +129,5 @@ class RunSource(ABC):
     def tables(self) -> Iterator[LoggedTable]: ...
 
     @abstractmethod
-    def named(self, name: str, selector: str) -> ResolvedName | None:
-        """Looks up NAME:SELECTOR. None if that is not an artifact."""
+    def resolve(self, name: str, selector: str) -> ResolvedName | None:
+        """Look up NAME:ALIAS or NAME:vN. Return None if that text does not name an artifact."""

@@ -1,1 +1,1 @@
-"""Runs in W&B's folders on disk."""
+"""Read and write a W&B run through its folders on disk, with no account or network."""

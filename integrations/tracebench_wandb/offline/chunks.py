@@ -10,6 +10,12 @@ BLOCK = 32768
 RECORD_LIMIT = 256 << 20
 _CHUNK = struct.Struct("<IHB")
 WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
+_KINDS = {(True, True): WHOLE, (True, False): FIRST, (False, False): MIDDLE, (False, True): LAST}
+"""A chunk's kind, by whether it starts its record and whether it ends it."""
+
+
+def _checksum(kind: int, data: bytes) -> int:
+    return crc32(data, crc32(bytes([kind])))
 
 
 class Frames:
@@ -25,8 +31,7 @@ class Frames:
     def _chunks(self) -> Iterator[tuple[int, int | None, bytes]]:
         """Yield each chunk's offset, kind and data.
 
-        A damaged chunk has the kind None, and the rest of its block is skipped, since it cannot be told from
-        noise.
+        A damaged chunk has the kind None, and the rest of its block is skipped as possible noise.
         """
         start = 0
         while block := self._stream.read(BLOCK):
@@ -34,11 +39,7 @@ class Frames:
             while at < len(block) and BLOCK - at >= _CHUNK.size:
                 checksum, size, kind = _CHUNK.unpack(block[at : at + _CHUNK.size].ljust(_CHUNK.size, b"\0"))
                 data = block[at + _CHUNK.size : at + _CHUNK.size + size]
-                is_good = (
-                    WHOLE <= kind <= LAST
-                    and len(data) == size
-                    and crc32(data, crc32(bytes([kind]))) == checksum
-                )
+                is_good = WHOLE <= kind <= LAST and len(data) == size and _checksum(kind, data) == checksum
                 self.is_cut = len(block) < at + _CHUNK.size + size <= BLOCK
                 yield start + at, kind if is_good else None, data
                 at = at + _CHUNK.size + size if is_good else BLOCK
@@ -46,17 +47,16 @@ class Frames:
 
     def __iter__(self) -> Iterator[bytes]:
         record: bytearray | None = None
-        began = 0
+        record_start = 0
         for offset, kind, data in self._chunks():
-            if kind is None or (
-                record is not None and (kind in (WHOLE, FIRST) or len(record) > RECORD_LIMIT)
-            ):
-                self.gaps.append(offset if record is None else began)
+            is_broken_off = record is not None and (kind in (WHOLE, FIRST) or len(record) > RECORD_LIMIT)
+            if kind is None or is_broken_off:
+                self.gaps.append(offset if record is None else record_start)
                 record = None
             if kind == WHOLE:
                 yield data
             elif kind == FIRST:
-                record, began = bytearray(data), offset
+                record, record_start = bytearray(data), offset
             elif record is not None:
                 record += data
                 if kind == LAST:
@@ -65,12 +65,12 @@ class Frames:
             elif kind is not None and not self.gaps:  # After a gap, the rest of its record is expected.
                 self.gaps.append(offset)
         if record is not None:
-            self.gaps.append(began)
+            self.gaps.append(record_start)
             self.is_cut = True
 
 
 def framed(records: Iterable[bytes]) -> bytes:
-    """A whole log that holds these records."""
+    """Encode these records as a complete log."""
     log = bytearray(HEADER)
     for record in records:
         at, is_first = 0, True
@@ -80,7 +80,7 @@ def framed(records: Iterable[bytes]) -> bytes:
                 room = BLOCK
             part = record[at : at + room - _CHUNK.size]
             at += len(part)
-            kind = (WHOLE if is_first else LAST) if at == len(record) else (FIRST if is_first else MIDDLE)
-            log += _CHUNK.pack(crc32(part, crc32(bytes([kind]))), len(part), kind) + part
+            kind = _KINDS[is_first, at == len(record)]
+            log += _CHUNK.pack(_checksum(kind, part), len(part), kind) + part
             is_first = False
     return bytes(log)

@@ -1,4 +1,4 @@
-"""Our files in a run's folders. They are under `files/`, so they move with the folder and upload with it."""
+"""TraceBench's attachments in a run's folders. They are under `files/`, so they move and upload with the run."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -32,19 +32,18 @@ def link(source: Path, target: Path, make: Callable[[Path, Path], None] = os.lin
 
 
 class FolderAttachments(Objects):
-    """Our files across all the folders of a resumed run. A new file goes into the last folder."""
+    """The attachments in all the folders of a resumed run, as one collection. A new file goes into the last folder."""
 
-    def __init__(self, folders: Sequence[Path], changed: Callable[[Path], None]) -> None:
-        self._layers, self._changed = [attachments_in(folder) for folder in reversed(folders)], changed
+    def __init__(self, folders: Sequence[Path], on_change: Callable[[Path], None]) -> None:
+        self._layers, self._on_change = [attachments_in(folder) for folder in reversed(folders)], on_change
         self.location = self._layers[0].location
 
     def _layer(self, key: str) -> FolderObjects:
         return next((each for each in self._layers if each.size(key) is not None), self._layers[0])
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
-        return iter(
-            {key: size for layer in reversed(self._layers) for key, size in layer.walk(folder)}.items()
-        )
+        sizes = {key: size for layer in reversed(self._layers) for key, size in layer.walk(folder)}
+        return iter(sizes.items())
 
     def size(self, key: str) -> int | None:
         return self._layer(key).size(key)
@@ -62,19 +61,19 @@ class FolderAttachments(Objects):
         layer = self._layer_to_write(key)
         if not self._try_link(key, source, layer.path(key)):
             layer.put_file(key, source)
-        self._changed(layer.path(key))
+        self._on_change(layer.path(key))
 
     def _try_link(self, key: str, source: Path, target: Path) -> bool:
-        """A blob never changes, so every run on this disk can share one copy."""
+        """Hard-link a blob instead of copying it. It never changes, so every run on this disk can share one copy."""
         return key.startswith(f"{BLOBS_FOLDER}/") and link(source, target)
 
-    def _holding(self, key: str) -> list[FolderObjects]:
+    def _layers_with(self, key: str) -> list[FolderObjects]:
         return [each for each in self._layers if each.size(key) is not None]
 
     def edit(self, key: str, change: Change, scratch: Path) -> bool:
-        for layer in self._holding(key):
+        for layer in self._layers_with(key):
             layer.edit(key, change, scratch)
-            self._changed(layer.path(key))
+            self._on_change(layer.path(key))
         return True
 
     def remove_leftovers(self, folder: str) -> None:
@@ -82,6 +81,6 @@ class FolderAttachments(Objects):
             layer.remove_leftovers(folder)
 
     def delete(self, key: str) -> None:
-        for layer in self._holding(key):
+        for layer in self._layers_with(key):
             layer.delete(key)
-            self._changed(layer.path(key))
+            self._on_change(layer.path(key))

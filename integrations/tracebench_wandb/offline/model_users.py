@@ -1,4 +1,4 @@
-"""Find the runs beside an offline run that name a model which it logged."""
+"""Find the users of an offline run's model: later runs in the same folder that use or name its artifact."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -12,7 +12,7 @@ from tracebench_wandb.evidence.config import ARTIFACT_NAME, flattened
 from tracebench_wandb.locators import LogLocation, find_log
 from tracebench_wandb.offline.log import MergedLog, read_log
 
-_UNSEEN = "runs in other folders, and offline runs that do not name the artifact in their config"
+_UNSEARCHED = "runs in other folders, and offline runs that do not name the artifact in their config"
 
 
 class _Sibling(NamedTuple):
@@ -23,39 +23,34 @@ class _Sibling(NamedTuple):
     name: str
     started: int
     artifacts: frozenset[tuple[str, str]]
-    is_whole: bool
+    is_complete: bool
 
 
 def users_beside(log: MergedLog, models: Collection[str]) -> Users:
     parent, wanted = log.folders[-1].parent, {(log.project, name) for name in models}
-    siblings = _siblings_in(parent)
-    later = [
-        each for each in siblings if each.folder not in log.folders and each.started >= log.metadata.started
-    ]
-    found = {each.id: User(str(each.folder), each.name) for each in later if each.artifacts & wanted}
-    unread = sum(not each.is_whole for each in later)
-    return Users(
-        list(found.values()),
-        _UNSEEN + (f"; what could not be read of {counted(unread, 'other log')}" if unread else ""),
-    )
+    others = (each for each in _siblings_in(parent) if each.folder not in log.folders)
+    later = [each for each in others if each.started >= log.metadata.started]
+    users = {each.id: User(str(each.folder), each.name) for each in later if each.artifacts & wanted}
+    unsearched = _UNSEARCHED
+    if unread := sum(not each.is_complete for each in later):
+        unsearched += f"; the unreadable parts of {counted(unread, 'other log')}"
+    return Users(list(users.values()), unsearched)
 
 
 def _siblings_in(parent: Path) -> list[_Sibling]:
     dependencies.saw_path(parent)
     folders = sorted(each for each in parent.glob("*run-*") if not each.is_symlink())
-    return [_sibling(place) for place in map(find_log, folders) if place]
+    return [_read_sibling(location) for location in map(find_log, folders) if location]
 
 
-def _sibling(place: LogLocation) -> _Sibling:
+def _read_sibling(location: LogLocation) -> _Sibling:
     try:
-        log = read_log(place, [place])
+        log = read_log(location, [location])
     except (OSError, TraceBenchError):
         dependencies.saw_volatile()
-        return _Sibling(place.folder, place.id, place.id, instants.now(), frozenset(), False)
+        return _Sibling(location.folder, location.id, location.id, instants.now(), frozenset(), False)
     texts = [*(each.name for each in log.used), *(value for _, value in flattened(log.metadata.config))]
     paths = [[log.project, *name[1].split("/")] for name in map(ARTIFACT_NAME.fullmatch, texts) if name]
     artifacts = frozenset((path[-2], path[-1]) for path in paths)
-    metadata = log.metadata
-    return _Sibling(
-        place.folder, log.id, metadata.name or log.id, metadata.started, artifacts, not metadata.gaps
-    )
+    name, started = log.metadata.name or log.id, log.metadata.started
+    return _Sibling(location.folder, log.id, name, started, artifacts, not log.metadata.gaps)

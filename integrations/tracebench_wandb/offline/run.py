@@ -1,4 +1,4 @@
-"""A run in its folders on disk, which needs no account and no network."""
+"""`FolderRun`, a run that is opened from its folders on disk, and its base `LocalRun`."""
 
 import os
 import time
@@ -24,10 +24,7 @@ _CLOSING_SECONDS = 2
 
 
 class LocalRun(WandbRun):
-    """The base of runs whose attachments are in local folders.
-
-    Each label is a file, since a log cannot be changed.
-    """
+    """A run whose attachments are in local folders. Each label is a file there, since a log cannot be changed."""
 
     files: FolderAttachments
 
@@ -46,7 +43,7 @@ class LocalRun(WandbRun):
                 self.files.put(f"{LABELS_FOLDER}/{name}", value.encode())
 
     def holder(self, holder_id: str) -> BlobHolder:
-        """A folder has its own copy of the blobs, wherever else they are."""
+        """Return the folder's own copy of the blobs, whichever holder is asked for."""
         return BlobHolder(holder_id, self.files.below(BLOBS_FOLDER))
 
     def current_holder(self) -> BlobHolder:
@@ -57,8 +54,8 @@ class FolderRun(LocalRun):
     """A W&B run that is read from its folders, outside the job that made it."""
 
     def __init__(self, log: MergedLog) -> None:
-        self._log, self._touched = log, {log.folders[-1]}
-        self.files = FolderAttachments(log.folders, self._changed)
+        self._log, self._changed_folders = log, {log.folders[-1]}
+        self.files = FolderAttachments(log.folders, self._on_change)
         self.identity = RunIdentity("wandb", log.id, log.metadata.name or log.id, str(log.folders[-1]))
 
     def source(self) -> RunSource:
@@ -67,63 +64,58 @@ class FolderRun(LocalRun):
     def users_of(self, models: Collection[str]) -> Users:
         return users_beside(self._log, models)
 
-    def _on_server(self) -> str:
+    @property
+    def _server_path(self) -> str:
         start = self._log.start
-        return (
-            f"{(start and start.entity) or 'ENTITY'}/{(start and start.project) or 'PROJECT'}/{self._log.id}"
-        )
+        entity, project = (start.entity, start.project) if start else ("", "")
+        return f"{entity or 'ENTITY'}/{project or 'PROJECT'}/{self._log.id}"
 
     def require_writable(self) -> None:
         if was_online(folder := self._log.folders[-1]):
-            raise BadInput(
-                f"{folder.name} is the local copy of an online run: name it as {self._on_server()}"
-            )
-        if self._log.unopened:
-            raise BadInput(f"{self._log.unopened}, so it cannot say what to sync")
+            raise BadInput(f"{folder.name} is an online run's local copy: name it as {self._server_path}")
+        if self._log.why_unreadable:
+            raise BadInput(f"{self._log.why_unreadable}, so nothing can be attached to the run")
         if not os.access(folder, os.W_OK):
             raise Unreachable(f"{folder} is read-only")
         deadline = time.monotonic() + _CLOSING_SECONDS  # The SDK's service outlives a killed job by a moment.
-        while self._log.end is None and is_open_for_writing(folder / f"run-{self._log.id}.wandb"):
+        while self._log.end is None and is_open_for_writing(self._log.last_file):
             if time.monotonic() > deadline:
-                raise BadInput(
-                    f"run {self._log.id} is running, so its log cannot say what to sync: wait for its end"
-                )
+                raise BadInput(f"run {self._log.id} is running: wait for its end before attaching to it")
             time.sleep(0.1)
 
     def set_labels(self, labels: Mapping[str, str | None]) -> None:
         self.require_writable()
         self.store_labels(labels)
-        self._write_sync_logs(self._touched)
+        self._write_sync_logs()
 
-    def _changed(self, file: Path) -> None:
+    def _on_change(self, file: Path) -> None:
         folder = next(each for each in self._log.folders if file.is_relative_to(attachments_in(each).root))
-        self._touched.add(folder)
+        self._changed_folders.add(folder)
         # No label is set after these changes, so write the sync log now. The sync reads the files themselves,
         # so it also picks up a later erasure.
         if file.name in ("hold.json", "payloads.bin") or file.parent.name == "tombstones":
-            self._write_sync_logs(self._touched)
+            self._write_sync_logs()
 
     @cached_property
-    def _summary(self) -> dict[tuple[str, ...], str | None]:
+    def _summary(self) -> sync_log.Summary:
         return sync_log.summary_of(self._log)
 
-    def _write_sync_logs(self, folders: set[Path]) -> None:
-        if self._log.start is None and is_open_for_writing(
-            self._log.folders[-1] / f"run-{self._log.id}.wandb"
-        ):
-            return  # Its project is not known yet, and its own log lists these files.
-        ours = self.summary_changes(self.labels(), {})
-        for folder in (each for each in self._log.folders if each in folders and not was_online(each)):
-            sync_log.write_sync_log(self._log, folder, self._summary, ours)
+    def _write_sync_logs(self) -> None:
+        if self._log.start is None and is_open_for_writing(self._log.last_file):
+            return  # The live run's project is not known yet, and its own log lists these files.
+        changes = self.summary_changes(self.labels(), {})
+        for folder in self._log.folders:
+            if folder in self._changed_folders and not was_online(folder):
+                sync_log.write_sync_log(self._log, folder, self._summary, changes)
 
     def stale_copies(self) -> list[str]:
         def is_synced(file: Path) -> bool:
             return sync_log.synced_marker(file).exists()
 
-        ours = [sync_log.sync_log_of(self._log, folder) for folder in self._log.folders]
-        is_behind = any(file.exists() and not is_synced(file) for file in ours)
+        sync_logs = [sync_log.sync_log_of(self._log, folder) for folder in self._log.folders]
+        is_behind = any(file.exists() and not is_synced(file) for file in sync_logs)
         if any(map(was_online, self._log.folders)):
-            return [f"the W&B server has a copy: erase in {self._on_server()} too"]
+            return [f"the W&B server has a copy: erase in {self._server_path} too"]
         if is_behind and any(map(is_synced, self._log.files())):
             return [f"the W&B server has a copy: run `wandb sync {self._log.folders[-1]}`, then erase again"]
         return []

@@ -1,7 +1,9 @@
-"""A run's evidence, from its folders on disk. An artifact's manifest is in the log, and its bytes are staged."""
+"""`FolderSource`: a run's data, read from its folders on disk.
 
-import re
-from collections.abc import Iterator
+An artifact's manifest is in the log. Its files wait in the SDK's staging folder until the run is synced.
+"""
+
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -10,7 +12,8 @@ from tracebench.evidence.record import Evidence, Logged, State
 from tracebench.store import dependencies
 from tracebench.store.folder import FolderObjects
 from tracebench.store.objects import Objects
-from tracebench_wandb.evidence.artifacts import checked
+from tracebench_wandb.evidence.artifacts import check_digest
+from tracebench_wandb.evidence.config import is_version
 from tracebench_wandb.evidence.source import Artifact, ArtifactFile, LoggedTable, ResolvedName, RunSource
 from tracebench_wandb.offline.log import NO_TTL, LoggedArtifact, MergedLog
 
@@ -19,7 +22,7 @@ _ON_SERVER = Evidence(State.UNKNOWN, "it is on the server, which a run's folder 
 _DIGEST_ALGORITHM_FIELD = 20
 
 
-def _staged(entry: Any) -> BinaryIO:
+def _open_unchecked(entry: Any) -> BinaryIO:
     dependencies.saw_path(entry.local_path)
     try:
         return open(entry.local_path, "rb")
@@ -30,57 +33,51 @@ def _staged(entry: Any) -> BinaryIO:
         raise Unreachable(f"{entry.local_path}: {error.strerror}") from None
 
 
-def _open_staged(entry: Any, algorithm: str) -> BinaryIO:
-    return checked(_staged(entry), entry.digest, algorithm, entry.local_path)
-
-
-def _part(entry: Any, start: int, length: int) -> bytes:
-    with _staged(entry) as stream:
+def _read_part(entry: Any, start: int, length: int) -> bytes:
+    with _open_unchecked(entry) as stream:
         stream.seek(start)
         return stream.read(length)
 
 
-def _fault(entry: Any, algorithm: str) -> Evidence | None:
+def _fault(open_file: Callable[[], BinaryIO]) -> Evidence | None:
     try:
-        _open_staged(entry, algorithm).close()
+        open_file().close()
     except (Damaged, Unreachable) as error:
         return Evidence(State.LOST if isinstance(error, Damaged) else State.UNKNOWN, str(error))
     return None
 
 
+def _staged_file(entry: Any, algorithm: str) -> ArtifactFile:
+    def open_checked() -> BinaryIO:
+        return check_digest(_open_unchecked(entry), entry.digest, algorithm, entry.local_path)
+
+    is_versioned = any(item.key == "versionID" for item in entry.extra)
+    part, fault = partial(_read_part, entry), partial(_fault, open_checked)
+    return ArtifactFile(entry.path, entry.size, entry.ref or None, is_versioned, open_checked, part, fault)
+
+
 def _digest_algorithm(record: Any) -> str:
-    """An older SDK does not know this field, and may still be reading a folder that a newer one wrote."""
+    """Read the digest algorithm, even with an older SDK that does not know this field of a newer log."""
     if hasattr(record, "digest_algorithm"):
         return str(record.digest_algorithm)
     from google.protobuf.unknown_fields import UnknownFieldSet
 
-    found = (each.data for each in UnknownFieldSet(record) if each.field_number == _DIGEST_ALGORITHM_FIELD)
-    return str(next(found, b"").decode(errors="replace"))
+    values = (each.data for each in UnknownFieldSet(record) if each.field_number == _DIGEST_ALGORITHM_FIELD)
+    return str(next(values, b"").decode(errors="replace"))
 
 
-def _logged(logged: LoggedArtifact) -> Artifact:
+def _logged_artifact(logged: LoggedArtifact) -> Artifact:
     record, ttl = logged.artifact, logged.artifact.ttl_duration_seconds
     algorithm = _digest_algorithm(record)
-    files = [
-        ArtifactFile(
-            entry.path,
-            entry.size,
-            entry.ref or None,
-            any(item.key == "versionID" for item in entry.extra),
-            partial(_open_staged, entry, algorithm),
-            partial(_part, entry),
-            partial(_fault, entry, algorithm),
-        )
-        for entry in record.manifest.contents
-    ]
+    files = [_staged_file(entry, algorithm) for entry in record.manifest.contents]
     aliases = ", ".join(alias for alias in record.aliases if alias != "latest")
-    is_apart = record.manifest.manifest_file_path or record.base_id
+    is_manifest_elsewhere = record.manifest.manifest_file_path or record.base_id
     return Artifact(
         record.name,
         record.type,
         f"{record.type} artifact {record.name}" + (f" ({aliases})" if aliases else ""),
         lambda: files,
-        Evidence(State.UNKNOWN, "its whole manifest is not in the log") if is_apart else None,
+        Evidence(State.UNKNOWN, "its whole manifest is not in the log") if is_manifest_elsewhere else None,
         logged.time + ttl * 1_000_000 if ttl > 0 else None,
         None if ttl > 0 or ttl == NO_TTL else "its team's default TTL may apply once it is synced",
         logged=Logged(logged.after, logged.after),
@@ -88,9 +85,10 @@ def _logged(logged: LoggedArtifact) -> Artifact:
     )
 
 
-def _only_named(name: str, kind: str) -> Artifact:
+def _used_artifact(name: str, kind: str) -> Artifact:
+    """Describe an artifact of which the log has only the name."""
     collection, _, selector = name.rpartition("/")[2].partition(":")
-    unavailable = _ON_SERVER if re.fullmatch(r"v\d+", selector) else Evidence(State.REFERENCE, "an alias")
+    unavailable = _ON_SERVER if is_version(selector) else Evidence(State.REFERENCE, "an alias")
     return Artifact(collection, kind, f"used artifact {name}", list, unavailable, is_used=True)
 
 
@@ -103,21 +101,19 @@ class FolderSource(RunSource):
     def listings(self) -> Iterator[tuple[Objects, Iterator[tuple[str, int]]]]:
         for folder in self._log.folders:
             files = FolderObjects(folder / "files")
-            yield files, _held(files)
+            yield files, _without_links(files)
 
     def artifacts(self) -> list[Artifact]:
         used = dict.fromkeys((each.name, each.type) for each in self._log.used)
-        return [*map(_logged, self._log.artifacts), *(_only_named(*each) for each in used)]
+        return [*map(_logged_artifact, self._log.artifacts), *(_used_artifact(*each) for each in used)]
 
     def tables(self) -> Iterator[LoggedTable]:
         return iter(self._log.tables)
 
-    def named(self, name: str, selector: str) -> ResolvedName | None:
-        return (
-            ResolvedName(_only_named(f"{name}:{selector}", "")) if re.fullmatch(r"v\d+", selector) else None
-        )
+    def resolve(self, name: str, selector: str) -> ResolvedName | None:
+        return ResolvedName(_used_artifact(f"{name}:{selector}", "")) if is_version(selector) else None
 
 
-def _held(files: FolderObjects) -> Iterator[tuple[str, int]]:
+def _without_links(files: FolderObjects) -> Iterator[tuple[str, int]]:
     """List the files that are not links. `wandb.save` only links to a file, which may have changed since."""
     return (each for each in files.walk() if not files.path(each[0]).is_symlink())

@@ -18,10 +18,10 @@ _NAME = re.compile(rf"{_FOLDER}/(?P<key>.+)_(?P<step>\d+|summary)_(?P<digest>[0-
 
 
 def stray_tables(folder: Path, listed: Sequence[LoggedTable], started: int) -> Iterator[LoggedTable]:
-    """Yield the whole files in order of their step. They have no date, and their log mode is not known."""
+    """Yield the completely written tables in order of their step. They have no date, and their log mode is not known."""
     files = FolderObjects(folder / "files")
     known = {each.fields.get(name) for each in listed for name in ("path", "sha256")}
-    with suppress(TraceBenchError):  # The run's gap already stands for whatever is not found.
+    with suppress(TraceBenchError):  # The run's gap already covers any table that is not found.
         names = [
             name for key, _ in files.walk(_FOLDER) if key not in known and (name := _NAME.fullmatch(key))
         ]
@@ -29,6 +29,6 @@ def stray_tables(folder: Path, listed: Sequence[LoggedTable], started: int) -> I
             with suppress(OSError), files.open(name[0]) as stream:
                 digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
                 if digest.startswith(name["digest"]) and digest not in known:
-                    # As a mutable table, one that only grew is counted once.
+                    # Calling it mutable makes a table that only grew count once.
                     fields = {"_type": "table-file", "path": name[0], "sha256": digest, "log_mode": "MUTABLE"}
                     yield LoggedTable(name["key"], files, fields, started)

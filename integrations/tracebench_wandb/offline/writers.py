@@ -1,4 +1,4 @@
-"""Tell a live run from a killed one, which its log alone cannot."""
+"""Tell a running job from a killed one by whether its log is open, since the two logs look alike."""
 
 import os
 import stat

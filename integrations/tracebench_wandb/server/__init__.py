@@ -1,1 +1,1 @@
-"""Runs on a W&B server."""
+"""Read and write a W&B run through its server."""

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ from tracebench.evidence.record import User
 from tracebench.store import dependencies
 from tracebench.store.dependencies import Memo
 from tracebench_wandb.locators import RunPath
-from tracebench_wandb.server import facts
+from tracebench_wandb.server import facts, records
 from tracebench_wandb.server.connection import Connection, descend, sdk
 from tracebench_wandb.server.facts import Fact
-from tracebench_wandb.server.records import ArtifactVersion, Entry, Lineage, parse_artifact
+from tracebench_wandb.server.records import ArtifactVersion, Lineage, ManifestEntry
 from tracebench_wandb.server.storage import BucketObject
 
 _PAGE = 100
@@ -52,142 +53,138 @@ def is_in_registry(name: str) -> bool:
 
 
 class Artifacts:
-    """The artifacts of one server. Each answer is recorded as a fact."""
+    """The artifacts of one server. Each reply is recorded as a `Fact`, so that a later pass can tell if it changed."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._memo = connection, Memo(512)
+        self._conn, self._memo = connection, Memo(512)
 
-    def whole_name(self, name: str, run: RunPath) -> str:
+    def full_name(self, name: str, run: RunPath) -> str:
         """Complete [[entity/]project/]collection as the SDK would in this run."""
         if not is_in_registry(name):
             return "/".join([*run[: 2 - name.count("/")], name])
         # The Registry belongs to an organisation's own entity, which a path may omit or call by its title.
         *given, project, collection = name.split("/")
-        known = self.organizations(run.entity)
+        by_title = self.organizations(run.entity)
         if given:
-            return f"{known.get(given[0], given[0])}/{project}/{collection}"
-        if len(known) != 1:
-            raise HiddenProject(f"{run.entity} is in {len(known)} organisations: write ORGANISATION/{name}")
-        return f"{next(iter(known.values()))}/{name}"
+            return f"{by_title.get(given[0], given[0])}/{project}/{collection}"
+        if len(by_title) != 1:
+            raise HiddenProject(
+                f"{run.entity} is in {len(by_title)} organisations: write ORGANISATION/{name}"
+            )
+        return f"{next(iter(by_title.values()))}/{name}"
 
     def organizations(self, entity: str) -> dict[str, str]:
         """Map the title of each organisation that a team or user is in to that organisation's entity."""
 
-        def ask() -> dict[str, str]:
-            with self._connection.translated():
-                found = self._connection.query(_sdk_query("FETCH_ORG_INFO_FROM_ENTITY"), {"entity": entity})
-                own = descend(found, "entity", "organization")
-                every = [own] if own else descend(found, "entity", "user", "organizations") or []
-                known = {each["name"]: each["orgEntity"]["name"] for each in every if each["orgEntity"]}
-            facts.saw(Fact.ORGANIZATION.of(entity), sorted(known.items()))
-            return known
+        def fetch() -> dict[str, str]:
+            with self._conn.as_unreachable():
+                reply = self._conn.query(_sdk_query("FETCH_ORG_INFO_FROM_ENTITY"), {"entity": entity})
+                own = descend(reply, "entity", "organization")
+                organizations = [own] if own else descend(reply, "entity", "user", "organizations") or []
+                by_title = {
+                    each["name"]: each["orgEntity"]["name"] for each in organizations if each["orgEntity"]
+                }
+            facts.record(Fact.ORGANIZATION.of(entity), sorted(by_title.items()))
+            return by_title
 
-        return self._memo.get(("organizations", entity), ask)
+        return self._memo.get(("organizations", entity), fetch)
 
     def lineage(self, path: RunPath) -> Lineage:
-        fragments = (text := _sdk_query("RUN_OUTPUT_ARTIFACTS"))[text.index("fragment ") :]
+        """List the artifacts that a run logged and used, in one request unless there are over a hundred."""
+        sdk_query = _sdk_query("RUN_OUTPUT_ARTIFACTS")
+        fragments = sdk_query[sdk_query.index("fragment ") :]
         query = _LINEAGE % {"page": _LINEAGE_PAGE} + fragments
 
         def listed(field: str, paged_query: str) -> list[ArtifactVersion]:
             if run is None:
                 return []
             if run[field]["pageInfo"]["hasNextPage"] is False:
-                return [parse_artifact(edge["node"]) for edge in run[field]["edges"]]
+                return [records.parse_artifact(edge["node"]) for edge in run[field]["edges"]]
             return self._paged(paged_query, path.variables(), "run")
 
-        with self._connection.translated():
-            run = descend(
-                self._connection.query(query, path.variables(), self._unsupported()), "project", "run"
-            )
-            found = Lineage(
-                listed("outputArtifacts", "RUN_OUTPUT_ARTIFACTS"),
-                listed("inputArtifacts", "RUN_INPUT_ARTIFACTS"),
-            )
-        facts.saw(Fact.LINEAGE.of(*path), found)
-        return found
+        with self._conn.as_unreachable():
+            reply = self._conn.query(query, path.variables(), self._omitted_fields())
+            run = descend(reply, "project", "run")
+            logged = listed("outputArtifacts", "RUN_OUTPUT_ARTIFACTS")
+            lineage = Lineage(logged, listed("inputArtifacts", "RUN_INPUT_ARTIFACTS"))
+        facts.record(Fact.LINEAGE.of(*path), lineage)
+        return lineage
 
     def uses(self, path: RunPath) -> list[Uses]:
-        """List who used each version that a run logged."""
-        with self._connection.translated():
+        """List the runs that used each artifact version that this run logged."""
+        with self._conn.as_unreachable():
             try:
-                nodes = self._connection.pages(_USES, path.variables(), ("project", "run", "outputArtifacts"))
-                found = list(map(_uses, nodes))
+                nodes = self._conn.pages(_USES, path.variables(), ("project", "run", "outputArtifacts"))
+                uses = list(map(_parse_uses, nodes))
             except FileNotFoundError:
-                raise self._connection.unreachable(f"it no longer has the run {'/'.join(path)}") from None
+                raise self._conn.unreachable(f"the run {'/'.join(path)} no longer exists") from None
         dependencies.saw_volatile()
-        return found
+        return uses
 
     def find(self, name: str) -> ArtifactVersion | None:
         """Find entity/project/collection:vN or :alias, or raise HiddenProject. A link resolves to its source."""
-        with self._connection.translated():
+        with self._conn.as_unreachable():
             member = self._membership(name)
-            found = member and parse_artifact(
-                member["artifact"], f"{name.partition(':')[0]}:v{member['versionIndex']}"
-            )
-        facts.saw(Fact.ARTIFACT.of(name), found)
-        return found or None
+            version = member and f"{name.partition(':')[0]}:v{member['versionIndex']}"
+            artifact = member and records.parse_artifact(member["artifact"], version)
+        facts.record(Fact.ARTIFACT.of(name), artifact)
+        return artifact or None
 
     def versions(self, name: str, type: str) -> list[ArtifactVersion]:
         """List the versions of an artifact, oldest first."""
-        variables = _collection(name) | {"type": type}
-        found = self._paged("PROJECT_ARTIFACTS", variables, "artifactType", "artifactCollection")
-        found.sort(key=lambda each: each.version)
-        facts.saw(Fact.VERSIONS.of(name, type), found)
-        return found
+        variables = _split_name(name) | {"type": type}
+        versions = self._paged("PROJECT_ARTIFACTS", variables, "artifactType", "artifactCollection")
+        versions.sort(key=lambda each: each.version)
+        facts.record(Fact.VERSIONS.of(name, type), versions)
+        return versions
 
     def manifest(self, artifact_id: str, place: str = "", url: str | None = None) -> BucketObject:
         def sign() -> str:
-            reply = self._connection.query(_sdk_query("FETCH_ARTIFACT_MANIFEST"), {"id": artifact_id})
+            reply = self._conn.query(_sdk_query("FETCH_ARTIFACT_MANIFEST"), {"id": artifact_id})
             if (manifest := descend(reply, "artifact", "currentManifest")) is None:
                 raise FileNotFoundError(place)
             return str(manifest["file"]["directUrl"])
 
-        return BucketObject(self._connection, place, 1, Fact.MANIFEST_BYTES.of(artifact_id), sign, url)
+        return BucketObject(self._conn, place, 1, Fact.MANIFEST_BYTES.of(artifact_id), sign, url)
 
-    def entries(self, artifact: ArtifactVersion) -> list[Entry]:
-        """Raise FileNotFoundError if the artifact is gone."""
-        manifest = self.manifest(artifact.id, f"the manifest of {artifact.pinned}", artifact.manifest_url)
-        with self._connection.translated(), manifest.open() as stream:
-            return [
-                Entry(
-                    path,
-                    int(entry.get("size") or 0),
-                    entry["digest"],
-                    entry.get("ref"),
-                    bool(entry.get("ref") and (entry.get("extra") or {}).get("versionID")),
-                )
-                for path, entry in sorted(json.load(stream)["contents"].items())
-            ]
+    def entries(self, artifact: ArtifactVersion) -> list[ManifestEntry]:
+        """List the files in an artifact's manifest, or raise FileNotFoundError if the artifact is gone."""
+        place = f"the manifest of {artifact.versioned_name}"
+        manifest = self.manifest(artifact.id, place, artifact.manifest_url)
+        with self._conn.as_unreachable(), manifest.open() as stream:
+            return [records.parse_entry(*each) for each in sorted(json.load(stream)["contents"].items())]
 
     def file_of(self, artifact: ArtifactVersion, path: str) -> BucketObject:
         if artifact.member is None:
-            raise HiddenProject(f"{artifact.pinned} is in a project that this key cannot see")
+            raise HiddenProject(f"{artifact.versioned_name} is in a project that this key cannot see")
         return self.entry(artifact.member, path)
 
     def entry(self, member: str, path: str) -> BucketObject:
+        """Locate one file of the version `member`, which is entity/project/collection:vN."""
+
         def first_page() -> dict[str, Any]:
             return {file["name"]: file for file in islice(self._files(member, None), _PAGE)}
 
-        def described() -> Any:
-            if found := next((each for each in self._files(member, [path]) if each["name"] == path), None):
-                return found
+        def fetch_one() -> Any:
+            if file := next((each for each in self._files(member, [path]) if each["name"] == path), None):
+                return file
             dependencies.saw_volatile()
             raise FileNotFoundError(place)
 
         place = f"{member}/{path}"
-        with self._connection.translated():
+        with self._conn.as_unreachable():
             # One request signs the URLs of a small artifact's every file.
-            file = self._memo.get(("files", member), first_page).get(path) or described()
+            file = self._memo.get(("files", member), first_page).get(path) or fetch_one()
             size, fact = int(file["sizeBytes"]), Fact.ENTRY_BYTES.of(member, path)
             return BucketObject(
-                self._connection, place, size, fact, lambda: described()["directUrl"], file["directUrl"]
+                self._conn, place, size, fact, lambda: fetch_one()["directUrl"], file["directUrl"]
             )
 
     def list_on_run(self, path: RunPath, name: str) -> ArtifactVersion:
         """Add a committed version to the artifacts that a run logged."""
-        with self._connection.translated():
+        with self._conn.as_unreachable():
             node = self._membership(name)["artifact"]
-            artifact = parse_artifact(node)
+            artifact = records.parse_artifact(node)
             existing = {
                 "entityName": path.entity,
                 "projectName": path.project,
@@ -198,80 +195,73 @@ class Artifacts:
                 "digestAlgorithm": artifact.digest_algorithm,
                 "enableDigestDeduplication": True,
             }
-            self._connection.query(_LOG_EXISTING, {"input": existing})
+            self._conn.query(_LOG_EXISTING, {"input": existing})
         for pause in (0, 0.5, 2):  # A list can lag behind a write.
             time.sleep(pause)
             if any(each.id == artifact.id for each in self.lineage(path).logged):
                 return artifact
-        raise self._connection.unreachable(f"it stored {artifact.pinned}, but did not list it on the run")
+        raise self._conn.unreachable(f"{artifact.versioned_name} was stored, but the run does not list it")
 
     def _files(self, member: str, names: list[str] | None) -> Iterator[Any]:
         collection, _, alias = member.rpartition(":")
-        variables = {**_collection(collection), "alias": alias, "fileNames": names, "perPage": _PAGE}
+        variables = _split_name(collection) | {"alias": alias, "fileNames": names, "perPage": _PAGE}
         route = ("project", "artifactCollection", "artifactMembership", "files")
-        try:
-            # Older servers have no totalCount here, and we do not need it.
-            yield from self._connection.pages(
-                _sdk_query("ARTIFACT_MEMBERSHIP_FILES"), variables, route, ("totalCount",)
-            )
-        except FileNotFoundError:
-            return
+        query = _sdk_query("ARTIFACT_MEMBERSHIP_FILES")
+        with suppress(FileNotFoundError):
+            # Older servers have no totalCount here, and it is not needed.
+            yield from self._conn.pages(query, variables, route, ("totalCount",))
 
-    def _unsupported(self) -> tuple[str, ...]:
-        return () if self._connection.has_feature("ARTIFACT_DIGEST_ALGORITHM") else ("digestAlgorithm",)
+    def _omitted_fields(self) -> tuple[str, ...]:
+        return () if self._conn.has_feature("ARTIFACT_DIGEST_ALGORITHM") else ("digestAlgorithm",)
 
-    def _paged(self, query: str, variables: Mapping[str, str], *owner: str) -> list[ArtifactVersion]:
-        route = ("project", *owner, "artifacts")
-        with self._connection.translated():
-            nodes = self._connection.pages(
-                _sdk_query(query), {**variables, "perPage": _PAGE}, route, self._unsupported()
-            )
-            try:
-                return [parse_artifact(node) for node in nodes]
-            except FileNotFoundError:
-                return []
+    def _paged(self, query: str, variables: Mapping[str, Any], *owner: str) -> list[ArtifactVersion]:
+        route, variables = ("project", *owner, "artifacts"), {**variables, "perPage": _PAGE}
+        with self._conn.as_unreachable(), suppress(FileNotFoundError):
+            nodes = self._conn.pages(_sdk_query(query), variables, route, self._omitted_fields())
+            return [records.parse_artifact(node) for node in nodes]
+        return []
 
     def _membership(self, name: str) -> Any:
-        variables = _collection(name)
+        """Fetch the node that ties a version to a collection, or None if there is none or it is deleted."""
+        variables = _split_name(name)
         member = variables.pop("collection")
         variables["name"] = member if ":" in member else f"{member}:latest"
         query = _sdk_query("ARTIFACT_MEMBERSHIP_BY_NAME")
-        reply = self._connection.query(query, {**variables, "includeAliases": True}, self._unsupported())
+        reply = self._conn.query(query, {**variables, "includeAliases": True}, self._omitted_fields())
         if reply["project"] is None:
-            facts.saw(Fact.ARTIFACT.of(name), "hidden")
+            facts.record(Fact.ARTIFACT.of(name), "hidden")
             project = "{entity}/{project}".format_map(variables)
-            raise HiddenProject(f"{self._connection.address} has no project {project} that this key can see")
-        if (found := reply["project"]["artifactCollectionMembership"]) and found["artifact"] is None:
-            facts.saw(Fact.ARTIFACT.of(name), "hidden source")
+            raise HiddenProject(f"{self._conn.address} has no project {project} that this key can see")
+        membership = reply["project"]["artifactCollectionMembership"]
+        if membership and membership["artifact"] is None:
+            facts.record(Fact.ARTIFACT.of(name), "hidden source")
             raise HiddenProject(f"{name} is a link to a version that this key cannot see")
-        return found if found and found["artifact"]["state"] != "DELETED" else None
+        return membership if membership and membership["artifact"]["state"] != "DELETED" else None
 
 
-class SharedArtifacts(Artifacts):
+class CachedArtifacts(Artifacts):
     """A client that caches the lookups that the runs of one fleet pass share."""
 
     def find(self, name: str) -> ArtifactVersion | None:
-        def is_final(found: ArtifactVersion | None) -> bool:
-            return found is not None or "/tracebench-" not in name  # Sealing makes these.
-
-        return self._memo.get(("artifact", name), partial(super().find, name), is_final)
+        # Sealing may create TraceBench's own artifacts during the pass, so their absence is not cached.
+        is_ours, fetch = "/tracebench-" in name, partial(super().find, name)
+        return self._memo.get(("artifact", name), fetch, lambda artifact: artifact is not None or not is_ours)
 
     def versions(self, name: str, type: str) -> list[ArtifactVersion]:
         return self._memo.get(("versions", name, type), partial(super().versions, name, type))
 
-    def entries(self, artifact: ArtifactVersion) -> list[Entry]:
+    def entries(self, artifact: ArtifactVersion) -> list[ManifestEntry]:
         key = ("entries", artifact.id)
-        return self._memo.get(key, partial(super().entries, artifact), lambda found: len(found) < 1000)
+        return self._memo.get(key, partial(super().entries, artifact), lambda entries: len(entries) < 1000)
 
 
-def _uses(node: Any) -> Uses:
+def _parse_uses(node: Any) -> Uses:
     runs = [edge["node"] for edge in node["usedBy"]["edges"]]
+    # A run's project is null where the key cannot see it.
+    visible = [run for run in runs if run and run["project"]]
     users = [
-        User(
-            f"{project['entity']['name']}/{project['name']}/{run['name']}", run["displayName"] or run["name"]
-        )
-        for run in runs
-        if (project := run and run["project"])  # Null where the key cannot see it.
+        User(records.path_in(run["project"], run["name"]), run["displayName"] or run["name"])
+        for run in visible
     ]
     has_more = node["usedBy"]["pageInfo"]["hasNextPage"] or len(users) < len(runs)
     return Uses(node["artifactSequence"]["name"], users, has_more)
@@ -281,7 +271,7 @@ def _sdk_query(name: str) -> str:
     return str(getattr(sdk("wandb.sdk.artifacts._generated"), f"{name}_GQL"))
 
 
-def _collection(name: str) -> dict[str, str]:
+def _split_name(name: str) -> dict[str, str]:
     parts = name.split("/", 2)
     if len(parts) != 3 or not all(parts):
         raise BadInput(f"'{name}' is not of the form entity/project/artifact")

@@ -1,4 +1,4 @@
-"""Requests to one W&B server, and whose key and headers go with them."""
+"""Send requests to one W&B server. An API key and extra headers go only to the host that they were set for."""
 
 import json
 import os
@@ -21,6 +21,7 @@ _SHORTEST_SECRET = 8
 
 
 def sdk(module: str) -> Any:
+    """Import a module that the `wandb` extra installs."""
     return import_extra(module, "wandb", "Reading from a W&B server")
 
 
@@ -52,7 +53,7 @@ class Connection:
                 "run this in an environment that has it"
             ) from None
         wbauth = sdk("wandb.sdk.lib.wbauth")
-        with self.translated():
+        with self.as_unreachable():
             configured = os.environ.get("WANDB_BASE_URL") or self._sdk_setup().settings.base_url
         try:
             configured = wbauth.HostUrl(_without_credentials(configured)).url
@@ -60,10 +61,10 @@ class Connection:
             self.timeout = max(1, int(os.environ.get("WANDB_HTTP_TIMEOUT") or 20))
         except ValueError:
             raise BadInput("the W&B server's address, or WANDB_HTTP_TIMEOUT, is not valid") from None
-        self._pacer = Pacer(self._limit_headers, self.timeout)
+        self._pacer = Pacer(self._rate_limit_headers, self.timeout)
         self._is_configured_host = self.address == configured
         if not self._is_configured_host:
-            with self.translated():
+            with self.as_unreachable():
                 key = wbauth.read_netrc_auth(host=self.address)
                 self._auth = key and wbauth.AuthApiKey(host=self.address, api_key=key)
             if not self._auth:
@@ -73,6 +74,7 @@ class Connection:
                 )
 
     def unreachable(self, cause: str) -> Unreachable:
+        """Build the error for a failed request, with keys, headers and URL signatures removed from its text."""
         dependencies.saw_volatile()
         for value in self._extra_headers().values() if self._setup else ():
             cause = cause.replace(value, "[header]") if len(value) >= _SHORTEST_SECRET else cause
@@ -82,29 +84,27 @@ class Connection:
         return Unreachable(f"could not use W&B at {self.address}: {cause[:300]}")
 
     @contextmanager
-    def translated(self) -> Iterator[None]:
+    def as_unreachable(self) -> Iterator[None]:
         """Turn an error of the SDK, or a reply of the wrong shape, into Unreachable."""
         try:
             yield
         except (TraceBenchError, FileNotFoundError):
             raise
         except (LookupError, TypeError, AttributeError):
-            raise self.unreachable("its reply was empty or incomplete") from None
+            raise self.unreachable("the reply was empty or incomplete") from None
         except Exception as error:
             # The chain is dropped because it can hold a signed URL.
             raise self.unreachable(str(error) or type(error).__name__) from None
 
     def query(self, text: str, variables: Mapping[str, Any], omit: tuple[str, ...] = ()) -> Any:
         """Run a GraphQL operation. `omit` names scalar fields to leave out, because this server lacks them."""
-        for field in omit:
-            text = re.sub(rf"\b{field}\b", "", text)
-        with self.translated():
+        with self.as_unreachable():
             self._pacer.wait()
-            return with_retries(lambda: self._send_query(text, variables), self.timeout)
+            return with_retries(lambda: self._send_query(text, variables, omit), self.timeout)
 
-    def _send_query(self, text: str, variables: Mapping[str, Any]) -> Any:
+    def _send_query(self, text: str, variables: Mapping[str, Any], omit: tuple[str, ...]) -> Any:
         try:
-            return self._transport().execute_graphql(text, variables)
+            return self._transport().execute_graphql(text, variables, omit_fields=omit)
         except sdk("wandb.sdk.lib.service.service_connection").WandbApiFailedError as error:
             if error.response is None:  # The SDK's service process timed out, or is not running.
                 raise network_failure(error) or RequestFailure(str(error)) from None
@@ -116,6 +116,8 @@ class Connection:
             raise RequestFailure(f"the SDK could not run: {error}") from None
         # The SDK gives no status or type for a failure that it retried, and never the rate limit's headers.
         # Sending the query once more without the SDK shows them.
+        for field in omit:
+            text = re.sub(rf"\b{field}\b( @include\(if: \w+\))?", "", text)
         with self._post_query(text, variables) as reply:
             if reply.status_code >= 300:
                 raise status_failure(reply.status_code, reply.headers)
@@ -131,14 +133,14 @@ class Connection:
     def pages(
         self, text: str, variables: Mapping[str, Any], route: tuple[str, ...], omit: tuple[str, ...] = ()
     ) -> Iterator[Any]:
-        """Yield the nodes of a paged list. Raise FileNotFoundError if its owner is not there."""
+        """Yield the nodes of a paged list. Raise FileNotFoundError if its parent, such as the run, does not exist."""
         cursor = None
-        with self.translated():
+        with self.as_unreachable():
             while True:
-                owner = descend(self.query(text, {**variables, "cursor": cursor}, omit), *route[:-1])
-                if owner is None and cursor is None:
+                parent = descend(self.query(text, {**variables, "cursor": cursor}, omit), *route[:-1])
+                if parent is None and cursor is None:
                     raise FileNotFoundError
-                page = owner[route[-1]]
+                page = parent[route[-1]]
                 for edge in page["edges"]:
                     yield edge["node"]
                 if page["pageInfo"]["hasNextPage"] is False:
@@ -155,7 +157,7 @@ class Connection:
         return name in self._features
 
     def environment(self) -> dict[str, str]:
-        """The environment for a child process: this server and key, and nothing about the user's run."""
+        """Build the environment for a child process: this server and key, and nothing about the user's run."""
         kept = ["ERROR_REPORTING", "INSECURE_DISABLE_SSL", "CREDENTIALS_FILE", "HTTP_PROXY", "HTTPS_PROXY"]
         if self._is_configured_host:
             kept += ["X_EXTRA_HTTP_HEADERS", "_EXTRA_HTTP_HEADERS"]
@@ -171,27 +173,28 @@ class Connection:
             environment["WANDB_IDENTITY_TOKEN_FILE"] = str(Path(auth.path).absolute())
         return environment | {"WANDB_BASE_URL": self.address}
 
-    def _limit_headers(self) -> Mapping[str, str] | None:
+    def _rate_limit_headers(self) -> Mapping[str, str] | None:
         """Send a small query without the SDK, which neither obeys nor passes on the RateLimit headers."""
         with suppress(RequestFailure), self._post_query(_FEATURES, {}) as reply:
             return reply.headers if reply.status_code in (200, 429) else None
         return None
 
     def _extra_headers(self) -> dict[str, str]:
-        """The user's headers, such as a gateway's token. They belong to the configured host and its storage."""
+        """Return the user's headers, such as a gateway's token. Only the configured host and its storage get them."""
         return dict((self._is_configured_host and self._sdk_setup().settings.x_extra_http_headers) or {})
 
     @contextmanager
     def request(
         self, method: str, url: str, headers: Mapping[str, str] | None = None, data: Any = None
     ) -> Iterator[Any]:
+        """Send an HTTP request without the SDK, and yield the streamed reply."""
         requests = sdk("requests")
         self._http = self._http or requests.Session()
         settings, url = self._sdk_setup().settings, urljoin(self.address + "/", url)
         headers = {**self._extra_headers(), **(headers or {})}
         target, auth = urlsplit(url), None
         proxies = {"http": settings.http_proxy, "https": settings.https_proxy}
-        # A signed URL carries its own authority, and a bucket must never see the key.
+        # A signed URL needs no other credential, and a bucket must never see the key.
         if target[:2] == urlsplit(self.address)[:2] and not target.query:
             if token := self._transport().access_token():
                 headers["Authorization"] = f"Bearer {token}"
@@ -211,9 +214,8 @@ class Connection:
             ) as reply:
                 yield reply
         except requests.RequestException as error:
-            raise network_failure(error) or RequestFailure(
-                f"a request failed ({type(error).__name__})"
-            ) from None
+            fallback = RequestFailure(f"a request failed ({type(error).__name__})")
+            raise network_failure(error) or fallback from None
 
     def _sdk_setup(self) -> Any:
         return sdk("wandb.sdk.wandb_setup").singleton()
@@ -231,7 +233,7 @@ class Connection:
 
     def _transport(self) -> Any:
         setup = self._sdk_setup()
-        if setup is not self._setup:  # wandb.teardown() ends the process behind the old one.
+        if setup is not self._setup:  # wandb.teardown() ends the service process behind the old transport.
             settings = setup.settings.clone()
             sdk("wandb.sdk.lib.wbauth").set_auth_settings(settings, self._credentials())
             settings.mode = "online"

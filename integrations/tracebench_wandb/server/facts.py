@@ -1,4 +1,4 @@
-"""Record what an audit read from a server, so that a fleet's next pass can ask whether it has changed."""
+"""Record a digest of each server reply that an audit read. A fleet's next pass reuses the audit if none changed."""
 
 import json
 from enum import StrEnum, auto
@@ -8,7 +8,7 @@ from tracebench.store.blobs import digest_of
 
 
 class Fact(StrEnum):
-    """A kind of answer from the server. `ProjectScope.fact` asks for each again."""
+    """A kind of request to the server. `ProjectScope.fact` knows how to repeat each."""
 
     FILES = auto()
     LINEAGE = auto()
@@ -20,6 +20,7 @@ class Fact(StrEnum):
     ENTRY_BYTES = auto()
 
     def of(self, *subject: str) -> str:
+        """Name one request of this kind by its arguments."""
         return json.dumps([self.value, *subject])
 
 
@@ -27,5 +28,5 @@ def stamp_of(answer: object) -> str:
     return digest_of(ascii(answer).encode())[:32]
 
 
-def saw(name: str, answer: object) -> None:
+def record(name: str, answer: object) -> None:
     dependencies.saw_fact(name, stamp_of(answer))

@@ -28,13 +28,11 @@ _TIMEOUTS_PER_RESET = 6
 
 
 class RequestFailure(Exception):
-    """A failed request, which is worth retrying for `retry_seconds`."""
+    """A failed request, which is worth retrying for `retry_for` seconds."""
 
-    def __init__(
-        self, cause: str, retry_seconds: float = 0, status: int = 0, reset: float | None = None
-    ) -> None:
+    def __init__(self, cause: str, retry_for: float = 0, status: int = 0, reset: float | None = None) -> None:
         super().__init__(cause)
-        self.retry_seconds, self.status = retry_seconds, status
+        self.retry_for, self.status = retry_for, status
         self.reset = reset  # The seconds until the rate limit ends, if the server said.
 
 
@@ -58,9 +56,9 @@ def status_failure(status: int, headers: Mapping[str, str]) -> RequestFailure:
 def network_failure(error: BaseException | None) -> RequestFailure | None:
     """Find the socket's error in an exception's chain, where `requests` and the SDK both leave it."""
     while error is not None:
-        for error_type, cause, retry_seconds in _NETWORK_CAUSES:
+        for error_type, cause, retry_for in _NETWORK_CAUSES:
             if isinstance(error, error_type):
-                return RequestFailure(cause, retry_seconds)
+                return RequestFailure(cause, retry_for)
         error = error.__cause__ or error.__context__
     return None
 
@@ -71,7 +69,7 @@ def with_retries(attempt: Callable[[], _T], timeout: float) -> _T:
         try:
             return attempt()
         except RequestFailure as failure:
-            pause, limit = backoff, min(failure.retry_seconds, timeout)
+            pause, limit = backoff, min(failure.retry_for, timeout)
             if failure.reset is not None:
                 pause, limit = failure.reset + backoff, timeout * _TIMEOUTS_PER_RESET
             if time.monotonic() - started + pause > limit:

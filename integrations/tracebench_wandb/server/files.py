@@ -1,6 +1,7 @@
-"""The files of a run on a W&B server."""
+"""List, download, upload and delete the files of a run on a W&B server."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -33,7 +34,7 @@ class RunFiles(Objects):
     """The files of a run on a W&B server, as `Objects`."""
 
     def __init__(self, connection: Connection, path: RunPath) -> None:
-        self._connection, self._path, self._run = connection, path, path.variables()
+        self._conn, self._path, self._run = connection, path, path.variables()
         self._listing: dict[str, BucketObject] | None = None
         self.location = f"wandb://{'/'.join(path)}"
 
@@ -45,12 +46,12 @@ class RunFiles(Objects):
         return file.size if (file := self.listing().get(key)) else None
 
     def open(self, key: str) -> BinaryIO:
-        return self.stored(key).open()
+        return self.bucket_object(key).open()
 
     def part(self, key: str, start: int, length: int) -> bytes:
-        return self.stored(key).part(start, length)
+        return self.bucket_object(key).part(start, length)
 
-    def stored(self, key: str) -> BucketObject:
+    def bucket_object(self, key: str) -> BucketObject:
         if (file := self.listing().get(key)) is None:
             raise FileNotFoundError(self.place(key))
         return file
@@ -58,30 +59,31 @@ class RunFiles(Objects):
     def put_file(self, key: str, source: Path) -> None:
         variables = {**self._run, "files": [checked_key(key)]}
         size = source.stat().st_size
-        with self._connection.translated():
-            created = self._connection.query(_CREATE, variables)["createRunFiles"]
+        with self._conn.as_unreachable():
+            created = self._conn.query(_CREATE, variables)["createRunFiles"]
             if not created["runID"]:
                 raise NoSuchRun(f"{self.location} is not a run that this key can write to")
             pairs = (header.split(":", 1) for header in created["uploadHeaders"])
             headers = {name: value.strip() for name, value in pairs}
-            upload(self._connection, created["files"][0]["uploadUrl"], headers, source)
-            if self._connection.has_feature("MARK_RUN_FILES_UPLOADED"):
-                self._connection.query(_MARK, variables)["markRunFilesUploaded"]
+            upload(self._conn, created["files"][0]["uploadUrl"], headers, source)
+            if self._conn.has_feature("MARK_RUN_FILES_UPLOADED"):
+                self._conn.query(_MARK, variables)["markRunFilesUploaded"]  # Raises if it is absent.
         if self._listing is not None:
             self._listing[key] = self._object(key, size)
 
     def edit(self, key: str, change: Change, scratch: Path) -> bool:
-        self.stored(key).url = None  # An earlier URL may name a version from before another process's edit.
+        # An earlier URL may name a version from before another process's edit.
+        self.bucket_object(key).url = None
         return super().edit(key, change, scratch)
 
     def delete(self, key: str) -> None:
-        with self._connection.translated():
+        with self._conn.as_unreachable():
             # The server describes any file that is named, even one that it does not have.
             if key in self.listing() and (file := next(self._list([key]), None)):
-                run = descend(self._connection.query(_PROJECT_ID, self._run), "project", "run")
+                run = descend(self._conn.query(_PROJECT_ID, self._run), "project", "run")
                 variables = {"files": [file["id"]], "projectId": int(run["projectId"])}
-                if not self._connection.query(_DELETE, variables)["deleteFiles"]["success"]:
-                    raise self._connection.unreachable(f"it did not delete {self.place(key)}")
+                if not self._conn.query(_DELETE, variables)["deleteFiles"]["success"]:
+                    raise self._conn.unreachable(f"the server did not delete {self.place(key)}")
         self.listing().pop(key, None)
 
     def refresh(self) -> None:
@@ -89,17 +91,16 @@ class RunFiles(Objects):
 
     def listing(self) -> dict[str, BucketObject]:
         if self._listing is None:
-            with self._connection.translated():
-                files = [
-                    (each["name"], int(each["sizeBytes"] or 0), each["directUrl"]) for each in self._list([])
-                ]
-            facts.saw(Fact.FILES.of(*self._path), sorted(each[:2] for each in files))
+            with self._conn.as_unreachable():
+                nodes = self._list([])
+                files = [(each["name"], int(each["sizeBytes"] or 0), each["directUrl"]) for each in nodes]
+            facts.record(Fact.FILES.of(*self._path), sorted(each[:2] for each in files))
             self._listing = {each[0]: self._object(*each) for each in files}
         return self._listing
 
     def _object(self, key: str, size: int, url: str | None = None) -> BucketObject:
         fact = Fact.FILE_BYTES.of(*self._path, key)
-        return BucketObject(self._connection, self.place(key), size, fact, partial(self._sign, key), url)
+        return BucketObject(self._conn, self.place(key), size, fact, partial(self._sign, key), url)
 
     def _sign(self, key: str) -> str:
         if (file := next(self._list([key]), None)) is None:
@@ -107,9 +108,6 @@ class RunFiles(Objects):
         return str(file["directUrl"])
 
     def _list(self, names: list[str]) -> Iterator[Any]:
-        try:
-            yield from self._connection.pages(
-                _LIST, {**self._run, "names": names}, ("project", "run", "files")
-            )
-        except FileNotFoundError:
-            return
+        variables = {**self._run, "names": names}
+        with suppress(FileNotFoundError):
+            yield from self._conn.pages(_LIST, variables, ("project", "run", "files"))

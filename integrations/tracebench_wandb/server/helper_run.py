@@ -1,6 +1,6 @@
-"""Commit an artifact from the project's helper run.
+"""Commit an artifact through the project's helper run, since W&B accepts artifacts only from a live run.
 
-This runs as a child process. A run started in the user's process would share its settings, its
+The helper runs in a child process. A run started in the user's process would share its settings, its
 WANDB_RUN_ID and its exit hooks, and could replace `wandb.run`.
 """
 
@@ -35,13 +35,11 @@ def choose_id(run_ids: Iterable[str]) -> str:
 
 
 def commit(connection: Connection, files: Mapping[str, Path], **request: str) -> str:
-    """Return the version, as "v3"."""
+    """Upload the files as an artifact, and return its version, such as "v3"."""
     size = sum(source.stat().st_size for source in files.values())
     sources = {name: str(source.absolute()) for name, source in files.items()}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        folders = dict.fromkeys(
-            ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"), folder
-        )
+        folders = {f"WANDB_{name}": folder for name in ("DIR", "DATA_DIR", "CACHE_DIR", "CONFIG_DIR")}
         search_path = os.pathsep.join(os.path.abspath(each) for each in sys.path)
         result = Path(folder, "result.json")
         try:
@@ -56,9 +54,9 @@ def commit(connection: Connection, files: Mapping[str, Path], **request: str) ->
                 check=False,
             )
         except subprocess.TimeoutExpired:
-            outcome = {"error": "it did not finish in time"}
+            outcome = {"error": "the upload did not finish in time"}
         else:
-            outcome = {"error": "the process that stores it ended early"}
+            outcome = {"error": "the upload process ended early"}
         if result.exists():
             outcome = json.loads(result.read_bytes())
     if "error" in outcome:
@@ -66,7 +64,7 @@ def commit(connection: Connection, files: Mapping[str, Path], **request: str) ->
     return outcome["version"]
 
 
-def _log(request: Mapping[str, Any], result: Path) -> None:
+def _log_artifact(request: Mapping[str, Any], result: Path) -> None:
     wandb = sdk("wandb")
     timeout = request["timeout"]
     retries = {"max": 5, "wait_min_seconds": timeout / 40, "wait_max_seconds": timeout / 2}
@@ -81,11 +79,8 @@ def _log(request: Mapping[str, Any], result: Path) -> None:
         x_save_requirements=False,
         init_timeout=timeout + 5,
         x_graphql_timeout_seconds=timeout,
-        **{
-            f"x_{kind}_retry_{name}": value
-            for kind in ("graphql", "file_transfer")
-            for name, value in retries.items()
-        },
+        **{f"x_graphql_retry_{name}": value for name, value in retries.items()},
+        **{f"x_file_transfer_retry_{name}": value for name, value in retries.items()},
     )
     artifact = wandb.Artifact(request["name"], request["type"], description=request["description"])
     artifact.ttl = None
@@ -106,7 +101,7 @@ def _log(request: Mapping[str, Any], result: Path) -> None:
 if __name__ == "__main__":
     _result = Path(sys.argv[1])
     try:
-        _log(json.load(sys.stdin), _result)
+        _log_artifact(json.load(sys.stdin), _result)
     except Exception as error:
         if not _result.exists():
             _result.write_text(json.dumps({"error": str(error)}))

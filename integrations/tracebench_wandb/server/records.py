@@ -1,14 +1,15 @@
-"""A W&B server's runs and artifacts as typed values, and how they are read from its replies.
+"""A W&B server's runs and artifacts as typed values, and the parsers of its GraphQL replies.
 
 Times are microseconds since 1970 UTC.
 """
 
 import json
-import re
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple
 
+from tracebench.store import instants
+from tracebench_wandb.evidence.config import is_version
 from tracebench_wandb.locators import RunPath
 
 
@@ -31,7 +32,7 @@ class RunInfo:
     """Its last heartbeat and the length of its history, which change whenever a job writes to it."""
 
 
-class Entry(NamedTuple):
+class ManifestEntry(NamedTuple):
     """One file in an artifact's manifest."""
 
     path: str
@@ -56,11 +57,11 @@ class ArtifactVersion:
     ttl_is_inherited: bool
     digest_algorithm: str
     member: str | None = field(compare=False)
-    """The entity/project/collection:vN that serves its files: its own, or a link's. None if the key sees neither."""
+    """The entity/project/collection:vN that serves its files: its own, or a link's. None if the API key sees neither."""
     manifest_url: str | None = field(compare=False, repr=False)
 
     @property
-    def pinned(self) -> str:
+    def versioned_name(self) -> str:
         return f"{self.name}:v{self.version}"
 
 
@@ -72,19 +73,14 @@ class Lineage(NamedTuple):
 
 
 def json_object(value: Any) -> dict[str, Any]:
+    """Decode a field that a server may send as an object, as JSON text, or as JSON text inside JSON text."""
     while isinstance(value, str) and value:
         value = json.loads(value, strict=False)
     return dict(value or {})
 
 
-def _microseconds(stamp: str) -> int:
-    moment = datetime.fromisoformat(stamp)
-    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    return (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
-
-
 def _environment(config: dict[str, Any]) -> dict[str, Any]:
-    """Merge what each of the run's writers said about itself, the latest last."""
+    """Return the program and Docker image that the run's processes reported. The latest process wins."""
     try:
         writers = sorted(config["_wandb"]["value"]["e"].values(), key=lambda each: str(each.get("startedAt")))
         return {key: value for each in writers for key, value in each.items() if key in ("program", "docker")}
@@ -98,7 +94,7 @@ def parse_run(entity: str, project: str, node: Any) -> RunInfo:
         path=RunPath(entity, project, node["name"]),
         name=node["displayName"] or node["name"],
         state=node["state"],
-        started=_microseconds(node["createdAt"]),
+        started=instants.from_date(datetime.fromisoformat(node["createdAt"])),
         commit=node["commit"] or "",
         config={
             key: value["value"] if isinstance(value, dict) and "value" in value else value
@@ -113,9 +109,18 @@ def parse_run(entity: str, project: str, node: Any) -> RunInfo:
     )
 
 
+def parse_entry(path: str, entry: Any) -> ManifestEntry:
+    is_versioned = bool(entry.get("ref") and (entry.get("extra") or {}).get("versionID"))
+    return ManifestEntry(path, int(entry.get("size") or 0), entry["digest"], entry.get("ref"), is_versioned)
+
+
+def path_in(project: Any, name: str) -> str:
+    return f"{project['entity']['name']}/{project['name']}/{name}"
+
+
 def _collection_name(collection: Any) -> str:
     project = (collection or {}).get("project")  # Null where the key cannot see it.
-    return f"{project['entity']['name']}/{project['name']}/{collection['name']}" if project else ""
+    return path_in(project, collection["name"]) if project else ""
 
 
 def parse_artifact(node: Any, member: str | None = None) -> ArtifactVersion:
@@ -123,12 +128,8 @@ def parse_artifact(node: Any, member: str | None = None) -> ArtifactVersion:
     name = _collection_name(source) or f"unknown/unknown/{source['name']}"
     version = -1 if node["versionIndex"] is None else node["versionIndex"]  # Not committed yet.
     ttl = int(node["ttlDurationSeconds"] or 0)
-    members = (
-        f"{collection}:{each['alias']}"
-        for each in node["aliases"]
-        if re.fullmatch(r"v\d+", each["alias"])
-        and (collection := _collection_name(each["artifactCollection"]))
-    )
+    aliases = [(_collection_name(each["artifactCollection"]), each["alias"]) for each in node["aliases"]]
+    members = (f"{collection}:{alias}" for collection, alias in aliases if collection and is_version(alias))
     manifest = node.get("currentManifest")
     return ArtifactVersion(
         id=node["id"],
@@ -136,11 +137,9 @@ def parse_artifact(node: Any, member: str | None = None) -> ArtifactVersion:
         version=version,
         type=node["artifactType"]["name"],
         aliases=tuple(
-            each["alias"]
-            for each in node["aliases"]
-            if _collection_name(each["artifactCollection"]) == name and each["alias"] != f"v{version}"
+            alias for collection, alias in aliases if collection == name and alias != f"v{version}"
         ),
-        created=_microseconds(node["createdAt"]),
+        created=instants.from_date(datetime.fromisoformat(node["createdAt"])),
         state=node["state"],
         ttl_seconds=ttl if ttl > 0 else None,
         ttl_is_inherited=node["ttlIsInherited"],

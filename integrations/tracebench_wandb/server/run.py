@@ -1,4 +1,4 @@
-"""A run on a W&B server. Our files are among the run's, labels are summary keys, and blobs are in an artifact."""
+"""`ServerRun`: a run on a W&B server. Attachments are run files, labels are summary keys, and blobs are an artifact."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -27,14 +27,19 @@ from tracebench_wandb.run import (
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.artifacts import HiddenProject
 from tracebench_wandb.server.records import ArtifactVersion, RunInfo
-from tracebench_wandb.server.source import ServerSource, end_of
+from tracebench_wandb.server.source import ServerSource, expiry_of
 
-_UNSEEN = "uses without `use_artifact`, and runs in projects that this key cannot see"
+_UNSEARCHED = "uses without `use_artifact`, and runs in projects that this key cannot see"
 
 
 def project_url(base_url: str, entity: str, project: str) -> str:
     """Return a project's URL. Adding /runs/ID gives a run's URL."""
     return f"{base_url.rstrip('/')}/{quote(entity)}/{quote(project)}"
+
+
+def identity_of(server: Server, run: RunInfo) -> RunIdentity:
+    address = project_url(server.address, run.path.entity, run.path.project)
+    return RunIdentity("wandb", run.path.id, run.name or run.path.id, address)
 
 
 class _ArtifactFiles(Objects):
@@ -74,15 +79,12 @@ class ServerRun(WandbRun):
 
     def __init__(self, server: Server, run: RunInfo) -> None:
         self._server, self._run, self._files = server, run, server.files(run.path)
-        address = project_url(server.address, run.path.entity, run.path.project)
-        self.identity = RunIdentity("wandb", run.path.id, run.name or run.path.id, address)
+        self.identity = identity_of(server, run)
 
     @classmethod
     def open(cls, server: Server, path: RunPath) -> "ServerRun":
         if (run := server.run(path)) is None:
-            raise NoSuchRun(
-                f"there is no run {'/'.join(path)} in {server.address}, or your key may not see it"
-            )
+            raise NoSuchRun(f"there is no run {'/'.join(path)} in {server.address} that this key can see")
         return cls(server, run)
 
     def source(self) -> RunSource:
@@ -109,7 +111,7 @@ class ServerRun(WandbRun):
     def require_writable(self) -> None:
         if self._run.state == "running":
             raise BadInput(
-                f"run {self.identity.id} is running, and would overwrite what is attached: wait for its end"
+                f"run {self.identity.id} is running, and would overwrite attachments: wait for its end"
             )
 
     def set_labels(self, labels: Mapping[str, str | None]) -> None:
@@ -126,24 +128,27 @@ class ServerRun(WandbRun):
         try:
             artifact = find()
         except HiddenProject:
-            # Reading its files says why they are unknown, and sealing again moves them to this project.
+            # Reading a blob then reports the hidden project, and the next `seal` copies the blobs to this one.
             return BlobHolder(holder_id, _ArtifactFiles(self._server, find, holder_id), deleted=True)
         if artifact is None or artifact.state != "COMMITTED":
             return None
-        files = _ArtifactFiles(self._server, lambda: artifact, artifact.pinned)
-        return BlobHolder(holder_id, files, False, end_of(artifact), self._commit)
+        files = _ArtifactFiles(self._server, lambda: artifact, artifact.versioned_name)
+        return BlobHolder(holder_id, files, False, expiry_of(artifact), self._commit)
 
     def current_holder(self) -> BlobHolder:
         return BlobHolder("", _ArtifactFiles(self._server, lambda: None, BLOBS_TYPE), commit=self._commit)
 
     def _commit(self, blobs: Mapping[str, Path]) -> str:
-        return self._server.log_artifact(self._run.path, BLOBS_TYPE, BLOBS_TYPE, blobs, BLOBS_NOTE).pinned
+        artifact = self._server.log_artifact(self._run.path, BLOBS_TYPE, BLOBS_TYPE, blobs, BLOBS_NOTE)
+        return artifact.versioned_name
 
     def users_of(self, models: Collection[str]) -> Users:
         uses = [each for each in self._server.artifacts.uses(self._run.path) if each.artifact in models]
-        found = {user for each in uses for user in each.users if user.locator != "/".join(self._run.path)}
-        is_cut = any(each.has_more for each in uses)
-        return Users(sorted(found), _UNSEEN + ("; more runs used it than the server named" if is_cut else ""))
+        users = {user for each in uses for user in each.users if user.locator != "/".join(self._run.path)}
+        unsearched = _UNSEARCHED
+        if any(each.has_more for each in uses):
+            unsearched += "; more runs used it than the server named"
+        return Users(sorted(users), unsearched)
 
     def on_capsule_finished(self, files: Mapping[str, Path]) -> None:
         name = capsule_artifact_name(self.identity.id)

@@ -1,19 +1,20 @@
-"""A run's evidence, from a W&B server."""
+"""`ServerSource`: a run's data, read from a W&B server."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any, BinaryIO
 
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Evidence, Gap, Logged, State
 from tracebench.store import instants
 from tracebench.store.objects import Objects
-from tracebench_wandb.evidence.artifacts import checked
+from tracebench_wandb.evidence.artifacts import check_digest
+from tracebench_wandb.evidence.config import is_version
 from tracebench_wandb.evidence.source import (
-    WAIT,
+    WAIT_FIX,
     Artifact,
     ArtifactFile,
     LoggedTable,
@@ -27,7 +28,7 @@ from tracebench_wandb.locators import RunPath
 from tracebench_wandb.offline.log import tables_in
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.artifacts import HiddenProject, is_in_registry
-from tracebench_wandb.server.records import ArtifactVersion, Entry, RunInfo
+from tracebench_wandb.server.records import ArtifactVersion, ManifestEntry, RunInfo
 
 _METADATA_LIMIT = 16 << 20
 _CLOCK_SKEW = 1_000_000
@@ -35,41 +36,27 @@ _UPLOAD_LAG = 60_000_000
 """A server dates a version to the second and when it arrives, which is after the job logged it."""
 ENDED = ("finished", "failed")
 KILLED = ("crashed", "killed")
-_PIN = 'run.use_artifact("{name}:{alias}")  # the run then names the version that it got'
+_PIN_FIX = 'run.use_artifact("{name}:{alias}")  # the run then names the version that it got'
 
 
-def end_of(artifact: ArtifactVersion) -> int | None:
+def expiry_of(artifact: ArtifactVersion) -> int | None:
     return artifact.created + artifact.ttl_seconds * 1_000_000 if artifact.ttl_seconds else None
 
 
-def files_of(server: Server, artifact: ArtifactVersion) -> list[ArtifactFile]:
-    def open_checked(entry: Entry) -> BinaryIO:
-        place = f"{entry.path} of {artifact.pinned}"
-        return checked(
-            server.artifacts.file_of(artifact, entry.path).open(),
-            entry.digest,
-            artifact.digest_algorithm,
-            place,
-        )
+def _file(server: Server, artifact: ArtifactVersion, entry: ManifestEntry) -> ArtifactFile:
+    def open_checked() -> BinaryIO:
+        stream = server.artifacts.file_of(artifact, entry.path).open()
+        place = f"{entry.path} of {artifact.versioned_name}"
+        return check_digest(stream, entry.digest, artifact.digest_algorithm, place)
 
-    def part(entry: Entry, start: int, length: int) -> bytes:
+    def part(start: int, length: int) -> bytes:
         return server.artifacts.file_of(artifact, entry.path).part(start, length)
 
-    return [
-        ArtifactFile(
-            entry.path,
-            entry.size,
-            entry.ref,
-            entry.is_versioned,
-            partial(open_checked, entry),
-            partial(part, entry),
-        )
-        for entry in server.artifacts.entries(artifact)
-    ]
+    return ArtifactFile(entry.path, entry.size, entry.ref, entry.is_versioned, open_checked, part)
 
 
-def _once(list_files: Callable[[], list[ArtifactFile]]) -> Callable[[], list[ArtifactFile]]:
-    """Remember a failure as well as a result, since each failure can take a whole timeout."""
+def _cached(list_files: Callable[[], list[ArtifactFile]]) -> Callable[[], list[ArtifactFile]]:
+    """Cache a failure as well as a result, since each failure can take a whole timeout."""
 
     @cache
     def outcome() -> list[ArtifactFile] | Exception:
@@ -79,41 +66,40 @@ def _once(list_files: Callable[[], list[ArtifactFile]]) -> Callable[[], list[Art
             return error
 
     def files() -> list[ArtifactFile]:
-        if isinstance(found := outcome(), Exception):
-            raise found
-        return found
+        if isinstance(result := outcome(), Exception):
+            raise result
+        return result
 
     return files
 
 
-def as_artifact(server: Server, found: ArtifactVersion, is_used: bool = False) -> Artifact:
-    name = found.name.rpartition("/")[2]
-    aliases = ", ".join(alias for alias in found.aliases if not re.fullmatch(r"latest|v\d+", alias))
+def as_artifact(server: Server, version: ArtifactVersion, is_used: bool = False) -> Artifact:
+    name = version.name.rpartition("/")[2]
+    aliases = ", ".join(alias for alias in version.aliases if not re.fullmatch(r"latest|v\d+", alias))
     unavailable = None
-    if found.state != "COMMITTED":
-        is_gone = found.state in ("DELETED", "GARBAGE_COLLECTED", "PENDING_DELETION")
-        unavailable = Evidence(State.LOST if is_gone else State.UNKNOWN, f"it is {found.state.lower()}")
+    if version.state != "COMMITTED":
+        is_gone = version.state in ("DELETED", "GARBAGE_COLLECTED", "PENDING_DELETION")
+        unavailable = Evidence(State.LOST if is_gone else State.UNKNOWN, f"it is {version.state.lower()}")
     return Artifact(
         name,
-        found.type,
-        f"{'used' if is_used else found.type} artifact {name}:v{found.version}"
+        version.type,
+        f"{'used' if is_used else version.type} artifact {name}:v{version.version}"
         + (f" ({aliases})" if aliases else ""),
-        _once(partial(files_of, server, found)),
+        _cached(lambda: [_file(server, version, each) for each in server.artifacts.entries(version)]),
         unavailable,
-        end_of(found),
-        "its TTL is its team's default" if found.ttl_seconds and found.ttl_is_inherited else None,
+        expiry_of(version),
+        "its TTL is its team's default" if version.ttl_seconds and version.ttl_is_inherited else None,
         is_used,
-        Logged(found.created - _UPLOAD_LAG, found.created + 2 * _CLOCK_SKEW),
-        id=found.id,
+        Logged(version.created - _UPLOAD_LAG, version.created + 2 * _CLOCK_SKEW),
+        id=version.id,
     )
 
 
 def artifacts_of(server: Server, path: RunPath) -> list[Artifact]:
     logged, used = server.artifacts.lineage(path)
-    return [
-        *(as_artifact(server, each) for each in sorted(logged, key=lambda each: (each.name, each.version))),
-        *(as_artifact(server, each, is_used=True) for each in used),
-    ]
+    oldest_first = sorted(logged, key=lambda each: (each.name, each.version))
+    artifacts = [as_artifact(server, each) for each in oldest_first]
+    return artifacts + [as_artifact(server, each, is_used=True) for each in used]
 
 
 class ServerSource(RunSource):
@@ -125,7 +111,7 @@ class ServerSource(RunSource):
     @cached_property
     def metadata(self) -> RunMetadata:  # type: ignore[override]
         run = self._run
-        environment = run.environment or self._metadata()
+        environment = run.environment or self._metadata_file()
         metadata = RunMetadata(
             run.started,
             run.config,
@@ -138,11 +124,11 @@ class ServerSource(RunSource):
         )
         if run.state not in ENDED:
             why = f"the run is {run.state}, so some of what it logged may not have arrived"
-            metadata.gaps.append(gap(why, Gap.KILLED) if run.state in KILLED else gap(why, fix=WAIT))
+            metadata.gaps.append(gap(why, Gap.KILLED) if run.state in KILLED else gap(why, fix=WAIT_FIX))
         return metadata
 
-    def _metadata(self) -> dict[str, Any]:
-        # It holds only hints. A failed listing is reported with the other files.
+    def _metadata_file(self) -> dict[str, Any]:
+        # This file holds only hints. A failed listing is reported with the other files.
         with suppress(TraceBenchError, FileNotFoundError, ValueError, TypeError, RecursionError):
             return dict(json.loads(self._files.read("wandb-metadata.json", _METADATA_LIMIT)))
         return {}
@@ -159,48 +145,47 @@ class ServerSource(RunSource):
         for key, fields, time in self._server.tables_logged(self._run):
             yield LoggedTable(key, self._files, fields, time)
 
-    def named(self, name: str, selector: str) -> ResolvedName | None:
+    def resolve(self, name: str, selector: str) -> ResolvedName | None:
         server, run = self._server, self._run
-        artifacts, is_version = server.artifacts, re.fullmatch(r"v\d+", selector)
-        whole = artifacts.whole_name(name, run.path)
+        artifacts = server.artifacts
+        full_name = artifacts.full_name(name, run.path)
+        # Other texts have the same shape, such as the Ollama models `llama3:8b` and `library/llama3:8b`.
+        is_surely_artifact = is_version(selector) or is_in_registry(full_name)
         try:
-            found = artifacts.find(f"{whole}:{selector}")
+            version = artifacts.find(f"{full_name}:{selector}")
         except HiddenProject:
-            if is_version or is_in_registry(whole):
+            if is_surely_artifact:
                 raise
-            return None  # `library/llama3:8b` has the same shape.
-        if found is None:
-            # So has `llama3:8b`.
-            if not (is_version or is_in_registry(whole) or artifacts.find(f"{whole}:latest")):
+            return None
+        if version is None:
+            if not (is_surely_artifact or artifacts.find(f"{full_name}:latest")):
                 return None
-            return ResolvedName(
-                Artifact(name, "", "", list, Evidence(State.LOST, "deleted from the project"))
-            )
-        if is_version:
-            return ResolvedName(as_artifact(server, found))
-        every = artifacts.versions(whole, found.type)
+            deleted = Evidence(State.LOST, "deleted from the project")
+            return ResolvedName(Artifact(name, "", "", list, deleted))
+        if is_version(selector):
+            return ResolvedName(as_artifact(server, version))
+        all_versions = artifacts.versions(full_name, version.type)
         # A linked version has the number and date of its source, which do not say when it was linked.
-        versions = {each.version: each for each in every if each.name == whole}
+        versions = {each.version: each for each in all_versions if each.name == full_name}
         ended = self._last_activity()
         # An alias keeps no history, but the dates of versions can leave only one possible target.
-        is_proved = (
-            0 in versions
-            and 1 in versions
-            and versions[0].created < run.started < ended < versions[1].created
-        )
-        moved = not is_proved and found.created > ended
-        today = (found.member or found.pinned).rpartition(":")[2]
+        first, second = versions.get(0), versions.get(1)
+        is_proved = bool(first and second and first.created < run.started < ended < second.created)
+        moved = not is_proved and version.created > ended
+        today = (version.member or version.versioned_name).rpartition(":")[2]
+        target = f"today {today}, made after the run" if moved else f"today {today}"
         reference = Evidence(
             State.REFERENCE,
-            "then v0" if is_proved else f"today {today}{', made after the run' if moved else ''}",
-            _PIN.format(name=name, alias=selector),
-            history=tuple(sorted(each.created for each in every)),
+            "then v0" if is_proved else target,
+            _PIN_FIX.format(name=name, alias=selector),
+            history=tuple(sorted(each.created for each in all_versions)),
             proved=is_proved,
             moved=moved,
         )
-        return ResolvedName(as_artifact(server, versions[0] if is_proved else found), reference)
+        return ResolvedName(as_artifact(server, versions[0] if is_proved else version), reference)
 
     def _last_activity(self) -> int:
+        """Return the latest time at which the run can have been working."""
         summary = self._run.summary
         runtime, logged = summary.get("_runtime"), summary.get("_timestamp")
         if self._run.state not in ENDED or not isinstance(runtime, int | float):

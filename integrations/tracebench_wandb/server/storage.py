@@ -16,7 +16,7 @@ from tracebench_wandb.server.failures import RequestFailure, status_failure, wit
 _T = TypeVar("_T")
 _CHUNK = 1 << 20
 _EXPIRED = (400, 401, 403)
-"""What buckets answer to a signed URL that is too old."""
+"""The statuses with which buckets refuse an expired signed URL."""
 
 
 @dataclass
@@ -27,14 +27,14 @@ class BucketObject:
     place: str
     size: int
     fact: str
-    """The name under which its ETag is recorded."""
+    """The name of the `Fact` under which its ETag is recorded."""
     sign: Callable[[], str]
     """Asks the server for a new URL, or raises FileNotFoundError."""
     url: str | None = None
     """A URL from an earlier reply, which saves a request unless it has expired."""
 
     def open(self) -> BinaryIO:
-        """Return the bytes in a file that has no name, so that no copy outlives the stream."""
+        """Download the object into an unnamed temporary file, so that no copy outlives the stream."""
 
         def receive(reply: Any) -> None:
             stream.seek(0)
@@ -42,7 +42,7 @@ class BucketObject:
             for chunk in reply.iter_content(_CHUNK):
                 stream.write(chunk)
             if self.size and not stream.tell():
-                raise RequestFailure(f"it sent nothing for {self.place}")
+                raise RequestFailure(f"the bucket sent nothing for {self.place}")
             stream.seek(0)
 
         try:
@@ -62,7 +62,7 @@ class BucketObject:
                 return b""
             is_range = reply.status_code == 206
             if is_range and not reply.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                raise RequestFailure(f"it sent another part of {self.place}")
+                raise RequestFailure(f"the bucket sent the wrong range of {self.place}")
             skip, data = 0 if is_range else start, bytearray()  # A proxy may ignore the range.
             for chunk in reply.iter_content(_CHUNK):
                 data += chunk[skip:]
@@ -70,16 +70,15 @@ class BucketObject:
                 if len(data) >= length and not is_range:
                     break
             if start < self.size and not data:
-                raise RequestFailure(f"it sent nothing for {self.place}")
+                raise RequestFailure(f"the bucket sent nothing for {self.place}")
             return bytes(data[:length])
 
         if length <= 0:
             return b""
-        return self._get(
-            {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}, receive
-        )
+        headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+        return self._get(headers, receive)
 
-    def look(self) -> None:
+    def record_etag(self) -> None:
         """Record the object's ETag. A URL is signed for GET alone, so this fetches one byte."""
         self.part(0, 1)
 
@@ -92,10 +91,10 @@ class BucketObject:
                     raise status_failure(reply.status_code, reply.headers)
                 if not (tag := reply.headers.get("ETag")):
                     dependencies.saw_volatile()
-                facts.saw(self.fact, tag)
+                facts.record(self.fact, tag)
                 return receive(reply)
 
-        with self.connection.translated():
+        with self.connection.as_unreachable():
             if self.url:
                 try:
                     with suppress(FileNotFoundError):
@@ -107,18 +106,17 @@ class BucketObject:
                 self.url = self.sign()
                 return with_retries(partial(send, self.url), self.connection.timeout)
             except FileNotFoundError:
-                dependencies.saw_volatile()  # The bucket may get it back, and the server would not say.
+                dependencies.saw_volatile()  # The object may be restored without any reply changing.
                 raise
 
 
 def upload(connection: Connection, url: str, headers: Mapping[str, str], source: Path) -> None:
     def send() -> None:
         # Given an empty stream, requests would send chunks, which object stores refuse.
-        with (
-            source.open("rb") as stream,
-            connection.request("PUT", url, headers, stream if source.stat().st_size else b"") as reply,
-        ):
-            if reply.status_code >= 300:
-                raise status_failure(reply.status_code, reply.headers)
+        with source.open("rb") as stream:
+            data = stream if source.stat().st_size else b""
+            with connection.request("PUT", url, headers, data) as reply:
+                if reply.status_code >= 300:
+                    raise status_failure(reply.status_code, reply.headers)
 
     with_retries(send, connection.timeout)

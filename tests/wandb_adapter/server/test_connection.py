@@ -46,7 +46,7 @@ def test_extra_headers_reach_storage_and_no_message(wandb_server, stored):
     files = (api := Server(None)).files(RUN)
     files.put("new.txt", b"new")
     assert files.read("new.txt", 10) == b"new"
-    assert "token" not in str(api._connection.unreachable("refused dummy-gateway-token"))
+    assert "token" not in str(api._conn.unreachable("refused dummy-gateway-token"))
 
 
 def test_a_listed_url_is_used_until_it_expires(wandb_server, stored):

@@ -29,7 +29,7 @@ def sdk_without_status(server, monkeypatch):
     from wandb.proto.wandb_api_pb2 import ApiErrorResponse
     from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
-    def fail(*_):
+    def fail(*_, **__):
         raise WandbApiFailedError(MISLEADING, ApiErrorResponse(message=MISLEADING))
 
     monkeypatch.setattr(ServiceApi, "execute_graphql", fail)
@@ -60,6 +60,11 @@ def test_a_cause_that_the_sdk_drops_is_learnt_from_the_server(server, sdk_withou
 def test_a_query_succeeds_once_the_fault_has_passed(server, sdk_without_status):
     server.fail("Run", 500, times=2)
     assert Server(None).run(RUN).path == RUN
+
+
+def test_the_repeated_query_omits_the_fields_that_the_server_lacks(server, sdk_without_status):
+    query = "query ServerFeaturesQuery { serverInfo { features { name newer @include(if: true) newest } } }"
+    assert "features" in Connection(None).query(query, {}, ("newer", "newest"))["serverInfo"]
 
 
 def test_the_repeated_query_uses_the_sdks_proxy(server, sdk_without_status, monkeypatch):

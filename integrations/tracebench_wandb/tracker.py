@@ -68,11 +68,10 @@ class WandbTracker(Tracker):
     def open(self, locator: str, access: AccessOptions) -> TrackedRun:
         if access.own_process:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        if place := find_log(Path(locator)):
-            from tracebench_wandb.offline.log import read_log
+        if location := find_log(Path(locator)):
             from tracebench_wandb.offline.run import FolderRun
 
-            return FolderRun(read_log(place))
+            return FolderRun.open(location)
         if on_server := parse_run_locator(locator):
             from tracebench_wandb.server.api import Server
             from tracebench_wandb.server.run import ServerRun

@@ -112,6 +112,21 @@ def metrics_in(row: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from metrics_in(value, f"{prefix}{name}.")
 
 
+def is_table_type(name: object) -> bool:
+    return str(name).endswith(("table-file", "joined-table", "partitioned-table"))
+
+
+def tables_in(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the key and W&B's fields of each table in a summary or a row of history."""
+    for name, value in row.items():
+        if isinstance(value, dict) and is_table_type(value.get("_type")):
+            yield prefix + name, value
+        elif isinstance(value, dict):
+            yield from tables_in(value, f"{prefix}{name}.")
+        elif isinstance(value, list):
+            yield from tables_in({str(at): each for at, each in enumerate(value)}, f"{prefix}{name}.")
+
+
 class RunSource(ABC):
     """A run's data, on disk or on a server. Methods raise Unreachable if the data cannot be read."""
 

@@ -15,7 +15,7 @@ from tracebench.errors import BadInput, import_extra
 from tracebench.evidence.record import Evidence, Gap
 from tracebench.store import dependencies, instants
 from tracebench.store.folder import FolderObjects
-from tracebench_wandb.evidence.source import WAIT_FIX, LoggedTable, RunMetadata, gap, metrics_in
+from tracebench_wandb.evidence.source import WAIT_FIX, LoggedTable, RunMetadata, gap, metrics_in, tables_in
 from tracebench_wandb.locators import LogLocation, find_log, was_online
 from tracebench_wandb.offline.chunks import HEADER, Frames
 from tracebench_wandb.offline.stray_tables import stray_tables
@@ -68,6 +68,7 @@ class MergedLog:
 
 
 def protocol() -> Any:
+    """Import the SDK's protobuf types for log records."""
     return import_extra("wandb.proto.wandb_internal_pb2", "wandb", "reading a W&B run")
 
 
@@ -87,20 +88,6 @@ def _apply_items(values: dict[str, Any], items: Iterable[Any], remove: bool = Fa
             inner.pop(name, None)
         else:
             inner[name] = json.loads(item.value_json)
-
-
-def is_table_type(name: object) -> bool:
-    return str(name).endswith(("table-file", "joined-table", "partitioned-table"))
-
-
-def tables_in(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    for name, value in row.items():
-        if isinstance(value, dict) and is_table_type(value.get("_type")):
-            yield prefix + name, value
-        elif isinstance(value, dict):
-            yield from tables_in(value, f"{prefix}{name}.")
-        elif isinstance(value, list):
-            yield from tables_in({str(at): each for at, each in enumerate(value)}, f"{prefix}{name}.")
 
 
 def read_records(file: Path, gaps: list[Evidence]) -> Iterator[tuple[Any, bytes]]:
@@ -190,10 +177,7 @@ class _Attempt:
             self.gaps = [gap(f"{cut[0] if cut else problem}: {why}", Gap.KILLED)]
 
     def _side_file(self, name: str) -> dict[str, Any]:
-        """Read a metadata file, which online runs and old SDKs write.
-
-        It only adds to the log, so a bad one is ignored.
-        """
+        """Read a metadata file of an online run or an old SDK. It only adds to the log, so ignore a bad one."""
         try:
             data = FolderObjects(self.folder / "files").read(name, _SIDE_FILE_LIMIT)
             contents = yaml.safe_load(data) if name.endswith(".yaml") else json.loads(data)
@@ -244,7 +228,7 @@ class _Attempt:
             _apply_items(metadata.config, body.update)
             _apply_items(metadata.config, body.remove, remove=True)
         elif kind == "artifact":
-            # The log does not date it. The run's start is the earliest that its TTL can begin.
+            # The log does not date an artifact. The run's start is the earliest that its TTL can begin.
             log.artifacts.append(LoggedArtifact(body, self.started, max(self.started, self._last_table)))
         elif kind == "use_artifact":
             log.used.append(body)
@@ -273,7 +257,7 @@ class _Attempt:
 
 
 def _attempt_locations(location: LogLocation) -> list[LogLocation]:
-    """List this folder and its siblings with the same run id. Sorting by name puts them in order of their start."""
+    """List this folder and its siblings with the same run id, by name and so in order of their start."""
     siblings = (find_log(each) for each in location.folder.parent.glob(f"*run-*-{glob_escape(location.id)}"))
     locations = {location, *(each for each in siblings if each and each.id == location.id)}
     return sorted(locations, key=lambda each: each.folder.name.removeprefix("offline-"))
@@ -304,9 +288,7 @@ def read_log(
         attempt.merge_into(log)
     metadata.config.pop("_wandb", None)
     if not mark and (how := attempts[0].how_continued()):
-        metadata.gaps.append(
-            gap(f"{how}, and its earlier history is not in this folder", fix=_USE_SERVER_FIX)
-        )
+        metadata.gaps.append(gap(f"{how}, and this folder lacks its earlier history", fix=_USE_SERVER_FIX))
     if any(map(was_online, log.folders)):
         metadata.why_artifacts_unlisted = _ONLINE_ARTIFACTS
     if len(attempts) > 1:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -11,10 +11,10 @@ from tracebench.errors import BadInput, Unreachable
 from tracebench.evidence.record import RunIdentity, Users
 from tracebench.store.objects import Objects
 from tracebench_wandb.evidence.source import RunSource
-from tracebench_wandb.locators import was_online
+from tracebench_wandb.locators import LogLocation, was_online
 from tracebench_wandb.offline import sync_log
 from tracebench_wandb.offline.files import FolderAttachments, attachments_in
-from tracebench_wandb.offline.log import MergedLog
+from tracebench_wandb.offline.log import MergedLog, read_log
 from tracebench_wandb.offline.model_users import users_beside
 from tracebench_wandb.offline.source import FolderSource
 from tracebench_wandb.offline.writers import is_open_for_writing
@@ -57,6 +57,10 @@ class FolderRun(LocalRun):
         self._log, self._changed_folders = log, {log.folders[-1]}
         self.files = FolderAttachments(log.folders, self._on_change)
         self.identity = RunIdentity("wandb", log.id, log.metadata.name or log.id, str(log.folders[-1]))
+
+    @classmethod
+    def open(cls, location: LogLocation, siblings: Iterable[LogLocation] | None = None) -> "FolderRun":
+        return cls(read_log(location, siblings))
 
     def source(self) -> RunSource:
         return FolderSource(self._log)

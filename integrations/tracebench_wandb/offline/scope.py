@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import ListedRun, Scope, ScopeHandle, TrackedRun
+from tracebench.adapter import ListedRun, Scope, ScopeHandle
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.evidence.record import RunIdentity
 from tracebench_wandb.locators import LogLocation, find_log
@@ -138,7 +138,7 @@ def _list_runs(locations: list[LogLocation]) -> Iterator[ListedRun]:
             str(last.folder),
             starts[0].start_time.ToMicroseconds() if starts else _estimate_start(first),
             {tag: "" for start in starts for tag in start.tags},
-            partial(_open, last, to_read),
+            partial(FolderRun.open, last, to_read),
             "\0".join(str(each.folder) for each in to_read),
             is_unlabelled=not starts,
         )
@@ -158,7 +158,3 @@ def _estimate_start(location: LogLocation) -> int:
         return read_log(location, [location]).metadata.started
     except (OSError, TraceBenchError):
         return int(location.folder.stat().st_mtime * 1e6)
-
-
-def _open(location: LogLocation, siblings: list[LogLocation]) -> TrackedRun:
-    return FolderRun(read_log(location, siblings))

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tracebench.errors import BadInput, NoSuchRun
+from tracebench_wandb.evidence.source import is_table_type, tables_in
 from tracebench_wandb.locators import RunPath
-from tracebench_wandb.offline.log import is_table_type, tables_in
 from tracebench_wandb.server import helper_run
 from tracebench_wandb.server.artifacts import Artifacts
 from tracebench_wandb.server.connection import Connection, descend
@@ -58,9 +58,8 @@ class Server:
                 for node in self._conn.pages(_RUNS % _RUN_FIELDS, variables, ("project", "runs")):
                     yield parse_run(entity, project, node)
             except FileNotFoundError:
-                raise BadInput(
-                    f"{self.address} has no project {entity}/{project} that this key can see"
-                ) from None
+                why = f"{self.address} has no project {entity}/{project} that this key can see"
+                raise BadInput(why) from None
 
     def files(self, path: RunPath) -> RunFiles:
         return RunFiles(self._conn, path)
@@ -131,13 +130,12 @@ class Server:
         return descend(self._conn.query(_RUN % fields, path.variables()), "project", "run")
 
     def _existing_run(self, path: RunPath, fields: str) -> Any:
-        node = self._run_fields(path, fields)
-        if node is None:
+        if (node := self._run_fields(path, fields)) is None:
             raise NoSuchRun(f"{self.address} has no run {'/'.join(path)}")
         return node
 
     def _rows(self, path: RunPath, key: str, start: int, stop: int) -> Iterator[dict[str, Any]]:
-        """Yield the history rows that have a key. A long reply may be only a sample, so its range is split and refetched."""
+        """Yield the history rows with a key. A long reply may be only a sample, so its range is halved."""
         spec = {"keys": ["_step", "_timestamp", key], "minStep": start, "maxStep": stop, "samples": _SAMPLES}
         reply = self._conn.query(_HISTORY, path.variables() | {"specs": [json.dumps(spec)]})
         rows = reply["project"]["run"]["sampledHistory"][0]

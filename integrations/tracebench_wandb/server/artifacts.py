@@ -53,7 +53,7 @@ def is_in_registry(name: str) -> bool:
 
 
 class Artifacts:
-    """The artifacts of one server. Each reply is recorded as a `Fact`, so that a later pass can tell if it changed."""
+    """The artifacts of one server. Each reply is recorded as a `Fact`, for a later pass to recheck."""
 
     def __init__(self, connection: Connection) -> None:
         self._conn, self._memo = connection, Memo(512)
@@ -68,9 +68,7 @@ class Artifacts:
         if given:
             return f"{by_title.get(given[0], given[0])}/{project}/{collection}"
         if len(by_title) != 1:
-            raise HiddenProject(
-                f"{run.entity} is in {len(by_title)} organisations: write ORGANISATION/{name}"
-            )
+            raise HiddenProject(f"{run.entity} has {len(by_title)} organisations: write ORGANISATION/{name}")
         return f"{next(iter(by_title.values()))}/{name}"
 
     def organizations(self, entity: str) -> dict[str, str]:
@@ -80,10 +78,8 @@ class Artifacts:
             with self._conn.as_unreachable():
                 reply = self._conn.query(_sdk_query("FETCH_ORG_INFO_FROM_ENTITY"), {"entity": entity})
                 own = descend(reply, "entity", "organization")
-                organizations = [own] if own else descend(reply, "entity", "user", "organizations") or []
-                by_title = {
-                    each["name"]: each["orgEntity"]["name"] for each in organizations if each["orgEntity"]
-                }
+                orgs = [own] if own else descend(reply, "entity", "user", "organizations") or []
+                by_title = {org["name"]: org["orgEntity"]["name"] for org in orgs if org["orgEntity"]}
             facts.record(Fact.ORGANIZATION.of(entity), sorted(by_title.items()))
             return by_title
 
@@ -173,12 +169,11 @@ class Artifacts:
 
         place = f"{member}/{path}"
         with self._conn.as_unreachable():
-            # One request signs the URLs of a small artifact's every file.
+            # For a small artifact, one request signs the URLs of all the files.
             file = self._memo.get(("files", member), first_page).get(path) or fetch_one()
             size, fact = int(file["sizeBytes"]), Fact.ENTRY_BYTES.of(member, path)
-            return BucketObject(
-                self._conn, place, size, fact, lambda: fetch_one()["directUrl"], file["directUrl"]
-            )
+            url = file["directUrl"]
+            return BucketObject(self._conn, place, size, fact, lambda: fetch_one()["directUrl"], url)
 
     def list_on_run(self, path: RunPath, name: str) -> ArtifactVersion:
         """Add a committed version to the artifacts that a run logged."""
@@ -259,10 +254,7 @@ def _parse_uses(node: Any) -> Uses:
     runs = [edge["node"] for edge in node["usedBy"]["edges"]]
     # A run's project is null where the key cannot see it.
     visible = [run for run in runs if run and run["project"]]
-    users = [
-        User(records.path_in(run["project"], run["name"]), run["displayName"] or run["name"])
-        for run in visible
-    ]
+    users = [User(records.path_in(r["project"], r["name"]), r["displayName"] or r["name"]) for r in visible]
     has_more = node["usedBy"]["pageInfo"]["hasNextPage"] or len(users) < len(runs)
     return Uses(node["artifactSequence"]["name"], users, has_more)
 

@@ -23,9 +23,9 @@ from tracebench_wandb.evidence.source import (
     RunSource,
     gap,
     metrics_in,
+    tables_in,
 )
 from tracebench_wandb.locators import RunPath
-from tracebench_wandb.offline.log import tables_in
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.artifacts import HiddenProject, is_in_registry
 from tracebench_wandb.server.records import ArtifactVersion, ManifestEntry, RunInfo

@@ -46,6 +46,9 @@ def vector(*numbers):
         (vector(0.5, 0.25), vector(0.5, 0.2501), "close"),
         (vector(0.5, 0.25), vector(0.5, 0.26), "other numbers"),
         (vector(0.5, 0.25), vector(0.5), "other numbers"),
+        # llama.cpp's own endpoints.
+        (vector(0.5, 0.25), [{"index": 0, "embedding": [[0.5, 0.25]]}], "same"),
+        ({"content": "a", "stop_type": "eos"}, {"content": "a", "stop_type": "limit"}, "other texts"),
     ],
 )
 def test_only_what_the_model_said_is_compared(recorded, new, expected):

@@ -227,9 +227,8 @@ def summary(decisions: int, scores: Mapping[int, Score]) -> str:
 
     sentence = f"At {counted(days, 'day')}, {share(replayable)} the evidence for a replay"
     if reconstructable > replayable:
-        sentence += (
-            f"; {'it' if decisions == 1 else f'{int(reconstructable * decisions):,}'} can be reconstructed"
-        )
+        count = "it" if decisions == 1 else f"{int(reconstructable * decisions):,}"
+        sentence += f"; {count} can be reconstructed"
     elif not reconstructable:
         sentence += " or a reconstruction"
     complete_at = [each for each in scores if scores[each].completeness(REPLAY) == 1]

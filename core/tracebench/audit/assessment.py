@@ -104,10 +104,9 @@ def assess(
         users = run.users() if with_users else None
         trained = training.training_report(evidence, cohorts[0].needs, max(scores), rules, advisor, users)
         summary = f"This run trained a model, and made no decisions. {training.outlook(trained)}"
+    identity = run.identity
     audit = Audit(
-        run=RunReport(
-            tracker=run.identity.tracker, id=run.origin or run.identity.id, name=one_line(run.identity.name)
-        ),
+        run=RunReport(tracker=identity.tracker, id=run.origin or identity.id, name=one_line(identity.name)),
         summary=summary,
         as_of=instants.to_datetime(rules.today),
         profile=ProfileReport(name=profile.name, reason=profile.reason),
@@ -128,10 +127,7 @@ def assess(
 
 
 def _made_decisions(cohorts: Sequence[Cohort], evidence: RunEvidence) -> bool | None:
-    """Return whether the run made decisions, or None if unknown.
-
-    A placeholder for unreadable data is no decision.
-    """
+    """Return whether the run made decisions, or None if unknown. Placeholders for gaps do not count."""
     if not cohorts:
         return False if only_trained(evidence) else None
     requests = (part for needs, _ in cohorts for part in needs.get(Component.REQUEST, [None]))

@@ -3,9 +3,7 @@
 import re
 from copy import copy
 
-from tracebench.audit.assessment import (
-    audit_run,
-)
+from tracebench.audit.assessment import audit_run
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.verdicts import Verdict
 from tracebench.capsule.read.contents import read_contents

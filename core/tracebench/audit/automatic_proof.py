@@ -1,6 +1,4 @@
-"""The `prove` setting: replay a sample as a run ends, to learn at once whether its capsule is self-
-sufficient.
-"""
+"""The `prove` setting: replay a sample as a run ends, to learn at once if its capsule is incomplete."""
 
 from tracebench.audit.assessment import audit_run
 from tracebench.audit.attachments import attach_audit, attach_replayed

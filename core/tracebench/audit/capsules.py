@@ -39,10 +39,7 @@ RECORDER_FIXES = {
     Component.OUTPUT: "rec.decision(request=x, output=y)",
 }
 _NOT_KEPT = {
-    "partial": (
-        "one of its values cannot be stored without pickle",
-        "give the model that value as plain data",
-    ),
+    "partial": ("a value in it cannot be stored without pickle", "give the model that value as plain data"),
     "redacted": ("redacted: it differs from the model's real input or output", "record it without redact="),
     "digest": ("only its digest is held", 'tracebench.record(payloads="full")'),
     "none": ("the recorder could not keep it", None),
@@ -71,10 +68,7 @@ def lost_or_unknown(problem: Problem) -> Evidence:
 
 
 def open_capsules(run: TrackedRun, trust: keys.Trust) -> Contents | Problem | None:
-    """Open the run's capsules.
-
-    Return None if it has none, or a problem if those that it claims cannot be opened.
-    """
+    """Open the run's capsules: None if it has none, or a problem if its labels claim unreadable ones."""
     is_claimed = any(map(run.is_claim, run.labels()))
     try:
         location = tracker_location(run)

@@ -46,9 +46,8 @@ def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecke
         return None
     decisions.require_intact(contents)
     decision = Target([contents.location], run).decision(None)
-    results, drawn = runner.replay(
-        contents, order.options, runner.Selection(decision, None if decision else order.sample)
-    )
+    selection = runner.Selection(decision, None if decision else order.sample)
+    results, drawn = runner.replay(contents, order.options, selection)
     differing = [each for each in runner.findings_of(results) if each.result.output is not None]
     quotes = dict(_quotes(contents, differing[:_QUOTED])) if order.payloads else {}
     return Rerun(runner.make_verdict(contents, results, drawn), quotes)

@@ -33,6 +33,7 @@ from tracebench.evidence.record import (
 from tracebench.scoring.sufficiency import Cohort
 
 _MOST_DROPPED = 10_000_000
+_PER_DECISION = (Component.BATCH, *PAYLOADS)
 
 
 class Tally:
@@ -109,15 +110,11 @@ class Tally:
         self._add_all(tracked.unsealed())
 
     def _add_segment(self, segment: Segment, tracked: TrackerDecisions, erased_batches: set[str]) -> None:
-        manifest, sealed_evidence = segment.manifest, self._sealed_evidence
-        contexts = {
-            name: sealed_evidence.of_context(segment, each) for name, each in manifest.contexts.items()
-        }
+        manifest, builder = segment.manifest, self._sealed_evidence
+        contexts = {name: builder.of_context(segment, each) for name, each in manifest.contexts.items()}
         self.signals.update(signal for each in manifest.contexts.values() for signal in each.signals)
         is_live = manifest.sealed != "after_the_fact"
-        run_wide: Needs = {
-            name: parts for name, parts in self.needs.items() if name not in (Component.BATCH, *PAYLOADS)
-        }
+        run_wide: Needs = {name: parts for name, parts in self.needs.items() if name not in _PER_DECISION}
         default = merge_needs(next(iter(contexts.values()), {}), run_wide if is_live else self.needs, is_live)
         if contexts and not manifest.decisions:
             self.needs = default
@@ -130,7 +127,7 @@ class Tally:
                 record = entry.record
                 if self._origin and not record.is_from(self._origin):
                     continue
-                twin, logged = tracked.pop_match(entry), timeline.at(record.time)
+                duplicate, logged = tracked.pop_match(entry), timeline.at(record.time)
                 is_batch_erased = record.batch.id in erased_batches if record.batch else None
                 shape = (
                     record.context,
@@ -145,20 +142,20 @@ class Tally:
                     entry.erased,
                     entry.fault,
                     id(logged),
-                    twin and id(twin.needs),
+                    duplicate and id(duplicate.needs),
                 )
                 if key not in cache:
                     context = manifest.contexts[record.context]
                     self.uses_recorder |= not (record.origin or context.replayer or context.not_replayable)
-                    own = sealed_evidence.of_entry(segment, entry, is_batch_erased, key_error)
-                    from_tracker = {**logged, **twin.needs} if twin else logged
+                    own = builder.of_entry(segment, entry, is_batch_erased, key_error)
+                    from_tracker = {**logged, **duplicate.needs} if duplicate else logged
                     cache[key] = merge_needs({**contexts[record.context], **own}, from_tracker, is_live)
-                    if not twin and lacks_spans(context, entry):
+                    if not duplicate and lacks_spans(context, entry):
                         cache[key] = {**cache[key], Component.PROMPT: (SPANS_GONE,)}
                 self.sealed += 1
                 self._times_of(cache[key]).append(record.time)
-                if twin:
-                    self.signals |= twin.signals
+                if duplicate:
+                    self.signals |= duplicate.signals
         except TraceBenchError as error:
             unread = 1 if self._origin else max(1, manifest.decisions - scanned)
             self.sealed += unread

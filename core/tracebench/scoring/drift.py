@@ -15,7 +15,7 @@ _Cadence = Annotated[float, Field(gt=0, le=1e6)]
 
 
 class Scenario(BaseModel):
-    """The declared drift, used where the tracker has no history to measure."""
+    """The assumed days between versions of each component, used when the tracker has no history to measure."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
@@ -41,7 +41,7 @@ class Lifetime(NamedTuple):
     """How long a version stays available, and the basis of that estimate."""
 
     span: int
-    """From when a version becomes current to when it is no longer available."""
+    """The microseconds from a version becoming current to it no longer being available."""
     basis: str
 
 

@@ -7,7 +7,7 @@ from tracebench.evidence.record import ALWAYS_NEEDED, CUT_SHORT, Component, Evid
 
 ProfileName = Literal["auto", "generic", "tabular", "classifier", "llm", "rag"]
 
-_NOT_ASKED: Mapping[str, tuple[Component, ...]] = {
+_WAIVED: Mapping[str, tuple[Component, ...]] = {
     "tabular": (Component.PROMPT, Component.INDEX),
     "classifier": (Component.PROMPT, Component.INDEX),
     "llm": (Component.INDEX,),
@@ -34,34 +34,32 @@ def _infer(signals: Collection[Signal]) -> tuple[str, str]:
             return "classifier", "the model classifies its input, with no prompt"
         if Signal.TABULAR_MODEL in signals:
             return "tabular", "the model is a classical estimator"
-    return "generic", "nothing shows what kind of run this is, so it waives nothing"
+    return "generic", "the run's type is unknown, so all nine components are required"
 
 
-def choose(asked: ProfileName, signals: Collection[Signal], absent: Collection[Component]) -> Profile:
-    name, reason = _infer(signals) if asked == "auto" else (asked, "you chose it")
-    waived = dict.fromkeys(_NOT_ASKED.get(name, ()), f"not needed by the {name} profile")
+def choose(requested: ProfileName, signals: Collection[Signal], absent: Collection[Component]) -> Profile:
+    name, reason = _infer(signals) if requested == "auto" else (requested, "you chose it")
+    waived = dict.fromkeys(_WAIVED.get(name, ()), f"not needed by the {name} profile")
     waived |= dict.fromkeys(absent, "declared absent in the config")
     if Signal.RETRIEVAL in signals and Component.INDEX in waived:
         del waived[Component.INDEX]
-        reason += "; the index is still asked for, since the run retrieves"
-    return Profile(
-        name, reason, {component: why for component, why in waived.items() if component not in ALWAYS_NEEDED}
-    )
+        reason += "; the index is still required, since the run retrieves"
+    return Profile(name, reason, {each: why for each, why in waived.items() if each not in ALWAYS_NEEDED})
 
 
 def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, Evidence]) -> Needs:
-    """Mark each component with no evidence as waived, unknown or missing. Found evidence is always scored."""
-    whole = dict(needs)
+    """Mark each component with no evidence as waived, unknown or missing. Existing evidence is kept."""
+    completed = dict(needs)
     if unsealed := [part for part in needs.get(Component.REQUEST, ()) if part.gap in CUT_SHORT]:
-        blind_spots = dict.fromkeys(Component, unsealed[0])  # What the job left may hold any of them.
+        blind_spots = dict.fromkeys(Component, unsealed[0])  # The unsealed data may hold any component.
     for component in Component:
-        found = needs.get(component, ())
-        if any(part.state is not State.MISSING for part in found):
+        parts = needs.get(component, ())
+        if any(part.state is not State.MISSING for part in parts):
             continue
         if component in profile.waived:
-            whole[component] = (Evidence(State.NOT_APPLICABLE, profile.waived[component]),)
-        elif component in blind_spots and not any(part.fix for part in found):
-            whole[component] = (blind_spots[component],)
-        elif not found:
-            whole[component] = (Evidence(State.MISSING, "nothing found"),)
-    return whole
+            completed[component] = (Evidence(State.NOT_APPLICABLE, profile.waived[component]),)
+        elif component in blind_spots and not any(part.fix for part in parts):
+            completed[component] = (blind_spots[component],)
+        elif not parts:
+            completed[component] = (Evidence(State.MISSING, "nothing found"),)
+    return completed

@@ -1,4 +1,4 @@
-"""Which components count at a horizon, and the shares of decisions that follow from that."""
+"""Decide which components still count at a horizon, and what share of the decisions has them all."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -40,11 +40,13 @@ class Gaps(NamedTuple):
 
 
 def drifts_at(component: Component, reference: Evidence, decided: int, rules: Rules) -> int:
+    """Return the time at which a movable reference is expected to lose the version that a decision used."""
     start = decided if reference.since is None else reference.since
     return start + lifetime(component, reference, rules.scenario).span
 
 
 def counts(component: Component, evidence: Evidence, decided: int, horizon: int, rules: Rules) -> bool:
+    """Whether a piece of evidence is still usable `horizon` microseconds after the decision."""
     audited = decided + horizon
     observed = audited <= rules.today
     if rules.strict and evidence.state is not State.PRESERVED:
@@ -69,9 +71,9 @@ def counts(component: Component, evidence: Evidence, decided: int, horizon: int,
 def outcome(needs: Needs, decided: int, horizon: int, rules: Rules) -> Gaps:
     applicable, failing = set(), set()
     for component in Component:
-        found = needs.get(component, ())
-        parts = [part for part in found if part.state is not State.NOT_APPLICABLE]
-        if found and not parts:
+        evidence = needs.get(component, ())
+        parts = [part for part in evidence if part.state is not State.NOT_APPLICABLE]
+        if evidence and not parts:
             continue
         applicable.add(component)
         if not (parts and all(counts(component, part, decided, horizon, rules) for part in parts)):
@@ -99,13 +101,15 @@ class Score:
     """Whether every decision has reached the horizon."""
 
     def coverage(self, group: Sequence[Component]) -> Fraction:
+        """Return the mean share of the group's applicable components that count."""
         total = Fraction()
         for (applicable, failing), decisions in self.outcomes.items():
-            asked = applicable.intersection(group)
-            total += decisions * (Fraction(len(asked - failing), len(asked)) if asked else 1)
+            required = applicable.intersection(group)
+            total += decisions * (Fraction(len(required - failing), len(required)) if required else 1)
         return total / self.outcomes.total()
 
     def complete(self, group: Sequence[Component]) -> int:
+        """Return the number of decisions with no gap in the group."""
         return sum(count for each, count in self.outcomes.items() if each.failing.isdisjoint(group))
 
     def completeness(self, group: Sequence[Component]) -> Fraction:

@@ -75,4 +75,4 @@ def test_model_calls_whose_traces_cannot_be_listed_are_not_reached(lab, cli, fau
         traced_request("ann")
     faulty_proxy.faults["traces"] = 500
     [problem] = cli.json("erase", run, "--subject", "ann", code=3)["problems"]
-    assert "subject cannot be told" in problem["message"]
+    assert "subject is unknown" in problem["message"]

@@ -1,4 +1,4 @@
-"""Seals, after the fact, what the tracker still holds of a run. It never invents what was not recorded."""
+"""Seal a run after the fact, from the evidence that its tracker still holds. Nothing is invented."""
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -20,7 +20,7 @@ from tracebench.text.safe_text import one_line
 
 _WORTH_SEALING = (State.PRESERVED, State.STORED, State.PINNED, State.REFERENCE)
 ORIGIN_LIMIT = 500
-_CONTEXTS_REMEMBERED = 1024
+_CONTEXTS_CACHED = 1024
 
 
 class BackfilledPart(Document):
@@ -35,17 +35,14 @@ class BackfilledPart(Document):
 
 @dataclass
 class Backfill:
-    """Copies a tracker's evidence into a recording.
-
-    With no recording it is a dry run, which reads only sizes.
-    """
+    """Copies a tracker's evidence into a recording. With none, it is a dry run that reads only sizes."""
 
     recording: Recording | None
     known: Mapping[Evidence, Part] = field(default_factory=dict)
     """Evidence whose bytes are in the store already."""
     digests_only: bool = False
     bind: Callable[[Context], str] | None = None
-    """Used in place of the recording's own."""
+    """Registers a context and returns its id. It defaults to the recording's `bind`."""
     report: dict[Evidence, BackfilledPart] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     _parts: dict[tuple[Evidence, int], tuple[Evidence, Part | None]] = field(default_factory=dict)
@@ -57,10 +54,10 @@ class Backfill:
     def context(
         self, needs: Needs, signals: Iterable[Signal], ingest: Ingest | None, gap: str | None = None
     ) -> Context:
-        """`gap` says what is missing from the decision's steps."""
+        """Store the evidence, and return its context. `gap` describes any steps that were left out."""
         components = {}
-        for component, found in needs.items():
-            parts = [self._part(component, each, ingest) for each in found if component not in PAYLOADS]
+        for component, evidence in needs.items():
+            parts = [self._part(component, each, ingest) for each in evidence if component not in PAYLOADS]
             # Skip a partly stored component, so that it is not scored as complete.
             if parts and all(parts):
                 components[component] = tuple(filter(None, parts))
@@ -74,7 +71,7 @@ class Backfill:
         # Equal evidence can have different bytes, such as the seeds of two rows.
         contents = tuple(id(part.contents) for parts in needs.values() for part in parts)
         if (key := (tuple(needs.items()), contents, frozenset(signals), gap)) not in self._bound:
-            if len(self._bound) >= _CONTEXTS_REMEMBERED:
+            if len(self._bound) >= _CONTEXTS_CACHED:
                 self._bound.clear()
             with self.recording.ingesting() if self.recording else nullcontext() as ingest:
                 context = self.context(needs, key[2], ingest, gap)
@@ -87,7 +84,7 @@ class Backfill:
             return self.known[evidence]
         key = (evidence, id(evidence.contents))
         if key not in self._parts:
-            part, size = self._take(evidence, ingest)
+            part, size = self._store_part(evidence, ingest)
             self._parts[key] = evidence, part
             after, source = part.state if part else evidence.state, one_line(evidence.source)
             self.report[evidence] = BackfilledPart(
@@ -95,10 +92,11 @@ class Backfill:
             )
         return self._parts[key][1]
 
-    def _take(self, evidence: Evidence, ingest: Ingest | None) -> tuple[Part | None, int]:
+    def _store_part(self, evidence: Evidence, ingest: Ingest | None) -> tuple[Part | None, int]:
+        """Store one piece of evidence. Return its part, or None if it cannot be sealed, and its size."""
         if evidence.state not in _WORTH_SEALING:
             return None, 0
-        is_the_one_used = evidence.state is not State.REFERENCE or evidence.proved
+        is_version_used = evidence.state is not State.REFERENCE or evidence.proved
         files: dict[str, Blob] = {}
         try:
             for name, size, open_content in evidence.contents() if evidence.contents else ():
@@ -107,17 +105,16 @@ class Backfill:
                     with open_content() as stream:
                         files[name] = ingest.stream(stream)
         except (TraceBenchError, FileNotFoundError) as error:
-            self.notes.append(f"{evidence.source} could not be taken: {error}")
+            self.notes.append(f"{evidence.source} could not be copied: {error}")
             return None, 0
-        is_held = files or (evidence.in_steps and not self.digests_only)
-        if not is_held and evidence.state in (State.PRESERVED, State.STORED):
+        has_bytes = files or (evidence.in_steps and not self.digests_only)
+        if not has_bytes and evidence.state in (State.PRESERVED, State.STORED):
             return None, 0
         part = Part.from_evidence(evidence)
-        if is_held:
+        if has_bytes:
             tree = ingest.tree(files) if ingest else digest_of(Tree(files=files).canonical())
-            part = part.model_copy(
-                update={"tree": tree, "state": State.PRESERVED if is_the_one_used else part.state}
-            )
+            state = State.PRESERVED if is_version_used else part.state
+            part = part.model_copy(update={"tree": tree, "state": state})
         return part, sum(blob.size for blob in files.values())
 
     def draft(self, decision: Decision, signals: Iterable[Signal]) -> EncodedDecision:
@@ -135,15 +132,17 @@ class Backfill:
 
 
 def is_sealable(decision: Decision) -> bool:
-    """Whether a decision has a payload and an origin to seal. The audit scores any other from the tracker."""
+    """Whether a decision has a payload and an origin. The audit scores the others from the tracker alone."""
     has_payload = decision.request is not None or decision.output is not None
     return has_payload and 0 < len(os.fsencode(decision.origin or "")) <= ORIGIN_LIMIT
 
 
 def _payload(value: object, digest_only: bool) -> Payload:
+    if value is None:
+        return NOT_KEPT
     try:
-        if value is None or digest_only:
-            return NOT_KEPT if value is None else encode_payload(value, digest_only)
+        if digest_only:
+            return encode_payload(value, digest_only)
         return "full", within_limit(objects.encode(value))
     except TraceBenchError:
         return NOT_KEPT

@@ -1,4 +1,4 @@
-"""Finds the runs that an erasure must search, and every copy of each: in the stores, then in the trackers."""
+"""Find the runs that an erasure must search, and every copy of each: in the stores, then in the trackers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from tracebench.capsule.maintain.erasure_search import RunSearch
 from tracebench.capsule.read import stored_runs
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.key_store import KeyStore
-from tracebench.capsule.read.location import store_location
+from tracebench.capsule.read.location import RunNote, store_location
 from tracebench.capsule.read.problems import Problem, collect_errors, problem_of
 from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.spool import spools, unreadable_spools
@@ -25,11 +25,11 @@ from tracebench.trackers.runs import TrackedRun
 from tracebench.trackers.scope import ScopeHandle
 
 PENDING = "erasure-pending"
-"""The file in a run's local folder that says that an erasure has not reached every copy."""
+"""A marker file in a run's local folder: an erasure has not reached every copy yet."""
 
 
-class Finder:
-    """The search of one erasure. A place that cannot be searched becomes a problem, and the search goes on."""
+class RunFinder:
+    """Searches the runs for one erasure. An unreadable place becomes a problem, and the search goes on."""
 
     def __init__(self, query: Query, stores: Sequence[Objects], settings: Settings, dry_run: bool) -> None:
         """The first of `stores` is the local one."""
@@ -43,7 +43,7 @@ class Finder:
         self.traces: list[str] = []
         """The ids of the subject's traces in those trackers, sealed or not."""
         self.problems = [
-            Problem("unreachable", f"{folder} holds unsealed decisions, but does not say of which run")
+            Problem("unreachable", f"{folder} holds unsealed decisions, but does not name their run")
             for folder in unreadable_spools(local_store())
         ]
 
@@ -59,7 +59,7 @@ class Finder:
             with collect_errors(run.problems):
                 run.search_tracker(tracked)
             if not tracked.has_unique_id and run.address not in (None, tracked.identity.address):
-                with suppress(TraceBenchError):  # The original is often removed once it has been uploaded.
+                with suppress(TraceBenchError):  # An offline run is often deleted after its upload.
                     self._reopen(run)
         self._search_index(named=True)
         self._match_within_requests()
@@ -67,9 +67,9 @@ class Finder:
     def search_everywhere(self) -> None:
         for store in self._stores:
             with collect_errors(self.problems):
-                for stored in stored_runs.stored_runs(store):
-                    if name := stored.name(self.problems)[0]:
-                        self._search_stores(name)
+                for folder, segments in stored_runs.run_folders(store).items():
+                    if note := stored_runs.identify(store, folder, segments, self.problems):
+                        self._search_stores(note.run)
         for spool in self._spools:
             self._search_stores(spool.run)
         self._search_index(named=False)
@@ -77,30 +77,30 @@ class Finder:
             if run.needs_tracker:
                 with collect_errors(run.problems):
                     self._reopen(run)
-        for handle in self._scopes():
-            self._search_scope(handle)
+        self._search_trackers()
         self._match_within_requests()
         for run in self.runs.values():
             run.problems += _other_runs_with_its_id(run)
 
     def _search_index(self, named: bool) -> None:
-        """The key store knows of runs that no store here has, and of those that are now only in a backup."""
+        """Search the key store's index, which also covers runs that are in no store here or only in a backup."""
         if not (self.key_store and self._query.subject):
             return
         failures: list[TraceBenchError] = []
         folders = {run_folder(name) for name in self.runs}
         with collect_errors(self.problems):
-            for lookup in (
-                each for each in self.key_store.look_up(self._query.subject, failures) if each.positions
-            ):
-                if not named or lookup.file.run_folder in folders:
+            for lookup in self.key_store.look_up(self._query.subject, failures):
+                if lookup.positions and (not named or lookup.file.run_folder in folders):
                     with collect_errors(self.problems):
-                        run = self._search_stores((note := lookup.file.note()).run)
+                        note = lookup.file.note()
+                        run = self._search_stores(note.run)
                         run.address = run.address or note.address
                         run.indexed.append(lookup)
-        self.problems += map(problem_of, () if named else failures)
+        if not named:
+            self.problems += map(problem_of, failures)
 
     def _search_stores(self, name: RunName) -> RunSearch:
+        """Return a run's search. The first call seals its local journals and searches the stores."""
         if name in self.runs:
             return self.runs[name]
         run = self.runs[name] = RunSearch(name, self._query, self._trust)
@@ -128,19 +128,22 @@ class Finder:
         if run.address is not None and (tracked := stored_runs.reopen(run.name, run.address, self._access)):
             run.search_tracker(tracked)
 
-    def _scopes(self) -> Iterator[ScopeHandle]:
-        """Yield the configured scopes, then those that the stores' notes point to and that these did not cover."""
-        yield from (configured := stored_runs.configured_scopes(self._access))
-        noted = [
-            (run.name, run.address)
+    def _search_trackers(self) -> None:
+        """Search the configured scopes, then any other scope that a run's note in a store points to."""
+        configured = stored_runs.configured_scopes(self._access)
+        for handle in configured:
+            self._search_scope(handle)
+        unlisted = [
+            RunNote(run=run.name, address=run.address)
             for run in self.runs.values()
             if run.address and run.address not in self._listed_addresses
             if not any(each.identity.address in self._listed_addresses for each in run.opened)
         ]
-        yield from stored_runs.noted_scopes(noted, configured)
+        for handle in stored_runs.noted_scopes(unlisted, configured):
+            self._search_scope(handle)
 
     def _search_scope(self, handle: ScopeHandle) -> None:
-        try:
+        with collect_errors(self.problems, f"the runs in {handle.tracker} were not all searched: "):
             scope = open_handle(handle, replace(self._access, many_runs=True))
             for listed in scope.with_attachments():
                 self._listed_addresses.add(listed.identity.address)
@@ -148,17 +151,12 @@ class Finder:
                     tracked = listed.open()
                     if any(map(tracked.is_claim, tracked.labels())):
                         self._search_stores(RunName.of(tracked.identity)).search_tracker(tracked)
-            self.traces += (
-                name for name, _ in (scope.traces_about(self._query.subject) if self._query.subject else ())
-            )
-        except (TraceBenchError, OSError) as error:
-            message = f"the runs in {handle.tracker} were not all searched: {problem_of(error).message}"
-            self.problems.append(Problem("unreachable", message))
-        else:
+            if self._query.subject:
+                self.traces += (name for name, _ in scope.traces_about(self._query.subject))
             self.trackers_searched.append(scope.title)
 
     def _match_within_requests(self) -> None:
-        """A trace may be linked to another run than the model calls within it, so this looks across all runs."""
+        """Match the model calls made during the matching traces, even if they are in another run."""
         requests = {self._query.decision} if self._query.decision else set()
         for run in self.runs.values():
             if run.needs_tracker:
@@ -170,7 +168,6 @@ class Finder:
 
 def _other_runs_with_its_id(run: RunSearch) -> Iterator[Problem]:
     claimed = {recording for copy in run.copies for recording in copy.location.claims}
-    if any(not each.has_unique_id for each in run.opened) and any(
-        segment.manifest.recording not in claimed for segment in run.matching_segments()
-    ):
+    unclaimed = {segment.manifest.recording for segment in run.matching_segments()} - claimed
+    if unclaimed and not all(each.has_unique_id for each in run.opened):
         yield Problem("unreachable", f"another run with the id {run.name.id} may hold decisions too: name it")

@@ -1,4 +1,4 @@
-"""Legal holds: while one is on a run, or on a whole store, nothing in it is erased."""
+"""Legal holds. While a run or a whole store is under a hold, nothing in it is erased."""
 
 from typing import Literal
 

@@ -1,8 +1,9 @@
-"""`seal RUN`: recovers killed jobs, attaches or repairs what this machine holds, then backfills the rest."""
+"""`tracebench seal`: recover killed jobs, upload or repair this machine's capsules, then backfill the rest."""
 
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, islice
 from typing import Literal
 
@@ -23,6 +24,7 @@ from tracebench.capsule.read.problems import (
     collect_errors,
     problem_of,
     report_problems,
+    without_untrusted,
 )
 from tracebench.capsule.write import publisher
 from tracebench.capsule.write.recording import Recording
@@ -49,20 +51,18 @@ class SealReport(Document):
     dry_run: bool
     recovered: list[str] = Field(description="Recordings sealed from the journals on this machine.")
     attached: list[str] = Field(description="Recordings attached or repaired from the local store.")
-    capsule: str | None = Field(description="The digest of what was sealed after the fact.")
+    capsule: str | None = Field(description="The digest of the segment that was sealed after the fact.")
     decisions: int
     components: list[BackfilledPart]
     problems: list[ProblemReport]
     notes: list[str]
     stamped: int = Field(0, description="Records that were given a timestamp.")
-    runs: int = Field(
-        1, description="For a scope, such as an experiment: how many runs and groups of traces it has."
-    )
+    runs: int = Field(1, description="For a scope: the number of its runs and groups of traces.")
 
 
 @dataclass
-class _Sealing:
-    """The three stages of sealing one run (recover, attach, backfill), and what each has done."""
+class _RunSealer:
+    """Seals one run in stages (recover, attach, backfill, stamp), and keeps each stage's results."""
 
     run: TrackedRun
     settings: Settings
@@ -74,13 +74,18 @@ class _Sealing:
     capsule: str | None = None
     decisions: int = 0
 
+    @cached_property
+    def name(self) -> RunName:
+        return RunName.of(self.run.identity)
+
     def recover(self) -> None:
+        """Seal the run's journals on this machine."""
         own = local_location(self.run, tracker_location(self.run)).only
         self.notes += (
             f"{folder} does not say which run it belongs to, so it was not recovered"
             for folder in unreadable_spools(local_store())
         )
-        for spool in spools(local_store(), RunName.of(self.run.identity)):
+        for spool in spools(local_store(), self.name):
             is_being_backfilled = spool.after_the_fact and not spool.is_abandoned()
             if is_being_backfilled or (own is not None and spool.recording not in own):
                 continue
@@ -89,24 +94,24 @@ class _Sealing:
                 self.notes += (note for last in seal_spool(spool)[-1:] for note in last.predicate.notes)
 
     def attach(self) -> None:
-        store, name, trust = local_store(), RunName.of(self.run.identity), keys.load_trust()
+        """Upload each local recording that the tracker lacks, or holds in a damaged form."""
+        store, name, trust = local_store(), self.name, keys.load_trust()
         local = read_contents(local_location(self.run, tracker_location(self.run)), trust)
         if not local.segments:
             self.problems += local.problems
             return
         remote, _ = check_contents(tracker_location(self.run), trust, BlobChecker())
-        is_hurt = any(problem.kind != "untrusted" for problem in remote.problems)
+        is_damaged = bool(without_untrusted(remote.problems))
         if not all(map(remote.is_trusted, remote.tombstones.values())):
-            self.notes.append(
-                "nothing is attached from here: it could undo an erasure whose key you have not trusted"
-            )
+            risk = "it could undo an erasure whose key you have not trusted"
+            self.notes.append(f"nothing is attached from this machine: {risk}")
             return
-        self._finish_erasures([remote, local])  # A repair must not bring back what a colleague erased.
+        self._finish_erasures([remote, local])  # A repair must not restore decisions erased elsewhere.
         checker = BlobChecker()
         for recording in dict.fromkeys(segment.manifest.recording for segment in local.segments):
             own = [segment for segment in local.segments if segment.manifest.recording == recording]
-            was_cut_off = publisher.pending_marker(name, recording).exists()
-            if not (is_hurt or was_cut_off or self._is_behind(remote, recording, own[-1].digest)):
+            was_interrupted = publisher.pending_marker(name, recording).exists()
+            if not (is_damaged or was_interrupted or self._is_behind(remote, recording, own[-1].digest)):
                 continue
             checked = Contents(local.location, trust)
             for segment in own:
@@ -116,7 +121,7 @@ class _Sealing:
                 self.attached.append(recording)
                 if not self.dry_run:
                     segments = sealed_segments(store.below(run_folder(name)), recording, [])
-                    publisher.publish(self.run, segments, self.settings.store, repair=is_hurt)
+                    publisher.publish(self.run, segments, self.settings.store, repair=is_damaged)
         if self.attached:  # Another machine may have erased something while we were attaching.
             self.run.refresh()
             self._finish_erasures([read_contents(tracker_location(self.run), trust), local])
@@ -130,9 +135,10 @@ class _Sealing:
         return claim is None or claim.head != head or remote.location.storage(recording).blobs_collectable
 
     def backfill(self, require_turn: Callable[[], None]) -> Backfill:
+        """Seal the tracker's decisions that no capsule holds. Start again if the run changed meanwhile."""
         run, names = self.run, self.settings.known_names()
         contents = self._read_tracker()
-        self.problems += [problem for problem in contents.problems if problem.kind != "untrusted"]
+        self.problems += without_untrusted(contents.problems)
         self.notes += [
             f"recording {recording} is still open: if its job is dead, run `tracebench seal` where it ran"
             for recording in contents.unfinished
@@ -143,11 +149,10 @@ class _Sealing:
         is_recorded = contents.segments or contents.unfinished or self.recovered or self.attached
         if first is None and (is_recorded or not Backfill(None).context(evidence.needs, (), None).components):
             return Backfill(None)
-        recording = (
-            None
-            if self.dry_run
-            else Recording(os.urandom(8).hex(), run.identity, self.settings.key_store, after_the_fact=True)
-        )
+        recording = None
+        if not self.dry_run:
+            new_id = os.urandom(8).hex()
+            recording = Recording(new_id, run.identity, self.settings.key_store, after_the_fact=True)
         backfill = Backfill(recording, digests_only=self.settings.payloads == "digests")
         if first is None:
             backfill.bound(evidence.needs, evidence.signals)
@@ -164,7 +169,7 @@ class _Sealing:
 
     def _commit(self, recording: Recording, before: Contents, require_turn: Callable[[], None]) -> bool:
         """Seal and attach a backfill. Discard it if another `seal` or an `erase` has changed the run meanwhile."""
-        with publisher.run_lock(RunName.of(self.run.identity)):
+        with publisher.run_lock(self.name):
             try:
                 require_turn()
                 is_current = _backfills_and_erasures(self._read_tracker()) == _backfills_and_erasures(before)
@@ -181,7 +186,7 @@ class _Sealing:
         return True
 
     def stamp(self) -> int:
-        """Stamp what has no timestamp yet."""
+        """Timestamp the records that have no timestamp yet, and return their number."""
         if self.settings.timestamp_url and not self.dry_run:
             contents = self._read_tracker()
             with collect_errors(self.problems):
@@ -189,7 +194,7 @@ class _Sealing:
         return 0
 
     def _read_tracker(self) -> Contents:
-        with publisher.run_lock(RunName.of(self.run.identity)):
+        with publisher.run_lock(self.name):
             self.run.refresh()
             return read_contents(tracker_location(self.run), keys.load_trust())
 
@@ -217,29 +222,29 @@ def seal_run(
     """Recover, attach and backfill a run. `require_turn` raises if another process may have taken it over."""
     if not dry_run:
         run.require_writable()
-    sealing = _Sealing(run, settings, dry_run)
-    sealing.recover()
-    with publisher.run_lock(RunName.of(run.identity)):
+    sealer = _RunSealer(run, settings, dry_run)
+    sealer.recover()
+    with publisher.run_lock(sealer.name):
         run.refresh()
-        sealing.attach()
-    backfill = sealing.backfill(require_turn)
-    stamped = sealing.stamp()
+        sealer.attach()
+    backfill = sealer.backfill(require_turn)
+    stamped = sealer.stamp()
     return SealReport(
-        run=RunName.of(run.identity),
+        run=sealer.name,
         stamped=stamped,
         dry_run=dry_run,
-        recovered=sealing.recovered,
-        attached=sealing.attached,
-        capsule=sealing.capsule,
-        decisions=sealing.decisions,
+        recovered=sealer.recovered,
+        attached=sealer.attached,
+        capsule=sealer.capsule,
+        decisions=sealer.decisions,
         components=list(backfill.report.values()),
-        problems=report_problems(sealing.problems),
-        notes=[one_line(note) for note in sealing.notes + backfill.notes],
+        problems=report_problems(sealer.problems),
+        notes=[one_line(note) for note in sealer.notes + backfill.notes],
     )
 
 
 def seal_scope(scope: Scope, settings: Settings, dry_run: bool) -> SealReport:
-    """Seal each run of a scope that is not deleted. One that cannot be sealed is a problem, and the rest go on."""
+    """Seal each undeleted run of a scope. A run that fails becomes a problem, and the rest go on."""
     recovered, attached, problems = list[str](), list[str](), list[ProblemReport]()
     runs = decisions = stamped = 0
     parts: dict[BackfilledPart, None] = {}
@@ -247,19 +252,19 @@ def seal_scope(scope: Scope, settings: Settings, dry_run: bool) -> SealReport:
     for listed in (each for each in scope.runs(None) if not each.deleted):
         runs += 1
         try:
-            done = seal_run(listed.open(), settings, dry_run)
+            report = seal_run(listed.open(), settings, dry_run)
         except (TraceBenchError, OSError) as error:
             kind, message = problem_of(error)
             problems += report_problems([Problem(kind, f"{listed.locator}: {message}")])
             continue
-        recovered += done.recovered
-        attached += done.attached
-        problems += done.problems
-        decisions += done.decisions
-        stamped += done.stamped
-        parts |= dict.fromkeys(done.components[: max(0, _MOST_LISTED - len(parts))])
+        recovered += report.recovered
+        attached += report.attached
+        problems += report.problems
+        decisions += report.decisions
+        stamped += report.stamped
+        parts |= dict.fromkeys(report.components[: max(0, _MOST_LISTED - len(parts))])
         notes |= dict.fromkeys(
-            f"{listed.locator}: {each}" for each in done.notes if len(notes) < _MOST_LISTED
+            f"{listed.locator}: {each}" for each in report.notes if len(notes) < _MOST_LISTED
         )
     return SealReport(
         run=RunName(tracker=scope.handle.tracker, id=one_line(scope.handle.locator)),

@@ -1,4 +1,4 @@
-"""Turns a trace's spans, or the rest of a table's row, into the trail that is sealed in the decision's entry."""
+"""Turn a trace's spans, or a table row's other cells, into the steps that are sealed with a decision."""
 
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT, Step, Trail
@@ -7,7 +7,7 @@ from tracebench.process import known_secrets
 
 
 def trail_of(decision: Decision) -> tuple[Trail | None, str | None]:
-    """The trail, and why it is not whole if it is not."""
+    """Return the decision's steps, and a description of anything that had to be left out."""
     if not (decision.spans or decision.columns):
         return None, None
     spans = decision.spans() if decision.spans else ()
@@ -29,6 +29,7 @@ def trail_of(decision: Decision) -> tuple[Trail | None, str | None]:
 
 
 def _fill(step: Step, span: Span, room: int) -> int:
+    """Encode a span's values into a step, and return their size. Raise if that is over `room` bytes."""
     values = (span.request, span.output, span.error, span.settings or None, span.details)
     encoded = [b"" if each is None else objects.encode(each, []) for each in values]
     if (size := sum(map(len, encoded))) > room:

@@ -1,8 +1,8 @@
-"""`store check`, `store gc` and `store size`."""
+"""Check a store, measure it, and collect its garbage: `tracebench store check`, `size` and `gc`."""
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import Field
@@ -11,8 +11,14 @@ from tracebench.capsule.crypto.envelope import open_envelope
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.format.manifest import ENVELOPE, Context, Manifest
 from tracebench.capsule.read.integrity import BlobChecker, check_contents
-from tracebench.capsule.read.location import RunNote, store_location
-from tracebench.capsule.read.problems import Problem, ProblemReport, problem_of, report_problems
+from tracebench.capsule.read.location import read_run_note, store_location
+from tracebench.capsule.read.problems import (
+    Problem,
+    ProblemReport,
+    problem_of,
+    report_problems,
+    without_untrusted,
+)
 from tracebench.errors import Damaged, TraceBenchError
 from tracebench.store import blobs, locks, strict_json
 from tracebench.store.folder import FolderObjects
@@ -55,40 +61,39 @@ class Sizes(strict_json.Document):
     sizes: dict[str, Size]
 
 
-def _blobs(store: Objects) -> dict[str, int]:
-    found = ((key, key.rpartition("/")[2], size) for key, size in store.walk("blobs"))
-    return {digest: size for key, digest, size in found if key == blobs.blob_key(digest)}
+def _blob_sizes(store: Objects) -> dict[str, int]:
+    files = ((key, key.rpartition("/")[2], size) for key, size in store.walk("blobs"))
+    return {digest: size for key, digest, size in files if key == blobs.blob_key(digest)}
 
 
 def sizes(store: Objects) -> Sizes:
     objects: Counter[str] = Counter()
-    held: Counter[str] = Counter()
+    total_bytes: Counter[str] = Counter()
     for key, size in store.walk():
         kind = {"blobs": "blobs", "spool": "unsealed", "runs": "records"}.get(key.partition("/")[0], "other")
         kind = "payloads" if kind == "records" and key.endswith("payloads.bin") else kind
         objects[kind] += 1
-        held[kind] += size
+        total_bytes[kind] += size
     kinds = ("blobs", "payloads", "records", "unsealed", "other")
-    return Sizes(
-        store=store.location, sizes={kind: Size(objects=objects[kind], bytes=held[kind]) for kind in kinds}
-    )
+    by_kind = {kind: Size(objects=objects[kind], bytes=total_bytes[kind]) for kind in kinds}
+    return Sizes(store=store.location, sizes=by_kind)
 
 
 def check(store: Objects, trust: Trust) -> StoreCheck:
     """Verify every blob and capsule. A damaged blob is not deleted, since it may be the only copy."""
-    checker, digests = BlobChecker(), list(_blobs(store))
+    checker, digests = BlobChecker(), list(_blob_sizes(store))
     problems = checker.blobs(store, digests)
-    for digest in digests if problems and isinstance(store, FolderObjects) else ():
-        if checker.blobs(store, [digest]) and isinstance(store, FolderObjects):
-            Ingest(store).forget(digest)
+    if problems and isinstance(store, FolderObjects):
+        for digest in digests:
+            if checker.blobs(store, [digest]):
+                Ingest(store).forget(digest)
     folders = {"/".join(key.split("/")[:2]) for key, _ in store.walk("runs") if "/capsules/" in key}
-    for key in (f"{folder}/run.json" for folder in sorted(folders)):
+    for folder in sorted(folders):
         try:
-            note = strict_json.parse(RunNote, store.read(key, 1 << 20), store.place(key))
-            found = check_contents(store_location(store, note.run), trust, checker)[0].problems
-            problems += [problem for problem in found if problem.kind != "untrusted"]
+            location = store_location(store, read_run_note(store, folder).run)
+            problems += without_untrusted(check_contents(location, trust, checker)[0].problems)
         except FileNotFoundError:
-            problems.append(Problem("damaged", f"{store.place(key)}: it is gone"))
+            problems.append(Problem("damaged", f"{store.place(f'{folder}/run.json')}: it is gone"))
         except TraceBenchError as error:
             problems.append(problem_of(error))
     return StoreCheck(
@@ -97,43 +102,41 @@ def check(store: Objects, trust: Trust) -> StoreCheck:
 
 
 class _References:
-    """The blobs that a store's capsules and spools refer to. Each `refresh` reads only what is new."""
+    """The blobs that a store's capsules and spools refer to. Each `refresh` reads only the new files."""
 
     def __init__(self, store: Objects) -> None:
         self._store = store
-        self._seen: set[str] = set()
+        self._visited: set[str] = set()
         self.digests: set[str] = set()
 
-    def refresh(self) -> None:
-        for tree in self._new_trees():
-            if tree not in self._seen:
+    def _add(self, key: str, trees: Iterable[str]) -> None:
+        for tree in trees:
+            if tree not in self._visited:
                 self.digests.update(blobs.blobs_of(self._store, tree))
-                self._seen.add(tree)
+                self._visited.add(tree)
+        self._visited.add(key)
 
-    def _new_trees(self) -> Iterator[str]:
+    def refresh(self) -> None:
         store = self._store
         # Read spools first. A spool is removed only once its capsule is in place, so neither is missed.
         for key, _ in store.walk("spool"):
-            if "/contexts/" in key and key not in self._seen:
+            if "/contexts/" in key and key not in self._visited:
                 try:
                     data = store.read(key, strict_json.SIZE_LIMIT)
                 except FileNotFoundError:
                     continue
-                yield from strict_json.parse(Context, data, store.place(key)).trees()
-                self._seen.add(key)
+                self._add(key, strict_json.parse(Context, data, store.place(key)).trees())
         folders = {key.rpartition("/")[0] for key, _ in store.walk("runs") if "/capsules/" in key}
-        for key in {f"{folder}/{ENVELOPE}" for folder in folders} - self._seen:
+        for key in {f"{folder}/{ENVELOPE}" for folder in folders} - self._visited:
             if store.size(key) is None:
                 raise Damaged(f"{store.place(key)}: it is gone")
-            yield from open_envelope(
-                store.read(key, strict_json.SIZE_LIMIT), Manifest, store.place(key)
-            ).predicate.trees()
-            self._seen.add(key)
+            signed = open_envelope(store.read(key, strict_json.SIZE_LIMIT), Manifest, store.place(key))
+            self._add(key, signed.predicate.trees())
 
 
 def collect(store: Objects, dry_run: bool) -> Collection:
-    """Removes the blobs that nothing refers to. If a reference cannot be read, it stops."""
-    candidates, references, removed = _blobs(store), _References(store), []
+    """Remove the blobs that nothing refers to. Stop if a manifest or a context cannot be read."""
+    candidates, references, removed = _blob_sizes(store), _References(store), []
     if dry_run:
         references.refresh()
         removed = [size for digest, size in candidates.items() if digest not in references.digests]

@@ -1,4 +1,4 @@
-"""Makes every copy of a run agree with its tombstones: the entries that they name, or their keys, become zeros."""
+"""Apply a run's tombstones to all its copies, by overwriting the erased entries or their keys with zeros."""
 
 import io
 import time
@@ -17,15 +17,17 @@ from tracebench.store.locations import local_store
 from tracebench.store.objects import Objects
 
 _ATTEMPTS = 8
-_WAITS_FOR_AN_UPLOAD = 3
+_ATTEMPTS_AWAITING_UPLOAD = 3
 
-_Spans = list[tuple[int, int]]
+_ByteRanges = list[tuple[int, int]]
 
 
 def apply_tombstones(copies: Sequence[Contents], new: Mapping[str, bytes] | None = None) -> list[Problem]:
-    """Give each copy every trusted tombstone and the `new` ones, then blank what they name and read it back.
+    """Write the trusted and the `new` tombstones to each copy, then blank the erased entries and read them
+    back.
 
-    A copy that refuses a tombstone is not blanked, since its entries would look lost. Hold the run's lock.
+    A copy that refuses a tombstone is not blanked, since its entries would look lost. The caller must hold
+    the run's lock.
     """
     problems: list[Problem] = []
     tombstones = dict(new or {})
@@ -46,55 +48,52 @@ def apply_tombstones(copies: Sequence[Contents], new: Mapping[str, bytes] | None
             by_digest.setdefault(segment.digest, []).append(segment)
     for copy in copies:
         for digest, segments in by_digest.items():
-            if not segments[0].is_encrypted and (positions := _named(copy, digest, trusted_only=True)):
+            positions = _erased_positions(copy, digest, trusted_only=True)
+            if positions and not segments[0].is_encrypted:
                 with collect_errors(problems):
                     _blank(copy, segments, positions)
     for digest, [segment, *_] in by_digest.items():
-        if segment.is_encrypted and (
-            positions := set().union(*(_named(each, digest, True) for each in copies))
-        ):
+        positions = {each for copy in copies for each in _erased_positions(copy, digest, trusted_only=True)}
+        if segment.is_encrypted and positions:
             with collect_errors(problems):
                 segment.key_file().destroy(positions)
     return problems
 
 
-def _named(copy: Contents, digest: str, trusted_only: bool) -> set[int]:
-    return {
-        position
-        for signed in copy.tombstones.values()
-        if copy.is_trusted(signed) or not trusted_only
-        for position in signed.predicate.erased.get(digest, ())
-    }
+def _erased_positions(copy: Contents, digest: str, trusted_only: bool) -> set[int]:
+    tombstones = (each for each in copy.tombstones.values() if copy.is_trusted(each) or not trusted_only)
+    return {position for each in tombstones for position in each.predicate.erased.get(digest, ())}
 
 
 def _blank(copy: Contents, segments: list[Segment], positions: set[int]) -> None:
-    """Blank one segment's payloads in one copy. `segments` is that segment in each copy that can open it.
+    """Blank one segment's erased payloads in one copy.
 
-    This copy need not be one of them: an attach that was cut off leaves payloads with no manifest.
+    `segments` has that segment from each copy that can open it. This copy may not be among them, since an
+    interrupted upload leaves payloads with no manifest.
     """
     segment = segments[0]
     data, key = copy.location.storage(segment.manifest.recording).data, f"{segment.folder}/{PAYLOADS}"
-    # The name is fixed, so that a copy left by a kill is found by the next erasure.
+    # The name is fixed, so that the next erasure finds the scratch file of a killed process.
     scratch = local_store().path(f"scratch/erasing-{segment.digest}")
     scratch.unlink(missing_ok=True)
     data.remove_leftovers(segment.folder)
     for attempt in range(_ATTEMPTS):
-        size = segment.manifest.sizes()[1] if attempt < _WAITS_FOR_AN_UPLOAD else 0
-        spans = _spans(segments, positions)
+        size = segment.manifest.sizes()[1] if attempt < _ATTEMPTS_AWAITING_UPLOAD else 0
+        ranges = _byte_ranges(segments, positions)
         try:
-            if not _holds(data, key, spans, size):
+            if not _has_data(data, key, ranges, size):
                 return
-            if not data.edit(key, partial(_erase_spans, spans, size), scratch):
-                # We may have put back what another erasure had just blanked. Its tombstone was written first, so it
-                # is there now. It counts whoever signed it, since its signer could write to this file as well.
+            if not data.edit(key, partial(_erase_ranges, ranges, size), scratch):
+                # Our write may have restored entries that a concurrent erasure had just blanked. That erasure wrote
+                # its tombstone first, so read it. Any signer counts, since that signer could write this file too.
                 copy.read_new_tombstones()
-                positions |= _named(copy, segment.digest, trusted_only=False)
-        except _CutShort:
+                positions |= _erased_positions(copy, segment.digest, trusted_only=False)
+        except _Truncated:
             time.sleep(0.1)
     raise Unreachable(f"{data.place(key)} still holds an erased decision")
 
 
-def _spans(segments: list[Segment], positions: Collection[int]) -> _Spans:
+def _byte_ranges(segments: list[Segment], positions: Collection[int]) -> _ByteRanges:
     """Return the offset and size of each entry, from the first copy whose ledger can be read."""
     segment, *others = segments
     try:
@@ -102,32 +101,32 @@ def _spans(segments: list[Segment], positions: Collection[int]) -> _Spans:
     except TraceBenchError:
         if not others:
             raise
-        return _spans(others, positions)
+        return _byte_ranges(others, positions)
 
 
-class _CutShort(Exception):
+class _Truncated(Exception):
     """The error for a payload file that is too short. Another erasure may be halfway through uploading it."""
 
 
 def _require_size(stream: BinaryIO, size: int) -> None:
     if stream.seek(0, io.SEEK_END) < size:
-        raise _CutShort
+        raise _Truncated
 
 
-def _holds(data: Objects, key: str, spans: _Spans, size: int) -> bool:
+def _has_data(data: Objects, key: str, ranges: _ByteRanges, size: int) -> bool:
     try:
         stream = data.open(key)
     except FileNotFoundError:
         return False
     with stream:
         _require_size(stream, size)
-        for offset, length in spans:
+        for offset, length in ranges:
             stream.seek(offset)
             if any(stream.read(length)):
                 return True
     return False
 
 
-def _erase_spans(spans: _Spans, size: int, stream: BinaryIO) -> None:
+def _erase_ranges(ranges: _ByteRanges, size: int, stream: BinaryIO) -> None:
     _require_size(stream, size)
-    erase_entries(stream, spans)
+    erase_entries(stream, ranges)

@@ -1,4 +1,4 @@
-"""Names the copies of a run that an erasure from this machine cannot change."""
+"""Describe the copies of a run that an erasure from this machine cannot change."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,27 +10,27 @@ from tracebench.capsule.read.problems import collect_errors
 from tracebench.store.locations import local_store
 
 
-def _is_from_here(run: RunSearch, recording: str) -> bool:
+def _was_recorded_here(run: RunSearch, recording: str) -> bool:
     places = (f"{run_folder(run.name)}/capsules/{recording}", f"spool/{recording}")
     return any(local_store().path(each).is_dir() for each in places)
 
 
 def other_machines(run: RunSearch, segments: Sequence[Segment]) -> Iterator[str]:
-    if not all(
-        _is_from_here(run, segment.manifest.recording) for segment in segments if not segment.is_encrypted
-    ):
+    if not all(each.is_encrypted or _was_recorded_here(run, each.manifest.recording) for each in segments):
         yield f"the local store of the machine that recorded {run.name}: run `tracebench erase` there too"
 
 
-def old_versions(run: RunSearch, segments: Sequence[Segment]) -> Iterator[str]:
+def old_versions(run: RunSearch, segments: Sequence[Segment]) -> list[str]:
+    copies: list[str] = []
     for segment in segments:
         with collect_errors(run.problems):
-            if segment.is_encrypted:  # Old copies of its payloads are of no use without their keys.
-                yield from old_keys(segment.key_file())
+            if segment.is_encrypted:  # Old copies of its payloads are useless without their keys.
+                copies += old_keys(segment.key_file())
                 continue
             data, key = segment.storage().data, f"{segment.folder}/{PAYLOADS}"
             if data.size(key) is not None and data.is_versioned(key):
-                yield f"the old versions of {data.place(key)}, which its bucket keeps: delete them"
+                copies.append(f"the old versions of {data.place(key)}, which its bucket keeps: delete them")
+    return copies
 
 
 def old_keys(file: KeyFile) -> Iterator[str]:
@@ -38,25 +38,27 @@ def old_keys(file: KeyFile) -> Iterator[str]:
         yield f"the old versions of {file.place}, which hold its keys: delete them, and turn the bucket's versioning off"
 
 
-def journals_elsewhere(run: RunSearch) -> Iterator[str]:
+def open_elsewhere(run: RunSearch) -> Iterator[str]:
     """Name the open recordings of other machines, whose latest decisions are in no capsule yet."""
     finished = {segment.manifest.recording for segment in run.segments() if segment.manifest.final}
     for recording in sorted({each for copy in run.copies for each in copy.unfinished} - finished):
-        if not _is_from_here(run, recording):
+        if not _was_recorded_here(run, recording):
             yield (
-                f"recording {recording} of {run.name} is still open on another machine, and what it has not sealed "
-                "was not searched: run `tracebench erase` there too"
+                f"recording {recording} of {run.name} is still open on another machine, and its unsealed decisions "
+                "were not searched: run `tracebench erase` there too"
             )
 
 
-def not_ours(run: RunSearch) -> Iterator[str]:
-    """Name the exports, and the tracker's own traces and tables."""
-    exports = local_store().below(f"{run_folder(run.name)}/exports")
+def exports_and_traces(run: RunSearch) -> list[str]:
+    """Name the exported files, and the tracker's own traces and tables."""
+    exports, copies = local_store().below(f"{run_folder(run.name)}/exports"), []
     with collect_errors(run.problems):
         for key, _ in exports.walk():
-            yield f"the export {exports.read(key, 1 << 16).decode(errors='replace')}, and any copy of it"
+            path = exports.read(key, 1 << 16).decode(errors="replace")
+            copies.append(f"the export {path}, and any copy of it")
     records = [entry.record for entry in run.matches.values()]
     origins = [each.origin or each.within for each in records] + sorted(run.unsealed_requests)
-    yield from (f"the tracker's own {origin} of {run.name}" for origin in dict.fromkeys(origins) if origin)
+    copies += (f"the tracker's own {origin} of {run.name}" for origin in dict.fromkeys(origins) if origin)
     if run.has_own_records and not all(origins):
-        yield f"the traces or tables that {run.name} logged itself, which may hold the same data"
+        copies.append(f"the traces or tables that {run.name} logged itself, which may hold the same data")
+    return copies

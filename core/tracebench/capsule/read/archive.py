@@ -1,7 +1,4 @@
-"""The exported capsule file: a tar with one canonical byte layout.
-
-It is read in place, and never unpacked.
-"""
+"""The exported capsule file: a tar with one canonical byte layout. It is read in place, never unpacked."""
 
 import io
 import os
@@ -81,11 +78,12 @@ class Archive(Objects):
         return entries
 
     def require_all_read(self) -> None:
+        """Raise if an entry was never opened, which means that no signed record refers to it."""
         if unread := [name for name in self._entries if name not in self._read]:
             raise Damaged(f"{self.place(unread[0])}: nothing that is signed accounts for it")
 
     def digest(self, key: str) -> str:
-        """Hash an entry. That alone does not account for it."""
+        """Hash an entry, without counting it as read."""
         with self._stream(key) as stream:
             return digest_of_stream(stream)
 
@@ -94,10 +92,9 @@ class Archive(Objects):
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
         prefix = f"{folder}/" if folder else ""
-        names = takewhile(
-            lambda name: name.startswith(prefix), islice(self._names, bisect_left(self._names, prefix), None)
-        )
-        return ((name, self._entries[name][1]) for name in names)
+        names = islice(self._names, bisect_left(self._names, prefix), None)
+        in_folder = takewhile(lambda name: name.startswith(prefix), names)
+        return ((name, self._entries[name][1]) for name in in_folder)
 
     def size(self, key: str) -> int | None:
         return self._entries[key][1] if key in self._entries else None

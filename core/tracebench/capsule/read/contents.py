@@ -1,4 +1,4 @@
-"""Opens a location's signed records, and checks that they name this run and that none is left out."""
+"""Open a location's signed records, and check that they all name this run and that none is missing."""
 
 import re
 from collections import defaultdict
@@ -17,7 +17,7 @@ from tracebench.capsule.format.manifest import ENVELOPE, KEYS, Claim, Manifest, 
 from tracebench.capsule.format.verdicts import Verdict, verdict_key
 from tracebench.capsule.read.key_store import NOT_SET, KeyFile, KeyStore
 from tracebench.capsule.read.location import Excerpt, Export, Location, SegmentStorage
-from tracebench.capsule.read.problems import Problem, problem_of
+from tracebench.capsule.read.problems import Problem, problem_of, without_untrusted
 from tracebench.errors import Damaged, TraceBenchError, Unreachable
 from tracebench.store import strict_json
 from tracebench.store.objects import Objects
@@ -43,17 +43,19 @@ class Segment:
         return self.manifest.key_holder is not None
 
     @property
+    def id(self) -> tuple[str, int]:
+        return self.manifest.recording, self.manifest.segment
+
+    @property
     def excerpts(self) -> Sequence[Excerpt] | None:
         excerpts = self.location.excerpts
         return None if excerpts is None else excerpts.get(self.folder, ())
 
     def positions(self) -> Sequence[int]:
-        """Those of the decisions that this copy has."""
-        return (
-            range(self.manifest.decisions)
-            if self.excerpts is None
-            else [each.position for each in self.excerpts]
-        )
+        """Return the ledger positions of the decisions that this copy has."""
+        if self.excerpts is None:
+            return range(self.manifest.decisions)
+        return [each.position for each in self.excerpts]
 
     def key_file(self) -> KeyFile:
         if self.key_store is None:
@@ -61,20 +63,21 @@ class Segment:
         return self.key_store().file(self.manifest, self.digest)
 
     def keys(self) -> bytes:
-        """The keys of its `positions`. A decision whose key is destroyed is erased, even in a copy with no tombstone."""
+        """Return the decryption keys, in the order of `positions`.
+
+        A decision whose key is destroyed is added to `erased`, even if this copy has no tombstone for it.
+        """
+        positions = self.positions()
+        size = KEY_SIZE * len(positions)
         if self.location.export:
             records, name = self.location.records, f"{self.folder}/{KEYS}"
-            keys = (
-                records.read(name, KEY_SIZE * len(self.positions()))
-                if records.size(name) is not None
-                else b""
-            )
-            place = records.place(name)
+            keys, place = b"" if records.size(name) is None else records.read(name, size), records.place(name)
         else:
-            keys, place = (file := self.key_file()).keys(), file.place
-        if len(keys) != KEY_SIZE * len(self.positions()):
+            file = self.key_file()
+            keys, place = file.keys(), file.place
+        if len(keys) != size:
             raise Damaged(f"{place}: it does not have a key for each decision")
-        at, positions = -1, self.positions()
+        at = -1
         while (at := keys.find(NO_KEY, at + 1)) >= 0:
             if at % KEY_SIZE == 0:
                 self.erased.add(positions[at // KEY_SIZE])
@@ -85,7 +88,7 @@ class Segment:
         if self.read_tombstones:
             self.read_tombstones()
         if position not in self.erased:
-            self.read_tombstones = None  # It is lost. Do not list the tombstones again for each lost entry.
+            self.read_tombstones = None  # The entry is lost. Do not list the tombstones again for each one.
         return position in self.erased
 
     @property
@@ -107,14 +110,14 @@ class Contents:
     """Every tombstone, trusted or not, by its object key."""
     verdicts: dict[str, Signed[Verdict]] = field(default_factory=dict)
     verdict_problems: list[Problem] = field(default_factory=list)
-    """These are kept apart, because a damaged or untrusted verdict does not discredit the evidence."""
+    """Kept apart from `problems`, because a damaged or untrusted verdict does not discredit the evidence."""
     problems: list[Problem] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
     """Recordings with no final segment: the job is running, or was killed."""
     stamp_problems: list[Problem] = field(default_factory=list)
     _stamps: dict[str, Stamp | None] = field(default_factory=dict)
     _stamped_early: set[str] = field(default_factory=set)
-    """The digests of what a revoked key signed while it was still trusted."""
+    """The digests of the records that a revoked key signed before it was revoked."""
 
     @contextmanager
     def collect_errors(self) -> Iterator[None]:
@@ -127,46 +130,44 @@ class Contents:
         return self.trust.status(signed.key) == "trusted" or signed.digest in self._stamped_early
 
     def stamp(self, key: str, records: Objects | None = None) -> Stamp | None:
-        """The timestamp of an envelope, if it has one that is sound. One that is not goes to `stamp_problems`."""
-        records, beside = records or self.location.records, timestamps.stamp_key(key)
-        if (place := records.place(beside)) not in self._stamps:
+        """Return an envelope's timestamp, if any. An invalid one goes to `stamp_problems` instead."""
+        records, stamp_key = records or self.location.records, timestamps.stamp_key(key)
+        if (place := records.place(stamp_key)) not in self._stamps:
             self._stamps[place] = None
             try:
-                if records.size(beside) is not None:
-                    reply, envelope = (
-                        records.read(beside, timestamps.SIZE_LIMIT),
-                        records.read(key, strict_json.SIZE_LIMIT),
-                    )
+                if records.size(stamp_key) is not None:
+                    reply = records.read(stamp_key, timestamps.SIZE_LIMIT)
+                    envelope = records.read(key, strict_json.SIZE_LIMIT)
                     self._stamps[place] = timestamps.open_stamp(reply, envelope, self.trust.roots, place)
             except (TraceBenchError, OSError) as error:
                 self.stamp_problems.append(problem_of(error))
         return self._stamps[place]
 
-    def distrust(self, signer: str, key: str, records: Objects | None = None) -> str | None:
-        """Why the signer of an envelope is not trusted, if it is not."""
+    def why_untrusted(self, signer: str, key: str, records: Objects | None = None) -> str | None:
+        """Return why the signer of an envelope is not trusted, or None if it is trusted."""
         stamp = self.stamp(key, records) if self.trust.revoked.get(signer) else None
         status = self.trust.status(signer, stamp)
         if status == "revoked":
-            unchecked = "; its timestamp may show that it signed earlier: give --timestamp-root"
-            return f"key {signer[:16]}, which is revoked" + (
-                unchecked if stamp and not stamp.is_checked else ""
-            )
+            hint = "; its timestamp may show that it signed earlier: give --timestamp-root"
+            return f"key {signer[:16]}, which is revoked{hint if stamp and not stamp.is_checked else ''}"
         return None if status == "trusted" else f"key {signer[:16]}, which you have not trusted"
 
     def envelopes(self) -> list[str]:
         return [*(f"{each.folder}/{ENVELOPE}" for each in self.segments), *self.tombstones, *self.verdicts]
 
+    def all_problems(self) -> list[Problem]:
+        return self.problems + self.verdict_problems + self.stamp_problems
+
     def open(self, key: str, kind: type[_P]) -> Signed[_P]:
-        records = self.location.records
+        """Read one of the run's envelopes and check its signature. Add an untrusted signer to `problems`."""
+        records, place = self.location.records, self.location.records.place(key)
         try:
-            signed = open_envelope(records.read(key, strict_json.SIZE_LIMIT), kind, records.place(key))
+            signed = open_envelope(records.read(key, strict_json.SIZE_LIMIT), kind, place)
         except FileNotFoundError:
-            raise Damaged(f"{records.place(key)}: it is gone") from None
+            raise Damaged(f"{place}: it is gone") from None
         if signed.predicate.run != self.location.run:
-            raise Damaged(
-                f"{records.place(key)}: it belongs to {signed.predicate.run}, not {self.location.run}"
-            )
-        if why := self.distrust(signed.key, key):
+            raise Damaged(f"{place}: it belongs to {signed.predicate.run}, not {self.location.run}")
+        if why := self.why_untrusted(signed.key, key):
             if (problem := Problem("untrusted", f"a valid signature, but by {why}")) not in self.problems:
                 self.problems.append(problem)
         elif signed.key in self.trust.revoked:
@@ -217,7 +218,7 @@ def read_contents(location: Location, trust: Trust) -> Contents:
     for recording, present in sorted(numbers.items()):
         if location.only is None or recording in location.only:
             _read_recording(contents, recording, present, location.claims.get(recording, Claim()))
-    contents.segments.sort(key=lambda each: (each.manifest.recording, each.manifest.segment))
+    contents.segments.sort(key=lambda each: each.id)
     for segment in contents.segments:
         segment.key_store = key_store
     contents.add_tombstones(tombstones)
@@ -228,41 +229,40 @@ def read_contents(location: Location, trust: Trust) -> Contents:
 
 
 def _check_export(contents: Contents, export: Export) -> None:
-    records = (
-        *(each.manifest for each in contents.segments),
-        *(each.predicate for each in contents.verdicts.values()),
-    )
-    if export.signer is None and not all(each.format.endswith("/v1") for each in records):
-        message = "its index is not signed, though it holds records that are only exported with a signed one"
+    formats = [each.manifest.format for each in contents.segments]
+    verdict_formats = [each.predicate.format for each in contents.verdicts.values()]
+    if export.signer is None and not all(each.endswith("/v1") for each in (*formats, *verdict_formats)):
+        message = "its index is not signed, but its records are of a version that always has a signed index"
         contents.problems.append(Problem("damaged", f"{export.files.location}: {message}"))
-    elif export.signer and (why := contents.distrust(export.signer, export.envelope, export.files)):
+    elif export.signer and (why := contents.why_untrusted(export.signer, export.envelope, export.files)):
         message = f"the file's index is signed by {why}, so a recording or a verdict may have been taken out"
         contents.problems.append(Problem("untrusted", message))
 
 
 def _read_verdicts(contents: Contents) -> None:
     location = contents.location
-    apart = replace(contents, problems=[])
-    with apart.collect_errors():
+    reader = replace(contents, problems=[])  # A copy, to collect the verdicts' problems separately.
+    with reader.collect_errors():
         listed = [key for key, _ in location.records.walk("verdicts") if not key.endswith(timestamps.SUFFIX)]
         for key in dict.fromkeys([*listed, *map(verdict_key, location.verdicts)]):
-            with apart.collect_errors():
-                signed = apart.open(key, Verdict)
+            with reader.collect_errors():
+                signed = reader.open(key, Verdict)
                 if key != verdict_key(signed.digest):
-                    raise Damaged(f"{location.records.place(key)}: it is another verdict than its name says")
+                    raise Damaged(f"{location.records.place(key)}: its digest does not match its name")
                 contents.verdicts[key] = signed
     known = {signed.digest for signed in contents.verdicts.values()}
     for signed in filter(contents.is_trusted, contents.verdicts.values()):
         for key in map(verdict_key, set(signed.predicate.follows) - known):
-            apart.problems.append(Problem("damaged", f"{location.records.place(key)}: it is gone"))
-    contents.verdict_problems = [problem for problem in apart.problems if problem.kind != "untrusted"]
+            reader.problems.append(Problem("damaged", f"{location.records.place(key)}: it is gone"))
+    contents.verdict_problems = without_untrusted(reader.problems)
 
 
 def _read_recording(contents: Contents, recording: str, present: set[int], claim: Claim) -> None:
+    """Read a recording's manifests, and check that they form one chain that ends at the claimed digest."""
     location = contents.location
     first_absent = next(number for number in range(1, len(present) + 2) if number not in present)
     is_gap = first_absent <= max([claim.segments, *present]) and not location.excerpts
-    read: dict[int, Segment] = {}
+    segments: dict[int, Segment] = {}
     for number in sorted(present | ({first_absent} if is_gap else set())):
         key = f"{segment_folder(recording, number)}/{ENVELOPE}"
         place = location.records.place(key)
@@ -270,21 +270,14 @@ def _read_recording(contents: Contents, recording: str, present: set[int], claim
             manifest, digest, signer = signed = contents.open(key, Manifest)
             if (manifest.recording, manifest.segment) != (recording, number):
                 raise Damaged(f"{place}: it is segment {manifest.segment} of recording {manifest.recording}")
-            if (before := read.get(number - 1)) and (
-                before.digest != manifest.previous or before.manifest.final
-            ):
+            before = segments.get(number - 1)
+            if before and (before.digest != manifest.previous or before.manifest.final):
                 raise Damaged(f"{place}: it does not follow the segment before it")
             if number == claim.segments and digest != claim.head:
                 raise Damaged(f"{place}: its digest is {digest}, but {claim.head} is on record")
-            read[number] = Segment(
-                location,
-                manifest,
-                digest,
-                signer,
-                contents.is_trusted(signed),
-                read_tombstones=contents.read_new_tombstones,
-            )
-    contents.segments += read.values()
-    last = read.get(max(present, default=0))
+            trusted, refresh = contents.is_trusted(signed), contents.read_new_tombstones
+            segments[number] = Segment(location, manifest, digest, signer, trusted, read_tombstones=refresh)
+    contents.segments += segments.values()
+    last = segments.get(max(present, default=0))
     if not (is_gap or location.excerpts) and (not present or (last and not last.manifest.final)):
         contents.unfinished.append(recording)

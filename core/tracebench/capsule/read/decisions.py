@@ -1,4 +1,4 @@
-"""Finds sealed decisions, and gives back what was recorded."""
+"""Select sealed decisions, and return their recorded requests and outputs."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -14,9 +14,10 @@ from tracebench.capsule.format.ledger import Record
 from tracebench.capsule.format.table import WHOLE, ContainerForm
 from tracebench.capsule.read import entries
 from tracebench.capsule.read.contents import Contents, Segment, read_contents
+from tracebench.capsule.read.problems import raise_first, without_untrusted
 from tracebench.capsule.read.targets import open_target
 from tracebench.capsule.read.verifier import NO_CAPSULE
-from tracebench.errors import BadInput, Damaged, Unreachable
+from tracebench.errors import BadInput, Damaged
 from tracebench.evidence.record import Component
 from tracebench.evidence.subjects import subject_name
 from tracebench.settings.config import load_settings
@@ -42,34 +43,35 @@ class Query(NamedTuple):
         )
 
     def takes(self, record: Record) -> bool:
-        """Whether it matches, but for its subject."""
+        """Whether a ledger record matches. The subject is not checked, since only the entry has it."""
         is_named = self.decision in (None, record.id) and (self.origin is None or record.is_from(self.origin))
         return is_named and self.covers(record.time)
 
+    def matches(self, entry: Entry) -> bool:
+        """Whether an entry matches, subject included. Raise if damage hides the subject."""
+        if not self.takes(entry.record):
+            return False
+        if self.subject is None or entry.is_about(self.subject):
+            return True
+        if entry.fault and entry.record.has_subject and not entry.erased:
+            raise Damaged(f"{entry.fault}, so its subject cannot be read")
+        return False
+
 
 def select(segment: Segment, query: Query) -> Iterator[Entry]:
-    found: Iterable[Entry]
+    candidates: Iterable[Entry]
     if query.decision is not None:
-        found = filter(None, [entries.find(segment, query.decision)])
+        candidates = filter(None, [entries.find(segment, query.decision)])
     elif query.subject is not None and segment.is_encrypted and not segment.location.export:
-        found = entries.at_positions(segment, set(segment.key_file().positions_of(query.subject)))
+        candidates = entries.at_positions(segment, set(segment.key_file().positions_of(query.subject)))
     else:
-        found = entries.scan(segment)
-    return matching(found, query)
-
-
-def matching(found: Iterable[Entry], query: Query) -> Iterator[Entry]:
-    for entry in (each for each in found if query.takes(each.record)):
-        if query.subject is None or entry.is_about(query.subject):
-            yield entry
-        elif entry.fault and entry.record.has_subject and not entry.erased:
-            raise Damaged(f"{entry.fault}, so its subject cannot be told")
+        candidates = entries.scan(segment)
+    return filter(query.matches, candidates)
 
 
 def require_intact(contents: Contents, allow_untrusted: bool = False) -> None:
-    for kind, message in contents.problems:
-        if kind != "untrusted" or not allow_untrusted:
-            raise (Unreachable if kind == "unreachable" else Damaged)(message)
+    """Raise if the run has no capsule, or if a problem was found in one."""
+    raise_first(without_untrusted(contents.problems) if allow_untrusted else contents.problems)
     if not contents.segments:
         raise BadInput(f"{contents.location.run} {NO_CAPSULE}")
 
@@ -105,20 +107,20 @@ def read_decisions(
     """
     access = AccessOptions(load_settings(tracking_uri=tracking_uri).tracking_uri)
     locations, run = open_target(os.fspath(target), access)
-    every = [read_contents(location, keys.load_trust()) for location in locations]
+    runs = [read_contents(location, keys.load_trust()) for location in locations]
     query = Query(subject=subject_name(subject), origin=run.origin if run else None)
-    for contents in every:
+    for contents in runs:
         require_intact(contents)
-    for segment in (each for contents in every for each in contents.segments):
-        found = map(_sound, select(segment, query))
+    for segment in (each for contents in runs for each in contents.segments):
+        selected = map(_require_readable, select(segment, query))
         if batches:
-            groups = groupby(found, lambda each: (each.record.batch or each.position, each.record.context))
+            groups = groupby(selected, lambda each: (each.record.batch or each.position, each.record.context))
             yield from (_batch(segment, list(members)) for _, members in groups)
         else:
-            yield from map(_decision, found)
+            yield from map(_decision, selected)
 
 
-def _sound(entry: Entry) -> Entry:
+def _require_readable(entry: Entry) -> Entry:
     if entry.fault:
         raise Damaged(entry.fault)
     return entry
@@ -139,6 +141,7 @@ def _decision(entry: Entry) -> RecordedDecision:
 
 
 def _batch(segment: Segment, members: list[Entry]) -> RecordedDecision:
+    """Join the rows of one batch into a single decision."""
     kept = [each for each in members if each.state(each.record.request[0]) in WITH_VALUE]
     if not kept:
         return _decision(members[0])
@@ -148,9 +151,8 @@ def _batch(segment: Segment, members: list[Entry]) -> RecordedDecision:
     if form == WHOLE:
         return decisions[0]
     details = [each.detail() or {} for each in kept] if form else []
-    if (
-        len({("label" in each, "codes" in each) for each in details}) > 1
-    ):  # A row whose answer was lost has no detail.
+    if len({("label" in each, "codes" in each) for each in details}) > 1:
+        # A row whose answer was lost has no detail.
         return _batch(segment, [each for each, detail in zip(kept, details, strict=True) if detail])
     is_whole = len(kept) == (record.batch.size if record.batch else 1)
 
@@ -167,7 +169,7 @@ def _batch(segment: Segment, members: list[Entry]) -> RecordedDecision:
 
 
 def _input_form(segment: Segment, context: str) -> ContainerForm | None:
-    """How the rows of a captured call fit together. `record()` keeps no such form."""
+    """Return how the rows of a captured call fit together. `record()` does not store this."""
     place = segment.storage().blobs
     for part in segment.manifest.contexts[context].components.get(Component.CONFIG, ())[-1:]:
         is_captured = part.tree and segment.manifest.contexts[context].replayer

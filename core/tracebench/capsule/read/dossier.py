@@ -1,4 +1,4 @@
-"""Builds the dossiers that `show` prints: each decision's request, answer, components and proof."""
+"""The JSON documents that `tracebench show` prints. A dossier describes one decision."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -21,7 +21,7 @@ class PayloadReport(Document):
 
 
 class Names(Document):
-    """What a model calls the numbers that it takes and gives."""
+    """A model's names for its input features and output classes."""
 
     features: list[Any] | None = None
     classes: list[Any] | None = None
@@ -29,13 +29,13 @@ class Names(Document):
 
 
 class StepReport(Document):
-    """One thing that a decision did, as plain JSON."""
+    """One step of a decision, as plain JSON."""
 
     number: int
     kind: Kind
     name: str
     request: Any = None
-    output: Any = Field(None, description="For a generator or a query, with what it gave bit by bit.")
+    output: Any = Field(None, description="For a generator or a query, includes its items or rows.")
     error: Any = None
     where: str | None = Field(None, description="The server that answered.")
     ending: Ending = "returned"
@@ -69,10 +69,8 @@ class Inclusion(Document):
     key: str
     trusted: bool
     signed_at: datetime = Field(description="The signer's own claim.")
-    stamped_at: datetime | None = Field(
-        None, description="When a timestamp authority saw the signed segment."
-    )
-    timestamped: bool = Field(False, description="That stamp checks out under the timestamp root.")
+    stamped_at: datetime | None = Field(None, description="When a timestamp authority saw the segment.")
+    timestamped: bool = Field(False, description="The timestamp verifies against the timestamp root.")
 
 
 class Dossier(Document):
@@ -89,40 +87,32 @@ class Dossier(Document):
     output: PayloadReport
     components: dict[Component, list[PartReport]] = {}
     proof: Inclusion | None = None
-    replay: str | None = Field(
-        None, description="`diverged`, `not_replayable` or `passed`, if a verdict on it stands."
-    )
+    replay: str | None = Field(None, description="If replayed: `diverged`, `not_replayable` or `passed`.")
     subjects: int = Field(
-        0, description="How many people it is about. Over 1, its answers are not paired with them."
+        0, description="The number of subjects. If over 1, answers are not paired with them."
     )
     steps: list[StepReport] = []
-    numbers: dict[str, Any] = Field(
-        {}, description="What its code's settings held then, such as a threshold."
-    )
-    session: str | None = Field(None, description="The conversation that it is part of.")
+    numbers: dict[str, Any] = Field({}, description="The code's settings then, such as a threshold.")
+    session: str | None = Field(None, description="The conversation that the decision is part of.")
     columns: dict[str, Any] | None = Field(None, description="For a table's row, its other cells.")
     ending: Ending = Field("returned", description="If it `raised`, its output describes the error.")
     names: Names | None = None
     run_proof: Proof | None = None
-    replayer: str | None = Field(None, description="What can run it again. Null if nothing can.")
+    replayer: str | None = Field(None, description="The replayer that can run it again, if any.")
 
 
 class Dossiers(Document):
     """The result of `tracebench show`."""
 
     format: Literal["tracebench/dossiers/v1"] = Field("tracebench/dossiers/v1", alias="schema")
-    run: RunName | None = Field(description="Null if the matches are from several.")
+    run: RunName | None = Field(description="Null if the matches are from several runs.")
     verdict: Status
     matches: int
     decisions: list[Dossier]
     proof: Proof | None = None
     problems: list[ProblemReport] = []
     notes: list[str] = []
-    searched: list[str] = Field(
-        [], description="For a subject: the stores, trackers and files that were searched."
-    )
+    searched: list[str] = Field([], description="For a subject: the stores, trackers and files searched.")
     runs_searched: int = 0
     decisions_without_subject: int = 0
-    incomplete: list[str] = Field(
-        [], description="Why the subject may have decisions that are in no capsule."
-    )
+    incomplete: list[str] = Field([], description="Why the subject may have decisions in no capsule.")

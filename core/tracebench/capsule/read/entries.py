@@ -1,7 +1,4 @@
-"""Reads a segment's decisions.
-
-Each record is checked against the signed Merkle root before it is returned.
-"""
+"""Read a segment's decisions. Each is checked against the signed Merkle root before it is returned."""
 
 import io
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -18,6 +15,7 @@ from tracebench.store import merkle
 
 
 def _open(segment: Segment, name: str) -> tuple[BinaryIO, str]:
+    """Return a file of the segment, and its location for messages. A missing file reads as empty."""
     data, key = segment.storage().data, f"{segment.folder}/{name}"
     try:
         return data.open(key), data.place(key)
@@ -25,14 +23,15 @@ def _open(segment: Segment, name: str) -> tuple[BinaryIO, str]:
         return io.BytesIO(), f"{data.place(key)} (which is gone)"
 
 
-def _starts(segment: Segment, chunk: int) -> tuple[int, int]:
+def _chunk_offsets(segment: Segment, chunk: int) -> tuple[int, int]:
+    """Return where a chunk starts in the ledger and in the payloads file."""
     before = segment.manifest.chunks[chunk - 1]
     return (before.ledger_end, before.payloads_end) if chunk else (0, 0)
 
 
 def _chunk(segment: Segment, ledger: BinaryIO, place: str, chunk: int) -> tuple[list[bytes], list[bytes]]:
     """Read and verify a chunk. Return its ledger lines and their Merkle leaves."""
-    start, signed = ledger.seek(_starts(segment, chunk)[0]), segment.manifest.chunks[chunk]
+    start, signed = ledger.seek(_chunk_offsets(segment, chunk)[0]), segment.manifest.chunks[chunk]
     lines = io.BytesIO(ledger.read(max(0, min(signed.ledger_end - start, CHUNK * LINE_LIMIT)))).readlines()
     leaves = list(map(merkle.leaf, lines))
     first = chunk * CHUNK
@@ -43,8 +42,8 @@ def _chunk(segment: Segment, ledger: BinaryIO, place: str, chunk: int) -> tuple[
         where = f"{place}: record {first + at + 1} (decision {decision})"
         if at >= len(lines):
             raise Damaged(f"{where} is gone: the ledger is cut short")
-        if (found := _record(lines[at], where).id) != decision:
-            raise Damaged(f"{where} was dropped or moved: {found} is in its place")
+        if (actual := _record(lines[at], where).id) != decision:
+            raise Damaged(f"{where} was dropped or moved: {actual} is in its place")
     raise Damaged(f"{place}: one of records {first + 1} to {first + expected} was edited, with its checksum")
 
 
@@ -82,14 +81,14 @@ def scan(segment: Segment, chunks: Iterable[int] | None = None, decrypt: bool = 
     payloads, payloads_place = _open(segment, PAYLOADS)
     with ledger, payloads:
         for chunk in range(len(segment.manifest.chunks)) if chunks is None else chunks:
-            offset = payloads.seek(_starts(segment, chunk)[1])
+            offset = payloads.seek(_chunk_offsets(segment, chunk)[1])
             for at, line in enumerate(_chunk(segment, ledger, ledger_place, chunk)[0], chunk * CHUNK):
                 record, key = _record(line, ledger_place), keys and keys[at * KEY_SIZE : (at + 1) * KEY_SIZE]
                 yield _entry(segment, at, record, payloads, offset, payloads_place, key)
                 offset += record.stored_size
         ends = zip((ledger, payloads), (ledger_place, payloads_place), segment.manifest.sizes(), strict=True)
-        for stream, place, size in ends if chunks is None else ():
-            if stream.seek(0, io.SEEK_END) > size:
+        for stream, place, size in ends:
+            if chunks is None and stream.seek(0, io.SEEK_END) > size:
                 raise Damaged(f"{place}: it goes on past byte {size}, where it was sealed")
 
 
@@ -98,21 +97,18 @@ def _scan_excerpts(segment: Segment, excerpts: Sequence[Excerpt], keys: bytes) -
     with payloads:
         for at, excerpt in enumerate(excerpts):
             line, path = excerpt.line.encode(errors="replace"), list(map(bytes.fromhex, excerpt.proof))
-            root = merkle.root_from_proof(
-                merkle.leaf(line), excerpt.position, segment.manifest.decisions, path
-            )
+            position = excerpt.position
+            root = merkle.root_from_proof(merkle.leaf(line), position, segment.manifest.decisions, path)
             if root is None or root.hex() != segment.manifest.root:
                 raise Damaged(f"{place}: its inclusion proof does not lead to the signed root")
             key = keys[at * KEY_SIZE : (at + 1) * KEY_SIZE]
-            yield _entry(
-                segment, excerpt.position, _record(line, place), payloads, payloads.tell(), place, key
-            )
+            yield _entry(segment, position, _record(line, place), payloads, payloads.tell(), place, key)
         if payloads.read(1):
             raise Damaged(f"{place}: it goes on past its last decision")
 
 
 def why_locked(segment: Segment) -> TraceBenchError | None:
-    """Why a segment's keys cannot be had, if it needs any."""
+    """Return the error that prevents reading an encrypted segment's keys, if there is one."""
     try:
         if segment.is_encrypted:
             segment.keys()
@@ -122,7 +118,7 @@ def why_locked(segment: Segment) -> TraceBenchError | None:
 
 
 def at_positions(segment: Segment, positions: Collection[int]) -> Iterator[Entry]:
-    """It reads only the chunks that hold them, however long the ledger is."""
+    """Return the entries at these positions. Only the chunks that hold them are read."""
     chunks = sorted({each // CHUNK for each in positions if each < segment.manifest.decisions})
     return (entry for entry in (scan(segment, chunks) if chunks else ()) if entry.position in positions)
 
@@ -135,14 +131,13 @@ def find(segment: Segment, decision: str) -> Entry | None:
 def excerpts_of(segment: Segment, positions: Collection[int]) -> dict[int, Excerpt]:
     if segment.excerpts is not None:
         return {each.position: each for each in segment.excerpts if each.position in positions}
-    (ledger, place), found = _open(segment, LEDGER), {}
+    (ledger, place), excerpts = _open(segment, LEDGER), {}
     with ledger:
         for chunk, members in groupby(sorted(positions), lambda each: each // CHUNK):
             lines, leaves = _chunk(segment, ledger, place, chunk)
-            above = merkle.proof(segment.manifest.chunk_roots(), chunk)
+            chunk_path = merkle.proof(segment.manifest.chunk_roots(), chunk)
             for position in members:
-                path = [each.hex() for each in merkle.proof(leaves, position % CHUNK) + above]
-                found[position] = Excerpt(
-                    position=position, line=lines[position % CHUNK].decode(), proof=path
-                )
-    return found
+                path = [each.hex() for each in merkle.proof(leaves, position % CHUNK) + chunk_path]
+                line = lines[position % CHUNK].decode()
+                excerpts[position] = Excerpt(position=position, line=line, proof=path)
+    return excerpts

@@ -1,4 +1,4 @@
-"""Exports a run's capsules, or chosen decisions of some runs, to a single file."""
+"""`tracebench export`: write a run's capsules, or chosen decisions of several runs, to one file."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -22,46 +22,34 @@ from tracebench.store import blobs, durable
 from tracebench.store.locations import local_store
 
 
-def choose(every: Sequence[Contents], decision: str | None) -> list[Choice]:
-    """One decision, or all that a target has."""
-    for contents in every:
+def choose(runs: Sequence[Contents], decision: str | None) -> list[Choice]:
+    """Choose one decision by its id, or else everything that the target has."""
+    for contents in runs:
         decisions.require_intact(contents, allow_untrusted=True)
     if decision is None:
-        return [
-            Choice(each, list(Choice(each).entries()) if each.location.excerpts else None) for each in every
-        ]
-    for contents in every:
+        return [Choice(run, list(Choice(run).entries()) if run.location.excerpts else None) for run in runs]
+    for contents in runs:
         for segment in contents.segments:
             for entry in decisions.select(segment, decisions.Query(decision)):
                 return [Choice(contents, [(segment, entry)])]
-    raise BadInput(f"{every[0].location.run} has no sealed decision '{decision}'")
+    raise BadInput(f"{runs[0].location.run} has no sealed decision '{decision}'")
 
 
 def choose_for_person(search: Search, query: decisions.Query) -> tuple[list[Choice], Person]:
-    """Their decisions, but for those that are about others too."""
-    withheld = [
-        Withheld(run=contents.location.run, decision=entry.record.id, subjects=entry.record.subjects)
-        for contents, _, matches in search.found
-        for _, entry in matches
-        if entry.record.subjects > 1
-    ]
-    choices = [
-        Choice(contents, own)
-        for contents, _, matches in search.found
-        if (own := [each for each in matches if each[1].record.subjects <= 1])
-    ]
+    """Choose a subject's decisions. Those that are also about other people are withheld."""
+    choices, withheld = [], []
+    for contents, _, matches in search.found:
+        if own := [each for each in matches if each[1].record.subjects <= 1]:
+            choices.append(Choice(contents, own))
+        for record in (entry.record for _, entry in matches if entry.record.subjects > 1):
+            withheld.append(Withheld(run=contents.location.run, decision=record.id, subjects=record.subjects))
     if not choices:
         named = ", ".join(f"{each.decision} of {each.run}" for each in withheld[:5])
         raise BadInput(
             f"every match is about other people too, and is withheld ({named}): --decision exports one"
         )
-    person = Person(
-        withheld=withheld,
-        unsearched=len({*search.problems, *search.gaps()}),
-        since=query.since,
-        until=query.until,
-    )
-    return choices, person
+    unsearched = len({*search.problems, *search.gaps()})
+    return choices, Person(withheld=withheld, unsearched=unsearched, since=query.since, until=query.until)
 
 
 def require_exportable(output: Path) -> None:
@@ -74,7 +62,7 @@ def require_exportable(output: Path) -> None:
 def export(
     choices: Sequence[Choice], output: Path, person: Person | None, timestamp_url: str | None
 ) -> list[str]:
-    """Return warnings. The file appears only once it is whole and has been checked."""
+    """Write the file, and return any warnings. The file appears only once it is complete and verified."""
     for contents, _ in choices:
         decisions.require_intact(contents, allow_untrusted=True)
         if contents.verdict_problems:
@@ -85,11 +73,8 @@ def export(
     try:
         with durable.synced_file(staged, 0o600) as stream:
             if is_table:
-                write_table(
-                    stream,
-                    (each for choice in choices for each in choice.entries()),
-                    output.suffix == ".parquet",
-                )
+                rows = (each for choice in choices for each in choice.entries())
+                write_table(stream, rows, is_parquet=output.suffix == ".parquet")
             else:
                 warnings = ArchiveWriter(stream).write(choices, person, timestamp_url)
         if not is_table:

@@ -1,4 +1,4 @@
-"""An exported file's list of contents, `export.json`, and the locations that it describes."""
+"""The index of an exported file, `export.json`: its schema, its checks, and the runs that it lists."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -20,13 +20,11 @@ INDEX = "export.json"
 MAY_MENTION_OTHERS = (
     "a decision's steps, such as a query or a document that it read, may mention other people"
 )
-_UNSIGNED = (
-    "this file's index is unsigned: whoever held it could have taken out a recording or the newest verdicts"
-)
+_UNSIGNED = "this file's index is unsigned: a recording or the newest verdicts may have been taken out"
 
 
 class RunIndex(Document):
-    """What a file has of one run."""
+    """The part of the index that describes one run."""
 
     run: RunName
     folder: Annotated[str, StringConstraints(pattern=r"^(runs/[0-9]{1,9})?$")]
@@ -44,7 +42,7 @@ class Withheld(Document):
 
 
 class Person(Document):
-    """What one person's file does not have. It does not name them."""
+    """The limits of one subject's export. It does not name the subject."""
 
     withheld: list[Withheld]
     unsearched: NonNegativeInt
@@ -59,7 +57,7 @@ class Index(Signable):
     format: versions.EXPORT = Field(versions.newest(versions.EXPORT), alias="schema")
     runs: Annotated[list[RunIndex], Field(min_length=1)]
     files: dict[str, Digest]
-    """Every entry that `is_listed`."""
+    """The digest of every entry for which `is_listed` is true."""
     voucher: str | None = None
     """The manifest whose `key_holder` signed this index, if one did."""
     person: Person | None = None
@@ -69,7 +67,7 @@ class Index(Signable):
 
 
 def is_listed(name: str) -> bool:
-    """The manifests account for blobs, ledgers and payloads."""
+    """Whether the index lists an entry. Blobs, ledgers and payloads are covered by the manifests instead."""
     is_index = name in (INDEX, stamp_key(INDEX))
     return not (is_index or name.startswith("blobs/") or name.endswith((f"/{LEDGER}", f"/{PAYLOADS}")))
 
@@ -77,19 +75,18 @@ def is_listed(name: str) -> bool:
 def person_notes(person: Person) -> list[str]:
     notes = [MAY_MENTION_OTHERS]
     if person.since is not None or person.until is not None:
-        notes.append("it has only the decisions in a range of dates")
+        notes.append("the file has only the decisions in a range of dates")
     if withheld := person.withheld:
         named = shorten(", ".join(f"{each.decision} of {each.run}" for each in withheld), 2000)
         notes.append(f"{counted(len(withheld), 'decision')} about several people withheld: {named}")
     if person.unsearched:
-        notes.append(
-            f"there may be more decisions: the search could not read {counted(person.unsearched, 'place')}"
-        )
+        places = counted(person.unsearched, "place")
+        notes.append(f"there may be more decisions: the search could not read {places}")
     return notes
 
 
 def read_index(archive: Archive) -> Signed[Index] | None:
-    """None for a file of version 1."""
+    """Return the signed index, or None for a version 1 file, whose index is unsigned."""
     if archive.size(INDEX) is None:
         raise Damaged(f"{archive.place(INDEX)}: it is gone")
     data = archive.read(INDEX, strict_json.SIZE_LIMIT)
@@ -97,24 +94,25 @@ def read_index(archive: Archive) -> Signed[Index] | None:
 
 
 def archive_locations(archive: Archive) -> list[Location]:
+    """Check an exported file against its index, and return a location for each of its runs."""
     if (signed := read_index(archive)) is None:
         return [_unsigned_location(archive)]
-    index, held = signed.predicate, {name for name, _ in archive.walk() if is_listed(name)}
-    for name in sorted(held | index.files.keys()):
-        if name not in held:
+    index, present = signed.predicate, {name for name, _ in archive.walk() if is_listed(name)}
+    for name in sorted(present | index.files.keys()):
+        if name not in present:
             raise Damaged(f"{archive.place(name)}: it is in the signed index, and has been taken out")
         if name not in index.files:
             raise Damaged(f"{archive.place(name)}: nothing that is signed accounts for it")
-        if (found := archive.digest(name)) != index.files[name]:
-            raise Damaged(f"{archive.place(name)}: it has SHA-256 {found}, not {index.files[name]}")
+        if (digest := archive.digest(name)) != index.files[name]:
+            raise Damaged(f"{archive.place(name)}: it has SHA-256 {digest}, not {index.files[name]}")
     export = Export(archive, signed.key, INDEX, tuple(person_notes(index.person)) if index.person else ())
     if index.voucher:
-        if index.voucher not in held:
+        if index.voucher not in present:
             raise Damaged(f"{archive.place(INDEX)}: the manifest that vouches for its key is not in the file")
         data = archive.read(index.voucher, strict_json.SIZE_LIMIT)
         voucher = open_envelope(data, Manifest, archive.place(index.voucher))
         if voucher.predicate.key_holder != index.signer:
-            raise Damaged(f"{archive.place(INDEX)}: it is signed by another key than its manifest names")
+            raise Damaged(f"{archive.place(INDEX)}: its signer is not the key that its manifest names")
         export = export._replace(signer=voucher.key, envelope=index.voucher)
     return [_location(archive, each, export) for each in index.runs]
 
@@ -122,14 +120,8 @@ def archive_locations(archive: Archive) -> list[Location]:
 def _location(archive: Archive, run: RunIndex, export: Export) -> Location:
     records = archive.below(run.folder)
     claims = dict.fromkeys(run.unsealed, Claim())
-    return Location(
-        run.run,
-        records,
-        lambda _: SegmentStorage(records, archive),
-        claims,
-        export=export,
-        excerpts=run.excerpts,
-    )
+    storage = SegmentStorage(records, archive)
+    return Location(run.run, records, lambda _: storage, claims, export=export, excerpts=run.excerpts)
 
 
 class _Head(Document):
@@ -164,7 +156,6 @@ def _unsigned_location(archive: Archive) -> Location:
     excerpts = index.excerpt and {folders.pop(): [index.excerpt]}
     run = RunIndex(run=index.run, folder="", unsealed=index.unsealed, excerpts=excerpts)
     location = _location(archive, run, Export(archive, notes=(_UNSIGNED,)))
-    location.claims |= {
-        name: Claim(segments=head.segments, head=head.digest) for name, head in index.recordings.items()
-    }
+    for name, head in index.recordings.items():
+        location.claims[name] = Claim(segments=head.segments, head=head.digest)
     return location

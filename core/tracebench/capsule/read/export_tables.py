@@ -1,4 +1,4 @@
-"""Writes decisions as an unsigned table, for analysis."""
+"""Write decisions as an unsigned table, for analysis."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -12,20 +12,21 @@ from tracebench.errors import Damaged, import_extra
 from tracebench.evidence.record import ARTIFACTS, Component
 from tracebench.store import instants
 
-_BOUND = (*ARTIFACTS, Component.RUNTIME)
-_ROWS_AT_ONCE = 2048
+_COMPONENT_COLUMNS = (*ARTIFACTS, Component.RUNTIME)
+_ROWS_PER_PAGE = 2048
 
 
-def write_table(stream: BinaryIO, found: Iterable[tuple[Segment, Entry]], is_parquet: bool) -> None:
-    (_write_parquet if is_parquet else _write_lines)(stream, _rows(found))
+def write_table(stream: BinaryIO, decisions: Iterable[tuple[Segment, Entry]], is_parquet: bool) -> None:
+    write = _write_parquet if is_parquet else _write_lines
+    write(stream, _rows(decisions))
 
 
-def _rows(found: Iterable[tuple[Segment, Entry]]) -> Iterator[dict[str, Any]]:
-    for segment, entry in found:
+def _rows(decisions: Iterable[tuple[Segment, Entry]]) -> Iterator[dict[str, Any]]:
+    for segment, entry in decisions:
         if entry.fault:
             raise Damaged(entry.fault)
         record, (request, output) = entry.record, plain_payloads(entry)
-        bound = segment.manifest.contexts[record.context].components
+        components = segment.manifest.contexts[record.context].components
         yield {
             "id": record.id,
             "time": instants.to_datetime(record.time),
@@ -36,8 +37,8 @@ def _rows(found: Iterable[tuple[Segment, Entry]]) -> Iterator[dict[str, Any]]:
             "seed": record.seed,
             "batch": record.batch.id if record.batch else None,
             **{
-                component: ",".join(each.tree or each.state for each in bound.get(component, ())) or None
-                for component in _BOUND
+                component: ",".join(each.tree or each.state for each in components.get(component, ())) or None
+                for component in _COMPONENT_COLUMNS
             },
             "capsule": segment.digest,
         }
@@ -53,25 +54,12 @@ def _write_lines(stream: BinaryIO, rows: Iterator[dict[str, Any]]) -> None:
 
 def _write_parquet(stream: BinaryIO, rows: Iterator[dict[str, Any]]) -> None:
     arrow, parquet = (import_extra(name, "parquet", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    texts = (
-        "request",
-        "output",
-        "request_form",
-        "output_form",
-        "seed",
-        "batch",
-        *map(str, _BOUND),
-        "capsule",
-    )
-    columns = [
-        ("id", arrow.string()),
-        ("time", arrow.timestamp("us", "UTC")),
-        *((name, arrow.string()) for name in texts),
-    ]
+    texts = ("request", "output", "request_form", "output_form", "seed", "batch")
+    columns = [("id", arrow.string()), ("time", arrow.timestamp("us", "UTC"))]
+    columns += [(str(name), arrow.string()) for name in (*texts, *_COMPONENT_COLUMNS, "capsule")]
     schema = arrow.schema(columns, {"schema": "tracebench/decisions/v1"})
     with parquet.ParquetWriter(stream, schema, compression="zstd") as writer:
-        while page := list(islice(rows, _ROWS_AT_ONCE)):
-            as_json = [
-                {**row, **{name: json.dumps(row[name]) for name in ("request", "output")}} for row in page
-            ]
-            writer.write_table(arrow.Table.from_pylist(as_json, schema))
+        while page := list(islice(rows, _ROWS_PER_PAGE)):
+            for row in page:
+                row.update(request=json.dumps(row["request"]), output=json.dumps(row["output"]))
+            writer.write_table(arrow.Table.from_pylist(page, schema))

@@ -25,22 +25,20 @@ from tracebench.store.objects import Objects
 
 
 class Choice(NamedTuple):
-    """What to export of one run."""
+    """The decisions of one run that are to be exported."""
 
     contents: Contents
     chosen: Sequence[tuple[Segment, Entry]] | None = None
-    """None for all of it."""
+    """None means the whole run."""
 
     def entries(self) -> Iterator[tuple[Segment, Entry]]:
         every = ((segment, entry) for segment in self.contents.segments for entry in entries.scan(segment))
         return every if self.chosen is None else iter(self.chosen)
 
     def size(self) -> int:
-        return (
-            sum(len(each.positions()) for each in self.contents.segments)
-            if self.chosen is None
-            else len(self.chosen)
-        )
+        if self.chosen is None:
+            return sum(len(each.positions()) for each in self.contents.segments)
+        return len(self.chosen)
 
 
 class ArchiveWriter:
@@ -72,8 +70,8 @@ class ArchiveWriter:
 
     def _copy_envelope(self, records: Objects, key: str, prefix: str) -> None:
         self._copy(records, key, prefix)
-        if records.size(beside := timestamps.stamp_key(key)) is not None:
-            self._copy(records, beside, prefix)
+        if records.size(stamp_key := timestamps.stamp_key(key)) is not None:
+            self._copy(records, stamp_key, prefix)
 
     def _segment(self, segment: Segment, chosen: list[Entry] | None, prefix: str) -> None:
         storage, folder, trees = segment.storage(), segment.folder, segment.manifest.trees()
@@ -83,18 +81,16 @@ class ArchiveWriter:
             self._copy(storage.data, f"{folder}/{LEDGER}", prefix)
             self._copy(storage.data, f"{folder}/{PAYLOADS}", prefix)
         else:
-            self._put(
-                f"{prefix}{folder}/{PAYLOADS}", b"".join(each.encrypted or each.data for each in chosen)
-            )
+            data = b"".join(each.encrypted or each.data for each in chosen)
+            self._put(f"{prefix}{folder}/{PAYLOADS}", data)
             contexts = {each.record.context for each in chosen}
             trees = [tree for name in sorted(contexts) for tree in segment.manifest.contexts[name].trees()]
         if segment.is_encrypted:
             own = segment.keys() if chosen is None else b"".join(each.key or NO_KEY for each in chosen)
             self._put(f"{prefix}{folder}/{KEYS}", own)
-        for digest in (
-            digest for tree in dict.fromkeys(trees) for digest in blobs.blobs_of(storage.blobs, tree)
-        ):
-            self._copy(storage.blobs, blobs.blob_key(digest))
+        for tree in dict.fromkeys(trees):
+            for digest in blobs.blobs_of(storage.blobs, tree):
+                self._copy(storage.blobs, blobs.blob_key(digest))
 
     def _run(self, choice: Choice, folder: str) -> RunIndex:
         (contents, chosen), prefix = choice, folder and f"{folder}/"
@@ -111,13 +107,16 @@ class ArchiveWriter:
         for name, group in groupby(in_order, lambda each: each[0].folder):
             segments, members = zip(*group, strict=True)
             self._segment(segments[0], list(members), prefix)
-            excerpts[name] = list(
-                entries.excerpts_of(segments[0], {each.position for each in members}).values()
-            )
+            positions = {each.position for each in members}
+            excerpts[name] = list(entries.excerpts_of(segments[0], positions).values())
         return RunIndex(run=contents.location.run, folder=folder, excerpts=excerpts)
 
     def _signer(self) -> tuple[Ed25519PrivateKey, str | None]:
-        """A key that the auditor trusts already, if there is one at hand, with the manifest that vouches for it."""
+        """Return the key that signs the index, and the name of the manifest that vouches for that key, if
+        any.
+
+        Prefer an encrypted segment's own key: an auditor who trusts its manifest need trust no other signer.
+        """
         for name, segment in self._manifests.items():
             if segment.is_encrypted and segment.trusted and not segment.location.export:
                 return Ed25519PrivateKey.from_private_bytes(segment.key_file().header.signing_key), name
@@ -129,7 +128,7 @@ class ArchiveWriter:
             ) from None
 
     def write(self, choices: Sequence[Choice], person: Person | None, timestamp_url: str | None) -> list[str]:
-        runs = [self._run(each, f"runs/{at}" if choices[1:] else "") for at, each in enumerate(choices, 1)]
+        runs = [self._run(run, f"runs/{at}" if len(choices) > 1 else "") for at, run in enumerate(choices, 1)]
         (key, voucher), warnings = self._signer(), []
         index = Index(
             signed_at=instants.now(),
@@ -145,7 +144,7 @@ class ArchiveWriter:
                 "the file's index is signed by your own key, which the auditor must trust too: `tracebench keys export`"
             )
         try:
-            if timestamp_url and not voucher:  # It then outlives the revocation of its key.
+            if timestamp_url and not voucher:  # A timestamp keeps the index valid if its key is revoked.
                 self._put(timestamps.stamp_key(INDEX), timestamps.request_stamp(timestamp_url, data))
         except Unreachable as error:
             warnings.append(f"the file's index has no timestamp: {error}")

@@ -35,7 +35,7 @@ class _Marker(strict_json.Document):
 
 
 class KeyFile:
-    """The keys and the index of one segment."""
+    """One segment's decryption keys, and its index of subjects."""
 
     def __init__(self, objects: Objects, name: re.Match[str], size: int) -> None:
         self._objects, self._name, self._size = objects, name[0], size
@@ -56,9 +56,8 @@ class KeyFile:
         return self._part(self.header.keys_start, KEY_SIZE * self.header.decisions)
 
     def note(self) -> RunNote:
-        return strict_json.parse(
-            RunNote, self._part(self.header.note_start, self.header.note_size), self.place
-        )
+        data = self._part(self.header.note_start, self.header.note_size)
+        return strict_json.parse(RunNote, data, self.place)
 
     def positions_of(self, subject: str) -> list[int]:
         start = self._part(0, _HEAD)
@@ -68,7 +67,7 @@ class KeyFile:
         return key_file.positions_in(self._part(*header.rest_of(rows[0], rows[-1])), token) if rows else []
 
     def destroy(self, positions: Collection[int]) -> None:
-        """Overwrite these decisions' keys and index rows, and read the file back."""
+        """Overwrite these decisions' keys and index rows, and read the file back to check."""
         for is_edited in (False, True):
             with self._objects.open(self._name) as stream:
                 if not key_file.spans_to_erase(stream, positions, self.place):
@@ -82,34 +81,34 @@ class KeyFile:
         return self._objects.is_versioned(self._name)
 
 
-class Lookup(NamedTuple):
-    """What one key file's index says of a subject."""
+class IndexLookup(NamedTuple):
+    """The positions at which one key file's index lists a subject."""
 
     file: KeyFile
     positions: list[int]
 
 
 class KeyStore:
-    """An open key store. It raises Unreachable if there is none at its address."""
+    """An open key store. The constructor raises Unreachable if there is none at the address."""
 
     def __init__(self, address: str, create: bool = False) -> None:
         self.objects = objects = objects_at(address)
-        # A folder that is not mounted looks like one that is yet to be made. Keys put there would be hidden later.
-        known = home() / "key-stores" / digest_of(objects.location.encode(errors="surrogateescape"))
+        # An unmounted folder looks like a new one, and keys written there would be hidden by the next mount.
+        # So remember each key store that this machine has written to.
+        used_before = home() / "key-stores" / digest_of(objects.location.encode(errors="surrogateescape"))
         try:
             strict_json.parse(_Marker, objects.read(_MARKER, 4096), objects.place(_MARKER))
         except FileNotFoundError:
-            if not create or known.exists():
-                advice = f"; to start a new one there, remove {known}" if create else ""
-                raise Unreachable(
-                    f"there is no key store at {objects.location}, as seen from this machine{advice}"
-                ) from None
+            if not create or used_before.exists():
+                advice = f"; to start a new one there, remove {used_before}" if create else ""
+                message = f"there is no key store at {objects.location}, as seen from this machine"
+                raise Unreachable(message + advice) from None
             if isinstance(objects, FolderObjects):
                 durable.make_folder(objects.root, 0o770)
             objects.put(_MARKER, _Marker().canonical())
-        if create and not known.exists():
+        if create and not used_before.exists():
             with suppress(OSError):
-                durable.write(known, b"")
+                durable.write(used_before, b"")
 
     def put(self, manifest: Manifest, digest: str, data: bytes) -> None:
         self.objects.put(_name_of(manifest, digest), data)
@@ -117,9 +116,7 @@ class KeyStore:
     def file(self, manifest: Manifest, digest: str) -> KeyFile:
         name = _name_of(manifest, digest)
         if (size := self.objects.size(name)) is None or not (parsed := _NAME.fullmatch(name)):
-            raise Unreachable(
-                f"{self.objects.place(name)} is not there: it is lost, or is in another key store"
-            )
+            raise Unreachable(f"{self.objects.place(name)} is missing: it is lost, or in another key store")
         return KeyFile(self.objects, parsed, size)
 
     def files(self) -> Iterator[KeyFile]:
@@ -127,21 +124,20 @@ class KeyStore:
             if name := _NAME.fullmatch(key):
                 yield KeyFile(self.objects, name, size)
 
-    def look_up(self, subject: str, failures: list[TraceBenchError] | None = None) -> list[Lookup]:
-        """Search every index. One that cannot be read is left out, and added to `failures`."""
+    def look_up(self, subject: str, failures: list[TraceBenchError] | None = None) -> list[IndexLookup]:
+        """Search every key file's index. Skip an unreadable file, and add its error to `failures`."""
 
-        def one(file: KeyFile) -> Lookup | None:
+        def search(file: KeyFile) -> IndexLookup | None:
             try:
-                return Lookup(file, file.positions_of(subject))
+                return IndexLookup(file, file.positions_of(subject))
             except TraceBenchError as error:
                 if failures is not None:
                     failures.append(error)
                 return None
 
         files, is_folder = list(self.files()), isinstance(self.objects, FolderObjects)
-        return list(
-            filter(None, map(one, files) if is_folder else parallel_map(one, files, _REQUESTS_AT_ONCE))
-        )
+        lookups = map(search, files) if is_folder else parallel_map(search, files, _REQUESTS_AT_ONCE)
+        return list(filter(None, lookups))
 
 
 def _name_of(manifest: Manifest, digest: str) -> str:

@@ -1,4 +1,4 @@
-"""One copy of a run's capsules, wherever it is kept: the tracker, a store, or an exported file."""
+"""One copy of a run's capsules: in the tracker, in a store or in an exported file."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,11 +24,12 @@ class SegmentStorage(NamedTuple):
     """Ledgers and payloads."""
     blobs: Objects
     blobs_collectable: bool = False
+    """The run or artifact that holds the blobs is deleted, and may be garbage-collected."""
     blobs_end: int | None = None
 
 
 class Excerpt(strict_json.Document):
-    """One decision, with the proof that it is in a capsule."""
+    """One decision's ledger line, with the Merkle proof that it is in a segment."""
 
     position: NonNegativeInt
     line: str
@@ -36,45 +37,48 @@ class Excerpt(strict_json.Document):
 
 
 class RunNote(strict_json.Document):
-    """A file beside a run's capsules in a store.
-
-    It gives the tracker's address, so that `erase` can go there too.
-    """
+    """The `run.json` beside a run's capsules in a store. It has the tracker's address, for `erase`."""
 
     format: Literal["tracebench/run/v1"] = Field("tracebench/run/v1", alias="schema")
     run: RunName
     address: str
 
 
+def read_run_note(store: Objects, folder: str) -> RunNote:
+    key = f"{folder}/run.json"
+    return strict_json.parse(RunNote, store.read(key, 1 << 20), store.place(key))
+
+
 class Export(NamedTuple):
-    """The exported file that a location is in, and who answers for its list of contents."""
+    """The exported file that contains a location, and the signer of that file's index."""
 
     files: Objects
     signer: str | None = None
-    """The key that must be trusted. None if the list is not signed."""
+    """The key that must be trusted. None if the index is not signed."""
     envelope: str = ""
-    """What that key signed: the list, or a manifest that names the key which did."""
+    """The envelope that `signer` signed: the index, or a manifest that names the index's key."""
     notes: tuple[str, ...] = ()
 
 
 @dataclass
 class Location:
-    """One copy of a run's capsules: in the tracker, in a store or in an exported file."""
+    """The places that hold one copy of a run's capsules, and the run's labels about them."""
 
     run: RunName
     records: Objects
     """Envelopes, tombstones and verdicts."""
     storage: Callable[[str], SegmentStorage]
-    """Gives a recording's storage from its id. It raises Damaged or Unreachable."""
+    """Return a recording's storage, given its id. Raises Damaged or Unreachable."""
     claims: dict[str, Claim] = field(default_factory=dict)
     faults: list[Damaged] = field(default_factory=list)
+    """The errors from claim labels that could not be parsed."""
     export: Export | None = None
     excerpts: Mapping[str, Sequence[Excerpt]] | None = None
-    """Set for a file that has only some of the run's decisions. They are listed by their segment's folder."""
+    """For a file that has only some of the run's decisions: those decisions, by their segment's folder."""
     verdicts: list[str] = field(default_factory=list)
     """The verdicts that the run's labels say it has."""
     only: Collection[str] | None = None
-    """If set, only these recordings belong to the run. It is needed where two runs may share an id."""
+    """If set, only these recordings belong to the run. This is needed when two runs may share an id."""
 
 
 def store_location(store: Objects, run: RunName) -> Location:
@@ -83,50 +87,43 @@ def store_location(store: Objects, run: RunName) -> Location:
 
 
 def local_location(run: TrackedRun, attached: Location) -> Location:
-    """This machine's own copy of a run's capsules."""
+    """Return this machine's own copy of a run's capsules."""
     location = store_location(local_store(), attached.run)
     if not run.has_unique_id:
-        location.only = {
-            *attached.claims,
-            *(key.split("/")[1] for key, _ in attached.records.walk("capsules")),
-        }
+        recordings = {key.split("/")[1] for key, _ in attached.records.walk("capsules")}
+        location.only = {*attached.claims, *recordings}
     return location
 
 
 def tracker_location(run: TrackedRun) -> Location:
     """Return the run's capsules as anyone with only the tracker's address can reach them."""
-    records = run.attachments()
+    run_name, records = RunName.of(run.identity), run.attachments()
 
     @cache
-    def place(store: str | None, holder: str | None) -> SegmentStorage:
+    def storage_at(store: str | None, holder_id: str | None) -> SegmentStorage:
         if store:
             shared = shared_store(store)
-            return SegmentStorage(shared.below(run_folder(RunName.of(run.identity))), shared)
-        held = run.holder(holder) if holder else None
-        if held is None:
-            why = f"their holder {holder} is gone" if holder else "the run's label for them is gone"
-            return SegmentStorage(records, _nowhere(f"the run's blobs ({why})", records))
-        return SegmentStorage(records, held.files, held.deleted, held.ends)
+            return SegmentStorage(shared.below(run_folder(run_name)), shared)
+        holder = run.holder(holder_id) if holder_id else None
+        if holder is None:
+            why = f"their holder {holder_id} is gone" if holder_id else "the run's label for them is gone"
+            nowhere = records.below("no-holder")
+            nowhere.location = f"the run's blobs ({why})"
+            return SegmentStorage(records, nowhere)
+        return SegmentStorage(records, holder.files, holder.deleted, holder.ends)
 
     def storage(recording: str) -> SegmentStorage:
         claim = location.claims.get(recording, Claim())
-        return place(claim.store, claim.holder)
+        return storage_at(claim.store, claim.holder)
 
-    location = Location(RunName.of(run.identity), records, storage)
+    location = Location(run_name, records, storage)
     for name, value in run.labels().items():
         if name.startswith("verdict."):
             location.verdicts.append(name.removeprefix("verdict."))
         elif name.startswith(CLAIM_LABEL):
             try:
-                location.claims[name.removeprefix(CLAIM_LABEL)] = strict_json.parse(
-                    Claim, value, f"the label {name}"
-                )
+                claim = strict_json.parse(Claim, value, f"the label {name}")
+                location.claims[name.removeprefix(CLAIM_LABEL)] = claim
             except Damaged as error:
                 location.faults.append(error)
     return location
-
-
-def _nowhere(location: str, records: Objects) -> Objects:
-    nowhere = records.below("no-holder")
-    nowhere.location = location
-    return nowhere

@@ -1,4 +1,4 @@
-"""The numbers that a decision's code could read from its modules, such as a threshold. docs/format.md lists the nodes."""
+"""Extract numbers, such as a threshold, from a decision's module state (see docs/format.md)."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,17 +12,18 @@ from tracebench.errors import Damaged
 
 
 def numbers_in(shared: bytes, own: bytes) -> dict[str, Any]:
-    """By their names in the code. The decision's `own` values take the place of the `shared` ones."""
-    found: dict[str, Any] = {}
+    """Return the numbers by their names in the code. `own` values override `shared` ones."""
+    numbers: dict[str, Any] = {}
     try:
         nodes = decode_values(shared) | decode_values(own)
         uses = Counter(name for _, name in nodes)
         for (module, name), data in nodes.items():
             with suppress(arrays.MissingLibrary):
-                found.update(_numbers(f"{module}.{name}" if uses[name] > 1 else name, payloads.decode(data)))
+                path = f"{module}.{name}" if uses[name] > 1 else name
+                numbers.update(_numbers(path, payloads.decode(data)))
     except (ValueError, TypeError) as error:
         raise Damaged(f"an application's state cannot be decoded: {error}") from None
-    return found
+    return numbers
 
 
 def _numbers(path: str, node: Any) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """Proof: whether a replay from the capsule alone has succeeded. The score says only that the evidence is there."""
 
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import Field
@@ -16,6 +17,9 @@ from tracebench.store.strict_json import Document
 from tracebench.text.safe_text import counted
 
 ProofState = Literal["proved", "failed", "untried", "no_replayer"]
+_HOW_TO_CLEAR = (
+    "`tracebench replay RUN` shows why; a later replay that passes on the recorded runtime clears it"
+)
 _HOW_TO_RECORD = (
     "call tracebench.autolog() at the top of the job, so that the calls of its model are captured"
 )
@@ -43,125 +47,102 @@ def can_replay(context: Context) -> bool:
 
 
 def combination(context: Context) -> Hashable:
-    """A context's model, code and call. Proof needs one replayed decision of each."""
+    """Return a context's model, code and call. A proof needs one replayed decision of each combination."""
     parts = (context.components.get(each, ()) for each in (Component.MODEL, Component.CONFIG))
     return context.replayer, context.not_replayable, tuple(part.tree for each in parts for part in each)
 
 
 def verdicts_of(contents: Contents, fresh: Verdict | None = None) -> VerdictSummary:
-    """`fresh` is a verdict that this process has just reached, and so trusts."""
+    """Summarise the run's verdicts. `fresh` is a verdict that this process just reached, and so trusts."""
     trusted, untrusted = contents.split_verdicts()
     return summarise_verdicts([*trusted, Signed(fresh, "", "")] if fresh else trusted, untrusted)
 
 
 def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0) -> Proof:
-    """`unsealed` counts the run's decisions that are in no capsule. Those, and dropped ones, can never be proved."""
+    """Work out a run's proof. Neither dropped decisions nor `unsealed` ones (in no capsule) can be proved."""
     summary = verdicts_of(contents, fresh)
     counts = {"diverged": len(summary.diverged), "not_replayable": len(summary.blocked)}
-    if failures := [
-        f"{counted(count, 'decision')} {name.replace('_', ' ')}" for name, count in counts.items() if count
-    ]:
-        advice = (
-            "`tracebench replay RUN` shows why; a later replay that passes on the recorded runtime clears it"
-        )
-        return Proof(
-            state="failed",
-            summary=" and ".join(failures),
-            next=advice,
-            replayed=len(summary.proved),
-            **counts,
-        )
-    contexts = [
-        each
-        for segment in contents.segments
-        if segment.manifest.decisions
-        for each in segment.manifest.contexts.values()
-    ]
-    if not any(map(can_replay, contexts)):
+    failures = [f"{counted(n, 'decision')} {name.replace('_', ' ')}" for name, n in counts.items() if n]
+    if failures:
+        text, replayed = " and ".join(failures), len(summary.proved)
+        return Proof(state="failed", summary=text, next=_HOW_TO_CLEAR, replayed=replayed, **counts)
+    manifests = (each.manifest for each in contents.segments if each.manifest.decisions)
+    if not any(can_replay(context) for each in manifests for context in each.contexts.values()):
         return NO_CAPSULE
     command = "tracebench replay RUN --attach  # with --trust-code if the model has code of its own"
     if not summary.proved:
         tried = "no replay so far can prove it" if contents.verdicts or fresh else "it has not been replayed"
-        if strangers := [
-            each.key[:16] for each in contents.verdicts.values() if not contents.is_trusted(each)
-        ]:
-            tried += f"; a verdict is signed by key {strangers[0]}, which you have not trusted"
+        if signers := [each.key[:16] for each in contents.verdicts.values() if not contents.is_trusted(each)]:
+            tried += f"; a verdict is signed by key {signers[0]}, which you have not trusted"
         return Proof(state="untried", summary=tried, next=command)
-    try:
-        replayed, untried, beyond, _ = _coverage(contents, summary.proved)
-    except TraceBenchError:
-        replayed = untried = beyond = -1
-    if replayed < 0 or contents.problems or contents.verdict_problems:
-        return Proof(
-            state="untried", summary="its capsule or a verdict does not verify", next="tracebench verify RUN"
-        )
+    coverage = _coverage(contents, summary.proved)
+    if coverage is None or contents.problems or contents.verdict_problems:
+        why = "its capsule or a verdict does not verify"
+        return Proof(state="untried", summary=why, next="tracebench verify RUN")
+    replayed = coverage.replayed
     done = f"{counted(replayed, 'decision')} replayed from the capsule alone"
-    if untried or contents.unfinished:
-        left = (
-            f"none of {counted(untried, 'other combination')} of model, code and call"
-            if untried
-            else "more may be unsealed"
-        )
+    if coverage.untried or contents.unfinished:
+        others = f"none of {counted(len(coverage.untried), 'other combination')} of model, code and call"
+        left = others if coverage.untried else "more may be unsealed"
         return Proof(state="untried", summary=f"{done}, but {left}", next=command, replayed=replayed)
-    if beyond := beyond + unsealed + sum(each.manifest.dropped for each in contents.segments):
-        return Proof(
-            state="no_replayer",
-            summary=f"{done}, but nothing can replay {beyond:,} more",
-            next=_HOW_TO_RECORD,
-            replayed=replayed,
-        )
+    dropped = sum(each.manifest.dropped for each in contents.segments)
+    if unprovable := coverage.without_replayer + unsealed + dropped:
+        why = f"{done}, but nothing can replay {unprovable:,} more"
+        return Proof(state="no_replayer", summary=why, next=_HOW_TO_RECORD, replayed=replayed)
     if not replayed:
-        return Proof(state="untried", summary="no decision that is here has been replayed", next=command)
+        return Proof(state="untried", summary="no decision in this copy has been replayed", next=command)
     return Proof(state="proved", summary=done, replayed=replayed)
 
 
 def worst_proof(proofs: Iterable[Proof]) -> Proof:
-    """The proof of several runs together."""
-    every = sorted(proofs, key=lambda each: ("failed", "no_replayer", "untried", "proved").index(each.state))
-    if len(every) == 1:
-        return every[0]
-    alike = sum(each.state == every[0].state for each in every)
-    totals = {
-        name: sum(getattr(each, name) for each in every)
-        for name in ("replayed", "diverged", "not_replayable")
-    }
-    return every[0].model_copy(
-        update={
-            **totals,
-            "summary": f"in {alike:,} of {len(every):,} runs, such as one where {every[0].summary}"
-            if every[0].next
-            else f"in all {alike:,} runs",
-        }
-    )
+    """Combine the proofs of several runs. The result has the worst of their states."""
+    ranked = sorted(proofs, key=lambda each: ("failed", "no_replayer", "untried", "proved").index(each.state))
+    worst = ranked[0]
+    if len(ranked) == 1:
+        return worst
+    alike = sum(each.state == worst.state for each in ranked)
+    summary = f"in all {alike:,} runs"
+    if worst.next:
+        summary = f"in {alike:,} of {len(ranked):,} runs, such as one where {worst.summary}"
+    counts = ("replayed", "diverged", "not_replayable")
+    totals = {name: sum(getattr(each, name) for each in ranked) for name in counts}
+    return worst.model_copy(update={**totals, "summary": summary})
 
 
 def proved_combinations(contents: Contents, fresh: Verdict | None = None) -> set[Hashable]:
-    """Those of which a decision has replayed from the capsule alone, while no failure stands."""
+    """Return the combinations with a decision that replayed from the capsule alone: none if a failure stands."""
     summary = verdicts_of(contents, fresh)
     if not summary.proved or summary.diverged or summary.blocked or contents.verdict_problems:
         return set()
-    try:
-        return _coverage(contents, summary.proved)[-1]
-    except TraceBenchError:
-        return set()
+    coverage = _coverage(contents, summary.proved)
+    return coverage.proved if coverage else set()
 
 
-def _coverage(contents: Contents, proved: Decisions) -> tuple[int, int, int, set[Hashable]]:
-    """Count the proved decisions, the combinations with none, and the decisions that nothing can run.
+@dataclass
+class _Coverage:
+    """How much of a run the replays have covered: two counts of decisions, and two sets of combinations."""
 
-    The combinations that are proved come last.
-    """
-    replayed = beyond = 0
-    wanted: set[Hashable] = set()
-    covered: set[Hashable] = set()
+    replayed: int = 0
+    without_replayer: int = 0
+    proved: set[Hashable] = field(default_factory=set)
+    untried: set[Hashable] = field(default_factory=set)
+
+
+def _coverage(contents: Contents, proved: Decisions) -> _Coverage | None:
+    """Return None if a ledger cannot be read."""
+    coverage = _Coverage()
     for segment in contents.segments:
-        kinds = {
-            name: combination(each) for name, each in segment.manifest.contexts.items() if can_replay(each)
-        }
-        for entry in scan(segment, decrypt=False):
-            kind, is_proved = kinds.get(entry.record.context), (segment.digest, entry.position) in proved
-            replayed += is_proved
-            beyond += not (kind or entry.erased)
-            if kind and (is_proved or not entry.erased):
-                (covered if is_proved else wanted).add(kind)
-    return replayed, len(wanted - covered), beyond, covered
+        contexts = segment.manifest.contexts.items()
+        combinations = {name: combination(each) for name, each in contexts if can_replay(each)}
+        try:
+            for entry in scan(segment, decrypt=False):
+                kind = combinations.get(entry.record.context)
+                is_proved = (segment.digest, entry.position) in proved
+                coverage.replayed += is_proved
+                coverage.without_replayer += not (kind or entry.erased)
+                if kind and (is_proved or not entry.erased):
+                    (coverage.proved if is_proved else coverage.untried).add(kind)
+        except TraceBenchError:
+            return None
+    coverage.untried -= coverage.proved
+    return coverage

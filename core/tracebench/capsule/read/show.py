@@ -36,6 +36,7 @@ from tracebench.capsule.read.verifier import capsule_notes
 from tracebench.errors import BadInput, Damaged, TraceBenchError
 from tracebench.evidence.record import Component, State
 from tracebench.store import blobs, instants
+from tracebench.store.objects import Objects
 
 _TEXT_SHOWN = 4096
 
@@ -43,7 +44,7 @@ _TEXT_SHOWN = 4096
 _CALL = "call.json"
 
 
-_REPLAY: dict[str, Any] = {"rerun": "rerun", "shown": "not_needed"}
+_REPLAY_BY_USE: dict[str, Any] = {"rerun": "rerun", "shown": "not_needed"}
 
 
 def plain_payloads(entry: Entry) -> list[PayloadReport]:
@@ -51,10 +52,8 @@ def plain_payloads(entry: Entry) -> list[PayloadReport]:
         values = list(map(payloads.plain, entry.values()))
     except arrays.MissingLibrary as error:
         values = [f"({error})"] * 2
-    forms = (entry.record.request[0], entry.record.output[0])
-    return [
-        PayloadReport(form=entry.state(form), value=value) for form, value in zip(forms, values, strict=True)
-    ]
+    forms = map(entry.state, (entry.record.request[0], entry.record.output[0]))
+    return [PayloadReport(form=form, value=value) for form, value in zip(forms, values, strict=True)]
 
 
 def _plain(data: bytes) -> Any:
@@ -67,38 +66,37 @@ def _plain(data: bytes) -> Any:
 def _names(call: Any, method: str | None = None) -> Names | None:
     with suppress(ValidationError):
         if isinstance(call, dict) and (call.get("features") or call.get("classes")):
-            return Names(
-                features=call.get("features"),
-                classes=call.get("classes"),
-                method=method or call.get("method"),
-            )
+            method = method or call.get("method")
+            return Names(features=call.get("features"), classes=call.get("classes"), method=method)
     return None
 
 
-def _descriptions(segment: Segment, context: Context) -> dict[str, bytes]:
-    """The files that describe a captured call. What keeps one from being read is reported with its part."""
+def _call_files(segment: Segment, context: Context) -> dict[str, bytes]:
+    """Read the files that describe a captured call. A read error is reported with the config part."""
     with suppress(TraceBenchError):
         for part in context.components.get(Component.CONFIG, ())[-1:]:
             if context.replayer and part.tree:
-                files = blobs.read_tree(place := segment.storage().blobs, part.tree).files
-                return {
-                    name: blobs.read_blob(place, files[name].sha256) for name in files.keys() & {_CALL, STATE}
-                }
+                place = segment.storage().blobs
+                files = blobs.read_tree(place, part.tree).files
+                names = files.keys() & {_CALL, STATE}
+                return {name: blobs.read_blob(place, files[name].sha256) for name in names}
     return {}
 
 
-def _call_in(data: bytes) -> Any:
+def _parse_json(data: bytes) -> Any:
     with suppress(ValueError):
         return json.loads(data)
     return None
 
 
-def _step(step: Step) -> StepReport:
+def _step_report(step: Step) -> StepReport:
     output, items, error = _plain(step.output), list(map(_plain, step.items)), _plain(step.error)
     if step.kind == "sql" and isinstance(output, dict):
         output["rows"] = [row for fetched in items for row in fetched]
     elif items or (isinstance(output, dict) and "$yields" in output):
         output = items
+    if isinstance(error, dict):
+        error.pop("exception", None)
     is_rerun = step.use == "rerun"
     return StepReport(
         number=step.number,
@@ -106,12 +104,10 @@ def _step(step: Step) -> StepReport:
         name=payloads.plain(step.name),
         request=_plain(step.request),
         output=output,
-        error={key: each for key, each in error.items() if key != "exception"}
-        if isinstance(error, dict)
-        else error,
+        error=error,
         where=step.where or None,
         ending=step.ending,
-        replay=_REPLAY.get(step.use, "from_record"),
+        replay=_REPLAY_BY_USE.get(step.use, "from_record"),
         gap=step.gap or None,
         parent=step.parent or None,
         settings=_plain(step.settings),
@@ -120,17 +116,17 @@ def _step(step: Step) -> StepReport:
     )
 
 
-def _trail(entry: Entry, shared_state: bytes) -> dict[str, Any]:
-    """A dossier's fields from the entry's trail."""
+def _trail_fields(entry: Entry, shared_state: bytes) -> dict[str, Any]:
+    """Return the dossier's fields that come from the entry's recorded steps and state."""
     with suppress(arrays.MissingLibrary):  # A model's own detail may hold arrays or tensors.
         if not (entry.erased or entry.fault) and (trail := trail_in(entry.detail())):
             common = decode(trail.common).steps if trail.common else []
-            every = sorted([*trail.steps, *common], key=lambda each: each.number)
-            about = {"session": trail.session, "ending": trail.ending, "columns": _plain(trail.columns)}
+            steps = sorted([*trail.steps, *common], key=lambda each: each.number)
+            fields = {"session": trail.session, "ending": trail.ending, "columns": _plain(trail.columns)}
             # A redacted entry lacks the values that differed from the shared ones.
             forms = trail.form, entry.record.request[0], entry.record.output[0]
             numbers = {} if {"redacted", "digest"} & set(forms) else numbers_in(shared_state, trail.state)
-            return {"steps": list(map(_step, every)), "numbers": numbers, **about}
+            return {"steps": list(map(_step_report, steps)), "numbers": numbers, **fields}
     return {}
 
 
@@ -149,39 +145,19 @@ def _dossier(record: Record, request: PayloadReport, output: PayloadReport, **re
     )
 
 
-def _part(
-    contents: Contents,
-    segment: Segment,
-    component: Component,
-    part: Part,
-    checker: BlobChecker,
-    steps: list[StepReport],
-) -> PartReport:
-    state, text, place = part.state, None, segment.storage().blobs
-    if part.tree and (problems := checker.tree(place, part.tree)):
-        contents.problems += problems
-        state = State.LOST if problems[0].kind == "damaged" else State.UNKNOWN
-    elif part.tree and component in (Component.PROMPT, Component.CONFIG, Component.SEED):
-        files = [
-            blob for name, blob in blobs.read_tree(place, part.tree).files.items() if name != "input.bin"
-        ]
-        if len(files) == 1 and files[0].size <= _TEXT_SHOWN:
-            text = blobs.read_blob(place, files[0].sha256).decode(errors="backslashreplace")
-        elif (
-            not files
-            and component is Component.CONFIG
-            and (calls := [each.settings for each in steps if each.settings])
-        ):
-            text = json.dumps(calls if len(calls) > 1 else calls[0], ensure_ascii=False)
-    if state is State.PRESERVED and not segment.trusted:
-        state = State.STORED
-    return PartReport(
-        state=state, source=part.source, tree=part.tree, text=text, has_packages=part.has_packages
-    )
+def _text_of(place: Objects, tree: str, component: Component, steps: list[StepReport]) -> str | None:
+    """Return the text of a short prompt, config or seed. A trace's config is in its spans' settings."""
+    files = [blob for name, blob in blobs.read_tree(place, tree).files.items() if name != "input.bin"]
+    if len(files) == 1 and files[0].size <= _TEXT_SHOWN:
+        return blobs.read_blob(place, files[0].sha256).decode(errors="backslashreplace")
+    calls = [each.settings for each in steps if each.settings]
+    if calls and not files and component is Component.CONFIG:
+        return json.dumps(calls if len(calls) > 1 else calls[0], ensure_ascii=False)
+    return None
 
 
 class _RunReader:
-    """Makes the dossiers of one run's decisions."""
+    """Builds the dossiers of one run's decisions."""
 
     def __init__(self, contents: Contents, checker: BlobChecker) -> None:
         self.contents, self._checker, self._verdicts = contents, checker, verdicts_of(contents)
@@ -206,27 +182,37 @@ class _RunReader:
             timestamped=bool(stamp and stamp.is_checked),
         )
 
-    def dossier(self, segment: Segment, entry: Entry) -> Dossier:
-        contents, verdicts, context = (
-            self.contents,
-            self._verdicts,
-            segment.manifest.contexts[entry.record.context],
+    def _part(
+        self, segment: Segment, component: Component, part: Part, steps: list[StepReport]
+    ) -> PartReport:
+        state, text, place, tree = part.state, None, segment.storage().blobs, part.tree
+        if tree and (problems := self._checker.tree(place, tree)):
+            self.contents.problems += problems
+            state = State.LOST if problems[0].kind == "damaged" else State.UNKNOWN
+        elif tree and component in (Component.PROMPT, Component.CONFIG, Component.SEED):
+            text = _text_of(place, tree, component, steps)
+        if state is State.PRESERVED and not segment.trusted:
+            state = State.STORED
+        return PartReport(
+            state=state, source=part.source, tree=tree, text=text, has_packages=part.has_packages
         )
+
+    def _replay_outcome(self, decision: tuple[str, int]) -> str | None:
+        if decision in self._verdicts.diverged:
+            return "diverged"
+        if decision in self._verdicts.blocked:
+            return "not_replayable"
+        return "passed" if decision in self._verdicts.proved else None
+
+    def dossier(self, segment: Segment, entry: Entry) -> Dossier:
+        contents, context = self.contents, segment.manifest.contexts[entry.record.context]
         if entry.fault:
             contents.problems.append(Problem("damaged", entry.fault))
-        described = _descriptions(segment, context)
-        trail = _trail(entry, described.get(STATE, b""))
+        call_files = _call_files(segment, context)
+        trail = _trail_fields(entry, call_files.get(STATE, b""))
         components = {
-            component: [
-                _part(contents, segment, component, part, self._checker, trail.get("steps", []))
-                for part in parts
-            ]
+            component: [self._part(segment, component, part, trail.get("steps", [])) for part in parts]
             for component, parts in context.components.items()
-        }
-        outcomes = {
-            "diverged": verdicts.diverged,
-            "not_replayable": verdicts.blocked,
-            "passed": verdicts.proved,
         }
         return _dossier(
             entry.record,
@@ -234,10 +220,8 @@ class _RunReader:
             run=contents.location.run,
             components=components,
             proof=self._inclusion(segment, entry.position),
-            replay=next(
-                (name for name, found in outcomes.items() if (segment.digest, entry.position) in found), None
-            ),
-            names=_names(_call_in(described.get(_CALL, b""))),
+            replay=self._replay_outcome((segment.digest, entry.position)),
+            names=_names(_parse_json(call_files.get(_CALL, b""))),
             run_proof=self.proof,
             replayer=context.replayer if can_replay(context) else None,
             **trail,
@@ -245,18 +229,17 @@ class _RunReader:
 
 
 def _result(readers: Sequence[_RunReader], shown: list[Dossier], matches: int, search: Search) -> Dossiers:
-    every, runs = [each.contents for each in readers], {each.contents.location.run for each in readers}
-    problems = [one for each in every for one in each.problems + each.verdict_problems + each.stamp_problems]
+    runs = {each.contents.location.run for each in readers}
+    problems = [one for each in readers for one in each.contents.all_problems()] + search.problems
+    notes = [note for each in readers for note in capsule_notes(each.contents)]
     return Dossiers(
-        run=every[0].location.run if len(runs) == 1 else None,
-        verdict=status_of(problems + search.problems),
+        run=runs.pop() if len(runs) == 1 else None,
+        verdict=status_of(problems),
         matches=matches,
         decisions=shown,
         proof=worst_proof(each.proof for each in readers),
-        problems=report_problems(problems + search.problems),
-        notes=list(
-            dict.fromkeys([*(note for each in every for note in capsule_notes(each)), *search.notes()])
-        ),
+        problems=report_problems(problems),
+        notes=list(dict.fromkeys([*notes, *search.notes()])),
         searched=list(dict.fromkeys(search.places)),
         incomplete=list(search.gaps()),
         runs_searched=len(search.runs),
@@ -265,33 +248,34 @@ def _result(readers: Sequence[_RunReader], shown: list[Dossier], matches: int, s
 
 
 def show_subject(search: Search, limit: int | None) -> Dossiers:
-    """One person's decisions, in time order."""
+    """Return the dossiers of one subject's decisions, in time order."""
     checker, shown = BlobChecker(), []
-    readers = [_RunReader(each.contents, checker) for each in search.found]
-    matches = [
-        (reader, *match) for reader, each in zip(readers, search.found, strict=True) for match in each.matches
-    ]
+    readers, matches = [], []
+    for contents, _, run_matches in search.found:
+        readers.append(_RunReader(contents, checker))
+        matches += [(readers[-1], *match) for match in run_matches]
     for reader, segment, entry in sorted(matches, key=lambda each: each[2].record.time)[:limit]:
         with reader.contents.collect_errors():
             shown.append(reader.dossier(segment, entry))
     return _result(readers, shown, len(matches), search)
 
 
-def show_decisions(every: Sequence[Contents], query: Query, limit: int) -> Dossiers:
+def show_decisions(runs: Sequence[Contents], query: Query, limit: int) -> Dossiers:
     checker, shown, matches = BlobChecker(), [], 0
-    readers = [_RunReader(contents, checker) for contents in every]
+    readers = [_RunReader(contents, checker) for contents in runs]
     for reader, segment in ((each, segment) for each in readers for segment in each.contents.segments):
         with reader.contents.collect_errors():
             for entry in decisions.select(segment, query):
-                if (matches := matches + 1) <= limit:
+                matches += 1
+                if matches <= limit:
                     shown.append(reader.dossier(segment, entry))
     if not matches:
-        for contents in every:
+        for contents in runs:
             if contents.segments or contents.problems or not query.origin:
                 decisions.require_intact(contents, allow_untrusted=True)
         if query.origin and query == Query(origin=query.origin):
             raise BadInput(f"{query.origin} is not sealed: `tracebench seal {query.origin}` seals it")
-        raise BadInput(f"no sealed decision of {every[0].location.run} matches")
+        raise BadInput(f"no sealed decision of {runs[0].location.run} matches")
     return _result(readers, shown, matches, Search())
 
 
@@ -306,14 +290,11 @@ def _loose_records(path: Path) -> Iterator[Record]:
 
 def show_loose_ledger(path: Path, query: Query, limit: int) -> Dossiers:
     if query.subject is not None:
-        raise BadInput("a ledger alone cannot tell subjects: name its run, or an exported file")
+        raise BadInput("a ledger alone has no subjects: name its run, or an exported file")
     unread, shown, matches = PayloadReport(form="not read"), [], 0
     for record in _loose_records(path):
         if query.takes(record) and (matches := matches + 1) <= limit:
             shown.append(_dossier(record, unread, unread))
-    problem = Problem(
-        "untrusted", "a ledger without its manifest is unsigned: removals and edits cannot be ruled out"
-    )
-    return Dossiers(
-        run=None, verdict="untrusted", matches=matches, decisions=shown, problems=report_problems([problem])
-    )
+    why = "a ledger without its manifest is unsigned: removals and edits cannot be ruled out"
+    problems = report_problems([Problem("untrusted", why)])
+    return Dossiers(run=None, verdict="untrusted", matches=matches, decisions=shown, problems=problems)

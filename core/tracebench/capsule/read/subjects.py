@@ -1,23 +1,28 @@
-"""Finds one person's decisions: in a file, a run, a scope, or all the stores and trackers. It changes nothing."""
+"""Find one subject's decisions in a file, a run, a scope, or all known stores and trackers. Read-only."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.format.entry import Entry
-from tracebench.capsule.format.manifest import run_folder
+from tracebench.capsule.format.manifest import Claim, run_folder
 from tracebench.capsule.read import entries, stored_runs
 from tracebench.capsule.read.contents import Contents, Segment, read_contents
-from tracebench.capsule.read.decisions import Query, matching, select
-from tracebench.capsule.read.key_store import KeyStore, Lookup
-from tracebench.capsule.read.location import Location, store_location, tracker_location
-from tracebench.capsule.read.problems import Problem, problem_of
+from tracebench.capsule.read.decisions import Query, select
+from tracebench.capsule.read.key_store import IndexLookup, KeyStore
+from tracebench.capsule.read.location import Location, RunNote, store_location, tracker_location
+from tracebench.capsule.read.problems import (
+    Problem,
+    collect_errors,
+    raise_first,
+    without_untrusted,
+)
+from tracebench.capsule.read.stored_runs import SegmentId
 from tracebench.capsule.read.targets import Target, open_target_or_scope
-from tracebench.errors import BadInput, Damaged, NoSuchRun, TraceBenchError, Unreachable
+from tracebench.errors import BadInput, NoSuchRun, Unreachable
 from tracebench.settings.config import Settings
 from tracebench.store.locations import local_store, shared_store
 from tracebench.store.objects import Objects
@@ -26,10 +31,8 @@ from tracebench.trackers.interface import AccessOptions, open_handle
 from tracebench.trackers.runs import TrackedRun
 from tracebench.trackers.scope import Scope, ScopeHandle
 
-_Segments = list[tuple[str, int]]
 
-
-class Found(NamedTuple):
+class RunMatches(NamedTuple):
     """The matching decisions in one copy of a run."""
 
     contents: Contents
@@ -39,9 +42,9 @@ class Found(NamedTuple):
 
 @dataclass
 class Search:
-    """What a search found, where it looked, and where it could not."""
+    """A search's matches, the places that it covered, and the places that it could not read."""
 
-    found: list[Found] = field(default_factory=list)
+    found: list[RunMatches] = field(default_factory=list)
     places: list[str] = field(default_factory=list)
     runs: set[str] = field(default_factory=set)
     without_subject: int = 0
@@ -49,18 +52,18 @@ class Search:
     unsealed_traces: set[str] = field(default_factory=set)
     """The subject's traces in a tracker that no matching decision came from."""
     problems: list[Problem] = field(default_factory=list)
-    """Those of the places that had no match. The others' are in their `contents`."""
+    """The problems of the places with no match. The other places' problems are in their `contents`."""
 
     def summary(self) -> str:
         return f"{counted(len(self.runs), 'run')} with capsules in {'; '.join(dict.fromkeys(self.places)) or 'no place'}"
 
     def notes(self) -> Iterator[str]:
         if self.without_subject:
-            yield f"no search by subject can find {counted(self.without_subject, 'decision')} that name nobody"
+            yield f"no search by subject can find {counted(self.without_subject, 'decision')} with no subject"
         yield from self.gaps()
 
     def gaps(self) -> Iterator[str]:
-        """Why this person may have more decisions, though every capsule was searched."""
+        """Yield the reasons why the subject may have more decisions, although every capsule was searched."""
         if traces := self.unsealed_traces:
             yield (
                 f"the tracker has {counted(len(traces), 'trace')} of theirs with no signed record here, since it was never "
@@ -69,7 +72,7 @@ class Search:
         if self.open_recordings:
             still_open = counted(len(self.open_recordings), "job")
             yield (
-                f"{still_open} had not finished signing, being still at work or killed, so its latest decisions were not "
+                f"{still_open} had not finished signing (still running, or killed), so its latest decisions were not "
                 f"searched (recording {min(self.open_recordings)})"
             )
 
@@ -77,7 +80,7 @@ class Search:
 def find_subject(
     query: Query, target: str | None, settings: Settings, access: AccessOptions, trust: Trust
 ) -> Search:
-    """It raises if nothing matches."""
+    """Search the target, or all known places if there is none. Raise if nothing matches."""
     searcher = _Searcher(query, access, trust)
     opened = None if target is None else open_target_or_scope(target, access)
     if isinstance(opened, Target):
@@ -88,14 +91,11 @@ def find_subject(
             searcher.search_scope(opened)
         else:
             searcher.search_everywhere(settings)
-    records = (entry.record for each in searcher.result.found for _, entry in each.matches)
-    searcher.result.unsealed_traces -= {
-        name for each in records for name in (each.origin, each.within, *each.traces) if name
-    }
-    if not (result := searcher.result).found:
-        if result.problems:
-            kind, message = min(result.problems)
-            raise (Unreachable if kind == "unreachable" else Damaged)(f"nothing matched, but {message}")
+    result = searcher.result
+    for record in (entry.record for each in result.found for _, entry in each.matches):
+        result.unsealed_traces -= {record.origin, record.within, *record.traces}
+    if not result.found:
+        raise_first(sorted(result.problems), "nothing matched, but ")
         hints = ["an erased decision is found only by its id or date", *result.notes()]
         if not result.runs and isinstance(opened, Target):
             raise BadInput(f"{opened.location.run} has no capsule: `tracebench seal` makes one")
@@ -109,36 +109,32 @@ class _Searcher:
     def __init__(self, query: Query, access: AccessOptions, trust: Trust) -> None:
         self._query, self._access, self._trust = query, access, trust
         self.result = Search()
-        self._index: dict[tuple[str, int], list[Lookup]] = {}
-        """By recording and number. A seal that was cut off and repeated leaves two."""
-        self._done: set[tuple[str, int]] = set()
-        self._addresses: set[str] = set()
-
-    @contextmanager
-    def collect_errors(self, what: str = "") -> Iterator[None]:
-        try:
-            yield
-        except (TraceBenchError, OSError) as error:
-            kind, message = problem_of(error)
-            self.result.problems.append(Problem(kind, what + message))
+        self._index: dict[SegmentId, list[IndexLookup]] = {}
+        """The key store's lookups. A segment has two if its sealing was interrupted and repeated."""
+        self._searched: set[SegmentId] = set()
+        self._listed_addresses: set[str] = set()
 
     def read_index(self) -> None:
-        """A segment whose index cannot be read is searched as any other is, and that reports it."""
+        """Look the subject up in the key store.
+
+        An unreadable index is reported when its segment is searched.
+        """
         if self._trust.key_store and self._query.subject is not None:
             with suppress(Unreachable):
                 for each in KeyStore(self._trust.key_store).look_up(self._query.subject):
                     self._index.setdefault((each.file.recording, each.file.number), []).append(each)
 
-    def _is_ruled_out(self, run: str, segments: _Segments) -> bool:
-        """Whether the index has all of these segments that are not searched yet, and none has the subject."""
-        new = [self._index.get(each, []) for each in segments if each not in self._done]
+    def _skip_by_index(self, run: str, segments: list[SegmentId]) -> bool:
+        """Count the segments as searched if the index shows that none has the subject. Return whether it does."""
+        new = [self._index.get(each, []) for each in segments if each not in self._searched]
         if any(len(each) != 1 or each[0].positions for each in new):
             return False
         self.result.without_subject += sum(each.file.header.without_subject for [each] in new)
         last = {each.file.recording: each.file.header for [each] in new}
         self.result.open_recordings.update(name for name, header in last.items() if not header.is_final)
-        self.result.runs.update([run] if segments else ())
-        self._done.update(segments)
+        if segments:
+            self.result.runs.add(run)
+        self._searched.update(segments)
         return True
 
     def search_target(self, target: Target) -> None:
@@ -150,73 +146,75 @@ class _Searcher:
 
     def search_scope(self, scope: Scope) -> None:
         for listed in scope.with_attachments():
-            self._addresses.add(listed.identity.address)
-            with self.collect_errors(), suppress(NoSuchRun):
+            self._listed_addresses.add(listed.identity.address)
+            with collect_errors(self.result.problems), suppress(NoSuchRun):
                 location = tracker_location(run := listed.open())
-                claimed = [
-                    (name, number)
-                    for name, claim in location.claims.items()
-                    for number in self._numbers(name, claim.segments)
-                ]
-                if location.faults or (claimed and not self._is_ruled_out(run_folder(location.run), claimed)):
+                claimed = [each for claim in location.claims.items() for each in self._segments_of(*claim)]
+                if location.faults or not self._skip_by_index(run_folder(location.run), claimed):
                     self._search(location, run)
         if self._query.subject is not None and self._query.decision is None:
-            with self.collect_errors():
+            with collect_errors(self.result.problems):
                 traces = scope.traces_about(self._query.subject)
                 self.result.unsealed_traces.update(name for name, time in traces if self._query.covers(time))
         self.result.places.append(scope.title)
 
-    def _numbers(self, recording: str, claimed: int) -> list[int]:
-        """A label may lag behind its recording. One with no segment at all must be looked at."""
-        later = takewhile(lambda number: (recording, number) in self._index, count(claimed + 1))
-        return [*range(1, min(claimed, len(self._index) + 1) + 1), *later] or [1]
+    def _segments_of(self, recording: str, claim: Claim) -> list[SegmentId]:
+        """List a recording's segments, with any that are newer than its label.
+
+        A recording with no segment gets number 1, so that the index cannot rule it out.
+        """
+        later = takewhile(lambda number: (recording, number) in self._index, count(claim.segments + 1))
+        numbers = [*range(1, min(claim.segments, len(self._index) + 1) + 1), *later] or [1]
+        return [(recording, number) for number in numbers]
 
     def search_everywhere(self, settings: Settings) -> None:
-        """The trackers come first, since their copies have the verdicts and the newest erasures."""
+        """Search the trackers first, since their copies have the verdicts and the newest erasures."""
         configured = stored_runs.configured_scopes(self._access)
         for handle in configured:
             self._search_handle(handle)
         stores: list[Objects] = [local_store()]
-        with self.collect_errors():
-            stores += [shared_store(settings.store)] if settings.store else []
-        left: list[tuple[stored_runs.StoredRun, RunName, str]] = []
+        with collect_errors(self.result.problems):
+            if settings.store:
+                stores.append(shared_store(settings.store))
+        remaining: list[tuple[Objects, RunNote, list[SegmentId]]] = []
         for store in stores:
-            with self.collect_errors():
-                for stored in stored_runs.stored_runs(store):
-                    if not self._is_ruled_out(stored.folder, stored.segments):
-                        name, address = stored.name(self.result.problems)
-                        left += [(stored, name, address or "")] if name else []
+            with collect_errors(self.result.problems):
+                for folder, segments in stored_runs.run_folders(store).items():
+                    if self._skip_by_index(folder, segments):
+                        continue
+                    if note := stored_runs.identify(store, folder, segments, self.result.problems):
+                        remaining.append((store, note, segments))
                 self.result.places.append(store.location)
-        noted = ((name, address) for _, name, address in left if address not in self._addresses)
-        for handle in stored_runs.noted_scopes(noted, configured):
+        unlisted = [note for _, note, _ in remaining if note.address not in self._listed_addresses]
+        for handle in stored_runs.noted_scopes(unlisted, configured):
             self._search_handle(handle)
-        for stored, name, address in left:
-            self._search_stored(stored, name, address)
+        for store, note, segments in remaining:
+            if not self._searched.issuperset(segments):
+                self._reopen(note)
+            if not self._searched.issuperset(segments):
+                self._search(store_location(store, note.run), None)
         self._search_indexed()
 
     def _search_handle(self, handle: ScopeHandle) -> None:
-        with self.collect_errors(f"the runs in {handle.tracker} were not all searched: "):
+        with collect_errors(self.result.problems, f"the runs in {handle.tracker} were not all searched: "):
             self.search_scope(open_handle(handle, replace(self._access, many_runs=True)))
 
-    def _search_stored(self, stored: stored_runs.StoredRun, name: RunName, address: str) -> None:
-        if not self._done.issuperset(stored.segments):
-            self._reopen(name, address)
-        if not self._done.issuperset(stored.segments):
-            self._search(store_location(stored.store, name), None)
-
-    def _reopen(self, name: RunName, address: str) -> None:
-        with self.collect_errors():
-            if address not in self._addresses and (run := stored_runs.reopen(name, address, self._access)):
-                self._search(tracker_location(run), run)
+    def _reopen(self, note: RunNote) -> None:
+        if note.address not in self._listed_addresses:
+            with collect_errors(self.result.problems):
+                if run := stored_runs.reopen(note.run, note.address, self._access):
+                    self._search(tracker_location(run), run)
 
     def _search_indexed(self) -> None:
-        """The key store may know of runs that are in no place searched so far."""
+        """Search the runs that the key store lists, and that no searched place had."""
         for segment, lookups in self._index.items():
-            for file, positions in (each for each in lookups if each.positions and segment not in self._done):
-                with self.collect_errors():
+            for file, positions in lookups:
+                if not positions or segment in self._searched:
+                    continue
+                with collect_errors(self.result.problems):
                     note = file.note()
-                    self._reopen(note.run, note.address)
-                    if segment not in self._done:
+                    self._reopen(note)
+                    if segment not in self._searched:
                         raise Unreachable(
                             f"the key store lists {counted(len(positions), 'decision')} in {note.run}, "
                             "whose capsule was deleted or is not attached yet"
@@ -224,47 +222,41 @@ class _Searcher:
 
     def _search(self, location: Location, run: TrackedRun | None) -> None:
         contents, matches = read_contents(location, self._trust), []
-        new = [each for each in contents.segments if _key(each) not in self._done]
-        failed = set()
-        for segment in new:
+        readable = []
+        for segment in (each for each in contents.segments if each.id not in self._searched):
             with contents.collect_errors():
-                failed.add(_key(segment))
                 matches += [(segment, entry) for entry in self._matches(segment)]
-                failed.remove(_key(segment))
-        # A model that was called during one of their traced requests may not name them itself.
-        if requests := {
-            each for _, entry in matches for each in (entry.record.origin, *entry.record.traces) if each
-        }:
-            for segment in (each for each in new if _key(each) not in failed):
+                readable.append(segment)
+        # A model call made during one of the subject's traced requests may not name the subject itself.
+        origins = (each for _, entry in matches for each in (entry.record.origin, *entry.record.traces))
+        if requests := set(filter(None, origins)):
+            for segment in readable:
                 with contents.collect_errors():
                     matches += [(segment, entry) for entry in _within(segment, requests)]
-        self._done.update({*map(_key, new)} - failed)
-        self.result.runs.update([run_folder(location.run)] if contents.segments else ())
+        self._searched.update(each.id for each in readable)
+        if contents.segments:
+            self.result.runs.add(run_folder(location.run))
         self.result.open_recordings.update(contents.unfinished)
         if matches:
-            self.result.found.append(Found(contents, run, matches))
+            self.result.found.append(RunMatches(contents, run, matches))
         else:
-            self.result.problems += (each for each in contents.problems if each.kind != "untrusted")
+            self.result.problems += without_untrusted(contents.problems)
 
     def _matches(self, segment: Segment) -> list[Entry]:
         if segment.is_encrypted and not segment.location.export:
             self.result.without_subject += segment.key_file().header.without_subject
             return list(select(segment, self._query))
-        return list(matching(self._counting(entries.scan(segment)), self._query))
-
-    def _counting(self, found: Iterator[Entry]) -> Iterator[Entry]:
-        for entry in found:
-            self.result.without_subject += not (
-                entry.record.has_subject or entry.record.within or entry.erased
-            )
-            yield entry
-
-
-def _key(segment: Segment) -> tuple[str, int]:
-    return segment.manifest.recording, segment.manifest.segment
+        matches = []
+        for entry in entries.scan(segment):
+            if not (entry.record.has_subject or entry.record.within or entry.erased):
+                self.result.without_subject += 1
+            if self._query.matches(entry):
+                matches.append(entry)
+        return matches
 
 
 def _within(segment: Segment, requests: set[str]) -> Iterator[Entry]:
+    """Return the entries with no subject of their own that were made during these traced requests."""
     records = ((each.position, each.record) for each in entries.scan(segment, decrypt=False))
     positions = {at for at, record in records if record.within in requests and not record.has_subject}
     return (each for each in entries.at_positions(segment, positions) if not each.erased)

@@ -20,6 +20,7 @@ from tracebench.capsule.read.location import (
     store_location,
     tracker_location,
 )
+from tracebench.capsule.read.problems import raise_first, without_untrusted
 from tracebench.capsule.read.untracked import TRACKER, stored_run
 from tracebench.errors import BadInput, Damaged, NoSuchRun, TraceBenchError, Unreachable
 from tracebench.store.locations import local_store
@@ -30,10 +31,10 @@ from tracebench.trackers.scope import Scope
 
 
 class Target(NamedTuple):
-    """What a command's TARGET names, and its run if it was opened through a tracker."""
+    """The capsules that a command's TARGET names, and their run if it was opened through a tracker."""
 
     locations: Sequence[Location]
-    """Only one person's exported file has several, one for each run."""
+    """One for each run. Only a subject's exported file has several."""
     run: TrackedRun | None = None
 
     @property
@@ -41,15 +42,15 @@ class Target(NamedTuple):
         return self.locations[0]
 
     def decision(self, asked: str | None) -> str | None:
-        """The decision that `--decision` names, or that TARGET does if it is a trace."""
+        """Return the id given with `--decision`, or else the sealed id of the trace that TARGET names."""
         if asked or not (self.run and self.run.origin):
             return asked
-        if found := _sealed_id(self.run):
-            return found
+        if sealed_id := _sealed_id(self.run):
+            return sealed_id
         raise BadInput(f"{self.run.origin} is not sealed: `tracebench seal {self.run.origin}` seals it")
 
     def copies(self) -> list[Location]:
-        """This machine's own copy of the run's capsules, if there is one."""
+        """Return this machine's own copy of the run's capsules, if there is one."""
         local = local_store()
         if not self.run or self.location.run.tracker == TRACKER:
             return []
@@ -64,14 +65,13 @@ def is_loose_ledger(target: str) -> bool:
 def open_target(target: str, access: AccessOptions) -> Target:
     path = Path(target)
     if os.path.isfile(path) and path.name in (LEDGER, ENVELOPE):
-        raise Damaged(
-            f"{path}: one part of a capsule cannot be verified alone: name its run, or an exported file"
-        )
+        advice = "name its run, or an exported file"
+        raise Damaged(f"{path}: one part of a capsule cannot be verified alone: {advice}")
     if not any(tracker.recognises(target.strip()) for tracker in trackers().values()):
         if os.path.isfile(path):
             return Target(archive_locations(Archive(path)))
-        if found := stored_run(path):
-            return Target([store_location(*found)])
+        if stored := stored_run(path):
+            return Target([store_location(*stored)])
         if ":/" not in target:
             raise BadInput(f"'{target}' is neither a capsule file nor a run")
     run = find_run(target, access)
@@ -82,8 +82,8 @@ def open_target_or_scope(target: str, access: AccessOptions) -> Target | Scope:
     is_stored = os.path.isfile(target) and not target.endswith((".db", ".sqlite", ".sqlite3"))
     if is_stored or stored_run(Path(target)):
         return open_target(target, access)
-    found = find_run_or_scope(target, access)
-    return found if isinstance(found, Scope) else Target([tracker_location(found)], found)
+    opened = find_run_or_scope(target, access)
+    return opened if isinstance(opened, Scope) else Target([tracker_location(opened)], opened)
 
 
 def find_run(locator: str, access: AccessOptions) -> TrackedRun:
@@ -99,14 +99,16 @@ def find_run(locator: str, access: AccessOptions) -> TrackedRun:
             except TraceBenchError:
                 unread += 1
         if unread:
-            raise Unreachable(
-                f"{gone}, and the capsules of {counted(unread, 'run')} cannot be searched"
-            ) from None
+            runs = counted(unread, "run")
+            raise Unreachable(f"{gone}, and the capsules of {runs} cannot be searched") from None
         raise NoSuchRun(f"{gone}, and no capsule there holds it") from None
 
 
 def find_run_or_scope(locator: str, access: AccessOptions) -> TrackedRun | Scope:
-    """A name such as `12` can be either, and is then the run. If it is neither, the error is the run's."""
+    """Open a run or a scope.
+
+    A name such as `12` that is both means the run; neither raises the run's error.
+    """
     try:
         run = find_run(locator, access)
     except BadInput as error:
@@ -125,17 +127,14 @@ def find_run_or_scope(locator: str, access: AccessOptions) -> TrackedRun | Scope
 
 
 def _sealed_id(run: TrackedRun) -> str | None:
-    """The id of the sealed decision that is the run's `origin`, or else of the first that was made during it."""
+    """Return the id of the sealed decision for the run's `origin`, or else of the first one made during it."""
     contents, during = read_contents(tracker_location(run), keys.load_trust()), None
-    for record in (
-        entry.record for segment in reversed(contents.segments) for entry in scan(segment, decrypt=False)
-    ):
-        if record.is_from(run.origin or ""):
-            if record.within != run.origin:
-                return record.id
-            during = during or record.id
-    if not during and (
-        failure := next((each for each in contents.problems if each.kind != "untrusted"), None)
-    ):
-        raise (Unreachable if failure.kind == "unreachable" else Damaged)(failure.message)
+    for segment in reversed(contents.segments):
+        for entry in scan(segment, decrypt=False):
+            if entry.record.is_from(run.origin or ""):
+                if entry.record.within != run.origin:
+                    return entry.record.id
+                during = during or entry.record.id
+    if not during:
+        raise_first(without_untrusted(contents.problems))
     return during

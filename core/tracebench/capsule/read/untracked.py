@@ -1,4 +1,4 @@
-"""Recordings made with no tracker. A folder in a store acts as the run, so that every command accepts one."""
+"""Recordings made with no tracker. A folder in a store acts as their run, so that every command works."""
 
 import os
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ class UntrackedRun(TrackedRun):
 
 
 def stored_run(path: Path) -> tuple[FolderObjects, RunName] | None:
-    """The store and the run, if this is a run's folder in a store."""
+    """Return the store and the run's name, if the path is a run's folder in a store."""
     if not os.path.isfile(note := path / "run.json") or path.resolve().parent.name != "runs":
         return None
     store = FolderObjects(path.resolve().parent.parent)
@@ -69,9 +69,10 @@ class UntrackedTracker(Tracker):
     """The tracker named `local`, which opens recordings that were made with no tracker."""
 
     def recognises(self, locator: str) -> bool:
-        return locator.startswith(f"{TRACKER}:") or bool(
-            (found := stored_run(Path(locator))) and found[1].tracker == TRACKER
-        )
+        if locator.startswith(f"{TRACKER}:"):
+            return True
+        stored = stored_run(Path(locator))
+        return stored is not None and stored[1].tracker == TRACKER
 
     def open(self, locator: str, access: AccessOptions) -> TrackedRun:
         run_id = locator.removeprefix(f"{TRACKER}:")
@@ -82,5 +83,5 @@ class UntrackedTracker(Tracker):
 
 
 def untracked_run(name: str) -> ActiveRun:
-    """The stand-in run of a recording that has no tracker."""
+    """Return the stand-in run of a recording that has no tracker."""
     return ActiveRun(RunIdentity(TRACKER, name), lambda: UntrackedRun(local_store(), name))

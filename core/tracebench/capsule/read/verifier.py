@@ -1,4 +1,4 @@
-"""Checks every byte of a run's capsules."""
+"""`tracebench verify`: check a run's capsules, and build the report."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -36,8 +36,8 @@ class RecordingReport(Document):
     key: str
     sealed: str
     signed_at: datetime = Field(description="The signer's own claim.")
-    stamped_at: datetime | None = Field(None, description="When a timestamp authority saw it.")
-    timestamped: bool = Field(False, description="That stamp checks out under the timestamp root.")
+    stamped_at: datetime | None = Field(None, description="When a timestamp authority saw the segment.")
+    timestamped: bool = Field(False, description="The timestamp verifies against the timestamp root.")
     run: RunName | None = None
 
 
@@ -56,11 +56,9 @@ class Verification(Document):
         False, description="Every recording has its final segment, and none dropped a decision."
     )
     has_capsule: bool = True
-    timestamped: bool = Field(
-        False, description="Every segment has a stamp that checks out under the timestamp root."
-    )
+    timestamped: bool = Field(False, description="Every segment has a verified timestamp.")
     index_signed: bool | None = Field(None, description="For an exported file.")
-    proof: Proof | None = Field(None, description="What the attached replay verdicts add up to.")
+    proof: Proof | None = Field(None, description="The combined result of the attached replay verdicts.")
     recordings: list[RecordingReport] = []
     problems: list[ProblemReport] = []
     notes: list[str] = []
@@ -74,35 +72,28 @@ def verify(
 ) -> Verification:
     """Verify a run's capsules, or those of each run in a file. The run's other `copies` must be intact too."""
     checker = BlobChecker()
-    every, erased = check_all(locations, trust, checker)
-    first, others = every[0], [check_contents(location, trust, checker)[0] for location in copies]
-    problems = [
-        problem
-        for each in (*every, *others)
-        for problem in each.problems + each.verdict_problems + each.stamp_problems
-    ]
-    segments = [(each, segment) for each in every for segment in each.segments]
+    all_contents, erased = check_all(locations, trust, checker)
+    first, others = all_contents[0], [check_contents(location, trust, checker)[0] for location in copies]
+    problems = [problem for each in (*all_contents, *others) for problem in each.all_problems()]
+    segments = [(each, segment) for each in all_contents for segment in each.segments]
     if not (has_capsule := bool(segments or first.problems)):
         problems.append(Problem("damaged", f"{first.location.run} {NO_CAPSULE}"))
     digests = {segment.digest for _, segment in segments}
-    kept_here = [segment.digest for copy in others for segment in copy.segments]
-    if not first.problems and (absent := [each for each in kept_here if each not in digests]):
+    local_digests = [segment.digest for copy in others for segment in copy.segments]
+    if not first.problems and (absent := [each for each in local_digests if each not in digests]):
         message = f"capsule {absent[0][:16]} is in the local store but not on the run: `tracebench seal` attaches it"
         problems.append(Problem("damaged", message))
     if not first.problems and any(set(copy.tombstones) - set(first.tombstones) for copy in others):
-        problems.append(
-            Problem("damaged", "an erasure has not reached the tracker: run `tracebench erase` again")
-        )
+        message = "an erasure has not reached the tracker: run `tracebench erase` again"
+        problems.append(Problem("damaged", message))
     for checkpoint in checkpoints:
         if checkpoint.removeprefix("sha256:") not in digests:
             problems.append(Problem("damaged", f"no segment has the checkpoint's digest {checkpoint}"))
     dropped = sum(segment.manifest.dropped for _, segment in segments)
     stamps = [each.stamp(f"{segment.folder}/{ENVELOPE}") for each, segment in segments]
-    is_partial = any(each.unfinished or each.problems or each.location.excerpts for each in every)
-    last = {
-        segment.manifest.recording: (segment, stamp)
-        for (_, segment), stamp in zip(segments, stamps, strict=True)
-    }
+    is_partial = any(each.unfinished or each.problems or each.location.excerpts for each in all_contents)
+    last = {each.manifest.recording: (each, stamp) for (_, each), stamp in zip(segments, stamps, strict=True)}
+    notes = dict.fromkeys(chain(*map(capsule_notes, all_contents), _timestamp_notes(stamps, trust)))
     runs, export = {each.run for each in locations}, first.location.export
     return Verification(
         verdict=status_of(problems),
@@ -115,18 +106,15 @@ def verify(
         has_capsule=has_capsule,
         timestamped=bool(stamps) and all(each and each.is_checked for each in stamps),
         index_signed=export and export.signer is not None,
-        proof=worst_proof(map(proof_of, every)) if has_capsule else None,
+        proof=worst_proof(map(proof_of, all_contents)) if has_capsule else None,
         complete=bool(segments) and not (is_partial or dropped),
-        recordings=[_recording(*each) for each in last.values()],
+        recordings=[_recording_report(*each) for each in last.values()],
         problems=report_problems(problems),
-        notes=[
-            one_line(note)
-            for note in dict.fromkeys(chain(*map(capsule_notes, every), _on_stamps(stamps, trust)))
-        ],
+        notes=list(map(one_line, notes)),
     )
 
 
-def _recording(last: Segment, stamp: Stamp | None) -> RecordingReport:
+def _recording_report(last: Segment, stamp: Stamp | None) -> RecordingReport:
     return RecordingReport(
         recording=last.manifest.recording,
         segments=last.manifest.segment,
@@ -140,14 +128,15 @@ def _recording(last: Segment, stamp: Stamp | None) -> RecordingReport:
     )
 
 
-def _on_stamps(stamps: Sequence[Stamp | None], trust: Trust) -> Iterator[str]:
+def _timestamp_notes(stamps: Sequence[Stamp | None], trust: Trust) -> Iterator[str]:
     if any(stamps) and not trust.roots:
-        yield "its timestamps were not checked: give their authority's certificate as --timestamp-root FILE"
+        yield "the timestamps were not checked: give their authority's certificate as --timestamp-root FILE"
     if (lacking := stamps.count(None)) and (trust.roots or any(stamps)):
-        yield f"{lacking:,} of {counted(len(stamps), 'segment')} lack a sound timestamp, so only the signer dates them"
+        yield f"{lacking:,} of {counted(len(stamps), 'segment')} lack a valid timestamp, so only the signer dates them"
 
 
 def capsule_notes(contents: Contents) -> list[str]:
+    """Return the caveats about a run's capsules that every report should show."""
     notes = [
         f"recording {recording} has no final segment: its job is running or was killed, "
         "and its later decisions are not covered"
@@ -157,17 +146,14 @@ def capsule_notes(contents: Contents) -> list[str]:
         name, day = f"recording {manifest.recording}", instants.day_of(manifest.signed_at)
         notes += manifest.notes
         if manifest.sealed == "after_the_fact":
-            notes.append(
-                f"{name} was sealed after the fact, on {day} by its signer's clock: earlier edits are unseen"
-            )
+            when = f"on {day} by its signer's clock"
+            notes.append(f"{name} was sealed after the fact, {when}: earlier edits cannot be detected")
         if manifest.sealed == "recovered":
             notes.append(f"{name} was recovered from the journal of a job that did not seal it")
         if manifest.dropped:
             notes.append(f"{name} dropped {counted(manifest.dropped, 'decision')}")
     if contents.location.excerpts:
-        notes.append(
-            "this file holds only some decisions of their run, each with the proof that it was sealed"
-        )
+        notes.append("this file holds only some decisions of the run, each with proof that it was sealed")
     if contents.location.export:
         notes += contents.location.export.notes
     return list(dict.fromkeys(notes))

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from tracebench.bench.input_files import read_input
 from tracebench.errors import BadInput, Damaged
 from tracebench.store import strict_json
 from tracebench.store.blobs import Digest, digest_of
-from tracebench.text.user_files import decode
 
 SIZE_LIMIT = 16 << 20
 PINNED_VARIANT = "variant-00"
@@ -151,12 +151,9 @@ class Plan(Open):
 
 def load_plan(file: Path, smoke: bool = False) -> tuple[Plan, dict[str, Any]]:
     """Return the plan, and the JSON document from which its hash is computed."""
-    if not file.exists():
-        raise BadInput(f"the plan {file} does not exist")
-    if not file.is_file() or file.stat().st_size > SIZE_LIMIT:
-        raise BadInput(f"the plan {file} is not a file of at most {SIZE_LIMIT:,} bytes")
+    _, text = read_input(file, "plan", SIZE_LIMIT)
     try:
-        document = strict_json.loads(decode(file.read_bytes()), str(file))
+        document = strict_json.loads(text, str(file))
         plan = strict_json.validate(Plan, document, str(file))
     except Damaged as error:
         raise BadInput(str(error)) from None

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
+from tracebench.bench.input_files import read_input
 from tracebench.errors import BadInput, Damaged
 from tracebench.evidence.record import Component
 from tracebench.scoring.drift import Scenario
 from tracebench.settings.config import SIZE_LIMIT
 from tracebench.store import strict_json
 from tracebench.store.strict_json import Document
-from tracebench.text.user_files import decode
 
 CALIBRATION = "tracebench/public-trace-calibration/v1"
 MOST_TOKENS = 32_768
@@ -68,12 +68,9 @@ def load_config(file: Path | None) -> BenchConfig:
     """Read a config file, or the output of `calibrate`. With no file, return the defaults."""
     if file is None:
         return BenchConfig()
-    if not file.exists():
-        raise BadInput(f"the config {file} does not exist")
-    if not file.is_file() or file.stat().st_size > SIZE_LIMIT:
-        raise BadInput(f"the config {file} is not a file of at most {SIZE_LIMIT:,} bytes")
+    _, text = read_input(file, "config", SIZE_LIMIT)
     try:
-        document = strict_json.loads(decode(file.read_bytes()), str(file))
+        document = strict_json.loads(text, str(file))
         if isinstance(document, dict) and document.get("schema") == CALIBRATION:
             document = document.get("derived_demo_parameters")
         if not isinstance(document, dict):

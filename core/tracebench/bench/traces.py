@@ -14,11 +14,11 @@ from typing import Literal, NamedTuple
 
 from dateutil import parser as dates
 
+from tracebench.bench.input_files import read_input
 from tracebench.errors import BadInput
 from tracebench.store import instants
 from tracebench.store.blobs import digest_of
 from tracebench.text.safe_text import shorten
-from tracebench.text.user_files import decode
 
 DateOrder = Literal["dmy", "mdy"]
 SIZE_LIMIT = 2 << 30
@@ -155,12 +155,8 @@ def _zone(name: str | None, offset: int | None) -> int | None:
 
 
 def read_trace(file: Path, columns: Columns, in_seconds: bool, order: DateOrder | None) -> Trace:
-    if not file.exists():
-        raise BadInput(f"the trace {file} does not exist")
-    if not file.is_file() or file.stat().st_size > SIZE_LIMIT:
-        raise BadInput(f"the trace {file} is not a file of at most {SIZE_LIMIT:,} bytes")
-    data = file.read_bytes()
-    trace, text, clock = Trace(digest_of(data)), decode(data), _Clock(in_seconds, order)
+    data, text = read_input(file, "trace", SIZE_LIMIT)
+    trace, clock = Trace(digest_of(data)), _Clock(in_seconds, order)
     for _, cells in _rows(file, text, columns) if _DAY_AND_MONTH.search(text[: 1 << 16]) else ():
         clock.learn(cells[0])
     readers = (clock.read, _count, _count)

@@ -25,9 +25,8 @@ _INCLUDE_OPTIONS = ("-r", "--requirement", "-e", "--editable")
 
 
 def read_environment(name: str, data: bytes, source: str) -> Evidence:
-    text = decode(data)
     try:
-        pins = list(_parse(name, text))
+        pins = list(_parse(name, decode(data)))
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError, RecursionError):
         return Evidence(State.LOST, f"{source} is malformed")
     if not pins:

@@ -72,6 +72,8 @@ def read_rows(name: str, data: bytes, names: Names, notes: list[str] | None = No
             yield from delimited_rows(decode(data), names, skipped)
     except BadInput:
         raise
+    except UnicodeError as error:
+        raise BadInput(str(error)) from error
     except (ValueError, TypeError, KeyError, OSError, RecursionError, csv.Error) as error:
         raise Malformed(f"it is malformed: {error}") from error
     if skipped and notes is not None:

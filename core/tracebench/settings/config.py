@@ -214,16 +214,19 @@ def _text(file: Path) -> str:
     try:
         with file.open("rb") as stream:
             data = stream.read(SIZE_LIMIT + 1)
+        if len(data) > SIZE_LIMIT:
+            raise BadInput(f"{file} is over the limit of {SIZE_LIMIT:,} bytes for a config")
+        return decode(data)
     except OSError as error:
         raise BadInput(f"cannot read the config {file}: {error.strerror}") from None
-    if len(data) > SIZE_LIMIT:
-        raise BadInput(f"{file} is over the limit of {SIZE_LIMIT:,} bytes for a config")
-    return decode(data)
+    except UnicodeError as error:
+        raise BadInput(f"cannot read the config {file}: {error}") from None
 
 
 def _read(file: Path) -> dict[str, Any]:
+    text = _text(file)
     try:
-        document = tomllib.loads(_text(file))
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{file} is not valid TOML: {error}") from None
     if file.name == "pyproject.toml" or set(document) == {"tool"}:

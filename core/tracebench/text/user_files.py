@@ -1,15 +1,14 @@
 """Decodes text files in the encodings that editors and spreadsheets use."""
 
-import sys
-
 
 def decode(data: bytes) -> str:
-    """Read UTF-8, or UTF-16 with its byte order mark. Anything else is Windows-1252, which has no mark."""
+    """Decode UTF-8, UTF-16 with a byte order mark, or Windows-1252, and end every line with a line feed."""
     from charset_normalizer import from_bytes
 
-    # The threshold is off, so that no text is refused for looking odd.
-    found = from_bytes(
-        data, 1, 16, sys.float_info.max, ["utf_8", "utf_16"], preemptive_behaviour=False
+    # With no sample to score, the first encoding that fits wins. Scoring misreads short files.
+    match = from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
     ).best()
-    text = data.decode("cp1252", errors="replace") if found is None else str(found)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if match is None:
+        raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text: save it as UTF-8")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")

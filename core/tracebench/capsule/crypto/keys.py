@@ -48,7 +48,9 @@ def _read_texts(value: str, origin: str) -> Iterator[str]:
     try:
         path = Path(value)
         files = sorted(each for each in path.glob("[!.]*") if each.is_file()) if path.is_dir() else [path]
-        yield from (decode(file.read_bytes()) for file in files)
+        for file in files:
+            with suppress(UnicodeError):  # A binary file holds no PEM block.
+                yield decode(file.read_bytes())
     except OSError as error:
         raise BadInput(f"cannot read {origin}: {error.strerror}") from None
 

@@ -1,6 +1,7 @@
 """Requests and checks RFC 3161 timestamps, in which an authority attests that an envelope existed at some time."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -37,8 +38,10 @@ def read_roots(file: Path) -> tuple[bytes, ...]:
     from tracebench.text.user_files import decode
 
     try:
-        data = file.read_bytes()
-        if "-----BEGIN" in (text := decode(data)):
+        data, text = file.read_bytes(), ""
+        with suppress(UnicodeError):  # DER is binary.
+            text = decode(data)
+        if "-----BEGIN" in text:
             certificates = x509.load_pem_x509_certificates(text.encode())
         else:
             certificates = [x509.load_der_x509_certificate(data)]

@@ -1,1 +1,1 @@
-"""The command line: it parses, calls one function, and prints. Commands import their work when they run."""
+"""The command line. Each command imports its modules only when it runs, so that `--help` starts quickly."""

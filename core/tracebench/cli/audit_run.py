@@ -1,4 +1,4 @@
-"""tracebench audit-run"""
+"""The `audit-run` command, which scores one run."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracebench.cli import options
-from tracebench.cli.options import ConfigFile, Horizons, Run, TrackingUri
 from tracebench.cli.output import emit, print_lines, tell
 from tracebench.cli.replay import replay_order
 from tracebench.errors import BadInput
@@ -30,20 +29,18 @@ _BY_SUFFIX = {".md": ReportFormat.MARKDOWN, **{f".{each}": each for each in Repo
 
 
 def audit_run(
-    run: Run,
-    tracking_uri: TrackingUri = None,
-    horizons: Horizons = None,
+    run: options.Run,
+    tracking_uri: options.TrackingUri = None,
+    horizons: options.Horizons = None,
     as_of: options.AsOf = None,
     profile: options.Profile = None,
-    config: ConfigFile = None,
+    config: options.ConfigFile = None,
     strict: options.Strict = None,
     report_format: Annotated[
-        ReportFormat | None, typer.Option("--format", help="Default: by --output's suffix, else table.")
+        ReportFormat | None, typer.Option("--format", help="Default: from --output's suffix, else table.")
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report here.")] = None,
-    attach: Annotated[
-        bool, typer.Option("--attach", help="Write the report and its scores to the run.")
-    ] = False,
+    attach: Annotated[bool, typer.Option("--attach", help="Save the report and scores on the run.")] = False,
     require: options.Require = None,
     level: options.Level = None,
     proved: options.Proved = None,
@@ -54,7 +51,7 @@ def audit_run(
     no_isolation: options.NoIsolation = False,
     payloads: options.Payloads = False,
 ) -> None:
-    """Score what could still be rebuilt of a run's decisions.
+    """Score how well a run's decisions could be reproduced, now and later.
 
     Example: tracebench audit-run models:/credit@champion --require 365
     """
@@ -85,11 +82,8 @@ def audit_run(
     if attach:
         tracked.require_writable()
     audit, verdict = assessment.audit_and_replay(tracked, settings, today, order)
-    _print(
-        audit,
-        report_format or _BY_SUFFIX.get(output.suffix.lower() if output else "", ReportFormat.TABLE),
-        output,
-    )
+    suffix = output.suffix.lower() if output else ""
+    _print_report(audit, report_format or _BY_SUFFIX.get(suffix, ReportFormat.TABLE), output)
     if attach:
         if verdict:
             attachments.attach_replayed(tracked, verdict, settings, today)
@@ -102,27 +96,22 @@ def audit_run(
         raise typer.Exit(1)
 
 
-def _print(audit: "Audit", report_format: ReportFormat, output: Path | None) -> None:
+def _print_report(audit: "Audit", report_format: ReportFormat, output: Path | None) -> None:
     from tracebench.report import formats, page
     from tracebench.report.terminal import terminal_lines
 
-    if report_format is not ReportFormat.TABLE:
-        draw = {
-            "json": formats.as_json,
-            "markdown": formats.as_markdown,
-            "csv": formats.as_csv,
-            "html": page.as_html,
-        }[report_format]
-        emit(draw(audit), output)
-    else:
+    if report_format is ReportFormat.TABLE:
         print_lines(lambda width: terminal_lines(audit, width), output)
+    else:
+        renderers = {"json": formats.as_json, "markdown": formats.as_markdown, "csv": formats.as_csv}
+        emit(renderers.get(report_format, page.as_html)(audit), output)
     if output:
         tell("result", audit.summary)
-    warned: dict[str, list[str]] = {}
+    components_by_warning: dict[str, list[str]] = {}
     for name, component in audit.components.items():
         if component.warning:
-            warned.setdefault(component.warning, []).append(name)
-    for warning, names in warned.items():
+            components_by_warning.setdefault(component.warning, []).append(name)
+    for warning, names in components_by_warning.items():
         tell("warning", f"{', '.join(names)}: {warning}")
     for note in audit.notes:
         tell("note", note)

@@ -1,4 +1,4 @@
-"""tracebench demo, benchmark, generate and calibrate"""
+"""The commands of the simulated benchmark: `demo`, `benchmark`, `generate` and `calibrate`."""
 
 import json
 from enum import StrEnum
@@ -11,14 +11,14 @@ from tracebench.cli.options import Horizons, OutputFolder
 from tracebench.cli.output import emit, tell
 from tracebench.errors import BadInput
 
-_CONFIG_HELP = "The scenario as JSON, or what `calibrate` wrote."
+_CONFIG_HELP = "The scenario as JSON, or the output of `calibrate`."
 Config = Annotated[Path, typer.Option("--config", metavar="FILE", help=_CONFIG_HELP)]
 OptionalConfig = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help=f"{_CONFIG_HELP} Default: the published demo's."),
 ]
-Retention = Annotated[str, typer.Option(metavar="DAYS", help="The retentions to sweep.")]
-Plots = Annotated[bool, typer.Option("--plots", help="Also draw the results. It needs the 'plots' extra.")]
+Retention = Annotated[str, typer.Option(metavar="DAYS", help="The artifact retention periods to compare.")]
+Plots = Annotated[bool, typer.Option("--plots", help="Also plot the results. Needs the 'plots' extra.")]
 OutputFile = Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")]
 _RETENTIONS = "0,7,30,60,90,180,270,365"
 
@@ -77,7 +77,7 @@ def generate(
     config: OptionalConfig = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Write a seeded workload, one request a line.
+    """Write a seeded workload of simulated requests, as JSON Lines.
 
     Example: tracebench generate --regime burst --output burst.jsonl
     """
@@ -98,9 +98,11 @@ def calibrate(
     azure_code: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A trace with Azure's columns.")
     ] = None,
-    azure_conversation: Annotated[Path | None, typer.Option(metavar="FILE", help="Another such.")] = None,
+    azure_conversation: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A second Azure trace.")
+    ] = None,
     date_order: Annotated[
-        DateOrder | None, typer.Option(help="For dates such as 01/02/2024, where no row settles it.")
+        DateOrder | None, typer.Option(help="How to read ambiguous dates such as 01/02/2024.")
     ] = None,
 ) -> None:
     """Derive a scenario's rates and token counts from one or more request traces.
@@ -109,8 +111,8 @@ def calibrate(
     """
     from tracebench.bench import calibration
 
-    given = {"burstgpt": burstgpt, "azure_code": azure_code, "azure_conversation": azure_conversation}
-    if not (files := {key: file for key, file in given.items() if file}):
+    traces = {"burstgpt": burstgpt, "azure_code": azure_code, "azure_conversation": azure_conversation}
+    if not (files := {key: file for key, file in traces.items() if file}):
         raise BadInput("give a trace, with --burstgpt, --azure-code or --azure-conversation")
     if output.resolve() in map(Path.resolve, files.values()):
         raise BadInput(f"{output} is one of the traces: name another file")

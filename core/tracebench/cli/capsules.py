@@ -1,4 +1,4 @@
-"""tracebench seal, verify, export and show"""
+"""The `seal`, `verify`, `export` and `show` commands."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,37 +6,23 @@ from typing import Annotated
 import typer
 
 from tracebench.cli import options, subjects
-from tracebench.cli.options import (
-    ConfigFile,
-    DecisionId,
-    DryRun,
-    Format,
-    FormatOption,
-    KeyFiles,
-    Subject,
-    Target,
-    TrackingUri,
-    connect,
-)
+from tracebench.cli.options import ConfigFile, Format, FormatOption, TrackingUri, connect
 from tracebench.cli.output import emit, exit_on, print_result, tell
 from tracebench.errors import BadInput, Damaged
 
-_SHOWN = 20
+_DEFAULT_LIMIT = 20
 
 
 def seal(
     run: Annotated[
-        str,
-        typer.Argument(
-            metavar="RUN", help="A run or a trace, as audit-run takes it, or a SCOPE, as audit does."
-        ),
+        str, typer.Argument(metavar="RUN", help="A run or trace (see audit-run), or a SCOPE (see audit).")
     ],
     tracking_uri: TrackingUri = None,
-    dry_run: DryRun = False,
+    dry_run: options.DryRun = False,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Seal what is left of a run, a trace or an experiment, or recover a killed job's decisions.
+    """Seal the unsealed decisions of a run, trace or experiment, such as those of a killed job.
 
     Example: tracebench seal 99f975e2 --dry-run
     """
@@ -46,29 +32,28 @@ def seal(
     from tracebench.trackers.scope import Scope
 
     settings, access = connect(tracking_uri, config, write=not dry_run)
-    found = find_run_or_scope(run, access)
-    result = (
-        seal_scope(found, settings, dry_run)
-        if isinstance(found, Scope)
-        else seal_run(found, settings, dry_run)
-    )
+    target = find_run_or_scope(run, access)
+    if isinstance(target, Scope):
+        result = seal_scope(target, settings, dry_run)
+    else:
+        result = seal_run(target, settings, dry_run)
     print_result(result, seal_lines(result), output_format)
     exit_on(problem.kind for problem in result.problems)
 
 
 def verify(
-    target: Target,
+    target: options.Target,
     tracking_uri: TrackingUri = None,
-    key: KeyFiles = None,
+    key: options.KeyFiles = None,
     checkpoint: Annotated[
         list[str] | None,
-        typer.Option(metavar="DIGEST", help="A capsule digest kept elsewhere, which must be there."),
+        typer.Option(metavar="DIGEST", help="Fail unless a capsule has this digest, saved earlier."),
     ] = None,
     timestamp_root: options.TimestampRoot = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Check every byte of a run's capsules, or of an exported file.
+    """Check the signatures and hashes of a run's capsules, or of an exported file.
 
     Example: tracebench verify march.tar --key team.pem
     """
@@ -99,13 +84,13 @@ def export(
             metavar="FILE", help="A capsule file (.tar), or an unsigned table (.parquet or .jsonl.zst)."
         ),
     ],
-    target: options.Searched = None,
-    decision: DecisionId = None,
-    subject: Subject = None,
+    target: options.SearchTarget = None,
+    decision: options.DecisionId = None,
+    subject: options.Subject = None,
     since: options.Since = None,
     until: options.Until = None,
     tracking_uri: TrackingUri = None,
-    key: KeyFiles = None,
+    key: options.KeyFiles = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
@@ -123,7 +108,7 @@ def export(
     from tracebench.capsule.read.verifier import capsule_notes
     from tracebench.text.safe_text import counted
 
-    query = subjects.query(target, decision, subject, since, until)
+    query = subjects.parse_query(target, decision, subject, since, until)
     exporter.require_exportable(output)
     settings, access = connect(tracking_uri, config)
     trust, search, person = keys.load_trust(key or (), settings), None, None
@@ -135,50 +120,49 @@ def export(
     else:
         search = find_subject(query, target, settings, access, trust)
         choices, person = exporter.choose_for_person(search, query)
-    every = [each.contents for each in choices]
+    exported = [each.contents for each in choices]
     warnings = exporter.export(choices, output, person, settings.timestamp_url)
     warnings += (
-        text for each in every for text in (*(one.message for one in each.problems), *capsule_notes(each))
+        text for each in exported for text in (*(one.message for one in each.problems), *capsule_notes(each))
     )
     for warning in dict.fromkeys([*warnings, *(person_notes(person) if person else ())]):
         tell("warning", warning)
-    decisions, proof = sum(each.size() for each in choices), worst_proof(map(proof_of, every))
+    decisions, proof = sum(each.size() for each in choices), worst_proof(map(proof_of, exported))
     result = {
         "schema": "tracebench/exported/v1",
         "file": str(output),
         "decisions": decisions,
         "proof": proof.model_dump(),
         "withheld": [each.model_dump() for each in person.withheld] if person else [],
-        **subjects.searched(search),
+        **subjects.report_search(search),
     }
-    print_result(
-        result, [f"Wrote {counted(decisions, 'decision')} to {output}", proof.sentence()], output_format
-    )
+    lines = [f"Wrote {counted(decisions, 'decision')} to {output}", proof.sentence()]
+    print_result(result, lines, output_format)
     exit_on(problem.kind for problem in (search.problems if search else ()))
 
 
 def show(
-    target: options.Searched = None,
-    decision: DecisionId = None,
-    subject: Subject = None,
-    date: Annotated[str | None, typer.Option(metavar="DAY", help="A day in UTC, such as 2026-03-14.")] = None,
+    target: options.SearchTarget = None,
+    decision: options.DecisionId = None,
+    subject: options.Subject = None,
+    date: Annotated[str | None, typer.Option(metavar="DAY", help="One day in UTC, as 2026-03-14.")] = None,
     since: options.Since = None,
     until: options.Until = None,
     limit: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="The most to show. Default: 20, or all of a subject's."),
+        typer.Option(min=1, metavar="N", help="Show at most N. Default: 20, or all with --subject."),
     ] = None,
     output: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Write a page that a lawyer can read (.html), or JSON (.json)."),
     ] = None,
     tracking_uri: TrackingUri = None,
-    key: KeyFiles = None,
+    key: options.KeyFiles = None,
     timestamp_root: options.TimestampRoot = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Show decisions: what was asked and answered, by what, with what proof.
+    """Show decisions, each with its request, answer, model and proof.
 
     Example: tracebench show --subject customer-81 --output customer-81.html
     """
@@ -192,29 +176,27 @@ def show(
     from tracebench.report.dossier_page import dossiers_html
     from tracebench.store import instants
 
-    query = subjects.query(target, decision, subject, since, until, dates_need_subject=False)
+    query = subjects.parse_query(target, decision, subject, since, until, dates_need_subject=False)
     query = query._replace(day=None if date is None else instants.day_of(instants.parse(date)))
     if output and output.suffix.lower() not in (".html", ".htm", ".json"):
         raise BadInput(
-            f"--output takes a .html or a .json file, not {output.name}: a browser prints the page to PDF"
+            f"--output takes a .html or a .json file, not {output.name}: for a PDF, print the page from a browser"
         )
     settings, access = connect(tracking_uri, config)
     trust = keys.load_trust(key or (), settings, timestamp_root)
     if target is not None and targets.is_loose_ledger(target):
-        result = show_loose_ledger(Path(target), query, limit or _SHOWN)
+        result = show_loose_ledger(Path(target), query, limit or _DEFAULT_LIMIT)
     elif target is not None and subject is None:
         locations, run = targets.open_target(target, access)
         query = query._replace(origin=run.origin if run else None)
-        result = show_decisions([read_contents(each, trust) for each in locations], query, limit or _SHOWN)
+        contents = [read_contents(each, trust) for each in locations]
+        result = show_decisions(contents, query, limit or _DEFAULT_LIMIT)
     else:
         result = show_subject(find_subject(query, target, settings, access, trust), limit)
     if output:
         is_json = output.suffix.lower() == ".json"
-        emit(
-            result.model_dump_json(indent=2) if is_json else dossiers_html(result, query),
-            output,
-            is_private=True,
-        )
+        text = result.model_dump_json(indent=2) if is_json else dossiers_html(result, query)
+        emit(text, output, is_private=True)
         exporter.note_copy({each.run for each in result.decisions if each.run}, output)
     print_result(result, closing_lines(result) if output else dossiers_lines(result), output_format)
     exit_on(problem.kind for problem in result.problems)

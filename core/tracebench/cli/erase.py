@@ -1,19 +1,11 @@
-"""tracebench erase"""
+"""The `erase` command."""
 
 from typing import Annotated
 
 import typer
 
-from tracebench.cli.options import (
-    ConfigFile,
-    DecisionId,
-    DryRun,
-    Format,
-    FormatOption,
-    Subject,
-    TrackingUri,
-    connect,
-)
+from tracebench.cli import options
+from tracebench.cli.options import ConfigFile, Format, FormatOption, TrackingUri, connect
 from tracebench.cli.output import exit_on, print_result, tell
 from tracebench.errors import BadInput
 
@@ -23,14 +15,14 @@ def erase(
         list[str] | None,
         typer.Argument(metavar="RUN", help="Default: every run in the stores and the trackers."),
     ] = None,
-    subject: Subject = None,
-    decision: DecisionId = None,
-    dry_run: DryRun = False,
+    subject: options.Subject = None,
+    decision: options.DecisionId = None,
+    dry_run: options.DryRun = False,
     tracking_uri: TrackingUri = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Destroy one subject's sealed payloads, and list the copies that are out of reach.
+    """Erase one person's sealed requests and answers, and list any copies that could not be reached.
 
     Example: tracebench erase --subject customer-81 --dry-run
     """
@@ -47,12 +39,12 @@ def erase(
     )
     if not (result.runs_searched or result.problems or result.trackers_searched):
         raise BadInput(
-            "the stores here know of no run, so nothing was searched: name the runs or the tracker"
+            "the stores hold no runs, so nothing was searched: name the runs, or pass --tracking-uri"
         )
     print_result(result, erasure_lines(result), output_format)
     if not (result.runs or result.keys_without_capsule or result.left_over or result.problems):
-        tell("warning", "nothing matched: it was erased before, is spelt differently, or was never sealed")
+        tell("warning", "nothing matched: the data was erased before or never sealed, or the id is misspelt")
     if subject:
         tell("note", "runs with no capsule cannot be searched")
     kinds = {problem.kind for problem in result.problems}
-    exit_on(kinds & {"unreachable"} or kinds)  # A copy that was not reached decides the exit code.
+    exit_on(kinds & {"unreachable"} or kinds)  # An unreached copy gives exit 3, whatever else failed.

@@ -1,4 +1,4 @@
-"""tracebench gpu-run, gpu-analyze and gpu-compare"""
+"""The commands of the batch experiment, which tests whether batching changes a model's answers."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,12 +7,12 @@ import typer
 
 from tracebench.cli.options import OutputFolder
 from tracebench.cli.output import emit, tell
-from tracebench.cli.replay import progress_bar
+from tracebench.cli.progress import progress_bar
 from tracebench.errors import BadInput
 
 
 def gpu_run(
-    plan: Annotated[Path, typer.Option(metavar="FILE", help="A preregistered plan.")],
+    plan: Annotated[Path, typer.Option(metavar="FILE", help="The experiment's plan, as JSON.")],
     output: OutputFolder,
     model_path: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The plan's model. Default: its revision on the hub.")
@@ -24,10 +24,10 @@ def gpu_run(
         str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: the plan's.")
     ] = None,
     smoke: Annotated[
-        bool, typer.Option("--smoke", help="Run a small part of the plan, to try the set-up.")
+        bool, typer.Option("--smoke", help="Run a small part of the plan, as a quick test.")
     ] = False,
 ) -> None:
-    """Run the batch experiment on any device. Run it again to resume.
+    """Test whether batching changes a model's answers, on a CPU or GPU. Run it again to resume.
 
     Example: tracebench gpu-run --plan gpu/plans/distilgpt2.json --output build/evidence
     """
@@ -38,23 +38,22 @@ def gpu_run(
 
     planned, document = load_plan(plan, smoke)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise BadInput(f"{output} already holds something, and evidence is never overwritten")
+        raise BadInput(f"{output} is not empty, and evidence is never overwritten: name a new folder")
     commit = implementation_commit or (describe_runtime()["source"] or {}).get("commit", "unknown")
     [engine_class] = (point.load() for point in plugins("engines").values())
     with engine_class(planned, model_path, device) as engine, progress_bar("Schedules") as advance:
         for deviation in engine.describe()["deviations_from_plan"]:
             tell("warning", f"not as planned: {deviation}")
         manifest = run_plan(planned, document, engine, output.absolute(), commit, advance)
-    emit(
-        f"Wrote {manifest['execution_records']} records, {manifest['failed_records']} of them failed, to {output}\n"
-    )
+    records, failed = manifest["execution_records"], manifest["failed_records"]
+    emit(f"Wrote {records} records, {failed} of them failed, to {output}\n")
 
 
 def gpu_analyze(
-    evidence: Annotated[Path, typer.Option(metavar="DIR", help="A bundle from gpu-run.")],
+    evidence: Annotated[Path, typer.Option(metavar="DIR", help="The output folder of gpu-run.")],
     output: OutputFolder,
 ) -> None:
-    """Verify a bundle, then write its divergence rates.
+    """Verify the output of gpu-run, and report how often the answers diverged.
 
     Example: tracebench gpu-analyze --evidence build/evidence --output build/results
     """
@@ -68,7 +67,7 @@ def gpu_analyze(
 
 
 def gpu_compare(
-    evidence: Annotated[tuple[Path, Path], typer.Option(metavar="A B", help="Two bundles.")],
+    evidence: Annotated[tuple[Path, Path], typer.Option(metavar="A B", help="Two outputs of gpu-run.")],
     output: OutputFolder,
 ) -> None:
     """Verify two runs of one plan on one runtime, and count where their outcomes differ.
@@ -79,8 +78,5 @@ def gpu_compare(
     from tracebench.bench.bundle import read_bundle
 
     row = analysis.replication_row(*map(read_bundle, evidence))
-    emit(
-        analysis.write_tables(
-            output, "gpu-replication", [row], {"schema": "tracebench/gpu-replication/v1", **row}
-        )
-    )
+    document = {"schema": "tracebench/gpu-replication/v1", **row}
+    emit(analysis.write_tables(output, "gpu-replication", [row], document))

@@ -1,4 +1,4 @@
-"""tracebench audit"""
+"""The `audit` command, which scores many runs at once."""
 
 import os
 import sys
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracebench.cli import options
-from tracebench.cli.output import emit_chunks, print_lines, tell, writing
-from tracebench.cli.replay import progress_bar, replay_order
+from tracebench.cli.output import emit_chunks, open_output, print_lines, tell
+from tracebench.cli.progress import progress_bar
+from tracebench.cli.replay import replay_order
 from tracebench.errors import BadInput, import_extra
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def audit(
     ] = None,
     until: Annotated[str | None, typer.Option(metavar="DATE", help="Only runs started before DATE.")] = None,
     name: Annotated[
-        str | None, typer.Option(metavar="PATTERN", help="Only runs so named, such as 'prod-*'.")
+        str | None, typer.Option(metavar="PATTERN", help="Only runs whose name matches, as in 'prod-*'.")
     ] = None,
     tag: Annotated[
         list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="Only runs with this tag.")
@@ -62,16 +63,16 @@ def audit(
     level: options.Level = None,
     proved: options.Proved = None,
     report_format: Annotated[
-        FleetFormat | None, typer.Option("--format", help="Default: by --output's suffix, else table.")
+        FleetFormat | None, typer.Option("--format", help="Default: from --output's suffix, else table.")
     ] = None,
     output: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="Write the report here. Repeat it for more formats."),
     ] = None,
     attach: Annotated[
-        bool, typer.Option("--attach", help="Write each run's report, and verdict, to it.")
+        bool, typer.Option("--attach", help="Save each run's report and verdict on the run.")
     ] = False,
-    seal: Annotated[bool, typer.Option("--seal", help="First seal what is left of each run.")] = False,
+    seal: Annotated[bool, typer.Option("--seal", help="First seal each run's unsealed decisions.")] = False,
     replay: options.Replay = False,
     sample: options.Sample = None,
     device: options.Device = None,
@@ -80,24 +81,27 @@ def audit(
     payloads: options.Payloads = False,
     workers: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="Local workers; 0 for none. Default: one a core, if it pays."),
+        typer.Option(min=0, metavar="N", help="Local workers; 0 for none. Default: one per core if slow."),
     ] = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to run on.")
     ] = None,
     queue: Annotated[
         str | None,
-        typer.Option(metavar="URI", envvar="TRACEBENCH_QUEUE", help="A SQLite file, or postgresql://…."),
+        typer.Option(
+            metavar="URI", envvar="TRACEBENCH_QUEUE", help="The queue: a SQLite file or postgresql://…."
+        ),
     ] = None,
     lease_seconds: Annotated[
-        float, typer.Option(min=1, max=86_400, metavar="S", help="How long a silent worker keeps its runs.")
+        float,
+        typer.Option(min=1, max=86_400, metavar="S", help="Reassign a silent worker's runs after this."),
     ] = 30,
     max_rate: Annotated[
-        float | None, typer.Option(min=0.001, metavar="N", help="The most runs a second.")
+        float | None, typer.Option(min=0.001, metavar="N", help="Read at most N runs per second.")
     ] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Resume nothing, and read every run again.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume or reuse earlier audits.")] = False,
 ) -> None:
-    """Audit many runs, and rank what to fix. Run it again to resume.
+    """Audit many runs, and rank the fixes. If interrupted, run it again to resume.
 
     Example: tracebench audit 'prod-*' --since 2026-01-01 --output fleet.html
     """
@@ -111,10 +115,10 @@ def audit(
     flags = {"horizons": horizons, "profile": profile, "strict": strict, "require": require, "level": level}
     settings = load_settings(config, tracking_uri=tracking_uri, proved=proved, **flags)
     first, last, today = (None if each is None else instants.parse(each) for each in (since, until, as_of))
-    targets = _targets(output or [], report_format)
+    outputs = _check_outputs(output or [], report_format)
     if cluster and workers is not None:
         raise BadInput("give --cluster or --workers, not both")
-    replaying = replay_order(replay, sample, device, trust_code, payloads, no_isolation)
+    replay_request = replay_order(replay, sample, device, trust_code, payloads, no_isolation)
     if proved and settings.require is None:
         raise BadInput("--proved needs --require DAYS")
     if seal or (attach and replay):
@@ -123,58 +127,52 @@ def audit(
     opened = [open_scope(scope, access) for scope in scopes]
     selection = Selection(first, last, name, tuple(tag or ()), query, skip_deleted)
     handles = tuple(scope.handle for scope in opened)
-    order = Order(handles, selection, settings, keys.load_trust(), today, attach, seal, replaying)
-    with (
-        progress_bar("Runs", resumes=False) as advance,
-        fleet_pass(
-            order, opened, Placement(queue, cluster, workers, lease_seconds, max_rate, fresh), advance
-        ) as work,
-    ):
-        fleet = work.run()
+    order = Order(handles, selection, settings, keys.load_trust(), today, attach, seal, replay_request)
+    placement = Placement(queue, cluster, workers, lease_seconds, max_rate, fresh)
+    with progress_bar("Runs", resumes=False) as advance, fleet_pass(order, opened, placement, advance) as job:
+        fleet = job.run()
         advance(None, None)
-        for file, chosen in targets:
-            _write(fleet, work.rows, chosen, file)
-    _finish(fleet, targets != [(None, FleetFormat.TABLE)])
+        for file, file_format in outputs:
+            _write_report(fleet, job.rows, file_format, file)
+    _finish(fleet, outputs != [(None, FleetFormat.TABLE)])
 
 
-def _targets(files: list[Path], asked: FleetFormat | None) -> list[tuple[Path | None, FleetFormat]]:
-    """Pair each output file with its format. They are checked first, since the pass may take hours."""
-    targets = [(file, asked or _BY_SUFFIX.get(file.suffix.lower(), FleetFormat.TABLE)) for file in files]
+def _check_outputs(files: list[Path], requested: FleetFormat | None) -> list[tuple[Path | None, FleetFormat]]:
+    """Pair each output file with its format, and check now that it can be written: an audit may take hours."""
+    outputs = [(file, requested or _BY_SUFFIX.get(file.suffix.lower(), FleetFormat.TABLE)) for file in files]
     if folders := [file for file in files if file.is_dir()]:
         raise BadInput(f"cannot write {folders[0]}: it is a folder")
     for file in (file for file in files if not file.exists()):
         folder = next(each for each in file.absolute().parents if each.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise BadInput(f"cannot write {file}: {folder} is not a folder that can be written to")
-    if asked is FleetFormat.PARQUET and not files:
+    if requested is FleetFormat.PARQUET and not files:
         raise BadInput("Parquet needs --output FILE")
-    if any(chosen is FleetFormat.PARQUET for _, chosen in targets):
+    if any(report_format is FleetFormat.PARQUET for _, report_format in outputs):
         import_extra("pyarrow.parquet", "parquet", "Parquet")
-    return [*targets] or [(None, asked or FleetFormat.TABLE)]
+    return [*outputs] or [(None, requested or FleetFormat.TABLE)]
 
 
-def _write(fleet: "Fleet", rows: "Rows", chosen: FleetFormat, file: Path | None) -> None:
+def _write_report(fleet: "Fleet", rows: "Rows", report_format: FleetFormat, file: Path | None) -> None:
     from tracebench.report import fleet_formats, page
 
-    if chosen is FleetFormat.TABLE:
+    if report_format is FleetFormat.TABLE:
         print_lines(lambda _: fleet_formats.terminal_lines(fleet, rows), file)
-    elif chosen is FleetFormat.PARQUET:
-        with writing(file) as stream:
+    elif report_format is FleetFormat.PARQUET:
+        with open_output(file) as stream:
             fleet_formats.write_parquet(fleet, rows, stream)
-    elif chosen is FleetFormat.MARKDOWN:
+    elif report_format is FleetFormat.MARKDOWN:
         emit_chunks([fleet_formats.as_markdown(fleet, rows)], file)
     else:
-        draw = {"json": fleet_formats.json_chunks, "csv": fleet_formats.csv_chunks, "html": page.fleet_html}[
-            chosen
-        ]
-        emit_chunks(draw(fleet, rows), file)
+        renderers = {"json": fleet_formats.json_chunks, "csv": fleet_formats.csv_chunks}
+        emit_chunks(renderers.get(report_format, page.fleet_html)(fleet, rows), file)
 
 
-def _finish(fleet: "Fleet", is_elsewhere: bool) -> None:
+def _finish(fleet: "Fleet", needs_summary: bool) -> None:
     from tracebench.report.fleet_words import alerts
 
     sys.stdout.flush()
-    if is_elsewhere:
+    if needs_summary:
         tell("result", fleet.summary)
         for alert in (alert for alert, is_bad in alerts(fleet) if is_bad):
             tell("warning", alert)

@@ -1,4 +1,4 @@
-"""tracebench keys"""
+"""The `keys` commands, which manage the signing key and the trusted keys."""
 
 from pathlib import Path
 from typing import Annotated
@@ -41,20 +41,20 @@ def export(
 
 
 def trust(file: Annotated[Path, typer.Argument(metavar="FILE", help="Public keys in PEM.")]) -> None:
-    """Trust what these keys sign.
+    """Trust the capsules that these public keys sign.
 
     Example: tracebench keys trust team.pem
     """
     from tracebench.capsule.crypto import keys
 
-    found = keys.public_keys(str(file), str(file))
-    keys.trust(found)
-    for key in map(keys.key_id, found):
+    public_keys = keys.public_keys(str(file), str(file))
+    keys.trust(public_keys)
+    for key in map(keys.key_id, public_keys):
         print(f"{key}  {keys.load_trust().status(key)}")
 
 
 def rotate() -> None:
-    """Destroy your private key and make another. What the old one signed still verifies.
+    """Destroy your private key and create a new one. Capsules signed by the old key still verify.
 
     Example: tracebench keys rotate
     """
@@ -68,10 +68,10 @@ def revoke(
     key: Annotated[str, typer.Argument(metavar="ID", help="A key's id, or a unique prefix.")],
     since: Annotated[
         str | None,
-        typer.Option(metavar="DATE", help="When the key may first have been stolen. Default: now."),
+        typer.Option(metavar="DATE", help="The earliest time of the key's theft. Default: now."),
     ] = None,
 ) -> None:
-    """On this machine, stop trusting what a key has signed, unless an authority stamped it earlier.
+    """Stop trusting a key on this machine, except for signatures timestamped before --since.
 
     Example: tracebench keys revoke 3fa4c2d1
     """
@@ -85,4 +85,4 @@ def revoke(
 
 
 app = group(list_, export, trust, rotate, revoke)
-app.info.help = "Signing keys, and whose keys you trust.\n\nExample: tracebench keys list"
+app.info.help = "Manage your signing key and the keys that you trust.\n\nExample: tracebench keys list"

@@ -1,4 +1,4 @@
-"""The `tracebench` program."""
+"""The `tracebench` program: it lists the commands, and turns errors into messages and exit codes."""
 
 import io
 import os
@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from tracebench.cli import audit_run, benchmark, capsules, erase, experiment, fleet, keys, replay, store
-from tracebench.cli.help_layout import group, print_help_if_alone
+from tracebench.cli.help_layout import add_commands, group, print_help_if_no_command
 from tracebench.cli.output import tell
 from tracebench.errors import TraceBenchError
 from tracebench.text.safe_text import mask_secrets
@@ -27,6 +27,9 @@ app = group(
     replay.replay,
     replay.compare,
     erase.erase,
+)
+add_commands(
+    app,
     benchmark.demo,
     benchmark.benchmark,
     benchmark.generate,
@@ -34,9 +37,10 @@ app = group(
     experiment.gpu_run,
     experiment.gpu_analyze,
     experiment.gpu_compare,
+    heading="Benchmarks and experiments",
 )
-app.add_typer(keys.app, name="keys", callback=print_help_if_alone, invoke_without_command=True)
-app.add_typer(store.app, name="store", callback=print_help_if_alone, invoke_without_command=True)
+app.add_typer(keys.app, name="keys", callback=print_help_if_no_command, invoke_without_command=True)
+app.add_typer(store.app, name="store", callback=print_help_if_no_command, invoke_without_command=True)
 
 
 @app.callback(invoke_without_command=True)
@@ -55,11 +59,11 @@ def _root(
 
         print(f"tracebench {installed('tracebench')}")
         raise typer.Exit
-    print_help_if_alone(context)
+    print_help_if_no_command(context)
 
 
 def _join_horizons(arguments: Sequence[str]) -> list[str]:
-    """Accept `--horizons 30 90 365`. Six digits or more are left alone: they may be a run's id."""
+    """Rewrite `--horizons 30 90 365` as `30,90,365`. A number of six digits or more may be a run's id."""
     joined: list[str] = []
     for argument in arguments:
         if joined[-2:-1] in (["--horizons"], ["--retention"]) and re.fullmatch(r"\d{1,5}[dwmy]?,?", argument):
@@ -69,13 +73,16 @@ def _join_horizons(arguments: Sequence[str]) -> list[str]:
     return joined
 
 
-_built = cache(typer.main.get_command)
-"""Building the commands takes longer than running most of them."""
+_build_commands = cache(typer.main.get_command)
+"""Cached, since building the commands takes longer than running most of them."""
 
 
 def run(arguments: Sequence[str]) -> int:
     try:
-        return int(_built(app)(_join_horizons(arguments), prog_name="tracebench", standalone_mode=False) or 0)
+        return int(
+            _build_commands(app)(_join_horizons(arguments), prog_name="tracebench", standalone_mode=False)
+            or 0
+        )
     except TraceBenchError as error:
         tell("error", str(error))
         return error.exit_code
@@ -87,7 +94,7 @@ def run(arguments: Sequence[str]) -> int:
     except Exception as error:
         # typer has no public name for its usage errors.
         if not hasattr(error, "format_message"):
-            # Python's own exit code, 1, would read as a failed gate, and its traceback could show a password.
+            # Python would exit with 1, which means a failed gate, and its traceback could show a password.
             print(mask_secrets(traceback.format_exc()), file=sys.stderr, end="")
             return 70
         message, context = error.format_message(), getattr(error, "ctx", None)

@@ -1,4 +1,4 @@
-"""Results go to stdout; progress, warnings and errors to stderr."""
+"""Prints results to stdout or a file, and warnings and errors to stderr."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def tell(kind: str, message: str) -> None:
 
 
 @contextmanager
-def writing(output: Path | None, is_private: bool = False) -> Iterator[BinaryIO]:
+def open_output(output: Path | None, is_private: bool = False) -> Iterator[BinaryIO]:
     """Open `output`, or stdout if it is None. A regular file appears only once it is complete."""
     if output is None:
         yield sys.stdout.buffer
@@ -46,7 +46,7 @@ def emit_chunks(chunks: Iterable[str], output: Path | None, is_private: bool = F
     if output is None:
         sys.stdout.writelines(chunks)
         return
-    with writing(output, is_private) as stream:
+    with open_output(output, is_private) as stream:
         stream.writelines(chunk.encode() for chunk in chunks)
 
 
@@ -70,14 +70,13 @@ def print_result(
     result: "BaseModel | Mapping[str, object]", lines: Iterable[str], output_format: Format
 ) -> None:
     if output_format is Format.JSON:
-        emit(
-            json.dumps(result if isinstance(result, Mapping) else result.model_dump(mode="json"), indent=2)
-            + "\n"
-        )
+        document = result if isinstance(result, Mapping) else result.model_dump(mode="json")
+        emit(json.dumps(document, indent=2) + "\n")
     else:
         emit("".join(f"{printable(line)}\n" for line in lines))
 
 
 def exit_on(problem_kinds: Iterable[str]) -> None:
+    """Exit if there are problems: with 3 if each is an unreachable place, and otherwise with 1."""
     if kinds := set(problem_kinds):
         raise typer.Exit(3 if kinds == {"unreachable"} else 1)

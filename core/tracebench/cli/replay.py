@@ -1,10 +1,7 @@
-"""tracebench replay and tracebench compare"""
+"""The `replay` and `compare` commands."""
 
 import shlex
-import sys
 from bisect import insort
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,21 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracebench.cli import options, subjects
-from tracebench.cli.options import (
-    ConfigFile,
-    DecisionId,
-    Device,
-    Format,
-    FormatOption,
-    KeyFiles,
-    NoIsolation,
-    Sample,
-    Target,
-    TrackingUri,
-    TrustCode,
-    connect,
-)
+from tracebench.cli.options import ConfigFile, Format, FormatOption, TrackingUri, connect
 from tracebench.cli.output import emit, exit_on, print_result, tell
+from tracebench.cli.progress import progress_bar
 from tracebench.errors import BadInput
 from tracebench.text.safe_text import mask_secrets
 
@@ -45,37 +30,10 @@ if TYPE_CHECKING:
 
 
 class Env(StrEnum):
-    """Where a replay's code runs."""
+    """The Python environment in which a replay runs."""
 
     CURRENT = "current"
     RECORDED = "recorded"
-
-
-@contextmanager
-def progress_bar(title: str, resumes: bool = True) -> Iterator[Callable[[int | None, int | None], None]]:
-    """Show a progress bar, and yield `advance(done, total)`.
-
-    `total` may be None; `done=None` removes the bar.
-    """
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    # An older rich prints an empty line even for a disabled bar.
-    console = Console(stderr=True, quiet=not sys.stderr.isatty())
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not sys.stderr.isatty()
-    ) as bar:
-        task = bar.add_task(title, total=None)
-
-        def advance(done: int | None, total: int | None) -> None:
-            if done is None:
-                return bar.live.stop()
-            if resumes and done and bar.tasks[0].total is None:
-                tell("resuming", f"{done:,} of {total:,} were done before")
-            return bar.update(task, completed=done, total=total)
-
-        yield advance
 
 
 def _options(device: str | None, dtype: str | None, trust_code: bool, no_isolation: bool) -> "ReplayOptions":
@@ -87,9 +45,10 @@ def _options(device: str | None, dtype: str | None, trust_code: bool, no_isolati
 
 
 def replay_order(
-    asked: bool, sample: int | None, device: str | None, trust_code: bool, payloads: bool, no_isolation: bool
+    replay: bool, sample: int | None, device: str | None, trust_code: bool, payloads: bool, no_isolation: bool
 ) -> "ReplayOrder | None":
-    if not asked:
+    """Turn the replay flags of `audit` and `audit-run` into an order, or None without --replay."""
+    if not replay:
         if sample or device or trust_code or payloads or no_isolation:
             raise BadInput("--sample, --device, --trust-code, --no-isolation and --payloads need --replay")
         return None
@@ -99,16 +58,16 @@ def replay_order(
 
 
 def replay(
-    target: options.Searched = None,
-    device: Device = None,
+    target: options.SearchTarget = None,
+    device: options.Device = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="NAME", help="float32, float16 or bfloat16. Default: as recorded.")
     ] = None,
-    decision: DecisionId = None,
+    decision: options.DecisionId = None,
     subject: options.Subject = None,
     since: options.Since = None,
     until: options.Until = None,
-    sample: Sample = None,
+    sample: options.Sample = None,
     strict: Annotated[
         bool,
         typer.Option("--strict", help="Exit 1 unless the verdict is exact, and no decision was dropped."),
@@ -116,13 +75,13 @@ def replay(
     attach: Annotated[
         bool, typer.Option("--attach", help="Sign the verdict, and attach it to the run.")
     ] = False,
-    trust_code: TrustCode = False,
-    no_isolation: NoIsolation = False,
+    trust_code: options.TrustCode = False,
+    no_isolation: options.NoIsolation = False,
     requirements: Annotated[
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="Also write the packages that were used. Name it pylock.toml for a lock file.",
+            help="Write the run's package requirements here. A .toml name gives a lock file.",
         ),
     ] = None,
     env: Annotated[
@@ -136,7 +95,7 @@ def replay(
         ),
     ] = None,
     tracking_uri: TrackingUri = None,
-    key: KeyFiles = None,
+    key: options.KeyFiles = None,
     timestamp_root: options.TimestampRoot = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
@@ -153,19 +112,17 @@ def replay(
 
     if decision and sample:
         raise BadInput("give --decision or --sample, not both")
-    chosen, query = (
-        _options(device, dtype, trust_code, no_isolation),
-        subjects.query(target, decision, subject, since, until),
-    )
+    replay_options = _options(device, dtype, trust_code, no_isolation)
+    query = subjects.parse_query(target, decision, subject, since, until)
     if env is Env.RECORDED and not trust_code:
         raise BadInput(
             "--env recorded installs and runs the packages that the capsule names, so it needs --trust-code"
         )
-    chosen = chosen._replace(rebuilt=env is Env.RECORDED)
-    asking = None if server is None else ServerReplay(server)
+    replay_options = replay_options._replace(rebuilt=env is Env.RECORDED)
+    server_replay = None if server is None else ServerReplay(server)
     settings, access = connect(tracking_uri, config, write=attach)
     trust = keys.load_trust(key or (), settings, timestamp_root)
-    runs, selection, search = _to_replay(query, target, settings, access, trust)
+    runs, selection, search = _select_decisions(query, target, settings, access, trust)
     if attach:
         for _, run in runs:
             if run is None:
@@ -175,19 +132,24 @@ def replay(
     contents = runner.merge_contents([each for each, _ in runs])
     if requirements:
         _write_requirements(runner.requirements(contents, selection), requirements)
-    with progress_bar("Replaying", resumes=not asking) as advance:
-        results, drawn = runner.replay(contents, chosen, selection._replace(sample=sample), advance, asking)
-    asked = asking.summary() if asking else None
-    verdict = runner.make_verdict(contents, results, drawn, asked)
-    if search:  # The others in those runs are other people's.
+    with progress_bar("Replaying", resumes=not server_replay) as advance:
+        results, drawn = runner.replay(
+            contents, replay_options, selection._replace(sample=sample), advance, server_replay
+        )
+    server_summary = server_replay.summary() if server_replay else None
+    verdict = runner.make_verdict(contents, results, drawn, server_summary)
+    if search:  # Count only this subject's decisions, not all those of their runs.
         verdict = verdict.model_copy(update={"decisions": sum(len(each.matches) for each in search.found)})
     try:
-        for own, run in runs if attach else ():
+        for run_contents, run in runs if attach else ():
             from tracebench.audit.attachments import attach_replayed, with_attached_horizons
 
-            digests = {each.digest for each in own.segments}
-            if run and ((mine := [each for each in results if each.capsule in digests]) or not results):
-                signed = runner.make_verdict(own, mine, None if search or runs[1:] else drawn, asked)
+            digests = {each.digest for each in run_contents.segments}
+            run_results = [each for each in results if each.capsule in digests]
+            if run and (run_results or not results):
+                signed = runner.make_verdict(
+                    run_contents, run_results, None if search or runs[1:] else drawn, server_summary
+                )
                 proof = attach_replayed(run, signed, with_attached_horizons(run, settings), None).proof
                 tell(
                     "attached", f"the signed verdict, on run {run.identity.id}. {proof and proof.sentence()}"
@@ -197,21 +159,23 @@ def replay(
         raise
     finally:
         names = list(dict.fromkeys(each.location.run for each, _ in runs))
-        again = None
+        next_command = None
         if (
             verdict.verdict not in PASSING
-            and not (chosen.rebuilt or asked)
+            and not (replay_options.rebuilt or server_summary)
             and failed_on_other_runtime(results)
         ):
             given = {"--subject": subject, "--decision": decision, "--tracking-uri": tracking_uri}
             pairs = [*given.items(), ("--config", config), *(("--key", each) for each in key or ())]
             flags = (str(each) for pair in pairs if pair[1] for each in pair)
-            again = shlex.join(
-                filter(None, ["tracebench", "replay", target, *flags, "--env", "recorded", "--trust-code"])
-            )
-            again = mask_secrets(again)
-        shown = {**verdict_json(verdict, results, attach, names), **subjects.searched(search), "next": again}
-        print_result(shown, verdict_lines(verdict, results, names, again), output_format)
+            words = ["tracebench", "replay", target, *flags, "--env", "recorded", "--trust-code"]
+            next_command = mask_secrets(shlex.join(filter(None, words)))
+        document = {
+            **verdict_json(verdict, results, attach, names),
+            **subjects.report_search(search),
+            "next": next_command,
+        }
+        print_result(document, verdict_lines(verdict, results, names, next_command), output_format)
     is_incomplete = not (selection.decision or search) and (
         contents.unfinished or any(each.manifest.dropped and not each.excerpts for each in contents.segments)
     )
@@ -231,15 +195,14 @@ def _write_requirements(wanted: "Wanted", file: Path) -> None:
         tell("warning", failure)
     if wanted.runtime.used is None:
         tell(
-            "warning",
-            "this capsule does not say which packages were used, so all that were installed are listed",
+            "warning", "this capsule does not say which packages were used, so all installed ones are listed"
         )
 
 
-def _to_replay(
+def _select_decisions(
     query: "Query", target: str | None, settings: "Settings", access: "AccessOptions", trust: "Trust"
 ) -> tuple[list[tuple["Contents", "TrackedRun | None"]], "Selection", "Search | None"]:
-    """Each run with its checked contents, the decisions to replay, and the search that found them if one did."""
+    """Return each run with its verified contents, the decisions to replay, and any search by subject."""
     from tracebench.capsule.read.integrity import BlobChecker, check_all, check_segment
     from tracebench.capsule.read.subjects import find_subject
     from tracebench.capsule.read.targets import open_target
@@ -249,11 +212,8 @@ def _to_replay(
     if target is not None and query.subject is None:
         opened = open_target(target, access)
         selection = Selection(opened.decision(query.decision))
-        return (
-            [(each, opened.run) for each in check_all(opened.locations, trust, checker)[0]],
-            selection,
-            None,
-        )
+        verified = check_all(opened.locations, trust, checker)[0]
+        return [(each, opened.run) for each in verified], selection, None
     search, among = find_subject(query, target, settings, access, trust), dict[str, list[int]]()
     for contents, _, matches in search.found:
         for segment, entry in matches:
@@ -264,15 +224,17 @@ def _to_replay(
 
 
 def compare(
-    target: Target,
+    target: options.Target,
     model: Annotated[
         str,
-        typer.Option(metavar="URI|PATH", help="The other model: an MLflow URI or folder, or a saved file."),
+        typer.Option(
+            metavar="URI|PATH", help="The candidate model: an MLflow URI or folder, or a saved file."
+        ),
     ],
-    trust_code: TrustCode = False,
-    no_isolation: NoIsolation = False,
+    trust_code: options.TrustCode = False,
+    no_isolation: options.NoIsolation = False,
     tracking_uri: TrackingUri = None,
-    key: KeyFiles = None,
+    key: options.KeyFiles = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
@@ -285,15 +247,15 @@ def compare(
     from tracebench.replay import comparison, runner
     from tracebench.report.comparisons import comparison_json, comparison_lines
 
-    chosen = _options(None, None, trust_code, no_isolation)
+    replay_options = _options(None, None, trust_code, no_isolation)
     _, access = connect(tracking_uri, config)
     locations, run = open_target(target, access)
     if run and run.origin:
         tell("note", f"every decision of the trace's run, {run.identity.id}, is compared")
     contents = runner.verified_contents(locations, keys.load_trust(key or ()))
     with progress_bar("Comparing", resumes=False) as advance:
-        found = comparison.compare(contents, model, chosen, access, advance)
-    shown = found, contents.location.run, mask_secrets(model)
-    print_result(comparison_json(*shown), comparison_lines(*shown), output_format)
-    if not found.is_whole:
+        outcome = comparison.compare(contents, model, replay_options, access, advance)
+    report = outcome, contents.location.run, mask_secrets(model)
+    print_result(comparison_json(*report), comparison_lines(*report), output_format)
+    if not outcome.is_whole:
         raise typer.Exit(1)

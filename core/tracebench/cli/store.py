@@ -1,4 +1,4 @@
-"""tracebench store"""
+"""The `store` commands, which maintain a store of capsules and its legal holds."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,7 +20,7 @@ Store = Annotated[
         "--store", metavar="PLACE", help="A folder, s3://… or 'local'. Default: the shared store, else local."
     ),
 ]
-HeldRun = Annotated[str | None, typer.Argument(metavar="RUN", help="Default: the whole store.")]
+RunOrStore = Annotated[str | None, typer.Argument(metavar="RUN", help="Default: the whole store.")]
 
 
 def _open(store: str | None, config: Path | None) -> "Objects":
@@ -32,7 +32,7 @@ def _open(store: str | None, config: Path | None) -> "Objects":
 
 
 def check(store: Store = None, config: ConfigFile = None, output_format: FormatOption = Format.TABLE) -> None:
-    """Hash every blob, and check every capsule.
+    """Verify every stored file (blob) and every capsule.
 
     Example: tracebench store check
     """
@@ -53,7 +53,7 @@ def gc(
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Remove the blobs that no capsule and no open recording refers to.
+    """Remove the stored files (blobs) that no capsule and no open recording refers to.
 
     Example: tracebench store gc --dry-run
     """
@@ -66,7 +66,7 @@ def gc(
 
 
 def size(store: Store = None, config: ConfigFile = None, output_format: FormatOption = Format.TABLE) -> None:
-    """Show how much the store holds.
+    """Show the store's size, by kind of object.
 
     Example: tracebench store size
     """
@@ -81,7 +81,8 @@ def size(store: Store = None, config: ConfigFile = None, output_format: FormatOp
     print_result(result, [result.store, *rows], output_format)
 
 
-def _held_places(run: str | None, tracking_uri: str | None, config: Path | None) -> list["Objects"]:
+def _hold_locations(run: str | None, tracking_uri: str | None, config: Path | None) -> list["Objects"]:
+    """List every place that must carry the hold on a run, or on the whole store if `run` is None."""
     from tracebench.capsule.format.manifest import run_folder
     from tracebench.capsule.read.key_store import KeyStore
     from tracebench.capsule.read.location import tracker_location
@@ -89,7 +90,9 @@ def _held_places(run: str | None, tracking_uri: str | None, config: Path | None)
     from tracebench.store.locations import local_store, shared_store
 
     settings, access = connect(tracking_uri, config, write=True)
-    stores = [local_store(create=True), *([shared_store(settings.store)] if settings.store else [])]
+    stores: list[Objects] = [local_store(create=True)]
+    if settings.store:
+        stores.append(shared_store(settings.store))
     if settings.key_store:
         stores.append(KeyStore(settings.key_store, create=True).objects)
     if run is None:
@@ -102,7 +105,7 @@ def _held_places(run: str | None, tracking_uri: str | None, config: Path | None)
 
 def hold(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to whoever tries to erase.")],
-    run: HeldRun = None,
+    run: RunOrStore = None,
     tracking_uri: TrackingUri = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
@@ -115,32 +118,32 @@ def hold(
 
     if not reason.strip():
         raise BadInput("a hold needs a reason")
-    places = _held_places(run, tracking_uri, config)
+    places = _hold_locations(run, tracking_uri, config)
     for place in places:
         place_hold(place, reason)
     _print_places("held", places, output_format)
 
 
 def release(
-    run: HeldRun = None,
+    run: RunOrStore = None,
     tracking_uri: TrackingUri = None,
     config: ConfigFile = None,
     output_format: FormatOption = Format.TABLE,
 ) -> None:
-    """Lift the legal hold of a run, or of the whole store. Neither lifts the other.
+    """Lift the legal hold on a run or on the whole store. The two kinds are lifted separately.
 
     Example: tracebench store release 99f975e2
     """
     from tracebench.capsule.maintain.holds import release_hold
 
-    places = [place for place in _held_places(run, tracking_uri, config) if _is_held(place)]
+    places = [place for place in _hold_locations(run, tracking_uri, config) if _is_held(place)]
     for place in places:
         release_hold(place)
     if not places:
-        tell(
-            "note",
-            "the run has no hold of its own" if run else "the store has no hold; name a run to lift its own",
+        note = (
+            "the run has no hold of its own" if run else "the store has no hold; name a run to lift its own"
         )
+        tell("note", note)
     _print_places("released", places, output_format)
 
 
@@ -161,4 +164,6 @@ def _print_places(done: str, places: list["Objects"], output_format: Format) -> 
 
 
 app = group(check, gc, size, hold, release)
-app.info.help = "The store of capsules: check, collect, measure, hold.\n\nExample: tracebench store check"
+app.info.help = (
+    "Check, clean up or measure the store of capsules, or set legal holds.\n\nExample: tracebench store check"
+)

@@ -1,4 +1,4 @@
-"""What `show`, `export` and `replay` share when they are given --subject."""
+"""The handling of --subject that `show`, `export` and `replay` share."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tracebench.capsule.read.subjects import Search
 
 
-def query(
+def parse_query(
     target: str | None,
     decision: str | None,
     subject: str | None,
@@ -31,8 +31,8 @@ def query(
     return Query(decision, subject, since=start, until=end)
 
 
-def searched(search: "Search | None") -> dict[str, Any]:
-    """Say what was searched and what was not reached, and return the same for a JSON result."""
+def report_search(search: "Search | None") -> dict[str, Any]:
+    """Print the places that were searched or not reached, and return the same as fields for a JSON result."""
     from tracebench.capsule.read.problems import report_problems
 
     if search is None:

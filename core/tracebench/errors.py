@@ -1,4 +1,4 @@
-"""The errors that reach a user. Each is one line, and carries the exit code of its kind."""
+"""The errors that users see. Each has a one-line message, and an exit code for the command line."""
 
 import importlib
 from contextlib import suppress
@@ -17,17 +17,23 @@ class TraceBenchError(Exception):
 
 
 class BadInput(TraceBenchError, ValueError):
-    """The error for an argument, setting or file that cannot be used as given."""
+    """An argument, setting or file cannot be used as given."""
 
 
 class NoSuchRun(BadInput):
-    """The error for a run that the tracker says does not exist."""
+    """The tracker says that the run does not exist."""
 
 
 class Unreachable(TraceBenchError):
-    """The error for evidence that could not be checked: a timeout, a refusal, or a store on another machine."""
+    """Evidence could not be checked, because of a timeout, denied access or a store on another machine."""
 
     exit_code = 3
+
+
+class Damaged(TraceBenchError):
+    """Stored evidence has changed since it was sealed. The message starts with its location."""
+
+    exit_code = 1
 
 
 def _how_to_install(extra: str) -> str:
@@ -48,16 +54,11 @@ def _how_to_install(extra: str) -> str:
     return f"in your TraceBench checkout, run pip install '.[{extra}]'"
 
 
-def import_extra(module: str, extra: str, what: str) -> ModuleType:
+def import_extra(module: str, extra: str, feature: str) -> ModuleType:
+    """Import an optional dependency. If it is missing, say how to install the `extra` that `feature` needs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         # If the library is installed but broken, installing it again will not help, so show the cause.
         cause = "" if isinstance(error, ModuleNotFoundError) else f" (importing it failed: {error})"
-        raise BadInput(f"{what} needs the '{extra}' extra{cause}: {_how_to_install(extra)}") from error
-
-
-class Damaged(TraceBenchError):
-    """The error for evidence that differs from what was sealed. Its message starts with the place."""
-
-    exit_code = 1
+        raise BadInput(f"{feature} needs the '{extra}' extra{cause}: {_how_to_install(extra)}") from error

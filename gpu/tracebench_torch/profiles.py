@@ -1,4 +1,7 @@
-"""A step's profile: a few means of its logits, which rounding hardly moves and another prompt does."""
+"""Summarises one generation step's logits as a few means (its profile).
+
+Rounding barely moves these means, but a different prompt does.
+"""
 
 import math
 

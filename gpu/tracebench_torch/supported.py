@@ -1,4 +1,4 @@
-"""The versions of the libraries that a model can be captured under."""
+"""The versions of torch, transformers and peft whose models can be captured."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _BY_PACKAGE = {"torch": TORCH, "transformers": TRANSFORMERS, "peft": PEFT}
 
 
 def require_supported(model: Any) -> None:
-    """Raise `Unsupported` if one of the model's layers is from a library of another version."""
+    """Raise `Unsupported` if any of the model's layers comes from an unsupported version of a library."""
     classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
     packages = {each.__module__.partition(".")[0] for each in classes}
     require_versions(tuple(wanted for package, wanted in _BY_PACKAGE.items() if package in packages))

@@ -1,4 +1,4 @@
-"""A tensor's contents and its place in memory. Strides and alignment choose kernels, and so change results."""
+"""Hashes tensors, and records and restores their memory layout, which selects kernels and so changes results."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 def laid_out(values: torch.Tensor, layout: Layout, device: torch.device) -> torch.Tensor:
+    """Copy a tensor to `device`, with the recorded strides and alignment."""
     strides, offset = layout
     if not values.numel():
         return values.to(device)
@@ -44,16 +45,15 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     """View a tensor's bytes in memory order, so that a transposed weight is not copied."""
     tensor = tensor.detach()
     if not tensor.is_contiguous():
-        tensor = tensor.permute(
-            sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-        ).contiguous()
+        order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+        tensor = tensor.permute(order).contiguous()
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def device_sums(data: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Row and column sums of the bytes as 32-bit words: a checksum that needs no copy off the GPU.
+    """Checksum bytes on their GPU, as the row and column sums of 32-bit words.
 
-    The sums wrap around. For wider ones, torch would first copy the words to the wider type.
+    The sums overflow on purpose: to sum in a wider type, torch would first copy the words.
     """
     whole = data.numel() - data.numel() % (4 * _WORDS_IN_ROW)
     if whole:
@@ -65,24 +65,23 @@ def device_sums(data: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def fingerprint(tensors: Mapping[str, torch.Tensor]) -> bytes:
     """Hash every byte. Torch's version counters miss writes by fused optimizers, `.data` and NumPy."""
-    hashed = xxhash.xxh3_128()
-    elsewhere: list[torch.Tensor] = []
+    hasher = xxhash.xxh3_128()
+    gpu_sums: list[torch.Tensor] = []
     for name, tensor in tensors.items():
-        hashed.update(f"{name} {tensor.dtype} {tensor.shape} {tensor.stride()}".encode())
+        hasher.update(f"{name} {tensor.dtype} {tensor.shape} {tensor.stride()}".encode())
         if tensor.device.type == "cpu":
             # Through DLPack, since `.numpy()` would stop the storage from ever being resized.
-            hashed.update(numpy.from_dlpack(_bytes(tensor)).data)
+            hasher.update(numpy.from_dlpack(_bytes(tensor)).data)
         else:
-            elsewhere += device_sums(_bytes(tensor))
-    for device in dict.fromkeys(each.device for each in elsewhere):
-        hashed.update(
-            numpy.from_dlpack(torch.cat([each for each in elsewhere if each.device == device]).cpu()).data
-        )
-    return hashed.digest()
+            gpu_sums += device_sums(_bytes(tensor))
+    for device in dict.fromkeys(each.device for each in gpu_sums):
+        sums = torch.cat([each for each in gpu_sums if each.device == device])
+        hasher.update(numpy.from_dlpack(sums.cpu()).data)
+    return hasher.digest()
 
 
 def tensors_in(value: Any, path: str = "") -> Iterable[tuple[str, torch.Tensor]]:
-    """The tensors in a nest of tuples, lists and mappings, by their path."""
+    """Yield the path and value of each tensor in nested tuples, lists and mappings."""
     if isinstance(value, torch.Tensor):
         yield path or "output", value
     elif isinstance(value, Mapping | list | tuple):

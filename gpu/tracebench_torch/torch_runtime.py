@@ -1,4 +1,4 @@
-"""The torch settings that change results, which a replay restores, and the facts that it cannot."""
+"""Records and restores the torch settings that change results, and describes the hardware and library versions."""
 
 import os
 import platform
@@ -22,6 +22,7 @@ _VARIABLES = {"cublas_workspace": "CUBLAS_WORKSPACE_CONFIG", "tf32_override": "N
 """CUDA reads these when it starts, and never again."""
 FLASH_PACKAGES = {"flash_attention_2": "flash-attn", "flash_attention_3": "flash-attn-3"}
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""A setting's getter and setter."""
 
 
 def _attribute(path: str) -> _Switch:
@@ -34,7 +35,7 @@ def _attribute(path: str) -> _Switch:
 
 
 def _functions(read: str, write: str) -> _Switch:
-    """They are looked up when used, since a version of torch may lack them."""
+    """Look up a getter and a setter only when they are used, since some versions of torch lack them."""
     return lambda: attrgetter(read)(torch.backends)(), lambda value: attrgetter(write)(torch.backends)(value)
 
 
@@ -122,23 +123,22 @@ def parse_device(name: str) -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         raise BadInput(f"'{name}' is not a device: use cpu, cuda or cuda:N") from None
-    if device.type != "cpu" and not (
-        device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
-    ):
-        raise BadInput(f"this machine, or this build of torch, has no device '{name}' to run on")
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else torch.device("cpu")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
+        return torch.device("cuda", device.index or 0)
+    raise BadInput(f"this machine, or this build of torch, has no device '{name}' to run on")
 
 
 @cache
 def _hardware(device: torch.device) -> dict[str, Any]:
     if device.type != "cuda":
-        return {
-            "processor": f"{processor()} ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
-        }
-    card = torch.cuda.get_device_properties(device)
+        capability = torch.backends.cpu.get_cpu_capability()
+        return {"processor": f"{processor()} ({platform.machine()}, {capability})"}
+    gpu = torch.cuda.get_device_properties(device)
     return {
-        "processor": card.name,
-        "multiprocessors": [card.multi_processor_count, card.max_threads_per_multi_processor],
+        "processor": gpu.name,
+        "multiprocessors": [gpu.multi_processor_count, gpu.max_threads_per_multi_processor],
         "cuda": [torch.version.cuda, torch.backends.cudnn.version()],  # type: ignore[no-untyped-call]
     }
 
@@ -157,23 +157,19 @@ def is_capturing_graph() -> bool:
 
 
 def facts(model: Any) -> dict[str, Any]:
-    """Describe what a replay cannot set, such as versions and hardware.
-
-    If all match, a replay must be exact.
-    """
+    """Describe the versions, hardware and dtypes, which a replay cannot set. If all match, it must be exact."""
     device, parameters = device_of(model), list(model.parameters())
-    marks = {"torch": "forward", "transformers": "config", "peft": "peft_config"}
-    libraries = [library for library, attribute in marks.items() if hasattr(model, attribute)]
+    attributes = {"torch": "forward", "transformers": "config", "peft": "peft_config"}
+    libraries = [library for library, attribute in attributes.items() if hasattr(model, attribute)]
     if (attention := attention_of(model)) in FLASH_PACKAGES:
         libraries.append(FLASH_PACKAGES[attention])
     wrappers = known_wrappers(model)
     dtypes = {dtype_name(each.dtype) for each in parameters if each.is_floating_point()}
     dtypes |= {each["dtype"]["dtype"] for each in wrappers if each["kind"] == "autocast" and each["enabled"]}
+    devices = dict.fromkeys([device, *(each.device for each in parameters)])
     return {
         **{library: installed_version(library) for library in libraries},
-        "device": "+".join(
-            each.type for each in dict.fromkeys([device, *(each.device for each in parameters)])
-        ),
+        "device": "+".join(each.type for each in devices),
         **_hardware(device),
         "dtype": sorted(dtypes),
         "attention": attention,
@@ -183,18 +179,19 @@ def facts(model: Any) -> dict[str, Any]:
 
 
 def _switches() -> dict[str, Any]:
-    found = {}
+    values = {}
     for name, (read, _) in _SWITCHES.items():
         with suppress(AttributeError):  # Not in this version of torch.
-            found[name] = read()
-    return found
+            values[name] = read()
+    return values
 
 
 def _set_older_flags(wanted: Mapping[str, Any]) -> None:
     """Make the older TF32 flags agree with `fp32_precision`. While they disagree, reading them raises."""
     is_tf32 = wanted["cuda.matmul.fp32_precision"] == "tf32"
     is_bf16 = wanted["mkldnn.matmul.fp32_precision"] == "bf16"
-    torch.set_float32_matmul_precision("medium" if is_bf16 else "high" if is_tf32 else "highest")
+    otherwise = "high" if is_tf32 else "highest"
+    torch.set_float32_matmul_precision("medium" if is_bf16 else otherwise)
     torch.backends.cudnn.allow_tf32 = wanted["cudnn.conv.fp32_precision"] == "tf32"
 
 
@@ -219,18 +216,19 @@ def describe(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def differences(recorded: Mapping[str, Any], model: torch.nn.Module) -> tuple[str, ...]:
-    then, now = dict(recorded["facts"]), facts(model)
-    if "cuda" in then["device"] and "cuda" in now["device"]:
+    """List the facts that differ between the recorded runtime and this one."""
+    before, now = dict(recorded["facts"]), facts(model)
+    if "cuda" in before["device"] and "cuda" in now["device"]:
         for key, name in _VARIABLES.items():
-            then[name], now[name] = recorded.get(key, "not recorded"), os.environ.get(name)
+            before[name], now[name] = recorded.get(key, "not recorded"), os.environ.get(name)
 
-    def shown(value: object) -> str:
+    def as_text(value: object) -> str:
         return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
     return tuple(
-        f"{name} {shown(then.get(name))} -> {shown(now.get(name))}"
-        for name in {**then, **now}
-        if then.get(name) != now.get(name)
+        f"{name} {as_text(before.get(name))} -> {as_text(now.get(name))}"
+        for name in {**before, **now}
+        if before.get(name) != now.get(name)
     )
 
 
@@ -279,7 +277,6 @@ def noise_probe(device: torch.device, rows: int, vocabulary: int) -> str:
     Two devices with the same hash draw the same noise.
     """
     generator = torch.Generator(device).manual_seed(0)
-    noise = torch.empty(rows, vocabulary, dtype=torch.float32, device=device).exponential_(
-        generator=generator
-    )
+    noise = torch.empty(rows, vocabulary, dtype=torch.float32, device=device)
+    noise.exponential_(generator=generator)
     return xxhash.xxh3_64_hexdigest(noise.cpu().numpy().tobytes())

@@ -1,4 +1,4 @@
-"""The wrappers that accelerate, autocast and torch.compile put around a module's `forward`."""
+"""Records and restores the wrappers that accelerate, autocast and torch.compile put around a module's `forward`."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,41 +16,41 @@ Wrapper = dict[str, Any]
 
 def wrappers_of(module: torch.nn.Module) -> list[Wrapper]:
     """Describe the wrappers, outermost first. Raise `NotStorable` for one that a replay could not put back."""
-    found: list[Wrapper] = []
+    wrappers: list[Wrapper] = []
     function = vars(module).get("forward")
     # Not `is`: a patch on the class is a proxy that equals the function.
     while function is not None and getattr(function, "__func__", function) != type(module).forward:
-        wrapper, function = _unwrapped(module, getattr(function, "__func__", function))
+        wrapper, function = _unwrap(module, getattr(function, "__func__", function))
         if wrapper:
-            found.append(wrapper)
-    return found
+            wrappers.append(wrapper)
+    return wrappers
 
 
 def known_wrappers(model: torch.nn.Module) -> list[Wrapper]:
-    """The wrappers of all of a model's modules, less those of a module with one that we do not know."""
-    found = []
+    """List the wrappers of all of a model's modules, skipping any module that has an unknown wrapper."""
+    wrappers = []
     for module in model.modules():
         with suppress(NotStorable):
-            found += wrappers_of(module)
-    return found
+            wrappers += wrappers_of(module)
+    return wrappers
 
 
 def as_returned(model: torch.nn.Module, result: Any) -> Any:
-    """Return a result as the model's caller gets it. A patch on the class sees it before accelerate converts it."""
+    """Convert a result as accelerate will before the caller gets it. A patch on the class sees it unconverted."""
     with suppress(NotStorable):
         if {"kind": "float32_outputs"} in wrappers_of(model):
             return _accelerate("utils").convert_to_fp32(result)
     return result
 
 
-def _unwrapped(module: Any, function: Any) -> tuple[Wrapper | None, Any]:
-    """Return one wrapper's description, and what it wraps.
+def _unwrap(module: Any, function: Any) -> tuple[Wrapper | None, Any]:
+    """Return the outermost wrapper's description, and the function inside it.
 
-    A wrapper is known by its code, since `functools.wraps` gives it the name and attributes of what it wraps.
+    A wrapper is recognised by its code, since `functools.wraps` gives it the inner function's name and attributes.
     """
     plain = getattr(function, "func", function)
-    home = getattr(plain, "__globals__", {}).get("__name__")
-    match home, plain.__code__.co_name if home else None:
+    defining_module = getattr(plain, "__globals__", {}).get("__name__")
+    match defining_module, plain.__code__.co_name if defining_module else None:
         case "tracebench_torch.capturing.watcher", _:
             return None, plain.tracebench_previous
         case "torch._dynamo.eval_frame", _ if hasattr(plain, "_torchdynamo_orig_callable"):
@@ -58,32 +58,26 @@ def _unwrapped(module: Any, function: Any) -> tuple[Wrapper | None, Any]:
         case "torch._dynamo.external_utils", "inner":  # torch.compile adds it around torch's own functions.
             return None, plain.__wrapped__
         case "torch.amp.autocast_mode", "decorate_autocast":
-            used = getclosurevars(plain).nonlocals
-            autocast = used["autocast_instance"]
+            closure = getclosurevars(plain).nonlocals
+            autocast = closure["autocast_instance"]
             device = next((each.device.type for each in module.parameters()), autocast.device)
             settings = {"dtype": to_json(autocast.fast_dtype), "enabled": autocast._enabled}
-            return {"kind": "autocast", **settings} if device == autocast.device else None, used["func"]
+            return {"kind": "autocast", **settings} if device == autocast.device else None, closure["func"]
         case "accelerate.utils.operations", "forward":
             return {"kind": "float32_outputs"}, plain.__wrapped__.model_forward
         case "accelerate.hooks", "new_forward" if type(module._hf_hook).__name__ == "AlignDevicesHook":
             hook, device = module._hf_hook, module._hf_hook.execution_device
-            return {
-                "kind": "device",
-                "device": None
-                if device is None
-                else f"cuda:{device}"
-                if type(device) is int
-                else str(device),
-                "io_same_device": hook.io_same_device,
-                "skip_keys": to_json(hook.skip_keys),
-            }, module._old_forward
+            if device is not None:
+                device = f"cuda:{device}" if type(device) is int else str(device)
+            settings = {"io_same_device": hook.io_same_device, "skip_keys": to_json(hook.skip_keys)}
+            return {"kind": "device", "device": device, **settings}, module._old_forward
     raise NotStorable("a forward that was replaced")
 
 
 def wrap_again(
     module: Any, wrappers: Sequence[Wrapper], device: torch.device, place: Callable[[str], torch.device]
 ) -> None:
-    """Put the wrappers back. A replay never compiles. `place` gives the device that stands for a recorded one."""
+    """Restore the recorded wrappers, except torch.compile. `place` maps a recorded device to a local one."""
     for each in reversed(wrappers):
         if each["kind"] == "autocast":
             autocast = torch.autocast(device.type, from_json(each["dtype"], device), each["enabled"])

@@ -135,7 +135,7 @@ def test_killed_and_paused_workers_leave_exactly_one_verdict_for_each_run(
 
 def test_the_local_pool_outlives_a_run_that_kills_every_worker(lab, start):
     runs = [replayable_run(lab, answer) for answer in ("answer", "changed", "fatal")]
-    code = "from tracebench.fleet import worker; worker.MOST_CLAIMS = 1"
+    code = "from tracebench.fleet import worker; worker.MAX_CLAIMS = 1"
     Path("site/sitecustomize.py").write_text(code)
     options = [
         "--tracking-uri",

@@ -21,14 +21,14 @@ def interrupt(cli, monkeypatch):
     def run(*arguments):
         time.sleep(0.03)
         with monkeypatch.context() as patch:
-            patch.setattr(coordinator.Pass, "_add_up", stop)
+            patch.setattr(coordinator.FleetAudit, "_summarise", stop)
             assert cli("audit", *arguments, "--workers", "0").code == 130
 
     return run
 
 
 def test_an_interrupted_job_resumes_where_it_was(lab, cli, monkeypatch):
-    ids, done, examine = [lab.run_with() for _ in range(5)], [], worker.Worker._examine
+    ids, done, examine = [lab.run_with() for _ in range(5)], [], worker.Worker._audit_run
 
     def interrupted(self, lease, label, listed):
         if len(done) == 3 and not done.append(None):
@@ -36,7 +36,7 @@ def test_an_interrupted_job_resumes_where_it_was(lab, cli, monkeypatch):
         done.append(listed.key)
         return examine(self, lease, label, listed)
 
-    monkeypatch.setattr(worker.Worker, "_examine", interrupted)
+    monkeypatch.setattr(worker.Worker, "_audit_run", interrupted)
     assert cli("audit", "all").code == 130
     fleet = audit(cli, "all")
     assert list(filter(None, done)) == ids and "3 runs had been done" in fleet["notes"][0]
@@ -88,8 +88,8 @@ def test_a_job_that_another_command_reopens_or_removes_leaves_no_run_out(lab, cl
             meddling.pop()(self._queue)
         return collect(self)
 
-    collect, meddling, _ = coordinator.Pass._collect, [reopen], [lab.run_with() for _ in range(2)]
-    monkeypatch.setattr(coordinator.Pass, "_collect", meddled)
+    collect, meddling, _ = coordinator.FleetAudit._collect, [reopen], [lab.run_with() for _ in range(2)]
+    monkeypatch.setattr(coordinator.FleetAudit, "_collect", meddled)
     assert audit(cli, "all")["run_count"] == 2
     meddling.append(lambda queue: queue.remove())
     cli("audit", "all", "--require", "1").refused(3, "another command")
@@ -106,7 +106,7 @@ def test_attaching_skips_no_run_of_a_search_that_it_changes(lab, cli, monkeypatc
 def test_a_seal_that_loses_its_lease_signs_nothing(lab, cli, monkeypatch):
     with lab.run({"seed": 1}) as run_id:
         lab.mlflow.log_table({"request": ["a"], "output": ["b"]}, "t.json")
-    checks, require_held = [], worker.Worker._require_held
+    checks, require_held = [], worker.Worker._require_lease
 
     def lapsing(self, lease):
         checks.append(lease.generation)
@@ -114,7 +114,7 @@ def test_a_seal_that_loses_its_lease_signs_nothing(lab, cli, monkeypatch):
             self._queue.heartbeat([lease], 0)
         require_held(self, lease)
 
-    monkeypatch.setattr(worker.Worker, "_require_held", lapsing)
+    monkeypatch.setattr(worker.Worker, "_require_lease", lapsing)
     fleet = audit(cli, "all", "--seal")
     assert (fleet["sealed_decisions"], fleet["decisions"], checks[-1]) == (1, 1, 2)
     assert len(list(lab.folder_of(run_id).glob("tracebench/capsules/*"))) == 1

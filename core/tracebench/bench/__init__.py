@@ -1,1 +1,4 @@
-"""The benchmarks: the simulation of evidence policies, and the batch experiment on a real model."""
+"""The published benchmark, which simulates evidence policies, and the batch experiment on a real model.
+
+Only their own commands import this package.
+"""

@@ -1,4 +1,4 @@
-"""Divergence rates from one bundle, and whether two bundles agree."""
+"""Analyses the batch experiment: how often answers diverged in one bundle, and whether two bundles agree."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,7 @@ _CONDITIONS = {
 
 
 def _first_difference(left: list[int], right: list[int]) -> float:
+    """Return the position of the first differing token, as a share of the longer sequence."""
     shared = next((at for at, pair in enumerate(zip(left, right, strict=False)) if pair[0] != pair[1]), None)
     return (min(len(left), len(right)) if shared is None else shared) / max(len(left), len(right))
 
@@ -35,8 +36,9 @@ def divergence_rows(bundle: Bundle) -> list[Row]:
                 if (each.mode, each.cell) == (mode, cell)
             ]
             valid = [(left, right) for left, right in pairs if left is not None and right is not None]
-            firsts = [_first_difference(left, right) for left, right in valid if left != right]
-            low, high = wilson_pct(len(firsts), len(valid)) if valid else (None, None)
+            positions = [_first_difference(left, right) for left, right in valid if left != right]
+            low, high = wilson_pct(len(positions), len(valid)) if valid else (None, None)
+            rate = round(100 * len(positions) / len(valid), 3) if valid else None
             rows.append(
                 {
                     "mode": mode,
@@ -44,25 +46,23 @@ def divergence_rows(bundle: Bundle) -> list[Row]:
                     "planned_comparisons": len(pairs),
                     "valid_comparisons": len(valid),
                     "invalid_comparisons": len(pairs) - len(valid),
-                    "divergences": len(firsts),
-                    "sequence_divergence_rate_pct": round(100 * len(firsts) / len(valid), 3)
-                    if valid
-                    else None,
+                    "divergences": len(positions),
+                    "sequence_divergence_rate_pct": rate,
                     "wilson_95_lower_pct": low,
                     "wilson_95_upper_pct": high,
-                    "mean_normalized_first_difference": round(fmean(firsts), 6) if firsts else None,
+                    "mean_normalized_first_difference": round(fmean(positions), 6) if positions else None,
                 }
             )
     return rows
 
 
 def replication_row(first: Bundle, second: Bundle) -> Row:
-    for what, values in (
+    for kind, values in (
         ("plans", [each.manifest["plan_sha256"] for each in (first, second)]),
         ("runtimes", [each.environment["runtime_digest"] for each in (first, second)]),
     ):
         if values[0] != values[1]:
-            raise BadInput(f"the bundles have different {what}: {values[0][:16]} and {values[1][:16]}")
+            raise BadInput(f"the bundles have different {kind}: {values[0][:16]} and {values[1][:16]}")
     if any(
         first.manifest.get(name) == second.manifest.get(name) for name in ("started_at", "executions_sha256")
     ):
@@ -79,13 +79,10 @@ def replication_row(first: Bundle, second: Bundle) -> Row:
 
 
 def write_tables(folder: Path, stem: str, rows: Sequence[Row], document: Mapping[str, Any]) -> str:
-    """Writes STEM.csv, .json and .md, and returns the Markdown."""
+    """Write STEM.csv, STEM.json and STEM.md, and return the Markdown."""
     cells = (["" if value is None else str(value) for value in row.values()] for row in rows)
     markdown = "\n".join(markdown_table(rows[0], cells))
-    for suffix, text in (
-        ("csv", csv_table(rows)),
-        ("json", json.dumps(document, indent=2) + "\n"),
-        ("md", markdown),
-    ):
+    files = {"csv": csv_table(rows), "json": json.dumps(document, indent=2) + "\n", "md": markdown}
+    for suffix, text in files.items():
         durable.write(folder / f"{stem}.{suffix}", text.encode())
     return markdown

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from tracebench.bench.scenario import CALIBRATION, MOST_TOKENS, BenchConfig
+from tracebench.bench.scenario import CALIBRATION, MAX_TOKENS, BenchConfig
 from tracebench.bench.traces import Columns, DateOrder, Trace, read_trace
 
 _BIN_SECONDS = 10
@@ -56,13 +56,14 @@ SOURCES = {
 
 
 def nearest_rank(counts: Mapping[int, int], percentile: int) -> int | None:
+    """Return a percentile of a histogram, by the nearest-rank method."""
     values = sorted(counts)
     rank = -(-percentile * sum(counts.values()) // 100)
     running = zip(values, accumulate(counts[value] for value in values), strict=True)
-    return next((value for value, seen in running if seen >= max(rank, 1)), None)
+    return next((value for value, cumulative in running if cumulative >= max(rank, 1)), None)
 
 
-def _tokens(counts: Counter[int]) -> Fields:
+def _token_statistics(counts: Counter[int]) -> Fields:
     positive = {value: count for value, count in counts.items() if value}
     total = sum(positive.values())
     mean = fsum(count * log(value) for value, count in positive.items()) / total
@@ -91,8 +92,8 @@ def describe(source: Source, trace: Trace) -> Fields:
         "rows": rows,
         "duration_s": round(seconds, 6),
         "mean_rps": round(rows / seconds, 6),
-        "input_tokens": _tokens(trace.inputs),
-        "output_tokens": _tokens(trace.outputs),
+        "input_tokens": _token_statistics(trace.inputs),
+        "output_tokens": _token_statistics(trace.outputs),
         "ten_second_bins": {
             "bins": total,
             "max_count": max(bins.values()),
@@ -103,8 +104,9 @@ def describe(source: Source, trace: Trace) -> Fields:
     }
 
 
-def burst_state(trace: Trace, described: Fields) -> Fields:
-    summary = described["ten_second_bins"]
+def burst_state(trace: Trace, description: Fields) -> Fields:
+    """Measure how long a trace's bursts and quiet spells last, and how high its bursts are."""
+    summary = description["ten_second_bins"]
     threshold = max(summary["p95_count"], 1)  # In a sparse trace, an empty bin is still no burst.
     high = {number for number, count in _bins(trace).items() if count >= threshold}
     starts = {number for number in high if number - 1 not in high}
@@ -113,13 +115,13 @@ def burst_state(trace: Trace, described: Fields) -> Fields:
     for start, end in pairwise(edges):
         runs[start in high][(end - start) * _BIN_SECONDS] += 1
     state = {
-        "definition": f"A ten-second bin of {described['name']} is high from its p95 count up.",
+        "definition": f"A ten-second bin of {description['name']} is high from its p95 count up.",
         "threshold_count": threshold,
     }
     for name, lengths in (("high", runs[True]), ("quiet", runs[False])):
         state |= {f"{name}_p{each}_s": nearest_rank(lengths, each) for each in (50, 75)}
         state[f"{name}_runs"] = lengths.total()
-    mean = described["rows"] / summary["bins"]
+    mean = description["rows"] / summary["bins"]
     return state | {
         f"p{each}_to_mean_rate_ratio": round(summary[f"p{each}_count"] / mean, 6) for each in (95, 99)
     }
@@ -129,7 +131,7 @@ def derive(sources: Sequence[Fields], state: Fields) -> Fields:
     """Derive the benchmark's parameters: arrivals from the first source, and token counts from all."""
 
     def power_of_two(side: str) -> int:
-        return int(min(2 ** round(fmean(log2(each[side]["positive_p50"]) for each in sources)), MOST_TOKENS))
+        return int(min(2 ** round(fmean(log2(each[side]["positive_p50"]) for each in sources)), MAX_TOKENS))
 
     sigma = fmean(
         median(each[side]["positive_log_sigma"] for each in sources)

@@ -1,4 +1,4 @@
-"""A preregistered plan, and the schedules of batches that follow from it."""
+"""The batch experiment's plan, which is fixed before it runs, and the batch schedules derived from it."""
 
 import random
 from collections.abc import Iterator
@@ -21,13 +21,13 @@ def hash_of(value: object) -> str:
     return digest_of(strict_json.canonical(value))
 
 
-class Open(BaseModel):
+class ExtensibleModel(BaseModel):
     """A base model that allows extra fields, since the published files have more than we read."""
 
     model_config = ConfigDict(extra="allow", frozen=True, protected_namespaces=())
 
 
-class Mode(Open):
+class Mode(ExtensibleModel):
     """A decoding mode. Every field but the name is an argument of `generate`."""
 
     name: str = Field(pattern=r"^[\w -]+$")
@@ -38,7 +38,7 @@ class Mode(Open):
     top_p: float = Field(1.0, gt=0, le=1)
 
 
-class Request(Open):
+class Request(ExtensibleModel):
     """One prompt of the plan."""
 
     request_id: str
@@ -53,7 +53,7 @@ class Request(Open):
         return hash_of({"messages": self.messages})
 
 
-class Model(Open):
+class Model(ExtensibleModel):
     """The model to run, pinned to a hub commit and to the digests of its files."""
 
     repository: str
@@ -61,7 +61,7 @@ class Model(Open):
     files_sha256: dict[str, Digest] = Field(min_length=1)
 
 
-class Runtime(Open):
+class Runtime(ExtensibleModel):
     """The device, dtype, tokenizer and torch settings that the plan asks for."""
 
     device: str
@@ -75,7 +75,7 @@ class Runtime(Open):
     strip_trailing_pad_tokens: bool = True
 
 
-class Scheduling(Open):
+class Scheduling(ExtensibleModel):
     """The batch sizes, seeds and repetitions from which the schedules are made."""
 
     batch_sizes: list[PositiveInt] = Field(min_length=1)
@@ -99,7 +99,7 @@ class Schedule(NamedTuple):
         return self.mode.name, self.cell, self.id, self.repetition
 
 
-class Plan(Open):
+class Plan(ExtensibleModel):
     """The description of a batch experiment, fixed before it is run."""
 
     format: Literal["tracebench/gpu-plan/v1"] = Field("tracebench/gpu-plan/v1", alias="schema")
@@ -112,20 +112,21 @@ class Plan(Open):
     schedule: Scheduling
 
     @model_validator(mode="after")
-    def _adds_up(self) -> Self:
+    def _check_consistency(self) -> Self:
         if not len({each.request_id for each in self.requests}) == len(self.requests) == self.request_count:
             raise ValueError("request_count is not the number of distinct requests")
         if len(self.schedule.variant_seeds) != self.schedule.variant_count:
             raise ValueError("variant_count is not the number of variant_seeds")
         if len({mode.name for mode in self.decoding_modes}) != len(self.decoding_modes):
-            raise ValueError("two decoding modes have one name")
+            raise ValueError("two decoding modes have the same name")
         return self
 
     def _variant(self, seed: int) -> list[list[str]]:
-        chance, waiting, batches = random.Random(seed), [each.request_id for each in self.requests], []
-        chance.shuffle(waiting)
+        """Shuffle the requests, and split them into batches of random sizes."""
+        generator, waiting, batches = random.Random(seed), [each.request_id for each in self.requests], []
+        generator.shuffle(waiting)
         while waiting:
-            size = chance.choice(self.schedule.batch_sizes)
+            size = generator.choice(self.schedule.batch_sizes)
             batches.append(waiting[:size])
             del waiting[:size]
         return batches
@@ -136,9 +137,8 @@ class Plan(Open):
         }
         for mode in self.decoding_modes:
             yield Schedule(mode, "baseline", "baseline", 0, [[each.request_id] for each in self.requests])
-            yield from (
-                Schedule(mode, "unpinned", name, at, variants[name]) for at, name in enumerate(variants)
-            )
+            for repetition, (name, batches) in enumerate(variants.items()):
+                yield Schedule(mode, "unpinned", name, repetition, batches)
             for repetition in range(self.schedule.pinned_repetitions):
                 yield Schedule(mode, "pinned_replay", PINNED_VARIANT, repetition, variants[PINNED_VARIANT])
 
@@ -147,6 +147,11 @@ class Plan(Open):
         return hash_of(
             {"mode": schedule.mode.name, "schedule_id": schedule.id, "seed": seed, "batch_members": members}
         )
+
+
+def plan_hashes(plan: Plan, document: dict[str, Any]) -> dict[str, str]:
+    model = {"files_sha256": plan.model.files_sha256}
+    return {"plan_sha256": hash_of(document), "model_snapshot_sha256": hash_of(model)}
 
 
 def load_plan(file: Path, smoke: bool = False) -> tuple[Plan, dict[str, Any]]:
@@ -166,9 +171,6 @@ def load_plan(file: Path, smoke: bool = False) -> tuple[Plan, dict[str, Any]]:
         "request_count": len(requests),
         "decoding_modes": [{**mode, "max_new_tokens": 4} for mode in document["decoding_modes"]],
     }
-    document["schedule"] |= {
-        "variant_count": 1,
-        "variant_seeds": plan.schedule.variant_seeds[:1],
-        "pinned_repetitions": 1,
-    }
+    seeds = plan.schedule.variant_seeds[:1]
+    document["schedule"] |= {"variant_count": 1, "variant_seeds": seeds, "pinned_repetitions": 1}
     return Plan.model_validate(document), document

@@ -3,17 +3,19 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from tracebench.bench.bundle import CHECKSUMS, read_bundle
-from tracebench.bench.plan import PINNED_VARIANT, Plan, Schedule, hash_of
+from tracebench.bench.plan import PINNED_VARIANT, Plan, Schedule, hash_of, plan_hashes
 from tracebench.environment.runtime import describe_runtime
 from tracebench.errors import BadInput
 from tracebench.store import durable, instants, strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.objects import checked_key
+
+_REQUEST_FIELDS = ("request_id", "prompt", "input_sha256")
 
 
 class BatchRun(NamedTuple):
@@ -40,19 +42,19 @@ def require_planned_model(plan: Plan, folder: Path) -> None:
         if not (file := folder / checked_key(name)).is_file():
             raise BadInput(f"{file}, which the plan names, is not there")
         with file.open("rb") as stream:
-            if (found := hashlib.file_digest(stream, "sha256").hexdigest()) != expected:
-                raise BadInput(f"{file} has SHA-256 {found}, and the plan says {expected}")
+            if (digest := hashlib.file_digest(stream, "sha256").hexdigest()) != expected:
+                raise BadInput(f"{file} has SHA-256 {digest}, and the plan says {expected}")
 
 
 def _now() -> str:
     return instants.to_datetime(instants.now()).isoformat().replace("+00:00", "Z")
 
 
-def _pretty(document: object) -> bytes:
+def _pretty_json(document: object) -> bytes:
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def _lines(documents: Iterator[object]) -> bytes:
+def _json_lines(documents: Iterable[object]) -> bytes:
     return b"".join(strict_json.canonical(each) + b"\n" for each in documents)
 
 
@@ -90,15 +92,11 @@ def run_plan(
     commit: str,
     advance: Callable[[int, int], None],
 ) -> dict[str, Any]:
-    """Returns the manifest. `output` appears only when the bundle is whole and has been checked."""
-    packages = "".join(
-        f"{name}=={version}\n" for name, version in describe_runtime()["packages"].items()
-    ).encode()
+    """Run a plan, and return its manifest. `output` appears only once the bundle is complete and verified."""
+    installed = describe_runtime()["packages"]
+    packages = "".join(f"{name}=={version}\n" for name, version in installed.items()).encode()
     shared = {"experiment_id": plan.experiment_id, "tracebench_commit": commit}
-    hashes = {
-        "plan_sha256": hash_of(document),
-        "model_snapshot_sha256": hash_of({"files_sha256": plan.model.files_sha256}),
-    }
+    hashes = plan_hashes(plan, document)
     environment = {
         **shared,
         **hashes,
@@ -108,43 +106,42 @@ def run_plan(
         "package_inventory_sha256": digest_of(packages),
     }
     environment["runtime_digest"] = hash_of(environment)
-    work = output.with_name(f"{output.name}.partial")
-    if not (start := work / "start.json").exists():
-        durable.write(start, _pretty({"started_at": _now(), "runtime_digest": environment["runtime_digest"]}))
+    staging = output.with_name(f"{output.name}.partial")
+    if not (start := staging / "start.json").exists():
+        durable.write(
+            start, _pretty_json({"started_at": _now(), "runtime_digest": environment["runtime_digest"]})
+        )
     if (started := json.loads(start.read_bytes()))["runtime_digest"] != environment["runtime_digest"]:
-        raise BadInput(f"{work} was started with another plan or runtime: remove it, or name another output")
+        raise BadInput(
+            f"{staging} was started with another plan or runtime: remove it, or name another output"
+        )
 
     schedules = list(plan.schedules())
     records: list[dict[str, Any]] = []
     capsules: dict[str, str | None] = {}
-    advance(len(list(work.glob("schedule-*.json"))), len(schedules))
+    advance(len(list(staging.glob("schedule-*.json"))), len(schedules))
     for number, schedule in enumerate(schedules):
-        if not (kept := work / f"schedule-{number:05d}.json").exists():
+        if not (checkpoint := staging / f"schedule-{number:05d}.json").exists():
             if schedule.cell == "pinned_replay":
                 runs, capsule = engine.replay(schedule, capsules[schedule.mode.name]), None
             else:
                 runs, capsule = engine.generate(schedule, seal=schedule.id == PINNED_VARIANT)
-            durable.write(kept, _pretty([runs, capsule]))
+            durable.write(checkpoint, _pretty_json([runs, capsule]))
             advance(number + 1, len(schedules))
-        runs, capsule = json.loads(kept.read_bytes())
+        runs, capsule = json.loads(checkpoint.read_bytes())
         if (schedule.cell, schedule.id) == ("unpinned", PINNED_VARIANT):
             capsules[schedule.mode.name] = capsule
         in_records = {**shared, "runtime_digest": environment["runtime_digest"]}
         records += _records(plan, schedule, [BatchRun(*run) for run in runs], in_records)
 
     requests = (
-        {
-            "schema": "tracebench/gpu-request/v1",
-            "request_id": each.request_id,
-            "prompt": each.prompt,
-            "input_sha256": each.input_sha256,
-        }
+        {"schema": "tracebench/gpu-request/v1", **{name: getattr(each, name) for name in _REQUEST_FIELDS}}
         for each in plan.requests
     )
     files = {
-        "environment.json": _pretty(environment),
-        "executions.jsonl": _lines(iter(records)),
-        "requests.jsonl": _lines(requests),
+        "environment.json": _pretty_json(environment),
+        "executions.jsonl": _json_lines(records),
+        "requests.jsonl": _json_lines(requests),
     }
     failed = sum(each["status"] == "failed" for each in records)
     manifest = {
@@ -158,13 +155,16 @@ def run_plan(
         "completed_records": len(records) - failed,
         "failed_records": failed,
     }
-    files |= {"manifest.json": _pretty(manifest), "packages.txt": packages, "plan.json": _pretty(document)}
-    files[CHECKSUMS] = "".join(
-        f"{digest_of(data)}  {name}\n" for name, data in sorted(files.items())
-    ).encode()
+    files |= {
+        "manifest.json": _pretty_json(manifest),
+        "packages.txt": packages,
+        "plan.json": _pretty_json(document),
+    }
+    checksums = (f"{digest_of(data)}  {name}\n" for name, data in sorted(files.items()))
+    files[CHECKSUMS] = "".join(checksums).encode()
     for name, data in files.items():
-        durable.write(work / "bundle" / name, data)
-    read_bundle(work / "bundle")
-    durable.move_into_place(work / "bundle", output)
-    shutil.rmtree(work)
+        durable.write(staging / "bundle" / name, data)
+    read_bundle(staging / "bundle")
+    durable.move_into_place(staging / "bundle", output)
+    shutil.rmtree(staging)
     return manifest

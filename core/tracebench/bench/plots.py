@@ -14,40 +14,35 @@ _STYLES = (("#777777", "x"), ("#0072b2", "s"), ("#e69f00", "^"), ("#cc79a7", "D"
 _CAVEAT = (
     "Simulated. The vendor-named rows are controlled profiles, and say nothing of what those products can do."
 )
+_RETENTION_CAVEAT = (
+    "Simulated. Artifacts are only named, and each version is kept for the retention after it is replaced."
+)
 _SHARES = {"replay_sufficient_pct": "Replay sufficient", "artifact_coverage_pct": "Artifact coverage"}
 
 
 def draw(rows: Sequence[Row], sweep: Sequence[Row]) -> dict[str, bytes]:
     rows, sweep = ([row for row in each if row["workload"] == rows[0]["workload"]] for each in (rows, sweep))
-    farthest = max(row["horizon_days"] for row in rows)
-    at_farthest = [row for row in rows if row["horizon_days"] == farthest]
+    longest = max(row["horizon_days"] for row in rows)
+    at_longest = [row for row in rows if row["horizon_days"] == longest]
+    by_horizon = [(rows, "horizon_days", y, title) for y, title in _SHARES.items()]
+    by_size = [
+        (at_longest, "evidence_bytes", y, f"{title} at {longest} days") for y, title in _SHARES.items()
+    ]
+    by_retention = [
+        (sweep, x, "artifact_complete_pct", "Requests with all four artifacts")
+        for x in ("retention_days", "held_bytes")
+    ]
     return {
-        "horizon.png": _picture(
-            [(rows, "horizon_days", y, title) for y, title in _SHARES.items()], "policy", _CAVEAT
-        ),
-        "storage.png": _picture(
-            [
-                (at_farthest, "evidence_bytes", y, f"{title} at {farthest} days")
-                for y, title in _SHARES.items()
-            ],
-            "policy",
-            _CAVEAT,
-        ),
-        "retention.png": _picture(
-            [
-                (sweep, x, "artifact_complete_pct", "Requests with all four artifacts")
-                for x in ("retention_days", "held_bytes")
-            ],
-            "horizon_days",
-            "Simulated. Artifacts are only named, and each version is kept for the retention after it is replaced.",
-        ),
+        "horizon.png": _render_png(by_horizon, "policy", _CAVEAT),
+        "storage.png": _render_png(by_size, "policy", _CAVEAT),
+        "retention.png": _render_png(by_retention, "horizon_days", _RETENTION_CAVEAT),
     }
 
 
-def _picture(panels: list[tuple[Sequence[Row], str, str, str]], series: str, caveat: str) -> bytes:
+def _render_png(panels: list[tuple[Sequence[Row], str, str, str]], series: str, caveat: str) -> bytes:
     figure = Figure((10, 4.2), layout="constrained")
     for axes, (rows, x, y, title) in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
-        _panel(axes, rows, x, y, series)
+        _draw_panel(axes, rows, x, y, series)
         axes.set_title(title, loc="left")
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False
@@ -57,7 +52,7 @@ def _picture(panels: list[tuple[Sequence[Row], str, str, str]], series: str, cav
     return picture.getvalue()
 
 
-def _panel(axes: Any, rows: Sequence[Row], x: str, y: str, series: str) -> None:
+def _draw_panel(axes: Any, rows: Sequence[Row], x: str, y: str, series: str) -> None:
     names = list(dict.fromkeys(row[series] for row in rows))
     for at, (name, (colour, marker)) in enumerate(zip(names, cycle(_STYLES), strict=False)):
         points = [(row[x], row[y]) for row in rows if row[series] == name]

@@ -1,5 +1,7 @@
-"""The five published evidence policies. The two with a vendor's name are controlled profiles: they say
-nothing of what that vendor's product can do."""
+"""The five published evidence policies.
+
+The two that are named after vendors are controlled profiles. They say nothing about those vendors' products.
+"""
 
 from dataclasses import dataclass
 

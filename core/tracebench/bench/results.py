@@ -1,8 +1,9 @@
-"""Runs the simulated benchmark, and writes its folder: staged, checked, then put in place in one step."""
+"""Runs the simulated benchmark. The results folder is written aside, verified, and then swapped in atomically."""
 
 import json
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tracebench.bench.policies import POLICIES
@@ -28,10 +29,10 @@ SCOPE = {
 
 
 def write_workload(config: BenchConfig, regime: str, output: Path, force: bool) -> None:
-    if output.is_dir() or (output.exists() and not force):
-        raise BadInput(
-            f"{output} {'is a folder' if output.is_dir() else 'exists: pass --force to replace it'}"
-        )
+    if output.is_dir():
+        raise BadInput(f"{output} is a folder")
+    if output.exists() and not force:
+        raise BadInput(f"{output} exists: pass --force to replace it")
     with durable.replacing(output.resolve()) as stream:
         stream.writelines(requests.lines for requests in workload(config, regime))
 
@@ -42,14 +43,14 @@ def run_benchmark(
     """Write the results to the folder `output`, and return their Markdown report."""
     output = output.resolve()
     _require_replaceable(output)
-    drawing = import_extra("tracebench.bench.plots", "plots", "--plots") if plots else None
+    plotting = import_extra("tracebench.bench.plots", "plots", "--plots") if plots else None
     simulations = {regime: Simulation(config, regime, horizons, retentions) for regime in REGIMES}
     rows = [row for each in simulations.values() for row in each.rows()]
     sweep = [row for each in simulations.values() for row in each.sweep_rows()]
     markdown = "\n".join(_markdown(rows, list(simulations.values()), horizons))
     tables = {"results.csv": csv_table(rows), "results.md": markdown, "retention.csv": csv_table(sweep)}
     files = {name: text.encode() for name, text in tables.items()}
-    pictures: dict[str, bytes] = drawing.draw(rows, sweep) if drawing else {}
+    pictures: dict[str, bytes] = plotting.draw(rows, sweep) if plotting else {}
     manifest = {
         "schema": FORMAT,
         "config": config.model_dump(mode="json"),
@@ -60,13 +61,10 @@ def run_benchmark(
         "files_sha256": {name: digest_of(data) for name, data in files.items()},
         "plots": list(pictures),  # Not hashed: their bytes depend on the version of Matplotlib.
     }
+    files |= {**pictures, _MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode()}
     staged = durable.temporary_name(output.parent)
     try:
-        for name, data in {
-            **files,
-            **pictures,
-            _MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode(),
-        }.items():
+        for name, data in files.items():
             durable.write(staged / name, data)
         _validate(staged, len(REGIMES) * len(POLICIES) * len(horizons))
         _require_replaceable(output)
@@ -77,29 +75,26 @@ def run_benchmark(
 
 
 def _require_replaceable(output: Path) -> None:
+    """Refuse to replace a folder that holds anything but an earlier benchmark's results."""
     if not output.exists():
         return
-    if not output.is_dir() or Path.cwd().is_relative_to(output):
-        raise BadInput(
-            f"{output} is {'the working folder' if output.is_dir() else 'a file'}: name a new folder"
-        )
-    try:
+    if not output.is_dir():
+        raise BadInput(f"{output} is a file: name a new folder")
+    if Path.cwd().is_relative_to(output):
+        raise BadInput(f"{output} is the working folder: name a new folder")
+    results = set()
+    with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((output / _MANIFEST).read_bytes())
-        ours = (
-            {_MANIFEST, *manifest["files_sha256"], *manifest["plots"]}
-            if manifest["schema"] == FORMAT
-            else set()
-        )
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
-    if others := sorted(each.name for each in output.iterdir() if each.name not in ours):
+        if manifest["schema"] == FORMAT:
+            results = {_MANIFEST, *manifest["files_sha256"], *manifest["plots"]}
+    if others := sorted(each.name for each in output.iterdir() if each.name not in results):
         raise BadInput(f"{output} holds {others[0]}, which is not a benchmark's result: name another folder")
 
 
 def _validate(folder: Path, rows: int) -> None:
     for name, digest in json.loads((folder / _MANIFEST).read_bytes())["files_sha256"].items():
         if digest_of((folder / name).read_bytes()) != digest:
-            raise Damaged(f"{folder / name}: what was written is not what was computed")
+            raise Damaged(f"{folder / name}: the file on disk differs from the computed result")
     if (written := len((folder / "results.csv").read_bytes().splitlines()) - 1) != rows:
         raise Damaged(f"{folder}: it has {written} rows, not {rows}")
 
@@ -107,18 +102,13 @@ def _validate(folder: Path, rows: int) -> None:
 def _markdown(rows: list[Row], simulations: list[Simulation], horizons: Sequence[int]) -> Iterator[str]:
     yield "# Simulated benchmark\n"
     yield " ".join(SCOPE.values()) + "\n"
-    shares = (
-        "artifact_coverage_pct",
-        "control_coverage_pct",
-        "payload_coverage_pct",
-        "replay_sufficient_pct",
-    )
+    shares = ("artifact_coverage", "control_coverage", "payload_coverage", "replay_sufficient")
     yield from markdown_table(
         ["Workload", "Policy", "Days", "Artifacts", "Controls", "Payloads", "Replay sufficient", "Evidence"],
         (
             [
                 *(row["workload"], row["policy"], str(row["horizon_days"])),
-                *(f"{row[share]:g}%" for share in shares),
+                *(f"{row[share + '_pct']:g}%" for share in shares),
                 format_bytes(row["evidence_bytes"]),
             ]
             for row in rows
@@ -128,7 +118,8 @@ def _markdown(rows: list[Row], simulations: list[Simulation], horizons: Sequence
     yield "For no request to lose it, a version must be kept this long after it is replaced. The size is the most on hand at once.\n"
     needed = {
         days: [
-            max(each) for each in zip(*(simulation.needed(days) for simulation in simulations), strict=True)
+            max(each)
+            for each in zip(*(simulation.retention_needed(days) for simulation in simulations), strict=True)
         ]
         for days in horizons
     }

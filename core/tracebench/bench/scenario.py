@@ -1,4 +1,4 @@
-"""The knobs of the simulated benchmark. The defaults are the published demo's."""
+"""The settings of the simulated benchmark. The defaults are those of the published demo."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,10 +14,10 @@ from tracebench.store import strict_json
 from tracebench.store.strict_json import Document
 
 CALIBRATION = "tracebench/public-trace-calibration/v1"
-MOST_TOKENS = 32_768
+MAX_TOKENS = 32_768
 _Days = Annotated[float, Field(ge=1e-6, le=1e6)]
 _Seconds = Annotated[float, Field(ge=1e-3, le=1e9)]
-_Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS)]
+_Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 
 
 class Cadences(Document):

@@ -1,4 +1,4 @@
-"""Scores a workload under each policy, with the scorer that audits real runs."""
+"""Scores a simulated workload under each policy, with the same scorer that audits real runs."""
 
 import hashlib
 from bisect import bisect_left
@@ -35,15 +35,11 @@ def _cohorts(policy: Policy, arrivals: list[int], scenario: Scenario) -> Iterato
 
 
 def _field_bytes(policy: Policy) -> int:
-    """What a policy adds to each request's line: a digest for what it holds, and a name for what it refers to."""
-    held = [
-        f',"{component}":"sha256:{"0" * 64}"'
-        for component in policy.preserved
-        if component is not Component.SEED
-    ]
-    return len(
-        "".join([*held, *(f',"{component}":"{component}@production"' for component in policy.referenced)])
-    )
+    """Count the bytes that a policy adds to each request: a digest per stored component, a name per reference."""
+    stored = (each for each in policy.preserved if each is not Component.SEED)
+    fields = [f',"{component}":"sha256:{"0" * 64}"' for component in stored]
+    fields += [f',"{component}":"{component}@production"' for component in policy.referenced]
+    return sum(map(len, fields))
 
 
 class Simulation:
@@ -73,17 +69,17 @@ class Simulation:
             output_tokens=sum(requests.output_tokens),
         )
         window = round(self._config.batch_window_ms * 1000)
-        self._count_distinct(
-            "batches", list({arrival // window for arrival in arrivals}), arrivals[-1] // window
-        )
+        batches = list({arrival // window for arrival in arrivals})
+        self._count_distinct("batches", batches, arrivals[-1] // window)
         for component in ARTIFACTS:
             cadence = scenario.cadence(component)
-            lasts = [times[-1] for _, times in _cohorts(Policy("", (), (component,)), arrivals, scenario)]
-            self._count_distinct(component, [last // cadence for last in lasts], arrivals[-1] // cadence)
-            self._oldest[component] = max(self._oldest[component], *(last % cadence for last in lasts))
+            last_uses = [times[-1] for _, times in _cohorts(Policy("", (), (component,)), arrivals, scenario)]
+            self._count_distinct(component, [last // cadence for last in last_uses], arrivals[-1] // cadence)
+            self._oldest[component] = max(self._oldest[component], *(last % cadence for last in last_uses))
         self._last["arrival"] = arrivals[-1]
 
     def _count_distinct(self, name: str, values: list[int], last: int) -> None:
+        """Count a chunk's distinct values, except one that the previous chunk ended with."""
         self._totals[name] += len(values) - (self._last.get(name) == min(values))
         self._last[name] = last
 
@@ -94,9 +90,8 @@ class Simulation:
             for retention in retentions:
                 rules = Rules(_BEFORE_ANY_REQUEST, self._config.scenario(retention))
                 for days in self._horizons:
-                    self._scores[policy, retention, days].outcomes += score(
-                        cohorts, days * DAY, rules
-                    ).outcomes
+                    scored = score(cohorts, days * DAY, rules)
+                    self._scores[policy, retention, days].outcomes += scored.outcomes
 
     def summary(self) -> Row:
         totals = self._totals
@@ -117,7 +112,7 @@ class Simulation:
             )
             metadata = totals["line_bytes"] + requests * _field_bytes(policy)
             tokens = totals["input_tokens"] + totals["output_tokens"]
-            payloads = BYTES_PER_TOKEN * tokens * (Component.REQUEST in policy.preserved)
+            payloads = BYTES_PER_TOKEN * tokens if Component.REQUEST in policy.preserved else 0
             for days in self._horizons:
                 shares = horizon_report(days, self._scores[policy, None, days])
                 yield {
@@ -133,7 +128,7 @@ class Simulation:
                     "payload_bytes": payloads,
                 }
 
-    def _held_bytes(self, component: Component, retention: float) -> int:
+    def _peak_bytes(self, component: Component, retention: float) -> int:
         """Return the peak storage: the current version, plus those replaced within the retention."""
         versions = 1 + ceil(round(retention * DAY) / self._config.scenario().cadence(component))
         return versions * self._config.size_of(component)
@@ -148,12 +143,12 @@ class Simulation:
                     "horizon_days": days,
                     "artifact_coverage_pct": percent(scored.coverage(ARTIFACTS)),
                     "artifact_complete_pct": percent(scored.completeness(ARTIFACTS)),
-                    "held_bytes": sum(self._held_bytes(component, retention) for component in ARTIFACTS),
+                    "held_bytes": sum(self._peak_bytes(component, retention) for component in ARTIFACTS),
                 }
 
-    def needed(self, days: int) -> Iterator[tuple[Component, int, int]]:
+    def retention_needed(self, days: int) -> Iterator[tuple[Component, int, int]]:
         """Yield each artifact, the fewest days of retention that lose no request, and the bytes stored."""
         for component in ARTIFACTS:
             overdue = self._oldest[component] + days * DAY - self._config.scenario().cadence(component)
             retention = max(0, overdue // DAY + 1)
-            yield component, retention, self._held_bytes(component, retention)
+            yield component, retention, self._peak_bytes(component, retention)

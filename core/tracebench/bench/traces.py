@@ -48,39 +48,39 @@ class Trace:
     outputs: Counter[int] = field(default_factory=Counter)
 
 
-def _bare(name: str) -> str:
+def _name_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
 def _rows(file: Path, text: str, columns: Columns) -> Iterator[tuple[int, list[str]]]:
     """Yield the line number and the wanted cells of each row below the header."""
-    wanted = list(map(_bare, columns))
+    wanted = list(map(_name_key, columns))
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         try:
             header = next(
-                (row for row in islice(reader, _HEADER_WITHIN) if {*map(_bare, row)} >= {*wanted}), None
+                (row for row in islice(reader, _HEADER_WITHIN) if {*map(_name_key, row)} >= {*wanted}), None
             )
             if header is None:
                 continue
-            names = list(map(_bare, header))
-            if twice := [column for column in columns if names.count(_bare(column)) > 1]:
-                raise BadInput(f"{file}, line {reader.line_num}: two columns are called {twice[0]}")
-            places = [names.index(name) for name in wanted]
+            names = list(map(_name_key, header))
+            if duplicates := [column for column in columns if names.count(_name_key(column)) > 1]:
+                raise BadInput(f"{file}, line {reader.line_num}: two columns are called {duplicates[0]}")
+            indexes = [names.index(name) for name in wanted]
             for row in reader:
                 if row != header and any(cell.strip() for cell in row):
-                    if len(row) <= max(places) or any(cell.strip() for cell in row[len(header) :]):
+                    if len(row) <= max(indexes) or any(cell.strip() for cell in row[len(header) :]):
                         raise BadInput(
                             f"{file}, line {reader.line_num}: it has {len(row)} cells, not {len(header)}"
                         )
-                    yield reader.line_num, [row[place].strip() for place in places]
+                    yield reader.line_num, [row[index].strip() for index in indexes]
         except csv.Error as error:
             raise BadInput(f"{file}, line {reader.line_num}: {error}") from None
         return
     raise BadInput(f"{file} has no header with {', '.join(columns)} in its first {_HEADER_WITHIN} lines")
 
 
-def _count(cell: str) -> int:
+def _parse_count(cell: str) -> int:
     if cell.isascii() and cell.isdigit() and len(cell) < 13:
         return int(cell)
     # A count is a whole number, so the point in 4.808 separates thousands. 4.000 is ambiguous.
@@ -93,7 +93,7 @@ def _count(cell: str) -> int:
     raise ValueError("is not a whole number of tokens")
 
 
-class _Clock:
+class _TimeParser:
     """A parser of timestamp cells, which learns from the data whether the day or the month comes first."""
 
     def __init__(self, in_seconds: bool, order: DateOrder | None) -> None:
@@ -101,19 +101,23 @@ class _Clock:
 
     def learn(self, cell: str) -> None:
         if self._order is None and (parts := _DAY_AND_MONTH.match(cell)):
-            self._order = "dmy" if int(parts[1]) > 12 else "mdy" if int(parts[2]) > 12 else None
+            if int(parts[1]) > 12:
+                self._order = "dmy"
+            elif int(parts[2]) > 12:
+                self._order = "mdy"
 
     def read(self, cell: str) -> int:
         if re.fullmatch(r"\d{1,3}(?:([,.' \xa0\u202f])\d{3})(?:\1\d{3})+", cell):
             cell = re.sub(r"\D", "", cell)
         if _SECONDS.fullmatch(cell):
-            return self._number(cell)
+            return self._parse_number(cell)
         try:
             return instants.from_date(datetime.fromisoformat(cell))
         except ValueError:
-            return instants.from_date(self._spelled(cell))
+            return instants.from_date(self._parse_text(cell))
 
-    def _number(self, cell: str) -> int:
+    def _parse_number(self, cell: str) -> int:
+        """Read a number as seconds, epoch milliseconds or a spreadsheet's day number, judging by its size."""
         if self._in_seconds and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
             raise ValueError(
                 "could have a decimal or a thousands comma: save it without grouping, or with a point"
@@ -127,7 +131,7 @@ class _Clock:
             return round((number - _SPREADSHEET_DAYS_AT_1970) * instants.DAY)
         raise ValueError("is not a date and time")
 
-    def _spelled(self, cell: str) -> datetime:
+    def _parse_text(self, cell: str) -> datetime:
         parts = _DAY_AND_MONTH.match(cell)
         if parts and self._order is None and int(parts[1]) != int(parts[2]):
             raise ValueError("could be day or month first: pass --date-order dmy or mdy")
@@ -137,7 +141,10 @@ class _Clock:
             # The parser fills missing fields from the default, so parsing with two defaults reveals them.
             first, second = (
                 dates.parse(
-                    cell, default=default, dayfirst=bool(parts) and self._order == "dmy", tzinfos=_zone
+                    cell,
+                    default=default,
+                    dayfirst=bool(parts) and self._order == "dmy",
+                    tzinfos=_require_offset,
                 )
                 for default in (datetime(2001, 1, 1), datetime(2002, 3, 3, 1))  # noqa: DTZ001
             )
@@ -148,7 +155,7 @@ class _Clock:
         return first
 
 
-def _zone(name: str | None, offset: int | None) -> int | None:
+def _require_offset(name: str | None, offset: int | None) -> int | None:
     if name and offset is None:
         raise ValueError  # A name such as CST stands for several offsets.
     return offset
@@ -156,10 +163,11 @@ def _zone(name: str | None, offset: int | None) -> int | None:
 
 def read_trace(file: Path, columns: Columns, in_seconds: bool, order: DateOrder | None) -> Trace:
     data, text = read_input(file, "trace", SIZE_LIMIT)
-    trace, clock = Trace(digest_of(data)), _Clock(in_seconds, order)
-    for _, cells in _rows(file, text, columns) if _DAY_AND_MONTH.search(text[: 1 << 16]) else ():
-        clock.learn(cells[0])
-    readers = (clock.read, _count, _count)
+    trace, time_parser = Trace(digest_of(data)), _TimeParser(in_seconds, order)
+    if _DAY_AND_MONTH.search(text[: 1 << 16]):
+        for _, cells in _rows(file, text, columns):
+            time_parser.learn(cells[0])
+    readers = (time_parser.read, _parse_count, _parse_count)
     for line, cells in _rows(file, text, columns):
         values = []
         for name, cell, read in zip(columns, cells, readers, strict=True):

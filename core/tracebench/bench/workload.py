@@ -1,4 +1,4 @@
-"""Seeded streams of requests. Only `Random.random` is used: Python promises that its sequence will not change."""
+"""Generates seeded streams of requests, using only `Random.random`, whose sequence Python keeps stable."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -6,12 +6,12 @@ from math import cos, exp, log, sin, sqrt, tau
 from random import Random
 from typing import NamedTuple
 
-from tracebench.bench.scenario import MOST_TOKENS, BenchConfig
+from tracebench.bench.scenario import MAX_TOKENS, BenchConfig
 from tracebench.errors import BadInput
 
 REGIMES = ("poisson", "burst")
 _AT_ONCE = 8192
-_MOST_SWITCHES = 1000
+_MAX_SWITCHES = 1000
 
 
 class Requests(NamedTuple):
@@ -32,12 +32,12 @@ def _poisson(config: BenchConfig, random: Random) -> Iterator[int]:
 
 
 def _burst(config: BenchConfig, random: Random) -> Iterator[int]:
-    """A Markov-modulated Poisson process. Gaps have no memory, so one that crosses a switch is drawn again."""
+    """A Markov-modulated Poisson process. Gaps are memoryless, so a gap that crosses a switch is redrawn."""
     draw, now, gap = random.random, 0.0, 1e6 / config.base_rate_rps
     states = ((gap, config.mean_quiet_seconds), (gap / config.burst_multiplier, config.mean_burst_seconds))
-    if sum(stay * 1e6 / mean_gap for mean_gap, stay in states) * _MOST_SWITCHES < 1:
+    if sum(stay * 1e6 / mean_gap for mean_gap, stay in states) * _MAX_SWITCHES < 1:
         raise BadInput(
-            f"bursts would come and go over {_MOST_SWITCHES:,} times between requests: "
+            f"bursts would come and go over {_MAX_SWITCHES:,} times between requests: "
             "raise base_rate_rps, or mean_quiet_seconds and mean_burst_seconds"
         )
     while True:
@@ -49,7 +49,7 @@ def _burst(config: BenchConfig, random: Random) -> Iterator[int]:
 
 
 def _clamped(counts: list[int]) -> list[int]:
-    return [count if 0 < count < MOST_TOKENS else min(max(count, 1), MOST_TOKENS) for count in counts]
+    return [count if 0 < count < MAX_TOKENS else min(max(count, 1), MAX_TOKENS) for count in counts]
 
 
 def workload(config: BenchConfig, regime: str) -> Iterator[Requests]:
@@ -58,7 +58,7 @@ def workload(config: BenchConfig, regime: str) -> Iterator[Requests]:
     timing, sizing = (Random(f"{config.seed}/{regime}/{part}") for part in ("arrivals", "tokens"))
     stream = islice((_poisson if regime == "poisson" else _burst)(config, timing), config.requests_per_regime)
     draw, sigma, window, done = sizing.random, config.token_sigma, round(config.batch_window_ms * 1000), 0
-    asked, answered = config.median_input_tokens, config.median_output_tokens
+    input_median, output_median = config.median_input_tokens, config.median_output_tokens
     line = (
         f'{{"schema":"tracebench/request/v1","request_id":"{regime}-%09d","arrival_ms":%d.%03d,'
         f'"batch_id":"{regime}-%d","input_tokens":%d,"output_tokens":%d,"seed":%d}}\n'
@@ -66,8 +66,8 @@ def workload(config: BenchConfig, regime: str) -> Iterator[Requests]:
     while arrivals := list(islice(stream, _AT_ONCE)):
         # Box and Muller's pair of normal deviates, one for each count.
         polar = [(sigma * sqrt(-2 * log(1 - draw())), tau * draw()) for _ in arrivals]
-        inputs = _clamped([round(asked * exp(radius * cos(angle))) for radius, angle in polar])
-        outputs = _clamped([round(answered * exp(radius * sin(angle))) for radius, angle in polar])
+        inputs = _clamped([round(input_median * exp(radius * cos(angle))) for radius, angle in polar])
+        outputs = _clamped([round(output_median * exp(radius * sin(angle))) for radius, angle in polar])
         rows = zip(range(done, done + len(arrivals)), arrivals, inputs, outputs, strict=True)
         seed = config.seed % (1 << 31)
         lines = [line % (n, at // 1000, at % 1000, at // window, i, o, seed + n) for n, at, i, o in rows]

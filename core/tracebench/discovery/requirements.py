@@ -26,7 +26,8 @@ _INCLUDE_OPTIONS = ("-r", "--requirement", "-e", "--editable")
 
 def read_environment(name: str, data: bytes, source: str) -> Evidence:
     try:
-        pins = list(_parse(name, decode(data)))
+        text = decode(data)
+        pins = list(_parse(name, text))
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError, RecursionError):
         return Evidence(State.LOST, f"{source} is malformed")
     if not pins:

@@ -1,4 +1,4 @@
-"""SQLite or PostgreSQL, one statement at a time. No transaction is left open, so a paused client holds no lock."""
+"""A connection to SQLite or PostgreSQL. No transaction is left open, so a paused client holds no lock."""
 
 import os
 import re
@@ -76,10 +76,7 @@ class Database:
         return connection
 
     def run(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
-        """Run a statement and return its rows.
-
-        It must be idempotent: it is retried if the connection breaks.
-        """
+        """Run a statement and return its rows. It must be idempotent, since it is retried after an error."""
         statement = statement.replace("?", "%s") if self.is_postgres else statement
         with self._lock:
             for tries_left in reversed(range(_TRIES)):
@@ -109,15 +106,20 @@ class Database:
             "CREATE TABLE IF NOT EXISTS tracebench_formats (name TEXT PRIMARY KEY, version INTEGER NOT NULL)"
         )
         self.run("INSERT INTO tracebench_formats VALUES (?, ?) ON CONFLICT DO NOTHING", [name, versions[-1]])
-        [[found]] = self.run("SELECT version FROM tracebench_formats WHERE name = ?", [name])
-        if found not in versions:
+        [[version]] = self.run("SELECT version FROM tracebench_formats WHERE name = ?", [name])
+        if version not in versions:
             raise BadInput(
-                f"{self.name} has {name} format {found}, not {versions[-1]}; it needs a newer TraceBench"
+                f"{self.name} has {name} format {version}, not {versions[-1]}; it needs a newer TraceBench"
             )
         for table in tables:
             self.run(table)
 
 
-def marks(rows: int, columns: int = 1) -> str:
+def flatten(rows: Sequence[Sequence[object]]) -> list[object]:
+    return [value for row in rows for value in row]
+
+
+def placeholders(rows: int, columns: int = 1) -> str:
+    """Return the `?` placeholders for an SQL list of values or of rows."""
     row = "?" if columns == 1 else f"({', '.join('?' * columns)})"
     return ", ".join([row] * rows)

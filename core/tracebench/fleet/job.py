@@ -18,8 +18,8 @@ from tracebench.store.blobs import digest_of
 from tracebench.store.dependencies import Dependencies
 from tracebench.trackers.scope import ListedRun, ScopeHandle
 
-_RULES = 2
-"""Raise it when the same evidence gives another audit, so that no cached one is reused."""
+_SCORING_VERSION = 2
+"""Increase this when the same evidence would give a different audit, so that cached audits are not reused."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Selection:
     query: str | None = None
     skip_deleted: bool = False
 
-    def takes(self, run: ListedRun) -> bool:
+    def matches(self, run: ListedRun) -> bool:
         if self.since is not None and run.started < self.since:
             return False
         wanted = (tag.partition("=") for tag in self.tags)
@@ -51,10 +51,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Order:
-    """What the user asked a job to do.
-
-    It may hold passwords, so it is sent straight to the workers, and the queue stores only its digest.
-    """
+    """The user's request. It may hold passwords, so it goes straight to workers, and the queue has only its digest."""
 
     scopes: tuple[ScopeHandle, ...]
     selection: Selection
@@ -81,7 +78,7 @@ class Order:
     def scoring_digest(self) -> str:
         """Hash everything that an audit depends on, apart from the run itself."""
         # With --as-of, an audit notes the day on which it was read.
-        return self._digest(_RULES, self.as_of is not None and instants.day_of(instants.now()))
+        return self._digest(_SCORING_VERSION, self.as_of is not None and instants.day_of(instants.now()))
 
     def listing_digest(self) -> str:
         return digest_of(repr([self.scopes, self.selection]).encode())
@@ -101,7 +98,7 @@ class Job:
 
 
 class Reusable(strict_json.Document):
-    """The conditions under which a later pass may reuse a run's audit."""
+    """The conditions for reusing a run's audit: an unchanged stamp and footprint, and a date in this range."""
 
     stamp: str
     footprint: Dependencies

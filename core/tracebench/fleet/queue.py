@@ -1,12 +1,14 @@
-"""The lease protocol. Each step is one conditional statement, so the database alone decides who holds a run."""
+"""The queue of a job's runs, which workers lease.
+
+Each step is one conditional SQL statement, so the database alone decides which worker holds a run.
+"""
 
 import secrets
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Literal, NamedTuple
 
 from tracebench.errors import TraceBenchError
-from tracebench.fleet.database import Database, marks
+from tracebench.fleet.database import Database, flatten, placeholders
 
 Status = Literal["completed", "failed", "cancelled"]
 RESUMABLE_HOURS = 24
@@ -25,7 +27,7 @@ _TABLES = (
 
 
 class Conflict(TraceBenchError):
-    """The error for a report whose id was already used with other contents."""
+    """A report's id was already used for a report with other contents."""
 
 
 class Task(NamedTuple):
@@ -56,10 +58,6 @@ class Report(NamedTuple):
     body: str
 
 
-def _flat(rows: Sequence[Sequence[object]]) -> list[object]:
-    return list(chain.from_iterable(rows))
-
-
 class Queue:
     """The tasks of one job, in a database that all its workers share."""
 
@@ -68,13 +66,10 @@ class Queue:
 
     @classmethod
     def open(cls, database: Database, spec: str, today: int, resume: bool) -> tuple["Queue", int]:
-        """Resume the unfinished job with this digest, or start one.
-
-        Also return the time that it scores as of.
-        """
+        """Resume the unfinished job with digest `spec`, or start one. Also return the time that it scores as of."""
         database.prepare("queue", [1], _TABLES)
         too_old = f"created < {database.now} - {RESUMABLE_HOURS * 3_600_000}"
-        found = database.run(
+        rows = database.run(
             f"SELECT id, today FROM tracebench_jobs WHERE spec = ? AND finished IS NULL AND NOT {too_old} "
             "ORDER BY created DESC",
             [spec],
@@ -86,8 +81,8 @@ class Queue:
         stale = f"finished < {database.now} - {_FINISHED_KEPT_MS} OR ({is_abandoned})"
         for [job] in database.run(f"SELECT id FROM tracebench_jobs WHERE {stale}"):
             cls(database, job).remove()
-        if found and resume:
-            return cls(database, found[0][0]), found[0][1]
+        if rows and resume:
+            return cls(database, rows[0][0]), rows[0][1]
         database.run(
             f"UPDATE tracebench_jobs SET finished = {database.now} WHERE spec = ? AND finished IS NULL",
             [spec],
@@ -111,13 +106,13 @@ class Queue:
         self.database.run("DELETE FROM tracebench_jobs WHERE id = ?", [self.job])
 
     def add(self, tasks: Sequence[Task]) -> list[str]:
-        """Returns the runs that are new to the job."""
+        """Add tasks, and return the runs that were not in the job before."""
         rows = [(self.job, *task, None if task.report is None else "completed") for task in tasks]
         statement = (
-            f"INSERT INTO tracebench_tasks (job, run, position, label, report, status) VALUES {marks(len(rows), 6)} "
+            f"INSERT INTO tracebench_tasks (job, run, position, label, report, status) VALUES {placeholders(len(rows), 6)} "
             "ON CONFLICT DO NOTHING RETURNING run"
         )
-        return [run for [run] in self.database.run(statement, _flat(rows))] if rows else []
+        return [run for [run] in self.database.run(statement, flatten(rows))] if rows else []
 
     def reopen(self, run: str, label: str, report: str) -> None:
         """Withdraw an outdated report, unless another has already replaced it."""
@@ -132,37 +127,37 @@ class Queue:
         now = self.database.now
         statement = (
             f"UPDATE tracebench_tasks SET generation = generation + 1, holder = ?, expires = {now} + ? "
-            f"WHERE job = ? AND run IN ({marks(len(runs))}) AND status IS NULL AND expires <= {now} "
+            f"WHERE job = ? AND run IN ({placeholders(len(runs))}) AND status IS NULL AND expires <= {now} "
             "RETURNING position, run, generation, label"
         )
         rows = self.database.run(statement, [holder, milliseconds, self.job, *runs]) if runs else []
         return [(Lease(run, holder, generation), label) for _, run, generation, label in sorted(rows)]
 
-    def _where_held(
+    def _update_leased(
         self, assignments: str, columns: str, rows: Sequence[Sequence[object]], *values: object
     ) -> set[Lease]:
         """Update the tasks whose lease is current and unexpired. Each row starts with a lease."""
         if not rows:
             return set()
         statement = (
-            f"WITH given (given_run, given_holder, given_generation{columns}) AS (VALUES {marks(len(rows), len(rows[0]))}) "
+            f"WITH given (given_run, given_holder, given_generation{columns}) AS (VALUES {placeholders(len(rows), len(rows[0]))}) "
             f"UPDATE tracebench_tasks SET {assignments} FROM given "
             "WHERE job = ? AND run = given_run AND holder = given_holder AND generation = given_generation "
             f"AND run IN (SELECT given_run FROM given) AND status IS NULL AND expires > {self.database.now} "
             "RETURNING run, holder, generation"
         )
-        return set(map(Lease._make, self.database.run(statement, [*_flat(rows), *values, self.job])))
+        return set(map(Lease._make, self.database.run(statement, [*flatten(rows), *values, self.job])))
 
     def heartbeat(self, leases: Sequence[Lease], milliseconds: int) -> set[Lease]:
         """Renew leases, and return those still held. A duration of 0 releases them."""
-        return self._where_held(f"expires = {self.database.now} + ?", "", leases, milliseconds)
+        return self._update_leased(f"expires = {self.database.now} + ?", "", leases, milliseconds)
 
     def report(self, reports: Sequence[Report]) -> list[bool]:
         """Submit reports, and return whether each was accepted as its run's one final report.
 
         Sending the same report again is accepted, and changes nothing.
         """
-        accepted = self._where_held(
+        accepted = self._update_leased(
             "status = given_status, report_id = given_id, report = given_body",
             ", given_id, given_status, given_body",
             [(*each.lease, *each[1:]) for each in reports],
@@ -170,13 +165,13 @@ class Queue:
         return [each.lease in accepted or self._is_repeat(each) for each in reports]
 
     def _is_repeat(self, report: Report) -> bool:
-        found = self.database.run(
+        rows = self.database.run(
             "SELECT status, report FROM tracebench_tasks WHERE job = ? AND run = ? AND report_id = ?",
             [self.job, report.lease.run, report.id],
         )
-        if found and tuple(found[0]) != (report.status, report.body):
+        if rows and tuple(rows[0]) != (report.status, report.body):
             raise Conflict(f"report {report.id} on {report.lease.run} was already made, with other contents")
-        return bool(found)
+        return bool(rows)
 
     def claimable(self, limit: int) -> list[tuple[str, int]]:
         """Return the first runs that nobody holds, each with how often it has been claimed."""
@@ -199,7 +194,7 @@ class Queue:
     def reports_on(self, runs: Sequence[str]) -> list[tuple[str, int, str]]:
         statement = (
             "SELECT run, generation, report FROM tracebench_tasks "
-            f"WHERE job = ? AND run IN ({marks(len(runs))}) AND report IS NOT NULL"
+            f"WHERE job = ? AND run IN ({placeholders(len(runs))}) AND report IS NOT NULL"
         )
         return self.database.run(statement, [self.job, *runs]) if runs else []
 

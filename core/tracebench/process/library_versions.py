@@ -8,14 +8,14 @@ from packaging.version import InvalidVersion
 
 from tracebench.errors import BadInput
 
-_parsed = cache(Requirement)
+_parse_requirement = cache(Requirement)
 
 
 class Unsupported(BadInput):
-    """The error for a library whose installed version is too old or too new."""
+    """A library's installed version is too old or too new."""
 
-    def __init__(self, library: str, found: str, requirement: str) -> None:
-        super().__init__(f"{library} {found} is installed, and {requirement} is supported")
+    def __init__(self, library: str, installed: str, requirement: str) -> None:
+        super().__init__(f"{library} {installed} is installed, and {requirement} is supported")
         self.library = library
 
 
@@ -28,15 +28,15 @@ def installed_version(package: str) -> str | None:
 
 
 def require_versions(requirements: str | tuple[str, ...]) -> None:
-    """Raise `Unsupported` for the first library that is installed in another version. An absent one passes."""
+    """Raise `Unsupported` if a library is installed in an unsupported version. A missing library passes."""
     for text in (requirements,) if isinstance(requirements, str) else requirements:
-        wanted = _parsed(text)
-        if (found := installed_version(wanted.name)) and not _is_within(found, wanted):
-            raise Unsupported(wanted.name, found, text)
+        requirement = _parse_requirement(text)
+        if (installed := installed_version(requirement.name)) and not _satisfies(installed, requirement):
+            raise Unsupported(requirement.name, installed, text)
 
 
-def _is_within(found: str, wanted: Requirement) -> bool:
+def _satisfies(installed: str, requirement: Requirement) -> bool:
     try:
-        return wanted.specifier.contains(found, prereleases=True)
+        return requirement.specifier.contains(installed, prereleases=True)
     except InvalidVersion:
         return False

@@ -1,7 +1,4 @@
-"""Runs work in threads, or serially while the interpreter exits.
-
-Many jobs seal then, and no thread can start.
-"""
+"""Runs work in threads, or serially during interpreter exit, when many jobs seal and no thread can start."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -19,7 +16,7 @@ def parallel_map(work: Callable[[_In], _Out], items: Sequence[_In], threads: int
             try:
                 futures = [pool.submit(copy_context().run, work, item) for item in items]
             except RuntimeError:
-                pass
+                pass  # The interpreter is exiting.
             else:
                 return [future.result() for future in futures]
     return list(map(work, items))
@@ -27,4 +24,5 @@ def parallel_map(work: Callable[[_In], _Out], items: Sequence[_In], threads: int
 
 def wait_for_workers() -> None:
     """Wait for multiprocessing's workers from an exit hook, since its own hook may run after ours."""
-    getattr(sys.modules.get("multiprocessing.util"), "_exit_function", list)()
+    if exit_function := getattr(sys.modules.get("multiprocessing.util"), "_exit_function", None):
+        exit_function()

@@ -1,4 +1,4 @@
-"""Finds what other packages add through the entry-point groups `tracebench.*`."""
+"""Finds plugins through the entry-point groups `tracebench.*`."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,15 +12,12 @@ def plugins(group: str) -> dict[str, EntryPoint]:
 
 
 class TensorLibrary(Protocol):
-    """The interface to a library with tensors and a random generator.
-
-    Its entry point has the library's name.
-    """
+    """A plugin that serialises one library's tensors and random state. It is named after the library."""
 
     TAG: str
-    """Marks its tensors in a payload."""
+    """The tag that marks the library's tensors in a payload."""
     SEEDER: str
-    """The name of its function that sets the seed."""
+    """The name of the library's seeding function."""
 
     def to_node(
         self, library: Any, value: Any, buffer: Callable[[bytes], list[int]]

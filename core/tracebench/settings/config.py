@@ -1,4 +1,4 @@
-"""Settings: flags, then TRACEBENCH_* variables, then tracebench.toml or [tool.tracebench]."""
+"""Loads the settings. Flags override TRACEBENCH_* variables, which override tracebench.toml or [tool.tracebench]."""
 
 import difflib
 import os
@@ -31,27 +31,8 @@ LONGEST_HORIZON = 365_000
 Level = Literal["replayable", "reconstructable"]
 
 _DAYS_IN = {"": 1, "d": 1, "w": 7, "m": 30, "y": 365}
-_FROM_ENVIRONMENT = (
-    "horizons",
-    "profile",
-    "strict",
-    "level",
-    "require",
-    "tracking_uri",
-    "store",
-    "raise_errors",
-    "payloads",
-    "experiment",
-    "segment_seconds",
-    "finish_seconds",
-    "subject_column",
-    "prove",
-    "proved",
-    "seal_packages",
-    "key_store",
-    "timestamp_url",
-    "timestamp_root",
-)
+_ONLY_IN_FILES = {"version", "absent", "tables", "names", "drift", "retirements"}
+"""Every other setting can also be given as a TRACEBENCH_* variable."""
 
 
 def parse_days(value: object) -> int:
@@ -87,7 +68,7 @@ class _Section(BaseModel):
 
 
 class ComponentNames(_Section):
-    """The patterns of the names under which a project logs one component."""
+    """Patterns for the params, tags, artifacts and columns under which a project logs one component."""
 
     params: _Patterns = ()
     tags: _Patterns = ()
@@ -135,28 +116,28 @@ class Settings(_Section):
 
     @field_validator("absent")
     @classmethod
-    def _may_be_absent(cls, components: tuple[Component, ...]) -> tuple[Component, ...]:
+    def _reject_always_needed(cls, components: tuple[Component, ...]) -> tuple[Component, ...]:
         if needed := [component for component in components if component in ALWAYS_NEEDED]:
             raise ValueError(f"every decision has a {needed[0]}, so it cannot be declared absent")
         return components
 
     @field_validator("key_store", "timestamp_root")
     @classmethod
-    def _from_here(cls, place: str | None) -> str | None:
-        """A job may change its working folder before it seals."""
+    def _make_absolute(cls, place: str | None) -> str | None:
+        """Resolve a relative path now, since a job may change its working folder before it seals."""
         return os.path.abspath(os.path.expanduser(place)) if place and "://" not in place else place or None
 
     @field_validator("key_store")
     @classmethod
-    def _apart_from_the_store(cls, place: str | None, others: ValidationInfo) -> str | None:
-        store = cls._from_here(others.data.get("store"))
+    def _require_outside_store(cls, place: str | None, others: ValidationInfo) -> str | None:
+        store = cls._make_absolute(others.data.get("store"))
         if place and store and f"{place}/".startswith(f"{store.rstrip('/')}/"):
-            raise ValueError("it is inside `store`, so every copy of the payloads would have their keys")
+            raise ValueError("it is inside `store`, so the keys would be copied with the data: move it out")
         return place
 
     @field_validator("timestamp_url")
     @classmethod
-    def _is_http(cls, url: str | None) -> str | None:
+    def _require_http(cls, url: str | None) -> str | None:
         if url and not url.startswith(("http://", "https://")):
             raise ValueError("it must start with http:// or https://")
         return url or None
@@ -177,40 +158,38 @@ class Settings(_Section):
 
 
 def load_settings(file: Path | None = None, **flags: object) -> Settings:
-    environment = {name: os.environ.get(f"TRACEBENCH_{name.upper()}") or None for name in _FROM_ENVIRONMENT}
+    names = (name for name in Settings.model_fields if name not in _ONLY_IN_FILES)
+    environment = {name: os.environ.get(f"TRACEBENCH_{name.upper()}") or None for name in names}
     if file is None and (named := os.environ.get("TRACEBENCH_CONFIG")):
         file = Path(named)
-    file, values = (file, _read(file)) if file else _discover()
+    file, values = (file, _read_settings(file)) if file else _discover()
     origins = {name: f"{file}: {name}" for name in values}
-    for layer, spelling in ((environment, "TRACEBENCH_{upper}"), (flags, "--{flag}")):
+    for layer, template in ((environment, "TRACEBENCH_{upper}"), (flags, "--{flag}")):
         for name, value in layer.items():
             if value is not None:
                 values[name] = value
-                origins[name] = spelling.format(upper=name.upper(), flag=name.replace("_", "-"))
+                origins[name] = template.format(upper=name.upper(), flag=name.replace("_", "-"))
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        raise BadInput(_explain(error, origins)) from None
+        raise BadInput(_explain_error(error, origins)) from None
 
 
 def _discover() -> tuple[Path | None, dict[str, Any]]:
-    """Look in the working folder, then upwards as far as the root of its repository."""
+    """Find the config file in the working folder, or in a parent up to the root of the repository."""
     for folder in (Path.cwd(), *Path.cwd().parents):
-        if (own := folder / "tracebench.toml").is_file():
-            return own, _read(own)
+        if (file := folder / "tracebench.toml").is_file():
+            return file, _read_settings(file)
         project = folder / "pyproject.toml"
-        if (
-            project.is_file()
-            and re.search(r"tool\W+tracebench", _text(project))
-            and (values := _read(project))
-        ):
+        has_section = project.is_file() and re.search(r"tool\W+tracebench", _read_text(project))
+        if has_section and (values := _read_settings(project)):
             return project, values
         if (folder / ".git").exists():
             break
     return None, {}
 
 
-def _text(file: Path) -> str:
+def _read_text(file: Path) -> str:
     try:
         with file.open("rb") as stream:
             data = stream.read(SIZE_LIMIT + 1)
@@ -223,8 +202,8 @@ def _text(file: Path) -> str:
         raise BadInput(f"cannot read the config {file}: {error}") from None
 
 
-def _read(file: Path) -> dict[str, Any]:
-    text = _text(file)
+def _read_settings(file: Path) -> dict[str, Any]:
+    text = _read_text(file)
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -237,7 +216,7 @@ def _read(file: Path) -> dict[str, Any]:
     return document
 
 
-def _explain(error: ValidationError, origins: Mapping[str, str]) -> str:
+def _explain_error(error: ValidationError, origins: Mapping[str, str]) -> str:
     first = error.errors()[0]
     path = [part for part in first["loc"] if isinstance(part, str) and part != "[key]"]
     where = ".".join([origins[path[0]], *path[1:]])

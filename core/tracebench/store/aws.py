@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from tracebench.errors import import_extra
 
 _FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
-_REUSED_FOR = timedelta(minutes=9)
-"""boto3 promises only that the credentials which it returns last another ten minutes."""
+_CREDENTIALS_TTL = timedelta(minutes=9)
+"""boto3 guarantees only that the credentials it returns last another ten minutes."""
 
 
 def endpoint_variable() -> str:
@@ -19,16 +19,16 @@ def endpoint_variable() -> str:
 
 def profile_options() -> dict[str, Any]:
     """Return arguments for obstore's `S3Store`. As in the AWS CLI, variables outrank the profile."""
-    is_named = bool(os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE"))
+    has_named_profile = bool(os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE"))
     paths = (os.path.expanduser(os.environ.get(name) or default) for name, default in _FILES.items())
-    if not (is_named or (any(map(os.path.isfile, paths)) and find_spec("boto3"))):
+    if not (has_named_profile or (any(map(os.path.isfile, paths)) and find_spec("boto3"))):
         return {}
     session = import_extra("boto3", "s3", "an AWS profile").Session(region_name=os.environ.get("AWS_REGION"))
     options: dict[str, Any] = {"region": session.region_name} if session.region_name else {}
-    if is_named or session.get_credentials():
+    if has_named_profile or session.get_credentials():
         from obstore.auth.boto3 import Boto3CredentialProvider
 
-        provider = options["credential_provider"] = Boto3CredentialProvider(session, ttl=_REUSED_FOR)
+        provider = options["credential_provider"] = Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL)
         provider()  # An expired login is reported now, and in boto3's own words.
     if not endpoint_variable():
         endpoint = session.client("s3").meta.endpoint_url

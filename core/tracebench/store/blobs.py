@@ -38,24 +38,24 @@ def blob_key(digest: str) -> str:
     return f"blobs/sha256/{digest[:2]}/{digest}"
 
 
-def _require(objects: Objects, digest: str, found: str | None) -> None:
-    if found != digest:
-        how = f"its SHA-256 is {found}, not {digest}" if found else "it is gone"
-        raise Damaged(f"{objects.place(blob_key(digest))}: {how}")
+def _require_digest(objects: Objects, digest: str, actual: str | None) -> None:
+    if actual != digest:
+        problem = f"its SHA-256 is {actual}, not {digest}" if actual else "it is gone"
+        raise Damaged(f"{objects.place(blob_key(digest))}: {problem}")
 
 
 def digest_of_stream(stream: BinaryIO) -> str:
-    hashed = hashlib.sha256()
+    hasher = hashlib.sha256()
     while block := stream.read(BLOCK // 4):
-        hashed.update(block)
-    return hashed.hexdigest()
+        hasher.update(block)
+    return hasher.hexdigest()
 
 
 def check_blob(objects: Objects, digest: str) -> None:
-    found = None
+    actual = None
     with suppress(FileNotFoundError), objects.open(blob_key(digest)) as stream:
-        found = digest_of_stream(stream)
-    _require(objects, digest, found)
+        actual = digest_of_stream(stream)
+    _require_digest(objects, digest, actual)
 
 
 def is_intact(objects: Objects, digest: str) -> bool:
@@ -71,7 +71,7 @@ def read_blob(objects: Objects, digest: str) -> bytes:
         data = objects.read(blob_key(digest), strict_json.SIZE_LIMIT)
     except FileNotFoundError:
         raise Damaged(f"{objects.place(blob_key(digest))}: it is gone") from None
-    _require(objects, digest, digest_of(data))
+    _require_digest(objects, digest, digest_of(data))
     return data
 
 
@@ -80,19 +80,16 @@ def read_tree(objects: Objects, digest: str) -> Tree:
 
 
 def blobs_of(objects: Objects, tree: str) -> list[str]:
-    """List a tree's blobs.
-
-    The tree comes last, so a copy made in this order never refers to a missing blob.
-    """
+    """List a tree's blobs, and the tree last, so that a copy made in this order never refers to a missing blob."""
     return [*dict.fromkeys(blob.sha256 for blob in read_tree(objects, tree).files.values()), tree]
 
 
 def copy_out(objects: Objects, digest: str, target: Path) -> None:
-    """Write a blob to a file, checking the very bytes that are written."""
+    """Copy a blob to a new file, and verify the bytes as they are written."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    hashed = hashlib.sha256()
+    hasher = hashlib.sha256()
     with objects.open(blob_key(digest)) as stream, target.open("xb") as copy:
         while block := stream.read(BLOCK):
-            hashed.update(block)
+            hasher.update(block)
             copy.write(block)
-    _require(objects, digest, hashed.hexdigest())
+    _require_digest(objects, digest, hasher.hexdigest())

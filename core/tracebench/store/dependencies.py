@@ -1,4 +1,4 @@
-"""Track what an audit read, so that a later pass can tell cheaply whether any of it has changed."""
+"""Tracks the files and tracker records that an audit reads, so that a later audit can tell if any has changed."""
 
 import os
 import threading
@@ -10,11 +10,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-_MOST_PATHS = 5000
+_MAX_DEPENDENCIES = 5000
 _T = TypeVar("_T")
 
 
 def signature(status: os.stat_result) -> str:
+    """Summarise a file's status as a string that changes whenever the file does."""
     # A program can set mtime back, but not ctime.
     return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
@@ -40,27 +41,29 @@ class Dependencies:
     """The files and tracker records that a computation read."""
 
     paths: dict[str, str] = field(default_factory=dict)
-    """The signature of each file and folder, or nothing if it was not there."""
+    """The signature of each file and folder, or "" if it did not exist."""
     facts: dict[str, str] = field(default_factory=dict)
     """A digest of each answer from the tracker, keyed by the name to pass to `Scope.fact`."""
     is_volatile: bool = False
-    """Whether it read something that cannot be checked for changes without reading it again."""
+    """Whether the computation read data whose changes can be detected only by reading it again."""
     unchecked: set[str] = field(default_factory=set)
-    """The kinds of change that the facts would not show, each as a phrase for the report."""
+    """The kinds of change that `facts` would miss, each as a phrase for the report."""
 
     def absorb(self, other: "Dependencies") -> None:
-        self.is_volatile |= other.is_volatile or len(self.paths) + len(other.paths) > _MOST_PATHS
-        self.is_volatile |= len(self.facts) + len(other.facts) > _MOST_PATHS
+        self.is_volatile |= other.is_volatile or len(self.paths) + len(other.paths) > _MAX_DEPENDENCIES
+        self.is_volatile |= len(self.facts) + len(other.facts) > _MAX_DEPENDENCIES
         self.unchecked |= other.unchecked
-        for own, theirs in () if self.is_volatile else ((self.paths, other.paths), (self.facts, other.facts)):
+        if self.is_volatile:
+            return
+        for own, theirs in ((self.paths, other.paths), (self.facts, other.facts)):
             for name, stamp in theirs.items():
                 self.is_volatile |= own.setdefault(name, stamp) != stamp
 
-    def is_unchanged(self, ask: Callable[[str], str]) -> bool:
-        for path, seen in self.paths.items():
-            if seen != (signature(status) if (status := _status(path)) else ""):
+    def is_unchanged(self, fetch_fact: Callable[[str], str]) -> bool:
+        for path, recorded in self.paths.items():
+            if recorded != (signature(status) if (status := _status(path)) else ""):
                 return False
-        return all(ask(name) == stamp for name, stamp in self.facts.items())
+        return all(fetch_fact(name) == stamp for name, stamp in self.facts.items())
 
 
 _current: ContextVar[Dependencies | None] = ContextVar("tracebench_dependencies", default=None)
@@ -76,9 +79,9 @@ def recording() -> Iterator[Dependencies]:
         _add(recorded)
 
 
-def _add(seen: Dependencies) -> None:
+def _add(other: Dependencies) -> None:
     if recorded := _current.get():
-        recorded.absorb(seen)
+        recorded.absorb(other)
 
 
 def saw_path(path: str | os.PathLike[str]) -> None:
@@ -89,28 +92,28 @@ def saw_path(path: str | os.PathLike[str]) -> None:
         except OSError:
             return saw_volatile()
         stamp = signature(status) if status else ""
-        is_sure = (not status or has_settled(status)) and len(recorded.paths) < _MOST_PATHS
-        recorded.is_volatile = recorded.paths.setdefault(name, stamp) != stamp or not is_sure
+        is_reliable = (not status or has_settled(status)) and len(recorded.paths) < _MAX_DEPENDENCIES
+        recorded.is_volatile = recorded.paths.setdefault(name, stamp) != stamp or not is_reliable
     return None
 
 
 def saw_fact(name: str, stamp: str) -> None:
+    """Record a dependency on an answer from the tracker, whose digest is `stamp`."""
     _add(Dependencies(facts={name: stamp}))
 
 
 def cannot_check(change: str) -> None:
+    """Record a kind of change that a later audit would not notice."""
     _add(Dependencies(unchecked={change}))
 
 
 def saw_volatile() -> None:
+    """Record a read that cannot be checked for changes, so that the result is never reused."""
     _add(Dependencies(is_volatile=True))
 
 
 class Memo:
-    """An LRU cache of results that many runs share.
-
-    A cache hit adds the cached result's dependencies to the caller's.
-    """
+    """An LRU cache of results that many runs share. A hit adds the result's dependencies to the caller's."""
 
     def __init__(self, size: int = 4096) -> None:
         self._size, self._lock = size, threading.Lock()
@@ -118,11 +121,11 @@ class Memo:
 
     def get(self, key: Hashable, make: Callable[[], _T], keep: Callable[[_T], bool] = lambda _: True) -> _T:
         with self._lock:
-            if known := self._results.get(key):
+            if cached := self._results.get(key):
                 self._results.move_to_end(key)
-        if known:
-            _add(known[1])
-            return known[0]  # type: ignore[no-any-return]
+        if cached:
+            _add(cached[1])
+            return cached[0]  # type: ignore[no-any-return]
         with recording() as recorded:
             result = make()
         if keep(result):

@@ -46,7 +46,7 @@ def move_into_place(staged: Path, target: Path) -> None:
 
 
 def exchange(staged: Path, target: Path) -> None:
-    """Put a folder in place. What was there, if anything, is left at `staged`."""
+    """Swap a staged folder with `target`. The old folder, if any, ends up at `staged`."""
     if not target.exists():
         return move_into_place(staged, target)
     import ctypes
@@ -63,6 +63,7 @@ def exchange(staged: Path, target: Path) -> None:
 
 @contextmanager
 def replacing(target: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Yield a stream whose contents replace `target` when the block ends without an error."""
     make_folder(target.parent)
     staged = temporary_name(target.parent)
     try:

@@ -17,7 +17,7 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 def is_absent(path: str | Path) -> bool:
-    """Whether nothing is at this path. A path that we may not look at is not known to be absent."""
+    """Return whether the path is known not to exist. If access is denied, that is not known."""
     try:
         os.stat(path)
     except OSError as error:
@@ -35,7 +35,7 @@ class FolderObjects(Objects):
     def path(self, key: str) -> Path:
         return self.root / checked_key(key)
 
-    def _spelled(self, key: str) -> str:
+    def _path_string(self, key: str) -> str:
         """Return the path as a string. In an audit, making a `Path` costs more than the system call."""
         return f"{self.location}/{checked_key(key)}"
 
@@ -43,8 +43,8 @@ class FolderObjects(Objects):
         waiting = deque([folder])
         while waiting:
             current = waiting.popleft()
-            dependencies.saw_path(path := self._spelled(current) if current else self.location)
-            with self._looking(current):
+            dependencies.saw_path(path := self._path_string(current) if current else self.location)
+            with self._translated_errors(current):
                 try:
                     with os.scandir(path) as scan:
                         entries = sorted(scan, key=lambda entry: entry.name)
@@ -60,11 +60,11 @@ class FolderObjects(Objects):
                     yield key, size
 
     def size(self, key: str) -> int | None:
-        return self._size(key, self._spelled(key))
+        return self._size(key, self._path_string(key))
 
     def _size(self, key: str, path: str | Path) -> int | None:
         dependencies.saw_path(path)
-        with self._looking(key):
+        with self._translated_errors(key):
             try:
                 status = os.stat(path)
             except _ABSENT:
@@ -74,8 +74,8 @@ class FolderObjects(Objects):
     def open(self, key: str) -> BinaryIO:
         if self.size(key) is None:  # Also keeps us from blocking on a pipe.
             raise FileNotFoundError(self.place(key))
-        with self._looking(key):
-            return open(self._spelled(key), "rb")
+        with self._translated_errors(key):
+            return open(self._path_string(key), "rb")
 
     def put(self, key: str, data: bytes) -> None:
         durable.write(self.path(key), data)
@@ -107,7 +107,7 @@ class FolderObjects(Objects):
         return FolderObjects(self.path(folder)) if folder else self
 
     @contextmanager
-    def _looking(self, key: str) -> Iterator[None]:
+    def _translated_errors(self, key: str) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:

@@ -15,13 +15,13 @@ from tracebench.store.dependencies import has_settled, signature
 from tracebench.store.folder import FolderObjects
 
 _THREADS = 4
-_CACHE_SIZED = 256 << 10
+_BLOCK = 256 << 10  # Small enough to stay in the CPU's cache.
 _FLUSH_EVERY = 8 << 20
-_WORTH_REMEMBERING = 1 << 20
+_MIN_CACHED_SIZE = 1 << 20
 
 
 class SourceChanged(TraceBenchError):
-    """The error for a file that changed while it was being read."""
+    """A file changed while it was being read."""
 
 
 class Ingest:
@@ -41,7 +41,7 @@ class Ingest:
 
     def files(self, paths: Mapping[str, Path]) -> dict[str, Blob]:
         before = {name: signature(path.stat()) for name, path in paths.items()}
-        blobs = {name: known for name, path in paths.items() if (known := self._recall(path))}
+        blobs = {name: known for name, path in paths.items() if (known := self._cached_blob(path))}
         new = {name: path for name, path in paths.items() if name not in blobs}
         blobs.update(zip(new, parallel_map(self._file, list(new.values()), _THREADS), strict=True))
         for name, path in paths.items():
@@ -51,47 +51,46 @@ class Ingest:
 
     def stream(self, source: BinaryIO) -> Blob:
         durable.make_folder(scratch := self._store.path("scratch"))
-        staged, hashed, size = durable.temporary_name(scratch), hashlib.sha256(), 0
+        staged, hasher, size = durable.temporary_name(scratch), hashlib.sha256(), 0
         try:
             with staged.open("xb") as copy:
-                while block := source.read(_CACHE_SIZED):
-                    hashed.update(block)
+                while block := source.read(_BLOCK):
+                    hasher.update(block)
                     size += copy.write(block)
                     if size % _FLUSH_EVERY == 0 and hasattr(os, "posix_fadvise"):
                         # Starts the disk writing while we hash, so that the sync has little left to do.
-                        os.posix_fadvise(
-                            copy.fileno(), size - _FLUSH_EVERY, _FLUSH_EVERY, os.POSIX_FADV_DONTNEED
-                        )
-                blob = Blob(sha256=hashed.hexdigest(), size=size)
-                if self._is_held(blob.sha256):
+                        start = size - _FLUSH_EVERY
+                        os.posix_fadvise(copy.fileno(), start, _FLUSH_EVERY, os.POSIX_FADV_DONTNEED)
+                blob = Blob(sha256=hasher.hexdigest(), size=size)
+                if self._has_blob(blob.sha256):
                     return blob
                 copy.flush()
                 os.fsync(copy.fileno())
             durable.move_into_place(staged, self._store.path(blob_key(blob.sha256)))
         finally:
             staged.unlink(missing_ok=True)
-        self._remember_held(blob)
+        self._cache_signature(blob)
         return blob
 
-    def made(self, state: str, make: Callable[[], Blob]) -> Blob:
-        """A blob that is costly to make. It is made again only for another `state`, or if the store has lost it."""
-        digest, _, size = self._noted(state).partition(" ")
-        if size.isdecimal() and self._is_held(digest):
+    def cached(self, state: str, make: Callable[[], Blob]) -> Blob:
+        """Return the blob cached under `state`. Call `make` only if there is none, or the store has lost it."""
+        digest, _, size = self._read_cache(state).partition(" ")
+        if size.isdecimal() and self._has_blob(digest):
             return Blob(sha256=digest, size=int(size))
         blob = make()
-        self._note(state, f"{blob.sha256} {blob.size}")
+        self._write_cache(state, f"{blob.sha256} {blob.size}")
         return blob
 
     def digest(self, path: Path) -> str:
-        """A file's digest. The file is not stored."""
-        if known := self._recall(path):
+        """Return a file's digest without storing the file."""
+        if known := self._cached_blob(path):
             return known.sha256
         with path.open("rb") as stream:
             return digest_of_stream(stream)
 
     def forget(self, digest: str) -> None:
-        """Drop the cached note that a blob is intact, so that ingesting its bytes again repairs it."""
-        self._memo(digest).unlink(missing_ok=True)
+        """Forget that a blob was intact, so that ingesting its bytes again repairs it."""
+        self._cache_file(digest).unlink(missing_ok=True)
 
     def _file(self, path: Path) -> Blob:
         with path.open("rb", buffering=0) as source:
@@ -100,38 +99,38 @@ class Ingest:
             blob = self.stream(source)
             if signature(os.fstat(source.fileno())) != signature(status) or blob.size != status.st_size:
                 raise SourceChanged(f"{path} changed while it was being read")
-        if settled and blob.size >= _WORTH_REMEMBERING:
-            self._note(os.path.abspath(path), f"{signature(status)}\n{blob.sha256}\n")
+        if settled and blob.size >= _MIN_CACHED_SIZE:
+            self._write_cache(os.path.abspath(path), f"{signature(status)}\n{blob.sha256}\n")
         return blob
 
-    def _recall(self, path: Path) -> Blob | None:
+    def _cached_blob(self, path: Path) -> Blob | None:
         status = path.stat()
-        noted, _, digest = self._noted(os.path.abspath(path)).partition("\n")
-        if noted == signature(status) and len(digest) == 65 and self._is_held(digest[:64]):
+        cached_signature, _, digest = self._read_cache(os.path.abspath(path)).partition("\n")
+        if cached_signature == signature(status) and len(digest) == 65 and self._has_blob(digest[:64]):
             return Blob(sha256=digest[:64], size=status.st_size)
         return None
 
-    def _is_held(self, digest: str) -> bool:
+    def _has_blob(self, digest: str) -> bool:
         try:
             status = self._store.path(blob_key(digest)).stat()
         except FileNotFoundError:
             return False
-        return self._noted(digest) == signature(status) or is_intact(self._store, digest)
+        return self._read_cache(digest) == signature(status) or is_intact(self._store, digest)
 
-    def _remember_held(self, blob: Blob) -> None:
-        if blob.size >= _WORTH_REMEMBERING:
-            self._note(blob.sha256, signature(self._store.path(blob_key(blob.sha256)).stat()))
+    def _cache_signature(self, blob: Blob) -> None:
+        if blob.size >= _MIN_CACHED_SIZE:
+            self._write_cache(blob.sha256, signature(self._store.path(blob_key(blob.sha256)).stat()))
 
-    def _memo(self, subject: str) -> Path:
-        return self._store.path(f"cache/{digest_of(os.fsencode(subject))}")
+    def _cache_file(self, key: str) -> Path:
+        return self._store.path(f"cache/{digest_of(os.fsencode(key))}")
 
-    def _noted(self, subject: str) -> str:
+    def _read_cache(self, key: str) -> str:
         try:
-            return self._memo(subject).read_text(errors="replace")
+            return self._cache_file(key).read_text(errors="replace")
         except OSError:
             return ""
 
-    def _note(self, subject: str, text: str) -> None:
-        with suppress(OSError):  # The note is only a cache: without it, the file is read again.
-            self._memo(subject).parent.mkdir(exist_ok=True)
-            self._memo(subject).write_text(text)
+    def _write_cache(self, key: str, text: str) -> None:
+        with suppress(OSError):  # Without the cache entry, the file is just read again.
+            self._cache_file(key).parent.mkdir(exist_ok=True)
+            self._cache_file(key).write_text(text)

@@ -1,4 +1,4 @@
-"""Times are whole microseconds since 1970 UTC, so that a horizon's edge is exact."""
+"""Converts times, which are whole microseconds since 1970 UTC so that comparing them with a horizon is exact."""
 
 import time
 from datetime import UTC, date, datetime, timedelta

@@ -1,4 +1,4 @@
-"""Finds the stores: this machine's own, and a shared one."""
+"""Opens the local store of this machine, or a shared store."""
 
 import os
 from pathlib import Path
@@ -54,6 +54,8 @@ def shared_store(address: str, create: bool = False) -> Objects:
     store = objects_at(address)
     if not is_store(store):
         if not create:
-            raise Unreachable(f"there is no store at {store.location}, as seen from this machine")
+            raise Unreachable(
+                f"there is no store at {store.location}: check the path, and that this machine can see it"
+            )
         store.put(_MARKER, _Marker().canonical())
     return store

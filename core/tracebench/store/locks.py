@@ -1,7 +1,7 @@
-"""Keeps apart the processes that change one store.
+"""Locks that stop processes from changing one store at the same time.
 
-Writers and the garbage collector may be on different machines. Each side announces itself, then looks for the other, so at
-least one of them sees the other.
+Writers and the garbage collector may be on different machines. Each writes a lock object and then lists the other
+side's, so at least one of them sees the other.
 """
 
 import fcntl
@@ -22,7 +22,7 @@ from tracebench.store.objects import Objects
 COLLECTOR_TURN = 10.0
 _COLLECTOR_STALE = 120.0
 _WRITER_STALE = 24 * 3600
-_PATIENCE = 60.0
+_COLLECTOR_WAIT = 60.0
 
 
 class _HeldLocks(SessionState):
@@ -37,9 +37,9 @@ class _HeldLocks(SessionState):
 
 @contextmanager
 def folder_lock(folder: Path, shared: bool = False) -> Iterator[None]:
-    """Lock a folder against this machine's other processes and threads. A thread may take its own lock again.
+    """Lock a folder against this machine's other processes and threads. The lock is re-entrant.
 
-    A folder that does not exist has nothing to protect.
+    A folder that does not exist is not locked.
     """
     holders, holder = _HeldLocks.current().holders, (threading.get_ident(), folder)
     if holder in holders or not folder.is_dir():
@@ -74,13 +74,13 @@ def _is_alive(name: str) -> bool:
         return True
 
 
-def _others(store: Objects, kind: str) -> list[str]:
+def _live_locks(store: Objects, kind: str) -> list[str]:
     keys = (key for key, _ in store.walk("locks") if key.startswith(f"locks/{kind}-"))
     return [key for key in keys if _is_alive(key)]
 
 
 @contextmanager
-def _announced(store: Objects, kind: str) -> Iterator[None]:
+def _lock_object(store: Objects, kind: str) -> Iterator[None]:
     key = f"locks/{kind}-{_machine()}-{os.getpid()}-{int(time.time())}-{os.urandom(4).hex()}"
     if isinstance(store, FolderObjects):  # A lock need not outlive a power cut, so it is not synced.
         store.path("locks").mkdir(parents=True, exist_ok=True)
@@ -91,17 +91,20 @@ def _announced(store: Objects, kind: str) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError, Unreachable):
-            store.path(key).unlink() if isinstance(store, FolderObjects) else store.delete(key)
+            if isinstance(store, FolderObjects):
+                store.path(key).unlink()
+            else:
+                store.delete(key)
 
 
 @contextmanager
 def writing(store: Objects) -> Iterator[None]:
     """Keep the garbage collector out. Hold this from the first blob until the store refers to them all."""
-    with _announced(store, "put"):
+    with _lock_object(store, "put"):
         deadline = time.monotonic() + _COLLECTOR_STALE
-        for collector in _others(store, "gc"):
+        for collector in _live_locks(store, "gc"):
             while store.size(collector) is not None:
-                if time.monotonic() > deadline:  # Its turn ended long ago, so it is dead.
+                if time.monotonic() > deadline:  # The collector's turn ended long ago, so it has died.
                     store.delete(collector)
                 time.sleep(0.02)
         yield
@@ -109,15 +112,12 @@ def writing(store: Objects) -> Iterator[None]:
 
 @contextmanager
 def collecting(store: Objects) -> Iterator[Callable[[], bool]]:
-    """Keep writers out for one turn, and yield a function that says whether time is left.
-
-    A turn is short, since writers wait for it.
-    """
-    deadline = time.monotonic() + _PATIENCE
+    """Keep writers out for one short turn, and yield a function that says whether the turn has time left."""
+    deadline = time.monotonic() + _COLLECTOR_WAIT
     while time.monotonic() < deadline:
         ends = time.monotonic() + COLLECTOR_TURN
-        with _announced(store, "gc"):
-            if not _others(store, "put"):
+        with _lock_object(store, "gc"):
+            if not _live_locks(store, "put"):
                 yield lambda: time.monotonic() < ends  # noqa: B023
                 return
         time.sleep(0.1)

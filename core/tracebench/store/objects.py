@@ -1,4 +1,4 @@
-"""The one interface to a place that holds bytes: a folder, a bucket, a run's artifacts."""
+"""The interface to any storage of bytes: a folder, a bucket or a run's artifacts."""
 
 import re
 import shutil
@@ -11,13 +11,13 @@ from typing import BinaryIO
 from tracebench.errors import BadInput
 
 Change = Callable[[BinaryIO], None]
-"""Changes an object through a stream that can be read, written and sought."""
+"""A function that edits an object through a readable, writable and seekable stream."""
 
 
 class Objects(ABC):
     """A collection of byte strings, addressed by slash-separated keys.
 
-    A missing object gives None or FileNotFoundError. A failure to look always raises Unreachable.
+    A missing object gives None or FileNotFoundError. Any other failure to read raises Unreachable.
     """
 
     location: str
@@ -55,7 +55,7 @@ class Objects(ABC):
             return stream.read(size)
 
     def part(self, key: str, start: int, length: int) -> bytes:
-        """Read up to `length` bytes from `start`. A remote place fetches no more than that, if it can."""
+        """Read up to `length` bytes from `start`. Remote storage fetches only that range, if it can."""
         with self.open(key) as stream:
             stream.seek(start)
             return stream.read(length)
@@ -79,17 +79,18 @@ class Objects(ABC):
         """Remove the temporary files that interrupted writes left in a folder."""
 
     def is_versioned(self, key: str) -> bool:
-        """Whether the place may still hold what an object contained before it was replaced."""
+        """Return whether the storage may keep an object's earlier versions."""
         return False
 
     def refresh(self) -> None:  # noqa: B027
-        """Forget any cached listing, so that what other processes have written is seen."""
+        """Forget any cached listing, so that other processes' writes become visible."""
 
     def place(self, key: str) -> str:
+        """Return an object's path or URL, for messages."""
         return f"{self.location}/{key}"
 
     def below(self, folder: str) -> "Objects":
-        return _Below(self, checked_key(folder)) if folder else self
+        return _Subfolder(self, checked_key(folder)) if folder else self
 
 
 def is_safe_key(key: str) -> bool:
@@ -106,7 +107,7 @@ def checked_key(key: str) -> str:
     return key
 
 
-class _Below(Objects):
+class _Subfolder(Objects):
     """A view of the objects under one folder of another collection."""
 
     def __init__(self, parent: Objects, folder: str) -> None:

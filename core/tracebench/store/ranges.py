@@ -1,4 +1,4 @@
-"""A seekable stream over anything that can be read by range."""
+"""A seekable stream over any source that can be read by byte range."""
 
 import io
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class _Ranges(io.RawIOBase):
     """A raw stream that fetches a byte range for each read."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._at = fetch, size, 0
+        self._fetch, self._size, self._position = fetch, size, 0
 
     def readable(self) -> bool:
         return True
@@ -25,17 +25,17 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
 
     def readall(self) -> bytes:
         """Read the rest in one request. The default would make one for each 8 KiB."""
-        return self.read(max(0, self._size - self._at)) or b""
+        return self.read(max(0, self._size - self._position)) or b""
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer)
-        end = min(self._size, self._at + len(view))
-        data = self._fetch(self._at, end) if end > self._at else b""
+        end = min(self._size, self._position + len(view))
+        data = self._fetch(self._position, end) if end > self._position else b""
         view[: len(data)] = data
-        self._at += len(data)
+        self._position += len(data)
         return len(data)

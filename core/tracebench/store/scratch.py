@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:  # Importing it can turn autologging on, which must not happen while we are half imported.
+if TYPE_CHECKING:  # Importing sqlite3 can start autologging, which must wait until TraceBench is imported.
     import sqlite3
 
 _IN_MEMORY = 5000
@@ -13,7 +13,7 @@ _ADD = "INSERT OR IGNORE INTO items VALUES (?, ?)"
 
 
 class ScratchMap:
-    """Maps texts to numbers, texts or bytes, in flat memory. Its file has no name, and goes with it."""
+    """A map from strings to numbers, strings or bytes, in bounded memory. Its file is deleted with it."""
 
     def __init__(self) -> None:
         self._items: dict[str, Any] = {}
@@ -24,7 +24,7 @@ class ScratchMap:
         return self._size
 
     def add(self, key: str, value: object = 1) -> bool:
-        """Return whether the key is new. If it is not, it keeps its value."""
+        """Add a key, and return whether it is new. An existing key keeps its value."""
         if self._cursor:
             is_new = self._cursor.execute(_ADD, (os.fsencode(key), value)).rowcount > 0
         elif is_new := key not in self._items:
@@ -60,7 +60,7 @@ class ScratchMap:
         return value
 
     def values(self) -> Iterator[Any]:
-        """In the order in which they were added."""
+        """Iterate over the values in insertion order."""
         if not self._cursor:
             return iter(self._items.values())
         rows = type(self._cursor)(self._cursor.connection).execute("SELECT value FROM items ORDER BY rowid")

@@ -1,4 +1,4 @@
-"""Strict JSON, which rejects what parsers disagree on: duplicate keys, non-finite numbers, deep nesting."""
+"""Strict JSON. It rejects the input that parsers disagree on: duplicate keys, non-finite numbers, deep nesting."""
 
 import json
 from typing import Any, TypeVar
@@ -27,16 +27,16 @@ def canonical(value: object) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
         raise ValueError("it has a duplicate key")
     return fields
 
 
-def _finite(spelling: str) -> float:
-    if abs(number := float(spelling)) < float("inf"):
+def _finite_float(literal: str) -> float:
+    if abs(number := float(literal)) < float("inf"):
         return number
-    raise ValueError(f"it has {spelling}, which JSON does not allow")
+    raise ValueError(f"it has {literal}, which JSON does not allow")
 
 
 def _require_shallow(value: object) -> None:
@@ -56,7 +56,12 @@ def _require_shallow(value: object) -> None:
 def loads(data: bytes | str, place: str) -> Any:
     try:
         text = data.decode() if isinstance(data, bytes) else data
-        value = json.loads(text, object_pairs_hook=_unique, parse_constant=_finite, parse_float=_finite)
+        value = json.loads(
+            text,
+            object_pairs_hook=_reject_duplicates,
+            parse_constant=_finite_float,
+            parse_float=_finite_float,
+        )
         _require_shallow(value)
     except RecursionError:
         raise Damaged(f"{place}: malformed: it is nested past the limit of {DEPTH_LIMIT}") from None

@@ -25,15 +25,15 @@ TORCH_RUNTIME = Literal["tracebench/torch-runtime/v1"]
 
 
 def newest(versions: object) -> Any:
-    """The version that writers use."""
+    """Return the version that writers use."""
     return get_args(versions)[-1]
 
 
 def why_unreadable(document: object, versions: object) -> str | None:
-    """Why a JSON document's `schema` is none of these versions, or None if it is one."""
-    found, known = document.get("schema") if isinstance(document, dict) else None, get_args(versions)
-    if found in known:
+    """Explain why a document's `schema` is not among `versions`. Return None if it is."""
+    schema, known = document.get("schema") if isinstance(document, dict) else None, get_args(versions)
+    if schema in known:
         return None
-    is_other_version = str(found).rpartition("/")[0] == known[0].rpartition("/")[0]
+    is_other_version = str(schema).rpartition("/")[0] == known[0].rpartition("/")[0]
     advice = "; it needs a newer TraceBench" if is_other_version else ""
-    return f"its format is {shorten(str(found))}, not {' or '.join(known)}{advice}"
+    return f"its format is {shorten(str(schema))}, not {' or '.join(known)}{advice}"

@@ -1,1 +1,1 @@
-"""Text that comes from users or goes to them: decoding it, masking its secrets, and printing it safely."""
+"""Text from and for users: decoding files, masking secrets and printing safely."""

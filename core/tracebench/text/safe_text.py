@@ -4,12 +4,11 @@ import re
 import unicodedata
 from collections.abc import Callable
 from functools import lru_cache, wraps
-from itertools import takewhile
-from operator import eq
+from os.path import commonprefix
 from typing import TypeVar
 
 MASK = "***"
-_SHORT = 400
+_MAX_CACHED_LENGTH = 400
 _T = TypeVar("_T")
 
 _SECRET_WORD = (
@@ -34,56 +33,40 @@ _SECRETS = (
     re.compile(r"()\beyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"),
     re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+"),
 )
-_SIGNS = [
-    "pass",
-    "pw",
-    "secret",
-    "key",
-    "credential",
-    "auth",
-    "bearer",
-    "sig=",
-    "signature=",
-    "sk-",
-    "sk_",
-    "hf_",
-    "ghp_",
-    "gho_",
-    "ghu_",
-    "ghs_",
-    "ghr_",
-    "glpat",
-    "xox",
-    "dapi",
-    "akia",
-    "aiza",
-    "eyj",
-]
+_SIGNS = (
+    *("pass", "pw", "secret", "key", "credential", "auth", "bearer", "sig=", "signature="),
+    *("sk-", "sk_", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "glpat"),
+    *("xox", "dapi", "akia", "aiza", "eyj"),
+)
 _TOKEN, _LOGIN = re.compile(r"token(?!s|iz)"), re.compile(r"://\S*@")
-"""Lower-case text with none of these signs holds nothing that the patterns above would mask."""
+"""If lower-cased text has none of `_SIGNS` and matches neither of these, no pattern in `_SECRETS` can match it."""
 _KEY_NAME = re.compile(r"(?:^|[_.-])(?:key|token|auth|pass|secret)$", re.IGNORECASE)
 _AUTH_SHAPE = re.compile(r"(?![a-z_]*$)\S{8,}")
 _KEY_SHAPE = re.compile(r"(?=\D*\d)[\w.~+/=-]{12,}")
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
-def _remembered(work: Callable[[str], _T]) -> Callable[[str], _T]:
+def _cached_if_short(function: Callable[[str], _T]) -> Callable[[str], _T]:
     """Cache a function's results for short texts, which a fleet's runs often repeat."""
-    recall = lru_cache(4096)(work)
-    return wraps(work)(lambda text: recall(text) if len(text) <= _SHORT else work(text))
+    cached = lru_cache(4096)(function)
+    return wraps(function)(lambda text: cached(text) if len(text) <= _MAX_CACHED_LENGTH else function(text))
 
 
-@_remembered
+@_cached_if_short
 def is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name) is not None
 
 
 def is_secret(name: str, value: str) -> bool:
-    """For a model's own data, where masking a plain word would change its answers: `prior_authorization` is a business term."""
+    """Return whether a named value in a model's data is a credential.
+
+    This is stricter than `is_secret_name`, since masking an ordinary value would change the model's answers.
+    `prior_authorization`, for example, is a business term.
+    """
     is_business_term = name.lower().endswith(("authorization", "credential", "credentials")) and re.fullmatch(
         r"[A-Za-z_ -]{0,30}", value
     )
-    if name == "token" and re.fullmatch(r"\D{0,15}", value):  # A word, as a tagger gives it.
+    if name == "token" and re.fullmatch(r"\D{0,15}", value):  # A word from a tokenizer or tagger.
         return False
     shape = _AUTH_SHAPE if name.lower().endswith("auth") else _KEY_SHAPE
     is_key = _KEY_NAME.search(name) and shape.fullmatch(value)  # `SORT_KEY = "name"` is no secret.
@@ -91,7 +74,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def has_signs_of_secrets(text: str) -> bool:
-    """A quick test that rules most text out before the slow patterns run."""
+    """Rule out most text quickly, before the slow patterns run."""
     lower = text.lower()
     for sign in _SIGNS:
         if sign in lower:
@@ -99,7 +82,7 @@ def has_signs_of_secrets(text: str) -> bool:
     return bool(("token" in lower and _TOKEN.search(lower)) or ("@" in lower and _LOGIN.search(lower)))
 
 
-@_remembered
+@_cached_if_short
 def mask_secrets(text: str) -> str:
     for pattern in _SECRETS:
         text = pattern.sub(rf"\g<1>{MASK}", text)
@@ -107,22 +90,17 @@ def mask_secrets(text: str) -> str:
 
 
 def without_secrets(value: object) -> object:
-    """Plain JSON, with secrets masked by their key or their shape."""
+    """Mask the secrets in a JSON value, recognising them by their key, their shape or a preceding flag."""
     if isinstance(value, dict):
         return {key: MASK if is_secret_name(key) else without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
-        after_flag = [
-            False,
-            *(str(item).startswith("-") and is_secret_name(str(item).lstrip("-")) for item in value),
-        ]
-        return [
-            MASK if hide else without_secrets(item) for item, hide in zip(value, after_flag, strict=False)
-        ]
+        is_flag = [str(item).startswith("-") and is_secret_name(str(item).lstrip("-")) for item in value]
+        return [MASK if at and is_flag[at - 1] else without_secrets(item) for at, item in enumerate(value)]
     return mask_secrets(value) if isinstance(value, str) else value
 
 
 def printable(text: str) -> str:
-    """Spell out control and direction characters, so that a terminal shows them and does not obey them."""
+    """Escape control and text-direction characters, so that a terminal shows them and does not obey them."""
     if text.isprintable():
         return text
     return "".join(
@@ -131,7 +109,7 @@ def printable(text: str) -> str:
     )
 
 
-@_remembered
+@_cached_if_short
 def one_line(text: str) -> str:
     return printable(mask_secrets(" ".join(text.split())))
 
@@ -143,12 +121,13 @@ def shorten(text: str, width: int = 80) -> str:
 
 
 def where_they_differ(first: str, second: str, width: int = 80) -> tuple[str, str]:
-    """Two texts, each cut to `width` around their first difference."""
+    """Cut two texts to `width`, around their first difference."""
     first, second = mask_secrets(first), mask_secrets(second)
-    same = sum(1 for _ in takewhile(bool, map(eq, first, second)))
+    same = len(commonprefix([first, second]))  # noqa: RUF071  These are not paths.
     start, mark = (same - width // 3, "…") if same > width * 2 // 3 else (0, "")
     return shorten(mark + first[start:], width), shorten(mark + second[start:], width)
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+    plural = noun + ("es" if noun.endswith("ch") else "s")
+    return f"{number:,} {noun if number == 1 else plural}"

@@ -35,7 +35,7 @@ class HeldModule(ModelKind):
 
 def load(folder: Path, trust_code: bool) -> Any:
     is_on_gpu = (folder / _DEVICE).read_text() == "cuda" and torch.cuda.is_available()
-    with hub_kernels.refused():
+    with hub_kernels.downloads_blocked():
         model = model_builder.rebuild(folder, parse_device("cuda" if is_on_gpu else "cpu"), None, trust_code)
     if (folder / "generation_config.json").exists():
         model.generation_config = type(model.generation_config).from_pretrained(folder)

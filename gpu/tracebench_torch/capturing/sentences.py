@@ -69,7 +69,7 @@ class SentenceTransformersInstrumentor(ModelInstrumentor):
         return Restated([list(data) if isinstance(data, tuple) else data, *others], options, _answers)
 
     def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        with hub_kernels.refused(), torch_runtime.restored(model.recorded_runtime, model.device):
+        with hub_kernels.downloads_blocked(), torch_runtime.restored(model.recorded_runtime, model.device):
             return _answers(getattr(model, method)(*args, **kwargs))
 
     def snapshot(self, model: Any, folder: Path) -> None:
@@ -92,7 +92,7 @@ class SentenceTransformersInstrumentor(ModelInstrumentor):
         torch_runtime.before_cuda_starts(described["runtime"])
         if described["device"] != "cpu" and not torch.get_device_module(described["device"]).is_available():
             raise NotReplayable(Reason.OTHER_RUNTIME, f"it ran on {described['device']}, which is not here")
-        with hub_kernels.refused():
+        with hub_kernels.downloads_blocked():
             model = getattr(import_module("sentence_transformers"), described["class"])(
                 str(folder),
                 device=described["device"],

@@ -1,4 +1,4 @@
-"""The batch experiment's engine. Its pinned condition runs from a capsule alone, in another process."""
+"""Runs the batch experiment's model. The pinned condition is replayed from a capsule, in another process."""
 
 import multiprocessing
 import platform
@@ -11,31 +11,27 @@ from typing import Any, Self
 import torch
 import transformers
 
-from tracebench.adapter import AccessOptions
-from tracebench.adapter.replay import ReplayOptions
 from tracebench.bench.plan import Plan, Schedule
 from tracebench.bench.plan_runner import BatchRun, require_planned_model
 from tracebench.capsule.read.targets import open_target
 from tracebench.errors import TraceBenchError, Unreachable
 from tracebench.replay.batches import Replay
+from tracebench.replay.interface import ReplayOptions
 from tracebench.replay.runner import verified_contents
 from tracebench.text.safe_text import one_line, shorten
+from tracebench.trackers.interface import AccessOptions
 from tracebench_torch import capture, torch_runtime
 
 
-def _fetch(plan: Plan) -> Path:
+def _download_model(plan: Plan) -> Path:
     from huggingface_hub import snapshot_download
 
-    model = plan.model
+    model, files = plan.model, list(plan.model.files_sha256)
     try:
-        return Path(
-            snapshot_download(
-                model.repository, revision=model.revision, allow_patterns=list(model.files_sha256)
-            )
-        )
+        return Path(snapshot_download(model.repository, revision=model.revision, allow_patterns=files))
     except Exception as error:
         raise Unreachable(
-            f"the hub did not give {model.repository}: pass --model-path ({shorten(str(error))})"
+            f"cannot download {model.repository} from the hub: pass --model-path ({shorten(str(error))})"
         ) from error
 
 
@@ -44,7 +40,7 @@ class TorchEngine:
 
     def __init__(self, plan: Plan, folder: Path | None, device: str | None) -> None:
         self._plan, self._device = plan, torch_runtime.parse_device(device or plan.runtime.device)
-        folder = folder or _fetch(plan)
+        folder = folder or _download_model(plan)
         require_planned_model(plan, folder)
         settings = plan.runtime
         torch.backends.cuda.matmul.fp32_precision = "tf32" if settings.allow_tf32 else "ieee"
@@ -69,7 +65,7 @@ class TorchEngine:
 
     def describe(self) -> dict[str, Any]:
         facts, scopes = torch_runtime.facts(self._model), self._plan.model_extra or {}
-        found = {
+        actual = {
             "device": str(self._device),
             "gpu_name": facts["processor"] if self._device.type == "cuda" else None,
             "python_version": platform.python_version(),
@@ -82,11 +78,11 @@ class TorchEngine:
             **scopes.get("software_scope", {}),
         }
         return {
-            **found,
+            **actual,
             "torch": torch_runtime.describe(self._model),
             "deviations_from_plan": [
                 f"{name} is {value}, not {planned[name]}"
-                for name, value in found.items()
+                for name, value in actual.items()
                 if planned.get(name, value) != value
             ],
         }
@@ -94,12 +90,12 @@ class TorchEngine:
     def generate(self, schedule: Schedule, seal: bool) -> tuple[list[BatchRun], str | None]:
         with capture(self._model, self._tokenizer) if seal else nullcontext() as captured:
             torch.manual_seed(self._plan.schedule.global_seed)
-            runs = [self._batch(schedule, members) for members in schedule.batches]
+            runs = [self._run_batch(schedule, members) for members in schedule.batches]
         # A failed batch leaves a hole in the capsule, so that its replay would not line up.
-        is_whole = captured and captured.capsule and all(run.tokens for run in runs)
-        return runs, str(captured.capsule) if captured and is_whole else None
+        is_complete = captured and captured.capsule and all(run.tokens for run in runs)
+        return runs, str(captured.capsule) if captured and is_complete else None
 
-    def _batch(self, schedule: Schedule, members: list[str]) -> BatchRun:
+    def _run_batch(self, schedule: Schedule, members: list[str]) -> BatchRun:
         settings, tokenizer, start = self._plan.runtime, self._tokenizer, time.perf_counter()
         requests = {each.request_id: each for each in self._plan.requests}
         try:
@@ -116,29 +112,29 @@ class TorchEngine:
             ).to(self._device)
             options = schedule.mode.model_dump(exclude={"name"}, exclude_unset=True)
             rows = self._model.generate(**inputs, **options, pad_token_id=tokenizer.pad_token_id)
-            tokens, error = (
-                [self._stripped(row) for row in rows[:, inputs["input_ids"].shape[1] :].tolist()],
-                None,
-            )
+            new_tokens = rows[:, inputs["input_ids"].shape[1] :].tolist()
+            tokens, error = list(map(self._strip_padding, new_tokens)), None
         except Exception as failure:
             tokens, error = None, one_line(shorten(repr(failure), 300))
         return BatchRun(tokens, error, 1000 * (time.perf_counter() - start))
 
-    def _stripped(self, row: list[int]) -> list[int]:
-        while (
-            self._plan.runtime.strip_trailing_pad_tokens and row and row[-1] == self._tokenizer.pad_token_id
-        ):
+    def _strip_padding(self, row: list[int]) -> list[int]:
+        strips = self._plan.runtime.strip_trailing_pad_tokens
+        while strips and row and row[-1] == self._tokenizer.pad_token_id:
             row.pop()
         return row
 
     def replay(self, schedule: Schedule, capsule: str | None) -> list[BatchRun]:
         runs = self._replayer.submit(_replay_capsule, capsule, str(self._device)).result() if capsule else []
-        if [len(run.tokens or members) for run, members in zip(runs, schedule.batches, strict=False)] != list(
-            map(len, schedule.batches)
-        ):
-            why = next((run.error for run in runs if run.error), "its schedule was not sealed whole")
-            return [BatchRun(None, why, 0.0) for _ in schedule.batches]
-        return [run._replace(tokens=run.tokens and list(map(self._stripped, run.tokens))) for run in runs]
+        sizes = [len(run.tokens or members) for run, members in zip(runs, schedule.batches, strict=False)]
+        if sizes != list(map(len, schedule.batches)):
+            error_text = next(
+                (run.error for run in runs if run.error), "some batches of its schedule were not sealed"
+            )
+            return [BatchRun(None, error_text, 0.0) for _ in schedule.batches]
+        return [
+            run._replace(tokens=run.tokens and list(map(self._strip_padding, run.tokens))) for run in runs
+        ]
 
 
 def _replay_capsule(capsule: str, device: str) -> list[BatchRun]:

@@ -1,4 +1,7 @@
-"""The controls of a check across runtimes: what rounding does to this batch, and what another request does."""
+"""Two control experiments for a replay on another runtime.
+
+Jitter measures how far rounding moves a batch's outputs. A decoy measures how far a changed request moves them.
+"""
 
 import random
 from collections.abc import Collection, Iterator
@@ -17,35 +20,34 @@ _DRAWS = 65_521  # A prime, so that no two rows of an output get the same draws.
 
 @contextmanager
 def jittered(model: torch.nn.Module, roundoff: float, seed: int) -> Iterator[None]:
-    """Imitate other rounding: move each number that a module returns by up to `roundoff` of itself.
+    """Imitate different rounding: change each output of each module by a relative error of up to `roundoff`.
 
-    It needs no second copy of the weights, and draws nothing from torch's own RNG.
+    This needs no second copy of the weights, and leaves torch's RNG untouched.
     """
     generator, offsets = torch.Generator().manual_seed(seed), random.Random(seed)
-    drawn = torch.empty(_DRAWS, dtype=torch.float32, device="cpu").uniform_(
-        -roundoff, roundoff, generator=generator
-    )
+    errors = torch.empty(_DRAWS, dtype=torch.float32, device="cpu")
+    errors.uniform_(-roundoff, roundoff, generator=generator)
 
-    def moved(value: Any) -> Any:
+    def jitter(value: Any) -> Any:
         if type(value) is tuple:
-            return tuple(map(moved, value))
+            return tuple(map(jitter, value))
         if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.is_nested:
             return value
         # Drawing afresh for each number would take longer than the pass itself.
         start, count = offsets.randrange(_DRAWS), value.numel()
-        shares = drawn.roll(start)[:count].to(value.device).repeat(count // _DRAWS + 1)[:count]
+        shares = errors.roll(start)[:count].to(value.device).repeat(count // _DRAWS + 1)[:count]
         result = torch.addcmul(value, value, shares.view(value.shape))
         limits = torch.finfo(value.dtype)
         return result.clamp_(limits.min, limits.max).to(value.dtype)  # A mask holds the lowest finite number.
 
     with ExitStack() as hooks:
         for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(lambda _module, _args, output: moved(output)))
+            hooks.enter_context(module.register_forward_hook(lambda _module, _args, output: jitter(output)))
         yield
 
 
 def decoy(member: RecordedDecision, share: float, special: Collection[int]) -> RecordedDecision:
-    """Return a decision with its request slightly changed: one token, or else each number by up to a fifth.
+    """Copy a decision, changing one token of its request, or else shrinking each number by up to a fifth.
 
     `special` has the ids of tokens that mark the prompt's structure, which are left alone.
     """

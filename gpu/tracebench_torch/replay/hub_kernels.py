@@ -1,4 +1,4 @@
-"""Keeps a replay from fetching code. With `kernels` installed, transformers downloads kernels and runs them unasked."""
+"""Stops a replay from downloading code. If `kernels` is installed, transformers fetches and runs hub kernels."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,21 +20,18 @@ def local_kernel(name: str | None, cls: Any, device: torch.device) -> str:
     """Return the recorded attention kernel if it can run here from installed code, or else the eager one."""
     if name in FLASH_PACKAGES:
         is_allowed = name in (getattr(cls, "_compatible_flash_implementations", None) or [name])
-        return (
-            name
-            if device.type == "cuda" and is_allowed and installed_version(FLASH_PACKAGES[name])
-            else "eager"
-        )
+        can_run = device.type == "cuda" and is_allowed and installed_version(FLASH_PACKAGES[name])
+        return name if can_run else "eager"
     return name if name in ("sdpa", "flex_attention") else "eager"
 
 
 def _refuse(*args: object, **kwargs: object) -> None:
-    """transformers takes this error to mean that a kernel does not exist, and uses torch's operations if it can."""
+    """Raise the error that transformers reads as "no such kernel", so that it falls back to torch if it can."""
     raise FileNotFoundError("a replay fetches no kernel from a hub")
 
 
 @contextmanager
-def refused() -> Iterator[None]:
+def downloads_blocked() -> Iterator[None]:
     with ExitStack() as undo:
         if installed_version("kernels") and installed_version("transformers"):
             for module in [*map(import_module, _FETCHERS)]:

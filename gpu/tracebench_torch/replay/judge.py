@@ -19,10 +19,10 @@ from tracebench_torch.replay.one_pass import Noise, RowCheck, checks_choices, on
 from tracebench_torch.replay.tolerances import Fit, Tolerance, tolerance_for
 from tracebench_torch.values import from_json
 
-_SAME_RUNTIME = "the runtime is the recorded one, so only an equal answer will do"
+_SAME_RUNTIME = "the runtime is the recorded one, so the answer must be identical"
 _JITTERS = {"generate": 2, "forward": 4}
 """A `forward` may return a single number, so it takes more passes to see how far rounding moves it."""
-_Read = TypeVar("_Read")
+_Output = TypeVar("_Read")
 
 
 @dataclass
@@ -65,6 +65,7 @@ class Rerun:
         }
 
     def noise(self, rows: int) -> Noise | None:
+        """Return the recorded sampling noise, or None if this device would draw different noise."""
         detail = self.batch[0].detail
         if not (recorded := detail.get("noise")) or recorded["device"] not in ("cpu", self.device.type):
             return None
@@ -80,11 +81,11 @@ class Rerun:
         checks = one_pass(self.model, self.start()[1], settings, tokens, noise)
         if not checks_choices(settings):
             checks = [
-                each._replace(shortfalls=torch.zeros_like(each.shortfalls), ends_right=True)
+                each._replace(shortfalls=torch.zeros_like(each.shortfalls), ends_correctly=True)
                 for each in checks
             ]
-        each = len(checks) // len(self.batch)
-        return [checks[at : at + each] for at in range(0, len(checks), each)]
+        per_decision = len(checks) // len(self.batch)
+        return [checks[at : at + per_decision] for at in range(0, len(checks), per_decision)]
 
     def outputs(self) -> tuple[list[dict[str, Any]], dict[str, torch.Tensor]]:
         """Run a `forward`. Return each decision's output, and the outputs that belong to the whole batch."""
@@ -93,96 +94,93 @@ class Rerun:
         return [calls.condense(calls.with_label(row, self.model), self.call) for row in rows], shared
 
     def forward(self) -> list[dict[str, Any]]:
-        """Return all the outputs that bear on each decision."""
+        """Return each decision's outputs, together with those of the whole batch."""
         outputs, shared = self.outputs()
         return [{**each, **shared} for each in outputs]
 
-    def controlled(
-        self, replayed: Sequence[_Read], read: Callable[["Rerun"], Sequence[_Read]]
-    ) -> list[Passes[_Read]]:
-        """Read the batch again under each control, and return each decision's passes."""
+    def with_controls(
+        self, replayed: Sequence[_Output], run_pass: Callable[["Rerun"], Sequence[_Output]]
+    ) -> list[Passes[_Output]]:
+        """Run the batch again with jitter and with decoys, and return each decision's passes."""
 
-        def again(batch: Sequence[RecordedDecision]) -> Sequence[_Read]:
+        def rerun_with(batch: Sequence[RecordedDecision]) -> Sequence[_Output]:
             with rng.restored(batch[0].detail.get("other_rng", {})):
-                return read(replace(self, batch=batch))
+                return run_pass(replace(self, batch=batch))
 
         jittered, special = [], getattr(self.tokenizer, "all_special_ids", ())
         for seed in range(_JITTERS[self.call["method"]]):
             with controls.jittered(self.model, self.tolerance.roundoff, seed):
-                jittered.append(again(self.batch))
+                jittered.append(rerun_with(self.batch))
         decoys = [
-            again([controls.decoy(each, share, special) for each in self.batch]) for share in controls.DECOYS
+            rerun_with([controls.decoy(each, share, special) for each in self.batch])
+            for share in controls.DECOYS
         ]
         return [
-            Passes(own, [each[at] for each in jittered], [each[at] for each in decoys])
-            for at, own in enumerate(replayed)
+            Passes(result, [each[at] for each in jittered], [each[at] for each in decoys])
+            for at, result in enumerate(replayed)
         ]
 
-    def misdescribed(self) -> set[int]:
-        """Find the decisions whose recorded text does not match their tokens.
-
-        This matters because a dossier shows the text.
-        """
+    def text_mismatches(self) -> set[int]:
+        """Find the decisions whose recorded text, which `show` prints, does not match their tokens."""
         requests, _ = calls.requests_of(calls.inputs_of(self.batch), len(self.batch), self.tokenizer)
 
-        def said(member: RecordedDecision) -> Any:
+        def decoded_text(member: RecordedDecision) -> Any:
             rows = member.output["tokens"] if self.call["method"] == "generate" else []
             return calls.generated_outputs(rows, 1, self.tokenizer)[0].get(TEXT) if rows else None
 
         return {
             at
             for at, each in enumerate(self.batch)
-            if (each.request.get(TEXT), each.output.get(TEXT)) != (requests[at].get(TEXT), said(each))
+            if (each.request.get(TEXT), each.output.get(TEXT)) != (requests[at].get(TEXT), decoded_text(each))
         }
 
 
 _OTHER_SCORES = Result("diverged", "its tokens are equal, but not the scores that its batch also returned")
-_MISDESCRIBED = Result("diverged", "its recorded text is not that of its tokens")
+_TEXT_MISMATCH = Result("diverged", "its recorded text does not match its tokens")
 
 
 def judge_generation(rerun: Rerun) -> list[Result]:
     batch, settings, (_, inputs) = rerun.batch, rerun.settings(), rerun.start()
-    given = rerun.model.generate(**inputs, **settings)
-    outputs = calls.generated_outputs(
-        calls.new_tokens(given, inputs, rerun.model).tolist(), len(batch), rerun.tokenizer
-    )
-    wrong_text, pad = rerun.misdescribed(), _pad(settings)
-    firsts = [
+    generated = rerun.model.generate(**inputs, **settings)
+    tokens = calls.new_tokens(generated, inputs, rerun.model).tolist()
+    outputs = calls.generated_outputs(tokens, len(batch), rerun.tokenizer)
+    wrong_text, pad = rerun.text_mismatches(), _pad_token(settings)
+    first_differences = [
         _first_difference(member.output["tokens"], output["tokens"], pad)
         for member, output in zip(batch, outputs, strict=True)
     ]
-    same_numbers = batch[0].detail.get("numbers") == calls.numbers_digest(given)
-    checks, unchecked = _try_check(rerun) if any(firsts) or not same_numbers else ([], None)
+    same_numbers = batch[0].detail.get("numbers") == calls.numbers_digest(generated)
+    checks, unchecked = _try_check(rerun) if any(first_differences) or not same_numbers else ([], None)
     can_fit = checks and rerun.differences and batch[0].detail["log_probabilities"] is not None
-    passes = rerun.controlled(checks, Rerun.check) if can_fit else []
+    passes = rerun.with_controls(checks, Rerun.check) if can_fit else []
     results = []
-    for at, (member, output, first) in enumerate(zip(batch, outputs, firsts, strict=True)):
+    for at, (member, output, first) in enumerate(zip(batch, outputs, first_differences, strict=True)):
         result = Result("exact") if same_numbers else _OTHER_SCORES
         if first:
             result = _divergence(rerun, member, output, first, checks[at] if checks and not unchecked else [])
         if result.outcome == "diverged" and rerun.differences:
-            result = _tolerate(rerun, member, result, passes[at] if passes else None, unchecked)
-        results.append(
-            replace(
-                _MISDESCRIBED if at in wrong_text and result.outcome != "diverged" else result, output=output
-            )
-        )
+            result = _judge_across_runtimes(rerun, member, result, passes[at] if passes else None, unchecked)
+        if at in wrong_text and result.outcome != "diverged":
+            result = _TEXT_MISMATCH
+        results.append(replace(result, output=output))
     return results
 
 
-def _pad(settings: dict[str, Any]) -> int | None:
-    ends = settings.get("eos_token_id")
+def _pad_token(settings: dict[str, Any]) -> int | None:
     pad: int | None = settings.get("pad_token_id")
-    return pad if pad is not None else ends[0] if isinstance(ends, list) else ends
+    if pad is None:
+        ends = settings.get("eos_token_id")
+        pad = ends[0] if isinstance(ends, list) else ends
+    return pad[0] if isinstance(ends, list) else ends
 
 
 def _first_difference(
     recorded: list[list[int]], replayed: list[list[int]], pad: int | None
 ) -> tuple[int, int] | None:
     """Return the sequence and position of the first differing token, ignoring trailing padding."""
-    for number, (then, now) in enumerate(zip(recorded, replayed, strict=True)):
-        width = max(len(then), len(now))
-        pairs = zip(*([*row, *[pad] * (width - len(row))] for row in (then, now)), strict=True)
+    for number, (before, after) in enumerate(zip(recorded, replayed, strict=True)):
+        width = max(len(before), len(after))
+        pairs = zip(*([*row, *[pad] * (width - len(row))] for row in (before, after)), strict=True)
         if (at := next((at for at, (left, right) in enumerate(pairs) if left != right), None)) is not None:
             return number, at
     return None
@@ -197,11 +195,8 @@ def _try_check(rerun: Rerun) -> tuple[list[list[RowCheck]], str | None]:
         return [], None
     rows = [row for member in rerun.batch for row in member.output["tokens"]]
     vocabulary = rerun.model.config.get_text_config(decoder=True).vocab_size
-    if (
-        len(set(map(len, rows))) != 1
-        or not rows[0]
-        or not all(0 <= token < vocabulary for row in rows for token in row)
-    ):
+    is_rectangular = len(set(map(len, rows))) == 1 and rows[0]
+    if not (is_rectangular and all(0 <= token < vocabulary for row in rows for token in row)):
         return [], None
     if not checks_choices(settings := rerun.settings()):
         why = "one pass cannot follow this way of decoding. Checked: each token's log-probability"
@@ -222,42 +217,42 @@ def _divergence(
     first: tuple[int, int],
     checks: Sequence[RowCheck],
 ) -> Result:
+    """Describe the first differing token, and by how many logits the recorded token lost."""
     number, position = first
-    step = position - rerun.model.config.is_encoder_decoder  # Its output begins with a start token.
+    step = position - rerun.model.config.is_encoder_decoder  # A decoder's output has a start token.
     shortfalls = checks[number].shortfalls.tolist() if checks else []
     margin = round(shortfalls[step], 6) if 0 <= step < len(shortfalls) and shortfalls[step] < 1e30 else None
 
     def token(rows: list[list[int]]) -> str:
-        if not (found := rows[number][position : position + 1]):
+        if not (ids := rows[number][position : position + 1]):
             return "the end"
-        return str(found[0]) + ("" if rerun.tokenizer is None else f" {rerun.tokenizer.decode(found)!r}")
+        return str(ids[0]) + ("" if rerun.tokenizer is None else f" {rerun.tokenizer.decode(ids)!r}")
 
-    return Result(
-        "diverged", _SAME_RUNTIME, position, margin, (token(member.output["tokens"]), token(output["tokens"]))
-    )
+    candidates = token(member.output["tokens"]), token(output["tokens"])
+    return Result("diverged", _SAME_RUNTIME, position, margin, candidates)
 
 
-def _tolerate(
+def _judge_across_runtimes(
     rerun: Rerun,
     member: RecordedDecision,
     result: Result,
     passes: Passes[list[RowCheck]] | None,
     unchecked: str | None,
 ) -> Result:
-    """On another runtime, a divergence that rounding explains is within tolerance."""
+    """Judge a divergence on another runtime, where it is within tolerance if rounding explains it."""
     if passes is None:
         return replace(
             result, reason="its answer differs, and this kind of call has no check across runtimes"
         )
     fit = fit_of_tokens(member.detail, passes, rerun.tolerance)
-    result = _by_fit(replace(result, reason="its answer differs"), fit, rerun.tolerance)
+    result = _judge_by_fit(replace(result, reason="its answer differs"), fit, rerun.tolerance)
     if unchecked:
         note = f"{unchecked}. NOT checked: that these tokens are the ones that would be picked"
         return replace(result, notes=(*result.notes, note))
     return result
 
 
-def _by_fit(result: Result, fit: Fit, tolerance: Tolerance) -> Result:
+def _judge_by_fit(result: Result, fit: Fit, tolerance: Tolerance) -> Result:
     reason = f"{result.reason}, with a misfit of {fit.misfit:.2g}"
     notes = [
         f"a misfit is the distance between the recorded and the replayed numbers, where 1 is the most that "
@@ -274,22 +269,24 @@ def _by_fit(result: Result, fit: Fit, tolerance: Tolerance) -> Result:
 
 
 def judge_forward(rerun: Rerun) -> list[Result]:
-    (outputs, shared), wrong_text, results = rerun.outputs(), rerun.misdescribed(), []
+    (outputs, shared), wrong_text, results = rerun.outputs(), rerun.text_mismatches(), []
     replayed = [{**each, **shared} for each in outputs]
     passes: list[Passes[dict[str, Any]]] = []
     for at, member in enumerate(rerun.batch):
         recorded = {**member.output, **rerun.batch[0].detail.get("outputs", {})}
         result, may_be_rounding = _compare(recorded, replayed[at])
         if may_be_rounding and rerun.differences:
-            passes = passes or rerun.controlled(replayed, Rerun.forward)
-            result = _by_fit(result, fit_of_numbers(recorded, passes[at], rerun.tolerance), rerun.tolerance)
+            passes = passes or rerun.with_controls(replayed, Rerun.forward)
+            result = _judge_by_fit(
+                result, fit_of_numbers(recorded, passes[at], rerun.tolerance), rerun.tolerance
+            )
         elif may_be_rounding:
             result = Result("diverged", f"{result.reason}; {_SAME_RUNTIME}")
-        results.append(replace(_MISDESCRIBED if at in wrong_text else result, output=outputs[at]))
+        results.append(replace(_TEXT_MISMATCH if at in wrong_text else result, output=outputs[at]))
     return results
 
 
-def _choice(scores: torch.Tensor) -> torch.Tensor:
+def _predicted_class(scores: torch.Tensor) -> torch.Tensor:
     """Return the predicted class: the argmax of several scores.
 
     A single score may be a logit or a probability, so it is compared with both 0 and 0.5.
@@ -300,7 +297,7 @@ def _choice(scores: torch.Tensor) -> torch.Tensor:
 
 
 def _compare(recorded: dict[str, Any], replayed: dict[str, Any]) -> tuple[Result, bool]:
-    """Return the result on the recorded runtime, and whether rounding on another might excuse it."""
+    """Compare outputs exactly. Also return whether rounding on another runtime could explain a difference."""
     if payloads.encode(recorded) == payloads.encode(replayed):
         return Result("exact"), False
     pairs = [
@@ -308,25 +305,22 @@ def _compare(recorded: dict[str, Any], replayed: dict[str, Any]) -> tuple[Result
         for name, value in recorded.items()
         if isinstance(value, torch.Tensor)
     ]
-    if recorded.keys() != replayed.keys() or any(then.shape != now.shape for then, now in pairs):
+    if recorded.keys() != replayed.keys() or any(before.shape != after.shape for before, after in pairs):
         return Result("diverged", "its output has another shape"), False
     gap = max(
-        float((then.double() - now.double()).abs().nan_to_num(math.inf).max())
-        for then, now in pairs
-        if then.numel()
+        float((before.double() - after.double()).abs().nan_to_num(math.inf).max())
+        for before, after in pairs
+        if before.numel()
     )
     reason = f"its numbers differ by up to {gap:.3g}" if gap else "its numbers differ"
     if recorded.get("label") != replayed.get("label"):
-        return Result(
-            "diverged",
-            f"its label differs, and {reason}",
-            candidates=(repr(recorded["label"]), repr(replayed["label"])),
-        ), False
+        labels = repr(recorded["label"]), repr(replayed["label"])
+        return Result("diverged", f"its label differs, and {reason}", candidates=labels), False
     scores = [
         name for name in ("logits", "output") if name in recorded and recorded[name].is_floating_point()
     ]
-    choices = [(_choice(recorded[name]), _choice(replayed[name])) for name in scores]
-    if not all(then.is_floating_point() or torch.equal(then, now) for then, now in pairs + choices):
+    choices = [(_predicted_class(recorded[name]), _predicted_class(replayed[name])) for name in scores]
+    if not all(before.is_floating_point() or torch.equal(before, after) for before, after in pairs + choices):
         return Result("diverged", f"its choice differs, and {reason}"), False
     if any(name.endswith(".digest") for name in recorded):
         note = "of outputs too large to keep, only the largest were compared"

@@ -1,4 +1,4 @@
-"""Builds a model from its snapshot. Weights are safetensors, and sealed code runs only with trust."""
+"""Rebuilds a model from its snapshot. Weights are safetensors, and the capsule's code runs only with --trust-code."""
 
 import re
 from collections.abc import Callable
@@ -25,30 +25,28 @@ _HAS_HOOKS = "_output_capturing_hooks_installed"
 def rebuild(
     folder: Path, device: torch.device, dtype: torch.dtype | None, trust_code: bool, may_split: bool = True
 ) -> Any:
-    """With `may_split`, a model that was split over several cards is split again if this machine has them."""
+    """Rebuild a model. With `may_split`, a multi-GPU model is split as recorded, if this machine has the GPUs."""
     description = read_json(folder / "model.json", versions.TORCH_MODEL)
-    described = {name: each for name, each in description["modules"].items() if "same" not in each}
-    named = None
+    snapshots = {name: each for name, each in description["modules"].items() if "same" not in each}
+    resolve = None
     if "config" in description:
-        modules = dict(_stock(description, device).named_modules(remove_duplicate=False))
+        modules = dict(_build_from_config(description, device).named_modules(remove_duplicate=False))
         built = {name: type(module).__name__ for name, module in modules.items()}
         recorded = {
-            name: described[each.get("same", name)]["class"] for name, each in description["modules"].items()
+            name: snapshots[each.get("same", name)]["class"] for name, each in description["modules"].items()
         }
         if different := sorted({name for name, _ in built.items() ^ recorded.items()}):
-            raise NotReplayable(
-                Reason.OTHER_RUNTIME,
-                f"the installed libraries build another '{different[0]}' than the one recorded",
-            )
+            problem = f"the installed libraries build the module '{different[0]}' differently"
+            raise NotReplayable(Reason.OTHER_RUNTIME, problem)
     else:
-        named = source_code.resolver(lambda name: _bytes_of(folder / name), trust_code, device)
-        modules = _bare(description["modules"], named)
-    place = placement(described, device, may_split)
+        resolve = source_code.resolver(lambda name: _read_if_exists(folder / name), trust_code, device)
+        modules = _build_without_constructors(description["modules"], resolve)
+    place = placement(snapshots, device, may_split)
     weights = _Weights(folder, place, dtype)
-    for name, each in described.items():
+    for name, each in snapshots.items():
         module = modules[name]
         vars(module).update(
-            {key: from_json(value, device, named) for key, value in each["attributes"].items()}
+            {key: from_json(value, device, resolve) for key, value in each["attributes"].items()}
         )
         vars(module).pop(_HAS_HOOKS, None)
         module._parameters.update(
@@ -63,49 +61,46 @@ def rebuild(
         if "same" in each:
             parent, _, child = name.rpartition(".")
             modules[parent]._modules[child] = modules[name] = modules[each["same"]]
-    if unfilled := [
-        name for name, each in (*modules[""].named_parameters(), *modules[""].named_buffers()) if each.is_meta
-    ]:
-        raise NotReplayable(
-            Reason.OTHER_RUNTIME,
-            f"the installed libraries need a tensor '{unfilled[0]}' that was not recorded",
-        )
-    return modules[""]
+    model = modules[""]
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta:
+            problem = f"the installed libraries need a tensor '{name}' that was not recorded"
+            raise NotReplayable(Reason.OTHER_RUNTIME, problem)
+    return model
 
 
 def placement(
-    described: dict[str, Any], device: torch.device, may_split: bool
+    snapshots: dict[str, Any], device: torch.device, may_split: bool
 ) -> Callable[[str], torch.device]:
-    """Return a function that gives the device that stands for a recorded one."""
-    entries = [entry for each in described.values() for group in _GROUPS for entry in each[group].values()]
-    cards = {entry["card"] for entry in entries if entry and "card" in entry}
-    is_split = may_split and cards and device.type == "cuda" and max(cards) < torch.cuda.device_count()
+    """Return a function that maps a recorded device to a device on this machine."""
+    entries = [entry for each in snapshots.values() for group in _GROUPS for entry in each[group].values()]
+    gpus = {entry["card"] for entry in entries if entry and "card" in entry}
+    is_split = may_split and gpus and device.type == "cuda" and max(gpus) < torch.cuda.device_count()
     return lambda recorded: torch.device(recorded) if is_split else device
 
 
-def _bytes_of(file: Path) -> bytes | None:
+def _read_if_exists(file: Path) -> bytes | None:
     return file.read_bytes() if file.exists() else None
 
 
-def _inert(config: dict[str, Any]) -> dict[str, Any]:
+def _without_remote_code(config: dict[str, Any]) -> dict[str, Any]:
     """Remove the keys through which a config can name code to download."""
     return {
-        key: _inert(value) if isinstance(value, dict) else value
+        key: _without_remote_code(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not re.search("implementation|auto_map|kernel_config|use_kernels|quantization_config", key)
     }
 
 
-def _stock(description: dict[str, Any], device: torch.device) -> Any:
+def _build_from_config(description: dict[str, Any], device: torch.device) -> Any:
+    """Build a standard transformers model on the meta device, with its PEFT adapters."""
     transformers = import_extra("transformers", "torch", "replaying this model")
-    cls = getattr(transformers, description["modules"][""]["class"], None)
+    class_name = description["modules"][""]["class"]
+    cls = getattr(transformers, class_name, None)
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
-        raise NotReplayable(
-            Reason.OTHER_RUNTIME, f"the installed transformers has no {description['modules']['']['class']}"
-        )
-    config = transformers.CONFIG_MAPPING[description["config"]["model_type"]].from_dict(
-        _inert(description["config"])
-    )
+        raise NotReplayable(Reason.OTHER_RUNTIME, f"the installed transformers has no {class_name}")
+    config_class = transformers.CONFIG_MAPPING[description["config"]["model_type"]]
+    config = config_class.from_dict(_without_remote_code(description["config"]))
     kernels = {part: local_kernel(name, cls, device) for part, name in description["kernels"].items()}
     with torch.device("meta"):
         model: Any = cast(Any, cls)._from_config(
@@ -114,20 +109,20 @@ def _stock(description: dict[str, Any], device: torch.device) -> Any:
         for name, settings in description["adapters"].items():
             peft = import_extra("peft", "torch", "replaying a model with an adapter")
             # Some ways to initialise an adapter rewrite the base weights, which the snapshot already has.
-            plain_start = {"init_lora_weights": True} if "init_lora_weights" in settings else {}
-            adapter = peft.PeftConfig.from_peft_type(**{**settings, **plain_start})
+            plain_init = {"init_lora_weights": True} if "init_lora_weights" in settings else {}
+            adapter = peft.PeftConfig.from_peft_type(**{**settings, **plain_init})
             model = peft.inject_adapter_in_model(adapter, model, name)
     return model
 
 
-def _bare(described: dict[str, Any], named: Any) -> dict[str, Any]:
-    """Create the modules without running their constructors. The snapshot has what those would have set."""
+def _build_without_constructors(snapshots: dict[str, Any], resolve: Any) -> dict[str, Any]:
+    """Create the modules without running their constructors. The snapshot supplies their attributes."""
     modules: dict[str, Any] = {}
-    for name, each in described.items():
+    for name, each in snapshots.items():
         if "same" in each:
             modules[name] = modules[each["same"]]
             continue
-        cls = named(each["class"])
+        cls = resolve(each["class"])
         module = modules[name] = cls.__new__(cls)
         torch.nn.Module.__init__(module)
         module._modules.update(dict.fromkeys(each["children"]))

@@ -25,7 +25,7 @@ from tracebench.process.library_versions import installed_version
 from tracebench.store import versions
 from tracebench.text.safe_text import shorten
 from tracebench_torch import torch_runtime
-from tracebench_torch.replay import hub_kernels, model_builder, unsteady
+from tracebench_torch.replay import hub_kernels, model_builder, nondeterminism
 from tracebench_torch.replay.judge import Rerun, judge_forward, judge_generation
 from tracebench_torch.replay.own_generate import judge_own_generate
 
@@ -44,34 +44,35 @@ class TorchReplayer(Replayer):
 
     def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
         try:
-            with hub_kernels.refused():
+            with hub_kernels.downloads_blocked():
                 rerun = self.prepare(artifacts, batch)
-                results = self._judged(rerun)
-                may_be_unsteady = rerun.device.type in unsteady.DEVICES and not rerun.differences
-                if may_be_unsteady and any(each.outcome == "diverged" for each in results):
-                    watched = partial(self._judged, self.prepare(artifacts, batch))
-                    if kernels := unsteady.unsteady_kernels(watched):
+                results = self._judge(rerun)
+                may_be_nondeterministic = (
+                    rerun.device.type in nondeterminism.DEVICES and not rerun.differences
+                )
+                if may_be_nondeterministic and any(each.outcome == "diverged" for each in results):
+                    watched = partial(self._judge, self.prepare(artifacts, batch))
+                    if kernels := nondeterminism.kernels_used_by(watched):
                         rerun = replace(self.prepare(artifacts, batch), differences=kernels)
-                        results = self._judged(rerun)
+                        results = self._judge(rerun)
         except TraceBenchError:
             raise
         except Exception as error:
             self._loaded.clear()
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
-                error
-            ):
+            is_cpu_full = "can't allocate memory" in str(error)  # On the CPU, torch raises a RuntimeError.
+            if is_cpu_full or isinstance(error, torch.OutOfMemoryError | MemoryError):
                 raise NotReplayable(
                     Reason.OUT_OF_MEMORY,
                     "out of memory: its batch cannot be split without changing the result, so use a larger device",
                 ) from error
             # The message may quote a payload, so it stays out of the verdict.
-            code = Reason.OTHER_RUNTIME if self._is_elsewhere(artifacts) else Reason.RAISED
+            code = Reason.OTHER_RUNTIME if self._is_other_runtime(artifacts) else Reason.RAISED
             raise NotReplayable(
                 code, f"running it raised {type(error).__name__}", shorten(repr(error), 300)
             ) from error
         return [replace(result, differences=rerun.differences) for result in results]
 
-    def _judged(self, rerun: Rerun) -> list[Result]:
+    def _judge(self, rerun: Rerun) -> list[Result]:
         judge = judge_generation if rerun.call["method"] == "generate" else judge_forward
         kernel = torch_runtime.attention_of(rerun.model)
         try:
@@ -85,8 +86,8 @@ class TorchReplayer(Replayer):
             if _updates_statistics(rerun.model) or torch_runtime.attention_of(rerun.model) != kernel:
                 self._loaded.clear()
 
-    def _is_elsewhere(self, artifacts: ArtifactFolders) -> bool:
-        """Whether an error may come from this machine's libraries, or from the options, and not from the capsule."""
+    def _is_other_runtime(self, artifacts: ArtifactFolders) -> bool:
+        """Return whether the libraries, device or dtype differ from the recording, which could explain an error."""
         facts = read_json(artifacts(Component.RUNTIME) / "torch.json", versions.TORCH_RUNTIME)["facts"]
         is_other_device = facts["device"] != "cpu" and not torch.cuda.is_available()
         has_other_library = any(
@@ -109,12 +110,12 @@ class TorchReplayer(Replayer):
             )
             self._loaded[folder, device] = model, model_builder.load_tokenizer(folder)
         model, tokenizer = self._loaded[folder, device]
-        if (first := torch_runtime.device_of(model)).type == "cuda":  # A split model may start on any card.
+        if (first := torch_runtime.device_of(model)).type == "cuda":  # A split model may start on any GPU.
             device = first
         differences = torch_runtime.differences(runtime, model)
         return Rerun(model, tokenizer, device, self._dtype, runtime, call, batch, differences)
 
 
 def _updates_statistics(model: Any) -> bool:
-    """In train mode a batch norm updates its statistics, so the next batch needs the sealed ones again."""
+    """Return whether a batch norm is in train mode. It then changes its statistics, so the model must be reloaded."""
     return any(each.training and getattr(each, "track_running_stats", False) for each in model.modules())

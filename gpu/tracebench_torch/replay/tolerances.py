@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 FITS, DIVERGES = 1.0, 2.0
-"""A misfit up to the first passes, and one over the second diverges. Between them the check cannot tell."""
+"""A misfit up to FITS passes, and a misfit over DIVERGES diverges. Between them the result is undetermined."""
 FEW_NUMBERS = 3.0
 """The misfit that a decoy must exceed where no profiles were recorded, since a few numbers may fit by chance."""
 
 
 def allowance(span: int, steps: int) -> float:
-    """How many standard deviations of rounding the gaps in one span of a sequence's steps may average.
+    """Return the largest average gap allowed over `span` steps, in standard deviations of rounding error.
 
-    A short span varies more, and the more such spans there are, the further the worst of them strays.
+    A short span varies more, and the worst of many spans is further from the mean.
     """
     return 1.25 + math.sqrt((6 + 2 * math.log(steps / span)) / span)
 
@@ -24,7 +24,7 @@ class Fit(NamedTuple):
     misfit: float
     """Their distance, as a multiple of what rounding allows."""
     rejects_decoys: bool
-    """If a changed request fits too, then a fit shows nothing."""
+    """Whether the changed requests (decoys) failed to fit. If they fit too, a good fit proves nothing."""
     is_bounded: bool
     """Whether each single number is within its dtype's bound."""
 
@@ -41,11 +41,13 @@ class Fit(NamedTuple):
 
     @property
     def outcome(self) -> Literal["within_tolerance", "not_replayable", "diverged"]:
-        return "not_replayable" if self.doubt else "within_tolerance" if self.misfit <= FITS else "diverged"
+        if self.doubt:
+            return "not_replayable"
+        return "within_tolerance" if self.misfit <= FITS else "diverged"
 
 
 class Tolerance(NamedTuple):
-    """The rounding of one dtype, and the most that may ever pass as rounding."""
+    """One dtype's rounding error, and the largest differences that can pass as rounding."""
 
     dtype: str
     roundoff: float
@@ -65,7 +67,7 @@ TOLERANCES = {
         Tolerance("bfloat16", 2**-8, 1.0, 0.05),
     )
 }
-_STANDS_FOR = {"tf32": "float16", "bf16": "bfloat16"}  # TF32 has float16's ten bits.
+_EQUIVALENT_DTYPE = {"tf32": "float16", "bf16": "bfloat16"}  # TF32 has float16's ten bits.
 
 
 def tolerance_for(recorded: Mapping[str, Any], replayed: Mapping[str, Any], uses_cudnn: bool) -> Tolerance:
@@ -77,6 +79,6 @@ def tolerance_for(recorded: Mapping[str, Any], replayed: Mapping[str, Any], uses
     for facts in (recorded["facts"], replayed):
         on_gpu = ["cuda.matmul", "cudnn.conv", "cudnn.rnn"] if uses_cudnn else ["cuda.matmul"]
         for backend in on_gpu if facts["device"].startswith("cuda") else ["mkldnn.matmul", "mkldnn.conv"]:
-            used.add(_STANDS_FOR.get(recorded["switches"].get(f"{backend}.fp32_precision")))
+            used.add(_EQUIVALENT_DTYPE.get(recorded["switches"].get(f"{backend}.fp32_precision")))
         used.update(facts["dtype"])
     return [each for name, each in TOLERANCES.items() if name in used][-1]

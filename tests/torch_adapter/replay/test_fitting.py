@@ -89,7 +89,7 @@ def outcome_of(first, decoy=None, noise=0.02, fields=("log_probabilities", "prof
         [row(log_probabilities=tensor([-9.0, -9.0])), row()],
         [decoy or row(profiles=OTHER_MEANS), row()],
     ]
-    jittered = first._replace(profiles=first.profiles + row(noise).profiles, leaders=row(noise).leaders)
+    jittered = first._replace(profiles=first.profiles + row(noise).profiles, leaders=row(noise).top_logits)
     return fit_of_tokens(detail, Passes([first, row()], [[jittered, row(noise)]], decoys), BFLOAT16).outcome
 
 
@@ -103,7 +103,7 @@ def outcome_of(first, decoy=None, noise=0.02, fields=("log_probabilities", "prof
         ({"log_probabilities": tensor([-1.0, math.nan])}, "diverged"),
         ({"profiles": OTHER_MEANS * tensor([[1], [0]])}, "diverged"),
         ({"profiles": OTHER_MEANS * tensor([[0], [1]])}, "diverged"),
-        ({"ends_right": False}, "diverged"),
+        ({"ends_correctly": False}, "diverged"),
         ({"profiles": row().profiles - math.inf}, "not_replayable"),
     ],
 )
@@ -130,7 +130,8 @@ def test_without_profiles_a_decoy_must_show_in_the_log_probabilities():
 
 def test_however_noisy_the_model_a_token_past_the_bound_never_passes():
     found = [
-        outcome_of(row(shortfalls=tensor([0.0, each])), row(ends_right=False), 1.0) for each in (1.0, 1.01)
+        outcome_of(row(shortfalls=tensor([0.0, each])), row(ends_correctly=False), 1.0)
+        for each in (1.0, 1.01)
     ]
     assert found == ["within_tolerance", "not_replayable"]
 

@@ -17,7 +17,7 @@ from tests.support import models
 from tests.support.cli import assert_exact, shares
 from tracebench.capture.calls import CallWriter
 from tracebench_torch import capture, tensors, torch_runtime
-from tracebench_torch.replay import hub_kernels, model_builder, unsteady
+from tracebench_torch.replay import hub_kernels, model_builder, nondeterminism
 from tracebench_torch.snapshot import Snapshot
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
@@ -53,17 +53,18 @@ def test_only_a_kernel_that_can_change_bits_earns_the_tolerance(
             job.setattr(torch.backends.cudnn, name, value)
         model(torch.rand(1, 2, 4))
     assert cli.json("replay", watching.capsule, code=1)["runtime_differences"] == []
-    monkeypatch.setattr(unsteady, "DEVICES", ("cpu",))
+    monkeypatch.setattr(nondeterminism, "DEVICES", ("cpu",))
     found = cli.json("replay", watching.capsule, code=int(verdict == "diverged"))
     assert found["verdict"] == verdict and phrase in str(found["runtime_differences"])
 
 
 @pytest.mark.parametrize(("dtype", "found"), [(torch.float32, 1), (torch.int64, 0)])
 def test_only_sums_of_floats_depend_on_their_order(monkeypatch, dtype, found):
-    monkeypatch.setattr(unsteady, "DEVICES", ("cpu",))
+    monkeypatch.setattr(nondeterminism, "DEVICES", ("cpu",))
     values = torch.ones(2, dtype=dtype)
     assert (
-        len(unsteady.unsteady_kernels(lambda: values.clone().index_add_(0, values.long(), values))) == found
+        len(nondeterminism.kernels_used_by(lambda: values.clone().index_add_(0, values.long(), values)))
+        == found
     )
 
 

@@ -42,7 +42,7 @@ def _store_package(ingest: Ingest, package: Installed) -> Blob | None:
         with suppress(FileNotFoundError):
             stats[name] = ((status := os.stat(f"{package.root}/{name}")).st_size, status.st_ctime_ns)
     cache_key = digest_of(strict_json.canonical([str(package.root), stats]))
-    return ingest.made(cache_key, partial(_write_zip, package.root, list(stats), ingest)) if stats else None
+    return ingest.cached(cache_key, partial(_write_zip, package.root, list(stats), ingest)) if stats else None
 
 
 def runtime_part(used: Sequence[Installed], seal_packages: bool, ingest: Ingest) -> Part:

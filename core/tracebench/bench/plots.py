@@ -39,7 +39,7 @@ def draw(rows: Sequence[Row], sweep: Sequence[Row]) -> dict[str, bytes]:
     }
 
 
-def _render_png(panels: list[tuple[Sequence[Row], str, str, str]], series: str, caveat: str) -> bytes:
+def _render_png(panels: Sequence[tuple[Sequence[Row], str, str, str]], series: str, caveat: str) -> bytes:
     figure = Figure((10, 4.2), layout="constrained")
     for axes, (rows, x, y, title) in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
         _draw_panel(axes, rows, x, y, series)

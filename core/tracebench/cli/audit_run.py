@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracebench.cli import options
+from tracebench.cli.options import flag, option
 from tracebench.cli.output import emit, print_lines, tell
 from tracebench.cli.replay import replay_order
 from tracebench.errors import BadInput
@@ -39,8 +40,8 @@ def audit_run(
     report_format: Annotated[
         ReportFormat | None, typer.Option("--format", help="Default: from --output's suffix, else table.")
     ] = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report here.")] = None,
-    attach: Annotated[bool, typer.Option("--attach", help="Save the report and scores on the run.")] = False,
+    output: Annotated[Path | None, option("FILE", "Write the report here.")] = None,
+    attach: Annotated[bool, flag("--attach", "Save the report and scores on the run.")] = False,
     require: options.Require = None,
     level: options.Level = None,
     proved: options.Proved = None,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tracebench.cli.options import Horizons, OutputFolder
+from tracebench.cli.options import Horizons, OutputFolder, flag, option
 from tracebench.cli.output import emit, tell
 from tracebench.errors import BadInput
 
@@ -17,9 +17,9 @@ OptionalConfig = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help=f"{_CONFIG_HELP} Default: the published demo's."),
 ]
-Retention = Annotated[str, typer.Option(metavar="DAYS", help="The artifact retention periods to compare.")]
-Plots = Annotated[bool, typer.Option("--plots", help="Also plot the results. Needs the 'plots' extra.")]
-OutputFile = Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")]
+Retention = Annotated[str, option("DAYS", "The artifact retention periods to compare.")]
+Plots = Annotated[bool, flag("--plots", "Also plot the results. Needs the 'plots' extra.")]
+OutputFile = Annotated[Path, option("FILE", "The file to write.")]
 _RETENTIONS = "0,7,30,60,90,180,270,365"
 
 
@@ -75,7 +75,7 @@ def generate(
     regime: Annotated[Regime, typer.Option(help="How requests arrive.")],
     output: OutputFile,
     config: OptionalConfig = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    force: Annotated[bool, flag("--force", "Replace the file if it exists.")] = False,
 ) -> None:
     """Write a seeded workload of simulated requests, as JSON Lines.
 
@@ -92,15 +92,9 @@ def generate(
 
 def calibrate(
     output: OutputFile,
-    burstgpt: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A trace with BurstGPT's columns.")
-    ] = None,
-    azure_code: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A trace with Azure's columns.")
-    ] = None,
-    azure_conversation: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A second Azure trace.")
-    ] = None,
+    burstgpt: Annotated[Path | None, option("FILE", "A trace with BurstGPT's columns.")] = None,
+    azure_code: Annotated[Path | None, option("FILE", "A trace with Azure's columns.")] = None,
+    azure_conversation: Annotated[Path | None, option("FILE", "A second Azure trace.")] = None,
     date_order: Annotated[
         DateOrder | None, typer.Option(help="How to read ambiguous dates such as 01/02/2024.")
     ] = None,

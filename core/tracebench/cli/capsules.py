@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tracebench.cli import options, subjects
-from tracebench.cli.options import ConfigFile, Format, FormatOption, TrackingUri, connect
+from tracebench.cli.options import ConfigFile, Format, FormatOption, TrackingUri, connect, option
 from tracebench.cli.output import emit, exit_on, print_result, tell
 from tracebench.errors import BadInput, Damaged
 
@@ -46,8 +46,7 @@ def verify(
     tracking_uri: TrackingUri = None,
     key: options.KeyFiles = None,
     checkpoint: Annotated[
-        list[str] | None,
-        typer.Option(metavar="DIGEST", help="Fail unless a capsule has this digest, saved earlier."),
+        list[str] | None, option("DIGEST", "Fail unless a capsule has this digest, saved earlier.")
     ] = None,
     timestamp_root: options.TimestampRoot = None,
     config: ConfigFile = None,
@@ -79,10 +78,7 @@ def verify(
 
 def export(
     output: Annotated[
-        Path,
-        typer.Option(
-            metavar="FILE", help="A capsule file (.tar), or an unsigned table (.parquet or .jsonl.zst)."
-        ),
+        Path, option("FILE", "A capsule file (.tar), or an unsigned table (.parquet or .jsonl.zst).")
     ],
     target: options.SearchTarget = None,
     decision: options.DecisionId = None,
@@ -145,7 +141,7 @@ def show(
     target: options.SearchTarget = None,
     decision: options.DecisionId = None,
     subject: options.Subject = None,
-    date: Annotated[str | None, typer.Option(metavar="DAY", help="One day in UTC, as 2026-03-14.")] = None,
+    date: Annotated[str | None, option("DAY", "One day in UTC, as 2026-03-14.")] = None,
     since: options.Since = None,
     until: options.Until = None,
     limit: Annotated[
@@ -153,8 +149,7 @@ def show(
         typer.Option(min=1, metavar="N", help="Show at most N. Default: 20, or all with --subject."),
     ] = None,
     output: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write a page that a lawyer can read (.html), or JSON (.json)."),
+        Path | None, option("FILE", "Write a page that a lawyer can read (.html), or JSON (.json).")
     ] = None,
     tracking_uri: TrackingUri = None,
     key: options.KeyFiles = None,

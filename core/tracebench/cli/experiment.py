@@ -3,29 +3,23 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from tracebench.cli.options import OutputFolder
+from tracebench.cli.options import OutputFolder, flag, option
 from tracebench.cli.output import emit, tell
 from tracebench.cli.progress import progress_bar
 from tracebench.errors import BadInput
 
 
 def gpu_run(
-    plan: Annotated[Path, typer.Option(metavar="FILE", help="The experiment's plan, as JSON.")],
+    plan: Annotated[Path, option("FILE", "The experiment's plan, as JSON.")],
     output: OutputFolder,
     model_path: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The plan's model. Default: its revision on the hub.")
+        Path | None, option("DIR", "The plan's model. Default: its revision on the hub.")
     ] = None,
     implementation_commit: Annotated[
-        str | None, typer.Option(metavar="SHA", help="Recorded in the bundle. Default: this folder's commit.")
+        str | None, option("SHA", "Recorded in the bundle. Default: this folder's commit.")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: the plan's.")
-    ] = None,
-    smoke: Annotated[
-        bool, typer.Option("--smoke", help="Run a small part of the plan, as a quick test.")
-    ] = False,
+    device: Annotated[str | None, option("NAME", "cpu, cuda or cuda:N. Default: the plan's.")] = None,
+    smoke: Annotated[bool, flag("--smoke", "Run a small part of the plan, as a quick test.")] = False,
 ) -> None:
     """Test whether batching changes a model's answers, on a CPU or GPU. Run it again to resume.
 
@@ -50,8 +44,7 @@ def gpu_run(
 
 
 def gpu_analyze(
-    evidence: Annotated[Path, typer.Option(metavar="DIR", help="The output folder of gpu-run.")],
-    output: OutputFolder,
+    evidence: Annotated[Path, option("DIR", "The output folder of gpu-run.")], output: OutputFolder
 ) -> None:
     """Verify the output of gpu-run, and report how often the answers diverged.
 
@@ -67,8 +60,7 @@ def gpu_analyze(
 
 
 def gpu_compare(
-    evidence: Annotated[tuple[Path, Path], typer.Option(metavar="A B", help="Two outputs of gpu-run.")],
-    output: OutputFolder,
+    evidence: Annotated[tuple[Path, Path], option("A B", "Two outputs of gpu-run.")], output: OutputFolder
 ) -> None:
     """Verify two runs of one plan on one runtime, and count where their outcomes differ.
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracebench.cli import options
+from tracebench.cli.options import flag, option
 from tracebench.cli.output import emit_chunks, open_output, print_lines, tell
 from tracebench.cli.progress import progress_bar
 from tracebench.cli.replay import replay_order
@@ -39,21 +40,15 @@ _SCOPE_HELP = (
 def audit(
     scopes: Annotated[list[str], typer.Argument(metavar="SCOPE...", help=_SCOPE_HELP)],
     tracking_uri: options.TrackingUri = None,
-    since: Annotated[
-        str | None, typer.Option(metavar="DATE", help="Only runs started on or after DATE.")
-    ] = None,
-    until: Annotated[str | None, typer.Option(metavar="DATE", help="Only runs started before DATE.")] = None,
-    name: Annotated[
-        str | None, typer.Option(metavar="PATTERN", help="Only runs whose name matches, as in 'prod-*'.")
-    ] = None,
-    tag: Annotated[
-        list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="Only runs with this tag.")
-    ] = None,
+    since: Annotated[str | None, option("DATE", "Only runs started on or after DATE.")] = None,
+    until: Annotated[str | None, option("DATE", "Only runs started before DATE.")] = None,
+    name: Annotated[str | None, option("PATTERN", "Only runs whose name matches, as in 'prod-*'.")] = None,
+    tag: Annotated[list[str] | None, option("KEY[=VALUE]", "Only runs with this tag.")] = None,
     query: Annotated[
         str | None,
         typer.Option("--filter", metavar="QUERY", help="MLflow's search syntax, or W&B's JSON filters."),
     ] = None,
-    skip_deleted: Annotated[bool, typer.Option("--skip-deleted", help="Leave out deleted runs.")] = False,
+    skip_deleted: Annotated[bool, flag("--skip-deleted", "Leave out deleted runs.")] = False,
     horizons: options.Horizons = None,
     as_of: options.AsOf = None,
     profile: options.Profile = None,
@@ -66,13 +61,10 @@ def audit(
         FleetFormat | None, typer.Option("--format", help="Default: from --output's suffix, else table.")
     ] = None,
     output: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="Write the report here. Repeat it for more formats."),
+        list[Path] | None, option("FILE", "Write the report here. Repeat it for more formats.")
     ] = None,
-    attach: Annotated[
-        bool, typer.Option("--attach", help="Save each run's report and verdict on the run.")
-    ] = False,
-    seal: Annotated[bool, typer.Option("--seal", help="First seal each run's unsealed decisions.")] = False,
+    attach: Annotated[bool, flag("--attach", "Save each run's report and verdict on the run.")] = False,
+    seal: Annotated[bool, flag("--seal", "First seal each run's unsealed decisions.")] = False,
     replay: options.Replay = False,
     sample: options.Sample = None,
     device: options.Device = None,
@@ -83,9 +75,7 @@ def audit(
         int | None,
         typer.Option(min=0, metavar="N", help="Local workers; 0 for none. Default: one per core if slow."),
     ] = None,
-    cluster: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to run on.")
-    ] = None,
+    cluster: Annotated[str | None, option("ADDRESS", "A Dask scheduler to run on.")] = None,
     queue: Annotated[
         str | None,
         typer.Option(
@@ -99,7 +89,7 @@ def audit(
     max_rate: Annotated[
         float | None, typer.Option(min=0.001, metavar="N", help="Read at most N runs per second.")
     ] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume or reuse earlier audits.")] = False,
+    fresh: Annotated[bool, flag("--fresh", "Do not resume or reuse earlier audits.")] = False,
 ) -> None:
     """Audit many runs, and rank the fixes. If interrupted, run it again to resume.
 

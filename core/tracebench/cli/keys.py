@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tracebench.cli.help_layout import group
-from tracebench.cli.options import Format, FormatOption
+from tracebench.cli.options import Format, FormatOption, option
 from tracebench.cli.output import emit, print_result, tell
 
 
@@ -28,9 +28,7 @@ def list_(output_format: FormatOption = Format.TABLE) -> None:
     print_result(result, lines or ["No keys yet: one is made on first use"], output_format)
 
 
-def export(
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: stdout.")] = None,
-) -> None:
+def export(output: Annotated[Path | None, option("FILE", "Default: stdout.")] = None) -> None:
     """Print your public key, for others to trust.
 
     Example: tracebench keys export --output team.pem
@@ -67,8 +65,7 @@ def rotate() -> None:
 def revoke(
     key: Annotated[str, typer.Argument(metavar="ID", help="A key's id, or a unique prefix.")],
     since: Annotated[
-        str | None,
-        typer.Option(metavar="DATE", help="The earliest time of the key's theft. Default: now."),
+        str | None, option("DATE", "The earliest time of the key's theft. Default: now.")
     ] = None,
 ) -> None:
     """Stop trusting a key on this machine, except for signatures timestamped before --since.

@@ -3,7 +3,7 @@
 import os
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,6 +21,14 @@ class Format(StrEnum):
     JSON = "json"
 
 
+def option(metavar: str, help_text: str) -> Any:
+    return typer.Option(metavar=metavar, help=help_text)
+
+
+def flag(name: str, help_text: str) -> Any:
+    return typer.Option(name, help=help_text)
+
+
 Run = Annotated[
     str,
     typer.Argument(
@@ -30,9 +38,9 @@ Run = Annotated[
 ]
 TrackingUri = Annotated[
     str | None,
-    typer.Option(
-        metavar="URI",
-        help="MLflow's tracking store. Default: MLFLOW_TRACKING_URI, else ./mlruns or ./mlflow.db. For W&B, set WANDB_BASE_URL.",
+    option(
+        "URI",
+        "MLflow's tracking store. Default: MLFLOW_TRACKING_URI, else ./mlruns or ./mlflow.db. For W&B, set WANDB_BASE_URL.",
     ),
 ]
 
@@ -57,25 +65,19 @@ ConfigFile = Annotated[
 ]
 Horizons = Annotated[
     str | None,
-    typer.Option(
-        metavar="DAYS",
-        help="Days after each decision at which to score it, as in 6m 10y. Default: 30,90,365.",
-    ),
+    option("DAYS", "Days after each decision at which to score it, as in 6m 10y. Default: 30,90,365."),
 ]
-AsOf = Annotated[str | None, typer.Option(metavar="DATE", help="Score as if today were DATE.")]
+AsOf = Annotated[str | None, option("DATE", "Score as if today were DATE.")]
 Profile = Annotated[
     str | None,
-    typer.Option(
-        metavar="NAME",
-        help="The run's type, which sets the required components: auto, generic, tabular, classifier, llm or rag.",
+    option(
+        "NAME",
+        "The run's type, which sets the required components: auto, generic, tabular, classifier, llm or rag.",
     ),
 ]
-Strict = Annotated[
-    bool | None, typer.Option("--strict/--no-strict", help="Count stored evidence only, not references.")
-]
+Strict = Annotated[bool | None, flag("--strict/--no-strict", "Count stored evidence only, not references.")]
 Require = Annotated[
-    str | None,
-    typer.Option(metavar="DAYS", help="Exit 1 unless every decision still meets --level after DAYS."),
+    str | None, option("DAYS", "Exit 1 unless every decision still meets --level after DAYS.")
 ]
 Level = Annotated[
     str | None,
@@ -84,37 +86,32 @@ Level = Annotated[
     ),
 ]
 Replay = Annotated[
-    bool,
-    typer.Option(
-        "--replay", help="Also replay the capsules. Exit 1 if a decision diverges or cannot be replayed."
-    ),
+    bool, flag("--replay", "Also replay the capsules. Exit 1 if a decision diverges or cannot be replayed.")
 ]
 Sample = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Replay N decisions of a run, drawn at random.")
 ]
 TrustCode = Annotated[
-    bool,
-    typer.Option("--trust-code", help="Run a capsule's code and pickles, in a sandbox (the clean room)."),
+    bool, flag("--trust-code", "Run a capsule's code and pickles, in a sandbox (the clean room).")
 ]
 NoIsolation = Annotated[
     bool,
-    typer.Option(
+    flag(
         "--no-isolation",
-        help="With --trust-code, skip the sandbox. Side effects are real, and the replay proves nothing.",
+        "With --trust-code, skip the sandbox. Side effects are real, and the replay proves nothing.",
     ),
 ]
 Proved = Annotated[
-    bool | None,
-    typer.Option("--proved", help="With --require, also exit 1 unless a replay has proved the run."),
+    bool | None, flag("--proved", "With --require, also exit 1 unless a replay has proved the run.")
 ]
 Payloads = Annotated[
     bool,
-    typer.Option(
+    flag(
         "--payloads",
-        help="With --replay, quote the differing data in HTML and JSON reports. Quotes are never attached.",
+        "With --replay, quote the differing data in HTML and JSON reports. Quotes are never attached.",
     ),
 ]
-OutputFolder = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
+OutputFolder = Annotated[Path, option("DIR", "The folder to write.")]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A run (see audit-run) or an exported capsule file.")
@@ -127,24 +124,17 @@ SearchTarget = Annotated[
         "leave it out to search all stores and trackers.",
     ),
 ]
-Since = Annotated[
-    str | None, typer.Option(metavar="DATE", help="Only decisions made on or after DATE (UTC).")
-]
-Until = Annotated[str | None, typer.Option(metavar="DATE", help="Only decisions made before DATE (UTC).")]
+Since = Annotated[str | None, option("DATE", "Only decisions made on or after DATE (UTC).")]
+Until = Annotated[str | None, option("DATE", "Only decisions made before DATE (UTC).")]
 TimestampRoot = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="The root certificates of the timestamp authorities that you trust."),
+    Path | None, option("FILE", "The root certificates of the timestamp authorities that you trust.")
 ]
-Subject = Annotated[
-    str | None,
-    typer.Option(metavar="TEXT", help="The person that the decisions are about, spelt as recorded."),
-]
+Subject = Annotated[str | None, option("TEXT", "The person that the decisions are about, spelt as recorded.")]
 DecisionId = Annotated[str | None, typer.Option("--decision", metavar="ID", help="One decision, by its id.")]
 Device = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: the recorded device, if available."),
+    str | None, option("NAME", "cpu, cuda or cuda:N. Default: the recorded device, if available.")
 ]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
+DryRun = Annotated[bool, flag("--dry-run", "Say what would be done, and change nothing.")]
 KeyFiles = Annotated[
     list[Path] | None,
     typer.Option("--key", metavar="FILE", help="Also trust this public key, for this command only."),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracebench.cli import options, subjects
-from tracebench.cli.options import ConfigFile, Format, FormatOption, TrackingUri, connect
+from tracebench.cli.options import ConfigFile, Format, FormatOption, TrackingUri, connect, flag, option
 from tracebench.cli.output import emit, exit_on, print_result, tell
 from tracebench.cli.progress import progress_bar
 from tracebench.errors import BadInput
@@ -61,7 +61,7 @@ def replay(
     target: options.SearchTarget = None,
     device: options.Device = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="NAME", help="float32, float16 or bfloat16. Default: as recorded.")
+        str | None, option("NAME", "float32, float16 or bfloat16. Default: as recorded.")
     ] = None,
     decision: options.DecisionId = None,
     subject: options.Subject = None,
@@ -69,30 +69,20 @@ def replay(
     until: options.Until = None,
     sample: options.Sample = None,
     strict: Annotated[
-        bool,
-        typer.Option("--strict", help="Exit 1 unless the verdict is exact, and no decision was dropped."),
+        bool, flag("--strict", "Exit 1 unless the verdict is exact, and no decision was dropped.")
     ] = False,
-    attach: Annotated[
-        bool, typer.Option("--attach", help="Sign the verdict, and attach it to the run.")
-    ] = False,
+    attach: Annotated[bool, flag("--attach", "Sign the verdict, and attach it to the run.")] = False,
     trust_code: options.TrustCode = False,
     no_isolation: options.NoIsolation = False,
     requirements: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Write the run's package requirements here. A .toml name gives a lock file.",
-        ),
+        Path | None, option("FILE", "Write the packages used here. A .toml name gives a lock file.")
     ] = None,
     env: Annotated[
         Env,
         typer.Option(help="With `recorded`, rebuild the recorded environment with uv, and replay in that."),
     ] = Env.CURRENT,
     server: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL", help="Send the model calls to this OpenAI-compatible server again, and compare."
-        ),
+        str | None, option("URL", "Send the model calls to this OpenAI-compatible server again, and compare.")
     ] = None,
     tracking_uri: TrackingUri = None,
     key: options.KeyFiles = None,
@@ -133,9 +123,8 @@ def replay(
     if requirements:
         _write_requirements(runner.requirements(contents, selection), requirements)
     with progress_bar("Replaying", resumes=not server_replay) as advance:
-        results, drawn = runner.replay(
-            contents, replay_options, selection._replace(sample=sample), advance, server_replay
-        )
+        sampling = selection._replace(sample=sample)
+        results, drawn = runner.replay(contents, replay_options, sampling, advance, server_replay)
     server_summary = server_replay.summary() if server_replay else None
     verdict = runner.make_verdict(contents, results, drawn, server_summary)
     if search:  # Count only this subject's decisions, not all those of their runs.
@@ -147,34 +136,26 @@ def replay(
             digests = {each.digest for each in run_contents.segments}
             run_results = [each for each in results if each.capsule in digests]
             if run and (run_results or not results):
-                signed = runner.make_verdict(
-                    run_contents, run_results, None if search or runs[1:] else drawn, server_summary
-                )
+                sampled = None if search or len(runs) > 1 else drawn
+                signed = runner.make_verdict(run_contents, run_results, sampled, server_summary)
                 proof = attach_replayed(run, signed, with_attached_horizons(run, settings), None).proof
-                tell(
-                    "attached", f"the signed verdict, on run {run.identity.id}. {proof and proof.sentence()}"
-                )
+                sentence = proof.sentence() if proof else ""
+                tell("attached", f"the signed verdict, on run {run.identity.id}. {sentence}")
     except BaseException:
         attach = False
         raise
     finally:
         names = list(dict.fromkeys(each.location.run for each, _ in runs))
         next_command = None
-        if (
-            verdict.verdict not in PASSING
-            and not (replay_options.rebuilt or server_summary)
-            and failed_on_other_runtime(results)
-        ):
+        is_local = not (replay_options.rebuilt or server_summary)
+        if verdict.verdict not in PASSING and is_local and failed_on_other_runtime(results):
             given = {"--subject": subject, "--decision": decision, "--tracking-uri": tracking_uri}
             pairs = [*given.items(), ("--config", config), *(("--key", each) for each in key or ())]
             flags = (str(each) for pair in pairs if pair[1] for each in pair)
             words = ["tracebench", "replay", target, *flags, "--env", "recorded", "--trust-code"]
             next_command = mask_secrets(shlex.join(filter(None, words)))
-        document = {
-            **verdict_json(verdict, results, attach, names),
-            **subjects.report_search(search),
-            "next": next_command,
-        }
+        document = {**verdict_json(verdict, results, attach, names), **subjects.report_search(search)}
+        document["next"] = next_command
         print_result(document, verdict_lines(verdict, results, names, next_command), output_format)
     is_incomplete = not (selection.decision or search) and (
         contents.unfinished or any(each.manifest.dropped and not each.excerpts for each in contents.segments)
@@ -194,9 +175,7 @@ def _write_requirements(wanted: "Wanted", file: Path) -> None:
     if failure:
         tell("warning", failure)
     if wanted.runtime.used is None:
-        tell(
-            "warning", "this capsule does not say which packages were used, so all installed ones are listed"
-        )
+        tell("warning", "this capsule does not say which packages were used: listing all installed ones")
 
 
 def _select_decisions(
@@ -226,10 +205,7 @@ def _select_decisions(
 def compare(
     target: options.Target,
     model: Annotated[
-        str,
-        typer.Option(
-            metavar="URI|PATH", help="The candidate model: an MLflow URI or folder, or a saved file."
-        ),
+        str, option("URI|PATH", "The candidate model: an MLflow URI or folder, or a saved file.")
     ],
     trust_code: options.TrustCode = False,
     no_isolation: options.NoIsolation = False,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracebench.cli.help_layout import group
-from tracebench.cli.options import ConfigFile, DryRun, Format, FormatOption, TrackingUri, connect
+from tracebench.cli.options import ConfigFile, DryRun, Format, FormatOption, TrackingUri, connect, option
 from tracebench.cli.output import exit_on, print_result, tell
 from tracebench.errors import BadInput, Damaged
 from tracebench.text.safe_text import counted
@@ -104,7 +104,7 @@ def _hold_locations(run: str | None, tracking_uri: str | None, config: Path | No
 
 
 def hold(
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to whoever tries to erase.")],
+    reason: Annotated[str, option("TEXT", "Shown to whoever tries to erase.")],
     run: RunOrStore = None,
     tracking_uri: TrackingUri = None,
     config: ConfigFile = None,

@@ -9,7 +9,7 @@ import torch
 from tracebench_torch.replay.one_pass import RowCheck
 from tracebench_torch.replay.tolerances import FEW_NUMBERS, FITS, Fit, Tolerance, allowance
 
-_Output_co = TypeVar("_Read_co", covariant=True)
+_Output_co = TypeVar("_Output_co", covariant=True)
 _SUM_ROUNDOFF = 2**-22
 """A mean is summed in float32. That error, unlike the logits' own, does not shrink as the vocabulary grows."""
 

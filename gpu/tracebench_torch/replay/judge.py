@@ -22,7 +22,7 @@ from tracebench_torch.values import from_json
 _SAME_RUNTIME = "the runtime is the recorded one, so the answer must be identical"
 _JITTERS = {"generate": 2, "forward": 4}
 """A `forward` may return a single number, so it takes more passes to see how far rounding moves it."""
-_Output = TypeVar("_Read")
+_Output = TypeVar("_Output")
 
 
 @dataclass
@@ -171,7 +171,7 @@ def _pad_token(settings: dict[str, Any]) -> int | None:
     if pad is None:
         ends = settings.get("eos_token_id")
         pad = ends[0] if isinstance(ends, list) else ends
-    return pad[0] if isinstance(ends, list) else ends
+    return pad
 
 
 def _first_difference(

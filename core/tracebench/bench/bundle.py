@@ -86,9 +86,8 @@ def _read_verified_files(folder: Path) -> dict[str, bytes]:
 
 def _parse_object(data: bytes, place: object, schema: str) -> dict[str, Any]:
     document = strict_json.loads(data, str(place))
-    _require_equal(
-        place, "its schema", document.get("schema") if isinstance(document, dict) else None, schema
-    )
+    actual = document.get("schema") if isinstance(document, dict) else None
+    _require_equal(place, "its schema", actual, schema)
     return dict(document)
 
 
@@ -121,10 +120,8 @@ def read_bundle(folder: Path) -> Bundle:
     )
     shared |= plan_hashes(plan, document)
     completed = sum(each.status == "completed" for each in executions.values())
-    in_manifest: dict[str, object] = {
-        f"{name.split('.')[0]}_sha256": digest_of(files[name]) for name in _REQUIRED[2:]
-    }
-    in_manifest |= {
+    in_manifest = {
+        **{f"{name.split('.')[0]}_sha256": digest_of(files[name]) for name in _REQUIRED[2:]},
         "execution_records": len(executions),
         "completed_records": completed,
         "failed_records": len(executions) - completed,
@@ -132,12 +129,10 @@ def read_bundle(folder: Path) -> Bundle:
     in_environment = {"runtime_digest": runtime, "model_files_sha256": plan.model.files_sha256}
     if "packages.txt" in files:
         in_environment["package_inventory_sha256"] = digest_of(files["packages.txt"])
-    for file, actual, own in (
-        ("manifest.json", manifest, in_manifest),
-        ("environment.json", environment, in_environment),
-    ):
-        for name, expected in {**shared, **own}.items():
-            _require_equal(folder / file, name, actual.get(name), expected)
+    for name, expected in {**shared, **in_manifest}.items():
+        _require_equal(folder / "manifest.json", name, manifest.get(name), expected)
+    for name, expected in {**shared, **in_environment}.items():
+        _require_equal(folder / "environment.json", name, environment.get(name), expected)
     return Bundle(plan, manifest, environment, executions)
 
 

@@ -50,7 +50,7 @@ def _now() -> str:
     return instants.to_datetime(instants.now()).isoformat().replace("+00:00", "Z")
 
 
-def _pretty_json(document: object) -> bytes:
+def _indented(document: object) -> bytes:
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 
 
@@ -105,16 +105,12 @@ def run_plan(
         "model_files_sha256": plan.model.files_sha256,
         "package_inventory_sha256": digest_of(packages),
     }
-    environment["runtime_digest"] = hash_of(environment)
+    runtime = environment["runtime_digest"] = hash_of(environment)
     staging = output.with_name(f"{output.name}.partial")
     if not (start := staging / "start.json").exists():
-        durable.write(
-            start, _pretty_json({"started_at": _now(), "runtime_digest": environment["runtime_digest"]})
-        )
-    if (started := json.loads(start.read_bytes()))["runtime_digest"] != environment["runtime_digest"]:
-        raise BadInput(
-            f"{staging} was started with another plan or runtime: remove it, or name another output"
-        )
+        durable.write(start, _indented({"started_at": _now(), "runtime_digest": runtime}))
+    if (started := json.loads(start.read_bytes()))["runtime_digest"] != runtime:
+        raise BadInput(f"{staging} was started with another plan or runtime: remove it, or change --output")
 
     schedules = list(plan.schedules())
     records: list[dict[str, Any]] = []
@@ -126,12 +122,12 @@ def run_plan(
                 runs, capsule = engine.replay(schedule, capsules[schedule.mode.name]), None
             else:
                 runs, capsule = engine.generate(schedule, seal=schedule.id == PINNED_VARIANT)
-            durable.write(checkpoint, _pretty_json([runs, capsule]))
+            durable.write(checkpoint, _indented([runs, capsule]))
             advance(number + 1, len(schedules))
         runs, capsule = json.loads(checkpoint.read_bytes())
         if (schedule.cell, schedule.id) == ("unpinned", PINNED_VARIANT):
             capsules[schedule.mode.name] = capsule
-        in_records = {**shared, "runtime_digest": environment["runtime_digest"]}
+        in_records = {**shared, "runtime_digest": runtime}
         records += _records(plan, schedule, [BatchRun(*run) for run in runs], in_records)
 
     requests = (
@@ -139,7 +135,7 @@ def run_plan(
         for each in plan.requests
     )
     files = {
-        "environment.json": _pretty_json(environment),
+        "environment.json": _indented(environment),
         "executions.jsonl": _json_lines(records),
         "requests.jsonl": _json_lines(requests),
     }
@@ -156,9 +152,9 @@ def run_plan(
         "failed_records": failed,
     }
     files |= {
-        "manifest.json": _pretty_json(manifest),
+        "manifest.json": _indented(manifest),
         "packages.txt": packages,
-        "plan.json": _pretty_json(document),
+        "plan.json": _indented(document),
     }
     checksums = (f"{digest_of(data)}  {name}\n" for name, data in sorted(files.items()))
     files[CHECKSUMS] = "".join(checksums).encode()

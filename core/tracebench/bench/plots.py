@@ -23,11 +23,9 @@ _SHARES = {"replay_sufficient_pct": "Replay sufficient", "artifact_coverage_pct"
 def draw(rows: Sequence[Row], sweep: Sequence[Row]) -> dict[str, bytes]:
     rows, sweep = ([row for row in each if row["workload"] == rows[0]["workload"]] for each in (rows, sweep))
     longest = max(row["horizon_days"] for row in rows)
-    at_longest = [row for row in rows if row["horizon_days"] == longest]
+    last_rows = [row for row in rows if row["horizon_days"] == longest]
     by_horizon = [(rows, "horizon_days", y, title) for y, title in _SHARES.items()]
-    by_size = [
-        (at_longest, "evidence_bytes", y, f"{title} at {longest} days") for y, title in _SHARES.items()
-    ]
+    by_size = [(last_rows, "evidence_bytes", y, f"{title} at {longest} days") for y, title in _SHARES.items()]
     by_retention = [
         (sweep, x, "artifact_complete_pct", "Requests with all four artifacts")
         for x in ("retention_days", "held_bytes")

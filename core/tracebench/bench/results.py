@@ -117,10 +117,7 @@ def _markdown(rows: list[Row], simulations: list[Simulation], horizons: Sequence
     yield "## How long to keep what is only named\n"
     yield "For no request to lose it, a version must be kept this long after it is replaced. The size is the most on hand at once.\n"
     needed = {
-        days: [
-            max(each)
-            for each in zip(*(simulation.retention_needed(days) for simulation in simulations), strict=True)
-        ]
+        days: [*map(max, zip(*(each.retention_needed(days) for each in simulations), strict=True))]
         for days in horizons
     }
     yield from markdown_table(

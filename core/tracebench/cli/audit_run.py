@@ -63,16 +63,8 @@ def audit_run(
     from tracebench.store import instants
     from tracebench.trackers.interface import AccessOptions
 
-    settings = load_settings(
-        config,
-        tracking_uri=tracking_uri,
-        horizons=horizons,
-        profile=profile,
-        strict=strict,
-        require=require,
-        level=level,
-        proved=proved,
-    )
+    flags = {"horizons": horizons, "profile": profile, "strict": strict, "require": require, "level": level}
+    settings = load_settings(config, tracking_uri=tracking_uri, proved=proved, **flags)
     today = None if as_of is None else instants.parse(as_of)
     order = replay_order(replay, sample, device, trust_code, payloads, no_isolation)
     if proved and settings.require is None:

@@ -75,9 +75,8 @@ class AuditCache:
             return self._is_unchanged(cached[run], scope, runs[run])
 
         remote = [run for run, each in cached.items() if each.footprint.unchecked]
-        is_fresh = dict(
-            zip(remote, parallel_map(check, remote, 1 if pace else _REQUESTS_AT_ONCE), strict=True)
-        )
+        answers = parallel_map(check, remote, 1 if pace else _REQUESTS_AT_ONCE)
+        is_fresh = dict(zip(remote, answers, strict=True))
         for run, _, outcome in rows:
             if is_fresh.get(run):
                 self._unchecked |= cached[run].footprint.unchecked
@@ -120,10 +119,8 @@ class AuditCache:
 
     def vanished(self) -> tuple[int, list[str]]:
         """Count the runs that the last pass listed and this one did not, and name a few."""
-        gone, values = (
-            "FROM tracebench_audits WHERE listing = ? AND job < ?",
-            [self._listing, self._listed_at],
-        )
+        gone = "FROM tracebench_audits WHERE listing = ? AND job < ?"
+        values = [self._listing, self._listed_at]
         examples = [locator for [locator] in self._database.run(f"SELECT locator {gone} LIMIT 3", values)]
         return int(self._database.run(f"SELECT count(*) {gone}", values)[0][0]), examples
 

@@ -112,7 +112,7 @@ class FleetAudit:
         position, selection = 0, self._order.selection
         # Writing to a run can remove it from a search, whose later pages would then skip other runs.
         may_work = self._order.only_reads or not selection.query
-        # Scopes can overlap. Scopes with the same tracker and URI give a run the same key, so it is audited once.
+        # Overlapping scopes with the same tracker and URI give a run the same key, so it is audited once.
         places = [(scope.handle.tracker, scope.handle.uri) for scope in self._scopes]
         for scope, place in zip(self._scopes, places, strict=True):
             first, listing = position, filter(selection.matches, scope.runs(selection.query))

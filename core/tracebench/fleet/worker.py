@@ -137,8 +137,8 @@ class Worker:
 
     def _audit_run(self, lease: Lease, label: RunLabel, listed: ListedRun) -> RunResult:
         order, failures = self._order, list[str]()
-        sealed = replayed = None
-        with dependencies.recording() as footprint:
+        sealed = replay = None
+        with dependencies.recording() as reads:
             run = listed.open()
             with self._step("sealed", failures):
                 if order.seal:
@@ -148,30 +148,24 @@ class Worker:
                     failures += [f"not sealed: {each.message}" for each in result.problems[:1]]
             checker = BlobChecker() if order.seal else self._shared_checker  # Sealing can repair a blob.
             with self._step("replayed", failures):
-                replayed = rerun(run, order.trust, order.replay, checker) if order.replay else None
-            assessed = assess(
-                run, order.settings, order.as_of, order.trust, checker, replayed, self.job.today
-            )
+                replay = rerun(run, order.trust, order.replay, checker) if order.replay else None
+            assessed = assess(run, order.settings, order.as_of, order.trust, checker, replay, self.job.today)
         with self._step("attached", failures):
-            if order.attach and not replayed:  # A verdict is attached only once the queue has accepted it.
+            if order.attach and not replay:  # A verdict is attached only once the queue has accepted it.
                 self._require_lease(lease)
                 attach_audit(run, assessed.audit)
         row = build_row(label, assessed, order.settings.level, sealed, failures)
-        reusable = (
-            self._reuse_conditions(listed, footprint, assessed.stands_until()) if order.only_reads else None
-        )
-        return RunResult(row=row, verdict=replayed.verdict if replayed else None, reusable=reusable)
+        reusable = self._reusable(listed, reads, assessed.stands_until()) if order.only_reads else None
+        return RunResult(row=row, verdict=replay.verdict if replay else None, reusable=reusable)
 
-    def _reuse_conditions(
-        self, listed: ListedRun, footprint: dependencies.Dependencies, until: int
-    ) -> Reusable | None:
+    def _reusable(self, listed: ListedRun, reads: dependencies.Dependencies, until: int) -> Reusable | None:
         is_gate = self._order.settings.require is not None
         # A gate must not pass on an audit that an undetected change may have made wrong.
-        if not listed.stamp or footprint.is_volatile or (footprint.unchecked and is_gate):
+        if not listed.stamp or reads.is_volatile or (reads.unchecked and is_gate):
             return None
-        if footprint.unchecked:
+        if reads.unchecked:
             until = min(until, self.job.today + UNCHECKED_DAYS * instants.DAY)
-        return Reusable(stamp=listed.stamp, footprint=footprint, since=self.job.today, until=until)
+        return Reusable(stamp=listed.stamp, footprint=reads, since=self.job.today, until=until)
 
 
 class _PoolWorker(SessionState):

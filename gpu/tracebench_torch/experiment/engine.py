@@ -113,12 +113,12 @@ class TorchEngine:
             options = schedule.mode.model_dump(exclude={"name"}, exclude_unset=True)
             rows = self._model.generate(**inputs, **options, pad_token_id=tokenizer.pad_token_id)
             new_tokens = rows[:, inputs["input_ids"].shape[1] :].tolist()
-            tokens, error = list(map(self._strip_padding, new_tokens)), None
+            tokens, error = list(map(self._unpadded, new_tokens)), None
         except Exception as failure:
             tokens, error = None, one_line(shorten(repr(failure), 300))
         return BatchRun(tokens, error, 1000 * (time.perf_counter() - start))
 
-    def _strip_padding(self, row: list[int]) -> list[int]:
+    def _unpadded(self, row: list[int]) -> list[int]:
         strips = self._plan.runtime.strip_trailing_pad_tokens
         while strips and row and row[-1] == self._tokenizer.pad_token_id:
             row.pop()
@@ -128,13 +128,9 @@ class TorchEngine:
         runs = self._replayer.submit(_replay_capsule, capsule, str(self._device)).result() if capsule else []
         sizes = [len(run.tokens or members) for run, members in zip(runs, schedule.batches, strict=False)]
         if sizes != list(map(len, schedule.batches)):
-            error_text = next(
-                (run.error for run in runs if run.error), "some batches of its schedule were not sealed"
-            )
-            return [BatchRun(None, error_text, 0.0) for _ in schedule.batches]
-        return [
-            run._replace(tokens=run.tokens and list(map(self._strip_padding, run.tokens))) for run in runs
-        ]
+            error = next((run.error for run in runs if run.error), "not all of its batches were sealed")
+            return [BatchRun(None, error, 0.0) for _ in schedule.batches]
+        return [run._replace(tokens=run.tokens and list(map(self._unpadded, run.tokens))) for run in runs]
 
 
 def _replay_capsule(capsule: str, device: str) -> list[BatchRun]:

@@ -59,22 +59,16 @@ def fit_of_tokens(detail: Mapping[str, Any], passes: Passes[Sequence[RowCheck]],
         return torch.stack([shift.abs(), check.shortfalls if check.ends_correctly else shift + math.inf])
 
     def sequence_misfit(check: RowCheck, number: int) -> float:
-        baseline, jittered = passes.replayed[number], [each[number] for each in passes.jittered]
-        logit_variance = _variances(
-            _centred(baseline.top_logits), [_centred(each.top_logits) for each in jittered]
-        )
+        plain, jittered = passes.replayed[number], [each[number] for each in passes.jittered]
+        logit_var = _variances(_centred(plain.top_logits), [_centred(each.top_logits) for each in jittered])
         drifts, shortfalls = gaps(check, number)[..., None]
-        misfits = [
-            misfit(drifts, logit_variance),
-            misfit(shortfalls, 2 * logit_variance),
-        ]  # Two logits make a shortfall.
+        # A shortfall is the difference of two logits, so it has twice the variance.
+        misfits = [misfit(drifts, logit_var), misfit(shortfalls, 2 * logit_var)]
         if has_profiles:
-            shift = _centred(check.profiles - detail["profiles"][number, : len(baseline.profiles)])
-            mean_variance = _variances(
-                _centred(baseline.profiles), [_centred(each.profiles) for each in jittered]
-            )
-            floor = (baseline.profiles.double() * _SUM_ROUNDOFF).square().mean(-1)
-            misfits += map(misfit, shift.unbind(1), mean_variance.maximum(floor).unbind(1))
+            shift = _centred(check.profiles - detail["profiles"][number, : len(plain.profiles)])
+            mean_var = _variances(_centred(plain.profiles), [_centred(each.profiles) for each in jittered])
+            floor = (plain.profiles.double() * _SUM_ROUNDOFF).square().mean(-1)
+            misfits += map(misfit, shift.unbind(1), mean_var.maximum(floor).unbind(1))
         return max(misfits)
 
     def pass_misfit(checks: Sequence[RowCheck]) -> float:
@@ -104,14 +98,12 @@ def fit_of_numbers(
             return math.inf
         is_finite = steps(passes.replayed[name]).isfinite()
         comparable = [each for each in (passes.replayed, *passes.jittered) if has_same_shape(name, each)]
-        baseline, *jittered = (steps(each[name]).where(is_finite, 0) for each in comparable)
+        plain, *jittered = (steps(each[name]).where(is_finite, 0) for each in comparable)
         # The jittered passes may all round to the same numbers, but the output was rounded too, maybe to zero.
-        floor = (baseline.abs().clamp(min=tolerance.roundoff) * tolerance.roundoff).square().mean(1) / 3
+        floor = (plain.abs().clamp(min=tolerance.roundoff) * tolerance.roundoff).square().mean(1) / 3
         before, after = steps(recorded[name]), steps(outputs[name])
-        return misfit(
-            (after - before).where(after != before, 0),
-            _variances(baseline, jittered or [baseline]).maximum(floor),
-        )
+        variances = _variances(plain, jittered or [plain]).maximum(floor)
+        return misfit((after - before).where(after != before, 0), variances)
 
     def pass_misfit(outputs: Mapping[str, Any]) -> float:
         return max((output_misfit(name, outputs) for name in names), default=0.0)

@@ -99,10 +99,8 @@ def one_pass(
         lengths = torch.where(stops.any(1), stops.int().argmax(1) + 1, steps)
         pad = generation_config._pad_token_tensor
         is_after = torch.arange(steps, device=sequences.device) >= lengths[:, None]
-        is_padded = (
-            ((sequences[:, start:] == pad) | ~is_after).all(1) if pad is not None else ~is_after.any(1)
-        )
-        ends_correctly = (stops.any(1) & is_padded & (sequences[:, :start] == input_ids).all(1)).tolist()
+        is_valid = ~is_after if pad is None else ~is_after | (sequences[:, start:] == pad)
+        ends_correctly = stops.any(1) & is_valid.all(1) & (sequences[:, :start] == input_ids).all(1)
         penalties = [
             each for each in logits_processor if not type(each).__name__.endswith(("Warper", "Normalization"))
         ]
@@ -127,10 +125,8 @@ def one_pass(
             candidates.append(_Candidates(*_top(logits, width), score, chosen))
             del logits
             # Noise is always drawn for the whole batch, so collect rows and draw it for many at once.
-            waiting, end = (
-                sum(len(each.score) for each in candidates),
-                min(first + rows_at_once, len(sequences)),
-            )
+            waiting = sum(len(each.score) for each in candidates)
+            end = min(first + rows_at_once, len(sequences))
             if end == len(sequences) or waiting * steps * min(width, vocabulary) > _SCORES_AT_ONCE // 4:
                 draws = noise.steps(len(sequences), vocabulary_here) if noise else None
                 drawn = (each[end - waiting : end] for each in draws) if draws else None
@@ -142,7 +138,7 @@ def one_pass(
                 ).unbind()
                 candidates = []
         for row_shortfalls, row, length, is_correct in zip(
-            shortfalls, summaries, lengths.tolist(), ends_correctly, strict=True
+            shortfalls, summaries, lengths.tolist(), ends_correctly.tolist(), strict=True
         ):
             parts = (each[:length].cpu() for each in (row_shortfalls.nan_to_num(torch.inf), *row))
             checks.append(RowCheck._make([*parts, is_correct]))

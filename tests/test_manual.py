@@ -61,20 +61,3 @@ def test_the_configuration_page_names_every_variable():
     sources = (file for top in ("core", "integrations", "gpu") for file in (ROOT / top).rglob("*.py"))
     read = {name for file in sources for name in re.findall(r'"(TRACEBENCH_[A-Z_]+)"', file.read_text())}
     assert read <= set(re.findall(r"TRACEBENCH_\w+", (ROOT / "docs/configuration.md").read_text()))
-
-
-def test_the_benchmarks_have_a_heading_of_their_own(cli):
-    product, benchmarks = (
-        re.findall(r"(?m)^  ([a-z][\w-]*)  ", section)
-        for section in cli("--help").out.partition("\nCommands:")[2].split("\nBenchmarks and experiments:")
-    )
-    assert benchmarks == [
-        "demo",
-        "benchmark",
-        "generate",
-        "calibrate",
-        "gpu-run",
-        "gpu-analyze",
-        "gpu-compare",
-    ]
-    assert {"audit-run", "replay", "keys", "store"} <= set(product) and not set(product) & set(benchmarks)

@@ -42,3 +42,20 @@ def test_help_loads_no_tracker_and_no_torch():
     modules = {line.split("|")[-1].strip() for line in imported.stderr.splitlines()}
     assert "Example:" in imported.stdout and "typer" in modules
     assert not modules & {"mlflow", "wandb", "torch", "pandas", "numpy"}
+
+
+def test_the_benchmarks_have_a_heading_of_their_own(cli):
+    product, benchmarks = (
+        re.findall(r"(?m)^  ([a-z][\w-]*)  ", section)
+        for section in cli("--help").out.partition("\nCommands:")[2].split("\nBenchmarks and experiments:")
+    )
+    assert benchmarks == [
+        "demo",
+        "benchmark",
+        "generate",
+        "calibrate",
+        "gpu-run",
+        "gpu-analyze",
+        "gpu-compare",
+    ]
+    assert {"audit-run", "replay", "keys", "store"} <= set(product) and not set(product) & set(benchmarks)

@@ -1,4 +1,4 @@
-"""A model as it is in memory: every tensor, every module's settings, and how to build it again."""
+"""Stores a torch model as it is in memory: its tensors, each module's attributes, and its config or its source."""
 
 import inspect
 import io
@@ -25,11 +25,10 @@ from tracebench_torch.torch_runtime import device_of
 from tracebench_torch.values import to_json
 from tracebench_torch.wrappers import wrappers_of
 
-PATCHED = ("forward", "generate", "_get_logits_processor")
 _SHARD_BYTES = 64 << 20
-_BOOKKEEPING = {
+_SKIPPED_ATTRIBUTES = {
     *vars(torch.nn.Module()),
-    *PATCHED,
+    *("forward", "generate", "_get_logits_processor"),
     "name_or_path",
     "warnings_issued",
     "_hf_hook",
@@ -38,33 +37,35 @@ _BOOKKEEPING = {
     "_flat_weights",
     "_flat_weight_refs",
 } - {"training"}
-_HARMLESS = ("transformers.", "accelerate.")
-_MOVES = ("to", "cuda", "xpu", "npu", "mlu", "musa", "sdaa")
+_HARMLESS_PACKAGES = ("transformers.", "accelerate.")
+_MOVE_METHODS = ("to", "cuda", "xpu", "npu", "mlu", "musa", "sdaa")
 """accelerate wraps these methods of a model that it has placed, only to warn against moving it."""
 
 
 def is_stock(model: torch.nn.Module) -> bool:
     """Return whether the model is one of transformers' own classes, which its config alone can build."""
-    is_theirs = type(model).__module__.startswith("transformers.models.")
-    return is_theirs and isinstance(model, sys.modules["transformers"].PreTrainedModel)
+    is_transformers = type(model).__module__.startswith("transformers.models.")
+    return is_transformers and isinstance(model, sys.modules["transformers"].PreTrainedModel)
 
 
-def _is_foreign(function: Any) -> bool:
+def _is_custom(function: Any) -> bool:
+    """Return whether a hook or method comes from outside the libraries whose own hooks a replay can do without."""
     function = getattr(function, "func", function)
-    return not str(getattr(function, "__module__", "")).startswith(_HARMLESS)
+    return not str(getattr(function, "__module__", "")).startswith(_HARMLESS_PACKAGES)
 
 
 def _shard_name(number: int) -> str:
     return f"weights-{number:05d}.safetensors"
 
 
-def _saved(shard: dict[str, torch.Tensor]) -> bytes:
-    return safetensors.torch.save(
-        {
-            name: each.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, each in shard.items()
-        }
-    )
+def _serialize(shard: dict[str, torch.Tensor]) -> bytes:
+    layout = torch.contiguous_format
+    copies = {name: each.detach().to("cpu", memory_format=layout, copy=True) for name, each in shard.items()}
+    return safetensors.torch.save(copies)
+
+
+def _adapter_setting(value: object) -> object:
+    return sorted(value) if isinstance(value, set) else str(value)
 
 
 class Snapshot:
@@ -84,33 +85,31 @@ class Snapshot:
             self.blockers.append("a global module hook")
         self._is_on_gpu = device_of(model).type != "cpu"
         self._is_split = len({each.device for each in model.parameters() if each.is_cuda}) > 1
-        seen: dict[int, str] = {}
-        modules = {
-            name: self._module(name, module)
-            if seen.setdefault(id(module), name) == name
-            else {"same": seen[id(module)]}
-            for name, module in model.named_modules(remove_duplicate=False)
+        modules, first_names = {}, dict[int, str]()
+        for name, module in model.named_modules(remove_duplicate=False):
+            first = first_names.setdefault(id(module), name)
+            modules[name] = self._module(name, module) if first == name else {"same": first}
+        description = {
+            "schema": versions.newest(versions.TORCH_MODEL),
+            "modules": modules,
+            **self._stock_config(),
         }
-        description = {"schema": versions.newest(versions.TORCH_MODEL), "modules": modules, **self._recipe()}
-        self._files = {
-            "model.json": json.dumps(description).encode(),
-            **(self._source.files() if self._source else {}),
-        }
+        self._files = {"model.json": json.dumps(description).encode()}
+        if self._source:
+            self._files |= self._source.files()
         self._shards = [(fingerprint(shard), shard) for shard in self._sharded()]
-        self._vocabulary = tokenizer is not None and (
+        self._tokenizer_key = tokenizer is not None and (
             id(tokenizer),
             len(tokenizer),
             str(tokenizer.chat_template),
             tokenizer.padding_side,
             tokenizer.pad_token_id,
         )
-        self.state = (
-            tuple(self._files.values()),
-            tuple(digest for digest, _ in self._shards),
-            self._vocabulary,
-        )
+        digests = tuple(digest for digest, _ in self._shards)
+        self.state = tuple(self._files.values()), digests, self._tokenizer_key
 
-    def _recipe(self) -> dict[str, Any]:
+    def _stock_config(self) -> dict[str, Any]:
+        """Return the settings from which transformers builds a stock model again."""
         if self._source:
             return {}
         model: Any = self._model
@@ -118,23 +117,17 @@ class Snapshot:
         adapters = {name: each.to_dict() for name, each in getattr(model, "peft_config", {}).items()}
         if getattr(model, "hf_quantizer", None):
             self.blockers.append("quantized weights")
-        parts = {
-            "": model.config,
-            **{name: getattr(model.config, name, None) for name in model.config.sub_configs},
+        parts = {"": model.config} | {
+            name: getattr(model.config, name, None) for name in model.config.sub_configs
         }
         return {
             "config": json.loads(json.dumps({**config, "_name_or_path": ""}, default=str)),
             "kernels": {name: part._attn_implementation for name, part in parts.items() if part is not None},
-            "adapters": json.loads(
-                json.dumps(
-                    adapters, default=lambda value: sorted(value) if isinstance(value, set) else str(value)
-                )
-            ),
+            "adapters": json.loads(json.dumps(adapters, default=_adapter_setting)),
         }
 
     def _module(self, path: str, module: torch.nn.Module) -> dict[str, Any]:
-        own = vars(module)
-        if any(map(_is_foreign, (*module._forward_hooks.values(), *module._forward_pre_hooks.values()))):
+        if any(map(_is_custom, (*module._forward_hooks.values(), *module._forward_pre_hooks.values()))):
             self.blockers.append(f"a hook on the module '{path}'")
         try:
             wrappers = wrappers_of(module)
@@ -142,24 +135,25 @@ class Snapshot:
             wrappers = []
             self.blockers.append(f"the forward of the module '{path}', which was replaced")
         attributes, plain_tensors = {}, {}
-        for name, value in own.items():
-            if name in _BOOKKEEPING or is_secret_name(name) or (name in _MOVES and callable(value)):
+        for name, value in vars(module).items():
+            if (
+                name in _SKIPPED_ATTRIBUTES
+                or is_secret_name(name)
+                or (name in _MOVE_METHODS and callable(value))
+            ):
                 continue
             if isinstance(value, torch.Tensor):
                 plain_tensors[name] = value
                 continue
-            if (
-                callable(value)
-                and inspect.isfunction(getattr(type(module), name, None))
-                and _is_foreign(value)
-            ):
+            is_method = callable(value) and inspect.isfunction(getattr(type(module), name, None))
+            if is_method and _is_custom(value):
                 self.blockers.append(f"the method {name} of the module '{path}', which was replaced")
                 continue
             try:
                 attributes[name] = to_json(value, self._source.add if self._source else None)
-            except NotStorable as what:
+            except NotStorable as error:
                 if self._source:  # A stock model's constructor makes these again.
-                    self.blockers.append(f"the attribute {path}.{name}, which needs {what}")
+                    self.blockers.append(f"the attribute {path}.{name}, which needs {error}")
         groups: dict[str, Any] = {
             "parameters": module._parameters,
             "buffers": module._buffers,
@@ -183,8 +177,8 @@ class Snapshot:
             return cls.__name__
         try:
             return self._source.add(cls)
-        except NotStorable as what:
-            self.blockers.append(f"the source of {cls.__name__}, which needs {what}")
+        except NotStorable as error:
+            self.blockers.append(f"the source of {cls.__name__}, which needs {error}")
             return ""
 
     def _tensor(self, name: str, tensor: torch.Tensor | None) -> dict[str, Any] | None:
@@ -194,8 +188,8 @@ class Snapshot:
         if not is_ordinary or tensor.is_meta or tensor.is_quantized:
             self.blockers.append("weights that are offloaded, sharded, sparse or quantized")
             return None
-        place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-        key = self._names.setdefault(place, name)  # Tied weights are kept once.
+        memory = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        key = self._names.setdefault(memory, name)  # Tied weights are kept once.
         self._tensors[key] = tensor
         entry = {"key": key, "layout": layout_of(tensor), "requires_grad": tensor.requires_grad}
         if self._is_on_gpu and tensor.device.type == "cpu":
@@ -225,26 +219,26 @@ class Snapshot:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
         for number, (_, shard) in enumerate(self._shards):
-            (folder / _shard_name(number)).write_bytes(_saved(shard))
+            (folder / _shard_name(number)).write_bytes(_serialize(shard))
 
     def store(self, ingest: Ingest, stored: dict[object, dict[str, Blob]]) -> Part:
         """Write the snapshot to the store. `stored` caches the files that this recording already has."""
         files = {name: ingest.data(data) for name, data in self._files.items()}
         for number, (digest, shard) in enumerate(self._shards):
             if digest not in stored:
-                blob = ingest.stream(io.BytesIO(_saved(shard)))
+                blob = ingest.stream(io.BytesIO(_serialize(shard)))
                 if fingerprint(shard) != digest:
                     raise RuntimeError("the weights changed while they were being stored")
                 stored[digest] = {"": blob}
             files[_shard_name(number)] = stored[digest][""]
-        if self._vocabulary and self._vocabulary not in stored:
+        if self._tokenizer_key and self._tokenizer_key not in stored:
             with tempfile.TemporaryDirectory() as folder:
                 self.tokenizer.save_pretrained(folder)
                 saved = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
-                stored[self._vocabulary] = {
+                stored[self._tokenizer_key] = {
                     f"tokenizer/{path.relative_to(folder).as_posix()}": ingest.data(path.read_bytes())
                     for path in saved
                 }
-        files |= stored.get(self._vocabulary, {})
+        files |= stored.get(self._tokenizer_key, {})
         source = f"{type(self._model).__name__} as it was in memory, {counted(len(self._tensors), 'tensor')}"
         return Part(state=State.PRESERVED, source=source, tree=ingest.tree(files))

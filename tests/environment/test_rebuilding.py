@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.recordings import files_holding, home
-from tracebench.environment import builder, distributions
-from tracebench.environment.recorded import Package, Runtime, Wanted
+from tracebench.environment import builder, distributions, lock_file
+from tracebench.environment.recorded import EnvironmentSpec, Package, Runtime
 from tracebench.environment.runtime import describe_runtime
 from tracebench.errors import BadInput, Unreachable
 
@@ -59,11 +59,11 @@ def wanted(request):
     """One installed package, which uv must find again."""
     wheel("wheels", "rates", "1.0", RATES)
     os.environ.update(UV_FIND_LINKS="wheels", UV_NO_INDEX="1", UV_NO_CACHE="1")
-    found = distributions.found_in([install("rates", installer=getattr(request, "param", "uv"))])[
+    found = distributions.find_packages([install("rates", installer=getattr(request, "param", "uv"))])[
         "rates"
     ].description
     runtime = Runtime.model_validate({**describe_runtime(), "used": {"rates": found}})
-    return Wanted(runtime, dict(runtime.used))
+    return EnvironmentSpec(runtime, dict(runtime.used))
 
 
 @pytest.mark.parametrize("wanted", ["pip"], indirect=True)
@@ -87,12 +87,12 @@ def test_only_the_recorded_wheel_is_installed_and_it_is_cached(wanted):
 
 def test_what_cannot_be_had_is_named(wanted):
     wanted.packages["absent-one"] = Package(version="1", files_sha256="0" * 64)
-    with pytest.raises(Unreachable, match="cannot be had.*absent-one"):
+    with pytest.raises(Unreachable, match="is not available.*absent-one"):
         builder.rebuild(wanted)
     os.environ.update(PYENV_ROOT="none", PATH=str(Path(sys.executable).parent))
     for field, value in {"python": "CPython 3.99.1", "system": "Plan9 mips"}.items():
         with pytest.raises(Unreachable, match=value):
-            builder.rebuild(Wanted(wanted.runtime.model_copy(update={field: value})))
+            builder.rebuild(EnvironmentSpec(wanted.runtime.model_copy(update={field: value})))
 
 
 def test_a_package_with_no_hash_comes_only_from_a_place_that_the_user_names(wanted):
@@ -109,13 +109,13 @@ def test_a_released_record_gets_what_its_model_needs_at_the_listed_versions(want
     wheel("wheels", "pricing", "1.0", {"pricing.py": ""}, ["rates", "unlisted"])
     listed = {"pricing": "1.0", "rates": "1.0", "unrelated": "9", "tracebench": "0.1.0"}
     old = wanted.runtime.model_copy(update={"used": None, "packages": listed})
-    built = builder.rebuild(Wanted(old, libraries={"pricing"}))
-    found = {name: each.version for name, each in distributions.found_in([str(built.packages)]).items()}
+    built = builder.rebuild(EnvironmentSpec(old, libraries={"pricing"}))
+    found = {name: each.version for name, each in distributions.find_packages([str(built.packages)]).items()}
     assert found == {"pricing": "1.0", "rates": "1.0", "unlisted": "3.0"} and "no hashes" in built.notes[-1]
 
 
 def test_a_lock_file_has_the_recorded_versions_and_uv_installs_it(wanted):
-    text, failure = builder.pylock(wanted)
+    text, failure = lock_file.pylock(wanted)
     [package] = tomllib.loads(text)["packages"]
     assert (package["name"], package["version"], failure) == ("rates", "1.0", None)
     Path("pylock.toml").write_text(text)
@@ -209,6 +209,6 @@ def test_nothing_is_attached_if_a_package_cannot_be_had(ran, cli):
     )
     os.environ.update(UV_NO_INDEX="1", UV_HTTP_RETRIES="0")
     cli("replay", job.run, "--env", "recorded", "--trust-code", "--attach").refused(
-        3, "cannot be had", "pricing"
+        3, "is not available", "pricing"
     )
     assert not list(job.run.glob("verdicts/*")) and not files_holding(home(), b"hunter2")

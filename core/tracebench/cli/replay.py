@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tracebench.capsule.read.contents import Contents
     from tracebench.capsule.read.decisions import Query
     from tracebench.capsule.read.subjects import Search
-    from tracebench.environment.recorded import Wanted
+    from tracebench.environment.recorded import EnvironmentSpec
     from tracebench.replay.interface import ReplayOptions
     from tracebench.replay.runner import Selection
     from tracebench.settings.config import Settings
@@ -167,8 +167,8 @@ def replay(
     exit_on(problem.kind for problem in (search.problems if search else ()))
 
 
-def _write_requirements(wanted: "Wanted", file: Path) -> None:
-    from tracebench.environment.builder import pylock
+def _write_requirements(wanted: "EnvironmentSpec", file: Path) -> None:
+    from tracebench.environment.lock_file import pylock
 
     text, failure = pylock(wanted) if file.suffix == ".toml" else (wanted.requirements(), None)
     emit(text, file)

@@ -1,1 +1,1 @@
-"""The runtime that a job runs on, and its global random state."""
+"""The environment that a job runs in: its Python, packages, variables, files and global random state."""

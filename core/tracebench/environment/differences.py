@@ -1,6 +1,5 @@
-"""How this machine's runtime differs from a recorded one, in the packages that a call used."""
+"""Compares this machine's Python, packages and processor with recorded ones, to explain a replay that differs."""
 
-import platform
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -9,43 +8,32 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from tracebench.environment.runtime import installed_packages, processor
+from tracebench.environment.runtime import PYTHON_NAME, installed_packages, minor_version, processor
 
 _BUILD = re.compile(r"-(?:cpu|gpu|binary|headless|skinny|cu\d+)$")
-_providers = cache(
-    packages_distributions
-)  # It reads every package's file list, so it runs only when a version differs.
+_providers = cache(packages_distributions)
+"""Reads every package's file list, so it is called only when a version differs."""
 
 
 def library_of(distribution: str) -> str:
-    """The name without its build, so that `xgboost-cpu` is compared with `xgboost`."""
+    """Return a distribution's name without its build suffix, so that `xgboost-cpu` is compared with `xgboost`."""
     return _BUILD.sub("", canonicalize_name(distribution))
 
 
 def _versions(packages: Mapping[str, str]) -> dict[str, str]:
-    return {
-        library_of(name): version
-        for name, version in sorted(packages.items(), reverse=True)
-        if name != "tracebench"
-    }
+    ordered = sorted(packages.items(), reverse=True)  # So that `xgboost` wins over `xgboost-cpu`.
+    return {library_of(name): version for name, version in ordered if name != "tracebench"}
 
 
 def package_differences(recorded: Mapping[str, Any], modules: Iterable[str]) -> tuple[str, ...]:
-    """`modules` are the top-level ones that the call used."""
+    """List the changed versions of Python, and of the packages that provide these top-level `modules`."""
     then, now = _versions(recorded["packages"]), _versions(installed_packages())
-    changed = {name for name in then.keys() & now.keys() if then[name] != now[name]}
-    used = {
-        library_of(name)
-        for module in (modules if changed else ())
-        for name in _providers().get(module, [module])
-    }
-    pairs = {name: (then[name], now[name]) for name in sorted(changed & used)}
-    if (
-        recorded["python"].rpartition(".")[0]
-        != (python := f"{platform.python_implementation()} {platform.python_version()}").rpartition(".")[0]
-    ):
-        pairs["python"] = recorded["python"], python
-    return tuple(f"{name} {before} -> {after}" for name, (before, after) in pairs.items())
+    if changed := {name for name in then.keys() & now.keys() if then[name] != now[name]}:
+        changed &= {library_of(name) for module in modules for name in _providers().get(module, [module])}
+    differences = [f"{name} {then[name]} -> {now[name]}" for name in sorted(changed)]
+    if minor_version(recorded["python"]) != minor_version(PYTHON_NAME):
+        differences.append(f"python {recorded['python']} -> {PYTHON_NAME}")
+    return tuple(differences)
 
 
 def processor_difference(recorded: Mapping[str, Any]) -> tuple[str, ...]:
@@ -53,7 +41,7 @@ def processor_difference(recorded: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def absent_packages(recorded: Mapping[str, Any], module: str) -> str:
-    """The recorded packages that are not here and could have held a module, as a short list. Empty if there are none."""
+    """Name the recorded packages that are not installed here and might provide a missing module. Empty if none is."""
     absent = sorted(_versions(recorded["packages"]).keys() - _versions(installed_packages()).keys())
     likely = [name for name in absent if name == canonicalize_name(module)] or absent
     return ", ".join(likely[:3]) + (f" or one of {len(likely) - 3} more" if likely[3:] else "")

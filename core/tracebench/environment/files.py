@@ -1,4 +1,4 @@
-"""Tells from a file's name what it is to an application. Only models, prompts, config and indexes may be sealed."""
+"""Classifies a file by its name as a model, prompt, index or config, which may be stored, or as data, which may not."""
 
 import io
 import os
@@ -16,7 +16,7 @@ _SECRET = re.compile(
 _MODEL = re.compile(r"\.(?:ubj|onnx|ort|cbm|skops|safetensors|gguf|keras|h5|pt|pth|ckpt|bst|xgb|lgb|model)$")
 _INDEX = re.compile(r"\.(?:faiss|hnsw|index|ann|usearch)$")
 _PICKLE = re.compile(r"\.(?:pkl|pickle|joblib|sav)(?:\.\w+)?$")
-_OF_A_MODEL = re.compile(rb"sklearn|xgboost|lightgbm|catboost|imblearn|statsmodels")
+_MODEL_LIBRARY = re.compile(rb"sklearn|xgboost|lightgbm|catboost|imblearn|statsmodels")
 _TABLE = re.compile(
     r"\.(?:csv|tsv|parquet|feather|arrow|xlsx?|jsonl|ndjson|db|sqlite3?|duckdb|log)(?:\.gz)?$"
 )
@@ -28,7 +28,7 @@ _WORDS = {
     Component.MODEL: "models? booster weights tokenizer vocab clf classifier regressor estimator pipeline scaler encoder "
     "vectorizer preprocessor",
 }
-_NAMED = {
+_NAME_PATTERNS = {
     component: re.compile(rf"(?<![a-z])(?:{'|'.join(words.split())})(?![a-z])")
     for component, words in _WORDS.items()
 }
@@ -42,40 +42,38 @@ def is_secret_file(path: str) -> bool:
 
 
 def is_model_file(path: str) -> bool:
-    """Whether a file is surely a model or an index. It is sealed once, even if a decision is the first to read it."""
+    """Whether a file is surely a model or an index. Such a file is stored once, even if a decision is the first to read it."""
     if _PICKLE.search(path):
-        return bool(
-            _NAMED[Component.MODEL].search(os.path.basename(path).lower()) or _names_a_model_library(path)
-        )
+        name = os.path.basename(path).lower()
+        return bool(_NAME_PATTERNS[Component.MODEL].search(name)) or _names_a_model_library(path)
     return bool(_MODEL.search(path) or _INDEX.search(path))
 
 
 def declared_component(path: str, names: Names) -> Component | None:
-    """What the project's own config says that a file is."""
+    """Return the component under which the project's settings list a file, if they do."""
     parts = path.split("/")
-    endings = ["/".join(parts[at:]) for at in range(len(parts))]
-    listed = names.declared.get("artifacts", {}).items()
-    return next(
-        (component for pattern, component in listed if any(matches_path(each, pattern) for each in endings)),
-        None,
-    )
+    endings = ["/".join(parts[start:]) for start in range(len(parts))]
+    for pattern, component in names.declared.get("artifacts", {}).items():
+        if any(matches_path(each, pattern) for each in endings):
+            return component
+    return None
 
 
 def component_of(path: str, names: Names) -> Component | None:
-    """What a file is, or None for data, which may be personal."""
-    if listed := declared_component(path, names):
-        return listed
+    """Return a file's component, or None for data, which may be personal."""
+    if declared := declared_component(path, names):
+        return declared
     if is_model_file(path):
         return Component.INDEX if _INDEX.search(path) else Component.MODEL
     *_, folder, name = path.lower().split("/")
-    named = next((component for component, pattern in _NAMED.items() if pattern.search(name)), None)
-    if _TABLE.search(name) or (_PEOPLE.search(name) and named is not Component.PROMPT):
+    by_name = next((component for component, pattern in _NAME_PATTERNS.items() if pattern.search(name)), None)
+    if _TABLE.search(name) or (_PEOPLE.search(name) and by_name is not Component.PROMPT):
         return None
-    by_folder = (component for component, pattern in _NAMED.items() if pattern.fullmatch(folder))
-    return named or next(by_folder, Component.CONFIG if name.endswith((".yaml", ".yml")) else None)
+    by_folder = (component for component, pattern in _NAME_PATTERNS.items() if pattern.fullmatch(folder))
+    return by_name or next(by_folder, Component.CONFIG if name.endswith((".yaml", ".yml")) else None)
 
 
 def _names_a_model_library(path: str) -> bool:
     with suppress(OSError), io.FileIO(path) as stream:
-        return _OF_A_MODEL.search(stream.read(512)) is not None
+        return _MODEL_LIBRARY.search(stream.read(512)) is not None
     return False

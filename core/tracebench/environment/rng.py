@@ -11,15 +11,14 @@ from tracebench.process.plugins import tensor_libraries
 
 
 def states(of_python: bool = True) -> dict[str, Any]:
-    found: dict[str, Any] = {"random": random.getstate()} if of_python else {}
+    saved: dict[str, Any] = {"random": random.getstate()} if of_python else {}
     if numpy := sys.modules.get("numpy"):
-        found["numpy"] = tuple(
-            each.tolist() if hasattr(each, "tolist") else each for each in numpy.random.get_state()
-        )
+        state = numpy.random.get_state()
+        saved["numpy"] = tuple(each.tolist() if hasattr(each, "tolist") else each for each in state)
     for name, tensors in tensor_libraries().items():
         if name in sys.modules:
-            found[name] = tensors.random_state(sys.modules[name])
-    return found
+            saved[name] = tensors.random_state(sys.modules[name])
+    return saved
 
 
 def _set(states: Mapping[str, Any]) -> None:
@@ -34,6 +33,7 @@ def _set(states: Mapping[str, Any]) -> None:
 
 @contextmanager
 def restored(recorded: Mapping[str, Any]) -> Iterator[None]:
+    """Run a block with the recorded states, then put the earlier ones back."""
     before = states()
     _set(recorded)
     try:

@@ -23,13 +23,20 @@ VARIABLES = (
     "OPENBLAS_NUM_THREADS",
     "PYTHONHASHSEED",
 )
+PYTHON_NAME = f"{platform.python_implementation()} {platform.python_version()}"
+_GIT_STATUS = ("git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno")
 _GIT_SECONDS = 3
+
+
+def minor_version(version: str) -> str:
+    """Drop the patch number, as from `CPython 3.11.7`."""
+    return version.rpartition(".")[0]
 
 
 def describe_runtime() -> dict[str, Any]:
     return {
         "schema": versions.newest(versions.RUNTIME),
-        "python": f"{platform.python_implementation()} {platform.python_version()}",
+        "python": PYTHON_NAME,
         "build": {
             "abi": sysconfig.get_config_var("SOABI"),
             "compiler": platform.python_compiler(),
@@ -42,7 +49,7 @@ def describe_runtime() -> dict[str, Any]:
         "gpus": gpu_names(),
         "packages": installed_packages(),
         "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},
-        "source": _source(),
+        "source": _git_commit(),
     }
 
 
@@ -60,31 +67,22 @@ def processor() -> str:
 
 
 def gpu_names() -> list[str]:
-    """Read the GPU names from the driver's files.
-
-    Asking CUDA would initialise it and break the job's later forks.
-    """
+    """Read the GPU names from the driver's files. Asking CUDA would initialise it and break the job's later forks."""
     cards = sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))
     return [name for card in cards for name in re.findall(r"Model:\s*(.*)", card.read_text())]
 
 
-def _source() -> dict[str, Any] | None:
+def _git_commit() -> dict[str, Any] | None:
+    """Describe the checkout that holds the user's script, or else the working folder."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    is_own = script and not Path(script).is_relative_to(sys.prefix)
-    for folder in dict.fromkeys([Path(script).parent if script and is_own else Path.cwd(), Path.cwd()]):
-        command = [
-            "git",
-            "--no-optional-locks",
-            "-C",
-            str(folder),
-            "status",
-            "--porcelain=v2",
-            "--branch",
-            "-uno",
-        ]
+    script_folder = (
+        Path(script).parent if script and not Path(script).is_relative_to(sys.prefix) else Path.cwd()
+    )
+    for folder in dict.fromkeys([script_folder, Path.cwd()]):
         with suppress(OSError, subprocess.SubprocessError):
-            lines = subprocess.run(
-                command, capture_output=True, check=True, timeout=_GIT_SECONDS
-            ).stdout.splitlines()
+            status = subprocess.run(
+                _GIT_STATUS, cwd=folder, capture_output=True, check=True, timeout=_GIT_SECONDS
+            )
+            lines = status.stdout.splitlines()
             return {"commit": lines[0].split()[-1].decode(), "clean": all(line[:1] == b"#" for line in lines)}
     return None

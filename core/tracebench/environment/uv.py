@@ -2,16 +2,16 @@
 
 import json
 import os
-import platform
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tracebench.environment.runtime import PYTHON_NAME, minor_version
 from tracebench.errors import Unreachable, import_extra
 from tracebench.text.safe_text import mask_secrets, shorten
 
@@ -20,12 +20,12 @@ _FROM_PIP = {
     "PIP_EXTRA_INDEX_URL": "UV_INDEX",
     "PIP_FIND_LINKS": "UV_FIND_LINKS",
 }
-_INDEXES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
-_ABOUT = (
+_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
+_DESCRIBE_PYTHON = (
     "import json, platform as p, sys; "
     "print(json.dumps([sys.executable, sys.base_prefix, f'{p.python_implementation()} {p.python_version()}']))"
 )
-HOW_TO_NAME = "set UV_DEFAULT_INDEX to an index that you trust, or UV_FIND_LINKS to a folder of wheels"
+INDEX_ADVICE = "set UV_DEFAULT_INDEX to an index that you trust, or UV_FIND_LINKS to a folder of wheels"
 
 
 class Python(NamedTuple):
@@ -34,79 +34,73 @@ class Python(NamedTuple):
     executable: str
     prefix: str
     name: str
-    """As a runtime has it, such as `CPython 3.11.7`."""
+    """Such as `CPython 3.11.7`."""
 
 
-OWN_PYTHON = Python(
-    sys.executable, sys.base_prefix, f"{platform.python_implementation()} {platform.python_version()}"
-)
+THIS_PYTHON = Python(sys.executable, sys.base_prefix, PYTHON_NAME)
 
 
 def _variables() -> dict[str, str]:
-    """pip's settings apply where uv has none. pyenv's shims run only the chosen Python, so its own folders are searched."""
+    """Return uv's environment variables, with pip's settings wherever uv has none of its own."""
     variables = dict(os.environ)
-    for theirs, ours in _FROM_PIP.items():
-        if (value := os.environ.get(theirs)) and not (theirs in _INDEXES and "UV_INDEX_URL" in variables):
-            variables.setdefault(ours, ",".join(value.split()) if ours == "UV_FIND_LINKS" else value)
+    for pip_name, uv_name in _FROM_PIP.items():
+        if (value := os.environ.get(pip_name)) and not (
+            pip_name in _INDEX_VARIABLES and "UV_INDEX_URL" in variables
+        ):
+            variables.setdefault(uv_name, ",".join(value.split()) if uv_name == "UV_FIND_LINKS" else value)
+    # uv runs in another folder, so relative paths would break.
+    if links := [each for each in variables.get("UV_FIND_LINKS", "").split(",") if each]:
+        variables["UV_FIND_LINKS"] = ",".join(
+            each if "://" in each else os.path.abspath(each) for each in links
+        )
+    # pyenv's shims run only the selected Python, so the folders of all its versions are searched.
     pyenv = Path(os.environ.get("PYENV_ROOT") or "~/.pyenv").expanduser().glob("versions/*/bin")
-    return {
-        **variables,
-        "PATH": os.pathsep.join([*map(str, sorted(pyenv, reverse=True)), os.environ.get("PATH", "")]),
-    }
+    variables["PATH"] = os.pathsep.join([*map(str, sorted(pyenv, reverse=True)), os.environ.get("PATH", "")])
+    return variables
 
 
 def run(*arguments: object, pins: Iterable[str] = ()) -> str:
-    """`pins` are the lines of the file `pins.txt`."""
+    """Return uv's output. `pins` become the lines of a file `pins.txt`, which the arguments may name."""
     program = shutil.which("uv") or import_extra("uv", "uv", "rebuilding an environment").find_uv_bin()
     with tempfile.TemporaryDirectory() as folder:  # So that no project's own settings apply.
         Path(folder, "pins.txt").write_text("".join(f"{each}\n" for each in pins))
         command = [program, "--color", "never", *map(str, arguments)]
-        done = subprocess.run(
-            command, cwd=folder, env=_absolute(_variables()), capture_output=True, text=True
+        result = subprocess.run(command, cwd=folder, env=_variables(), capture_output=True, text=True)
+    if result.returncode:
+        error = " ".join(
+            line for line in result.stderr.splitlines() if not line.startswith(("Using ", "warning:"))
         )
-    if done.returncode:
-        said = " ".join(
-            line for line in done.stderr.splitlines() if not line.startswith(("Using ", "warning:"))
-        )
-        raise Unreachable(f"uv said: {shorten(mask_secrets(' '.join(said.split())), 700)}")
-    return done.stdout
+        raise Unreachable(f"uv said: {shorten(mask_secrets(' '.join(error.split())), 700)}")
+    return result.stdout
 
 
-def _absolute(variables: Mapping[str, str]) -> dict[str, str]:
-    links = (
-        each if "://" in each else os.path.abspath(each)
-        for each in variables.get("UV_FIND_LINKS", "").split(",")
-        if each
-    )
-    return {**variables, "UV_FIND_LINKS": named} if (named := ",".join(links)) else dict(variables)
-
-
-def sources(must_be_named: bool) -> list[str] | None:
-    """The flags that keep uv to the places that may be used. None if one must be named, and none is."""
-    is_named = any(map(os.environ.get, _INDEXES))
-    if must_be_named and not (is_named or _variables().get("UV_FIND_LINKS")):
+def index_flags(needs_trusted_index: bool) -> list[str] | None:
+    """Return the flags that limit where uv looks for wheels. None if a trusted index is needed and the user set none."""
+    must_avoid_index = needs_trusted_index and not any(map(os.environ.get, _INDEX_VARIABLES))
+    if must_avoid_index and not _variables().get("UV_FIND_LINKS"):
         return None
-    is_off = any(
-        os.environ.get(each, "").lower() in ("1", "true", "yes") for each in ("UV_NO_INDEX", "PIP_NO_INDEX")
-    )
-    return ["--only-binary", ":all:", *(["--no-index"] if is_off or (must_be_named and not is_named) else [])]
+    switches = {os.environ.get(name, "").lower() for name in ("UV_NO_INDEX", "PIP_NO_INDEX")}
+    if must_avoid_index or switches & {"1", "true", "yes"}:
+        return ["--only-binary", ":all:", "--no-index"]
+    return ["--only-binary", ":all:"]
 
 
 def find_python(recorded: str) -> Python:
-    """The recorded Python, or else one of the same minor version."""
-    if OWN_PYTHON.name == recorded:
-        return OWN_PYTHON
+    """Find the recorded Python, or else one of the same minor version."""
+    if THIS_PYTHON.name == recorded:
+        return THIS_PYTHON
     implementation, version = recorded.lower().split()
-    for wanted in (version, minor := version.rpartition(".")[0]):
+    for wanted in (version, minor_version(version)):
         with suppress(Unreachable, OSError, ValueError, subprocess.SubprocessError):
-            found = run("python", "find", "--system", "--no-project", f"{implementation}@{wanted}").strip()
-            return Python(
-                *json.loads(
-                    subprocess.run([found, "-I", "-c", _ABOUT], capture_output=True, check=True).stdout
-                )
+            executable = run(
+                "python", "find", "--system", "--no-project", f"{implementation}@{wanted}"
+            ).strip()
+            result = subprocess.run(
+                [executable, "-I", "-c", _DESCRIBE_PYTHON], capture_output=True, check=True
             )
-    if OWN_PYTHON.name.lower().startswith(f"{implementation} {minor}."):
-        return OWN_PYTHON
+            return Python(*json.loads(result.stdout))
+    if minor_version(THIS_PYTHON.name).lower() == minor_version(recorded).lower():
+        return THIS_PYTHON
     raise Unreachable(
         f"the recorded Python, {recorded}, is not on this machine: `uv python install {version}` gets it"
     )

@@ -221,7 +221,7 @@ class Replay:
         if self._options.rebuilt:
             if runtime is None:
                 raise NotReplayable(Reason.OTHER_RUNTIME, "the decision's environment was not recorded")
-            install = strict_json.parse(Runtime, runtime.read_bytes(), RUNTIME_FILE).install()
+            install = strict_json.parse(Runtime, runtime.read_bytes(), RUNTIME_FILE).environment_key()
             paths, notes = self._environments[install]
         recorded = json.loads(runtime.read_bytes())["variables"] if runtime else {}
         variables = {name: str(recorded[name]) for name in VARIABLES if name in recorded}

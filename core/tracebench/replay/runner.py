@@ -24,7 +24,7 @@ from tracebench.capsule.read.integrity import BlobChecker, check_all
 from tracebench.capsule.read.location import Location
 from tracebench.capsule.read.proof import combination
 from tracebench.capsule.read.verifier import capsule_notes
-from tracebench.environment.recorded import Wanted
+from tracebench.environment.recorded import EnvironmentSpec
 from tracebench.errors import BadInput
 from tracebench.replay.batches import Replay
 from tracebench.replay.environments import wanted_by
@@ -254,7 +254,7 @@ def attach_verdict(run: TrackedRun, verdict: Verdict, contents: Contents) -> str
     return verdicts.verdict_key(signed.digest)
 
 
-def requirements(contents: Contents, selection: Selection) -> Wanted:
+def requirements(contents: Contents, selection: Selection) -> EnvironmentSpec:
     """Return the packages that the chosen decisions need. They must share one recorded environment."""
     contexts = []
     for segment, positions in zip(contents.segments, choose(contents, selection, 0), strict=True):

@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from tracebench.capsule.format.manifest import Part
-from tracebench.environment.distributions import Installed
-from tracebench.environment.recorded import RUNTIME_FILE, held_name
+from tracebench.environment.distributions import InstalledPackage
+from tracebench.environment.recorded import RUNTIME_FILE, package_file
 from tracebench.environment.runtime import describe_runtime
 from tracebench.evidence.record import State
 from tracebench.process.parallel import parallel_map
@@ -35,7 +35,7 @@ def _write_zip(root: Path, names: Sequence[str], ingest: Ingest) -> Blob:
         return ingest.stream(stream)
 
 
-def _store_package(ingest: Ingest, package: Installed) -> Blob | None:
+def _store_package(ingest: Ingest, package: InstalledPackage) -> Blob | None:
     """Store a package's files, or return None if it lists none. Skip files that were removed to slim an image."""
     stats = {}
     for name in sorted(package.files()):
@@ -45,14 +45,14 @@ def _store_package(ingest: Ingest, package: Installed) -> Blob | None:
     return ingest.cached(cache_key, partial(_write_zip, package.root, list(stats), ingest)) if stats else None
 
 
-def runtime_part(used: Sequence[Installed], seal_packages: bool, ingest: Ingest) -> Part:
+def runtime_part(used: Sequence[InstalledPackage], seal_packages: bool, ingest: Ingest) -> Part:
     runtime = {**describe_runtime(), "used": {each.name: each.description for each in used}}
     files = {RUNTIME_FILE: ingest.data(strict_json.canonical(runtime))}
     zips = parallel_map(partial(_store_package, ingest), used, os.cpu_count() or 1) if seal_packages else []
     warnings = []
     for package, blob in zip(used, zips, strict=False):
         if blob:
-            files[held_name(package.name)] = blob
+            files[package_file(package.name)] = blob
         else:
             warnings.append(f"the files of {package.name} could not be listed, so they are not stored")
     has_packages = seal_packages and all(zips)

@@ -32,7 +32,7 @@ from tracebench.capsule.write.recording import Closed, Recording
 from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.capsule.write.sealer import count_sealed
 from tracebench.capsule.write.stamper import Stamper
-from tracebench.environment.distributions import Installed, in_use
+from tracebench.environment.distributions import InstalledPackage, packages_in_use
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
 from tracebench.settings.config import Settings
@@ -99,7 +99,7 @@ class RunWriter:
         with faults.guard("reach the tracker"):
             if not announced:
                 publisher.announce(self.run.open(), name)
-        self._module_count, self._packages = 0, tuple[Installed, ...]()
+        self._module_count, self._packages = 0, tuple[InstalledPackage, ...]()
         self.note_imports()
         if segment_seconds:
             with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
@@ -117,7 +117,7 @@ class RunWriter:
         if self._module_count != len(sys.modules):
             with self._context_lock, self.faults.guard(f"store the {Component.RUNTIME}"):
                 modules = len(sys.modules)
-                if (used := in_use()) != self._packages:
+                if (used := packages_in_use()) != self._packages:
                     self._packages = used
                     self.change(Component.RUNTIME, partial(runtime_part, used, self.settings.seal_packages))
                 self._module_count = modules

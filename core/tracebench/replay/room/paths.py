@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracebench.environment.builder import Environment
-from tracebench.environment.distributions import OWN, installed, with_requirements
+from tracebench.environment.distributions import TRACEBENCH, installed, with_requirements
 from tracebench.environment.installed import installed_paths
 
 _SANDBOX_PACKAGES = ("landlock", "pyseccomp")
@@ -42,13 +42,13 @@ def rebuilt_paths(environment: Environment, scratch: Path) -> Paths:
             (folder / source.name).symlink_to(source)
             linked.append(os.path.realpath(source))
 
-    for module in {point.module.partition(".")[0] for point in distribution(OWN).entry_points}:
+    for module in {point.module.partition(".")[0] for point in distribution(TRACEBENCH).entry_points}:
         if (spec := find_spec(module)) and spec.origin:
             link(own, Path(spec.origin).parent)
-    for package in (installed()[name] for name in with_requirements([OWN])):
+    for package in (installed()[name] for name in with_requirements([TRACEBENCH])):
         for top in {name.partition("/")[0] for name in package.files()}:
-            is_ours = package.name == OWN and top.endswith(".dist-info")
-            if is_ours or not (package.name == OWN or top.endswith((".dist-info", ".pth"))):
+            is_ours = package.name == TRACEBENCH and top.endswith(".dist-info")
+            if is_ours or not (package.name == TRACEBENCH or top.endswith((".dist-info", ".pth"))):
                 link(own if is_ours or package.name in _SANDBOX_PACKAGES else spare, package.root / top)
     python, packages = environment.python, str(environment.packages)
     readable = [str(scratch), packages, *linked]

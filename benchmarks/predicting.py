@@ -29,7 +29,7 @@ def serve(pipe, is_watched):
     import xgboost
 
     import tracebench
-    from tracebench.capture.session import current_session
+    from tracebench.capture.job import JobCapture
 
     draw = np.random.default_rng(0)
     frame = pd.DataFrame({f"feature_{at}": draw.random(ROWS) for at in range(22)})
@@ -43,7 +43,7 @@ def serve(pipe, is_watched):
         pipe.send(frame.memory_usage(index=False).sum() + model.predict(frame).nbytes)
         while (asked := pipe.recv()) != "end":
             if asked == "seal":
-                pipe.send(clocked(current_session().writer().run.seal))
+                pipe.send(clocked(JobCapture.current().runs.writer().run_writer.seal))
             else:
                 pipe.send(clocked(lambda: model.predict(frames[asked])))
         pipe.send(None)

@@ -10,8 +10,8 @@ from sklearn.dummy import DummyRegressor
 
 import tracebench
 from benchmarks.harness import SCALE, medians, row, timed
-from tracebench.capture.session import current_session
 from tracebench.cli.main import run
+from tracebench.process.session import SESSION
 
 ROWS, RUNS = 10_000, 100 * SCALE
 model = DummyRegressor().fit([[0]], [1])
@@ -32,7 +32,7 @@ def in_a_batch(rows=5 * ROWS * SCALE, prefix="customer"):
     tracebench.autolog()
     with mlflow.start_run() as active, tracebench.subjects([f"{prefix}-{each}" for each in range(rows)]):
         model.predict(np.ones((rows, 22)))
-    current_session().stop()
+    SESSION.stop()
     return active.info.run_id
 
 

@@ -1,5 +1,4 @@
 import os
-import sys
 
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "TRACEBENCH_", "AWS_", "WANDB_"))]:
     del os.environ[_name]
@@ -51,8 +50,6 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     os.environ["TRACEBENCH_HOME"] = str(tmp_path / "home")
     yield
-    if session := sys.modules.get("tracebench.capture.session"):
-        session.current_session().stop()
     SESSION.stop()
     os.environ.clear()
     os.environ.update(before)

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from tracebench.application.decisions import decision, step
     from tracebench.capsule.read.decisions import read_decisions
     from tracebench.capsule.write.recorder import record
-    from tracebench.capture.blocks import exclude, subjects
+    from tracebench.capture.models import exclude
+    from tracebench.capture.subjects import subjects
 
 __all__ = [
     "TraceBenchError",
@@ -28,23 +29,23 @@ _LOADED_ON_USE = {
     "step": "application.decisions",
     "record": "capsule.write.recorder",
     "read_decisions": "capsule.read.decisions",
-    "subjects": "capture.blocks",
-    "exclude": "capture.blocks",
+    "subjects": "capture.subjects",
+    "exclude": "capture.models",
 }
 
 
 def autolog() -> None:
     """From now on every run ends with its capsule and audit attached. See docs/autolog.md."""
-    from tracebench.capture.session import current_session
+    from tracebench.capture.job import JobCapture
 
-    current_session().autolog()
+    JobCapture.current().autolog()
 
 
 def flush() -> None:
     """Seal and attach all that is open, and carry on. See docs/serving.md."""
-    from tracebench.capture.session import current_session
+    from tracebench.capture.job import JobCapture
 
-    current_session().flush()
+    JobCapture.current().runs.flush()
 
 
 def __getattr__(name: str) -> object:

@@ -5,15 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tracebench.adapter import AccessOptions, ActiveRun, BlobHolder, NoSuchDecision, TrackedRun
+from tracebench.adapter import AccessOptions, BlobHolder, NoSuchDecision, TrackedRun
 from tracebench.errors import BadInput, NoSuchRun, Unreachable
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, RunIdentity, Users
 from tracebench.store.objects import Objects
-from tracebench_mlflow.backends.connect import address_of, connect
+from tracebench_mlflow.backends.connect import connect
 from tracebench_mlflow.backends.interface import Backend, ListingBackend, Run
-from tracebench_mlflow.backends.workspaces import with_workspace
 from tracebench_mlflow.evidence.reader import OWN_FOLDER, RunReader
 from tracebench_mlflow.evidence.registry import select_version
 from tracebench_mlflow.evidence.users import UserSearch
@@ -124,14 +123,6 @@ class _NoFiles(Objects):
 
     def delete(self, key: str) -> None:
         """Do nothing, since there are no files."""
-
-
-def job_run(uri: str, run_id: str) -> ActiveRun:
-    """Describe a run that this process logs to."""
-    uri = with_workspace(uri)
-    return ActiveRun(
-        RunIdentity("mlflow", run_id, address=address_of(uri)), lambda: open_job_run(uri, run_id)
-    )
 
 
 def open_job_run(uri: str, run_id: str) -> MlflowRun:

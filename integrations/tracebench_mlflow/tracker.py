@@ -23,9 +23,9 @@ class MlflowTracker(Tracker):
         mlflow = sys.modules.get("mlflow")
         if mlflow is None or (run := mlflow.active_run()) is None:
             return None
-        from tracebench_mlflow.run import job_run
+        from tracebench_mlflow.job import MlflowJob
 
-        return job_run(mlflow.get_tracking_uri(), run.info.run_id)
+        return MlflowJob(mlflow.get_tracking_uri(), run.info.run_id)
 
     def scope(self, locator: str, access: AccessOptions) -> Scope | None:
         from tracebench_mlflow.backends.connect import connect

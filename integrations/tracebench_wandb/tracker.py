@@ -21,9 +21,9 @@ class WandbTracker(Tracker):
         run = getattr(sys.modules.get("wandb"), "run", None)
         if run is None or run.disabled:
             return None
-        from tracebench_wandb.autolog.live_run import job_run
+        from tracebench_wandb.autolog.live_run import WandbJob
 
-        return job_run(run)
+        return WandbJob(run)
 
     def scope(self, locator: str, access: AccessOptions) -> Scope | None:
         # A folder wins over a project of the same name, unless a handle names the project's server.

@@ -12,7 +12,7 @@ import tracebench
 from tests.support.cli import ROOT
 from tests.support.recordings import recorded
 from tracebench.capsule.format.verdicts import Reason
-from tracebench.capture.session import current_session
+from tracebench.capture.job import JobCapture
 from tracebench.environment import differences
 from tracebench.environment.runtime import describe_runtime
 from tracebench.replay.interface import NotReplayable
@@ -127,7 +127,7 @@ def test_a_bare_recording_scores_whole_and_says_that_nothing_can_replay_it(cli):
 def test_decisions_that_nothing_can_replay_keep_a_run_from_being_proved_or_strictly_exact(lab, cli, watched):
     with watched() as run:
         LogisticRegression().fit(ROWS, [0, 0, 1, 1]).predict(ROWS)
-        current_session().writer().run.drop(20, OSError())
+        JobCapture.current().runs.writer().run_writer.drop(20, OSError())
     assert [cli("replay", run, "--attach", *flags).code for flags in ([], ["--strict"])] == [0, 1]
     assert "nothing can replay 20 more" in cli.audit(run)["proof"]["summary"]
 

@@ -4,7 +4,7 @@ import tracebench
 from tests.support.cli import shares
 from tests.support.lab import classifier
 from tests.support.recordings import home
-from tracebench.capture.session import current_session
+from tracebench.capture.job import JobCapture
 
 
 def sealed(cli, target):
@@ -51,7 +51,7 @@ def test_a_process_that_outlives_sigterm_goes_on_recording(lab, cli, watched):
     model = classifier()
     with watched() as run:
         model.predict([[0.1]])
-        current_session().terminating()
+        JobCapture.current().runs.on_terminate()
         assert (sealed(cli, run), lab.client.get_run(run).info.status) == ((1, True), "RUNNING")
         model.predict([[0.2]])
     assert sealed(cli, run) == (2, True)
@@ -61,7 +61,7 @@ def test_calls_that_a_worker_cannot_count_are_a_gap_in_its_parents_run(lab, cli,
     with watched() as run:
         classifier().predict([[0.1]])
         worker = multiprocessing.get_context("fork").Process(
-            target=current_session().count_unseen, args=("why",)
+            target=JobCapture.current().report_uncounted, args=("why",)
         )
         worker.start()
         worker.join()

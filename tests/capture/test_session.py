@@ -6,14 +6,14 @@ import random
 import re
 
 import pytest
+from tracebench.capture.calls import is_inside_call, outermost_call
 
 import tracebench
 from tests.support.cli import ROOT
-from tracebench.capture.calls import is_inside_call, outermost_call
 from tracebench.capture.interface import Instrumentor
-from tracebench.capture.session import current_session
 from tracebench.process.patches import Patches
 from tracebench.process.plugins import plugins
+from tracebench.process.session import SESSION
 
 
 class Base:
@@ -98,7 +98,7 @@ def test_stopping_the_session_puts_every_function_back():
     before = functions()
     tracebench.autolog()
     assert set(functions()).isdisjoint(before)
-    current_session().stop()
+    SESSION.stop()
     assert functions() == before
 
 

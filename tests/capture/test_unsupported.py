@@ -15,9 +15,9 @@ import tracebench
 from tests.support.cli import ROOT, shares
 from tests.support.lab import classifier
 from tests.support.recordings import home
-from tracebench.capture.session import current_session
 from tracebench.process.library_versions import installed_version
 from tracebench.process.plugins import plugins
+from tracebench.process.session import SESSION
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_an_mlflow_of_another_version_is_left_alone_and_the_decisions_stay_local
     tracebench.autolog()
     with lab.run() as run:
         model.predict([[0.1], [0.2]])
-    current_session().stop()
+    SESSION.stop()
     [capsule] = (home() / "store/runs").iterdir()
     warning, place = warnings_in(caplog)
     assert f"{library} {version} is installed" in warning and place.endswith(str(capsule))

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
+from tracebench.capture.calls import CallWriter
 
 import tracebench
 from tests.support.cli import ROOT
@@ -17,7 +18,6 @@ from tests.support.recordings import bind_all
 from tests.support.servers import free_port
 from tests.support.slow_replayer import INSTALLED
 from tracebench.capsule.write.recorder import open_writer
-from tracebench.capture.calls import CallWriter
 from tracebench.fleet.database import Database
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ from tracebench.capsule.format import objects, payloads, steps
 from tracebench.process.known_secrets import masked_file
 from tracebench.source import statements
 from tracebench.steps import batches
-from tracebench.steps.functions import arguments_of, call_by_name
+from tracebench.steps.functions import argument_namer, call_by_name
 from tracebench.steps.recording_tape import RecordingTape
 from tracebench.steps.replaying_tape import ReplayingTape
 from tracebench.steps.tape import StepRequest
@@ -48,7 +48,7 @@ def test_a_call_is_made_again_as_it_was_made(args, kwargs):
     def function(a=0, /, b=0, *rest, x=0, **others):
         return a, b, rest, x, others
 
-    named = arguments_of(function)(tuple(args), kwargs)
+    named = argument_namer(function)(tuple(args), kwargs)
     assert call_by_name(function, named, list(named)[: len(named) - len(kwargs)]) == function(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import tracebench
-from tracebench.capture.session import current_session
+from tracebench.process.session import SESSION
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def watched(lab):
         tracebench.autolog()
         with lab.run() as run:
             yield run
-        current_session().stop()
+        SESSION.stop()
 
     return job
 

@@ -9,5 +9,5 @@ from tracebench.environment import rng
 from tracebench.environment.runtime import describe_runtime, processor
 from tracebench.source.excerpt import NotStorable, SourceExcerpt
 from tracebench.trackers.interface import AccessOptions, Tracker
-from tracebench.trackers.runs import ActiveRun, BlobHolder, NoSuchDecision, TrackedRun
+from tracebench.trackers.runs import ActiveRun, BlobHolder, NoSuchDecision, TracedRequest, TrackedRun
 from tracebench.trackers.scope import ListedRun, Scope, ScopeHandle

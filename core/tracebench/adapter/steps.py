@@ -5,23 +5,12 @@ from tracebench.capsule.format.objects import set_codec
 from tracebench.capsule.format.steps import Kind
 from tracebench.source.loaded_files import user_modules
 from tracebench.source.ownership import is_user_file
-from tracebench.steps.callers import Caller, caller
+from tracebench.steps.callers import Caller, find_caller
+from tracebench.steps.context import current_tape, open_position, position_inside_step, unrecorded
 from tracebench.steps.draws import draw_wrapper
-from tracebench.steps.files import model_folders, user_path
+from tracebench.steps.files import ModelFolders, user_path
 from tracebench.steps.functions import as_step
-from tracebench.steps.interface import StepInstrumentor, library_tape, loaded, step_wrapper
-from tracebench.steps.replaying_tape import UnrecordedStep
+from tracebench.steps.interface import StepInstrumentor, library_tape, step_wrapper
 from tracebench.steps.servers import ModelServer, ServerSnapshot
-from tracebench.steps.tape import (
-    OpenStep,
-    ResultCodec,
-    StepRequest,
-    Tape,
-    arelay,
-    as_async,
-    current_tape,
-    open_position,
-    position_inside_step,
-    relay,
-    unrecorded,
-)
+from tracebench.steps.streams import arelay, as_async, relay
+from tracebench.steps.tape import OpenStep, ResultCodec, StepRequest, Tape, UnrecordedStep

@@ -7,10 +7,10 @@ from typing import Any
 
 from tracebench.application.state import global_name
 from tracebench.capsule.format import objects, payloads
-from tracebench.capture.session import Session
+from tracebench.capture.job import JobCapture
 from tracebench.source.ownership import SCRIPT, is_user_object
 
-PLAIN = {str, int, float, bool, bytes, type(None), list, tuple, dict}
+PLAIN_TYPES = {str, int, float, bool, bytes, type(None), list, tuple, dict}
 
 
 def _is_table(value: Any) -> bool:
@@ -36,15 +36,15 @@ def _is_service(value: object, is_self: bool) -> bool:
     return bool(lost)
 
 
-def take_held(session: Session, named: dict[str, Any]) -> dict[str, Any]:
+def take_object_arguments(capture: JobCapture, named: dict[str, Any]) -> dict[str, Any]:
     """Take the arguments that are not data out of `named`, and return them."""
-    held = {}
+    taken = {}
     for name, value in list(named.items()):
-        if type(value) not in PLAIN and (
+        if type(value) not in PLAIN_TYPES and (
             callable(value)
-            or any(each.kind_of(value) for each in session.watchers())
-            or session.steps.described(value)
+            or capture.kind_of(value)
+            or capture.steps.describe(value)
             or (is_user_object(value) and _is_service(value, name == "self"))
         ):
-            held[name] = named.pop(name)
-    return held
+            taken[name] = named.pop(name)
+    return taken

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from tracebench.application.checkpoint import StartUpCheckpoint
-from tracebench.application.models import Rerunning
+from tracebench.application.replayed_models import CandidateModel, SealedModels
 from tracebench.application.requirements import ENTRY
 from tracebench.application.restorer import Restorer
 from tracebench.application.start_up import StartUp
@@ -29,6 +29,7 @@ from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
 from tracebench.evidence.record import Component
+from tracebench.process.mode import Mode
 from tracebench.replay import step_replay
 from tracebench.replay.interface import (
     LOADED,
@@ -50,11 +51,11 @@ from tracebench.replay.predictions import (
     is_close,
     runtime_of,
 )
+from tracebench.steps.context import TapePosition, position
 from tracebench.steps.functions import application_object_ids, call_by_name
-from tracebench.steps.interface import loaded
-from tracebench.steps.replaying_tape import ReplayingTape, UnrecordedStep
-from tracebench.steps.requests import described_error
-from tracebench.steps.tape import TapePosition, position
+from tracebench.steps.replaying_tape import ReplayingTape
+from tracebench.steps.requests import describe_error
+from tracebench.steps.tape import UnrecordedStep
 from tracebench.store import versions
 from tracebench.text.safe_text import shorten
 
@@ -81,6 +82,7 @@ class ApplicationReplayer(Replayer):
     def __init__(self, options: ReplayOptions) -> None:
         super().__init__(options)
         self._start_up: StartUp | None = None
+        self._candidate: CandidateModel | None = None
         self._known_modules = 0
         self._used: list[str] = []
         self._differences: dict[Path, tuple[str, ...]] = {}
@@ -101,8 +103,9 @@ class ApplicationReplayer(Replayer):
     def _start(self, artifacts: ArtifactFolders, own: Mapping[Key, bytes]) -> StartUp:
         config = artifacts(Component.CONFIG)
         description = read_json(config / DESCRIPTION, versions.APPLICATION)
-        self._steps = step_replay.answering(config.parent)
-        self._models = Rerunning(self.options, config.parent, _other_model(artifacts))
+        self._steps = step_replay.answer_steps(config.parent)
+        with suppress(NotReplayable):
+            self._candidate = CandidateModel(self.options, artifacts(OTHER_MODEL))
         self._shared = decode_values((config / STATE).read_bytes())
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
@@ -112,7 +115,9 @@ class ApplicationReplayer(Replayer):
             description, config.parent, lambda module, name: self._assign(module, name, values)
         )
         step_replay.set_variables(description["variables"])
-        self._restorer = Restorer(self._models.load, self._instrumentor, cache(start_up.code))
+        self._restorer = Restorer(
+            SealedModels(self.options, config.parent).load, self._instrumentor, cache(start_up.code)
+        )
         self._name_loaded(artifacts)
         start_up.run()
         with suppress(Exception):
@@ -135,7 +140,7 @@ class ApplicationReplayer(Replayer):
     def _name_loaded(self, artifacts: ArtifactFolders) -> None:
         with suppress(NotReplayable):
             file = artifacts(LOADED) / LOADED
-            loaded.update(
+            Mode.current().loaded_folders.update(
                 {
                     uri: file.parent.with_name(tree)
                     for uri, tree in json.loads(file.read_bytes()).items()
@@ -158,8 +163,10 @@ class ApplicationReplayer(Replayer):
         [(request, _, detail)] = batch
         own = decode_values((trail := steps.decode(detail)).state)
         start_up = self._start_up = self._start_up or self._start(artifacts, own)
-        is_comparing = self._models.other is not None
-        tape = ReplayingTape(trail, None if is_comparing else partial(self._is_close, artifacts))
+        candidate = self._candidate
+        tape = ReplayingTape(
+            trail, partial(self._is_close, artifacts), candidate.method_for if candidate else None
+        )
         answer, error = None, None
         signal.setitimer(signal.ITIMER_REAL, _LEAST_SECONDS + 10 * trail.seconds)
         try:
@@ -173,8 +180,9 @@ class ApplicationReplayer(Replayer):
                 if module == ENTRY
             }
             call = partial(call_by_name, held.pop(""), {**objects.rebuild(request), **held}, trail.positional)
-            self._models.begin()
-            tape.held = application_object_ids(
+            if candidate:
+                candidate.replaced_ids.clear()
+            tape.application_ids = application_object_ids(
                 (*held.values(), *(each for module in start_up.modules for each in vars(module).values()))
             )
         except (Exception, UnrecordedStep) as failure:
@@ -183,7 +191,7 @@ class ApplicationReplayer(Replayer):
         try:
             with rng.restored(payloads.decode(trail.generators)) if trail.generators else nullcontext():
                 answer, error = self._answer(call, trail)
-            for _ in tape.stragglers():
+            for _ in tape.wait_for_branches():
                 self._loop.run_until_complete(asyncio.sleep(0.002))
         except UnrecordedStep:
             pass
@@ -198,13 +206,13 @@ class ApplicationReplayer(Replayer):
             raise self._blocker(artifacts, start_up, tape.failure)
         if error and report["difference"] and report["difference"]["why"] == "unasked":
             report["difference"]["texts"][1] = f"nothing, since it raised {shorten(repr(error), 200)}"
-        if trail.ending == "stopped" and trail.yielded is None and not is_comparing:
+        if trail.ending == "stopped" and trail.yielded is None and not candidate:
             answer = None  # It was cancelled, so it has only its steps to repeat.
         elif not report["difference"] or (start_up.failures and error):
             is_our_doing = isinstance(error, ImportError | MemoryError | NameError) or start_up.failures
-            if answer is None or (error and trail.ending != "raised" and (is_our_doing or is_comparing)):
+            if answer is None or (error and trail.ending != "raised" and (is_our_doing or candidate)):
                 raise self._blocker(artifacts, start_up, error or UnrecordedStep("it stopped at a step"))
-            if why := self._models.why_not_compared():
+            if candidate and (why := candidate.why_not_compared()):
                 raise NotReplayable(Reason.NO_REPLAYER, why)
         is_known, self._known_modules = self._known_modules == len(sys.modules), len(sys.modules)
         modules = None if is_known else _modules()
@@ -249,7 +257,7 @@ class ApplicationReplayer(Replayer):
                 result.close()
             return (objects.encode(result, []) if items is None else payloads.encode_list(items)), None
         except (Exception, SystemExit) as error:
-            raised = objects.encode(described_error(error))
+            raised = objects.encode(describe_error(error))
             return (raised if items is None else payloads.encode_list([*items, raised])), error
 
     def _finish(self, work: Any) -> Any:
@@ -292,9 +300,3 @@ class ApplicationReplayer(Replayer):
 
 def _modules() -> list[str]:
     return sorted({name.partition(".")[0] for name in sys.modules})
-
-
-def _other_model(artifacts: ArtifactFolders) -> Path | None:
-    with suppress(NotReplayable):
-        return artifacts(OTHER_MODEL)
-    return None

@@ -17,7 +17,7 @@ from tracebench.capsule.format.state import Key
 from tracebench.source.loaded_files import user_modules
 from tracebench.source.modules import ModuleReader
 from tracebench.source.ownership import canonical_name
-from tracebench.steps.functions import step_codes
+from tracebench.steps.functions import StepFunctions
 from tracebench.steps.interface import StepInstrumentor
 
 ENTRY = "<entry>"
@@ -28,7 +28,7 @@ _FRAMEWORKS = {"django": "Django", "flask_sqlalchemy": "Flask-SQLAlchemy"}
 
 def step_lines(instrumentors: Iterable[StepInstrumentor]) -> dict[str, set[int]]:
     """Return, by file, the first line of each function that is a step."""
-    codes = list(step_codes)
+    codes = list(StepFunctions.current().by_code)
     values = [each for module in user_modules() for each in list(vars(module).values())]
     for instrumentor in instrumentors:
         functions = (inspect.unwrap(each) for value in values for each in instrumentor.step_functions(value))

@@ -18,7 +18,7 @@ from tracebench.source.bytecode import DYNAMIC_IMPORTS
 from tracebench.source.loaded_files import user_modules
 from tracebench.source.ownership import SCRIPT, canonical_name, user_module_file, user_module_spec
 from tracebench.source.statements import FUNCTIONS, NameChain, Statement
-from tracebench.steps import callers
+from tracebench.steps.callers import CallerIndex
 
 _SETTER = re.compile(r"(?:set|register|use|enable|disable)_\w+|=")
 _PROCESS_MODULES = ("os", "sys", "signal", "multiprocessing")
@@ -252,7 +252,4 @@ def _is_configurable_library(module: str) -> bool:
     """A replay repeats a library's set-up, but not that of a tracker or of the process itself."""
     if not module or module == SCRIPT or user_module_spec(module):
         return False
-    return module.partition(".")[0] not in {
-        *_PROCESS_MODULES,
-        *(each.partition(".")[0] for each in callers.ignored),
-    }
+    return module.partition(".")[0] not in {*_PROCESS_MODULES, *CallerIndex.current().ignored_packages()}

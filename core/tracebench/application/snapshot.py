@@ -21,13 +21,13 @@ from tracebench.application.stored_parts import StoredApplication, store_applica
 from tracebench.capsule.format import objects
 from tracebench.capsule.format.state import Key, encode_values
 from tracebench.capture.interface import ModelKind
+from tracebench.capture.job import JobCapture
 from tracebench.capture.pins import Pin
-from tracebench.capture.session import Session
 from tracebench.environment.variables import variables_for
 from tracebench.source.loaded_files import LoadedFiles
 from tracebench.source.modules import ModuleReader
+from tracebench.steps.context import unrecorded
 from tracebench.steps.functions import application_object_ids
-from tracebench.steps.tape import unrecorded
 from tracebench.text.safe_text import shorten
 
 _MAX_PASSES = 5
@@ -76,8 +76,8 @@ class Application:
     _requirements: Requirements
     _stored: StoredApplication
 
-    def __init__(self, function: Callable[..., Any], session: Session) -> None:
-        self._function, self._session, self._lock = function, session, threading.RLock()
+    def __init__(self, function: Callable[..., Any], capture: JobCapture) -> None:
+        self._function, self._capture, self._lock = function, capture, threading.RLock()
         self.words: set[Any] = set()
         self.assigned: set[str] = set()
         self._constants: set[Any] = set()
@@ -109,10 +109,12 @@ class Application:
         )
 
     def pinned_model(self, value: object) -> tuple[ModelKind, Pin] | None:
-        return self._session.models.pinned(value)
+        kind = self._capture.kind_of(value)
+        with unrecorded():
+            return (kind, self._capture.pins.pin_model(value, kind)) if kind else None
 
     def stand_in(self, value: object) -> tuple[str, dict[str, Any]] | None:
-        return self._session.steps.described(value)
+        return self._capture.steps.describe(value)
 
     def _version(self) -> object:
         return LoadedFiles.current().revision, len(self._discovered)
@@ -214,8 +216,8 @@ class Application:
         The stored code and files decide which values may be recorded, and those values decide which code and files are
         needed. So the analysis is repeated until it finds nothing new.
         """
-        self._environment, session = dict(_raw_environment()), self._session
-        steps = step_lines(list(session.steps.installed.values()))
+        self._environment, capture = dict(_raw_environment()), self._capture
+        steps = step_lines(list(capture.steps.installed.values()))
         reader = ModuleReader(partial(Module, running=self._running, steps=steps))
         for _ in range(_MAX_PASSES):
             before = self._progress()
@@ -233,7 +235,7 @@ class Application:
                 str(each.value) for each in requirements.values.values() if isinstance(each.value, str | Path)
             ]
             files = StartUpFiles(
-                code, [*paths, *impersonal.values()], session.settings.known_names(), call.subjects
+                code, [*paths, *impersonal.values()], capture.settings.known_names(), call.subjects
             )
             self.words |= code.words
             self.assigned |= code.assigned
@@ -242,7 +244,7 @@ class Application:
             if self._progress() == before:
                 break
         blockers = [*reader.blockers, *requirements.blockers]
-        self._stored = store_application(session.pins, requirements, files, impersonal, blockers)
+        self._stored = store_application(capture.pins, requirements, files, impersonal, blockers)
         self._requirements, self._variables, self._stored_version = requirements, variables, self._version()
 
     def _progress(self) -> tuple[int, ...]:

@@ -20,12 +20,12 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from tracebench.process.mode import Mode
 from tracebench.source import statements
 from tracebench.source.bytecode import nested_code
 from tracebench.source.importer import SealedImporter
 from tracebench.source.ownership import SCRIPT
-from tracebench.steps.files import Mirror
-from tracebench.steps.tape import position
+from tracebench.steps.context import position
 from tracebench.text.safe_text import shorten
 
 _MAX_COPIED_BYTES = 1 << 20
@@ -39,7 +39,10 @@ class StartUp(SealedImporter):
     ) -> None:
         self._plans: Mapping[str, Any] = description["modules"]
         super().__init__(
-            {name: plan["file"] and Mirror.of(plan["file"]) for name, plan in self._plans.items()}
+            {
+                name: plan["file"] and Mode.current().mirror_path(plan["file"])
+                for name, plan in self._plans.items()
+            }
         )
         self._initializers, self._assign = description["initializers"], assign
         self.failures: list[str] = []
@@ -52,13 +55,13 @@ class StartUp(SealedImporter):
         files = {path: trees / tree / "file" for path, tree in description["files"].items()}
         files |= {plan["file"]: source / plan["source"] for plan in self._plans.values() if plan["file"]}
         for path, sealed in files.items():
-            mirrored = Path(Mirror.of(os.path.normpath(f"/{path}")))
+            mirrored = Path(Mode.current().mirror_path(os.path.normpath(f"/{path}")))
             mirrored.parent.mkdir(parents=True, exist_ok=True)
             if sealed.stat().st_size < _MAX_COPIED_BYTES:
                 shutil.copyfile(sealed, mirrored)
             else:
                 mirrored.symlink_to(sealed)
-        os.makedirs(folder := Mirror.of(description["folder"]), exist_ok=True)
+        os.makedirs(folder := Mode.current().mirror_path(description["folder"]), exist_ok=True)
         os.chdir(folder)
 
     def run(self) -> None:

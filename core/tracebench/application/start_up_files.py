@@ -20,7 +20,7 @@ from tracebench.evidence.record import Component
 from tracebench.process import known_secrets
 from tracebench.source.loaded_files import LoadedFiles, size_and_mtime
 from tracebench.source.statements import IMPORTS, Statement
-from tracebench.steps.files import model_folders, user_path
+from tracebench.steps.files import ModelFolders, user_path
 from tracebench.store import blobs
 from tracebench.text.safe_text import one_line
 
@@ -62,7 +62,7 @@ class StartUpFiles:
         self._data_files: list[str] = []
         self._changed_files: list[str] = []
         for path in sorted(used | mentioned):
-            if is_secret_file(path) or path.endswith(".py") or is_below(path, model_folders):
+            if is_secret_file(path) or path.endswith(".py") or is_below(path, ModelFolders.current().paths):
                 continue
             component = component_of(path, names)
             # A model that is recorded as a value needs no file. Config is stored even so, as evidence.

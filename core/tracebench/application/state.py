@@ -31,7 +31,7 @@ from tracebench.process import known_secrets
 from tracebench.source.loaded_files import user_modules
 from tracebench.source.model_code import is_number
 from tracebench.source.ownership import canonical_name, is_user_file, is_user_object, user_module_file
-from tracebench.steps.functions import step_codes
+from tracebench.steps.functions import StepFunctions
 from tracebench.text.safe_text import MASK, is_secret
 
 ABSENT = object()
@@ -284,9 +284,9 @@ class RecordedValue:
         function = value if is_user_file(value.__code__.co_filename) else inner
         module, code = canonical_name(function.__globals__["__name__"]), function.__code__
         location = module, code.co_qualname, code.co_firstlineno
-        if function is inner and code in step_codes:
+        if function is inner and code in StepFunctions.current().by_code:
             self.needs.add((module, MODULE))
-            return ["step", *location, *step_codes[code]]
+            return ["step", *location, *StepFunctions.current().by_code[code]]
         self.nested_functions.append(function)
         closure = _closure(function)
         self._change_checks.append(

@@ -1,1 +1,1 @@
-"""Watch a job: its runs, and the calls of its models. Nothing here knows a tracker or a model library."""
+"""Watches a running job: sees its calls of models, and records each as decisions in the right run."""

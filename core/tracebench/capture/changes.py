@@ -8,18 +8,26 @@ from types import FunctionType, ModuleType
 from typing import Any
 from zlib import crc32
 
+from tracebench.process.session import SessionState
+
 _PLAIN = {str, bytes, int, bool, type(None)}
 _MOST_ITEMS, _MOST_BYTES, _DEPTH = 2000, 4 << 20, 12
 _MOST_HASHED = 200_000
-_revisions: dict[int, object] = {}
-"""A token for the last change of each object that keeps its state outside Python, by the object's id."""
+
+
+class _NativeChanges(SessionState):
+    """The changes to objects that keep their state outside Python, such as a booster."""
+
+    def __init__(self) -> None:
+        self.revisions: dict[int, object] = {}
+        """A new token for each change, by the object's id."""
 
 
 def note_change(part: object) -> None:
-    """Say that an object has changed where its attributes do not show it. So has every model that holds it."""
-    if id(part) not in _revisions:
-        weakref.finalize(part, _revisions.pop, id(part), None).atexit = False
-    _revisions[id(part)] = object()
+    """Report a change that an object's attributes do not show. Every model that holds the object changes too."""
+    if id(part) not in (revisions := _NativeChanges.current().revisions):
+        weakref.finalize(part, revisions.pop, id(part), None).atexit = False
+    revisions[id(part)] = object()
 
 
 class _Same:
@@ -55,12 +63,13 @@ def _state_of_frame(frame: Any) -> Hashable:
 
 
 def state_of(model: object, look_inside: Callable[[Any], bool]) -> Hashable:
-    """A value that differs after an attribute is set, an array is written to, or a part is replaced.
+    """Return a value that differs after an attribute is set, an array is written to, or a part is replaced.
 
     `look_inside` says whose attributes to follow. Other objects count as unchanged until they are replaced.
     Of a large array or frame only a sample is read.
     """
     array_type, seen = getattr(sys.modules.get("numpy"), "ndarray", ()), {id(model)}
+    revisions = _NativeChanges.current().revisions
 
     def state(value: Any, depth: int) -> Hashable:
         if (kind := type(value)) in _PLAIN:
@@ -95,10 +104,10 @@ def state_of(model: object, look_inside: Callable[[Any], bool]) -> Hashable:
             depth
             and hasattr(value, "__dict__")
             and not isinstance(value, type | FunctionType | ModuleType)
-            and (id(value) in _revisions or look_inside(value))
+            and (id(value) in revisions or look_inside(value))
         ):
             seen.add(id(value))
-            return id(kind), _revisions.get(id(value)), state(vars(value), depth - 1)
+            return id(kind), revisions.get(id(value)), state(vars(value), depth - 1)
         return _Same(value)
 
-    return _revisions.get(id(model)), state(getattr(model, "__dict__", None), _DEPTH)
+    return revisions.get(id(model)), state(getattr(model, "__dict__", None), _DEPTH)

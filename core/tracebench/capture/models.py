@@ -1,260 +1,253 @@
-"""A model's call: one decision for each row, or one step of the decision that it is made in."""
+"""Watches a model's call. Inside a decision the call is one step. Outside any, each of its rows is a decision."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+import json
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, cast
 
-from tracebench.capsule.format import payloads
-from tracebench.capsule.format.manifest import Part
-from tracebench.capture.calls import CallWriter, inside_call, noting_overlap, outermost_call, work_shared_out
-from tracebench.capture.interface import Capturing, Instrumentor, ModelInstrumentor, ModelKind
-from tracebench.capture.labels import labels_of
+from tracebench.capsule.format import payloads, rows
+from tracebench.capture import step_parts
+from tracebench.capture.call_writer import CallWriter, Parts, files_part
+from tracebench.capture.interface import ModelKind
+from tracebench.capture.job import JobCapture
 from tracebench.capture.pins import Pin
-from tracebench.capture.predictions import Prediction, rows_in, subjects_of_call
+from tracebench.capture.predictions import RequestBatch, split_arguments, with_trails
+from tracebench.capture.subjects import every_given_subject, names_in, subjects_in_table
+from tracebench.capture.watched_call import WatchedCall
+from tracebench.environment.variables import variables_for
 from tracebench.errors import BadInput
-from tracebench.evidence.record import Component, State
-from tracebench.steps.installed import Steps
+from tracebench.evidence.record import Component
+from tracebench.steps.context import ModelCallScope, TapePosition, open_position, outermost_call, unrecorded
 from tracebench.steps.recording_tape import RecordingTape
-from tracebench.steps.tape import StepRequest, TapePosition, open_position, position, relay, unrecorded
-from tracebench.store import versions
-from tracebench.trackers.runs import ActiveRun
+from tracebench.steps.replaying_tape import ReplayingTape
+from tracebench.steps.requests import stream_or_error_answer
+from tracebench.steps.tape import StepRequest
+from tracebench.store.ingest import Ingest
+from tracebench.text.safe_text import without_secrets
 
 
-class _Session(Capturing, Protocol):
-    """What a model's call needs of the session, beyond what instrumentors get."""
-
-    steps: Steps
-
-    def watchers(self) -> list[Instrumentor]: ...
-
-    def calling(self, run: ActiveRun, pin: Pin) -> None: ...
+@contextmanager
+def exclude() -> Iterator[None]:
+    """Keep the model calls inside this block, such as a warm-up, from being recorded as decisions."""
+    with outermost_call():
+        yield
 
 
-def model_ask(
-    model: Any,
-    method: str,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    library: ModelKind,
-    pin: Pin | None = None,
-) -> StepRequest:
-    """What a model is asked, as a step."""
+class ModelCall(NamedTuple):
+    """A call that a wrapper has intercepted. `run` is the model's original bound method."""
+
+    kind: ModelKind
+    model: Any
+    method: str
+    run: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def watch(self, writer: CallWriter | None = None) -> Any:
+        """Make the call and record it. With no `writer`, a call outside a decision is recorded only under autologging."""
+        with outermost_call() as scope:
+            if scope and not (capture := JobCapture.current()).is_training_or_explaining():
+                if here := open_position():
+                    return _run_as_step(self, here, capture)
+                if writer or capture.is_autologging:
+                    return _Prediction(self, scope, writer).run(self.run, self.args, self.kwargs)
+            return self.run(*self.args, **self.kwargs)
+
+    def watch_stream(self) -> Any:
+        """Make a call that returns an iterator, and record it. Inside a decision it is only more of that decision's code."""
+        with outermost_call() as scope:
+            if scope and JobCapture.current().is_autologging and not open_position():
+                (prediction := _Prediction(self, scope, None)).may_stream = True
+                return prediction.run(
+                    lambda: _stream_inside_call(self.run(*self.args, **self.kwargs)), (), {}
+                )
+        return self.run(*self.args, **self.kwargs)
+
+
+def _stream_inside_call(stream: Iterable[Any]) -> Generator[Any, Any, None]:
+    """Relay a model's stream. The call counts as running only while it makes an item, since its reader may call models."""
+    source, ended = iter(stream), object()
     try:
-        args, kwargs, _ = library.restate(model, args, kwargs)
-    except BadInput:  # It is run again, so it need not be kept whole.
+        while True:
+            with outermost_call():
+                item = next(source, ended)
+            if item is ended:
+                return
+            yield item
+    finally:
+        with outermost_call():
+            getattr(source, "close", list)()
+
+
+def _step_request(call: ModelCall, pin: Pin | None = None) -> StepRequest:
+    try:
+        args, kwargs, _ = call.kind.to_plain_call(call.model, call.args, call.kwargs)
+    except BadInput:  # A replay runs the model again, so it does not need the stored input.
         args, kwargs = (), {}
     request = args[0] if len(args) == 1 and not kwargs else {"args": list(args), **kwargs}
-    return StepRequest(
-        f"{type(model).__name__}.{method}", request, details=pin and labels_of(model, pin, request)
-    )
+    name = f"{type(call.model).__name__}.{call.method}"
+    return StepRequest(name, request, details=pin and pin.labels(call.model, request))
 
 
-class Models:
-    """Pins the models that a job calls, and records their calls."""
-
-    def __init__(self, session: _Session) -> None:
-        self._session = session
-
-    def predict(
-        self,
-        model: Any,
-        method: str,
-        run: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        library: ModelKind,
-        writer: CallWriter | None = None,
-    ) -> Any:
-        """Run a model's call, and record it: with `writer` if there is one, and else only when autologging."""
-        with outermost_call() as is_outermost:
-            if is_outermost and not self._session.is_undeciding():
-                if here := open_position():
-                    return self._step(here, model, method, run, args, kwargs, library)
-                if writer or self._session.is_autologging:
-                    return _Call(self._session, model, method, args, kwargs, library, writer).answer(run)
-            return run(*args, **kwargs)
-
-    def stream(
-        self,
-        model: Any,
-        method: str,
-        run: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        library: ModelKind,
-    ) -> Any:
-        """Run a call that gives its answer bit by bit. Inside a decision it is only that decision's code."""
-        with outermost_call() as is_outermost:
-            if is_outermost and self._session.is_autologging and not open_position():
-                return _Call(self._session, model, method, args, kwargs, library, None).stream(run)
+def _run_as_step(call: ModelCall, here: TapePosition, capture: JobCapture) -> Any:
+    kind, model, method, run, args, kwargs = call
+    if isinstance(tape := here.tape, ReplayingTape):
+        candidate = tape.find_candidate and tape.find_candidate(model, method, kind.name)
+        return tape.call_model(partial(_step_request, call), partial(candidate or run, *args, **kwargs))
+    assert isinstance(tape, RecordingTape)
+    if (
+        here.inside_step == "retrieval"
+    ):  # The retrieved passages are recorded, so their encoder is not needed.
         return run(*args, **kwargs)
-
-    def _step(
-        self,
-        here: TapePosition,
-        model: Any,
-        method: str,
-        run: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        library: ModelKind,
-    ) -> Any:
-        session, tape = self._session, here.tape
-        if (
-            not isinstance(tape, RecordingTape) or here.within == "retrieval"
-        ):  # Its passages stand for its encoder too.
-            return run(*args, **kwargs)
-        with session.faults.guard("keep a model"), unrecorded():
-            if id(model) not in tape.pinned:
-                tape.models[self.pin(model, library)] = None
-            tape.subjects.update(
-                dict.fromkeys(subjects_of_call(args, kwargs, session.settings.subject_column))
-            )
-        try:
-            return tape.model(
-                partial(model_ask, model, method, args, kwargs, library, session.pins.latest(model)),
-                partial(run, *args, **kwargs),
-            )
-        finally:
-            with session.faults.guard("keep a model"):
-                _keep_pin(session, model, session.pins.latest(model), library)
-
-    def pinned(self, value: object) -> tuple[ModelKind, Pin] | None:
-        """The kind and the pin of a value, if it is a model that we can seal."""
-        kind = next(filter(None, (each.kind_of(value) for each in self._session.watchers())), None)
-        if kind is None:
-            return None
-        with unrecorded():
-            return kind, self.pin(value, kind)
-
-    def pin(self, model: Any, library: ModelKind) -> Pin:
-        """The pin of a model as it is now. It is stored, unless it is known in this state."""
-        pins = self._session.pins
-        if pin := pins.of_model(model, library.state(model)):
-            return pin
-        call = {"schema": versions.newest(versions.MODEL_CALL), "library": library.name}
-        pin = Pin(Component.MODEL, Part(state=State.MISSING, source=""), signals=library.signals, call=call)
-        try:
-            pin = replace(pin, part=pins.store_snapshot(model, library.snapshot))
-            pin = pins.with_code(pin, model) if library.needs_code else pin
-        except Exception as error:
-            self._session.faults.report("keep a model", error)
-            why = (
-                str(error) if isinstance(error, BadInput) else f"could not be stored ({type(error).__name__})"
-            )
-            pin = replace(pin, part=Part(state=State.MISSING, source=f"{type(model).__name__} {why}"))
-        return pins.attach(model, pin, library.state(model))  # Saving a model can change its attributes.
+    with capture.faults.guard("keep a model"), unrecorded():
+        if id(model) not in tape.pinned_ids:
+            tape.model_pins[capture.pins.pin_model(model, kind)] = None
+        # The decision is about everyone in these rows, so that erasing any of them erases it.
+        tape.subjects.update(dict.fromkeys(every_given_subject()))
+        if (column := capture.settings.subject_column) and (args or kwargs):
+            for subject in subjects_in_table(rows.split(split_arguments(args, kwargs)[0]), column):
+                tape.subjects.update(dict.fromkeys(names_in(subject)))
+    try:
+        request = partial(_step_request, call, capture.pins.latest(model))
+        return tape.call_model(request, partial(run, *args, **kwargs))
+    finally:
+        with capture.faults.guard("keep a model"):
+            _keep_pin(capture, call, capture.pins.latest(model))
 
 
-class _Call:
-    """A model's call that is in no decision, from its rows to its answers."""
+class _Prediction(WatchedCall):
+    """A model's call outside any decision."""
 
-    def __init__(
-        self,
-        session: _Session,
-        model: Any,
-        method: str,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        library: ModelKind,
-        writer: CallWriter | None,
-    ) -> None:
-        self._session, self._model, self._library, self._writer = session, model, library, writer
-        self._args, self._kwargs, self._running = args, kwargs, ExitStack()
-        self._overlapping = self._running.enter_context(noting_overlap())
-        self._pin: Pin | None = None
-        self._prediction: Prediction | None = None
-        self._tape: RecordingTape | None = None
-        self._items: list[Any] | None = None
-        self._fault: Exception = RuntimeError()
-        self._is_threaded = False
-        try:
-            self._prepare(method)
-        except Exception as error:
-            self._fault = error
-        self._here = TapePosition(self._tape) if self._tape else position.get()
+    _requests: RequestBatch | None = None
 
-    def _prepare(self, method: str) -> None:
-        session, model, library = self._session, self._model, self._library
-        # While another thread is in it, a model that changes itself is between two states.
-        busy = session.pins.latest(model) if self._overlapping else None
-        pin = self._pin = busy if busy and _changes_itself(busy, library) else session.pin(model, library)
-        call = {"method": method, "keeps_order": library.keeps_order(model), **_call_settings(session)}
-        restated = self._restated = library.restate(model, self._args, self._kwargs)
-        call |= labels_of(model, pin, restated.args[0] if restated.args else None)
-        self._prediction = Prediction(pin, call, restated.args, restated.kwargs, library.may_draw)
-        if library.has_steps(model):
-            session.steps.watch_all()
-            self._tape = self._prediction.tape = RecordingTape()
-            self._tape.words = pin.code.words if pin.code else ()
+    def __init__(self, call: ModelCall, scope: ModelCallScope, writer: CallWriter | None) -> None:
+        super().__init__(writer)
+        self._call, self._scope = call, scope
 
-    def _start(self, run: Callable[..., Any]) -> Any:
-        token, shared_out = position.set(self._here), work_shared_out()
-        try:
-            try:
-                return run(*self._args, **self._kwargs)
-            finally:
-                position.reset(token)
-                self._is_threaded = work_shared_out() > shared_out
-        except BaseException as error:
-            self._end(error)
-            raise
+    def prepare(self) -> None:
+        capture, (kind, model, method, _, args, kwargs) = self.capture, self._call
+        self.watch_overlaps()
+        # While another thread is inside a model that changes itself, the model is between two states.
+        pin = capture.pins.latest(model) if self.has_overlapped else None
+        if not (pin and _changes_itself(pin, kind)):
+            pin = capture.pins.pin_model(model, kind)
+        self.pins = (pin,)
+        args, kwargs, self._answers_of = kind.to_plain_call(model, args, kwargs)
+        column, keeps_order = capture.settings.subject_column, kind.keeps_order(model)
+        self._description: dict[str, Any] = {
+            "method": method,
+            "keeps_order": keeps_order,
+            "settings": {
+                each.name: values for each in capture.instrumentors() if (values := each.settings())
+            },
+            "subject_column": column,
+            **pin.labels(model, args[0] if args else None),
+        }
+        self._requests = RequestBatch(pin, args, kwargs, column, keeps_order)
+        self._blockers = pin.blockers()
+        if kind.may_draw:
+            self.watch_generators()
+        if kind.has_steps(model):
+            capture.steps.install_all()
+            self.tape = RecordingTape()
+            self.tape.code_words = pin.code.words if pin.code else ()
 
-    def answer(self, run: Callable[..., Any]) -> Any:
-        self._end(None, result := self._start(run))
-        return result
+    def copy_item(self, item: object) -> Any:
+        return payloads.deep_copies([item])[0]
 
-    def stream(self, run: Callable[..., Any]) -> Iterator[Any]:
-        source, self._items = inside_call(self._start(run)), []
-        return relay(source, self._here, self._gave, self._end)
+    def stop_watching(self, error: BaseException | None) -> None:
+        super().stop_watching(error)
+        for pin in self.pins:
+            _keep_pin(self.capture, self._call, pin)
 
-    def _gave(self, item: object) -> None:
-        assert self._items is not None
-        try:
-            self._items += payloads.deep_copies([item])
-        except Exception as error:
-            self._prediction, self._fault = None, error
+    def has_decided(self, error: BaseException | None) -> bool:
+        """Record a failed call only if it streamed, or if it has steps, since its code may have had side effects."""
+        return error is None or self.items is not None or bool(self.tape and isinstance(error, Exception))
 
-    def _end(self, error: BaseException | None, result: Any = None) -> None:
-        """A model that only computes has decided nothing if it raises. One that is code may have acted by then."""
-        session, prediction, pin = self._session, self._prediction, self._pin
-        with self._running, session.faults.guard("record a prediction"):
-            if self._tape:
-                session.steps.ending(self._tape)
-            _keep_pin(session, self._model, pin, self._library)
-            if prediction:
-                prediction.ran(self._is_threaded)
-        if error and self._items is None and not (self._tape and isinstance(error, Exception)):
+    def count_dropped(self) -> int:
+        if self._requests:
+            return self._requests.size
+        args, kwargs = self._call.args, self._call.kwargs
+        return rows.count(split_arguments(args, kwargs)[0]) if args or kwargs else 1
+
+    def write(self, writer: CallWriter, result: Any, error: BaseException | None) -> None:
+        requests = self._requests
+        assert requests
+        [pin], tape = self.pins, self.tape
+        if is_per_row := error is None and self.items is None:
+            answers = self._answers_of(result)
+        else:
+            assert tape
+            answers = stream_or_error_answer(error if isinstance(error, Exception) else None, self.items)
+        if not requests.size and (answers is None or not rows.count(answers)):
             return
-        with session.faults.guard("record a prediction"):
-            writer = self._writer or session.writer()
-            try:
-                if prediction is None:
-                    raise self._fault
-                loaded = session.pins.of_run(session.active_key())
-                prompts = [each for each in loaded if each.component is Component.PROMPT]
-                is_plain = error is None and self._items is None
-                answers = self._restated.answers(result) if is_plain else prediction.ended(error, self._items)
-                prediction.record(writer, answers, prompts, bool(self._overlapping))
-            except Exception as fault:
-                writer.run.drop(prediction.size if prediction else rows_in(self._args, self._kwargs), fault)
-            if pin and pin.uris:
-                session.calling(writer.run.run, pin)
+        batch, form, answer_kind = requests.to_decisions(answers, is_per_row, writer.faults)
+        if tape:
+            batch = with_trails(batch, self.trail, tape)
+        generators = None
+        if self.drawn and len(batch.subjects) > 1:  # In the context, they outlive the erasure of any row.
+            generators = payloads.encode(self.drawn)
+        elif self.drawn:
+            batch.first_detail["rng"] = self.drawn
+        files = {"call.json": self._call_file(pin, answer_kind)}
+        if writer.keeps_payloads:
+            files["input.bin"] = payloads.encode(form, requests.unstored_types)
+        context_id = self._context_id(writer, pin, files, generators, requests.unstored_types)
+        seed = f"rng-state:{'+'.join(self.drawn)}" if self.drawn else "no global RNG was drawn from"
+        writer.add_columns(context_id, batch, seed, list(tape.traces) if tape else ())
+
+    def _call_file(self, pin: Pin, answer_kind: str) -> bytes:
+        fields = cast(
+            dict[str, Any], without_secrets({**self._description, **pin.call, "output": answer_kind})
+        )
+        if self._scope.uses_threads:  # A replay may have no threads: joblib runs serially in the clean room.
+            fields["threads"] = True
+        if tape := self.tape:
+            fields["variables"] = variables_for(tape.code_words, sys.modules.keys() & tape.code_words)
+        return json.dumps(fields, sort_keys=True).encode()
+
+    def _context_id(
+        self,
+        writer: CallWriter,
+        pin: Pin,
+        files: dict[str, bytes],
+        generators: bytes | None,
+        unstored: list[str],
+    ) -> str:
+        loaded = self.capture.pins.of_run(self.capture.runs.active_key())
+        prompts = tuple(each for each in loaded if each.component is Component.PROMPT)
+        tape = self.tape
+        if tape and not tape.gaps and all(step.use == "optional" for step in tape.steps):
+            tape = None
+
+        def store_parts(ingest: Ingest) -> Parts:
+            config = files_part(ingest, f"the call of {self._call.method}", files)
+            parts = {Component.MODEL: pin.parts(), Component.CONFIG: (config,)}
+            if prompts:
+                parts[Component.PROMPT] = tuple(prompt.part for prompt in prompts)
+            if generators:
+                source = "the state of the global generators"
+                parts[Component.SEED] = (files_part(ingest, source, {"rng.bin": generators}),)
+            return step_parts.with_steps(parts, tape, writer.run_writer, ingest) if tape else parts
+
+        blockers = [
+            *(step_parts.blockers_of(tape) if tape else ()),
+            *self._blockers,
+            *self.generator_blockers(self.drawn),
+            *(f"a {name} among its arguments or dtypes" for name in unstored[:1]),
+        ]
+        state = pin.parts(), *files.values(), generators, prompts, tape and step_parts.cache_key(tape)
+        return writer.context_id(pin.replayer, state, store_parts, blockers, pin.signals)
 
 
-def _call_settings(session: _Session) -> dict[str, Any]:
-    libraries = (each for each in session.watchers() if isinstance(each, ModelInstrumentor))
-    settings = {each.name: found for each in libraries if (found := each.settings())}
-    return {"settings": settings, "subject_column": session.settings.subject_column}
+def _keep_pin(capture: JobCapture, call: ModelCall, pin: Pin | None) -> None:
+    """Keep a model's pin valid, although the call may have changed the model."""
+    if pin and _changes_itself(pin, call.kind):
+        capture.pins.attach(call.model, pin, call.kind.state(call.model))
 
 
-def _keep_pin(session: _Session, model: Any, pin: Pin | None, library: ModelKind) -> None:
-    if pin and _changes_itself(pin, library):
-        session.pins.attach(model, pin, library.state(model))
-
-
-def _changes_itself(pin: Pin, library: ModelKind) -> bool:
-    """The user's own code may keep a cache of requests. Sealing the model again would copy those."""
-    return library.changes_itself or bool(pin.code and (pin.code.modules or pin.code.unimportable))
+def _changes_itself(pin: Pin, kind: ModelKind) -> bool:
+    """The user's own code may keep a cache of requests. Storing the model again would copy those requests."""
+    return kind.changes_itself or bool(pin.code and (pin.code.modules or pin.code.unimportable))

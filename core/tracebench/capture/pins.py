@@ -1,4 +1,4 @@
-"""The models and prompts that a job uses, each pinned to the bytes that it had at that moment."""
+"""Pins: each model or prompt that a job uses, tied to a stored copy of the bytes that it had at that moment."""
 
 import mmap
 import os
@@ -7,30 +7,48 @@ import tempfile
 import weakref
 from bisect import bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from tracebench.capsule.format import payloads
 from tracebench.capsule.format.manifest import Context, Part
 from tracebench.capsule.write.artifacts import list_files
+from tracebench.capsule.write.faults import Faults
 from tracebench.capture.changes import state_of
+from tracebench.capture.interface import ModelKind
+from tracebench.errors import BadInput
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Signal, State
 from tracebench.source.model_code import ModelCode
-from tracebench.store import blobs, instants, locks
+from tracebench.store import blobs, instants, locks, versions
 from tracebench.store.folder import FolderObjects
 from tracebench.store.ingest import Ingest
 from tracebench.store.locations import local_store
 from tracebench.text.safe_text import one_line, shorten
 
 _SEARCHED_UP_TO = 256 << 20
+_MOST_LABELS = 1000
+_LABEL_ATTRIBUTES = {
+    "features": ("feature_names_in_", "feature_names", "feature_names_"),
+    "classes": ("classes_",),
+}
 
 
-def _has(file: Path, spellings: list[bytes]) -> bool:
+def _file_contains(file: Path, spellings: list[bytes]) -> bool:
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return any(data.find(each) >= 0 for each in spellings)
+
+
+def _read_labels(model: Any, key: str) -> list[Any] | None:
+    for attribute in _LABEL_ATTRIBUTES[key]:
+        with suppress(Exception):  # A property may raise anything if the model has no such names.
+            if 0 < len(names := getattr(model, attribute)) <= _MOST_LABELS:
+                return list(payloads.plain(list(names)))
+    return None
 
 
 def _state_of_code(code: ModelCode) -> Hashable:
@@ -46,50 +64,55 @@ class Pin:
     uris: tuple[str, ...] = ()
     """The tracker's names for it: as it was asked for, and by version."""
     run: Hashable = None
-    """The key of the run that was active. What is loaded outside any run may serve every later one."""
+    """The key of the run that was active. A pin from outside any run may serve every later run."""
     called: tuple[Part, ...] = ()
     """Other models that this one calls, and whose bytes it does not contain."""
     signals: frozenset[Signal] = frozenset()
     replayer: str = "model"
     call: Mapping[str, object] = field(default_factory=dict)
-    """What its replayer needs to load it."""
+    """The fields of `call.json` that the replayer needs to load the model."""
     code: ModelCode | None = None
     code_part: Part | None = None
-    """The user's own modules that it needs."""
-
+    """The user's own modules that the model needs."""
     code_state: Hashable = None
-    """The state of those modules' tables and texts when they were sealed."""
-    _held: dict[str, bool] = field(default_factory=dict, init=False)
+    """The state of those modules' top-level values when they were stored."""
+    _searches: dict[str, bool] = field(default_factory=dict, init=False)
+    _labels: dict[str, list[Any] | None] = field(default_factory=dict, init=False)
 
-    def holds(self, text: str) -> bool:
-        """Whether the model's sealed files have this text in them."""
-        if text not in self._held:
-            store, spellings = (
-                local_store(),
-                [text.encode(each, "replace") for each in ("utf-8", "utf-32-le")],
-            )
+    def labels(self, model: Any, rows: object) -> dict[str, list[Any]]:
+        """Return the model's names for its classes and features, so that a reader is not shown bare numbers."""
+        if not self._labels:
+            self._labels.update({key: _read_labels(model, key) for key in _LABEL_ATTRIBUTES})
+        wanted = (
+            ("classes",) if hasattr(rows, "columns") else _LABEL_ATTRIBUTES
+        )  # A frame names its features.
+        return {key: names for key in wanted if (names := self._labels[key])}
+
+    def contains_text(self, text: str) -> bool:
+        """Return whether the model's stored files contain this text."""
+        if text not in self._searches:
+            store = local_store()
+            spellings = [text.encode(encoding, "replace") for encoding in ("utf-8", "utf-32-le")]
             files = (
                 blob
                 for part in self.parts()
                 if part.tree
                 for blob in blobs.read_tree(store, part.tree).files.values()
             )
-            self._held[text] = any(
-                _has(store.path(blobs.blob_key(each.sha256)), spellings)
+            self._searches[text] = any(
+                _file_contains(store.path(blobs.blob_key(each.sha256)), spellings)
                 for each in files
                 if 0 < each.size < _SEARCHED_UP_TO
             )
-        return self._held[text]
+        return self._searches[text]
 
     def blockers(self) -> list[str]:
-        """What keeps a call that is made now from being replayed."""
+        """List the reasons why a call that is made now could not be replayed."""
         if not self.code:
             return []
-        is_changed = self.code.modules and _state_of_code(self.code) != self.code_state
-        return [
-            *self.code.blockers,
-            *(["a top-level value of the job's own modules, which has changed"] if is_changed else []),
-        ]
+        if self.code.modules and _state_of_code(self.code) != self.code_state:
+            return [*self.code.blockers, "a top-level value of the job's own modules, which has changed"]
+        return list(self.code.blockers)
 
     def parts(self) -> tuple[Part, ...]:
         return (*self.called, *filter(None, [self.code_part]), self.part)
@@ -103,9 +126,10 @@ class Pin:
 
 
 class Pins:
-    """What the job loaded from its tracker, and the pin of each model object that is watched."""
+    """The pins of everything that the job loaded from its tracker, and of each watched model object."""
 
-    def __init__(self) -> None:
+    def __init__(self, faults: Faults) -> None:
+        self._faults = faults
         self.loaded: dict[tuple[Hashable, tuple[str, ...]], Pin] = {}
         """The pins of what was loaded, by run key and URIs."""
         self._times: dict[Hashable, tuple[int, int]] = {}
@@ -115,7 +139,10 @@ class Pins:
     def of_run(self, run: Hashable) -> list[Pin]:
         return [each for each in list(self.loaded.values()) if each.run in (None, run)]
 
-    def load(self, pin: Pin) -> None:
+    def forget_run(self, run: Hashable) -> None:
+        self.loaded = {key: pin for key, pin in self.loaded.items() if pin.run != run}
+
+    def note_load(self, pin: Pin) -> None:
         """Note that the job has loaded this from its tracker, perhaps not for the first time."""
         key, now = (pin.run, pin.uris), instants.now()
         self._times[key] = self._times.get(key, (now,))[0], now
@@ -123,26 +150,39 @@ class Pins:
         self.loaded[key] = pin
 
     def periods(self, run: Hashable) -> dict[Pin, range]:
-        """When each of a run's pins can have been in use: from its first load, until its alias gave another."""
+        """Return when each of a run's pins can have been in use: from its first load until its alias gave another."""
         pins = {pin: self._times[pin.run, pin.uris] for pin in self.of_run(run)}
         firsts: dict[str, list[int]] = defaultdict(list)
         for pin, (first, _) in pins.items():
             insort(firsts[pin.uris[0]], first)
 
         def period(pin: Pin, first: int, last: int) -> range:
-            # A model is an object that the job may go on calling.
+            # A model's period has no end, since the job may go on calling the old object.
             later = firsts[pin.uris[0]] if pin.component is Component.PROMPT else []
             return range(first, next(iter(later[bisect_right(later, last) :]), instants.NEVER))
 
         return {pin: period(pin, *times) for pin, times in pins.items()}
 
-    def of_model(self, model: Any, state: Hashable) -> Pin | None:
-        """A model object's pin, if the model is still in the state in which it was pinned."""
+    def pin_model(self, model: Any, kind: ModelKind) -> Pin:
+        """Return the pin of a model as it is now. The model is stored, unless it is already known in this state."""
         pin, pinned_state = self._models.get(id(model), (None, None))
-        return pin if pinned_state == state else None
-
-    def has(self, model: Any) -> bool:
-        return id(model) in self._models
+        if pin and pinned_state == kind.state(model):
+            return pin
+        call = {"schema": versions.newest(versions.MODEL_CALL), "library": kind.name}
+        name = type(model).__name__
+        pin = Pin(Component.MODEL, Part(state=State.MISSING, source=""), signals=kind.signals, call=call)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                kind.snapshot(model, Path(folder))
+                part = self.store(Component.MODEL, f"{name} as it was in memory", list_files(Path(folder)))
+            pin = replace(pin, part=part)
+            if kind.needs_code:
+                pin = self.with_code(pin, model)
+        except Exception as error:
+            self._faults.report("keep a model", error)
+            why = error if isinstance(error, BadInput) else f"could not be stored ({type(error).__name__})"
+            pin = replace(pin, part=Part(state=State.MISSING, source=f"{name} {why}"))
+        return self.attach(model, pin, kind.state(model))  # Saving a model can change its attributes.
 
     def latest(self, model: Any) -> Pin | None:
         return self._models.get(id(model), (None, None))[0]
@@ -154,7 +194,7 @@ class Pins:
         return pin
 
     def with_code(self, pin: Pin, model: Any) -> Pin:
-        """Seal the user's own modules that the model needs."""
+        """Store the user's own modules that the model needs, and return the pin with them."""
         code, part = ModelCode(model), None
         if code.files:
             part = self.store(
@@ -175,21 +215,15 @@ class Pins:
         store = local_store(create=True)
         with locks.writing(store):
             ingest = Ingest(store)
-            held = {name: ingest.data(each) for name, each in files.items() if isinstance(each, bytes)}
-            held |= ingest.files({name: each for name, each in files.items() if isinstance(each, Path)})
-            part = Part(state=State.PRESERVED, source=one_line(source), tree=ingest.tree(held))
+            stored = {name: ingest.data(each) for name, each in files.items() if isinstance(each, bytes)}
+            stored |= ingest.files({name: each for name, each in files.items() if isinstance(each, Path)})
+            part = Part(state=State.PRESERVED, source=one_line(source), tree=ingest.tree(stored))
             data = Context(components={component: (part,)}).canonical()
-            FolderObjects(self._notes()).put(f"contexts/{blobs.digest_of(data)}", data)
+            FolderObjects(self._notes_folder()).put(f"contexts/{blobs.digest_of(data)}", data)
         return part
 
-    def store_snapshot(self, model: Any, snapshot: Callable[[Any, Path], None]) -> Part:
-        with tempfile.TemporaryDirectory() as folder:
-            snapshot(model, Path(folder))
-            source = f"{type(model).__name__} as it was in memory"
-            return self.store(Component.MODEL, source, list_files(Path(folder)))
-
     def release(self) -> None:
-        shutil.rmtree(self._notes(), ignore_errors=True)
+        shutil.rmtree(self._notes_folder(), ignore_errors=True)
 
-    def _notes(self) -> Path:
+    def _notes_folder(self) -> Path:
         return local_store().path(f"spool/loaded-{os.getpid()}-{self._name}")

@@ -1,4 +1,4 @@
-"""Turns autologging on from the environment. `tracebench.pth` imports this as Python starts, and only if a variable asks.
+"""Turns autologging on from the environment. `tracebench.pth` imports this as Python starts, if a variable asks for it.
 
 Nothing heavy is imported until the job imports a tracker or a model library.
 """
@@ -11,40 +11,43 @@ from typing import Any
 
 from tracebench.process.patches import Patches
 from tracebench.process.plugins import plugins
+from tracebench.process.session import SessionState
 
-_waiting, _clock = Patches(), Patches()
+
+class _StartUpPatches(SessionState):
+    def __init__(self) -> None:
+        self.imports, self.clock = Patches(), Patches()
 
 
-def is_set(variable: str) -> bool:
+def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
 
 
 def autolog_if_asked(_: object = None) -> None:
-    """A worker is asked by its parent. A fault here would break an import, so it only warns."""
-    _waiting.undo()  # Once only: MLflow lists what loading a model imports among that model's requirements.
+    """Start autologging if the user or a parent process asked for it. A failure only warns, since we are in an import."""
+    # Run only once, or MLflow would list our imports among the requirements of a model that it loads.
+    _StartUpPatches.current().imports.undo()
     try:
-        if is_set("TRACEBENCH_AUTOLOG") or os.environ.get("TRACEBENCH_PARENTS"):
-            from tracebench.capture.session import current_session
+        if _is_set("TRACEBENCH_AUTOLOG") or os.environ.get("TRACEBENCH_PARENTS"):
+            from tracebench.capture.job import JobCapture
 
-            current_session().autolog()
+            JobCapture.current().autolog()
     except Exception as error:
-        if is_set("TRACEBENCH_RAISE_ERRORS"):
+        if _is_set("TRACEBENCH_RAISE_ERRORS"):
             raise
         logging.getLogger("tracebench").warning("TraceBench autologging is off: %s", error)
 
 
-def _reading_clock(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    draws = sys.modules.get("tracebench.steps.draws")
-    return (
-        draws.read_now(run, None, args, kwargs)
-        if draws and hasattr(draws, "read_now")
-        else run(*args, **kwargs)
-    )
+def _read_clock(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    read_now = getattr(sys.modules.get("tracebench.steps.draws"), "read_now", None)
+    return read_now(run, None, args, kwargs) if read_now else run(*args, **kwargs)
 
 
 def wait_for_libraries() -> None:
-    # A class keeps `datetime.now` as a field's default from its definition on, which may come before any of these imports.
-    _clock.when_imported("datetime", lambda module: _clock.wrap(module.datetime, "now", _reading_clock))
-    _clock.when_imported("time_machine", lambda _: _clock.undo())
+    """Call `autolog_if_asked` when the job first imports a library that we watch."""
+    imports, clock = _StartUpPatches.current().imports, _StartUpPatches.current().clock
+    # A class may take `datetime.now` as a field's default before any of those imports, so that is wrapped at once.
+    clock.when_imported("datetime", lambda module: clock.wrap(module.datetime, "now", _read_clock))
+    clock.when_imported("time_machine", lambda _: clock.undo())
     for name in (*plugins("hooks"), *plugins("instrumentors"), *plugins("steps")):
-        _waiting.when_imported(name, autolog_if_asked)
+        imports.when_imported(name, autolog_if_asked)

@@ -1,4 +1,4 @@
-"""The traces that a job makes. One with no run is recorded as it ends. A run's own are sealed when the run ends."""
+"""Records the traces that a job makes. A trace outside any run is recorded as it ends, and a run's when the run ends."""
 
 import json
 import sys
@@ -14,73 +14,77 @@ from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.maintain.backfill import Backfill
 from tracebench.capsule.write.recorder import open_writer
 from tracebench.capsule.write.writer import RunWriter
-from tracebench.capture.calls import is_inside_call
 from tracebench.capture.pins import Pin, Pins
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Decision, Evidence, RunIdentity
-from tracebench.steps.tape import unrecorded
+from tracebench.steps.context import is_inside_call, unrecorded
 from tracebench.store.scratch import ScratchMap
 
 
 class EndedTrace(ABC):
-    """A trace that has just ended, and that its tracker has yet to store."""
+    """A trace that has just ended, and that its tracker has not stored yet."""
 
     id: str
-    run: Hashable
-    """The key of the run that it was made in, or None."""
-    is_recorded: bool
-    """Whether it is part of a decision that is recorded already."""
+    run_key: Hashable
+    """The key of the run that the trace was made in, or None."""
 
     @abstractmethod
-    def join(self, run: RunIdentity) -> None:
-        """Have the tracker list it under the run that holds its decision, so that it is counted once."""
+    def assign_to(self, run: RunIdentity) -> None:
+        """Have the tracker list the trace under the run that holds its decision, so that it is counted once."""
 
     @staticmethod
     @abstractmethod
-    def reader(seen: Findings, pins: Sequence[Pin]) -> Any:
-        """What `decision` needs. It is used for every trace until the job loads something else."""
+    def make_reader(in_job: Findings, pins: Sequence[Pin]) -> Any:
+        """Return the argument for `to_decision`. It is reused for every trace until the job loads something else."""
 
     @abstractmethod
-    def decision(self, reader: Any) -> Decision: ...
+    def to_decision(self, reader: Any) -> Decision: ...
 
 
-class Seen(NamedTuple):
-    """What a job has shown of itself: its runtime, its seeds, and all that it has loaded."""
+class JobFacts(NamedTuple):
+    """The evidence that only the job itself can see: its runtime, its seeds, and the models and prompts that it loaded."""
 
     runtime: Part
     seeds: Part | None
-    pins: Mapping[Pin, range]
-    """Each with the period in which it can have been in use."""
+    periods: Mapping[Pin, range]
+    """Each model and prompt, with the period in which it can have been in use."""
 
     def findings(self) -> Findings:
-        found = Findings()
-        found.need(Component.RUNTIME, self.runtime.as_evidence())
+        findings = Findings()
+        findings.need(Component.RUNTIME, self.runtime.as_evidence())
         if self.seeds:
-            found.hint(Component.SEED, self.seeds.as_evidence())
-        for pin, period in self.pins.items():
+            findings.hint(Component.SEED, self.seeds.as_evidence())
+        for pin, period in self.periods.items():
             if pin.component is Component.MODEL:
-                found.absorb(pin.findings(), partial(replace, period=period))
+                findings.absorb(pin.findings(), partial(replace, period=period))
             else:
-                found.hint(pin.component, replace(pin.part.as_evidence(), period=period))
-        return found
+                findings.hint(pin.component, replace(pin.part.as_evidence(), period=period))
+        return findings
 
-    def stored(self) -> dict[Evidence, Part]:
-        parts = (self.runtime, self.seeds, *(part for pin in self.pins for part in pin.parts()))
+    def stored_parts(self) -> dict[Evidence, Part]:
+        parts = (self.runtime, self.seeds, *(part for pin in self.periods for part in pin.parts()))
         return {part.as_evidence(): part for part in parts if part}
 
 
-def seen_by(writer: RunWriter, store: Pins, pins: Mapping[Pin, range], seeds: Mapping[str, str]) -> Seen:
-    writer.note_imports()
-    source = f"set by the job: {', '.join(f'{name}({value})' for name, value in seeds.items())}"
-    held = store.store(Component.SEED, source, {"seeds.json": json.dumps(seeds).encode()}) if seeds else None
-    return Seen(writer.context.components[Component.RUNTIME][0], held, pins)
-
-
-class MadeTraces:
-    """The ids of the traces that this process made for one run."""
+class RunTraces:
+    """The ids of the traces that this process made in one run, to be checked against those that the tracker lists."""
 
     def __init__(self) -> None:
         self.every, self.unrecorded = ScratchMap(), ScratchMap()
+        self.has_foreign = False
+        """Whether the tracker has listed a trace that is not among the `unrecorded`."""
+        self._is_listing_whole = True
+
+    def check_off(self, decision: Decision) -> bool:
+        """Note that the tracker lists this decision. Return whether it is for this process to record."""
+        self._is_listing_whole &= decision.origin is not None
+        is_own = bool(self.unrecorded.pop(decision.origin or "")) or not decision.spans
+        self.has_foreign |= not is_own
+        return is_own
+
+    def count_lost(self) -> int:
+        """Count the traces that the tracker never listed."""
+        return len(self.unrecorded) if self._is_listing_whole else 0
 
 
 class JobTraces:
@@ -91,57 +95,70 @@ class JobTraces:
         pins: Pins,
         seeds: Mapping[str, str],
         writer: Callable[[], RunWriter],
-        is_own: Callable[[Hashable], bool],
+        is_own_run: Callable[[Hashable], bool],
     ) -> None:
-        """`is_own` tells whether this process will seal a run when it ends."""
-        self._pins, self._seeds, self._writer, self._is_own = pins, seeds, writer, is_own
+        """`is_own_run` tells whether this process will finish a run when it ends."""
+        self._pins, self._seeds, self._writer, self._is_own_run = pins, seeds, writer, is_own_run
+        self.in_decisions: set[str] = set()
+        """The ids of the open traces that are being recorded as part of a decision."""
         self._lock = threading.RLock()
-        self._made: dict[Hashable, MadeTraces] = defaultdict(MadeTraces)
-        self._latest: tuple[Hashable, Any, Backfill] | None = None
+        self._by_run: dict[Hashable, RunTraces] = defaultdict(RunTraces)
+        self._cached_reader: tuple[Hashable, Any, Backfill] | None = None
 
-    def ended(self, trace: EndedTrace) -> None:
-        if trace.run is not None and self._is_own(trace.run):
-            self._note(trace.run, trace.id, trace.is_recorded)
-        elif trace.is_recorded or not is_inside_call():
+    def job_facts(self, writer: RunWriter, periods: Mapping[Pin, range]) -> JobFacts:
+        writer.note_imports()
+        seeds, part = dict(self._seeds), None
+        if seeds:
+            source = f"set by the job: {', '.join(f'{name}({value})' for name, value in seeds.items())}"
+            part = self._pins.store(Component.SEED, source, {"seeds.json": json.dumps(seeds).encode()})
+        return JobFacts(writer.context.components[Component.RUNTIME][0], part, periods)
+
+    def on_end(self, trace: EndedTrace) -> None:
+        is_recorded = trace.id in self.in_decisions
+        self.in_decisions.discard(trace.id)
+        if trace.run_key is not None and self._is_own_run(trace.run_key):
+            self._remember(trace.run_key, trace.id, is_recorded)
+        elif is_recorded or not is_inside_call():
             with unrecorded():
                 recorder = open_writer()
-                if recorder and recorder.redact and not trace.is_recorded:
-                    return  # Its spans may hold what the recorder redacts.
-                writer = (trace.is_recorded and recorder) or self._writer()
-                trace.join(writer.run.identity)
-                if self._is_own(writer.run.identity.id):
-                    self._note(writer.run.identity.id, trace.id, is_recorded=True)
-                if not trace.is_recorded:
+                if recorder and recorder.redact and not is_recorded:
+                    return  # The trace's spans may hold values that the recorder would redact.
+                writer = (is_recorded and recorder) or self._writer()
+                trace.assign_to(writer.run.identity)
+                if self._is_own_run(writer.run.identity.id):
+                    self._remember(writer.run.identity.id, trace.id, is_recorded=True)
+                if not is_recorded:
                     self._record(trace, writer)
 
-    def _note(self, run: Hashable, trace_id: str, is_recorded: bool) -> None:
+    def _remember(self, run_key: Hashable, trace_id: str, is_recorded: bool) -> None:
         with self._lock:
-            self._made[run].every.add(trace_id, trace_id)
+            self._by_run[run_key].every.add(trace_id, trace_id)
             if not is_recorded:
-                self._made[run].unrecorded.add(trace_id)
+                self._by_run[run_key].unrecorded.add(trace_id)
 
     def _record(self, trace: EndedTrace, writer: RunWriter) -> None:
         try:
             with self._lock:
-                pins = self._pins.periods(trace.run)
-                state = writer, len(sys.modules), type(trace), tuple(pins.items()), tuple(self._seeds.items())
-                if not self._latest or self._latest[0] != state:
-                    seen = seen_by(writer, self._pins, pins, self._seeds)
+                periods = self._pins.periods(trace.run_key)
+                key = writer, len(sys.modules), type(trace), *periods.items(), *self._seeds.items()
+                if not self._cached_reader or self._cached_reader[0] != key:
+                    facts = self.job_facts(writer, periods)
                     digests_only = writer.settings.payloads == "digests"
-                    backfill = Backfill(writer.recording(), seen.stored(), digests_only, writer.bind)
-                    self._latest = state, trace.reader(seen.findings(), list(pins)), backfill
-                _, reader, backfill = self._latest
-                draft = backfill.draft(trace.decision(reader), ())
+                    backfill = Backfill(writer.recording(), facts.stored_parts(), digests_only, writer.bind)
+                    self._cached_reader = key, trace.make_reader(facts.findings(), list(periods)), backfill
+                _, reader, backfill = self._cached_reader
+                draft = backfill.draft(trace.to_decision(reader), ())
             writer.append([draft])
         except Exception as error:
             writer.drop(1, error)
 
     def forget(self, trace_ids: Iterable[str]) -> None:
+        """Stop expecting traces that the job has deleted."""
         with self._lock:
             for trace_id in trace_ids:
-                for made in self._made.values():
-                    made.unrecorded.pop(trace_id)
+                for traces in self._by_run.values():
+                    traces.unrecorded.pop(trace_id)
 
-    def take(self, run: Hashable) -> MadeTraces:
+    def take(self, run_key: Hashable) -> RunTraces:
         with self._lock:
-            return self._made.pop(run, None) or MadeTraces()
+            return self._by_run.pop(run_key, None) or RunTraces()

@@ -18,8 +18,7 @@ from tracebench.capsule.read.untracked import TRACKER, untracked_run
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.writer import RunWriter
-from tracebench.capture.calls import CallWriter
-from tracebench.capture.interface import JobRun
+from tracebench.capture.call_writer import CallWriter
 from tracebench.errors import Unreachable
 from tracebench.evidence.record import RunIdentity
 from tracebench.settings.config import Settings
@@ -32,20 +31,20 @@ from tracebench.trackers.runs import ActiveRun, TrackedRun
 VARIABLE = "TRACEBENCH_PARENTS"
 
 
-class _Host(NamedTuple):
-    """A parent's run, and the folder through which the parent hears of its workers."""
+class _ParentRun(NamedTuple):
+    """A parent's run, and the folder in which workers leave the names of their recordings."""
 
     folder: Path
     identity: RunIdentity
     has_one_writer: bool
 
 
-def _tag(identity: RunIdentity) -> str:
+def _run_tag(identity: RunIdentity) -> str:
     return digest_of(f"{identity.tracker} {identity.id}".encode())[:16]
 
 
 def _untracked_name(folder: Path) -> str:
-    """The name of a process's run when it has no tracker. Its workers can tell it before that run exists."""
+    """Name the run of a process that has no tracker. Its workers can work out the name before the run exists."""
     return digest_of(folder.name.encode())[:16]
 
 
@@ -60,19 +59,19 @@ def _is_alive(folder: Path) -> bool:
 
 
 class Workers:
-    """This process's place among its parents and its workers."""
+    """This process's links to its parent processes and to its own workers."""
 
     def __init__(self) -> None:
         self._inherited = os.environ.get(VARIABLE, "")
         self._parents = [Path(each) for each in self._inherited.split(os.pathsep) if each]
-        """Their folders, the nearest first."""
+        """The parents' folders, nearest first."""
         self._folder = home() / "store" / "spool" / f"workers-{os.getpid()}-{os.urandom(4).hex()}"
         self.untracked_name = _untracked_name(self._folder)
-        self._open: dict[Hashable, _Host] = {}
-        self._guests: dict[_Host, CallWriter] = {}
+        self._open_runs: dict[Hashable, _ParentRun] = {}
+        self._writers: dict[_ParentRun, CallWriter] = {}
 
     def announce(self) -> None:
-        """Workers that start from now on know of this process."""
+        """Make this process known to the workers that start from now on."""
         os.environ[VARIABLE] = os.pathsep.join(filter(None, [str(self._folder), self._inherited]))
 
     def close(self) -> None:
@@ -88,77 +87,83 @@ class Workers:
     def has_imported(self, tracker: str) -> bool:
         return any((folder / f"imported-{tracker}").exists() for folder in (self._folder, *self._parents))
 
-    def started(self, job: JobRun) -> None:
-        self._open[job.key] = _Host(self._folder, job.describe().identity, job.has_one_writer)
-        self._publish()
+    def add_run(self, run: ActiveRun) -> None:
+        self._open_runs[run.key] = _ParentRun(self._folder, run.identity, run.has_one_writer)
+        self._publish_latest_run()
 
-    def ended(self, key: Hashable) -> None:
-        if self._open.pop(key, None):
-            self._publish()
+    def remove_run(self, key: Hashable) -> None:
+        if self._open_runs.pop(key, None):
+            self._publish_latest_run()
 
-    def _publish(self) -> None:
+    def _publish_latest_run(self) -> None:
         local_store(create=True)
-        if latest := next(reversed(list(self._open.values())), None):
+        if latest := next(reversed(list(self._open_runs.values())), None):
             note = [asdict(latest.identity), latest.has_one_writer]
             durable.write(self._folder / "run.json", json.dumps(note).encode())
         else:
             (self._folder / "run.json").unlink(missing_ok=True)
 
     def have_recorded(self, identity: RunIdentity) -> bool:
-        return any(self._folder.glob(f"{_tag(identity)}-*"))
+        return any(self._folder.glob(f"{_run_tag(identity)}-*"))
 
-    def take(self, identity: RunIdentity) -> Iterator[str]:
-        """The names of the recordings that workers have started for a run."""
-        for note in self._folder.glob(f"{_tag(identity)}-*"):
+    def take_recordings(self, identity: RunIdentity) -> Iterator[str]:
+        """Yield the name of each recording that a worker has started for a run, once."""
+        for note in self._folder.glob(f"{_run_tag(identity)}-*"):
             yield note.name.partition("-")[2]
             note.unlink(missing_ok=True)
 
-    def _host(self, is_untracked: bool) -> _Host | None:
+    def _parent_run(self, has_no_tracker: bool) -> _ParentRun | None:
         living = list(filter(_is_alive, self._parents))
         for folder in living:
             with suppress(FileNotFoundError):
                 identity, has_one_writer = json.loads((folder / "run.json").read_bytes())
-                return _Host(folder, RunIdentity(**identity), has_one_writer)
-        if living and is_untracked:
-            return _Host(living[-1], RunIdentity(TRACKER, _untracked_name(living[-1])), False)
+                return _ParentRun(folder, RunIdentity(**identity), has_one_writer)
+        if living and has_no_tracker:
+            return _ParentRun(living[-1], RunIdentity(TRACKER, _untracked_name(living[-1])), False)
         return None
 
     def has_parent(self) -> bool:
         return any(map(_is_alive, self._parents))
 
-    def has_host(self) -> bool:
-        return self._host(is_untracked=False) is not None
+    def has_parent_run(self) -> bool:
+        return self._parent_run(has_no_tracker=False) is not None
 
-    def writer_for_parent(self, settings: Settings, faults: Faults, is_untracked: bool) -> CallWriter | None:
-        """A recording in the run of the nearest parent that has one. With no tracker, it is the outermost parent's."""
-        while host := self._host(is_untracked):
-            if (known := self._guests.get(host)) and not known.run.recording().is_closed():
+    def writer_for_parent(
+        self, settings: Settings, faults: Faults, has_no_tracker: bool
+    ) -> CallWriter | None:
+        """Return a recording in the run of the nearest parent that has one, or else in the outermost one's local run."""
+        while parent := self._parent_run(has_no_tracker):
+            if (known := self._writers.get(parent)) and not known.run_writer.recording().is_closed():
                 return known
-            name, identity = os.urandom(8).hex(), host.identity
+            name, identity = os.urandom(8).hex(), parent.identity
             is_local = identity.tracker == TRACKER
             run = untracked_run(identity.id) if is_local else ActiveRun(identity, partial(_reopen, identity))
-            seconds = None if host.has_one_writer else settings.segment_seconds
+            seconds = None if parent.has_one_writer else settings.segment_seconds
             writer = RunWriter(settings, faults, run, seconds, announced=name)
-            durable.write(host.folder / f"{_tag(identity)}-{name}", b"")
-            if (
-                self._host(is_untracked) == host
-            ):  # Otherwise the parent may have looked for the name too early.
-                self._guests[host] = CallWriter(writer)
+            durable.write(parent.folder / f"{_run_tag(identity)}-{name}", b"")
+            # If the run has ended meanwhile, the parent may have looked for our note too early.
+            if self._parent_run(has_no_tracker) == parent:
+                self._writers[parent] = CallWriter(writer)
         return None
 
-    def _open_guests(self) -> list[tuple[_Host, RunWriter]]:
-        every = list(self._guests.items())
-        return [(host, each.run) for host, each in every if not each.run.recording().is_closed()]
+    def _open_writers(self) -> list[tuple[_ParentRun, RunWriter]]:
+        every = list(self._writers.items())
+        return [
+            (parent, each.run_writer) for parent, each in every if not each.run_writer.recording().is_closed()
+        ]
 
     def flush(self) -> None:
         """Seal what this process has recorded for its parents, and attach it where a worker may."""
-        for host, writer in self._open_guests():
-            seal_spool(writer.recording().spool) if host.has_one_writer else writer.seal()
+        for parent, writer in self._open_writers():
+            if parent.has_one_writer:
+                seal_spool(writer.recording().spool)
+            else:
+                writer.seal()
 
     def close_orphans(self) -> None:
         """Close the recordings whose parent has died, and will never seal them."""
-        for host, writer in self._open_guests():
-            if not _is_alive(host.folder):
+        for parent, writer in self._open_writers():
+            if not _is_alive(parent.folder):
                 writer.close()
 
 

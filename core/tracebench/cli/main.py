@@ -1,7 +1,6 @@
 """The `tracebench` program: it lists the commands, and turns errors into messages and exit codes."""
 
 import io
-import os
 import re
 import sys
 import traceback
@@ -15,6 +14,7 @@ from tracebench.cli import audit_run, benchmark, capsules, erase, experiment, fl
 from tracebench.cli.help_layout import add_commands, group, print_help_if_no_command
 from tracebench.cli.output import tell
 from tracebench.errors import TraceBenchError
+from tracebench.process.mode import Mode
 from tracebench.text.safe_text import mask_secrets
 
 app = group(
@@ -104,7 +104,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    os.environ["TRACEBENCH_REPLAYING"] = "1"  # Do not record a replay's predictions as new decisions.
+    Mode.current().start_replaying()  # The predictions of `replay` and `compare` are not new decisions.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

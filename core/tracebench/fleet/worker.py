@@ -20,6 +20,7 @@ from tracebench.fleet.cache import UNCHECKED_DAYS
 from tracebench.fleet.database import Database
 from tracebench.fleet.job import Job, Reusable, RunResult, split_key, task_key
 from tracebench.fleet.queue import Lease, Queue, Report, Status
+from tracebench.process.mode import Mode
 from tracebench.process.session import SessionState
 from tracebench.report.fleet_model import RunLabel, RunRow
 from tracebench.report.fleet_rows import build_row
@@ -176,7 +177,7 @@ class _PoolWorker(SessionState):
 
 def work_remotely(job: Job, runs: Sequence[str]) -> None:
     """Process some of a job's runs. Dask calls this in its worker processes."""
-    os.environ["TRACEBENCH_REPLAYING"] = "1"
+    Mode.current().start_replaying()
     state = _PoolWorker.current()
     worker = state.latest
     if worker is None or (worker.job.id, worker.job.attempt) != (job.id, job.attempt):

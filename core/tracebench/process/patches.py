@@ -13,11 +13,19 @@ from weakref import WeakSet
 
 import wrapt
 
+from tracebench.process.session import SessionState
+
 Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
 """Called with the bound original, the instance (or None), and the call's arguments."""
 
 _ABSENT = object()
-_live: "WeakSet[Patches]" = WeakSet()
+
+
+class _LivePatches(SessionState):
+    """Every `Patches` that has applied a patch, or is waiting for an import."""
+
+    def __init__(self) -> None:
+        self.all: WeakSet[Patches] = WeakSet()
 
 
 class _BoundPatch(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
@@ -60,7 +68,7 @@ class _Patch(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
 
 def in_place_of(function: Any, call: Callable[..., Any]) -> Any:
-    """An object that passes for a function, and pickles as that function, but whose calls go to `call`."""
+    """Return an object that passes for a function, and pickles as that function, but whose calls go to `call`."""
     return _Patch(function, lambda _, __, args, kwargs: call(*args, **kwargs))
 
 
@@ -68,26 +76,26 @@ class Patches:
     """The patches that one instrumentor has applied, or will apply when a module is imported."""
 
     def __init__(self) -> None:
-        self._wanted: dict[tuple[Any, str], Wrapper] = {}
+        self._wrappers: dict[tuple[Any, str], Wrapper] = {}
         self._applied: list[tuple[Any, str, object, object]] = []
         self._waiting: list[tuple[str, Callable[[Any], None]]] = []
 
-    def wrap(self, holder: Any, name: str, wrapper: Wrapper) -> None:
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Wrap a module's function or a class's method, unless this wrapper is the outermost one there already."""
-        found, wanted = inspect.getattr_static(holder, name), self._wanted
-        wanted[holder, name] = wrapper
-        if any(found is patch for *_, patch in self._applied):
+        current, wrappers = inspect.getattr_static(owner, name), self._wrappers
+        wrappers[owner, name] = wrapper
+        if any(current is patch for *_, patch in self._applied):
             return
-        patch = _Patch(found, wrapper, enabled=lambda: wanted is self._wanted)
-        if inspect.ismodule(holder):
-            patch._self_name = f"{holder.__name__}:{name}"
-        self.replace(holder, name, patch)
+        patch = _Patch(current, wrapper, enabled=lambda: wrappers is self._wrappers)
+        if inspect.ismodule(owner):
+            patch._self_name = f"{owner.__name__}:{name}"
+        self.replace(owner, name, patch)
 
-    def replace(self, holder: Any, name: str, value: object) -> None:
+    def replace(self, owner: Any, name: str, value: object) -> None:
         """Set an attribute until `undo`."""
-        self._applied.append((holder, name, _own(holder, name), value))
-        _live.add(self)
-        _assign(holder, name, value)
+        self._applied.append((owner, name, _own_attribute(owner, name), value))
+        _LivePatches.current().all.add(self)
+        _assign(owner, name, value)
 
     def wrap_in_subclasses(self, base: type, wrappers: Mapping[str, Wrapper]) -> None:
         """Wrap these methods wherever a subclass defines them, now or later."""
@@ -112,8 +120,8 @@ class Patches:
         """Give a module our wrapper of each function that it imported by name before that was wrapped."""
         wrappers = {
             id(before): patch
-            for holder, _, before, patch in self._applied
-            if inspect.ismodule(holder) and type(patch) is _Patch
+            for owner, _, before, patch in self._applied
+            if inspect.ismodule(owner) and type(patch) is _Patch
         }
         for name, value in list(vars(module).items()):
             if id(value) in wrappers:
@@ -121,45 +129,48 @@ class Patches:
 
     def when_imported(self, module: str, action: Callable[[Any], None]) -> None:
         self._waiting.append((module, action))
-        _live.add(self)
-        if _Finder not in sys.meta_path:
-            sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
-        _run_ready()
+        _LivePatches.current().all.add(self)
+        if _ImportHook not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), _ImportHook)
+        _run_due_actions()
 
     def undo(self) -> None:
         """Put the originals back. A patch that someone has since wrapped or imported by name stays, and does nothing."""
-        self._wanted, self._waiting = {}, []
+        self._wrappers, self._waiting = {}, []
         while self._applied:
-            holder, name, before, patch = self._applied.pop()
-            if _own(holder, name) is patch:
-                delattr(holder, name) if before is _ABSENT else _assign(holder, name, before)
+            owner, name, before, patch = self._applied.pop()
+            if _own_attribute(owner, name) is patch:
+                if before is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    _assign(owner, name, before)
 
 
-def _own(holder: Any, name: str) -> object:
-    return vars(holder).get(name, _ABSENT) if hasattr(holder, "__dict__") else getattr(holder, name)
+def _own_attribute(owner: Any, name: str) -> object:
+    return vars(owner).get(name, _ABSENT) if hasattr(owner, "__dict__") else getattr(owner, name)
 
 
-def _assign(holder: Any, name: str, value: object) -> None:
+def _assign(owner: Any, name: str, value: object) -> None:
     """Set an attribute, also of a class that is written in C, such as `datetime`, which refuses `setattr`."""
     try:
-        setattr(holder, name, value)
+        setattr(owner, name, value)
     except TypeError:
         import ctypes
 
-        gc.get_referents(vars(holder))[0][name] = value
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(holder))
+        gc.get_referents(vars(owner))[0][name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
-def wrap_again(holder: object) -> None:
+def wrap_again(owner: object) -> None:
     """Reapply our patches to a class after another library has replaced its methods, perhaps with unpatched ones."""
-    for patches in list(_live):
-        for (each, name), wrapper in list(patches._wanted.items()):
-            if each is holder:
-                patches.wrap(holder, name, wrapper)
+    for patches in list(_LivePatches.current().all):
+        for (each, name), wrapper in list(patches._wrappers.items()):
+            if each is owner:
+                patches.wrap(owner, name, wrapper)
 
 
-def _run_ready(executed: str | None = None) -> None:
-    for patches in list(_live):
+def _run_due_actions(executed: str | None = None) -> None:
+    for patches in list(_LivePatches.current().all):
         for name, action in list(patches._waiting):
             module = sys.modules.get(name)
             # A lazily loaded module has a stand-in there, with no file, and any attribute of it would load it.
@@ -170,7 +181,7 @@ def _run_ready(executed: str | None = None) -> None:
                 action(module)
 
 
-class _Finder:
+class _ImportHook:
     """An import hook that runs the `when_imported` actions.
 
     wrapt's own hook would fire too early, for a lazy stand-in or a half-imported module. It stands in for `PathFinder`
@@ -179,10 +190,12 @@ class _Finder:
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        _run_ready()  # For a module that was in mid-import when it was asked for.
+        _run_due_actions()  # For a module that was in mid-import when it was asked for.
         # An awaited module's packages count too, since its action may ask for one that is still being imported.
         is_awaited = any(
-            f"{awaited}.".startswith(f"{name}.") for patches in list(_live) for awaited, _ in patches._waiting
+            f"{awaited}.".startswith(f"{name}.")
+            for patches in list(_LivePatches.current().all)
+            for awaited, _ in patches._waiting
         )
         spec = PathFinder.find_spec(name, path) if is_awaited else None
         if spec and spec.loader:
@@ -190,7 +203,7 @@ class _Finder:
 
             def execute_and_patch(module: Any) -> None:
                 execute(module)
-                _run_ready(module.__name__)
+                _run_due_actions(module.__name__)
 
             spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec

@@ -37,9 +37,10 @@ from tracebench.replay.interface import (
     read_json,
 )
 from tracebench.steps import batches
-from tracebench.steps.replaying_tape import ReplayingTape, UnrecordedStep
-from tracebench.steps.requests import whole_answer
-from tracebench.steps.tape import TapePosition, position
+from tracebench.steps.context import TapePosition, at_position, outermost_call
+from tracebench.steps.replaying_tape import ReplayingTape
+from tracebench.steps.requests import stream_or_error_answer
+from tracebench.steps.tape import UnrecordedStep
 from tracebench.store import versions
 from tracebench.text.safe_text import shorten, where_they_differ
 from tracebench.trackers.interface import AccessOptions
@@ -73,7 +74,7 @@ class PredictionReplayer(Replayer):
     def warm_up(self, artifacts: ArtifactFolders) -> None:
         call = self._read_call(artifacts)
         if "variables" in call and self.options.trust_code:  # The model is code with recorded steps.
-            step_replay.answering(artifacts(Component.CONFIG).parent)
+            step_replay.answer_steps(artifacts(Component.CONFIG).parent)
             step_replay.set_variables(call["variables"])
         key = artifacts(Component.MODEL), [call.get(name) for name in ("library", "flavor", "model_config")]
         if self._loaded[0] != key:
@@ -94,7 +95,7 @@ class PredictionReplayer(Replayer):
         with self._watch_model(artifacts), ExitStack() as restored:
             data = _rebuild_input(artifacts, batch)
             for name, settings in call.get("settings", {}).items():
-                restored.enter_context(_instrumentor(name).restored(settings))
+                restored.enter_context(_instrumentor(name).use_settings(settings))
             for module, numbers in detail.get("numbers", {}).items():
                 vars(import_module(module)).update(numbers)
             restored.enter_context(rng.restored(detail.get("rng") or _random_state(artifacts)))
@@ -104,7 +105,8 @@ class PredictionReplayer(Replayer):
             trails = [steps.trail_in(decision.detail) or Trail() for decision in batch]
             tape, result = ReplayingTape(trail := batches.joined(trails), lambda *_: False), None
             if "variables" in call:
-                restored.callback(position.reset, position.set(TapePosition(tape)))
+                restored.enter_context(at_position(TapePosition(tape)))
+                restored.enter_context(outermost_call())  # As when it was recorded, its models are no steps.
             try:
                 if "library" in call:
                     result = _instrumentor(call["library"]).call(model, call["method"], args, kwargs)
@@ -193,7 +195,7 @@ def _call_model(call: Callable[[], Any], trail: Trail) -> Any:
     except Exception as error:
         if trail.ending != "raised":
             raise
-        return whole_answer(error, items)
+        return stream_or_error_answer(error, items)
     return items
 
 

@@ -1,19 +1,16 @@
-"""Replaying with steps: how the worker is prepared, and what the parent makes of a tape's report."""
+"""Replaying with steps: prepares the clean room's worker, and turns a tape's report into a result."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tracebench.capsule.format.verdicts import Reason
+from tracebench.process.mode import Mode
+from tracebench.process.session import SessionState
 from tracebench.replay.interface import NotReplayable, Result
-from tracebench.steps.files import Mirror
-from tracebench.steps.installed import Steps
-from tracebench.steps.replaying_tape import StartUpTape
-from tracebench.steps.tape import idle
+from tracebench.steps.installed import StepInstrumentors
 
 _DIFFERENCES = {
     "unrecorded": "step {} differs: the code asked for something that was not recorded",
@@ -28,14 +25,16 @@ def _cannot_watch(name: str, error: Exception) -> None:
     )
 
 
-@cache
-def answering(trees: Path) -> Steps:
-    """From now on nothing in this worker runs a step live. `trees` is the folder of the capsule's files."""
-    Mirror.root, Mirror.unpacked = os.path.join(tempfile.gettempdir(), "root"), str(trees)
-    idle.append(StartUpTape())
-    steps = Steps(_cannot_watch, is_replay=True)
-    steps.watch_all()
-    return steps
+class _ReplaySteps(SessionState):
+    def __init__(self) -> None:
+        self.instrumentors = StepInstrumentors(_cannot_watch)
+
+
+def answer_steps(capsule_folder: Path) -> StepInstrumentors:
+    """Patch this worker so that from now on no step runs live."""
+    Mode.current().start_answering_steps(capsule_folder)
+    (instrumentors := _ReplaySteps.current().instrumentors).install_all()
+    return instrumentors
 
 
 def set_variables(recorded: Mapping[str, str]) -> None:
@@ -44,12 +43,13 @@ def set_variables(recorded: Mapping[str, str]) -> None:
 
 
 def mirrored(text: str) -> str:
-    """A library that reads a sealed file from C needs its real path."""
-    return Mirror.of(text) if text.startswith("/") and os.path.isfile(Mirror.of(text)) else text
+    """If a string is the path of a sealed file, return its path in the mirror, since C code cannot be redirected."""
+    mirror = Mode.current().mirror_path(text)
+    return mirror if text.startswith("/") and os.path.isfile(mirror) else text
 
 
 def judged(answer: Result, report: Mapping[str, Any]) -> Result:
-    """A decision's result, given that of its answer. A step that differs comes first, since it is the cause."""
+    """Combine the answer's result with the tape's report. A step that differs comes first, since it is the cause."""
     if difference := report["difference"]:
         step = difference["step"]
         return Result(
@@ -68,7 +68,7 @@ def judged(answer: Result, report: Mapping[str, Any]) -> Result:
 
 
 def undetermined(report: Mapping[str, Any]) -> Result | None:
-    """For a comparison: the result of a decision whose new path needs a step that was never recorded."""
+    """For `compare`, return the result of a decision whose new path needs a step that was never recorded."""
     if not (difference := report["difference"]) or difference["why"] != "unrecorded":
         return None
     why = "its new path needs a step that was never recorded"

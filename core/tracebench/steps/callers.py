@@ -1,110 +1,131 @@
-"""Tells who is calling: the user's own code, a library on its behalf, or something whose doings are no steps."""
+"""Reads the stack to tell who made a call: the user's code, a library working for it, or code that we ignore."""
 
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from enum import Enum, auto
 from types import FrameType
 
+from tracebench.process.session import SessionState
 from tracebench.source.ownership import is_user_file
 
 
 class Caller(Enum):
-    """Who made a call."""
+    """The kind of module that a stack frame belongs to."""
 
-    OWN = auto()
+    USER = auto()
     LIBRARY = auto()
     IGNORED = auto()
+    """Logging, a tracker or TraceBench's storage. Their traffic is never a step."""
     IMPORT = auto()
-    """The import system, or a module that it is running."""
-    PASSING = auto()
-    """The standard library or one of our wrappers, which only pass a call on."""
+    PASS_THROUGH = auto()
+    """The standard library or one of our wrappers, which act for whoever called them."""
     DECISION = auto()
-    """The wrapper that started the decision. What lies above it does not count."""
+    """The wrapper that started the decision. Frames above it do not count."""
 
 
-ignored = [
-    *(
-        "logging",
-        "linecache",
-        "warnings",
-        "traceback",
-        "inspect",
-        "zoneinfo",
-        "mimetypes",
-        "platform",
-        "netrc",
-    ),
-    *(
-        "tracebench.store",
-        "tracebench.capsule",
-        "tracebench.environment",
-        "tracebench.source",
-        "tracebench.evidence",
-        "tracebench.discovery",
-        "tracebench.trackers",
-        "tracebench.settings.config",
-    ),
-    *("opentelemetry.exporter", "opentelemetry.sdk", "langsmith", "sentry_sdk", "dotenv"),
+_IGNORED = [
+    "logging",
+    "linecache",
+    "warnings",
+    "traceback",
+    "inspect",
+    "zoneinfo",
+    "mimetypes",
+    "platform",
+    "netrc",
+    "opentelemetry.exporter",
+    "opentelemetry.sdk",
+    "langsmith",
+    "sentry_sdk",
+    "dotenv",
+    "tracebench.store",
+    "tracebench.capsule",
+    "tracebench.environment",
+    "tracebench.source",
+    "tracebench.evidence",
+    "tracebench.discovery",
+    "tracebench.trackers",
+    "tracebench.settings",
 ]
-"""Packages and modules whose own traffic is no step. Each tracker adds its own."""
-_callers: dict[object, Caller] = {}
-_DECIDING = ("tracebench.application", "tracebench.capture.models", "tracebench.replay")
+_DECISION_WRAPPERS = (
+    "tracebench.application",
+    "tracebench.capture.models",
+    "tracebench.capture.watched_call",
+    "tracebench.replay",
+)
 
 
-def ignore(modules: tuple[str, ...]) -> None:
-    ignored.extend(each for each in modules if each not in ignored)
-    _callers.clear()
+class CallerIndex(SessionState):
+    """Remembers the kind of each module."""
 
+    def __init__(self) -> None:
+        self._ignored_prefixes = {f"{module}." for module in _IGNORED}
+        self._kinds: dict[object, Caller] = {}
 
-def _caller_in(module: str, file: str) -> Caller:
-    package, dotted = module.partition(".")[0], f"{module}."
-    if package in ("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"):
-        return Caller.IMPORT
-    if dotted.startswith(tuple(f"{each}." for each in ignored)):
-        return Caller.IGNORED
-    if module.startswith(_DECIDING):
-        return Caller.DECISION
-    if module == "__main__" or (not file.startswith("<") and is_user_file(file)):
-        return Caller.OWN
-    is_passing = package in sys.stdlib_module_names or package.startswith(("tracebench", "wrapt"))
-    return Caller.PASSING if is_passing else Caller.LIBRARY
+    def ignore(self, modules: tuple[str, ...]) -> None:
+        self._ignored_prefixes |= {f"{module}." for module in modules}
+        self._kinds.clear()
 
+    def ignored_packages(self) -> set[str]:
+        return {prefix.partition(".")[0] for prefix in self._ignored_prefixes}
 
-def caller_of(frame: FrameType) -> Caller:
-    if (found := _callers.get(module := frame.f_globals.get("__name__"))) is None:
-        found = _callers[module] = _caller_in(str(module), str(frame.f_globals.get("__file__") or "<"))
-    return found
+    def kind_of(self, frame: FrameType) -> Caller:
+        if (kind := self._kinds.get(module := frame.f_globals.get("__name__"))) is None:
+            kind = self._classify(str(module), str(frame.f_globals.get("__file__") or "<"))
+            self._kinds[module] = kind
+        return kind
 
-
-def caller() -> Caller:
-    """OWN if the user's code made this call itself, LIBRARY if a library did, and otherwise IGNORED."""
-    frame: FrameType | None = sys._getframe(1)
-    found, has_met_own = None, False
-    while frame and (each := caller_of(frame)) is not Caller.DECISION:
-        if each is Caller.IMPORT or (each is Caller.IGNORED and not has_met_own):
+    def _classify(self, module: str, file: str) -> Caller:
+        package = module.partition(".")[0]
+        if package in ("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"):
+            return Caller.IMPORT
+        if f"{module}.".startswith(tuple(self._ignored_prefixes)):
             return Caller.IGNORED
-        if each is Caller.OWN or each is Caller.LIBRARY:
-            found, has_met_own = found or each, has_met_own or each is Caller.OWN
-        frame = frame.f_back
-    return found or Caller.LIBRARY
+        if module.startswith(_DECISION_WRAPPERS):
+            return Caller.DECISION
+        if module == "__main__" or (not file.startswith("<") and is_user_file(file)):
+            return Caller.USER
+        if package in sys.stdlib_module_names or package.startswith(("tracebench", "wrapt")):
+            return Caller.PASS_THROUGH
+        return Caller.LIBRARY
 
 
-def frame_behind(passing: Container[str]) -> FrameType:
-    """For a wrapper: the frame that called it, or the first above that is in none of these modules."""
-    frame = sys._getframe(2)
-    while frame.f_globals.get("__name__") in passing and frame.f_back:
-        frame = frame.f_back
-    return frame
-
-
-def own_frames() -> list[FrameType]:
-    """The frames of the user's code on whose behalf this call is made, innermost first."""
+def walk_stack() -> Iterator[tuple[FrameType, Caller]]:
+    """Yield each frame with its kind, innermost first."""
+    kind_of = CallerIndex.current().kind_of
     frame: FrameType | None = sys._getframe(1)
-    found: list[FrameType] = []
     while frame:
-        if (each := caller_of(frame)) is Caller.OWN:
-            found.append(frame)
-        elif not found and each in (Caller.IGNORED, Caller.IMPORT):
-            break
+        yield frame, kind_of(frame)
         frame = frame.f_back
-    return found
+
+
+def find_caller() -> Caller:
+    """Return USER if the user's code made this call itself, LIBRARY if a library did, and otherwise IGNORED."""
+    nearest, has_met_user = None, False
+    for _, kind in walk_stack():
+        if kind is Caller.DECISION:
+            break
+        if kind is Caller.IMPORT or (kind is Caller.IGNORED and not has_met_user):
+            return Caller.IGNORED
+        if kind is Caller.USER or kind is Caller.LIBRARY:
+            nearest, has_met_user = nearest or kind, has_met_user or kind is Caller.USER
+    return nearest or Caller.LIBRARY
+
+
+def direct_caller(skipped_modules: Container[str]) -> tuple[FrameType, Caller]:
+    """Return the frame that called the running wrapper, and its kind, passing over frames in `skipped_modules`."""
+    frame = sys._getframe(2)
+    while frame.f_globals.get("__name__") in skipped_modules and frame.f_back:
+        frame = frame.f_back
+    return frame, CallerIndex.current().kind_of(frame)
+
+
+def user_frames() -> list[FrameType]:
+    """Return the frames of the user's code on whose behalf this call is made, innermost first."""
+    frames: list[FrameType] = []
+    for frame, kind in walk_stack():
+        if kind is Caller.USER:
+            frames.append(frame)
+        elif not frames and kind in (Caller.IGNORED, Caller.IMPORT):
+            break
+    return frames

@@ -1,4 +1,4 @@
-"""The clock, random numbers and ids. What a decision read is recorded, and given back in a replay."""
+"""Draws: the clock readings, random numbers and UUIDs that a decision gets. A replay gets the recorded values."""
 
 import datetime
 import random
@@ -12,40 +12,40 @@ import wrapt
 
 from tracebench.capsule.format.steps import Kind
 from tracebench.process.patches import Wrapper
-from tracebench.steps.callers import Caller, caller_of, frame_behind
+from tracebench.steps.callers import Caller, direct_caller
+from tracebench.steps.context import position, unrecorded
 from tracebench.steps.interface import StepInstrumentor
-from tracebench.steps.tape import position, unrecorded
 
-_ON_BEHALF = {"random", "uuid", "wrapt.wrappers", "tracebench.capture.startup"}
+_SKIPPED_CALLERS = {"random", "uuid", "wrapt.wrappers", "tracebench.capture.startup"}
 _DURATIONS = ("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "process_time")
-_OF_NOW = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
+_READ_CLOCK_BY_DEFAULT = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
 """Functions that read the clock when they are given no more than this many arguments."""
 
 
 def draw_wrapper(
     kind: Kind,
     name: str,
-    only_own: bool = False,
-    keep: Callable[[Any], Any] | None = None,
-    restore: Callable[[Any], Any] | None = None,
+    only_for_user: bool = False,
+    encode: Callable[[Any], Any] | None = None,
+    decode: Callable[[Any], Any] | None = None,
     most_arguments: int = 9,
 ) -> Wrapper:
-    """A wrapper that makes a function's results draws. With `only_own`, libraries' calls stay as they are."""
+    """Return a wrapper that records a function's results as draws. With `only_for_user`, libraries' calls stay live."""
 
     def draw(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         here = position.get()
-        if here is None or here.within or not here.tape.is_open or len(args) > most_arguments:
+        if here is None or here.inside_step or not here.tape.is_open or len(args) > most_arguments:
             return run(*args, **kwargs)
-        who = caller_of(frame := frame_behind(_ON_BEHALF))
-        if who is not Caller.OWN and (only_own or who is not Caller.LIBRARY):
+        frame, caller = direct_caller(_SKIPPED_CALLERS)
+        if caller is not Caller.USER and (only_for_user or caller is not Caller.LIBRARY):
             return run(*args, **kwargs)
-        library = "" if who is Caller.OWN else str(frame.f_globals.get("__name__"))
-        if keep is None or restore is None:
+        library = "" if caller is Caller.USER else str(frame.f_globals.get("__name__"))
+        if encode is None or decode is None:
             return here.tape.draw(kind, name, library, partial(run, *args, **kwargs))
-        with unrecorded():  # It may read another clock inside.
+        with unrecorded():  # The function may read another clock itself.
             result = run(*args, **kwargs)
-        drawn = here.tape.draw(kind, name, library, partial(keep, result))
-        return restore(drawn) if here.tape.is_replay else result
+        drawn = here.tape.draw(kind, name, library, partial(encode, result))
+        return decode(drawn) if here.tape.is_replay else result
 
     return draw
 
@@ -54,7 +54,7 @@ read_now = draw_wrapper("clock", "datetime.now")
 
 
 class DatetimeSteps(StepInstrumentor):
-    """`datetime.now`. It is wrapped early, since a class keeps it from its definition on as a field's default."""
+    """`datetime.now`. It is wrapped early, since a class that has it as a field's default keeps the function that it found."""
 
     is_early = True
 
@@ -65,11 +65,11 @@ class DatetimeSteps(StepInstrumentor):
         self.patches.when_imported("time_machine", lambda _: self.patches.undo())
 
 
-def _fields(moment: time.struct_time) -> Any:
+def _encode_time(moment: time.struct_time) -> Any:
     return moment.__reduce__()[1]
 
 
-def _time_of(fields: Any) -> time.struct_time:
+def _decode_time(fields: Any) -> time.struct_time:
     return time.struct_time(*fields)
 
 
@@ -78,17 +78,19 @@ class ClockSteps(StepInstrumentor):
 
     def patch(self, library: Any) -> None:
         for name in ("time", "time_ns", *_DURATIONS):
-            self.patches.wrap(time, name, draw_wrapper("clock", f"time.{name}", only_own=name in _DURATIONS))
-        for name, most in _OF_NOW.items():
-            keep, restore = (_fields, _time_of) if name in ("localtime", "gmtime") else (None, None)
-            self.patches.wrap(time, name, draw_wrapper("clock", f"time.{name}", True, keep, restore, most))
+            self.patches.wrap(
+                time, name, draw_wrapper("clock", f"time.{name}", only_for_user=name in _DURATIONS)
+            )
+        for name, most in _READ_CLOCK_BY_DEFAULT.items():
+            encode, decode = (_encode_time, _decode_time) if name in ("localtime", "gmtime") else (None, None)
+            self.patches.wrap(time, name, draw_wrapper("clock", f"time.{name}", True, encode, decode, most))
         if self.is_replay:
             self.patches.wrap(time, "sleep", lambda run, *_: run(0))
         self.patches.when_imported("time_machine", lambda _: self.patches.undo())
 
 
 class RandomSteps(StepInstrumentor):
-    """Every function of `random` gets its bits from these two. `secrets` has a generator of its own, and is left alone."""
+    """The `random` module, whose functions all call `random` or `getrandbits`. `secrets` has a generator of its own, and is left alone."""
 
     def patch(self, library: Any) -> None:
         for name in ("random", "getrandbits"):
@@ -109,7 +111,7 @@ class _OsOfUuid(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class UuidSteps(StepInstrumentor):
-    """New ids, which frameworks put into messages."""
+    """`uuid1` and `uuid4`, which frameworks call to give messages their ids."""
 
     def patch(self, library: Any) -> None:
         self.patches.replace(uuid, "os", _OsOfUuid(vars(uuid)["os"]))

@@ -1,91 +1,91 @@
 """The step instrumentors of this process. Each is installed once its library is imported."""
 
-import asyncio
 import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from tracebench.process.library_versions import require_versions
+from tracebench.process.mode import Mode
 from tracebench.process.patches import Patches
 from tracebench.process.plugins import plugins
 from tracebench.source.loaded_files import user_modules
-from tracebench.steps import callers, draws, files, outside_access, tape
+from tracebench.steps import draws, files, outside_access
+from tracebench.steps.callers import CallerIndex
+from tracebench.steps.concurrency import follow_tasks, follow_threads
 from tracebench.steps.interface import StepInstrumentor
+from tracebench.steps.tape import Tape
 
-_STANDARD: dict[str, type[StepInstrumentor]] = {
+_STANDARD_LIBRARY: dict[str, type[StepInstrumentor]] = {
     "io": files.OpenSteps,
     "os": files.FolderSteps,
     "datetime": draws.DatetimeSteps,
     "time": draws.ClockSteps,
     "random": draws.RandomSteps,
     "uuid": draws.UuidSteps,
-    "socket": outside_access.ReachingSteps,
+    "socket": outside_access.OutsideAccessSteps,
 }
-_GATHERING = "_ensure_future" if sys.version_info < (3, 12) else "ensure_future"
 
 
-class Steps:
-    """Installs step instrumentors in two stages, so that a job with no decision of its own pays for few of them."""
+class StepInstrumentors:
+    """Installs the early instrumentors when autologging begins, and the rest only if the job defines a decision."""
 
-    def __init__(self, failed: Callable[[str, Exception], None], is_replay: bool = False) -> None:
+    def __init__(self, on_failure: Callable[[str, Exception], None]) -> None:
         self.installed: dict[str, StepInstrumentor] = {}
-        self._failed, self._is_replay, self._patches = failed, is_replay, Patches()
-        self._stage, self._enders = 0, list[StepInstrumentor]()
+        self._on_failure, self._patches = on_failure, Patches()
+        self._has_early = self._has_all = False
+        self._with_end_hook: list[StepInstrumentor] = []
 
-    def watch_start_up(self) -> None:
-        self._advance(1)
+    def install_early(self) -> None:
+        if not self._has_early:
+            self._install_when_imported()
 
-    def watch_all(self) -> None:
-        if self._stage < 2:
-            self._advance(2)
-            self._patches.wrap(ThreadPoolExecutor, "submit", tape.submitting)
-            self._patches.wrap(threading.Thread, "start", tape.starting)
-            for holder, name in (
-                (asyncio, "create_task"),
-                (asyncio.tasks, _GATHERING),
-                (asyncio.TaskGroup, "create_task"),
-            ):
-                self._patches.wrap(holder, name, tape.spawning)
-            for module in () if self._is_replay else user_modules():
-                for name in _STANDARD.keys() & self.installed.keys():
+    def install_all(self) -> None:
+        if self._has_all:
+            return
+        self._has_all = True
+        self._install_when_imported()
+        follow_tasks(self._patches)
+        if not Mode.current().answers_steps:
+            for module in user_modules():
+                for name in _STANDARD_LIBRARY.keys() & self.installed.keys():
                     self.installed[name].patches.rebind(module)
 
-    def _advance(self, stage: int) -> None:
-        if self._stage < stage:
-            self._stage = stage
-            for name, kind in _STANDARD.items():
-                self._install(name, lambda kind=kind: kind, sys.modules[name])  # type: ignore[misc]
-            for name, point in plugins("steps").items():
-                self._patches.when_imported(name, partial(self._install, name, point.load))
+    def _install_when_imported(self) -> None:
+        if not self._has_early:
+            self._has_early = True
+            follow_threads(self._patches)
+        for name in _STANDARD_LIBRARY:
+            self._install(name, partial(_STANDARD_LIBRARY.get, name), sys.modules[name])
+        for name, entry_point in plugins("steps").items():
+            self._patches.when_imported(name, partial(self._install, name, entry_point.load))
 
-    def _install(self, name: str, load: Callable[[], Any], library: Any) -> None:
+    def _install(self, name: str, load_class: Callable[[], Any], library: Any) -> None:
         try:
-            if name not in self.installed and ((kind := load()).is_early or self._stage > 1):
-                callers.ignore(kind.traffic)
-                if not self._is_replay:
-                    require_versions(kind.versions)
-                found = self.installed[name] = kind(name, self._is_replay)
-                found.patch(library)
-                if kind.ending is not StepInstrumentor.ending:
-                    self._enders.append(found)
+            if name in self.installed or not ((cls := load_class()).is_early or self._has_all):
+                return
+            CallerIndex.current().ignore(cls.ignored_modules)
+            if not (instrumentor := cls(name)).is_replay:
+                require_versions(cls.versions)
+            self.installed[name] = instrumentor
+            instrumentor.patch(library)
+            if cls.on_decision_end is not StepInstrumentor.on_decision_end:
+                self._with_end_hook.append(instrumentor)
         except Exception as error:
-            self._failed(name, error)
+            self._on_failure(name, error)
 
-    def described(self, value: object) -> tuple[str, dict[str, Any]] | None:
-        """The instrumentor that can make a stand-in for a value, and its description of it."""
-        for name, each in list(self.installed.items()):
-            if (description := each.describe(value)) is not None:
+    def describe(self, value: object) -> tuple[str, dict[str, Any]] | None:
+        """Return the name of the instrumentor that can make a stand-in for a value, and its description of the value."""
+        for name, instrumentor in list(self.installed.items()):
+            if (description := instrumentor.describe(value)) is not None:
                 return name, description
         return None
 
-    def ending(self, ended: tape.Tape) -> None:
-        for each in self._enders:
-            each.ending(ended)
+    def on_decision_end(self, tape: Tape) -> None:
+        for instrumentor in self._with_end_hook:
+            instrumentor.on_decision_end(tape)
 
     def undo(self) -> None:
-        for each in reversed(self.installed.values()):
-            each.patches.undo()
+        for instrumentor in reversed(self.installed.values()):
+            instrumentor.patches.undo()
         self._patches.undo()

@@ -1,76 +1,75 @@
-"""What a library provides so that its calls become steps. Its entry point is in the group `tracebench.steps`."""
+"""The base class for code that turns a library's calls, such as queries or HTTP requests, into steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tracebench.capsule.format.steps import Kind
+from tracebench.process.mode import Mode
 from tracebench.process.patches import Patches, Wrapper
-from tracebench.steps.callers import Caller, caller
+from tracebench.steps.callers import Caller, find_caller
+from tracebench.steps.context import current_tape
 from tracebench.steps.functions import result_codec_for
-from tracebench.steps.tape import StepRequest, Tape, current_tape
-
-loaded: dict[str, Path] = {}
-"""In a replay, the folders that hold what the job loaded from its tracker, by URI."""
+from tracebench.steps.tape import StepRequest, Tape
 
 
 class StepInstrumentor(ABC):
-    """Gives one library's calls to the current tape. The same patches serve a recording and a replay.
+    """Hands one library's calls to the current tape. The same patches serve a recording and a replay.
 
-    Its entry point has the name of the module whose import installs it.
+    Register it in the entry-point group `tracebench.steps`, under the name of the module whose import installs it.
     """
 
     versions: str | tuple[str, ...] = ()
-    """The requirements that it supports. With another version it patches nothing in a job."""
+    """The supported versions, such as `httpx>=0.24,<1`. With another version it warns once, and patches nothing."""
     is_early = False
-    """Whether it is installed as soon as autologging begins. The rest wait until the job defines a decision."""
-    traffic: tuple[str, ...] = ()
-    """The modules of a tracker whose own calls are no steps."""
+    """Whether to install it as soon as autologging begins, and not only once the job defines a decision."""
+    ignored_modules: tuple[str, ...] = ()
+    """A tracker's own modules, whose traffic is never a step."""
 
-    def __init__(self, name: str, is_replay: bool = False) -> None:
-        self.name, self.is_replay, self.patches = name, is_replay, Patches()
+    def __init__(self, name: str) -> None:
+        self.name, self.patches = name, Patches()
+        self.is_replay = Mode.current().answers_steps
 
     @abstractmethod
     def patch(self, library: Any) -> None:
         """Wrap the library's functions, through `self.patches`."""
 
     def describe(self, value: Any) -> dict[str, Any] | None:
-        """What it takes to make a stand-in for one of the library's objects, such as a connection, or None.
+        """Return the data that `stand_in` needs, if the value is one of the library's objects, such as a connection.
 
-        The values are recorded as the application's state is, so they may be models.
+        The data is recorded as part of the application's state, so it may include models.
         """
         return None
 
     def stand_in(self, description: dict[str, Any]) -> Any:
-        """In a replay, make an object that takes the described one's place, and reaches nothing."""
+        """In a replay, make an object that replaces the described one and connects to nothing."""
         raise NotImplementedError
 
     def step_functions(self, value: Any) -> Iterable[Any]:
-        """The user's functions that one of the library's objects or subclasses runs as steps, such as a tool's."""
+        """Return the user's functions that one of the library's objects runs as steps, such as a tool's function."""
         return ()
 
-    def ending(self, tape: Tape) -> None:  # noqa: B027
-        """A decision is about to be recorded."""
+    def on_decision_end(self, tape: Tape) -> None:  # noqa: B027
+        """Called just before a decision's tape is closed."""
 
 
 def library_tape() -> Tape | None:
-    """The tape for a library's call, unless it is a tracker's traffic, or ours."""
+    """Return the current tape, unless the call comes from a tracker, from logging or from TraceBench itself."""
     tape = current_tape()
-    return tape if tape and (tape.is_start_up or caller() is not Caller.IGNORED) else None
+    return tape if tape and (tape.is_start_up or find_caller() is not Caller.IGNORED) else None
 
 
 def step_wrapper(
-    kind: Kind, ask: Callable[[Any, tuple[Any, ...], dict[str, Any]], StepRequest], is_async: bool = False
+    kind: Kind, request: Callable[[Any, tuple[Any, ...], dict[str, Any]], StepRequest], is_async: bool = False
 ) -> Wrapper:
-    """A wrapper that makes a step of a method. `ask` gets the instance and the call's arguments."""
-    form = result_codec_for(kind)
+    """Return a wrapper that makes each call of a method a step. `request` gets the instance and the arguments."""
+    codec = result_codec_for(kind)
 
-    def take(run: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def take_step(run: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
         if (tape := current_tape()) is None:
             return run(*args, **kwargs)
         call = tape.acall if is_async else tape.call
-        return call(kind, partial(ask, instance, args, kwargs), partial(run, *args, **kwargs), form)
+        return call(kind, partial(request, instance, args, kwargs), partial(run, *args, **kwargs), codec)
 
-    return take
+    return take_step

@@ -1,22 +1,23 @@
-"""Notices when a decision reaches out in a way that is no step, so that its audit shows a gap."""
+"""Reports a gap when a decision uses a socket, a subprocess or the system's random bytes outside any step.
+
+These gaps do not block a replay: it is still tried, since the clean room then names what the code reached for.
+"""
 
 import os
 import random
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any
 
-from tracebench.steps.callers import Caller, caller, caller_of, frame_behind
+from tracebench.steps.callers import Caller, direct_caller, find_caller, walk_stack
+from tracebench.steps.context import current_tape
 from tracebench.steps.interface import StepInstrumentor, library_tape
-from tracebench.steps.tape import current_tape
 
-_PROBES = ("uname", "ldconfig", "file", "lscpu", "sysctl", "sw_vers", "git", "nvidia-smi")
+_MACHINE_PROBES = ("uname", "ldconfig", "file", "lscpu", "sysctl", "sw_vers", "git", "nvidia-smi")
 """Programs that libraries run to learn about the machine."""
-_FROM_C = {
+_C_CLIENTS = {
     "psycopg2.extensions": ("cursor.execute", "cursor.executemany", "cursor.callproc", "cursor.copy_expert"),
     "duckdb": tuple(
         f"{owner}{name}" for owner in ("", "DuckDBPyConnection.") for name in ("execute", "sql", "query")
@@ -24,69 +25,66 @@ _FROM_C = {
     "grpc._channel": ("_deadline",),
     "grpc.aio._call": ("Call.__init__",),
 }
-"""By module, what each call of a client passes through, where Python's sockets see none of its traffic."""
+"""Clients whose traffic bypasses Python's sockets, each with the functions that all its calls pass through."""
 
 
-class ReachingSteps(StepInstrumentor):
-    """Sockets, other processes and the system's random bytes. A replay is still tried, since the clean room then names what was reached."""
+class OutsideAccessSteps(StepInstrumentor):
+    """Patches sockets, subprocesses and `os.urandom` while recording."""
 
     def patch(self, library: Any) -> None:
-        if not self.is_replay:
-            for name in ("connect", "connect_ex", "send", "sendall", "sendto"):
-                self.patches.wrap(socket.socket, name, _sending)
-            self.patches.when_imported("ssl", lambda ssl: self.patches.wrap(ssl.SSLSocket, "send", _sending))
-            self.patches.wrap(subprocess.Popen, "__init__", _running)
-            self.patches.wrap(os, "system", _running)
-            for holder, name in ((os, "urandom"), (random, "_urandom"), (random.Random, "seed")):
-                self.patches.wrap(holder, name, _drawing)
-            for module in _FROM_C:
-                self.patches.when_imported(module, self._watch_client)
+        if self.is_replay:
+            return
+        for name in ("connect", "connect_ex", "send", "sendall", "sendto"):
+            self.patches.wrap(socket.socket, name, _use_socket)
+        self.patches.when_imported("ssl", lambda ssl: self.patches.wrap(ssl.SSLSocket, "send", _use_socket))
+        self.patches.wrap(subprocess.Popen, "__init__", _start_process)
+        self.patches.wrap(os, "system", _start_process)
+        for owner, name in ((os, "urandom"), (random, "_urandom"), (random.Random, "seed")):
+            self.patches.wrap(owner, name, _draw_system_bytes)
+        for module in _C_CLIENTS:
+            self.patches.when_imported(module, self._patch_c_client)
 
-    def _watch_client(self, module: Any) -> None:
-        for path in _FROM_C[module.__name__]:
-            owner, _, name = path.rpartition(".")
-            if hasattr(holder := getattr(module, owner, module), name):
-                self.patches.wrap(holder, name, partial(_calling, module.__name__.partition(".")[0]))
+    def _patch_c_client(self, module: Any) -> None:
+        for path in _C_CLIENTS[module.__name__]:
+            class_name, _, name = path.rpartition(".")
+            if hasattr(owner := getattr(module, class_name, module), name):
+                self.patches.wrap(owner, name, partial(_use_c_client, module.__name__.partition(".")[0]))
 
 
-def _note(what: str, client: str = "") -> None:
+def _report_gap(access: str, package: str = "") -> None:
     if tape := library_tape():
-        tape.gap(f"{what} from {client or _package()}: put that call inside a @tracebench.step", blocks=False)
+        callers = (frame for frame, kind in walk_stack() if kind is not Caller.PASS_THROUGH)
+        module = package or next((str(frame.f_globals.get("__name__")) for frame in callers), "asyncio")
+        tape.gap(f"{access} from {module.partition('.')[0]}: put that call inside a @tracebench.step", False)
 
 
-def _package() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame and caller_of(frame) is Caller.PASSING:
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__") if frame else "asyncio").partition(".")[0]
-
-
-def _calling(client: str, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    _note("a connection", client)
+def _use_c_client(package: str, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    _report_gap("a connection", package)
     return run(*args, **kwargs)
 
 
-def _drawing(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    """The system's own random bytes are never recorded, since they become keys and tokens."""
+def _draw_system_bytes(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    """The system's random bytes are never recorded, since they become keys and tokens."""
     if (
         (tape := current_tape())
         and (run.__name__ == "urandom" or (args in ((), (None,)) and not kwargs))
-        and caller_of(frame_behind(("random", "secrets", "wrapt.wrappers"))) is Caller.OWN
+        and direct_caller(("random", "secrets", "wrapt.wrappers"))[1] is Caller.USER
     ):
         tape.gap("random bytes from the system: draw them inside a @tracebench.step", blocks=False)
     return run(*args, **kwargs)
 
 
-def _sending(run: Callable[..., Any], connection: socket.socket, args: Any, kwargs: Any) -> Any:
-    # An event loop wakes itself through a pair of local sockets.
+def _use_socket(run: Callable[..., Any], connection: socket.socket, args: Any, kwargs: Any) -> Any:
+    # An event loop wakes itself by sending on a pair of Unix sockets, which is no outside access.
     if current_tape() and (connection.family != socket.AF_UNIX or run.__name__.startswith("connect")):
-        _note("a connection")
+        _report_gap("a connection")
     return run(*args, **kwargs)
 
 
-def _running(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+def _start_process(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     command = args[0] if args else kwargs.get("args", "")
     program = command[0] if isinstance(command, list | tuple) and command else command
-    if current_tape() and (caller() is Caller.OWN or os.path.basename(str(program)) not in _PROBES):
-        _note("a process that was started")
+    is_probe = os.path.basename(str(program)) in _MACHINE_PROBES
+    if current_tape() and (find_caller() is Caller.USER or not is_probe):
+        _report_gap("a process that was started")
     return run(*args, **kwargs)

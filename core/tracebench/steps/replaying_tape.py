@@ -1,4 +1,8 @@
-"""The tape that answers from a record. It makes no live call, and never guesses."""
+"""The tape that answers steps from a record. It makes no live call, and uses no near match.
+
+Steps in threads and tasks are answered in their recorded order. The methods that wait for that are generators, which
+yield each time that their caller should sleep, so that they serve plain and async code alike.
+"""
 
 import asyncio
 import difflib
@@ -11,269 +15,226 @@ from typing import Any, NoReturn
 
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import Kind, Step, Trail
-from tracebench.steps.requests import encoded_request, model_value
-from tracebench.steps.tape import PLAIN_RESULT, ResultCodec, StepRequest, Tape, current_branch
+from tracebench.steps.context import current_branch
+from tracebench.steps.requests import encode_model_value, encode_request, mask_step_name
+from tracebench.steps.tape import PLAIN_RESULT, LazyRequest, ResultCodec, StepRequest, Tape, UnrecordedStep
 from tracebench.text.safe_text import where_they_differ
 
 _WAIT_SECONDS = 1
-"""How long a step waits for one that ended before it, and that the replay may never ask for."""
+"""How long a step waits for an earlier one, which the replay may never ask for."""
 _RACE_SECONDS = 0.25
-_SETTLE_SECONDS = 0.002
-_SHOWN = 300
-_pause = threading.Event().wait  # `time.sleep` does nothing in a replay.
+_POLL_SECONDS = 0.002
+_CHARACTERS_SHOWN = 300
+_sleep = threading.Event().wait  # `time.sleep` does nothing in a replay.
+
+FindCandidate = Callable[[Any, str, str], Callable[..., Any] | None]
+"""For `compare`: given a model, its method and its kind's name, returns the candidate's method to call in its place."""
 
 
-class UnrecordedStep(BaseException):
-    """Stops code that asks for something that was not recorded. It is no `Exception`, so that no client retries."""
-
-
-class StartUpTape(Tape):
-    """Refuses every step while an application starts, and from threads that belong to no decision."""
-
-    is_replay = is_start_up = True
-
-    def call(
-        self,
-        kind: Kind,
-        ask: Callable[[], StepRequest],
-        run: Callable[[], Any],
-        form: ResultCodec = PLAIN_RESULT,
-    ) -> Any:
-        raise UnrecordedStep(f"the {kind} {ask().name} is not part of a decision, so it was not recorded")
-
-    async def acall(
-        self,
-        kind: Kind,
-        ask: Callable[[], StepRequest],
-        run: Callable[[], Awaitable[Any]],
-        form: ResultCodec = PLAIN_RESULT,
-    ) -> Any:
-        self.call(kind, ask, run)
-
-    def draw(self, kind: Kind, name: str, library: str, run: Callable[[], Any]) -> Any:
-        return run()
-
-
-def _text(step: Step, data: bytes | None = None) -> str:
+def _as_text(step: Step, data: bytes | None = None) -> str:
     value = payloads.plain(payloads.decode(data or step.request or b"s"))
     return f"{step.name} {json.dumps(value, sort_keys=True, ensure_ascii=False)}"
 
 
-class ReplayingTape(Tape):
-    """Answers one decision's steps. `difference` is the first way in which the replay left its record.
+def _poll(seconds: float, is_waiting: Callable[[], object]) -> Iterator[None]:
+    deadline = time.monotonic() + seconds
+    while is_waiting() and time.monotonic() < deadline:
+        yield
 
-    `is_close` says whether a model's new output may pass for the recorded one. With none, another model is being
-    compared, and its outputs stand.
+
+class ReplayingTape(Tape):
+    """Answers the steps of one decision.
+
+    `is_close(recorded, new)` says whether a model's new output differs only by rounding. With `find_candidate`, another
+    model is being compared with the recorded one, so models' outputs are not checked.
     """
 
     is_replay = True
 
-    def __init__(self, trail: Trail, is_close: Callable[[Any, Any], bool] | None) -> None:
+    def __init__(
+        self, trail: Trail, is_close: Callable[[Any, Any], bool], find_candidate: FindCandidate | None = None
+    ) -> None:
         super().__init__()
-        self._trail, self._is_close = trail, is_close
-        self._waiting: dict[tuple[str, str], list[Step]] = {}
-        self._undelivered: set[int] = set()
+        self._trail, self._is_close, self.find_candidate = trail, is_close, find_candidate
+        self._unasked: dict[tuple[str, str], list[Step]] = {}
+        self._unanswered_ranks: set[int] = set()
         self._draws: dict[tuple[str, str], dict[str, deque[Any]]] = {}
         self._lock = threading.Lock()
-        self._asked, self._taken = 0, Counter[str]()
-        self.is_rounded, self._has_branches = False, any(each.branch for each in trail.steps)
+        self._steps_asked, self._steps_taken = 0, Counter[str]()
+        self.is_rounded, self._has_branches = False, any(step.branch for step in trail.steps)
         self.difference: dict[str, Any] | None = None
+        """The first way in which the replay departed from the record."""
         self.failure: Exception | None = None
-        """Why a recorded result could not be built again. That is no difference, and the code must not catch it."""
+        """The error from rebuilding a recorded result. It is our failure, so it is not reported as a difference."""
         for step in trail.steps:
             if step.use != "shown":
-                self._waiting.setdefault((step.kind, step.name), []).append(step)
+                self._unasked.setdefault((step.kind, step.name), []).append(step)
             if step.use == "answered" and step.ending != "stopped":
-                self._undelivered.add(step.rank)
+                self._unanswered_ranks.add(step.rank)
 
-    def _differs(self, why: str, step: Step, recorded: str | None, replayed: str | None) -> None:
-        texts = (
-            where_they_differ(recorded, replayed, _SHOWN) if recorded and replayed else [recorded, replayed]
-        )
+    def _note_difference(self, why: str, step: Step, recorded: str | None, replayed: str | None) -> None:
+        if recorded and replayed:
+            recorded, replayed = where_they_differ(recorded, replayed, _CHARACTERS_SHOWN)
         self.difference = self.difference or {
             "why": why,
             "step": {"number": step.number, "kind": step.kind, "name": step.name},
-            "texts": [each[: _SHOWN + 1] if each else "nothing" for each in texts],
+            "texts": [text[: _CHARACTERS_SHOWN + 1] if text else "nothing" for text in (recorded, replayed)],
         }
 
-    def _take(self, kind: Kind, ask: StepRequest) -> tuple[Step, Step | None]:
-        """The step as it is asked now, and the first unused recorded one that matches it."""
-        name, request, _, use = encoded_request(kind, ask)
+    def _match(self, kind: Kind, request: StepRequest) -> tuple[Step, Step | None]:
+        """Return the step as it is asked now, and the first unused recorded step that equals it."""
+        name, data = mask_step_name(kind, request.name), encode_request(kind, request.request)
         branch = current_branch()
         with self._lock:
-            self._asked += 1
-            asked, named = (
-                Step(self._asked, kind, name, request, use=use),
-                self._waiting.get((kind, name), []),
-            )
-            alike = (each for each in named if each.request == request)
-            found = next(alike, None)
-            if found and found.branch != branch:
-                found = next((each for each in alike if each.branch == branch), found)
-            if named and not found:  # The order of a dict's keys does not count.
-                text = _text(asked)
-                found = next((each for each in named if _text(each) == text), None)
-            if found:
-                named.remove(found)
-        return asked, found
+            self._steps_asked += 1
+            asked = Step(self._steps_asked, kind, name, data, use=request.use)
+            same_name = self._unasked.get((kind, name), [])
+            equal = (step for step in same_name if step.request == data)
+            match = next(equal, None)
+            if match and match.branch != branch:
+                match = next((step for step in equal if step.branch == branch), match)
+            if same_name and not match:  # The order of a dict's keys does not count.
+                text = _as_text(asked)
+                match = next((step for step in same_name if _as_text(step) == text), None)
+            if match:
+                same_name.remove(match)
+        return asked, match
 
-    def _unused(self) -> list[Step]:
-        unused = (each for steps in self._waiting.values() for each in steps if each.use != "optional")
-        return sorted(unused, key=lambda each: each.number)
+    def _unused_steps(self) -> list[Step]:
+        unused = (step for steps in self._unasked.values() for step in steps if step.use != "optional")
+        return sorted(unused, key=lambda step: step.number)
 
     def _refuse(self, asked: Step) -> NoReturn:
-        text, unused = _text(asked), self._unused()
-        if self._trail.ending == "stopped" and all(each.ending == "stopped" for each in unused):
-            raise UnrecordedStep  # This is as far as it got.
+        """Stop the decision, and note the nearest recorded step as the difference."""
+        text, unused = _as_text(asked), self._unused_steps()
+        if self._trail.ending == "stopped" and all(step.ending == "stopped" for step in unused):
+            raise UnrecordedStep  # The recorded decision was cancelled at this point.
         nearest = max(
-            [each for each in unused if each.kind == asked.kind][:50] or unused[:1],
-            key=lambda each: (
-                each.name == asked.name,
-                difflib.SequenceMatcher(None, _text(each), text).quick_ratio(),
+            [step for step in unused if step.kind == asked.kind][:50] or unused[:1],
+            key=lambda step: (
+                step.name == asked.name,
+                difflib.SequenceMatcher(None, _as_text(step), text).quick_ratio(),
             ),
             default=None,
         )
         asked.number = nearest.number if nearest else len(self._trail.steps) + 1
-        self._differs("unrecorded", asked, _text(nearest) if nearest else None, text)
+        self._note_difference("unrecorded", asked, _as_text(nearest) if nearest else None, text)
         raise UnrecordedStep
 
-    def _left_behind(self) -> Iterator[None]:
-        """A decision may end before a task of its own begins. If it does so again, that task is no difference."""
-        deadline = time.monotonic() + _RACE_SECONDS
-        while current_branch() and self.is_open and time.monotonic() < deadline:
-            yield
-        if not self.is_open:
+    def wait_for_branches(self) -> Iterator[None]:
+        """Give the decision's threads and tasks a moment to ask for their remaining steps."""
+        if self._has_branches:
+            yield from _poll(
+                _RACE_SECONDS,
+                lambda: not self.difference and any(step.branch for step in self._unused_steps()),
+            )
+
+    def _wait_for_turn(self, asked: Step, step: Step | None) -> Iterator[None]:
+        """Wait until the recorded step may be answered. Raise `UnrecordedStep` if it never may."""
+        if step is None:
+            # The recorded decision may have ended before this task began. If it does so again, nothing differs.
+            yield from _poll(_RACE_SECONDS, lambda: current_branch() and self.is_open)
+            if not self.is_open:
+                raise UnrecordedStep
+            self._refuse(asked)
+        self._steps_taken[step.kind] += 1
+        if step.ending == "stopped":
+            # The step never ended, as after a timeout. Its caller must give up on it again.
+            if self._trail.ending != "stopped" or self._unanswered_ranks:
+                yield from _poll(self._trail.seconds + _WAIT_SECONDS, lambda: self.is_open)
             raise UnrecordedStep
-
-    def stragglers(self) -> Iterator[None]:
-        """Yield for a moment while a step that a task or a thread took has not been asked for."""
-        deadline = time.monotonic() + _RACE_SECONDS
-        while (
-            self._has_branches
-            and not self.difference
-            and any(each.branch for each in self._unused())
-            and time.monotonic() < deadline
-        ):
-            yield
-
-    def _earlier(self, step: Step) -> Iterator[None]:
-        """Yield until the steps that overlapped this one, and ended first, have been answered."""
         if step.use == "answered" and step.after < step.rank:
-            deadline = time.monotonic() + _WAIT_SECONDS
-            while (
-                not self._undelivered.isdisjoint(range(step.after, step.rank)) and time.monotonic() < deadline
-            ):
-                yield
+            earlier = range(step.after, step.rank)  # The steps that overlapped this one, and ended first.
+            yield from _poll(_WAIT_SECONDS, lambda: not self._unanswered_ranks.isdisjoint(earlier))
             yield  # Their callers get to act on them first.
 
-    def _answer(self, step: Step, form: ResultCodec) -> Any:
-        self._taken[step.kind] += 1
-        self._undelivered.discard(step.rank)
+    def _answer(self, step: Step | None, codec: ResultCodec) -> Any:
+        assert step
+        self._unanswered_ranks.discard(step.rank)
         if step.ending == "raised":
-            raise self._rebuilt(step.error)["exception"]
-        return form.restore(self._rebuilt(step.output), self._items(step))
+            raise self._rebuild(step.error)["exception"]
+        return codec.restore(self._rebuild(step.output), self._items(step))
 
     def _items(self, step: Step) -> Iterator[Any]:
-        yield from map(self._rebuilt, step.items)
+        yield from map(self._rebuild, step.items)
         if step.error:
-            raise self._rebuilt(step.error)["exception"]
+            raise self._rebuild(step.error)["exception"]
 
-    def _rebuilt(self, data: bytes) -> Any:
+    def _rebuild(self, data: bytes) -> Any:
         try:
             return objects.rebuild(data)
         except Exception as error:
             self.failure = self.failure or error
             raise UnrecordedStep from None
 
-    def _running(self, step: Step) -> Iterator[None]:
-        """A step that never ended does not end now. Whoever gave up on it must give up again."""
-        self._taken[step.kind] += 1
-        is_the_end = self._trail.ending == "stopped" and not self._undelivered
-        deadline = time.monotonic() + (0 if is_the_end else self._trail.seconds + _WAIT_SECONDS)
-        while self.is_open and time.monotonic() < deadline:
-            yield
-        raise UnrecordedStep
-
     def call(
-        self,
-        kind: Kind,
-        ask: Callable[[], StepRequest],
-        run: Callable[[], Any],
-        form: ResultCodec = PLAIN_RESULT,
+        self, kind: Kind, request: LazyRequest, run: Callable[[], Any], codec: ResultCodec = PLAIN_RESULT
     ) -> Any:
-        asked, step = self._take(kind, ask())
-        if step is None:
-            if asked.use == "optional":
-                return run()
-            for _ in self._left_behind():
-                _pause(_SETTLE_SECONDS)
-            self._refuse(asked)
-        for _ in self._running(step) if step.ending == "stopped" else self._earlier(step):
-            _pause(_SETTLE_SECONDS)
-        return self._answer(step, form)
+        asked, step = self._match(kind, request())
+        if step is None and asked.use == "optional":
+            return run()
+        for _ in self._wait_for_turn(asked, step):
+            _sleep(_POLL_SECONDS)
+        return self._answer(step, codec)
 
     async def acall(
         self,
         kind: Kind,
-        ask: Callable[[], StepRequest],
+        request: LazyRequest,
         run: Callable[[], Awaitable[Any]],
-        form: ResultCodec = PLAIN_RESULT,
+        codec: ResultCodec = PLAIN_RESULT,
     ) -> Any:
-        asked, step = self._take(kind, ask())
-        if step is None:
-            for _ in self._left_behind():
-                await asyncio.sleep(_SETTLE_SECONDS)
-            self._refuse(asked)
-        await asyncio.sleep(0)  # Let its neighbours begin, as they did while it was under way.
-        for _ in self._running(step) if step.ending == "stopped" else self._earlier(step):
-            await asyncio.sleep(_SETTLE_SECONDS)
-        return self._answer(step, form)
+        asked, step = self._match(kind, request())
+        if step:
+            await asyncio.sleep(0)  # Let other tasks begin, as they did while the live call was waiting.
+        for _ in self._wait_for_turn(asked, step):
+            await asyncio.sleep(_POLL_SECONDS)
+        return self._answer(step, codec)
 
-    def model(self, ask: Callable[[], StepRequest], run: Callable[[], Any]) -> Any:
-        """Run a local model again, and compare what it was given and what it gave."""
-        self._taken["model"] += 1
-        if self._is_close is None:
+    def call_model(self, request: LazyRequest, run: Callable[[], Any]) -> Any:
+        """Run a local model again, and compare its input and its output with the record."""
+        self._steps_taken["model"] += 1
+        if self.find_candidate:
             return run()
-        asked, step = self._take("model", ask())
+        asked, step = self._match("model", request())
         if step is None:
             self._refuse(asked)
         result = run()
-        if (output := model_value(result)) == step.output or step.gap:
+        if (output := encode_model_value(result)) == step.output or step.gap:
             return result
         if step.output and self._is_close(payloads.decode(step.output), payloads.decode(output)):
             self.is_rounded = True
-            return self._rebuilt(step.output)  # So that later steps ask what they asked before.
-        self._differs("answer", step, _text(step, step.output or step.error), _text(step, output))
+            return self._rebuild(step.output)  # With the recorded numbers, later requests still match.
+        self._note_difference(
+            "answer", step, _as_text(step, step.output or step.error), _as_text(step, output)
+        )
         return result
 
     def draw(self, kind: Kind, name: str, library: str, run: Callable[[], Any]) -> Any:
-        """Draws past the recorded ones are made anew. If one matters, a later step or the answer differs."""
+        """Once the recorded draws run out, draws are live. If that matters, a later step or the answer differs."""
         if (name, library) not in self._draws:
-            own = [] if library else self._waiting.get((kind, name), [])
+            own_steps = [] if library else self._unasked.get((kind, name), [])
             recorded = self._trail.draws.get(f"{name} {library}") or {
-                each.branch: each.output for each in own
+                step.branch: step.output for step in own_steps
             }
             self._draws[name, library] = {
                 branch: deque(payloads.decode(data)) for branch, data in recorded.items()
             }
-            self._taken.update(each.kind for each in own)
+            self._steps_taken.update(step.kind for step in own_steps)
         branches = self._draws[name, library]
         values = branches.get(current_branch()) or next(filter(None, branches.values()), None)
         return values.popleft() if values else run()
 
     def close(self) -> dict[str, Any]:
-        """End the replay, and say how it went."""
+        """End the replay, and return its report."""
         self.is_open = False
-        # A generator may have taken steps after the last item that was read.
-        is_cut = self._trail.ending == "stopped" and self._trail.yielded is not None
-        if (
-            self._is_close
-            and not is_cut
-            and (unused := [each for each in self._unused() if each.ending != "stopped"])
-        ):
-            self._differs("unasked", unused[0], _text(unused[0]), None)
+        # A stream that its reader abandoned may have taken steps after the last item that was read.
+        is_abandoned = self._trail.ending == "stopped" and self._trail.yielded is not None
+        unused = [step for step in self._unused_steps() if step.ending != "stopped"]
+        if unused and not (self.find_candidate or is_abandoned):
+            self._note_difference("unasked", unused[0], _as_text(unused[0]), None)
         return {
             "difference": self.difference,
             "is_rounded": self.is_rounded,
-            "steps": dict(self._taken),
+            "steps": dict(self._steps_taken),
         }

@@ -1,35 +1,28 @@
-"""How a step's request and error are encoded. A recording and a replay must do it alike, or nothing would match."""
+"""Encodes a step's request and error. Recording and replaying share this code, so that equal requests match."""
 
 import re
 from hashlib import sha256
 
 from tracebench.capsule.format import objects, payloads
-from tracebench.capsule.format.steps import Kind, Use
+from tracebench.capsule.format.steps import Kind
 from tracebench.process import known_secrets
-from tracebench.steps.tape import StepRequest
 
 _MODEL_VALUE_LIMIT = 1 << 20
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-def encoded_request(kind: Kind, ask: StepRequest) -> tuple[str, bytes, str, Use]:
-    """An error that it raises has the step's name as `step`."""
-    name = ask.name if kind == "step" else known_secrets.masked(ask.name)
-    try:
-        request = (model_value if kind == "model" else _lenient)(ask.request)
-    except Exception as error:
-        vars(error)["step"] = name
-        raise
-    return name, request, ask.where, ask.use
+def mask_step_name(kind: Kind, name: str) -> str:
+    """A function's name holds no secret, but a statement or a URL may."""
+    return name if kind == "step" else known_secrets.masked(name)
 
 
-def _lenient(value: object) -> bytes:
-    """A connection or a client among a step's arguments is noted by its class. The step's answer does not need it."""
-    return objects.encode(value, [])
+def encode_request(kind: Kind, request: object) -> bytes:
+    """An argument that cannot be stored, such as a connection, is stored as its class name. A replay does not need it."""
+    return encode_model_value(request) if kind == "model" else objects.encode(request, [])
 
 
-def model_value(value: object) -> bytes:
-    """A model is run again, so what it was given and gave is only compared. A digest will do for a large value."""
+def encode_model_value(value: object) -> bytes:
+    """Encode a local model's input or output. A replay only compares these, so a digest will do for a large one."""
     try:
         data = objects.encode(value, [])
     except payloads.Unsupported:
@@ -37,23 +30,23 @@ def model_value(value: object) -> bytes:
     return data if len(data) <= _MODEL_VALUE_LIMIT else payloads.encode(f"sha256:{sha256(data).hexdigest()}")
 
 
-def described_error(error: BaseException) -> dict[str, str]:
-    return {"raised": type(error).__name__, "message": _ADDRESS.sub("", str(error))}
+def describe_error(error: BaseException) -> dict[str, str]:
+    return {"raised": type(error).__name__, "message": _MEMORY_ADDRESS.sub("", str(error))}
 
 
-def whole_answer(error: BaseException | None, items: list[object] | None) -> object:
-    """What stands for the answer of a model that streamed these items, or raised, or both."""
+def stream_or_error_answer(error: BaseException | None, items: list[object] | None) -> object:
+    """Return the value that is stored as the answer of a model that streamed `items`, raised `error`, or did both."""
     if error is None:
         return items
-    raised = {name: known_secrets.masked(text) for name, text in described_error(error).items()}
+    raised = {name: known_secrets.masked(text) for name, text in describe_error(error).items()}
     return raised if items is None else [*items, raised]
 
 
-def encoded_error(error: BaseException) -> bytes:
-    """The error as it is shown, and the exception that a replay raises."""
+def encode_error(error: BaseException) -> bytes:
+    """Encode an error's description for readers, with the exception that a replay raises."""
     try:
-        return objects.encode({**described_error(error), "exception": error}, [])
-    except payloads.Unsupported:  # It holds something that holds itself.
+        return objects.encode({**describe_error(error), "exception": error}, [])
+    except payloads.Unsupported:  # One of its attributes has a reference cycle.
         bare = type(error).__new__(type(error))
         bare.args = (str(error),)
-        return objects.encode({**described_error(error), "exception": bare})
+        return objects.encode({**describe_error(error), "exception": bare})

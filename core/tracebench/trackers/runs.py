@@ -1,13 +1,15 @@
 """`TrackedRun`: one open run in a tracker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tracebench.errors import NoSuchRun
+from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, RunIdentity, Users
+from tracebench.store import instants
 from tracebench.store.objects import Objects
 
 CLAIM_LABEL = "capsule."
@@ -105,10 +107,60 @@ class NoSuchDecision(NoSuchRun):
         self.runs = runs
 
 
-class ActiveRun(NamedTuple):
-    """The run that a job is logging to, with a function that opens it."""
+class TracedRequest(NamedTuple):
+    """A request that a tracker is tracing, with its user if that is known yet."""
 
-    identity: RunIdentity
-    open: Callable[[], TrackedRun]
+    trace_id: str
+    user: str | None
+
+
+class ActiveRun:
+    """The run that a job is logging to, as seen from inside the job. Creating one must not contact the tracker.
+
+    The methods after `open` are called under autologging. A tracker overrides those that it needs.
+    """
+
     locator: str | None = None
-    """How to name it to a command, if its id is not enough."""
+    """The run's name on the command line, if its id is not enough."""
+    has_one_writer = False
+    """Whether only the process that started the run can attach files to it while it is open."""
+
+    def __init__(self, identity: RunIdentity, open_run: Callable[[], TrackedRun]) -> None:
+        self.identity, self._open_run = identity, open_run
+        self.key: Hashable = identity.id
+        """Tells this run from the other runs of the process."""
+
+    def open(self) -> TrackedRun:
+        return self._open_run()
+
+    def flush(self) -> None:
+        """Make everything that the job has logged readable."""
+
+    def evidence(self, names: Names, in_job: Findings, loaded: Mapping[str, Findings]) -> RunEvidence:
+        """Read the run's evidence, on top of what was seen `in_job`. `loaded` has each URI that the job loaded."""
+        return RunEvidence(instants.now(), in_job.needs(), ())
+
+    def link_traces(self, trace_ids: Iterable[str]) -> None:
+        """Make sure that the tracker lists these traces under this run."""
+
+    def rival_keys(self) -> Sequence[Hashable]:
+        """Return the keys of all open runs, this one too, if a decision made now could belong to any of them."""
+        return ()
+
+    def enclosing_request(self) -> TracedRequest | None:
+        """Return the traced request that the calling code is inside. Erasing it also erases the calls made in it."""
+        return None
+
+    def final_labels(self, loaded_uris: Sequence[str]) -> Mapping[str, str]:
+        """Return the labels to set when the run ends."""
+        return {}
+
+    def why_unaudited(self) -> str | None:
+        """Return the reason, if an audit made inside this job would mislead."""
+        return None
+
+    def wait_for_uploads(self) -> None:
+        """Block until all attachments have reached the tracker, if its library uploads in the background."""
+
+    def end(self) -> None:
+        """End a run that `TrackerHooks.open_run` opened."""

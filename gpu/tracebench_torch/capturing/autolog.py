@@ -10,7 +10,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from tracebench.adapter.capture import Instrumentor, ModelKind, is_called_from, is_in_decision, is_inside_call
+from tracebench.adapter.capture import (
+    Instrumentor,
+    JobCapture,
+    ModelCall,
+    ModelKind,
+    is_called_from,
+    is_inside_call,
+    open_position,
+)
 from tracebench_torch.calls import Method
 from tracebench_torch.capturing.held import HeldModule, Preprocessor
 from tracebench_torch.capturing.watcher import Watcher, base_of, is_being_traced, tapped
@@ -56,6 +64,7 @@ class TransformersInstrumentor(Instrumentor):
     expects_calls = True
 
     def patch(self) -> None:
+        self.capture = JobCapture.current()
         self._watchers: WeakKeyDictionary[Any, Watcher] = WeakKeyDictionary()
         for module, cls, name, wrapper in (
             ("generation.utils", "GenerationMixin", "generate", partial(self._calling, "generate")),
@@ -80,16 +89,16 @@ class TransformersInstrumentor(Instrumentor):
 
     def _calling_adapted(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         """PEFT calls its base model's `forward` by name, unless it learns a prompt."""
-        if is_being_traced() or is_in_decision() or model.active_peft_config.is_prompt_learning:
+        if is_being_traced() or open_position() or model.active_peft_config.is_prompt_learning:
             return run(*args, **kwargs)
         return self._calling("forward", run, base_of(model), args, kwargs)
 
     def _calling(self, method: Method, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if is_being_traced():
             return run(*args, **kwargs)
-        if is_in_decision() and not is_capturing_graph():
-            return self.session.predict(model, method, run, args, kwargs, HeldModule())
-        if not self.session.is_autologging:
+        if open_position() and not is_capturing_graph():
+            return ModelCall(HeldModule(), model, method, run, args, kwargs).watch()
+        if not self.capture.is_autologging:
             return run(*args, **kwargs)
         # Skip training and validation, whose weights change between calls. A training step may pass no
         # labels, so check the mode too.
@@ -98,12 +107,14 @@ class TransformersInstrumentor(Instrumentor):
         if (method == "generate" or not is_learning) and not (
             is_inside_call() or getattr(vars(model).get(method), "tracebench_patch", False)
         ):
-            with self.session.faults.guard("record a model's call"):
+            with self.capture.faults.guard("record a model's call"):
                 name = type(model).__name__
                 if method == "generate" or name.endswith(_HEADS) or piped:
                     watcher = self._watcher(model)
-                elif ("For" in name or not is_called_from(_MODULE_CALL)) and not self.session.is_undeciding():
-                    self.session.count_unseen(
+                elif (
+                    "For" in name or not is_called_from(_MODULE_CALL)
+                ) and not self.capture.is_training_or_explaining():
+                    self.capture.report_uncounted(
                         f"a call of a {name} is recorded only inside tracebench_torch.capture()"
                     )
         if watcher is None:
@@ -122,7 +133,7 @@ class TransformersInstrumentor(Instrumentor):
         return loaded
 
     def _watcher(self, model: Any) -> Watcher:
-        writer, tokenizer = self.session.writer(), _tokenizer.get()
+        writer, tokenizer = self.capture.runs.writer(), _tokenizer.get()
         if model not in self._watchers or self._watchers[model].writer is not writer:
             self._watchers[model] = Watcher(writer, None, condense=type(model).__name__.endswith("MaskedLM"))
         # Assume the tokenizer last used in this context, unless it has another source than the model.

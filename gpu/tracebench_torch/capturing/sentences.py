@@ -12,9 +12,9 @@ import torch
 
 from tracebench.adapter.capture import (
     CallWriter,
+    ModelCall,
     ModelInstrumentor,
-    Restated,
-    current_session,
+    PlainCall,
     is_inside_call,
     subjects,
 )
@@ -37,7 +37,7 @@ class SentenceTransformersInstrumentor(ModelInstrumentor):
 
     versions = (TORCH, TRANSFORMERS, "sentence-transformers>=6")
     methods = ("encode", "predict")
-    undeciding = ("sentence_transformers.base.trainer", "sentence_transformers.base.model_card")
+    non_deciding_callers = ("sentence_transformers.base.trainer", "sentence_transformers.base.model_card")
     needs_code = False
 
     def patch(self) -> None:
@@ -45,11 +45,9 @@ class SentenceTransformersInstrumentor(ModelInstrumentor):
         for name in _CLASSES:
             self.watch_class(getattr(library, name))
         for name in filter(lambda name: hasattr(library, name), _UNRECORDED):
-            self.patches.wrap(getattr(library, name), "encode", self._unrecorded)
-
-    def _unrecorded(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        self.session.count_unseen(f"the calls of a {type(model).__name__} are not recorded")
-        return run(*args, **kwargs)
+            self.patches.wrap(
+                getattr(library, name), "encode", self.uncounted(f"the calls of a {name} are not recorded")
+            )
 
     def state(self, model: Any) -> Hashable:
         settings = [repr(getattr(model, name, None)) for name in _SETTINGS]
@@ -61,12 +59,12 @@ class SentenceTransformersInstrumentor(ModelInstrumentor):
     def keeps_order(self, model: Any) -> bool:
         return True
 
-    def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
+    def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
         options = {name: value for name, value in kwargs.items() if name != "show_progress_bar"}
         data, *others = args or [options.pop("inputs" if "inputs" in options else "sentences")]
         if model.is_singular_input(data):
-            return Restated([[data], *others], options, lambda result: [_as_list(result)])
-        return Restated([list(data) if isinstance(data, tuple) else data, *others], options, _answers)
+            return PlainCall([[data], *others], options, lambda result: [_as_list(result)])
+        return PlainCall([list(data) if isinstance(data, tuple) else data, *others], options, _answers)
 
     def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with hub_kernels.downloads_blocked(), torch_runtime.restored(model.recorded_runtime, model.device):
@@ -122,10 +120,10 @@ def recorded(
     kind = SentenceTransformersInstrumentor("sentence_transformers")
     with ExitStack() as naming:
         if waiting and not is_inside_call():
-            with writer.run.faults.guard("name the subjects"):
-                rows = kind.restate(model, args, kwargs).args[0]
+            with writer.faults.guard("name the subjects"):
+                rows = kind.to_plain_call(model, args, kwargs).args[0]
                 naming.enter_context(subjects([waiting.popleft() if waiting else None for _ in rows]))
-        return current_session().predict(model, str(method_of(model)), run, args, kwargs, kind, writer)
+        return ModelCall(kind, model, str(method_of(model)), run, args, kwargs).watch(writer)
 
 
 def _is_stock(model: Any) -> bool:

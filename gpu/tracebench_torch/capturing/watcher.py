@@ -10,17 +10,15 @@ from typing import Any, Self
 
 import torch
 
-from tracebench.adapter import rng as other_rng
 from tracebench.adapter.capture import (
-    SHARED_GENERATOR,
     CallWriter,
     Capsule,
     Part,
     Parts,
+    WatchedCall,
+    files_part,
     given_subjects,
-    held,
-    is_in_decision,
-    noting_overlap,
+    open_position,
     open_writer,
     outermost_call,
     prove_on_close,
@@ -40,10 +38,6 @@ from tracebench_torch.supported import require_supported
 from tracebench_torch.wrappers import as_returned
 
 _IN_THE_REQUEST = Part(state=State.NOT_APPLICABLE, source="all that the model saw is in the request")
-
-
-def _other_states() -> dict[str, Any]:
-    return {name: state for name, state in other_rng.states().items() if name != "torch"}
 
 
 def can_generate(model: Any) -> bool:
@@ -67,7 +61,7 @@ class Watcher:
     """The recorder of one model's calls. It holds no reference to the model, and never changes a call."""
 
     def __init__(self, writer: CallWriter, tokenizer: Any, condense: bool = False) -> None:
-        self._condense = condense
+        self.condense = condense
         self.writer = writer
         self.tokenizer = tokenizer
         self.subjects: deque[str | None] = deque()
@@ -86,80 +80,29 @@ class Watcher:
 
         `has_pieces` says that several rows may be pieces of one input. Each is then about all the given subjects.
         """
-        if is_being_traced() or is_in_decision():
+        if is_being_traced() or open_position():
             return run(*args, **kwargs)
         is_training_step = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
-        with outermost_call() as is_outermost, ExitStack() as running:
-            if not is_outermost or (method == "forward" and is_training_step):
+        with outermost_call() as scope:
+            if not scope or (method == "forward" and is_training_step):
                 return run(*args, **kwargs)
-            overlapping = running.enter_context(noting_overlap())
-            call, fault, tokenizer = Call(method), None, self.tokenizer
-            if method == "generate" and kwargs.get("tokenizer") is not None:
-                tokenizer = kwargs["tokenizer"]
-            try:
-                if torch_runtime.is_capturing_graph():
-                    raise BadInput("a CUDA graph holds this call, and the graph's runs are not seen")
-                call = (calls.generate_call if method == "generate" else calls.forward_call)(
-                    args, kwargs, model
-                )
-                call.is_condensed = self._condense and method == "forward"
-                snapshot, runtime = Snapshot(model, tokenizer), torch_runtime.describe(model)
-                context = self._context(call, snapshot, runtime)
-                rng, others = torch_runtime.rng_states(torch_runtime.device_of(model)), _other_states()
-            except Exception as error:
-                fault = error
-            with logit_tap.tapping(None if call.own_generate else model) as tap:
-                result = run(*args, **kwargs)
-            try:
-                if fault:
-                    raise fault
-                has_subjects = bool(self.subjects or given_subjects(1, self.writer.run.faults))
-                rows, size = calls.rows_and_decisions(call, result, has_subjects)
-                outputs, details = (
-                    _generated(call, size, result, model, tokenizer, tap)
-                    if method == "generate"
-                    else _forwarded(call, size, result, model)
-                )
-                if method == "forward" and not (outputs[0] and calls.holds_only_tensors(result)):
-                    raise BadInput("the model's output is not made of tensors")
-                requests, shared = calls.requests_of(call.tensors, size, tokenizer)
-                common = {"layouts": call.layouts, "options": call.options, "noise": details[0].get("noise")}
-                if "cuda" in rng:
-                    common["on_cpu"] = call.on_cpu
-                if others != _other_states():  # The model used Python's or NumPy's RNG.
-                    common["other_rng"] = others
-                if rng != torch_runtime.rng_states(torch_runtime.device_of(model)):
-                    common["rng"] = rng
-                if overlapping and common.keys() & {"rng", "other_rng"}:
-                    call.blockers.append(SHARED_GENERATOR)
-                    context = self._context(call, snapshot, runtime)
-                # Every row has what a replay needs, so that it can be run after the first is erased.
-                details = [{**each, **common} for each in details]
-                details[0] |= {"inputs": shared, "rng": rng}
-                subjects = self._subjects(rows, size, has_pieces)
-            except Exception as error:
-                for _ in range(min(call.size, len(self.subjects))):
-                    self.subjects.popleft()
-                self.writer.run.drop(call.size, error)
-            else:
-                seed = f"rng-state:{digest_of(b''.join(rng.values()))[:16]}"
-                self.writer.add(context, list(zip(requests, outputs, subjects, strict=True)), seed, details)
-            return result
+            call = _TorchCall(self, model, method, args, kwargs, has_pieces)
+            return call.run(call.with_tap, [run], {})
 
-    def _subjects(self, rows: int, size: int, has_pieces: bool) -> Sequence[str | tuple[str, ...] | None]:
+    def take_subjects(self, rows: int, size: int, has_pieces: bool) -> Sequence[str | tuple[str, ...] | None]:
         queued = [self.subjects.popleft() if self.subjects else None for _ in range(rows)]
-        if named := given_subjects(1 if has_pieces else size, self.writer.run.faults):
+        if named := given_subjects(1 if has_pieces else size, self.writer.faults):
             return named * size if has_pieces else named
         return queued if size == rows else [tuple(dict.fromkeys(filter(None, queued))) or None]
 
     def keep(self, model: Any) -> None:
         """Seal the model as it is now, even if it is never called."""
-        context = self._context(
+        context = self.context_id(
             Call("forward"), Snapshot(model, self.tokenizer), torch_runtime.describe(model)
         )
-        self.writer.run.recording().spool.keep(context)
+        self.writer.run_writer.recording().spool.keep(context)
 
-    def _context(self, call: Call, snapshot: Snapshot, runtime: dict[str, Any]) -> str:
+    def context_id(self, call: Call, snapshot: Snapshot, runtime: dict[str, Any]) -> str:
         called, settings = (
             json.dumps(each, sort_keys=True).encode() for each in (call.description(), runtime)
         )
@@ -170,21 +113,95 @@ class Watcher:
                 Component.MODEL: snapshot.store(ingest, self._stored),
                 Component.PROMPT: _IN_THE_REQUEST,
                 Component.INDEX: _IN_THE_REQUEST,
-                Component.CONFIG: held(
+                Component.CONFIG: files_part(
                     ingest, f"the effective settings of {call.method}", {"call.json": called}
                 ),
-                Component.RUNTIME: held(
+                Component.RUNTIME: files_part(
                     ingest, f"torch {facts['torch']} on {facts['processor']}", {"torch.json": settings}
                 ),
             }
             if template := getattr(snapshot.tokenizer, "chat_template", None):
-                parts[Component.PROMPT] = held(
+                parts[Component.PROMPT] = files_part(
                     ingest, "the chat template", {"chat_template.jinja": str(template).encode()}
                 )
             return {component: (part,) for component, part in parts.items()}
 
-        blockers = list(dict.fromkeys(call.blockers + snapshot.blockers))[:5]
-        return self.writer.context("torch", (snapshot.state, called, settings), store, blockers)
+        blockers = list(dict.fromkeys(call.blockers + snapshot.blockers))
+        return self.writer.context_id("torch", (snapshot.state, called, settings), store, blockers)
+
+
+class _TorchCall(WatchedCall):
+    """One `generate` or `forward`. Each row of its tensors is a decision."""
+
+    def __init__(
+        self,
+        watcher: Watcher,
+        model: Any,
+        method: Method,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        has_pieces: bool,
+    ) -> None:
+        super().__init__(watcher.writer)
+        self._watcher, self._model, self._args, self._kwargs = watcher, model, args, kwargs
+        self._call, self._has_pieces, self._tokenizer = Call(method), has_pieces, watcher.tokenizer
+        if method == "generate" and kwargs.get("tokenizer") is not None:
+            self._tokenizer = kwargs["tokenizer"]
+
+    def prepare(self) -> None:
+        model, is_forward = self._model, self._call.method == "forward"
+        self.watch_overlaps()
+        if torch_runtime.is_capturing_graph():
+            raise BadInput("a CUDA graph holds this call, and the graph's runs are not seen")
+        self._call = (calls.forward_call if is_forward else calls.generate_call)(
+            self._args, self._kwargs, model
+        )
+        self._call.is_condensed = self._watcher.condense and is_forward
+        self._model_state = Snapshot(model, self._tokenizer), torch_runtime.describe(model)
+        self._context_id = self._watcher.context_id(self._call, *self._model_state)
+        self._torch_rng = torch_runtime.rng_states(torch_runtime.device_of(model))
+        self.watch_generators()
+
+    def with_tap(self, run: Callable[..., Any]) -> Any:
+        with logit_tap.tapping(None if self._call.own_generate else self._model) as self._tap:
+            return run(*self._args, **self._kwargs)
+
+    def count_dropped(self) -> int:
+        """The dropped rows use up their queued subjects, or later rows would get them."""
+        for _ in range(min(self._call.size, len(self._watcher.subjects))):
+            self._watcher.subjects.popleft()
+        return self._call.size
+
+    def write(self, writer: CallWriter, result: Any, error: BaseException | None) -> None:
+        call, model, watcher, rng = self._call, self._model, self._watcher, self._torch_rng
+        has_subjects = bool(watcher.subjects or given_subjects(1, writer.faults))
+        rows, size = calls.rows_and_decisions(call, result, has_subjects)
+        if call.method == "generate":
+            outputs, details = _generated(call, size, result, model, self._tokenizer, self._tap)
+        else:
+            outputs, details = _forwarded(call, size, result, model)
+            if not (outputs[0] and calls.holds_only_tensors(result)):
+                raise BadInput("the model's output is not made of tensors")
+        requests, shared = calls.requests_of(call.tensors, size, self._tokenizer)
+        common = {"layouts": call.layouts, "options": call.options, "noise": details[0].get("noise")}
+        if "cuda" in rng:
+            common["on_cpu"] = call.on_cpu
+        if self.drawn.keys() - {"torch"}:  # The model used Python's or NumPy's generator.
+            common["other_rng"] = {name: state for name, state in self.generators.items() if name != "torch"}
+        if rng != torch_runtime.rng_states(torch_runtime.device_of(model)):
+            common["rng"] = rng
+        if blockers := self.generator_blockers(common.keys() & {"rng", "other_rng"}):
+            call.blockers += blockers
+            self._context_id = watcher.context_id(call, *self._model_state)
+        # Every row has all that a replay needs, so that it can be run after the first row is erased.
+        details = [{**each, **common} for each in details]
+        details[0] |= {"inputs": shared, "rng": rng}
+        decisions = list(
+            zip(requests, outputs, watcher.take_subjects(rows, size, self._has_pieces), strict=True)
+        )
+        writer.add_rows(
+            self._context_id, decisions, f"rng-state:{digest_of(b''.join(rng.values()))[:16]}", details
+        )
 
 
 _Rows = tuple[list[dict[str, Any]], list[dict[str, Any]]]
@@ -237,7 +254,7 @@ class Capture:
     @property
     def capsule(self) -> Capsule | None:
         """What the recorder has sealed so far."""
-        return self._watcher.writer.run.capsule if self._watcher else None
+        return self._watcher.writer.run_writer.capsule if self._watcher else None
 
     def subjects(self, subjects: Iterable[object]) -> None:
         """Say whom the next decisions are about, one subject for each row, so that they can be erased."""

@@ -33,7 +33,7 @@ class BoostingInstrumentor(ModelInstrumentor):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.undeciding = (name,)
+        self.non_deciding_callers = (name,)
         self.sources: dict[int, Any] = {}
         """The rows that each of the library's own matrices was built from, by the matrix's id."""
 
@@ -43,23 +43,19 @@ class BoostingInstrumentor(ModelInstrumentor):
 
     def watch_changes(self, cls: type, methods: Iterable[str]) -> None:
         """`methods` are those that change a model in place."""
-        self.patches.wrap(cls, "__getstate__", self._copying)
+        self.patches.wrap(cls, "__getstate__", self.capture.on_pickle)
         for name in filter(lambda name: hasattr(cls, name), methods):
             self.patches.wrap(cls, name, _changing)
 
     def watch_matrices(self, cls: type) -> None:
         self.patches.wrap(cls, "__init__", self._building)
 
-    def _copying(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        self.session.copying()
-        return run(*args, **kwargs)
-
     def _building(self, run: Callable[..., Any], matrix: Any, args: Any, kwargs: Any) -> None:
         """A matrix forgets its rows' labels and dtypes. They are copied, since the job may reuse its buffer."""
         run(*args, **kwargs)
-        if is_inside_call() or self.session.is_undeciding():
+        if is_inside_call() or self.capture.is_training_or_explaining():
             return
-        with self.session.faults.guard("remember the rows of a matrix"):
+        with self.capture.faults.guard("remember the rows of a matrix"):
             data = args[0] if args else kwargs.get("data")
             if hasattr(data, "shape") or isinstance(data, list):
                 cells = getattr(data, "nnz", None) or math.prod((matrix.num_row(), matrix.num_col()))
@@ -67,11 +63,11 @@ class BoostingInstrumentor(ModelInstrumentor):
                     weakref.finalize(matrix, self.sources.pop, id(matrix), None).atexit = False
                     self.sources[id(matrix)] = deepcopy(data)
 
-    def _predicting(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    def on_predict(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if any(map(kwargs.get, _EXPLAINING)):
             with outermost_call():
                 return run(*args, **kwargs)
-        return super()._predicting(run, model, args, kwargs)
+        return super().on_predict(run, model, args, kwargs)
 
     def state(self, model: Any) -> Hashable:
         return state_of(model, lambda part: hasattr(part, "predict") or hasattr(part, "get_params"))

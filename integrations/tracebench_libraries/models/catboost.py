@@ -2,11 +2,11 @@
 
 import json
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter.capture import Restated
+from tracebench.adapter.capture import PlainCall
 from tracebench.errors import BadInput
 from tracebench_libraries.models.boosting import (
     BoostingInstrumentor,
@@ -42,18 +42,16 @@ class CatboostInstrumentor(BoostingInstrumentor):
         self.watch_changes(self.library.CatBoostClassifier, ["set_probability_threshold"])
         self.watch_matrices(self.library.Pool)
         for name in ("virtual_ensembles_predict", "_staged_predict"):
-            self.patches.wrap(self.library.CatBoost, name, self._unrecorded)
-
-    def _unrecorded(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        self.session.count_unseen("CatBoost's staged and virtual ensembles' predictions are not recorded")
-        return run(*args, **kwargs)
+            self.patches.wrap(
+                self.library.CatBoost, name, self.uncounted(f"CatBoost's {name} is not recorded")
+            )
 
     def state(self, model: Any) -> Hashable:
         """The job can write to the metadata, which holds a classifier's threshold."""
         metadata = model.get_metadata() if model.is_fitted() else {}
         return super().state(model), metadata.get("binclass_probability_threshold")
 
-    def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
+    def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
         data, others, options = rows_first(args, kwargs)
         if isinstance(pool := data, self.library.Pool):
             if pool.is_quantized():
@@ -69,8 +67,8 @@ class CatboostInstrumentor(BoostingInstrumentor):
             }
         elif self.library.core._is_data_single_object(data):
             row = data.tolist() if hasattr(data, "tolist") else list(data)
-            return Restated([[row], *others], options, lambda result: sys.modules["numpy"].array([result]))
-        return Restated([data, *others], options)
+            return PlainCall([[row], *others], options, lambda result: sys.modules["numpy"].array([result]))
+        return PlainCall([data, *others], options)
 
     def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         data, others, options = rows_first(args, kwargs)

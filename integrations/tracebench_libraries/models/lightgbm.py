@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tracebench.adapter import payloads
-from tracebench.adapter.capture import Restated
+from tracebench.adapter.capture import PlainCall
 from tracebench.errors import BadInput
 from tracebench_libraries.models.boosting import BoostingInstrumentor, rows_first
 
@@ -47,9 +47,9 @@ class LightgbmInstrumentor(BoostingInstrumentor):
         self.watch_class(self.library.Booster)
         self.watch_changes(self.library.Booster, _CHANGING)
 
-    def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
+    def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
         data, others, options = rows_first(args, kwargs)
-        return Restated([data, *others], options)
+        return PlainCall([data, *others], options)
 
     def snapshot(self, model: Any, folder: Path) -> None:
         booster = getattr(model, "booster_", model)

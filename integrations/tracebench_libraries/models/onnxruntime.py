@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from tracebench.adapter.capture import ModelInstrumentor, Restated
+from tracebench.adapter.capture import ModelInstrumentor, PlainCall
 from tracebench.adapter.replay import NotReplayable, Reason
 from tracebench.errors import BadInput
+from tracebench.process.mode import Mode
 from tracebench.store.objects import is_safe_key
 
 _UNRECORDED = ("run_async", "run_with_iobinding", "run_with_ort_values")
@@ -28,7 +29,7 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
 
     versions = ("onnxruntime>=1.18", "onnxruntime-gpu>=1.18")
     methods = ("run",)
-    undeciding = ("onnxruntime.quantization.calibrate",)
+    non_deciding_callers = ("onnxruntime.quantization.calibrate",)
     needs_code = False
 
     saved_files = (
@@ -43,23 +44,22 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
         self.watch_class(library.InferenceSession)
         self.patches.wrap(library.InferenceSession, "_create_inference_session", self._creating)
         for name in _UNRECORDED:
-            self.patches.wrap(library.InferenceSession, name, self._unrecorded)
+            self.patches.wrap(
+                library.InferenceSession, name, self.uncounted(f"ONNX Runtime's {name} is not recorded")
+            )
         for name in _EXTENDING:
             self.patches.wrap(library.SessionOptions, name, self._extending)
 
     def _creating(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
         """A session cannot write its model out, and its file may be replaced later, so it is sealed now."""
         run(*args, **kwargs)
-        with self.session.faults.guard("keep a model"):
+        with self.capture.faults.guard("keep a model"):
             self._made[model] = object()
-            self.session.pin(model, self)
-
-    def _unrecorded(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        self.session.count_unseen(f"ONNX Runtime's {run.__name__} is not recorded")
-        return run(*args, **kwargs)
+            if not Mode.current().is_replay:
+                self.capture.pins.pin_model(model, self)
 
     def _extending(self, run: Callable[..., Any], options: Any, args: Any, kwargs: Any) -> Any:
-        with self.session.faults.guard("keep a model"):
+        with self.capture.faults.guard("keep a model"):
             self._extended.add(options)
         return run(*args, **kwargs)
 
@@ -69,7 +69,7 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
     def keeps_order(self, model: Any) -> bool:
         return True
 
-    def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
+    def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
         given = dict(zip(("output_names", "input_feed"), args, strict=False)) | dict(kwargs)
         feed = {name: import_module("numpy").asarray(each) for name, each in given["input_feed"].items()}
         outputs = list(given["output_names"] or (each.name for each in model.get_outputs()))
@@ -80,7 +80,7 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
             "dtypes": {name: each.dtype.str for name, each in batched.items()},
             "others": {name: each for name, each in feed.items() if name not in batched},
         }
-        return Restated([_as_rows(batched)], options, partial(_answers, outputs, size))
+        return PlainCall([_as_rows(batched)], options, partial(_answers, outputs, size))
 
     def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         [rows], array = args, import_module("numpy").array

@@ -37,6 +37,7 @@ _SETTINGS = {
     "sparse_interface": "spmatrix",
 }
 """Those that can change an answer, with their defaults."""
+_PARALLEL = "calls under sklearn.utils.parallel are taken for training: use joblib.Parallel"
 _SAFE, _PICKLED = "model.skops", "model.pkl"
 
 
@@ -51,7 +52,7 @@ class SklearnInstrumentor(ModelInstrumentor):
         "decision_function",
         "score_samples",
     )
-    undeciding = ("sklearn", "shap", "lime", "eli5")
+    non_deciding_callers = ("sklearn", "shap", "lime", "eli5")
 
     saved_files = rb"PK|\x80|x[\x01^\x9c\xda]|\x1f\x8b|BZh|\xfd7zXZ|\x04.M\x18"  # skops, a pickle, or joblib's compressors.
 
@@ -61,51 +62,35 @@ class SklearnInstrumentor(ModelInstrumentor):
         self.patches.when_imported("sklearn.base", self._watch_estimators)
         self.patches.when_imported(
             "sklearn.utils.parallel",
-            lambda module: self.patches.wrap(module.Parallel, "__call__", self._sharing_out),
+            lambda module: self.patches.wrap(module.Parallel, "__call__", self.uncounted(_PARALLEL)),
         )
 
-    def _predicting(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    def on_predict(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         """A boosting library's own instrumentor seals its estimators in a format that needs no trust."""
-        predicting = super()._predicting
+        predicting = super().on_predict
         if library := library_of(model):
             with suppress(BadInput):  # Its version is not supported, and that has been reported.
-                predicting = self.session.instrumentor(library)._predicting
+                predicting = self.capture.instrumentor(library).on_predict
         return predicting(run, model, args, kwargs)
 
     def kind_of(self, value: object) -> ModelKind | None:
         if type(value) not in self._watched or not (
-            hasattr(value, "get_params") or self.session.pins.has(value)
+            hasattr(value, "get_params") or self.capture.pins.latest(value)
         ):
             return None
         if library := library_of(value):
             with suppress(BadInput):
-                return cast(ModelKind, self.session.instrumentor(library))
+                return cast(ModelKind, self.capture.instrumentor(library))
         return self
-
-    def _sharing_out(self, run: Callable[..., Any], pool: Any, args: Any, kwargs: Any) -> Any:
-        if not self.session.is_undeciding():
-            self.session.count_unseen(
-                "calls under sklearn.utils.parallel are taken for training: use joblib.Parallel"
-            )
-        return run(*args, **kwargs)
-
-    def _staging(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        if not self.session.is_undeciding():
-            self.session.count_unseen("an ensemble's staged predictions are not recorded")
-        return run(*args, **kwargs)
-
-    def _copying(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        self.session.copying()
-        return run(*args, **kwargs)
 
     def _watch_estimators(self, module: Any) -> None:
         def subclassing(run: Callable[..., Any], cls: type, args: Any, kwargs: Any) -> None:
             run(*args, **kwargs)
-            with self.session.faults.guard("watch an estimator"):
+            with self.capture.faults.guard("watch an estimator"):
                 self.watch_class(cls)
 
         self.patches.wrap(module.BaseEstimator, "__init_subclass__", subclassing)
-        self.patches.wrap(module.BaseEstimator, "__getstate__", self._copying)
+        self.patches.wrap(module.BaseEstimator, "__getstate__", self.capture.on_pickle)
         waiting = [module.BaseEstimator]
         for cls in waiting:
             waiting += cls.__subclasses__()
@@ -119,9 +104,9 @@ class SklearnInstrumentor(ModelInstrumentor):
                 "sklearn."
             )  # The stack shows scikit-learn's own.
             for name in vars(owner).keys() & {*self.methods, *(_FITTING if is_own_fitting else ())}:
-                self._wrap(owner, name, self._predicting if name in self.methods else _fitting)
+                self._wrap(owner, name, self.on_predict if name in self.methods else _fitting)
             for name in vars(owner).keys() & _STAGED:
-                self._wrap(owner, name, self._staging)
+                self._wrap(owner, name, self.uncounted("an ensemble's staged predictions are not recorded"))
 
     def _wrap(self, cls: type, name: str, wrapper: Wrapper) -> None:
         """`available_if` keeps a method in a descriptor's `fn`, where other libraries expect to find it."""
@@ -149,7 +134,7 @@ class SklearnInstrumentor(ModelInstrumentor):
             if current.get(name, default) != default
         }
 
-    def restored(self, settings: Mapping[str, Any]) -> Any:
+    def use_settings(self, settings: Mapping[str, Any]) -> Any:
         return import_module("sklearn").config_context(
             **{name: settings[name] for name in _SETTINGS if name in settings}
         )

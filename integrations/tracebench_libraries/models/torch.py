@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from tracebench.adapter.capture import Instrumentor, ModelKind, is_called_from, is_in_decision, is_inside_call
+from tracebench.adapter.capture import (
+    Instrumentor,
+    JobCapture,
+    ModelCall,
+    ModelKind,
+    is_called_from,
+    is_inside_call,
+    open_position,
+)
 
 _MODULE_CALL = ("torch.nn.modules.module",)
 _WATCHED_ELSEWHERE = ("transformers", "peft", "sentence_transformers")
@@ -35,7 +43,7 @@ class TorchInstrumentor(Instrumentor):
     """
 
     versions = "torch>=2.4,<3"
-    undeciding = (
+    non_deciding_callers = (
         "captum",
         "torch.fx._symbolic_trace",
         "lightning.pytorch.loops.evaluation_loop",
@@ -43,6 +51,7 @@ class TorchInstrumentor(Instrumentor):
     )
 
     def patch(self) -> None:
+        self.capture = JobCapture.current()
         self._torch = torch = sys.modules["torch"]
         self._models: WeakKeyDictionary[Any, _Model] = WeakKeyDictionary()
         self._layers: WeakSet[Any] = WeakSet()
@@ -94,7 +103,7 @@ class TorchInstrumentor(Instrumentor):
     def _watch(self, model: Any) -> None:
         if self._is_being_traced():
             return
-        with self.session.faults.guard("watch a torch module"):
+        with self.capture.faults.guard("watch a torch module"):
             model = getattr(model, "_orig_mod", model)  # Look inside torch.compile's wrapper.
             if model not in self._models and self._is_model(model):
                 self._models[model], self.expects_calls = _Model(), True
@@ -134,10 +143,12 @@ class TorchInstrumentor(Instrumentor):
         )
         return (
             not is_learning
-            and self.session.is_autologging
+            and self.capture.is_autologging
             and kwargs.get("labels") is None
             and (model in self._models or model in self._layers)
-            and not (is_inside_call() or is_called_from(_MODULE_CALL) or self.session.is_undeciding())
+            and not (
+                is_inside_call() or is_called_from(_MODULE_CALL) or self.capture.is_training_or_explaining()
+            )
             and not getattr(vars(model).get("forward"), "tracebench_patch", False)
         )
 
@@ -147,7 +158,7 @@ class TorchInstrumentor(Instrumentor):
             run = partial(current, model)  # torch.fx traces by replacing the call that we wrapped.
         if self._is_being_traced():
             return run(*args, **kwargs)
-        if is_in_decision():
+        if open_position():
             cuda = self._torch.cuda
             if (
                 cuda.is_initialized() and cuda.is_current_stream_capturing()
@@ -155,38 +166,38 @@ class TorchInstrumentor(Instrumentor):
                 return run(*args, **kwargs)
             kind = model in self._models and not is_called_from(_MODULE_CALL) and self.kind_of(model)
             return (
-                self.session.predict(model, "forward", run, args, kwargs, kind)
-                if kind
-                else run(*args, **kwargs)
+                ModelCall(kind, model, "forward", run, args, kwargs).watch() if kind else run(*args, **kwargs)
             )
         call = partial(run, *args, **kwargs)
-        with self.session.faults.guard("record a torch module's call"):
+        with self.capture.faults.guard("record a torch module's call"):
             if self._may_decide(model, args, kwargs) and (watcher := self._watcher(model)):
                 call = partial(watcher.watch, model, "forward", run, args, kwargs)
         return call()
 
     def _calling_compiled(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if not self._is_being_traced():
-            with self.session.faults.guard("record a torch module's call"):
+            with self.capture.faults.guard("record a torch module's call"):
                 if self._may_decide(model._orig_mod, args, kwargs):
-                    self.session.count_unseen(_COMPILED)
+                    self.capture.report_uncounted(_COMPILED)
         return run(*args, **kwargs)
 
     def _watcher(self, model: Any) -> Any:
         """The module's recorder, or None after noting why there is a gap."""
         if model not in self._models:
-            return self.session.count_unseen(
+            return self.capture.report_uncounted(
                 "a layer of a torch module was called by itself: call model(…), not its methods"
             )
         if isinstance(model, self._torch.fx.GraphModule | self._torch.jit.ScriptModule):
-            return self.session.count_unseen(_COMPILED)
+            return self.capture.report_uncounted(_COMPILED)
         if model.training:
-            return self.session.count_unseen("a torch module was called in training mode: call its eval()")
+            return self.capture.report_uncounted(
+                "a torch module was called in training mode: call its eval()"
+            )
         try:
             watcher_type = import_module("tracebench_torch.capturing.watcher").Watcher
         except ImportError:
-            return self.session.count_unseen("recording a torch module needs TraceBench's `torch` extra")
-        known, writer = self._models[model], self.session.writer()
+            return self.capture.report_uncounted("recording a torch module needs TraceBench's `torch` extra")
+        known, writer = self._models[model], self.capture.runs.writer()
         if known.watcher is None or known.watcher.writer is not writer:
             known.watcher, known.versions = watcher_type(writer, None), set()
         if len(known.versions) <= _MOST_VERSIONS:
@@ -194,7 +205,7 @@ class TorchInstrumentor(Instrumentor):
         if (
             len(known.versions) > _MOST_VERSIONS
         ):  # Sealing each epoch's weights would slow training, and fill the store.
-            return self.session.count_unseen(
+            return self.capture.report_uncounted(
                 "a torch module's weights keep changing: put its validation inside tracebench.exclude()"
             )
         return known.watcher

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter.capture import Restated
+from tracebench.adapter.capture import PlainCall
 from tracebench.errors import BadInput
 from tracebench_libraries.models.boosting import (
     BoostingInstrumentor,
@@ -59,7 +59,7 @@ class XgboostInstrumentor(BoostingInstrumentor):
         self.watch_changes(self.library.Booster, _CHANGING)
         self.watch_matrices(self.library.DMatrix)
 
-    def restate(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Restated:
+    def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
         data, others, options = rows_first(args, kwargs)
         margin = options.pop("base_margin", None)
         if isinstance(matrix := data, self.library.DMatrix):
@@ -73,7 +73,7 @@ class XgboostInstrumentor(BoostingInstrumentor):
             elif matrix.feature_names != list(map(str, data.columns)):
                 options["matrix"]["feature_names"] = matrix.feature_names
         data, columns = with_offsets(data, margin)
-        return Restated([data, *others], options | ({"offsets": columns} if columns else {}))
+        return PlainCall([data, *others], options | ({"offsets": columns} if columns else {}))
 
     def _rows_of(self, matrix: Any) -> Any:
         if isinstance(matrix, self.library.QuantileDMatrix):

@@ -8,13 +8,14 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from tracebench.adapter.capture import Instrumentor
+from tracebench.adapter.capture import Instrumentor, JobCapture
 
 
 class UvicornInstrumentor(Instrumentor):
     """Seals and attaches once the last request and the app's own shutdown are over. It sets no signal handler."""
 
     def patch(self) -> None:
+        self.capture = JobCapture.current()
         self.patches.wrap(sys.modules[self.name].Server, "shutdown", self._shutdown)
 
     async def _shutdown(
@@ -26,5 +27,5 @@ class UvicornInstrumentor(Instrumentor):
         finally:
             # Before version 0.29 there is no such list, and the process exits normally.
             if signal.SIGTERM in getattr(server, "_captured_signals", ()):
-                with self.session.faults.guard("seal the service's decisions", always=True):
-                    self.session.terminating()
+                with self.capture.faults.guard("seal the service's decisions", always=True):
+                    self.capture.runs.on_terminate()

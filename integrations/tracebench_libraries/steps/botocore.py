@@ -96,7 +96,7 @@ def _keep(answer: tuple[Any, dict[str, Any]], step: OpenStep) -> tuple[Any, obje
         elif isinstance(value, body):
             output["body"], chunks = name, list[bytes]()
             copy_as_read(response.raw, step, partial(_received, step, chunks))
-            step.finally_output(partial(_with_body, output, chunks))
+            step.defer_output(partial(_with_body, output, chunks))
             return answer, None
     return answer, output
 
@@ -108,12 +108,12 @@ def _parsing(parse: Callable[[Any], Any], step: OpenStep, message: Any) -> Any:
         step.end(error)
         raise
     if event:
-        step.add(event)
+        step.add_item(event)
     return event
 
 
 def _received(step: OpenStep, chunks: list[bytes], chunk: bytes | None) -> None:
-    if chunk and step.grow(len(chunk)):
+    if chunk and step.count_bytes(len(chunk)):
         chunks.append(bytes(chunk))
 
 
@@ -153,7 +153,9 @@ class BotocoreSteps(StepInstrumentor):
     """It is installed early, so that the AWS files that a client reads at start-up are not sealed as config."""
 
     is_early = True
-    traffic = tuple(f"botocore.{each}" for each in ("credentials", "configloader", "loaders", "tokens"))
+    ignored_modules = tuple(
+        f"botocore.{each}" for each in ("credentials", "configloader", "loaders", "tokens")
+    )
 
     def patch(self, library: Any) -> None:
         self._client = library.BaseClient

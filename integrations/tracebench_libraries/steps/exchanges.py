@@ -15,7 +15,7 @@ from tracebench.adapter.steps import (
     ServerSnapshot,
     StepRequest,
     Tape,
-    caller,
+    find_caller,
     library_tape,
     open_position,
 )
@@ -50,8 +50,8 @@ def http_tape() -> Tape | None:
     A request inside another step is not replayed, but it is still inspected, since it may call a hosted model.
     """
     here = open_position()
-    if here and here.within in ("step", "tool") and not here.tape.is_replay:
-        return here.tape if caller() is not Caller.IGNORED else None
+    if here and here.inside_step in ("step", "tool") and not here.tape.is_replay:
+        return here.tape if find_caller() is not Caller.IGNORED else None
     return library_tape()
 
 
@@ -82,7 +82,7 @@ class Exchange:
 
     def take(self, run: Callable[[], Any], form: ResultCodec, is_async: bool = False) -> Any:
         """Send the request, or answer it from the record."""
-        if (here := open_position()) and here.within:
+        if (here := open_position()) and here.inside_step:
             with suppress(Exception):
                 if self._body is not STREAMED:
                     self._ask()
@@ -118,7 +118,7 @@ class Exchange:
         decode: Callable[[bytes], bytes],
     ) -> None:
         """Start recording the response, whose body follows through `received`. `decode` decompresses it."""
-        words, self._step, headers = self._tape.words, step, list(headers)
+        words, self._step, headers = self._tape.code_words, step, list(headers)
         model, wait_for_server = self._model, None
         if self._endpoint and status < 300 and LlamaCppServer.recognises(dict(headers)):
             model = model or _UNNAMED
@@ -140,7 +140,7 @@ class Exchange:
             sizes = {"chunks": list(map(len, self._chunks))} if len(self._chunks) > 1 and body == raw else {}
             return {"status": status, "headers": kept, "body": text_if_any(body), **sizes}
 
-        step.finally_output(output)
+        step.defer_output(output)
 
     def _note_model(self, model: str, server: ServerSnapshot | None, body: bytes) -> None:
         """Tell the tape which model answered, and whether its answer depends on something unrecorded."""
@@ -155,7 +155,7 @@ class Exchange:
         self._tape.answered_by(model, server, lacking)
 
     def received(self, chunk: bytes | None) -> None:
-        if chunk and self._step and self._step.grow(len(chunk)):
+        if chunk and self._step and self._step.count_bytes(len(chunk)):
             self._chunks.append(bytes(chunk))
 
 

@@ -16,8 +16,8 @@ from tracebench.adapter.steps import (
     StepInstrumentor,
     StepRequest,
     Tape,
-    caller,
     current_tape,
+    find_caller,
     library_tape,
     set_codec,
 )
@@ -44,7 +44,9 @@ def _fields(form: Any) -> dict[str, Any]:
 
 def _named(tape: Tape, name: str, value: Any, _: object) -> tuple[Any, object]:
     """These hold credentials, so only the keys that the code spells out are kept."""
-    kept = {key: each for key, each in value.items() if key in tape.words or key.lower() in tape.words}
+    kept = {
+        key: each for key, each in value.items() if key in tape.code_words or key.lower() in tape.code_words
+    }
     for key in [each for each in kept if name == "cookies" or each.lower() in _LOGINS]:
         known_secrets.remember(str(kept[key]).rpartition(" ")[2], is_transient=True)
         kept[key] = MASK
@@ -99,9 +101,13 @@ class FlaskSteps(StepInstrumentor):
             def run() -> Any:
                 return lookup.__get__(proxy, type(proxy))(*args)
 
-            if (tape := current_tape()) is None or tape.is_start_up or (who := caller()) is Caller.IGNORED:
+            if (
+                (tape := current_tape()) is None
+                or tape.is_start_up
+                or (who := find_caller()) is Caller.IGNORED
+            ):
                 return run()
-            if who is Caller.OWN:
+            if who is Caller.USER:
                 return self._use(tape, proxy, operation, args[0] if args else None, run)
             user = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
             if user not in ("flask", "werkzeug", "tracebench"):

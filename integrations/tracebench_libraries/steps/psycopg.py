@@ -16,7 +16,7 @@ _FETCHING = {"fetchone": True, "__next__": True, "__anext__": True, "fetchmany":
 class PsycopgSteps(StepInstrumentor):
     """Wraps the cursors in a recording, and `connect` in a replay."""
 
-    traffic = ("psycopg_pool",)
+    ignored_modules = ("psycopg_pool",)
 
     def patch(self, library: Any) -> None:
         self._library = library

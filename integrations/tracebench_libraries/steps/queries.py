@@ -64,7 +64,7 @@ class Fetching:
                 if isinstance(cell, str) and is_secret(name, cell):
                     known_secrets.remember(cell, is_transient=True)
         if rows:
-            self._step.add([self._masked(row) for row in rows] if self._secret else list(rows))
+            self._step.add_item([self._masked(row) for row in rows] if self._secret else list(rows))
         return result
 
     def _masked(self, row: Any) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 from tracebench.adapter.steps import (
     Caller,
     StepInstrumentor,
-    caller,
     current_tape,
+    find_caller,
     library_tape,
     set_codec,
 )
@@ -83,7 +83,7 @@ class SqliteSteps(StepInstrumentor):
             tape.gap(
                 "a sqlite3 cursor of another class: put its queries inside a @tracebench.step", blocks=False
             )
-        is_watched = not (args or kwargs) and (current_tape() or caller() is Caller.OWN)
+        is_watched = not (args or kwargs) and (current_tape() or find_caller() is Caller.USER)
         return run(Cursor) if is_watched else run(*args, **kwargs)
 
     def _executing(self, run: Callable[..., Any], connection: Any, args: Any, kwargs: Any) -> Any:

@@ -34,8 +34,10 @@ class SufficiencyEvaluator:
             if name in ("horizons", "profile", "strict")
         }
         settings, uri = load_settings(**chosen), get_tracking_uri()
-        if plugin.hooks:  # What has been recorded so far must be sealed before it can count.
-            plugin.hooks.finish(uri, run_id)
+        if (
+            hooks := plugin.installed_hooks()
+        ):  # What has been recorded so far must be sealed before it can count.
+            hooks.finish(uri, run_id)
         audit = audit_run(open_job_run(uri, run_id), settings)
         metrics = {
             f"tracebench_{name}_{horizon.days}d": getattr(horizon, name)

@@ -5,20 +5,19 @@ Every hook calls MLflow's own function exactly as the job did, and no fault of o
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tracebench.adapter import ActiveRun
-from tracebench.adapter.capture import ModelKind, Pin, TrackerHooks, outermost_call
+from tracebench.adapter.capture import JobCapture, ModelCall, ModelKind, TrackerHooks, outermost_call
 from tracebench.adapter.steps import unrecorded
 from tracebench.process.patches import Wrapper, wrap_again
 from tracebench.store.blobs import digest_of
-from tracebench_mlflow.autolog import plugin
-from tracebench_mlflow.autolog.job import MlflowJob, open_service_run, runtime_tags
 from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc, pin_model, pin_prompt, served
 from tracebench_mlflow.autolog.traces import MlflowTrace
+from tracebench_mlflow.job import MlflowJob, open_service_run, runtime_tags
 from tracebench_mlflow.supported import MLFLOW
 from tracebench_mlflow.tracker import found_uri
 
@@ -32,10 +31,10 @@ Original = Callable[..., Any]
 
 
 class MlflowHooks(TrackerHooks):
-    """The hooks that report MLflow's runs to the session, and pin the models and prompts that a job loads."""
+    """The hooks that report MLflow's runs to the capture, and pin the models and prompts that a job loads."""
 
     versions = MLFLOW
-    undeciding = (
+    non_deciding_callers = (
         "mlflow.sklearn.utils",
         "mlflow.utils.autologging_utils",
         "mlflow.models.signature",
@@ -67,33 +66,29 @@ class MlflowHooks(TrackerHooks):
             **{f"mlflow.{flavor}": loading for flavor in FLAVORS},
             "mlflow.pyfunc": {
                 **loading,
-                "PyFuncModel.predict": self._predicting,
+                "PyFuncModel.predict": self.on_predict,
                 "PyFuncModel.unwrap_python_model": self._unwrapping,
                 "PyFuncModel.predict_stream": self._streaming,
-                "PyFuncModel.__reduce_ex__": self._copying,
+                "PyFuncModel.__reduce_ex__": self.capture.on_pickle,
             },
         }
 
     def patch(self) -> None:
-        plugin.hooks = self
+        self.capture = JobCapture.current()
         if run := self.active_run():
-            self.session.started(run)
+            self.capture.runs.start(run)
         for name, wrappers in self._wrappers().items():
             self.patches.when_imported(name, partial(self._wrap_all, wrappers))
         self.patches.when_imported("mlflow.pyfunc.backend", self._watch_serving)
 
     def _watch_serving(self, module: Any) -> None:
-        with self.session.faults.guard("tell which version is served"):
+        with self.capture.faults.guard("tell which version is served"):
             self.patches.wrap(module.PyFuncBackend, "serve", _serving)
             self.patches.wrap(module.scoring_server, "get_cmd", _starting_server)
 
     def kind_of(self, value: object) -> ModelKind | None:
         is_pyfunc = type(value).__name__ == "PyFuncModel" and type(value).__module__ == "mlflow.pyfunc"
         return Pyfunc() if is_pyfunc else None
-
-    def uninstall(self) -> None:
-        plugin.hooks = None
-        super().uninstall()
 
     def _wrap_all(self, wrappers: dict[str, Wrapper], module: Any) -> None:
         for path, wrapper in wrappers.items():
@@ -106,7 +101,7 @@ class MlflowHooks(TrackerHooks):
 
     def _turn_off(self, absent: str) -> None:
         self._is_on = False
-        self.session.faults.report("watch this job, so autologging is off", f"this MLflow has no {absent}")
+        self.capture.faults.report("watch this job, so autologging is off", f"this MLflow has no {absent}")
 
     def _is_watching(self) -> bool:
         if not hasattr(sys.modules.get("mlflow"), "end_run"):  # It is not imported, or not yet whole.
@@ -128,7 +123,7 @@ class MlflowHooks(TrackerHooks):
         return self._is_on and not _logging.get()
 
     def start_tags(self) -> dict[str, str]:
-        with self.session.faults.guard("describe the runtime"):
+        with self.capture.faults.guard("describe the runtime"):
             return runtime_tags() if self._is_watching() else {}
         return {}
 
@@ -142,24 +137,24 @@ class MlflowHooks(TrackerHooks):
 
     def open_run(self, has_rival: bool) -> MlflowJob | None:
         """An import alone creates no store. Beside another tracker, the job's own code must have turned to MLflow."""
-        uris = [uri for pin in self.session.pins.of_run(None) for uri in pin.uris]
+        uris = [uri for pin in self.capture.pins.of_run(None) for uri in pin.uris]
         named = getattr(sys.modules.get("mlflow.tracking._tracking_service.utils"), "_tracking_uri", None)
         is_chosen = named or self._has_had_run or any(uri.startswith(_TRACKED) for uri in uris)
         is_at_hand = uris or "MLFLOW_TRACKING_URI" in os.environ or ("mlflow" in sys.modules and found_uri())
         is_used = is_chosen or (is_at_hand and not has_rival)
-        return open_service_run(self.session.settings.experiment) if is_used and self._is_on else None
+        return open_service_run(self.capture.settings.experiment) if is_used and self._is_on else None
 
-    def calling(self, run: ActiveRun, pin: Pin) -> None:
+    def on_model_use(self, run: ActiveRun, uris: Sequence[str]) -> None:
         """Label the run now, so that `audit models:/NAME` finds it even if the job is killed."""
-        if uris := ",".join(uri for uri in pin.uris if uri.startswith("models:/")):
-            with self.session.faults.guard("name the run's model"):
-                run.open().set_labels({f"loaded.{digest_of(uris.encode())[:8]}": uris})
+        if names := ",".join(uri for uri in uris if uri.startswith("models:/")):
+            with self.capture.faults.guard("name the run's model"):
+                run.open().set_labels({f"loaded.{digest_of(names.encode())[:8]}": names})
 
     def finish(self, uri: str, run_id: str) -> None:
         if self._is_watching():
-            self.session.finish(MlflowJob(uri, run_id))
+            self.capture.runs.finish(MlflowJob(uri, run_id))
 
-    def exiting(self) -> None:
+    def on_exit(self) -> None:
         if self._is_watching():
             mlflow = sys.modules["mlflow"]
             mlflow.end_run()  # As MLflow's own exit hook would, whichever runs first. It ends only the innermost.
@@ -171,17 +166,17 @@ class MlflowHooks(TrackerHooks):
         original(*args, **kwargs)
         if self._is_watching():
             self._has_had_run = True
-            self.session.started(MlflowJob(sys.modules["mlflow"].get_tracking_uri(), run.info.run_id))
+            self.capture.runs.start(MlflowJob(sys.modules["mlflow"].get_tracking_uri(), run.info.run_id))
 
     def _ending(self, original: Original, client: Any, args: Any, kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
         finally:
-            with self.session.faults.guard("seal and audit the run"):
+            with self.capture.faults.guard("seal and audit the run"):
                 self.finish(client.tracking_uri, args[0] if args else kwargs["run_id"])
 
     def _ending_span(self, original: Original, processor: Any, args: Any, kwargs: Any) -> Any:
-        with self.session.faults.guard("record a trace"):
+        with self.capture.faults.guard("record a trace"):
             if (span := args[0] if args else kwargs["span"]).parent is None and self._is_watching():
                 manager = processor._trace_manager
                 with manager.get_trace(
@@ -190,12 +185,12 @@ class MlflowHooks(TrackerHooks):
                     ended = trace and MlflowTrace(trace)
                 if ended:
                     self._has_had_run = True
-                    self.session.traces.ended(ended)
+                    self.capture.runs.traces.on_end(ended)
         return original(*args, **kwargs)
 
     def _deleting(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
         """An evaluation deletes the traces that it made along the way. They were not dropped."""
-        self.session.traces.forget(kwargs.get("trace_ids") or ())
+        self.capture.runs.traces.forget(kwargs.get("trace_ids") or ())
         return original(*args, **kwargs)
 
     def _loading(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
@@ -207,41 +202,39 @@ class MlflowHooks(TrackerHooks):
                 model = original(*args, **kwargs)
         finally:
             _load.reset(token)
-        with self.session.faults.guard("pin a model that was loaded"), unrecorded():
+        with self.capture.faults.guard("pin a model that was loaded"), unrecorded():
             self.expects_calls = True
             config = args[3] if len(args) > 3 else kwargs.get("model_config")
-            pin_model(self.session, model, original.__module__.removeprefix("mlflow."), load, config)
+            pin_model(self.capture, model, original.__module__.removeprefix("mlflow."), load, config)
         return model
 
     def _loading_prompt(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
         prompt = original(*args, **kwargs)
-        with self.session.faults.guard("pin a prompt that was loaded"):
+        with self.capture.faults.guard("pin a prompt that was loaded"):
             if prompt is not None and self._is_watching():
-                pin_prompt(self.session, str(args[0] if args else kwargs.get("name_or_uri")), prompt)
+                pin_prompt(self.capture, str(args[0] if args else kwargs.get("name_or_uri")), prompt)
         return prompt
 
-    def _predicting(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
-        if not self.session.pins.has(model) and hasattr(model._model_impl, "sklearn_model"):
+    def on_predict(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
+        if not self.capture.pins.latest(model) and hasattr(model._model_impl, "sklearn_model"):
             return original(*args, **kwargs)  # It is a copy, and the estimator inside it is watched.
-        return self.session.predict(model, "predict", original, args, kwargs, Pyfunc())
+        return ModelCall(Pyfunc(), model, "predict", original, args, kwargs).watch()
 
     def _unwrapping(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
         inner = original(*args, **kwargs)
-        with self.session.faults.guard("watch an unwrapped model"):
+        with self.capture.faults.guard("watch an unwrapped model"):
             self.patches.wrap(type(inner), "predict", self._bypassing)
         return inner
 
     def _bypassing(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
-        self.session.count_unseen("a call of an unwrapped PythonModel is not recorded: call the loaded model")
+        self.capture.report_uncounted(
+            "a call of an unwrapped PythonModel is not recorded: call the loaded model"
+        )
         with outermost_call():
             return original(*args, **kwargs)
 
     def _streaming(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
-        return self.session.stream(model, "predict_stream", original, args, kwargs, Pyfunc())
-
-    def _copying(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
-        self.session.copying()
-        return original(*args, **kwargs)
+        return ModelCall(Pyfunc(), model, "predict_stream", original, args, kwargs).watch_stream()
 
     def _patching(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
         """Reapply our wrappers after MLflow's own autologging patches or restores a method.
@@ -249,9 +242,13 @@ class MlflowHooks(TrackerHooks):
         The method that it restores may predate our wrapper.
         """
         result = original(*args, **kwargs)
-        with self.session.faults.guard("keep watching a loaded model"):
+        with self.capture.faults.guard("keep watching a loaded model"):
             wrap_again(args[0].destination)
         return result
+
+
+def installed_hooks() -> MlflowHooks | None:
+    return cast(MlflowHooks | None, JobCapture.current().runs.hooks.get("mlflow"))
 
 
 def _logging_model(original: Original, _: object, args: Any, kwargs: Any) -> Any:

@@ -12,8 +12,8 @@ from urllib.parse import urlparse
 import yaml
 
 from tracebench.adapter import payloads
-from tracebench.adapter.capture import Capturing, ModelKind, Part, Pin, is_user_object, list_files, state_of
-from tracebench.adapter.steps import model_folders
+from tracebench.adapter.capture import JobCapture, ModelKind, Part, Pin, is_user_object, list_files, state_of
+from tracebench.adapter.steps import ModelFolders
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, Signal, State
 from tracebench.store import versions
@@ -79,18 +79,18 @@ class Pyfunc(ModelKind):
         )
 
 
-def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, Any], config: object) -> None:
+def pin_model(capture: JobCapture, model: Any, flavor: str, load: Mapping[str, Any], config: object) -> None:
     """`load` has the `uri` that was asked for, the version that it `resolved` to, and the downloaded `folder`."""
     uris = _uris(load)
     unstored = Part(state=State.MISSING, source=f"{_source(uris)}, could not be stored")
-    pin = Pin(Component.MODEL, unstored, uris, session.active_key(), replayer="mlflow")
+    pin = Pin(Component.MODEL, unstored, uris, capture.runs.active_key(), replayer="mlflow")
     try:
         if isinstance(config, str | Path):
             config = yaml.safe_load(Path(config).read_text())
         folder = Path(load["folder"])
-        model_folders.append(os.path.abspath(folder))
+        ModelFolders.current().paths.append(os.path.abspath(folder))
         files = {name: path for name, path in list_files(folder).items() if name != _META}
-        part = session.pins.store(Component.MODEL, _source(uris), files)
+        part = capture.pins.store(Component.MODEL, _source(uris), files)
         found = read_model(FolderObjects(folder), uris[-1])
         called = tuple(
             Part.from_evidence(each)
@@ -99,7 +99,7 @@ def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, An
         )
         pin = replace(pin, part=part, called=called, signals=frozenset(found.signals))
         if flavor in ("sklearn", "pyfunc"):
-            pin = session.pins.with_code(pin, model)
+            pin = capture.pins.with_code(pin, model)
             saved_by = (
                 yaml.safe_load((folder / "MLmodel").read_bytes())["flavors"]
                 .get("sklearn", {})
@@ -110,34 +110,34 @@ def pin_model(session: Capturing, model: Any, flavor: str, load: Mapping[str, An
                     f"{pin.code.unimportable[0]}, which the model's file names and only the job's script defines"
                 )
     finally:
-        session.pins.load(pin)
-        _watch(session, model, flavor, pin, payloads.plain(config))
+        capture.pins.note_load(pin)
+        _watch(capture, model, flavor, pin, payloads.plain(config))
 
 
-def _watch(session: Capturing, model: Any, flavor: str, pin: Pin, config: object) -> None:
+def _watch(capture: JobCapture, model: Any, flavor: str, pin: Pin, config: object) -> None:
     pin = replace(
         pin, call={"schema": versions.newest(versions.MLFLOW_CALL), "flavor": flavor, "model_config": config}
     )
     if library := library_of(model):  # Its library's own format replays with no trust, whatever its flavor.
-        own = session.pin(model, kind := session.instrumentor(library))
+        own = capture.pins.pin_model(model, kind := capture.instrumentor(library))
         part = own.part.model_copy(update={"source": pin.part.source}) if own.part.tree else own.part
-        session.pins.attach(model, replace(own, part=part, uris=pin.uris, run=pin.run), kind.state(model))
+        capture.pins.attach(model, replace(own, part=part, uris=pin.uris, run=pin.run), kind.state(model))
     elif flavor == "sklearn":
-        (estimators := session.instrumentor("sklearn")).watch_class(type(model))
-        session.pins.attach(model, pin, estimators.state(model))
+        (estimators := capture.instrumentor("sklearn")).watch_class(type(model))
+        capture.pins.attach(model, pin, estimators.state(model))
     elif flavor == "pyfunc":
-        session.pins.attach(model, pin, Pyfunc().state(model))
+        capture.pins.attach(model, pin, Pyfunc().state(model))
         # MLflow's evaluators, like some jobs, call the estimator inside it.
         if model.metadata.flavors["python_function"].get("loader_module") == "mlflow.sklearn":
-            _watch(session, model.get_raw_model(), "sklearn", pin, None)
+            _watch(capture, model.get_raw_model(), "sklearn", pin, None)
 
 
-def pin_prompt(session: Capturing, asked: str, prompt: Any) -> None:
+def pin_prompt(capture: JobCapture, asked: str, prompt: Any) -> None:
     uris = tuple(dict.fromkeys([*([asked] if asked.startswith("prompts:/") else []), prompt.uri]))
-    key, template = (session.active_key(), uris), prompt.template
-    pin = session.pins.loaded.get(key)
+    key, template = (capture.runs.active_key(), uris), prompt.template
+    pin = capture.pins.loaded.get(key)
     if pin is None or pin.call["template"] != template:
         text = (template if isinstance(template, str) else json.dumps(template)).encode()
-        part = session.pins.store(Component.PROMPT, _source(uris), {"prompt.txt": text})
+        part = capture.pins.store(Component.PROMPT, _source(uris), {"prompt.txt": text})
         pin = Pin(Component.PROMPT, part, uris, key[0], call={"template": template})
-    session.pins.load(pin)
+    capture.pins.note_load(pin)

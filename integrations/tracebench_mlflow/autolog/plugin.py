@@ -1,10 +1,14 @@
 """The entry point that `import mlflow` loads. Unless it is enabled, it imports nothing and does nothing."""
 
 import os
+import sys
 from typing import Any
 
-hooks: Any = None
-"""Set once autologging is on."""
+
+def installed_hooks() -> Any:
+    """Return MLflow's hooks if autologging is on. Until it is, their module is not imported."""
+    find = getattr(sys.modules.get("tracebench_mlflow.autolog.hooks"), "installed_hooks", None)
+    return find and find()
 
 
 class ContextProvider:
@@ -23,7 +27,7 @@ class ContextProvider:
             autolog_if_asked()
 
     def in_context(self) -> bool:
-        return hooks is not None
+        return installed_hooks() is not None
 
     def tags(self) -> dict[str, str]:
-        return dict(hooks.start_tags())
+        return dict(installed_hooks().start_tags())

@@ -10,7 +10,7 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
-from tracebench.adapter.capture import current_session
+from tracebench.adapter.capture import JobCapture, ModelCall
 from tracebench.adapter.steps import (
     Kind,
     StepInstrumentor,
@@ -18,15 +18,14 @@ from tracebench.adapter.steps import (
     Tape,
     as_step,
     is_user_file,
-    loaded,
     open_position,
     traced_decision,
     unrecorded,
     user_modules,
 )
+from tracebench.process.mode import Mode
 from tracebench.process.patches import in_place_of
 from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc
-from tracebench_mlflow.autolog.traces import in_decisions
 from tracebench_mlflow.supported import MLFLOW
 
 _KINDS: dict[str, Kind] = {"TOOL": "tool", "RETRIEVER": "retrieval"}
@@ -95,7 +94,7 @@ class MlflowSteps(StepInstrumentor):
 
     versions = MLFLOW
     is_early = True
-    traffic = (
+    ignored_modules = (
         *(f"mlflow.{each}" for each in ("store", "tracking", "telemetry", "artifacts", "system_metrics")),
         *(f"mlflow.tracing.{each}" for each in ("export", "client", "processor", "provider")),
         "tracebench_mlflow.backends",
@@ -129,7 +128,7 @@ class MlflowSteps(StepInstrumentor):
     def _watch_spans(self, mlflow: Any) -> None:
         self.patches.wrap(mlflow.entities.LiveSpan, "end", _ending_span)
 
-    def ending(self, tape: Tape) -> None:
+    def on_decision_end(self, tape: Tape) -> None:
         if (span := _active_span()) is not None:
             _note_trace(tape, span)
 
@@ -147,7 +146,7 @@ class MlflowSteps(StepInstrumentor):
             )
         self.patches.wrap(mlflow.MlflowClient, "load_prompt", _loading_prompt)
         self.patches.when_imported(
-            "mlflow.pyfunc", lambda module: self.patches.wrap(module.PyFuncModel, "predict", _predicting)
+            "mlflow.pyfunc", lambda module: self.patches.wrap(module.PyFuncModel, "predict", on_predict)
         )
         for flavor in FLAVORS:
             self.patches.when_imported(
@@ -174,9 +173,9 @@ def _note_trace(tape: Tape, span: Any) -> None:
     manager = sys.modules["mlflow.tracing.trace_manager"].InMemoryTraceManager.get_instance()
     with manager.get_trace(span.trace_id) as trace:
         known = {**trace.info.tags, **trace.info.trace_metadata} if trace else {}
-    if trace and str(trace.info.state).endswith("IN_PROGRESS") and current_session().is_autologging:
-        in_decisions.add(span.trace_id)
-    tape.traced(span.trace_id, known.get("mlflow.trace.user"), known.get("mlflow.trace.session"))
+    if trace and str(trace.info.state).endswith("IN_PROGRESS") and JobCapture.current().is_autologging:
+        JobCapture.current().runs.traces.in_decisions.add(span.trace_id)
+    tape.link_trace(span.trace_id, known.get("mlflow.trace.user"), known.get("mlflow.trace.session"))
 
 
 def _ending_span(run: Callable[..., Any], span: Any, args: Any, kwargs: Any) -> Any:
@@ -186,7 +185,11 @@ def _ending_span(run: Callable[..., Any], span: Any, args: Any, kwargs: Any) -> 
             if span.parent_id is None:
                 _note_trace(here.tape, span)
             kind = _KINDS.get(span.span_type)
-            if kind and not (here.within or span.get_attribute("mlflow.spanFunctionName")) and _is_block():
+            if (
+                kind
+                and not (here.inside_step or span.get_attribute("mlflow.spanFunctionName"))
+                and _is_block()
+            ):
                 here.tape.note(
                     kind, partial(StepRequest, span.name, span.inputs), kwargs.get("outputs", span.outputs)
                 )
@@ -205,6 +208,7 @@ def _loading_prompt(run: Callable[..., Any], _: object, args: Any, kwargs: Any) 
     given = dict(zip(("name_or_uri", "version"), args, strict=False), **kwargs)
     asked = given["name_or_uri"]
     uri = asked if asked.startswith("prompts:/") else f"prompts:/{asked}/{given.get('version') or ''}"
+    loaded = Mode.current().loaded_folders
     names = [each for each in loaded if each == uri or (uri.endswith("/") and each.startswith(uri))]
     if not names:
         raise LookupError(f"{asked} was not loaded while autologging was on, so it was not sealed")
@@ -217,12 +221,12 @@ def _loading_prompt(run: Callable[..., Any], _: object, args: Any, kwargs: Any) 
     return _prompt(name, version, template)
 
 
-def _predicting(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+def on_predict(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
     """A replay has no tracker's hooks, and a pyfunc's call inside a decision is a step there too."""
-    return current_session().predict(model, "predict", run, args, kwargs, Pyfunc())
+    return ModelCall(Pyfunc(), model, "predict", run, args, kwargs).watch()
 
 
 def _loading(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     uri = str(args[0] if args else kwargs.pop("model_uri"))
     with unrecorded():
-        return run(str(loaded.get(uri, uri)), *args[1:], **kwargs)
+        return run(str(Mode.current().loaded_folders.get(uri, uri)), *args[1:], **kwargs)

@@ -10,9 +10,6 @@ from tracebench.evidence.record import Component, Decision, Evidence, RunIdentit
 from tracebench_mlflow.backends.interface import SOURCE_RUN, Trace, from_millis
 from tracebench_mlflow.evidence.traces import LINKED_PROMPTS, TraceReader
 
-in_decisions: set[str] = set()
-"""The ids of the open traces that are being recorded as part of a decision."""
-
 
 class _Pinned:
     """Answers from what the job has loaded, so that no request waits for the tracker."""
@@ -35,19 +32,17 @@ class MlflowTrace(EndedTrace):
 
     def __init__(self, trace: Any) -> None:
         self._info, self._spans = trace.info, list(trace.span_dict.values())
-        self.id, self.run = trace.info.trace_id, trace.info.trace_metadata.get(SOURCE_RUN)
-        self.is_recorded = self.id in in_decisions
-        in_decisions.discard(self.id)
+        self.id, self.run_key = trace.info.trace_id, trace.info.trace_metadata.get(SOURCE_RUN)
 
-    def join(self, run: RunIdentity) -> None:
+    def assign_to(self, run: RunIdentity) -> None:
         if run.tracker == "mlflow":
             self._info.trace_metadata.setdefault(SOURCE_RUN, run.id)
 
     @staticmethod
-    def reader(seen: Findings, pins: Sequence[Pin]) -> TraceReader:
-        return TraceReader(seen, _Pinned(pins))
+    def make_reader(in_job: Findings, pins: Sequence[Pin]) -> TraceReader:
+        return TraceReader(in_job, _Pinned(pins))
 
-    def decision(self, reader: TraceReader) -> Decision:
+    def to_decision(self, reader: TraceReader) -> Decision:
         info = self._info
         trace = Trace(self.id, "", from_millis(info.request_time), True, info.trace_metadata, info.tags)
         return reader.decision(trace, [span.to_dict() for span in self._spans])

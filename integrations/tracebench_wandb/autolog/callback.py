@@ -13,21 +13,29 @@ import torch
 import wandb
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
-from tracebench.adapter.capture import CallWriter, RunWriter, current_session, is_inside_call
+from tracebench.adapter.capture import CallWriter, JobCapture, RunWriter, is_inside_call
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component
 from tracebench.process.library_versions import require_versions
+from tracebench.process.session import SessionState
 from tracebench.text.safe_text import counted, without_secrets
 from tracebench_torch.calls import Method
 from tracebench_torch.capturing.watcher import Watcher, base_of, can_generate, is_being_traced, tapped
-from tracebench_wandb.autolog.hooks import live_run, watch_run
-from tracebench_wandb.autolog.ranks import rank_and_size, ranks
+from tracebench_wandb.autolog.hooks import current_sdk_run, watch_run
+from tracebench_wandb.autolog.ranks import Ranks, rank_and_size
 from tracebench_wandb.supported import WANDB
 
 _EVALUATING = ("evaluate", "predict", "evaluation_loop", "prediction_step")
 _TRAINING = ("train", "_inner_training_loop")
-_models: "WeakSet[Any]" = WeakSet()
-_declared: "WeakKeyDictionary[RunWriter, object]" = WeakKeyDictionary()
+
+
+class _CallbackState(SessionState):
+    """The state that all callbacks share."""
+
+    def __init__(self) -> None:
+        self.models: WeakSet[Any] = WeakSet()
+        self.declared_by: WeakKeyDictionary[RunWriter, object] = WeakKeyDictionary()
+        """For each recording, the `_turn` of the callback whose arguments and seeds are in its context."""
 
 
 def _trainer_in(methods: tuple[str, ...]) -> Any:
@@ -44,10 +52,10 @@ def _trainer_in(methods: tuple[str, ...]) -> Any:
 
 
 def _calling(method: Method, original: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-    if is_being_traced() or model is None or model.training or model not in _models:
+    if is_being_traced() or model is None or model.training or model not in _CallbackState.current().models:
         return original(*args, **kwargs)
     callback = None
-    with current_session().faults.guard("tell whose batch this is"):
+    with JobCapture.current().faults.guard("tell whose batch this is"):
         callback = _callback_for(model)
     if callback is None:
         return original(*args, **kwargs)
@@ -78,7 +86,7 @@ def _patch_class(model: Any) -> None:
 
     DataParallel would copy a patch on the instance to replicas on other devices.
     """
-    patches = current_session().patches
+    patches = JobCapture.current().patches
     patches.wrap(type(model), "forward", _FORWARDING)
     if can_generate(model):
         patches.wrap(type(model), "generate", _GENERATING)
@@ -114,7 +122,7 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watcher = None
-        with current_session().faults.guard("keep the final weights"):
+        with JobCapture.current().faults.guard("keep the final weights"):
             if state.is_world_process_zero and (watcher := self._watching(is_batch=False)):
                 watcher.keep(base_of(kwargs["model"]))
 
@@ -124,18 +132,18 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
             self._passed_over += 1
         elif not saw_call:
             self._follow(args, kwargs)
-            with current_session().faults.guard("count a batch that was not recorded"):
+            with JobCapture.current().faults.guard("count a batch that was not recorded"):
                 if watcher := self._watching():
                     why = "the model was compiled or replicated, or the callback was added late"
-                    watcher.writer.run.drop(args.eval_batch_size, BadInput(why))
+                    watcher.writer.run_writer.drop(args.eval_batch_size, BadInput(why))
 
     def _follow(self, args: Any, given: dict[str, Any]) -> None:
-        with current_session().faults.guard("watch the trainer's model"):
+        with JobCapture.current().faults.guard("watch the trainer's model"):
             tokenizer, model = given.get("processing_class"), base_of(given["model"])
             self._tokenizer = tokenizer if isinstance(tokenizer, PreTrainedTokenizerBase) else None
             self._args, self._watcher = args, None
             _patch_class(model)
-            _models.add(model)
+            _CallbackState.current().models.add(model)
 
     def _is_recording(self) -> bool:
         return self._every_checkpoint or _trainer_in(_TRAINING) is None
@@ -148,40 +156,42 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
             self._generated_from = [inputs]
         watcher = None
         if self._is_recording() and not (is_for_loss or is_inside_call()):
-            with current_session().faults.guard("record a batch"):
+            with JobCapture.current().faults.guard("record a batch"):
                 watcher = self._watching() if method == "generate" or not torch.is_grad_enabled() else None
         return watcher.watch(model, method, run, args, kwargs) if watcher else run(*args, **kwargs)
 
     def _watching(self, is_batch: bool = True) -> Watcher | None:
         if (writer := self._writer(is_batch)) is None:
             return None
-        if self._watcher is None or self._watcher.writer.run is not writer:
+        if self._watcher is None or self._watcher.writer.run_writer is not writer:
             self._watcher, self._turn = Watcher(CallWriter(writer), self._tokenizer, condense=True), object()
-        if _declared.get(writer) is not self._turn:  # Another trainer may have had the recorder since.
+        if (
+            _CallbackState.current().declared_by.get(writer) is not self._turn
+        ):  # Another trainer may have had the recorder since.
             self._declare(self._watcher)
-            _declared[writer] = self._turn
+            _CallbackState.current().declared_by[writer] = self._turn
         return self._watcher
 
     def _writer(self, is_batch: bool) -> RunWriter | None:
         require_versions(WANDB)
         rank, size = rank_and_size()
         if rank:
-            return ranks.follow(rank)
+            return Ranks.current().follow(rank)
         if wandb.run is None and not self._has_had_run:
             self._has_had_run = True
             # As the stock callback would. It takes this run over if it comes later.
             name = None if self._args.run_name == self._args.output_dir else self._args.run_name
-            with current_session().faults.guard("start a W&B run"):
+            with JobCapture.current().faults.guard("start a W&B run"):
                 wandb.init(project=os.environ.get("WANDB_PROJECT", "huggingface"), name=name)
         self._has_had_run = True
-        if (run := live_run()) is None:
+        if (run := current_sdk_run()) is None:
             if size > 1:
-                ranks.dismiss()
+                Ranks.current().dismiss()
             return None
         watched = watch_run(run)
         if size > 1 and is_batch:
-            ranks.lead(watched, size)
-        return watched.writer
+            Ranks.current().lead(watched, size)
+        return watched.run_writer
 
     def _declare(self, watcher: Watcher) -> None:
         arguments = without_secrets(json.loads(json.dumps(self._args.to_dict(), default=str)))

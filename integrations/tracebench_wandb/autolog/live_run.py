@@ -7,19 +7,22 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tracebench.adapter import ActiveRun, BlobHolder, TrackedRun
+from tracebench.adapter import ActiveRun, BlobHolder
 from tracebench.adapter.capture import load_settings
 from tracebench.errors import Unreachable
-from tracebench.evidence.record import RunIdentity, State
+from tracebench.evidence.findings import Findings
+from tracebench.evidence.names import Names
+from tracebench.evidence.record import RunEvidence, RunIdentity, State
 from tracebench.store.folder import FolderObjects
 from tracebench.store.locations import home
+from tracebench_wandb.autolog.open_runs import OpenRuns
 from tracebench_wandb.evidence.source import BLOBS_TYPE, CAPSULE_TYPE, Artifact, RunSource
 from tracebench_wandb.locators import LogLocation, RunPath
 from tracebench_wandb.offline.chunks import BLOCK
@@ -27,7 +30,14 @@ from tracebench_wandb.offline.files import FolderAttachments, attachments_in, li
 from tracebench_wandb.offline.log import MergedLog, attempt_folders, protocol, read_log, read_records
 from tracebench_wandb.offline.run import FolderRun, LocalRun
 from tracebench_wandb.offline.source import FolderSource
-from tracebench_wandb.run import BLOBS_FOLDER, BLOBS_NOTE, CAPSULE_NOTE, LABELS_FOLDER, capsule_artifact_name
+from tracebench_wandb.run import (
+    BLOBS_FOLDER,
+    BLOBS_NOTE,
+    CAPSULE_NOTE,
+    LABELS_FOLDER,
+    WandbRun,
+    capsule_artifact_name,
+)
 from tracebench_wandb.server.api import Server
 from tracebench_wandb.server.run import ServerRun, project_url
 from tracebench_wandb.server.source import artifacts_of
@@ -37,23 +47,58 @@ _UPLOAD_SECONDS = 60
 _T = TypeVar("_T")
 
 
-def job_run(run: Any) -> ActiveRun:
-    settings = run.settings
-    place = LogLocation(Path(run.dir).resolve().parent, run.id)
-    path, base_url = RunPath(run.entity or "", run.project or "", run.id), settings.base_url
-    address = str(place.folder) if run.offline else project_url(base_url, path.entity, path.project)
-    identity = RunIdentity("wandb", run.id, run.name or run.id, address)
-    is_offline, process = run.offline, os.getpid()
+class WandbJob(ActiveRun):
+    """A W&B run that this process logs to. `run` is the SDK's object."""
 
-    def open_run() -> TrackedRun:
-        if not run._is_finished and os.getpid() == process:
-            return LiveRun(run, place, identity)
-        if is_offline:
-            _wait_for(place, lambda record: record.HasField("exit"))
-            return FolderRun(read_log(place))
-        return ServerRun.open(Server(base_url), path)
+    has_one_writer = True
 
-    return ActiveRun(identity, open_run, address if is_offline else "/".join(path))
+    def __init__(self, run: Any) -> None:
+        self._run, self.key, self._pid = run, id(run), os.getpid()
+        self._location = LogLocation(Path(run.dir).resolve().parent, run.id)
+        self._path = path = RunPath(run.entity or "", run.project or "", run.id)
+        self._base_url, self._is_offline = run.settings.base_url, run.offline
+        if self._is_offline:
+            self.locator = address = str(self._location.folder)
+        else:
+            self.locator, address = "/".join(path), project_url(self._base_url, path.entity, path.project)
+        self.identity = RunIdentity("wandb", run.id, run.name or run.id, address)
+
+    def open(self) -> WandbRun:
+        if not self._run._is_finished and os.getpid() == self._pid:
+            return LiveRun(self._run, self._location, self.identity)
+        if self._is_offline:
+            _wait_for(self._location, lambda record: record.HasField("exit"))
+            return FolderRun(read_log(self._location))
+        return ServerRun.open(Server(self._base_url), self._path)
+
+    def rival_keys(self) -> Sequence[Hashable]:
+        jobs = list(OpenRuns.current().jobs.values())
+        return [job.key for job in jobs] if len(jobs) > 1 else ()
+
+    def flush(self) -> None:
+        """Values logged with `step=` or `commit=False` stay out of the log until their step is flushed."""
+        request = protocol().PartialHistoryRequest(action={"flush": True})
+        _by_sdk(partial(self._run._interface._publish_partial_history, request))
+
+    def wait_for_uploads(self) -> None:
+        if not self._is_offline and isinstance(run := self.open(), LiveRun):
+            run.wait_for_uploads()
+
+    def evidence(self, names: Names, in_job: Findings, loaded: Mapping[str, Findings]) -> RunEvidence:
+        return self.open().evidence(names, in_job)
+
+    def why_unaudited(self) -> str | None:
+        # A score of this process's part alone would be mistaken for the whole run's.
+        command = f"`tracebench audit-run {self.locator} --attach`"
+        if self._run.settings.mode == "shared":
+            return f"other processes share it: {command} covers them all"
+        if self._run.resumed and not self._run.offline:
+            return f"it was resumed: {command} covers every attempt"
+        if self._run.settings.resume_from:
+            return f"it was rewound: {command} covers the attempts before this one"
+        if self._run.settings.fork_from:
+            return f"it was forked: {command} covers what it took from its parent"
+        return None
 
 
 def _wait_for(place: LogLocation, is_it: Callable[[Any], bool]) -> None:
@@ -69,16 +114,6 @@ def _by_sdk(call: Callable[[], _T]) -> _T:
         return call()
     except Exception as error:
         raise Unreachable(f"the W&B SDK failed: {error}") from error
-
-
-def commit_open_step(run: Any) -> None:
-    """Flush the current step.
-
-    Values logged with `step=` or `commit=False` otherwise stay out of the log until the next step, or the end
-    of the run.
-    """
-    request = protocol().PartialHistoryRequest(action={"flush": True})
-    _by_sdk(partial(run._interface._publish_partial_history, request))
 
 
 class _OfflineFiles(FolderAttachments):

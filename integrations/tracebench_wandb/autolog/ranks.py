@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 import torch.distributed
 
 from tracebench.adapter import ActiveRun
-from tracebench.adapter.capture import RunWriter, WatchedRun, current_session
+from tracebench.adapter.capture import JobCapture, RunWriter, WatchedRun
 from tracebench.errors import BadInput
 from tracebench.evidence.record import RunIdentity
+from tracebench.process.session import SessionState
 
 _WAIT = timedelta(seconds=120)
-_rounds = count()
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -31,39 +31,39 @@ def _store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-class Ranks:
+class Ranks(SessionState):
     """This process's link to the other ranks. All the trainers in a process share one."""
 
     def __init__(self) -> None:
         self._led: WatchedRun | None = None
         self._writer: RunWriter | None = None
-        self._is_abandoned = False
+        self._is_abandoned, self._rounds = False, count()
 
     def lead(self, run: WatchedRun, size: int) -> None:
         """On rank 0, invite the other ranks to record. Each shows as a gap until its recording is sealed."""
         if run is self._led:
             return
-        self._led, names = run, [run.invite() for _ in range(1, size)]
-        _store().set(f"tracebench/{next(_rounds)}", json.dumps([asdict(run.writer.run.identity), names]))
+        self._led, names = run, [run.reserve_recording() for _ in range(1, size)]
+        _store().set(f"tracebench/{next(self._rounds)}", json.dumps([asdict(run.run.identity), names]))
 
     def dismiss(self) -> None:
         """On rank 0, tell the other ranks that there is no run, so that they do not wait for one."""
         if not self._is_abandoned:
             self._is_abandoned = True
-            _store().set(f"tracebench/{next(_rounds)}", "null")
+            _store().set(f"tracebench/{next(self._rounds)}", "null")
 
     def follow(self, rank: int) -> RunWriter | None:
         """On any other rank, wait for rank 0's invitation and return a writer, or None if there is no run."""
         if self._is_abandoned or (self._writer and not self._writer.recording().is_closed()):
             return self._writer
-        self._is_abandoned, self._writer, key = True, None, f"tracebench/{next(_rounds)}"
+        self._is_abandoned, self._writer, key = True, None, f"tracebench/{next(self._rounds)}"
         _store().wait([key], _WAIT)
         if (invitation := json.loads(_store().get(key))) is None:
             return None
         identity, names = invitation
         run = ActiveRun(RunIdentity(**identity), _not_ours)
         self._writer = RunWriter(
-            current_session().settings, current_session().faults, run, announced=names[rank - 1]
+            JobCapture.current().settings, JobCapture.current().faults, run, announced=names[rank - 1]
         )
         self._is_abandoned = False
         return self._writer
@@ -71,6 +71,3 @@ class Ranks:
 
 def _not_ours() -> NoReturn:
     raise BadInput("only rank 0 writes to the run")
-
-
-ranks = Ranks()

@@ -11,7 +11,7 @@ class WandbSteps(StepInstrumentor):
     """A run stands for its config, which a decision may read."""
 
     versions = WANDB
-    traffic = ("wandb", "weave", "tracebench_wandb")
+    ignored_modules = ("wandb", "weave", "tracebench_wandb")
 
     def patch(self, library: Any) -> None:
         self._library = library

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from tracebench.capture.calls import CallWriter
 
 import tracebench
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.format.payloads import decode, encode
 from tracebench.capsule.format.rows import from_rows, split
 from tracebench.capsule.write.recorder import open_writer
-from tracebench.capture.calls import CallWriter
 from tracebench.capture.pins import Pin
 from tracebench.capture.predictions import Prediction
 from tracebench.evidence.record import Component

@@ -15,7 +15,7 @@ from tests.support.cli import ROOT, shares, states
 from tests.support.lab import classifier
 from tests.support.recordings import home
 from tests.support.servers import free_port
-from tracebench.capture.session import current_session
+from tracebench.process.session import SESSION
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,7 @@ def here(lab, caplog, capsys):
         try:
             exec(PRELUDE + textwrap.dedent(script), {"__name__": "__main__"})
         finally:
-            current_session().stop()
+            SESSION.stop()
             for name in variables:
                 del os.environ[name]
         warnings = [line for line in caplog.messages if "TraceBench" in line]

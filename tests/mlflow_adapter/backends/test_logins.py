@@ -13,7 +13,7 @@ from tests.support.lab import Lab, classifier
 from tests.support.recordings import files_holding, home, recorded
 from tests.support.servers import serving_mlflow
 from tracebench.capsule.crypto import keys
-from tracebench.capture.session import current_session
+from tracebench.process.session import SESSION
 
 pytestmark = pytest.mark.slow
 
@@ -151,7 +151,7 @@ def test_an_autologged_run_is_replayed_by_an_editor_and_erased_from_outside_its_
     tracebench.autolog()
     with anns.run() as run, tracebench.subjects("carol"):
         model.predict([[0.5]])
-    current_session().stop()
+    SESSION.stop()
     grant(anns.uri, "bob", "EDIT", "experiment", anns.experiment)
     with as_user("bob"):
         assert cli("replay", run, "--attach", "--trust-code").code == 0

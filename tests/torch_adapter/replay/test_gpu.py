@@ -11,11 +11,11 @@ import accelerate
 import pytest
 import torch
 from torch import nn
+from tracebench.capture.calls import CallWriter
 
 import tracebench
 from tests.support import models
 from tests.support.cli import assert_exact, shares
-from tracebench.capture.calls import CallWriter
 from tracebench_torch import capture, tensors, torch_runtime
 from tracebench_torch.replay import hub_kernels, model_builder, nondeterminism
 from tracebench_torch.snapshot import Snapshot

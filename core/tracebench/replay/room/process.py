@@ -16,6 +16,7 @@ from typing import Any
 
 from tracebench.capsule.format.verdicts import Isolation, Reason
 from tracebench.errors import BadInput
+from tracebench.process.mode import REPLAYING_VARIABLE
 from tracebench.replay.interface import NotReplayable, ReplayOptions
 from tracebench.replay.room.channel import receive, send
 from tracebench.replay.room.kernel import Supervisor
@@ -65,7 +66,7 @@ class Room:
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
                 cwd=scratch if policy else None,
-                env={**inherited, **variables, "TMPDIR": scratch, "TRACEBENCH_REPLAYING": "1"},
+                env={**inherited, **variables, "TMPDIR": scratch, REPLAYING_VARIABLE: "1"},
                 pass_fds=[worker_end.fileno()],
                 start_new_session=True,
             )

@@ -3,32 +3,38 @@
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 
-from tracebench.adapter import AccessOptions, ActiveRun, describe_runtime
-from tracebench.adapter.capture import JobRun, Pin, Request
+from tracebench.adapter import AccessOptions, ActiveRun, TracedRequest, describe_runtime
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
-from tracebench.evidence.record import RunEvidence
+from tracebench.evidence.record import RunEvidence, RunIdentity
 from tracebench.store import strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.scratch import ScratchMap
-from tracebench_mlflow.backends.connect import connect
+from tracebench_mlflow.backends.connect import address_of, connect
+from tracebench_mlflow.backends.workspaces import with_workspace
 from tracebench_mlflow.evidence.traces import PARTIAL_TAG
-from tracebench_mlflow.run import job_run, open_job_run
+from tracebench_mlflow.run import MlflowRun, open_job_run
 
 
-class MlflowJob(JobRun):
-    """An MLflow run that this job logs to, identified by its tracking URI and id."""
-
-    tracker = "mlflow"
+class MlflowJob(ActiveRun):
+    """An MLflow run that this job logs to. One is created for every model call, so its identity is computed lazily."""
 
     def __init__(self, uri: str, run_id: str) -> None:
         self._uri = uri
         self.key = self._id = run_id
 
-    def describe(self) -> ActiveRun:
-        return job_run(self._uri, self._id)
+    @cached_property
+    def _store_uri(self) -> str:
+        return with_workspace(self._uri)
+
+    @cached_property
+    def identity(self) -> RunIdentity:  # type: ignore[override]
+        return RunIdentity("mlflow", self._id, address=address_of(self._store_uri))
+
+    def open(self) -> MlflowRun:
+        return open_job_run(self._store_uri, self._id)
 
     def flush(self) -> None:
         """MLflow 3.1 logs an error if it is asked to flush and has no queue, as when tracing is off."""
@@ -39,11 +45,10 @@ class MlflowJob(JobRun):
         else:
             mlflow.flush_trace_async_logging()
 
-    def evidence(self, names: Names, seen: Findings, pins: Sequence[Pin]) -> RunEvidence:
-        by_uri = {uri: pin.findings() for pin in pins for uri in pin.uris}
-        return open_job_run(self._uri, self._id).evidence(names, seen, by_uri)
+    def evidence(self, names: Names, in_job: Findings, loaded: Mapping[str, Findings]) -> RunEvidence:
+        return self.open().evidence(names, in_job, loaded)
 
-    def claim(self, traces: Iterable[str]) -> None:
+    def link_traces(self, traces: Iterable[str]) -> None:
         """A full queue can drop a trace's metadata, which names its run and its user, and keep its spans."""
         stored, listed = connect(self._uri, AccessOptions(write=True), in_job=True).all_traces, ScratchMap()
         for trace in stored.of_run(self._id):
@@ -53,7 +58,7 @@ class MlflowJob(JobRun):
             client.set_trace_tag(trace_id, PARTIAL_TAG, "true")
             client.link_traces_to_run([trace_id], self._id)
 
-    def enclosing_request(self) -> Request | None:
+    def enclosing_request(self) -> TracedRequest | None:
         if (span := sys.modules["mlflow"].get_current_active_span()) is None:
             return None
         with (
@@ -61,16 +66,17 @@ class MlflowJob(JobRun):
             .InMemoryTraceManager.get_instance()
             .get_trace(span.trace_id) as trace
         ):
-            return span.trace_id, trace.info.trace_metadata.get("mlflow.trace.user") if trace else None
+            user = trace.info.trace_metadata.get("mlflow.trace.user") if trace else None
+        return TracedRequest(span.trace_id, user)
 
-    def labels(self, pins: Sequence[Pin]) -> Mapping[str, str]:
+    def final_labels(self, loaded_uris: Sequence[str]) -> Mapping[str, str]:
         labels = {name.removeprefix("tracebench."): value for name, value in runtime_tags().items()}
-        if uris := [uri for pin in pins for uri in pin.uris if uri.startswith("models:/")]:
+        if uris := [uri for uri in loaded_uris if uri.startswith("models:/")]:
             labels["loaded"] = ",".join(dict.fromkeys(uris))[:5000]  # For `audit models:/NAME`.
         return labels
 
     def end(self) -> None:
-        open_job_run(self._uri, self._id)  # Fails fast where MLflow would retry for minutes.
+        self.open()  # Fails fast where MLflow would retry for minutes.
         sys.modules["mlflow"].MlflowClient(self._uri).set_terminated(self._id)
 
 

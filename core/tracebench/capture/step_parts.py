@@ -1,11 +1,11 @@
-"""What a recorded tape adds to a decision's context: the models that answered it, its gaps, and what stands for an index."""
+"""Adds the evidence from a decision's steps to its context: remote models, gaps, the prompt and the retrieval index."""
 
 from collections.abc import Hashable
 
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture import weights
-from tracebench.capture.calls import Parts
+from tracebench.capture.call_writer import Parts, gap_part
 from tracebench.discovery import logged_values
 from tracebench.evidence.record import Component, State
 from tracebench.steps.recording_tape import RecordingTape
@@ -20,13 +20,13 @@ def blockers_of(tape: RecordingTape) -> list[str]:
     return [why for why, blocks in tape.gaps.items() if blocks]
 
 
-def shape_of(tape: RecordingTape) -> Hashable:
-    """A value that is the same for tapes that add the same parts."""
+def cache_key(tape: RecordingTape) -> Hashable:
+    """Return a value that is equal for tapes that add the same parts."""
     return *tape.remote_models, *tape.gaps, tape.has_retrieval, *tape.lacking
 
 
 def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ingest) -> Parts:
-    """The parts of a decision's context, with what its steps show. The last part of its config must hold files."""
+    """Return the parts with those that the steps add. The last part of the config must hold files."""
     tree = parts[Component.CONFIG][-1].tree
     hosted = [
         Part.from_evidence(
@@ -44,11 +44,7 @@ def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ing
         component: (Part(state=State.MISSING, source=why), *parts.get(component, ()))
         for component, why in tape.lacking.items()
     }
-    gaps = [
-        Part(state=State.MISSING, source=f"not captured: {why}")
-        for why, blocks in tape.gaps.items()
-        if not blocks
-    ]
+    gaps = [gap_part(why) for why, blocks in tape.gaps.items() if not blocks]
     prompt = Part(
         state=State.PRESERVED, source="in the sealed code, and as it was sent in the steps", tree=tree
     )

@@ -1,0 +1,111 @@
+"""Writes watched calls to a run, with one stored context for each state of the model."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+from tracebench.capsule.format.entry import Subject
+from tracebench.capsule.format.manifest import Context, Part
+from tracebench.capsule.format.packed import Columns
+from tracebench.capsule.write.writer import RunWriter
+from tracebench.evidence.record import Component, Signal, State
+from tracebench.store.ingest import Ingest
+from tracebench.trackers.runs import TracedRequest
+
+Parts = Mapping[Component, tuple[Part, ...]]
+_CONTEXTS_REMEMBERED = 1024
+_MOST_BLOCKERS = 5
+
+
+class CallWriter:
+    """Adds two things to a `RunWriter`: a cache of contexts, and the traced request that a call is made in."""
+
+    def __init__(
+        self, run_writer: RunWriter, enclosing_request: Callable[[], TracedRequest | None] = lambda: None
+    ) -> None:
+        self.run_writer, self.faults, self._enclosing_request = (
+            run_writer,
+            run_writer.faults,
+            enclosing_request,
+        )
+        self.keeps_payloads = run_writer.settings.payloads == "full"
+        self._context_ids: dict[Hashable, str] = {}
+
+    def context_id(
+        self,
+        replayer: str,
+        state: Hashable,
+        store_parts: Callable[[Ingest], Parts],
+        blockers: Sequence[str] = (),
+        signals: Iterable[Signal] = (),
+    ) -> str:
+        """Return the id of the context for a model in this state. `store_parts` is called only if the state is new.
+
+        `blockers` name anything that could not be captured, and so rules out a replay.
+        """
+        writer, blockers = self.run_writer, tuple(blockers[:_MOST_BLOCKERS])
+        writer.note_imports()
+        key = (writer.context_id, state, blockers)
+        if (context_id := self._context_ids.get(key)) is None:
+            declared, reason = writer.context, "; ".join(blockers) or None
+            with writer.recording().ingesting() as ingest:
+                parts = {
+                    component: _with_declared(component, declared, captured)
+                    for component, captured in store_parts(ingest).items()
+                }
+                if reason:
+                    parts[Component.CONFIG] = (gap_part(reason), *parts.get(Component.CONFIG, ()))
+                context = declared.with_components(
+                    parts, replayer=replayer, not_replayable=reason, signals=sorted(signals)
+                )
+                context_id = writer.bind(context)
+            if len(self._context_ids) >= _CONTEXTS_REMEMBERED:
+                self._context_ids.clear()
+            self._context_ids[key] = context_id
+        return context_id
+
+    def declare(self, component: Component, source: str, files: Mapping[str, bytes]) -> None:
+        """Add these files to the context of every later call."""
+        self.run_writer.change(component, lambda ingest: files_part(ingest, source, files))
+
+    def add_rows(
+        self,
+        context_id: str,
+        rows: Sequence[tuple[object, object, Subject]],
+        seed: str,
+        details: Sequence[object],
+    ) -> None:
+        """Record rows of (request, output, subject) as one batch."""
+        trace_id, user = self._enclosing_request() or (None, None)
+        if user:
+            rows = [(request, output, subject or user) for request, output, subject in rows]
+        self.run_writer.add_batch(context_id, rows, seed, details, trace_id)
+
+    def add_columns(self, context_id: str, batch: Columns, seed: str, traces: Sequence[str] = ()) -> None:
+        """Record a batch that is held by column. `traces` are the ids of the tracker's traces of this same call."""
+        trace_id, user = self._enclosing_request() or (None, None)
+        if user:
+            batch = batch._replace(subjects=[subject or user for subject in batch.subjects])
+        own_traces = [each for each in traces if each != trace_id]
+        self.run_writer.add_columns(context_id, batch, seed, trace_id, own_traces)
+
+
+def _with_declared(component: Component, declared: Context, captured: tuple[Part, ...]) -> tuple[Part, ...]:
+    """Combine the parts that the job declared with those that were captured.
+
+    A declared model is dropped, since the one in memory is what ran. A server's runtime comes first, since a replay
+    looks for the job's own in the last part.
+    """
+    own = () if component is Component.MODEL else declared.components.get(component, ())
+    parts = tuple(
+        sorted((*own, *captured), key=lambda part: not (part.served and component is Component.RUNTIME))
+    )
+    return tuple(part for part in parts if part.state is not State.NOT_APPLICABLE) or parts[:1]
+
+
+def files_part(ingest: Ingest, source: str, files: Mapping[str, bytes]) -> Part:
+    """Store files, and return the part that holds them. `source` tells a reader where they came from."""
+    tree = ingest.tree({name: ingest.data(data) for name, data in files.items()})
+    return Part(state=State.PRESERVED, source=source, tree=tree)
+
+
+def gap_part(reason: str) -> Part:
+    return Part(state=State.MISSING, source=f"not captured: {reason}")

@@ -1,0 +1,183 @@
+"""The life of a watched call: prepare, run with its steps, end with an answer or an error, and write its entries.
+
+A decision function, a model's `predict` and a torch `generate` all take this one path. A subclass says only what is
+particular to it. No failure of ours reaches the job: the call runs regardless, and its decisions count as dropped.
+"""
+
+import inspect
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from tracebench.capsule.format.steps import Trail
+from tracebench.capture.call_writer import CallWriter
+from tracebench.capture.job import JobCapture
+from tracebench.capture.pins import Pin
+from tracebench.environment import rng
+from tracebench.process.session import SessionState
+from tracebench.steps.context import TapePosition, at_position, position
+from tracebench.steps.recording_tape import RecordingTape
+from tracebench.steps.streams import arelay, relay
+
+_SHARED_GENERATOR = "the random state, which another thread's call drew from at the same time"
+
+
+class _RunningCalls(SessionState):
+    """The watched calls that are running now, in any thread."""
+
+    def __init__(self) -> None:
+        self.calls: set[weakref.ref[WatchedCall]] = set()
+
+    def after_fork(self) -> None:
+        self.calls.clear()
+
+
+class WatchedCall(ABC):
+    """One call that makes one or more decisions. Create it, and call `run`."""
+
+    may_stream = False
+    """Whether to follow a returned coroutine or generator to its end."""
+    failures: tuple[type[BaseException], ...] = (Exception,)
+    """The errors that count as the call's answer. After any other, such as a cancellation, it was only stopped."""
+
+    # `prepare` may set these.
+    tape: RecordingTape | None = None
+    """Records the call's steps."""
+    pins: tuple[Pin, ...] = ()
+    """The models that answer the call."""
+
+    # These are set by the time of `write`.
+    trail: Trail
+    """The steps on the `tape`."""
+    items: list[Any] | None = None
+    """The items that the call streamed, if it returned a generator."""
+    generators: Mapping[str, Any] = {}
+    """The state of each global random generator when `watch_generators` was called."""
+    drawn: Mapping[str, Any] = {}
+    """Those of the `generators` that the call drew from."""
+    has_overlapped = False
+    """Whether another watched call ran at the same time."""
+
+    _fault: Exception | None = None
+    _reference: "weakref.ref[WatchedCall] | None" = None
+
+    def __init__(self, writer: CallWriter | None = None) -> None:
+        """With no `writer`, the decisions go to the run that is active when the call ends."""
+        self.capture, self._writer = JobCapture.current(), writer
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Copy the request and snapshot the model, before the call can change either."""
+
+    @abstractmethod
+    def write(self, writer: CallWriter, result: Any, error: BaseException | None) -> None:
+        """Write the call's decisions."""
+
+    def has_decided(self, error: BaseException | None) -> bool:
+        """Return whether the call that has just ended is to be recorded."""
+        return error is None
+
+    def count_dropped(self) -> int:
+        """Return the number of decisions that are lost, when `prepare` or `write` has failed."""
+        return 1
+
+    def copy_item(self, item: object) -> Any:
+        """Copy a streamed item for `items`, before its reader can change it."""
+        raise NotImplementedError
+
+    def watch_overlaps(self) -> None:
+        """Set `has_overlapped` on this call and on any that runs beside it. They share the global generators."""
+        running = _RunningCalls.current().calls
+        running.add(reference := weakref.ref(self, running.discard))
+        self._reference = reference
+        for other in running - {reference}:
+            if call := other():
+                call.has_overlapped = self.has_overlapped = True
+
+    def watch_generators(self, of_python: bool = True) -> None:
+        self.generators = rng.states(of_python)
+
+    def generator_blockers(self, has_drawn: object) -> list[str]:
+        return [_SHARED_GENERATOR] if has_drawn and self.has_overlapped else []
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Make the call, record it, and return or raise exactly as `function` does."""
+        try:
+            self.prepare()
+        except Exception as error:
+            self._fault = error
+        here = TapePosition(self.tape) if self.tape else position.get()
+        try:
+            with at_position(here):
+                result = function(*args, **kwargs)
+        except BaseException as error:
+            self._end(error)
+            raise
+        if self.may_stream:
+            if inspect.iscoroutine(result):
+                return self._await(result, here)
+            if inspect.isgenerator(result):
+                self.items = []
+                return relay(result, here, self._add_item, self._end)
+            if inspect.isasyncgen(result):
+                self.items = []
+                return arelay(result, here, self._add_item, self._end)
+        self._end(None, result)
+        return result
+
+    async def _await(self, work: Awaitable[Any], here: TapePosition | None) -> Any:
+        try:
+            with at_position(here):
+                result = await work
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._end(None, result)
+        return result
+
+    def _add_item(self, item: object) -> None:
+        assert self.items is not None
+        try:
+            self.items.append(self.copy_item(item))
+        except Exception as error:
+            self._fault = error
+
+    def _end(self, error: BaseException | None, result: Any = None) -> None:
+        try:
+            self.stop_watching(error)
+        except Exception as fault:
+            self._fault = self._fault or fault
+        finally:
+            if self.tape:
+                self.tape.is_open = False
+        if self.has_decided(error):
+            try:
+                self._write_or_drop(self._writer or self.capture.runs.writer(), result, error)
+            except Exception as fault:
+                (self._writer or self.capture).faults.report("record a decision", fault)
+
+    def stop_watching(self, error: BaseException | None) -> None:
+        """Close the tape, and find which generators were drawn from."""
+        if self._reference:
+            _RunningCalls.current().calls.discard(self._reference)
+        if self.tape:
+            self.capture.steps.on_decision_end(self.tape)
+            self.trail = self.tape.close()
+            self.trail.yielded = None if self.items is None else len(self.items)
+            if error is not None:
+                self.trail.ending = "raised" if isinstance(error, self.failures) else "stopped"
+        if self.generators:
+            after = rng.states("random" in self.generators)
+            self.drawn = {name: state for name, state in self.generators.items() if after[name] != state}
+
+    def _write_or_drop(self, writer: CallWriter, result: Any, error: BaseException | None) -> None:
+        try:
+            if self._fault:
+                raise self._fault
+            self.write(writer, result, error)
+        except Exception as fault:
+            writer.run_writer.drop(self.count_dropped(), fault)
+        for pin in self.pins:
+            if pin.uris:
+                self.capture.runs.note_model_use(writer.run_writer.run, pin)

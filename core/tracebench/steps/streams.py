@@ -1,0 +1,61 @@
+"""Relays a generator to its reader, item by item, while we observe it.
+
+The generator is at its tape position only while it computes an item, since its reader may be in another decision.
+"""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from typing import Any
+
+from tracebench.steps.context import TapePosition, at_position
+
+OnItem = Callable[[Any], object]
+OnEnd = Callable[[BaseException | None], object]
+
+
+def relay(
+    source: Generator[Any, Any, Any], here: TapePosition | None, on_item: OnItem, on_end: OnEnd
+) -> Generator[Any, Any, Any]:
+    resume: Callable[[Any], Any] = source.send
+    sent = None
+    while True:
+        try:
+            with at_position(here):
+                item = resume(sent)
+        except StopIteration as stop:
+            on_end(None)
+            return stop.value
+        except BaseException as error:
+            on_end(error)
+            raise
+        on_item(item)
+        try:
+            resume, sent = source.send, (yield item)
+        except BaseException as error:
+            resume, sent = source.throw, error
+
+
+async def arelay(
+    source: AsyncGenerator[Any, Any], here: TapePosition | None, on_item: OnItem, on_end: OnEnd
+) -> AsyncGenerator[Any, Any]:
+    resume: Callable[[Any], Awaitable[Any]] = source.asend
+    sent = None
+    while True:
+        try:
+            with at_position(here):
+                item = await resume(sent)
+        except StopAsyncIteration:
+            on_end(None)
+            return
+        except BaseException as error:
+            on_end(error)
+            raise
+        on_item(item)
+        try:
+            resume, sent = source.asend, (yield item)
+        except BaseException as error:
+            resume, sent = source.athrow, error
+
+
+async def as_async(items: Iterator[Any]) -> AsyncGenerator[Any, Any]:
+    for item in items:
+        yield item

@@ -6,7 +6,6 @@ import random
 import re
 
 import pytest
-from tracebench.capture.calls import is_inside_call, outermost_call
 
 import tracebench
 from tests.support.cli import ROOT
@@ -14,6 +13,7 @@ from tracebench.capture.interface import Instrumentor
 from tracebench.process.patches import Patches
 from tracebench.process.plugins import plugins
 from tracebench.process.session import SESSION
+from tracebench.steps.context import is_inside_call, outermost_call
 
 
 class Base:

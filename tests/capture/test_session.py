@@ -40,9 +40,9 @@ def patches():
 
 def test_overlapping_tasks_are_each_outermost_and_leave_capture_on():
     async def call(seconds):
-        with outermost_call() as is_outermost:
+        with outermost_call() as scope:
             await asyncio.sleep(seconds)
-            return is_outermost
+            return scope is not None
 
     async def both():
         return await asyncio.gather(call(0.001), call(0.01)), is_inside_call()

@@ -10,7 +10,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
-from tracebench.capture.calls import CallWriter
 
 import tracebench
 from tests.support.cli import ROOT
@@ -18,6 +17,7 @@ from tests.support.recordings import bind_all
 from tests.support.servers import free_port
 from tests.support.slow_replayer import INSTALLED
 from tracebench.capsule.write.recorder import open_writer
+from tracebench.capture.call_writer import CallWriter
 from tracebench.fleet.database import Database
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,9 @@ def replayable_run(lab, answer="answer"):
     with lab.run() as run_id, tracebench.record(raise_errors=True) as rec:
         bind_all(rec)
         writer = CallWriter(open_writer())
-        writer.add(writer.context("slow", "state", lambda _: {}), [(run_id, answer, None)], "7", [None])
+        writer.add_rows(
+            writer.context_id("slow", "state", lambda _: {}), [(run_id, answer, None)], "7", [None]
+        )
     return run_id
 
 

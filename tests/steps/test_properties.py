@@ -101,7 +101,7 @@ def test_a_statement_is_found_again_by_its_number_and_none_is_past_the_running_l
     for each in statements.top_level_statements(ast.parse(source), "", running, ()):
         assert ast.dump(statements.statement_part(again[each.number], each.part)) == ast.dump(each.node)
         assert each.node.lineno < running or lines[running - 1].startswith(("with", "def", "class"))
-        assert each.later.reads == ({"b"} if isinstance(each.node, ast.FunctionDef) else set())
+        assert each.on_call.reads == ({"b"} if isinstance(each.node, ast.FunctionDef) else set())
 
 
 @given(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]), st.sampled_from(["\n", "\r\n"]), HARMLESS)

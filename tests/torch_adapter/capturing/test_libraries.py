@@ -18,7 +18,7 @@ from torch import nn
 import tracebench
 from tests.support import models
 from tests.support.cli import ROOT, assert_exact, shares
-from tracebench.capture.calls import CallWriter
+from tracebench.capture.call_writer import CallWriter
 from tracebench_torch import capture
 
 SAMPLED = {"do_sample": True, "max_new_tokens": 8}
@@ -129,8 +129,8 @@ def test_whisper_is_counted_once_under_autologging_however_often_it_decodes(watc
     ],
 )
 def test_a_false_transcript_diverges(cli, monkeypatch, lie, phrase):
-    add = CallWriter.add
-    monkeypatch.setattr(CallWriter, "add", lambda self, *given: lie(*given[1::2]) or add(self, *given))
+    add = CallWriter.add_rows
+    monkeypatch.setattr(CallWriter, "add_rows", lambda self, *given: lie(*given[1::2]) or add(self, *given))
     with capture(model := models.whisper(), models.tokenizer()) as watching:
         model.generate(CLIPS)
     found = cli.json("replay", watching.capsule, code=1)

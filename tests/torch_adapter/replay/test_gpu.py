@@ -11,11 +11,11 @@ import accelerate
 import pytest
 import torch
 from torch import nn
-from tracebench.capture.calls import CallWriter
 
 import tracebench
 from tests.support import models
 from tests.support.cli import assert_exact, shares
+from tracebench.capture.call_writer import CallWriter
 from tracebench_torch import capture, tensors, torch_runtime
 from tracebench_torch.replay import hub_kernels, model_builder, nondeterminism
 from tracebench_torch.snapshot import Snapshot
@@ -42,11 +42,11 @@ def cards(count):
 def test_only_a_kernel_that_can_change_bits_earns_the_tolerance(
     cli, monkeypatch, layer, flags, error, verdict, phrase
 ):
-    def add(self, context, rows, *rest, real=CallWriter.add):
+    def add(self, context, rows, *rest, real=CallWriter.add_rows):
         rows[0][1]["output"] += error
         return real(self, context, rows, *rest)
 
-    monkeypatch.setattr(CallWriter, "add", add)
+    monkeypatch.setattr(CallWriter, "add_rows", add)
     torch.manual_seed(0)
     with monkeypatch.context() as job, capture(model := layer(2, 2, 3)) as watching:
         for name, value in flags.items():

@@ -37,11 +37,13 @@ def lie(monkeypatch):
     """Makes the recorder sign something other than what happened."""
 
     def install(change):
-        from tracebench.capture.calls import CallWriter
+        from tracebench.capture.call_writer import CallWriter
 
-        real = CallWriter.add
+        real = CallWriter.add_rows
         monkeypatch.setattr(
-            CallWriter, "add", lambda self, *arguments: change(*arguments[1::2]) or real(self, *arguments)
+            CallWriter,
+            "add_rows",
+            lambda self, *arguments: change(*arguments[1::2]) or real(self, *arguments),
         )
 
     return install

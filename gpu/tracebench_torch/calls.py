@@ -12,9 +12,10 @@ from typing import Any, Literal
 
 import torch
 
-from tracebench.adapter import NotStorable, payloads
-from tracebench.adapter.replay import NotReplayable, Reason, RecordedDecision
+from tracebench.adapter.custom_calls import RecordedDecision
+from tracebench.adapter.models import NotReplayable, Reason, payloads
 from tracebench.errors import BadInput
+from tracebench.source.excerpt import NotStorable
 from tracebench.store import versions
 from tracebench.text.safe_text import is_secret_name
 from tracebench_torch.tensors import Layout, fingerprint, laid_out, layout_of, tensors_in

@@ -12,9 +12,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from tracebench.adapter import NotStorable, SourceExcerpt
-from tracebench.adapter.capture import Part
+from tracebench.adapter.custom_calls import Part
 from tracebench.evidence.record import State
+from tracebench.source.excerpt import NotStorable, SourceExcerpt
 from tracebench.store import versions
 from tracebench.store.blobs import Blob
 from tracebench.store.ingest import Ingest

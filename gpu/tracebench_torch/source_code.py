@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import SourceExcerpt
-from tracebench.adapter.replay import NotReplayable, Reason
+from tracebench.adapter.models import NotReplayable, Reason
+from tracebench.source.excerpt import SourceExcerpt
 from tracebench_torch.values import from_json
 
 _NEEDS_TRUST = (

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
-from tracebench.adapter import processor
+from tracebench.environment.runtime import processor
 from tracebench.errors import BadInput
 from tracebench.process.library_versions import installed_version
 from tracebench.store import versions

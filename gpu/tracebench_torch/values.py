@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import NotStorable
+from tracebench.source.excerpt import NotStorable
 
 _DEPTH_LIMIT = 20
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {"tuple": tuple, "set": set, "dict": dict}

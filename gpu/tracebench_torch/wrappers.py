@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import NotStorable
 from tracebench.errors import import_extra
+from tracebench.source.excerpt import NotStorable
 from tracebench_torch.values import from_json, to_json
 
 Wrapper = dict[str, Any]

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 
-from tracebench.adapter import AccessOptions, ActiveRun, TracedRequest, describe_runtime
+from tracebench.adapter.trackers import AccessOptions, ActiveRun, TracedRequest
+from tracebench.environment.runtime import describe_runtime
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence, RunIdentity

@@ -10,8 +10,9 @@ from typing import Any
 
 import yaml
 
-from tracebench.adapter import AccessOptions
-from tracebench.adapter.replay import ArtifactFolders, NotReplayable, PredictionReplayer, Reason
+from tracebench.adapter.custom_calls import ArtifactFolders, PredictionReplayer
+from tracebench.adapter.models import NotReplayable, Reason
+from tracebench.adapter.trackers import AccessOptions
 from tracebench.errors import BadInput, import_extra
 from tracebench.evidence.record import Component
 from tracebench.store import versions

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tracebench.adapter import AccessOptions, BlobHolder, NoSuchDecision, TrackedRun
+from tracebench.adapter.trackers import AccessOptions, BlobHolder, NoSuchDecision, TrackedRun
 from tracebench.errors import BadInput, NoSuchRun, Unreachable
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
 
-from tracebench.adapter import ListedRun, Scope, ScopeHandle, TrackedRun
+from tracebench.adapter.trackers import ListedRun, Scope, ScopeHandle, TrackedRun
 from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
 from tracebench.evidence.names import short_name
 from tracebench.evidence.record import RunIdentity

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.adapter import AccessOptions, ActiveRun, Scope, ScopeHandle, TrackedRun, Tracker
+from tracebench.adapter.trackers import AccessOptions, ActiveRun, Scope, ScopeHandle, TrackedRun, Tracker
 from tracebench.errors import BadInput
 from tracebench.store.folder import is_absent
 from tracebench.text.safe_text import mask_secrets

@@ -13,7 +13,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tracebench.adapter import TrackedRun
+from tracebench.adapter.trackers import TrackedRun
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component, RunEvidence, Users

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.adapter import AccessOptions, ActiveRun, Scope, ScopeHandle, TrackedRun, Tracker
+from tracebench.adapter.trackers import AccessOptions, ActiveRun, Scope, ScopeHandle, TrackedRun, Tracker
 from tracebench.errors import BadInput, Unreachable, import_extra
 from tracebench.store.folder import is_absent
 from tracebench_wandb.evidence.source import NAMESPACE

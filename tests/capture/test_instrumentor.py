@@ -15,7 +15,7 @@ class Ruler:
         return [sum(row) > self.limit for row in rows]
 """
 INSTRUMENTOR = """
-from tracebench.adapter.capture import ModelInstrumentor
+from tracebench.adapter.models import ModelInstrumentor
 import rulers
 
 class RulerInstrumentor(ModelInstrumentor):

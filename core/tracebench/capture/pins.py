@@ -24,6 +24,7 @@ from tracebench.errors import BadInput
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Signal, State
 from tracebench.source.model_code import ModelCode
+from tracebench.steps.files import ModelFolders
 from tracebench.store import blobs, instants, locks, versions
 from tracebench.store.folder import FolderObjects
 from tracebench.store.ingest import Ingest
@@ -221,6 +222,12 @@ class Pins:
             data = Context(components={component: (part,)}).canonical()
             FolderObjects(self._notes_folder()).put(f"contexts/{blobs.digest_of(data)}", data)
         return part
+
+    def store_model_folder(self, source: str, folder: Path, without: str) -> Part:
+        """Store a model that the job downloaded, except for one file. A decision that reads it then takes no step."""
+        ModelFolders.current().paths.append(os.path.abspath(folder))
+        files = {name: path for name, path in list_files(folder).items() if name != without}
+        return self.store(Component.MODEL, source, files)
 
     def release(self) -> None:
         shutil.rmtree(self._notes_folder(), ignore_errors=True)

@@ -18,7 +18,7 @@ from tracebench.environment import rng
 from tracebench.process.session import SessionState
 from tracebench.steps.context import TapePosition, at_position, position
 from tracebench.steps.recording_tape import RecordingTape
-from tracebench.steps.streams import arelay, relay
+from tracebench.steps.streams import relay
 
 _SHARED_GENERATOR = "the random state, which another thread's call drew from at the same time"
 
@@ -117,12 +117,9 @@ class WatchedCall(ABC):
         if self.may_stream:
             if inspect.iscoroutine(result):
                 return self._await(result, here)
-            if inspect.isgenerator(result):
+            if inspect.isgenerator(result) or inspect.isasyncgen(result):
                 self.items = []
                 return relay(result, here, self._add_item, self._end)
-            if inspect.isasyncgen(result):
-                self.items = []
-                return arelay(result, here, self._add_item, self._end)
         self._end(None, result)
         return result
 

@@ -10,7 +10,7 @@ from typing import Any
 from tracebench.capsule.format.steps import Kind
 from tracebench.process.session import SessionState
 from tracebench.steps.context import current_tape, position_inside_step
-from tracebench.steps.streams import arelay, as_async, relay
+from tracebench.steps.streams import as_async, relay
 from tracebench.steps.tape import OpenStep, ResultCodec, StepRequest, Tape
 
 
@@ -56,10 +56,9 @@ def call_by_name(
 
 
 def _record_result(kind: Kind, result: Any, step: OpenStep) -> tuple[Any, object]:
-    if inspect.isgenerator(result):
-        return relay(result, position_inside_step(kind), step.add_item, step.end), {"$yields": "plain"}
-    if inspect.isasyncgen(result):
-        return arelay(result, position_inside_step(kind), step.add_item, step.end), {"$yields": "async"}
+    if (is_async := inspect.isasyncgen(result)) or inspect.isgenerator(result):
+        relayed = relay(result, position_inside_step(kind), step.add_item, step.end)
+        return relayed, {"$yields": "async" if is_async else "plain"}
     return result, result
 
 

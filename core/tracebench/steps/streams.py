@@ -12,7 +12,12 @@ OnItem = Callable[[Any], object]
 OnEnd = Callable[[BaseException | None], object]
 
 
-def relay(
+def relay(source: Any, here: TapePosition | None, on_item: OnItem, on_end: OnEnd) -> Any:
+    """Return a generator like `source`, plain or async, that also calls `on_item` and `on_end`."""
+    return (_relay_async if hasattr(source, "asend") else _relay_plain)(source, here, on_item, on_end)
+
+
+def _relay_plain(
     source: Generator[Any, Any, Any], here: TapePosition | None, on_item: OnItem, on_end: OnEnd
 ) -> Generator[Any, Any, Any]:
     resume: Callable[[Any], Any] = source.send
@@ -34,7 +39,7 @@ def relay(
             resume, sent = source.throw, error
 
 
-async def arelay(
+async def _relay_async(
     source: AsyncGenerator[Any, Any], here: TapePosition | None, on_item: OnItem, on_end: OnEnd
 ) -> AsyncGenerator[Any, Any]:
     resume: Callable[[Any], Awaitable[Any]] = source.asend

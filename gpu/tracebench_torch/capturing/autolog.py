@@ -10,15 +10,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from tracebench.adapter.capture import (
+from tracebench.adapter.models import (
     Instrumentor,
     JobCapture,
     ModelCall,
     ModelKind,
     is_called_from,
     is_inside_call,
-    open_position,
 )
+from tracebench.adapter.steps import open_position
 from tracebench_torch.calls import Method
 from tracebench_torch.capturing.held import HeldModule, Preprocessor
 from tracebench_torch.capturing.watcher import Watcher, base_of, is_being_traced, tapped

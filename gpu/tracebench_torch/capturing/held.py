@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter.capture import ModelKind
+from tracebench.adapter.models import ModelKind
 from tracebench.errors import BadInput
 from tracebench_torch.replay import hub_kernels, model_builder
 from tracebench_torch.snapshot import Snapshot

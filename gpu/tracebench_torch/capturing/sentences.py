@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter.capture import (
-    CallWriter,
+from tracebench import subjects
+from tracebench.adapter.custom_calls import CallWriter
+from tracebench.adapter.models import (
     ModelCall,
     ModelInstrumentor,
+    NotReplayable,
     PlainCall,
+    Reason,
     is_inside_call,
-    subjects,
 )
-from tracebench.adapter.replay import NotReplayable, Reason
 from tracebench.errors import BadInput
 from tracebench_torch import torch_runtime
 from tracebench_torch.replay import hub_kernels

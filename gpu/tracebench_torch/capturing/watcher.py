@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import torch
 
-from tracebench.adapter.capture import (
+from tracebench import record
+from tracebench.adapter.custom_calls import (
     CallWriter,
     Capsule,
     Part,
@@ -18,12 +19,11 @@ from tracebench.adapter.capture import (
     WatchedCall,
     files_part,
     given_subjects,
-    open_position,
     open_writer,
-    outermost_call,
     prove_on_close,
-    record,
 )
+from tracebench.adapter.models import outermost_call
+from tracebench.adapter.steps import open_position
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
 from tracebench.evidence.subjects import subject_name

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter.replay import RecordedDecision
+from tracebench.adapter.custom_calls import RecordedDecision
 
 DECOYS = (0.1, 0.4)
 """How far into the prompt each decoy changes a token."""

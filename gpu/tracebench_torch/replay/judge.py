@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from tracebench.adapter import payloads, rng
-from tracebench.adapter.replay import Reason, RecordedDecision, Result
+from tracebench.adapter.custom_calls import RecordedDecision, Result
+from tracebench.adapter.models import Reason, payloads
+from tracebench.environment import rng
 from tracebench_torch import calls, torch_runtime
 from tracebench_torch.calls import TEXT
 from tracebench_torch.replay import controls

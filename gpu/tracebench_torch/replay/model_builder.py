@@ -8,7 +8,8 @@ from typing import Any, cast
 import safetensors.torch
 import torch
 
-from tracebench.adapter.replay import NotReplayable, Reason, read_json
+from tracebench.adapter.custom_calls import read_json
+from tracebench.adapter.models import NotReplayable, Reason
 from tracebench.errors import import_extra
 from tracebench.store import versions
 from tracebench_torch import source_code

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from tracebench.adapter.replay import Result
+from tracebench.adapter.custom_calls import Result
 from tracebench_torch import calls
 from tracebench_torch.replay.judge import Rerun
 from tracebench_torch.values import from_json

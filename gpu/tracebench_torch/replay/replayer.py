@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 
-from tracebench.adapter import rng
-from tracebench.adapter.replay import (
+from tracebench.adapter.custom_calls import (
     ArtifactFolders,
-    NotReplayable,
-    Reason,
     RecordedDecision,
     Replayer,
     ReplayOptions,
     Result,
     read_json,
 )
+from tracebench.adapter.models import NotReplayable, Reason
+from tracebench.environment import rng
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import Component
 from tracebench.process.library_versions import installed_version

@@ -9,14 +9,15 @@ from importlib import import_module
 from os import PathLike
 from typing import Any
 
-from tracebench.adapter.capture import (
+from tracebench.adapter.models import (
     ModelInstrumentor,
+    NotReplayable,
+    Reason,
     is_inside_call,
     note_change,
     outermost_call,
     state_of,
 )
-from tracebench.adapter.replay import NotReplayable, Reason
 from tracebench.errors import BadInput
 
 LIBRARIES = ("xgboost", "lightgbm", "catboost")

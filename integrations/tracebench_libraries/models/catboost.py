@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter.capture import PlainCall
+from tracebench.adapter.models import PlainCall
 from tracebench.errors import BadInput
 from tracebench_libraries.models.boosting import (
     BoostingInstrumentor,

@@ -5,8 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import payloads
-from tracebench.adapter.capture import PlainCall
+from tracebench.adapter.models import PlainCall, payloads
 from tracebench.errors import BadInput
 from tracebench_libraries.models.boosting import BoostingInstrumentor, rows_first
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from tracebench.adapter.capture import ModelInstrumentor, PlainCall
-from tracebench.adapter.replay import NotReplayable, Reason
+from tracebench.adapter.models import ModelInstrumentor, NotReplayable, PlainCall, Reason
 from tracebench.errors import BadInput
 from tracebench.process.mode import Mode
 from tracebench.store.objects import is_safe_key

@@ -11,18 +11,19 @@ from types import MethodType
 from typing import Any, cast
 from weakref import WeakSet
 
-from tracebench.adapter.capture import (
-    ModelCode,
+from tracebench.adapter.models import (
     ModelInstrumentor,
     ModelKind,
-    is_user_object,
+    NotReplayable,
+    Reason,
     outermost_call,
     pickled,
     state_of,
 )
-from tracebench.adapter.replay import NotReplayable, Reason
 from tracebench.errors import BadInput, import_extra
 from tracebench.process.patches import Wrapper
+from tracebench.source.model_code import ModelCode
+from tracebench.source.ownership import is_user_object
 from tracebench.text.safe_text import is_secret_name
 from tracebench_libraries.models.boosting import library_of
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from tracebench.adapter.capture import (
+from tracebench.adapter.models import (
     Instrumentor,
     JobCapture,
     ModelCall,
     ModelKind,
     is_called_from,
     is_inside_call,
-    open_position,
 )
+from tracebench.adapter.steps import open_position
 
 _MODULE_CALL = ("torch.nn.modules.module",)
 _WATCHED_ELSEWHERE = ("transformers", "peft", "sentence_transformers")

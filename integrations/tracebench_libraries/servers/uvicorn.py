@@ -8,7 +8,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from tracebench.adapter.capture import Instrumentor, JobCapture
+from tracebench.adapter.models import Instrumentor, JobCapture
 
 
 class UvicornInstrumentor(Instrumentor):

@@ -9,7 +9,7 @@ from types import FunctionType, MethodDescriptorType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tracebench.adapter import payloads
+from tracebench.adapter.models import payloads
 from tracebench.adapter.steps import (
     Caller,
     ResultCodec,

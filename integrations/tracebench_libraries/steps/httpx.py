@@ -8,7 +8,6 @@ from tracebench.adapter.steps import (
     OpenStep,
     ResultCodec,
     StepInstrumentor,
-    arelay,
     as_async,
     position_inside_step,
     relay,
@@ -71,9 +70,7 @@ class HttpxSteps(StepInstrumentor):
             )
 
         def chunks() -> Any:
-            if is_async:
-                return arelay(aiter(source), here, exchange.received, step.end)
-            return relay(iter(source), here, exchange.received, step.end)
+            return relay(aiter(source) if is_async else iter(source), here, exchange.received, step.end)
 
         exchange.answered(step, response.status_code, response.headers.items(), decode)
         response.stream = self._stream(chunks, source)

@@ -4,7 +4,7 @@ import pkgutil
 from importlib import import_module
 from typing import Any
 
-from tracebench.adapter import payloads
+from tracebench.adapter.models import payloads
 from tracebench.adapter.steps import StepInstrumentor, StepRequest, set_codec, step_wrapper
 from tracebench.text.safe_text import is_secret
 

@@ -24,7 +24,8 @@ class SufficiencyEvaluator:
         return sys._getframe(1).f_code.co_name == "_evaluate"
 
     def evaluate(self, *, run_id: str, evaluator_config: dict[str, Any], **_: Any) -> Any:
-        from tracebench.adapter.capture import audit_run, load_settings
+        from tracebench.adapter.hooks import audit_run
+        from tracebench.settings.config import load_settings
         from tracebench.store import instants
         from tracebench_mlflow.run import open_job_run
 

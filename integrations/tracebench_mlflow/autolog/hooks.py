@@ -10,9 +10,10 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, cast
 
-from tracebench.adapter import ActiveRun
-from tracebench.adapter.capture import JobCapture, ModelCall, ModelKind, TrackerHooks, outermost_call
+from tracebench.adapter.hooks import TrackerHooks
+from tracebench.adapter.models import JobCapture, ModelCall, ModelKind, outermost_call
 from tracebench.adapter.steps import unrecorded
+from tracebench.adapter.trackers import ActiveRun
 from tracebench.process.patches import Wrapper, wrap_again
 from tracebench.store.blobs import digest_of
 from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc, pin_model, pin_prompt, served

@@ -11,11 +11,12 @@ from urllib.parse import urlparse
 
 import yaml
 
-from tracebench.adapter import payloads
-from tracebench.adapter.capture import JobCapture, ModelKind, Part, Pin, is_user_object, list_files, state_of
-from tracebench.adapter.steps import ModelFolders
+from tracebench.adapter.custom_calls import Part
+from tracebench.adapter.hooks import Pin
+from tracebench.adapter.models import JobCapture, ModelKind, payloads, state_of
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, Signal, State
+from tracebench.source.ownership import is_user_object
 from tracebench.store import versions
 from tracebench.store.folder import FolderObjects
 from tracebench.text.safe_text import one_line
@@ -88,9 +89,7 @@ def pin_model(capture: JobCapture, model: Any, flavor: str, load: Mapping[str, A
         if isinstance(config, str | Path):
             config = yaml.safe_load(Path(config).read_text())
         folder = Path(load["folder"])
-        ModelFolders.current().paths.append(os.path.abspath(folder))
-        files = {name: path for name, path in list_files(folder).items() if name != _META}
-        part = capture.pins.store(Component.MODEL, _source(uris), files)
+        part = capture.pins.store_model_folder(_source(uris), folder, without=_META)
         found = read_model(FolderObjects(folder), uris[-1])
         called = tuple(
             Part.from_evidence(each)

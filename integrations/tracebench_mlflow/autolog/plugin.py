@@ -22,7 +22,7 @@ class ContextProvider:
             "",
             "0",
         ):  # An install with no `.pth` file relies on this.
-            from tracebench.adapter.startup import autolog_if_asked
+            from tracebench.adapter.trackers import autolog_if_asked
 
             autolog_if_asked()
 

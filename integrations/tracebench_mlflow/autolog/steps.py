@@ -10,21 +10,21 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
-from tracebench.adapter.capture import JobCapture, ModelCall
+from tracebench.adapter.hooks import traced_decision
+from tracebench.adapter.models import JobCapture, ModelCall
 from tracebench.adapter.steps import (
     Kind,
     StepInstrumentor,
     StepRequest,
     Tape,
     as_step,
-    is_user_file,
     open_position,
-    traced_decision,
     unrecorded,
-    user_modules,
 )
 from tracebench.process.mode import Mode
 from tracebench.process.patches import in_place_of
+from tracebench.source.loaded_files import user_modules
+from tracebench.source.ownership import is_user_file
 from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc
 from tracebench_mlflow.supported import MLFLOW
 

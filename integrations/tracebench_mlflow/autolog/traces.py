@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tracebench.adapter.capture import EndedTrace, Pin
+from tracebench.adapter.hooks import EndedTrace, Pin
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Decision, Evidence, RunIdentity
 from tracebench_mlflow.backends.interface import SOURCE_RUN, Trace, from_millis

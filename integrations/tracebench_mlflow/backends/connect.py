@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tracebench.adapter import AccessOptions
+from tracebench.adapter.trackers import AccessOptions
 from tracebench.errors import BadInput, Unreachable, import_extra
 from tracebench.text.safe_text import mask_secrets, shorten
 from tracebench_mlflow.backends import databases

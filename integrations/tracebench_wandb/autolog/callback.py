@@ -13,7 +13,9 @@ import torch
 import wandb
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
-from tracebench.adapter.capture import CallWriter, JobCapture, RunWriter, is_inside_call
+from tracebench.adapter.custom_calls import CallWriter
+from tracebench.adapter.hooks import RunWriter
+from tracebench.adapter.models import JobCapture, is_inside_call
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component
 from tracebench.process.library_versions import require_versions

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tracebench.adapter import ActiveRun
-from tracebench.adapter.capture import JobCapture, TrackerHooks, WatchedRun
+from tracebench.adapter.hooks import TrackerHooks, WatchedRun
+from tracebench.adapter.models import JobCapture
+from tracebench.adapter.trackers import ActiveRun
 from tracebench.process.parallel import wait_for_workers
 from tracebench_wandb.autolog.open_runs import OpenRuns
 from tracebench_wandb.supported import WANDB

@@ -14,12 +14,12 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tracebench.adapter import ActiveRun, BlobHolder
-from tracebench.adapter.capture import load_settings
+from tracebench.adapter.trackers import ActiveRun, BlobHolder
 from tracebench.errors import Unreachable
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import RunEvidence, RunIdentity, State
+from tracebench.settings.config import load_settings
 from tracebench.store.folder import FolderObjects
 from tracebench.store.locations import home
 from tracebench_wandb.autolog.open_runs import OpenRuns

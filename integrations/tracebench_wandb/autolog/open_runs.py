@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tracebench.adapter import ActiveRun
+from tracebench.adapter.trackers import ActiveRun
 from tracebench.process.session import SessionState
 
 

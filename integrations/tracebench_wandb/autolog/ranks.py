@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 
 import torch.distributed
 
-from tracebench.adapter import ActiveRun
-from tracebench.adapter.capture import JobCapture, RunWriter, WatchedRun
+from tracebench.adapter.hooks import RunWriter, WatchedRun
+from tracebench.adapter.models import JobCapture
+from tracebench.adapter.trackers import ActiveRun
 from tracebench.errors import BadInput
 from tracebench.evidence.record import RunIdentity
 from tracebench.process.session import SessionState

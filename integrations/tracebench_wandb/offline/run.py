@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from tracebench.adapter import BlobHolder
+from tracebench.adapter.trackers import BlobHolder
 from tracebench.errors import BadInput, Unreachable
 from tracebench.evidence.record import RunIdentity, Users
 from tracebench.store.objects import Objects

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import ListedRun, Scope, ScopeHandle
+from tracebench.adapter.trackers import ListedRun, Scope, ScopeHandle
 from tracebench.errors import BadInput, TraceBenchError, Unreachable
 from tracebench.evidence.record import RunIdentity
 from tracebench_wandb.locators import LogLocation, find_log

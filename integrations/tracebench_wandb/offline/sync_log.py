@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tracebench.adapter import TrackedRun
+from tracebench.adapter.trackers import TrackedRun
 from tracebench.store import durable, instants
 from tracebench_wandb.evidence.artifacts import manifest_digest
 from tracebench_wandb.evidence.source import CAPSULE_TYPE, NAMESPACE

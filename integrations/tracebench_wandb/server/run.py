@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 from urllib.parse import quote
 
-from tracebench.adapter import BlobHolder
+from tracebench.adapter.trackers import BlobHolder
 from tracebench.errors import BadInput, NoSuchRun
 from tracebench.evidence.record import RunIdentity, Users
 from tracebench.store.objects import Objects

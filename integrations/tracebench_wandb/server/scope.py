@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 
-from tracebench.adapter import ListedRun, Scope, ScopeHandle
+from tracebench.adapter.trackers import ListedRun, Scope, ScopeHandle
 from tracebench.errors import BadInput
 from tracebench.store import dependencies
 from tracebench_wandb.locators import RunPath

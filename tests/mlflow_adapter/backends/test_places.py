@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.cli import in_new_process, snapshot, states
-from tracebench.adapter import AccessOptions
+from tracebench.adapter.trackers import AccessOptions
 from tracebench.errors import BadInput
 from tracebench_mlflow import locators
 from tracebench_mlflow.backends.artifact_paths import local_path

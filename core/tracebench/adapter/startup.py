@@ -1,3 +1,0 @@
-"""For a tracker's plugin that loads as the tracker is imported."""
-
-from tracebench.capture.startup import autolog_if_asked

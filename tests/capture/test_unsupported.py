@@ -176,3 +176,26 @@ def test_the_extras_allow_just_the_versions_that_are_watched():
     assert plugins("instrumentors")["torch"].load().versions == TORCH
     assert plugins("hooks")["wandb"].load().versions in extras["wandb"]
     assert plugins("hooks")["mlflow"].load().versions[0] in extras["mlflow"]
+
+
+@pytest.mark.parametrize("name", [name for name in plugins("steps") if name not in sys.stdlib_module_names])
+def test_every_step_instrumentor_states_its_versions(name):
+    assert plugins("steps")[name].load().versions
+
+
+@pytest.mark.parametrize(
+    ("library", "version", "has_gap"), [("pyarrow", "9.0.0", True), ("urllib3", "1.26.20", False)]
+)
+def test_a_step_library_of_another_version_is_a_gap_unless_the_sockets_would_show_its_use(
+    watched, checkout, claim_version, cli, caplog, library, version, has_gap
+):
+    import pyarrow.csv  # noqa: F401
+    import urllib3  # noqa: F401
+
+    claim_version(library, version)
+    with watched() as run:
+        rules = checkout(rules="import tracebench\n@tracebench.decision\ndef decide(n):\n    return n")
+        assert rules.decide(1) == 1
+    [warning] = warnings_in(caplog)
+    assert f"{library} {version} is installed" in warning
+    assert (f"any use of {library}" in str(cli.audit(run))) == has_gap

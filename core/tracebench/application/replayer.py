@@ -1,4 +1,4 @@
-"""Runs a whole decision again. Its local models run; all else is answered from its steps."""
+"""Replays a whole decision: its code and local models run again, and its other steps are answered from the record."""
 
 import asyncio
 import inspect
@@ -60,7 +60,7 @@ from tracebench.store import versions
 from tracebench.text.safe_text import shorten
 
 _LEAST_SECONDS = 60
-_STATE = (
+_STATE_ADVICE = (
     "each decision is replayed alone, so one that leaned on a cache or on anything else that is not recorded diverges: "
     "put that behind a @tracebench.step"
 )
@@ -84,11 +84,11 @@ class ApplicationReplayer(Replayer):
         self._start_up: StartUp | None = None
         self._candidate: CandidateModel | None = None
         self._known_modules = 0
-        self._used: list[str] = []
+        self._used_modules: list[str] = []
         self._differences: dict[Path, tuple[str, ...]] = {}
 
     def read_decision(self, entry: Entry) -> RecordedDecision:
-        """Its payloads stay encoded, since only the worker may build the objects in them."""
+        """Leave the payloads encoded, since only the worker may build the objects in them."""
         return RecordedDecision._make([*entry.encoded(), entry.detail()])
 
     def for_worker(self, member: RecordedDecision) -> RecordedDecision:
@@ -100,17 +100,17 @@ class ApplicationReplayer(Replayer):
             "it would run the application's code: pass --trust-code if you trust its signer with that",
         )
 
-    def _start(self, artifacts: ArtifactFolders, own: Mapping[Key, bytes]) -> StartUp:
+    def _start(self, artifacts: ArtifactFolders, own_values: Mapping[Key, bytes]) -> StartUp:
         config = artifacts(Component.CONFIG)
         description = read_json(config / DESCRIPTION, versions.APPLICATION)
         self._steps = step_replay.answer_steps(config.parent)
         with suppress(NotReplayable):
             self._candidate = CandidateModel(self.options, artifacts(OTHER_MODEL))
-        self._shared = decode_values((config / STATE).read_bytes())
+        self._shared_values = decode_values((config / STATE).read_bytes())
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         signal.signal(signal.SIGALRM, _time_is_up)
-        values = {**self._shared, **own}
+        values = {**self._shared_values, **own_values}
         start_up = StartUp(
             description, config.parent, lambda module, name: self._assign(module, name, values)
         )
@@ -118,17 +118,16 @@ class ApplicationReplayer(Replayer):
         self._restorer = Restorer(
             SealedModels(self.options, config.parent).load, self._instrumentor, cache(start_up.code)
         )
-        self._name_loaded(artifacts)
+        self._register_loaded_folders(artifacts)
         start_up.run()
         with suppress(Exception):
             self._assign_all(values)
-        signal.setitimer(
-            signal.ITIMER_REAL, _LEAST_SECONDS, _LEAST_SECONDS
-        )  # One may go on to serve for ever.
+        # An initializer may go on to serve for ever, so it is interrupted.
+        signal.setitimer(signal.ITIMER_REAL, _LEAST_SECONDS, _LEAST_SECONDS)
         start_up.initialize(self._loop)
         signal.setitimer(signal.ITIMER_REAL, 0)
         with suppress(Exception):
-            self._assign_all({**own, **self._shared})
+            self._assign_all({**own_values, **self._shared_values})
         start_up.finish()
         self._baseline = StartUpCheckpoint(start_up.modules)
         return start_up
@@ -137,7 +136,7 @@ class ApplicationReplayer(Replayer):
         import_module(name)
         return self._steps.installed[name]
 
-    def _name_loaded(self, artifacts: ArtifactFolders) -> None:
+    def _register_loaded_folders(self, artifacts: ArtifactFolders) -> None:
         with suppress(NotReplayable):
             file = artifacts(LOADED) / LOADED
             Mode.current().loaded_folders.update(
@@ -161,8 +160,8 @@ class ApplicationReplayer(Replayer):
 
     def run(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> Any:
         [(request, _, detail)] = batch
-        own = decode_values((trail := steps.decode(detail)).state)
-        start_up = self._start_up = self._start_up or self._start(artifacts, own)
+        own_values = decode_values((trail := steps.decode(detail)).state)
+        start_up = self._start_up = self._start_up or self._start(artifacts, own_values)
         candidate = self._candidate
         tape = ReplayingTape(
             trail, partial(self._is_close, artifacts), candidate.method_for if candidate else None
@@ -172,25 +171,33 @@ class ApplicationReplayer(Replayer):
         try:
             start_up.forget_late_imports()
             self._baseline.restore()
-            self._name_loaded(artifacts)
-            self._assign_all(own)
-            held = {
+            self._register_loaded_folders(artifacts)
+            self._assign_all(own_values)
+            object_arguments = {
                 name: self._restorer.value(objects.rebuild(data))
-                for (module, name), data in {**self._shared, **own}.items()
+                for (module, name), data in {**self._shared_values, **own_values}.items()
                 if module == ENTRY
             }
-            call = partial(call_by_name, held.pop(""), {**objects.rebuild(request), **held}, trail.positional)
+            call = partial(
+                call_by_name,
+                object_arguments.pop(""),
+                {**objects.rebuild(request), **object_arguments},
+                trail.positional,
+            )
             if candidate:
                 candidate.replaced_ids.clear()
             tape.application_ids = application_object_ids(
-                (*held.values(), *(each for module in start_up.modules for each in vars(module).values()))
+                (
+                    *object_arguments.values(),
+                    *(each for module in start_up.modules for each in vars(module).values()),
+                )
             )
         except (Exception, UnrecordedStep) as failure:
-            raise self._blocker(artifacts, start_up, failure) from None
+            raise self._not_replayable(artifacts, start_up, failure) from None
         token = position.set(TapePosition(tape))
         try:
             with rng.restored(payloads.decode(trail.generators)) if trail.generators else nullcontext():
-                answer, error = self._answer(call, trail)
+                answer, error = self._run_decision(call, trail)
             for _ in tape.wait_for_branches():
                 self._loop.run_until_complete(asyncio.sleep(0.002))
         except UnrecordedStep:
@@ -203,7 +210,7 @@ class ApplicationReplayer(Replayer):
             report = tape.close()
             self._cancel_tasks()
         if tape.failure:
-            raise self._blocker(artifacts, start_up, tape.failure)
+            raise self._not_replayable(artifacts, start_up, tape.failure)
         if error and report["difference"] and report["difference"]["why"] == "unasked":
             report["difference"]["texts"][1] = f"nothing, since it raised {shorten(repr(error), 200)}"
         if trail.ending == "stopped" and trail.yielded is None and not candidate:
@@ -211,7 +218,9 @@ class ApplicationReplayer(Replayer):
         elif not report["difference"] or (start_up.failures and error):
             is_our_doing = isinstance(error, ImportError | MemoryError | NameError) or start_up.failures
             if answer is None or (error and trail.ending != "raised" and (is_our_doing or candidate)):
-                raise self._blocker(artifacts, start_up, error or UnrecordedStep("it stopped at a step"))
+                raise self._not_replayable(
+                    artifacts, start_up, error or UnrecordedStep("it stopped at a step")
+                )
             if candidate and (why := candidate.why_not_compared()):
                 raise NotReplayable(Reason.NO_REPLAYER, why)
         is_known, self._known_modules = self._known_modules == len(sys.modules), len(sys.modules)
@@ -223,7 +232,7 @@ class ApplicationReplayer(Replayer):
             "is_spent": not self._baseline.is_lasting,
         }
 
-    def _blocker(self, artifacts: ArtifactFolders, start_up: StartUp, error: Any) -> NotReplayable:
+    def _not_replayable(self, artifacts: ArtifactFolders, start_up: StartUp, error: Any) -> NotReplayable:
         found = blocker_from(start_up.cause or error, runtime_of(artifacts), set(_modules()))
         if start_up.failures:
             found.private = "; ".join(filter(None, [found.private, f"at start-up, {start_up.failures[0]}"]))
@@ -233,8 +242,8 @@ class ApplicationReplayer(Replayer):
         tolerance = TOLERANCE if differences_from(artifacts, _modules(), self.options) else THREADS_TOLERANCE
         return is_close(payloads.plain(recorded), payloads.plain(replayed), tolerance)
 
-    def _answer(self, call: Callable[[], Any], trail: Trail) -> tuple[bytes, BaseException | None]:
-        """The encoded answer, as a recording would have it, and what was raised."""
+    def _run_decision(self, call: Callable[[], Any], trail: Trail) -> tuple[bytes, BaseException | None]:
+        """Return the answer, encoded as a recording would encode it, and the error if the decision raised one."""
         items: list[bytes] | None = None
         wanted = trail.yielded if trail.ending == "stopped" else None
 
@@ -247,10 +256,10 @@ class ApplicationReplayer(Replayer):
         try:
             result = call()
             if inspect.iscoroutine(result):
-                result = self._finish(result)
+                result = self._run_async(result)
             elif inspect.isasyncgen(result):
                 items = []
-                self._finish(read(result))
+                self._run_async(read(result))
             elif inspect.isgenerator(result):
                 items = []
                 items += (objects.encode(each, []) for each in islice(result, wanted))
@@ -260,9 +269,11 @@ class ApplicationReplayer(Replayer):
             raised = objects.encode(describe_error(error))
             return (raised if items is None else payloads.encode_list([*items, raised])), error
 
-    def _finish(self, work: Any) -> Any:
+    def _run_async(self, work: Any) -> Any:
         try:
-            return self._loop.run_until_complete(self._loop.create_task(work))  # It is no branch of itself.
+            return self._loop.run_until_complete(
+                self._loop.create_task(work)
+            )  # The loop's own method makes no branch.
         except BaseExceptionGroup as group:
             raise (UnrecordedStep() if group.subgroup(UnrecordedStep) else group) from None
 
@@ -276,9 +287,9 @@ class ApplicationReplayer(Replayer):
     def judge(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any) -> list[Result]:
         runtime, report = artifacts(Component.RUNTIME), ran["tape"]
         if ran["modules"]:
-            self._used, self._differences = ran["modules"], {}
+            self._used_modules, self._differences = ran["modules"], {}
         if runtime not in self._differences:
-            self._differences[runtime] = differences_from(artifacts, self._used, self.options)
+            self._differences[runtime] = differences_from(artifacts, self._used_modules, self.options)
         differences, recorded = self._differences[runtime], batch[0].output
         answer = Result("exact", differences=differences)
         if ran["answer"] not in (None, recorded):
@@ -288,7 +299,7 @@ class ApplicationReplayer(Replayer):
             replace(
                 result,
                 steps=report["steps"],
-                notes=(_STATE,) if result.outcome == "diverged" else result.notes,
+                notes=(_STATE_ADVICE,) if result.outcome == "diverged" else result.notes,
             )
         ]
 

@@ -1,4 +1,4 @@
-"""A pickle of a model, for when its library's own safe format cannot hold it. It replays only with `--trust-code`."""
+"""Pickles a model that its library's own safe format cannot hold. A pickle replays only with `--trust-code`."""
 
 import pickletools
 from importlib import import_module

@@ -1,6 +1,6 @@
-"""The steps of a call that decides for many rows at once. Erasing one row must erase every step that could be about it.
+"""Divides the steps of a pyfunc's call among its rows, so that erasing a row erases every step that could be about it.
 
-A step that names one row, and no other, goes into that row's entry. One that is about nobody is repeated in every row.
+If a step mentions exactly one row, it is stored with that row. A step that mentions nobody is repeated in every row.
 The rest are encrypted with a key of which every row holds a share, so they can be read only while no row is erased.
 """
 
@@ -23,11 +23,11 @@ _MOST_SEARCHES = 2_000_000
 _REPEATED_UP_TO = 4096
 _NONCE = bytes(12)  # Each key encrypts one message.
 _WORD = re.compile(r"[^\W_]+")
-_PROTOCOL = {"GET", "read"}
+_PROTOCOL_WORDS = {"GET", "read"}
 
 
-def _marks(texts: Sequence[Collection[str]]) -> list[set[bytes]]:
-    """For each row, the texts that no other row has, as they may be spelled in a step."""
+def _unique_strings(texts: Sequence[Collection[str]]) -> list[set[bytes]]:
+    """For each row, return the strings that no other row has, in each spelling that a step may give them."""
     counts = Counter(text for each in texts for text in each)
 
     def spellings(text: str) -> set[bytes]:
@@ -39,7 +39,7 @@ def _marks(texts: Sequence[Collection[str]]) -> list[set[bytes]]:
 
 
 def _is_about_nobody(step: Step, words: Collection[str]) -> bool:
-    """Whether it got nothing back, or asked only what the code itself spells out."""
+    """Return whether a step only wrote a file, or its request has only words that appear in the model's code."""
     asked = (step.name, *pairing.leaves(payloads.decode(step.request or b"s")))
     is_write = step.kind == "file" and asked[1:] == ("write",)
     return is_write or all(
@@ -48,20 +48,20 @@ def _is_about_nobody(step: Step, words: Collection[str]) -> bool:
 
 
 def split(trail: Trail, texts: Sequence[Collection[str]], code: Collection[str]) -> list[bytes]:
-    """Each row's own trail. `texts` has each row's subject and texts, and `code` the names and texts in the model's code."""
+    """Return each row's encoded trail. `texts` has each row's subject and strings, and `code` the words in the model's code."""
     if len(texts) == 1:
         return [steps.encode(trail)]
-    marks = _marks(texts) if len(texts) * len(trail.steps) <= _MOST_SEARCHES else None
-    words = _PROTOCOL | {word for each in code for word in _WORD.findall(each)}
+    unique = _unique_strings(texts) if len(texts) * len(trail.steps) <= _MOST_SEARCHES else None
+    words = _PROTOCOL_WORDS | {word for each in code for word in _WORD.findall(each)}
     rows = [Trail(seconds=trail.seconds, session=trail.session) for _ in texts]
     common, shared = Trail(draws=trail.draws), Trail()
     for step in trail.steps:
         asked = step.name.encode(errors="replace") + step.request
         whole = b"".join((asked, step.output, step.error, *step.items))
-        named = [at for at, each in enumerate(marks or ()) if any(mark in whole for mark in each)]
-        if step.kind in DRAWS or (marks and not named and _is_about_nobody(step, words)):
+        named = [at for at, each in enumerate(unique or ()) if any(mark in whole for mark in each)]
+        if step.kind in DRAWS or (unique and not named and _is_about_nobody(step, words)):
             common.steps.append(step)
-        elif marks and len(named) == 1 and any(mark in asked for mark in marks[named[0]]):
+        elif unique and len(named) == 1 and any(mark in asked for mark in unique[named[0]]):
             rows[named[0]].steps.append(step)
         else:
             shared.steps.append(step)
@@ -79,7 +79,7 @@ def _cipher(rows: Sequence[Trail]) -> AESGCM:
 
 
 def joined(rows: Sequence[Trail]) -> Trail:
-    """The trail of the rows that are here, with the shared steps if they all are."""
+    """Undo `split`. The encrypted steps are included only if every row is present."""
     parts = [*rows, *([steps.decode(rows[0].common)] if rows[0].common else [])]
     with suppress(InvalidTag):
         parts += [steps.decode(_cipher(rows).decrypt(_NONCE, rows[0].shared, None))] if rows[0].shared else []

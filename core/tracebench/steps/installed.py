@@ -34,6 +34,7 @@ class StepInstrumentors:
         self.installed: dict[str, StepInstrumentor] = {}
         self._on_failure, self._patches = on_failure, Patches()
         self._has_early = self._has_all = False
+        self._unwatched_packages: set[str] = set()
         self._with_end_hook: list[StepInstrumentor] = []
 
     def install_early(self) -> None:
@@ -61,6 +62,7 @@ class StepInstrumentors:
             self._patches.when_imported(name, partial(self._install, name, entry_point.load))
 
     def _install(self, name: str, load_class: Callable[[], Any], library: Any) -> None:
+        cls: Any = None
         try:
             if name in self.installed or not ((cls := load_class()).is_early or self._has_all):
                 return
@@ -72,6 +74,8 @@ class StepInstrumentors:
             if cls.on_decision_end is not StepInstrumentor.on_decision_end:
                 self._with_end_hook.append(instrumentor)
         except Exception as error:
+            if not (cls and cls.uses_sockets):
+                self._unwatched_packages.add(name.partition(".")[0])
             self._on_failure(name, error)
 
     def describe(self, value: object) -> tuple[str, dict[str, Any]] | None:
@@ -82,6 +86,8 @@ class StepInstrumentors:
         return None
 
     def on_decision_end(self, tape: Tape) -> None:
+        for package in sorted(self._unwatched_packages):
+            tape.gap(f"any use of {package}, whose installed version is not supported", blocks=False)
         for instrumentor in self._with_end_hook:
             instrumentor.on_decision_end(tape)
 

@@ -21,7 +21,10 @@ class StepInstrumentor(ABC):
     """
 
     versions: str | tuple[str, ...] = ()
-    """The supported versions, such as `httpx>=0.24,<1`. With another version it warns once, and patches nothing."""
+    """The supported versions, such as `httpx>=0.24,<1`. With another version it patches nothing, and warns once."""
+    uses_sockets = False
+    """Whether all its traffic passes through Python's sockets. If so, an unsupported version leaves a gap only in the
+    decisions that use it. If not, we cannot tell which those are, and every decision has the gap."""
     is_early = False
     """Whether to install it as soon as autologging begins, and not only once the job defines a decision."""
     ignored_modules: tuple[str, ...] = ()

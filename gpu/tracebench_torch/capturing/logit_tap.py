@@ -1,4 +1,4 @@
-"""Notes the log-probability of each chosen token, as the model gave it, before any penalty or temperature."""
+"""Records the log-probability of each chosen token, as the model gave it, before any penalty or temperature."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch
 
 from tracebench_torch.profiles import profile_of
 
-_STEPS = 256
+_INITIAL_STEPS = 256
 _current: ContextVar[tuple[Any, "Tap | None"]] = ContextVar("tracebench_tap", default=(None, None))
 
 
@@ -31,7 +31,7 @@ class Tap:
         self._by_prefix: dict[tuple[int, ...], float] = {}
         self._start = 0
         self.profiles: torch.Tensor | None = None
-        """By step, with room to spare. A beam search has none."""
+        """The profile of each step, in a buffer with spare room. A beam search has none."""
 
     def begin(self, config: Any) -> None:
         self._beams = config.num_beams or 1
@@ -42,28 +42,31 @@ class Tap:
         try:
             if self._scores is None:
                 self._start, self.shape, self.device = input_ids.shape[1], tuple(scores.shape), scores.device
-                self._scores, self._chosen = torch.empty_like(scores), scores.new_empty(_STEPS, len(scores))
+                self._scores, self._chosen = (
+                    torch.empty_like(scores),
+                    scores.new_empty(_INITIAL_STEPS, len(scores)),
+                )
             elif self._beams == 1:
-                self._note(input_ids[:, -1:])
+                self._record_chosen(input_ids[:, -1:])
             if self._beams > 1:
                 self._follow_beams(self._keys(input_ids, self._beams))
             else:
-                self._keep(profile_of(scores))
+                self._record_profile(profile_of(scores))
             torch.log_softmax(scores, -1, out=self._scores)
         except Exception as error:
             self.error = error
         return scores
 
-    def _note(self, tokens: torch.Tensor) -> None:
+    def _record_chosen(self, tokens: torch.Tensor) -> None:
         assert self._scores is not None
         if self._steps == len(self._chosen):
             self._chosen = self._chosen.repeat(2, 1)
         self._chosen[self._steps] = self._scores.gather(1, tokens)[:, 0]
         self._steps += 1
 
-    def _keep(self, profile: torch.Tensor) -> None:
+    def _record_profile(self, profile: torch.Tensor) -> None:
         if self.profiles is None:
-            self.profiles = profile.new_empty(_STEPS, *profile.shape)
+            self.profiles = profile.new_empty(_INITIAL_STEPS, *profile.shape)
         elif self._steps == len(self.profiles):
             self.profiles = self.profiles.repeat(2, 1, 1, 1)
         self.profiles[self._steps] = profile
@@ -91,9 +94,9 @@ class Tap:
             return None
         if self._beams == 1:
             if self._steps < steps:
-                self._note(sequences[:, -1:].clamp(0, self.shape[1] - 1))
-            found = self._chosen[: min(self._steps, steps)].T.float().cpu().contiguous()
-            return found if found.shape == (len(sequences), steps) else None
+                self._record_chosen(sequences[:, -1:].clamp(0, self.shape[1] - 1))
+            chosen = self._chosen[: min(self._steps, steps)].T.float().cpu().contiguous()
+            return chosen if chosen.shape == (len(sequences), steps) else None
         keys = self._keys(sequences, len(sequences) // requests)
         self._follow_beams(keys)
         rows = [[self._by_prefix.get(key[: step + 2], torch.nan) for step in range(steps)] for key in keys]

@@ -1,4 +1,4 @@
-"""A transformers pipeline that an application holds. Its model and its tokenizer are sealed, and it is built again from them."""
+"""Rebuilds, in a replay, a transformers pipeline that a decision uses, from its sealed model and tokenizer."""
 
 import json
 from typing import Any

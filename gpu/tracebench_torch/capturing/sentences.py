@@ -1,4 +1,4 @@
-"""sentence-transformers' encoders and cross-encoders, sealed as the folder that they save."""
+"""Records sentence-transformers' encoders and cross-encoders. Each is stored as the folder that it saves."""
 
 import json
 from collections import deque
@@ -104,7 +104,7 @@ class SentenceTransformersInstrumentor(ModelInstrumentor):
 
 
 def method_of(model: Any) -> str | None:
-    """The method that makes a sentence encoder's or a cross-encoder's decisions. None for any other model."""
+    """Name the method that makes an encoder's or a cross-encoder's decisions. Return None for any other model."""
     names = {each.__name__ for each in type(model).__mro__ if each.__module__.startswith(_STOCK[0])}
     return next((method for name, method in _CLASSES.items() if name in names), None)
 
@@ -137,7 +137,7 @@ def _is_stock(model: Any) -> bool:
 
 
 def _answers(result: Any) -> list[Any]:
-    """The same answers, whether the job asked for arrays or for tensors."""
+    """Return the same answers, whether the job asked for arrays or for tensors."""
     return [_as_list(each) for each in result]
 
 

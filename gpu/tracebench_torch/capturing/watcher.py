@@ -58,7 +58,7 @@ def is_being_traced() -> bool:
 
 
 class Watcher:
-    """The recorder of one model's calls. It holds no reference to the model, and never changes a call."""
+    """Records one model's calls. It holds no reference to the model, and never changes a call."""
 
     def __init__(self, writer: CallWriter, tokenizer: Any, condense: bool = False) -> None:
         self.condense = condense
@@ -96,7 +96,7 @@ class Watcher:
         return queued if size == rows else [tuple(dict.fromkeys(filter(None, queued))) or None]
 
     def keep(self, model: Any) -> None:
-        """Seal the model as it is now, even if it is never called."""
+        """Store the model as it is now, even if it is never called."""
         context = self.context_id(
             Call("forward"), Snapshot(model, self.tokenizer), torch_runtime.describe(model)
         )

@@ -1,4 +1,4 @@
-"""What the instrumentors of XGBoost, LightGBM and CatBoost share."""
+"""The base class and the helpers of the XGBoost, LightGBM and CatBoost instrumentors."""
 
 import math
 import sys
@@ -21,7 +21,7 @@ from tracebench.adapter.models import (
 from tracebench.errors import BadInput
 
 LIBRARIES = ("xgboost", "lightgbm", "catboost")
-_EXPLAINING = ("pred_contrib", "pred_contribs", "pred_interactions")
+_EXPLAINING_OPTIONS = ("pred_contrib", "pred_contribs", "pred_interactions")
 _MOST_CELLS_REMEMBERED = 20_000_000
 
 
@@ -35,7 +35,7 @@ class BoostingInstrumentor(ModelInstrumentor):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.non_deciding_callers = (name,)
-        self.sources: dict[int, Any] = {}
+        self.matrix_rows: dict[int, Any] = {}
         """The rows that each of the library's own matrices was built from, by the matrix's id."""
 
     @property
@@ -46,13 +46,13 @@ class BoostingInstrumentor(ModelInstrumentor):
         """`methods` are those that change a model in place."""
         self.patches.wrap(cls, "__getstate__", self.capture.on_pickle)
         for name in filter(lambda name: hasattr(cls, name), methods):
-            self.patches.wrap(cls, name, _changing)
+            self.patches.wrap(cls, name, _mutate)
 
     def watch_matrices(self, cls: type) -> None:
-        self.patches.wrap(cls, "__init__", self._building)
+        self.patches.wrap(cls, "__init__", self._build_matrix)
 
-    def _building(self, run: Callable[..., Any], matrix: Any, args: Any, kwargs: Any) -> None:
-        """A matrix forgets its rows' labels and dtypes. They are copied, since the job may reuse its buffer."""
+    def _build_matrix(self, run: Callable[..., Any], matrix: Any, args: Any, kwargs: Any) -> None:
+        """Copy the rows that a matrix is built from: it forgets their labels and dtypes, and the job may reuse its buffer."""
         run(*args, **kwargs)
         if is_inside_call() or self.capture.is_training_or_explaining():
             return
@@ -61,11 +61,11 @@ class BoostingInstrumentor(ModelInstrumentor):
             if hasattr(data, "shape") or isinstance(data, list):
                 cells = getattr(data, "nnz", None) or math.prod((matrix.num_row(), matrix.num_col()))
                 if cells <= _MOST_CELLS_REMEMBERED:
-                    weakref.finalize(matrix, self.sources.pop, id(matrix), None).atexit = False
-                    self.sources[id(matrix)] = deepcopy(data)
+                    weakref.finalize(matrix, self.matrix_rows.pop, id(matrix), None).atexit = False
+                    self.matrix_rows[id(matrix)] = deepcopy(data)
 
     def on_predict(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        if any(map(kwargs.get, _EXPLAINING)):
+        if any(map(kwargs.get, _EXPLAINING_OPTIONS)):
             with outermost_call():
                 return run(*args, **kwargs)
         return super().on_predict(run, model, args, kwargs)
@@ -85,7 +85,7 @@ class BoostingInstrumentor(ModelInstrumentor):
         return getattr(self.library, name)
 
 
-def _changing(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+def _mutate(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
     try:
         return run(*args, **kwargs)
     finally:
@@ -93,13 +93,13 @@ def _changing(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> An
 
 
 def library_of(model: object) -> str | None:
-    """The boosting library that a model's class belongs to. A subclass of the user's belongs to none."""
+    """Name the boosting library that a model's class belongs to. A subclass of the user's belongs to none."""
     package = type(model).__module__.partition(".")[0]
     return package if package in LIBRARIES else None
 
 
-def rows_first(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, list[Any], dict[str, Any]]:
-    """A call's rows, its other positional arguments, and its other keywords."""
+def split_rows(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, list[Any], dict[str, Any]]:
+    """Return a call's rows, its other positional arguments, and its other keywords."""
     options = dict(kwargs)
     data, *others = args or [options.pop("data" if "data" in options else "X")]
     if isinstance(data, str | PathLike):
@@ -108,7 +108,7 @@ def rows_first(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, lis
 
 
 def with_offsets(data: Any, offsets: Any) -> tuple[Any, int]:
-    """Append each row's starting score to the row, so that the two are erased together. Also says how many columns that takes."""
+    """Append each row's starting score to it, so that both are erased together. Also return the number of new columns."""
     numpy = sys.modules["numpy"]
     if offsets is None or not numpy.size(offsets):
         return data, 0

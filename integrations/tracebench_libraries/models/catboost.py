@@ -1,4 +1,4 @@
-"""CatBoost's models, sealed in its binary format."""
+"""Records the predictions of CatBoost's models, stored in its binary format."""
 
 import json
 import sys
@@ -10,12 +10,12 @@ from tracebench.adapter.models import PlainCall
 from tracebench.errors import BadInput
 from tracebench_libraries.models.boosting import (
     BoostingInstrumentor,
-    rows_first,
+    split_rows,
     with_offsets,
     without_offsets,
 )
 
-_CHANGING = (
+_MUTATING_METHODS = (
     "_set_trained_model_attributes",
     "_base_shrink",
     "_base_drop_unused_features",
@@ -38,7 +38,7 @@ class CatboostInstrumentor(BoostingInstrumentor):
     def patch(self) -> None:
         for name in self.classes:
             self.watch_class(getattr(self.library, name))
-        self.watch_changes(self.library.core._CatBoostBase, _CHANGING)
+        self.watch_changes(self.library.core._CatBoostBase, _MUTATING_METHODS)
         self.watch_changes(self.library.CatBoostClassifier, ["set_probability_threshold"])
         self.watch_matrices(self.library.Pool)
         for name in ("virtual_ensembles_predict", "_staged_predict"):
@@ -52,11 +52,11 @@ class CatboostInstrumentor(BoostingInstrumentor):
         return super().state(model), metadata.get("binclass_probability_threshold")
 
     def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
-        data, others, options = rows_first(args, kwargs)
+        data, others, options = split_rows(args, kwargs)
         if isinstance(pool := data, self.library.Pool):
             if pool.is_quantized():
                 raise BadInput("a quantized Pool holds bins, and not its rows")
-            rows = self.sources[id(pool)] if id(pool) in self.sources else pool.get_features()
+            rows = self.matrix_rows[id(pool)] if id(pool) in self.matrix_rows else pool.get_features()
             data, columns = with_offsets(rows, pool.get_baseline())
             options["pool"] = {
                 "offsets": columns,
@@ -71,7 +71,7 @@ class CatboostInstrumentor(BoostingInstrumentor):
         return PlainCall([data, *others], options)
 
     def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        data, others, options = rows_first(args, kwargs)
+        data, others, options = split_rows(args, kwargs)
         if pool := dict(options.pop("pool", {})):
             data, baseline = without_offsets(data, pool.pop("offsets"))
             data = self.library.Pool(data, baseline=baseline, **pool)

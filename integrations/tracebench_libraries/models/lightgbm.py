@@ -1,4 +1,4 @@
-"""LightGBM's boosters and its scikit-learn estimators, sealed as text."""
+"""Records the predictions of LightGBM's boosters and its scikit-learn estimators, stored as text."""
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -7,9 +7,9 @@ from typing import Any
 
 from tracebench.adapter.models import PlainCall, payloads
 from tracebench.errors import BadInput
-from tracebench_libraries.models.boosting import BoostingInstrumentor, rows_first
+from tracebench_libraries.models.boosting import BoostingInstrumentor, split_rows
 
-_CHANGING = (
+_MUTATING_METHODS = (
     "__init__",
     "__setstate__",
     "update",
@@ -27,7 +27,7 @@ _ATTRIBUTES = (
     "_classes",
     "_fitted_with_feature_names",
 )
-"""What an estimator's predictions depend on, beside its booster, its objective and its `pred…` parameters."""
+"""The attributes that affect an estimator's predictions, apart from its booster, its objective and its `pred…` parameters."""
 
 
 class LightgbmInstrumentor(BoostingInstrumentor):
@@ -36,33 +36,31 @@ class LightgbmInstrumentor(BoostingInstrumentor):
     versions = "lightgbm>=4"
     methods = ("predict", "predict_proba", "decision_function")
     classes = ("LGBMClassifier", "LGBMRegressor", "LGBMRanker", "LGBMModel", "Booster")
-    changes_itself = (
-        True  # An estimator draws from its `random_state` at each call, and does not use the number.
-    )
+    changes_itself = True  # An estimator draws an unused number from its `random_state` at each call.
 
     saved_files = rb"(?:\xef\xbb\xbf)?tree\s+version="
 
     def patch(self) -> None:
         self.watch_class(self.library.Booster)
-        self.watch_changes(self.library.Booster, _CHANGING)
+        self.watch_changes(self.library.Booster, _MUTATING_METHODS)
 
     def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
-        data, others, options = rows_first(args, kwargs)
+        data, others, options = split_rows(args, kwargs)
         return PlainCall([data, *others], options)
 
     def snapshot(self, model: Any, folder: Path) -> None:
         booster = getattr(model, "booster_", model)
         (folder / "model.txt").write_text(booster.model_to_string(num_iteration=-1), "utf-8")
-        described = {"class": self.class_name(model), "best_iteration": booster.best_iteration}
+        description = {"class": self.class_name(model), "best_iteration": booster.best_iteration}
         if booster is not model:
-            described |= {
+            description |= {
                 "attributes": {name: value for name, value in vars(model).items() if name in _ATTRIBUTES},
                 "objective": None if callable(model.objective_) else model.objective_,
                 "params": {
                     name: value for name, value in model.get_params().items() if name.startswith("pred")
                 },
             }
-        (folder / "model.bin").write_bytes(payloads.encode(described))
+        (folder / "model.bin").write_bytes(payloads.encode(description))
 
     def open_saved(self, file: Path, trust_code: bool) -> Any:
         if "\nend of trees" not in (text := file.read_text("utf-8-sig")):  # LightGBM would read past its end.
@@ -70,16 +68,16 @@ class LightgbmInstrumentor(BoostingInstrumentor):
         return self.library.Booster(model_str=text)
 
     def load(self, folder: Path, trust_code: bool) -> Any:
-        described = payloads.decode((folder / "model.bin").read_bytes())
+        description = payloads.decode((folder / "model.bin").read_bytes())
         booster = self.library.Booster(model_str=(folder / "model.txt").read_text("utf-8"))
-        booster.best_iteration = described["best_iteration"]
-        if described["class"] == "Booster":
+        booster.best_iteration = description["best_iteration"]
+        if description["class"] == "Booster":
             return booster
-        model = self.class_named(described["class"])(**described["params"])
+        model = self.class_named(description["class"])(**description["params"])
         vars(model).update(
-            {name: value for name, value in described["attributes"].items() if name in _ATTRIBUTES}
+            {name: value for name, value in description["attributes"].items() if name in _ATTRIBUTES}
         )
-        model._Booster, model._objective = booster, described["objective"] or _custom_objective
+        model._Booster, model._objective = booster, description["objective"] or _custom_objective
         model._le = import_module("sklearn.preprocessing").LabelEncoder()
         model._le.classes_ = model._classes
         return model

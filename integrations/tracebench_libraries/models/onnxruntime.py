@@ -1,4 +1,4 @@
-"""ONNX Runtime's inference sessions, sealed as the file that each was made from."""
+"""ONNX Runtime's inference sessions, stored as the file that each was made from."""
 
 import json
 import os
@@ -16,8 +16,8 @@ from tracebench.errors import BadInput
 from tracebench.process.mode import Mode
 from tracebench.store.objects import is_safe_key
 
-_UNRECORDED = ("run_async", "run_with_iobinding", "run_with_ort_values")
-_EXTENDING = ("register_custom_ops_library", "add_initializer", "add_external_initializers")
+_UNRECORDED_METHODS = ("run_async", "run_with_iobinding", "run_with_ort_values")
+_EXTENDING_METHODS = ("register_custom_ops_library", "add_initializer", "add_external_initializers")
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 """How protobuf writes the key that names a file of external weights, and the length of that name."""
 _MOST_CELLS_AS_LISTS = 256
@@ -31,47 +31,45 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
     non_deciding_callers = ("onnxruntime.quantization.calibrate",)
     needs_code = False
 
-    saved_files = (
-        rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]"  # The version of ONNX, and then another field.
-    )
+    saved_files = rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]"  # ONNX's version, then another field.
 
     def patch(self) -> None:
-        self._made: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+        self._load_tokens: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
         """A token for each time that a session read its model."""
         self._extended: WeakSet[Any] = WeakSet()
         library = import_module("onnxruntime")
         self.watch_class(library.InferenceSession)
-        self.patches.wrap(library.InferenceSession, "_create_inference_session", self._creating)
-        for name in _UNRECORDED:
+        self.patches.wrap(library.InferenceSession, "_create_inference_session", self._create_session)
+        for name in _UNRECORDED_METHODS:
             self.patches.wrap(
                 library.InferenceSession, name, self.uncounted(f"ONNX Runtime's {name} is not recorded")
             )
-        for name in _EXTENDING:
-            self.patches.wrap(library.SessionOptions, name, self._extending)
+        for name in _EXTENDING_METHODS:
+            self.patches.wrap(library.SessionOptions, name, self._extend_options)
 
-    def _creating(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
-        """A session cannot write its model out, and its file may be replaced later, so it is sealed now."""
+    def _create_session(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
+        """A session cannot write its model out, and its file may be replaced later, so the model is stored now."""
         run(*args, **kwargs)
         with self.capture.faults.guard("keep a model"):
-            self._made[model] = object()
+            self._load_tokens[model] = object()
             if not Mode.current().is_replay:
                 self.capture.pins.pin_model(model, self)
 
-    def _extending(self, run: Callable[..., Any], options: Any, args: Any, kwargs: Any) -> Any:
+    def _extend_options(self, run: Callable[..., Any], options: Any, args: Any, kwargs: Any) -> Any:
         with self.capture.faults.guard("keep a model"):
             self._extended.add(options)
         return run(*args, **kwargs)
 
     def state(self, model: Any) -> Hashable:
-        return self._made.get(model)
+        return self._load_tokens.get(model)
 
     def keeps_order(self, model: Any) -> bool:
         return True
 
     def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
-        given = dict(zip(("output_names", "input_feed"), args, strict=False)) | dict(kwargs)
-        feed = {name: import_module("numpy").asarray(each) for name, each in given["input_feed"].items()}
-        outputs = list(given["output_names"] or (each.name for each in model.get_outputs()))
+        arguments = dict(zip(("output_names", "input_feed"), args, strict=False)) | dict(kwargs)
+        feed = {name: import_module("numpy").asarray(each) for name, each in arguments["input_feed"].items()}
+        outputs = list(arguments["output_names"] or (each.name for each in model.get_outputs()))
         size = max(len(each) if each.ndim else 0 for each in feed.values())
         batched = {name: each for name, each in feed.items() if each.shape[:1] == (size,)}
         options = {
@@ -87,7 +85,7 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
         return _answers(kwargs["outputs"], len(rows), model.run(kwargs["outputs"], feed | kwargs["others"]))
 
     def snapshot(self, model: Any, folder: Path) -> None:
-        if model._model_path and model not in self._made:
+        if model._model_path and model not in self._load_tokens:
             raise BadInput("was read from its file before autologging began")
         if model._sess_options_initial is not None and model._sess_options_initial in self._extended:
             raise BadInput("has operators or weights that are not in its file")
@@ -99,12 +97,12 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(Path(model._model_path).parent / name, folder / name)
         options = model.get_session_options()
-        described = {
+        description = {
             "providers": model.get_providers(),
             "optimization": int(options.graph_optimization_level),
             "threads": options.intra_op_num_threads,
         }
-        (folder / "session.json").write_text(json.dumps(described))
+        (folder / "session.json").write_text(json.dumps(description))
 
     def open_saved(self, file: Path, trust_code: bool) -> Any:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -113,15 +111,17 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
 
     def load(self, folder: Path, trust_code: bool) -> Any:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        library, described = import_module("onnxruntime"), json.loads((folder / "session.json").read_bytes())
-        providers = [
-            each for each in described["providers"] if each != "AzureExecutionProvider"
-        ]  # It calls out.
+        library, description = (
+            import_module("onnxruntime"),
+            json.loads((folder / "session.json").read_bytes()),
+        )
+        # Azure's provider calls a remote service.
+        providers = [each for each in description["providers"] if each != "AzureExecutionProvider"]
         if absent := set(providers) - set(library.get_available_providers()):
             raise NotReplayable(Reason.OTHER_RUNTIME, f"it ran on {min(absent)}, which is not installed here")
         options = library.SessionOptions()
-        options.graph_optimization_level = library.GraphOptimizationLevel(described["optimization"])
-        options.intra_op_num_threads = described["threads"]
+        options.graph_optimization_level = library.GraphOptimizationLevel(description["optimization"])
+        options.intra_op_num_threads = description["threads"]
         file = folder / "model.onnx" if (folder / "model.onnx").exists() else folder / "model.ort"
         return library.InferenceSession(file, options, providers, read_config_from_model=0)
 
@@ -141,7 +141,7 @@ def _as_rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _answers(names: Sequence[str], size: int, outputs: Sequence[Any]) -> Any:
-    """One answer for each row. If an output has another length, the call is one decision."""
+    """Return one answer for each row. If an output has another length, the call is one decision."""
     is_by_row = all(getattr(each, "ndim", 1) and len(each) == size for each in outputs)
     named = dict(zip(names, outputs, strict=True))
     return _as_rows(named) if is_by_row else tuple(named.items())

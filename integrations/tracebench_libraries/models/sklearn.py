@@ -1,4 +1,4 @@
-"""scikit-learn's estimators, and others that follow its interface."""
+"""Records the predictions of scikit-learn's estimators, and of others that follow its interface."""
 
 import inspect
 import sys
@@ -27,7 +27,7 @@ from tracebench.source.ownership import is_user_object
 from tracebench.text.safe_text import is_secret_name
 from tracebench_libraries.models.boosting import library_of
 
-_FITTING = ("fit", "partial_fit", "fit_transform", "fit_predict")
+_FIT_METHODS = ("fit", "partial_fit", "fit_transform", "fit_predict")
 _STAGED = {"staged_predict", "staged_predict_proba", "staged_decision_function"}
 _DATA_ONLY_TYPES = {"sklearn.tree._tree.Tree", "numpy.dtype"}
 _SETTINGS = {
@@ -37,7 +37,7 @@ _SETTINGS = {
     "array_api_dispatch": False,
     "sparse_interface": "spmatrix",
 }
-"""Those that can change an answer, with their defaults."""
+"""scikit-learn's global settings that can change an answer, with their defaults."""
 _PARALLEL = "calls under sklearn.utils.parallel are taken for training: use joblib.Parallel"
 _SAFE, _PICKLED = "model.skops", "model.pkl"
 
@@ -67,12 +67,12 @@ class SklearnInstrumentor(ModelInstrumentor):
         )
 
     def on_predict(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        """A boosting library's own instrumentor seals its estimators in a format that needs no trust."""
-        predicting = super().on_predict
+        """A boosting library's own instrumentor stores its estimators in a format that needs no trust."""
+        on_predict = super().on_predict
         if library := library_of(model):
             with suppress(BadInput):  # Its version is not supported, and that has been reported.
-                predicting = self.capture.instrumentor(library).on_predict
-        return predicting(run, model, args, kwargs)
+                on_predict = self.capture.instrumentor(library).on_predict
+        return on_predict(run, model, args, kwargs)
 
     def kind_of(self, value: object) -> ModelKind | None:
         if type(value) not in self._watched or not (
@@ -85,12 +85,12 @@ class SklearnInstrumentor(ModelInstrumentor):
         return self
 
     def _watch_estimators(self, module: Any) -> None:
-        def subclassing(run: Callable[..., Any], cls: type, args: Any, kwargs: Any) -> None:
+        def init_subclass(run: Callable[..., Any], cls: type, args: Any, kwargs: Any) -> None:
             run(*args, **kwargs)
             with self.capture.faults.guard("watch an estimator"):
                 self.watch_class(cls)
 
-        self.patches.wrap(module.BaseEstimator, "__init_subclass__", subclassing)
+        self.patches.wrap(module.BaseEstimator, "__init_subclass__", init_subclass)
         self.patches.wrap(module.BaseEstimator, "__getstate__", self.capture.on_pickle)
         waiting = [module.BaseEstimator]
         for cls in waiting:
@@ -101,11 +101,10 @@ class SklearnInstrumentor(ModelInstrumentor):
         """Each method is wrapped in the class that defines it, which may be a mixin."""
         for owner in set(cls.__mro__).difference(self._watched):
             self._watched.add(owner)
-            is_own_fitting = not owner.__module__.startswith(
-                "sklearn."
-            )  # The stack shows scikit-learn's own.
-            for name in vars(owner).keys() & {*self.methods, *(_FITTING if is_own_fitting else ())}:
-                self._wrap(owner, name, self.on_predict if name in self.methods else _fitting)
+            # scikit-learn's own `fit` needs no wrapper, since the stack shows it.
+            wraps_fit = not owner.__module__.startswith("sklearn.")
+            for name in vars(owner).keys() & {*self.methods, *(_FIT_METHODS if wraps_fit else ())}:
+                self._wrap(owner, name, self.on_predict if name in self.methods else _fit)
             for name in vars(owner).keys() & _STAGED:
                 self._wrap(owner, name, self.uncounted("an ensemble's staged predictions are not recorded"))
 
@@ -143,9 +142,9 @@ class SklearnInstrumentor(ModelInstrumentor):
     def snapshot(self, model: Any, folder: Path) -> None:
         """skops cannot hold the user's own code, nor every library's objects. A pickle can, and replays only with trust."""
         code = ModelCode(model)
-        given = model.get_params() if hasattr(model, "get_params") else {}
+        params = model.get_params() if hasattr(model, "get_params") else {}
         has_secret = any(
-            value and is_secret_name(name) for name, value in given.items() if isinstance(value, str)
+            value and is_secret_name(name) for name, value in params.items() if isinstance(value, str)
         )
         if not (code.modules or code.unimportable or has_secret):
             with suppress(Exception):
@@ -169,7 +168,7 @@ class SklearnInstrumentor(ModelInstrumentor):
         return _skops().load(file, _skops().get_untrusted_types(file=file))
 
 
-def _fitting(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+def _fit(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
     with outermost_call():
         return run(*args, **kwargs)
 
@@ -192,5 +191,5 @@ def _skops() -> Any:
 
 
 def types_needing_trust(file: Path) -> list[str]:
-    """The types in a skops file whose loading could run code."""
+    """List the types in a skops file whose loading could run code."""
     return sorted(set(_skops().get_untrusted_types(file=file)) - _DATA_ONLY_TYPES)

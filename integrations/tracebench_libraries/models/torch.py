@@ -1,4 +1,4 @@
-"""Plain torch modules. The `torch` extra records them, and is imported only when one makes a decision."""
+"""Finds the calls of plain torch modules. `tracebench_torch` records them, and is imported at the first decision."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -21,18 +21,18 @@ from tracebench.adapter.steps import open_position
 
 _MODULE_CALL = ("torch.nn.modules.module",)
 _WATCHED_ELSEWHERE = ("transformers", "peft", "sentence_transformers")
-_HELD = "tracebench_torch.capturing.held"
+_STORED_MODULES = "tracebench_torch.capturing.application_models"
 _MOST_VERSIONS = 3
 _COMPILED = "the calls of a compiled, exported or TorchScript module are not recorded"
 
 
-class _Model:
-    """What is known of one watched module, in the run that it last made a decision in."""
+class _WatchedModule:
+    """The state of one watched module, in the run in which it last made a decision."""
 
     def __init__(self) -> None:
         self.watcher: Any = None
         self.versions: set[int] = set()
-        """How often its weights had been written to, at each of its calls."""
+        """The distinct sums of its weights' write counters, over its calls."""
 
 
 class TorchInstrumentor(Instrumentor):
@@ -53,21 +53,21 @@ class TorchInstrumentor(Instrumentor):
     def patch(self) -> None:
         self.capture = JobCapture.current()
         self._torch = torch = sys.modules["torch"]
-        self._models: WeakKeyDictionary[Any, _Model] = WeakKeyDictionary()
+        self._models: WeakKeyDictionary[Any, _WatchedModule] = WeakKeyDictionary()
         self._layers: WeakSet[Any] = WeakSet()
         self._usual_call = torch.nn.Module.__call__
         for name in ("eval", "load_state_dict"):
-            self.patches.wrap(torch.nn.Module, name, self._preparing)
-        self.patches.wrap(torch.nn.Module, "train", self._setting_mode)
+            self.patches.wrap(torch.nn.Module, name, self._on_prepare)
+        self.patches.wrap(torch.nn.Module, "train", self._on_train)
         self.patches.when_imported(
             "torch.export.exported_program",
-            lambda module: self.patches.wrap(module.ExportedProgram, "module", self._loading),
+            lambda module: self.patches.wrap(module.ExportedProgram, "module", self._on_load),
         )
         for module in (torch, torch.jit):
-            self.patches.wrap(module, "load", self._loading)
+            self.patches.wrap(module, "load", self._on_load)
         self.patches.when_imported(
             "torch._dynamo.eval_frame",
-            lambda module: self.patches.wrap(module.OptimizedModule, "__call__", self._calling_compiled),
+            lambda module: self.patches.wrap(module.OptimizedModule, "__call__", self._on_compiled_call),
         )
 
     def kind_of(self, value: object) -> ModelKind | None:
@@ -75,19 +75,19 @@ class TorchInstrumentor(Instrumentor):
             return None
         self._watch(value)
         with suppress(ImportError):
-            return import_module(_HELD).HeldModule()  # type: ignore[no-any-return]
+            return import_module(_STORED_MODULES).ApplicationModule()  # type: ignore[no-any-return]
         return None
 
     def load(self, folder: Path, trust_code: bool) -> Any:
-        return import_module(_HELD).load(folder, trust_code)
+        return import_module(_STORED_MODULES).load(folder, trust_code)
 
-    def _preparing(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    def _on_prepare(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         """transformers 4 loads a model layer by layer, and those layers are no models."""
         if not (self._is_being_traced() or is_called_from(("transformers.modeling_utils",))):
             self._watch(model)
         return run(*args, **kwargs)
 
-    def _setting_mode(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    def _on_train(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         """`train(False)` is `eval()`. A module also calls it on each of its parts."""
         if False in (*args, *kwargs.values()) and not (
             self._is_being_traced() or is_called_from(_MODULE_CALL)
@@ -95,7 +95,7 @@ class TorchInstrumentor(Instrumentor):
             self._watch(model)
         return run(*args, **kwargs)
 
-    def _loading(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    def _on_load(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         if isinstance(loaded := run(*args, **kwargs), self._torch.nn.Module):
             self._watch(loaded)
         return loaded
@@ -106,10 +106,10 @@ class TorchInstrumentor(Instrumentor):
         with self.capture.faults.guard("watch a torch module"):
             model = getattr(model, "_orig_mod", model)  # Look inside torch.compile's wrapper.
             if model not in self._models and self._is_model(model):
-                self._models[model], self.expects_calls = _Model(), True
+                self._models[model], self.expects_calls = _WatchedModule(), True
                 self._layers.update(layers := list(self._top_layers(model)))
                 for cls in {type(each) for each in (model, *layers)} - {self._torch.nn.Module}:
-                    self.patches.wrap(cls, "__call__", self._calling)
+                    self.patches.wrap(cls, "__call__", self._on_call)
 
     def _top_layers(self, module: Any) -> Iterator[Any]:
         for each in module.children():
@@ -119,7 +119,7 @@ class TorchInstrumentor(Instrumentor):
                 yield each
 
     def _is_model(self, module: Any) -> bool:
-        """Losses and transforms are no models. One with a transformers model's head is recorded at that head."""
+        """Losses and transforms are not models. A module that contains a transformers head is recorded at that head."""
         if isinstance(module, self._torch.nn.modules.loss._Loss) or _package(module) in _WATCHED_ELSEWHERE:
             return False
         parts = list(module.modules())
@@ -134,9 +134,8 @@ class TorchInstrumentor(Instrumentor):
 
     def _may_decide(self, model: Any, args: Any, kwargs: Any) -> bool:
         """A call that has labels, or that a gradient flows through, is part of training, or of an explanation."""
-        is_training = model.training and not isinstance(
-            model, self._torch.fx.GraphModule
-        )  # An export has no mode.
+        is_export = isinstance(model, self._torch.fx.GraphModule)  # An exported module has no mode.
+        is_training = model.training and not is_export
         is_learning = self._torch.is_grad_enabled() and (
             is_training
             or any(getattr(each, "requires_grad", False) is True for each in (*args, *kwargs.values()))
@@ -152,7 +151,7 @@ class TorchInstrumentor(Instrumentor):
             and not getattr(vars(model).get("forward"), "tracebench_patch", False)
         )
 
-    def _calling(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    def _on_call(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         current = self._torch.nn.Module.__call__
         if current is not self._usual_call and getattr(run, "__func__", None) is self._usual_call:
             run = partial(current, model)  # torch.fx traces by replacing the call that we wrapped.
@@ -160,10 +159,8 @@ class TorchInstrumentor(Instrumentor):
             return run(*args, **kwargs)
         if open_position():
             cuda = self._torch.cuda
-            if (
-                cuda.is_initialized() and cuda.is_current_stream_capturing()
-            ):  # Reading a tensor breaks the graph.
-                return run(*args, **kwargs)
+            if cuda.is_initialized() and cuda.is_current_stream_capturing():
+                return run(*args, **kwargs)  # Reading a tensor would break the CUDA graph.
             kind = model in self._models and not is_called_from(_MODULE_CALL) and self.kind_of(model)
             return (
                 ModelCall(kind, model, "forward", run, args, kwargs).watch() if kind else run(*args, **kwargs)
@@ -174,7 +171,7 @@ class TorchInstrumentor(Instrumentor):
                 call = partial(watcher.watch, model, "forward", run, args, kwargs)
         return call()
 
-    def _calling_compiled(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    def _on_compiled_call(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if not self._is_being_traced():
             with self.capture.faults.guard("record a torch module's call"):
                 if self._may_decide(model._orig_mod, args, kwargs):
@@ -182,7 +179,7 @@ class TorchInstrumentor(Instrumentor):
         return run(*args, **kwargs)
 
     def _watcher(self, model: Any) -> Any:
-        """The module's recorder, or None after noting why there is a gap."""
+        """Return the module's `Watcher`, or report a gap and return None."""
         if model not in self._models:
             return self.capture.report_uncounted(
                 "a layer of a torch module was called by itself: call model(…), not its methods"
@@ -197,18 +194,17 @@ class TorchInstrumentor(Instrumentor):
             watcher_type = import_module("tracebench_torch.capturing.watcher").Watcher
         except ImportError:
             return self.capture.report_uncounted("recording a torch module needs TraceBench's `torch` extra")
-        known, writer = self._models[model], self.capture.runs.writer()
-        if known.watcher is None or known.watcher.writer is not writer:
-            known.watcher, known.versions = watcher_type(writer, None), set()
-        if len(known.versions) <= _MOST_VERSIONS:
-            known.versions.add(sum(each._version for each in model.parameters() if not each.is_inference()))
-        if (
-            len(known.versions) > _MOST_VERSIONS
-        ):  # Sealing each epoch's weights would slow training, and fill the store.
+        watched, writer = self._models[model], self.capture.runs.writer()
+        if watched.watcher is None or watched.watcher.writer is not writer:
+            watched.watcher, watched.versions = watcher_type(writer, None), set()
+        if len(watched.versions) <= _MOST_VERSIONS:
+            watched.versions.add(sum(each._version for each in model.parameters() if not each.is_inference()))
+        # Storing each epoch's weights would slow training, and fill the store.
+        if len(watched.versions) > _MOST_VERSIONS:
             return self.capture.report_uncounted(
                 "a torch module's weights keep changing: put its validation inside tracebench.exclude()"
             )
-        return known.watcher
+        return watched.watcher
 
 
 def _package(module: object) -> str:

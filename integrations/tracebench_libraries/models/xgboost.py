@@ -1,4 +1,4 @@
-"""XGBoost's boosters and its scikit-learn estimators, sealed as UBJSON."""
+"""Records the predictions of XGBoost's boosters and its scikit-learn estimators, stored as UBJSON."""
 
 import json
 import os
@@ -10,12 +10,12 @@ from tracebench.adapter.models import PlainCall
 from tracebench.errors import BadInput
 from tracebench_libraries.models.boosting import (
     BoostingInstrumentor,
-    rows_first,
+    split_rows,
     with_offsets,
     without_offsets,
 )
 
-_CHANGING = (
+_MUTATING_METHODS = (
     "update",
     "boost",
     "load_model",
@@ -34,7 +34,7 @@ _ATTRIBUTES = (
     "feature_types",
     "n_jobs",
 )
-"""What an estimator's predictions, and their speed, depend on beside its booster."""
+"""The attributes that affect an estimator's predictions or their speed, apart from its booster."""
 
 
 class XgboostInstrumentor(BoostingInstrumentor):
@@ -56,11 +56,11 @@ class XgboostInstrumentor(BoostingInstrumentor):
 
     def patch(self) -> None:
         self.watch_class(self.library.Booster)
-        self.watch_changes(self.library.Booster, _CHANGING)
+        self.watch_changes(self.library.Booster, _MUTATING_METHODS)
         self.watch_matrices(self.library.DMatrix)
 
     def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
-        data, others, options = rows_first(args, kwargs)
+        data, others, options = split_rows(args, kwargs)
         margin = options.pop("base_margin", None)
         if isinstance(matrix := data, self.library.DMatrix):
             data, margin = self._rows_of(matrix), matrix.get_base_margin()
@@ -78,14 +78,14 @@ class XgboostInstrumentor(BoostingInstrumentor):
     def _rows_of(self, matrix: Any) -> Any:
         if isinstance(matrix, self.library.QuantileDMatrix):
             raise BadInput("a QuantileDMatrix holds bins, and not its rows")
-        if id(matrix) in self.sources:
-            return self.sources[id(matrix)]
+        if id(matrix) in self.matrix_rows:
+            return self.matrix_rows[id(matrix)]
         if "c" in (matrix.feature_types or ()):
             raise BadInput("the categories of this DMatrix are not known")
         return matrix.get_data()
 
     def call(self, model: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        data, others, options = rows_first(args, kwargs)
+        data, others, options = split_rows(args, kwargs)
         data, margin = without_offsets(data, options.pop("offsets", 0))
         data = _without_placeholders(data, _booster(model)) if hasattr(data, "select_dtypes") else data
         if matrix := options.pop("matrix", None):
@@ -97,8 +97,8 @@ class XgboostInstrumentor(BoostingInstrumentor):
     def snapshot(self, model: Any, folder: Path) -> None:
         (folder / "model.ubj").write_bytes(_booster(model).save_raw("ubj"))
         attributes = {name: value for name, value in vars(model).items() if name in _ATTRIBUTES}
-        described = {"class": self.class_name(model), "attributes": attributes}
-        (folder / "model.json").write_text(json.dumps(described, default=_plain))
+        description = {"class": self.class_name(model), "attributes": attributes}
+        (folder / "model.json").write_text(json.dumps(description, default=_plain))
 
     def open_saved(self, file: Path, trust_code: bool) -> Any:
         booster = self.library.Booster(model_file=(data := bytearray(file.read_bytes())))
@@ -110,11 +110,11 @@ class XgboostInstrumentor(BoostingInstrumentor):
         return model
 
     def load(self, folder: Path, trust_code: bool) -> Any:
-        described = json.loads((folder / "model.json").read_bytes())
-        model = self.class_named(described["class"])()
+        description = json.loads((folder / "model.json").read_bytes())
+        model = self.class_named(description["class"])()
         model.load_model(bytearray((folder / "model.ubj").read_bytes()))
         vars(model).update(
-            {name: value for name, value in described["attributes"].items() if name in _ATTRIBUTES}
+            {name: value for name, value in description["attributes"].items() if name in _ATTRIBUTES}
         )
         # Idle threads spin, and take the core of the clean room's parent.
         if threads := getattr(model, "n_jobs", None):
@@ -127,14 +127,12 @@ def _booster(model: Any) -> Any:
 
 
 def _without_placeholders(frame: Any, booster: Any) -> Any:
-    """A category that no row uses may be recorded as a placeholder, which starts with a NUL, and which XGBoost refuses.
+    """Remove the placeholders that are recorded for unused categories. They start with a NUL, which XGBoost refuses.
 
     From version 3.1 a booster knows its categories by name. An older one knows them by position.
     """
-    is_by_name, frame = (
-        hasattr(booster, "get_categories") and not booster.get_categories().empty(),
-        frame.copy(),
-    )
+    is_by_name = hasattr(booster, "get_categories") and not booster.get_categories().empty()
+    frame = frame.copy()
     for name in frame.select_dtypes("category"):
         column = frame[name].cat
         hidden = {each: f"\1{each[1:]}" for each in column.categories if str(each).startswith("\0")}
@@ -145,5 +143,5 @@ def _without_placeholders(frame: Any, booster: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """A custom objective is used only in training."""
+    """Convert an attribute for JSON. A custom objective is dropped, since only training uses it."""
     return None if callable(value) else value.tolist()

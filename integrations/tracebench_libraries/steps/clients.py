@@ -1,17 +1,20 @@
-"""The OpenAI and Anthropic clients. Their requests are httpx's steps, and this only makes one where no start-up does."""
+"""Stand-ins for OpenAI and Anthropic clients that a replay's start-up does not create. Their requests are httpx steps."""
 
 from typing import Any
 
 from tracebench.adapter.steps import StepInstrumentor
 from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK
-from tracebench_libraries.steps.httpx import is_plain
+from tracebench_libraries.steps.httpx import is_stock_client
 
 _CLIENTS = ("OpenAI", "AsyncOpenAI", "Anthropic", "AsyncAnthropic")
 
 
-class ModelClientSteps(StepInstrumentor):
-    """Describes a client without its key."""
+class OpenaiSteps(StepInstrumentor):
+    """Describes a client by its class and address, and never by its key."""
+
+    versions = "openai>=1"
+    uses_sockets = True
 
     def patch(self, library: Any) -> None:
         self._classes = {name: getattr(library, name) for name in _CLIENTS if hasattr(library, name)}
@@ -20,7 +23,7 @@ class ModelClientSteps(StepInstrumentor):
         if type(value) not in self._classes.values():
             return None
         known_secrets.remember(str(value.api_key))
-        if value._custom_query or not is_plain(value._client):
+        if value._custom_query or not is_stock_client(value._client):
             return None
         return {
             "class": type(value).__name__,
@@ -30,3 +33,9 @@ class ModelClientSteps(StepInstrumentor):
 
     def stand_in(self, description: dict[str, Any]) -> Any:
         return self._classes[description.pop("class")](api_key=MASK, **description)
+
+
+class AnthropicSteps(OpenaiSteps):
+    """Anthropic's clients are built in the same way."""
+
+    versions = "anthropic>=0.25"

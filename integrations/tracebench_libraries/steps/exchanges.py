@@ -55,11 +55,11 @@ def http_tape() -> Tape | None:
     return library_tape()
 
 
-def note_streamed_body(tape: Tape) -> None:
+def report_streamed_body(tape: Tape) -> None:
     tape.gap("the body of a request that was streamed: make that call in a @tracebench.step", False)
 
 
-def text_if_any(body: bytes) -> str | bytes:
+def text_or_bytes(body: bytes) -> str | bytes:
     try:
         return body.decode()
     except UnicodeDecodeError:
@@ -80,17 +80,17 @@ class Exchange:
         self._chunks: list[bytes] = []
         self._step: OpenStep | None = None
 
-    def take(self, run: Callable[[], Any], form: ResultCodec, is_async: bool = False) -> Any:
+    def send(self, run: Callable[[], Any], codec: ResultCodec, is_async: bool = False) -> Any:
         """Send the request, or answer it from the record."""
         if (here := open_position()) and here.inside_step:
             with suppress(Exception):
                 if self._body is not STREAMED:
-                    self._ask()
+                    self._step_request()
             if not (self._model or self._endpoint):
                 return run()
-        return (self._tape.acall if is_async else self._tape.call)("http", self._ask, run, form)
+        return (self._tape.acall if is_async else self._tape.call)("http", self._step_request, run, codec)
 
-    def _ask(self) -> StepRequest:
+    def _step_request(self) -> StepRequest:
         url, boundary = urlsplit(self._url), ""
         for name, value in self._headers.items():
             text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
@@ -101,7 +101,7 @@ class Exchange:
                 self._credentials[name] = text
         request: dict[str, Any] = {"query": known_secrets.masked(f"?{url.query}")[1:]} if url.query else {}
         if self._body is STREAMED:
-            note_streamed_body(self._tape)
+            report_streamed_body(self._tape)
         elif self._body:
             request["body"] = _parse_body(self._body, boundary)
         if self._method == "POST":
@@ -110,7 +110,7 @@ class Exchange:
             self._endpoint = LlamaCppServer.endpoint_of(url.path)  # Its endpoints include the standard ones.
         return StepRequest(f"{self._method} {url.path or '/'}", request, url.netloc.rpartition("@")[2])
 
-    def answered(
+    def on_response(
         self,
         step: OpenStep,
         status: int,
@@ -138,7 +138,7 @@ class Exchange:
                 snapshot = wait_for_server() if wait_for_server else None
                 self._note_model(named[1].decode() if named else model, snapshot, body)
             sizes = {"chunks": list(map(len, self._chunks))} if len(self._chunks) > 1 and body == raw else {}
-            return {"status": status, "headers": kept, "body": text_if_any(body), **sizes}
+            return {"status": status, "headers": kept, "body": text_or_bytes(body), **sizes}
 
         step.defer_output(output)
 
@@ -154,7 +154,7 @@ class Exchange:
                 lacking[Component.BATCH] = warning
         self._tape.answered_by(model, server, lacking)
 
-    def received(self, chunk: bytes | None) -> None:
+    def on_chunk(self, chunk: bytes | None) -> None:
         if chunk and self._step and self._step.count_bytes(len(chunk)):
             self._chunks.append(bytes(chunk))
 
@@ -166,7 +166,7 @@ def _parse_body(body: Any, boundary: str) -> Any:
     with suppress(msgspec.DecodeError, RecursionError):
         if data[:1] in b"{[":
             return msgspec.json.decode(data)
-    return text_if_any(data.replace(boundary.encode(), b"boundary") if boundary else data)
+    return text_or_bytes(data.replace(boundary.encode(), b"boundary") if boundary else data)
 
 
 def _model_asked(path: str, body: dict[str, Any]) -> str | None:
@@ -181,7 +181,7 @@ def _model_asked(path: str, body: dict[str, Any]) -> str | None:
     return _UNNAMED if is_for_model or path.endswith("/invocations") else None
 
 
-def chunks_of(output: Mapping[str, Any], rest: Iterator[Any]) -> Iterator[bytes]:
+def recorded_chunks(output: Mapping[str, Any], rest: Iterator[Any]) -> Iterator[bytes]:
     """Yield a recorded body in its original chunks. `rest` raises if the stream broke off."""
     body, at = output["body"].encode() if isinstance(output["body"], str) else output["body"], 0
     for size in output.get("chunks", [])[:-1]:

@@ -1,4 +1,4 @@
-"""httpx, and httpx2, through which the OpenAI and Anthropic clients send."""
+"""Records each request of httpx or httpx2 as a step. The OpenAI and Anthropic clients send through these."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
@@ -12,11 +12,14 @@ from tracebench.adapter.steps import (
     position_inside_step,
     relay,
 )
-from tracebench_libraries.steps.exchanges import STREAMED, Exchange, chunks_of, http_tape
+from tracebench_libraries.steps.exchanges import STREAMED, Exchange, http_tape, recorded_chunks
 
 
 class HttpxSteps(StepInstrumentor):
     """Wraps the transports that reach the network. A mock or an in-process transport is code, and runs again."""
+
+    versions = "httpx>=0.24,<1"
+    uses_sockets = True
 
     def patch(self, library: Any) -> None:
         self._library = library
@@ -40,50 +43,47 @@ class HttpxSteps(StepInstrumentor):
                     await self._source.aclose()
 
         self._stream = Stream
-        self.patches.wrap(library.HTTPTransport, "handle_request", partial(self._sending, False))
-        self.patches.wrap(library.AsyncHTTPTransport, "handle_async_request", partial(self._sending, True))
+        self.patches.wrap(library.HTTPTransport, "handle_request", partial(self._send, False))
+        self.patches.wrap(library.AsyncHTTPTransport, "handle_async_request", partial(self._send, True))
 
-    def _sending(
-        self, is_async: bool, run: Callable[..., Any], transport: Any, args: Any, kwargs: Any
-    ) -> Any:
+    def _send(self, is_async: bool, run: Callable[..., Any], transport: Any, args: Any, kwargs: Any) -> Any:
         if (tape := http_tape()) is None:
             return run(*args, **kwargs)
         request = args[0] if args else kwargs["request"]
         body = getattr(request, "_content", STREAMED)
         exchange = Exchange(tape, request.method, str(request.url), request.headers, body)
         exchange.is_direct = not getattr(getattr(transport, "_pool", None), "_uds", None)
-        form = ResultCodec(partial(self._keep, exchange, is_async), partial(self._restore, is_async))
-        return exchange.take(partial(run, request), form, is_async)
-
-    def _keep(self, exchange: Exchange, is_async: bool, response: Any, step: OpenStep) -> tuple[Any, object]:
-        source, here, encoding = (
-            response.stream,
-            position_inside_step("http"),
-            response.headers.get("content-encoding"),
+        codec = ResultCodec(
+            partial(self._record_response, exchange, is_async), partial(self._restore, is_async)
         )
+        return exchange.send(partial(run, request), codec, is_async)
+
+    def _record_response(
+        self, exchange: Exchange, is_async: bool, response: Any, step: OpenStep
+    ) -> tuple[Any, object]:
+        source, here = response.stream, position_inside_step("http")
+        encoding = response.headers.get("content-encoding")
 
         def decode(raw: bytes) -> Any:
-            return (
-                self._library.Response(200, headers={"content-encoding": encoding}, content=raw).content
-                if encoding
-                else raw
-            )
+            if not encoding:
+                return raw
+            return self._library.Response(200, headers={"content-encoding": encoding}, content=raw).content
 
         def chunks() -> Any:
-            return relay(aiter(source) if is_async else iter(source), here, exchange.received, step.end)
+            return relay(aiter(source) if is_async else iter(source), here, exchange.on_chunk, step.end)
 
-        exchange.answered(step, response.status_code, response.headers.items(), decode)
+        exchange.on_response(step, response.status_code, response.headers.items(), decode)
         response.stream = self._stream(chunks, source)
         return response, None
 
     def _restore(self, is_async: bool, output: Any, rest: Iterator[Any]) -> Any:
-        chunks = chunks_of(output, rest)
+        chunks = recorded_chunks(output, rest)
         stream = self._stream(lambda: as_async(chunks) if is_async else chunks)
         return self._library.Response(output["status"], headers=output["headers"], stream=stream)
 
     def describe(self, value: Any) -> dict[str, Any] | None:
         library = self._library
-        if type(value) not in (library.Client, library.AsyncClient) or not is_plain(value):
+        if type(value) not in (library.Client, library.AsyncClient) or not is_stock_client(value):
             return None
         return {
             "class": type(value).__name__,
@@ -95,7 +95,13 @@ class HttpxSteps(StepInstrumentor):
         return getattr(self._library, description.pop("class"))(**description)
 
 
-def is_plain(client: Any) -> bool:
-    """Whether a client runs none of the job's code, and adds nothing to what is matched of a request."""
+class Httpx2Steps(HttpxSteps):
+    """httpx2 has the same transports."""
+
+    versions = "httpx2>=2,<3"
+
+
+def is_stock_client(client: Any) -> bool:
+    """Return whether a new client could replace this one: it has no custom transport, hooks or default parameters."""
     is_stock = type(client._transport).__name__ in ("HTTPTransport", "AsyncHTTPTransport")
     return is_stock and not (client.params or any(client.event_hooks.values()))

@@ -1,4 +1,4 @@
-"""LangChain's tools, retrievers and vector stores. Their callbacks still run in a replay, and their own work does not."""
+"""Records the calls of LangChain's tools, retrievers and vector stores as steps. A replay runs only their callbacks."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -21,29 +21,29 @@ _STORE = (*_SEARCHES, *(f"a{each}" for each in _SEARCHES))
 _PLUMBING = ("run_manager", "config", "callbacks")
 
 
-def _given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _arguments_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {
         **({"input": args[0] if len(args) == 1 else args} if args else {}),
         **{name: each for name, each in kwargs.items() if name not in _PLUMBING},
     }
 
 
-def _tool_ask(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
-    """What LangGraph injects, such as the whole state, is left out."""
-    given = _given(args, kwargs)
+def _tool_request(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
+    """Leave out the arguments that LangGraph injects, such as the whole state."""
+    arguments = _arguments_of(args, kwargs)
     if hasattr(tool, "_filter_injected_args"):
-        return StepRequest(tool.name, tool._filter_injected_args(given))
+        return StepRequest(tool.name, tool._filter_injected_args(arguments))
     # LangChain 0.3 has only the schema that the model sees.
     injected = tool.args.keys() - getattr(tool.tool_call_schema, "model_fields", tool.args).keys()
-    return StepRequest(tool.name, {name: each for name, each in given.items() if name not in injected})
+    return StepRequest(tool.name, {name: each for name, each in arguments.items() if name not in injected})
 
 
-def _retriever_ask(retriever: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
-    return StepRequest(retriever.get_name(), _given(args, kwargs))
+def _retriever_request(retriever: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
+    return StepRequest(retriever.get_name(), _arguments_of(args, kwargs))
 
 
-def _search_ask(name: str, store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
-    return StepRequest(name, _given(args, kwargs))
+def _search_request(name: str, store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
+    return StepRequest(name, _arguments_of(args, kwargs))
 
 
 def _refuse(*_: Any, **__: Any) -> Any:
@@ -51,7 +51,9 @@ def _refuse(*_: Any, **__: Any) -> Any:
 
 
 class LangchainSteps(StepInstrumentor):
-    """A retriever or a vector store is not built again: the passages that it gave stand for it."""
+    """A replay does not rebuild a retriever or a vector store. It uses the recorded passages."""
+
+    versions = "langchain-core>=0.3,<2"
 
     def patch(self, library: Any) -> None:
         self._bases: dict[type, tuple[str, ...]] = {}
@@ -60,31 +62,35 @@ class LangchainSteps(StepInstrumentor):
         self.patches.when_imported("langchain_core.vectorstores.base", self._watch_stores)
         self.patches.when_imported("langchain_core.utils.uuid", self._watch_ids)
 
-    def _watch(self, base: type, names: tuple[str, ...], kind: Any, ask: Callable[[str], Any]) -> None:
+    def _watch(self, base: type, names: tuple[str, ...], kind: Any, request: Callable[[str], Any]) -> None:
         self._bases[base] = names
         wrappers = {
-            name: step_wrapper(kind, ask(name), is_async=name.lstrip("_").startswith("a")) for name in names
+            name: step_wrapper(kind, request(name), is_async=name.lstrip("_").startswith("a"))
+            for name in names
         }
         self.patches.wrap_in_subclasses(base, wrappers)
 
     def _watch_tools(self, module: Any) -> None:
-        self._watch(module.BaseTool, _TOOL, "tool", lambda _: _tool_ask)
+        self._watch(module.BaseTool, _TOOL, "tool", lambda _: _tool_request)
 
     def _watch_retrievers(self, module: Any) -> None:
-        self._watch(module.BaseRetriever, _RETRIEVER, "retrieval", lambda _: _retriever_ask)
+        self._watch(module.BaseRetriever, _RETRIEVER, "retrieval", lambda _: _retriever_request)
         # Its own async method, and one that a subclass has, must be the same step.
         self.patches.wrap(
-            module.BaseRetriever, _RETRIEVER[1], step_wrapper("retrieval", _retriever_ask, is_async=True)
+            module.BaseRetriever, _RETRIEVER[1], step_wrapper("retrieval", _retriever_request, is_async=True)
         )
 
     def _watch_stores(self, module: Any) -> None:
         self._watch(
-            module.VectorStore, _STORE, "retrieval", lambda name: partial(_search_ask, name.removeprefix("a"))
+            module.VectorStore,
+            _STORE,
+            "retrieval",
+            lambda name: partial(_search_request, name.removeprefix("a")),
         )
         for name in vars(module.VectorStore).keys() & _STORE:
-            ask = partial(_search_ask, name.removeprefix("a"))
+            request = partial(_search_request, name.removeprefix("a"))
             self.patches.wrap(
-                module.VectorStore, name, step_wrapper("retrieval", ask, is_async=name.startswith("a"))
+                module.VectorStore, name, step_wrapper("retrieval", request, is_async=name.startswith("a"))
             )
         if self.is_replay:  # Filling an index at start-up would call an embedding model.
             self.patches.wrap_in_subclasses(

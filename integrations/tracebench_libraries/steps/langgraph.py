@@ -1,4 +1,4 @@
-"""LangGraph's checkpointers and stores. What a turn reads from its memory is a step, so the turn replays alone."""
+"""Records each read of a LangGraph checkpointer or store as a step, so that one turn of a conversation replays alone."""
 
 import inspect
 import re
@@ -16,12 +16,12 @@ from tracebench.adapter.steps import (
     unrecorded,
 )
 
-_READING = ("get_tuple", "list", "get_delta_channel_history")
-_WRITING = ("put", "put_writes", "delete_thread", "setup")
+_READ_METHODS = ("get_tuple", "list", "get_delta_channel_history")
+_WRITE_METHODS = ("put", "put_writes", "delete_thread", "setup")
 _TASK_ID = re.compile(r":[0-9a-f-]{36}")
 
 
-def _checkpoint_ask(name: str, saver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
+def _checkpoint_request(name: str, saver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
     config = ((args[0] if args else kwargs.get("config")) or {}).get("configurable", {})
     graph = _TASK_ID.sub("", config.get("checkpoint_ns", ""))
     return StepRequest(
@@ -30,7 +30,7 @@ def _checkpoint_ask(name: str, saver: Any, args: tuple[Any, ...], kwargs: dict[s
     )
 
 
-def _store_ask(store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
+def _store_request(store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
     return StepRequest("store", args[0] if args and isinstance(args[0], list | tuple) else None)
 
 
@@ -40,27 +40,31 @@ def _slots(value: Any) -> dict[str, Any]:
 
 
 def _from_slots(cls: Any, data: dict[str, Any]) -> Any:
-    made = cls.__new__(cls)
+    instance = cls.__new__(cls)
     for name, value in data.items():
-        setattr(made, name, value)
-    return made
+        setattr(instance, name, value)
+    return instance
 
 
 class LanggraphSteps(StepInstrumentor):
-    """A checkpoint that is written is not recorded: it is worked out from the steps, and the next turn records reading it."""
+    """Writes are not recorded. A replay recomputes them, and the next turn records its own read."""
+
+    versions = "langgraph-checkpoint>=2,<5"
 
     def patch(self, library: Any) -> None:
         self._saver, self._store = library.BaseCheckpointSaver, import_module("langgraph.store.base")
-        wrappers = {name: step_wrapper("memory", partial(_checkpoint_ask, name)) for name in _READING}
-        wrappers |= {
-            f"a{name}": step_wrapper("memory", partial(_checkpoint_ask, name), name != "list")
-            for name in _READING
+        wrappers = {
+            name: step_wrapper("memory", partial(_checkpoint_request, name)) for name in _READ_METHODS
         }
-        wrappers |= {f"{prefix}{name}": self._writing for name in _WRITING for prefix in ("", "a")}
+        wrappers |= {
+            f"a{name}": step_wrapper("memory", partial(_checkpoint_request, name), name != "list")
+            for name in _READ_METHODS
+        }
+        wrappers |= {f"{prefix}{name}": self._write for name in _WRITE_METHODS for prefix in ("", "a")}
         self.patches.wrap_in_subclasses(self._saver, wrappers)
         batches = {
-            "batch": step_wrapper("memory", _store_ask),
-            "abatch": step_wrapper("memory", _store_ask, is_async=True),
+            "batch": step_wrapper("memory", _store_request),
+            "abatch": step_wrapper("memory", _store_request, is_async=True),
         }
         self.patches.wrap_in_subclasses(self._store.BaseStore, batches)
         set_codec(self._store.Item, _slots, _from_slots)
@@ -68,15 +72,15 @@ class LanggraphSteps(StepInstrumentor):
             "langgraph.types", lambda types: set_codec(types.Send, _slots, _from_slots)
         )
 
-    def _writing(self, run: Callable[..., Any], saver: Any, args: Any, kwargs: Any) -> Any:
+    def _write(self, run: Callable[..., Any], saver: Any, args: Any, kwargs: Any) -> Any:
         if current_tape() is None:
             return run(*args, **kwargs)
         if inspect.iscoroutinefunction(run):
-            return self._awriting(run, args, kwargs)
+            return self._write_async(run, args, kwargs)
         with unrecorded():
             return _config(args, kwargs) if self.is_replay else run(*args, **kwargs)
 
-    async def _awriting(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    async def _write_async(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with unrecorded():
             return _config(args, kwargs) if self.is_replay else await run(*args, **kwargs)
 

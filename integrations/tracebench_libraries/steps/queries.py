@@ -1,4 +1,4 @@
-"""A query as a step, whichever driver ran it. The rows that are kept are those that the job fetched."""
+"""Records and replays a query as a step, for any driver. Only the rows that the job fetched are stored."""
 
 from collections import deque, namedtuple
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -22,10 +22,10 @@ Column = namedtuple(
     "name type_code display_size internal_size precision scale null_ok",
     defaults=(None, None, None, None, None),
 )
-_NOTHING = {"columns": None, "rowcount": 0, "lastrowid": None}
+_NO_RESULT = {"columns": None, "rowcount": 0, "lastrowid": None}
 
 
-def query_ask(statement: Any, parameters: Any) -> StepRequest:
+def query_request(statement: Any, parameters: Any) -> StepRequest:
     if hasattr(statement, "as_string"):
         statement = statement.as_string(None)
     return StepRequest(
@@ -33,15 +33,15 @@ def query_ask(statement: Any, parameters: Any) -> StepRequest:
     )
 
 
-class Fetching:
-    """Records what is fetched after one query."""
+class RowRecorder:
+    """Records the rows that the job fetches after one query."""
 
     def __init__(self, cursor: Any, step: OpenStep) -> None:
         self._step = step
         self.columns = cursor.description and [
             [each[0], each[1] if type(each[1]) is int else None] for each in cursor.description
         ]
-        self._secret = [
+        self._secret_columns = [
             (at, name) for at, (name, _) in enumerate(self.columns or ()) if is_secret(name, "secret-123456")
         ]
         self.output = {
@@ -50,9 +50,9 @@ class Fetching:
             "lastrowid": getattr(cursor, "lastrowid", None),
         }
 
-    def fetched(self, result: Any, is_one: bool) -> Any:
+    def record_rows(self, result: Any, is_one: bool) -> Any:
         rows = result if not is_one else [] if result is None else [result]
-        for at, name in self._secret:
+        for at, name in self._secret_columns:
             for row in rows:  # Once it is known, it is masked wherever it goes next.
                 cell = (
                     row.get(name)
@@ -64,50 +64,53 @@ class Fetching:
                 if isinstance(cell, str) and is_secret(name, cell):
                     known_secrets.remember(cell, is_transient=True)
         if rows:
-            self._step.add_item([self._masked(row) for row in rows] if self._secret else list(rows))
+            self._step.add_item([self._masked(row) for row in rows] if self._secret_columns else list(rows))
         return result
 
     def _masked(self, row: Any) -> Any:
         if type(row) is not tuple:  # Any other row has its columns' names, by which it is masked.
             return row
-        hidden = {at for at, name in self._secret if isinstance(row[at], str) and is_secret(name, row[at])}
+        hidden = {
+            at for at, name in self._secret_columns if isinstance(row[at], str) and is_secret(name, row[at])
+        }
         return tuple(MASK if at in hidden else cell for at, cell in enumerate(row))
 
 
-def executed(
+def run_query_as_step(
     tape: Tape,
     cursor: Any,
     run: Callable[..., Any],
     args: Sequence[Any],
-    began: Callable[[Fetching], None],
+    on_result: Callable[[RowRecorder], None],
     is_async: bool = False,
     **options: Any,
 ) -> Any:
-    """Run a query on a real cursor, as a step. `began` is given what records its rows."""
+    """Run a query on a real cursor, as a step. `on_result` gets the `RowRecorder` for its rows."""
 
-    def keep(result: Any, step: OpenStep) -> tuple[Any, object]:
-        began(fetching := Fetching(cursor, step))
-        return result, fetching.output
+    def record(result: Any, step: OpenStep) -> tuple[Any, object]:
+        on_result(row_recorder := RowRecorder(cursor, step))
+        return result, row_recorder.output
 
-    statement, parameters = _given(args, options)
-    if isinstance(
-        parameters, Iterator
-    ):  # `executemany` may be given a generator, which can be read only once.
+    statement, parameters = _arguments_of(args, options)
+    if isinstance(parameters, Iterator):  # `executemany` may get a generator, which can be read only once.
         args = (statement, parameters := list(parameters))
         options = {name: each for name, each in options.items() if name not in ("query", "params_seq")}
     call = tape.acall if is_async else tape.call
     return call(
-        "sql", partial(query_ask, statement, parameters), partial(run, *args, **options), ResultCodec(keep)
+        "sql",
+        partial(query_request, statement, parameters),
+        partial(run, *args, **options),
+        ResultCodec(record),
     )
 
 
-def _given(args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, Any]:
+def _arguments_of(args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, Any]:
     statement = args[0] if args else options.get("query")
     return statement, args[1] if len(args) > 1 else options.get("params", options.get("params_seq"))
 
 
 class _Inert:
-    """Takes any call that a driver's object might get, such as `commit`, and does nothing."""
+    """Accepts any call that a driver's object might get, such as `commit`, and does nothing."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -138,7 +141,7 @@ class RecordedCursor(_Inert):
 
     def __init__(self, connection: Any = None) -> None:
         self.connection = connection
-        self._restore(_NOTHING, iter(()))
+        self._restore(_NO_RESULT, iter(()))
 
     def _restore(self, output: Any, fetches: Iterator[Any]) -> Self:
         self.description = output["columns"] and [Column(*each) for each in output["columns"]]
@@ -148,11 +151,11 @@ class RecordedCursor(_Inert):
 
     def _step(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, ...] | None:
         if (tape := library_tape()) is None or tape.is_start_up:
-            self._restore({**_NOTHING, "columns": [["", None]]}, iter(()))
+            self._restore({**_NO_RESULT, "columns": [["", None]]}, iter(()))
             return None
-        statement, parameters = _given(args, options)
+        statement, parameters = _arguments_of(args, options)
         parameters = list(parameters) if isinstance(parameters, Iterator) else parameters
-        return "sql", partial(query_ask, statement, parameters), list, ResultCodec(restore=self._restore)
+        return "sql", partial(query_request, statement, parameters), list, ResultCodec(restore=self._restore)
 
     def execute(self, *args: Any, **options: Any) -> Any:
         tape, step = current_tape(), self._step(args, options)
@@ -179,7 +182,7 @@ class RecordedCursor(_Inert):
 
 
 class RecordedAsyncCursor(RecordedCursor):
-    """The same, for psycopg's async interface."""
+    """A `RecordedCursor` with psycopg's async interface."""
 
     async def execute(self, *args: Any, **options: Any) -> Any:
         tape, step = current_tape(), self._step(args, options)

@@ -1,4 +1,4 @@
-"""SQLAlchemy, over any driver. In a replay it builds the same statements, and maps the recorded rows."""
+"""Records each query of SQLAlchemy as a step, over any driver. In a replay SQLAlchemy builds the same statements, and maps the recorded rows."""
 
 import pkgutil
 from collections.abc import Callable
@@ -9,26 +9,33 @@ from typing import Any
 import wrapt
 
 from tracebench.adapter.steps import StepInstrumentor, current_tape, library_tape, set_codec, unrecorded
-from tracebench_libraries.steps.queries import Fetching, RecordedConnection, RecordedCursor, executed
+from tracebench_libraries.steps.queries import (
+    RecordedConnection,
+    RecordedCursor,
+    RowRecorder,
+    run_query_as_step,
+)
 
 
-class _Cursor(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """A driver's cursor, for one statement of a decision."""
+class _RecordingCursor(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A proxy for a driver's cursor, which records one statement and its rows."""
 
-    _self_fetching: Fetching | None = None
+    _self_row_recorder: RowRecorder | None = None
 
     def _run(self, name: str, *args: Any, **options: Any) -> Any:
         run = getattr(self.__wrapped__, name)
         if (tape := current_tape()) is None:
             return run(*args, **options)
-        return executed(
-            tape, self.__wrapped__, run, args, partial(setattr, self, "_self_fetching"), **options
+        return run_query_as_step(
+            tape, self.__wrapped__, run, args, partial(setattr, self, "_self_row_recorder"), **options
         )
 
     def _fetch(self, name: str, *args: Any, **options: Any) -> Any:
         result = getattr(self.__wrapped__, name)(*args, **options)
-        if self._self_fetching and result is not None:  # A driver may have its own class of row.
-            self._self_fetching.fetched(list(map(tuple, [result] if name == "fetchone" else result)), False)
+        if self._self_row_recorder and result is not None:  # A driver may have its own class of row.
+            self._self_row_recorder.record_rows(
+                list(map(tuple, [result] if name == "fetchone" else result)), False
+            )
         return result
 
     def __getattr__(self, name: str) -> Any:
@@ -50,27 +57,29 @@ class _AwaitingCursor(RecordedCursor):
 
 
 class _AwaitingConnection(RecordedConnection):
-    """Its connection."""
+    """The connection of an `_AwaitingCursor`."""
 
     def cursor(self, *_: Any, **__: Any) -> RecordedCursor:
         return _AwaitingCursor(self)
 
 
 class SqlalchemySteps(StepInstrumentor):
-    """What an engine does to connect, such as asking the server's version, is no step."""
+    """The queries that an engine makes as it connects, such as for the server's version, are not steps."""
+
+    versions = "sqlalchemy>=2,<3"
 
     def patch(self, library: Any) -> None:
         self._library = library
         set_codec(library.Row, lambda row: row._asdict(), self._row)
-        self.patches.wrap(library.Engine, "raw_connection", self._connecting)
+        self.patches.wrap(library.Engine, "raw_connection", self._connect)
         if not self.is_replay:
             context = import_module("sqlalchemy.engine.default").DefaultExecutionContext
-            self.patches.wrap(context, "create_cursor", _making_cursor)
+            self.patches.wrap(context, "create_cursor", _create_cursor)
 
     def _row(self, _: type, cells: dict[str, Any]) -> Any:
         return self._library.engine.result_tuple(list(cells))(tuple(cells.values()))
 
-    def _connecting(self, run: Callable[..., Any], engine: Any, args: Any, kwargs: Any) -> Any:
+    def _connect(self, run: Callable[..., Any], engine: Any, args: Any, kwargs: Any) -> Any:
         if self.is_replay:
             engine.dialect.is_disconnect = lambda *_: False  # It would ask the driver about a recorded error.
             kind = _AwaitingConnection if engine.dialect.is_async else RecordedConnection
@@ -104,8 +113,8 @@ class SqlalchemySteps(StepInstrumentor):
         return self._library.create_engine(description["url"])
 
 
-def _making_cursor(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+def _create_cursor(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     if library_tape() is None:
         return run(*args, **kwargs)
     with unrecorded():
-        return _Cursor(run(*args, **kwargs))
+        return _RecordingCursor(run(*args, **kwargs))

@@ -1,4 +1,4 @@
-"""sqlite3."""
+"""Records each query of sqlite3 as a step."""
 
 import sqlite3
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from tracebench.adapter.steps import (
     library_tape,
     set_codec,
 )
-from tracebench_libraries.steps.queries import Fetching, RecordedCursor, executed
+from tracebench_libraries.steps.queries import RecordedCursor, RowRecorder, run_query_as_step
 
 _connect, _cursor_of = sqlite3.connect, sqlite3.Connection.cursor
 
@@ -21,13 +21,13 @@ _connect, _cursor_of = sqlite3.connect, sqlite3.Connection.cursor
 class Cursor(sqlite3.Cursor):
     """A cursor whose queries are steps while a decision runs."""
 
-    _fetching: Fetching | None = None
+    _row_recorder: RowRecorder | None = None
 
     def _run(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        self._fetching = None
+        self._row_recorder = None
         if (tape := library_tape()) is None:
             return run(*args)
-        return executed(tape, self, run, args, partial(setattr, self, "_fetching"))
+        return run_query_as_step(tape, self, run, args, partial(setattr, self, "_row_recorder"))
 
     def execute(self, *args: Any) -> Any:
         return self._run(super().execute, args)
@@ -38,24 +38,24 @@ class Cursor(sqlite3.Cursor):
     def executescript(self, *args: Any) -> Any:
         return self._run(super().executescript, args)
 
-    def _fetched(self, result: Any, is_one: bool = False) -> Any:
-        return self._fetching.fetched(result, is_one) if self._fetching else result
+    def _record_rows(self, result: Any, is_one: bool = False) -> Any:
+        return self._row_recorder.record_rows(result, is_one) if self._row_recorder else result
 
     def fetchone(self) -> Any:
-        return self._fetched(super().fetchone(), is_one=True)
+        return self._record_rows(super().fetchone(), is_one=True)
 
     def fetchmany(self, *args: Any, **kwargs: Any) -> Any:
-        return self._fetched(super().fetchmany(*args, **kwargs))
+        return self._record_rows(super().fetchmany(*args, **kwargs))
 
     def fetchall(self) -> Any:
-        return self._fetched(super().fetchall())
+        return self._record_rows(super().fetchall())
 
     def __next__(self) -> Any:
-        return self._fetched(super().__next__(), is_one=True)
+        return self._record_rows(super().__next__(), is_one=True)
 
 
 def _row(_: type, cells: list[dict[str, Any]]) -> sqlite3.Row:
-    """Only a real cursor can give a row its names."""
+    """Rebuild a `Row`. Only a real cursor can give it its column names."""
     names = ", ".join('null as "{}"'.format(name.replace('"', '""')) for cell in cells for name in cell)
     cursor = _cursor_of(_connect(":memory:")).execute(f"select {names}")
     return sqlite3.Row(cursor, tuple(value for cell in cells for value in cell.values()))
@@ -70,13 +70,13 @@ class SqliteSteps(StepInstrumentor):
         set_codec(
             sqlite3.Row, lambda row: [{name: cell} for name, cell in zip(row.keys(), row, strict=True)], _row
         )
-        self.patches.wrap(sqlite3.Connection, "cursor", self._making_cursor)
+        self.patches.wrap(sqlite3.Connection, "cursor", self._create_cursor)
         for name in ("execute", "executemany", "executescript"):
-            self.patches.wrap(sqlite3.Connection, name, self._executing)
+            self.patches.wrap(sqlite3.Connection, name, self._execute)
         for module in (sqlite3, library.dbapi2) if self.is_replay else ():
             self.patches.wrap(module, "connect", lambda *_: self.stand_in({}))
 
-    def _making_cursor(self, run: Callable[..., Any], connection: Any, args: Any, kwargs: Any) -> Any:
+    def _create_cursor(self, run: Callable[..., Any], connection: Any, args: Any, kwargs: Any) -> Any:
         if self.is_replay:
             return RecordedCursor(connection)
         if (args or kwargs) and (tape := library_tape()):
@@ -86,7 +86,7 @@ class SqliteSteps(StepInstrumentor):
         is_watched = not (args or kwargs) and (current_tape() or find_caller() is Caller.USER)
         return run(Cursor) if is_watched else run(*args, **kwargs)
 
-    def _executing(self, run: Callable[..., Any], connection: Any, args: Any, kwargs: Any) -> Any:
+    def _execute(self, run: Callable[..., Any], connection: Any, args: Any, kwargs: Any) -> Any:
         if current_tape():
             return getattr(connection.cursor(), run.__name__)(*args, **kwargs)
         if type(connection) is not sqlite3.Connection:

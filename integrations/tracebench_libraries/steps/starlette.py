@@ -1,4 +1,4 @@
-"""Starlette and FastAPI: the objects that a framework passes to an endpoint that is a decision, and those that it returns."""
+"""Records the requests and responses of a Starlette or FastAPI endpoint that is a decision."""
 
 import pkgutil
 from importlib import import_module
@@ -21,7 +21,9 @@ def _response(response: Any) -> dict[str, Any]:
 
 
 class StarletteSteps(StepInstrumentor):
-    """An app stands only for its `state`. Its routes and middleware are no part of a decision."""
+    """Of an app, only its `state` is recorded. Its routes and middleware are not part of a decision."""
+
+    versions = "starlette>=0.27,<2"
 
     def patch(self, library: Any) -> None:
         self._app = library.Starlette

@@ -1,4 +1,7 @@
-"""pyarrow and polars, and so `pandas.read_parquet`. They open files from C, so each one is first opened in Python, where it is seen."""
+"""Records the files that pyarrow, polars and `pandas.read_parquet` read.
+
+Those libraries open files from C, so we first open each file in Python, which makes it a file step.
+"""
 
 import io
 import os
@@ -24,16 +27,17 @@ def _is_file(source: Any) -> bool:
         return not isinstance(source, list) and os.path.isfile(source)
 
 
-class TableSteps(StepInstrumentor):
-    """It is installed early, to see what start-up reads."""
+class PyarrowSteps(StepInstrumentor):
+    """Installed early, to see the tables that start-up reads."""
 
+    versions = "pyarrow>=10"
     is_early = True
 
     def patch(self, library: Any) -> None:
         for name in _READERS[self.name]:
-            self.patches.wrap(library, name, self._reading)
+            self.patches.wrap(library, name, self._read_table)
 
-    def _reading(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    def _read_table(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         source = args[0] if args else kwargs.get("source")
         if not (isinstance(source, list) or user_path(source)):
             return run(*args, **kwargs)
@@ -47,3 +51,9 @@ class TableSteps(StepInstrumentor):
         elif tape := library_tape():
             tape.gap(_NO_FILE, blocks=False)
         return run(*args, **kwargs)
+
+
+class PolarsSteps(PyarrowSteps):
+    """polars' readers take their source in the same way."""
+
+    versions = "polars>=0.20"

@@ -1,4 +1,4 @@
-"""Autologging under MLflow. It has no entry point for a run's end, so this wraps a few of its internals.
+"""Autologging under MLflow. MLflow has no entry point for a run's end, so this wraps a few of its internals.
 
 Every hook calls MLflow's own function exactly as the job did, and no fault of ours gets out.
 """
@@ -25,14 +25,14 @@ from tracebench_mlflow.tracker import found_uri
 _TRACKED = ("models:/", "runs:/", "prompts:/")
 _PROCESSOR = "mlflow.tracing.processor.base_mlflow"  # MLflow imports it for its first trace.
 _FLUENT = "mlflow.tracking.fluent"
-_logging: ContextVar[bool] = ContextVar("tracebench_logging_model", default=False)
-_load: ContextVar[dict[str, Any] | None] = ContextVar("tracebench_loading_model", default=None)
+_is_logging_model: ContextVar[bool] = ContextVar("tracebench_logging_model", default=False)
+_current_load: ContextVar[dict[str, Any] | None] = ContextVar("tracebench_loading_model", default=None)
 
 Original = Callable[..., Any]
 
 
 class MlflowHooks(TrackerHooks):
-    """The hooks that report MLflow's runs to the capture, and pin the models and prompts that a job loads."""
+    """Reports when MLflow's runs start and end, and pins the models and prompts that a job loads."""
 
     versions = MLFLOW
     non_deciding_callers = (
@@ -47,29 +47,29 @@ class MlflowHooks(TrackerHooks):
         return "_MLFLOW_SERVER_FILE_STORE" in os.environ or "MLFLOW_IN_CAPTURE_MODULE_PROCESS" in os.environ
 
     def _wrappers(self) -> dict[str, dict[str, Wrapper]]:
-        loading: dict[str, Wrapper] = {
-            "load_model": self._loading,
-            "_download_artifact_from_uri": partial(_noting, "folder"),
+        load_wrappers: dict[str, Wrapper] = {
+            "load_model": self._load_model,
+            "_download_artifact_from_uri": partial(_note_load_result, "folder"),
         }
         return {
             "mlflow.tracking._tracking_service.client": {
-                "TrackingServiceClient.set_terminated": self._ending
+                "TrackingServiceClient.set_terminated": self._on_run_end
             },
-            _FLUENT: {"ActiveRun.__init__": self._starting},
-            "mlflow.tracking.client": {"MlflowClient.load_prompt": self._loading_prompt},
-            _PROCESSOR: {"BaseMlflowSpanProcessor.on_end": self._ending_span},
-            "mlflow.tracing.client": {"TracingClient.delete_traces": self._deleting},
-            "mlflow.utils.gorilla": dict.fromkeys(("apply", "revert"), self._patching),
-            "mlflow.models.model": {"Model.log": _logging_model},
+            _FLUENT: {"ActiveRun.__init__": self._on_run_start},
+            "mlflow.tracking.client": {"MlflowClient.load_prompt": self._load_prompt},
+            _PROCESSOR: {"BaseMlflowSpanProcessor.on_end": self._on_span_end},
+            "mlflow.tracing.client": {"TracingClient.delete_traces": self._delete_traces},
+            "mlflow.utils.gorilla": dict.fromkeys(("apply", "revert"), self._after_mlflow_patch),
+            "mlflow.models.model": {"Model.log": _log_model},
             "mlflow.store.artifact.models_artifact_repo": {
-                "ModelsArtifactRepository._get_model_uri_infos": partial(_noting, "resolved")
+                "ModelsArtifactRepository._get_model_uri_infos": partial(_note_load_result, "resolved")
             },
-            **{f"mlflow.{flavor}": loading for flavor in FLAVORS},
+            **{f"mlflow.{flavor}": load_wrappers for flavor in FLAVORS},
             "mlflow.pyfunc": {
-                **loading,
+                **load_wrappers,
                 "PyFuncModel.predict": self.on_predict,
-                "PyFuncModel.unwrap_python_model": self._unwrapping,
-                "PyFuncModel.predict_stream": self._streaming,
+                "PyFuncModel.unwrap_python_model": self._unwrap_model,
+                "PyFuncModel.predict_stream": self._predict_stream,
                 "PyFuncModel.__reduce_ex__": self.capture.on_pickle,
             },
         }
@@ -84,8 +84,8 @@ class MlflowHooks(TrackerHooks):
 
     def _watch_serving(self, module: Any) -> None:
         with self.capture.faults.guard("tell which version is served"):
-            self.patches.wrap(module.PyFuncBackend, "serve", _serving)
-            self.patches.wrap(module.scoring_server, "get_cmd", _starting_server)
+            self.patches.wrap(module.PyFuncBackend, "serve", _serve)
+            self.patches.wrap(module.scoring_server, "get_cmd", _server_command)
 
     def kind_of(self, value: object) -> ModelKind | None:
         is_pyfunc = type(value).__name__ == "PyFuncModel" and type(value).__module__ == "mlflow.pyfunc"
@@ -94,9 +94,9 @@ class MlflowHooks(TrackerHooks):
     def _wrap_all(self, wrappers: dict[str, Wrapper], module: Any) -> None:
         for path, wrapper in wrappers.items():
             owner, _, name = path.rpartition(".")
-            holder = getattr(module, owner, None) if owner else module
-            if callable(getattr(holder, name, None)):
-                self.patches.wrap(holder, name, wrapper)
+            target = getattr(module, owner, None) if owner else module
+            if callable(getattr(target, name, None)):
+                self.patches.wrap(target, name, wrapper)
             else:
                 self._turn_off(f"{module.__name__}.{path}")
 
@@ -105,7 +105,7 @@ class MlflowHooks(TrackerHooks):
         self.capture.faults.report("watch this job, so autologging is off", f"this MLflow has no {absent}")
 
     def _is_watching(self) -> bool:
-        if not hasattr(sys.modules.get("mlflow"), "end_run"):  # It is not imported, or not yet whole.
+        if not hasattr(sys.modules.get("mlflow"), "end_run"):  # It is not imported, or is still importing.
             return False
         if not self._is_checked:  # A module that has been renamed would never be imported, nor patched.
             self._is_checked = True
@@ -121,7 +121,7 @@ class MlflowHooks(TrackerHooks):
             )
             if absent:
                 self._turn_off(absent[0])
-        return self._is_on and not _logging.get()
+        return self._is_on and not _is_logging_model.get()
 
     def start_tags(self) -> dict[str, str]:
         with self.capture.faults.guard("describe the runtime"):
@@ -137,7 +137,7 @@ class MlflowHooks(TrackerHooks):
         return MlflowJob(sys.modules["mlflow"].get_tracking_uri(), run.info.run_id) if run else None
 
     def open_run(self, has_rival: bool) -> MlflowJob | None:
-        """An import alone creates no store. Beside another tracker, the job's own code must have turned to MLflow."""
+        """Open a run only if the job has a store. If it imported another tracker too, it must also have used MLflow."""
         uris = [uri for pin in self.capture.pins.of_run(None) for uri in pin.uris]
         named = getattr(sys.modules.get("mlflow.tracking._tracking_service.utils"), "_tracking_uri", None)
         is_chosen = named or self._has_had_run or any(uri.startswith(_TRACKED) for uri in uris)
@@ -163,20 +163,20 @@ class MlflowHooks(TrackerHooks):
                 for run in reversed(stack):
                     self.finish(mlflow.get_tracking_uri(), run.info.run_id)
 
-    def _starting(self, original: Original, run: Any, args: Any, kwargs: Any) -> None:
+    def _on_run_start(self, original: Original, run: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)
         if self._is_watching():
             self._has_had_run = True
             self.capture.runs.start(MlflowJob(sys.modules["mlflow"].get_tracking_uri(), run.info.run_id))
 
-    def _ending(self, original: Original, client: Any, args: Any, kwargs: Any) -> Any:
+    def _on_run_end(self, original: Original, client: Any, args: Any, kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
         finally:
             with self.capture.faults.guard("seal and audit the run"):
                 self.finish(client.tracking_uri, args[0] if args else kwargs["run_id"])
 
-    def _ending_span(self, original: Original, processor: Any, args: Any, kwargs: Any) -> Any:
+    def _on_span_end(self, original: Original, processor: Any, args: Any, kwargs: Any) -> Any:
         with self.capture.faults.guard("record a trace"):
             if (span := args[0] if args else kwargs["span"]).parent is None and self._is_watching():
                 manager = processor._trace_manager
@@ -189,27 +189,27 @@ class MlflowHooks(TrackerHooks):
                     self.capture.runs.traces.on_end(ended)
         return original(*args, **kwargs)
 
-    def _deleting(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
+    def _delete_traces(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
         """An evaluation deletes the traces that it made along the way. They were not dropped."""
         self.capture.runs.traces.forget(kwargs.get("trace_ids") or ())
         return original(*args, **kwargs)
 
-    def _loading(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
+    def _load_model(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
         if not self._is_watching():
             return original(*args, **kwargs)
-        token = _load.set(load := {"uri": args[0] if args else kwargs.get("model_uri")})
+        token = _current_load.set(load := {"uri": args[0] if args else kwargs.get("model_uri")})
         try:
             with outermost_call(), unrecorded():  # A model that warms itself up makes no decision.
                 model = original(*args, **kwargs)
         finally:
-            _load.reset(token)
+            _current_load.reset(token)
         with self.capture.faults.guard("pin a model that was loaded"), unrecorded():
             self.expects_calls = True
             config = args[3] if len(args) > 3 else kwargs.get("model_config")
             pin_model(self.capture, model, original.__module__.removeprefix("mlflow."), load, config)
         return model
 
-    def _loading_prompt(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
+    def _load_prompt(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
         prompt = original(*args, **kwargs)
         with self.capture.faults.guard("pin a prompt that was loaded"):
             if prompt is not None and self._is_watching():
@@ -221,23 +221,23 @@ class MlflowHooks(TrackerHooks):
             return original(*args, **kwargs)  # It is a copy, and the estimator inside it is watched.
         return ModelCall(Pyfunc(), model, "predict", original, args, kwargs).watch()
 
-    def _unwrapping(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
+    def _unwrap_model(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
         inner = original(*args, **kwargs)
         with self.capture.faults.guard("watch an unwrapped model"):
-            self.patches.wrap(type(inner), "predict", self._bypassing)
+            self.patches.wrap(type(inner), "predict", self._predict_unwrapped)
         return inner
 
-    def _bypassing(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
+    def _predict_unwrapped(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
         self.capture.report_uncounted(
             "a call of an unwrapped PythonModel is not recorded: call the loaded model"
         )
         with outermost_call():
             return original(*args, **kwargs)
 
-    def _streaming(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
+    def _predict_stream(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
         return ModelCall(Pyfunc(), model, "predict_stream", original, args, kwargs).watch_stream()
 
-    def _patching(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
+    def _after_mlflow_patch(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
         """Reapply our wrappers after MLflow's own autologging patches or restores a method.
 
         The method that it restores may predate our wrapper.
@@ -252,35 +252,35 @@ def installed_hooks() -> MlflowHooks | None:
     return cast(MlflowHooks | None, JobCapture.current().runs.hooks.get("mlflow"))
 
 
-def _logging_model(original: Original, _: object, args: Any, kwargs: Any) -> Any:
+def _log_model(original: Original, _: object, args: Any, kwargs: Any) -> Any:
     """Ignore calls during `log_model`, where MLflow loads the model and predicts on its input example."""
-    token = _logging.set(True)
+    token = _is_logging_model.set(True)
     try:
         with outermost_call():
             return original(*args, **kwargs)
     finally:
-        _logging.reset(token)
+        _is_logging_model.reset(token)
 
 
-def _serving(original: Original, _: object, args: Any, kwargs: Any) -> Any:
+def _serve(original: Original, _: object, args: Any, kwargs: Any) -> Any:
     """`mlflow models serve` resolves the URI, and starts a server that is given only the downloaded folder."""
-    token = _load.set({"uri": args[0] if args else kwargs.get("model_uri")})
+    token = _current_load.set({"uri": args[0] if args else kwargs.get("model_uri")})
     try:
         return original(*args, **kwargs)
     finally:
-        _load.reset(token)
+        _current_load.reset(token)
 
 
-def _starting_server(original: Original, _: object, args: Any, kwargs: Any) -> Any:
+def _server_command(original: Original, _: object, args: Any, kwargs: Any) -> Any:
     command, environment = original(*args, **kwargs)
-    if load := _load.get():
+    if load := _current_load.get():
         environment.update(served({**load, "folder": args[0] if args else kwargs.get("model_uri")}))
     return command, environment
 
 
-def _noting(name: str, original: Original, _: object, args: Any, kwargs: Any) -> Any:
-    """Note what a step of `load_model` gave: the version that it resolved, or the folder that it downloaded."""
+def _note_load_result(name: str, original: Original, _: object, args: Any, kwargs: Any) -> Any:
+    """Remember a result from inside `load_model`: the version that it resolved, or the folder that it downloaded."""
     result = original(*args, **kwargs)
-    if load := _load.get():
+    if load := _current_load.get():
         load.setdefault(name, result)
     return result

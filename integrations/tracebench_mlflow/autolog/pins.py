@@ -1,4 +1,4 @@
-"""Pins what a job loads from MLflow to the version and the bytes that it got."""
+"""Pins each model and prompt that a job loads from MLflow to the version and the bytes that it got."""
 
 import json
 import os
@@ -25,12 +25,12 @@ from tracebench_mlflow.evidence.models import read_model
 
 FLAVORS = ("pyfunc", "sklearn", "xgboost", "lightgbm", "catboost", "statsmodels", "pytorch", "transformers")
 _SERVED = "TRACEBENCH_SERVED"
-_ONLY_COMPUTING = {f"mlflow.{each}" for each in FLAVORS}
+_LOADERS_WITHOUT_STEPS = {f"mlflow.{each}" for each in FLAVORS}
 _META = "registered_model_meta"
 
 
 def _uris(load: Mapping[str, Any]) -> tuple[str, ...]:
-    """A model's names: as it was asked for, and by its registered version if that is known."""
+    """Return a model's URIs: the one that the job asked for, and that of its registered version if it is known."""
     asked, folder = str(load["uri"]), os.path.realpath(str(load.get("folder")))
     name, version, _ = load.get("resolved") or (None, None, None)
     if not name and urlparse(asked).scheme in ("", "file"):
@@ -43,7 +43,7 @@ def _uris(load: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def served(load: Mapping[str, Any]) -> dict[str, str]:
-    """The environment variable that tells a model's server the names of the folder that it will load."""
+    """Return the environment variable that tells a model server the URIs of the folder that it will load."""
     return {_SERVED: json.dumps({os.path.realpath(str(load["folder"])): _uris(load)})}
 
 
@@ -52,7 +52,7 @@ def _source(uris: tuple[str, ...]) -> str:
 
 
 class Pyfunc(ModelKind):
-    """MLflow's own kind of model. The hooks wrap its class, and only its folder can be sealed."""
+    """An MLflow pyfunc. It cannot be saved from memory, so only the folder that it was loaded from can be stored."""
 
     name = "pyfunc"
     signals = frozenset({Signal.OPAQUE_MODEL})
@@ -62,7 +62,7 @@ class Pyfunc(ModelKind):
         return state_of(model._model_impl, lambda part: hasattr(part, "get_params") or is_user_object(part))
 
     def has_steps(self, model: Any) -> bool:
-        return model.metadata.flavors["python_function"].get("loader_module") not in _ONLY_COMPUTING
+        return model.metadata.flavors["python_function"].get("loader_module") not in _LOADERS_WITHOUT_STEPS
 
     def keeps_order(self, model: Any) -> bool:
         return model.metadata.flavors["python_function"].get("loader_module") in (

@@ -1,4 +1,7 @@
-"""MLflow's tracing: a root traced function is a decision, and a tool's or a retriever's is a step. A replay logs nothing."""
+"""Turns MLflow's traced functions into decisions (at a trace's root) and steps (tools and retrievers).
+
+In a replay it also stops MLflow from logging, and loads models and prompts from the capsule.
+"""
 
 import inspect
 import json
@@ -29,8 +32,8 @@ from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc
 from tracebench_mlflow.supported import MLFLOW
 
 _KINDS: dict[str, Kind] = {"TOOL": "tool", "RETRIEVER": "retrieval"}
-_WRAPPING = ("_wrap_function", "_wrap_generator")
-_LOGGING = (
+_TRACE_WRAPPERS = ("_wrap_function", "_wrap_generator")
+_LOGGING_PREFIXES = (
     "log_",
     "set_tag",
     "set_experiment",
@@ -49,8 +52,8 @@ def _is_root() -> bool:
     return (span := _active_span()) is not None and span.parent_id is None
 
 
-def _watched(function: Any, name: str | None, span_type: object) -> Any:
-    """What MLflow is to call inside its span. A notebook's function has no file to seal, so it stays a trace."""
+def _wrap_traced(function: Any, name: str | None, span_type: object) -> Any:
+    """Return the function for MLflow to call inside its span. A notebook's function has no file, so it stays a trace."""
     if kind := _KINDS.get(str(span_type)):
         return in_place_of(function, as_step(function, kind, name or getattr(function, "__name__", kind)))
     code = getattr(inspect.unwrap(function), "__code__", None)
@@ -67,18 +70,18 @@ def _cells(function: Any) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def _traced_in(values: Iterable[Any]) -> Iterator[Any]:
-    """MLflow's wrappers among these functions and the methods of these classes."""
+def _trace_wrappers_in(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield MLflow's wrappers among these functions and the methods of these classes."""
     for value in values:
         for each in list(vars(value).values()) if isinstance(value, type) else [value]:
             while type(each) is FunctionType:
-                if each.__code__.co_qualname.partition(".")[0] in _WRAPPING:
+                if each.__code__.co_qualname.partition(".")[0] in _TRACE_WRAPPERS:
                     yield each
                 each = vars(each).get("__wrapped__")
 
 
 def _pickled_with(model: Any) -> list[Any]:
-    """A loaded pyfunc's class, and the script's functions that cloudpickle copied with it."""
+    """List a loaded pyfunc's classes, and the script's functions that cloudpickle copied with it."""
     found = list(type(getattr(model._model_impl, "python_model", None)).__mro__)
     for each in found:
         members = vars(each).values() if isinstance(each, type) else inspect.unwrap(each).__globals__.values()
@@ -101,56 +104,57 @@ class MlflowSteps(StepInstrumentor):
     )
 
     def patch(self, library: Any) -> None:
-        for name in _WRAPPING:
-            self.patches.wrap(library, name, _tracing)
-        self._adopt(value for module in user_modules() for value in list(vars(module).values()))
-        self.patches.when_imported("mlflow", self._silence if self.is_replay else self._watch_spans)
+        for name in _TRACE_WRAPPERS:
+            self.patches.wrap(library, name, _on_trace)
+        self._wrap_already_traced(value for module in user_modules() for value in list(vars(module).values()))
+        self.patches.when_imported("mlflow", self._patch_for_replay if self.is_replay else self._watch_spans)
         self.patches.when_imported(
-            "mlflow.pyfunc", lambda module: self.patches.wrap(module.PyFuncModel, "__init__", self._unpickled)
+            "mlflow.pyfunc",
+            lambda module: self.patches.wrap(module.PyFuncModel, "__init__", self._on_pyfunc_init),
         )
 
-    def _adopt(self, values: Iterable[Any]) -> None:
+    def _wrap_already_traced(self, values: Iterable[Any]) -> None:
         """Watch the functions that were traced before we were installed, or in another process."""
-        for wrapper in list(_traced_in(values)):
+        for wrapper in list(_trace_wrappers_in(values)):
             with suppress(KeyError, AttributeError):
                 cells = _cells(wrapper)
                 opener = (cells.get("_WrappingContext") or cells["_start_stream_span"]).cell_contents
                 options = _cells(getattr(opener, "_wrapping_logic", opener))
-                given = (options[each].cell_contents for each in ("name", "span_type"))
+                arguments = (options[each].cell_contents for each in ("name", "span_type"))
                 if type(function := cells["fn"].cell_contents) is FunctionType:
-                    self.patches.replace(cells["fn"], "cell_contents", _watched(function, *given))
+                    self.patches.replace(cells["fn"], "cell_contents", _wrap_traced(function, *arguments))
 
-    def _unpickled(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
+    def _on_pyfunc_init(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
         run(*args, **kwargs)
         with suppress(AttributeError):
-            self._adopt(_pickled_with(model))
+            self._wrap_already_traced(_pickled_with(model))
 
     def _watch_spans(self, mlflow: Any) -> None:
-        self.patches.wrap(mlflow.entities.LiveSpan, "end", _ending_span)
+        self.patches.wrap(mlflow.entities.LiveSpan, "end", _on_span_end)
 
     def on_decision_end(self, tape: Tape) -> None:
         if (span := _active_span()) is not None:
             _note_trace(tape, span)
 
-    def _silence(self, mlflow: Any) -> None:
+    def _patch_for_replay(self, mlflow: Any) -> None:
         mlflow.tracing.disable()
         # Even so, this one would look for an experiment.
         self.patches.wrap(
             sys.modules[self.name], "start_span_no_context", lambda *_: mlflow.entities.NoOpSpan()
         )
-        for name in [each for each in vars(mlflow) if each.startswith(_LOGGING)]:
+        for name in [each for each in vars(mlflow) if each.startswith(_LOGGING_PREFIXES)]:
             self.patches.wrap(mlflow, name, lambda *_: None)
         for name in ("mlflow.genai.prompts", "mlflow.genai", "mlflow"):
             self.patches.when_imported(
-                name, lambda module: self.patches.wrap(module, "load_prompt", _loading_prompt)
+                name, lambda module: self.patches.wrap(module, "load_prompt", _load_sealed_prompt)
             )
-        self.patches.wrap(mlflow.MlflowClient, "load_prompt", _loading_prompt)
+        self.patches.wrap(mlflow.MlflowClient, "load_prompt", _load_sealed_prompt)
         self.patches.when_imported(
             "mlflow.pyfunc", lambda module: self.patches.wrap(module.PyFuncModel, "predict", on_predict)
         )
         for flavor in FLAVORS:
             self.patches.when_imported(
-                f"mlflow.{flavor}", lambda module: self.patches.wrap(module, "load_model", _loading)
+                f"mlflow.{flavor}", lambda module: self.patches.wrap(module, "load_model", _load_sealed_model)
             )
 
     def describe(self, value: Any) -> dict[str, Any] | None:
@@ -162,11 +166,11 @@ class MlflowSteps(StepInstrumentor):
         return _prompt(description["name"], description["version"], json.loads(description["template"]))
 
 
-def _tracing(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    given = inspect.signature(run).bind(*args, **kwargs)
-    named = given.arguments
-    named["fn"] = _watched(named["fn"], named.get("name"), named.get("span_type"))
-    return run(*given.args, **given.kwargs)
+def _on_trace(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    arguments = inspect.signature(run).bind(*args, **kwargs)
+    named = arguments.arguments
+    named["fn"] = _wrap_traced(named["fn"], named.get("name"), named.get("span_type"))
+    return run(*arguments.args, **arguments.kwargs)
 
 
 def _note_trace(tape: Tape, span: Any) -> None:
@@ -178,8 +182,8 @@ def _note_trace(tape: Tape, span: Any) -> None:
     tape.link_trace(span.trace_id, known.get("mlflow.trace.user"), known.get("mlflow.trace.session"))
 
 
-def _ending_span(run: Callable[..., Any], span: Any, args: Any, kwargs: Any) -> Any:
-    """A `with` block cannot be skipped, so a replay runs it. It is shown, and what it does inside is steps."""
+def _on_span_end(run: Callable[..., Any], span: Any, args: Any, kwargs: Any) -> Any:
+    """Show a `with start_span()` block as a step. A replay cannot skip a block, so the steps inside it are recorded too."""
     if here := open_position():
         with suppress(Exception):
             if span.parent_id is None:
@@ -204,10 +208,10 @@ def _prompt(name: str, version: Any, template: Any) -> Any:
     return sys.modules["mlflow.entities.model_registry"].PromptVersion(name, version, template)
 
 
-def _loading_prompt(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    given = dict(zip(("name_or_uri", "version"), args, strict=False), **kwargs)
-    asked = given["name_or_uri"]
-    uri = asked if asked.startswith("prompts:/") else f"prompts:/{asked}/{given.get('version') or ''}"
+def _load_sealed_prompt(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    arguments = dict(zip(("name_or_uri", "version"), args, strict=False), **kwargs)
+    asked = arguments["name_or_uri"]
+    uri = asked if asked.startswith("prompts:/") else f"prompts:/{asked}/{arguments.get('version') or ''}"
     loaded = Mode.current().loaded_folders
     names = [each for each in loaded if each == uri or (uri.endswith("/") and each.startswith(uri))]
     if not names:
@@ -222,11 +226,11 @@ def _loading_prompt(run: Callable[..., Any], _: object, args: Any, kwargs: Any) 
 
 
 def on_predict(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-    """A replay has no tracker's hooks, and a pyfunc's call inside a decision is a step there too."""
+    """A replay installs no tracker hooks, so this makes a pyfunc's call a step there."""
     return ModelCall(Pyfunc(), model, "predict", run, args, kwargs).watch()
 
 
-def _loading(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+def _load_sealed_model(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     uri = str(args[0] if args else kwargs.pop("model_uri"))
     with unrecorded():
         return run(str(Mode.current().loaded_folders.get(uri, uri)), *args[1:], **kwargs)

@@ -1,4 +1,4 @@
-"""Tells the session of each trace as it ends, before MLflow's export queue can drop it."""
+"""Reports each trace as it ends, before MLflow's export queue can drop it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,8 @@ from tracebench_mlflow.backends.interface import SOURCE_RUN, Trace, from_millis
 from tracebench_mlflow.evidence.traces import LINKED_PROMPTS, TraceReader
 
 
-class _Pinned:
-    """Answers from what the job has loaded, so that no request waits for the tracker."""
+class _PinResolver:
+    """Resolves URIs from the pins that the job has loaded, so that no request waits for the tracker."""
 
     def __init__(self, pins: Sequence[Pin]) -> None:
         self._pins = {uri: pin for pin in pins for uri in pin.uris}
@@ -40,7 +40,7 @@ class MlflowTrace(EndedTrace):
 
     @staticmethod
     def make_reader(in_job: Findings, pins: Sequence[Pin]) -> TraceReader:
-        return TraceReader(in_job, _Pinned(pins))
+        return TraceReader(in_job, _PinResolver(pins))
 
     def to_decision(self, reader: TraceReader) -> Decision:
         info = self._info

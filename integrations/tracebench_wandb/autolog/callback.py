@@ -27,8 +27,8 @@ from tracebench_wandb.autolog.hooks import current_sdk_run, watch_run
 from tracebench_wandb.autolog.ranks import Ranks, rank_and_size
 from tracebench_wandb.supported import WANDB
 
-_EVALUATING = ("evaluate", "predict", "evaluation_loop", "prediction_step")
-_TRAINING = ("train", "_inner_training_loop")
+_EVALUATION_METHODS = ("evaluate", "predict", "evaluation_loop", "prediction_step")
+_TRAINING_METHODS = ("train", "_inner_training_loop")
 
 
 class _CallbackState(SessionState):
@@ -53,7 +53,7 @@ def _trainer_in(methods: tuple[str, ...]) -> Any:
     return None
 
 
-def _calling(method: Method, original: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+def _on_call(method: Method, original: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
     if is_being_traced() or model is None or model.training or model not in _CallbackState.current().models:
         return original(*args, **kwargs)
     callback = None
@@ -64,7 +64,7 @@ def _calling(method: Method, original: Callable[..., Any], model: Any, args: Any
     return callback._watch(model, method, original, args, kwargs)
 
 
-_FORWARDING, _GENERATING = partial(_calling, "forward"), partial(_calling, "generate")
+_ON_FORWARD, _ON_GENERATE = partial(_on_call, "forward"), partial(_on_call, "generate")
 
 
 def _callback_for(model: Any) -> "TraceBenchCallback | None":
@@ -72,15 +72,17 @@ def _callback_for(model: Any) -> "TraceBenchCallback | None":
 
     Trainers can share a model or a callback, and one trainer's model can be another's teacher.
     """
-    if (trainer := _trainer_in(_EVALUATING)) is None:
+    if (trainer := _trainer_in(_EVALUATION_METHODS)) is None:
         return None
     handler = trainer.callback_handler
-    found = [each for each in handler.callbacks if isinstance(each, TraceBenchCallback)]
-    if not found or not any(base_of(each) is model for each in (trainer.model, handler.model)):
+    callbacks = [each for each in handler.callbacks if isinstance(each, TraceBenchCallback)]
+    if not callbacks or not any(base_of(each) is model for each in (trainer.model, handler.model)):
         return None
-    if found[0]._args is not trainer.args:
-        found[0]._follow(trainer.args, {"model": model, "processing_class": trainer.processing_class})
-    return found[0]
+    if callbacks[0]._args is not trainer.args:
+        callbacks[0]._attach_to_trainer(
+            trainer.args, {"model": model, "processing_class": trainer.processing_class}
+        )
+    return callbacks[0]
 
 
 def _patch_class(model: Any) -> None:
@@ -89,14 +91,14 @@ def _patch_class(model: Any) -> None:
     DataParallel would copy a patch on the instance to replicas on other devices.
     """
     patches = JobCapture.current().patches
-    patches.wrap(type(model), "forward", _FORWARDING)
+    patches.wrap(type(model), "forward", _ON_FORWARD)
     if can_generate(model):
-        patches.wrap(type(model), "generate", _GENERATING)
+        patches.wrap(type(model), "generate", _ON_GENERATE)
         patches.wrap(type(model), "_get_logits_processor", tapped)
 
 
 class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
-    """A Trainer callback that seals the seeds, arguments, runtime, weights and predictions into the W&B run.
+    """A Trainer callback that records the seeds, arguments, runtime, weights and predictions into the W&B run.
 
     With `weights="all"`, evaluations in mid-training are recorded too, and each stores the weights that it ran on.
     See docs/wandb.md.
@@ -113,42 +115,42 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
         self._turn = object()
         self._saw_call = False
         self._generated_from: list[Any] = []
-        self._passed_over = 0
+        self._skipped_batches = 0
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._follow(args, kwargs)
+        self._attach_to_trainer(args, kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._follow(args, kwargs)  # A search makes a new model for each trial.
-        self._passed_over, self._has_had_run = 0, False
+        self._attach_to_trainer(args, kwargs)  # A search makes a new model for each trial.
+        self._skipped_batches, self._has_had_run = 0, False
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watcher = None
         with JobCapture.current().faults.guard("keep the final weights"):
-            if state.is_world_process_zero and (watcher := self._watching(is_batch=False)):
+            if state.is_world_process_zero and (watcher := self._current_watcher(is_batch=False)):
                 watcher.keep(base_of(kwargs["model"]))
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saw_call, self._saw_call, self._generated_from = self._saw_call, False, []
         if not self._is_recording():
-            self._passed_over += 1
+            self._skipped_batches += 1
         elif not saw_call:
-            self._follow(args, kwargs)
+            self._attach_to_trainer(args, kwargs)
             with JobCapture.current().faults.guard("count a batch that was not recorded"):
-                if watcher := self._watching():
+                if watcher := self._current_watcher():
                     why = "the model was compiled or replicated, or the callback was added late"
                     watcher.writer.run_writer.drop(args.eval_batch_size, BadInput(why))
 
-    def _follow(self, args: Any, given: dict[str, Any]) -> None:
+    def _attach_to_trainer(self, args: Any, objects: dict[str, Any]) -> None:
         with JobCapture.current().faults.guard("watch the trainer's model"):
-            tokenizer, model = given.get("processing_class"), base_of(given["model"])
+            tokenizer, model = objects.get("processing_class"), base_of(objects["model"])
             self._tokenizer = tokenizer if isinstance(tokenizer, PreTrainedTokenizerBase) else None
             self._args, self._watcher = args, None
             _patch_class(model)
             _CallbackState.current().models.add(model)
 
     def _is_recording(self) -> bool:
-        return self._every_checkpoint or _trainer_in(_TRAINING) is None
+        return self._every_checkpoint or _trainer_in(_TRAINING_METHODS) is None
 
     def _watch(self, model: Any, method: Method, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # After generating, a step runs the model again on the same tensors, only for its loss.
@@ -159,10 +161,12 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
         watcher = None
         if self._is_recording() and not (is_for_loss or is_inside_call()):
             with JobCapture.current().faults.guard("record a batch"):
-                watcher = self._watching() if method == "generate" or not torch.is_grad_enabled() else None
+                watcher = (
+                    self._current_watcher() if method == "generate" or not torch.is_grad_enabled() else None
+                )
         return watcher.watch(model, method, run, args, kwargs) if watcher else run(*args, **kwargs)
 
-    def _watching(self, is_batch: bool = True) -> Watcher | None:
+    def _current_watcher(self, is_batch: bool = True) -> Watcher | None:
         if (writer := self._writer(is_batch)) is None:
             return None
         if self._watcher is None or self._watcher.writer.run_writer is not writer:
@@ -198,8 +202,10 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
     def _declare(self, watcher: Watcher) -> None:
         arguments = without_secrets(json.loads(json.dumps(self._args.to_dict(), default=str)))
         source = "the training arguments"
-        if self._passed_over:
-            source += f"; {counted(self._passed_over, 'evaluation batch')} in mid-training went unrecorded"
+        if self._skipped_batches:
+            source += (
+                f"; {counted(self._skipped_batches, 'evaluation batch')} in mid-training went unrecorded"
+            )
         watcher.writer.declare(
             Component.CONFIG, source, {"training_args.json": json.dumps(arguments).encode()}
         )

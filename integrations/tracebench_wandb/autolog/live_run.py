@@ -78,7 +78,7 @@ class WandbJob(ActiveRun):
     def flush(self) -> None:
         """Values logged with `step=` or `commit=False` stay out of the log until their step is flushed."""
         request = protocol().PartialHistoryRequest(action={"flush": True})
-        _by_sdk(partial(self._run._interface._publish_partial_history, request))
+        _call_sdk(partial(self._run._interface._publish_partial_history, request))
 
     def wait_for_uploads(self) -> None:
         if not self._is_offline and isinstance(run := self.open(), LiveRun):
@@ -101,15 +101,15 @@ class WandbJob(ActiveRun):
         return None
 
 
-def _wait_for(place: LogLocation, is_it: Callable[[Any], bool]) -> None:
+def _wait_for(place: LogLocation, is_awaited: Callable[[Any], bool]) -> None:
     deadline = time.monotonic() + _FLUSH_SECONDS
-    while not any(is_it(record) for record, _ in read_records(place.log, [])):
+    while not any(is_awaited(record) for record, _ in read_records(place.log, [])):
         if time.monotonic() > deadline:
             raise Unreachable(f"the SDK has not written {place.log}")
         time.sleep(0.05)
 
 
-def _by_sdk(call: Callable[[], _T]) -> _T:
+def _call_sdk(call: Callable[[], _T]) -> _T:
     try:
         return call()
     except Exception as error:
@@ -149,7 +149,7 @@ class LiveRun(LocalRun):
         if self._is_uploaded(file.relative_to(attachments_in(self._place.folder).root).as_posix()):
             save = partial(self._run.save, file, self._place.folder / "files", "now")
             has_flag = "glob" in signature(self._run.save).parameters  # SDK 0.28 has none.
-            _by_sdk(partial(save, glob=False) if has_flag else save)
+            _call_sdk(partial(save, glob=False) if has_flag else save)
 
     def _is_uploaded(self, key: str) -> bool:
         top = key.partition("/")[0]
@@ -162,20 +162,22 @@ class LiveRun(LocalRun):
         """The SDK sends the summary every 15 seconds, and drops what it has not sent when the job is killed."""
         labels, files = self.labels(), {each for each in self.files.walk() if self._is_uploaded(each[0])}
         path = RunPath(self._run.entity, self._run.project, self._run.id)
-        there = ServerRun.open(Server(self._run.settings.base_url), path)
+        on_server = ServerRun.open(Server(self._run.settings.base_url), path)
         deadline = time.monotonic() + _UPLOAD_SECONDS
-        while not (labels.items() <= there.labels().items() and files <= set(there.attachments().walk())):
+        while not (
+            labels.items() <= on_server.labels().items() and files <= set(on_server.attachments().walk())
+        ):
             if time.monotonic() > deadline:
                 raise Unreachable(f"W&B is still uploading: `tracebench seal {'/'.join(path)}` finishes it")
             time.sleep(1)
-            there.refresh()
+            on_server.refresh()
 
     @cached_property
     def _log(self) -> MergedLog:
         """Read the run's log so far. The SDK writes whole blocks, so filler records are sent to flush it."""
         mark = f"tracebench-{secrets.token_hex(8)}"
         for filler in (mark, " " * BLOCK):
-            _by_sdk(partial(self._run._interface._publish, protocol().Record(files={}, uuid=filler)))
+            _call_sdk(partial(self._run._interface._publish, protocol().Record(files={}, uuid=filler)))
         _wait_for(self._place, lambda record: record.uuid == mark)
         # Online, what earlier attempts sealed is on the server, so their tables would be sealed twice.
         return read_log(self._place, None if self._run.offline else [self._place], mark)
@@ -190,7 +192,7 @@ class LiveRun(LocalRun):
         self.store_labels(labels)
         summary = self._run.summary
         changes = self.summary_changes(labels, {})
-        _by_sdk(lambda: summary.update({key: value for key, value in changes.items() if value is not None}))
+        _call_sdk(lambda: summary.update({key: value for key, value in changes.items() if value is not None}))
 
     def holder(self, holder_id: str) -> BlobHolder:
         return super().holder(holder_id)._replace(commit=None if self._run.offline else self._commit)
@@ -209,7 +211,7 @@ class LiveRun(LocalRun):
 
     def _commit(self, blobs: Mapping[str, Path]) -> str:
         seconds = int(load_settings().finish_seconds) + 1
-        artifact = _by_sdk(lambda: self._artifact(BLOBS_TYPE, BLOBS_TYPE, BLOBS_NOTE, blobs).wait(seconds))
+        artifact = _call_sdk(lambda: self._artifact(BLOBS_TYPE, BLOBS_TYPE, BLOBS_NOTE, blobs).wait(seconds))
         for key, path in blobs.items():
             self.files.put_file(f"{BLOBS_FOLDER}/{key}", path)
         return str(artifact.qualified_name)
@@ -217,7 +219,7 @@ class LiveRun(LocalRun):
     def on_capsule_finished(self, files: Mapping[str, Path]) -> None:
         in_folder = {key: attachments_in(self._place.folder).path(key) for key in files}
         name = capsule_artifact_name(self.identity.id)
-        _by_sdk(partial(self._artifact, name, CAPSULE_TYPE, CAPSULE_NOTE, in_folder))
+        _call_sdk(partial(self._artifact, name, CAPSULE_TYPE, CAPSULE_NOTE, in_folder))
 
 
 class _OnlineSource(FolderSource):

@@ -1,4 +1,4 @@
-"""What a decision logs to W&B is no step, and a replay logs nothing."""
+"""Keeps W&B's own traffic out of a decision's steps, and stops a replay from logging."""
 
 import os
 from typing import Any
@@ -8,9 +8,10 @@ from tracebench_wandb.supported import WANDB
 
 
 class WandbSteps(StepInstrumentor):
-    """A run stands for its config, which a decision may read."""
+    """Of a W&B run object, only its id, name and config are recorded."""
 
     versions = WANDB
+    uses_sockets = True
     ignored_modules = ("wandb", "weave", "tracebench_wandb")
 
     def patch(self, library: Any) -> None:

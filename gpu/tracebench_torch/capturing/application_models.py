@@ -1,4 +1,4 @@
-"""A torch model that an application holds. It is sealed whole, and its calls are steps of the decision."""
+"""Stores and loads the torch models and tokenizers that a whole decision uses. Their calls are steps of that decision."""
 
 from collections.abc import Hashable
 from pathlib import Path
@@ -15,7 +15,7 @@ from tracebench_torch.torch_runtime import device_of, parse_device
 _DEVICE = "device.txt"
 
 
-class HeldModule(ModelKind):
+class ApplicationModule(ModelKind):
     """Any torch module, a transformers model among them."""
 
     name, signals, needs_code = "torch", frozenset(), False
@@ -43,7 +43,7 @@ def load(folder: Path, trust_code: bool) -> Any:
 
 
 class Preprocessor(ModelKind):
-    """A transformers tokenizer or processor, sealed as the folder that it saves."""
+    """A transformers tokenizer or processor, stored as the folder that it saves."""
 
     name, signals, needs_code, may_draw = "transformers.modeling_utils", frozenset(), False, False
 

@@ -89,7 +89,7 @@ def outcome_of(first, decoy=None, noise=0.02, fields=("log_probabilities", "prof
         [row(log_probabilities=tensor([-9.0, -9.0])), row()],
         [decoy or row(profiles=OTHER_MEANS), row()],
     ]
-    jittered = first._replace(profiles=first.profiles + row(noise).profiles, leaders=row(noise).top_logits)
+    jittered = first._replace(profiles=first.profiles + row(noise).profiles, top_logits=row(noise).top_logits)
     return fit_of_tokens(detail, Passes([first, row()], [[jittered, row(noise)]], decoys), BFLOAT16).outcome
 
 

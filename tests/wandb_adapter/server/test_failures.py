@@ -99,7 +99,7 @@ def test_a_dropped_download_is_named(server, sent):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/timeout"
         with (
             pytest.raises(Unreachable, match="connection was dropped"),
-            connection.translated(),
+            connection.as_unreachable(),
             connection.request("GET", url) as reply,
         ):
             list(reply.iter_content(64))

@@ -97,9 +97,8 @@ def _predicate_type(predicate: Signable) -> str:
 
 
 def _subjects(predicate: Signable) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "digest": {"sha256": digest}} for name, digest in sorted(predicate.subjects().items())
-    ]
+    subjects = sorted(predicate.subjects().items())
+    return [{"name": name, "digest": {"sha256": digest}} for name, digest in subjects]
 
 
 def _wrap(payload: bytes, key: str, signature: bytes) -> bytes:

@@ -97,32 +97,34 @@ def _subject_tag(salt: bytes, subject: str) -> bytes:
     return hmac.digest(salt, subject.encode(errors="surrogatepass"), "sha256")
 
 
-def encode_entry(draft: EncodedDecision) -> tuple[Record, bytes]:
-    """Return a draft's ledger record, which has no id yet, and its entry's bytes."""
+def encode_entry(decision: EncodedDecision) -> tuple[Record, bytes]:
+    """Return a decision's ledger record, which has no id yet, and its entry's bytes."""
     salt = os.urandom(SALT_SIZE)
-    (request_form, request), (output_form, output) = draft.request, draft.output
+    (request_form, request), (output_form, output) = decision.request, decision.output
     if request_form == "digest":
         request = sha256(salt + request).digest()
     if output_form == "digest":
         output = sha256(salt + output).digest()
-    tags = [_subject_tag(salt, each) for each in draft.subject] if isinstance(draft.subject, tuple) else ()
-    entry = b"".join((salt, request, output, draft.detail, *tags))
+    tags = (
+        [_subject_tag(salt, each) for each in decision.subject] if isinstance(decision.subject, tuple) else ()
+    )
+    entry = b"".join((salt, request, output, decision.detail, *tags))
     record = Record(
         "",
-        draft.time,
-        draft.context,
+        decision.time,
+        decision.context,
         sha256(entry).hexdigest(),
         (request_form, len(request)),
         (output_form, len(output)),
-        len(draft.detail),
-        draft.seed,
-        draft.batch,
-        _subject_tag(salt, draft.subject).hex() if isinstance(draft.subject, str) else None,
-        draft.origin,
-        draft.row,
+        len(decision.detail),
+        decision.seed,
+        decision.batch,
+        _subject_tag(salt, decision.subject).hex() if isinstance(decision.subject, str) else None,
+        decision.origin,
+        decision.row,
         len(tags),
-        draft.within,
-        draft.traces,
+        decision.within,
+        decision.traces,
     )
     return record, entry
 

@@ -210,9 +210,8 @@ def _may_be_column(value: Any) -> bool:
 def _split_parts(kind: str, value: Mapping[Any, Any]) -> Table | None:
     """Split a dict or a tuple whose items all have the same rows, such as a dict of columns."""
     parts = [split(each) if _may_be_column(each) else None for each in value.values()]
-    tables = [
-        each for each in parts if each and each.form != WHOLE and (each.shape == "cell" or not each.codes)
-    ]
+    with_rows = [each for each in parts if each and each.form != WHOLE]
+    tables = [each for each in with_rows if each.shape == "cell" or not each.codes]
     if len(tables) < len(parts) or len({each.size for each in tables}) != 1:
         return None
     indexed = [each for each in tables if each.form["kind"] in ("frame", "series")]

@@ -98,8 +98,8 @@ def with_another_seed(batch):
 
 def passes_of(rerun):
     if rerun.call["method"] == "generate":
-        return rerun.controlled(rerun.check(rerun.noise(len(rerun.batch))), Rerun.check)
-    return rerun.controlled(rerun.forward(), Rerun.forward)
+        return rerun.with_controls(rerun.check(rerun.noise(len(rerun.batch))), Rerun.check)
+    return rerun.with_controls(rerun.forward(), Rerun.forward)
 
 
 def cases(name, runtime, asked):

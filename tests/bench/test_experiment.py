@@ -95,7 +95,7 @@ def small_plan():
 def test_a_run_resumes_keeps_its_failures_and_compares(cli, monkeypatch):
     from tracebench_torch.experiment.engine import TorchEngine
 
-    command, real, calls = small_plan(), TorchEngine._stripped, []
+    command, real, calls = small_plan(), TorchEngine._unpadded, []
 
     def stripped(*arguments):
         calls.append(1)
@@ -103,7 +103,7 @@ def test_a_run_resumes_keeps_its_failures_and_compares(cli, monkeypatch):
             raise (RuntimeError("injected") if len(calls) == 1 else KeyboardInterrupt)
         return real(*arguments)
 
-    monkeypatch.setattr(TorchEngine, "_stripped", stripped)
+    monkeypatch.setattr(TorchEngine, "_unpadded", stripped)
     assert cli(*command, "first").code == 130 and not Path("first").exists()
     assert "resuming" in cli(*command, "first").err
     cli(*command, "first").refused(2, "never overwritten")

@@ -73,7 +73,7 @@ def test_a_fit_passes_only_if_its_decoys_would_not(fit, outcome):
 
 
 def row(noise=0.0, **changes):
-    """Two steps. Noise moves the leaders and the means by that much."""
+    """Two steps. Noise moves the top logits and the means by that much."""
     moved = tensor([noise, -noise] * 4)
     check = RowCheck(torch.zeros(2), tensor([-1.0, -2.0]), moved.expand(2, 2, 8), moved.expand(2, 8), True)
     return check._replace(**changes)

@@ -55,5 +55,5 @@ def test_a_verdict_states_the_worst_gap_and_what_it_could_not_compare():
 
 
 def test_a_call_with_no_one_pass_check_stays_diverged():
-    result = judge._tolerate(None, None, Result("diverged"), None, None)
+    result = judge._judge_across_runtimes(None, None, Result("diverged"), None, None)
     assert result.outcome == "diverged" and "no check across runtimes" in result.reason

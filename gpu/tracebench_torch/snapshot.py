@@ -89,11 +89,8 @@ class Snapshot:
         for name, module in model.named_modules(remove_duplicate=False):
             first = first_names.setdefault(id(module), name)
             modules[name] = self._module(name, module) if first == name else {"same": first}
-        description = {
-            "schema": versions.newest(versions.TORCH_MODEL),
-            "modules": modules,
-            **self._stock_config(),
-        }
+        schema = versions.newest(versions.TORCH_MODEL)
+        description = {"schema": schema, "modules": modules, **self._stock_config()}
         self._files = {"model.json": json.dumps(description).encode()}
         if self._source:
             self._files |= self._source.files()
@@ -117,9 +114,8 @@ class Snapshot:
         adapters = {name: each.to_dict() for name, each in getattr(model, "peft_config", {}).items()}
         if getattr(model, "hf_quantizer", None):
             self.blockers.append("quantized weights")
-        parts = {"": model.config} | {
-            name: getattr(model.config, name, None) for name in model.config.sub_configs
-        }
+        parts = {"": model.config}
+        parts |= {name: getattr(model.config, name, None) for name in model.config.sub_configs}
         return {
             "config": json.loads(json.dumps({**config, "_name_or_path": ""}, default=str)),
             "kernels": {name: part._attn_implementation for name, part in parts.items() if part is not None},
@@ -136,11 +132,8 @@ class Snapshot:
             self.blockers.append(f"the forward of the module '{path}', which was replaced")
         attributes, plain_tensors = {}, {}
         for name, value in vars(module).items():
-            if (
-                name in _SKIPPED_ATTRIBUTES
-                or is_secret_name(name)
-                or (name in _MOVE_METHODS and callable(value))
-            ):
+            is_move_warning = name in _MOVE_METHODS and callable(value)
+            if name in _SKIPPED_ATTRIBUTES or is_secret_name(name) or is_move_warning:
                 continue
             if isinstance(value, torch.Tensor):
                 plain_tensors[name] = value
@@ -241,4 +234,5 @@ class Snapshot:
                 }
         files |= stored.get(self._tokenizer_key, {})
         source = f"{type(self._model).__name__} as it was in memory, {counted(len(self._tensors), 'tensor')}"
-        return Part(state=State.PRESERVED, source=source, tree=ingest.tree(files))
+        warning = "secrets in its source were masked" if self._source and self._source.is_masked else None
+        return Part(state=State.PRESERVED, source=source, tree=ingest.tree(files), warning=warning)

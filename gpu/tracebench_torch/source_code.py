@@ -22,9 +22,8 @@ def resolver(
     """Return a function from a stored name to its class or function. `read` reads one of the model's files."""
     if not trust_code and read(SourceExcerpt.CODE_FILE):
         raise NotReplayable(Reason.NEEDS_TRUST, _NEEDS_TRUST)
-    return SourceExcerpt.load(
-        read, _import if trust_code else _import_layer, partial(from_json, device=device)
-    )
+    import_name = _import if trust_code else _import_layer
+    return SourceExcerpt.load(read, import_name, partial(from_json, device=device))
 
 
 def _import(name: str) -> Any:

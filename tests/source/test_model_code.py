@@ -81,3 +81,11 @@ def test_a_secret_that_a_model_holds_is_not_stored(cli, watched, checkout):
     assert (
         not files_holding(home(), b"hunter2") and "secret" in cli.audit(run)["components"]["model"]["source"]
     )
+
+
+def test_a_module_edited_after_its_import_is_stored_as_imported(watched, checkout):
+    with watched():
+        module = checkout(rules=RULE, shared="", late="")
+        Path(module.__file__).write_text(RULE.replace("return x", "return -x"))
+        code = ModelCode(module.rule)
+    assert (code.files["rules.py"], code.blockers) == (RULE.encode(), [])

@@ -38,10 +38,8 @@ class StartUpCheckpoint:
                 else:
                     self.is_lasting = False
 
-    def _save_container(self, container: Any) -> None:
-        self._containers.append(
-            (container, dict(container) if isinstance(container, dict) else list(container))
-        )
+    def _save_container(self, value: Any) -> None:
+        self._containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
 
     def _save(self, value: Any) -> Iterable[Any]:
         """Save a value's contents, and return the objects that it refers to."""

@@ -1,18 +1,20 @@
 """Adds to each of the user's modules the analysis of its top-level statements, from which a `Slice` chooses."""
 
 import ast
-import inspect
 import os
 import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
+from inspect import unwrap
 from types import FunctionType
 
 from tracebench.source import statements
 from tracebench.source.modules import SourceModule
 from tracebench.source.ownership import SCRIPT
-from tracebench.source.statements import FUNCTIONS, Statement
+from tracebench.source.statements import FUNCTIONS, Statement, first_line, top_level_statements
+
+StepLines = Mapping[str, Collection[int]]
 
 
 def running_lines() -> dict[str, int]:
@@ -28,9 +30,7 @@ def running_lines() -> dict[str, int]:
 class Module(SourceModule):
     """A module's start-up is its statements before the running line. `running` and `steps` give lines by file."""
 
-    def __init__(
-        self, name: str, file: str | None, running: Mapping[str, int], steps: Mapping[str, Collection[int]]
-    ) -> None:
+    def __init__(self, name: str, file: str | None, running: Mapping[str, int], steps: StepLines) -> None:
         super().__init__(name, file)
         # A script that has run to its end has also run its `__main__` guard, unlike an imported module.
         self._running_line = running.get(file or "") or (sys.maxsize if name == SCRIPT else None)
@@ -40,15 +40,12 @@ class Module(SourceModule):
 
     @cached_property
     def statements(self) -> list[Statement]:
-        start_up = statements.top_level_statements(
-            self.tree, self.package, self._running_line, self._step_lines
-        )
+        start_up = top_level_statements(self.tree, self.package, self._running_line, self._step_lines)
         for statement in start_up:
             for module, name in statement.imports if isinstance(statement.node, ast.ImportFrom) else ():
                 if name == "*" and module in sys.modules:
-                    statement.on_import.binds.update(
-                        key for key in vars(sys.modules[module]) if not key.startswith("_")
-                    )
+                    public = (key for key in vars(sys.modules[module]) if not key.startswith("_"))
+                    statement.on_import.binds.update(public)
         return start_up
 
     @cached_property
@@ -67,10 +64,7 @@ class Module(SourceModule):
 
     def _definition_of(self, function: FunctionType) -> Statement | None:
         for number, node in enumerate(statements.all_statements(self.tree)):
-            if (
-                isinstance(node, FUNCTIONS)
-                and statements.first_line(node) == function.__code__.co_firstlineno
-            ):
+            if isinstance(node, FUNCTIONS) and first_line(node) == function.__code__.co_firstlineno:
                 return Statement(node, number)
         return None
 
@@ -83,25 +77,21 @@ class Module(SourceModule):
     def analyse_nested(self, function: FunctionType) -> Statement:
         """Find the uses of a lambda, or of a function that is defined inside another."""
         statement = Statement(ast.Pass())
-        uses = statement.on_call
-        statements.scan_bytecode(function.__code__, statement, uses)
+        code, uses = function.__code__, statement.on_call
+        statements.scan_bytecode(code, statement, uses)
         if definition := self._definition_of(function):
             node = _WithoutNonlocal().visit(ast.parse(ast.unparse(definition.node)).body[0])
             whole = statements.analyse(Statement(node), self.package, ())
             statement.imports, statement.attributes = whole.imports, whole.attributes
             uses.constants, uses.assigned_fields = whole.on_call.constants, whole.on_call.assigned_fields
-        uses.constants.update(
-            each for each in function.__code__.co_consts if isinstance(each, str | int | float)
-        )
+        uses.constants.update(each for each in code.co_consts if isinstance(each, str | int | float))
         return statement
 
     def edits(self, names: Collection[str]) -> Iterator[str]:
         """Yield a replay blocker if the code in memory of one of these functions or classes differs from the source."""
         values = {name: self.globals.get(name) for name in names}
-        functions = {
-            name: inspect.unwrap(each) for name, each in values.items() if type(each) is FunctionType
-        }
-        return self.mismatches(values | functions, {})
+        unwrapped = {name: unwrap(each) for name, each in values.items() if type(each) is FunctionType}
+        return self.mismatches(values | unwrapped, {})
 
 
 class _WithoutNonlocal(ast.NodeTransformer):

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import reduce
 from importlib import import_module
+from itertools import dropwhile
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -52,9 +53,8 @@ class Restorer:
                 if (description := instrumentor.describe(built)) is None:
                     return instrumentor.stand_in(self._values(parts, {}))
                 # Start-up has built the client, so only its dicts are restored, in place.
-                self._values(
-                    {key: each for key, each in parts.items() if each and each[0] == "dict"}, description
-                )
+                dicts = {key: each for key, each in parts.items() if each and each[0] == "dict"}
+                self._values(dicts, description)
             case ["made", name, *args]:
                 return pkgutil.resolve_name(name)(*args) if built is ABSENT else built
             case ["generator", name, state]:
@@ -84,9 +84,8 @@ class Restorer:
         return built
 
     def _sequence(self, kind: Any, nodes: list[Node], built: Any) -> Any:
-        built_items = (
-            list(built) if type(built) is kind and len(built) == len(nodes) else [ABSENT] * len(nodes)
-        )
+        can_reuse = type(built) is kind and len(built) == len(nodes)
+        built_items = list(built) if can_reuse else [ABSENT] * len(nodes)
         items = [self.value(*pair) for pair in zip(nodes, built_items, strict=True)]
         if type(built) is list:
             built[:] = items
@@ -109,10 +108,8 @@ class Restorer:
         code = self._code(module, name, line)
         closure = {each: CellType() for each in code.co_freevars}
         positional = code.co_varnames[: code.co_argcount]
-        first_default = next(
-            (index for index, each in enumerate(positional) if each in defaults), len(positional)
-        )
-        values = tuple(defaults.get(each) for each in positional[first_default:])
+        defaulted = dropwhile(lambda each: each not in defaults, positional)
+        values = tuple(map(defaults.get, defaulted))
         function = FunctionType(code, vars(import_module(module)), None, values, tuple(closure.values()))
         function.__kwdefaults__ = {each: value for each, value in defaults.items() if each not in positional}
         for each, node in cells.items():
@@ -122,16 +119,12 @@ class Restorer:
 
 
 def _random_generator(cls: Any, state: Any, built: Any) -> Any:
-    is_numpy_generator = hasattr(cls, "bit_generator")
+    is_numpy = hasattr(cls, "bit_generator")
     if type(built) is not cls:
-        built = (
-            cls(getattr(sys.modules["numpy.random"], state["bit_generator"])())
-            if is_numpy_generator
-            else cls()
-        )
+        built = cls(getattr(sys.modules["numpy.random"], state["bit_generator"])()) if is_numpy else cls()
     if cls is random.Random:
         built.setstate(state)
-    elif is_numpy_generator:
+    elif is_numpy:
         built.bit_generator.state = state
     else:
         built.__setstate__(state)

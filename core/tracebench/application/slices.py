@@ -22,6 +22,7 @@ from tracebench.steps.callers import CallerIndex
 
 _SETTER = re.compile(r"(?:set|register|use|enable|disable)_\w+|=")
 _PROCESS_MODULES = ("os", "sys", "signal", "multiprocessing")
+_IMMUTABLE = (ModuleType, FunctionType, str, int, type(None))
 _REPLACES_VALUE = (*FUNCTIONS, ast.ClassDef, ast.Assign, ast.AnnAssign, ast.ImportFrom)
 """After one of these, earlier bindings of the name do not matter. Not so `import a.c`, which adds to `import a.b`."""
 
@@ -32,12 +33,10 @@ class Slice:
     def __init__(self, read: Callable[[str], Module | None], record: Callable[[Module, str], bool]) -> None:
         self._read, self._record = read, record
         self.modules: dict[str, Module] = {}
-        self._included: dict[str, dict[int, Statement]] = {}
-        """By module, and by index in its `statements`."""
+        self._included: dict[str, dict[int, Statement]] = {}  # By module, and by index in its `statements`.
         self.needed: dict[tuple[str, str], bool] = {}
         """Each needed global by module and name: True if start-up must build it, and False if it is recorded."""
-        self.words: set[Any] = set()
-        """The attribute names, strings and numbers in the included code."""
+        self.words: set[Any] = set()  # The attribute names, strings and numbers in the included code.
         self.assigned: set[str] = set()
         """The globals, attributes and keys that the included functions assign."""
         self.initializers: list[tuple[str, str, list[str]]] = []
@@ -117,9 +116,7 @@ class Slice:
     def _resolve(self, module: Module, name: str, before: int | None) -> None:
         """Provide the value that a global has just before the statement at `before`, or with None, after start-up."""
         binders = module.binders.get(name, [])
-        if before is None or (
-            binders and binders[-1] < before
-        ):  # This is its final value, which can be recorded.
+        if before is None or (binders and binders[-1] < before):  # Only a final value can be recorded.
             if (module.name, name) in self.needed:
                 return
             is_alias = bool(binders) and self._is_alias(module, name, module.statements[binders[-1]])
@@ -150,9 +147,7 @@ class Slice:
         """Return the ids of the mutable values that start-up builds, and of the functions that change or rebind them."""
         built = {key for key, is_built in self.needed.items() if is_built}
         values = (self.modules[module].globals.get(name) for module, name in built)
-        ids = {
-            id(each) for each in values if not isinstance(each, ModuleType | FunctionType | str | int | None)
-        }
+        ids = {id(each) for each in values if not isinstance(each, _IMMUTABLE)}
         for module in list(self.modules.values()):
             for statement in module.statements:
                 if not isinstance(statement.node, ast.FunctionDef):
@@ -168,10 +163,8 @@ class Slice:
         """Include the statements, in any module, that change a needed value or configure a library."""
         mutable = self._mutable_ids()
         for imported in user_modules():
-            name = canonical_name(imported.__name__)
-            is_related = name in self.modules or not mutable.isdisjoint(
-                map(id, list(vars(imported).values()))
-            )
+            name, values = canonical_name(imported.__name__), list(vars(imported).values())
+            is_related = name in self.modules or not mutable.isdisjoint(map(id, values))
             if not (is_related and (module := self._read(name))):
                 continue
             for index, statement in enumerate(module.statements):
@@ -197,23 +190,17 @@ class Slice:
             for statement in module.statements:
                 if not isinstance(node := statement.node, FUNCTIONS) or node.name in called:
                     continue
-                required = [
-                    each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]
-                ]
-                if (
-                    unbuilt & (statement.on_call.binds | statement.on_call.assigned_fields)
-                    and len(required) < 2
-                ):
+                required = [each.arg for each in node.args.args[: -len(node.args.defaults) or None]]
+                assigned = statement.on_call.binds | statement.on_call.assigned_fields
+                if unbuilt & assigned and len(required) < 2:
                     self.initializers.append((name, node.name, required))
                     self.need(name, node.name)
         self.complete()
 
     def import_plan(self, module: str) -> list[Any]:
         """List a replay's actions as it imports a module: `[number, part]` runs a statement, and a name sets that global."""
-        binders = self.modules[module].binders
-        actions: list[tuple[float, Any]] = [
-            (index, [statement.number, statement.part]) for index, statement in self._included[module].items()
-        ]
+        binders, included = self.modules[module].binders, self._included[module].items()
+        actions: list[tuple[float, Any]] = [(index, [each.number, each.part]) for index, each in included]
         for (owner, name), is_built in sorted(self.needed.items()):
             if owner == module and not is_built:  # It is set just after the last statement that binds it.
                 actions.append((binders[name][-1] + 0.5 if name in binders else float("inf"), name))

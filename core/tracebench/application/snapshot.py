@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tracebench.application.modules import Module, running_lines
 from tracebench.application.requirements import ENTRY, Requirements, step_lines
-from tracebench.application.start_up_files import StartUpFiles, mentions_subject
+from tracebench.application.start_up_files import StartUpFiles, mentions
 from tracebench.application.state import ABSENT, DEFINITIONS, RecordedValue
 from tracebench.application.stored_parts import StoredApplication, store_application
 from tracebench.capsule.format import objects
@@ -34,6 +34,8 @@ _MAX_PASSES = 5
 _SHORT_TEXT = 24
 _FILES_REMEMBERED = 256
 _RANDOM_CALLS = set("random rand randn randint choice sample shuffle multinomial normal uniform".split())  # noqa: SIM905
+_Location = tuple[dict[str, Any], str, RecordedValue]
+"""The namespace and name under which a recorded value is found."""
 
 
 class CallDetails(NamedTuple):
@@ -49,19 +51,15 @@ class ApplicationSnapshot(NamedTuple):
 
     stored: StoredApplication
     values: Mapping[Key, bytes]
-    entry_state: bytes
-    """The values that `stored` does not have. They go into the decision's own entry."""
+    entry_state: bytes  # The values that `stored` does not have. They go into the decision's own entry.
     pins: tuple[Pin, ...]
     blockers: tuple[str, ...]
-    may_draw: bool
-    """Whether the code or its models may draw random numbers."""
-    model_ids: frozenset[int]
-    """The ids of the models that `pins` describe."""
-    object_ids: frozenset[int]
-    """The ids of the application's own objects, as opposed to a request's data."""
+    may_draw: bool  # Whether the code or its models may draw random numbers.
+    model_ids: frozenset[int]  # The ids of the models that `pins` describe.
+    object_ids: frozenset[int]  # The ids of the application's own objects, as opposed to a request's data.
 
 
-def _raw_environment() -> dict[Any, Any]:
+def _environ() -> dict[Any, Any]:
     """Return the dict behind `os.environ`, which is a hundred times quicker to compare."""
     return os.environ._data  # type: ignore[attr-defined, no-any-return]
 
@@ -83,19 +81,14 @@ class Application:
         self._constants: set[Any] = set()
         """The strings and numbers in the stored source and environment variables."""
         self._file_texts: list[str] = []
-        self._running = (
-            running_lines()
-        )  # Read now, since by a later call a script has moved on into its batch.
+        self._running = running_lines()  # By a later call, a script has moved on into its batch.
         self._discovered: set[Key] = set()
         """The globals that only running the function has shown to be needed."""
         self._known_classes: set[str] = set()
         self._stored_version: object = None
         self._environment: dict[Any, Any] = {}
         self._variables: dict[str, str] = {}
-        self._latest: tuple[ApplicationSnapshot, list[tuple[dict[str, Any], str, RecordedValue]]] | None = (
-            None
-        )
-        """The last snapshot, and the namespace and name of each of its values."""
+        self._latest: tuple[ApplicationSnapshot, list[_Location]] | None = None
 
     def is_stored(self, value: object, is_key: bool = False) -> bool:
         if not isinstance(value, str | int | float):
@@ -104,9 +97,8 @@ class Application:
             return True
         text = str(value)
         word = rf"(?<![\w.]){re.escape(text)}(?!\w)"  # A short text could be part of any word.
-        return any(
-            len(text) > _SHORT_TEXT or re.search(word, file) for file in self._file_texts if text in file
-        )
+        files = (file for file in self._file_texts if text in file)
+        return any(len(text) > _SHORT_TEXT or re.search(word, file) for file in files)
 
     def pinned_model(self, value: object) -> tuple[ModelKind, Pin] | None:
         kind = self._capture.kind_of(value)
@@ -125,9 +117,7 @@ class Application:
     def snapshot(self, call: CallDetails) -> ApplicationSnapshot:
         """Take a snapshot as a decision begins."""
         latest = self._latest
-        if latest and not (
-            call.object_arguments or self._is_stale() or self._environment != _raw_environment()
-        ):
+        if latest and not (call.object_arguments or self._is_stale() or self._environment != _environ()):
             for namespace, name, recorded in latest[1]:
                 if namespace.get(name, ABSENT) is not recorded.value or recorded.has_changed():
                     break
@@ -143,7 +133,7 @@ class Application:
     def update_snapshot(
         self,
         snapshot: ApplicationSnapshot,
-        called: Collection[Pin],
+        called: Iterable[Pin],
         payloads: Iterable[bytes],
         call: CallDetails,
     ) -> ApplicationSnapshot:
@@ -171,8 +161,8 @@ class Application:
     def _refresh(self, object_arguments: Mapping[str, Any]) -> None:
         """Record the changed values again, or mark the application as stale if a variable that it reads has changed."""
         requirements = self._requirements
-        if self._environment != _raw_environment():
-            self._environment = dict(_raw_environment())
+        if self._environment != _environ():
+            self._environment = dict(_environ())
             if self._variables != variables_for(requirements.slice.words, requirements.libraries):
                 self._stored_version = None
                 return
@@ -216,35 +206,27 @@ class Application:
         The stored code and files decide which values may be recorded, and those values decide which code and files are
         needed. So the analysis is repeated until it finds nothing new.
         """
-        self._environment, capture = dict(_raw_environment()), self._capture
+        self._environment, capture = dict(_environ()), self._capture
+        arguments, subjects = call
         steps = step_lines(list(capture.steps.installed.values()))
         reader = ModuleReader(partial(Module, running=self._running, steps=steps))
         for _ in range(_MAX_PASSES):
             before = self._progress()
-            requirements = Requirements(
-                self, reader, self._function, call.object_arguments, list(self._discovered)
-            )
+            requirements = Requirements(self, reader, self._function, arguments, list(self._discovered))
             code = requirements.slice
             variables = variables_for(code.words, requirements.libraries)
-            impersonal = {
-                name: each
-                for name, each in variables.items()
-                if not mentions_subject(os.fsencode(each), call.subjects)
-            }
-            paths = [
-                str(each.value) for each in requirements.values.values() if isinstance(each.value, str | Path)
-            ]
-            files = StartUpFiles(
-                code, [*paths, *impersonal.values()], capture.settings.known_names(), call.subjects
-            )
+            safe = {key: text for key, text in variables.items() if not mentions(os.fsencode(text), subjects)}
+            values = (each.value for each in requirements.values.values())
+            paths = [str(each) for each in values if isinstance(each, str | Path)]
+            files = StartUpFiles(code, [*paths, *safe.values()], capture.settings.known_names(), subjects)
             self.words |= code.words
             self.assigned |= code.assigned
-            self._constants |= {*files.constants, *self.words, *impersonal.values()}
+            self._constants |= {*files.constants, *self.words, *safe.values()}
             self._file_texts = list(dict.fromkeys([*self._file_texts[-_FILES_REMEMBERED:], *files.texts()]))
             if self._progress() == before:
                 break
         blockers = [*reader.blockers, *requirements.blockers]
-        self._stored = store_application(capture.pins, requirements, files, impersonal, blockers)
+        self._stored = store_application(capture.pins, requirements, files, safe, blockers)
         self._requirements, self._variables, self._stored_version = requirements, variables, self._version()
 
     def _progress(self) -> tuple[int, ...]:

@@ -38,12 +38,8 @@ class StartUp(SealedImporter):
         self, description: Mapping[str, Any], trees: Path, assign: Callable[[ModuleType, str], None]
     ) -> None:
         self._plans: Mapping[str, Any] = description["modules"]
-        super().__init__(
-            {
-                name: plan["file"] and Mode.current().mirror_path(plan["file"])
-                for name, plan in self._plans.items()
-            }
-        )
+        paths = {name: plan["file"] for name, plan in self._plans.items()}
+        super().__init__({name: path and Mode.current().mirror_path(path) for name, path in paths.items()})
         self._initializers, self._assign = description["initializers"], assign
         self.failures: list[str] = []
         """The statements that raised. Most do no harm, so they are shown only if a decision then raises."""
@@ -143,9 +139,8 @@ class StartUp(SealedImporter):
                     continue
                 node = statements.statement_part(numbered[action[0]], action[1])
                 with self._noting_failure(f"line {node.lineno} of {os.path.basename(file)}"):
-                    exec(
-                        compile(ast.Module([node], []), file, "exec", flags, dont_inherit=True), vars(module)
-                    )
+                    code = compile(ast.Module([node], []), file, "exec", flags, dont_inherit=True)
+                    exec(code, vars(module))
 
 
 def _future_flags(tree: ast.Module) -> int:

@@ -29,15 +29,7 @@ _MAX_DATA_BLOCKERS = 5
 _MAX_SUBJECTS = 5
 _MAX_TEXT_BYTES = 16 << 20
 _WRITE_MODES = {"a", "w", "x", "ab", "wb", "a+", "w+"}
-_FETCHES = {
-    "read_sql",
-    "read_sql_query",
-    "read_sql_table",
-    "read_database",
-    "fetchall",
-    "fetchmany",
-    "fetchone",
-}
+_FETCHES = re.compile(r"read_sql(?:_query|_table)?|read_database|fetch(?:all|many|one)")
 _DATA_FILE = re.compile(
     r"\.(?:csv|tsv|parquet|feather|arrow|xlsx?|jsonl?|ndjson|txt|md|np[yz]|pkl|pickle|joblib|xml|pdf)(?:\.gz)?$"
 )
@@ -48,9 +40,7 @@ class StartUpFiles:
 
     def __init__(self, code: Slice, paths: Collection[str], names: Names, subjects: Collection[str]) -> None:
         self._loaded = LoadedFiles.current()
-        self._statements = [
-            (module, each) for module, each in code.statements() if not isinstance(each.node, IMPORTS)
-        ]
+        self._statements = [pair for pair in code.statements() if not isinstance(pair[1].node, IMPORTS)]
         folders = [os.path.dirname(module.file) for module in code.modules.values() if module.file]
         self._folders = {os.getcwd(), *folders, *map(os.path.dirname, folders)}
         nodes = (node for module in code.modules.values() for node in ast.walk(module.tree))
@@ -75,27 +65,20 @@ class StartUpFiles:
                     self._changed_files.append(path)
                 continue
             is_trusted = component is Component.MODEL or declared_component(path, names)
-            if component and (is_trusted or not mentions_subject(content, subjects)):
+            if component and (is_trusted or not mentions(content, subjects)):
                 self.storable[path] = component, content
             elif path in needed:
                 self._data_files.append(path)
 
     def _files_on_disk(self, texts: Iterable[Any]) -> Iterator[str]:
         """Yield the files that these strings name. A library may read a file from C, or before TraceBench watches."""
-        for text in texts:
-            if not (
-                isinstance(text, str) and 2 < len(text) < 256 and text.isprintable() and text.strip("./")
-            ):
-                continue
+        for text in filter(_may_be_path, texts):
             for path in filter(None, {user_path(os.path.join(folder, text)) for folder in self._folders}):
                 if os.path.isfile(path):
                     yield path
                 elif os.path.isdir(path) and component_of(f"{path}/_", Names()):  # Such as `prompts/`.
-                    files = [
-                        each
-                        for each in Path(path).rglob("*")
-                        if each.is_file() and each.suffix not in (".py", ".pyc")
-                    ]
+                    files = [each for each in Path(path).rglob("*") if each.is_file()]
+                    files = [each for each in files if each.suffix not in (".py", ".pyc")]
                     if len(files) <= _MAX_FILES_IN_FOLDER:
                         yield from map(str, files)
 
@@ -114,11 +97,8 @@ class StartUpFiles:
                 texts |= statement.on_import.constants
             if getattr(statement.node, "name", None) in called:
                 texts |= statement.on_call.constants
-        paths = {
-            path
-            for path in self._files_on_disk(texts)
-            if _DATA_FILE.search(path) or component_of(path, names)
-        }
+        named = self._files_on_disk(texts)
+        paths = {path for path in named if _DATA_FILE.search(path) or component_of(path, names)}
         for path, read in list(self._loaded.reads.items()):
             for file, line in list(read.read_by):
                 if any(file == module.file and each.has_line(line) for module, each in self._statements):
@@ -154,23 +134,24 @@ class StartUpFiles:
             )
 
 
+def _may_be_path(text: object) -> bool:
+    return isinstance(text, str) and 2 < len(text) < 256 and text.isprintable() and bool(text.strip("./"))
+
+
 def _fetches_rows(statement: Statement) -> bool:
     """Whether a statement takes a value from a database. Start-up's rows are not recorded, since they may be anyone's."""
     if not isinstance(statement.node, ast.Assign | ast.AnnAssign | ast.For):
         return False
-    has_select = any(
-        str(each).lstrip().lower().startswith("select ") for each in statement.on_import.constants
-    )
-    return not _FETCHES.isdisjoint(statement.attributes) or (has_select and "execute" in statement.attributes)
+    texts = (str(each).lstrip().lower() for each in statement.on_import.constants)
+    has_select = any(text.startswith("select ") for text in texts)
+    fetches = any(map(_FETCHES.fullmatch, statement.attributes))
+    return fetches or (has_select and "execute" in statement.attributes)
 
 
-def mentions_subject(content: Path | bytes, subjects: Collection[str]) -> bool:
-    """Very short ids are ignored, since any file would contain them."""
-    ids = [
-        re.escape(each.encode(errors="replace"))
-        for each in subjects
-        if len(each) > (3 if each.isdigit() else 2)
-    ]
+def mentions(content: Path | bytes, subjects: Collection[str]) -> bool:
+    """Whether a file's content has one of these subjects as a word. Very short ids are ignored, since any file would contain them."""
+    long_enough = (each for each in subjects if len(each) > (3 if each.isdigit() else 2))
+    ids = [re.escape(each.encode(errors="replace")) for each in long_enough]
     word = rb"(?<![\w.])(?:%b)(?!\w)" % b"|".join(ids[:_MAX_SUBJECTS])
     return bool(ids and isinstance(content, bytes) and re.search(word, content))
 

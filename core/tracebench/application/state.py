@@ -12,7 +12,7 @@ import random
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -40,6 +40,7 @@ MODULE, DEFINITIONS = "<module>", "<definitions>"
 FUNCTION = "the decision's function"
 _MAX_ITEMS, _MAX_DEPTH = 500, 8
 _NUMBERS = (int, float, Decimal, datetime.date, datetime.time, datetime.timedelta)
+_SCALARS = (*_NUMBERS, str, type(None))
 _SETTINGS_OBJECT = re.compile(
     r"(?:^|_)(?:config|configuration|settings|cfg|conf|options|thresholds|prompts)$", re.IGNORECASE
 )
@@ -50,15 +51,13 @@ _SETTING_NAME = re.compile(
 )
 _PATH_OR_URL = re.compile(r"(?:[a-z][\w+]*:)?/\S*")
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
-Node = list[Any] | None
-"""A list that starts with the node's kind, or None for a value that is not recorded."""
+Node = list[Any] | None  # A list that starts with the node's kind, or None for a value that is not recorded.
 
 
 class ValueContext(Protocol):
     """The facts about an application that decide how its values are recorded."""
 
-    words: set[Any]
-    """The attribute names, strings and numbers in its code."""
+    words: set[Any]  # The attribute names, strings and numbers in its code.
     assigned: set[str]
     """The globals, attributes and keys that its functions assign, and that may therefore hold a request's data."""
 
@@ -89,8 +88,7 @@ class RecordedValue:
     label: str
     is_local: bool = False
     """True for the decision's function and its arguments, which no start-up statement builds."""
-    is_complete: bool = True
-    """Whether the record alone is enough to rebuild the value."""
+    is_complete: bool = True  # Whether the record alone is enough to rebuild the value.
     is_private: bool = False
     """Whether the record has a value that is stored nowhere else. It then goes into each decision's erasable entry."""
     unrecorded: list[tuple[str, str]] = field(default_factory=list)
@@ -101,7 +99,7 @@ class RecordedValue:
     models: list[tuple[Any, ModelKind, Pin]] = field(default_factory=list)
     _copies: list[tuple[Any, Any]] = field(default_factory=list)
     _change_checks: list[Callable[[], bool]] = field(default_factory=list)
-    _ancestors: set[int] = field(default_factory=set)
+    _path: set[int] = field(default_factory=set)
     """The ids of the objects from the root down to the one that is being recorded."""
 
     def __post_init__(self) -> None:
@@ -144,14 +142,14 @@ class RecordedValue:
         if isinstance(value, _NUMBERS) or is_number(value):
             self.is_private |= not self.context.is_stored(value)
             return ["value", value]
-        if id(value) in self._ancestors or len(self._ancestors) > _MAX_DEPTH:
+        if id(value) in self._path or len(self._path) > _MAX_DEPTH:
             return self._reference(value, label)
-        self._ancestors.add(id(value))
+        self._path.add(id(value))
         try:
             is_setting |= bool(_SETTINGS_OBJECT.search(label))
             return self._object(value, label, is_setting) or self._reference(value, label)
         finally:
-            self._ancestors.discard(id(value))
+            self._path.discard(id(value))
 
     def _text(self, value: Any, label: str, is_setting: bool) -> Node:
         text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
@@ -160,9 +158,7 @@ class RecordedValue:
             return ["value", MASK if isinstance(value, str) else value]
         if not self.context.is_stored(text):
             # A direct field of an object that is made for one request, if it is never reassigned, belongs to that request.
-            is_field = (
-                self.is_local and len(self._ancestors) == 1 and objects.fields_of(self.value) is not None
-            )
+            is_field = self.is_local and len(self._path) == 1 and objects.fields_of(self.value) is not None
             is_allowed = is_setting or is_field or _SETTING_NAME.search(label) or _PATH_OR_URL.fullmatch(text)
             if not is_allowed or label in self.context.assigned:
                 self._leave_out(value, label)
@@ -176,7 +172,7 @@ class RecordedValue:
             self.needs.add(name)
             return ["global", *name]
         is_definition = isinstance(value, ModuleType) or callable(value)
-        if is_definition and not self.is_local and (not self._ancestors or global_name(value)):
+        if is_definition and not self.is_local and (not self._path or global_name(value)):
             self.is_complete = False
         else:
             self._leave_out(value, label)
@@ -186,18 +182,16 @@ class RecordedValue:
         if isinstance(value, type | FunctionType | MethodType | ModuleType):
             if self.is_local:
                 return self._definition(value)
-            return self._class(value) if isinstance(value, type) and len(self._ancestors) == 1 else None
+            return self._class(value) if isinstance(value, type) and len(self._path) == 1 else None
         if pinned := self.context.pinned_model(value):
             return self._model(value, *pinned)
         stand_in = self.context.stand_in(value)
         if self.is_local and (stand_in or is_user_object(value)) and global_name(value):
             return None  # It becomes a reference, so that the argument and the global stay one object.
         if stand_in:
-            instrumentor, description = stand_in
+            instrumentor, options = stand_in
             # A client's options are settings, but a dict that the job has filled may hold anyone's data.
-            parts = {
-                name: self._node(each, name, not isinstance(each, dict)) for name, each in description.items()
-            }
+            parts = {key: self._node(each, key, not isinstance(each, dict)) for key, each in options.items()}
             return ["stand_in", instrumentor, parts]
         if isinstance(value, logging.Logger):
             return ["made", "logging:getLogger", value.name]
@@ -275,7 +269,7 @@ class RecordedValue:
             return ["made", "importlib:import_module", value.__name__]
         if isinstance(value, MethodType):
             return ["method", self._node(value.__self__, "self"), value.__name__]
-        if _is_importable(value, is_decision=len(self._ancestors) == 1 and self.label == FUNCTION):
+        if _is_importable(value, is_decision=len(self._path) == 1 and self.label == FUNCTION):
             self._need(value)
             return ["global", canonical_name(value.__module__), value.__qualname__]
         inner = inspect.unwrap(value)
@@ -289,18 +283,10 @@ class RecordedValue:
             return ["step", *location, *StepFunctions.current().by_code[code]]
         self.nested_functions.append(function)
         closure = _closure(function)
-        self._change_checks.append(
-            lambda: any(each is not closure.get(name) for name, each in _closure(function).items())
-        )
+        self._change_checks.append(lambda: _is_rebound(_closure(function), closure))
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-        defaults = {
-            each.name: each.default
-            for each in parameters
-            if isinstance(each.default, (*_NUMBERS, str, type(None)))
-        }
-        nodes = {
-            name: ["itself"] if each is value else self._node(each, name) for name, each in closure.items()
-        }
+        defaults = {each.name: each.default for each in parameters if isinstance(each.default, _SCALARS)}
+        nodes = {key: ["itself"] if cell is value else self._node(cell, key) for key, cell in closure.items()}
         return ["function", *location, nodes, defaults]
 
     def _class(self, cls: type) -> Node:
@@ -316,9 +302,7 @@ class RecordedValue:
             and isinstance(each, (*_NUMBERS, str, dict, list))
         }
         if plain:
-            self._change_checks.append(
-                lambda: any(vars(cls).get(name) is not each for name, each in plain.items())
-            )
+            self._change_checks.append(lambda: _is_rebound(plain, vars(cls)))
         return ["class", {name: self._node(each, name) for name, each in plain.items()}]
 
 
@@ -335,12 +319,9 @@ def _is_importable(definition: Any, is_decision: bool) -> bool:
     named: Any = sys.modules.get(definition.__module__)
     for name in definition.__qualname__.split("."):
         named = inspect.getattr_static(named, name, None)
-    while (
-        named is not definition
-        and (is_decision or isinstance(named, staticmethod))
-        and hasattr(named, "__wrapped__")
-    ):
-        named = named.__wrapped__
+    while named is not definition and (is_decision or isinstance(named, staticmethod)):
+        if (named := getattr(named, "__wrapped__", None)) is None:
+            return False
     return named is definition
 
 
@@ -349,6 +330,10 @@ def _has_plain_bases(cls: type) -> bool:
     bases = (base for base in cls.__mro__ if not user_module_file(inspect.getmodule(base)))
     packages = {base.__module__.partition(".")[0] for base in bases}
     return packages <= {"builtins", "abc", "typing", "types", "pydantic", "pydantic_settings"}
+
+
+def _is_rebound(values: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
+    return any(value is not others.get(name) for name, value in values.items())
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

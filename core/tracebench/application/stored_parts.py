@@ -52,13 +52,9 @@ def _store_source(pins: Pins, code: Slice) -> Part:
 
 
 def store_application(
-    pins: Pins,
-    requirements: Requirements,
-    files: StartUpFiles,
-    variables: Mapping[str, str],
-    blockers: list[str],
+    pins: Pins, needs: Requirements, files: StartUpFiles, variables: Mapping[str, str], blockers: list[str]
 ) -> StoredApplication:
-    code = requirements.slice
+    code = needs.slice
     source = _store_source(pins, code)
     parts: dict[Component, tuple[Part, ...]] = {Component.MODEL: (source,)}
     file_trees = {}
@@ -86,15 +82,11 @@ def store_application(
         "files": file_trees,
         "variables": variables,
     }
-    shared = {
-        key: each.data for key, each in requirements.values.items() if each.node and not each.is_private
-    }
+    shared = {key: each.data for key, each in needs.values.items() if each.node and not each.is_private}
     contents = {DESCRIPTION: json.dumps(description).encode(), STATE: encode_values(shared)}
     label = f"its start-up: {counted(len(list(code.statements())), 'statement')}, and its settings"
-    parts[Component.CONFIG] = (
-        *parts.get(Component.CONFIG, ()),
-        pins.store(Component.CONFIG, label, contents),
-    )
+    start_up = pins.store(Component.CONFIG, label, contents)
+    parts[Component.CONFIG] = (*parts.get(Component.CONFIG, ()), start_up)
     for module in code.modules.values():
         blockers = [*blockers, *module.edits([name for owner, name in code.needed if owner == module.name])]
     words = code.words | {each.lower() for each in code.words if isinstance(each, str)}

@@ -7,6 +7,7 @@ import subprocess
 import zipfile
 from base64 import urlsafe_b64encode
 from collections.abc import Mapping
+from functools import partial
 from hashlib import file_digest
 from itertools import compress
 from pathlib import Path
@@ -69,25 +70,19 @@ def rebuild(spec: EnvironmentSpec) -> Environment:
     if python.name != runtime.python:
         notes.append(f"{runtime.python} is not on this machine, so {python.name} was used instead")
     if unhashed:
-        notes.append(
-            "warning: the record has versions and no hashes, so the packages' files could not be checked"
-        )
+        notes.append("warning: the record has versions and no hashes, so the packages are unchecked")
     return Environment(python, _site_packages(folder, python), tuple(notes))
 
 
 def _build(
-    spec: EnvironmentSpec,
-    to_fetch: Mapping[str, Package],
-    python: uv.Python,
-    index_flags: list[str],
-    folder: Path,
+    spec: EnvironmentSpec, to_fetch: Mapping[str, Package], python: uv.Python, flags: list[str], folder: Path
 ) -> None:
     """Build in a temporary folder, and rename it when it is complete."""
     durable.make_folder(home(), 0o700)
     durable.make_folder(staged := durable.temporary_name(folder.parent))
     try:
         durable.make_folder(packages := _site_packages(staged, python))
-        install = ("pip", "install", "--python", python.executable, "--prefix", staged, *index_flags)
+        install = ("pip", "install", "--python", python.executable, "--prefix", staged, *flags)
         try:
             if spec.runtime.used is None:
                 # The record lists all that was installed, which may be gigabytes. Install only the models' libraries.
@@ -100,13 +95,9 @@ def _build(
             elif to_fetch:
                 uv.run(*install, "--no-deps", "--requirement", "pins.txt", pins=pins_of(to_fetch))
         except Unreachable as error:
-            raise Unreachable(
-                f"a recorded package is not available as a wheel for {python.name}; {error}"
-            ) from None
+            raise Unreachable(f"a recorded wheel is not available for {python.name}; {error}") from None
         _check_files(packages, to_fetch, is_whole=spec.runtime.used is not None)
-        parallel_map(
-            lambda name: _unpack(spec, name, packages), list(spec.sealed_packages), os.cpu_count() or 1
-        )
+        parallel_map(partial(_unpack, spec, packages), list(spec.sealed_packages), os.cpu_count() or 1)
         # The worker cannot write, so it would compile each module at every start. -S keeps the packages' code from running.
         command = [python.executable, "-I", "-S", "-m", "compileall", "-qq", "-j0", "-x", "/tests/"]
         subprocess.run([*command, "-d", _site_packages(folder, python), packages], capture_output=True)
@@ -159,7 +150,7 @@ def _check_files(folder: Path, recorded: Mapping[str, Package], is_whole: bool) 
         )
 
 
-def _unpack(spec: EnvironmentSpec, name: str, folder: Path) -> None:
+def _unpack(spec: EnvironmentSpec, folder: Path, name: str) -> None:
     store, digest = spec.sealed_packages[name]
     blobs.copy_out(store, digest, file := folder / f"{name}.zip")
     try:

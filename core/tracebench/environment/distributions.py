@@ -24,7 +24,7 @@ TRACEBENCH = "tracebench"
 _PACKAGE = re.compile(r"^([\w/]+)/__init__\.py,", re.MULTILINE)
 _MODULE = re.compile(r"^(\w+)(?:\.[\w-]+)?\.(?:py|so|pyd),", re.MULTILINE)
 _FOLDER = re.compile(r"^(\w+)/", re.MULTILINE)
-_INSTALLER_FILES = re.compile(
+_BY_INSTALLER = re.compile(
     r"[^/]+\.dist-info/(?:INSTALLER|REQUESTED|RECORD.*|direct_url\.json|uv_\w+\.json)|bin/.*|.*\.pyc"
 )
 """The files that an installer adds or rewrites, which differ between two installs of one wheel."""
@@ -68,9 +68,7 @@ class InstalledPackage:
     def files(self) -> dict[str, str]:
         """Return the files that came from the wheel, each with its hash from RECORD."""
         rows = (row for row in csv.reader(self._text("RECORD").splitlines()) if len(row) > 1)
-        return {
-            row[0]: row[1] for row in rows if is_safe_key(row[0]) and not _INSTALLER_FILES.fullmatch(row[0])
-        }
+        return {row[0]: row[1] for row in rows if is_safe_key(row[0]) and not _BY_INSTALLER.fullmatch(row[0])}
 
     def requires(self, extra: str) -> Iterator[Requirement]:
         """Yield the requirements that apply on this machine. `extra` may be empty."""

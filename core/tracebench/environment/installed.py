@@ -8,14 +8,8 @@ from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
 
-PYTHON_DATA = (
-    "share/zoneinfo",
-    "share/locale",
-    "ssl/cacert.pem",
-    "ssl/cert.pem",
-    "ssl/certs",
-    "ssl/openssl.cnf",
-)
+_SSL_DATA = ("ssl/cacert.pem", "ssl/cert.pem", "ssl/certs", "ssl/openssl.cnf")
+PYTHON_DATA = ("share/zoneinfo", "share/locale", *_SSL_DATA)
 """The data that conda's Python keeps under its own prefix. Other builds use the system's copies."""
 
 
@@ -27,21 +21,17 @@ def installed_paths() -> tuple[str, ...]:
     """
     packages = {point.module.partition(".")[0] for point in distribution("tracebench").entry_points}
     specs = filter(None, map(find_spec, packages))
-    tracebench = {os.path.realpath(Path(spec.origin).parents[1]) for spec in specs if spec.origin}
+    ours = {os.path.realpath(Path(spec.origin).parents[1]) for spec in specs if spec.origin}
     standard = os.path.realpath(sysconfig.get_path("stdlib"))
 
     def is_installed(entry: str) -> bool:
-        if (
-            entry in tracebench
-            or is_below(entry, [standard])
-            or entry.endswith(("site-packages", "dist-packages"))
-        ):
+        if entry in ours or is_below(entry, [standard]) or entry.endswith(("site-packages", "dist-packages")):
             return True
         # `pip install --target` leaves packages in a folder of any name.
         is_job_folder = entry in (os.getcwd(), os.path.realpath(sys.path[0]))
         return not is_job_folder and any(Path(entry).glob("*.dist-info"))
 
-    return tuple(dict.fromkeys([*filter(is_installed, map(os.path.realpath, sys.path)), *sorted(tracebench)]))
+    return tuple(dict.fromkeys([*filter(is_installed, map(os.path.realpath, sys.path)), *sorted(ours)]))
 
 
 def is_below(path: str, folders: "list[str] | tuple[str, ...]") -> bool:

@@ -18,11 +18,9 @@ def pylock(spec: EnvironmentSpec) -> tuple[str, str | None]:
     """Return the lock file's text, and a warning if uv could not look up the wheels."""
     packages, version = spec.listed(), spec.runtime.python.split()[1]
     flags = ["--no-deps", "--no-header", "--format", "pylock.toml", "--python-version", version]
-    locked, failure = {}, None
+    locked, failure, index_flags = {}, None, uv.index_flags(needs_trusted_index=False) or []
     try:
-        text = uv.run(
-            "pip", "compile", *flags, *(uv.index_flags(False) or ()), "pins.txt", pins=pins_of(packages)
-        )
+        text = uv.run("pip", "compile", *flags, *index_flags, "pins.txt", pins=pins_of(packages))
         locked = {each["name"]: each for each in tomllib.loads(text).get("packages", [])}
     except (Unreachable, BadInput) as error:
         failure = f"the lock file has versions and no wheels, so an installer will refuse it: {error}"

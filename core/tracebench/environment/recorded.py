@@ -40,13 +40,11 @@ def pins_of(packages: Mapping[str, Package]) -> list[str]:
     pins = []
     for name, package in packages.items():
         url = urlsplit(package.origin or "")
-        exists = url.scheme in ("http", "https") or (
-            url.scheme == "file" and os.path.isfile(unquote(url.path))
-        )
-        is_wheel = exists and url.path.endswith(".whl") and len(url.geturl().split()) == 1
-        pins.append(
-            f"{name} @ {url.geturl()}" if is_wheel and package.files_sha256 else f"{name}=={package.version}"
-        )
+        link = url.geturl()
+        is_file = url.scheme == "file" and os.path.isfile(unquote(url.path))
+        exists = is_file or url.scheme in ("http", "https")
+        is_wheel = exists and url.path.endswith(".whl") and len(link.split()) == 1
+        pins.append(f"{name} @ {link}" if is_wheel and package.files_sha256 else f"{name}=={package.version}")
     return pins
 
 
@@ -57,8 +55,7 @@ class Runtime(BaseModel):
     python: Annotated[str, StringConstraints(pattern=r"^\w+ \d+\.\d+\.[\w+]+$")]
     system: str
     cpu: str
-    packages: dict[str, str]
-    """The version of every installed package."""
+    packages: dict[str, str]  # The version of every installed package.
     used: dict[_Name, Package] | None = None
     """The packages that the job used, with their digests. Version 1 of the format does not have this."""
 

@@ -25,7 +25,6 @@ VARIABLES = (
 )
 PYTHON_NAME = f"{platform.python_implementation()} {platform.python_version()}"
 _GIT_STATUS = ("git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno")
-_GIT_SECONDS = 3
 
 
 def minor_version(version: str) -> str:
@@ -75,14 +74,10 @@ def gpu_names() -> list[str]:
 def _git_commit() -> dict[str, Any] | None:
     """Describe the checkout that holds the user's script, or else the working folder."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    script_folder = (
-        Path(script).parent if script and not Path(script).is_relative_to(sys.prefix) else Path.cwd()
-    )
-    for folder in dict.fromkeys([script_folder, Path.cwd()]):
+    is_user_script = script and not Path(script).is_relative_to(sys.prefix)
+    for folder in dict.fromkeys([Path(str(script)).parent if is_user_script else Path.cwd(), Path.cwd()]):
         with suppress(OSError, subprocess.SubprocessError):
-            status = subprocess.run(
-                _GIT_STATUS, cwd=folder, capture_output=True, check=True, timeout=_GIT_SECONDS
-            )
-            lines = status.stdout.splitlines()
+            git = subprocess.run(_GIT_STATUS, cwd=folder, capture_output=True, check=True, timeout=3)
+            lines = git.stdout.splitlines()
             return {"commit": lines[0].split()[-1].decode(), "clean": all(line[:1] == b"#" for line in lines)}
     return None

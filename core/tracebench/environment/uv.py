@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
+from os.path import abspath
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,8 +34,7 @@ class Python(NamedTuple):
 
     executable: str
     prefix: str
-    name: str
-    """Such as `CPython 3.11.7`."""
+    name: str  # Such as `CPython 3.11.7`.
 
 
 THIS_PYTHON = Python(sys.executable, sys.base_prefix, PYTHON_NAME)
@@ -44,15 +44,12 @@ def _variables() -> dict[str, str]:
     """Return uv's environment variables, with pip's settings wherever uv has none of its own."""
     variables = dict(os.environ)
     for pip_name, uv_name in _FROM_PIP.items():
-        if (value := os.environ.get(pip_name)) and not (
-            pip_name in _INDEX_VARIABLES and "UV_INDEX_URL" in variables
-        ):
+        is_overridden = pip_name in _INDEX_VARIABLES and "UV_INDEX_URL" in variables
+        if (value := os.environ.get(pip_name)) and not is_overridden:
             variables.setdefault(uv_name, ",".join(value.split()) if uv_name == "UV_FIND_LINKS" else value)
     # uv runs in another folder, so relative paths would break.
     if links := [each for each in variables.get("UV_FIND_LINKS", "").split(",") if each]:
-        variables["UV_FIND_LINKS"] = ",".join(
-            each if "://" in each else os.path.abspath(each) for each in links
-        )
+        variables["UV_FIND_LINKS"] = ",".join(each if "://" in each else abspath(each) for each in links)
     # pyenv's shims run only the selected Python, so the folders of all its versions are searched.
     pyenv = Path(os.environ.get("PYENV_ROOT") or "~/.pyenv").expanduser().glob("versions/*/bin")
     variables["PATH"] = os.pathsep.join([*map(str, sorted(pyenv, reverse=True)), os.environ.get("PATH", "")])
@@ -67,9 +64,8 @@ def run(*arguments: object, pins: Iterable[str] = ()) -> str:
         command = [program, "--color", "never", *map(str, arguments)]
         result = subprocess.run(command, cwd=folder, env=_variables(), capture_output=True, text=True)
     if result.returncode:
-        error = " ".join(
-            line for line in result.stderr.splitlines() if not line.startswith(("Using ", "warning:"))
-        )
+        lines = (line for line in result.stderr.splitlines() if not line.startswith(("Using ", "warning:")))
+        error = " ".join(lines)
         raise Unreachable(f"uv said: {shorten(mask_secrets(' '.join(error.split())), 700)}")
     return result.stdout
 
@@ -92,15 +88,9 @@ def find_python(recorded: str) -> Python:
     implementation, version = recorded.lower().split()
     for wanted in (version, minor_version(version)):
         with suppress(Unreachable, OSError, ValueError, subprocess.SubprocessError):
-            executable = run(
-                "python", "find", "--system", "--no-project", f"{implementation}@{wanted}"
-            ).strip()
-            result = subprocess.run(
-                [executable, "-I", "-c", _DESCRIBE_PYTHON], capture_output=True, check=True
-            )
+            path = run("python", "find", "--system", "--no-project", f"{implementation}@{wanted}").strip()
+            result = subprocess.run([path, "-I", "-c", _DESCRIBE_PYTHON], capture_output=True, check=True)
             return Python(*json.loads(result.stdout))
     if minor_version(THIS_PYTHON.name).lower() == minor_version(recorded).lower():
         return THIS_PYTHON
-    raise Unreachable(
-        f"the recorded Python, {recorded}, is not on this machine: `uv python install {version}` gets it"
-    )
+    raise Unreachable(f"the recorded Python, {recorded}, is not here: run `uv python install {version}`")

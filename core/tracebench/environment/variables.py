@@ -12,8 +12,7 @@ from tracebench.text.safe_text import MASK
 _MACHINE_SPECIFIC = re.compile(
     r"PATH|HOME|USER|LOGNAME|TMPDIR|PWD|(?:PYTHON|LD_|TRACEBENCH_|MLFLOW_|WANDB_|HF_|LANGSMITH_).*|.*_PROXY|.*_TRACING.*"
 )
-_INDIRECT_CLIENTS = ("openai", "anthropic")
-"""The clients that other libraries build from the environment."""
+_INDIRECT_CLIENTS = ("openai", "anthropic")  # The clients that other libraries build from the environment.
 
 
 def variables_for(words: Collection[Any], packages: Collection[str]) -> dict[str, str]:

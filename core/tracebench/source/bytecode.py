@@ -6,8 +6,7 @@ from contextlib import suppress
 from importlib.util import resolve_name
 from types import CodeType
 
-DYNAMIC_IMPORTS = {"import_module", "__import__"}
-"""Code that uses one of these names may import any module."""
+DYNAMIC_IMPORTS = {"import_module", "__import__"}  # Code that uses one of these names may import any module.
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

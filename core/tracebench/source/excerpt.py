@@ -20,10 +20,11 @@ from tracebench.source.loaded_files import LoadedFiles
 from tracebench.source.masking import mask_source
 from tracebench.source.ownership import is_user_module
 from tracebench.source.statements import first_line
-from tracebench.text.safe_text import is_secret_name
+from tracebench.text.safe_text import MASK, is_secret_name
 
 _SEALED = "sealed"
 _NAMES_FILE = "source.json"
+_Resolver = Callable[[str], Any]
 
 
 class NotStorable(Exception):
@@ -41,6 +42,7 @@ class SourceExcerpt:
         self._imports: dict[str, str] = {}
         self._constants: dict[str, Any] = {}
         self._definitions: list[str] = []
+        self.is_masked = False
 
     def add(self, definition: Any) -> str:
         """Return the name by which a replay finds a class or function: `module:name` in a library, or `sealed:name`."""
@@ -72,6 +74,7 @@ class SourceExcerpt:
             self._imports[name] = self.add(value)
         else:
             text, names = _read(value)
+            self.is_masked |= MASK in text
             for used, used_value in _outer_values(value, names).items():
                 self._add_global(used, used_value)
             self._definitions.append(text if name == value.__name__ else f"{text}{name} = {value.__name__}\n")
@@ -85,11 +88,8 @@ class SourceExcerpt:
 
     @classmethod
     def load(
-        cls,
-        read: Callable[[str], bytes | None],
-        import_name: Callable[[str], Any],
-        decode: Callable[[Any], Any],
-    ) -> Callable[[str], Any]:
+        cls, read: Callable[[str], bytes | None], import_name: _Resolver, decode: Callable[[Any], Any]
+    ) -> _Resolver:
         """Run the stored definitions, and return a function that resolves the names that `add` gave."""
         module = ModuleType(f"tracebench_{_SEALED}")
         if code := read(cls.CODE_FILE):
@@ -127,19 +127,14 @@ def _imported_source(definition: Any) -> str | None:
     if (source := LoadedFiles.current().sources.get(inspect.getfile(definition))) is None:
         return None
     if isinstance(definition, type):
-        nodes = ast.walk(ast.parse(source))
-        lines = [
-            first_line(each)
-            for each in nodes
-            if isinstance(each, ast.ClassDef) and each.name == definition.__name__
-        ]
+        classes = (each for each in ast.walk(ast.parse(source)) if isinstance(each, ast.ClassDef))
+        starts = [first_line(each) for each in classes if each.name == definition.__name__]
     else:
-        lines = [definition.__code__.co_firstlineno]
-    if len(lines) != 1:  # `inspect` tells classes of the same name apart.
+        starts = [definition.__code__.co_firstlineno]
+    if len(starts) != 1:  # `inspect` tells classes of the same name apart.
         return None
-    return "".join(
-        inspect.getblock([f"{each}\n" for each in decode_source(source).split("\n")][lines[0] - 1 :])
-    )
+    lines = [f"{each}\n" for each in decode_source(source).split("\n")]
+    return "".join(inspect.getblock(lines[starts[0] - 1 :]))
 
 
 def _outer_values(definition: Any, names: list[str]) -> dict[str, Any]:

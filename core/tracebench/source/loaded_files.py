@@ -22,8 +22,7 @@ class FileRead(NamedTuple):
     """A file as it was when it was last read."""
 
     size_and_mtime: tuple[int, int]
-    data: bytes | None
-    """The content, if the file is small and of a kind that may be stored."""
+    data: bytes | None  # The content, if the file is small and of a kind that may be stored.
     read_by: set[tuple[str, int]]
     """The file and line of each top-level statement that was running at the time."""
 

@@ -32,8 +32,7 @@ class ModelCode:
         self.modules: dict[str, SourceModule] = {}
         self.unimportable: list[str] = []
         """The classes and functions that only cloudpickle can save, such as those of the script itself."""
-        self.words: set[str] = set()
-        """The names and string constants in the code."""
+        self.words: set[str] = set()  # The names and string constants in the code.
         self._literals: dict[str, dict[str, object]] = {}
         self._visited: set[str] = set()
         self._walk(model)
@@ -88,9 +87,8 @@ class ModelCode:
         if (module := sys.modules.get(name)) is None:
             is_copied = any(type(each) is FunctionType for each in vars(cls).values())
         else:
-            is_copied = name == SCRIPT or (
-                name in self.modules and getattr(module, cls.__name__, None) is not cls
-            )
+            is_hidden = name in self.modules and getattr(module, cls.__name__, None) is not cls
+            is_copied = name == SCRIPT or is_hidden
         if not is_copied:
             return []
         self.unimportable.append(cls.__name__)
@@ -108,9 +106,8 @@ class ModelCode:
                 return references
         self.unimportable.append(function.__name__)
         self._add_code(code, function.__globals__.get("__package__") or "")
-        return references + [
-            function.__globals__.get(used) for each in nested_code(code) for used in each.co_names
-        ]
+        names = (used for each in nested_code(code) for used in each.co_names)
+        return [*references, *map(function.__globals__.get, names)]
 
     def _add_module(self, name: str) -> None:
         """The script is never stored, since importing it would run the job again."""
@@ -153,9 +150,8 @@ def _is_table(value: object) -> bool:
 
 def _literals(tree: ast.Module) -> dict[str, object]:
     """Return the globals that are assigned exactly once, to a literal."""
-    assigned = [
-        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    ]
+    names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+    assigned = [node.id for node in names if isinstance(node.ctx, ast.Store)]
     literals: dict[str, object] = {}
     for node in tree.body:
         if not isinstance(node, ast.FunctionDef | ast.ClassDef):

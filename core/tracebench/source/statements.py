@@ -16,8 +16,7 @@ from tracebench.source.bytecode import imports_in
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
-NameChain = tuple[str, ...]
-"""A name and the attributes that follow it, such as `app.state.model`."""
+NameChain = tuple[str, ...]  # A name and the attributes that follow it, such as `app.state.model`.
 
 
 @dataclass(eq=False)
@@ -38,12 +37,9 @@ class Statement:
     """One top-level statement, or one part of it."""
 
     node: ast.stmt
-    number: int = 0
-    """Its index in `all_statements`."""
-    part: int | None = None
-    """As for `statement_part`."""
-    on_import: NameUses = field(default_factory=NameUses)
-    """The uses by the statement itself."""
+    number: int = 0  # Its index in `all_statements`.
+    part: int | None = None  # As for `statement_part`.
+    on_import: NameUses = field(default_factory=NameUses)  # The uses by the statement itself.
     on_call: NameUses = field(default_factory=NameUses)
     """The uses by the bodies of the functions that it defines."""
     attributes: set[str] = field(default_factory=set)
@@ -131,9 +127,8 @@ def analyse(statement: Statement, package: str, step_lines: Collection[int]) -> 
     """Fill in a statement's uses. Skip the steps that start on `step_lines`, since a replay never runs their bodies."""
 
     def steps_in(node: ast.stmt) -> list[Any]:
-        return [
-            each for each in ast.walk(node) if isinstance(each, FUNCTIONS) and first_line(each) in step_lines
-        ]
+        functions = (each for each in ast.walk(node) if isinstance(each, FUNCTIONS))
+        return [each for each in functions if first_line(each) in step_lines]
 
     if steps_in(node := statement.node):
         node = copy.deepcopy(node)

@@ -233,7 +233,7 @@ def open_encrypted(
         with suppress(InvalidTag):
             data = AESGCM(key).decrypt(_NONCE, stored, None)
         if sha256(data).hexdigest() != record.entry:  # AES-GCM alone does not rule out a second key.
-            data, fault = b"", f"{place}: decision {record.id} has a damaged or wrong key"
+            data, fault = b"", f"{place}: the key of decision {record.id} is damaged or wrong"
     return Entry(position, record, offset, data, erased, fault, stored, key)
 
 

@@ -61,7 +61,7 @@ def _lost_part(component: Component, sizes: dict[str, int], read: ReadFile, sour
     """Return a `lost` part for a model or an index that is empty, incomplete or only a pointer."""
     if component not in _NEED_BYTES or not (why := why_incomplete(sizes, read, source)):
         return None
-    _log.warning("the %s was not stored: %s", component, one_line(why.source))
+    _log.warning("the %s is not kept: %s", component, one_line(why.source))
     return Part(state=State.LOST, source=one_line(why.source))
 
 

@@ -16,7 +16,7 @@ from tracebench.store.instants import day_of
 from tracebench.store.scratch import ScratchMap
 from tracebench_mlflow.backends.cache import CachingBackend, stamp_of
 from tracebench_mlflow.backends.interface import (
-    HOLDER,
+    HOLDER_RUN_NAME,
     Experiment,
     ListingBackend,
     Run,
@@ -48,7 +48,7 @@ class MlflowScope(Scope):
 
     def experiments(self) -> list[Experiment]:
         name = self.handle.locator
-        visible = [each for each in self._backend.experiments() if not each.name.startswith(HOLDER)]
+        visible = [each for each in self._backend.experiments() if not each.name.startswith(HOLDER_RUN_NAME)]
         if name == EVERYTHING or self._model:
             return visible
         return (

@@ -1,6 +1,6 @@
 """For turning a library's calls into steps. Start with `StepInstrumentor` and `step_wrapper`.
 
-For more control, get the `Tape` from `library_tape()`, and give its `call` a `StepRequest` and a `ResultCodec`.
+For more control, get the `Tape` from `library_tape()`, and use its `call`, as docs/extending.md shows.
 """
 
 from tracebench.capsule.format.objects import set_codec

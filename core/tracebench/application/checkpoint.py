@@ -24,7 +24,7 @@ class StartUpCheckpoint:
         self._classes: list[tuple[type, dict[str, Any]]] = []
         self._caches: list[Any] = []
         self._arrays: list[tuple[Any, Any]] = []
-        self.is_lasting = True
+        self.is_restorable = True
         """False if some state, such as an iterator, cannot be restored. Each decision then needs a new worker."""
         self._module_names = {module.__name__ for module in modules}
         waiting: list[Any] = [vars(module) for module in modules]
@@ -36,7 +36,7 @@ class StartUpCheckpoint:
                 if len(visited) < _MAX_OBJECTS:
                     waiting += self._save(value)
                 else:
-                    self.is_lasting = False
+                    self.is_restorable = False
 
     def _save_container(self, value: Any) -> None:
         self._containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
@@ -51,7 +51,7 @@ class StartUpCheckpoint:
         if issubclass(kind, list | set | deque | tuple):
             return list(value)
         if kind is GeneratorType or kind.__module__ == "itertools" or kind.__name__.endswith("_iterator"):
-            self.is_lasting = False
+            self.is_restorable = False
         if hasattr(kind, "cache_clear"):
             self._caches.append(value)
             return [value.__wrapped__]

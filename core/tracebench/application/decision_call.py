@@ -68,7 +68,7 @@ class DecisionInProgress(WatchedCall):
                 self.watch_overlaps()
                 self.watch_generators(of_python=False)  # Draws from Python's own generator are steps.
         except Exception as error:
-            self.capture.faults.report("seal the application", error, always=True)
+            self.capture.faults.report("store the code and state of a decision", error, always=True)
             tape.gap(f"the application, since sealing it raised {type(error).__name__}")
         self._request = self._encode(self._arguments, "its arguments")
 

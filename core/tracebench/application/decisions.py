@@ -15,7 +15,7 @@ from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.call_writer import CallWriter
 from tracebench.capture.job import JobCapture
 from tracebench.capture.startup import autolog_if_asked
-from tracebench.capture.subjects import NAME_SUBJECTS, every_given_subject, ids_in, subjects_in_request
+from tracebench.capture.subjects import every_given_subject, ids_in, report_no_subject, subjects_in_request
 from tracebench.errors import BadInput
 from tracebench.process import known_secrets
 from tracebench.process.mode import Mode
@@ -178,11 +178,13 @@ class DecisionFunction:
             if type(subject := self._read_subject(named, args, kwargs)) is str and subject:
                 return [subject]
             if not (ids := list(ids_in(list(subject) if isinstance(subject, set) else subject))):
-                capture.faults.report(NAME_SUBJECTS, f"a call of {self._function.__name__} has no subject")
+                report_no_subject(
+                    capture.faults, f"a call of {self._function.__name__} has no subject", always=False
+                )
             return ids
         except Exception as error:
             why = f"finding the subject raised {type(error).__name__}"
-            capture.faults.report(NAME_SUBJECTS, why, always=True)
+            report_no_subject(capture.faults, why)
             return []
 
     def _application(self, object_arguments: Mapping[str, Any]) -> Application:

@@ -17,7 +17,7 @@ from typing import Any
 
 from tracebench.application.checkpoint import StartUpCheckpoint
 from tracebench.application.replayed_models import CandidateModel, SealedModels
-from tracebench.application.requirements import ENTRY
+from tracebench.application.requirements import DECISION_FUNCTION, ENTRY
 from tracebench.application.restorer import Restorer
 from tracebench.application.start_up import StartUp
 from tracebench.application.state import ABSENT
@@ -59,7 +59,7 @@ from tracebench.steps.tape import UnrecordedStep
 from tracebench.store import versions
 from tracebench.text.safe_text import shorten
 
-_LEAST_SECONDS = 60
+_BASE_TIMEOUT_SECONDS = 60
 _STATE_ADVICE = (
     "each decision is replayed alone, so one that leaned on a cache or on anything else that is not recorded diverges: "
     "put that behind a @tracebench.step"
@@ -95,6 +95,7 @@ class ApplicationReplayer(Replayer):
         return member._replace(output=None)
 
     def replay(self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision]) -> list[Result]:
+        """This is reached only without `--trust-code`. The real replay is `run`, and then `judge`."""
         raise NotReplayable(
             Reason.NEEDS_TRUST,
             "it would run the application's code: pass --trust-code if you trust its signer with that",
@@ -123,7 +124,7 @@ class ApplicationReplayer(Replayer):
         with suppress(Exception):
             self._assign_all(values)
         # An initializer may go on to serve for ever, so it is interrupted.
-        signal.setitimer(signal.ITIMER_REAL, _LEAST_SECONDS, _LEAST_SECONDS)
+        signal.setitimer(signal.ITIMER_REAL, _BASE_TIMEOUT_SECONDS, _BASE_TIMEOUT_SECONDS)
         start_up.initialize(self._loop)
         signal.setitimer(signal.ITIMER_REAL, 0)
         with suppress(Exception):
@@ -167,7 +168,7 @@ class ApplicationReplayer(Replayer):
             trail, partial(self._is_close, artifacts), candidate.method_for if candidate else None
         )
         answer, error = None, None
-        signal.setitimer(signal.ITIMER_REAL, _LEAST_SECONDS + 10 * trail.seconds)
+        signal.setitimer(signal.ITIMER_REAL, _BASE_TIMEOUT_SECONDS + 10 * trail.seconds)
         try:
             start_up.forget_late_imports()
             self._baseline.restore()
@@ -180,7 +181,7 @@ class ApplicationReplayer(Replayer):
             }
             call = partial(
                 call_by_name,
-                object_arguments.pop(""),
+                object_arguments.pop(DECISION_FUNCTION),
                 {**objects.rebuild(request), **object_arguments},
                 trail.positional,
             )
@@ -229,7 +230,7 @@ class ApplicationReplayer(Replayer):
             "answer": answer,
             "tape": report,
             "modules": modules,
-            "is_spent": not self._baseline.is_lasting,
+            "needs_new_worker": not self._baseline.is_restorable,
         }
 
     def _not_replayable(self, artifacts: ArtifactFolders, start_up: StartUp, error: Any) -> NotReplayable:

@@ -22,6 +22,8 @@ from tracebench.steps.interface import StepInstrumentor
 
 ENTRY = "<entry>"
 """The module name under which the decision's own function, and its arguments that are not data, are recorded."""
+DECISION_FUNCTION = ""
+"""The name of the decision function itself in that module."""
 _FRAMEWORKS = {"django": "Django", "flask_sqlalchemy": "Flask-SQLAlchemy"}
 """These packages work only once their framework has started, and a replay does not start it."""
 
@@ -60,7 +62,7 @@ class Requirements:
                 module.undecorate(inner)
             else:
                 self.blockers.append(f"the source of {inner.__name__}, which is in none of the job's files")
-        self._add((ENTRY, ""), RecordedValue(context, function, FUNCTION, is_local=True))
+        self._add((ENTRY, DECISION_FUNCTION), RecordedValue(context, function, FUNCTION, is_local=True))
         for name, value in object_arguments.items():
             self._add((ENTRY, name), RecordedValue(context, value, name, is_local=True))
         self.slice.complete()

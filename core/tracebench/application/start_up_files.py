@@ -36,7 +36,10 @@ _DATA_FILE = re.compile(
 
 
 class StartUpFiles:
-    """`paths` are the strings in the job's globals and variables. A file that mentions one of the `subjects` is data."""
+    """Sorts the files that start-up read into those to store, and those that block a replay.
+
+    `paths` are the strings in the job's globals and variables. A file that mentions one of the `subjects` is data.
+    """
 
     def __init__(self, code: Slice, paths: Collection[str], names: Names, subjects: Collection[str]) -> None:
         self._loaded = LoadedFiles.current()

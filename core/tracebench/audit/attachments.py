@@ -48,7 +48,9 @@ def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of
     run.require_writable()
     contents = read_contents(tracker_location(run), keys.load_trust(settings=settings))
     key = attach_verdict(run, verdict, contents)
-    with Faults(raise_errors=False).guard(f"get a timestamp; `tracebench seal {run.identity.id}` will do it"):
+    with Faults(raise_errors=False).guard(
+        "get a timestamp", advice=f"Run `tracebench seal {run.identity.id}` to do it"
+    ):
         if settings.timestamp_url:
             stamp_run(settings.timestamp_url, run, [key])
     return attach_new_audit(run, settings, as_of)

@@ -32,7 +32,7 @@ from tracebench.evidence.record import (
 )
 from tracebench.scoring.sufficiency import Cohort
 
-_MOST_DROPPED = 10_000_000
+_MAX_DROPPED = 10_000_000
 _PER_DECISION = (Component.BATCH, *PAYLOADS)
 
 
@@ -92,7 +92,7 @@ class Tally:
     def _add_gap(self, why: Evidence, needs: Needs | None = None, count: int = 1, time: int = 0) -> None:
         """Add placeholders for decisions whose requests and outputs cannot be read."""
         needs = {**(self.needs if needs is None else needs), **dict.fromkeys(PAYLOADS, (why,))}
-        self._times_of(needs).extend(repeat(time or self._started, min(count, _MOST_DROPPED)))
+        self._times_of(needs).extend(repeat(time or self._started, min(count, _MAX_DROPPED)))
 
     def _add_capsules(self, contents: Contents, logged: Iterable[Decision]) -> None:
         has_live_segment = any(each.manifest.sealed != "after_the_fact" for each in contents.segments)

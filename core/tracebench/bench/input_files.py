@@ -10,8 +10,10 @@ def read_input(file: Path, kind: str, limit: int) -> tuple[bytes, str]:
     """Return a file's bytes and its text. `kind` names the file in errors."""
     if not file.exists():
         raise BadInput(f"the {kind} {file} does not exist")
-    if not file.is_file() or file.stat().st_size > limit:
-        raise BadInput(f"the {kind} {file} is not a file of at most {limit:,} bytes")
+    if not file.is_file():
+        raise BadInput(f"the {kind} {file} is not a regular file")
+    if file.stat().st_size > limit:
+        raise BadInput(f"the {kind} {file} is over the limit of {limit:,} bytes")
     data = file.read_bytes()
     try:
         return data, decode(data)

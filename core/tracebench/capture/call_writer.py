@@ -12,7 +12,7 @@ from tracebench.trackers.runs import TracedRequest
 
 Parts = Mapping[Component, tuple[Part, ...]]
 _CONTEXTS_REMEMBERED = 1024
-_MOST_BLOCKERS = 5
+_MAX_BLOCKERS = 5
 
 
 class CallWriter:
@@ -41,7 +41,7 @@ class CallWriter:
 
         `blockers` name anything that could not be captured, and so rules out a replay.
         """
-        writer, blockers = self.run_writer, tuple(blockers[:_MOST_BLOCKERS])
+        writer, blockers = self.run_writer, tuple(blockers[:_MAX_BLOCKERS])
         writer.note_imports()
         key = (writer.context_id, state, blockers)
         if (context_id := self._context_ids.get(key)) is None:

@@ -11,8 +11,8 @@ from zlib import crc32
 from tracebench.process.session import SessionState
 
 _PLAIN = {str, bytes, int, bool, type(None)}
-_MOST_ITEMS, _MOST_BYTES, _DEPTH = 2000, 4 << 20, 12
-_MOST_HASHED = 200_000
+_MAX_ITEMS, _MAX_BYTES, _DEPTH = 2000, 4 << 20, 12
+_MAX_HASHED = 200_000
 
 
 class _NativeChanges(SessionState):
@@ -47,14 +47,14 @@ def _hash_of_items(items: Any) -> int | None:
     with suppress(TypeError):
         return (
             hash(tuple(items.values() if isinstance(items, dict) else items))
-            if len(items) <= _MOST_HASHED
+            if len(items) <= _MAX_HASHED
             else None
         )
     return None
 
 
 def _state_of_frame(frame: Any) -> Hashable:
-    sample = frame.iloc[:: 1 + frame.size // _MOST_HASHED]
+    sample = frame.iloc[:: 1 + frame.size // _MAX_HASHED]
     try:
         rows = sys.modules["pandas"].util.hash_pandas_object(sample).to_numpy().tobytes()
     except TypeError:  # A cell holds a list.
@@ -77,21 +77,19 @@ def state_of(model: object, look_inside: Callable[[Any], bool]) -> Hashable:
         if kind is float:
             return value.hex()  # type: ignore[no-any-return]
         if isinstance(value, array_type) and not value.dtype.hasobject:
-            sample = (
-                value if value.nbytes <= _MOST_BYTES else value.flat[:: value.nbytes // (_MOST_BYTES >> 4)]
-            )
+            sample = value if value.nbytes <= _MAX_BYTES else value.flat[:: value.nbytes // (_MAX_BYTES >> 4)]
             return value.shape, crc32(sample.tobytes()), None if sample is value else _Same(value)
         if depth and isinstance(value, list | tuple | set | dict | array_type):
             items = (
                 [*value, *value.values()]
-                if isinstance(value, dict) and len(value) <= _MOST_ITEMS
+                if isinstance(value, dict) and len(value) <= _MAX_ITEMS
                 else value.flat
                 if isinstance(value, array_type)
                 else value
             )
             return (
                 tuple([state(each, depth - 1) for each in items])
-                if len(items) <= 2 * _MOST_ITEMS and len(value) <= _MOST_ITEMS
+                if len(items) <= 2 * _MAX_ITEMS and len(value) <= _MAX_ITEMS
                 else (_Same(value), len(items), _hash_of_items(value))
             )
         if kind.__module__.startswith("pandas") and hasattr(value, "iloc"):

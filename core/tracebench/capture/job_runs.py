@@ -89,14 +89,14 @@ class JobRuns:
 
     def start(self, run: ActiveRun) -> None:
         """Note that a run has begun. The job's workers record into it from now on."""
-        with self._faults.guard("tell workers of the run"):
+        with self._faults.guard("tell worker processes which run to record into"):
             self._started[run.key], self._has_no_tracker = run, False
             self._last_tracker = run.identity.tracker
             self._workers.add_run(run)
 
     def note_tracker_import(self, tracker: str) -> None:
         """Note that the job has imported a tracker's library, so that no other tracker takes its decisions unasked."""
-        with self._faults.guard("tell workers of the tracker"):
+        with self._faults.guard(f"tell worker processes that this job uses {tracker}"):
             self._workers.note_import(tracker)
 
     def note_model_use(self, run: ActiveRun, pin: Pin) -> None:
@@ -123,7 +123,9 @@ class JobRuns:
             if rivals := run.rival_keys():
                 self._incomplete_keys.update(rivals)
                 why = "several runs are open at once"
-                self._faults.report("tell whose decisions these are", why, always=True)
+                self._faults.report(
+                    "tell which run a decision belongs to", why, True, "Keep one run open at a time"
+                )
             return self.watch(run)
         self._close_when_worker_exits()
         if writer := self._parent_writer():
@@ -149,7 +151,7 @@ class JobRuns:
                 return
             run, imported = None, set(filter(self._workers.has_imported, self._tracker_names))
             trackers = (hooks for name, hooks in self.hooks.items() if self._last_tracker in (None, name))
-            with self._faults.guard("open a run for these decisions, so they stay in the local store"):
+            with self._faults.guard("open a tracker run", advice="The decisions stay in the local store"):
                 opened = (hooks.open_run(has_rival=bool(imported - {hooks.name})) for hooks in trackers)
                 run = next(filter(None, opened), None)
             self._has_no_tracker = run is None
@@ -196,7 +198,7 @@ class JobRuns:
                 is_incomplete = not self._incomplete_keys.isdisjoint((run.key, _EVERY_RUN))
                 self._incomplete_keys.discard(run.key)
             self._started.pop(run.key, None)
-            with self._faults.guard("tell workers of the run"):
+            with self._faults.guard("tell worker processes which run to record into"):
                 self._workers.remove_run(run.key)
             watched.adopt(self._workers.take_recordings(watched.run.identity))
             watched.finish(self.traces, periods, is_incomplete)
@@ -228,7 +230,7 @@ class JobRuns:
             for run in (*finished, *runs):
                 run.wait_for_uploads()
 
-        with self._faults.guard("seal and attach all that is open", always=True):
+        with self._faults.guard("seal and attach the open recordings", always=True):
             _with_time_limit(self._settings().finish_seconds, work, "RUN")
 
     def on_terminate(self) -> None:

@@ -101,7 +101,7 @@ def _run_as_step(call: ModelCall, here: TapePosition, capture: JobCapture) -> An
         here.inside_step == "retrieval"
     ):  # The retrieved passages are recorded, so their encoder is not needed.
         return run(*args, **kwargs)
-    with capture.faults.guard("keep a model"), unrecorded():
+    with capture.faults.guard("store a model"), unrecorded():
         if id(model) not in tape.pinned_ids:
             tape.model_pins[capture.pins.pin_model(model, kind)] = None
         # The decision is about everyone in these rows, so that erasing any of them erases it.
@@ -113,7 +113,7 @@ def _run_as_step(call: ModelCall, here: TapePosition, capture: JobCapture) -> An
         request = partial(_step_request, call, capture.pins.latest(model))
         return tape.call_model(request, partial(run, *args, **kwargs))
     finally:
-        with capture.faults.guard("keep a model"):
+        with capture.faults.guard("store a model"):
             _keep_pin(capture, call, capture.pins.latest(model))
 
 

@@ -32,7 +32,7 @@ from tracebench.store.locations import local_store
 from tracebench.text.safe_text import one_line, shorten
 
 _SEARCHED_UP_TO = 256 << 20
-_MOST_LABELS = 1000
+_MAX_LABELS = 1000
 _LABEL_ATTRIBUTES = {
     "features": ("feature_names_in_", "feature_names", "feature_names_"),
     "classes": ("classes_",),
@@ -47,7 +47,7 @@ def _file_contains(file: Path, spellings: list[bytes]) -> bool:
 def _read_labels(model: Any, key: str) -> list[Any] | None:
     for attribute in _LABEL_ATTRIBUTES[key]:
         with suppress(Exception):  # A property may raise anything if the model has no such names.
-            if 0 < len(names := getattr(model, attribute)) <= _MOST_LABELS:
+            if 0 < len(names := getattr(model, attribute)) <= _MAX_LABELS:
                 return list(payloads.plain(list(names)))
     return None
 
@@ -180,7 +180,7 @@ class Pins:
             if kind.needs_code:
                 pin = self.with_code(pin, model)
         except Exception as error:
-            self._faults.report("keep a model", error)
+            self._faults.report("store a model", error)
             why = error if isinstance(error, BadInput) else f"could not be stored ({type(error).__name__})"
             pin = replace(pin, part=Part(state=State.MISSING, source=f"{name} {why}"))
         return self.attach(model, pin, kind.state(model))  # Saving a model can change its attributes.

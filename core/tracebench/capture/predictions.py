@@ -14,11 +14,11 @@ from tracebench.capsule.format.table import WHOLE, ContainerForm, Table
 from tracebench.capsule.write.faults import Faults
 from tracebench.capture.pins import Pin
 from tracebench.capture.subjects import (
-    NAME_SUBJECTS,
     as_subject,
     given_subjects,
     name_of,
     names_in,
+    report_no_subject,
     subjects_in_table,
     subjects_of_cells,
 )
@@ -121,7 +121,7 @@ class RequestBatch:
             level, labels = index["names"].index(column), self._row_labels() or []
             subjects = subjects_of_cells([label[level] for label in labels] if index["levels"] else labels)
         if not any(subjects):
-            faults.report(NAME_SUBJECTS, f"the input has no column {column}", always=True)
+            report_no_subject(faults, f"the input has no column {column}, or it holds no ids")
         return subjects
 
 

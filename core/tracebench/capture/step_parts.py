@@ -13,7 +13,7 @@ from tracebench.store.ingest import Ingest
 
 _NONE_READ = Part(state=State.NOT_APPLICABLE, source="all that it read is sealed, or is in its steps")
 _NO_INDEX = "the index itself was not kept, so nothing else can be looked up in it"
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def blockers_of(tape: RecordingTape) -> list[str]:
@@ -36,7 +36,7 @@ def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ing
         )
         for name, server in tape.remote_models
         if not server
-    ][:_MOST_NAMED]
+    ][:_MAX_NAMED]
     served = [(name, server) for name, server in tape.remote_models if server]
     own_weights = [weights.weights_part(server, name, writer, ingest) for name, server in served]
     runtimes = tuple(dict.fromkeys(weights.runtime_part(server, ingest) for _, server in served))
@@ -60,7 +60,7 @@ def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ing
         Component.MODEL: (*hosted, *own_weights, *parts[Component.MODEL]),
         **({Component.RUNTIME: runtimes} if served else {}),
         **lacking,
-        Component.CONFIG: (*gaps[:_MOST_NAMED], *parts[Component.CONFIG]),
+        Component.CONFIG: (*gaps[:_MAX_NAMED], *parts[Component.CONFIG]),
         Component.PROMPT: parts.get(Component.PROMPT) or (prompt if tape.remote_models else _NONE_READ,),
         Component.INDEX: index or (_NONE_READ,),
     }

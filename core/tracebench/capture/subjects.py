@@ -13,7 +13,6 @@ from tracebench.capsule.write.faults import Faults
 from tracebench.errors import BadInput
 from tracebench.evidence.subjects import subject_name
 
-NAME_SUBJECTS = "name whom decisions are about, so `erase --subject` will miss them"
 _given: ContextVar[str | list[str | None] | None] = ContextVar("tracebench_subjects", default=None)
 
 
@@ -33,6 +32,10 @@ def subjects(ids: Any) -> Iterator[None]:
         _given.reset(token)
 
 
+def report_no_subject(faults: Faults, why: str, always: bool = True) -> None:
+    faults.report("name whom decisions are about", why, always, "`erase --subject` will miss them")
+
+
 def given_subjects(size: int, faults: Faults) -> list[Subject] | None:
     """Return the subject of each row of a call, if an enclosing `subjects` block gives them."""
     if not isinstance(given := _given.get(), list):
@@ -41,9 +44,7 @@ def given_subjects(size: int, faults: Faults) -> list[Subject] | None:
         return list(given)
     if size == 1:
         return [tuple(dict.fromkeys(filter(None, given)))]
-    faults.report(
-        NAME_SUBJECTS, f"subjects() has {len(given):,} ids, and the call has {size:,} rows", always=True
-    )
+    report_no_subject(faults, f"subjects() has {len(given):,} ids, and the call has {size:,} rows")
     return None
 
 

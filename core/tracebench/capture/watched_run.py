@@ -50,9 +50,9 @@ class WatchedRun(CallWriter):
         self._seal_workers(close=False)
 
     def _seal_workers(self, close: bool) -> None:
-        action = "seal another process's decisions; `tracebench seal` will do it"
+        advice = "Run `tracebench seal` to do it"
         for spool in spools(local_store()) if self._worker_recordings else ():
-            with self.faults.guard(action, always=True):
+            with self.faults.guard("seal another process's decisions", always=True, advice=advice):
                 if spool.recording in self._worker_recordings and (segments := seal_spool(spool, close)):
                     publisher.publish(run := self.run.open(), segments, self._settings.store)
                     Stamper(self._settings.timestamp_url, self.faults, run.identity.id).stamp(run, segments)
@@ -67,7 +67,7 @@ class WatchedRun(CallWriter):
             if is_incomplete:  # All the uncounted calls together are scored as one dropped decision.
                 with self.faults.guard("count a call that is not recorded"):
                     self.run_writer.recording().drop(1)
-            with self.faults.guard("seal what the run logged"):
+            with self.faults.guard("add the run's logged tables and traces to its capsule"):
                 has_foreign_traces = self._backfill(traces.job_facts(self.run_writer, periods), own_traces)
         finally:
             self.run_writer.close()

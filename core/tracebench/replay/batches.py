@@ -171,7 +171,7 @@ class Replay:
             else:
                 room = self._room(segment, context, folders)
                 ran = room.ask({"folders": folders, "batch": list(map(replayer.for_worker, batch))})
-                if isinstance(ran, dict) and ran.get("is_spent"):  # The next decision needs a fresh start.
+                if isinstance(ran, dict) and ran.get("needs_new_worker"):
                     self._rooms = {key: each for key, each in self._rooms.items() if each is not room}
                     room.close()
                 results = replayer.judge(artifacts, batch, ran)

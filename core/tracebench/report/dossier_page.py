@@ -15,7 +15,7 @@ from tracebench.report.steps import gist
 from tracebench.store import instants
 from tracebench.text.safe_text import shorten
 
-_FOLDED_FROM, _CUT_AT, _DEEPEST, _MOST_COLUMNS = 700, 200_000, 6, 8
+_FOLDED_FROM, _CUT_AT, _DEEPEST, _MAX_COLUMNS = 700, 200_000, 6, 8
 _STEPS = {
     "model": "Ran a model",
     "http": "Asked a server",
@@ -102,7 +102,7 @@ def render(value: Any, depth: int = 0) -> Rendered:
         else _render_container(value, depth + 1)
     )
     # Fold the long fields of a record, and not the record, so that its short fields stay in sight.
-    is_long = len(text) > _FOLDED_FROM and (rendered.kind != "fields" or len(value) > 4 * _MOST_COLUMNS)
+    is_long = len(text) > _FOLDED_FROM and (rendered.kind != "fields" or len(value) > 4 * _MAX_COLUMNS)
     return rendered._replace(folded=_preview(text)) if is_long else rendered
 
 
@@ -118,7 +118,7 @@ def _render_container(value: Any, depth: int) -> Rendered:
     if all(_is_plain(each) and not isinstance(each, str) for each in value):
         return Rendered("text", ", ".join(map(_text, value)))
     columns = list(value[0]) if isinstance(value[0], dict) else []
-    if 0 < len(columns) <= _MOST_COLUMNS and all(
+    if 0 < len(columns) <= _MAX_COLUMNS and all(
         isinstance(row, dict) and list(row) == columns and all(map(_is_plain, row.values())) for row in value
     ):
         rows = (list(map(_text, row.values())) for row in value)

@@ -14,7 +14,7 @@ from tracebench.settings.config import Settings
 from tracebench.store import instants
 from tracebench.text.safe_text import counted
 
-_MOST_CAUSES = 5000
+_MAX_CAUSES = 5000
 _CAUSES_SHOWN = 100
 _CALENDAR_SHOWN = 100
 _EXAMPLES = 3
@@ -123,7 +123,7 @@ class Totals:
         # Unreadable components all get the same advice, so tell their causes apart by component.
         unread = tuple(cause.components) if cause.state is State.UNKNOWN and not cause.gap else ()
         key = (cause.state, cause.target, cause.fix, cause.gap, unread)
-        if key not in self._causes and len(self._causes) >= _MOST_CAUSES:
+        if key not in self._causes and len(self._causes) >= _MAX_CAUSES:
             key = (cause.state, "various", "see each run's audit", None, ())
         total = self._causes[key]
         total.runs, total.decisions = total.runs + 1, total.decisions + cause.decisions
@@ -138,8 +138,8 @@ class Totals:
         total = self._calendar[month, expiry.component, expiry.target or "", expiry.basis]
         total.runs, total.decisions = total.runs + 1, total.decisions + expiry.decisions
         total.first = min(total.first, expiry.day)
-        if len(self._calendar) > 2 * _MOST_CAUSES:
-            kept = sorted(self._calendar)[:_MOST_CAUSES]
+        if len(self._calendar) > 2 * _MAX_CAUSES:
+            kept = sorted(self._calendar)[:_MAX_CAUSES]
             self._calendar = defaultdict(_Sum, {key: self._calendar[key] for key in kept})
             self._last_day = kept[-1][0]
 

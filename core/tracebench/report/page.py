@@ -20,8 +20,8 @@ from tracebench.report.fleet_totals import Outlooks
 from tracebench.report.model import Audit, Quoted
 from tracebench.text.safe_text import counted, printable
 
-MOST_ROWS = 2000
-_MOST_REPLAYS = 20
+MAX_ROWS = 2000
+_MAX_REPLAYS = 20
 
 
 class _Lane(NamedTuple):
@@ -105,7 +105,7 @@ def as_html(audit: Audit) -> str:
 
 
 def fleet_html(fleet: Fleet, rows: Rows) -> Iterator[str]:
-    shown = fleet_words.worst_runs(rows(), fleet, MOST_ROWS)
+    shown = fleet_words.worst_runs(rows(), fleet, MAX_ROWS)
     replayed = [
         row for row in shown if row.audit and row.audit.replay and row.audit.replay.verdict != "exact"
     ]
@@ -113,9 +113,9 @@ def fleet_html(fleet: Fleet, rows: Rows) -> Iterator[str]:
     page = templates().get_template("fleet.html")
     yield from page.generate(
         fleet=fleet,
-        training=fleet_words.training_cells(rows(), MOST_ROWS) if fleet.training_runs else [],
+        training=fleet_words.training_cells(rows(), MAX_ROWS) if fleet.training_runs else [],
         rows=shown,
         replayed=replayed,
-        most_replays=_MOST_REPLAYS,
+        most_replays=_MAX_REPLAYS,
         **timeline,
     )

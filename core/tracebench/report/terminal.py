@@ -18,7 +18,7 @@ _COLOURS = {
     State.REFERENCE: "yellow",
     State.UNKNOWN: "magenta",
 }
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 _HORIZON_WIDTHS = (11, 9, 10, 10, 10, 17, 12)
 
 
@@ -68,7 +68,7 @@ def _score_lines(audit: Audit, width: int | None) -> Iterator[Text]:
         yield Text(f"\n{formats.FIXES_HEADING}", "bold")
     for fix in audit.fixes:
         count = len(fix.components)
-        components = f"{count} components" if count > _MOST_NAMED else ", ".join(fix.components)
+        components = f"{count} components" if count > _MAX_NAMED else ", ".join(fix.components)
         yield Text(f"{formats.gain_text(fix):>5} ", "green") + Text(f"{components}: {fix.fix}")
 
 

@@ -8,7 +8,7 @@ from tracebench.store.instants import DAY
 from tracebench.text.safe_text import counted, one_line
 
 _NO_CODE = Evidence(State.MISSING, "no commit or source file is logged", "run the job from a git checkout")
-_MOST_USERS = 100
+_MAX_USERS = 100
 _RANK = list(State).index
 
 
@@ -32,7 +32,7 @@ def training_report(
         used_by=users
         and [
             UserReport(locator=each.locator, name=one_line(each.name), traces=each.traces)
-            for each in users.found[:_MOST_USERS]
+            for each in users.found[:_MAX_USERS]
         ],
         users=users and len(users.found),
         unseen_uses=users.unseen and one_line(users.unseen) if users else None,

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from tracebench.capsule.format import pairing, payloads, steps
 from tracebench.capsule.format.steps import DRAWS, Step, Trail
 
-_MOST_SEARCHES = 2_000_000
+_MAX_SEARCHES = 2_000_000
 _REPEATED_UP_TO = 4096
 _NONCE = bytes(12)  # Each key encrypts one message.
 _WORD = re.compile(r"[^\W_]+")
@@ -51,7 +51,7 @@ def split(trail: Trail, texts: Sequence[Collection[str]], code: Collection[str])
     """Return each row's encoded trail. `texts` has each row's subject and strings, and `code` the words in the model's code."""
     if len(texts) == 1:
         return [steps.encode(trail)]
-    unique = _unique_strings(texts) if len(texts) * len(trail.steps) <= _MOST_SEARCHES else None
+    unique = _unique_strings(texts) if len(texts) * len(trail.steps) <= _MAX_SEARCHES else None
     words = _PROTOCOL_WORDS | {word for each in code for word in _WORD.findall(each)}
     rows = [Trail(seconds=trail.seconds, session=trail.session) for _ in texts]
     common, shared = Trail(draws=trail.draws), Trail()

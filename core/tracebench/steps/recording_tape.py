@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any
 
 from tracebench.capsule.format import objects, payloads
-from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT, Kind, Step, Trail, Use
+from tracebench.capsule.format.steps import MAX_STEPS, STEP_LIMIT, TRAIL_LIMIT, Kind, Step, Trail, Use
 from tracebench.evidence.record import Component
 from tracebench.steps.context import TapePosition, at_position, current_branch, position
 from tracebench.steps.requests import encode_error, encode_model_value, encode_request, mask_step_name
@@ -17,7 +17,7 @@ from tracebench.text.safe_text import shorten
 
 _NAMED_IN_CODE = ("step", "tool")
 """The kinds of step whose names come from the code, and so hold no personal data."""
-_MOST_DRAWS = 1_000_000
+_MAX_DRAWS = 1_000_000
 _unpatched_clock = time.monotonic
 
 
@@ -141,9 +141,9 @@ class RecordingTape(Tape):
         step = Step(number, kind, "", ending="stopped", branch=current_branch(), after=self._steps_ended)
         recorder = StepRecorder(self, step)
         self.has_retrieval |= kind == "retrieval"
-        if number > MOST_STEPS:
+        if number > MAX_STEPS:
             step.gap = "uncounted"
-            self.gap(f"its steps past the limit of {MOST_STEPS:,}")
+            self.gap(f"its steps past the limit of {MAX_STEPS:,}")
         else:
             self.steps.append(step)
             try:
@@ -209,10 +209,10 @@ class RecordingTape(Tape):
             self._draws[key] = step, []
             if step:
                 self.steps.append(step)
-        if len(values := self._draws[key][1]) < _MOST_DRAWS:
+        if len(values := self._draws[key][1]) < _MAX_DRAWS:
             values.append(value)
         elif not library:
-            self.gap(f"its calls of {name} past the limit of {_MOST_DRAWS:,}")
+            self.gap(f"its calls of {name} past the limit of {_MAX_DRAWS:,}")
         return value
 
     def gap(self, why: str, blocks: bool = True) -> None:

@@ -22,7 +22,7 @@ from tracebench.errors import BadInput
 
 LIBRARIES = ("xgboost", "lightgbm", "catboost")
 _EXPLAINING_OPTIONS = ("pred_contrib", "pred_contribs", "pred_interactions")
-_MOST_CELLS_REMEMBERED = 20_000_000
+_MAX_CELLS_REMEMBERED = 20_000_000
 
 
 class BoostingInstrumentor(ModelInstrumentor):
@@ -56,11 +56,11 @@ class BoostingInstrumentor(ModelInstrumentor):
         run(*args, **kwargs)
         if is_inside_call() or self.capture.is_training_or_explaining():
             return
-        with self.capture.faults.guard("remember the rows of a matrix"):
+        with self.capture.faults.guard("copy the rows of a DMatrix or Pool"):
             data = args[0] if args else kwargs.get("data")
             if hasattr(data, "shape") or isinstance(data, list):
                 cells = getattr(data, "nnz", None) or math.prod((matrix.num_row(), matrix.num_col()))
-                if cells <= _MOST_CELLS_REMEMBERED:
+                if cells <= _MAX_CELLS_REMEMBERED:
                     weakref.finalize(matrix, self.matrix_rows.pop, id(matrix), None).atexit = False
                     self.matrix_rows[id(matrix)] = deepcopy(data)
 

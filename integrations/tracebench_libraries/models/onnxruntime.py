@@ -20,7 +20,7 @@ _UNRECORDED_METHODS = ("run_async", "run_with_iobinding", "run_with_ort_values")
 _EXTENDING_METHODS = ("register_custom_ops_library", "add_initializer", "add_external_initializers")
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 """How protobuf writes the key that names a file of external weights, and the length of that name."""
-_MOST_CELLS_AS_LISTS = 256
+_MAX_CELLS_AS_LISTS = 256
 
 
 class OnnxruntimeInstrumentor(ModelInstrumentor):
@@ -50,13 +50,13 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
     def _create_session(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
         """A session cannot write its model out, and its file may be replaced later, so the model is stored now."""
         run(*args, **kwargs)
-        with self.capture.faults.guard("keep a model"):
+        with self.capture.faults.guard("store a model"):
             self._load_tokens[model] = object()
             if not Mode.current().is_replay:
                 self.capture.pins.pin_model(model, self)
 
     def _extend_options(self, run: Callable[..., Any], options: Any, args: Any, kwargs: Any) -> Any:
-        with self.capture.faults.guard("keep a model"):
+        with self.capture.faults.guard("store a model"):
             self._extended.add(options)
         return run(*args, **kwargs)
 
@@ -134,7 +134,7 @@ def _external_files(model: bytes) -> Iterator[str]:
 
 def _as_rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     cells = (
-        each.tolist() if hasattr(each, "size") and each[:1].size <= _MOST_CELLS_AS_LISTS else list(each)
+        each.tolist() if hasattr(each, "size") and each[:1].size <= _MAX_CELLS_AS_LISTS else list(each)
         for each in columns.values()
     )
     return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]

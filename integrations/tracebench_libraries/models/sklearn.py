@@ -87,7 +87,7 @@ class SklearnInstrumentor(ModelInstrumentor):
     def _watch_estimators(self, module: Any) -> None:
         def init_subclass(run: Callable[..., Any], cls: type, args: Any, kwargs: Any) -> None:
             run(*args, **kwargs)
-            with self.capture.faults.guard("watch an estimator"):
+            with self.capture.faults.guard("watch the predictions of an estimator"):
                 self.watch_class(cls)
 
         self.patches.wrap(module.BaseEstimator, "__init_subclass__", init_subclass)

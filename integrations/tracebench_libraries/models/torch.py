@@ -22,7 +22,7 @@ from tracebench.adapter.steps import open_position
 _MODULE_CALL = ("torch.nn.modules.module",)
 _WATCHED_ELSEWHERE = ("transformers", "peft", "sentence_transformers")
 _STORED_MODULES = "tracebench_torch.capturing.application_models"
-_MOST_VERSIONS = 3
+_MAX_VERSIONS = 3
 _COMPILED = "the calls of a compiled, exported or TorchScript module are not recorded"
 
 
@@ -197,10 +197,10 @@ class TorchInstrumentor(Instrumentor):
         watched, writer = self._models[model], self.capture.runs.writer()
         if watched.watcher is None or watched.watcher.writer is not writer:
             watched.watcher, watched.versions = watcher_type(writer, None), set()
-        if len(watched.versions) <= _MOST_VERSIONS:
+        if len(watched.versions) <= _MAX_VERSIONS:
             watched.versions.add(sum(each._version for each in model.parameters() if not each.is_inference()))
         # Storing each epoch's weights would slow training, and fill the store.
-        if len(watched.versions) > _MOST_VERSIONS:
+        if len(watched.versions) > _MAX_VERSIONS:
             return self.capture.report_uncounted(
                 "a torch module's weights keep changing: put its validation inside tracebench.exclude()"
             )

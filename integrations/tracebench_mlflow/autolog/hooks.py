@@ -83,7 +83,7 @@ class MlflowHooks(TrackerHooks):
         self.patches.when_imported("mlflow.pyfunc.backend", self._watch_serving)
 
     def _watch_serving(self, module: Any) -> None:
-        with self.capture.faults.guard("tell which version is served"):
+        with self.capture.faults.guard("find which model version is served"):
             self.patches.wrap(module.PyFuncBackend, "serve", _serve)
             self.patches.wrap(module.scoring_server, "get_cmd", _server_command)
 
@@ -148,7 +148,7 @@ class MlflowHooks(TrackerHooks):
     def on_model_use(self, run: ActiveRun, uris: Sequence[str]) -> None:
         """Label the run now, so that `audit models:/NAME` finds it even if the job is killed."""
         if names := ",".join(uri for uri in uris if uri.startswith("models:/")):
-            with self.capture.faults.guard("name the run's model"):
+            with self.capture.faults.guard("tag the run with its model's name"):
                 run.open().set_labels({f"loaded.{digest_of(names.encode())[:8]}": names})
 
     def finish(self, uri: str, run_id: str) -> None:
@@ -203,7 +203,7 @@ class MlflowHooks(TrackerHooks):
                 model = original(*args, **kwargs)
         finally:
             _current_load.reset(token)
-        with self.capture.faults.guard("pin a model that was loaded"), unrecorded():
+        with self.capture.faults.guard("store a model that the job loaded"), unrecorded():
             self.expects_calls = True
             config = args[3] if len(args) > 3 else kwargs.get("model_config")
             pin_model(self.capture, model, original.__module__.removeprefix("mlflow."), load, config)
@@ -211,7 +211,7 @@ class MlflowHooks(TrackerHooks):
 
     def _load_prompt(self, original: Original, _: object, args: Any, kwargs: Any) -> Any:
         prompt = original(*args, **kwargs)
-        with self.capture.faults.guard("pin a prompt that was loaded"):
+        with self.capture.faults.guard("store a prompt that the job loaded"):
             if prompt is not None and self._is_watching():
                 pin_prompt(self.capture, str(args[0] if args else kwargs.get("name_or_uri")), prompt)
         return prompt
@@ -243,7 +243,9 @@ class MlflowHooks(TrackerHooks):
         The method that it restores may predate our wrapper.
         """
         result = original(*args, **kwargs)
-        with self.capture.faults.guard("keep watching a loaded model"):
+        with self.capture.faults.guard(
+            "restore its hooks after MLflow replaced a method, so predictions may go unrecorded"
+        ):
             wrap_again(args[0].destination)
         return result
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from tracebench.errors import Unreachable
-from tracebench_mlflow.backends.interface import HOLDER
+from tracebench_mlflow.backends.interface import HOLDER_RUN_NAME
 
 _ID = "[0-9a-f]{32}"
 _LAYOUT = re.compile(
-    rf"(?P<root>.*?)/(?P<inside>(?P<experiment>\d+/|{HOLDER}/)?(?:{_ID}|models/m-{_ID}|traces/(?:tr-)?{_ID})/artifacts)"
+    rf"(?P<root>.*?)/(?P<inside>(?P<experiment>\d+/|{HOLDER_RUN_NAME}/)?(?:{_ID}|models/m-{_ID}|traces/(?:tr-)?{_ID})/artifacts)"
     r"(?P<rest>/.*)?"
 )
 

@@ -23,7 +23,7 @@ from tracebench_mlflow.backends.artifact_paths import artifact_root, find_folder
 from tracebench_mlflow.backends.databases import CheckedStore
 from tracebench_mlflow.backends.errors import mlflow_request, none_if_absent
 from tracebench_mlflow.backends.interface import (
-    HOLDER,
+    HOLDER_RUN_NAME,
     HOLDER_TAG,
     Dataset,
     Experiment,
@@ -165,7 +165,7 @@ class ClientBackend(ListingBackend):
         return (
             _convert_run(runs[0])
             if runs
-            else self.create_run(experiment, HOLDER, _HOLDER_NOTE, instants.now())
+            else self.create_run(experiment, HOLDER_RUN_NAME, _HOLDER_NOTE, instants.now())
         )
 
     def _holder_in_experiment(self, run: Run) -> Run:
@@ -175,7 +175,7 @@ class ClientBackend(ListingBackend):
                 return holder
         tags = {**_HOLDER_NOTE, HOLDER_TAG: "blobs"}
         # Backdate the holder, so that code which takes an experiment's latest run never gets it.
-        return self.create_run(run.experiment, HOLDER, tags, run.started - 1000)
+        return self.create_run(run.experiment, HOLDER_RUN_NAME, tags, run.started - 1000)
 
     def create_run(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
         millis, run_tags = max(1, time // 1000), [RunTag(*each) for each in tags.items()]
@@ -204,10 +204,10 @@ class ClientBackend(ListingBackend):
         """
         attempt = 0
         while True:
-            name = f"{HOLDER}-{digest_of(f'{root} {attempt}'.encode())[:8]}"
+            name = f"{HOLDER_RUN_NAME}-{digest_of(f'{root} {attempt}'.encode())[:8]}"
             if self._store.get_experiment_by_name(name) is None:
                 try:
-                    return str(self._store.create_experiment(name, f"{root}/{HOLDER}"))
+                    return str(self._store.create_experiment(name, f"{root}/{HOLDER_RUN_NAME}"))
                 except MlflowException as error:
                     if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job was quicker.
                         raise

@@ -21,7 +21,7 @@ from tracebench.store.objects import Objects, is_safe_key
 from tracebench.text.user_files import decode
 from tracebench_mlflow.backends.artifact_paths import find_folder, local_path
 from tracebench_mlflow.backends.interface import (
-    HOLDER,
+    HOLDER_RUN_NAME,
     MODEL_ID,
     SOURCE_RUN,
     Dataset,
@@ -197,11 +197,11 @@ class FolderBackend(ListingBackend):
             if (holder := self.run(folder.parent.name)) and not holder.deleted:
                 return holder
         now = instants.now() // 1000
-        meta = {"experiment_id": experiment.name, "lifecycle_stage": "active", "name": HOLDER}
+        meta = {"experiment_id": experiment.name, "lifecycle_stage": "active", "name": HOLDER_RUN_NAME}
         times = {"creation_time": now, "last_update_time": now}
         document = {**meta, **times, "artifact_location": experiment.as_uri()}
         durable.write(experiment / "meta.yaml", yaml.safe_dump(document).encode())
-        return self.create_run(experiment.name, HOLDER, {}, instants.now())
+        return self.create_run(experiment.name, HOLDER_RUN_NAME, {}, instants.now())
 
     def create_run(self, experiment: str, name: str, tags: Mapping[str, str], time: int) -> Run:
         if not (self._root / experiment).is_dir():

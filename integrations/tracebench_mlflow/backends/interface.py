@@ -13,7 +13,7 @@ from tracebench.evidence.findings import Findings
 from tracebench.store.objects import Objects
 
 RawSpan = Mapping[str, Any]
-HOLDER = "tracebench-store"
+HOLDER_RUN_NAME = "tracebench-store"
 HOLDER_TAG = "tracebench.holder"
 """Marks the run that holds the blobs of the other runs in its experiment."""
 SOURCE_RUN, MODEL_ID = "mlflow.sourceRun", "mlflow.modelId"
@@ -149,7 +149,7 @@ def from_millis(millis: object) -> int:
 
 def is_holder(run: Run) -> bool:
     """Return whether the run only holds blobs. A tag alone must not hide a real run from an audit."""
-    return HOLDER_TAG in run.tags and run.name == HOLDER and not (run.params or run.metrics)
+    return HOLDER_TAG in run.tags and run.name == HOLDER_RUN_NAME and not (run.params or run.metrics)
 
 
 def lineage(run: Run | None, look_up: Callable[[str], Run | None]) -> Iterator[Run]:

@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.record import User, Users
-from tracebench_mlflow.backends.interface import HOLDER, ListingBackend, Run
+from tracebench_mlflow.backends.interface import HOLDER_RUN_NAME, ListingBackend, Run
 from tracebench_mlflow.evidence.registry import select_version
 from tracebench_mlflow.groups import Group, TraceOwners
 from tracebench_mlflow.locators import LOGGED_MODEL_ID, parse_registry_uri
@@ -40,7 +40,7 @@ class UserSearch:
 
     def _runs(self) -> Iterator[User]:
         backend = self._backend
-        experiments = [each.id for each in backend.experiments() if not each.name.startswith(HOLDER)]
+        experiments = [each.id for each in backend.experiments() if not each.name.startswith(HOLDER_RUN_NAME)]
         runs, requests = chain.from_iterable(backend.pages(experiments, None)), 0
         for run in (each for each in islice(runs, _MAX_RUNS) if each.id != self._producer.id):
             is_user = self._uses_model(run)

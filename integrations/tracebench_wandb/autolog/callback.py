@@ -57,7 +57,7 @@ def _on_call(method: Method, original: Callable[..., Any], model: Any, args: Any
     if is_being_traced() or model is None or model.training or model not in _CallbackState.current().models:
         return original(*args, **kwargs)
     callback = None
-    with JobCapture.current().faults.guard("tell whose batch this is"):
+    with JobCapture.current().faults.guard("find the Trainer that is evaluating this batch"):
         callback = _callback_for(model)
     if callback is None:
         return original(*args, **kwargs)
@@ -126,7 +126,7 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watcher = None
-        with JobCapture.current().faults.guard("keep the final weights"):
+        with JobCapture.current().faults.guard("store the final weights"):
             if state.is_world_process_zero and (watcher := self._current_watcher(is_batch=False)):
                 watcher.keep(base_of(kwargs["model"]))
 

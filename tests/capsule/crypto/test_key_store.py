@@ -46,7 +46,7 @@ def test_a_damaged_or_missing_key_is_never_taken_for_an_erasure(cli, key_store):
     capsule, ids = recorded()
     [file] = key_store.rglob("*.keys")
     flip(file, key_file.Header.parse(file.read_bytes(), file.stat().st_size, "").keys_start)
-    assert "is damaged" in cli("show", capsule, "--decision", ids[0]).out
+    assert "damaged or wrong key" in cli("show", capsule, "--decision", ids[0]).out
     assert states(cli.audit(capsule))["request_input"] == "lost"
     file.unlink()
     assert states(cli.audit(capsule))["request_input"] == "unknown"
@@ -119,7 +119,7 @@ NAMES = st.sampled_from(["ann", "bob", "", "é\udc80"])
 def test_the_index_finds_exactly_the_decisions_that_are_not_erased(subjects, erased):
     writer = key_file.KeyFileWriter()
     keys = [writer.add(key_file.subject_digests(each)) for each in subjects]
-    key_file.destroy(erased, "", stream := io.BytesIO(writer.finish(b"note", True)))
+    key_file.erase_keys(erased, "", stream := io.BytesIO(writer.finish(b"note", True)))
     header = key_file.Header.parse(data := stream.getvalue(), len(data), "")
     assert [key in data for key in keys] == [at not in erased for at in range(len(keys))] and data.endswith(
         b"note"

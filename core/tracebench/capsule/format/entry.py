@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from tracebench.capsule.format import payloads
 from tracebench.capsule.format.ledger import (
     ENTRY_LIMIT,
-    MOST_TRACES,
+    MAX_TRACES,
     SALT_SIZE,
     TAG_SIZE,
     Batch,
@@ -65,7 +65,7 @@ def origins(traces: Sequence[str]) -> tuple[str | None, tuple[str, ...]]:
 
     Traces that do not fit in a ledger line are left out, and so count as decisions of their own.
     """
-    return (traces[0], tuple(traces[1 : MOST_TRACES + 1])) if traces else (None, ())
+    return (traces[0], tuple(traces[1 : MAX_TRACES + 1])) if traces else (None, ())
 
 
 def encode_payload(

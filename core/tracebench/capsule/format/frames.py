@@ -49,7 +49,7 @@ def split(frame: Any, encode: Callable[[Layout], bytes]) -> list[Row]:
         "kinds": kinds,
         "columns": frame.columns,
         "names": list(index.names),
-        "levels": isinstance(index, pandas.MultiIndex),
+        "levels": isinstance(index, pandas.MultiIndex),  # A flag, despite its name.
         "step": index.step if isinstance(index, pandas.RangeIndex) else None,
         "freq": index.freqstr if is_time_index else None,
     }

@@ -39,6 +39,7 @@ class Header(NamedTuple):
     without_subject: int
     note_size: int
     is_final: bool
+    """Whether this is the last segment of its recording."""
 
     @classmethod
     def parse(cls, data: bytes, size: int, place: str) -> Self:
@@ -138,5 +139,5 @@ def spans_to_erase(stream: BinaryIO, positions: Collection[int], place: str) -> 
     return spans
 
 
-def destroy(positions: Collection[int], place: str, stream: BinaryIO) -> None:
+def erase_keys(positions: Collection[int], place: str, stream: BinaryIO) -> None:
     erase_entries(stream, spans_to_erase(stream, positions, place))

@@ -11,7 +11,7 @@ TAG_SIZE = 32
 CIPHER_TAG_SIZE = 16
 ENTRY_LIMIT = 256 << 20
 LINE_LIMIT = 4096
-MOST_TRACES = 64
+MAX_TRACES = 64
 
 PayloadForm = Literal["full", "partial", "redacted", "digest", "none"]
 """How much of a request or an output is stored."""

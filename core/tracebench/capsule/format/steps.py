@@ -8,7 +8,7 @@ from tracebench.errors import Damaged
 
 STEP_LIMIT = 16 << 20
 TRAIL_LIMIT = 128 << 20
-MOST_STEPS = 100_000
+MAX_STEPS = 100_000
 
 Kind = Literal[
     "step", "http", "sql", "file", "tool", "retrieval", "memory", "model", "clock", "random", "uuid", "span"

@@ -99,7 +99,7 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
     for file, positions in orphans:
         with collect_errors(problems):
             if not dry_run:
-                file.destroy(set(positions))
+                file.erase_keys(set(positions))
             problems += (Problem("unreachable", copy) for copy in unreached.old_keys(file))
     for run in matched:
         machines = list(unreached.other_machines(run, run.matching_segments()))

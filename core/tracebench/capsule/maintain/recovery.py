@@ -40,7 +40,7 @@ from tracebench.text.safe_text import one_line
 from tracebench.trackers.runs import TrackedRun
 from tracebench.trackers.scope import Scope
 
-_MOST_LISTED = 50
+_MAX_LISTED = 50
 
 
 class SealReport(Document):
@@ -262,9 +262,9 @@ def seal_scope(scope: Scope, settings: Settings, dry_run: bool) -> SealReport:
         problems += report.problems
         decisions += report.decisions
         stamped += report.stamped
-        parts |= dict.fromkeys(report.components[: max(0, _MOST_LISTED - len(parts))])
+        parts |= dict.fromkeys(report.components[: max(0, _MAX_LISTED - len(parts))])
         notes |= dict.fromkeys(
-            f"{listed.locator}: {each}" for each in report.notes if len(notes) < _MOST_LISTED
+            f"{listed.locator}: {each}" for each in report.notes if len(notes) < _MAX_LISTED
         )
     return SealReport(
         run=RunName(tracker=scope.handle.tracker, id=one_line(scope.handle.locator)),

@@ -1,7 +1,7 @@
 """Turn a trace's spans, or a table row's other cells, into the steps that are sealed with a decision."""
 
 from tracebench.capsule.format import objects, payloads
-from tracebench.capsule.format.steps import MOST_STEPS, STEP_LIMIT, TRAIL_LIMIT, Step, Trail
+from tracebench.capsule.format.steps import MAX_STEPS, STEP_LIMIT, TRAIL_LIMIT, Step, Trail
 from tracebench.evidence.record import Decision, Span
 from tracebench.process import known_secrets
 
@@ -12,8 +12,8 @@ def trail_of(decision: Decision) -> tuple[Trail | None, str | None]:
         return None, None
     spans = decision.spans() if decision.spans else ()
     trail, room = Trail(session=decision.session), TRAIL_LIMIT
-    gap = f"its spans past the limit of {MOST_STEPS:,}" if len(spans) > MOST_STEPS else None
-    for number, span in enumerate(spans[:MOST_STEPS], 1):
+    gap = f"its spans past the limit of {MAX_STEPS:,}" if len(spans) > MAX_STEPS else None
+    for number, span in enumerate(spans[:MAX_STEPS], 1):
         name = known_secrets.masked(span.name)
         step = Step(number, span.kind, name, use="shown", parent=span.parent)
         try:

@@ -56,7 +56,7 @@ def apply_tombstones(copies: Sequence[Contents], new: Mapping[str, bytes] | None
         positions = {each for copy in copies for each in _erased_positions(copy, digest, trusted_only=True)}
         if segment.is_encrypted and positions:
             with collect_errors(problems):
-                segment.key_file().destroy(positions)
+                segment.key_file().erase_keys(positions)
     return problems
 
 

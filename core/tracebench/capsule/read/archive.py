@@ -14,7 +14,7 @@ from tracebench.store.blobs import BLOCK, digest_of_stream
 from tracebench.store.objects import Objects, is_safe_key
 from tracebench.store.ranges import seekable
 
-MOST_ENTRIES = 1_000_000
+MAX_ENTRIES = 1_000_000
 _RECORD = 512
 _END = bytes(2 * _RECORD)
 
@@ -63,8 +63,8 @@ class Archive(Objects):
                 raise Damaged(f"{where} has an unsafe or repeated name, '{info.name}'")
             if info.size < 0 or header != _header(info.name, info.size):
                 raise Damaged(f"{where}, '{info.name}', is not a plain file as TraceBench writes it")
-            if len(entries) == MOST_ENTRIES:
-                raise Damaged(f"{self.location}: it is over the limit of {MOST_ENTRIES:,} entries")
+            if len(entries) == MAX_ENTRIES:
+                raise Damaged(f"{self.location}: it is over the limit of {MAX_ENTRIES:,} entries")
             entries[info.name] = (at + _RECORD, info.size)
             padding = -info.size % _RECORD
             at += _RECORD + info.size + padding

@@ -66,7 +66,7 @@ class KeyFile:
         rows = list(header.candidates(start, token := header.token(subject)))
         return key_file.positions_in(self._part(*header.rest_of(rows[0], rows[-1])), token) if rows else []
 
-    def destroy(self, positions: Collection[int]) -> None:
+    def erase_keys(self, positions: Collection[int]) -> None:
         """Overwrite these decisions' keys and index rows, and read the file back to check."""
         for is_edited in (False, True):
             with self._objects.open(self._name) as stream:
@@ -74,7 +74,7 @@ class KeyFile:
                     return
             if not is_edited:
                 scratch = local_store().path(f"scratch/erasing-{self.digest}")
-                self._objects.edit(self._name, partial(key_file.destroy, positions, self.place), scratch)
+                self._objects.edit(self._name, partial(key_file.erase_keys, positions, self.place), scratch)
         raise Unreachable(f"{self.place} still holds the key of an erased decision")
 
     def is_versioned(self) -> bool:

@@ -19,8 +19,8 @@ class Faults:
         self.raise_errors = raise_errors
         self._reported: set[str] = set()
 
-    def report(self, action: str, error: Exception | str, always: bool = False) -> None:
-        """Report that TraceBench could not do `action`, such as "record a decision".
+    def report(self, action: str, error: Exception | str, always: bool = False, advice: str = "") -> None:
+        """Report that TraceBench could not do `action`, such as "record a decision". `advice` says what to do about it.
 
         Set `always` to warn even after the first failure, when the user must act on this one.
         """
@@ -30,11 +30,13 @@ class Faults:
             # Use logging, not `warnings`, since a job may have turned warnings into errors.
             level = logging.WARNING if always or not self._reported else logging.DEBUG
             self._reported.add(action)
-            _log.log(level, "%s", one_line(f"TraceBench could not {action} ({error})"))
+            _log.log(
+                level, "%s", one_line(f"TraceBench could not {action} ({error})" + (advice and f". {advice}"))
+            )
 
     @contextmanager
-    def guard(self, action: str, always: bool = False) -> Iterator[None]:
+    def guard(self, action: str, always: bool = False, advice: str = "") -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.report(action, error, always)
+            self.report(action, error, always, advice)

@@ -78,7 +78,9 @@ class FollowUps:
 
     def _seal_and_publish(self, recording: Recording) -> None:
         run, store, locator = self._run, self._settings.store, self._run.locator or self._run.identity.id
-        with self._faults.guard(f"seal late decisions; `tracebench seal {locator}` will do it", always=True):
+        with self._faults.guard(
+            "seal late decisions", always=True, advice=f"Run `tracebench seal {locator}` to do it"
+        ):
             segments = recording.seal(True, lambda signed: publisher.publish(run.open(), signed, store))
             if url := self._settings.timestamp_url:
                 Stamper(url, self._faults, locator).stamp(run.open(), segments)

@@ -88,5 +88,5 @@ class Stamper:
             self._warn(error)
 
     def _warn(self, error: Exception) -> None:
-        action = f"get a timestamp; `tracebench seal {self._locator}` will do it"
-        self._faults.report(action, str(error), always=True)
+        advice = f"Run `tracebench seal {self._locator}` to do it"
+        self._faults.report("get a timestamp", str(error), always=True, advice=advice)

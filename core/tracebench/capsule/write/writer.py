@@ -279,7 +279,7 @@ class RunWriter:
             self.seal()
 
     def _seal(self, final: bool) -> bool:
-        with self.faults.guard("seal the recording; `tracebench seal` will recover it"):
+        with self.faults.guard("seal the recording", advice="Run `tracebench seal` to recover it"):
             recording = self.recording()
             recording.seal(final, partial(self._attach, recording))
             return self.capsule is None or self.capsule.attached
@@ -293,7 +293,9 @@ class RunWriter:
         path = recording.store.path(run_folder(recording.spool.run))
         self.capsule = capsule(False, path)
         locator = self.run.locator or self.run.identity.id
-        with self.faults.guard(f"attach the capsule; `tracebench seal {locator}` will do it", always=True):
+        with self.faults.guard(
+            "attach the capsule", always=True, advice=f"Run `tracebench seal {locator}` to do it"
+        ):
             publisher.publish(run := self.run.open(), segments, self.settings.store)
             self.capsule = capsule(True, path)
             self._stamper.stamp(run, segments)

@@ -111,7 +111,7 @@ def test_a_kernel_that_is_not_installed_is_never_asked_for(monkeypatch, tmp_path
     monkeypatch.setattr(hub_kernels, "installed_version", lambda package: None)
     Snapshot(models.llama(), None).write(tmp_path)
     description = {**json.loads((tmp_path / "model.json").read_text()), "kernels": {"": kernel}}
-    assert model_builder._stock(description, CARD).config._attn_implementation == "eager"
+    assert model_builder._build_from_config(description, CARD).config._attn_implementation == "eager"
 
 
 def test_no_layer_can_fetch_a_kernel_during_a_replay(cli, monkeypatch):

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.maintain.backfill import Backfill
@@ -95,8 +94,8 @@ class WatchedRun(CallWriter):
         loaded = {uri: pin.findings() for pin in facts.periods for uri in pin.uris}
         evidence = self.run.evidence(self._settings.known_names(), facts.findings(), loaded)
         contents = read_contents(tracker_location(self.run.open()), keys.load_trust(settings=self._settings))
-        own_decisions = filter(own_traces.check_off, evidence.decisions)
-        for decision in unsealed(contents, replace(evidence, decisions=own_decisions), backfill.notes):
+        evidence.decisions = own_decisions = filter(own_traces.check_off, evidence.decisions)
+        for decision in unsealed(contents, evidence, backfill.notes):
             recording.append([backfill.draft(decision, evidence.signals)])
         for _ in own_decisions:  # `unsealed` may have stopped early, and every trace must be checked off.
             pass

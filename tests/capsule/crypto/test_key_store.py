@@ -46,7 +46,7 @@ def test_a_damaged_or_missing_key_is_never_taken_for_an_erasure(cli, key_store):
     capsule, ids = recorded()
     [file] = key_store.rglob("*.keys")
     flip(file, key_file.Header.parse(file.read_bytes(), file.stat().st_size, "").keys_start)
-    assert "damaged or wrong key" in cli("show", capsule, "--decision", ids[0]).out
+    assert "is damaged" in cli("show", capsule, "--decision", ids[0]).out
     assert states(cli.audit(capsule))["request_input"] == "lost"
     file.unlink()
     assert states(cli.audit(capsule))["request_input"] == "unknown"

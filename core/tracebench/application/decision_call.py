@@ -16,6 +16,7 @@ from tracebench.capture import step_parts
 from tracebench.capture.call_writer import CallWriter, Parts, files_part
 from tracebench.capture.subjects import as_subject
 from tracebench.capture.watched_call import WatchedCall
+from tracebench.evidence.capture_gap import AS_PLAIN_DATA, CaptureGap
 from tracebench.evidence.record import Component, State
 from tracebench.replay.interface import APPLICATION, LOADED
 from tracebench.steps.recording_tape import RecordingTape, digest_trail, redact_trail, why_not_stored
@@ -24,6 +25,7 @@ from tracebench.store import instants
 from tracebench.store.ingest import Ingest
 
 _SEED = "its draws are in its steps"
+_SEE_LOG = "see the job's log for the fault"
 _NO_APPLICATION: Parts = {
     Component.MODEL: (Part(state=State.MISSING, source="the application could not be sealed"),)
 }
@@ -69,7 +71,7 @@ class DecisionInProgress(WatchedCall):
                 self.watch_generators(of_python=False)  # Draws from Python's own generator are steps.
         except Exception as error:
             self.capture.faults.report("store the code and state of a decision", error, always=True)
-            tape.gap(f"the application, since sealing it raised {type(error).__name__}")
+            tape.gap(f"the application, since sealing it raised {type(error).__name__}", _SEE_LOG)
         self._request = self._encode(self._arguments, "its arguments")
 
     def _encode(self, value: object, label: str) -> Payload:
@@ -77,10 +79,10 @@ class DecisionInProgress(WatchedCall):
         try:
             data = within_limit(objects.encode(value, unstored_types))
         except Exception as error:
-            self.tape.gap(f"{label}, since {why_not_stored(error)}")
+            self.tape.gap(f"{label}, since {why_not_stored(error)}", AS_PLAIN_DATA)
             return NOT_KEPT
         if unstored_types:
-            self.tape.gap(f"a {unstored_types[0]} in {label}")
+            self.tape.gap(f"a {unstored_types[0]} in {label}", AS_PLAIN_DATA)
         return "partial" if unstored_types else "full", data
 
     def copy_item(self, item: object) -> bytes:
@@ -114,7 +116,7 @@ class DecisionInProgress(WatchedCall):
             if "redacted" in (request[0], answer[0]):
                 trail.state = b""
             if trail.form == "redacted":
-                tape.gap("its steps, which were redacted")
+                tape.gap("its steps, which were redacted", "record them without redact=")
         origin, other_traces = origins(list(tape.traces))
         batch, detail = Batch(os.urandom(16).hex(), 1), within_limit(b"b" + steps.encode(trail))
         fields = (
@@ -133,9 +135,9 @@ class DecisionInProgress(WatchedCall):
 
     def _context_id(self, writer: CallWriter) -> str:
         snapshot, tape, pins = self._snapshot, self.tape, self.capture.pins
-        blockers = [*step_parts.blockers_of(tape), *self.generator_blockers(self.drawn)]
+        gaps: list[CaptureGap | str] = [*tape.gaps, *self.generator_blockers(self.drawn)]
         if snapshot is None:
-            return writer.context_id(APPLICATION, None, lambda _: _NO_APPLICATION, blockers)
+            return writer.context_id(APPLICATION, None, lambda _: _NO_APPLICATION, gaps)
         stored = snapshot.stored
         loaded = [
             pin
@@ -155,7 +157,7 @@ class DecisionInProgress(WatchedCall):
 
         state = stored, self.pins, tuple(loaded), step_parts.cache_key(tape)
         return writer.context_id(
-            APPLICATION, state, store_parts, [*stored.blockers, *snapshot.blockers, *blockers]
+            APPLICATION, state, store_parts, [*stored.blockers, *snapshot.blockers, *gaps]
         )
 
 

@@ -13,6 +13,7 @@ from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.problems import Problem, problem_of
 from tracebench.capsule.read.proof import combination
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.capture_gap import REMOVE_CAUSE, CaptureGap
 from tracebench.evidence.findings import with_hosted_runtime
 from tracebench.evidence.record import (
     PAYLOADS,
@@ -105,7 +106,10 @@ class SealedEvidence:
         if combination(context) in self._proved:
             needs = dict.fromkeys((Component.PROMPT, Component.INDEX), (_NOT_NEEDED,))
         for component, parts in context.components.items():
-            needs[component] = tuple(self._of_part(segment, context, each) for each in parts)
+            real_parts = (each for each in parts if not each.released_gap())
+            needs[component] = tuple(self._of_part(segment, context, each) for each in real_parts)
+        if gaps := context.all_gaps():
+            needs[Component.CONFIG] = (*map(_of_gap, gaps), *needs.get(Component.CONFIG, ()))
         if self._run.asked_model and Component.MODEL in needs:
             needs[Component.MODEL] += self._of_named_model(self._run.asked_model, segment, context)
         return needs
@@ -140,7 +144,7 @@ class SealedEvidence:
         )
         is_captured = context.replayer or context.not_replayable
         if is_captured and part.state in (State.MISSING, State.LOST, State.UNKNOWN):
-            return replace(evidence, fix=f"remove this cause, and run the job again: {part.source}")
+            return replace(evidence, fix=f"{REMOVE_CAUSE}: {part.source}")
         if not part.tree:
             return replace(evidence, fix=_BIND_WEIGHTS) if part.served else evidence
         try:
@@ -184,6 +188,10 @@ class SealedEvidence:
             elif form != "none" or not record.origin:
                 needs[component] = (Evidence(State.MISSING, *_NOT_KEPT[form]),)
         return needs
+
+
+def _of_gap(gap: CaptureGap) -> Evidence:
+    return Evidence(State.MISSING, f"not recorded: {gap.what}", gap.fix, capture_gap=gap)
 
 
 def lacks_spans(context: Context, entry: Entry) -> bool:

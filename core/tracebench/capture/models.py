@@ -18,6 +18,7 @@ from tracebench.capture.subjects import every_given_subject, names_in, subjects_
 from tracebench.capture.watched_call import WatchedCall
 from tracebench.environment.variables import variables_for
 from tracebench.errors import BadInput
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.record import Component
 from tracebench.steps.context import ModelCallScope, TapePosition, open_position, outermost_call, unrecorded
 from tracebench.steps.recording_tape import RecordingTape
@@ -232,14 +233,14 @@ class _Prediction(WatchedCall):
                 parts[Component.SEED] = (files_part(ingest, source, {"rng.bin": generators}),)
             return step_parts.with_steps(parts, tape, writer.run_writer, ingest) if tape else parts
 
-        blockers = [
-            *(step_parts.blockers_of(tape) if tape else ()),
+        gaps: list[CaptureGap | str] = [
+            *(tape.gaps if tape else ()),
             *self._blockers,
             *self.generator_blockers(self.drawn),
             *(f"a {name} among its arguments or dtypes" for name in unstored[:1]),
         ]
         state = pin.parts(), *files.values(), generators, prompts, tape and step_parts.cache_key(tape)
-        return writer.context_id(pin.replayer, state, store_parts, blockers, pin.signals)
+        return writer.context_id(pin.replayer, state, store_parts, gaps, pin.signals)
 
 
 def _keep_pin(capture: JobCapture, call: ModelCall, pin: Pin | None) -> None:

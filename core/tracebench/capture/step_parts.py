@@ -1,11 +1,11 @@
-"""Adds the evidence from a decision's steps to its context: remote models, gaps, the prompt and the retrieval index."""
+"""Adds the evidence from a decision's steps to its context: remote models, the prompt and the retrieval index."""
 
 from collections.abc import Hashable
 
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture import weights
-from tracebench.capture.call_writer import Parts, gap_part
+from tracebench.capture.call_writer import Parts
 from tracebench.discovery import logged_values
 from tracebench.evidence.record import Component, State
 from tracebench.steps.recording_tape import RecordingTape
@@ -16,13 +16,9 @@ _NO_INDEX = "the index itself was not kept, so nothing else can be looked up in 
 _MAX_NAMED = 5
 
 
-def blockers_of(tape: RecordingTape) -> list[str]:
-    return [why for why, blocks in tape.gaps.items() if blocks]
-
-
 def cache_key(tape: RecordingTape) -> Hashable:
     """Return a value that is equal for tapes that add the same parts."""
-    return *tape.remote_models, *tape.gaps, tape.has_retrieval, *tape.lacking
+    return *tape.remote_models, tape.has_retrieval, *tape.lacking
 
 
 def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ingest) -> Parts:
@@ -44,7 +40,6 @@ def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ing
         component: (Part(state=State.MISSING, source=why), *parts.get(component, ()))
         for component, why in tape.lacking.items()
     }
-    gaps = [gap_part(why) for why, blocks in tape.gaps.items() if not blocks]
     prompt = Part(
         state=State.PRESERVED, source="in the sealed code, and as it was sent in the steps", tree=tree
     )
@@ -60,7 +55,6 @@ def with_steps(parts: Parts, tape: RecordingTape, writer: RunWriter, ingest: Ing
         Component.MODEL: (*hosted, *own_weights, *parts[Component.MODEL]),
         **({Component.RUNTIME: runtimes} if served else {}),
         **lacking,
-        Component.CONFIG: (*gaps[:_MAX_NAMED], *parts[Component.CONFIG]),
         Component.PROMPT: parts.get(Component.PROMPT) or (prompt if tape.remote_models else _NONE_READ,),
         Component.INDEX: index or (_NONE_READ,),
     }

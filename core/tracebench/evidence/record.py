@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import BinaryIO, Literal, NamedTuple
 
+from tracebench.evidence.capture_gap import CaptureGap
+
 
 class Component(StrEnum):
     """One of the nine kinds of evidence that a decision needs."""
@@ -111,6 +113,8 @@ class Evidence:
     target: str | None = None
     """The URI or alias that led to this part. A fleet report groups its findings by target."""
     gap: Gap | None = None
+    capture_gap: CaptureGap | None = None
+    """Set if this is no real part, but a gap in a decision's recording. It is scored with the config, and shown apart."""
     logged: Logged | None = None
     members: int | None = None
     """How many different ids a batch lists."""

@@ -1,12 +1,14 @@
 """Reads the stack to tell who made a call: the user's code, a library working for it, or code that we ignore."""
 
+import os
 import sys
 from collections.abc import Container, Iterator
 from enum import Enum, auto
 from types import FrameType
+from typing import NamedTuple
 
 from tracebench.process.session import SessionState
-from tracebench.source.ownership import is_user_file
+from tracebench.source.ownership import SCRIPT, canonical_name, is_user_file
 
 
 class Caller(Enum):
@@ -21,6 +23,14 @@ class Caller(Enum):
     """The standard library or one of our wrappers, which act for whoever called them."""
     DECISION = auto()
     """The wrapper that started the decision. Frames above it do not count."""
+
+
+class SourceLine(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    """The file's path within the application, such as `rules/limits.py`."""
+    line: int
 
 
 _IGNORED = [
@@ -118,6 +128,27 @@ def direct_caller(skipped_modules: Container[str]) -> tuple[FrameType, Caller]:
     while frame.f_globals.get("__name__") in skipped_modules and frame.f_back:
         frame = frame.f_back
     return frame, CallerIndex.current().kind_of(frame)
+
+
+def innermost_user_frame() -> FrameType | None:
+    """Return the user's frame that is running within the watched call, if there is one."""
+    for frame, kind in walk_stack():
+        if kind is Caller.USER:
+            return frame
+        if kind is Caller.DECISION:
+            break
+    return None
+
+
+def source_line(module: object, file: str, line: int) -> SourceLine:
+    """Name a line by its module's path. The folders above the application may name a person, and are left out."""
+    name, base = canonical_name(module), os.path.basename(file)
+    packages = [] if name == SCRIPT else name.split(".")
+    return SourceLine("/".join([*(packages if base == "__init__.py" else packages[:-1]), base]), line)
+
+
+def line_of(frame: FrameType) -> SourceLine:
+    return source_line(frame.f_globals.get("__name__"), frame.f_code.co_filename, frame.f_lineno)
 
 
 def user_frames() -> list[FrameType]:

@@ -87,7 +87,11 @@ class StepInstrumentors:
 
     def on_decision_end(self, tape: Tape) -> None:
         for package in sorted(self._unwatched_packages):
-            tape.gap(f"any use of {package}, whose installed version is not supported", blocks=False)
+            tape.gap(
+                f"any use of {package}, whose installed version is not supported",
+                "install a version that the job's log names as supported",
+                blocks=False,
+            )
         for instrumentor in self._with_end_hook:
             instrumentor.on_decision_end(tape)
 

@@ -55,7 +55,7 @@ def _report_gap(access: str, package: str = "") -> None:
     if tape := library_tape():
         callers = (frame for frame, kind in walk_stack() if kind is not Caller.PASS_THROUGH)
         module = package or next((str(frame.f_globals.get("__name__")) for frame in callers), "asyncio")
-        tape.gap(f"{access} from {module.partition('.')[0]}: put that call inside a @tracebench.step", False)
+        tape.gap(f"{access} from {module.partition('.')[0]}", blocks=False)
 
 
 def _use_c_client(package: str, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
@@ -70,7 +70,7 @@ def _draw_system_bytes(run: Callable[..., Any], _: object, args: Any, kwargs: An
         and (run.__name__ == "urandom" or (args in ((), (None,)) and not kwargs))
         and direct_caller(("random", "secrets", "wrapt.wrappers"))[1] is Caller.USER
     ):
-        tape.gap("random bytes from the system: draw them inside a @tracebench.step", blocks=False)
+        tape.gap("random bytes from the system", blocks=False)
     return run(*args, **kwargs)
 
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import MAX_STEPS, STEP_LIMIT, TRAIL_LIMIT, Kind, Step, Trail, Use
+from tracebench.evidence.capture_gap import AS_PLAIN_DATA, IN_A_STEP, CaptureGap
 from tracebench.evidence.record import Component
+from tracebench.steps.callers import SourceLine, innermost_user_frame, line_of
 from tracebench.steps.context import TapePosition, at_position, current_branch, position
 from tracebench.steps.requests import encode_error, encode_model_value, encode_request, mask_step_name
 from tracebench.steps.servers import ServerSnapshot
@@ -18,6 +20,11 @@ from tracebench.text.safe_text import shorten
 _NAMED_IN_CODE = ("step", "tool")
 """The kinds of step whose names come from the code, and so hold no personal data."""
 _MAX_DRAWS = 1_000_000
+_MAX_GAPS = 32
+_READ_LESS = (
+    "read less in one decision, or do the reading in a @tracebench.step that returns only what is needed"
+)
+_FEWER_STEPS = "move the loop that makes these calls into one function, with @tracebench.step above it"
 _unpatched_clock = time.monotonic
 
 
@@ -36,16 +43,16 @@ class StepRecorder:
     def __init__(self, tape: "RecordingTape", step: Step) -> None:
         self._tape, self.step, self._size = tape, step, 0
 
-    def give_up(self, why: str) -> None:
+    def give_up(self, why: str, fix: str = AS_PLAIN_DATA) -> None:
         """Discard the step's output, and report a gap."""
         step = self.step
         step.gap, step.output, step.items = why, b"", []
         if step.use == "shown":
             return
         if step.kind in _NAMED_IN_CODE:
-            self._tape.gap(f"the {step.kind} {shorten(step.name, 60)}, since {why}")
+            self._tape.gap(f"the {step.kind} {shorten(step.name, 60)}, since {why}", fix)
         else:
-            self._tape.gap(f"one of its {step.kind} steps, since {why}")
+            self._tape.gap(f"one of its {step.kind} steps, since {why}", fix)
 
     def count_bytes(self, size: int) -> bool:
         if self.step.gap or not self._tape.is_open:
@@ -53,9 +60,9 @@ class StepRecorder:
         self._size += size
         self._tape.size += size
         if self._size > STEP_LIMIT:
-            self.give_up(f"it is over the limit of {STEP_LIMIT:,} bytes")
+            self.give_up(f"it is over the limit of {STEP_LIMIT:,} bytes", _READ_LESS)
         elif self._tape.size > TRAIL_LIMIT:
-            self.give_up(f"the decision's steps are over the limit of {TRAIL_LIMIT:,} bytes")
+            self.give_up(f"the decision's steps are over the limit of {TRAIL_LIMIT:,} bytes", _READ_LESS)
         return not self.step.gap
 
     def _encode(self, encode: Callable[[Any], bytes], value: object) -> bytes:
@@ -117,8 +124,7 @@ class RecordingTape(Tape):
         self.steps: list[Step] = []
         self.size = 0
         self.deferred: list[tuple[StepRecorder, Callable[[], object]]] = []
-        self.gaps: dict[str, bool] = {}
-        """Each thing that is not recorded, and whether it rules out a replay."""
+        self.gaps: dict[CaptureGap, None] = {}
         self.remote_models: dict[tuple[str, ServerSnapshot | None], None] = {}
         self.lacking: dict[Component, str] = {}
         self.traces: dict[str, None] = {}
@@ -143,7 +149,7 @@ class RecordingTape(Tape):
         self.has_retrieval |= kind == "retrieval"
         if number > MAX_STEPS:
             step.gap = "uncounted"
-            self.gap(f"its steps past the limit of {MAX_STEPS:,}")
+            self.gap(f"its steps past the limit of {MAX_STEPS:,}", _FEWER_STEPS)
         else:
             self.steps.append(step)
             try:
@@ -212,11 +218,18 @@ class RecordingTape(Tape):
         if len(values := self._draws[key][1]) < _MAX_DRAWS:
             values.append(value)
         elif not library:
-            self.gap(f"its calls of {name} past the limit of {_MAX_DRAWS:,}")
+            self.gap(f"its calls of {name} past the limit of {_MAX_DRAWS:,}", _FEWER_STEPS)
         return value
 
-    def gap(self, why: str, blocks: bool = True) -> None:
-        self.gaps[why] = blocks
+    def gap(
+        self, what: str, fix: str = IN_A_STEP, *, blocks: bool = True, at: SourceLine | None = None
+    ) -> None:
+        if len(self.gaps) >= _MAX_GAPS and (not blocks or any(each.blocks for each in self.gaps)):
+            return
+        if at is None and (frame := innermost_user_frame()):
+            at = line_of(frame)
+        file, line = at or (None, None)
+        self.gaps[CaptureGap(what=what, fix=fix, file=file, line=line or None, blocks=blocks)] = None
 
     def answered_by(
         self, model: str, server: ServerSnapshot | None, lacking: Mapping[Component, str]

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Protocol
 from zlib import crc32
 
 from tracebench.capsule.format.steps import Kind, Use
+from tracebench.evidence.capture_gap import IN_A_STEP
 from tracebench.evidence.record import Component
+from tracebench.steps.callers import SourceLine
 from tracebench.steps.servers import ServerSnapshot
 
 
@@ -96,8 +98,13 @@ class Tape(ABC):
         """Read the clock, or draw a number or an id. `library` is the calling module, or empty for the user's code."""
         return run()
 
-    def gap(self, why: str, blocks: bool = True) -> None:  # noqa: B027
-        """Report something that is not recorded. `why` is signed and never erased, so it must quote no payload."""
+    def gap(  # noqa: B027
+        self, what: str, fix: str = IN_A_STEP, *, blocks: bool = True, at: SourceLine | None = None
+    ) -> None:
+        """Report that `what` is not recorded. `blocks` rules out a replay. `at` defaults to the user's running line.
+
+        The words are signed and never erased, so they must quote no payload, and no path or host that a request chose.
+        """
 
     def note(self, kind: Kind, request: LazyRequest, output: object) -> None:  # noqa: B027
         """Record a step that is only shown to readers. A replay does not answer it."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from tracebench.text.safe_text import shorten
 
-CAPSULE = Literal["tracebench/capsule/v1", "tracebench/capsule/v2"]
+CAPSULE = Literal["tracebench/capsule/v1", "tracebench/capsule/v2", "tracebench/capsule/v3"]
 TOMBSTONE = Literal["tracebench/tombstone/v1"]
 VERDICT = Literal["tracebench/verdict/v1", "tracebench/verdict/v2"]
 UNSIGNED_EXPORT = Literal["tracebench/export/v1"]

@@ -56,7 +56,7 @@ def http_tape() -> Tape | None:
 
 
 def report_streamed_body(tape: Tape) -> None:
-    tape.gap("the body of a request that was streamed: make that call in a @tracebench.step", False)
+    tape.gap("the body of a request that was streamed", blocks=False)
 
 
 def text_or_bytes(body: bytes) -> str | bytes:

@@ -59,7 +59,7 @@ def _step_request(tape: Tape, name: str, request: object = None) -> StepRequest:
 
 
 def _report_gap(tape: Tape, user: str) -> None:
-    tape.gap(f"Flask's app and request, as {user} uses them: put that call inside a @tracebench.step", False)
+    tape.gap(f"Flask's app and request, as {user} uses them", blocks=False)
 
 
 def _needs_app(user: str, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:

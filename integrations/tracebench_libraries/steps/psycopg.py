@@ -108,5 +108,5 @@ def _connect_to_record(is_async: bool, *_: object) -> RecordedConnection:
 
 def _report_gap(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     if tape := library_tape():
-        tape.gap(f"psycopg's {run.__name__}: make that call in a @tracebench.step")
+        tape.gap(f"psycopg's {run.__name__}")
     return run(*args, **kwargs)

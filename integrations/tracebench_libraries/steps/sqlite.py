@@ -80,9 +80,7 @@ class SqliteSteps(StepInstrumentor):
         if self.is_replay:
             return RecordedCursor(connection)
         if (args or kwargs) and (tape := library_tape()):
-            tape.gap(
-                "a sqlite3 cursor of another class: put its queries inside a @tracebench.step", blocks=False
-            )
+            tape.gap("the queries of a sqlite3 cursor of another class", blocks=False)
         is_watched = not (args or kwargs) and (current_tape() or find_caller() is Caller.USER)
         return run(Cursor) if is_watched else run(*args, **kwargs)
 

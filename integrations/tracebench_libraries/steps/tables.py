@@ -19,7 +19,7 @@ _READERS = {
         f"{how}_{kind}" for how in ("read", "scan") for kind in ("csv", "parquet", "ipc", "ndjson")
     ),
 }
-_NO_FILE = "a table that is not one local file: read it inside a @tracebench.step"
+_NO_FILE = "a table that is not one local file"
 
 
 def _is_file(source: Any) -> bool:

@@ -1,11 +1,20 @@
 """The signed manifests and tombstones of a capsule, and the paths where they are stored."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    StringConstraints,
+    model_serializer,
+    model_validator,
+)
 
 from tracebench.capsule.crypto.envelope import Predicate, RunName
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.record import ALWAYS_NEEDED, Component, Evidence, Signal, State
 from tracebench.store import merkle, versions
 from tracebench.store.blobs import Digest, digest_of
@@ -16,6 +25,8 @@ CHUNK = 1024
 ENVELOPE, LEDGER, PAYLOADS = "capsule.json", "ledger.log", "payloads.bin"
 KEYS = "keys.bin"
 """The file of an encrypted segment's keys. Only an export has one."""
+_RELEASED_GAP = "not captured: "
+"""Before version 3, a gap was a missing part of the config, whose source began with these words."""
 RecordingId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 
 
@@ -50,6 +61,12 @@ class Part(Document):
             state=evidence.state, source=source, name=name, hosted=evidence.hosted, warning=evidence.warning
         )
 
+    def released_gap(self) -> CaptureGap | None:
+        """Return the gap that this part stands for, if an older version stored it for that purpose."""
+        if self.state is State.MISSING and self.source.startswith(_RELEASED_GAP):
+            return CaptureGap(what=self.source.removeprefix(_RELEASED_GAP))
+        return None
+
     def as_evidence(self) -> Evidence:
         return Evidence(
             self.state,
@@ -68,6 +85,15 @@ class Context(Document):
     signals: tuple[Signal, ...] = ()
     replayer: str | None = None
     not_replayable: str | None = None
+    gaps: tuple[CaptureGap, ...] = ()
+
+    @model_serializer(mode="wrap")
+    def _leave_out_empty_gaps(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A context is named by its digest, so a context that an older version wrote must keep its bytes."""
+        fields: dict[str, Any] = serialize(self)
+        if not self.gaps:
+            fields.pop("gaps", None)
+        return fields
 
     @model_validator(mode="after")
     def _check_states(self) -> Self:
@@ -80,6 +106,11 @@ class Context(Document):
 
     def parts(self) -> Iterator[tuple[Component, Part]]:
         return ((component, part) for component, parts in self.components.items() for part in parts)
+
+    def all_gaps(self) -> tuple[CaptureGap, ...]:
+        """Return the gaps, including those that an older version stored as parts."""
+        released = (part.released_gap() for part in self.components.get(Component.CONFIG, ()))
+        return *self.gaps, *filter(None, released)
 
     def trees(self) -> list[str]:
         return [part.tree for _, part in self.parts() if part.tree]

@@ -49,7 +49,8 @@ def can_replay(context: Context) -> bool:
 def combination(context: Context) -> Hashable:
     """Return a context's model, code and call. A proof needs one replayed decision of each combination."""
     parts = (context.components.get(each, ()) for each in (Component.MODEL, Component.CONFIG))
-    return context.replayer, context.not_replayable, tuple(part.tree for each in parts for part in each)
+    trees = tuple(part.tree for each in parts for part in each)
+    return context.replayer, context.not_replayable, context.gaps, trees
 
 
 def verdicts_of(contents: Contents, fresh: Verdict | None = None) -> VerdictSummary:

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import typer
 
 from tests.support.cli import ROOT
 from tests.support.command_lines import PROGRAM, parse
@@ -37,10 +38,17 @@ def test_every_command_line_parses(page):
 
 
 @pytest.mark.parametrize(
-    "line", ["audti RUN", "keys drop", "verify RUN --keys a", "export RUN", "show a --limit x"]
+    ("line", "error", "phrase"),
+    [
+        ("audti RUN", AssertionError, "audti"),
+        ("keys drop", AssertionError, "drop"),
+        ("verify RUN --keys a", AssertionError, "--keys"),
+        ("export RUN", typer.BadParameter, "output"),
+        ("show a --limit x", typer.BadParameter, "int"),
+    ],
 )
-def test_a_wrong_command_line_would_be_noticed(line):
-    with pytest.raises(Exception, match=r"tracebench|output|integer"):
+def test_a_wrong_command_line_would_be_noticed(line, error, phrase):
+    with pytest.raises(error, match=phrase):
         parse(f"tracebench {line}")
 
 

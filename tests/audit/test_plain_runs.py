@@ -183,8 +183,7 @@ def test_a_row_gets_the_version_of_an_artifact_that_was_in_force(wandb, cli, ste
 
 def test_a_server_never_gives_a_row_a_later_version(wandb, wandb_server, cli):
     run = log_days(wandb, ["index Mon", "table Mon", "index Tue", "table Tue"], "online")
-    monday, tuesday = sealed_texts(cli, run, "index")
-    assert monday in ("Mon", None) and tuesday in ("Tue", None)
+    assert sealed_texts(cli, run, "index") == ["Mon", "Tue"]
 
 
 @pytest.mark.parametrize(("table_after", "state"), [(1, "lost"), (2, "preserved")])

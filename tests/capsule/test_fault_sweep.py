@@ -154,7 +154,9 @@ def test_an_interrupted_seal_after_the_fact_holds_each_row_once(cli):
         assert code == 0 or cli("seal", folder).code == 0
         assert cli.json("verify", folder)["complete"]
         assert sorted(each.request for each in tracebench.read_decisions(folder)) == ["q0", "q1"]
-        for claim in folder.glob("files/tracebench/labels/capsule.*"):
+        claims = list(folder.glob("files/tracebench/labels/capsule.*"))
+        assert claims
+        for claim in claims:
             assert claim.name.encode() in (folder / "tracebench-job.wandb").read_bytes()
 
 

@@ -20,7 +20,8 @@ def test_an_auditor_with_no_keys_is_told_what_to_ask_for(cli, monkeypatch):
 def test_an_erasure_that_matched_nothing_says_so(cli):
     recorded()
     assert "nothing matched" in cli("erase", "--subject", "Person 1").err
-    assert "nothing matched" not in cli("erase", "--subject", "person-1").err
+    erased = cli("erase", "--subject", "person-1")
+    assert erased.code == 0 and "nothing matched" not in erased.err
 
 
 def test_lifting_the_stores_hold_does_not_claim_to_lift_a_runs(cli):

@@ -27,6 +27,7 @@ WORKERS = {
     "spawns": "futures.ProcessPoolExecutor(1, multiprocessing.get_context('spawn'))",
 }
 TEMPLATE = """
+# opaque: yes
 {together}
 import builtins, contextlib, multiprocessing
 from concurrent import futures

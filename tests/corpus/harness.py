@@ -9,6 +9,8 @@ own truth by calling `decided`. Comment lines of the form `# name: value` say wh
 - `example`: a folder of `examples/` whose files lie beside it.
 - `hosted`: `yes` if it asks a hosted model, so that it can be proved and scores only as reconstructable.
 - `replay`: the outcomes that a replay may give. The default is `exact`.
+- `opaque`: `yes` if its model is code, whose prompt and index count as missing until a replay shows that it needs neither.
+- `anonymous`: `yes` if its decisions name no subject, so that the erase check erases one by its id.
 - `gap`: a component that the audit must not count, so that its gate fails.
 - `unsteady`: `yes` if the last bits of its answers differ from run to run.
 - `fields`: the fields of a recorded answer that the job states, if it does not state them all.
@@ -45,7 +47,6 @@ class Job:
         started = {name: self._start(name, source, database) for name in ("plain", "watched")}
         self.effects = {name: self._finish(name, process) for name, process in started.items()}
         self.truth = [json.loads(line) for line in (self.top / "watched/truth").read_text().splitlines()]
-        Path("tracebench.toml").write_text('absent = ["prompt", "index"]')  # No job here has either.
         self.level = ["--level", "reconstructable"] if "hosted" in self.says else []
         if tracker == "wandb":
             [self.run] = self.top.glob("watched/tracker/wandb/offline-run-*")
@@ -114,6 +115,13 @@ class Job:
         assert audit["decisions"] == (1 if "together" in self.says else len(self.truth)), ("count", log)
         if gap := self.says.get("gap"):
             assert states(audit)[gap] != "preserved" and not audit["gate"]["passed"], "count"
+        elif "opaque" in self.says:
+            lacking = {
+                name: state
+                for name, state in states(audit).items()
+                if state not in ("preserved", "not_applicable")
+            }
+            assert lacking == {"prompt": "missing", "index": "missing"}, ("count", audit["components"], log)
         else:
             column = "reconstructable_pct" if self.level else "replay_sufficient_pct"
             assert shares(audit, column) == [100] * 3, ("count", audit["components"], log)
@@ -154,15 +162,32 @@ class Job:
         assert self.effects["watched"] == self.effects["plain"], "harmless"
         assert snapshot(self.top / "watched/world") == self.before_replay, "harmless"
 
-    def check_erase(self):
-        if not (subject := next((each["subject"] for each in self.truth if each["subject"]), None)):
-            return
-        erased = self.cli.json("erase", "--subject", subject)
+    def _erase_first_subject(self):
+        """Return the erasure's report, and the number of decisions that it should have erased."""
+        subjects = [each["subject"] for each in self.truth if each["subject"]]
+        assert subjects, "erase: the job names no subject, and does not state that it is anonymous"
+        erased = self.cli.json("erase", "--subject", subjects[0])
         places = (home(), self.top / "watched/tracker")
         assert not [
-            file for place in places for form in _spellings(subject) for file in files_holding(place, form)
+            file
+            for place in places
+            for form in _spellings(subjects[0])
+            for file in files_holding(place, form)
         ], "erase"
-        count = 1 if "together" in self.says else sum(each["subject"] == subject for each in self.truth)
+        return erased, 1 if "together" in self.says else subjects.count(subjects[0])
+
+    def _erase_first_decision(self):
+        first, *others = tracebench.read_decisions(self.run)
+        assert first.request is not None and not any(each["subject"] for each in self.truth), "erase"
+        erased = self.cli.json("erase", "--decision", first.id)
+        left = [each.id for each in tracebench.read_decisions(self.run) if each.request is not None]
+        assert left == [each.id for each in others], "erase"
+        return erased, 1
+
+    def check_erase(self):
+        erased, count = (
+            self._erase_first_decision() if "anonymous" in self.says else self._erase_first_subject()
+        )
         assert (
             sum(len(run["decisions"]) for run in erased["runs"])
             == self.cli.json("verify", self.run)["erased"]

@@ -72,3 +72,6 @@ def test_each_check_can_fail(cli):
     for name in ("count", "pair", "replay", "harmless", "erase"):
         with pytest.raises(AssertionError, match=f"^\\W*{name}"):
             getattr(job, f"check_{name}")()
+    job.truth = [{**each, "subject": None} for each in job.truth]
+    with pytest.raises(AssertionError, match="names no subject"):
+        job.check_erase()

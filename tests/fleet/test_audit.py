@@ -283,7 +283,7 @@ def test_wandb_folders_and_projects(wandb_server, wandb, cli):
     only.with_name("offline-run-best").symlink_to(only.name)
     for name, target in (("away", Path("wandb").resolve()), ("up", ".."), ("loop", "loop")):
         Path("deep", name).symlink_to(target)
-    assert audits(audit(cli, "deep"))[::-1] in (audits(fleet), audits(fleet)[::-1])
+    assert audits(audit(cli, "deep")) in (audits(fleet), audits(fleet)[::-1])
     shutil.rmtree(os.environ["WANDB_DATA_DIR"])
     assert_equals_audit_run(cli, audit(cli, "."))
 

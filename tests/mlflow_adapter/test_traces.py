@@ -152,4 +152,4 @@ def test_a_burst_that_overflows_the_export_queue_is_counted_in_full(ran, cli, em
     assert row["audit"]["decisions"] == 150
     request = row["audit"]["components"]["request_input"]
     assert request["state"] == ("lost" if in_a_run else "preserved")
-    assert shares(row["audit"], "payload_complete_pct") != [100] * 3 or not in_a_run
+    assert (shares(row["audit"], "payload_complete_pct") == [100] * 3) == (not in_a_run)

@@ -62,6 +62,7 @@ def test_each_line_gains_what_it_promises(lab, cli, job):
     first, *others = before["fixes"]
     assert first["fix"].startswith("tracebench.autolog()") and before["made_decisions"] is None
     lines = [each for each in others if each["gain_pct"]]
+    assert lines
     for fix in lines:
         assert held(audit_with(fix["fix"])) - held(before) == pytest.approx(fix["gain_pct"], abs=0.01), fix
     assert first["gain_pct"] == pytest.approx(sum(each["gain_pct"] for each in lines), abs=0.01)
@@ -102,7 +103,7 @@ def test_autolog_gains_what_it_promises(lab, cli, checkout, provider, name):
     after = audit_of("fixed", fix["fix"], "@tracebench.decision" * ("@tracebench.decision" in fix["fix"]))
     left = {component for each in after["fixes"] for component in each["components"]}
     assert left.isdisjoint(fix["components"]) and "autolog" not in str(after["fixes"])
-    assert held(after) >= held(before) + fix["gain_pct"] - 0.01 or name == "hosted"
+    assert held(after) >= held(before) + fix["gain_pct"] - 0.01
     assert shares(after, "reconstructable_pct") == [100] * 3
 
 
@@ -194,7 +195,8 @@ def test_a_training_run_is_told_whether_its_model_lasts_and_what_used_it(lab, cl
     for kind in ("table", "markdown", "html", "json"):
         text = cli("audit-run", logged.run_id, "--format", kind).out
         assert "made no decisions" in text and run in text and "batch_ids" not in text
-        assert kind != "html" or "<b>nightly" not in text
+    page = cli("audit-run", logged.run_id, "--format", "html").out
+    assert "&lt;b&gt;nightly" in page and "<b>nightly" not in page
 
     shutil.rmtree(lab.folder_of(logged.model_id))
     assert "model" in cli.audit(logged.run_id)["summary"].split("will last")[-1]

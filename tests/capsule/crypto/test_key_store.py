@@ -95,9 +95,9 @@ def test_erasing_a_decision_removes_the_index_rows_of_all_its_subjects(cli, key_
         tracebench.decision(subject="who")(greet)("cat")
     [decision] = tracebench.read_decisions(run)
     cli.json("erase", "--decision", decision.id)
-    for file in key_store.rglob("*.keys"):
-        header = key_file.Header.parse(data := file.read_bytes(), len(data), "")
-        assert not any(data[key_file.HEADER_SIZE : header.note_start])
+    [file] = key_store.rglob("*.keys")
+    header = key_file.Header.parse(data := file.read_bytes(), len(data), "")
+    assert set(data[key_file.HEADER_SIZE : header.note_start]) == {0}
 
 
 def greet(who):

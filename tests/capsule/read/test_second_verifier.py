@@ -271,7 +271,8 @@ def test_both_verifiers_refuse_an_excerpt_that_its_proof_does_not_reach(exports,
     ):
         changed = reindexed(files, change=lambda index, change=change: excerpt_in(index).update(change))
         assert codes(changed) == (1, 1), change
-    assert "no final segment" not in cli("verify", "excerpt.tar").out
+    verified = cli("verify", "excerpt.tar")
+    assert verified.code == 0 and "no final segment" not in verified.out
 
 
 @pytest.mark.parametrize(

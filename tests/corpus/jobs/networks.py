@@ -2,6 +2,7 @@
 
 # tracker: mlflow wandb
 # cuda: yes
+# anonymous: yes
 
 import torch
 

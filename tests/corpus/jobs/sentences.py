@@ -2,6 +2,7 @@
 
 # tracker: none
 # cuda: yes
+# anonymous: yes
 
 import torch
 from sentence_transformers import SentenceTransformer

@@ -1,5 +1,7 @@
 """A pyfunc returns its frame sorted. The ids are categories, so every row's dtype lists everyone."""
 
+# opaque: yes
+
 import mlflow
 
 from office import applicants, decided, loaded_pyfunc, run

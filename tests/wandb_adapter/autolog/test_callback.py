@@ -98,7 +98,8 @@ def test_a_language_models_logits_are_kept_as_a_digest_that_still_tells(wandb, c
         "logits.digest",
     }
     assert cli.json("replay", folder)["verdict"] == "exact"
-    assert "exact" not in cli("replay", folder, "--dtype", "bf16").out
+    coarser = cli("replay", folder, "--dtype", "bf16")
+    assert coarser.out and "exact" not in coarser.out, coarser
     assert set(cli.json("replay", folder, "--dtype", "float64")["counts"]) == {"within_tolerance"}
 
 

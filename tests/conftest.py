@@ -1,4 +1,6 @@
+import gc
 import os
+from contextlib import nullcontext
 
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "TRACEBENCH_", "AWS_", "WANDB_"))]:
     del os.environ[_name]
@@ -22,9 +24,12 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
 )
 
+gc.set_threshold(100_000)  # Full collections are slow once torch and MLflow are imported.
+
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from tests.support import warm  # noqa: E402
 from tests.support.cli import Cli  # noqa: E402
 from tracebench.process.session import SESSION  # noqa: E402
 
@@ -53,6 +58,14 @@ def isolated(tmp_path, monkeypatch):
     SESSION.stop()
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def warm_processes(isolated, request, monkeypatch):
+    """Clean rooms start warm, like the tests' own subprocesses. In a test that is marked `cold`, none does."""
+    monkeypatch.setattr("tracebench.replay.batches.Room", warm.room)
+    with warm.cold() if request.node.get_closest_marker("cold") else nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
+from tests.support import warm
 from tests.support.cli import ROOT, shares
 from tests.support.lab import classifier
 from tests.support.recordings import home
@@ -55,7 +56,11 @@ def serving(command, **variables):
     port = free_port()
     with Path("log").open("w") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", *command.format(port=port).split()],
+            [
+                *warm.python("sklearn", "mlflow" if "MODEL_URI" in variables else ""),
+                "-m",
+                *command.format(port=port).split(),
+            ],
             env=environment,
             stdout=log,
             stderr=log,
@@ -142,6 +147,7 @@ def test_a_killed_service_is_found_by_its_model_and_sealed_later(lab, cli):
     assert cli.audit(run)["decisions"] == 10 and run in audited_runs(cli)
 
 
+@pytest.mark.cold
 def test_mlflow_models_serve_names_the_version_that_it_served(lab, cli):
     lab.register(2, name="credit")
     command = f"mlflow models serve -m {CHAMPION} --env-manager local --host 127.0.0.1 --port {{port}}"

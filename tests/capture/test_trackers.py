@@ -3,13 +3,13 @@
 import json
 import os
 import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
 import tracebench
+from tests.support import warm
 from tests.support.cli import shares
 from tests.support.lab import classifier
 from tests.support.recordings import home
@@ -37,7 +37,7 @@ def job(main, **variables):
     Path("job.py").write_text(WORKERS + textwrap.indent(textwrap.dedent(main), "    "))
     environment = {**os.environ, "TRACEBENCH_AUTOLOG": "1", **variables}
     done = subprocess.run(
-        [sys.executable, "job.py"], env=environment, capture_output=True, text=True, timeout=300
+        [*warm.python(WORKERS, main), "job.py"], env=environment, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr
     said = [line for line in done.stderr.splitlines() if "TraceBench" in line]
@@ -110,7 +110,7 @@ def test_a_process_of_a_shared_wandb_run_attaches_no_audit_of_its_own_part(wandb
     processes = []
     for size in "52":
         processes.append(
-            subprocess.Popen([sys.executable, "-c", SHARER, size], env=environment, text=True, **pipes)
+            subprocess.Popen([*warm.python(SHARER), "-c", SHARER, size], env=environment, text=True, **pipes)
         )
         processes[-1].stdout.readline()
     for process in processes:

@@ -11,6 +11,8 @@ own truth by calling `decided`. Comment lines of the form `# name: value` say wh
 - `replay`: the outcomes that a replay may give. The default is `exact`.
 - `opaque`: `yes` if its model is code, whose prompt and index count as missing until a replay shows that it needs neither.
 - `anonymous`: `yes` if its decisions name no subject, so that the erase check erases one by its id.
+- `warm`: `yes` if another job already imports the same libraries. Under its first tracker, any other job is captured
+  and first replayed in ordinary processes, so that its imports are checked too.
 - `gap`: a component that the audit must not count, so that its gate fails.
 - `unsteady`: `yes` if the last bits of its answers differ from run to run.
 - `fields`: the fields of a recorded answer that the job states, if it does not state them all.
@@ -23,11 +25,12 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import tracebench
+from tests.support import warm
 from tests.support.cli import ROOT, shares, snapshot, states
 from tests.support.recordings import files_holding, home
 from tracebench.capsule.format.payloads import plain
@@ -41,10 +44,12 @@ def statements(source):
 
 
 class Job:
-    def __init__(self, source, cli, database, tracker="mlflow", device="cpu"):
-        self.device = device
+    def __init__(self, source, cli, database, tracker="mlflow", device="cpu", is_cold=False):
+        self.device, self._starting = device, warm.cold if is_cold else nullcontext
         self.cli, self.says, self.tracker, self.top = cli, statements(source), tracker, Path.cwd().parent
-        started = {name: self._start(name, source, database) for name in ("plain", "watched")}
+        started = {"plain": self._start("plain", source, database)}
+        with self._starting():
+            started["watched"] = self._start("watched", source, database)
         self.effects = {name: self._finish(name, process) for name, process in started.items()}
         self.truth = [json.loads(line) for line in (self.top / "watched/truth").read_text().splitlines()]
         self.level = ["--level", "reconstructable"] if "hosted" in self.says else []
@@ -79,7 +84,7 @@ class Job:
         if name == "watched":
             variables |= {"TRACEBENCH_AUTOLOG": "1", "TRACEBENCH_SUBJECT_COLUMN": "id"}
         with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
-            command = [sys.executable, "job.py"]
+            command = [*warm.python(source, self.tracker), "job.py"]
             return subprocess.Popen(
                 command, cwd=folder / "checkout", env=os.environ | variables, stdout=out, stderr=err
             )
@@ -146,7 +151,8 @@ class Job:
 
     def check_replay(self):
         self.before_replay = snapshot(self.top / "watched/world")
-        self.verdict = self.replayed("--attach")
+        with self._starting():
+            self.verdict = self.replayed("--attach")
         assert set(self.verdict["counts"]) <= set(self.says.get("replay", "exact").split()), (
             "replay",
             str(self.verdict),

@@ -10,20 +10,27 @@ from tests.support.recordings import home
 
 pytestmark = pytest.mark.slow
 
+
+def trackers_of(file):
+    return statements(file.read_text()).get("tracker", "mlflow").split()
+
+
 JOBS = [
     pytest.param(file, tracker, id=f"{file.stem}-{tracker}")
     for file in sorted(HERE.glob("jobs/*.py"))
-    for tracker in statements(file.read_text()).get("tracker", "mlflow").split()
+    for tracker in trackers_of(file)
 ]
 ON_A_CARD = [file for file in sorted(HERE.glob("jobs/*.py")) if "cuda" in statements(file.read_text())]
 
 
 @pytest.mark.parametrize(("file", "tracker"), JOBS)
 def test_a_job_passes_the_five_checks(file, tracker, cli, empty_database):
-    Job(file.read_text(), cli, empty_database, tracker).check_all()
+    is_cold = tracker == trackers_of(file)[0] and "warm" not in statements(file.read_text())
+    Job(file.read_text(), cli, empty_database, tracker, is_cold=is_cold).check_all()
 
 
 @pytest.mark.cuda
+@pytest.mark.cold
 @pytest.mark.parametrize("file", ON_A_CARD, ids=lambda file: file.stem)
 def test_a_torch_job_passes_the_five_checks_on_a_card(file, cli):
     if not pytest.importorskip("torch").cuda.is_available():

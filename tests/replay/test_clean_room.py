@@ -17,7 +17,7 @@ from tests.support.jobs import estimator
 from tests.support.recordings import files_holding, home
 from tracebench.replay.room.policy import Access, Policy
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cold]
 
 # Each request is a line of code. The model runs it only in a replay, and swallows any error.
 ACTING = """

@@ -4,13 +4,13 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from statistics import mean
 
 import pandas as pd
 import pytest
 
+from tests.support import warm
 from tests.support.cli import shares, states
 from tests.support.lab import classifier
 
@@ -123,7 +123,7 @@ def test_a_killed_service_is_told_to_seal_and_not_that_it_has_no_model(lab, cli)
     )
     environment = {**os.environ, "MLFLOW_TRACKING_URI": lab.uri}
     run = subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+        [*warm.python(script), "-c", script], env=environment, capture_output=True, text=True
     ).stdout
     [fix] = cli.audit(run)["fixes"]
     assert fix["fix"].startswith("tracebench seal RUN") and set(states(cli.audit(run)).values()) == {

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import textwrap
 import threading
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import warm
 from tests.support.recordings import files_holding, home
 
 
@@ -33,7 +33,7 @@ class Ran:
             **dict(environment),
         }
         done = subprocess.run(
-            [sys.executable, "main.py"],
+            [*warm.python(*texts.values(), *dict(files).values()), "main.py"],
             cwd=checkout,
             env=os.environ | variables,
             capture_output=True,

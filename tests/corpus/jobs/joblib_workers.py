@@ -1,5 +1,7 @@
 """Each of joblib's workers loads the model for itself. They were started before the run."""
 
+# warm: yes
+
 from joblib import Parallel, delayed
 from sklearn.linear_model import LogisticRegression
 

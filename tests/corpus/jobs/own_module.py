@@ -1,5 +1,7 @@
 """A pipeline calls the user's own modules, one of which has a number that the job changes."""
 
+# warm: yes
+
 import mlflow
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import FunctionTransformer

@@ -1,7 +1,5 @@
 """A pyfunc agent pays, and carries on if it cannot."""
 
-# opaque: yes
-
 import contextlib
 
 import mlflow

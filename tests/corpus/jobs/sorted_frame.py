@@ -1,6 +1,7 @@
 """A pyfunc returns its frame sorted. The ids are categories, so every row's dtype lists everyone."""
 
 # opaque: yes
+# warm: yes
 
 import mlflow
 

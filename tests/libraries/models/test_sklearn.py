@@ -1,3 +1,7 @@
+import pytest
+
+
+@pytest.mark.cold
 def test_sealing_a_model_imports_no_array_library_and_leaves_them_importable(ran):
     job = ran(
         """

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import tracebench
+from tests.support import warm
 from tests.support.cli import ROOT, shares, states
 from tests.support.lab import classifier
 from tests.support.recordings import home
@@ -34,7 +34,11 @@ def job(lab, script, *arguments, code=0, **variables):
     environment = {**os.environ, "MLFLOW_TRACKING_URI": lab.uri, "TRACEBENCH_AUTOLOG": "1", **variables}
     environment.setdefault("TRACEBENCH_EXPERIMENT", lab.client.get_experiment(lab.experiment).name)
     done = subprocess.run(
-        [sys.executable, script, *arguments], env=environment, capture_output=True, text=True, timeout=120
+        [*warm.python("mlflow sklearn"), script, *arguments],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
     )
     assert done.returncode == code, done.stderr
     done.warnings = [line for line in done.stderr.splitlines() if "TraceBench" in line]
@@ -240,6 +244,7 @@ with mlflow.start_run():
 """
 
 
+@pytest.mark.cold
 def test_mlflows_own_autologging_still_sees_a_library_that_is_imported_after_our_line(lab, cli):
     job(
         lab,
@@ -272,6 +277,7 @@ def test_a_job_that_turns_tracing_off_is_sealed_with_no_complaint(lab, cli):
     assert shares(cli.audit(newest(lab).info.run_id)) == [100] * 3
 
 
+@pytest.mark.cold
 def test_installed_but_not_enabled_it_changes_no_run_and_loads_no_core(lab):
     lab.register(name="credit")
     evaluating = """

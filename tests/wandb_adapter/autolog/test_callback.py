@@ -1,7 +1,6 @@
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 import transformers
 
 import tracebench
-from tests.support import models
+from tests.support import models, warm
 from tests.support.cli import ROOT, shares, states
 from tests.support.recordings import files_holding, home
 from tests.support.servers import free_port
@@ -159,7 +158,9 @@ def test_a_store_that_cannot_be_written_does_not_fail_the_job(wandb, cli, caplog
 
 def test_every_rank_records_and_rank_0_seals(wandb, cli):
     code = """
+import torch
 from tests.wandb_adapter.autolog.test_callback import models, trainer_for
+torch.set_num_threads(1)
 trainer = trainer_for(models.classifier(), ddp_backend="gloo", report_to="wandb")
 trainer.train()
 trainer.evaluate()
@@ -170,10 +171,10 @@ trainer.evaluate()
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
     }
-    shared |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    shared |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", code],
+            [*warm.python("transformers wandb"), "-c", code],
             env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
             stderr=subprocess.PIPE,
             text=True,
@@ -194,7 +195,9 @@ trainer.evaluate()
 
 
 def test_the_manuals_example_audits_whole_and_replays_exact_from_its_folder(wandb, cli):
-    subprocess.run([sys.executable, ROOT / "examples/fine_tune.py"], check=True, capture_output=True)
+    subprocess.run(
+        [*warm.python("transformers wandb"), ROOT / "examples/fine_tune.py"], check=True, capture_output=True
+    )
     assert shares(cli.audit("wandb/latest-run", "--strict")) == [100] * 3
     assert cli.json("replay", "wandb/latest-run", "--strict")["covered"] == 8
 
@@ -210,5 +213,9 @@ with wandb.init():
     model.eval()(**models.padded())
 model(**models.padded())
 """
-    subprocess.run([sys.executable, "-c", code], check=True, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    subprocess.run(
+        [*warm.python("transformers wandb"), "-c", code],
+        check=True,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+    )
     assert cli.audit("wandb/latest-run")["decisions"] == 3 and not Path("mlflow.db").exists()

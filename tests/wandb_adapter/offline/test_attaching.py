@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tracebench
+from tests.support import warm
 from tests.support.cli import shares, states
 from tests.support.recordings import bind_all, files_holding, recorded
 from tests.support.sites import folder_of, sync
@@ -123,7 +124,7 @@ def test_a_live_offline_run_is_audited_as_unknown_and_nothing_is_attached(wandb,
 
 
 def job(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    return subprocess.run([*warm.python(code), "-c", code], capture_output=True, text=True, timeout=200)
 
 
 def test_a_killed_job_shows_a_gap_until_seal_recovers_it(wandb, cli):

@@ -1,11 +1,11 @@
 """Killed runs, logs that cannot be read, and what a run in a folder did."""
 
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support import warm
 from tests.support.cli import states
 from tests.support.sites import folder_of
 from tracebench.evidence.names import Names
@@ -36,7 +36,7 @@ def causes(folder):
 
 
 def test_a_killed_run_says_so_and_keeps_what_it_logged(wandb, cli):
-    assert subprocess.run([sys.executable, "-c", KILLED_JOB], timeout=100).returncode == -9
+    assert subprocess.run([*warm.python(KILLED_JOB), "-c", KILLED_JOB], timeout=100).returncode == -9
     [folder] = Path("wandb").glob("offline-run-*")
     assert b"eval/late" not in (folder / "run-job.wandb").read_bytes()
     evidence = evidence_of(folder)

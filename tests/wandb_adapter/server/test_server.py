@@ -2,12 +2,12 @@
 
 import os
 import subprocess
-import sys
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
+from tests.support import warm
 from tests.support.cli import shares, states
 from tests.support.recordings import files_holding, recorded
 from tests.support.sites import folder_of
@@ -136,7 +136,7 @@ run = wandb.init(project="lab", id="job")
 run.log_artifact("weights.bin", "net", type="model")
 run.log({"t": wandb.Table(["request", "output"], [["a", "b"]])})
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    done = subprocess.run([*warm.python(code), "-c", code], capture_output=True, text=True, timeout=200)
     assert (done.returncode, done.stderr, wandb_server.runs["lab", "job"].state) == (0, "", "finished")
     assert model_of(cli, "job")["source"].startswith("sealed: model artifact net:v0")
     assert wandb_server.runs["lab", "job"].summary["tracebench/score.replayable_30d"] == 0

@@ -1,5 +1,7 @@
 """The `tracebench` program: it lists the commands, and turns errors into messages and exit codes."""
 
+import atexit
+import gc
 import io
 import re
 import sys
@@ -104,6 +106,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Importing a tracker makes many objects and little garbage.
+    atexit.register(gc.freeze)  # Exit without collecting them.
     Mode.current().start_replaying()  # The predictions of `replay` and `compare` are not new decisions.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -4,6 +4,7 @@ The worker confines itself before it imports any package but landlock and pysecc
 packages are as untrusted as the capsule's code.
 """
 
+import gc
 import json
 import os
 import site
@@ -17,6 +18,7 @@ from tracebench.replay.room.policy import Policy
 
 
 def main(settings: str) -> None:
+    gc.set_threshold(50_000)  # Importing a model's libraries makes many objects and little garbage.
     descriptor, rules, packages, spare = json.loads(settings)
     parent, attempts = socket.socket(fileno=descriptor), list[str]()
     report: list[Callable[[str], None]] = [attempts.append]

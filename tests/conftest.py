@@ -73,6 +73,10 @@ def cli(capsys):
     return Cli(capsys)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The imported libraries stay, so no collection needs to walk them.
+
+
 _SERVERS = {"postgres", "mlflow_server", "s3_server", "wandb", "wandb_server", "ran", "llama"}
 
 

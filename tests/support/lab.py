@@ -9,6 +9,7 @@ import uuid
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
+from queue import Queue
 
 import pytest
 
@@ -102,10 +103,18 @@ def empty_database(tmp_path_factory):
     return file
 
 
+class _BriefQueue(Queue):
+    """MLflow's trace exporter polls its queue once a second, and every flush waits for the next poll."""
+
+    def get(self, block=True, timeout=None):
+        return super().get(block, timeout and 0.03)
+
+
 @pytest.fixture
-def lab(request, tmp_path):
+def lab(request, tmp_path, monkeypatch):
     import mlflow
 
+    monkeypatch.setattr("mlflow.tracing.export.async_export_queue.Queue", _BriefQueue)
     kind = getattr(request, "param", "sqlite")
     files = Path.cwd() / "mlruns"
     if kind == "sqlite":

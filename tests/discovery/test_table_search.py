@@ -129,3 +129,8 @@ def test_predictions_with_no_known_request_are_named_in_a_note():
 def test_a_table_whose_first_line_is_broken_is_not_passed_over():
     with pytest.raises(tables.Malformed):
         search({"p.jsonl": b"// Nightly\n" + saved("jsonl")})
+
+
+def test_a_table_in_an_unknown_encoding_is_a_gap_that_names_the_cause():
+    decisions, gaps, _ = search({"t.csv": "question,answer\n、,。\n".encode("shift_jis")})
+    assert not decisions and "save it as UTF-8" in str(gaps)

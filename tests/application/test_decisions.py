@@ -7,7 +7,7 @@ import cloudpickle
 import pytest
 
 import tracebench
-from tests.support.cli import shares, states
+from tests.support.cli import shares
 from tracebench.capsule.format.steps import STEP_LIMIT
 
 EVERY_SORT = """
@@ -299,7 +299,7 @@ def test_a_step_that_cannot_be_kept_is_a_named_gap_and_the_job_carries_on(ran, r
     """)
     audit, [step] = job.audit(), job.shown()[0]["steps"]
     assert job.out == "True True\n" and shares(audit) == [50] * 3 and why in step["gap"]
-    assert "the step scan" in str(audit["components"]["config"])
+    assert "the step scan" in str(audit["gaps"])
     assert job.replayed()["counts"] == {"not_replayable": 1, "exact": 1}
 
 
@@ -313,7 +313,7 @@ def test_reaching_out_by_other_means_is_a_gap_and_the_replay_names_it(ran, provi
 
         decide()
     """)
-    assert states(job.audit())["config"] == "missing" and "@tracebench.step" in str(job.audit()["components"])
+    assert shares(job.audit()) == [0] * 3 and "@tracebench.step" in job.audit()["gaps"][0]["fix"]
     [finding] = job.replayed()["findings"]
     assert finding["code"] == "reached_out" and len(provider.requests) == 1
 

@@ -256,9 +256,7 @@ def test_what_no_start_up_builds_is_a_named_gap(ran):
 
         main()
     """)
-    assert (
-        "the Queue in waiting" in str(job.audit()["components"]["config"]) and shares(job.audit()) == [0] * 3
-    )
+    assert "the Queue in waiting" in str(job.audit()["gaps"]) and shares(job.audit()) == [0] * 3
 
 
 def test_a_service_that_builds_its_parts_in_a_lifespan_replays(ran, provider):
@@ -475,6 +473,4 @@ def test_rows_that_start_up_fetches_are_a_gap(ran):
         LIMITS = dict(sqlite3.connect(":memory:").execute("select 'ann' || '-81', 5").fetchall())
         tracebench.decision(lambda: len(LIMITS))()
     """)
-    assert "line 4 of __main__ fetches" in str(job.audit()["components"]["config"]) and not job.holds(
-        "ann-81"
-    )
+    assert "line 4 of __main__ fetches" in str(job.audit()["gaps"]) and not job.holds("ann-81")

@@ -109,7 +109,7 @@ def test_a_changed_number_replays_even_without_its_first_row_and_a_changed_table
         model.predict(PEOPLE)
         rules.LIMITS["debt"] = 5
         model.predict(PEOPLE[2:])
-    assert "top-level value" in cli.audit(run)["components"]["config"]["source"]
+    assert "top-level value" in str(cli.audit(run)["gaps"])
     cli.json("erase", "--subject", "c-1")
     assert cli.json("replay", run, "--trust-code", code=1)["counts"] == {"exact": 2, "not_replayable": 1}
 

@@ -43,7 +43,7 @@ def test_code_that_cannot_be_sealed_fails_the_gate_and_never_replays(cli, watche
     (tmp_path / "checkout/rules.py").unlink()
     with watched() as run:
         model.predict([1])
-    assert "module rules" in cli.audit(run, "--require", "30", code=1)["components"]["config"]["source"]
+    assert "module rules" in str(cli.audit(run, "--require", "30", code=1)["gaps"])
     assert cli.json("replay", run, "--trust-code", code=1)["findings"][0]["code"] == "not_captured"
 
 

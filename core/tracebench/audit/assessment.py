@@ -16,7 +16,7 @@ from tracebench.discovery.training_runs import only_trained
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, Evidence, Needs, RunEvidence, State
 from tracebench.report import build, training
-from tracebench.report.advice import Advisor, failures
+from tracebench.report.advice import Advisor, failures, gap_reports, without_gaps
 from tracebench.report.model import Audit, ProfileReport, RunReport
 from tracebench.scoring import profiles
 from tracebench.scoring.sufficiency import Cohort, Rules, score
@@ -86,8 +86,9 @@ def assess(
     advisor = Advisor(RECORDER_FIXES if tally.uses_recorder else run.fixes, made_decisions is False)
     if not tally.is_watched:
         advisor = advisor.with_autolog(gaps, profile.name)
+    shown = without_gaps(cohorts)
     components = {
-        component: build.component_report(component, cohorts, rules, advisor) for component in Component
+        component: build.component_report(component, shown, rules, advisor) for component in Component
     }
     replay, proof, gate = None, NO_CAPSULE, None
     if isinstance(capsules, Contents):
@@ -114,6 +115,7 @@ def assess(
         decisions=decisions,
         components=components,
         horizons=[build.horizon_report(days, scored) for days, scored in scores.items()],
+        gaps=gap_reports(cohorts),
         fixes=advisor.ranked(gaps, decisions * len(scores)),
         notes=[one_line(note) for note in dict.fromkeys(notes)],
         gate=gate,

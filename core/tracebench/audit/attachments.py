@@ -10,6 +10,7 @@ from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.stamper import stamp_run
+from tracebench.evidence.record import Gap
 from tracebench.report import formats
 from tracebench.report.model import Audit
 from tracebench.settings.config import Settings
@@ -29,6 +30,8 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
     labels["audit.as_of"] = audit.as_of.date().isoformat()
     labels["audit.profile"] = audit.profile.name
     gaps = dict.fromkeys(str(component) for fix in audit.fixes for component in fix.components)
+    if audit.gaps:
+        gaps[Gap.NOT_RECORDED] = None
     labels["audit.gaps"] = ",".join(["no_decisions", *gaps] if audit.training else gaps) or "none"
     failed = audit.proof.diverged + audit.proof.not_replayable if audit.proof else 0
     labels["audit.proof"] = audit.proof.state if audit.proof else None

@@ -20,6 +20,7 @@ from tracebench.evidence.record import (
     Component,
     Content,
     Evidence,
+    Gap,
     Needs,
     RunEvidence,
     Signal,
@@ -191,7 +192,14 @@ class SealedEvidence:
 
 
 def _of_gap(gap: CaptureGap) -> Evidence:
-    return Evidence(State.MISSING, f"not recorded: {gap.what}", gap.fix, capture_gap=gap)
+    return Evidence(
+        State.MISSING,
+        f"not recorded: {gap.what}",
+        gap.fix,
+        target=gap.sentence(),
+        gap=Gap.NOT_RECORDED,
+        capture_gap=gap,
+    )
 
 
 def lacks_spans(context: Context, entry: Entry) -> bool:

@@ -62,6 +62,7 @@ class Gap(StrEnum):
     UNREAD_TABLE = auto()
     KILLED = auto()
     UNREAD_LOG = auto()
+    NOT_RECORDED = auto()
 
 
 CUT_SHORT = (Gap.UNSEALED, Gap.KILLED)

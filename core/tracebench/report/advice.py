@@ -1,13 +1,13 @@
 """Chooses the change that closes each gap, and ranks the changes by how much evidence each restores."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from tracebench.evidence.findings import HOSTED_RUNTIME, is_hosted
 from tracebench.evidence.record import CONTROLS, CUT_SHORT, PAYLOADS, Component, Evidence, Needs, State
-from tracebench.report.model import FixReport
+from tracebench.report.model import FixReport, GapReport
 from tracebench.scoring.sufficiency import Cohort, Rules, counts, representatives
 from tracebench.store.instants import DAY
 from tracebench.text.safe_text import one_line
@@ -48,6 +48,36 @@ def failures(cohorts: Sequence[Cohort], days: int, rules: Rules) -> Iterator[Fai
                 yield Failure(count, cohort.needs, parts)
 
 
+def gap_reports(cohorts: Sequence[Cohort]) -> list[GapReport]:
+    """List the gaps in the decisions' recordings. Each has a fix of its own, and is left out of the ranked fixes."""
+    decisions: Counter[tuple[str, int, str, str]] = Counter()
+    for needs, times in cohorts:
+        gaps = filter(None, (part.capture_gap for part in needs[Component.CONFIG]))
+        decisions.update({(gap.file or "", gap.line or 0, gap.what, gap.fix): len(times) for gap in gaps})
+    return [
+        GapReport(
+            what=one_line(what),
+            fix=one_line(fix),
+            file=one_line(file) or None,
+            line=line or None,
+            decisions=count,
+        )
+        for (file, line, what, fix), count in sorted(decisions.items(), key=lambda each: (-each[1], each[0]))
+    ]
+
+
+def without_gaps(cohorts: Sequence[Cohort]) -> list[Cohort]:
+    """Return the cohorts with only the real parts of their config, so that a gap is not reported as a missing config."""
+
+    def real_parts(parts: tuple[Evidence, ...]) -> tuple[Evidence, ...]:
+        return tuple(part for part in parts if not part.capture_gap) or parts
+
+    return [
+        Cohort({**needs, Component.CONFIG: real_parts(needs[Component.CONFIG])}, times)
+        for needs, times in cohorts
+    ]
+
+
 @dataclass(frozen=True)
 class Advisor:
     """The fixes that can apply to one run."""
@@ -72,7 +102,9 @@ class Advisor:
 
     def _is_capturable(self, component: Component, part: Evidence, needs: Needs) -> bool:
         is_out_of_reach = self.only_trained or part.hosted or (component in CONTROLS and is_hosted(needs))
-        return part.state in (State.MISSING, State.REFERENCE) and not (is_out_of_reach or part.is_final)
+        return part.state in (State.MISSING, State.REFERENCE) and not (
+            is_out_of_reach or part.is_final or part.capture_gap
+        )
 
     def by_autolog(self, component: Component, part: Evidence, needs: Needs) -> Fix | None:
         return Fix(self.autolog) if self.autolog and self._is_capturable(component, part, needs) else None
@@ -108,7 +140,7 @@ class Advisor:
             for choose in (self.by_autolog, self.fix):
                 wanted: dict[Component, set[Fix | None]] = defaultdict(set)
                 for component, part in parts:
-                    wanted[component].add(fix := choose(component, part, needs))
+                    wanted[component].add(fix := None if part.capture_gap else choose(component, part, needs))
                     if fix and part.state is not State.ERASED:
                         closes[fix].add(component)
                         if part.gap in CUT_SHORT:

@@ -12,7 +12,7 @@ from tracebench.capsule.format.verdicts import CAPSULE_BLOCKERS, Finding, Verdic
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.proof import Proof, verdicts_of
 from tracebench.evidence.record import ARTIFACTS, CONTROLS, PAYLOADS, Component, Evidence, State
-from tracebench.report.advice import Advisor
+from tracebench.report.advice import Advisor, without_gaps
 from tracebench.report.model import (
     Audit,
     ComponentReport,
@@ -156,8 +156,13 @@ def gate_report(
     group = REPLAY if level == "replayable" else RECONSTRUCTION
     parts = [(component, part) for needs, _ in cohorts for component in group for part in needs[component]]
     reasons = []
-    if failing := score(cohorts, days * DAY, rules).failing(group):
+    if failing := score(without_gaps(cohorts), days * DAY, rules).failing(group):
         reasons.append(f"{_listed(failing)} would not count at {counted(days, 'day')}")
+    with_gaps = (
+        times for needs, times in cohorts if any(each.capture_gap for each in needs[Component.CONFIG])
+    )
+    if incomplete := sum(map(len, with_gaps)):
+        reasons.append(f"{counted(incomplete, 'decision')} used something that was not recorded")
     # Evidence that met a past horizon may have been lost since. The gate must then fail.
     lost = (component for component, part in parts if part.state is State.LOST)
     if gone := [component for component in lost if component not in failing]:

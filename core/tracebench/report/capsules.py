@@ -107,6 +107,7 @@ def _dossier_rows(dossier: Dossier) -> Iterator[tuple[str, object]]:
             tree = f", tree {part.tree[:16]}" if part.tree else ""
             yield component, f"{part.state}: {part.source}{tree}"
             yield "", part.text and json.dumps(shorten(part.text, _LONGEST_TEXT), ensure_ascii=False)
+    yield from (("not recorded", gap.sentence()) for gap in dossier.gaps)
     yield "seed", dossier.seed
     yield "batch", dossier.batch and f"{dossier.batch}, of {dossier.batch_size}"
     yield "taken from", dossier.origin

@@ -191,6 +191,8 @@ def versions(dossier: Dossier) -> Iterator[tuple[str, str, str, str | None, str 
                 yield label, kept, part.source, part.tree, text
     if Component.MODEL not in dossier.components:
         yield _COMPONENTS[Component.MODEL], _STATES[State.MISSING], "", None, None
+    for gap in dossier.gaps:
+        yield "Also used", _STATES[State.MISSING], gap.sentence(), None, None
 
 
 def replay_status(dossier: Dossier) -> tuple[str, str]:

@@ -51,7 +51,7 @@ def _causes(assessed: Assessment, level: Level) -> Iterator[Cause]:
         for component, part in parts:
             if level == "replayable" or component in RECONSTRUCTION:
                 fix = _fix(component, part, needs, assessed.advisor)
-                gap = part.gap if part.state is State.UNKNOWN else None
+                gap = part.gap if part.state is State.UNKNOWN or part.capture_gap else None
                 key = _CauseKey(part.state, _target(part), fix, gap)
                 failing[key] = affected[key][component] = None
         for key in failing:
@@ -61,7 +61,7 @@ def _causes(assessed: Assessment, level: Level) -> Iterator[Cause]:
                 gains[key] += count / len(failing)
     for key, components in affected.items():
         yield Cause(
-            components=list(components),
+            components=[] if key.gap is Gap.NOT_RECORDED else list(components),
             state=key.state,
             target=key.target,
             fix=key.fix.text,

@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
-from tracebench.evidence.record import CUT_SHORT, State
+from tracebench.evidence.record import CUT_SHORT, Gap, State
 from tracebench.report.fleet_model import Cause, Expiry, Fleet, RunRow
-from tracebench.report.formats import format_pct, gate_sentence
+from tracebench.report.formats import format_pct, gap_sentence, gate_sentence
 from tracebench.scoring.sufficiency import percent
 from tracebench.text.safe_text import counted
 
@@ -26,6 +26,8 @@ _PROBLEM_BY_STATE = {
 
 def cause_sentence(cause: Cause) -> str:
     runs, verb = counted(cause.runs, "run"), "has" if cause.runs == 1 else "have"
+    if cause.gap is Gap.NOT_RECORDED:
+        return f"{runs} {verb} a gap: {cause.target}"
     if not cause.components:
         return f"{runs} could not be read"
     if cause.gap in CUT_SHORT:
@@ -141,4 +143,5 @@ def problem_summary(row: RunRow, fleet: Fleet) -> str:
     if gaps:
         total = counted(row.audit.decisions, "decision")
         found.append(f"{decisions_with_gaps(row, fleet):,} of {total} lack {', '.join(gaps)}")
+    found += [f"not recorded: {gap_sentence(gap, row.audit)}" for gap in row.audit.gaps[:1]]
     return "; ".join(filter(None, [*row.failures, *found, gate_failure(row)]))

@@ -5,12 +5,13 @@ import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from tracebench.report.model import Audit, FixReport, GateReport, HorizonReport, TrainingReport
+from tracebench.report.model import Audit, FixReport, GapReport, GateReport, HorizonReport, TrainingReport
 from tracebench.report.training import users_sentence
 from tracebench.text.safe_text import counted
 
 DISCLAIMER = "An audit checks that the evidence exists. Only a replay shows that it gives the same answer."
 FIXES_HEADING = "Fixes, by the share of evidence that each restores"
+GAPS_HEADING = "Gaps: what the decisions used, and was not recorded"
 LASTING_HEADER = ("Item", "Lasts", "State", "Source")
 USER_HEADER = ("Used by", "Id", "Traces")
 HORIZON_HEADER = ("Horizon", "Basis", "Artifacts", "Controls", "Payloads", "Reconstructable", "Replayable")
@@ -34,6 +35,11 @@ def replay_sentence(audit: Audit) -> str | None:
 
 def gain_text(fix: FixReport) -> str:
     return f"+{fix.gain_pct:.0f}%" if fix.gain_pct else ""
+
+
+def gap_sentence(gap: GapReport, audit: Audit) -> str:
+    place = f"{gap.file}:{gap.line}: " if gap.file and gap.line else ""
+    return f"{place}{gap.what} ({gap.decisions:,} of {counted(audit.decisions, 'decision')})"
 
 
 def lasting_cells(report: TrainingReport) -> list[list[str]]:
@@ -138,6 +144,12 @@ def _scored_lines(audit: Audit) -> list[str]:
         ),
     )
     lines += markdown_table(HORIZON_HEADER, map(horizon_cells, audit.horizons))
+    if audit.gaps:
+        items = (
+            f"- {markdown_text(gap_sentence(gap, audit))}. Fix: {markdown_code(gap.fix)}"
+            for gap in audit.gaps
+        )
+        lines += [f"## {GAPS_HEADING}", "", *items, ""]
     if audit.fixes:
         lines += [f"## {FIXES_HEADING}", ""]
         for number, fix in enumerate(audit.fixes, 1):

@@ -72,6 +72,16 @@ class FixReport(Section):
     )
 
 
+class GapReport(Section):
+    """Something that decisions used, and that was not recorded. Those decisions do not count as replayable."""
+
+    what: str
+    fix: str
+    file: str | None = Field(description="The user's source file, by its path within the application.")
+    line: int | None
+    decisions: int
+
+
 class GateReport(Section):
     """Whether the `--require` gate passed, and the reasons if it did not."""
 
@@ -163,6 +173,7 @@ class Audit(Section):
     decisions: int
     components: dict[Component, ComponentReport]
     horizons: list[HorizonReport]
+    gaps: list[GapReport] = Field([], description="Those of the most decisions come first.")
     fixes: list[FixReport]
     notes: list[str]
     gate: GateReport | None = None

@@ -19,6 +19,7 @@ _COLOURS = {
     State.UNKNOWN: "magenta",
 }
 _MAX_NAMED = 3
+_MAX_GAPS = 8
 _HORIZON_WIDTHS = (11, 9, 10, 10, 10, 17, 12)
 
 
@@ -64,6 +65,13 @@ def _score_lines(audit: Audit, width: int | None) -> Iterator[Text]:
     yield _horizon_line(formats.HORIZON_HEADER, "bold")
     for horizon in audit.horizons:
         yield _horizon_line(formats.horizon_cells(horizon))
+    if audit.gaps:
+        yield Text(f"\n{formats.GAPS_HEADING}", "bold")
+    for gap in audit.gaps[:_MAX_GAPS]:
+        yield Text(f"  {formats.gap_sentence(gap, audit)}", "red")
+        yield Text(f"    fix: {gap.fix}")
+    if unlisted := len(audit.gaps[_MAX_GAPS:]):
+        yield Text(f"  and {unlisted:,} more, which the other formats list")
     if audit.fixes:
         yield Text(f"\n{formats.FIXES_HEADING}", "bold")
     for fix in audit.fixes:

@@ -82,5 +82,5 @@ def test_it_is_a_gap_unless_it_is_inside_a_step(ran, postgres, library):
     )
     audit = job.audit()
     assert job.answers() == [81, 81] and shares(audit) == [50] * 3
-    assert library in str(job.shown()[0]["components"]["config"]) and "@tracebench.step" in str(audit)
+    assert library in str(job.shown()[0]["gaps"]) and "@tracebench.step" in str(audit)
     assert job.replayed("--decision", job.shown()[1]["id"])["verdict"] == "exact"

@@ -343,7 +343,7 @@ def test_what_cannot_be_captured_is_said_by_replay_and_by_audit(cli, work, phras
     capsule = captured(models.gpt2(), work)
     found = verdict(cli, capsule)
     assert found["verdict"] == "not_replayable" and phrase in found["findings"][0]["reason"]
-    assert phrase in cli.audit(capsule, "--require", "30", code=1)["components"]["config"]["source"]
+    assert phrase in str(cli.audit(capsule, "--require", "30", code=1)["gaps"])
 
 
 def test_a_fault_in_capture_leaves_the_call_whole_and_the_decisions_counted(cli, monkeypatch):

@@ -249,7 +249,7 @@ def test_two_threads_that_sample_at_once_under_autologging_are_a_gap(watched, cl
     with watched() as run, ThreadPoolExecutor(2) as pool:
         sample = functools.partial(models.gpt2().generate, **SAMPLED, streamer=meeting())
         list(pool.map(sample, torch.tensor([[[5]], [[6]]])))
-    assert "another thread" in cli.audit(run, "--require", "30", code=1)["components"]["config"]["source"]
+    assert "another thread" in str(cli.audit(run, "--require", "30", code=1)["gaps"])
     assert cli.json("replay", run, code=1)["counts"] == {"not_replayable": 2}
 
 

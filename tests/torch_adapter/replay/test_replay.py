@@ -308,10 +308,7 @@ def test_two_threads_that_sample_at_once_are_a_gap_and_not_a_divergence(cli):
                 lambda _: model.generate(**models.padded(["w5"]), **SAMPLED, streamer=streamer), range(2)
             )
         )
-    assert (
-        "another thread"
-        in cli.audit(watching.capsule, "--require", "30", code=1)["components"]["config"]["source"]
-    )
+    assert "another thread" in str(cli.audit(watching.capsule, "--require", "30", code=1)["gaps"])
     assert cli.json("replay", watching.capsule, code=1)["counts"] == {"not_replayable": 2}
 
 

@@ -9,6 +9,7 @@ from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.steps import Ending, Kind
 from tracebench.capsule.read.problems import ProblemReport, Status
 from tracebench.capsule.read.proof import Proof
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.record import Component, State
 from tracebench.store.strict_json import Document
 
@@ -86,6 +87,7 @@ class Dossier(Document):
     request: PayloadReport
     output: PayloadReport
     components: dict[Component, list[PartReport]] = {}
+    gaps: list[CaptureGap] = Field([], description="What the decision used, and was not recorded.")
     proof: Inclusion | None = None
     replay: str | None = Field(None, description="If replayed: `diverged`, `not_replayable` or `passed`.")
     subjects: int = Field(

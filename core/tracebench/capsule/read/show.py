@@ -211,7 +211,11 @@ class _RunReader:
         call_files = _call_files(segment, context)
         trail = _trail_fields(entry, call_files.get(STATE, b""))
         components = {
-            component: [self._part(segment, component, part, trail.get("steps", [])) for part in parts]
+            component: [
+                self._part(segment, component, part, trail.get("steps", []))
+                for part in parts
+                if not part.released_gap()
+            ]
             for component, parts in context.components.items()
         }
         return _dossier(
@@ -219,6 +223,7 @@ class _RunReader:
             *plain_payloads(entry),
             run=contents.location.run,
             components=components,
+            gaps=list(context.all_gaps()),
             proof=self._inclusion(segment, entry.position),
             replay=self._replay_outcome((segment.digest, entry.position)),
             names=_names(_parse_json(call_files.get(_CALL, b""))),

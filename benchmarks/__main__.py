@@ -8,6 +8,7 @@ GROUPS = (
     "recording",
     "predicting",
     "deciding",
+    "masking",
     "ingest",
     "commands",
     "replay",

@@ -11,7 +11,7 @@ from tracebench.text.safe_text import MASK, has_signs_of_secrets, is_secret, mas
 _MIN_LENGTH = 8
 _MAX_TRANSIENT = 32
 _UTF_16 = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
-_ASSIGNMENT = re.compile(r"""\b([\w.-]{1,80})["']?[ \t]*[=:][ \t]*["']?([^\s"',]+)""")
+_ASSIGNMENT = re.compile(r"""\b([\w.-]{1,80}+)["']?[ \t]*+[=:][ \t]*+["']?([^\s"',]+)""")
 
 
 class _Secrets(SessionState):

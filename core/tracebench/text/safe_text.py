@@ -7,39 +7,22 @@ from functools import lru_cache, wraps
 from os.path import commonprefix
 from typing import TypeVar
 
-MASK = "***"
+from tracebench.text.secret_shapes import MASK as MASK
+from tracebench.text.secret_shapes import SECRET_WORD, mask_shapes
+
 _MAX_CACHED_LENGTH = 400
 _T = TypeVar("_T")
 
-_SECRET_WORD = (
-    r"(?:pass(?:word|wd|phrase)|pwd|(?<![a-z])pw|secret(?:[_.-]?key)?|(?:api|access|private|account)[_.-]?key"
-    r"|(?:api|auth|access|refresh|session|security|bearer|hf|hub|github|tracking)[_.-]?token"
-    r"|credentials?|authorization)"
-)
-_SECRET_NAME = re.compile(rf"(?:{_SECRET_WORD}|^token)$", re.IGNORECASE)
-_SECRETS = (
-    # Greedy to the last @, since people leave @ and / unescaped in passwords.
-    re.compile(r"(://[^\s:/'\"]*:)(?!\d+/[^\s@]*[/#?])[^\s]+(?=@)"),
-    re.compile(r"(://)[A-Za-z0-9_-]{20,}(?=@)"),
-    re.compile(r"([?&;](?:token|key|sig|signature|x-amz-signature)=)[^\s&;'\"]+", re.IGNORECASE),
-    re.compile(rf"({_SECRET_WORD}['\"]?\s{{0,3}}[=:]\s{{0,3}}\")(?:[^\"\\\n]|\\.)+", re.IGNORECASE),
-    re.compile(rf"({_SECRET_WORD}['\"]?\s{{0,3}}[=:]\s{{0,3}}')[^'\n]+", re.IGNORECASE),
-    re.compile(rf"({_SECRET_WORD}[ ]?[=:][ ]?)(?:Bearer |Basic )?[^\s&;,'\"]+", re.IGNORECASE),
-    re.compile(
-        r"()\b(?:sk-|sk_live_|sk_test_|hf_|gh[pousr]_|glpat-|xox[bap]-|dapi|AKIA|AIza)[A-Za-z0-9_-]{16,}"
-    ),
-    re.compile(rf"(<(?:\w+:)?{_SECRET_WORD}(?: [^<>]*)?>)[^<]+", re.IGNORECASE),
-    re.compile(r"(\bBearer )(?=[A-Za-z_.~+/-]*\d)[\w.~+/=-]{12,}"),
-    re.compile(r"()\beyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"),
-    re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+"),
-)
+_NAME_ENDING = 32
+"""Only this many characters at the end of a name can make it a secret's."""
+_SECRET_NAME = re.compile(rf"(?:{SECRET_WORD}|^token)$", re.IGNORECASE)
 _SIGNS = (
     *("pass", "pw", "secret", "key", "credential", "auth", "bearer", "sig=", "signature="),
     *("sk-", "sk_", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "glpat"),
     *("xox", "dapi", "akia", "aiza", "eyj"),
 )
-_TOKEN, _LOGIN = re.compile(r"token(?!s|iz)"), re.compile(r"://\S*@")
-"""If lower-cased text has none of `_SIGNS` and matches neither of these, no pattern in `_SECRETS` can match it."""
+_TOKEN, _URL = re.compile(r"token(?!s|iz)"), re.compile(r"://\S+")
+"""Lower-cased text has nothing to mask unless it has one of `_SIGNS`, a `_TOKEN`, or a `_URL` with an @ in it."""
 _KEY_NAME = re.compile(r"(?:^|[_.-])(?:key|token|auth|pass|secret)$", re.IGNORECASE)
 _AUTH_SHAPE = re.compile(r"(?![a-z_]*$)\S{8,}")
 _KEY_SHAPE = re.compile(r"(?=\D*\d)[\w.~+/=-]{12,}")
@@ -54,7 +37,7 @@ def _cached_if_short(function: Callable[[str], _T]) -> Callable[[str], _T]:
 
 @_cached_if_short
 def is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(name) is not None
+    return _SECRET_NAME.search(name[-_NAME_ENDING:]) is not None
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -69,7 +52,9 @@ def is_secret(name: str, value: str) -> bool:
     if name == "token" and re.fullmatch(r"\D{0,15}", value):  # A word from a tokenizer or tagger.
         return False
     shape = _AUTH_SHAPE if name.lower().endswith("auth") else _KEY_SHAPE
-    is_key = _KEY_NAME.search(name) and shape.fullmatch(value)  # `SORT_KEY = "name"` is no secret.
+    is_key = _KEY_NAME.search(name[-_NAME_ENDING:]) and shape.fullmatch(
+        value
+    )  # `SORT_KEY = "name"` is no secret.
     return bool(is_key or (value and is_secret_name(name) and not is_business_term))
 
 
@@ -79,14 +64,13 @@ def has_signs_of_secrets(text: str) -> bool:
     for sign in _SIGNS:
         if sign in lower:
             return True
-    return bool(("token" in lower and _TOKEN.search(lower)) or ("@" in lower and _LOGIN.search(lower)))
+    has_login = "@" in lower and "@" in "".join(_URL.findall(lower))
+    return has_login or bool("token" in lower and _TOKEN.search(lower))
 
 
 @_cached_if_short
 def mask_secrets(text: str) -> str:
-    for pattern in _SECRETS:
-        text = pattern.sub(rf"\g<1>{MASK}", text)
-    return text
+    return mask_shapes(text)
 
 
 def without_secrets(value: object) -> object:

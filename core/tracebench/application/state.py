@@ -38,7 +38,7 @@ ABSENT = object()
 MODULE, DEFINITIONS = "<module>", "<definitions>"
 """In `needs`, in place of a global's name: the module object itself, and all of its classes and functions."""
 FUNCTION = "the decision's function"
-_MAX_ITEMS, _MAX_DEPTH = 500, 8
+_MAX_ITEMS, _MAX_DEPTH, _MAX_REPEATS = 500, 8, 20_000
 _NUMBERS = (int, float, Decimal, datetime.date, datetime.time, datetime.timedelta)
 _SCALARS = (*_NUMBERS, str, type(None))
 _SETTINGS_OBJECT = re.compile(
@@ -101,6 +101,9 @@ class RecordedValue:
     _change_checks: list[Callable[[], bool]] = field(default_factory=list)
     _path: set[int] = field(default_factory=set)
     """The ids of the objects from the root down to the one that is being recorded."""
+    _visited: set[int] = field(default_factory=set)
+    _repeats: int = 0
+    """The items that were met again through a shared reference. A few shared lists can make billions of them."""
 
     def __post_init__(self) -> None:
         self.node = self._node(self.value, self.label) if self.value is not ABSENT else None
@@ -142,7 +145,7 @@ class RecordedValue:
         if isinstance(value, _NUMBERS) or is_number(value):
             self.is_private |= not self.context.is_stored(value)
             return ["value", value]
-        if id(value) in self._path or len(self._path) > _MAX_DEPTH:
+        if id(value) in self._path or len(self._path) > _MAX_DEPTH or self._is_repeated_too_often(value):
             return self._reference(value, label)
         self._path.add(id(value))
         try:
@@ -150,6 +153,13 @@ class RecordedValue:
             return self._object(value, label, is_setting) or self._reference(value, label)
         finally:
             self._path.discard(id(value))
+
+    def _is_repeated_too_often(self, value: Any) -> bool:
+        if id(value) not in self._visited:
+            self._visited.add(id(value))
+            return False
+        self._repeats += min(len(value), _MAX_ITEMS) if isinstance(value, dict | list | tuple | set) else 1
+        return self._repeats > _MAX_REPEATS
 
     def _text(self, value: Any, label: str, is_setting: bool) -> Node:
         text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from tracebench.capsule.format import categories, pairing, payloads, rows
+from tracebench.capsule.format import categories, pairing, payloads, rows, sharing
 from tracebench.capsule.format.cells import Cells, listed
 from tracebench.capsule.format.entry import Subject
 from tracebench.capsule.format.packed import Columns
@@ -100,6 +100,8 @@ class RequestBatch:
     def _pair_answers(self, result: Any, subjects: list[Subject]) -> tuple[Table, str] | None:
         if self._table.form is WHOLE or not self.size:
             return None
+        if (not self._keeps_order or isinstance(result, Mapping)) and sharing.repeats_too_many_items(result):
+            return None  # Pairing would walk through all of it. Writing it fails, and that is the gap.
         split = pairing.split_answers(result, self.size, self.size > 1)
         if not split or self._keeps_order or self.size == 1:
             return split

@@ -3,7 +3,7 @@
 import re
 from hashlib import sha256
 
-from tracebench.capsule.format import objects, payloads
+from tracebench.capsule.format import objects, payloads, sharing
 from tracebench.capsule.format.steps import Kind
 from tracebench.process import known_secrets
 
@@ -31,7 +31,8 @@ def encode_model_value(value: object) -> bytes:
 
 
 def describe_error(error: BaseException) -> dict[str, str]:
-    return {"raised": type(error).__name__, "message": _MEMORY_ADDRESS.sub("", str(error))}
+    message = "" if sharing.repeats_too_many_items(error.args) else str(error)
+    return {"raised": type(error).__name__, "message": _MEMORY_ADDRESS.sub("", message)}
 
 
 def stream_or_error_answer(error: BaseException | None, items: list[object] | None) -> object:
@@ -48,5 +49,5 @@ def encode_error(error: BaseException) -> bytes:
         return objects.encode({**describe_error(error), "exception": error}, [])
     except payloads.Unsupported:  # One of its attributes has a reference cycle.
         bare = type(error).__new__(type(error))
-        bare.args = (str(error),)
+        bare.args = (describe_error(error)["message"],)
         return objects.encode({**describe_error(error), "exception": bare})

@@ -96,9 +96,13 @@ def _attributes(value: object) -> dict[str, Any]:
 class _ObjectWriter(payloads.Writer):
     """Writes an object as the name of its class and the data in it."""
 
+    fields_of = staticmethod(fields_of)
+
     def tagged(self, value: Any, child: Callable[[object], Any]) -> Any:
         if (cls := type(value)) in (tuple, dict, bytes):
             return super().tagged(value, child)
+        if isinstance(value, set | frozenset) and not {str, int}.issuperset(map(type, value)):
+            self.check_sharing()  # Sorting the items writes each of them out.
         codec = _codec(cls)
         data = codec.data(value) if codec else fields_of(value)
         if data is None and not codec:
@@ -114,20 +118,29 @@ class _ObjectWriter(payloads.Writer):
 class _MaskingWriter(_ObjectWriter):
     """Also masks each secret, which it recognises by its shape, its value or its key."""
 
+    def __init__(self, lost: list[str] | None) -> None:
+        super().__init__(lost)
+        self._masked: dict[str, str] = {}
+        """A text is met in its container and again as a node, and is searched only once."""
+
     def node(self, value: Any, depth: int) -> Any:
         if isinstance(value, Mapping) and fields_of(value) is None:
-            value = {_mask(key): _mask(item, key) for key, item in value.items()}
+            value = {self.mask(key): self.mask(item, key) for key, item in value.items()}
         elif type(value) is list:
-            value = list(map(_mask, value))
-        return super().node(_mask(value), depth)
+            value = list(map(self.mask, value))
+        return super().node(self.mask(value), depth)
 
-
-def _mask(value: Any, key: object = "") -> Any:
-    if type(value) is bytes:
-        return _mask(value.decode("latin-1"), key).encode("latin-1")
-    if type(value) is not str:
-        return value
-    return MASK if type(key) is str and is_secret(key, value) else known_secrets.masked(value)
+    def mask(self, value: Any, key: object = "") -> Any:
+        if type(value) is bytes:
+            return self.mask(value.decode("latin-1"), key).encode("latin-1")
+        if type(value) is not str:
+            return value
+        if type(key) is str and key and is_secret(key, value):
+            return MASK
+        if (masked := self._masked.get(value)) is None:
+            masked = known_secrets.masked(value)
+            self._masked[value] = self._masked[masked] = masked
+        return masked
 
 
 def encode(value: object, lost: list[str] | None = None) -> bytes:
@@ -135,7 +148,8 @@ def encode(value: object, lost: list[str] | None = None) -> bytes:
     data = payloads.encode(value, writer=_ObjectWriter(lost))
     if not known_secrets.may_hold_secret(data):
         return data
-    return payloads.encode(_mask(value), writer=_MaskingWriter(None if lost is None else []))
+    writer = _MaskingWriter(None if lost is None else [])
+    return payloads.encode(writer.mask(value), writer=writer)
 
 
 def rebuild(data: bytes) -> Any:

@@ -14,10 +14,11 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tracebench.capsule.format import arrays, compact, frames, rows
+from tracebench.capsule.format import arrays, compact, frames, rows, sharing
 from tracebench.errors import BadInput, Damaged, TraceBenchError
 
-DEPTH_LIMIT = 100
+_ITEM_SIZE, _UNCHECKED_SIZE, _LONG_TEXT = 256, 1 << 19, 1 << 10
+"""A writer checks a value's sharing once it has written 2,048 items or 512 KiB, so a small value pays nothing for it."""
 _LAYOUT_LIMIT, _MIN_BULK_CHECK = 64 << 20, 8
 _LENGTH = struct.Struct("<I")
 _to_json = msgspec.json.Encoder().encode
@@ -46,8 +47,8 @@ class Unsupported(BadInput):
     """The error for a value that cannot be stored as a payload."""
 
 
-class _TooDeep(Unsupported):
-    """A value is nested past the limit. It may contain itself, so no part of it is stored."""
+class _PastLimit(Unsupported):
+    """A value is nested too deeply or repeats too much. No part of it is stored."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,7 @@ def encode(value: object, lost: list[str] | None = None, writer: "Writer | None"
     if type(value) is bytes:
         return b"b" + value
     writer = writer or Writer(lost)
+    writer.root = value.cells if type(value) is frames.Row else value
     tree = _to_json(writer.row(value) if type(value) is frames.Row else writer.node(value, 0))
     return b"".join((b"t", _LENGTH.pack(len(tree)), tree, *writer.buffers))
 
@@ -98,6 +100,7 @@ def deep_copies(values: list[Any]) -> list[Any]:
 def to_nodes(values: Iterable[Any]) -> list[Any]:
     """Return each value's JSON tree, for `encode_nodes`. Raise Unsupported if one needs a binary buffer."""
     writer, nodes = Writer(), []
+    writer.root = values = list(values)
     for each in values:
         nodes.append(writer.node(each, 1))
         if writer.buffers:
@@ -130,22 +133,33 @@ def _is_ascii(values: Collection[Any]) -> bool:
     return set(map(type, values)) <= {str} and all(map(str.isascii, values))
 
 
-def _is_plain_json(values: Collection[Any]) -> bool:
-    """Return whether the values are all ASCII strings or all finite floats, which need no conversion."""
-    if len(values) < _MIN_BULK_CHECK:
-        return False
-    return math.isfinite(sum(values)) if set(map(type, values)) == {float} else _is_ascii(values)
-
-
 class Writer:
     """Builds a payload's JSON tree, and collects the binary buffers that the tree points to."""
+
+    root: object = None
+    """The whole value that is being written."""
+    fields_of = staticmethod(sharing.declared_fields)
+    _unchecked: float = _UNCHECKED_SIZE
 
     def __init__(self, lost: list[str] | None = None) -> None:
         self.lost = lost
         self.buffers: list[bytes] = []
         self._size = 0
 
+    def _count(self, size: int) -> None:
+        self._unchecked -= size
+        if self._unchecked < 0:
+            self.check_sharing()
+
+    def check_sharing(self) -> None:
+        """Refuse the root if writing it would cost far more than its data. It is checked at most once."""
+        if self._unchecked < math.inf:
+            self._unchecked = math.inf
+            if why := sharing.why_too_large(self.root, self.fields_of):
+                raise _PastLimit(why)
+
     def buffer(self, data: bytes) -> list[int]:
+        self._count(len(data))
         self.buffers.append(data)
         self._size += len(data)
         return [self._size - len(data), len(data)]
@@ -153,28 +167,46 @@ class Writer:
     def node(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is str:
+            if len(value) > _LONG_TEXT:
+                self._count(len(value))
             return value if value.isascii() else self._text(value)
         if value is None or kind is bool:
             return value
         if kind is int:
-            return value if -(1 << 53) < value < 1 << 53 else {"$": "int", "v": hex(value)}
+            return value if -(1 << 53) < value < 1 << 53 else {"$": "int", "v": self.node(hex(value), depth)}
         if kind is float:
             return value if math.isfinite(value) else {"$": "float", "v": repr(value)}
-        if depth >= DEPTH_LIMIT:
-            raise _TooDeep(f"the value is nested past the limit of {DEPTH_LIMIT}")
+        if depth >= sharing.DEPTH_LIMIT:
+            raise _PastLimit(sharing.TOO_DEEP)
         if kind is list:
-            return value if _is_plain_json(value) else [self.node(item, depth + 1) for item in value]
+            self._count(_ITEM_SIZE * len(value))
+            return value if self._is_plain(value) else [self.node(item, depth + 1) for item in value]
         if kind is dict and "$" not in value and _is_ascii(value):
-            if _is_plain_json(value.values()):
+            if depth:
+                self._count(_ITEM_SIZE * len(value) + sum(map(len, value)))
+            if self._is_plain(value.values()):
                 return value
             return {key: self.node(item, depth + 1) for key, item in value.items()}
         try:
+            self._count(
+                _ITEM_SIZE * (len(value) if kind in (tuple, dict) else 1) + sharing.broadcast_size(value)
+            )
             return self.tagged(value, lambda inner: self.node(inner, depth + 1))
         except Exception as error:
-            if self.lost is None or not depth or isinstance(error, _TooDeep | MemoryError):
+            if self.lost is None or not depth or isinstance(error, _PastLimit | MemoryError):
                 raise
         self.lost.append(name := value.kind if kind is Unkept else f"{kind.__module__}.{kind.__qualname__}")
         return {"$": "unkept", "v": name}
+
+    def _is_plain(self, values: Collection[Any]) -> bool:
+        """Return whether the values are all ASCII strings or all finite floats, which need no conversion."""
+        if len(values) < _MIN_BULK_CHECK:
+            return False
+        if set(map(type, values)) == {float}:
+            return math.isfinite(sum(values))
+        if is_text := _is_ascii(values):
+            self._count(sum(map(len, values)))
+        return is_text
 
     def row(self, row: frames.Row) -> object:
         layout, fixed = self.buffer(row.layout), self.buffer(row.fixed)
@@ -216,6 +248,7 @@ class Writer:
         if dataclasses.is_dataclass(value):
             return child({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
         if hasattr(kind, "model_dump"):
+            self.check_sharing()  # pydantic writes the whole tree before we see any of it.
             return child(value.model_dump())
         if table := rows.split_container(value):
             return {"$": "rows", "v": child(table.rows()), "form": child(table.form)}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from tracebench.capsule.format import arrays, cells, frames
+from tracebench.capsule.format import arrays, cells, frames, sharing
 from tracebench.capsule.format.cells import Column, listed
 from tracebench.capsule.format.table import WHOLE, ContainerForm, Table
 
@@ -106,6 +106,8 @@ def _without_attributes(metadata: bytes | None) -> str | None:
 def count(value: Any) -> int:
     """Count the rows of a value that could not be split. If that fails too, return 1."""
     try:
+        if isinstance(value, Mapping) and sharing.repeats_too_many_items(value):
+            return 1
         if isinstance(value, Mapping):
             [size] = set(map(count, value.values()))
             return size

@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -104,11 +105,19 @@ def check(uri: str, write: bool) -> CheckedStore:
     return CheckedStore(sqlite_uri(file) if _decodes_paths() else f"sqlite:///{file}")
 
 
+@cache
+def _migrations() -> Any:
+    """Load the installed MLflow's migrations once, since that runs each of their files."""
+    import mlflow
+    from alembic.script import ScriptDirectory
+
+    return ScriptDirectory(str(Path(mlflow.__file__).parent / "store" / "db_migrations"))
+
+
 def _check_schema(connection: Any, name: str, write: bool) -> dict[str, list[Any]] | None:
     """Return None for the installed MLflow's schema. For another that can be read, return the columns it lacks."""
     import mlflow
     import sqlalchemy
-    from alembic.script import ScriptDirectory
     from mlflow.store.db.base_sql_model import Base
 
     from tracebench_mlflow.backends.other_schemas import LATER_TABLES, NEEDED_TABLES, missing_columns
@@ -120,7 +129,7 @@ def _check_schema(connection: Any, name: str, write: bool) -> dict[str, list[Any
     if not {"alembic_version", "runs", "experiments"} <= tables:
         raise BadInput(f"{name} is not an MLflow database")
     version = connection.execute(sqlalchemy.text("SELECT version_num FROM alembic_version")).scalar()
-    migrations = ScriptDirectory(str(Path(mlflow.__file__).parent / "store" / "db_migrations"))
+    migrations = _migrations()
     expected = migrations.get_current_head()
     if version == expected:
         if absent := sorted(set(Base.metadata.tables) - tables):

@@ -7,6 +7,7 @@ own truth by calling `decided`. Comment lines of the form `# name: value` say wh
 - `tracker`: those that it is run under, of `mlflow` (the default), `wandb` and `none`.
 - `cuda`: `yes` if it runs its models on `DEVICE`, so that `make gpu` runs it on the card too.
 - `example`: a folder of `examples/` whose files lie beside it.
+- `imports`: the slow libraries that the example imports, so that a warm process has them ready.
 - `hosted`: `yes` if it asks a hosted model, so that it can be proved and scores only as reconstructable.
 - `replay`: the outcomes that a replay may give. The default is `exact`.
 - `opaque`: `yes` if its model is code, whose prompt and index count as missing until a replay shows that it needs neither.
@@ -84,7 +85,7 @@ class Job:
         if name == "watched":
             variables |= {"TRACEBENCH_AUTOLOG": "1", "TRACEBENCH_SUBJECT_COLUMN": "id"}
         with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
-            command = [*warm.python(source, self.tracker), "job.py"]
+            command = [*warm.python(source, self.tracker, "pandas"), "job.py"]
             return subprocess.Popen(
                 command, cwd=folder / "checkout", env=os.environ | variables, stdout=out, stderr=err
             )

@@ -97,7 +97,10 @@ class Lab:
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
     import mlflow
+    from mlflow.store.db import utils
 
+    # Each new store asks for this, and the answer takes running every migration's file.
+    utils._get_latest_schema_revision = cache(utils._get_latest_schema_revision)
     file = tmp_path_factory.mktemp("template") / "mlflow.db"
     mlflow.MlflowClient(f"sqlite:///{file}").search_registered_models()
     return file

@@ -3,13 +3,13 @@
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support import warm
 from tests.support.recordings import files_holding, flip
 
 KINDS = ["mlflow", "wandb-folder", "wandb-server", "wandb-synced"]
@@ -21,7 +21,7 @@ def folder_of(run):
 
 def sync(*folders):
     environment = {name: value for name, value in os.environ.items() if name != "WANDB_MODE"}
-    command = [*warm.python("wandb"), "-m", "wandb", "sync", *map(str, folders)]
+    command = [sys.executable, "-m", "wandb", "sync", *map(str, folders)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
     assert done.returncode == 0, done.stderr
 

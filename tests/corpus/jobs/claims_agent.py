@@ -1,6 +1,7 @@
 """The claims agent of `examples/`, in two conversations at once. Its servers end with it."""
 
 # example: claims_agent
+# imports: openai
 # tracker: mlflow wandb none
 # hosted: yes
 

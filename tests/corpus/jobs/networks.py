@@ -3,6 +3,7 @@
 # tracker: mlflow wandb
 # cuda: yes
 # anonymous: yes
+# warm: yes
 
 import torch
 

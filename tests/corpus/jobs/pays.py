@@ -1,5 +1,7 @@
 """A pyfunc agent pays, and carries on if it cannot."""
 
+# warm: yes
+
 import contextlib
 
 import mlflow

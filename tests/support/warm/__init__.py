@@ -22,24 +22,30 @@ HERE = Path(__file__).parent
 _JOB = ("tracebench.capture.session", "tracebench.capture.job", "tracebench.cli.main", "jinja2")
 _ROOM = ("tracebench.replay.room.worker", "tracebench.replay.room.kernel", "tracebench.replay.predictions")
 _LIBRARIES = {
+    "pandas|mlflow|sklearn": ("pandas",),
     "mlflow": (
         "mlflow.pyfunc",
         "mlflow.store.tracking.sqlalchemy_store",
+        "mlflow.store.model_registry.sqlalchemy_store",
+        "mlflow.utils.requirements_utils:_init_packages_to_modules_map",
         "git",
         "tracebench_mlflow.autolog.hooks",
+        "tracebench_mlflow.backends.databases:_migrations",
         "tracebench_mlflow.replayer",
     ),
-    "sklearn": ("sklearn.linear_model", "skops.io"),
+    "sklearn|xgboost|lightgbm": ("sklearn.linear_model", "skops.io"),
     "torch|transformers": ("torch", "torch._dynamo"),
     "transformers": (
         "transformers.modeling_utils",
         "transformers.generation.utils",
         "transformers.models.auto.modeling_auto",
     ),
-    "wandb": ("wandb",),
     "openai": ("openai", "openai.resources"),
 }
-"""The modules to import for a process whose source names a library."""
+"""The modules to import for a process whose source names a library. `MODULE:FUNCTION` also fills a slow cache.
+
+wandb is left out: its import makes a temporary folder, which the first fork to exit would remove.
+"""
 _COLD = "TESTS_COLD"
 _FIRST_ENVIRONMENT = dict(os.environ)
 

@@ -1,12 +1,13 @@
 """Imports some modules once, and then forks a process for each command that `client.py` sends.
 
-Usage: python -c THIS_TEXT SOCKET MODULES... It ends when its standard input closes. It is passed as text, since
+Usage: python -c THIS_TEXT SOCKET MODULE[:FUNCTION]... It ends when its standard input closes. It is passed as text, since
 TraceBench would take a file on a job's stack for the user's own code.
 """
 
 import atexit
 import fcntl
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -108,8 +109,11 @@ if __name__ == "__main__":
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
     atexit.register(gc.freeze)  # Spares each job the collections at its exit.
     for name in sys.argv[2:]:
-        with suppress(ImportError):  # The oldest supported libraries lack some of the modules.
-            __import__(name)
+        module, _, function = name.partition(":")
+        with suppress(ImportError, AttributeError):  # The oldest supported libraries lack some of them.
+            imported = importlib.import_module(module)
+            if function:
+                getattr(imported, function)()
     gc.freeze()
     request, files = accept_jobs(sys.argv[1])
     take_over(request, files)

@@ -174,7 +174,7 @@ trainer.evaluate()
     shared |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen(
-            [*warm.python("transformers wandb"), "-c", code],
+            [*warm.python("transformers"), "-c", code],
             env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
             stderr=subprocess.PIPE,
             text=True,
@@ -196,7 +196,7 @@ trainer.evaluate()
 
 def test_the_manuals_example_audits_whole_and_replays_exact_from_its_folder(wandb, cli):
     subprocess.run(
-        [*warm.python("transformers wandb"), ROOT / "examples/fine_tune.py"], check=True, capture_output=True
+        [*warm.python("transformers"), ROOT / "examples/fine_tune.py"], check=True, capture_output=True
     )
     assert shares(cli.audit("wandb/latest-run", "--strict")) == [100] * 3
     assert cli.json("replay", "wandb/latest-run", "--strict")["covered"] == 8
@@ -214,7 +214,7 @@ with wandb.init():
 model(**models.padded())
 """
     subprocess.run(
-        [*warm.python("transformers wandb"), "-c", code],
+        [*warm.python("transformers"), "-c", code],
         check=True,
         env={**os.environ, "PYTHONPATH": str(ROOT)},
     )

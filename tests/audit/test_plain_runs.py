@@ -4,6 +4,7 @@ import gzip
 import os
 import pickle
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -181,9 +182,14 @@ def test_a_row_gets_the_version_of_an_artifact_that_was_in_force(wandb, cli, ste
     assert sealed_texts(cli, run, "index") == indexes
 
 
-def test_a_server_never_gives_a_row_a_later_version(wandb, wandb_server, cli):
+@pytest.mark.parametrize(("hours", "indexes"), [(0, [None, None]), (1, ["Mon", "Mon"])])
+def test_a_server_never_gives_a_row_a_later_version(wandb, wandb_server, cli, hours, indexes):
+    """A server dates a version only to within a minute. The versions are moved `hours` before and after the rows."""
     run = log_days(wandb, ["index Mon", "table Mon", "index Tue", "table Tue"], "online")
-    assert sealed_texts(cli, run, "index") == ["Mon", "Tue"]
+    monday, tuesday = (each for each in wandb_server.artifacts if each.type == "index")
+    monday.created -= timedelta(hours=hours)
+    tuesday.created += timedelta(hours=hours)
+    assert sealed_texts(cli, run, "index") == indexes
 
 
 @pytest.mark.parametrize(("table_after", "state"), [(1, "lost"), (2, "preserved")])

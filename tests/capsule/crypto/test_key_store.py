@@ -95,9 +95,11 @@ def test_erasing_a_decision_removes_the_index_rows_of_all_its_subjects(cli, key_
         tracebench.decision(subject="who")(greet)("cat")
     [decision] = tracebench.read_decisions(run)
     cli.json("erase", "--decision", decision.id)
-    [file] = key_store.rglob("*.keys")
-    header = key_file.Header.parse(data := file.read_bytes(), len(data), "")
-    assert set(data[key_file.HEADER_SIZE : header.note_start]) == {0}
+    rows = b""
+    for file in key_store.rglob("*.keys"):
+        header = key_file.Header.parse(data := file.read_bytes(), len(data), "")
+        rows += data[key_file.HEADER_SIZE : header.note_start]
+    assert set(rows) == {0}
 
 
 def greet(who):

@@ -1,7 +1,7 @@
 """The loan service of `examples/`, with its database in the checkout that is then deleted."""
 
 # example: loan_service
-# imports: sklearn
+# imports: xgboost
 # tracker: mlflow wandb none
 
 from fastapi.testclient import TestClient

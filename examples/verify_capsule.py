@@ -26,7 +26,12 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat,
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 INDEX_FIELDS = {"schema", "run", "recordings", "unsealed", "unsealed_sha256", "excerpt"}
-VERSIONS = {"capsule": ("v1", "v2", "v3"), "verdict": ("v1", "v2"), "tombstone": ("v1",), "export": ("v2",)}
+VERSIONS = {
+    "capsule": ("v1", "v2", "v3"),
+    "verdict": ("v1", "v2", "v3"),
+    "tombstone": ("v1",),
+    "export": ("v2",),
+}
 UNLISTED = re.compile(r"export\.(?:json|tsr)|blobs/.*|.*/(?:ledger\.log|payloads\.bin)")
 NAME = re.compile(r"(?=.{,100}\Z)(?:\w[\w.-]*/)*\w[\w.-]*", re.ASCII)
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "TRACEBENCH_", "AWS_", "WANDB_"))]:
     del os.environ[_name]
 os.environ.update(
+    TRACEBENCH_PROVE="0",  # tests/audit/test_automatic_proof.py tests the default.
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
     MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false",

@@ -14,6 +14,7 @@ from tracebench.capsule.write.recorder import open_writer
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.call_writer import CallWriter
 from tracebench.capture.job import JobCapture
+from tracebench.capture.proof_hooks import prove_on_close
 from tracebench.capture.startup import autolog_if_asked
 from tracebench.capture.subjects import every_given_subject, ids_in, report_no_subject, subjects_in_request
 from tracebench.errors import BadInput
@@ -101,6 +102,7 @@ class _DecisionState(SessionState):
         if (writer := self._writers.get(recorder)) is None:
             still_open = {key: each for key, each in list(self._writers.items()) if key.is_open}
             self._writers = {**still_open, recorder: (writer := CallWriter(recorder))}
+            prove_on_close(recorder)
         return writer
 
     def warn_not_recording(self) -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from tracebench.audit.capsules import RECORDER_FIXES, SealedEvidence, open_capsules
 from tracebench.audit.tally import Tally
 from tracebench.capsule.crypto import keys
-from tracebench.capsule.format.verdicts import Verdict
+from tracebench.capsule.format.verdicts import Verdict, summarise_verdicts
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.integrity import BlobChecker
-from tracebench.capsule.read.proof import NO_CAPSULE, proof_of, proved_combinations
+from tracebench.capsule.read.proof import NO_CAPSULE, UNVERIFIED, proof_of, proved_combinations, verdicts_of
 from tracebench.discovery.training_runs import only_trained
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, Evidence, Needs, RunEvidence, State
@@ -64,8 +64,12 @@ def assess(
     """
     evidence, verdict = run.evidence(settings.known_names()), fresh and fresh.verdict
     capsules = open_capsules(run, trust or keys.load_trust(settings=settings))
-    proved = proved_combinations(capsules, verdict) if isinstance(capsules, Contents) else ()
-    tally = Tally(evidence, capsules, SealedEvidence(evidence, checker or BlobChecker(), proved), run.origin)
+    verdicts, proved = summarise_verdicts([], []), set[str]()
+    if isinstance(capsules, Contents):
+        verdicts = verdicts_of(capsules, verdict)
+        proved = proved_combinations(capsules, verdicts)
+    sealed = SealedEvidence(evidence, checker or BlobChecker(), verdicts, proved)
+    tally = Tally(evidence, capsules, sealed, run.origin)
     evidence = replace(evidence, needs=tally.needs, signals=tally.signals)
     cohorts, notes = tally.cohorts(), tally.notes
     made_decisions = _made_decisions(cohorts, evidence)
@@ -80,6 +84,7 @@ def assess(
     for at, (needs, times) in enumerate(cohorts):
         needs = _with_retirements(needs, settings.retirements, rules)
         cohorts[at] = Cohort(profiles.complete(needs, profile, evidence.blind_spots), times)
+    cohorts, erased = _without_erased(cohorts, max(settings.all_horizons()), rules)
     decisions = sum(len(cohort.times) for cohort in cohorts)
     scores = {days: score(cohorts, days * instants.DAY, rules) for days in settings.all_horizons()}
     gaps = [each for days in scores for each in failures(cohorts, days, rules)]
@@ -93,14 +98,16 @@ def assess(
     replay, proof, gate = None, NO_CAPSULE, None
     if isinstance(capsules, Contents):
         replay = build.replay_report(capsules, *fresh or ())
-        proof = proof_of(capsules, verdict, unsealed=max(0, decisions - tally.sealed))
+        proof = proof_of(capsules, verdict, unsealed=max(0, decisions + erased - tally.sealed))
+        if proof.state == "proved" and sealed.has_lost_files:  # It replayed once, and no longer can.
+            proof = UNVERIFIED
     if settings.require is not None:
         gate = build.gate_report(
             settings.require, settings.level, cohorts, rules, replay, proof, settings.proved
         )
     if run.origin:
         notes.append(f"this is a decision of {run.identity.id}, whose replay and proof are shown")
-    summary, trained = f"{build.summary(decisions, scores)} {proof.sentence()}.", None
+    summary, trained = build.headline(build.summary(decisions, scores), proof, erased), None
     if made_decisions is False:
         users = run.users() if with_users else None
         trained = training.training_report(evidence, cohorts[0].needs, max(scores), rules, advisor, users)
@@ -113,6 +120,7 @@ def assess(
         profile=ProfileReport(name=profile.name, reason=profile.reason),
         strict=settings.strict,
         decisions=decisions,
+        erased=erased,
         components=components,
         horizons=[build.horizon_report(days, scored) for days, scored in scores.items()],
         gaps=gap_reports(cohorts),
@@ -134,6 +142,22 @@ def _made_decisions(cohorts: Sequence[Cohort], evidence: RunEvidence) -> bool | 
         return False if only_trained(evidence) else None
     requests = (part for needs, _ in cohorts for part in needs.get(Component.REQUEST, [None]))
     return any(not part or part.state is not State.UNKNOWN for part in requests) or None
+
+
+def _without_erased(cohorts: list[Cohort], days: int, rules: Rules) -> tuple[list[Cohort], int]:
+    """Take erased decisions out of the score, and count them. Those that also had a gap stay, so that it still counts.
+
+    If all were erased they stay too, and the run scores nothing.
+    """
+
+    def is_only_erased(cohort: Cohort) -> bool:
+        if all(part.state is not State.ERASED for part in cohort.needs[Component.REQUEST]):
+            return False
+        found = failures([cohort], days, rules)
+        return all(part.state is State.ERASED for _, _, parts in found for _, part in parts)
+
+    kept = [each for each in cohorts if not is_only_erased(each)] or cohorts
+    return kept, sum(len(each.times) for each in cohorts) - sum(len(each.times) for each in kept)
 
 
 def _with_retirements(needs: Needs, retirements: Mapping[str, date], rules: Rules) -> Needs:

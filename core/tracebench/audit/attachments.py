@@ -6,7 +6,7 @@ from copy import copy
 from tracebench.audit.assessment import audit_run
 from tracebench.capsule.crypto import keys
 from tracebench.capsule.format.verdicts import Verdict
-from tracebench.capsule.read.contents import read_contents
+from tracebench.capsule.read.contents import Contents, read_contents
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.stamper import stamp_run
@@ -46,17 +46,31 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
 
 def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of: int | None) -> Audit:
     """Attach a verdict, then an audit rebuilt from the attachments, so that the audit quotes no payload."""
-    from tracebench.replay.runner import attach_verdict
-
     run.require_writable()
     contents = read_contents(tracker_location(run), keys.load_trust(settings=settings))
-    key = attach_verdict(run, verdict, contents)
-    with Faults(raise_errors=False).guard(
-        "get a timestamp", advice=f"Run `tracebench seal {run.identity.id}` to do it"
-    ):
+    attach_stamped_verdict(run, verdict, contents, settings)
+    return attach_new_audit(run, settings, as_of)
+
+
+def attach_stamped_verdict(run: TrackedRun, verdict: Verdict, contents: Contents, settings: Settings) -> None:
+    from tracebench.replay.runner import attach_verdict
+
+    key, advice = attach_verdict(run, verdict, contents), f"Run `tracebench seal {run.identity.id}` to do it"
+    with Faults(raise_errors=False).guard("get a timestamp", advice=advice):
         if settings.timestamp_url:
             stamp_run(settings.timestamp_url, run, [key])
-    return attach_new_audit(run, settings, as_of)
+
+
+def refresh_audit(run: TrackedRun, settings: Settings) -> None:
+    """Renew the attached audit, page and labels after a command has changed the run. A run with none is left alone.
+
+    The command's own work is done by now, so a failure only warns.
+    """
+    advice = f"Run `tracebench audit-run {run.identity.id} --attach` to do it"
+    with Faults(raise_errors=False).guard("renew the run's attached audit", advice=advice):
+        run.refresh()
+        if "audit.as_of" in run.labels():
+            attach_new_audit(run, with_attached_horizons(run, settings), None)
 
 
 def attach_new_audit(run: TrackedRun, settings: Settings, as_of: int | None) -> Audit:

@@ -1,17 +1,19 @@
 """Turn the contents of a run's capsules into evidence. Only content that passes verification counts."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
 from tracebench.capsule.crypto import keys
+from tracebench.capsule.format.combinations import combination
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import Context, Part
+from tracebench.capsule.format.verdicts import Trait, VerdictSummary
 from tracebench.capsule.read.contents import Contents, Segment, read_contents
 from tracebench.capsule.read.integrity import BlobChecker
 from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.problems import Problem, problem_of
-from tracebench.capsule.read.proof import combination
+from tracebench.capsule.read.proof import probed_gaps
 from tracebench.errors import TraceBenchError
 from tracebench.evidence.capture_gap import REMOVE_CAUSE, CaptureGap
 from tracebench.evidence.findings import with_hosted_runtime
@@ -84,9 +86,13 @@ def open_capsules(run: TrackedRun, trust: keys.Trust) -> Contents | Problem | No
 class SealedEvidence:
     """Builds the evidence for the components that a run's capsules hold."""
 
-    def __init__(self, run: RunEvidence, checker: BlobChecker, proved: Collection[Hashable]) -> None:
+    def __init__(
+        self, run: RunEvidence, checker: BlobChecker, verdicts: VerdictSummary, proved: Collection[str]
+    ) -> None:
         """`proved` has the combinations of model, code and call that have replayed from the capsule alone."""
-        self._run, self._checker, self._proved = run, checker, proved
+        self._run, self._checker, self._verdicts, self._proved = run, checker, verdicts, proved
+        self.has_lost_files = False
+        """Whether a file that a context names was found to be damaged or gone."""
 
     def _sealed(self, segment: Segment, state: State, source: str) -> Evidence:
         how = "sealed after the fact" if segment.manifest.sealed == "after_the_fact" else "sealed"
@@ -109,7 +115,7 @@ class SealedEvidence:
         for component, parts in context.components.items():
             real_parts = (each for each in parts if not each.released_gap())
             needs[component] = tuple(self._of_part(segment, context, each) for each in real_parts)
-        if gaps := context.all_gaps():
+        if gaps := (*context.all_gaps(), *probed_gaps(self._verdicts, context)):
             needs[Component.CONFIG] = (*map(_of_gap, gaps), *needs.get(Component.CONFIG, ()))
         if self._run.asked_model and Component.MODEL in needs:
             needs[Component.MODEL] += self._of_named_model(self._run.asked_model, segment, context)
@@ -153,6 +159,7 @@ class SealedEvidence:
         except TraceBenchError as error:
             return lost_or_unknown(problem_of(error))
         if problems := self._checker.tree(storage.blobs, part.tree):
+            self.has_lost_files |= problems[0].kind == "damaged"
             return lost_or_unknown(problems[0])
         if storage.blobs_collectable:
             return replace(evidence, collectable=True, source=f"{evidence.source}, in a deleted holder run")
@@ -169,16 +176,19 @@ class SealedEvidence:
         record, needs = entry.record, {}
         in_ledger = self._sealed(segment, State.PRESERVED, "in the ledger")
         # The ledger has the job's own seed and batch. They do not make up for those of a server that it called.
-        parts = segment.manifest.contexts[record.context].parts()
-        lacking = {component for component, part in parts if part.state is State.MISSING}
+        context = segment.manifest.contexts[record.context]
+        lacking = {component for component, part in context.parts() if part.state is State.MISSING}
         if record.seed is not None and Component.SEED not in lacking:
             needs[Component.SEED] = (in_ledger,)
         if record.batch and Component.BATCH not in lacking:
             partner = replace(_ERASED, source="a member of its batch was erased")
-            needs[Component.BATCH] = (partner if is_batch_erased else in_ledger,)
+            is_independent = combination(context) in self._verdicts.traits[Trait.INDEPENDENT_ROWS]
+            needs[Component.BATCH] = (partner if is_batch_erased and not is_independent else in_ledger,)
         for component, (form, _) in zip(PAYLOADS, (record.request, record.output), strict=True):
             if entry.erased:
-                needs[component] = (_ERASED,)
+                # An erasure must not hide that the payload was never kept.
+                gap = () if form == "full" else (Evidence(State.MISSING, *_NOT_KEPT[form]),)
+                needs[component] = (_ERASED, *gap)
             elif entry.fault:
                 needs[component] = (Evidence(State.LOST, entry.fault, REPAIR),)
             elif key_error:

@@ -14,6 +14,7 @@ from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.read.targets import Target
 from tracebench.replay import runner
 from tracebench.replay.interface import ReplayOptions
+from tracebench.replay.probes import Thoroughness
 from tracebench.replay.progress import Replayed
 from tracebench.report.model import Quoted
 from tracebench.text.safe_text import shorten
@@ -47,7 +48,7 @@ def rerun(run: TrackedRun, trust: Trust, order: ReplayOrder, checker: BlobChecke
     decisions.require_intact(contents)
     decision = Target([contents.location], run).decision(None)
     selection = runner.Selection(decision, None if decision else order.sample)
-    results, drawn = runner.replay(contents, order.options, selection)
+    results, drawn = runner.replay(contents, order.options, selection, thoroughness=Thoroughness.PROOF)
     differing = [each for each in runner.findings_of(results) if each.result.output is not None]
     quotes = dict(_quotes(contents, differing[:_QUOTED])) if order.payloads else {}
     return Rerun(runner.make_verdict(contents, results, drawn), quotes)

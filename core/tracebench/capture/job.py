@@ -17,6 +17,7 @@ from tracebench.process.parallel import wait_for_workers
 from tracebench.process.patches import Patches
 from tracebench.process.plugins import plugins, tensor_libraries
 from tracebench.process.session import SessionState
+from tracebench.process.termination import Termination
 from tracebench.settings.config import Settings, load_settings
 from tracebench.steps.context import is_called_from, is_inside_call, open_position
 from tracebench.steps.installed import StepInstrumentors
@@ -58,6 +59,8 @@ class JobCapture(SessionState):
             return
         self._autolog_settings = load_settings()
         atexit.register(self._on_exit)
+        if self._autolog_settings.prove:
+            Termination.current().watch()
         self.runs.use_trackers(list(trackers), list(filter(self._is_supported, trackers.values())))
         self.steps.install_early()
         seeders = {name: library.SEEDER for name, library in tensor_libraries().items()}

@@ -19,10 +19,12 @@ from tracebench.capsule.write.registry import seal_follow_ups
 from tracebench.capture.call_writer import CallWriter
 from tracebench.capture.interface import TrackerHooks
 from tracebench.capture.pins import Pin, Pins
+from tracebench.capture.proof_hooks import may_be_in_request
 from tracebench.capture.traces import JobTraces
 from tracebench.capture.watched_run import WatchedRun
 from tracebench.capture.workers import Workers
 from tracebench.errors import Unreachable
+from tracebench.process.termination import Termination
 from tracebench.settings.config import Settings
 from tracebench.store.locations import local_store
 from tracebench.trackers.runs import ActiveRun
@@ -187,6 +189,7 @@ class JobRuns:
 
     def finish(self, run: ActiveRun) -> None:
         """Seal, audit and attach a run that has ended. The job waits at most `finish_seconds`."""
+        is_in_request = may_be_in_request()
 
         def work() -> None:
             with self._lock:
@@ -201,7 +204,7 @@ class JobRuns:
             with self._faults.guard("tell worker processes which run to record into"):
                 self._workers.remove_run(run.key)
             watched.adopt(self._workers.take_recordings(watched.run.identity))
-            watched.finish(self.traces, periods, is_incomplete)
+            watched.finish(self.traces, periods, is_incomplete, is_in_request)
 
         if run.key not in self._parent_keys:
             with self._faults.guard("seal and audit the run"):
@@ -238,6 +241,7 @@ class JobRuns:
 
         The job's own runs stay open in their tracker, as they would without us. If the process lives on, it records again.
         """
+        Termination.current().has_begun = True
         for writer in open_writers():
             writer.close()
         runs = self._unfinished()

@@ -16,6 +16,7 @@ from tracebench.capsule.write.stamper import Stamper
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.call_writer import CallWriter
 from tracebench.capture.pins import Pin
+from tracebench.capture.proof_hooks import prove_while_open
 from tracebench.capture.traces import JobFacts, JobTraces, RunTraces
 from tracebench.settings.config import Settings
 from tracebench.store.locations import local_store
@@ -30,6 +31,7 @@ class WatchedRun(CallWriter):
         super().__init__(RunWriter(settings, faults, run, settings.segment_seconds), run.enclosing_request)
         self.run, self._settings = run, settings
         self._worker_recordings: list[str] = []
+        prove_while_open(self.run_writer)
 
     def reserve_recording(self) -> str:
         """Name a recording for another process to write. It shows as a gap until it is sealed at the run's end."""
@@ -56,9 +58,11 @@ class WatchedRun(CallWriter):
                     publisher.publish(run := self.run.open(), segments, self._settings.store)
                     Stamper(self._settings.timestamp_url, self.faults, run.identity.id).stamp(run, segments)
 
-    def finish(self, traces: JobTraces, periods: Mapping[Pin, range], is_incomplete: bool) -> None:
+    def finish(
+        self, traces: JobTraces, periods: Mapping[Pin, range], is_incomplete: bool, is_in_request: bool
+    ) -> None:
         """`periods` has each model and prompt that the job loaded. `is_incomplete` says that calls went uncounted."""
-        from tracebench.audit.automatic_proof import prove_or_audit
+        from tracebench.audit.automatic_proof import prove_and_audit
 
         own_traces, has_foreign_traces = traces.take(self.run.key), False
         try:
@@ -79,7 +83,7 @@ class WatchedRun(CallWriter):
         if why := self.run.why_unaudited():
             self.faults.report("audit the run", why, always=True)
         else:
-            prove_or_audit(run, self._settings, self.faults)
+            prove_and_audit(self.run, self._settings, self.faults, is_in_request)
 
     def _backfill(self, facts: JobFacts, own_traces: RunTraces) -> bool:
         """Record the run's logged tables and models, and this job's traces. Return whether the run has other traces."""

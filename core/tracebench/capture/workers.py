@@ -19,6 +19,7 @@ from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.call_writer import CallWriter
+from tracebench.capture.proof_hooks import prove_while_open
 from tracebench.errors import Unreachable
 from tracebench.evidence.record import RunIdentity
 from tracebench.settings.config import Settings
@@ -144,6 +145,7 @@ class Workers:
             # If the run has ended meanwhile, the parent may have looked for our note too early.
             if self._parent_run(has_no_tracker) == parent:
                 self._writers[parent] = CallWriter(writer)
+                prove_while_open(writer)
         return None
 
     def _open_writers(self) -> list[tuple[_ParentRun, RunWriter]]:

@@ -26,17 +26,25 @@ def seal(
 
     Example: tracebench seal 99f975e2 --dry-run
     """
+    from tracebench.audit.attachments import refresh_audit
     from tracebench.capsule.maintain.recovery import seal_run, seal_scope
     from tracebench.capsule.read.targets import find_run_or_scope
     from tracebench.report.capsules import seal_lines
+    from tracebench.trackers.runs import TrackedRun
     from tracebench.trackers.scope import Scope
 
     settings, access = connect(tracking_uri, config, write=not dry_run)
     target = find_run_or_scope(run, access)
+
+    def renew_audit(sealed: TrackedRun) -> None:
+        if not dry_run:
+            refresh_audit(sealed, settings)
+
     if isinstance(target, Scope):
-        result = seal_scope(target, settings, dry_run)
+        result = seal_scope(target, settings, dry_run, renew_audit)
     else:
         result = seal_run(target, settings, dry_run)
+        renew_audit(target)
     print_result(result, seal_lines(result), output_format)
     exit_on(problem.kind for problem in result.problems)
 

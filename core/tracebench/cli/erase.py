@@ -1,5 +1,6 @@
 """The `erase` command."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -26,6 +27,7 @@ def erase(
 
     Example: tracebench erase --subject customer-81 --dry-run
     """
+    from tracebench.audit.attachments import refresh_audit
     from tracebench.capsule.maintain import erasure
     from tracebench.capsule.read.decisions import Query
     from tracebench.capsule.read.targets import find_run
@@ -34,9 +36,8 @@ def erase(
     if bool(subject) == bool(decision):
         raise BadInput("say what to erase, with either --subject or --decision")
     settings, access = connect(tracking_uri, config, write=not dry_run)
-    result = erasure.erase(
-        Query(decision, subject), [find_run(run, access) for run in runs or ()], settings, dry_run
-    )
+    named, renew = [find_run(run, access) for run in runs or ()], partial(refresh_audit, settings=settings)
+    result = erasure.erase(Query(decision, subject), named, settings, dry_run, renew)
     if not (result.runs_searched or result.problems or result.trackers_searched):
         raise BadInput(
             "the stores hold no runs, so nothing was searched: name the runs, or pass --tracking-uri"

@@ -97,6 +97,7 @@ def replay(
     from tracebench.capsule.crypto import keys
     from tracebench.capsule.format.verdicts import PASSING
     from tracebench.replay import runner
+    from tracebench.replay.probes import Thoroughness
     from tracebench.replay.server import ServerReplay
     from tracebench.report.replays import failed_on_other_runtime, verdict_json, verdict_lines
 
@@ -124,7 +125,8 @@ def replay(
         _write_requirements(runner.requirements(contents, selection), requirements)
     with progress_bar("Replaying", resumes=not server_replay) as advance:
         sampling = selection._replace(sample=sample)
-        results, drawn = runner.replay(contents, replay_options, sampling, advance, server_replay)
+        probes = Thoroughness.PROOF if attach else Thoroughness.DIVERGENCES
+        results, drawn = runner.replay(contents, replay_options, sampling, advance, server_replay, probes)
     server_summary = server_replay.summary() if server_replay else None
     verdict = runner.make_verdict(contents, results, drawn, server_summary)
     if search:  # Count only this subject's decisions, not all those of their runs.

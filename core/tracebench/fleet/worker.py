@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import groupby
 
 from tracebench.audit.assessment import assess
-from tracebench.audit.attachments import attach_audit
+from tracebench.audit.attachments import attach_audit, refresh_audit
 from tracebench.audit.replays import rerun
 from tracebench.capsule.maintain.recovery import seal_run
 from tracebench.capsule.read.integrity import BlobChecker
@@ -155,6 +155,9 @@ class Worker:
             if order.attach and not replay:  # A verdict is attached only once the queue has accepted it.
                 self._require_lease(lease)
                 attach_audit(run, assessed.audit)
+            elif order.seal and not order.attach:
+                self._require_lease(lease)
+                refresh_audit(run, order.settings)
         row = build_row(label, assessed, order.settings.level, sealed, failures)
         reusable = self._reusable(listed, reads, assessed.stands_until()) if order.only_reads else None
         return RunResult(row=row, verdict=replay.verdict if replay else None, reusable=reusable)

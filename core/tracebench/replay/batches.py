@@ -4,19 +4,19 @@ import json
 import tempfile
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tracebench.capsule.format.combinations import can_replay, combination
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.format.verdicts import PASSING, Isolation, Reason
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.entries import scan
-from tracebench.capsule.read.proof import can_replay
 from tracebench.environment import builder
 from tracebench.environment.recorded import RUNTIME_FILE, Runtime
 from tracebench.environment.runtime import VARIABLES
@@ -77,6 +77,7 @@ class Replay:
         self._stopped: dict[Hashable, NotReplayable] = {}
         """The models and workers that are not tried again, each with its blocker."""
         self._contexts: dict[Hashable, Context] = {}
+        self._combinations: dict[int, str] = {}
         self._unpacked: dict[int, dict[str, str]] = {}
         self._workers: dict[Hashable, _WorkerSpec] = {}
         self._warm: set[Hashable] = set()
@@ -163,6 +164,7 @@ class Replay:
     def _run(self, segment: Segment, context: Context, replayer: Replayer, batch: Batch) -> list[Result]:
         if id(context) not in self._unpacked:
             self._unpacked[id(context)] = self._folders(segment, context, replayer.needs_every_part)
+            self._combinations[id(context)] = combination(context)
         folders = self._unpacked[id(context)]
         artifacts, room = artifact_folders(folders), None
         try:
@@ -179,7 +181,8 @@ class Replay:
             results = [_blocked(error)] * len(batch)
         notes: tuple[str, ...] = (_UNDETECTED,) if room and room.is_blind else ()
         notes += self._workers[id(folders)].notes if id(folders) in self._workers else ()
-        return [replace(each, isolation=self._isolation, notes=(*each.notes, *notes)) for each in results]
+        facts: dict[str, Any] = {"isolation": self._isolation, "combination": self._combinations[id(context)]}
+        return [replace(each, notes=(*each.notes, *notes), **facts) for each in results]
 
     def _context_to_run(self, segment: Segment, context: Context) -> Context:
         """Return the context under which a batch runs. A comparison swaps its model."""
@@ -226,6 +229,8 @@ class Replay:
         recorded = json.loads(runtime.read_bytes())["variables"] if runtime else {}
         variables = {name: str(recorded[name]) for name in VARIABLES if name in recorded}
         variables.pop("OPENBLAS_CORETYPE", None)
+        if self._options.hash_seed is not None and not has_hash_seed(variables):
+            variables["PYTHONHASHSEED"] = str(self._options.hash_seed)
         if self._replayer(context).needs_every_part:  # An application starts once, from its config.
             key: Hashable = folders.get(Component.CONFIG)
             code_folder = None
@@ -275,6 +280,11 @@ class Replay:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (folder / name).hardlink_to(copy)
         return folder
+
+
+def has_hash_seed(variables: Mapping[str, str]) -> bool:
+    """Return whether these recorded variables fix the hash seed. The value `random` does not."""
+    return variables.get("PYTHONHASHSEED", "").isdecimal()
 
 
 def _application_of(context: Context) -> str | None:

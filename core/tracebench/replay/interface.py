@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracebench.capsule.format.entry import Entry
-from tracebench.capsule.format.verdicts import Isolation, Outcome, Reason
-from tracebench.errors import TraceBenchError
+from tracebench.capsule.format.verdicts import Isolation, Outcome, Reason, Trait
+from tracebench.errors import BadInput, TraceBenchError
 from tracebench.process.plugins import plugins
 from tracebench.store.versions import why_unreadable
 
@@ -21,6 +21,10 @@ class NotReplayable(TraceBenchError):
         """`private` is shown only to the user who runs the replay, so it may quote a path or a payload."""
         super().__init__(message)
         self.code, self.private = code, private
+
+
+class CannotConfine(BadInput):
+    """The replay requires isolation by the operating system, and this system has none."""
 
 
 class ReplayOptions(NamedTuple):
@@ -35,6 +39,8 @@ class ReplayOptions(NamedTuple):
     """Whether to refuse to run code unless the operating system can confine it."""
     rebuilt: bool = False
     """Whether the worker runs in a rebuild of the recorded environment, instead of this one."""
+    hash_seed: int | None = None
+    """The worker's hash seed, for a job that did not set one. None is a random seed."""
 
 
 class RecordedDecision(NamedTuple):
@@ -74,6 +80,10 @@ class Result:
     """The `number`, `kind` and `name` of the first step that differs. Only its number is ever stored."""
     steps: Mapping[str, int] = field(default_factory=dict)
     """The number of steps of each kind. `model` steps ran again; all others were answered from the record."""
+    combination: str = ""
+    """The digest of the decision's model, code and call. Core sets this field and the next."""
+    trait: Trait | None = None
+    """What a probe of this decision found out about its combination."""
 
 
 APPLICATION = "application"

@@ -140,6 +140,10 @@ class PredictionReplayer(Replayer):
             (decision.output, answer) for decision, answer in zip(batch, answers, strict=True)
         ]
 
+    def keeps_order(self, artifacts: ArtifactFolders) -> bool:
+        """Return whether the model is known to answer in the order of its rows, as a library's own classes do."""
+        return bool(self._read_call(artifacts).get("keeps_order", True))
+
     def _read_call(self, artifacts: ArtifactFolders) -> dict[str, Any]:
         return read_json(artifacts(Component.CONFIG) / "call.json", self.call_versions)
 

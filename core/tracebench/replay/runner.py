@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
@@ -15,20 +15,21 @@ from tracebench.capsule.format.verdicts import (
     Outcome,
     Reason,
     Sample,
+    Trait,
     Verdict,
 )
 from tracebench.capsule.read import decisions
 from tracebench.capsule.read.contents import Contents
-from tracebench.capsule.read.entries import at_positions, scan
+from tracebench.capsule.read.entries import at_positions
 from tracebench.capsule.read.integrity import BlobChecker, check_all
 from tracebench.capsule.read.location import Location
-from tracebench.capsule.read.proof import combination
+from tracebench.capsule.read.proof import verdicts_of
 from tracebench.capsule.read.verifier import capsule_notes
 from tracebench.environment.recorded import EnvironmentSpec
 from tracebench.errors import BadInput
-from tracebench.replay.batches import Replay
 from tracebench.replay.environments import wanted_by
 from tracebench.replay.interface import ReplayOptions, Result
+from tracebench.replay.probes import ProbingReplay, Thoroughness
 from tracebench.replay.progress import Progress, Replayed
 from tracebench.replay.server import ServerReplay
 from tracebench.scoring.intervals import wilson_pct
@@ -56,7 +57,8 @@ def merge_contents(runs: Sequence[Contents]) -> Contents:
         decisions.require_intact(contents)
     segments = [each for contents in runs for each in contents.segments]
     unfinished = [each for contents in runs for each in contents.unfinished]
-    return replace(runs[0], segments=segments, unfinished=unfinished)
+    signed = {key: each for contents in runs for key, each in contents.verdicts.items()}
+    return replace(runs[0], segments=segments, unfinished=unfinished, verdicts=signed)
 
 
 class Selection(NamedTuple):
@@ -64,8 +66,6 @@ class Selection(NamedTuple):
 
     decision: str | None = None
     sample: int | None = None
-    each_combination: bool = False
-    """Add to the sample one decision of each combination of model, code and call, as proof needs."""
     among: Mapping[str, Sequence[int]] | None = None
     """The positions to choose from, by segment digest, if not all."""
 
@@ -97,15 +97,8 @@ def choose(contents: Contents, selection: Selection, seed: int) -> list[Sequence
     if selection.sample is None or selection.sample >= total:
         return candidates
     drawn, start, chosen = sorted(random.Random(seed).sample(range(total), selection.sample)), 0, []
-    covered: set[Hashable] = set()
     for segment, available in zip(contents.segments, candidates, strict=True):
-        positions = {available[at - start] for at in drawn if start <= at < start + len(available)}
-        kinds = {name: combination(each) for name, each in segment.manifest.contexts.items()}
-        for entry in scan(segment, decrypt=False) if selection.each_combination else ():
-            if not entry.erased and kinds[entry.record.context] not in covered:
-                covered.add(kinds[entry.record.context])
-                positions.add(entry.position)
-        chosen.append(sorted(positions))
+        chosen.append([available[at - start] for at in drawn if start <= at < start + len(available)])
         start += len(available)
     return chosen
 
@@ -116,6 +109,7 @@ def replay(
     selection: Selection,
     advance: Callable[[int, int], None] = lambda *_: None,
     server: ServerReplay | None = None,
+    thoroughness: Thoroughness = Thoroughness.DIVERGENCES,
 ) -> tuple[list[Replayed], Sample | None]:
     """Replay the selected decisions. With a `server`, replay only those whose calls are sent to it."""
     # Reject bad input before a progress file is made.
@@ -127,20 +121,21 @@ def replay(
     total, done = sum(map(len, wanted)), {each[:2] for each in progress.done}
     advance(len(done), total)
     chosen = list(zip(contents.segments, wanted, strict=True))
-    with Replay(options) as session:
+    with ProbingReplay(options, thoroughness, verdicts_of(contents).traits) as session:
         if options.rebuilt:
             session.rebuild(segment for segment, positions in chosen if positions)
         for segment, positions in chosen:
             for batch in session.run(segment, [at for at in positions if (segment.digest, at) not in done]):
                 progress.add(list(map(server.merge, batch)) if server else batch)
                 advance(len(progress.done), total)
+        results = progress.done if server else session.probe(contents.segments, progress.done)
     progress.finish()
-    if selection.sample is None or selection.each_combination:  # Only a random sample gives an interval.
-        return progress.done, None
-    counts = Counter(each.result.outcome for each in progress.done)
+    if selection.sample is None:  # Only a random sample gives an interval.
+        return results, None
+    counts = Counter(each.result.outcome for each in results)
     compared = total - counts["not_replayable"]
     interval = wilson_pct(counts["diverged"], compared) if compared else None
-    return progress.done, Sample(size=total, seed=progress.seed, compared=compared, diverged_pct=interval)
+    return results, Sample(size=total, seed=progress.seed, compared=compared, diverged_pct=interval)
 
 
 def findings_of(results: Sequence[Replayed]) -> list[Replayed]:
@@ -169,7 +164,10 @@ def make_verdict(
 ) -> Verdict:
     positions: dict[str, dict[Outcome, list[int]]] = {segment.digest: {} for segment in contents.segments}
     reasons: dict[str, dict[Reason, list[int]]] = {}
+    traits: dict[Trait, set[str]] = {}
     for capsule, position, _, result in results:
+        if result.trait:
+            traits.setdefault(result.trait, set()).add(result.combination)
         positions[capsule].setdefault(result.outcome, []).append(position)
         if code := _code(result):
             reasons.setdefault(capsule, {}).setdefault(code, []).append(position)
@@ -199,6 +197,7 @@ def make_verdict(
         isolation=isolation,
         steps=+steps,
         server=server,
+        traits={trait: sorted(combinations) for trait, combinations in traits.items()},
         follows=sorted(signed.digest for signed in contents.verdicts.values()),
         sample=sample,
         findings=[

@@ -173,11 +173,18 @@ def gate_report(
         reasons.append(f"{counted(replay.diverged, 'decision')} diverged on replay")
     if proof and proof.not_replayable:
         reasons.append(f"{counted(proof.not_replayable, 'decision')} could not be replayed from the capsule")
-    elif proof and needs_proof and proof.state not in ("proved", "failed"):
+    elif proof and _lacks_proof(proof, level, needs_proof):
         reasons.append(f"the run's proof is {proof.state}: {proof.summary}")
     if replay and replay.problems:
         reasons.append("a replay verdict is damaged or gone")
     return GateReport(days=days, level=level, passed=not reasons, reasons=reasons)
+
+
+def _lacks_proof(proof: Proof, level: Level, needs_proof: bool) -> bool:
+    """A run is called replayable only once a replay was tried, unless nothing could try it."""
+    if proof.state == "untried":
+        return needs_proof or level == "replayable"
+    return needs_proof and proof.state == "no_replayer"
 
 
 def replay_report(
@@ -187,7 +194,7 @@ def replay_report(
     has_verdict = any(not each.predicate.server for each in contents.verdicts.values())
     if not (has_verdict or contents.verdict_problems or fresh):
         return None
-    latest, diverged, blocked, _ = verdicts_of(contents, fresh)
+    latest, diverged, blocked, *_ = verdicts_of(contents, fresh)
     last = shown = fresh or (latest and latest.predicate)
     if failure := "diverged" if diverged else "not_replayable" if blocked else None:
         # A later, partial replay may leave out a failure that still stands, so show a verdict that has it.
@@ -217,6 +224,13 @@ def _finding_report(finding: Finding, quotes: Mapping[str, Quoted]) -> FindingRe
 
 def _listed(components: Sequence[Component]) -> str:
     return ", ".join(dict.fromkeys(components))
+
+
+def headline(score: str, proof: Proof, erased: int) -> str:
+    """Join the score's sentence and the proof's. A failed proof comes first, since it overrules the score."""
+    if erased:
+        score += f" {counted(erased, 'erased decision')} {'is' if erased == 1 else 'are'} not counted."
+    return f"{proof.sentence()}. {score}" if proof.state == "failed" else f"{score} {proof.sentence()}."
 
 
 def summary(decisions: int, scores: Mapping[int, Score]) -> str:

@@ -197,10 +197,12 @@ class Totals:
         if self._is_replaying and (left_out := counts["runs"] - counts["unknown"] - self._replays.total()):
             extra_notes.append(f"{counted(left_out, 'run')} had no capsule that could be replayed")
         deciding = self._proofs - Counter(no_replayer=counts["training"])
-        proofs = ", ".join(f"{runs:,} {state}" for state, runs in deciding.most_common())
+        states = sorted(deciding.most_common(), key=lambda each: each[0] != "failed")
+        proofs = ", ".join(f"{runs:,} {state}" for state, runs in states)
+        sentences = [self._summary(), f"Proof: {proofs}."] if proofs else [self._summary()]
         return Fleet(
             scope=scope,
-            summary=self._summary() + (f" Proof: {proofs}." if proofs else ""),
+            summary=" ".join(reversed(sentences) if deciding["failed"] else sentences),
             as_of=instants.to_datetime(self._today),
             level=self._settings.level,
             strict=self._settings.strict,

@@ -171,6 +171,7 @@ class Audit(Section):
     profile: ProfileReport
     strict: bool
     decisions: int
+    erased: int = Field(0, description="Erased decisions that had no gap. They are not among `decisions`.")
     components: dict[Component, ComponentReport]
     horizons: list[HorizonReport]
     gaps: list[GapReport] = Field([], description="Those of the most decisions come first.")

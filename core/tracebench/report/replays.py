@@ -17,7 +17,7 @@ def verdict_json(
 ) -> dict[str, Any]:
     """Return the verdict as JSON, adding the differing values that an attached verdict leaves out."""
     fields = verdict.model_dump(
-        mode="json", exclude={"signer", "signed_at", "follows", "positions", "reasons"}
+        mode="json", exclude={"signer", "signed_at", "follows", "positions", "reasons", "drawn", "traits"}
     )
     for finding, replayed in zip(fields["findings"], findings_of(results), strict=True):
         finding["recorded"], finding["replayed"] = replayed.result.candidates or (None, None)

@@ -91,7 +91,8 @@ class Settings(_Section):
     segment_seconds: PositiveFloat = 60
     finish_seconds: PositiveFloat = 300
     subject_column: str | None = None
-    prove: bool = False
+    prove: bool = True
+    prove_seconds: PositiveFloat = 120
     seal_packages: bool = False
     proved: bool = False
     horizons: tuple[_Days, ...] = (30, 90, 365)

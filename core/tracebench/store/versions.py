@@ -10,7 +10,7 @@ from tracebench.text.safe_text import shorten
 
 CAPSULE = Literal["tracebench/capsule/v1", "tracebench/capsule/v2", "tracebench/capsule/v3"]
 TOMBSTONE = Literal["tracebench/tombstone/v1"]
-VERDICT = Literal["tracebench/verdict/v1", "tracebench/verdict/v2"]
+VERDICT = Literal["tracebench/verdict/v1", "tracebench/verdict/v2", "tracebench/verdict/v3"]
 UNSIGNED_EXPORT = Literal["tracebench/export/v1"]
 EXPORT = Literal["tracebench/export/v2"]
 MLFLOW_CALL = Literal["tracebench/mlflow-call/v1", "tracebench/mlflow-call/v2"]

@@ -14,6 +14,8 @@ from tracebench.store.objects import Objects
 
 CLAIM_LABEL = "capsule."
 """The prefix of a claim: the label that announces a recording, and says where its files are."""
+UNTRIED_LABEL = "untried"
+"""The label with a code for why the job could not replay a sample of its decisions."""
 
 
 class BlobHolder(NamedTuple):

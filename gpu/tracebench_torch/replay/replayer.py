@@ -28,6 +28,8 @@ from tracebench_torch.replay import hub_kernels, model_builder, nondeterminism
 from tracebench_torch.replay.judge import Rerun, judge_forward, judge_generation
 from tracebench_torch.replay.own_generate import judge_own_generate
 
+_NO_PROOF = "a changed request can also match under this rounding, so the match does not count as proof"
+
 
 class TorchReplayer(Replayer):
     """The replayer of captured torch calls. It keeps the last rebuilt model loaded."""
@@ -69,7 +71,7 @@ class TorchReplayer(Replayer):
             raise NotReplayable(
                 code, f"running it raised {type(error).__name__}", shorten(repr(error), 300)
             ) from error
-        return [replace(result, differences=rerun.differences) for result in results]
+        return [_with_runtime(result, rerun) for result in results]
 
     def _judge(self, rerun: Rerun) -> list[Result]:
         judge = judge_generation if rerun.call["method"] == "generate" else judge_forward
@@ -113,6 +115,21 @@ class TorchReplayer(Replayer):
             device = first
         differences = torch_runtime.differences(runtime, model)
         return Rerun(model, tokenizer, device, self._dtype, runtime, call, batch, differences)
+
+
+def _with_runtime(result: Result, rerun: Rerun) -> Result:
+    """Add the runtime's differences, and mark a match that cannot prove.
+
+    Another dtype moves the numbers as far as a changed word may. So does 16-bit rounding, for the few numbers of a `forward`.
+    """
+    result = replace(result, differences=rerun.differences)
+    if not rerun.differences or result.outcome not in ("exact", "within_tolerance"):
+        return result
+    is_other_dtype = rerun.runtime["facts"]["dtype"] != torch_runtime.facts(rerun.model)["dtype"]
+    is_rounded_forward = result.outcome == "within_tolerance" and rerun.call["method"] == "forward"
+    if is_other_dtype or (is_rounded_forward and rerun.tolerance.dtype != "float32"):
+        return replace(result, code=Reason.OTHER_DTYPE, notes=(*result.notes, _NO_PROOF))
+    return result
 
 
 def _updates_statistics(model: Any) -> bool:

@@ -15,6 +15,8 @@ from tracebench.store.strict_json import Document
 Outcome = Literal["exact", "within_tolerance", "not_replayable", "diverged"]
 """The results that a replayed decision can have, from best to worst."""
 PASSING: tuple[Outcome, ...] = ("exact", "within_tolerance")
+SAMPLE_SIZE = 20
+"""How many random decisions a sample needs before it stands for the others."""
 
 
 class Reason(StrEnum):
@@ -22,6 +24,8 @@ class Reason(StrEnum):
 
     ROUNDING = auto()
     THREADS = auto()
+    OTHER_DTYPE = auto()
+    """It matched, but under rounding so coarse that a changed request might have matched too."""
     ANSWER_DIFFERS = auto()
     STEP_DIFFERS = auto()
     # Replay blockers whose cause lies in the capsule.
@@ -30,6 +34,9 @@ class Reason(StrEnum):
     UNSEALED_CODE = auto()
     REACHED_OUT = auto()
     RAISED = auto()
+    # Gaps that a probe found.
+    HASH_ORDER = auto()
+    MISPAIRED = auto()
     # Replay blockers that are not the capsule's fault.
     NO_REPLAYER = auto()
     ERASED = auto()
@@ -48,6 +55,19 @@ CAPSULE_BLOCKERS = (
     Reason.REACHED_OUT,
     Reason.RAISED,
 )
+
+
+class Trait(StrEnum):
+    """A property that a probe found in one combination of model, code and call."""
+
+    HASH_ORDER = auto()
+    """Its answers change with Python's hash seed, which the job did not set."""
+    MISPAIRED = auto()
+    """It returns a batch's answers in another order than the rows."""
+    INDEPENDENT_ROWS = auto()
+    """Rows of a batch gave their recorded answers when they ran alone."""
+
+
 Isolation = Literal["no_code", "os", "python", "none"]
 """How the user's code was confined, from best to worst: none ran, by the operating system, by a Python-level guard, or not at all."""
 Decisions = set[tuple[str, int]]
@@ -110,6 +130,10 @@ class Verdict(Predicate):
     """How many steps of each kind were taken. A `model` ran again, and every other came from the record."""
     server: AskedServer | None = None
     """If set, the verdict is about that server and not the capsule alone. Its calls are not among `steps`."""
+    drawn: bool = False
+    """TraceBench chose the decisions, from all those of the capsules in `positions`."""
+    traits: dict[Trait, list[Digest]] = {}
+    """The combinations in which the probes found each trait."""
 
     def subjects(self) -> Mapping[str, str]:
         return {f"capsule/{digest}": digest for digest in self.positions}
@@ -128,7 +152,20 @@ class Verdict(Predicate):
 
     def proves(self) -> Decisions:
         """Return the decisions that passed with no user code, or with it confined by the operating system."""
-        return self.decisions_with(*PASSING) if self.isolation in ("no_code", "os") else set()
+        if self.isolation not in ("no_code", "os") or self._is_released_on_other_dtype():
+            return set()
+        return self.decisions_with(*PASSING) - self.decisions_with(Reason.OTHER_DTYPE)
+
+    def _is_released_on_other_dtype(self) -> bool:
+        """Version 2 has no code for this, so read the texts that it stored."""
+        return self.format.endswith("/v2") and (
+            any(each.startswith("dtype ") for each in self.runtime_differences)
+            or any("float16 rounding" in each for each in self.notes)
+        )
+
+    def is_representative(self) -> bool:
+        """Return whether its decisions stand for their whole capsules, since the user did not choose them."""
+        return self.drawn or bool(self.sample and self.sample.size >= SAMPLE_SIZE)
 
     def clears_divergence(self) -> Decisions:
         """Return the decisions whose earlier divergence this verdict clears.
@@ -164,6 +201,11 @@ class VerdictSummary(NamedTuple):
     blocked: Decisions
     """The decisions that could not be replayed for a cause in the capsule, and have not passed since."""
     proved: Decisions
+    """The decisions that passed a replay which can prove."""
+    samples: list[Verdict]
+    """The trusted verdicts whose decisions stand for their whole capsules."""
+    traits: dict[Trait, set[str]]
+    """The combinations with each trait. No later replay takes a trait away, since a match may be luck."""
 
 
 def summarise_verdicts(trusted: list[Signed[Verdict]], untrusted: list[Signed[Verdict]]) -> VerdictSummary:
@@ -172,12 +214,17 @@ def summarise_verdicts(trusted: list[Signed[Verdict]], untrusted: list[Signed[Ve
     untrusted = [each for each in untrusted if not each.predicate.server]
     diverged: Decisions = set()
     blocked: Decisions = set()
+    traits: dict[Trait, set[str]] = {trait: set() for trait in Trait}
     for signed in trusted + untrusted:
+        for trait, combinations in signed.predicate.traits.items():
+            if trait is not Trait.INDEPENDENT_ROWS or signed in trusted:
+                traits[trait].update(combinations)
         still_diverged = signed.predicate.decisions_with("diverged")
         still_blocked = signed.predicate.decisions_with(*CAPSULE_BLOCKERS)
         for later in trusted if still_diverged or still_blocked else ():
             if signed.digest in later.predicate.follows:
                 still_diverged -= later.predicate.clears_divergence()
+                still_diverged -= later.predicate.decisions_with(Reason.HASH_ORDER)
                 still_blocked -= later.predicate.proves()
         diverged |= still_diverged
         blocked |= still_blocked
@@ -185,4 +232,5 @@ def summarise_verdicts(trusted: list[Signed[Verdict]], untrusted: list[Signed[Ve
         trusted, key=lambda each: (len(each.predicate.follows), each.predicate.signed_at), default=None
     )
     proved: Decisions = set().union(*(each.predicate.proves() for each in trusted))
-    return VerdictSummary(latest, diverged, blocked - diverged, proved - diverged - blocked)
+    samples = [each.predicate for each in trusted if each.predicate.is_representative()]
+    return VerdictSummary(latest, diverged, blocked - diverged, proved - diverged - blocked, samples, traits)

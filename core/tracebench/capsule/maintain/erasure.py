@@ -3,7 +3,7 @@
 The tombstone is written first, so that a retry can finish an interrupted erasure.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Literal
 
@@ -69,8 +69,17 @@ class Erasure(strict_json.Document):
     notes: list[str]
 
 
-def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run: bool) -> Erasure:
-    """Erase the matching decisions from the `named` runs, or from all known runs if none is named."""
+def erase(
+    query: Query,
+    named: Sequence[TrackedRun],
+    settings: Settings,
+    dry_run: bool,
+    on_change: Callable[[TrackedRun], None] = lambda _: None,
+) -> Erasure:
+    """Erase the matching decisions from the `named` runs, or from all known runs if none is named.
+
+    `on_change` is called with each run that was erased from.
+    """
     problems: list[Problem] = []
     finder = RunFinder(query, _open_stores(settings, problems), settings, dry_run)
     if named:
@@ -111,6 +120,8 @@ def erase(query: Query, named: Sequence[TrackedRun], settings: Settings, dry_run
     notes = [] if matched else [one_line(note) for run in runs for note in _earlier_erasures(run)]
     if settings.timestamp_url and not dry_run:
         notes += _stamp_tombstones(touched, settings.timestamp_url)
+    for tracked in (each for run in touched for each in run.opened[:1] if not dry_run):
+        on_change(tracked)
     notes += (
         f"{counted(len(run.mentions), 'decision')} of {run.name} about others, such as {min(run.mentions)}, also name this "
         "subject, as in a step that read a whole file. They were not erased: `erase --decision` erases each"

@@ -243,7 +243,9 @@ def seal_run(
     )
 
 
-def seal_scope(scope: Scope, settings: Settings, dry_run: bool) -> SealReport:
+def seal_scope(
+    scope: Scope, settings: Settings, dry_run: bool, on_sealed: Callable[[TrackedRun], None]
+) -> SealReport:
     """Seal each undeleted run of a scope. A run that fails becomes a problem, and the rest go on."""
     recovered, attached, problems = list[str](), list[str](), list[ProblemReport]()
     runs = decisions = stamped = 0
@@ -252,7 +254,8 @@ def seal_scope(scope: Scope, settings: Settings, dry_run: bool) -> SealReport:
     for listed in (each for each in scope.runs(None) if not each.deleted):
         runs += 1
         try:
-            report = seal_run(listed.open(), settings, dry_run)
+            report = seal_run(run := listed.open(), settings, dry_run)
+            on_sealed(run)
         except (TraceBenchError, OSError) as error:
             kind, message = problem_of(error)
             problems += report_problems([Problem(kind, f"{listed.locator}: {message}")])

@@ -12,9 +12,10 @@ from tracebench.capsule.crypto import timestamps
 from tracebench.capsule.crypto.envelope import Predicate, Signed, open_envelope
 from tracebench.capsule.crypto.keys import Trust
 from tracebench.capsule.crypto.timestamps import Stamp
-from tracebench.capsule.format.entry import KEY_SIZE, NO_KEY
+from tracebench.capsule.format.combinations import combination
+from tracebench.capsule.format.entry import KEY_SIZE, NO_KEY, Entry
 from tracebench.capsule.format.manifest import ENVELOPE, KEYS, Claim, Manifest, Tombstone, segment_folder
-from tracebench.capsule.format.verdicts import Verdict, verdict_key
+from tracebench.capsule.format.verdicts import Trait, Verdict, verdict_key
 from tracebench.capsule.read.key_store import NOT_SET, KeyFile, KeyStore
 from tracebench.capsule.read.location import Excerpt, Export, Location, SegmentStorage
 from tracebench.capsule.read.problems import Problem, problem_of, without_untrusted
@@ -23,6 +24,8 @@ from tracebench.store import strict_json
 from tracebench.store.objects import Objects
 
 _P = TypeVar("_P", bound=Predicate)
+UNPAIRED = "unpaired"
+"""The form that is shown for an answer which may belong to another row of its batch."""
 
 
 @dataclass
@@ -35,6 +38,8 @@ class Segment:
     key: str
     trusted: bool
     erased: set[int] = field(default_factory=set)
+    mispaired: set[str] = field(default_factory=set)
+    """The contexts whose model was found, by a replay, to reorder a batch's rows."""
     read_tombstones: Callable[[], None] | None = field(default=None, compare=False, repr=False)
     key_store: Callable[[], KeyStore] | None = field(default=None, compare=False, repr=False)
 
@@ -56,6 +61,11 @@ class Segment:
         if self.excerpts is None:
             return range(self.manifest.decisions)
         return [each.position for each in self.excerpts]
+
+    def is_unpaired(self, entry: Entry) -> bool:
+        """Return whether the entry's answer may be that of another row."""
+        batch = entry.record.batch
+        return entry.record.context in self.mispaired and not entry.erased and bool(batch and batch.size > 1)
 
     def key_file(self) -> KeyFile:
         if self.key_store is None:
@@ -223,9 +233,24 @@ def read_contents(location: Location, trust: Trust) -> Contents:
         segment.key_store = key_store
     contents.add_tombstones(tombstones)
     _read_verdicts(contents)
+    _mark_mispaired(contents)
     if location.export:
         _check_export(contents, location.export)
     return contents
+
+
+def read_verdicts(location: Location, trust: Trust) -> Contents:
+    """Read the verdicts and no segment, since a service may have thousands."""
+    _read_verdicts(contents := Contents(location, trust))
+    return contents
+
+
+def _mark_mispaired(contents: Contents) -> None:
+    traits = (signed.predicate.traits for signed in contents.verdicts.values())
+    names = {name for each in traits for name in each.get(Trait.MISPAIRED, ())}
+    for segment in contents.segments if names else ():
+        contexts = segment.manifest.contexts
+        segment.mispaired = {digest for digest, each in contexts.items() if combination(each) in names}
 
 
 def _check_export(contents: Contents, export: Export) -> None:

@@ -13,7 +13,7 @@ from tracebench.capsule.format.entry import WITH_VALUE, Entry
 from tracebench.capsule.format.ledger import Record
 from tracebench.capsule.format.table import WHOLE, ContainerForm
 from tracebench.capsule.read import entries
-from tracebench.capsule.read.contents import Contents, Segment, read_contents
+from tracebench.capsule.read.contents import UNPAIRED, Contents, Segment, read_contents
 from tracebench.capsule.read.problems import raise_first, without_untrusted
 from tracebench.capsule.read.targets import open_target
 from tracebench.capsule.read.verifier import NO_CAPSULE
@@ -81,6 +81,8 @@ class RecordedDecision:
     """A sealed decision, as `read_decisions` yields it.
 
     Each payload's form is `full`, `partial`, `redacted`, `digest`, `none` or `erased`. Only the first three have a value.
+    An output's form is `unpaired` if a replay found that the model reorders its rows. A row then has no output, and a
+    whole batch has its answers in the model's own order.
     """
 
     id: str
@@ -117,7 +119,7 @@ def read_decisions(
             groups = groupby(selected, lambda each: (each.record.batch or each.position, each.record.context))
             yield from (_batch(segment, list(members)) for _, members in groups)
         else:
-            yield from map(_decision, selected)
+            yield from (_row(segment, each) for each in selected)
 
 
 def _require_readable(entry: Entry) -> Entry:
@@ -140,11 +142,16 @@ def _decision(entry: Entry) -> RecordedDecision:
     )
 
 
+def _row(segment: Segment, entry: Entry) -> RecordedDecision:
+    decision = _decision(entry)
+    return replace(decision, output=None, output_form=UNPAIRED) if segment.is_unpaired(entry) else decision
+
+
 def _batch(segment: Segment, members: list[Entry]) -> RecordedDecision:
     """Join the rows of one batch into a single decision."""
     kept = [each for each in members if each.state(each.record.request[0]) in WITH_VALUE]
     if not kept:
-        return _decision(members[0])
+        return _row(segment, members[0])
     decisions, record = list(map(_decision, kept)), kept[0].record
     requests, outputs = [each.request for each in decisions], [each.output for each in decisions]
     form = _input_form(segment, record.context)
@@ -159,13 +166,16 @@ def _batch(segment: Segment, members: list[Entry]) -> RecordedDecision:
     def common(forms: set[str]) -> str:
         return forms.pop() if is_whole and len(forms) == 1 else "partial"
 
-    return replace(
+    joined = replace(
         decisions[0],
         request=categories.rebuild_input(form, requests, details) if form else frames.concatenate(requests),
         output=frames.concatenate(outputs),
         request_form=common({each.request_form for each in decisions}),
         output_form=common({each.output_form for each in decisions}),
     )
+    if segment.is_unpaired(kept[0]):
+        return replace(joined, output=joined.output if is_whole else None, output_form=UNPAIRED)
+    return joined
 
 
 def _input_form(segment: Segment, context: str) -> ContainerForm | None:

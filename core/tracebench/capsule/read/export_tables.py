@@ -25,7 +25,7 @@ def _rows(decisions: Iterable[tuple[Segment, Entry]]) -> Iterator[dict[str, Any]
     for segment, entry in decisions:
         if entry.fault:
             raise Damaged(entry.fault)
-        record, (request, output) = entry.record, plain_payloads(entry)
+        record, (request, output) = entry.record, plain_payloads(segment, entry)
         components = segment.manifest.contexts[record.context].components
         yield {
             "id": record.id,

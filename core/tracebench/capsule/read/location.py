@@ -14,7 +14,7 @@ from tracebench.store import strict_json
 from tracebench.store.blobs import Digest
 from tracebench.store.locations import local_store, shared_store
 from tracebench.store.objects import Objects
-from tracebench.trackers.runs import CLAIM_LABEL, TrackedRun
+from tracebench.trackers.runs import CLAIM_LABEL, UNTRIED_LABEL, TrackedRun
 
 
 class SegmentStorage(NamedTuple):
@@ -77,6 +77,8 @@ class Location:
     """For a file that has only some of the run's decisions: those decisions, by their segment's folder."""
     verdicts: list[str] = field(default_factory=list)
     """The verdicts that the run's labels say it has."""
+    why_untried: str | None = None
+    """The label that says why the job could not replay a sample. It is unsigned, and only explains."""
     only: Collection[str] | None = None
     """If set, only these recordings belong to the run. This is needed when two runs may share an id."""
 
@@ -116,7 +118,7 @@ def tracker_location(run: TrackedRun) -> Location:
         claim = location.claims.get(recording, Claim())
         return storage_at(claim.store, claim.holder)
 
-    location = Location(run_name, records, storage)
+    location = Location(run_name, records, storage, why_untried=run.labels().get(UNTRIED_LABEL))
     for name, value in run.labels().items():
         if name.startswith("verdict."):
             location.verdicts.append(name.removeprefix("verdict."))

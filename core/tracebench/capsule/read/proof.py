@@ -1,18 +1,29 @@
 """Proof: whether a replay from the capsule alone has succeeded. The score says only that the evidence is there."""
 
-from collections.abc import Hashable, Iterable
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import StrEnum, auto
+from typing import Literal, get_args
 
 from pydantic import Field
 
 from tracebench.capsule.crypto.envelope import Signed
+from tracebench.capsule.format.combinations import can_prove, can_replay, combination
 from tracebench.capsule.format.manifest import Context
-from tracebench.capsule.format.verdicts import Decisions, Verdict, VerdictSummary, summarise_verdicts
+from tracebench.capsule.format.verdicts import (
+    SAMPLE_SIZE,
+    Outcome,
+    Reason,
+    Trait,
+    Verdict,
+    VerdictSummary,
+    summarise_verdicts,
+)
 from tracebench.capsule.read.contents import Contents
 from tracebench.capsule.read.entries import scan
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.record import Component
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.store.strict_json import Document
 from tracebench.text.safe_text import counted
 
@@ -23,6 +34,42 @@ _HOW_TO_CLEAR = (
 _HOW_TO_RECORD = (
     "call tracebench.autolog() at the top of the job, so that the calls of its model are captured"
 )
+_HOW_TO_TRY = "tracebench replay RUN --attach  # with --trust-code if the model has code of its own"
+_HOW_TO_CLOSE = "close the gaps that the audit names, and run the job again"
+PROBED_GAPS = {
+    Trait.HASH_ORDER: CaptureGap(
+        what="Python's hash seed, on which the answer depends, as it does on the order of a set",
+        fix="start the job with PYTHONHASHSEED=0, or put sorted(...) around the set",
+    ),
+    Trait.MISPAIRED: CaptureGap(
+        what="the row that each answer belongs to, since the model reorders a batch's rows",
+        fix="return the answers with the input's index, without reset_index(), or in the order of the rows",
+    ),
+}
+"""The gap that each harmful trait is reported as."""
+
+
+class Obstacle(StrEnum):
+    """Why a job could not replay a sample of its own decisions."""
+
+    TERMINATED = auto()
+    MEMORY = auto()
+    GPU = auto()
+    UNCONFINED = auto()
+    TIME = auto()
+    BUDGET = auto()
+    INTERRUPTED = auto()
+
+
+WHY_UNTRIED: dict[str, str] = {
+    Obstacle.TERMINATED: "the job was stopped by SIGTERM, so it replayed no sample as it ended",
+    Obstacle.MEMORY: "the job's memory limit had no room to replay a sample",
+    Obstacle.GPU: "the job uses a GPU, which its own sample never takes",
+    Obstacle.UNCONFINED: "the job's system cannot confine its code, so it was not replayed automatically",
+    Obstacle.TIME: "the job's sample took longer than `prove_seconds`",
+    Obstacle.BUDGET: "the job's earlier runs had used up `prove_seconds`",
+    Obstacle.INTERRUPTED: "the replay of the job's sample was killed, or has not finished",
+}
 
 
 class Proof(Document):
@@ -32,6 +79,7 @@ class Proof(Document):
     summary: str
     next: str | None = Field(None, description="What to do about it.")
     replayed: int = Field(0, description="Decisions that passed a replay which can prove.")
+    of: int = Field(0, description="Sealed decisions that are not erased. 0 if none has passed a replay.")
     diverged: int = 0
     not_replayable: int = Field(0, description="Decisions whose replay failed for a cause in the capsule.")
 
@@ -40,23 +88,31 @@ class Proof(Document):
 
 
 NO_CAPSULE = Proof(state="no_replayer", summary="nothing can replay it", next=_HOW_TO_RECORD)
-
-
-def can_replay(context: Context) -> bool:
-    return bool(context.replayer and not context.not_replayable)
-
-
-def combination(context: Context) -> Hashable:
-    """Return a context's model, code and call. A proof needs one replayed decision of each combination."""
-    parts = (context.components.get(each, ()) for each in (Component.MODEL, Component.CONFIG))
-    trees = tuple(part.tree for each in parts for part in each)
-    return context.replayer, context.not_replayable, context.gaps, trees
+UNVERIFIED = Proof(
+    state="untried", summary="its capsule or a verdict does not verify", next="tracebench verify RUN"
+)
 
 
 def verdicts_of(contents: Contents, fresh: Verdict | None = None) -> VerdictSummary:
     """Summarise the run's verdicts. `fresh` is a verdict that this process just reached, and so trusts."""
     trusted, untrusted = contents.split_verdicts()
     return summarise_verdicts([*trusted, Signed(fresh, "", "")] if fresh else trusted, untrusted)
+
+
+def probed_gaps(summary: VerdictSummary, context: Context) -> list[CaptureGap]:
+    name = combination(context)
+    return [gap for trait, gap in PROBED_GAPS.items() if name in summary.traits[trait]]
+
+
+def sampled_segments(contents: Contents, summary: VerdictSummary) -> set[str]:
+    """Return the digests of the segments that a sample stands for. Every decision of that sample must have passed."""
+    erased = {(each.digest, position) for each in contents.segments for position in each.erased}
+    digests: set[str] = set()
+    for sample in summary.samples:
+        doubtful = sample.decisions_with(*get_args(Outcome)) - sample.decisions_with(Reason.NO_REPLAYER)
+        if not doubtful - summary.proved - erased:
+            digests.update(sample.positions)
+    return digests
 
 
 def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0) -> Proof:
@@ -67,32 +123,58 @@ def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0
     if failures:
         text, replayed = " and ".join(failures), len(summary.proved)
         return Proof(state="failed", summary=text, next=_HOW_TO_CLEAR, replayed=replayed, **counts)
-    manifests = (each.manifest for each in contents.segments if each.manifest.decisions)
-    if not any(can_replay(context) for each in manifests for context in each.contexts.values()):
+    with_decisions = [each for each in contents.segments if each.manifest.decisions]
+    contexts = [context for each in with_decisions for context in each.manifest.contexts.values()]
+    if not any(map(can_replay, contexts)):
         return NO_CAPSULE
-    command = "tracebench replay RUN --attach  # with --trust-code if the model has code of its own"
+    if all(each.erased.issuperset(each.positions()) for each in with_decisions):
+        return Proof(state="no_replayer", summary="every decision was erased")
+    if any(summary.traits[trait] for trait in PROBED_GAPS):
+        for gap in (gap for each in contexts for gap in probed_gaps(summary, each)):
+            return Proof(state="untried", summary=f"a replay found a gap: {gap.what}", next=gap.fix)
+    if not any(map(can_prove, contexts)):
+        return Proof(state="untried", summary="a decision with a gap proves nothing", next=_HOW_TO_CLOSE)
     if not summary.proved:
-        tried = "no replay so far can prove it" if contents.verdicts or fresh else "it has not been replayed"
-        if signers := [each.key[:16] for each in contents.verdicts.values() if not contents.is_trusted(each)]:
-            tried += f"; a verdict is signed by key {signers[0]}, which you have not trusted"
-        return Proof(state="untried", summary=tried, next=command)
-    coverage = _coverage(contents, summary.proved)
+        return Proof(state="untried", summary=_why_none_passed(contents, fresh), next=_HOW_TO_TRY)
+    coverage = _coverage(contents, summary)
     if coverage is None or contents.problems or contents.verdict_problems:
-        why = "its capsule or a verdict does not verify"
-        return Proof(state="untried", summary=why, next="tracebench verify RUN")
-    replayed = coverage.replayed
-    done = f"{counted(replayed, 'decision')} replayed from the capsule alone"
-    if coverage.untried or contents.unfinished:
-        others = f"none of {counted(len(coverage.untried), 'other combination')} of model, code and call"
-        left = others if coverage.untried else "more may be unsealed"
-        return Proof(state="untried", summary=f"{done}, but {left}", next=command, replayed=replayed)
-    dropped = sum(each.manifest.dropped for each in contents.segments)
-    if unprovable := coverage.without_replayer + unsealed + dropped:
-        why = f"{done}, but nothing can replay {unprovable:,} more"
-        return Proof(state="no_replayer", summary=why, next=_HOW_TO_RECORD, replayed=replayed)
+        return UNVERIFIED
+    unprovable = unsealed + sum(each.manifest.dropped for each in contents.segments)
+    return _proof_by_coverage(contents, coverage, unprovable + coverage.counts[_Standing.NO_REPLAYER])
+
+
+def _why_none_passed(contents: Contents, fresh: Verdict | None) -> str:
+    why = "no replay so far can prove it" if contents.verdicts or fresh else "it has not been replayed"
+    why = WHY_UNTRIED.get(contents.location.why_untried or "", why)
+    if signers := [each.key[:16] for each in contents.verdicts.values() if not contents.is_trusted(each)]:
+        why += f"; a verdict is signed by key {signers[0]}, which you have not trusted"
+    return why
+
+
+def _proof_by_coverage(contents: Contents, coverage: "_Coverage", unprovable: int) -> Proof:
+    counts = coverage.counts
+    replayed, total = counts[_Standing.REPLAYED], counts.total()
+    done = f"{replayed:,} of {counted(total, 'decision')} replayed from the capsule alone"
+
+    def short_of_proof(state: ProofState, why: str, advice: str) -> Proof:
+        return Proof(state=state, summary=f"{done}, but {why}", next=advice, replayed=replayed, of=total)
+
+    if left := counts[_Standing.UNSAMPLED]:
+        why = f"no sample of {SAMPLE_SIZE} or more that TraceBench drew covers the other {left:,}"
+        obstacle = WHY_UNTRIED.get(contents.location.why_untried or "")
+        return short_of_proof("untried", f"{why}; {obstacle}" if obstacle else why, _HOW_TO_TRY)
+    if coverage.untried:
+        why = f"none of {counted(len(coverage.untried), 'other combination')} of model, code and call"
+        return short_of_proof("untried", why, _HOW_TO_TRY)
+    if contents.unfinished:
+        return short_of_proof("untried", "more may be unsealed", _HOW_TO_TRY)
+    if with_gap := counts[_Standing.HAS_GAP]:
+        return short_of_proof("untried", f"a gap keeps {with_gap:,} more from being proved", _HOW_TO_CLOSE)
+    if unprovable:
+        return short_of_proof("no_replayer", f"nothing can replay {unprovable:,} more", _HOW_TO_RECORD)
     if not replayed:
-        return Proof(state="untried", summary="no decision in this copy has been replayed", next=command)
-    return Proof(state="proved", summary=done, replayed=replayed)
+        return Proof(state="untried", summary="no decision in this copy has been replayed", next=_HOW_TO_TRY)
+    return Proof(state="proved", summary=done, replayed=replayed, of=total)
 
 
 def worst_proof(proofs: Iterable[Proof]) -> Proof:
@@ -105,44 +187,59 @@ def worst_proof(proofs: Iterable[Proof]) -> Proof:
     summary = f"in all {alike:,} runs"
     if worst.next:
         summary = f"in {alike:,} of {len(ranked):,} runs, such as one where {worst.summary}"
-    counts = ("replayed", "diverged", "not_replayable")
+    counts = ("replayed", "of", "diverged", "not_replayable")
     totals = {name: sum(getattr(each, name) for each in ranked) for name in counts}
     return worst.model_copy(update={**totals, "summary": summary})
 
 
-def proved_combinations(contents: Contents, fresh: Verdict | None = None) -> set[Hashable]:
+def proved_combinations(contents: Contents, summary: VerdictSummary) -> set[str]:
     """Return the combinations with a decision that replayed from the capsule alone: none if a failure stands."""
-    summary = verdicts_of(contents, fresh)
     if not summary.proved or summary.diverged or summary.blocked or contents.verdict_problems:
         return set()
-    coverage = _coverage(contents, summary.proved)
+    coverage = _coverage(contents, summary)
     return coverage.proved if coverage else set()
+
+
+class _Standing(StrEnum):
+    """What the replays so far say about one decision that is not erased."""
+
+    REPLAYED = auto()
+    SAMPLED = auto()
+    """A sample of its segment passed."""
+    UNSAMPLED = auto()
+    HAS_GAP = auto()
+    NO_REPLAYER = auto()
 
 
 @dataclass
 class _Coverage:
-    """How much of a run the replays have covered: two counts of decisions, and two sets of combinations."""
+    """How much of a run the replays have covered: its decisions by their standing, and two sets of combinations."""
 
-    replayed: int = 0
-    without_replayer: int = 0
-    proved: set[Hashable] = field(default_factory=set)
-    untried: set[Hashable] = field(default_factory=set)
+    counts: Counter[_Standing] = field(default_factory=Counter)
+    proved: set[str] = field(default_factory=set)
+    untried: set[str] = field(default_factory=set)
 
 
-def _coverage(contents: Contents, proved: Decisions) -> _Coverage | None:
+def _coverage(contents: Contents, summary: VerdictSummary) -> _Coverage | None:
     """Return None if a ledger cannot be read."""
-    coverage = _Coverage()
+    coverage, sampled = _Coverage(), sampled_segments(contents, summary)
     for segment in contents.segments:
-        contexts = segment.manifest.contexts.items()
-        combinations = {name: combination(each) for name, each in contexts if can_replay(each)}
+        contexts = segment.manifest.contexts
+        combinations = {name: combination(each) for name, each in contexts.items() if can_prove(each)}
+        not_replayed = _Standing.SAMPLED if segment.digest in sampled else _Standing.UNSAMPLED
         try:
             for entry in scan(segment, decrypt=False):
-                kind = combinations.get(entry.record.context)
-                is_proved = (segment.digest, entry.position) in proved
-                coverage.replayed += is_proved
-                coverage.without_replayer += not (kind or entry.erased)
-                if kind and (is_proved or not entry.erased):
-                    (coverage.proved if is_proved else coverage.untried).add(kind)
+                if not (name := combinations.get(entry.record.context)):
+                    is_runnable = can_replay(contexts[entry.record.context])
+                    standing = _Standing.HAS_GAP if is_runnable else _Standing.NO_REPLAYER
+                elif (segment.digest, entry.position) in summary.proved:
+                    standing = _Standing.REPLAYED
+                    coverage.proved.add(name)
+                else:
+                    standing = not_replayed
+                    if not entry.erased:
+                        coverage.untried.add(name)
+                coverage.counts[standing] += not entry.erased
         except TraceBenchError:
             return None
     coverage.untried -= coverage.proved

@@ -10,13 +10,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from tracebench.capsule.format import arrays, payloads
+from tracebench.capsule.format.combinations import can_replay
 from tracebench.capsule.format.entry import Entry
 from tracebench.capsule.format.ledger import LINE_LIMIT, Record, from_line
 from tracebench.capsule.format.manifest import ENVELOPE, Context, Part
 from tracebench.capsule.format.state import STATE
 from tracebench.capsule.format.steps import Step, decode, trail_in
 from tracebench.capsule.read import decisions, entries
-from tracebench.capsule.read.contents import Contents, Segment
+from tracebench.capsule.read.contents import UNPAIRED, Contents, Segment
 from tracebench.capsule.read.decisions import Query
 from tracebench.capsule.read.dossier import (
     Dossier,
@@ -30,7 +31,7 @@ from tracebench.capsule.read.dossier import (
 from tracebench.capsule.read.integrity import BlobChecker
 from tracebench.capsule.read.numbers import numbers_in
 from tracebench.capsule.read.problems import Problem, report_problems, status_of
-from tracebench.capsule.read.proof import Proof, can_replay, proof_of, verdicts_of, worst_proof
+from tracebench.capsule.read.proof import Proof, proof_of, verdicts_of, worst_proof
 from tracebench.capsule.read.subjects import Search
 from tracebench.capsule.read.verifier import capsule_notes
 from tracebench.errors import BadInput, Damaged, TraceBenchError
@@ -47,13 +48,16 @@ _CALL = "call.json"
 _REPLAY_BY_USE: dict[str, Any] = {"rerun": "rerun", "shown": "not_needed"}
 
 
-def plain_payloads(entry: Entry) -> list[PayloadReport]:
+def plain_payloads(segment: Segment, entry: Entry) -> list[PayloadReport]:
     try:
         values = list(map(payloads.plain, entry.values()))
     except arrays.MissingLibrary as error:
         values = [f"({error})"] * 2
     forms = map(entry.state, (entry.record.request[0], entry.record.output[0]))
-    return [PayloadReport(form=form, value=value) for form, value in zip(forms, values, strict=True)]
+    request, output = (
+        PayloadReport(form=form, value=value) for form, value in zip(forms, values, strict=True)
+    )
+    return [request, PayloadReport(form=UNPAIRED) if segment.is_unpaired(entry) else output]
 
 
 def _plain(data: bytes) -> Any:
@@ -220,7 +224,7 @@ class _RunReader:
         }
         return _dossier(
             entry.record,
-            *plain_payloads(entry),
+            *plain_payloads(segment, entry),
             run=contents.location.run,
             components=components,
             gaps=list(context.all_gaps()),

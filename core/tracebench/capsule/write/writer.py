@@ -85,6 +85,8 @@ class RunWriter:
         self.context, self.context_id = Context(), digest_of(Context().canonical())
         self.process = os.getpid()
         self.after_close: Callable[[], None] | None = None
+        self.after_periodic_seal: Callable[[Sequence[Manifest]], None] | None = None
+        self._attached: list[Manifest] = []
         self._digests_only, self.redact = settings.payloads == "digests", redact
         self._context_lock = threading.RLock()
         self._closed = threading.Event()
@@ -276,7 +278,8 @@ class RunWriter:
 
     def _seal_every(self, seconds: float) -> None:
         while not self._closed.wait(seconds):
-            self.seal()
+            if self.seal() and self.after_periodic_seal:
+                self.after_periodic_seal(self._attached)
 
     def _seal(self, final: bool) -> bool:
         with self.faults.guard("seal the recording", advice="Run `tracebench seal` to recover it"):
@@ -297,7 +300,7 @@ class RunWriter:
             "attach the capsule", always=True, advice=f"Run `tracebench seal {locator}` to do it"
         ):
             publisher.publish(run := self.run.open(), segments, self.settings.store)
-            self.capsule = capsule(True, path)
+            self.capsule, self._attached = capsule(True, path), [each.predicate for each in segments]
             self._stamper.stamp(run, segments)
 
     def recording(self) -> Recording:

@@ -17,7 +17,7 @@ from typing import Any
 from tracebench.capsule.format.verdicts import Isolation, Reason
 from tracebench.errors import BadInput
 from tracebench.process.mode import REPLAYING_VARIABLE
-from tracebench.replay.interface import NotReplayable, ReplayOptions
+from tracebench.replay.interface import CannotConfine, NotReplayable, ReplayOptions
 from tracebench.replay.room.channel import receive, send
 from tracebench.replay.room.kernel import Supervisor
 from tracebench.replay.room.paths import Paths
@@ -83,7 +83,7 @@ class Room:
             raise NotReplayable(Reason.OTHER_RUNTIME, why, cause) from None
         if options.requires_os_isolation and self.isolation != "os":
             self.close()
-            raise BadInput("this system cannot confine the job's code, so it is not replayed automatically")
+            raise CannotConfine("this system cannot confine the job's code")
 
     @property
     def is_alive(self) -> bool:

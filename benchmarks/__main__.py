@@ -9,6 +9,7 @@ GROUPS = (
     "predicting",
     "deciding",
     "masking",
+    "proving",
     "ingest",
     "commands",
     "replay",

@@ -68,6 +68,7 @@ def in_scratch(**variables):
             **{name: value for name, value in os.environ.items() if not name.startswith(theirs)},
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             "TRACEBENCH_HOME": f"{folder}/home",
+            "TRACEBENCH_PROVE": "0",  # `proving` measures it.
             "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db",
             "MLFLOW_DISABLE_TELEMETRY": "true",
             "MLFLOW_MODEL_CATALOG_URI": "",

@@ -50,13 +50,16 @@ if __name__ == "__main__":
 
     shutil.copytree(EXAMPLES / "loan_service", "loan_service")
     example("loan_service/prepare.py", "2. A loan service, with a model and a database of made-up customers")
-    run = example("loan_service/apply.py", "It decides three applications under tracebench.autolog()")
+    run = example(
+        "loan_service/apply.py",
+        "It decides three applications under tracebench.autolog(), and replays them as it ends",
+    )
 
     print("\n# 3. Its code, its model and its database are deleted. Why was customer-0017 declined?")
     shutil.rmtree("loan_service")
     for name in ("model.ubj", "loans.db"):
         os.remove(name)
     tracebench("show", run, "--subject", "customer-0017")
-    tracebench("replay", run, "--trust-code", "--attach")
+    tracebench("replay", run, "--trust-code")
     tracebench("show", run, "--subject", "customer-0017", "--output", "customer-0017.html")
     print(f"\n# Open {Path('customer-0017.html').resolve()}")

@@ -154,7 +154,8 @@ def test_a_wandb_folder_of_version_1_opens_whole(cli):
         sample.extractall(filter="data")
     os.environ["TRACEBENCH_TRUSTED_KEYS"] = "key.pem"
     [folder] = Path().glob("offline-run-*")
-    assert cli.audit(folder, "--strict", "--require", "365")["decisions"] == 2
+    audit = cli.audit(folder, "--strict")
+    assert (audit["decisions"], audit["horizons"][-1]["replay_sufficient_pct"]) == (2, 100)
     verdict = json.loads(cli("replay", folder, "--format", "json").out)
     assert verdict["covered"] == 2
     # Of its logits it has only a digest and the argmax, so on another processor the check cannot tell.

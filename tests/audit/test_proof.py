@@ -1,7 +1,9 @@
 """The four states of proof, and what follows from each."""
 
 import os
+import shutil
 import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,8 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import tracebench
-from tests.support.cli import ROOT
-from tests.support.recordings import recorded
+from tests.support.cli import ROOT, shares
+from tests.support.recordings import home, recorded
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.capture.job import JobCapture
 from tracebench.environment import differences
@@ -62,16 +64,21 @@ def standing(lab, cli, run):
     return state, *codes, tags["tracebench.audit.replayable_365d"]
 
 
-def test_a_run_is_proved_once_every_model_has_replayed(lab, cli, run):
+def test_decisions_that_the_user_chose_do_not_prove_a_run_or_pass_its_gate(lab, cli, run):
     assert (
-        standing(lab, cli, run) == ("untried", 0, 1, "all")
+        standing(lab, cli, run) == ("untried", 1, 1, "all")
         and "tracebench replay RUN" in cli("audit-run", run).out
     )
     ids = [each.id for each in tracebench.read_decisions(run)]
     cli.json("replay", run, "--attach", "--decision", ids[0])
-    assert standing(lab, cli, run) == ("untried", 0, 1, "all")
+    assert standing(lab, cli, run) == ("untried", 1, 1, "all")
     cli.json("replay", run, "--attach", "--decision", ids[7])
-    assert standing(lab, cli, run) == ("proved", 0, 0, "all") and cli.audit(run)["proof"]["replayed"] == 2
+    assert "2 of 8 decisions replayed" in cli.audit(run)["summary"]
+    assert standing(lab, cli, run) == ("untried", 1, 1, "all")
+    assert cli.audit(run, "--require", "365", "--level", "reconstructable")["gate"]["passed"]
+    assert not cli.json("audit", "all", "--require", "365", "--workers", "0", code=1)["gate"]["passed"]
+    cli.json("replay", run, "--attach")
+    assert standing(lab, cli, run) == ("proved", 0, 0, "all") and cli.audit(run)["proof"]["replayed"] == 8
     fleet = cli.json("audit", "all", "--require", "365", "--proved", "--workers", "0")
     assert fleet["proofs"] == {"proved": 1} and "Proof: 1 proved" in fleet["summary"]
 
@@ -81,8 +88,8 @@ def test_a_run_is_proved_once_every_model_has_replayed(lab, cli, run):
     [
         (other_model, ("failed", 1, 1, "none")),
         (stopped_by(Reason.UNSEALED_CODE), ("failed", 1, 1, "none")),
-        (stopped_by(Reason.NEEDS_TRUST), ("untried", 0, 1, "all")),
-        (stopped_by(Reason.OUT_OF_MEMORY), ("untried", 0, 1, "all")),
+        (stopped_by(Reason.NEEDS_TRUST), ("untried", 1, 1, "all")),
+        (stopped_by(Reason.OUT_OF_MEMORY), ("untried", 1, 1, "all")),
     ],
 )
 def test_only_a_failure_that_lies_in_the_capsule_fails_the_gate_until_it_is_cleared(
@@ -113,6 +120,67 @@ def test_show_verify_and_an_export_state_a_divergence(cli, run, replay_with):
         "diverged",
         None,
     ]
+
+
+def test_a_failed_proof_opens_the_headline_of_a_run_and_of_a_fleet(cli, run, replay_with):
+    replay_with(run, other_model)
+    assert cli("audit-run", run).out.startswith("Proof: failed (8 decisions diverged). At 365 days")
+    assert cli.json("audit", "all", "--workers", "0")["summary"].startswith("Proof: 1 failed.")
+
+
+def test_a_random_sample_proves_only_if_it_is_large_enough_and_only_the_capsules_it_was_drawn_from(
+    lab, cli, watched
+):
+    model = LogisticRegression().fit(ROWS, [0, 0, 1, 1])
+    with watched() as run:
+        model.predict(np.tile(ROWS, (10, 1)))
+    states = []
+    for size in (19, 20):
+        cli.json("replay", run, "--attach", "--sample", size)
+        states.append(cli.audit(run)["proof"]["state"])
+    assert states == ["untried", "proved"]
+    tracebench.autolog()
+    with lab.run(run_id=run):
+        model.predict(np.tile(ROWS, (10, 1)))
+    assert "covers the other 40" in cli.audit(run, "--require", "365", code=1)["proof"]["summary"]
+
+
+def test_erasures_leave_the_score_and_renew_the_attached_audit_until_no_decision_is_left(lab, cli, run):
+    cli.json("replay", run, "--attach")
+    first, *others = [each.id for each in tracebench.read_decisions(run)]
+    cli.json("erase", run, "--decision", first)
+    attached = lab.mlflow.artifacts.load_dict(f"runs:/{run}/tracebench/audit.json")
+    assert (attached["decisions"], attached["erased"], attached["proof"]["of"]) == (7, 1, 7)
+    assert "7 of 7 decisions have" in attached["summary"] and "1 erased decision" in attached["summary"]
+    assert standing(lab, cli, run) == ("proved", 0, 0, "all")
+    for decision in others:
+        cli.json("erase", run, "--decision", decision)
+    assert standing(lab, cli, run) == ("no_replayer", 1, 1, "none")
+    assert cli("audit-run", run, "--require", "1", "--level", "reconstructable").code == 1
+
+
+def test_an_erasure_hides_neither_a_failure_nor_a_gap(cli, run, replay_with):
+    first = next(tracebench.read_decisions(run)).id
+    replay_with(run, other_model, "--decision", first)
+    cli.json("erase", run, "--decision", first)
+    assert cli.audit(run, "--require", "1", code=1)["proof"]["state"] == "failed"
+    with tracebench.record() as rec:
+        for name in ("prompt", "config", "index", "random_seed", "batch_ids"):
+            rec.absent(name)
+        rec.artifact("model", text="rules")
+        ids = [rec.decision(request, "yes") for request in ("kept", "erased", threading.Lock())]
+    for decision in ids[1:]:
+        cli.json("erase", rec.capsule, "--decision", decision)
+    audit = cli.audit(rec.capsule, "--require", "1", code=1)
+    assert (audit["erased"], audit["decisions"], shares(audit)) == (1, 2, [50] * 3)
+
+
+def test_seal_renews_the_tags_of_a_run_whose_models_are_gone(lab, cli, run):
+    cli.json("replay", run, "--attach")
+    for folder in (*home().rglob("blobs"), *Path.cwd().parent.rglob("blobs")):
+        shutil.rmtree(folder, ignore_errors=True)
+    cli("seal", run)
+    assert standing(lab, cli, run) == ("untried", 1, 1, "none")
 
 
 def test_a_bare_recording_scores_whole_and_says_that_nothing_can_replay_it(cli):

@@ -152,9 +152,11 @@ PROVING = """
 import mlflow, tracebench
 from sklearn.dummy import DummyClassifier
 tracebench.autolog()
+class Own(DummyClassifier):
+    pass
 with mlflow.start_run() as run:
     for answer in (0, 1):
-        DummyClassifier().fit([[0]], [answer]).predict([[0]] * (1 + 500 * answer))
+        Own().fit([[0]], [answer]).predict([[0]] * (1 + 500 * answer))
 print(run.info.run_id)
 """
 
@@ -167,10 +169,8 @@ def test_prove_replays_every_model_as_a_run_ends_but_never_unconfined(lab, cli, 
     )
     tags = lab.client.get_run(done.stdout.strip()).data.tags
     assert tags["tracebench.audit.proof"] == state, done.stderr
-    assert ("tracebench.replay" in tags, "not replayed automatically" in done.stderr) == (
-        state == "proved",
-        state == "untried",
-    )
+    assert ("not replayed automatically" in done.stderr) == (state == "untried")
+    assert tags.get("tracebench.untried") == (None if state == "proved" else "unconfined")
 
 
 def test_a_search_for_a_repository_is_refused_without_blame():

@@ -169,7 +169,7 @@ def test_a_job_that_also_saves_its_predictions_counts_them_once(lab, cli, watche
         rows = pd.DataFrame({"input": [0.1, 0.9, 0.4]})
         rows["prediction"] = classifier().predict(rows.to_numpy())
         lab.mlflow.log_text(rows.to_csv(), "predictions.csv")
-    audit = cli.audit(run, "--require", "365")
+    audit = cli.audit(run, "--require", "365", "--replay")
     assert audit["decisions"] == 3 and "taken for a copy" in str(audit["notes"])
     assert cli.json("seal", run)["decisions"] == 0
 

@@ -70,10 +70,7 @@ def test_a_colleague_audits_verifies_and_exports_and_the_owner_erases(site, cli,
         and not files_holding(home(), b"question-1")
         and site.holds(b"question-2")
     )
-    assert (cli.json("verify", job.run)["erased"], states(cli.audit(job.run))["request_input"]) == (
-        1,
-        "erased",
-    )
+    assert (cli.json("verify", job.run)["erased"], cli.audit(job.run)["erased"]) == (1, 1)
 
 
 @pytest.mark.slow

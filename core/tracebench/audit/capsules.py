@@ -173,7 +173,7 @@ class SealedEvidence:
         self, segment: Segment, entry: Entry, is_batch_erased: bool | None, key_error: TraceBenchError | None
     ) -> Needs:
         """Return the evidence that belongs to one decision alone: its seed, batch, request and output."""
-        record, needs = entry.record, {}
+        record, needs = entry.record, dict[Component, tuple[Evidence, ...]]()
         in_ledger = self._sealed(segment, State.PRESERVED, "in the ledger")
         # The ledger has the job's own seed and batch. They do not make up for those of a server that it called.
         context = segment.manifest.contexts[record.context]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tracebench.capsule.format.combinations import can_replay, combination
 from tracebench.capsule.format.entry import Entry
@@ -84,7 +84,7 @@ class Replay:
         self._isolation: Isolation = "no_code"
         self._environments: dict[bytes, tuple[Paths, tuple[str, ...]]] = {}
 
-    def __enter__(self) -> "Replay":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -97,7 +97,7 @@ def choose(contents: Contents, selection: Selection, seed: int) -> list[Sequence
     if selection.sample is None or selection.sample >= total:
         return candidates
     drawn, start, chosen = sorted(random.Random(seed).sample(range(total), selection.sample)), 0, []
-    for segment, available in zip(contents.segments, candidates, strict=True):
+    for available in candidates:
         chosen.append([available[at - start] for at in drawn if start <= at < start + len(available)])
         start += len(available)
     return chosen

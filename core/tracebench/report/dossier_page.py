@@ -51,6 +51,7 @@ _FORMS = {
     "redacted": "This value was redacted before it was recorded, so the system saw or gave more than is shown.",
     "digest": "Only a fingerprint of this value was recorded.",
     "none": "This value was not recorded.",
+    "unpaired": "The answer is not shown: the model reordered the requests that it was given together, so the recorded answer may be another person's.",
     "erased": "This value has been erased.",
     "damaged": "The record of this value is damaged.",
 }

@@ -101,7 +101,7 @@ def test_an_unmodified_scoring_script_outlives_its_alias_and_its_version(lab, cl
     shutil.rmtree(lab.folder_of(old.source.removeprefix("models:/")))
     shutil.rmtree(home() / "store")
 
-    audit = cli.audit(scoring.info.run_id, "--strict", "--require", "365")
+    audit = cli.audit(scoring.info.run_id, "--strict")
     assert (audit["decisions"], shares(audit)) == (3, [100] * 3)
     assert "models:/credit@champion = models:/credit/1" in audit["components"]["model"]["source"]
     assert cli.json("replay", scoring.info.run_id, *strictly(lab))["covered"] == 3
@@ -228,7 +228,7 @@ def test_pickles_need_trust_subjects_are_kept_and_a_refitted_model_is_not_the_pi
         "who": "bob",
         "age": 40,
     }
-    assert cli.json("replay", found["forest"], "--strict")["covered"] == 2
+    assert cli.json("replay", found["forest"], "--strict", "--attach")["covered"] == 2
     assert [
         cli("audit-run", f"models:/{name}/1", "--require", "365").code for name in ("used", "unused")
     ] == [0, 1]

@@ -171,6 +171,15 @@ def test_a_change_too_small_for_any_one_tokens_bound_diverges_in_bfloat16(cli, l
     assert found["counts"] == {"within_tolerance": 2, "diverged": 1}
 
 
+def test_a_match_on_another_dtype_proves_nothing(cli):
+    capsule = generated(WITH_SCORES)
+    found = cli.json("replay", capsule, "--dtype", "float16", "--attach")
+    assert found["verdict"] in ("exact", "within_tolerance") and "does not count as proof" in str(
+        found["notes"]
+    )
+    assert cli.audit(capsule)["proof"]["state"] == "untried"
+
+
 def test_where_a_changed_prompt_would_fit_too_the_verdict_cannot_tell_and_proves_nothing(cli):
     model = models.gpt2()
     for block in model.transformer.h:  # It now hardly reads its earlier tokens.

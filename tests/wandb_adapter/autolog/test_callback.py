@@ -58,7 +58,7 @@ def test_predictions_on_the_final_weights_audit_whole_and_replay_exact(wandb, cl
     trainer.train()
     trainer.predict(trainer.eval_dataset)
     folder = finished(wandb)
-    audit = cli.audit(folder, "--strict", "--require", "365")
+    audit = cli.audit(folder, "--strict", "--require", "365", "--replay")
     assert audit["decisions"] == 6 and "TraceBench" not in caplog.text
     assert (folder / "files/tracebench/audit.html").exists() and not files_holding(home(), b"hf_abcdefghij")
     assert "6 evaluation batches in mid-training" in cli("show", folder).out

@@ -66,8 +66,8 @@ def test_what_only_a_replay_can_see_fails_the_proof_and_is_not_blamed_on_the_has
 def test_the_order_of_a_set_is_a_named_gap_that_no_later_replay_calls_a_divergence(cli, checkout):
     capsule = decided(checkout(rules=REASONS))
     audit = cli.audit(capsule, "--require", "1", code=1)
-    assert (shares(audit), audit["proof"]["state"]) == ([0] * 3, "untried")
-    assert "PYTHONHASHSEED=0" in audit["fixes"][0]["fix"]
+    assert (shares(audit), audit["proof"]["state"]) == ([0] * 4, "untried")
+    assert "PYTHONHASHSEED=0" in audit["gaps"][0]["fix"]
     later = cli.json("replay", capsule, "--trust-code", code=1)
     assert {each["code"] for each in later["findings"]} == {"hash_order"}
 
@@ -92,7 +92,7 @@ def test_answers_that_a_model_reordered_are_a_gap_and_never_shown_as_a_pair(cli,
     SESSION.stop()
     [run] = Path(os.environ["TRACEBENCH_HOME"]).glob("store/runs/*")
     audit = cli.audit(run, "--require", "1", "--level", "reconstructable", code=1)
-    assert "reorders" in audit["proof"]["summary"] and "reset_index" in audit["fixes"][0]["fix"]
+    assert "reorders" in audit["proof"]["summary"] and "reset_index" in audit["gaps"][0]["fix"]
     cli.json("export", run, "--subject", "ann", "--output", "ann.tar")
     for target in (run, "ann.tar"):
         [shown] = cli.json("show", target, "--subject", "ann")["decisions"]

@@ -165,14 +165,14 @@ def test_an_erasure_hides_neither_a_failure_nor_a_gap(cli, run, replay_with):
     cli.json("erase", run, "--decision", first)
     assert cli.audit(run, "--require", "1", code=1)["proof"]["state"] == "failed"
     with tracebench.record() as rec:
-        for name in ("prompt", "config", "index", "random_seed", "batch_ids"):
+        for name in ("prompt", "config", "index", "random_seed", "batch_fingerprint"):
             rec.absent(name)
         rec.artifact("model", text="rules")
         ids = [rec.decision(request, "yes") for request in ("kept", "erased", threading.Lock())]
     for decision in ids[1:]:
         cli.json("erase", rec.capsule, "--decision", decision)
     audit = cli.audit(rec.capsule, "--require", "1", code=1)
-    assert (audit["erased"], audit["decisions"], shares(audit)) == (1, 2, [50] * 3)
+    assert (audit["erased"], audit["decisions"], shares(audit)) == (1, 2, [50] * 4)
 
 
 def test_seal_renews_the_tags_of_a_run_whose_models_are_gone(lab, cli, run):

@@ -52,7 +52,7 @@ def batches():
 def test_moved_answers_are_found(name):
     model = MOVING[name]
     for rows in batches():
-        is_moved = model(rows) != [model([each])[0] for each in rows] and rows not in (sorted(rows),)
+        is_moved = model(rows) != [model([each])[0] for each in rows] and rows != sorted(rows)
         if is_moved:
             assert probed(model, rows) is Trait.MISPAIRED, rows
 

@@ -167,7 +167,7 @@ def test_an_erasure_hides_neither_a_failure_nor_a_gap(cli, run, replay_with):
     with tracebench.record() as rec:
         for name in ("prompt", "config", "index", "random_seed", "batch_fingerprint"):
             rec.absent(name)
-        rec.artifact("model", text="rules")
+        rec.artifact("model", __file__)
         ids = [rec.decision(request, "yes") for request in ("kept", "erased", threading.Lock())]
     for decision in ids[1:]:
         cli.json("erase", rec.capsule, "--decision", decision)

@@ -4,9 +4,15 @@ For more control, get the `Tape` from `library_tape()`, and use its `call`, as d
 """
 
 from tracebench.capsule.format.objects import set_codec
-from tracebench.capsule.format.steps import Kind
+from tracebench.capsule.format.steps import STEP_LIMIT, Kind
 from tracebench.steps.callers import Caller, SourceLine, find_caller
-from tracebench.steps.context import current_tape, open_position, position_inside_step, unrecorded
+from tracebench.steps.context import (
+    at_position,
+    current_tape,
+    open_position,
+    position_inside_step,
+    unrecorded,
+)
 from tracebench.steps.draws import draw_wrapper
 from tracebench.steps.files import user_path
 from tracebench.steps.functions import as_step

@@ -40,7 +40,7 @@ from tracebench.steps import batches
 from tracebench.steps.context import TapePosition, at_position, outermost_call
 from tracebench.steps.replaying_tape import ReplayingTape
 from tracebench.steps.requests import stream_or_error_answer
-from tracebench.steps.tape import UnrecordedStep
+from tracebench.steps.tape import IncompleteRecord, UnrecordedStep
 from tracebench.store import versions
 from tracebench.text.safe_text import shorten, where_they_differ
 from tracebench.trackers.interface import AccessOptions
@@ -269,6 +269,8 @@ def _split_result(call: dict[str, Any], batch: Batch, result: Any) -> list[Any] 
 def blocker_from(error: BaseException, recorded: dict[str, Any], used: set[str]) -> NotReplayable:
     """Blame an error on the capsule or on this machine. Its own message may quote a payload, so keep that private."""
     private, raised = shorten(repr(error), 300), f"the replay raised {type(error).__name__}"
+    if isinstance(error, IncompleteRecord):
+        return NotReplayable(Reason.NOT_CAPTURED, str(error))
     if isinstance(error, MemoryError):
         return NotReplayable(Reason.OUT_OF_MEMORY, "the replay ran out of memory")
     if isinstance(error, ModuleNotFoundError):

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -73,6 +74,16 @@ class StepRecorder:
             return b""
         return data if self.count_bytes(len(data)) else b""
 
+    def finish_request(self, is_last_chance: bool = False) -> None:
+        """Record a request that was unfinished when its step began, unless the library is still reading it."""
+        try:
+            if (asked := self._tape.unfinished[self]()).is_unfinished and not is_last_chance:
+                return
+            self.step.request = self._encode(partial(encode_request, self.step.kind), asked.request)
+        except Exception as error:
+            self.give_up(why_not_stored(error))
+        self._tape.unfinished.pop(self, None)
+
     def add_item(self, item: object) -> None:
         if data := self._encode(objects.encode, item):
             self.step.items.append(data)
@@ -101,6 +112,8 @@ class StepRecorder:
             return result
         step, output = self.step, result
         step.ending = "returned"
+        if self in self._tape.unfinished:
+            self.finish_request()
         self._tape.rank_step(step)
         if codec is not PLAIN_RESULT:
             try:
@@ -124,6 +137,7 @@ class RecordingTape(Tape):
         self.steps: list[Step] = []
         self.size = 0
         self.deferred: list[tuple[StepRecorder, Callable[[], object]]] = []
+        self.unfinished: dict[StepRecorder, LazyRequest] = {}
         self.gaps: dict[CaptureGap, None] = {}
         self.remote_models: dict[tuple[str, ServerSnapshot | None], None] = {}
         self.lacking: dict[Component, str] = {}
@@ -158,7 +172,10 @@ class RecordingTape(Tape):
                 data = encode_request(kind, asked.request)
                 step.where, step.use = asked.host, asked.use
                 step.details = objects.encode(asked.details) if asked.details else b""
-                step.request = data if recorder.count_bytes(len(data)) else b""
+                if asked.is_unfinished:
+                    self.unfinished[recorder] = request
+                elif recorder.count_bytes(len(data)):
+                    step.request = data
             except Exception as error:
                 recorder.give_up(why_not_stored(error))
             step.use = "shown" if here.inside_step else use or step.use
@@ -244,6 +261,8 @@ class RecordingTape(Tape):
 
     def close(self) -> Trail:
         """End the recording. Work that the decision left running is not part of it."""
+        for recorder in list(self.unfinished):
+            recorder.finish_request(is_last_chance=True)
         for recorder, output in self.deferred:
             recorder.record_deferred(output)
         self.is_open = False

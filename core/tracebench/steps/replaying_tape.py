@@ -17,7 +17,15 @@ from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import Kind, Step, Trail
 from tracebench.steps.context import current_branch
 from tracebench.steps.requests import encode_model_value, encode_request, mask_step_name
-from tracebench.steps.tape import PLAIN_RESULT, LazyRequest, ResultCodec, StepRequest, Tape, UnrecordedStep
+from tracebench.steps.tape import (
+    PLAIN_RESULT,
+    IncompleteRecord,
+    LazyRequest,
+    ResultCodec,
+    StepRequest,
+    Tape,
+    UnrecordedStep,
+)
 from tracebench.text.safe_text import where_they_differ
 
 _WAIT_SECONDS = 1
@@ -99,6 +107,18 @@ class ReplayingTape(Tape):
             if match:
                 same_name.remove(match)
         return asked, match
+
+    def next_request(self, kind: Kind, name: str) -> Any:
+        branch = current_branch()
+        with self._lock:
+            waiting = self._unasked.get((kind, mask_step_name(kind, name)), [])
+            step = min(waiting, key=lambda step: step.branch != branch, default=None)
+        return payloads.decode(step.request) if step and step.request else None
+
+    def cannot_compare(self, why: str) -> NoReturn:
+        if not self.difference:
+            self.failure = self.failure or IncompleteRecord(why)
+        raise UnrecordedStep
 
     def _unused_steps(self) -> list[Step]:
         unused = (step for steps in self._unasked.values() for step in steps if step.use != "optional")

@@ -25,6 +25,8 @@ class StepRequest(NamedTuple):
     use: Use = "answered"
     details: object = None
     """Extra facts to show to a reader. A replay does not compare them."""
+    is_unfinished: bool = False
+    """Whether the request is still being read, as an upload is. A recording then asks for it again later."""
 
 
 LazyRequest = Callable[[], StepRequest]
@@ -120,6 +122,13 @@ class Tape(ABC):
     def link_trace(self, trace: str, user: str | None, session: str | None) -> None:  # noqa: B027
         """Record the id of a tracker's trace of this decision, so that the trace is not counted as a second one."""
 
+    def next_request(self, kind: Kind, name: str) -> Any:
+        """In a replay, return the request of the recorded step that is due next under this name, or None."""
+        return None
+
+    def cannot_compare(self, why: str) -> None:  # noqa: B027
+        """Stop a replay, since its record lacks a part of a request. The decision is then not replayable."""
+
     def new_branch(self, parent: str, work: object) -> str:
         """Name a new task or thread. Each function is counted apart, so a library's helpers do not shift the others."""
         name = f"{parent}.{crc32(str(getattr(work, '__qualname__', '')).encode()) % 4096:x}"
@@ -130,6 +139,10 @@ class Tape(ABC):
 
 class UnrecordedStep(BaseException):
     """Stops replayed code that asks for a step that was not recorded. It is no `Exception`, so no client retries."""
+
+
+class IncompleteRecord(Exception):
+    """Says what a replay would have to compare, and cannot. Its message quotes no payload."""
 
 
 class StartUpTape(Tape):

@@ -3,6 +3,8 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from http.client import responses
 from importlib import import_module
@@ -11,11 +13,21 @@ from typing import Any
 
 import wrapt
 
-from tracebench.adapter.steps import OpenStep, ResultCodec, StepInstrumentor
-from tracebench_libraries.steps.exchanges import STREAMED, Exchange, http_tape, recorded_chunks
+from tracebench.adapter.steps import (
+    OpenStep,
+    ResultCodec,
+    StepInstrumentor,
+    at_position,
+    position_inside_step,
+    unrecorded,
+)
+from tracebench_libraries.steps.exchanges import Exchange, http_tape, recorded_chunks
+from tracebench_libraries.steps.uploads import Upload, boundary_in
 
 _READERS = ("read", "readany", "readline", "readuntil", "readexactly", "readchunk")
 _ITERATORS = ("__aiter__", "iter_any", "iter_chunked", "iter_chunks")
+_sending: ContextVar[Upload | None] = ContextVar("tracebench_aiohttp_upload", default=None)
+"""aiohttp writes a body in a task of its own, which inherits this."""
 
 
 class _RecordingStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -44,6 +56,83 @@ class _RecordingStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return data
 
 
+class _CopyingWriter(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A proxy for a connection's writer, which copies the body. Only its own traffic is inside the step."""
+
+    def __init__(self, writer: Any, upload: Upload) -> None:
+        super().__init__(writer)
+        self._self_upload, self._self_inside, self._self_has_failed = (
+            upload,
+            position_inside_step("http"),
+            False,
+        )
+
+    def send_headers(self) -> None:
+        with at_position(self._self_inside):
+            self.__wrapped__.send_headers()
+
+    async def write(self, chunk: Any, **options: Any) -> None:
+        self._self_upload.add(chunk)
+        try:
+            with at_position(self._self_inside):
+                await self.__wrapped__.write(chunk, **options)
+        except BaseException:
+            self._self_has_failed = True
+            raise
+
+    async def write_eof(self, *args: Any) -> None:
+        self._self_upload.end()
+        with at_position(self._self_inside):
+            await self.__wrapped__.write_eof(*args)
+
+
+class _ReplayWriter:
+    """Takes a body in a replay, and stops it where the recorded connection did."""
+
+    def __init__(self, upload: Upload) -> None:
+        self._upload = upload
+
+    async def write(self, chunk: Any) -> None:
+        self._upload.add(chunk)
+        if not self._upload.wants_more():
+            raise ConnectionResetError
+
+
+def _is_plain(data: object) -> bool:
+    """Whether a request's `data` is already all there is to send. A form's field may be a file or a generator."""
+    if isinstance(data, dict):
+        fields = (each for value in data.values() for each in (value if type(value) is list else [value]))
+        return all(isinstance(each, str | bytes | int | float | None) for each in fields)
+    return isinstance(data, str | bytes | None)
+
+
+async def _upload(upload: Upload, send: Callable[[], Awaitable[Any]]) -> Any:
+    token = _sending.set(upload)
+    try:
+        response = await send()
+    finally:
+        _sending.reset(token)
+    if response.request_info.headers.get("Content-Length") == "0" and not upload.has_begun:
+        upload.begin()  # aiohttp does not read a body that it knows to be empty.
+        upload.end()
+    return response
+
+
+def _write_body(run: Callable[..., Any], request: Any, args: Any, kwargs: Any) -> Any:
+    async def write_and_copy(upload: Upload) -> None:
+        _sending.set(None)  # A request that the body's own generator makes is not part of it.
+        upload.boundary = boundary_in(request.body.content_type) or upload.boundary
+        upload.begin()
+        writer = _CopyingWriter(args[0], upload)
+        with at_position(upload.position):
+            await run(writer, *args[1:], **kwargs)
+        if not writer._self_has_failed:  # aiohttp gives the body's error to the response, and returns.
+            upload.end(RuntimeError())
+
+    upload = _sending.get()
+    return write_and_copy(upload) if upload and hasattr(request.body, "write") else run(*args, **kwargs)
+
+
 class AiohttpSteps(StepInstrumentor):
     """One step is one request, with the redirects that aiohttp follows inside it."""
 
@@ -53,6 +142,7 @@ class AiohttpSteps(StepInstrumentor):
     def patch(self, library: Any) -> None:
         self._library = library
         self.patches.wrap(library.ClientSession, "_request", self._send)
+        self.patches.wrap(library.ClientRequest, "write_bytes", _write_body)
 
         class RecordedResponse(library.ClientResponse):  # type: ignore[misc]
             """A response that has no connection."""
@@ -63,18 +153,42 @@ class AiohttpSteps(StepInstrumentor):
         self._response_class = RecordedResponse
 
     def _send(self, run: Callable[..., Any], session: Any, args: Any, kwargs: Any) -> Any:
-        if (tape := http_tape()) is None:
+        if (tape := http_tape(is_upload := not _is_plain(data := kwargs.get("data")))) is None:
             return run(*args, **kwargs)
         method, url = args[0].upper(), session._build_url(args[1])
         url = url.extend_query(kwargs["params"]) if kwargs.get("params") else url
-        body = kwargs.get("data") if kwargs.get("json") is None else json.dumps(kwargs["json"], default=str)
-        body = body if isinstance(body, str | bytes | dict | None) else STREAMED
+        body = data if kwargs.get("json") is None else json.dumps(kwargs["json"], default=str)
+        upload = Upload(tape) if is_upload else None
         exchange = Exchange(
-            tape, method, str(url), {**session.headers, **dict(kwargs.get("headers") or {})}, body
+            tape, method, str(url), {**session.headers, **dict(kwargs.get("headers") or {})}, upload or body
         )
         exchange.is_direct = isinstance(session.connector, self._library.TCPConnector)
         codec = ResultCodec(partial(self._record_response, exchange), partial(self._restore, method, url))
-        return exchange.send(partial(run, *args, **kwargs), codec, is_async=True)
+        send = partial(run, *args, **kwargs)
+        if upload is None:
+            return exchange.send(send, codec, is_async=True)
+        read = partial(self._read_body, data, upload)
+        return exchange.upload(partial(_upload, upload, send), read, codec, is_async=True)
+
+    async def _read_body(self, data: Any, upload: Upload) -> None:
+        """In a replay, write the body as aiohttp would, but to no connection."""
+        if not upload.wants_more():
+            return
+        with unrecorded():
+            payload = self._payload(data)
+        upload.boundary = boundary_in(payload.content_type) or upload.boundary
+        try:
+            await payload.write(_ReplayWriter(upload))
+            upload.end()
+        except Exception as error:
+            if upload.wants_more():
+                upload.end(error)
+
+    def _payload(self, data: Any) -> Any:
+        payloads, form = self._library.payload, self._library.FormData
+        with suppress(payloads.LookupError):
+            return payloads.get_payload(data() if isinstance(data, form) else data, disposition=None)
+        return form(data)()
 
     def _record_response(self, exchange: Exchange, response: Any, step: OpenStep) -> tuple[Any, object]:
         exchange.is_direct &= not response.history

@@ -9,21 +9,25 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+import wrapt
+
 from tracebench.adapter.steps import (
     OpenStep,
     ResultCodec,
     StepInstrumentor,
     StepRequest,
-    Tape,
+    at_position,
     library_tape,
     open_position,
 )
 from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK
-from tracebench_libraries.steps.exchanges import recorded_chunks, report_streamed_body, text_or_bytes
+from tracebench_libraries.steps.exchanges import recorded_chunks, text_or_bytes
+from tracebench_libraries.steps.uploads import Upload, whole_body
 from tracebench_libraries.steps.urllib3 import RecordedBody, copy_as_read
 
 _PARAMETERS = "tracebench_parameters"
+_BLOCK_SIZE = 1 << 20
 _SECRET_FIELDS = {
     *("SecretString", "SecretBinary", "Plaintext", "PrivateKeyPlaintext", "authorizationToken"),
     *("SSECustomerKey", "CopySourceSSECustomerKey", "set-cookie"),
@@ -73,21 +77,60 @@ def _without_secrets(value: Any) -> Any:
     return list(map(_without_secrets, value)) if isinstance(value, list) else value
 
 
-def _step_request(tape: Tape, client: Any, operation: Any, parameters: dict[str, Any]) -> StepRequest:
-    request = _without_secrets(parameters)
-    for name, value in parameters.items():
-        if type(value) is io.BytesIO:
-            request[name] = value.getvalue()[value.tell() :]
-        elif hasattr(value, "read"):
-            del request[name]
-            report_streamed_body(tape)
-    return StepRequest(
-        f"{operation.service_model.service_name}.{operation.name}", request, client.meta.region_name or ""
-    )
+class _CopyingFile(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A proxy for a file that an operation sends. botocore may read it for a checksum, seek back, and read it again."""
+
+    def __init__(self, file: Any, upload: Upload) -> None:
+        super().__init__(file)
+        self._self_upload, self._self_has_moved = upload, False
+
+    def __getattr__(self, name: str) -> Any:
+        self._self_has_moved |= name == "seek"
+        return getattr(self.__wrapped__, name)
+
+    def read(self, *args: Any, **kwargs: Any) -> Any:
+        upload, size = self._self_upload, next(iter((*args, *kwargs.values())), None)
+        upload.begin(from_start=self._self_has_moved)
+        self._self_has_moved = False
+        try:
+            with at_position(upload.position):
+                upload.add(data := self.__wrapped__.read(*args, **kwargs))
+        except Exception as error:
+            upload.end(error)
+            raise
+        if size is None or size < 0 or (size and not data):
+            upload.end()
+        return data
 
 
-def _record_response(answer: tuple[Any, dict[str, Any]], step: OpenStep) -> tuple[Any, object]:
+def _copied_files(parameters: dict[str, Any]) -> list[_CopyingFile]:
+    return [each for each in parameters.values() if type(each) is _CopyingFile]
+
+
+def _blocks(file: Any) -> Iterator[Any]:
+    while block := file.read(_BLOCK_SIZE):
+        yield block
+
+
+def _step_request(name: str, region: str, parameters: dict[str, Any]) -> StepRequest:
+    request: dict[str, object] = {}
+    for field, value in _without_secrets(parameters).items():
+        if type(value) is _CopyingFile:
+            request |= value._self_upload.fields()
+        elif type(value) is io.BytesIO:
+            request |= whole_body(field, value.getvalue()[value.tell() :])
+        else:
+            request |= whole_body(field, value) if type(value) is bytes else {field: value}
+    is_unfinished = not all(each._self_upload.ending for each in _copied_files(parameters))
+    return StepRequest(name, request, region, is_unfinished=is_unfinished)
+
+
+def _record_response(
+    files: list[_CopyingFile], answer: tuple[Any, dict[str, Any]], step: OpenStep
+) -> tuple[Any, object]:
     response, parsed = answer
+    for file in files if response.status_code < 300 else ():
+        file._self_upload.on_accepted()
     output = {"status": response.status_code, "response": _without_secrets(parsed)}
     events, body = (
         import_module("botocore.eventstream").EventStream,
@@ -138,6 +181,11 @@ def _restore(output: dict[str, Any], items: Iterator[Any]) -> tuple[Any, dict[st
 
 def _save_parameters(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     parameters = run(*args, **kwargs)
+    files = [
+        name for name, each in parameters.items() if hasattr(each, "read") and type(each) is not io.BytesIO
+    ]
+    if files and (tape := library_tape()):
+        parameters = parameters | {name: _CopyingFile(parameters[name], Upload(tape, name)) for name in files}
     kwargs.get("context", {})[_PARAMETERS] = parameters
     return parameters
 
@@ -145,10 +193,17 @@ def _save_parameters(run: Callable[..., Any], _: object, args: Any, kwargs: Any)
 def _make_request(run: Callable[..., Any], client: Any, args: Any, kwargs: Any) -> Any:
     if tape := library_tape():
         operation, _, context = args
-        request = partial(_step_request, tape, client, operation, context.get(_PARAMETERS))
-        return tape.call(
-            "tool", request, partial(run, *args, **kwargs), ResultCodec(_record_response, _restore)
+        name, parameters = (
+            f"{operation.service_model.service_name}.{operation.name}",
+            context.get(_PARAMETERS, {}),
         )
+        files = _copied_files(parameters)
+        for file in files if tape.is_replay else ():
+            file._self_upload.prepare_replay("tool", name)
+            file._self_upload.read(partial(_blocks, file.__wrapped__))
+        request = partial(_step_request, name, client.meta.region_name or "", parameters)
+        codec = ResultCodec(partial(_record_response, files), _restore)
+        return tape.call("tool", request, partial(run, *args, **kwargs), codec)
     answer = run(*args, **kwargs)
     if client.meta.service_model.service_name in ("secretsmanager", "ssm", "kms"):
         _without_secrets(answer[1])  # A secret that start-up or a step fetches may turn up in a decision.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 
@@ -23,6 +23,7 @@ from tracebench.evidence.record import Component
 from tracebench.evidence.sampling import UNSEEDED, is_unseeded
 from tracebench.process import known_secrets
 from tracebench_libraries.servers.llama_cpp import LlamaCppServer
+from tracebench_libraries.steps.uploads import SAME_BOUNDARY, Upload, boundary_in, whole_body
 
 _KEPT_HEADERS = re.compile(
     r"content-type|location|link|etag|last-modified|date|retry-after.*|x-should-retry|(?:x-|x-amzn-)?request-?id"
@@ -40,23 +41,17 @@ _NONE_CACHED = re.compile(rb'"(?:cache_n|cached_tokens|cache_read_input_tokens)"
 _MODEL_NAME = re.compile(r"[\w./:@%-]{1,100}")
 _UNNAMED = "an unnamed model"
 """A request to a server with one model need not name the model."""
-STREAMED = object()
-"""Marks a request body that cannot be read without consuming it."""
 
 
-def http_tape() -> Tape | None:
+def http_tape(is_upload: bool) -> Tape | None:
     """Return the tape that records a request made here.
 
     A request inside another step is not replayed, but it is still inspected, since it may call a hosted model.
     """
     here = open_position()
-    if here and here.inside_step in ("step", "tool") and not here.tape.is_replay:
+    if here and here.inside_step in ("step", "tool") and not (here.tape.is_replay or is_upload):
         return here.tape if find_caller() is not Caller.IGNORED else None
     return library_tape()
-
-
-def report_streamed_body(tape: Tape) -> None:
-    tape.gap("the body of a request that was streamed", blocks=False)
 
 
 def text_or_bytes(body: bytes) -> str | bytes:
@@ -67,7 +62,10 @@ def text_or_bytes(body: bytes) -> str | bytes:
 
 
 class Exchange:
-    """One request. Its headers are not kept, since they hold credentials, retry counts and versions."""
+    """One request. Its headers are not kept, since they hold credentials, retry counts and versions.
+
+    `body` is text, bytes, a form's plain fields or an `Upload`.
+    """
 
     def __init__(self, tape: Tape, method: str, url: str, headers: Mapping[str, Any], body: Any) -> None:
         self._tape, self._method, self._url, self._headers, self._body = tape, method, url, headers, body
@@ -84,31 +82,61 @@ class Exchange:
         """Send the request, or answer it from the record."""
         if (here := open_position()) and here.inside_step:
             with suppress(Exception):
-                if self._body is not STREAMED:
-                    self._step_request()
+                self._step_request()
             if not (self._model or self._endpoint):
                 return run()
         return (self._tape.acall if is_async else self._tape.call)("http", self._step_request, run, codec)
 
+    def upload(
+        self, run: Callable[[], Any], read: Callable[[], Any], codec: ResultCodec, is_async: bool = False
+    ) -> Any:
+        """Send a request whose body is an `Upload`. In a replay, `read` reads the body in the library's place."""
+        self._body.boundary = self._boundary()
+        if not self._tape.is_replay:
+            return self.send(run, codec, is_async)
+
+        async def read_and_send() -> Any:
+            await read()
+            return await self.send(run, codec, is_async)
+
+        self._body.prepare_replay("http", self._name(urlsplit(self._url)))
+        if is_async:
+            return read_and_send()
+        read()
+        return self.send(run, codec)
+
+    def _name(self, url: SplitResult) -> str:
+        return f"{self._method} {url.path or '/'}"
+
+    def _boundary(self) -> bytes:
+        types = (value for name, value in self._headers.items() if _text(name).lower() == "content-type")
+        return boundary_in(_text(next(types, "")))
+
+    def _body_fields(self) -> Mapping[str, object]:
+        body = self._body.encode() if isinstance(self._body, str) else self._body
+        if isinstance(body, Upload):
+            return body.fields(_parse_body)
+        if not (body and isinstance(body, bytes)):
+            return {"body": body} if body else {}
+        boundary = b"" if body[:1] in b"{[" else self._boundary()
+        return whole_body("body", body.replace(boundary, SAME_BOUNDARY) if boundary else body, _parse_body)
+
     def _step_request(self) -> StepRequest:
-        url, boundary = urlsplit(self._url), ""
+        url = urlsplit(self._url)
         for name, value in self._headers.items():
-            text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
-            if name.lower() == "content-type":
-                boundary = text.partition("boundary=")[2]
-            elif _CREDENTIALS.search(name) and "idempotency" not in name.lower():
-                known_secrets.remember(text.rpartition(" ")[2], is_transient=True)
+            if _CREDENTIALS.search(name := _text(name)) and "idempotency" not in name.lower():
+                known_secrets.remember((text := _text(value)).rpartition(" ")[2], is_transient=True)
                 self._credentials[name] = text
         request: dict[str, Any] = {"query": known_secrets.masked(f"?{url.query}")[1:]} if url.query else {}
-        if self._body is STREAMED:
-            report_streamed_body(self._tape)
-        elif self._body:
-            request["body"] = _parse_body(self._body, boundary)
+        request.update(self._body_fields())
         if self._method == "POST":
             self._json_body = body if isinstance(body := request.get("body"), dict) else {}
             self._model = _model_asked(url.path, self._json_body)
             self._endpoint = LlamaCppServer.endpoint_of(url.path)  # Its endpoints include the standard ones.
-        return StepRequest(f"{self._method} {url.path or '/'}", request, url.netloc.rpartition("@")[2])
+        is_unfinished = isinstance(self._body, Upload) and not self._body.ending
+        return StepRequest(
+            self._name(url), request, url.netloc.rpartition("@")[2], is_unfinished=is_unfinished
+        )
 
     def on_response(
         self,
@@ -120,6 +148,8 @@ class Exchange:
         """Start recording the response, whose body follows through `received`. `decode` decompresses it."""
         words, self._step, headers = self._tape.code_words, step, list(headers)
         model, wait_for_server = self._model, None
+        if isinstance(self._body, Upload) and status < 300:
+            self._body.on_accepted()
         if self._endpoint and status < 300 and LlamaCppServer.recognises(dict(headers)):
             model = model or _UNNAMED
             server = LlamaCppServer(self._url, self._credentials)
@@ -159,14 +189,15 @@ class Exchange:
             self._chunks.append(bytes(chunk))
 
 
-def _parse_body(body: Any, boundary: str) -> Any:
-    data = body.encode() if isinstance(body, str) else body
-    if not isinstance(data, bytes):
-        return body
-    with suppress(msgspec.DecodeError, RecursionError):
+def _text(header: object) -> str:
+    return header.decode("latin-1") if isinstance(header, bytes) else str(header)
+
+
+def _parse_body(data: bytes) -> Any:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         if data[:1] in b"{[":
             return msgspec.json.decode(data)
-    return text_or_bytes(data.replace(boundary.encode(), b"boundary") if boundary else data)
+    return text_or_bytes(data)
 
 
 def _model_asked(path: str, body: dict[str, Any]) -> str | None:

@@ -12,7 +12,8 @@ from tracebench.adapter.steps import (
     position_inside_step,
     relay,
 )
-from tracebench_libraries.steps.exchanges import STREAMED, Exchange, http_tape, recorded_chunks
+from tracebench_libraries.steps.exchanges import Exchange, http_tape, recorded_chunks
+from tracebench_libraries.steps.uploads import Upload
 
 
 class HttpxSteps(StepInstrumentor):
@@ -47,16 +48,24 @@ class HttpxSteps(StepInstrumentor):
         self.patches.wrap(library.AsyncHTTPTransport, "handle_async_request", partial(self._send, True))
 
     def _send(self, is_async: bool, run: Callable[..., Any], transport: Any, args: Any, kwargs: Any) -> Any:
-        if (tape := http_tape()) is None:
-            return run(*args, **kwargs)
         request = args[0] if args else kwargs["request"]
-        body = getattr(request, "_content", STREAMED)
+        stream, body = request.stream, getattr(request, "_content", None)
+        is_empty = isinstance(stream, self._library.ByteStream) and not any(stream)  # As after a redirect.
+        if (tape := http_tape(is_upload := body is None and not is_empty)) is None:
+            return run(*args, **kwargs)
+        body = Upload(tape) if is_upload else body
         exchange = Exchange(tape, request.method, str(request.url), request.headers, body)
         exchange.is_direct = not getattr(getattr(transport, "_pool", None), "_uds", None)
         codec = ResultCodec(
             partial(self._record_response, exchange, is_async), partial(self._restore, is_async)
         )
-        return exchange.send(partial(run, request), codec, is_async)
+        if not isinstance(body, Upload):
+            return exchange.send(partial(run, request), codec, is_async)
+        watched = object.__new__(type(request))  # The job's own request keeps its stream.
+        copied = partial(body.copied_async if is_async else body.copied, stream)
+        vars(watched).update(vars(request), stream=self._stream(copied))
+        read = partial(body.read_async, stream) if is_async else partial(body.read, lambda: stream)
+        return exchange.upload(partial(run, watched), read, codec, is_async)
 
     def _record_response(
         self, exchange: Exchange, is_async: bool, response: Any, step: OpenStep

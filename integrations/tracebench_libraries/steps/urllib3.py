@@ -4,16 +4,21 @@ import io
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from http.client import responses
 from importlib import import_module
 from typing import Any
 
 from tracebench.adapter.steps import OpenStep, ResultCodec, StepInstrumentor
-from tracebench_libraries.steps.exchanges import STREAMED, Exchange, http_tape, recorded_chunks
+from tracebench_libraries.steps.exchanges import Exchange, http_tape, recorded_chunks
+from tracebench_libraries.steps.uploads import Upload
 
 _READERS = ("_raw_read", "_handle_chunk", "_update_chunk_length")
 """The methods through which every byte of a body, and every error in reading it, passes."""
+_BLOCK_SIZE = 16384
+_sending: ContextVar[tuple[object, Upload] | None] = ContextVar("tracebench_urllib3_upload", default=None)
+"""The body that `urlopen` was given, and its copy. The body itself stays as it is, since a retry rewinds it."""
 
 
 class RecordedBody(io.RawIOBase):
@@ -49,6 +54,22 @@ def copy_as_read(response: Any, step: OpenStep, on_chunk: Callable[[bytes | None
         setattr(response, name, partial(read_and_copy, read))
 
 
+def _upload(body: object, upload: Upload, send: Callable[[], Any]) -> Any:
+    token = _sending.set((body, upload))
+    try:
+        return send()
+    finally:
+        _sending.reset(token)
+
+
+def _copy_chunks(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    split, body = run(*args, **kwargs), args[0] if args else kwargs["body"]
+    if not (sending := _sending.get()) or sending[0] is not body:
+        return split
+    starts_again = hasattr(body, "seek") or not (hasattr(body, "read") or isinstance(body, Iterator))
+    return split._replace(chunks=sending[1].copied(split.chunks, starts_again))
+
+
 class Urllib3Steps(StepInstrumentor):
     """One step is one `urlopen`, with the retries that urllib3 makes inside it."""
 
@@ -58,20 +79,26 @@ class Urllib3Steps(StepInstrumentor):
     def patch(self, library: Any) -> None:
         self._library = library
         self.patches.wrap(library.HTTPConnectionPool, "urlopen", self._send)
+        self.patches.wrap(library.connection, "body_to_chunks", _copy_chunks)
 
     def _send(self, run: Callable[..., Any], pool: Any, args: Any, kwargs: Any) -> Any:
-        if (tape := http_tape()) is None:
-            return run(*args, **kwargs)
         arguments = dict(zip(("method", "url", "body", "headers"), args, strict=False), **kwargs)
-        url, body = arguments["url"], arguments.get("body")
+        body = arguments.get("body")
+        if (tape := http_tape(is_upload := not isinstance(body, str | bytes | None))) is None:
+            return run(*args, **kwargs)
+        url, upload = arguments["url"], Upload(tape) if is_upload else None
         url = url if "://" in url.partition("?")[0] else f"{pool.scheme}://{pool.host}:{pool.port}{url}"
-        body = body if isinstance(body, str | bytes | None) else STREAMED
-        exchange = Exchange(tape, arguments["method"], url, arguments.get("headers") or {}, body)
+        exchange = Exchange(tape, arguments["method"], url, arguments.get("headers") or {}, upload or body)
         exchange.is_direct = type(pool).__module__.startswith("urllib3.")
         codec = ResultCodec(
             partial(self._record_response, exchange, arguments), partial(self._restore, arguments)
         )
-        return exchange.send(partial(run, *args, **kwargs), codec)
+        send = partial(run, *args, **kwargs)
+        if upload is None:
+            return exchange.send(send, codec)
+        split = partial(self._library.connection.body_to_chunks, body, arguments["method"], _BLOCK_SIZE)
+        read = partial(upload.read, lambda: split().chunks)
+        return exchange.upload(partial(_upload, body, upload, send), read, codec)
 
     def _record_response(
         self, exchange: Exchange, arguments: dict[str, Any], response: Any, step: OpenStep

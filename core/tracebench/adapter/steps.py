@@ -3,9 +3,9 @@
 For more control, get the `Tape` from `library_tape()`, and use its `call`, as docs/extending.md shows.
 """
 
-from tracebench.capsule.format.objects import set_codec
+from tracebench.capsule.format.objects import keeps_class, set_codec
 from tracebench.capsule.format.steps import STEP_LIMIT, Kind
-from tracebench.steps.callers import Caller, SourceLine, find_caller
+from tracebench.steps.callers import Caller, SourceLine, direct_caller, find_caller
 from tracebench.steps.context import (
     at_position,
     current_tape,

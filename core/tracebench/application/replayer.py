@@ -57,13 +57,8 @@ from tracebench.steps.replaying_tape import ReplayingTape
 from tracebench.steps.requests import describe_error
 from tracebench.steps.tape import UnrecordedStep
 from tracebench.store import versions
-from tracebench.text.safe_text import shorten
 
 _BASE_TIMEOUT_SECONDS = 60
-_STATE_ADVICE = (
-    "each decision is replayed alone, so one that leaned on a cache or on anything else that is not recorded diverges: "
-    "put that behind a @tracebench.step"
-)
 
 
 class _TooSlow(BaseException):
@@ -212,8 +207,6 @@ class ApplicationReplayer(Replayer):
             self._cancel_tasks()
         if tape.failure:
             raise self._not_replayable(artifacts, start_up, tape.failure)
-        if error and report["difference"] and report["difference"]["why"] == "unasked":
-            report["difference"]["texts"][1] = f"nothing, since it raised {shorten(repr(error), 200)}"
         if trail.ending == "stopped" and trail.yielded is None and not candidate:
             answer = None  # It was cancelled, so it has only its steps to repeat.
         elif not report["difference"] or (start_up.failures and error):
@@ -229,6 +222,7 @@ class ApplicationReplayer(Replayer):
         return {
             "answer": answer,
             "tape": report,
+            "raised": step_replay.first_error(error, trail, report),
             "modules": modules,
             "needs_new_worker": not self._baseline.is_restorable,
         }
@@ -296,13 +290,9 @@ class ApplicationReplayer(Replayer):
         if ran["answer"] not in (None, recorded):
             answer = compare_outputs(payloads.decode(recorded), payloads.decode(ran["answer"]), differences)
         result = step_replay.judged(answer, report)
-        return [
-            replace(
-                result,
-                steps=report["steps"],
-                notes=(_STATE_ADVICE,) if result.outcome == "diverged" else result.notes,
-            )
-        ]
+        if ran["raised"] and answer.outcome == "diverged":
+            result = step_replay.raised(answer, *ran["raised"])
+        return [replace(result, steps=report["steps"])]
 
     def new_answers(
         self, artifacts: ArtifactFolders, batch: Sequence[RecordedDecision], ran: Any

@@ -4,13 +4,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
+from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.process.mode import Mode
 from tracebench.process.session import SessionState
 from tracebench.replay.interface import NotReplayable, Result
+from tracebench.steps.callers import Caller, CallerIndex, line_of
 from tracebench.steps.installed import StepInstrumentors
+from tracebench.text.safe_text import shorten
 
 _DIFFERENCES = {
     "unrecorded": "step {} differs: the code asked for something that was not recorded",
@@ -65,6 +69,26 @@ def judged(answer: Result, report: Mapping[str, Any]) -> Result:
         code = Reason.ROUNDING if answer.differences else Reason.THREADS
         return replace(answer, outcome="within_tolerance", reason=reason, code=code)
     return answer
+
+
+def first_error(error: BaseException | None, trail: Trail, report: Mapping[str, Any]) -> list[str] | None:
+    """Return the class and the details of an error that is the first cause of a divergence, if the code raised one.
+
+    A step that differed before the error is the cause instead. One that was never asked for is only a consequence.
+    """
+    difference = report["difference"]
+    if error is None or (difference["why"] != "unasked" if difference else trail.ending == "raised"):
+        return None
+    kind_of, details = CallerIndex.current().kind_of, shorten(repr(error), 200)
+    for frame, number in reversed(list(walk_tb(error.__traceback__))):
+        if kind_of(frame) is Caller.USER:
+            return [type(error).__name__, f"{details} at {line_of(frame).file}:{number}"]
+    return [type(error).__name__, details]
+
+
+def raised(answer: Result, name: str, details: str) -> Result:
+    """Blame a divergent answer on the error that `first_error` found. Its details may quote a payload."""
+    return replace(answer, reason=f"the code raised {name}", private=details, candidates=None)
 
 
 def undetermined(report: Mapping[str, Any]) -> Result | None:

@@ -1,11 +1,12 @@
 """Records each value that a decision's own code reads from Flask's `request`, `g`, `session` or `current_app` as a step."""
 
 import inspect
+import io
 import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from types import FunctionType, MethodDescriptorType
+from types import FrameType, FunctionType, MethodDescriptorType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,13 +22,21 @@ from tracebench.adapter.steps import (
     library_tape,
     set_codec,
 )
-from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK
+from tracebench_libraries.steps.web_requests import (
+    WatchedReads,
+    credentials_in,
+    dict_codec,
+    form_fields,
+    record_whole,
+    refilled,
+    uploaded_file,
+)
 
-_OPERATIONS = ("__getattr__", "__getitem__", "__contains__", "__bool__", "__setattr__", "__setitem__")
-_FILTERED_BY_CODE = ("config", "headers", "environ", "cookies")
-_LOGIN_HEADERS = ("cookie", "authorization", "proxy-authorization", "http_cookie", "http_authorization")
-_NEVER_RECORDED = ("logger", "_get_current_object")
+_OPERATIONS = (
+    *("__getattr__", "__getitem__", "__contains__", "__bool__", "__len__", "__iter__"),
+    *("__setattr__", "__setitem__"),
+)
 
 
 def _response(response: Any) -> dict[str, Any]:
@@ -38,19 +47,22 @@ def _response(response: Any) -> dict[str, Any]:
     return {"status_code": response.status_code, "body": body}
 
 
-def _fields(form: Any) -> dict[str, Any]:
-    return {name: values if len(values) > 1 else values[0] for name, values in form.lists() if values}
+def _upload(upload: Any) -> dict[str, Any]:
+    about = {"filename": upload.filename, "name": upload.name, "headers": list(upload.headers)}
+    return {**about, "stream": uploaded_file(upload.stream)}
 
 
-def _record_named_keys(tape: Tape, name: str, value: Any, _: object) -> tuple[Any, object]:
-    """Headers, cookies and config hold credentials, so record only the keys that appear in the code."""
-    kept = {
-        key: each for key, each in value.items() if key in tape.code_words or key.lower() in tape.code_words
+def _record_named_keys(tape: Tape, config: Any, _: object) -> tuple[Any, object]:
+    """The config holds credentials, so record only the keys that appear in the code."""
+    return config, {
+        key: each for key, each in config.items() if key in tape.code_words or key.lower() in tape.code_words
     }
-    for key in [each for each in kept if name == "cookies" or each.lower() in _LOGIN_HEADERS]:
-        known_secrets.remember(str(kept[key]).rpartition(" ")[2], is_transient=True)
-        kept[key] = MASK
-    return value, kept
+
+
+def _environ_with(headers: dict[str, str]) -> dict[str, str]:
+    """Released records have the headers that the code named. Newer ones have none, but a step for each read."""
+    environ = {name.upper().replace("-", "_"): value for name, value in headers.items()}
+    return {name if name.startswith("CONTENT_") else f"HTTP_{name}": value for name, value in environ.items()}
 
 
 def _step_request(tape: Tape, name: str, request: object = None) -> StepRequest:
@@ -68,13 +80,33 @@ def _needs_app(user: str, run: Callable[..., Any], _: object, args: Any, kwargs:
     return run(*args, **kwargs)
 
 
+class WerkzeugValues(StepInstrumentor):
+    """The values in a request. A decision may be given one, and its replay may never import Flask."""
+
+    versions = "werkzeug>=2.3,<4"
+
+    def patch(self, library: Any) -> None:
+        def restore_upload(cls: Any, data: dict[str, Any]) -> Any:
+            stream, headers = refilled(io.BytesIO(), data["stream"]), library.Headers(data["headers"])
+            return cls(stream, data["filename"], data["name"], headers=headers)
+
+        set_codec(
+            library.MultiDict,
+            lambda form: form_fields(form.items(multi=True)),
+            lambda _, data: library.MultiDict(data),
+        )
+        set_codec(library.FileStorage, _upload, restore_upload)
+        set_codec(library.ImmutableList, list, lambda cls, items: cls(items))
+        WatchedReads("request.headers", library.EnvironHeaders, credentials_in).patch(self.patches)
+
+
 class FlaskSteps(StepInstrumentor):
     """A replay has a bare app and request, which is enough for `jsonify` and `abort`."""
 
     versions = "flask>=2.3,<4"
 
     def patch(self, library: Any) -> None:
-        self._structures = structures = import_module("werkzeug.datastructures")
+        self._structures = import_module("werkzeug.datastructures")
         self._assigned: WeakKeyDictionary[Tape, set[tuple[int, str]]] = WeakKeyDictionary()
         """The attributes that each decision has set itself, such as a connection in `g`. Reading them is not a step."""
         self._proxies = {
@@ -83,7 +115,12 @@ class FlaskSteps(StepInstrumentor):
             id(library.session): ("session", library.sessions.SecureCookieSession),
             id(library.current_app): ("current_app", library.Flask),
         }
-        set_codec(structures.MultiDict, _fields, lambda _, data: structures.MultiDict(data))
+        self._request = library.request
+        # The request behind the proxy, which `_get_current_object` hands out.
+        WatchedReads(
+            "request", library.Request, lambda each: credentials_in(each.headers), ["headers"]
+        ).patch(self.patches)
+        set_codec(import_module("werkzeug.user_agent").UserAgent, str, lambda cls, text: cls(text))
         set_codec(
             library.Response,
             _response,
@@ -110,7 +147,7 @@ class FlaskSteps(StepInstrumentor):
             ):
                 return run()
             if who is Caller.USER:
-                return self._use(tape, proxy, operation, args[0] if args else None, run)
+                return self._use(tape, proxy, operation, args[0] if args else None, run, sys._getframe(1))
             user = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
             if user not in ("flask", "werkzeug", "tracebench"):
                 _report_gap(tape, user)
@@ -118,11 +155,13 @@ class FlaskSteps(StepInstrumentor):
 
         return operate
 
-    def _use(self, tape: Tape, proxy: Any, operation: str, key: Any, run: Callable[[], Any]) -> Any:
+    def _use(
+        self, tape: Tape, proxy: Any, operation: str, key: Any, run: Callable[[], Any], reader: FrameType
+    ) -> Any:
         assigned = self._assigned.setdefault(tape, set())
         if operation.startswith("__set"):
             assigned.add((id(proxy), str(key)))
-        if (id(proxy), str(key)) in assigned or str(key) in _NEVER_RECORDED:
+        if (id(proxy), str(key)) in assigned or key == "logger":
             return run()
         label, kind = self._proxies.get(id(proxy), ("context", object))
         if operation != "__getattr__":
@@ -134,12 +173,21 @@ class FlaskSteps(StepInstrumentor):
             return lambda *args, **options: tape.call(
                 "step", partial(request, [*args, *filter(None, [options])]), lambda: run()(*args, **options)
             )
-        if key not in _FILTERED_BY_CODE:
+        if key == "config":
+            return tape.call("step", request, run, ResultCodec(partial(_record_named_keys, tape)))
+        if proxy is not self._request:
             return tape.call("step", request, run)
-        restore = self._structures.Headers if key == "headers" else dict
-        return tape.call(
-            "step",
-            request,
-            run,
-            ResultCodec(partial(_record_named_keys, tape, key), lambda kept, _: restore(kept)),
+        return tape.call("step", request, run, self._request_codec(tape, key, reader))
+
+    def _request_codec(self, tape: Tape, name: str, reader: FrameType) -> ResultCodec:
+        structures = self._structures
+        if name == "headers":
+            return ResultCodec(
+                lambda each, _: (each, {}), lambda kept, _: structures.EnvironHeaders(_environ_with(kept))
+            )
+        if name not in ("cookies", "environ"):
+            return ResultCodec(record_whole)
+        codec = dict_codec(tape, name, reader, lambda: credentials_in(self._request.headers))
+        return (
+            codec._replace(restore=lambda kept, _: structures.MultiDict(kept)) if name == "cookies" else codec
         )

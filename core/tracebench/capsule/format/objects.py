@@ -62,6 +62,13 @@ def _codec(cls: type) -> _Codec | None:
     return next((codecs[each] for each in cls.__mro__ if each in codecs), None)
 
 
+def keeps_class(value: object) -> bool:
+    """Return False for a library's subclass of a builtin, which is stored as that builtin and loses its methods."""
+    if type(value).__module__ == "builtins" or not isinstance(value, Mapping | list | tuple | str):
+        return True
+    return _codec(type(value)) is not None or fields_of(value) is not None
+
+
 def is_record(value: object) -> bool:
     """Return whether the value's class declares its fields, as a dataclass, a named tuple and a pydantic model do."""
     return isinstance(value, BaseModel | tuple) or dataclasses.is_dataclass(value)

@@ -106,13 +106,13 @@ def _is_plain(data: object) -> bool:
     return isinstance(data, str | bytes | None)
 
 
-async def _upload(upload: Upload, send: Callable[[], Awaitable[Any]]) -> Any:
+async def _upload(upload: Upload | None, send: Callable[[], Awaitable[Any]]) -> Any:
     token = _sending.set(upload)
     try:
         response = await send()
     finally:
         _sending.reset(token)
-    if response.request_info.headers.get("Content-Length") == "0" and not upload.has_begun:
+    if upload and response.request_info.headers.get("Content-Length") == "0" and not upload.has_begun:
         upload.begin()  # aiohttp does not read a body that it knows to be empty.
         upload.end()
     return response
@@ -120,7 +120,6 @@ async def _upload(upload: Upload, send: Callable[[], Awaitable[Any]]) -> Any:
 
 def _write_body(run: Callable[..., Any], request: Any, args: Any, kwargs: Any) -> Any:
     async def write_and_copy(upload: Upload) -> None:
-        _sending.set(None)  # A request that the body's own generator makes is not part of it.
         upload.boundary = boundary_in(request.body.content_type) or upload.boundary
         upload.begin()
         writer = _CopyingWriter(args[0], upload)
@@ -153,8 +152,13 @@ class AiohttpSteps(StepInstrumentor):
         self._response_class = RecordedResponse
 
     def _send(self, run: Callable[..., Any], session: Any, args: Any, kwargs: Any) -> Any:
+        send = partial(run, *args, **kwargs)
+        if (
+            _sending.get()
+        ):  # A request that an upload's generator or a middleware makes is not part of that upload.
+            send = partial(_upload, None, send)
         if (tape := http_tape(is_upload := not _is_plain(data := kwargs.get("data")))) is None:
-            return run(*args, **kwargs)
+            return send()
         method, url = args[0].upper(), session._build_url(args[1])
         url = url.extend_query(kwargs["params"]) if kwargs.get("params") else url
         body = data if kwargs.get("json") is None else json.dumps(kwargs["json"], default=str)
@@ -164,11 +168,12 @@ class AiohttpSteps(StepInstrumentor):
         )
         exchange.is_direct = isinstance(session.connector, self._library.TCPConnector)
         codec = ResultCodec(partial(self._record_response, exchange), partial(self._restore, method, url))
-        send = partial(run, *args, **kwargs)
         if upload is None:
             return exchange.send(send, codec, is_async=True)
         read = partial(self._read_body, data, upload)
-        return exchange.upload(partial(_upload, upload, send), read, codec, is_async=True)
+        return exchange.upload(
+            partial(_upload, upload, partial(run, *args, **kwargs)), read, codec, is_async=True
+        )
 
     async def _read_body(self, data: Any, upload: Upload) -> None:
         """In a replay, write the body as aiohttp would, but to no connection."""

@@ -150,6 +150,8 @@ class Exchange:
         model, wait_for_server = self._model, None
         if isinstance(self._body, Upload) and status < 300:
             self._body.on_accepted()
+        if not isinstance(self._body, Upload) or self._body.ending:
+            self._body = None  # It is in the step now, and this object lives until the decision ends.
         if self._endpoint and status < 300 and LlamaCppServer.recognises(dict(headers)):
             model = model or _UNNAMED
             server = LlamaCppServer(self._url, self._credentials)

@@ -11,8 +11,11 @@ def assert_exact_or_gap(job, kept, gaps):
     audit = job.audit()
     assert sum(gap["decisions"] for gap in audit["gaps"]) == len(gaps), audit["gaps"]
     assert {gap["file"] for gap in audit["gaps"]} == {"main.py"}
-    verdict = job.replayed(*(word for each in shown[: len(kept)] for word in ("--decision", each["id"])))
-    assert verdict["counts"] == {"exact": len(kept)}, str(verdict["findings"])
+    verdict = job.replayed()
+    assert {each["decision"] for each in verdict["findings"]} <= {
+        each["id"] for each in shown[len(kept) :]
+    }, verdict
+    assert verdict["counts"]["exact"] + len(verdict["findings"]) == len(shown)
     assert not any(job.holds(each[::-1]) for each in LOGINS.values())
 
 

@@ -131,7 +131,7 @@ class _MaskingWriter(_ObjectWriter):
         """A text is met in its container and again as a node, and is searched only once."""
 
     def node(self, value: Any, depth: int) -> Any:
-        if isinstance(value, Mapping) and fields_of(value) is None:
+        if isinstance(value, Mapping) and not _codec(type(value)) and fields_of(value) is None:
             value = {self.mask(key): self.mask(item, key) for key, item in value.items()}
         elif type(value) is list:
             value = list(map(self.mask, value))

@@ -20,6 +20,18 @@ def test_an_error_is_blamed_and_not_the_step_that_it_kept_from_running(ran):
                 where.absent
             return where == "after its steps" or look()
 
+        @tracebench.step
+        def alert():
+            pass
+
+        @tracebench.decision
+        def guarded(process):
+            try:
+                return decide("before a step", process)
+            except AttributeError:
+                alert()
+
+        guarded(os.getpid())
         for where in ("before a step", "after its steps", "in a step"):
             decide(where, os.getpid())
     """)
@@ -27,6 +39,6 @@ def test_an_error_is_blamed_and_not_the_step_that_it_kept_from_running(ran):
     *raised, differs = verdict["findings"]
     assert [(each["reason"], each["step"]) for each in raised] == [
         ("the code raised AttributeError", None)
-    ] * 2
+    ] * 3
     assert all("'absent'" in each["detail"] and each["detail"].endswith("main.py:16") for each in raised)
     assert differs["step"]["number"] == 1 and "cache" not in str(verdict["notes"])

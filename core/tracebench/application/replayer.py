@@ -162,7 +162,7 @@ class ApplicationReplayer(Replayer):
         tape = ReplayingTape(
             trail, partial(self._is_close, artifacts), candidate.method_for if candidate else None
         )
-        answer, error = None, None
+        answer, error, refusal = None, None, None
         signal.setitimer(signal.ITIMER_REAL, _BASE_TIMEOUT_SECONDS + 10 * trail.seconds)
         try:
             start_up.forget_late_imports()
@@ -196,8 +196,8 @@ class ApplicationReplayer(Replayer):
                 answer, error = self._run_decision(call, trail)
             for _ in tape.wait_for_branches():
                 self._loop.run_until_complete(asyncio.sleep(0.002))
-        except UnrecordedStep:
-            pass
+        except UnrecordedStep as stop:
+            refusal = stop
         except _TooSlow:
             raise NotReplayable(Reason.RAISED, "it waited for something that never came") from None
         finally:
@@ -222,7 +222,7 @@ class ApplicationReplayer(Replayer):
         return {
             "answer": answer,
             "tape": report,
-            "raised": step_replay.first_error(error, trail, report),
+            "raised": step_replay.first_error(error or refusal, trail, report),
             "modules": modules,
             "needs_new_worker": not self._baseline.is_restorable,
         }
@@ -290,7 +290,7 @@ class ApplicationReplayer(Replayer):
         if ran["answer"] not in (None, recorded):
             answer = compare_outputs(payloads.decode(recorded), payloads.decode(ran["answer"]), differences)
         result = step_replay.judged(answer, report)
-        if ran["raised"] and answer.outcome == "diverged":
+        if ran["raised"] and ran["answer"] != recorded and result.outcome == "diverged":
             result = step_replay.raised(answer, *ran["raised"])
         return [replace(result, steps=report["steps"])]
 

@@ -14,6 +14,7 @@ from tracebench.process.session import SessionState
 from tracebench.replay.interface import NotReplayable, Result
 from tracebench.steps.callers import Caller, CallerIndex, line_of
 from tracebench.steps.installed import StepInstrumentors
+from tracebench.steps.tape import UnrecordedStep
 from tracebench.text.safe_text import shorten
 
 _DIFFERENCES = {
@@ -74,10 +75,17 @@ def judged(answer: Result, report: Mapping[str, Any]) -> Result:
 def first_error(error: BaseException | None, trail: Trail, report: Mapping[str, Any]) -> list[str] | None:
     """Return the class and the details of an error that is the first cause of a divergence, if the code raised one.
 
-    A step that differed before the error is the cause instead. One that was never asked for is only a consequence.
+    A step that differed before the error is the cause instead. A step that the error cut off is only a consequence, and
+    so is one that its handler asked for.
     """
     difference = report["difference"]
-    if error is None or (difference["why"] != "unasked" if difference else trail.ending == "raised"):
+    if isinstance(error, UnrecordedStep):
+        is_new = difference and all(step.name != difference["step"]["name"] for step in trail.steps)
+        # A recorded step's error was handled in the recorded run too.
+        error = error.__context__ if is_new and not any(step.error for step in trail.steps) else None
+    elif difference["why"] != "unasked" if difference else trail.ending == "raised":
+        error = None
+    if not isinstance(error, Exception | SystemExit):
         return None
     kind_of, details = CallerIndex.current().kind_of, shorten(repr(error), 200)
     for frame, number in reversed(list(walk_tb(error.__traceback__))):
@@ -87,8 +95,8 @@ def first_error(error: BaseException | None, trail: Trail, report: Mapping[str, 
 
 
 def raised(answer: Result, name: str, details: str) -> Result:
-    """Blame a divergent answer on the error that `first_error` found. Its details may quote a payload."""
-    return replace(answer, reason=f"the code raised {name}", private=details, candidates=None)
+    """Blame a divergence on the error that `first_error` found. Its details may quote a payload."""
+    return Result("diverged", f"the code raised {name}", differences=answer.differences, private=details)
 
 
 def undetermined(report: Mapping[str, Any]) -> Result | None:

@@ -100,12 +100,12 @@ def test_an_error_that_holds_such_a_value_is_stored_without_it():
     assert payloads.decode(encode_error(ValueError(doubled(DOUBLINGS["list"]))))["raised"] == "ValueError"
 
 
-def test_a_handed_decision_is_counted_as_dropped(cli):
+def test_a_handed_decision_is_kept_without_such_an_answer():
     with tracebench.record() as recorder:
         recorder.decision("kept", "kept")
         recorder.decision("asked", doubled(DOUBLINGS["list"]))
     run = next(home().glob("store/runs/*"))
-    assert cli.audit(run)["decisions"] == 2 and len(list(tracebench.read_decisions(run))) == 1
+    assert [each.output_form for each in tracebench.read_decisions(run)] == ["full", "none"]
 
 
 def test_it_is_a_gap_wherever_a_decision_holds_it(ran):

@@ -8,6 +8,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from tracebench.environment.local_settings import LocalSettings
 from tracebench.environment.runtime import PYTHON_NAME, installed_packages, minor_version, processor
 
 _BUILD = re.compile(r"-(?:cpu|gpu|binary|headless|skinny|cu\d+)$")
@@ -38,6 +39,11 @@ def package_differences(recorded: Mapping[str, Any], modules: Iterable[str]) -> 
 
 def processor_difference(recorded: Mapping[str, Any]) -> tuple[str, ...]:
     return (f"cpu {recorded['cpu']} -> {processor()}",) if recorded["cpu"] != processor() else ()
+
+
+def locale_differences(recorded: Mapping[str, Any]) -> tuple[str, ...]:
+    absent = LocalSettings.model_validate(recorded["local"]).absent_locales() if "local" in recorded else ()
+    return tuple(f"locale {name} -> not installed" for name in absent)
 
 
 def absent_packages(recorded: Mapping[str, Any], module: str) -> str:

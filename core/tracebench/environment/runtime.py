@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tracebench.environment.distributions import installed
+from tracebench.environment.local_settings import current_settings
 from tracebench.store import versions
 
 VARIABLES = (
@@ -47,9 +48,35 @@ def describe_runtime() -> dict[str, Any]:
         "cores": os.cpu_count(),
         "gpus": gpu_names(),
         "packages": installed_packages(),
-        "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},
+        "variables": _variables(),
+        "local": current_settings().model_dump(),
         "source": _git_commit(),
     }
+
+
+def _variables() -> dict[str, str]:
+    variables = {name: os.environ.get(name) for name in VARIABLES} | {"PYTHONHASHSEED": _hash_seed()}
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+@cache
+def _hash_seed() -> str | None:
+    """Return the hash seed in force, if it was chosen. Many jobs set the variable as they run, which has no effect."""
+    if not sys.flags.hash_randomization:
+        return "0"
+    seeds = [os.environ.get("PYTHONHASHSEED", "")]
+    with suppress(OSError):  # The variables with which this process began.
+        seeds += re.findall(r"(?:^|\0)PYTHONHASHSEED=(\d+)", Path("/proc/self/environ").read_text("latin-1"))
+    for seed in dict.fromkeys(filter(str.isdecimal, seeds)):
+        command = [sys.executable, "-S", "-c", "print(hash('seed'))"]
+        with suppress(OSError, subprocess.SubprocessError):
+            if int(
+                subprocess.check_output(
+                    command, env=os.environ | {"PYTHONHASHSEED": seed}, stderr=subprocess.DEVNULL
+                )
+            ) == hash("seed"):
+                return seed
+    return None
 
 
 @cache

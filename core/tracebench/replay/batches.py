@@ -18,6 +18,7 @@ from tracebench.capsule.format.verdicts import PASSING, Isolation, Reason
 from tracebench.capsule.read.contents import Segment
 from tracebench.capsule.read.entries import scan
 from tracebench.environment import builder
+from tracebench.environment.local_settings import LocalSettings
 from tracebench.environment.recorded import RUNTIME_FILE, Runtime
 from tracebench.environment.runtime import VARIABLES
 from tracebench.errors import Damaged
@@ -226,11 +227,14 @@ class Replay:
                 raise NotReplayable(Reason.OTHER_RUNTIME, "the decision's environment was not recorded")
             install = strict_json.parse(Runtime, runtime.read_bytes(), RUNTIME_FILE).environment_key()
             paths, notes = self._environments[install]
-        recorded = json.loads(runtime.read_bytes())["variables"] if runtime else {}
+        described = json.loads(runtime.read_bytes()) if runtime else {}
+        recorded = described.get("variables", {})
         variables = {name: str(recorded[name]) for name in VARIABLES if name in recorded}
         variables.pop("OPENBLAS_CORETYPE", None)
         if self._options.hash_seed is not None and not has_hash_seed(variables):
             variables["PYTHONHASHSEED"] = str(self._options.hash_seed)
+        if "local" in described:
+            variables |= LocalSettings.model_validate(described["local"]).start_variables()
         if self._replayer(context).needs_every_part:  # An application starts once, from its config.
             key: Hashable = folders.get(Component.CONFIG)
             code_folder = None

@@ -20,7 +20,12 @@ from tracebench.capsule.format import categories, pairing, payloads, steps
 from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
-from tracebench.environment.differences import absent_packages, package_differences, processor_difference
+from tracebench.environment.differences import (
+    absent_packages,
+    locale_differences,
+    package_differences,
+    processor_difference,
+)
 from tracebench.environment.recorded import RUNTIME_FILE
 from tracebench.errors import BadInput, TraceBenchError
 from tracebench.evidence.record import Component
@@ -229,7 +234,8 @@ def differences_from(
 ) -> tuple[str, ...]:
     """List how this runtime differs from the recorded one. A rebuilt environment has the recorded packages."""
     runtime = runtime_of(artifacts)
-    return (() if options.rebuilt else package_differences(runtime, modules)) + processor_difference(runtime)
+    packages = () if options.rebuilt else package_differences(runtime, modules)
+    return *packages, *processor_difference(runtime), *locale_differences(runtime)
 
 
 def _random_state(artifacts: ArtifactFolders) -> Any:

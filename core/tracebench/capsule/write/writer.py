@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +32,7 @@ from tracebench.capsule.write.recording import Closed, Recording
 from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.capsule.write.sealer import count_sealed
 from tracebench.capsule.write.stamper import Stamper
+from tracebench.environment import local_settings
 from tracebench.environment.distributions import InstalledPackage, packages_in_use
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, State
@@ -101,7 +102,9 @@ class RunWriter:
         with faults.guard("reach the tracker"):
             if not announced:
                 publisher.announce(self.run.open(), name)
-        self._module_count, self._packages = 0, tuple[InstalledPackage, ...]()
+        self._packages: tuple[InstalledPackage, ...] = ()
+        self._runtime_key: tuple[int, Hashable] = (0, None)
+        self._runtime_parts: dict[Hashable, Part] = {}
         self.note_imports()
         if segment_seconds:
             with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
@@ -112,17 +115,25 @@ class RunWriter:
         self._follow_ups = FollowUps(self.run, self.settings, self.faults)
 
     def note_imports(self) -> None:
-        """Update the context's list of packages if more modules have been imported.
+        """Update the context's runtime if more modules have been imported, or the time zone or locale has changed.
 
         Call it before each decision, since a library may be imported as late as the model's first call.
         """
-        if self._module_count != len(sys.modules):
+        if self._runtime_key != (key := (len(sys.modules), local_settings.fingerprint())):
             with self._context_lock, self.faults.guard(f"store the {Component.RUNTIME}"):
-                modules = len(sys.modules)
-                if (used := packages_in_use()) != self._packages:
-                    self._packages = used
-                    self.change(Component.RUNTIME, partial(runtime_part, used, self.settings.seal_packages))
-                self._module_count = modules
+                is_same_local = self._runtime_key[1] == key[1]
+                used = self._packages if self._runtime_key[0] == key[0] else packages_in_use()
+                if used != self._packages:
+                    self._packages, self._runtime_parts = used, {}
+                if not (is_same_local and self._runtime_parts):
+                    self.change(Component.RUNTIME, partial(self._runtime_part, key[1]))
+                self._runtime_key = key
+
+    def _runtime_part(self, local: Hashable, ingest: Ingest) -> Part:
+        """A service may switch to each user's time zone, so the part for each zone is stored only once."""
+        if local not in self._runtime_parts:
+            self._runtime_parts[local] = runtime_part(self._packages, self.settings.seal_packages, ingest)
+        return self._runtime_parts[local]
 
     @property
     def is_open(self) -> bool:

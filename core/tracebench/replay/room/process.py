@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tracebench.capsule.format.verdicts import Isolation, Reason
+from tracebench.environment.local_settings import SETTINGS_VARIABLE, is_locale_variable
 from tracebench.errors import BadInput
 from tracebench.process.mode import REPLAYING_VARIABLE
 from tracebench.replay.interface import CannotConfine, NotReplayable, ReplayOptions
@@ -59,6 +60,8 @@ class Room:
         settings = json.dumps([worker_end.fileno(), policy, paths.packages, paths.spare])
         stderr_file = Path(scratch, "start.txt")
         inherited = _clean_environment(scratch) if policy else os.environ
+        if SETTINGS_VARIABLE in variables:  # The recorded locale takes the place of this machine's.
+            inherited = {name: value for name, value in inherited.items() if not is_locale_variable(name)}
         with worker_end, stderr_file.open("wb") as errors:
             self._process = subprocess.Popen(
                 [*paths.command, "-B", "-s", "-P", "-c", _START, json.dumps(paths.first), settings],

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tracebench.environment.local_settings import restore_settings
 from tracebench.errors import TraceBenchError
 from tracebench.replay.interface import (
     NotReplayable,
@@ -24,6 +25,7 @@ def serve(parent: socket.socket) -> None:
     with suppress(EOFError):
         while job := receive(parent):
             try:
+                restore_settings()
                 if replayer is None:
                     replayer = load_replayer(order["replayer"], ReplayOptions(*order["options"]))
                     if order["code"]:

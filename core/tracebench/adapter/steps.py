@@ -4,6 +4,7 @@ For more control, get the `Tape` from `library_tape()`, and use its `call`, as d
 """
 
 from tracebench.capsule.format.objects import keeps_class, set_codec
+from tracebench.capsule.format.payloads import Unsupported
 from tracebench.capsule.format.steps import STEP_LIMIT, Kind
 from tracebench.steps.callers import Caller, SourceLine, direct_caller, find_caller
 from tracebench.steps.context import (

@@ -1,8 +1,11 @@
 """Records and replays a query as a step, for any driver. Only the rows that the job fetched are stored."""
 
 from collections import deque, namedtuple
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, Self
 
 from tracebench.adapter.steps import (
@@ -10,9 +13,13 @@ from tracebench.adapter.steps import (
     ResultCodec,
     StepRequest,
     Tape,
+    Unsupported,
     as_async,
+    at_position,
     current_tape,
     library_tape,
+    open_position,
+    unrecorded,
 )
 from tracebench.process import known_secrets
 from tracebench.text.safe_text import MASK, is_secret
@@ -22,6 +29,8 @@ Column = namedtuple(
     "name type_code display_size internal_size precision scale null_ok",
     defaults=(None, None, None, None, None),
 )
+_ARGUMENT_NAMES = ("query", "params", "params_seq")
+_MAX_LAZY_ROWS = 1_000_000
 _NO_RESULT = {"columns": None, "rowcount": 0, "lastrowid": None}
 
 
@@ -92,9 +101,11 @@ def run_query_as_step(
         return result, row_recorder.output
 
     statement, parameters = _arguments_of(args, options)
-    if isinstance(parameters, Iterator):  # `executemany` may get a generator, which can be read only once.
-        args = (statement, parameters := list(parameters))
-        options = {name: each for name, each in options.items() if name not in ("query", "params_seq")}
+    if isinstance(parameters, Iterator):
+        rows = _LazyRows(tape, parameters)
+        options = {name: each for name, each in options.items() if name not in _ARGUMENT_NAMES}
+        run_live = partial(run, statement, rows, *args[2:], **options)
+        return (rows.arecord if is_async else rows.record)(statement, run_live, ResultCodec(record))
     call = tape.acall if is_async else tape.call
     return call(
         "sql",
@@ -102,6 +113,65 @@ def run_query_as_step(
         partial(run, *args, **options),
         ResultCodec(record),
     )
+
+
+class _LazyRows:
+    """Hands a generator's rows to `executemany` one at a time, since each may depend on those written before it.
+
+    The generator is the decision's own code, with steps of its own. The query's step follows those, with the rows
+    that the driver took.
+    """
+
+    def __init__(self, tape: Tape, source: Iterator[Any]) -> None:
+        self._tape, self._source, self._position = tape, source, open_position()
+        self._rows: list[Any] = []
+        # A driver stops at a row that it rejects, so the number of its requests is recorded, in a list that is
+        # filled in as they come. Earlier releases recorded no number, and took every row.
+        self._requests = tape.draw("sql", "executemany", __name__, lambda: [None if tape.is_replay else 0])
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._tape.is_replay:
+            self._requests[0] += 1
+        with at_position(self._position):
+            row = next(self._source)
+        if len(self._rows) <= _MAX_LAZY_ROWS:
+            self._rows.append(row.copy() if type(row) in (list, dict) else row)  # It may be used again.
+        return row
+
+    def request(self, statement: Any) -> StepRequest:
+        if len(self._rows) > _MAX_LAZY_ROWS:
+            raise Unsupported(f"it has over {_MAX_LAZY_ROWS:,} rows")
+        return query_request(statement, self._rows)
+
+    def record(self, statement: Any, run: Callable[[], Any], codec: ResultCodec) -> Any:
+        outcome: Future[Any] = Future()
+        try:
+            with unrecorded():
+                outcome.set_result(run())
+        except BaseException as error:
+            outcome.set_exception(error)
+        return self._tape.call("sql", partial(self.request, statement), outcome.result, codec)
+
+    async def arecord(self, statement: Any, run: Callable[[], Awaitable[Any]], codec: ResultCodec) -> Any:
+        outcome: Future[Any] = Future()
+        try:
+            with unrecorded():
+                outcome.set_result(await run())
+        except BaseException as error:
+            outcome.set_exception(error)
+        return self._tape.call("sql", partial(self.request, statement), outcome.result, codec)
+
+    def take_again(self, statement: Any) -> None:
+        """In a replay, take as many rows as the driver did. If the generator raises, that error ends the step."""
+        try:
+            deque(islice(self, self._requests[0]), maxlen=0)
+        except Exception:
+            with suppress(Exception):
+                self._tape.call("sql", partial(self.request, statement), list)
+            raise
 
 
 def _arguments_of(args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, Any]:
@@ -154,8 +224,11 @@ class RecordedCursor(_Inert):
             self._restore({**_NO_RESULT, "columns": [["", None]]}, iter(()))
             return None
         statement, parameters = _arguments_of(args, options)
-        parameters = list(parameters) if isinstance(parameters, Iterator) else parameters
-        return "sql", partial(query_request, statement, parameters), list, ResultCodec(restore=self._restore)
+        request: Callable[[], StepRequest] = partial(query_request, statement, parameters)
+        if isinstance(parameters, Iterator):
+            (rows := _LazyRows(tape, parameters)).take_again(statement)
+            request = partial(rows.request, statement)
+        return "sql", request, list, ResultCodec(restore=self._restore)
 
     def execute(self, *args: Any, **options: Any) -> Any:
         tape, step = current_tape(), self._step(args, options)

@@ -192,3 +192,51 @@ def test_async_sqlalchemy_replays_its_streams_its_errors_and_its_tasks(ran, post
     job = ran(ASYNC, environment={"DATABASE_URL": urls[driver]})
     assert job.answers()[1][:4] == [[3, 4], 115, "5.00", {"a": 1}] and job.answers()[1][5] == [1, 2, 3, 4]
     job.assert_exact(2)
+
+
+LAZY_ROWS = """
+    import os, {driver} as driver, tracebench
+
+    def counts(database):
+        row = [None]
+        for _ in range(3):
+            row[0] = database.execute("select count(*) from numbered").fetchone()[0]
+            yield row
+
+    def failing(database):
+        yield from [(1,), (2,)]
+        raise LookupError("no more")
+
+    def repeated(database):
+        yield from [(1,), (1,), (2,), (3,)]
+
+    @tracebench.decision
+    def decide(source):
+        database = driver.connect(os.environ["DATABASE_URL"])
+        database.execute("create temporary table numbered (n integer unique)")
+        rows = {{"counts": counts, "failing": failing, "repeated": repeated}}[source](database)
+        try:
+            database.cursor().executemany("insert into numbered values ({mark})", rows)
+        except LookupError as error:
+            return str(error), database.execute("select n from numbered").fetchall()
+        except driver.IntegrityError:
+            return list(rows)
+        return database.execute("select n from numbered").fetchall()
+
+    print([decide(source) for source in {sources}])
+"""
+
+
+def test_sqlite_takes_the_rows_of_a_generator_as_it_would_without_capture(ran):
+    sources = ["counts", "failing", "repeated"]
+    source = LAZY_ROWS.format(driver="sqlite3", mark="?", sources=sources)
+    job = ran(source, environment={"DATABASE_URL": ":memory:"})
+    assert job.out == "[[(0,), (1,), (2,)], ('no more', [(1,), (2,)]), [(2,), (3,)]]\n"
+    job.assert_exact(3)
+
+
+def test_psycopg_writes_the_rows_that_came_before_a_generators_error(ran, postgres):
+    source = LAZY_ROWS.format(driver="psycopg", mark="%s", sources=["failing"])
+    job = ran(source, environment={"DATABASE_URL": postgres})
+    assert job.out == "[('no more', [(1,), (2,)])]\n"
+    job.assert_exact(1)

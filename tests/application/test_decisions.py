@@ -442,6 +442,32 @@ def test_a_decision_that_is_cancelled_replays_as_far_as_it_got(ran):
     job.assert_exact(1)
 
 
+def test_a_decision_that_is_cancelled_while_it_waits_is_cancelled_again(ran):
+    job = ran("""
+        import asyncio, contextlib, tracebench
+
+        @tracebench.step
+        async def look(what):
+            return what
+
+        @tracebench.decision
+        async def decide(how):
+            try:
+                if how != "at once":
+                    await asyncio.sleep(0.01), await look("limit")
+                await (asyncio.Event().wait() if how == "event" else asyncio.sleep(300))
+            finally:
+                if how == "tidy":
+                    await look("release")
+
+        for how in ("at once", "sleep", "event", "tidy"):
+            with contextlib.suppress(TimeoutError):
+                asyncio.run(asyncio.wait_for(decide(how), 0.3))
+    """)
+    assert job.kinds() == [[], ["step"], ["step"], ["step", "step"]]
+    job.assert_exact(4)
+
+
 def test_erase_lists_the_decisions_about_others_whose_steps_name_the_subject(ran):
     job = ran(
         """

@@ -28,6 +28,7 @@ from tracebench.capsule.format.state import STATE, Key, decode_values
 from tracebench.capsule.format.steps import Trail
 from tracebench.capsule.format.verdicts import Reason
 from tracebench.environment import rng
+from tracebench.environment.local_settings import restore_settings
 from tracebench.evidence.record import Component
 from tracebench.process.mode import Mode
 from tracebench.replay import step_replay
@@ -53,7 +54,7 @@ from tracebench.replay.predictions import (
 )
 from tracebench.steps.context import TapePosition, position
 from tracebench.steps.functions import application_object_ids, call_by_name
-from tracebench.steps.replaying_tape import ReplayingTape
+from tracebench.steps.replaying_tape import POLL_SECONDS, ReplayingTape
 from tracebench.steps.requests import describe_error
 from tracebench.steps.tape import UnrecordedStep
 from tracebench.store import versions
@@ -67,6 +68,21 @@ class _TooSlow(BaseException):
 
 def _time_is_up(*_: object) -> None:
     raise _TooSlow
+
+
+async def _until_cancelled(work: Any, tape: ReplayingTape) -> Any:
+    """Run a decision that was cancelled, and cancel it again. What it was waiting for may never come."""
+    task = asyncio.get_running_loop().create_task(work)  # The loop's own method makes no branch.
+    await asyncio.sleep(0)
+    while not task.done():
+        for _ in tape.wait_for_cancellation():
+            if (await asyncio.wait([task], timeout=POLL_SECONDS))[0]:
+                break
+        task.cancel()
+        await asyncio.sleep(0)
+    if task.cancelled():
+        raise UnrecordedStep
+    return task.result()
 
 
 class ApplicationReplayer(Replayer):
@@ -125,6 +141,7 @@ class ApplicationReplayer(Replayer):
         with suppress(Exception):
             self._assign_all({**own_values, **self._shared_values})
         start_up.finish()
+        restore_settings()  # Start-up may have chosen a zone or a locale that the job changed later.
         self._baseline = StartUpCheckpoint(start_up.modules)
         return start_up
 
@@ -193,9 +210,9 @@ class ApplicationReplayer(Replayer):
         token = position.set(TapePosition(tape))
         try:
             with rng.restored(payloads.decode(trail.generators)) if trail.generators else nullcontext():
-                answer, error = self._run_decision(call, trail)
+                answer, error = self._run_decision(call, trail, tape)
             for _ in tape.wait_for_branches():
-                self._loop.run_until_complete(asyncio.sleep(0.002))
+                self._loop.run_until_complete(asyncio.sleep(POLL_SECONDS))
         except UnrecordedStep as stop:
             refusal = stop
         except _TooSlow:
@@ -237,7 +254,9 @@ class ApplicationReplayer(Replayer):
         tolerance = TOLERANCE if differences_from(artifacts, _modules(), self.options) else THREADS_TOLERANCE
         return is_close(payloads.plain(recorded), payloads.plain(replayed), tolerance)
 
-    def _run_decision(self, call: Callable[[], Any], trail: Trail) -> tuple[bytes, BaseException | None]:
+    def _run_decision(
+        self, call: Callable[[], Any], trail: Trail, tape: ReplayingTape
+    ) -> tuple[bytes, BaseException | None]:
         """Return the answer, encoded as a recording would encode it, and the error if the decision raised one."""
         items: list[bytes] | None = None
         wanted = trail.yielded if trail.ending == "stopped" else None
@@ -251,7 +270,9 @@ class ApplicationReplayer(Replayer):
         try:
             result = call()
             if inspect.iscoroutine(result):
-                result = self._run_async(result)
+                result = self._run_async(
+                    _until_cancelled(result, tape) if trail.ending == "stopped" else result
+                )
             elif inspect.isasyncgen(result):
                 items = []
                 self._run_async(read(result))

@@ -39,7 +39,7 @@ def autolog_if_asked(_: object = None) -> None:
 
 
 def _read_clock(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    read_now = getattr(sys.modules.get("tracebench.steps.draws"), "read_now", None)
+    read_now = getattr(sys.modules.get("tracebench.steps.clocks"), "read_now", None)
     return read_now(run, None, args, kwargs) if read_now else run(*args, **kwargs)
 
 
@@ -48,6 +48,6 @@ def wait_for_libraries() -> None:
     imports, clock = _StartUpPatches.current().imports, _StartUpPatches.current().clock
     # A class may take `datetime.now` as a field's default before any of those imports, so that is wrapped at once.
     clock.when_imported("datetime", lambda module: clock.wrap(module.datetime, "now", _read_clock))
-    clock.when_imported("time_machine", lambda _: clock.undo())
+    clock.hide_from_time_machine()
     for name in (*plugins("hooks"), *plugins("instrumentors"), *plugins("steps")):
         imports.when_imported(name, autolog_if_asked)

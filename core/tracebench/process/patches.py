@@ -5,7 +5,8 @@ import inspect
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -19,6 +20,7 @@ Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], A
 """Called with the bound original, the instance (or None), and the call's arguments."""
 
 _ABSENT = object()
+_TIME_MACHINE = "_time_machine"
 
 
 class _LivePatches(SessionState):
@@ -116,16 +118,32 @@ class Patches:
             waiting += cls.__subclasses__()
             watch(cls)
 
-    def rebind(self, module: Any) -> None:
-        """Give a module our wrapper of each function that it imported by name before that was wrapped."""
-        wrappers = {
+    def has_wrapped(self, owner: Any, name: str) -> bool:
+        return (owner, name) in self._wrappers
+
+    def wrappers_by_original(self) -> dict[int, Any]:
+        """Map the id of each wrapped function of a module to its wrapper."""
+        return {
             id(before): patch
             for owner, _, before, patch in self._applied
             if inspect.ismodule(owner) and type(patch) is _Patch
         }
-        for name, value in list(vars(module).items()):
-            if id(value) in wrappers:
-                self.replace(module, name, wrappers[id(value)])
+
+    def hide_from_time_machine(self) -> None:
+        """time-machine rewrites the clocks' C functions in place, and would crash if it took a wrapper for one.
+
+        It looks them up as it is imported, or in older versions as it starts. Our wrappers then call its clocks.
+        """
+
+        def run_hidden(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+            with _clocks_unwrapped():
+                return run(*args, **kwargs)
+
+        def wrap_switches(module: Any) -> None:
+            for name in vars(module).keys() & {"patch", "unpatch", "patch_if_needed"}:
+                self.wrap(module, name, run_hidden)
+
+        self.when_imported(_TIME_MACHINE, wrap_switches)
 
     def when_imported(self, module: str, action: Callable[[Any], None]) -> None:
         self._waiting.append((module, action))
@@ -159,6 +177,27 @@ def _assign(owner: Any, name: str, value: object) -> None:
 
         gc.get_referents(vars(owner))[0][name] = value
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+
+
+@contextmanager
+def _clocks_unwrapped() -> Iterator[None]:
+    """Put the original functions of `time` and `datetime` in place within this block."""
+    wrapped = {
+        (owner, name): value
+        for patches in list(_LivePatches.current().all)
+        for owner, name in list(patches._wrappers)
+        if getattr(owner, "__name__", "") in ("time", "date", "datetime")
+        and type(value := vars(owner)[name]) is _Patch
+    }
+    for (owner, name), value in wrapped.items():
+        while type(value) is _Patch:
+            value = value.__wrapped__
+        _assign(owner, name, value)
+    try:
+        yield
+    finally:
+        for (owner, name), value in wrapped.items():
+            _assign(owner, name, value)
 
 
 def wrap_again(owner: object) -> None:
@@ -202,7 +241,8 @@ class _ImportHook:
             execute = spec.loader.exec_module
 
             def execute_and_patch(module: Any) -> None:
-                execute(module)
+                with _clocks_unwrapped() if name == _TIME_MACHINE else nullcontext():
+                    execute(module)
                 _run_due_actions(module.__name__)
 
             spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]

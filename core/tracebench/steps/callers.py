@@ -122,9 +122,9 @@ def find_caller() -> Caller:
     return nearest or Caller.LIBRARY
 
 
-def direct_caller(skipped_modules: Container[str]) -> tuple[FrameType, Caller]:
+def direct_caller(skipped_modules: Container[str], depth: int = 2) -> tuple[FrameType, Caller]:
     """Return the frame that called the running wrapper, and its kind, passing over frames in `skipped_modules`."""
-    frame = sys._getframe(2)
+    frame = sys._getframe(depth)
     while frame.f_globals.get("__name__") in skipped_modules and frame.f_back:
         frame = frame.f_back
     return frame, CallerIndex.current().kind_of(frame)

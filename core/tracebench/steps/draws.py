@@ -1,8 +1,6 @@
 """Draws: the clock readings, random numbers and UUIDs that a decision gets. A replay gets the recorded values."""
 
-import datetime
 import random
-import time
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -15,11 +13,22 @@ from tracebench.process.patches import Wrapper
 from tracebench.steps.callers import Caller, direct_caller
 from tracebench.steps.context import position, unrecorded
 from tracebench.steps.interface import StepInstrumentor
+from tracebench.steps.tape import Tape
 
 _SKIPPED_CALLERS = {"random", "uuid", "wrapt.wrappers", "tracebench.capture.startup"}
-_DURATIONS = ("monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "process_time")
-_READ_CLOCK_BY_DEFAULT = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
-"""Functions that read the clock when they are given no more than this many arguments."""
+
+
+def drawing_tape(only_for_user: bool = False) -> tuple[Tape | None, str]:
+    """For a wrapper: return the tape if the wrapped call is a draw, and the calling library's module if there is one."""
+    here = position.get()
+    if here is None or here.inside_step or not here.tape.is_open:
+        return None, ""
+    frame, caller = direct_caller(_SKIPPED_CALLERS, depth=3)
+    if caller is Caller.USER:
+        return here.tape, ""
+    if only_for_user or caller is not Caller.LIBRARY:
+        return None, ""
+    return here.tape, str(frame.f_globals.get("__name__"))
 
 
 def draw_wrapper(
@@ -33,60 +42,28 @@ def draw_wrapper(
     """Return a wrapper that records a function's results as draws. With `only_for_user`, libraries' calls stay live."""
 
     def draw(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-        here = position.get()
-        if here is None or here.inside_step or not here.tape.is_open or len(args) > most_arguments:
+        if position.get() is None or len(args) > most_arguments:
             return run(*args, **kwargs)
-        frame, caller = direct_caller(_SKIPPED_CALLERS)
-        if caller is not Caller.USER and (only_for_user or caller is not Caller.LIBRARY):
+        tape, library = drawing_tape(only_for_user)
+        if tape is None:
             return run(*args, **kwargs)
-        library = "" if caller is Caller.USER else str(frame.f_globals.get("__name__"))
         if encode is None or decode is None:
-            return here.tape.draw(kind, name, library, partial(run, *args, **kwargs))
+            result = run(*args, **kwargs)
+            return tape.draw(kind, name, library, lambda: result)
         with unrecorded():  # The function may read another clock itself.
             result = run(*args, **kwargs)
-        drawn = here.tape.draw(kind, name, library, partial(encode, result))
-        return decode(drawn) if here.tape.is_replay else result
+        drawn = tape.draw(kind, name, library, partial(encode, result))
+        return decode(drawn) if tape.is_replay else result
 
     return draw
 
 
-read_now = draw_wrapper("clock", "datetime.now")
-
-
-class DatetimeSteps(StepInstrumentor):
-    """`datetime.now`. It is wrapped early, since a class that has it as a field's default keeps the function that it found."""
-
-    is_early = True
-
-    def patch(self, library: Any) -> None:
-        for name in ("now", "utcnow"):
-            self.patches.wrap(datetime.datetime, name, draw_wrapper("clock", f"datetime.{name}"))
-        # time-machine rewrites these functions in C, and would crash on a wrapper.
-        self.patches.when_imported("time_machine", lambda _: self.patches.undo())
-
-
-def _encode_time(moment: time.struct_time) -> Any:
-    return moment.__reduce__()[1]
-
-
-def _decode_time(fields: Any) -> time.struct_time:
-    return time.struct_time(*fields)
-
-
-class ClockSteps(StepInstrumentor):
-    """The `time` module, on which `date.today()` depends too. A replay does not sleep."""
-
-    def patch(self, library: Any) -> None:
-        for name in ("time", "time_ns", *_DURATIONS):
-            self.patches.wrap(
-                time, name, draw_wrapper("clock", f"time.{name}", only_for_user=name in _DURATIONS)
-            )
-        for name, most in _READ_CLOCK_BY_DEFAULT.items():
-            encode, decode = (_encode_time, _decode_time) if name in ("localtime", "gmtime") else (None, None)
-            self.patches.wrap(time, name, draw_wrapper("clock", f"time.{name}", True, encode, decode, most))
-        if self.is_replay:
-            self.patches.wrap(time, "sleep", lambda run, *_: run(0))
-        self.patches.when_imported("time_machine", lambda _: self.patches.undo())
+def _call_method(generator: random.Random, name: str, built_in: Callable[..., Any], *args: Any) -> Any:
+    """Call the method that the generator's class has now. Our wrapper on the instance would hide a test's patch."""
+    method = vars(type(generator)).get(name, built_in)
+    if hasattr(type(method), "__get__"):
+        method = method.__get__(generator, type(generator))
+    return method(*args)
 
 
 class RandomSteps(StepInstrumentor):
@@ -94,9 +71,11 @@ class RandomSteps(StepInstrumentor):
 
     def patch(self, library: Any) -> None:
         for name in ("random", "getrandbits"):
-            wrapper = draw_wrapper("random", f"random.{name}")
+            wrapper, generator = draw_wrapper("random", f"random.{name}"), vars(random)["_inst"]
+            built_in = getattr(super(random.Random, generator), name)
             self.patches.wrap(random, name, wrapper)
-            self.patches.replace(vars(random)["_inst"], name, getattr(random, name))
+            method = partial(_call_method, generator, name, built_in)
+            self.patches.replace(generator, name, wrapt.FunctionWrapper(method, wrapper))
         self.patches.when_imported("numpy.random.bit_generator", self._watch_seeds)
 
     def _watch_seeds(self, module: Any) -> None:

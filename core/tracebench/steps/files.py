@@ -22,15 +22,23 @@ from tracebench.process.session import SessionState
 from tracebench.source.loaded_files import LoadedFiles
 from tracebench.steps.callers import Caller, find_caller, user_frames
 from tracebench.steps.context import current_tape, open_position, unrecorded
+from tracebench.steps.file_parts import (
+    LONGEST_SECRET,
+    ReadRecorder,
+    RecordedParts,
+    as_bytes,
+    raw_file,
+    text_or_bytes,
+)
 from tracebench.steps.interface import StepInstrumentor
-from tracebench.steps.tape import PLAIN_RESULT, OpenStep, ResultCodec, StepRequest, Tape
+from tracebench.steps.tape import OpenStep, ResultCodec, StepRequest, Tape, UnrecordedStep
 from tracebench.store.locations import home
 from tracebench.text.safe_text import MASK
 
 _SYSTEM_FOLDERS = "/proc /sys /dev /usr/share /usr/lib /etc/ssl /etc/pki /etc/httpd /etc/apache2".split()  # noqa: SIM905
 _SYSTEM_FILE = re.compile(r"/etc/(?:localtime|timezone|hosts|mime\.types|passwd|\w+[-_]release|resolv\.conf)")
-_FOLDER_CHANGES = ("mkdir", "remove", "unlink", "rmdir", "rename", "replace")
-_LONGEST_SECRET = 4096
+_STORED_WHOLE_UP_TO = 32 << 10
+_UTF_16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
 class ModelFolders(SessionState):
@@ -62,18 +70,25 @@ def user_path(name: object) -> str | None:
     return None if is_below(path, others) or _SYSTEM_FILE.fullmatch(path) else path
 
 
-def _file_request(name: Any, action: str, use: Use) -> StepRequest:
+def file_request(name: Any, action: str, use: Use) -> StepRequest:
     """The step has the name that the code gave, so a relative name matches from any working folder."""
     return StepRequest(Mode.current().recorded_path(os.fsdecode(name)), action, use=use)
 
 
-def _file_user(tape: Tape, path: str) -> Caller:
+def refuse(name: Any, action: str) -> None:
+    """In a replay, stop code that wants more of a file or a folder than was recorded. It shows as an unrecorded step."""
+    if tape := current_tape():
+        tape.call("file", partial(file_request, name, action, "answered"), list)
+    raise UnrecordedStep
+
+
+def file_user(tape: Tape, path: str) -> Caller:
     if is_below(path, tape.temporary_paths) or is_below(path, ModelFolders.current().paths):
         return Caller.IGNORED
     return find_caller()
 
 
-def _is_outside_scratch(path: str) -> bool:
+def is_outside_scratch(path: str) -> bool:
     """In a replay, whether a path is one from the recorded machine. Always False while recording."""
     root = Mode.current().mirror_root
     return bool(root) and not is_below(path, [os.path.dirname(root)])
@@ -83,19 +98,44 @@ def _may_be_stored(path: str) -> bool:
     return not is_secret_file(path) and component_of(path, Names()) is not None
 
 
-def _record_content(path: str, file: Any, step: OpenStep) -> tuple[Any, object]:
-    status = os.fstat(file.fileno())
+def _record_content(path: str, mode: str, file: Any, step: OpenStep) -> tuple[Any, object]:
+    """Of a large file only the parts that are read are stored, unless it may change, or is masked only as a whole."""
+    status = os.fstat(descriptor := file.fileno())
     if not stat.S_ISREG(status.st_mode):
         raise OSError("it is not a regular file")
+    is_large = status.st_size > _STORED_WHOLE_UP_TO and type(raw_file(file)) is io.FileIO
+    if is_large and not ("+" in mode or is_secret_file(path) or os.pread(descriptor, 2, 0) in _UTF_16_MARKS):
+        ReadRecorder(file, status.st_size, step, partial(_whole_content, path))
+        return file, None
     if status.st_size > STEP_LIMIT:
         step.count_bytes(status.st_size)
         return file, None
-    data = os.pread(file.fileno(), status.st_size, 0)
+    return file, _whole_content(path, os.pread(descriptor, status.st_size, 0))
+
+
+def _whole_content(path: str, data: bytes) -> str | bytes:
     if is_secret_file(path):
-        known_secrets.remember(data[:_LONGEST_SECRET].decode(errors="replace").strip())
-        return file, "" if os.path.basename(path).startswith(".") else MASK
-    data = known_secrets.masked_file(data, path, is_transient=True)
-    return file, data if b"\0" in data else data.decode(errors="surrogateescape")
+        known_secrets.remember(data[:LONGEST_SECRET].decode(errors="replace").strip())
+        return "" if os.path.basename(path).startswith(".") else MASK
+    return text_or_bytes(known_secrets.masked_file(data, path, is_transient=True))
+
+
+def _open_copy(name: Any, open_path: Callable[[str], Any], content: Any, _: Iterator[Any]) -> Any:
+    """In a replay, give the code a real file with the recorded content, under the name that it asked for."""
+    parts = None
+    if isinstance(content, dict):
+        parts = RecordedParts(content, lambda offset: refuse(name, f"read at byte {offset}"))
+    with unrecorded(), tempfile.NamedTemporaryFile() as copy:
+        if parts:
+            parts.write_to(copy)
+        else:
+            copy.write(as_bytes(content or b""))
+        copy.flush()
+        file = open_path(copy.name)
+    raw_file(file).name = os.fspath(name)
+    if parts:
+        parts.guard(file)
+    return file
 
 
 class OpenSteps(StepInstrumentor):
@@ -119,7 +159,7 @@ class OpenSteps(StepInstrumentor):
         mode = str(args[1] if len(args) > 1 else kwargs.get("mode", "r"))
         mirror = Mode.current().mirror_path(path)
         open_live = partial(_open_live, run, path, mode, args, kwargs)
-        caller = _file_user(tape, path) if tape and not tape.is_start_up else Caller.IGNORED
+        caller = file_user(tape, path) if tape and not tape.is_start_up else Caller.IGNORED
         if not tape or caller is Caller.IGNORED or is_model_file(mirror):
             file = open_live()
             if not self.is_replay and "r" in mode and (frames := user_frames()):
@@ -127,14 +167,9 @@ class OpenSteps(StepInstrumentor):
                 LoadedFiles.current().note_read(path, [] if is_lazy_model else frames, _may_be_stored(path))
             return file
 
-        def open_copy(content: Any, _: Iterator[Any]) -> Any:
-            """Give the code a real file with the recorded content, in the mode that it asked for."""
+        def open_path(copy: str) -> Any:
             options = {key: value for key, value in kwargs.items() if key not in ("file", "mode")}
-            data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
-            with unrecorded(), tempfile.NamedTemporaryFile() as copy:
-                copy.write(data or b"")
-                copy.flush()
-                return run(copy.name, mode.replace("x", "w"), *args[2:], **options)
+            return run(copy, mode.replace("x", "w"), *args[2:], **options)
 
         reads = "r" in mode or "+" in mode
         is_named_in_code = os.path.basename(path) in tape.code_words
@@ -143,14 +178,16 @@ class OpenSteps(StepInstrumentor):
         # Any decision may be the first to read a stored file, and a library probes files as it pleases.
         is_required = caller is Caller.USER and not (self.is_replay and reads and os.path.isfile(mirror))
         action = "read" if "r" in mode else "write"
-        request = partial(_file_request, name, action, "answered" if is_required else "optional")
-        record = partial(_record_content, path) if reads else lambda file, _: (file, None)
-        return tape.call("file", request, open_live, ResultCodec(record, open_copy))
+        request = partial(file_request, name, action, "answered" if is_required else "optional")
+        record = partial(_record_content, path, mode) if reads else lambda file, _: (file, None)
+        return tape.call(
+            "file", request, open_live, ResultCodec(record, partial(_open_copy, name, open_path))
+        )
 
 
 def _open_live(run: Callable[..., Any], path: str, mode: str, args: Any, kwargs: Any) -> Any:
     """Open the real file or, in a replay, its copy in the mirror."""
-    if not _is_outside_scratch(path):
+    if not is_outside_scratch(path):
         return run(*args, **kwargs)
     mirror = Mode.current().mirror_path(path)
     if "r" not in mode:
@@ -163,48 +200,3 @@ def _open_live(run: Callable[..., Any], path: str, mode: str, args: Any, kwargs:
 def _import_module(run: Callable[..., Any], loader: Any, args: Any, kwargs: Any) -> Any:
     LoadedFiles.current().note_import(loader.path)
     return run(*args, **kwargs)
-
-
-class FolderSteps(StepInstrumentor):
-    """The `os` functions that ask about files, as `exists` does, or that change folders."""
-
-    def patch(self, library: Any) -> None:
-        stat_codec = ResultCodec(
-            lambda status, _: (status, status.__reduce__()[1]), lambda fields, _: os.stat_result(*fields)
-        )
-        self.patches.wrap(os, "stat", partial(_use_path, "stat", stat_codec))
-        for name in ("listdir", *_FOLDER_CHANGES):
-            self.patches.wrap(os, name, partial(_use_path, name, PLAIN_RESULT))
-        for name in ("mkdtemp", "_mkstemp_inner"):
-            self.patches.wrap(tempfile, name, _make_temporary)
-        if self.is_replay:
-            self.patches.wrap(os, "scandir", partial(_use_path, "scandir", None))
-
-
-def _use_path(
-    action: str, codec: ResultCodec | None, run: Callable[..., Any], _: object, args: Any, kwargs: Any
-) -> Any:
-    """With no `codec`, the call is not a step, and is only redirected to the mirror."""
-    mode, tape = Mode.current(), current_tape()
-    is_watched = args and (open_position() or mode.answers_steps) and not kwargs.get("dir_fd")
-    if not is_watched or (path := user_path(args[0])) is None:
-        return run(*args, **kwargs)
-    is_mirrored = _is_outside_scratch(path) and not is_below(mode.mirror_root, [path])
-    target = mode.mirror_path(path) if is_mirrored and action not in ("rename", "replace") else args[0]
-    run_live = partial(run, target, *args[1:], **kwargs)
-    if not (codec and tape) or tape.is_start_up or _file_user(tape, path) is not Caller.USER:
-        return run_live()
-    if is_model_file(path):
-        return run_live()
-    request = partial(_file_request, args[0], action, "answered" if action in _FOLDER_CHANGES else "optional")
-    return tape.call("file", request, run_live, codec)
-
-
-def _make_temporary(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    """A temporary file is not a step: it has another name in a replay, and holds only what the decision wrote."""
-    if (here := open_position()) is None:
-        return run(*args, **kwargs)
-    with unrecorded():
-        created = run(*args, **kwargs)
-    here.tape.temporary_paths.append(os.fsdecode(created[1] if isinstance(created, tuple) else created))
-    return created

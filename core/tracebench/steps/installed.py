@@ -5,12 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tracebench.process.bindings import rebind
 from tracebench.process.library_versions import require_versions
 from tracebench.process.mode import Mode
 from tracebench.process.patches import Patches
 from tracebench.process.plugins import plugins
 from tracebench.source.loaded_files import user_modules
-from tracebench.steps import draws, files, outside_access
+from tracebench.steps import clocks, draws, files, folders, outside_access
 from tracebench.steps.callers import CallerIndex
 from tracebench.steps.concurrency import follow_tasks, follow_threads
 from tracebench.steps.interface import StepInstrumentor
@@ -18,9 +19,9 @@ from tracebench.steps.tape import Tape
 
 _STANDARD_LIBRARY: dict[str, type[StepInstrumentor]] = {
     "io": files.OpenSteps,
-    "os": files.FolderSteps,
-    "datetime": draws.DatetimeSteps,
-    "time": draws.ClockSteps,
+    "os": folders.FolderSteps,
+    "datetime": clocks.DatetimeSteps,
+    "time": clocks.ClockSteps,
     "random": draws.RandomSteps,
     "uuid": draws.UuidSteps,
     "socket": outside_access.OutsideAccessSteps,
@@ -48,9 +49,9 @@ class StepInstrumentors:
         self._install_when_imported()
         follow_tasks(self._patches)
         if not Mode.current().answers_steps:
+            patches = [self.installed[name].patches for name in _STANDARD_LIBRARY if name in self.installed]
             for module in user_modules():
-                for name in _STANDARD_LIBRARY.keys() & self.installed.keys():
-                    self.installed[name].patches.rebind(module)
+                rebind(module, patches)
 
     def _install_when_imported(self) -> None:
         if not self._has_early:

@@ -26,7 +26,7 @@ _READ_LESS = (
     "read less in one decision, or do the reading in a @tracebench.step that returns only what is needed"
 )
 _FEWER_STEPS = "move the loop that makes these calls into one function, with @tracebench.step above it"
-_unpatched_clock = time.monotonic
+_unpatched_clock = partial(time.clock_gettime, time.CLOCK_MONOTONIC)  # freezegun leaves this one alone.
 
 
 def why_not_stored(error: Exception) -> str:

@@ -31,7 +31,7 @@ from tracebench.text.safe_text import where_they_differ
 _WAIT_SECONDS = 1
 """How long a step waits for an earlier one, which the replay may never ask for."""
 _RACE_SECONDS = 0.25
-_POLL_SECONDS = 0.002
+POLL_SECONDS = 0.002
 _CHARACTERS_SHOWN = 300
 _sleep = threading.Event().wait  # `time.sleep` does nothing in a replay.
 
@@ -149,6 +149,22 @@ class ReplayingTape(Tape):
                 lambda: not self.difference and any(step.branch for step in self._unused_steps()),
             )
 
+    def wait_for_cancellation(self) -> Iterator[None]:
+        """Wait until a decision that was cancelled has taken all its recorded steps.
+
+        Its last steps may be those of its clean-up. So also stop once it has been idle for as long as it ran then.
+        """
+
+        def has_steps_left() -> bool:
+            return bool(self._unanswered_ranks) or any(
+                step.ending != "stopped" for step in self._unused_steps()
+            )
+
+        asked, idle_polls = 0, 0
+        while has_steps_left() and idle_polls * POLL_SECONDS < self._trail.seconds + _RACE_SECONDS:
+            asked, idle_polls = self._steps_asked, idle_polls + 1 if asked == self._steps_asked else 0
+            yield
+
     def _wait_for_turn(self, asked: Step, step: Step | None) -> Iterator[None]:
         """Wait until the recorded step may be answered. Raise `UnrecordedStep` if it never may."""
         if step is None:
@@ -194,7 +210,7 @@ class ReplayingTape(Tape):
         if step is None and asked.use == "optional":
             return run()
         for _ in self._wait_for_turn(asked, step):
-            _sleep(_POLL_SECONDS)
+            _sleep(POLL_SECONDS)
         return self._answer(step, codec)
 
     async def acall(
@@ -208,7 +224,7 @@ class ReplayingTape(Tape):
         if step:
             await asyncio.sleep(0)  # Let other tasks begin, as they did while the live call was waiting.
         for _ in self._wait_for_turn(asked, step):
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         return self._answer(step, codec)
 
     def call_model(self, request: LazyRequest, run: Callable[[], Any]) -> Any:

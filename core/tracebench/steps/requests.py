@@ -12,8 +12,8 @@ _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def mask_step_name(kind: Kind, name: str) -> str:
-    """A function's name holds no secret, but a statement or a URL may."""
-    return name if kind == "step" else known_secrets.masked(name)
+    """A function's name holds no secret, but a statement or a URL may. A file's name may not be valid Unicode."""
+    return name if kind == "step" else known_secrets.masked(name).encode(errors="backslashreplace").decode()
 
 
 def encode_request(kind: Kind, request: object) -> bytes:

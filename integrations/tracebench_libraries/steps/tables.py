@@ -46,8 +46,8 @@ class PyarrowSteps(StepInstrumentor):
                 args = io.BytesIO(file.read()), *args[1:]
                 kwargs = {name: each for name, each in kwargs.items() if name not in ("source", "filesystem")}
         elif _is_file(source):
-            with suppress(OSError):
-                open(source, "rb").close()
+            with suppress(OSError), open(source, "rb") as file:
+                file.fileno()  # A file whose descriptor is taken is stored whole.
         elif tape := library_tape():
             tape.gap(_NO_FILE, blocks=False)
         return run(*args, **kwargs)

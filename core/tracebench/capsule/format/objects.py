@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, SecretStr
 
-from tracebench.capsule.format import payloads
+from tracebench.capsule.format import moments, payloads
 from tracebench.process import known_secrets
 from tracebench.process.session import SessionState
-from tracebench.source.ownership import is_user_object
+from tracebench.source.ownership import is_user_module, is_user_object
 from tracebench.text.safe_text import MASK, is_secret
 
 _OS_ERROR_FIELDS = ("errno", "strerror", "filename")
@@ -59,7 +59,10 @@ def name_of(cls: Any) -> str:
 
 def _codec(cls: type) -> _Codec | None:
     codecs = KnownClasses.current().codecs
-    return next((codecs[each] for each in cls.__mro__ if each in codecs), None)
+    codec = next((codecs[each] for each in cls.__mro__ if each in codecs), None)
+    if codec is None and moments.standard_class(cls) and is_user_module(cls.__module__):
+        return _Codec(moments.to_data, moments.from_data)
+    return codec
 
 
 def keeps_class(value: object) -> bool:

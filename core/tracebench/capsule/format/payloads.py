@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tracebench.capsule.format import arrays, compact, frames, rows, sharing
+from tracebench.capsule.format import arrays, compact, frames, moments, rows, sharing
 from tracebench.errors import BadInput, Damaged, TraceBenchError
 
 _ITEM_SIZE, _UNCHECKED_SIZE, _LONG_TEXT = 256, 1 << 19, 1 << 10
@@ -133,6 +133,16 @@ def _is_ascii(values: Collection[Any]) -> bool:
     return set(map(type, values)) <= {str} and all(map(str.isascii, values))
 
 
+def _moment_node(value: Any) -> dict[str, Any]:
+    tag = type(value).__name__
+    if tag == "timedelta":
+        return {"$": tag, "v": [value.days, value.seconds, value.microseconds]}
+    if tag == "datetime" and (value.fold or isinstance(value.tzinfo, ZoneInfo)):
+        zone = getattr(value.tzinfo, "key", None)
+        return {"$": "zoned", "v": [str(value.replace(tzinfo=None) if zone else value), zone, value.fold]}
+    return {"$": tag, "v": str(value)}
+
+
 class Writer:
     """Builds a payload's JSON tree, and collects the binary buffers that the tree points to."""
 
@@ -232,15 +242,12 @@ class Writer:
             return {"$": "dict", "v": [[child(key), child(item)] for key, item in value.items()]}
         if isinstance(value, tuple):
             return {"$": "tuple", "v": [child(item) for item in value]}
-        if kind is datetime and (value.fold or isinstance(value.tzinfo, ZoneInfo)):
-            zone = getattr(value.tzinfo, "key", None)
-            return {"$": "zoned", "v": [str(value.replace(tzinfo=None) if zone else value), zone, value.fold]}
         if isinstance(value, PurePath):
             return child(str(value))
-        if kind in (complex, Decimal, UUID, date, time, datetime):
+        if kind in (complex, Decimal, UUID):
             return {"$": kind.__name__, "v": str(value)}
-        if kind is timedelta:
-            return {"$": "timedelta", "v": [value.days, value.seconds, value.microseconds]}
+        if moments.is_standard(kind):
+            return _moment_node(moments.as_standard(value))
         # Classes are not rebuilt, as that would run their code: these come back as plain data.
         for base, convert in _BASES.items():
             if isinstance(value, base):

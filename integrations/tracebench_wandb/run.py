@@ -88,14 +88,18 @@ class WandbRun(TrackedRun):
         changes: dict[str, Any] = {KEY_PREFIX + name: value for name, value in labels.items()}
         if labels.get("audit.as_of"):
             changes |= dict.fromkeys(key for key in summary if key.startswith(_SCORE_PREFIX))
-            changes |= _audit_summary(self.attachments())
+            changes |= _audit_summary(self.attachments(), has_losses=bool(labels.get("audit.decisions")))
         return changes
 
 
-def _audit_summary(files: Objects) -> dict[str, Any]:
+def _audit_summary(files: Objects, has_losses: bool) -> dict[str, Any]:
     """Turn the attached audit into summary values: each score, a table of them all, and the HTML report."""
     horizons = json.loads(files.read("audit.json", strict_json.SIZE_LIMIT))["horizons"]
     columns = list(horizons[0])
+    if has_losses:  # There is no share of an unknown number.
+        horizons = [
+            each | dict.fromkeys(name for name in columns if name.endswith("_pct")) for each in horizons
+        ]
     table = json.dumps({"columns": columns, "data": [list(each.values()) for each in horizons]}).encode()
     if files.size(_TABLE) is None or files.read(_TABLE, strict_json.SIZE_LIMIT) != table:
         files.put(_TABLE, table)

@@ -75,7 +75,8 @@ def test_each_named_table_that_gives_no_decision_is_unknown(tracker, cli):
     audit = cli.audit(
         tracker.run({}, {**unread, "good.csv": GOOD, "README.md": b"Scores"}), "--require", "1", code=1
     )
-    assert (audit["decisions"], states(audit)["request_input"]) == (2 + len(unread), "unknown")
+    assert (audit["decisions"], states(audit)["request_input"]) == (2, "unknown")
+    assert [each["cause"] for each in audit["uncounted"]] == ["unreadable"] * len(unread)
     assert any("good.csv: 2 rows" in note and note.endswith("row 2, 5") for note in audit["notes"])
 
 

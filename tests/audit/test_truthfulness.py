@@ -125,5 +125,5 @@ def test_calls_of_an_unwrapped_pyfunc_model_are_a_gap(lab, cli, watched, checkou
         inner.predict(None, PEOPLE)
     assert (cli.json("verify", run)["decisions"], cli.audit(run)["components"]["request_input"]["gap"]) == (
         3,
-        "dropped",
+        "uncounted",
     )

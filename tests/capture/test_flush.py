@@ -65,4 +65,5 @@ def test_calls_that_a_worker_cannot_count_are_a_gap_in_its_parents_run(lab, cli,
         )
         worker.start()
         worker.join()
-    assert shares(cli.audit(run)) == [50] * 3
+    audit = cli.audit(run)
+    assert (audit["decisions"], audit["uncounted"][0]["what"], shares(audit)) == (1, "why", [0] * 3)

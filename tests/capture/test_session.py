@@ -111,7 +111,7 @@ def test_a_library_of_another_version_stays_off_with_a_warning_and_a_gap(lab, cl
     tracebench.autolog()
     audit = cli.audit(lab.run_with())
     assert "scikit-learn<0.1 is supported" in caplog.text
-    assert audit["components"]["request_input"]["gap"] == "dropped"
+    assert audit["components"]["request_input"]["gap"] == "uncounted"
 
 
 @pytest.mark.slow

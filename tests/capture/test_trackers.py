@@ -88,7 +88,7 @@ def test_a_wandb_run_made_with_create_new_gets_the_rows_and_two_at_once_get_a_ga
         model.predict([[0.1]])
     wandb.teardown()
     found = [audited(cli, Path(run.dir).parent) for run in (only, first, second)]
-    assert found == [(2, 100), (1, 0), (2, 50)] and "several runs are open" in caplog.text
+    assert found == [(2, 100), (0, 0), (1, 0)] and "several runs are open" in caplog.text
     assert not list(Path().glob("ml*"))
 
 

@@ -40,9 +40,10 @@ def warnings_in(caplog):
 
 
 def assert_gap_beside(cli, run, recorded):
-    """These many decisions are recorded and replay, and one more stands for all that was not seen."""
+    """These many decisions are recorded and replay, and the number of those that were not seen is unknown."""
     audit = cli.audit(run)
-    assert audit["decisions"] == recorded + 1 and audit["components"]["request_input"]["gap"] == "dropped"
+    assert audit["decisions"] == recorded and audit["components"]["request_input"]["gap"] == "uncounted"
+    assert audit["uncounted"][0]["fix"].startswith("pip install")
     assert shares(audit)[0] < 100 and cli("audit-run", run, "--require", "30").code == 1
     assert len(list(tracebench.read_decisions(run))) == recorded
 

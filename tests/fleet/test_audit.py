@@ -219,7 +219,7 @@ def test_an_unreadable_run_is_one_unknown_row_in_every_format(lab, cli):
     assert schema == Fleet.model_json_schema(mode="serialization") and (
         fleet["decisions"],
         fleet["unknown_runs"],
-    ) == (2, 1)
+    ) == (0, 1)
     sheet, table = (
         list(csv.DictReader(Path("out.csv").read_text().splitlines())),
         pyarrow.parquet.read_table("out.parquet"),

@@ -186,7 +186,7 @@ def test_a_training_run_is_told_whether_its_model_lasts_and_what_used_it(lab, cl
 
     audit = cli.audit(logged.run_id, "--require", "30", code=1)
     training = audit["training"]
-    assert (audit["made_decisions"], audit["decisions"], audit["fixes"]) == (False, 1, [])
+    assert (audit["made_decisions"], audit["decisions"], audit["fixes"]) == (False, 0, [])
     assert training["model"]["lasts"] and training["environment"]["lasts"]
     assert {each["locator"]: each["traces"] for each in training["used_by"] if each["traces"]}.popitem()[
         1
@@ -201,8 +201,8 @@ def test_a_training_run_is_told_whether_its_model_lasts_and_what_used_it(lab, cl
     shutil.rmtree(lab.folder_of(logged.model_id))
     assert "model" in cli.audit(logged.run_id)["summary"].split("will last")[-1]
     fleet = cli.json("audit", lab.client.get_experiment(lab.experiment).name)
-    assert (fleet["training_runs"], fleet["training_at_risk"], fleet["decisions"]) == (1, 1, 6)
-    assert logged.run_id not in str(fleet["causes"]) and "of 5 decisions" in fleet["summary"]
+    assert (fleet["training_runs"], fleet["training_at_risk"], fleet["decisions"]) == (1, 1, 2)
+    assert logged.run_id not in str(fleet["causes"]) and "of 2 known decisions" in fleet["summary"]
     page = cli("audit", lab.client.get_experiment(lab.experiment).name, "--format", "html").out
     assert [logged.run_id in each for each in page.split('id="training"')] == [False, True]
 

@@ -112,7 +112,7 @@ def test_the_pages_work_inside_mlflows_artifact_viewer(lab, cli, page):
     viewer = f"{lab.uri}/#/experiments/{lab.experiment}/runs/{run_id}/artifacts"
     page.goto(f"{viewer}/tracebench/audit.html")
     frame = page.frame_locator("iframe")
-    expect(frame.locator("h1")).to_contain_text("this run lacks", timeout=60_000)
+    expect(frame.locator("h1")).to_contain_text("At 365 days", timeout=60_000)
     page.goto(f"{viewer}/fleet.html")
     page.reload()
     frame.locator("#search").fill("second", timeout=60_000)

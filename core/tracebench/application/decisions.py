@@ -17,12 +17,14 @@ from tracebench.capture.job import JobCapture
 from tracebench.capture.proof_hooks import prove_on_close
 from tracebench.capture.startup import autolog_if_asked
 from tracebench.capture.subjects import every_given_subject, ids_in, report_no_subject, subjects_in_request
+from tracebench.capture.watched_call import DroppedCall, WatchedCall
 from tracebench.errors import BadInput
 from tracebench.process import known_secrets
+from tracebench.process.activity import note_call
 from tracebench.process.mode import Mode
 from tracebench.process.session import SessionState
-from tracebench.steps.context import is_inside_call, open_position
-from tracebench.steps.functions import argument_namer, as_step, wrap_like
+from tracebench.steps.context import TapePosition, is_inside_call, open_position
+from tracebench.steps.functions import argument_namer, as_step, is_generator_function, wrap_eagerly, wrap_like
 from tracebench.steps.recording_tape import RecordingTape
 from tracebench.steps.tape import UnrecordedStep
 
@@ -131,6 +133,8 @@ class DecisionFunction:
 
     def wrapper(self) -> Callable[..., Any]:
         wrapper = wrap_like(self._function, lambda *args, **kwargs: self._call(args, kwargs))
+        if is_generator_function(self._function) and not self._is_root:
+            wrapper = wrap_eagerly(self._function, partial(self._open_stream, wrapper))
         vars(wrapper)["tracebench_decision"] = True
         return wrapper
 
@@ -146,26 +150,37 @@ class DecisionFunction:
             return call.run(self._function, args, kwargs)
         return self._function(*args, **kwargs)
 
-    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DecisionInProgress | None:
+    def _open_stream(self, lazy: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a generator function. Its decision counts from now, even if the stream is never read."""
+        if Mode.current().answers_steps or not (call := self._begin(args, kwargs)):
+            return lazy(*args, **kwargs)  # It may yet be a decision, where it is read.
+        note_call()
+        return call.follow(self._function(*args, **kwargs), TapePosition(call.tape) if call.tape else None)
+
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> WatchedCall | None:
         """Return None if this call is not a decision of its own, or if nothing is being recorded."""
         outer, is_implied = open_position(), self._is_root is not None
         outer_tape = outer.tape if outer and isinstance(outer.tape, RecordingTape) else None
-        named = self._name_arguments(args, kwargs)
         if outer_tape and outer_tape.is_implied and not (is_implied or is_inside_call()):
             outer_tape.is_superseded = True
         elif outer or is_inside_call():
             if outer_tape:
+                named = self._name_arguments(args, kwargs)
                 outer_tape.subjects.update(dict.fromkeys(self._subjects(named, args, kwargs)))
             return None
         if not ((recorder := open_writer()) or JobCapture.current().is_autologging):
             if not is_implied:
                 _DecisionState.current().warn_not_recording()
             return None
-        if self._is_root and not self._is_root():
-            return None
         writer = _DecisionState.current().writer_for(recorder) if recorder else None
-        subjects = self._subjects(named, args, kwargs)
-        call = DecisionInProgress(writer, self._application, named, len(kwargs), subjects)
+        try:
+            if self._is_root and not self._is_root():
+                return None
+            named = self._name_arguments(args, kwargs)
+            subjects = self._subjects(named, args, kwargs)
+            call = DecisionInProgress(writer, self._application, named, len(kwargs), subjects)
+        except Exception as error:
+            return DroppedCall(writer, error)
         call.tape.is_implied = is_implied
         return call
 

@@ -265,7 +265,8 @@ class ApplicationReplayer(Replayer):
             assert items is not None
             while len(items) != wanted and (item := await anext(source, ABSENT)) is not ABSENT:
                 items.append(objects.encode(item, []))
-            await source.aclose()
+            with suppress(UnrecordedStep):
+                await source.aclose()
 
         try:
             result = call()
@@ -279,7 +280,8 @@ class ApplicationReplayer(Replayer):
             elif inspect.isgenerator(result):
                 items = []
                 items += (objects.encode(each, []) for each in islice(result, wanted))
-                result.close()
+                with suppress(UnrecordedStep):  # A stream that was still open has no steps of its closing.
+                    result.close()
             return (objects.encode(result, []) if items is None else payloads.encode_list(items)), None
         except (Exception, SystemExit) as error:
             raised = objects.encode(describe_error(error))

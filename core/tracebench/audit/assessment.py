@@ -15,7 +15,7 @@ from tracebench.capsule.read.proof import NO_CAPSULE, UNVERIFIED, proof_of, prov
 from tracebench.discovery.training_runs import only_trained
 from tracebench.errors import BadInput
 from tracebench.evidence.record import Component, Evidence, Needs, RunEvidence, State
-from tracebench.report import build, training
+from tracebench.report import build, counts, training
 from tracebench.report.advice import Advisor, failures, gap_reports, without_gaps
 from tracebench.report.model import Audit, ProfileReport, RunReport
 from tracebench.scoring import profiles
@@ -73,8 +73,9 @@ def assess(
     evidence = replace(evidence, needs=tally.needs, signals=tally.signals)
     cohorts, notes = tally.cohorts(), tally.notes
     made_decisions = _made_decisions(cohorts, evidence)
-    if not cohorts:
-        notes.append("the run recorded no decisions, so it is scored as one, made at its start")
+    uncounted, is_empty = counts.uncounted_reports(cohorts, tally.uncounted), not cohorts
+    if is_empty:
+        notes.append("the run recorded no decisions, so only its run-wide evidence is scored, from its start")
         cohorts = [Cohort(evidence.needs, [evidence.started])]
     today = instants.now()
     if as_of is not None and instants.day_of(as_of) != instants.day_of(today):
@@ -84,8 +85,10 @@ def assess(
     for at, (needs, times) in enumerate(cohorts):
         needs = _with_retirements(needs, settings.retirements, rules)
         cohorts[at] = Cohort(profiles.complete(needs, profile, evidence.blind_spots), times)
+    if is_empty:
+        cohorts = [_as_placeholder(cohorts[0])]
     cohorts, erased = _without_erased(cohorts, max(settings.all_horizons()), rules)
-    decisions = sum(len(cohort.times) for cohort in cohorts)
+    decisions = sum(cohort.size for cohort in cohorts)
     scores = {days: score(cohorts, days * instants.DAY, rules) for days in settings.all_horizons()}
     gaps = [each for days in scores for each in failures(cohorts, days, rules)]
     advisor = Advisor(RECORDER_FIXES if tally.uses_recorder else run.fixes, made_decisions is False)
@@ -98,7 +101,8 @@ def assess(
     replay, proof, gate = None, NO_CAPSULE, None
     if isinstance(capsules, Contents):
         replay = build.replay_report(capsules, *fresh or ())
-        proof = proof_of(capsules, verdict, unsealed=max(0, decisions + erased - tally.sealed))
+        unsealed = max(0, decisions + erased - tally.sealed)
+        proof = proof_of(capsules, verdict, unsealed, has_uncounted=bool(uncounted))
         if proof.state == "proved" and sealed.has_lost_files:  # It replayed once, and no longer can.
             proof = UNVERIFIED
     if settings.require is not None:
@@ -107,7 +111,18 @@ def assess(
         )
     if run.origin:
         notes.append(f"this is a decision of {run.identity.id}, whose replay and proof are shown")
-    summary, trained = build.headline(build.summary(decisions, scores), proof, erased), None
+    if is_empty and made_decisions is None:
+        uncounted = [counts.NO_DECISIONS]
+    known = [counts.known_report(days, scored) for days, scored in scores.items()]
+    horizons = [build.horizon_report(days, scored) for days, scored in scores.items()]
+    fixes = advisor.ranked(gaps, sum(len(cohort.times) for cohort in cohorts) * len(scores))
+    scored = (
+        counts.summary(decisions, uncounted, known[-1]) if uncounted else build.summary(decisions, scores)
+    )
+    if uncounted and decisions:
+        horizons = list(map(counts.without_shares, horizons))
+        fixes = [fix.model_copy(update={"gain_pct": 0.0}) for fix in fixes]
+    summary, trained = build.headline(scored, proof, erased), None
     if made_decisions is False:
         users = run.users() if with_users else None
         trained = training.training_report(evidence, cohorts[0].needs, max(scores), rules, advisor, users)
@@ -121,10 +136,12 @@ def assess(
         strict=settings.strict,
         decisions=decisions,
         erased=erased,
+        uncounted=uncounted,
+        known=known,
         components=components,
-        horizons=[build.horizon_report(days, scored) for days, scored in scores.items()],
+        horizons=horizons,
         gaps=gap_reports(cohorts),
-        fixes=advisor.ranked(gaps, decisions * len(scores)),
+        fixes=fixes,
         notes=[one_line(note) for note in dict.fromkeys(notes)],
         gate=gate,
         replay=replay,
@@ -134,6 +151,11 @@ def assess(
         training=trained,
     )
     return build.Assessment(audit, cohorts, scores, rules, advisor)
+
+
+def _as_placeholder(cohort: Cohort) -> Cohort:
+    requests = tuple(replace(part, is_count_unknown=True) for part in cohort.needs[Component.REQUEST])
+    return Cohort({**cohort.needs, Component.REQUEST: requests}, cohort.times)
 
 
 def _made_decisions(cohorts: Sequence[Cohort], evidence: RunEvidence) -> bool | None:

@@ -11,7 +11,7 @@ from tracebench.capsule.read.location import tracker_location
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.stamper import stamp_run
 from tracebench.evidence.record import Gap
-from tracebench.report import formats
+from tracebench.report import counts, formats
 from tracebench.report.model import Audit
 from tracebench.settings.config import Settings
 from tracebench.trackers.runs import TrackedRun
@@ -37,10 +37,16 @@ def attach_audit(run: TrackedRun, audit: Audit) -> None:
     labels["audit.proof"] = audit.proof.state if audit.proof else None
     for horizon in audit.horizons:
         for level, share in (
-            ("replayable", min(horizon.replay_sufficient_pct, 100 * max(0, 1 - failed / audit.decisions))),
+            (
+                "replayable",
+                min(horizon.replay_sufficient_pct, 100 * max(0, 1 - failed / (audit.decisions or 1))),
+            ),
             ("reconstructable", horizon.reconstructable_pct),
         ):
-            labels[f"audit.{level}_{horizon.days}d"] = {100.0: "all", 0.0: "none"}.get(share, "some")
+            part = {100.0: "all", 0.0: "none"}.get(share, "some")
+            labels[f"audit.{level}_{horizon.days}d"] = "unknown" if audit.has_losses else part
+    if audit.has_losses:
+        labels["audit.decisions"] = counts.count_phrase(audit.decisions, audit.uncounted)
     run.set_labels(labels)
 
 

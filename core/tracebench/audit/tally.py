@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import repeat
 
 from tracebench.audit.capsules import (
@@ -19,6 +20,7 @@ from tracebench.capsule.read.problems import Problem, problem_of, without_untrus
 from tracebench.capsule.read.verifier import capsule_notes
 from tracebench.discovery.timeline import Timeline
 from tracebench.errors import TraceBenchError
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.record import (
     PAYLOADS,
     Component,
@@ -58,6 +60,8 @@ class Tally:
         """The run-wide evidence, on which a run with no decisions is scored."""
         self.signals: set[Signal] = set()
         self.notes: list[str] = []
+        self.uncounted: dict[Evidence, CaptureGap] = {}
+        """For the evidence of each placeholder that stands for unrecorded calls, the gap that the job sealed."""
         self.sealed = 0
         """The number of decisions that a capsule holds, or counts as dropped."""
         self.uses_recorder = False
@@ -70,7 +74,7 @@ class Tally:
             self._add_capsules(capsules, evidence.decisions)
         else:
             if capsules:
-                self._add_gap(lost_or_unknown(capsules))
+                self._add_placeholder(lost_or_unknown(capsules), self.needs)
             self._add_all(evidence.decisions)
         self.signals |= evidence.signals
         self.notes = evidence.notes + self.notes
@@ -89,10 +93,28 @@ class Tally:
             self._times_of(decision.needs).append(decision.time)
             self.signals |= decision.signals
 
-    def _add_gap(self, why: Evidence, needs: Needs | None = None, count: int = 1, time: int = 0) -> None:
-        """Add placeholders for decisions whose requests and outputs cannot be read."""
-        needs = {**(self.needs if needs is None else needs), **dict.fromkeys(PAYLOADS, (why,))}
+    def _add_gap(self, why: Evidence, needs: Needs, count: int, time: int = 0) -> None:
+        """Add a known number of decisions whose requests and outputs cannot be read."""
+        if count > _MAX_DROPPED:
+            self._add_placeholder(why, needs)
+        needs = {**needs, **dict.fromkeys(PAYLOADS, (why,))}
         self._times_of(needs).extend(repeat(time or self._started, min(count, _MAX_DROPPED)))
+
+    def _add_placeholder(self, why: Evidence, needs: Needs) -> None:
+        """Note that there is an unknown number of other decisions."""
+        self._add_gap(replace(why, is_count_unknown=True), needs, 1)
+
+    def _add_uncounted(self, gap: CaptureGap, needs: Needs) -> None:
+        why = Evidence(
+            State.MISSING,
+            gap.sentence(),
+            gap.fix,
+            target=gap.what,
+            gap=Gap.UNCOUNTED,
+            is_count_unknown=True,
+        )
+        self.uncounted[why] = gap
+        self._add_placeholder(why, needs)
 
     def _add_capsules(self, contents: Contents, logged: Iterable[Decision]) -> None:
         has_live_segment = any(each.manifest.sealed != "after_the_fact" for each in contents.segments)
@@ -102,11 +124,11 @@ class Tally:
         for segment in contents.segments:
             self._add_segment(segment, tracked, contents.erased_batches())
         for problem in without_untrusted(contents.problems):
-            self._add_gap(lost_or_unknown(problem))
+            self._add_placeholder(lost_or_unknown(problem), self.needs)
         if not self._origin:
             for recording in contents.unfinished:
                 why = f"recording {recording} is not sealed to its end"
-                self._add_gap(Evidence(State.UNKNOWN, why, REPAIR, gap=Gap.UNSEALED))
+                self._add_placeholder(Evidence(State.UNKNOWN, why, REPAIR, gap=Gap.UNSEALED), self.needs)
         self._add_all(tracked.unsealed())
 
     def _add_segment(self, segment: Segment, tracked: TrackerDecisions, erased_batches: set[str]) -> None:
@@ -157,9 +179,13 @@ class Tally:
                 if duplicate:
                     self.signals |= duplicate.signals
         except TraceBenchError as error:
-            unread = 1 if self._origin else max(1, manifest.decisions - scanned)
-            self.sealed += unread
-            self._add_gap(lost_or_unknown(problem_of(error)), default, unread)
+            if self._origin or scanned >= manifest.decisions:
+                self._add_placeholder(lost_or_unknown(problem_of(error)), default)
+            else:
+                self.sealed += manifest.decisions - scanned
+                self._add_gap(lost_or_unknown(problem_of(error)), default, manifest.decisions - scanned)
+        for gap in () if self._origin else manifest.uncounted:
+            self._add_uncounted(gap, default)
         if manifest.dropped and not self._origin:
             self.sealed += manifest.dropped
             why = f"dropped by recording {manifest.recording}"

@@ -1,8 +1,8 @@
 """Capture in this job: turns autologging on, installs each instrumentor, and holds the objects that they share."""
 
 import atexit
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,10 @@ from tracebench.capsule.write.faults import Faults
 from tracebench.capture.interface import Instrumentor, ModelKind, TrackerHooks
 from tracebench.capture.job_runs import JobRuns
 from tracebench.capture.pins import Pins
+from tracebench.capture.uncounted import AS_A_DECISION, at_users_line, tensor_rows, unwatched_library
 from tracebench.errors import BadInput
+from tracebench.process.activity import note_call
+from tracebench.process.exit_notice import ExitNotice
 from tracebench.process.library_versions import Unsupported, require_versions
 from tracebench.process.mode import Mode
 from tracebench.process.parallel import wait_for_workers
@@ -56,8 +59,10 @@ class JobCapture(SessionState):
             return
         trackers = {name: entry_point.load()(name) for name, entry_point in plugins("hooks").items()}
         if any(hooks.is_trackers_process() for hooks in trackers.values()):
+            ExitNotice.current().stop()
             return
         self._autolog_settings = load_settings()
+        ExitNotice.current().expect_decisions()
         atexit.register(self._on_exit)
         if self._autolog_settings.prove:
             Termination.current().watch()
@@ -116,7 +121,7 @@ class JobCapture(SessionState):
 
     def _stay_off(self, name: str, error: Exception) -> None:
         """Warn that a library is not watched, and show a gap in every run from now on."""
-        self.runs.mark_all_incomplete()
+        self.runs.lose_in_every_run(unwatched_library(name, error))
         self._warn_unwatched(name, error)
 
     def _warn_unwatched(self, name: str, error: Exception) -> None:
@@ -139,17 +144,35 @@ class JobCapture(SessionState):
         """Ask the stack, since a library's threads and worker processes would not inherit a context variable."""
         return is_called_from({name for each in self.instrumentors() for name in each.non_deciding_callers})
 
-    def report_uncounted(self, why: str) -> None:
-        """Show a gap in the active run, for model calls that we can neither record nor count."""
+    def report_uncounted(self, why: str, fix: str = AS_A_DECISION) -> None:
+        """Note model calls that we can neither record nor count, in the active run or, outside any, in every later one.
+
+        Both texts are sealed, so they must quote nothing of a request.
+        """
         with self.faults.guard("count a call that is not recorded"):
             if self.is_autologging and not (is_inside_call() or open_position()):
-                self.runs.mark_incomplete()
-                self.faults.report("count every decision", why)
+                note_call()
+                lose = self.runs.lose_in_every_run if self.runs.active_key() is None else self.runs.lose
+                lose(at_users_line(why, fix))
+                self.faults.report("count every decision", why, advice=f"Fix: {fix}")
+
+    @contextmanager
+    def dropping_on_failure(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[None]:
+        """Guard the code that finds a writer for a network's call. If that fails, the call's rows count as dropped."""
+        try:
+            yield
+        except Exception as error:
+            note_call()
+            self.runs.lose(tensor_rows(args, kwargs))
+            self.faults.report("record a decision", error)
 
     def on_pickle(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         """A wrapper for the method that pickles a model. Workers on this machine are watched, but a cluster's are not."""
         if is_called_from(_CLUSTER_PACKAGES):
-            self.report_uncounted("a model was sent to a cluster, where its calls are not seen")
+            self.report_uncounted(
+                "a model was sent to a cluster, where its calls are not seen",
+                "call the model on this machine, or load it in each worker under TRACEBENCH_AUTOLOG=1",
+            )
         return run(*args, **kwargs)
 
     def _on_exit(self) -> None:

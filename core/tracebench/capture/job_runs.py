@@ -8,14 +8,17 @@ import logging
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 
 from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import run_folder
 from tracebench.capsule.read.untracked import TRACKER, untracked_run
 from tracebench.capsule.write.faults import Faults
+from tracebench.capsule.write.losses import Loss, Losses
 from tracebench.capsule.write.recorder import open_writers
-from tracebench.capsule.write.registry import seal_follow_ups
+from tracebench.capsule.write.registry import open_calls, seal_follow_ups, stop_open_calls
 from tracebench.capture.call_writer import CallWriter
 from tracebench.capture.interface import TrackerHooks
 from tracebench.capture.pins import Pin, Pins
@@ -24,13 +27,16 @@ from tracebench.capture.traces import JobTraces
 from tracebench.capture.watched_run import WatchedRun
 from tracebench.capture.workers import Workers
 from tracebench.errors import Unreachable
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.process.termination import Termination
 from tracebench.settings.config import Settings
 from tracebench.store.locations import local_store
 from tracebench.trackers.runs import ActiveRun
 
-_EVERY_RUN = None
-"""Among the keys of incomplete runs, this marks all runs from now on. It is also the key when no run is active."""
+_SEVERAL_RUNS = CaptureGap(
+    what="several runs were open at once, so this run's decisions may be in another",
+    fix="keep one run open at a time",
+)
 
 
 class JobRuns:
@@ -46,10 +52,8 @@ class JobRuns:
         self._last_tracker: str | None = None
         self._parent_keys: set[Hashable] = set()
         """In a forked worker, the keys of the runs that its parent had open."""
-        self._incomplete_keys: set[Hashable] = set()
-        """The keys of the runs in which calls went uncounted."""
-        self._writers_with_gap: set[CallWriter] = set()
-        """The recordings in parents' runs that already show the gap for those calls."""
+        self._in_every_run: tuple[CaptureGap, ...] = ()
+        """Uncounted calls that any run from now on may have."""
         self._reported_models: set[Hashable] = set()
         self._finalizer_pid: int | None = None
         self._start_process()
@@ -59,6 +63,8 @@ class JobRuns:
         self._lock, self._workers = threading.RLock(), Workers()
         self._started: dict[Hashable, ActiveRun] = {}
         self._watched: dict[Hashable, WatchedRun] = {}
+        self._losses: dict[Hashable, Losses] = defaultdict(Losses)
+        """The losses that wait for a writer, by their run's key. Those under None go to the next writer."""
         self._fallback: WatchedRun | None = None
         """The run that a tracker opened for the decisions that are made outside any run."""
         self._has_no_tracker = False
@@ -67,7 +73,11 @@ class JobRuns:
         self._local_run.locator = f"{TRACKER}:{self._workers.untracked_name}"
         self._has_logged_local_path = False
         self.traces = JobTraces(
-            self._pins, self.seeds, lambda: self.writer().run_writer, lambda key: key not in self._parent_keys
+            self._pins,
+            self.seeds,
+            lambda: self.writer().run_writer,
+            self.lose,
+            lambda key: key not in self._parent_keys,
         )
 
     def after_fork(self) -> None:
@@ -121,9 +131,16 @@ class JobRuns:
 
     def writer(self) -> CallWriter:
         """Return the writer for a decision that is made now."""
+        writer = self._find_writer()
+        if self._losses or self._in_every_run:
+            self._hand_losses(self.active_key(), writer)
+        return writer
+
+    def _find_writer(self) -> CallWriter:
         if (run := self._active_run()) and run.key not in self._parent_keys:
             if rivals := run.rival_keys():
-                self._incomplete_keys.update(rivals)
+                for key in rivals:
+                    self._losses[key].add(_SEVERAL_RUNS)
                 why = "several runs are open at once"
                 self._faults.report(
                     "tell which run a decision belongs to", why, True, "Keep one run open at a time"
@@ -139,13 +156,7 @@ class JobRuns:
         return self.watch(self._local_run)
 
     def _parent_writer(self) -> CallWriter | None:
-        """Return this process's recording in a parent's run. It carries the gap for any calls uncounted here."""
-        writer = self._workers.writer_for_parent(self._settings(), self._faults, self._has_no_tracker)
-        is_incomplete = not self._incomplete_keys.isdisjoint((_EVERY_RUN, *self._parent_keys))
-        if writer and is_incomplete and writer not in self._writers_with_gap:
-            self._writers_with_gap.add(writer)
-            writer.run_writer.recording().drop(1)
-        return writer
+        return self._workers.writer_for_parent(self._settings(), self._faults, self._has_no_tracker)
 
     def _open_fallback(self) -> None:
         with self._lock:
@@ -176,16 +187,41 @@ class JobRuns:
             self._open_fallback()
             self._has_no_tracker = False  # The job may yet choose a tracker.
 
-    def mark_incomplete(self) -> None:
-        """Show a gap in the active run or, outside any run, in every later one."""
-        self._incomplete_keys.add(self.active_key())
-        if self._workers.has_parent():
-            self.writer()  # The parent learns of the gap only from this worker's recording.
+    def lose(self, loss: Loss) -> None:
+        """Note a loss in the run that a decision would go to now. If that has no writer yet, the loss waits for one."""
+        key = None
+        with suppress(Exception):  # The same fault stops `writer`, and is reported there.
+            key = self.active_key()
+        with self._lock:
+            self._losses[key].add(loss)
+        self._count_losses()
 
-    def mark_all_incomplete(self) -> None:
-        self._incomplete_keys.add(_EVERY_RUN)
-        with self._faults.guard("show the gap in a parent's run"):
-            self._parent_writer()
+    def _count_losses(self) -> None:
+        if self._losses and self._tracker_names:  # Without autologging, only `finish` knows the run.
+            with self._faults.guard("count a decision that was not recorded"):
+                self.writer()
+
+    def lose_in_every_run(self, gap: CaptureGap) -> None:
+        """Note uncounted calls in each run that is open, and in every later one."""
+        if gap not in self._in_every_run:
+            self._in_every_run += (gap,)
+        with self._faults.guard("count a decision that was not recorded"):
+            for watched in list(self._watched.values()):
+                watched.run_writer.lose(gap)
+            if self._workers.has_parent():
+                self.writer()  # The parent learns of the gap only from this worker's recording.
+
+    def _hand_losses(self, key: Hashable, writer: CallWriter) -> None:
+        for gap in self._in_every_run:
+            writer.run_writer.lose(gap)
+        for each in (key, None):
+            with self._lock:
+                losses = self._losses.pop(each, None)
+            if losses:
+                losses.hand_to(writer.run_writer.lose)
+
+    def have_workers_recorded(self, since: int) -> bool:
+        return self._workers.have_written(since)
 
     def finish(self, run: ActiveRun) -> None:
         """Seal, audit and attach a run that has ended. The job waits at most `finish_seconds`."""
@@ -198,15 +234,18 @@ class JobRuns:
                     self._fallback = None
                 periods = self._pins.periods(run.key)
                 self._pins.forget_run(run.key)
-                is_incomplete = not self._incomplete_keys.isdisjoint((run.key, _EVERY_RUN))
-                self._incomplete_keys.discard(run.key)
+            self._hand_losses(run.key, watched)
             self._started.pop(run.key, None)
             with self._faults.guard("tell worker processes which run to record into"):
                 self._workers.remove_run(run.key)
             watched.adopt(self._workers.take_recordings(watched.run.identity))
-            watched.finish(self.traces, periods, is_incomplete, is_in_request)
+            watched.finish(self.traces, periods, is_in_request)
 
         if run.key not in self._parent_keys:
+            with self._faults.guard("record the streams that are still open"):
+                for call in open_calls():
+                    if call.owner == run.key:
+                        call.on_run_end(self.watch(run))
             with self._faults.guard("seal and audit the run"):
                 _with_time_limit(self._settings().finish_seconds, work, run.locator or run.identity.id)
 
@@ -242,6 +281,8 @@ class JobRuns:
         The job's own runs stay open in their tracker, as they would without us. If the process lives on, it records again.
         """
         Termination.current().has_begun = True
+        stop_open_calls()
+        self._count_losses()
         for writer in open_writers():
             writer.close()
         runs = self._unfinished()
@@ -261,15 +302,19 @@ class JobRuns:
 
     def close_all(self) -> None:
         """End the runs that the job left open, and finish them all."""
+        stop_open_calls()
         for hooks in self.hooks.values():
             with self._faults.guard("seal and audit the run"):
                 hooks.on_exit()
         self._close()
 
     def _close(self) -> None:
+        stop_open_calls()
+        self._count_losses()
         self._finish_all()
         for watched in list(self._watched.values()):
             watched.run_writer.close()
+        seal_follow_ups()
         self._pins.release()
         self._workers.close()
 

@@ -20,6 +20,7 @@ from tracebench.environment.variables import variables_for
 from tracebench.errors import BadInput
 from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.record import Component
+from tracebench.process.activity import note_call
 from tracebench.steps.context import ModelCallScope, TapePosition, open_position, outermost_call, unrecorded
 from tracebench.steps.recording_tape import RecordingTape
 from tracebench.steps.replaying_tape import ReplayingTape
@@ -32,6 +33,7 @@ from tracebench.text.safe_text import without_secrets
 @contextmanager
 def exclude() -> Iterator[None]:
     """Keep the model calls inside this block, such as a warm-up, from being recorded as decisions."""
+    note_call()
     with outermost_call():
         yield
 
@@ -122,6 +124,7 @@ class _Prediction(WatchedCall):
     """A model's call outside any decision."""
 
     _requests: RequestBatch | None = None
+    _has_steps = False
 
     def __init__(self, call: ModelCall, scope: ModelCallScope, writer: CallWriter | None) -> None:
         super().__init__(writer)
@@ -129,6 +132,7 @@ class _Prediction(WatchedCall):
 
     def prepare(self) -> None:
         capture, (kind, model, method, _, args, kwargs) = self.capture, self._call
+        self._has_steps = kind.has_steps(model)
         self.watch_overlaps()
         # While another thread is inside a model that changes itself, the model is between two states.
         pin = capture.pins.latest(model) if self.has_overlapped else None
@@ -150,7 +154,7 @@ class _Prediction(WatchedCall):
         self._blockers = pin.blockers()
         if kind.may_draw:
             self.watch_generators()
-        if kind.has_steps(model):
+        if self._has_steps:
             capture.steps.install_all()
             self.tape = RecordingTape()
             self.tape.code_words = pin.code.words if pin.code else ()
@@ -165,7 +169,7 @@ class _Prediction(WatchedCall):
 
     def has_decided(self, error: BaseException | None) -> bool:
         """Record a failed call only if it streamed, or if it has steps, since its code may have had side effects."""
-        return error is None or self.items is not None or bool(self.tape and isinstance(error, Exception))
+        return error is None or self.items is not None or (self._has_steps and isinstance(error, Exception))
 
     def count_dropped(self) -> int:
         if self._requests:

@@ -135,6 +135,7 @@ class Pins:
         """The pins of what was loaded, by run key and URIs."""
         self._times: dict[Hashable, tuple[int, int]] = {}
         self._models: dict[int, tuple[Pin, Hashable]] = {}  # By id, since not every model can be hashed.
+        self._calls_since_fault: dict[int, int] = {}
         self._name = os.urandom(4).hex()
 
     def of_run(self, run: Hashable) -> list[Pin]:
@@ -167,7 +168,7 @@ class Pins:
     def pin_model(self, model: Any, kind: ModelKind) -> Pin:
         """Return the pin of a model as it is now. The model is stored, unless it is already known in this state."""
         pin, pinned_state = self._models.get(id(model), (None, None))
-        if pin and pinned_state == kind.state(model):
+        if pin and pinned_state == kind.state(model) and not self._is_retry_due(model):
             return pin
         call = {"schema": versions.newest(versions.MODEL_CALL), "library": kind.name}
         name = type(model).__name__
@@ -180,10 +181,21 @@ class Pins:
             if kind.needs_code:
                 pin = self.with_code(pin, model)
         except Exception as error:
+            if isinstance(error, OSError):
+                self._calls_since_fault.setdefault(id(model), 0)
             self._faults.report("store a model", error)
             why = error if isinstance(error, BadInput) else f"could not be stored ({type(error).__name__})"
             pin = replace(pin, part=Part(state=State.MISSING, source=f"{name} {why}"))
+        else:
+            self._calls_since_fault.pop(id(model), None)
         return self.attach(model, pin, kind.state(model))  # Saving a model can change its attributes.
+
+    def _is_retry_due(self, model: Any) -> bool:
+        """A full disk may have room again. Storing a model is slow, so it is tried ever less often."""
+        if (calls := self._calls_since_fault.get(id(model))) is None:
+            return False
+        self._calls_since_fault[id(model)] = calls + 1
+        return (calls + 1).bit_count() == 1
 
     def latest(self, model: Any) -> Pin | None:
         return self._models.get(id(model), (None, None))[0]

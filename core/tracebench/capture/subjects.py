@@ -10,10 +10,19 @@ from tracebench.capsule.format.cells import listed
 from tracebench.capsule.format.entry import Subject
 from tracebench.capsule.format.table import Table
 from tracebench.capsule.write.faults import Faults
+from tracebench.capture.job import JobCapture
+from tracebench.capture.uncounted import at_users_line
 from tracebench.errors import BadInput
 from tracebench.evidence.subjects import subject_name
+from tracebench.process.activity import Block
+from tracebench.steps.context import is_inside_call, open_position
+from tracebench.store import instants
 
 _given: ContextVar[str | list[str | None] | None] = ContextVar("tracebench_subjects", default=None)
+_NOTHING_RECORDED = "a subjects() block recorded no decision, as when its model's library is not watched"
+_AS_A_DECISION = (
+    "move the model's call into a function with @tracebench.decision above it, and call that in the block"
+)
 
 
 @contextmanager
@@ -26,10 +35,24 @@ def subjects(ids: Any) -> Iterator[None]:
         if is_one
         else [None if str(each) == "<NA>" else subject_name(each) for each in plain]
     )
+    block, began = Block(), instants.now()
     try:
         yield
+        has_ids = bool(every_given_subject())
     finally:
+        has_call = block.end()
         _given.reset(token)
+    if has_ids and not (has_call or is_inside_call() or open_position()):
+        _report_empty_block(began)
+
+
+def _report_empty_block(began: int) -> None:
+    """The job says that it has decided about these people, so it made calls that were not seen."""
+    if (capture := JobCapture.current()).is_autologging:
+        with capture.faults.guard("count every decision"):
+            if not capture.runs.have_workers_recorded(began):
+                capture.runs.lose(gap := at_users_line(_NOTHING_RECORDED, _AS_A_DECISION))
+                capture.faults.report("count every decision", gap.sentence(), advice=f"Fix: {gap.fix}")
 
 
 def report_no_subject(faults: Faults, why: str, always: bool = True) -> None:

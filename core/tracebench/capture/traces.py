@@ -17,6 +17,7 @@ from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture.pins import Pin, Pins
 from tracebench.evidence.findings import Findings
 from tracebench.evidence.record import Component, Decision, Evidence, RunIdentity
+from tracebench.process.activity import note_call
 from tracebench.steps.context import is_inside_call, unrecorded
 from tracebench.store.scratch import ScratchMap
 
@@ -95,10 +96,12 @@ class JobTraces:
         pins: Pins,
         seeds: Mapping[str, str],
         writer: Callable[[], RunWriter],
+        drop: Callable[[int], None],
         is_own_run: Callable[[Hashable], bool],
     ) -> None:
-        """`is_own_run` tells whether this process will finish a run when it ends."""
+        """`is_own_run` tells whether this process will finish a run when it ends. `drop` counts traces with no writer."""
         self._pins, self._seeds, self._writer, self._is_own_run = pins, seeds, writer, is_own_run
+        self._drop = drop
         self.in_decisions: set[str] = set()
         """The ids of the open traces that are being recorded as part of a decision."""
         self._lock = threading.RLock()
@@ -114,6 +117,7 @@ class JobTraces:
         return JobFacts(writer.context.components[Component.RUNTIME][0], part, periods)
 
     def on_end(self, trace: EndedTrace) -> None:
+        note_call()
         is_recorded = trace.id in self.in_decisions
         self.in_decisions.discard(trace.id)
         if trace.run_key is not None and self._is_own_run(trace.run_key):
@@ -123,10 +127,15 @@ class JobTraces:
                 recorder = open_writer()
                 if recorder and recorder.redact and not is_recorded:
                     return  # The trace's spans may hold values that the recorder would redact.
-                writer = (is_recorded and recorder) or self._writer()
-                trace.assign_to(writer.run.identity)
-                if self._is_own_run(writer.run.identity.id):
-                    self._remember(writer.run.identity.id, trace.id, is_recorded=True)
+                try:
+                    writer = (is_recorded and recorder) or self._writer()
+                    trace.assign_to(writer.run.identity)
+                    if self._is_own_run(writer.run.identity.id):
+                        self._remember(writer.run.identity.id, trace.id, is_recorded=True)
+                except Exception:
+                    if not is_recorded:
+                        self._drop(1)
+                    raise
                 if not is_recorded:
                     self._record(trace, writer)
 

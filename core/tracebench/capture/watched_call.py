@@ -4,22 +4,26 @@ A decision function, a model's `predict` and a torch `generate` all take this on
 particular to it. No failure of ours reaches the job: the call runs regardless, and its decisions count as dropped.
 """
 
-import inspect
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from tracebench.capsule.format.steps import Trail
+from tracebench.capsule.write.losses import Loss
 from tracebench.capture.call_writer import CallWriter
 from tracebench.capture.job import JobCapture
+from tracebench.capture.open_calls import OpenCall
 from tracebench.capture.pins import Pin
+from tracebench.capture.uncounted import FAILED_CALL
 from tracebench.environment import rng
+from tracebench.process.activity import note_call
 from tracebench.process.session import SessionState
-from tracebench.steps.context import TapePosition, at_position, position
+from tracebench.steps.context import TapePosition, at_position, outermost_call, position
 from tracebench.steps.recording_tape import RecordingTape
-from tracebench.steps.streams import relay
 
+_FOLLOWED = frozenset({CoroutineType, GeneratorType, AsyncGeneratorType})
 _SHARED_GENERATOR = "the random state, which another thread's call drew from at the same time"
 
 
@@ -59,12 +63,13 @@ class WatchedCall(ABC):
     has_overlapped = False
     """Whether another watched call ran at the same time."""
 
+    has_begun = False
     _fault: Exception | None = None
     _reference: "weakref.ref[WatchedCall] | None" = None
 
     def __init__(self, writer: CallWriter | None = None) -> None:
         """With no `writer`, the decisions go to the run that is active when the call ends."""
-        self.capture, self._writer = JobCapture.current(), writer
+        self.capture, self.writer = JobCapture.current(), writer
 
     @abstractmethod
     def prepare(self) -> None:
@@ -78,8 +83,8 @@ class WatchedCall(ABC):
         """Return whether the call that has just ended is to be recorded."""
         return error is None
 
-    def count_dropped(self) -> int:
-        """Return the number of decisions that are lost, when `prepare` or `write` has failed."""
+    def count_dropped(self) -> Loss:
+        """Return the number of decisions that are lost, when `prepare` or `write` has failed. Raise if it is unknown."""
         return 1
 
     def copy_item(self, item: object) -> Any:
@@ -103,44 +108,45 @@ class WatchedCall(ABC):
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Make the call, record it, and return or raise exactly as `function` does."""
-        try:
-            self.prepare()
-        except Exception as error:
-            self._fault = error
-        here = TapePosition(self.tape) if self.tape else position.get()
+        here = self.begin()
         try:
             with at_position(here):
                 result = function(*args, **kwargs)
         except BaseException as error:
-            self._end(error)
+            self.end(error)
             raise
-        if self.may_stream:
-            if inspect.iscoroutine(result):
-                return self._await(result, here)
-            if inspect.isgenerator(result) or inspect.isasyncgen(result):
-                self.items = []
-                return relay(result, here, self._add_item, self._end)
-        self._end(None, result)
+        if self.may_stream and type(result) in _FOLLOWED:
+            return self.follow(result, here)
+        self.end(None, result)
         return result
 
-    async def _await(self, work: Awaitable[Any], here: TapePosition | None) -> Any:
+    def begin(self) -> TapePosition | None:
+        """Prepare, and return the position at which the call's code is to run."""
+        self.has_begun = True
+        note_call()
         try:
-            with at_position(here):
-                result = await work
-        except BaseException as error:
-            self._end(error)
-            raise
-        self._end(None, result)
-        return result
+            self.prepare()
+        except Exception as error:
+            self._fault = error
+        return TapePosition(self.tape) if self.tape else position.get()
 
-    def _add_item(self, item: object) -> None:
+    def follow(self, source: Any, here: TapePosition | None) -> Any:
+        """Return a stand-in for the call's coroutine or generator. If the call has not begun, it begins when first read."""
+        self.items = None if type(source) is CoroutineType else []
+        try:
+            owner = self.writer.run_writer if self.writer else self.capture.runs.active_key()
+        except Exception:  # `end` asks for the run again, and reports the fault.
+            owner = None
+        return OpenCall(self, here, owner).follow(source)
+
+    def add_item(self, item: object) -> None:
         assert self.items is not None
         try:
             self.items.append(self.copy_item(item))
         except Exception as error:
             self._fault = error
 
-    def _end(self, error: BaseException | None, result: Any = None) -> None:
+    def end(self, error: BaseException | None, result: Any = None) -> None:
         try:
             self.stop_watching(error)
         except Exception as fault:
@@ -149,10 +155,7 @@ class WatchedCall(ABC):
             if self.tape:
                 self.tape.is_open = False
         if self.has_decided(error):
-            try:
-                self._write_or_drop(self._writer or self.capture.runs.writer(), result, error)
-            except Exception as fault:
-                (self._writer or self.capture).faults.report("record a decision", fault)
+            self._write_or_drop(result, error)
 
     def stop_watching(self, error: BaseException | None) -> None:
         """Close the tape, and find which generators were drawn from."""
@@ -168,13 +171,51 @@ class WatchedCall(ABC):
             after = rng.states("random" in self.generators)
             self.drawn = {name: state for name, state in self.generators.items() if after[name] != state}
 
-    def _write_or_drop(self, writer: CallWriter, result: Any, error: BaseException | None) -> None:
+    def _write_or_drop(self, result: Any, error: BaseException | None) -> None:
         try:
+            self.writer = self.writer or self.capture.runs.writer()
             if self._fault:
                 raise self._fault
-            self.write(writer, result, error)
-        except Exception as fault:
-            writer.run_writer.drop(self.count_dropped(), fault)
+            self.write(self.writer, result, error)
+        except BaseException as fault:
+            self.lose(self._count_lost())
+            if not isinstance(fault, Exception):  # Such as Ctrl-C, while the decision was being written.
+                raise
+            (self.writer or self.capture).faults.report("record a decision", fault)
         for pin in self.pins:
-            if pin.uris:
-                self.capture.runs.note_model_use(writer.run_writer.run, pin)
+            if pin.uris and self.writer:
+                with self.writer.faults.guard("tell the tracker which model decided"):
+                    self.capture.runs.note_model_use(self.writer.run_writer.run, pin)
+
+    def _count_lost(self) -> Loss:
+        try:
+            return self.count_dropped()
+        except Exception:
+            return FAILED_CALL
+
+    def lose(self, loss: Loss) -> None:
+        (self.writer.run_writer if self.writer else self.capture.runs).lose(loss)
+
+
+class DroppedCall(WatchedCall):
+    """A decision whose recording failed before it could begin. It runs, and counts as dropped however it ends."""
+
+    def __init__(self, writer: CallWriter | None, fault: Exception) -> None:
+        super().__init__(writer)
+        self._fault = fault
+
+    def prepare(self) -> None:
+        pass
+
+    def has_decided(self, error: BaseException | None) -> bool:
+        return True
+
+    def write(self, writer: CallWriter, result: Any, error: BaseException | None) -> None:
+        pass
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with outermost_call():  # The models that it calls are part of it, and make no decisions of their own.
+            return super().run(function, args, kwargs)
+
+    def copy_item(self, item: object) -> None:
+        return None

@@ -58,18 +58,13 @@ class WatchedRun(CallWriter):
                     publisher.publish(run := self.run.open(), segments, self._settings.store)
                     Stamper(self._settings.timestamp_url, self.faults, run.identity.id).stamp(run, segments)
 
-    def finish(
-        self, traces: JobTraces, periods: Mapping[Pin, range], is_incomplete: bool, is_in_request: bool
-    ) -> None:
-        """`periods` has each model and prompt that the job loaded. `is_incomplete` says that calls went uncounted."""
+    def finish(self, traces: JobTraces, periods: Mapping[Pin, range], is_in_request: bool) -> None:
+        """`periods` has each model and prompt that the job loaded."""
         from tracebench.audit.automatic_proof import prove_and_audit
 
         own_traces, has_foreign_traces = traces.take(self.run.key), False
         try:
             self._seal_workers(close=True)
-            if is_incomplete:  # All the uncounted calls together are scored as one dropped decision.
-                with self.faults.guard("count a call that is not recorded"):
-                    self.run_writer.recording().drop(1)
             with self.faults.guard("add the run's logged tables and traces to its capsule"):
                 has_foreign_traces = self._backfill(traces.job_facts(self.run_writer, periods), own_traces)
         finally:
@@ -104,7 +99,7 @@ class WatchedRun(CallWriter):
         for _ in own_decisions:  # `unsealed` may have stopped early, and every trace must be checked off.
             pass
         if lost := own_traces.count_lost():
-            recording.drop(lost)
+            self.run_writer.lose(lost)
             why = f"{counted(lost, 'trace')} never reached the tracker, as when its export queue is full"
             self.faults.report("seal every trace", why, always=True)
         is_empty = not any(segment.manifest.decisions for segment in contents.segments)

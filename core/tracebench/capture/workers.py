@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracebench.capsule.read.untracked import TRACKER, untracked_run
+from tracebench.capsule.write import journal
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.sealer import seal_spool
 from tracebench.capsule.write.writer import RunWriter
@@ -30,6 +31,8 @@ from tracebench.trackers.interface import AccessOptions, trackers
 from tracebench.trackers.runs import ActiveRun, TrackedRun
 
 VARIABLE = "TRACEBENCH_PARENTS"
+_CLOCK_TICK = 10_000
+"""The most microseconds by which the kernel dates a write too early."""
 
 
 class _ParentRun(NamedTuple):
@@ -70,6 +73,9 @@ class Workers:
         self.untracked_name = _untracked_name(self._folder)
         self._open_runs: dict[Hashable, _ParentRun] = {}
         self._writers: dict[_ParentRun, CallWriter] = {}
+        self._unnoted: dict[_ParentRun, RunWriter] = {}
+        """Recordings whose name has not reached the parent, as when the disk is full."""
+        self._taken: list[str] = []
 
     def announce(self) -> None:
         """Make this process known to the workers that start from now on."""
@@ -110,8 +116,19 @@ class Workers:
     def take_recordings(self, identity: RunIdentity) -> Iterator[str]:
         """Yield the name of each recording that a worker has started for a run, once."""
         for note in self._folder.glob(f"{_run_tag(identity)}-*"):
-            yield note.name.partition("-")[2]
+            self._taken.append(name := note.name.partition("-")[2])
+            yield name
             note.unlink(missing_ok=True)
+
+    def have_written(self, since: int) -> bool:
+        """Return whether a worker has written to its recording since this instant."""
+        noted = (note.name.partition("-")[2] for note in self._folder.glob("*-*"))
+        for name in (*self._taken, *noted):
+            for file in self._folder.parent.glob(f"{name}/*{journal.SUFFIX}"):
+                with suppress(FileNotFoundError):
+                    if file.stat().st_mtime_ns // 1000 >= since - _CLOCK_TICK:
+                        return True
+        return False
 
     def _parent_run(self, has_no_tracker: bool) -> _ParentRun | None:
         living = list(filter(_is_alive, self._parents))
@@ -134,14 +151,19 @@ class Workers:
     ) -> CallWriter | None:
         """Return a recording in the run of the nearest parent that has one, or else in the outermost one's local run."""
         while parent := self._parent_run(has_no_tracker):
-            if (known := self._writers.get(parent)) and not known.run_writer.recording().is_closed():
+            if (known := self._writers.get(parent)) and known.run_writer.takes_decisions:
                 return known
-            name, identity = os.urandom(8).hex(), parent.identity
+            identity = parent.identity
             is_local = identity.tracker == TRACKER
             run = untracked_run(identity.id) if is_local else ActiveRun(identity, partial(_reopen, identity))
             seconds = None if parent.has_one_writer else settings.segment_seconds
-            writer = RunWriter(settings, faults, run, seconds, announced=name)
-            durable.write(parent.folder / f"{_run_tag(identity)}-{name}", b"")
+            if parent not in self._unnoted:
+                self._unnoted[parent] = RunWriter(
+                    settings, faults, run, seconds, announced=os.urandom(8).hex()
+                )
+            writer = self._unnoted[parent]
+            durable.write(parent.folder / f"{_run_tag(identity)}-{writer.name}", b"")
+            self._unnoted.pop(parent, None)
             # If the run has ended meanwhile, the parent may have looked for our note too early.
             if self._parent_run(has_no_tracker) == parent:
                 self._writers[parent] = CallWriter(writer)
@@ -150,9 +172,7 @@ class Workers:
 
     def _open_writers(self) -> list[tuple[_ParentRun, RunWriter]]:
         every = list(self._writers.items())
-        return [
-            (parent, each.run_writer) for parent, each in every if not each.run_writer.recording().is_closed()
-        ]
+        return [(parent, each.run_writer) for parent, each in every if each.run_writer.takes_decisions]
 
     def flush(self) -> None:
         """Seal what this process has recorded for its parents, and attach it where a worker may."""

@@ -160,10 +160,16 @@ def replay(
         document["next"] = next_command
         print_result(document, verdict_lines(verdict, results, names, next_command), output_format)
     is_incomplete = not (selection.decision or search) and (
-        contents.unfinished or any(each.manifest.dropped and not each.excerpts for each in contents.segments)
+        contents.unfinished
+        or any(
+            (each.manifest.dropped or each.manifest.uncounted) and not each.excerpts
+            for each in contents.segments
+        )
     )
     if strict and is_incomplete:
-        tell("failed", "--strict needs every decision, and some were dropped or are not sealed")
+        tell(
+            "failed", "--strict needs every decision, and some were dropped, not recorded, or are not sealed"
+        )
     if verdict.verdict not in (("exact",) if strict else PASSING) or (strict and is_incomplete):
         raise typer.Exit(1)
     exit_on(problem.kind for problem in (search.problems if search else ()))

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tracebench.discovery import logged_values
@@ -35,8 +36,9 @@ def unread_table_evidence(name: str, error: FileNotFoundError | TraceBenchError)
     return Evidence(state, f"{name}: {why}", gap=Gap.UNREAD_TABLE)
 
 
-def unread_decision(time: int, run: Findings, why: Evidence) -> Decision:
-    """Return a placeholder for decisions that cannot be read, so that they stay in the score's denominator."""
+def unread_decision(time: int, run: Findings, why: Evidence, is_counted: bool = False) -> Decision:
+    """Return a placeholder for decisions that cannot be read. `is_counted` says that it stands for exactly one."""
+    why = replace(why, is_count_unknown=not is_counted)
     return Decision(time, {**run.needs(), **dict.fromkeys(PAYLOADS, (why,))})
 
 

@@ -62,6 +62,7 @@ class Gap(StrEnum):
     UNREAD_TABLE = auto()
     KILLED = auto()
     UNREAD_LOG = auto()
+    UNCOUNTED = auto()
     NOT_RECORDED = auto()
 
 
@@ -116,6 +117,8 @@ class Evidence:
     gap: Gap | None = None
     capture_gap: CaptureGap | None = None
     """Set if this is no real part, but a gap in a decision's recording. It is scored with the config, and shown apart."""
+    is_count_unknown: bool = False
+    """For a request: it stands for an unknown number of decisions. They are scored for their fixes, and never counted."""
     logged: Logged | None = None
     members: int | None = None
     """How many different ids a batch lists."""

@@ -16,7 +16,7 @@ class Unsupported(BadInput):
 
     def __init__(self, library: str, installed: str, requirement: str) -> None:
         super().__init__(f"{library} {installed} is installed, and {requirement} is supported")
-        self.library = library
+        self.library, self.requirement = library, requirement
 
 
 @cache

@@ -223,7 +223,7 @@ def compare(
     access: AccessOptions,
     advance: Callable[[int, int], None],
 ) -> Comparison:
-    comparison = Comparison(has_unsealed=bool(contents.unfinished))
+    comparison = Comparison(has_unsealed=bool(contents.unfinished or contents.uncounted()))
     total = sum(len(segment.positions()) for segment in contents.segments)
     with _OtherModelReplay(model, options, access) as session:
         for segment in contents.segments:

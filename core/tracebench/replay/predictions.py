@@ -200,7 +200,8 @@ def _call_model(call: Callable[[], Any], trail: Trail) -> Any:
         items = []
         for item in islice(result, trail.yielded if trail.ending == "stopped" else None):
             items += payloads.deep_copies([item])
-        getattr(result, "close", list)()
+        with suppress(UnrecordedStep):  # A stream that was still open has no steps of its closing.
+            getattr(result, "close", list)()
     except Exception as error:
         if trail.ending != "raised":
             raise

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from tracebench.evidence.findings import HOSTED_RUNTIME, is_hosted
-from tracebench.evidence.record import CONTROLS, CUT_SHORT, PAYLOADS, Component, Evidence, Needs, State
+from tracebench.evidence.record import CONTROLS, CUT_SHORT, PAYLOADS, Component, Evidence, Gap, Needs, State
 from tracebench.report.model import FixReport, GapReport
 from tracebench.scoring.sufficiency import Cohort, Rules, counts, representatives
 from tracebench.store.instants import DAY
@@ -51,7 +51,7 @@ def failures(cohorts: Sequence[Cohort], days: int, rules: Rules) -> Iterator[Fai
 def gap_reports(cohorts: Sequence[Cohort]) -> list[GapReport]:
     """List the gaps in the decisions' recordings. Each has a fix of its own, and is left out of the ranked fixes."""
     decisions: Counter[tuple[str, int, str, str]] = Counter()
-    for needs, times in cohorts:
+    for needs, times in (each for each in cohorts if each.size):
         gaps = filter(None, (part.capture_gap for part in needs[Component.CONFIG]))
         decisions.update({(gap.file or "", gap.line or 0, gap.what, gap.fix): len(times) for gap in gaps})
     return [
@@ -130,7 +130,7 @@ class Advisor:
     def ranked(self, failed: Sequence[Failure], total: int) -> list[FixReport]:
         """Rank the fixes for the failures at all horizons. `total` is the number of decisions times that of horizons.
 
-        The fix for an unfinished job comes first. A fix restores a component only if it closes all that component's gaps.
+        A fix for an unknown number of decisions comes first. A fix restores a component only if it closes all that component's gaps.
         """
         closes: dict[Fix, set[Component]] = defaultdict(set)
         gains: dict[Fix, float] = defaultdict(float)
@@ -143,7 +143,7 @@ class Advisor:
                     wanted[component].add(fix := None if part.capture_gap else choose(component, part, needs))
                     if fix and part.state is not State.ERASED:
                         closes[fix].add(component)
-                        if part.gap in CUT_SHORT:
+                        if part.gap in (*CUT_SHORT, Gap.UNCOUNTED):
                             urgent.add(fix)
                 for first, *others in wanted.values():
                     if first and first.gains and not others:

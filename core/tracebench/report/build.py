@@ -107,7 +107,7 @@ def component_report(
     settled = _RANK[worst.state] <= _RANK[State.PRESERVED] and expiry.time == NEVER
     warning = worst.warning or _WARNINGS.get(worst.state)
     fix = advisor.fix(component, worst, worst_needs) or advisor.by_autolog(component, worst, worst_needs)
-    affected = (times for needs, times in cohorts if worst.state in (each.state for each in needs[component]))
+    affected = (each for each in cohorts if worst.state in (part.state for part in each.needs[component]))
     return ComponentReport(
         state=worst.state,
         source=one_line(worst.source),
@@ -116,7 +116,7 @@ def component_report(
         fix=fix.text if fix and not settled else None,
         warning=one_line(warning) if warning else None,
         gap=worst.gap,
-        decisions=sum(len(times) for times in affected),
+        decisions=sum(each.size for each in affected),
     )
 
 
@@ -156,12 +156,12 @@ def gate_report(
     group = REPLAY if level == "replayable" else RECONSTRUCTION
     parts = [(component, part) for needs, _ in cohorts for component in group for part in needs[component]]
     reasons = []
+    if any(each.is_placeholder for each in cohorts) and any(each.size for each in cohorts):
+        reasons.append("the number of decisions is unknown")
     if failing := score(without_gaps(cohorts), days * DAY, rules).failing(group):
         reasons.append(f"{_listed(failing)} would not count at {counted(days, 'day')}")
-    with_gaps = (
-        times for needs, times in cohorts if any(each.capture_gap for each in needs[Component.CONFIG])
-    )
-    if incomplete := sum(map(len, with_gaps)):
+    with_gaps = (each for each in cohorts if any(part.capture_gap for part in each.needs[Component.CONFIG]))
+    if incomplete := sum(each.size for each in with_gaps):
         reasons.append(f"{counted(incomplete, 'decision')} used something that was not recorded")
     # Evidence that met a past horizon may have been lost since. The gate must then fail.
     lost = (component for component, part in parts if part.state is State.LOST)

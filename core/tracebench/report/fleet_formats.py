@@ -10,7 +10,14 @@ from tracebench.errors import import_extra
 from tracebench.evidence.record import Component, State
 from tracebench.report import fleet_words as words
 from tracebench.report.fleet_model import Fleet, Rows, RunRow
-from tracebench.report.formats import DISCLAIMER, csv_table, markdown_code, markdown_table, markdown_text
+from tracebench.report.formats import (
+    DISCLAIMER,
+    csv_table,
+    horizon_record,
+    markdown_code,
+    markdown_table,
+    markdown_text,
+)
 from tracebench.report.model import HorizonReport
 
 _SHOWN = 8
@@ -105,10 +112,11 @@ def _records(fleet: Fleet, rows: Rows) -> Iterator[list[dict[str, Any]]]:
             "locator": row.label.locator,
             "started": row.label.started,
             "error": row.error or "; ".join(row.failures) or None,
+            "count_known": not row.is_count_unknown,
         }
         for at, horizon in enumerate(fleet.horizons):
             unread = {**dict.fromkeys(HorizonReport.model_fields), "days": horizon.days}
-            yield {**start, **(dict(audit.horizons[at]) if audit else unread), **end}
+            yield {**start, **(horizon_record(audit.horizons[at], audit) if audit else unread), **end}
 
     every = (record for row in rows() for record in records(row))
     while page := list(islice(every, _ROWS_AT_ONCE)):
@@ -123,6 +131,7 @@ def csv_chunks(fleet: Fleet, rows: Rows) -> Iterator[str]:
 def write_parquet(fleet: Fleet, rows: Rows, stream: BinaryIO) -> None:
     arrow, parquet = (import_extra(name, "parquet", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
     kinds = {"decisions": arrow.int64(), "days": arrow.int64(), "started": arrow.timestamp("us", "UTC")}
+    kinds["count_known"] = arrow.bool_()
     pages = _records(fleet, rows)
     first = next(pages)
     columns = [

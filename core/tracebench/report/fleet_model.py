@@ -50,7 +50,7 @@ class RunRow(Section):
 
     label: RunLabel
     error: str | None = Field(
-        None, description="Why the run could not be read. It then counts as one unknown decision."
+        None, description="Why the run could not be read. The number of its decisions is then unknown."
     )
     audit: Audit | None = None
     replayable: list[int] = Field([], description="Its replayable decisions, at each horizon.")
@@ -59,6 +59,10 @@ class RunRow(Section):
     expiries: list[Expiry] = []
     sealed: int | None = Field(None, description="Decisions that this audit sealed.")
     failures: list[str] = Field([], description="Errors in sealing, replaying or attaching.")
+
+    @property
+    def is_count_unknown(self) -> bool:
+        return self.audit is None or bool(self.audit.uncounted)
 
 
 class FleetHorizon(Section):
@@ -91,13 +95,17 @@ class Fleet(Section):
     level: Level
     strict: bool
     run_count: int
-    unknown_runs: int
+    unknown_runs: int = Field(description="Runs that could not be read.")
+    uncounted_runs: int = Field(
+        0,
+        description="Runs whose number of decisions is unknown, including `unknown_runs`. If any, the shares are 0.",
+    )
     unchanged_runs: int = Field(description="Runs whose previous audit was still valid.")
     failed_steps: int
     failed_replays: int = Field(
         description="Runs that this audit replayed, and that diverged or could not be run."
     )
-    decisions: int
+    decisions: int = Field(description="The known decisions.")
     sealed_decisions: int
     horizons: list[FleetHorizon]
     causes: list[Cause] = Field(description="The most useful fix first.")
@@ -105,9 +113,7 @@ class Fleet(Section):
     components: dict[Component, Outlook]
     replays: dict[str, int] = Field(description="Runs by their replay verdict.")
     proofs: dict[str, int] = Field({}, description="Runs by their proof state.")
-    training_runs: int = Field(
-        0, description="Runs that made no decisions. Each counts as one in `decisions`, and has no causes."
-    )
+    training_runs: int = Field(0, description="Runs that made no decisions. They have no causes.")
     training_at_risk: int = Field(
         0, description="Training runs whose model, code or environment may not last."
     )

@@ -9,7 +9,7 @@ from tracebench.evidence.record import Component, Evidence, Gap, Needs, State
 from tracebench.report.advice import Advisor, Fix, failures
 from tracebench.report.build import Assessment, expiry_of
 from tracebench.report.fleet_model import Cause, Expiry, RunLabel, RunRow
-from tracebench.scoring.sufficiency import RECONSTRUCTION, REPLAY
+from tracebench.scoring.sufficiency import RECONSTRUCTION, REPLAY, Cohort
 from tracebench.settings.config import Level
 from tracebench.store.instants import NEVER, day_of
 from tracebench.text.safe_text import one_line, shorten
@@ -48,10 +48,12 @@ def _causes(assessed: Assessment, level: Level) -> Iterator[Cause]:
     gains: dict[_CauseKey, float] = defaultdict(float)
     for count, needs, parts in failures(assessed.cohorts, max(assessed.scores), assessed.rules):
         failing: dict[_CauseKey, None] = {}
+        count = 0 if Cohort(needs, ()).is_placeholder else count
         for component, part in parts:
             if level == "replayable" or component in RECONSTRUCTION:
                 fix = _fix(component, part, needs, assessed.advisor)
-                gap = part.gap if part.state is State.UNKNOWN or part.capture_gap else None
+                is_cause = part.state is State.UNKNOWN or part.capture_gap or part.gap is Gap.UNCOUNTED
+                gap = part.gap if is_cause else None
                 key = _CauseKey(part.state, _target(part), fix, gap)
                 failing[key] = affected[key][component] = None
         for key in failing:
@@ -76,15 +78,15 @@ def _expiries(assessed: Assessment) -> Iterator[Expiry]:
     rules = assessed.rules
     first: dict[tuple[Component, str | None], tuple[date, str]] = {}
     decisions: Counter[tuple[Component, str | None]] = Counter()
-    for needs, times in assessed.cohorts:
-        ending = set()
+    for cohort in assessed.cohorts:
+        (needs, times), ending = cohort, set()
         all_parts = ((component, part) for component, parts in needs.items() for part in parts)
         for component, part in all_parts:
             time, basis = expiry_of(component, part, times[0], rules)
             if part.state in _CAN_EXPIRE and basis and rules.today <= time < NEVER:
                 ending.add(key := (component, _target(part)))
                 first[key] = min(first.get(key, (date.max, "")), (day_of(time), basis.partition(":")[0]))
-        decisions.update(dict.fromkeys(ending, len(times)))
+        decisions.update(dict.fromkeys(ending, cohort.size))
     for (component, target), (day, basis) in first.items():
         yield Expiry(
             day=day, component=component, target=target, basis=basis, decisions=decisions[component, target]

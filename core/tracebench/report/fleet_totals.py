@@ -23,7 +23,7 @@ _UNREAD = Cause(
     state=State.UNKNOWN,
     target=None,
     fix="restore access, and audit again",
-    decisions=1,
+    decisions=0,
     saves=0,
     gain=0,
 )
@@ -76,8 +76,8 @@ class _Sum:
 
 
 def _cause_order(key: _CauseKey, total: _Sum) -> tuple[float, ...]:
-    """Sort unfinished jobs first, and then by how much the fix gains."""
-    return key[3] not in CUT_SHORT, -total.saves, -round(total.gain, 6), -total.runs
+    """Sort unfinished jobs and uncounted calls first, and then by how much the fix gains."""
+    return key[3] not in (*CUT_SHORT, Gap.UNCOUNTED), -total.saves, -round(total.gain, 6), -total.runs
 
 
 class Totals:
@@ -96,14 +96,18 @@ class Totals:
 
     def add(self, row: RunRow) -> None:
         audit, counts = row.audit, self._counts
-        decisions = audit.decisions if audit else 1
+        decisions = audit.decisions if audit else 0
         counts.update(
             runs=1, decisions=decisions, unknown=not audit, sealed=row.sealed or 0, failed=len(row.failures)
+        )
+        counts.update(
+            uncounted=row.is_count_unknown, losing=bool(audit and audit.has_losses), deciding=bool(decisions)
         )
         for level, complete in (("replayable", row.replayable), ("reconstructable", row.reconstructable)):
             for days, count in zip(self._days, complete, strict=False):
                 counts[level, days, "decisions"] += count
-                counts[level, days, "runs"] += count == decisions
+                counts[level, days, "runs"] += 0 < count == decisions and not row.is_count_unknown
+                counts[level, days, "lacking runs"] += count < decisions
         counts["failing"] += bool(audit and audit.gate and not audit.gate.passed)
         if audit and audit.replay:
             self._replays[audit.replay.verdict or "untrusted"] += 1
@@ -143,6 +147,11 @@ class Totals:
             self._calendar = defaultdict(_Sum, {key: self._calendar[key] for key in kept})
             self._last_day = kept[-1][0]
 
+    def _share(self, decisions: int) -> float:
+        """Return a share of all decisions, or 0 if their number is unknown."""
+        counts = self._counts
+        return 0.0 if counts["uncounted"] else percent(Fraction(decisions, counts["decisions"] or 1))
+
     def _horizon(self, days: int) -> FleetHorizon:
         counts = self._counts
         replayable = counts["replayable", days, "decisions"]
@@ -151,25 +160,37 @@ class Totals:
             days=days,
             replayable_runs=counts["replayable", days, "runs"],
             replayable_decisions=replayable,
-            replay_sufficient_pct=percent(Fraction(replayable, counts["decisions"])),
+            replay_sufficient_pct=self._share(replayable),
             reconstructable_runs=counts["reconstructable", days, "runs"],
             reconstructable_decisions=reconstructable,
-            reconstructable_pct=percent(Fraction(reconstructable, counts["decisions"])),
+            reconstructable_pct=self._share(reconstructable),
         )
 
     def _summary(self) -> str:
+        counts = self._counts
+        if not counts["uncounted"]:
+            return self._known_summary("decision")
+        runs = counted(counts["uncounted"], "run")
+        fate = "lost" if counts["losing"] == counts["uncounted"] else "more"
+        count = f"Decisions: {counts['decisions']:,} known, and an unknown number {fate} in {runs}."
+        if not counts["decisions"]:
+            return count
+        score = self._known_summary("known decision")
+        return f"{count} {score}" if counts["losing"] or counts["unknown"] else f"{score} {count}"
+
+    def _known_summary(self, noun: str) -> str:
         counts, level, days = self._counts, self._settings.level, self._days[-1]
-        runs, decisions = (counts[name] - counts["training"] for name in ("runs", "decisions"))
+        runs, decisions = counts["deciding"], counts["decisions"]
         lacking = decisions - counts[level, days, "decisions"]
         what = "a replay" if level == "replayable" else "a reconstruction"
         if not runs:
             return "No run made a decision: each only trained a model."
         if not lacking:
-            return f"At {counted(days, 'day')}, every decision of {counted(runs, 'run')} has the evidence for {what}."
+            return f"At {counted(days, 'day')}, every {noun} of {counted(runs, 'run')} has the evidence for {what}."
         return (
-            f"At {counted(days, 'day')}, {lacking:,} of {counted(decisions, 'decision')} "
+            f"At {counted(days, 'day')}, {lacking:,} of {counted(decisions, noun)} "
             f"{'lacks' if lacking == 1 else 'lack'} the evidence for {what}, "
-            f"in {runs - counts[level, days, 'runs']:,} of {counted(runs, 'run')}."
+            f"in {counts[level, days, 'lacking runs']:,} of {counted(runs, 'run')}."
         )
 
     def _gate(self) -> GateReport | None:
@@ -208,6 +229,7 @@ class Totals:
             strict=self._settings.strict,
             run_count=counts["runs"],
             unknown_runs=counts["unknown"],
+            uncounted_runs=counts["uncounted"],
             unchanged_runs=unchanged,
             failed_steps=counts["failed"],
             failed_replays=counts["failed replays"],

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
 from tracebench.evidence.record import CUT_SHORT, Gap, State
+from tracebench.report.counts import count_phrase
 from tracebench.report.fleet_model import Cause, Expiry, Fleet, RunRow
-from tracebench.report.formats import format_pct, gap_sentence, gate_sentence
+from tracebench.report.formats import format_pct, gap_sentence, gate_sentence, located
 from tracebench.scoring.sufficiency import percent
 from tracebench.text.safe_text import counted
 
@@ -28,6 +29,8 @@ def cause_sentence(cause: Cause) -> str:
     runs, verb = counted(cause.runs, "run"), "has" if cause.runs == 1 else "have"
     if cause.gap is Gap.NOT_RECORDED:
         return f"{runs} {verb} a gap: {cause.target}"
+    if cause.gap is Gap.UNCOUNTED:
+        return f"{runs} {verb} an unknown number of decisions that were not recorded: {cause.target}"
     if not cause.components:
         return f"{runs} could not be read"
     if cause.gap in CUT_SHORT:
@@ -39,7 +42,8 @@ def cause_sentence(cause: Cause) -> str:
 
 def gain_sentence(cause: Cause) -> str:
     if not cause.gain:
-        return "The gain is unknown" if cause.state is State.UNKNOWN else "Nothing closes this gap"
+        is_unknown = cause.state is State.UNKNOWN or not cause.decisions
+        return "The gain is unknown" if is_unknown else "Nothing closes this gap"
     others = cause.decisions - cause.saves
     helps = f"closes one of several gaps in {counted(others, 'more decision' if cause.saves else 'decision')}"
     saves = f"saves {counted(cause.saves, 'decision')}"
@@ -70,17 +74,27 @@ def expiry_cells(expiry: Expiry) -> list[str]:
 
 
 def decision_share(decisions: int, fleet: Fleet) -> str:
-    """Format a count as a share of all decisions, leaving out the runs that made none."""
-    return format_pct(percent(Fraction(decisions, fleet.decisions - fleet.training_runs or 1)))
+    """Format a count as a share of all decisions, unless their number is unknown."""
+    if fleet.uncounted_runs:
+        return f"{decisions:,} of {fleet.decisions:,} known"
+    return format_pct(percent(Fraction(decisions, fleet.decisions or 1)))
+
+
+def decision_count(row: RunRow) -> str:
+    return count_phrase(row.audit.decisions, row.audit.uncounted) if row.audit else "unknown"
 
 
 def horizon_cells(fleet: Fleet) -> list[list[str]]:
+    def cell(decisions: int) -> str:
+        share = decision_share(decisions, fleet)
+        return share if fleet.uncounted_runs else f"{decisions:,} ({share})"
+
     return [
         [
             f"{horizon.days} days",
-            f"{horizon.replayable_decisions:,} ({decision_share(horizon.replayable_decisions, fleet)})",
+            cell(horizon.replayable_decisions),
             f"{horizon.replayable_runs:,}",
-            f"{horizon.reconstructable_decisions:,} ({decision_share(horizon.reconstructable_decisions, fleet)})",
+            cell(horizon.reconstructable_decisions),
             f"{horizon.reconstructable_runs:,}",
         ]
         for horizon in fleet.horizons
@@ -97,8 +111,7 @@ def alerts(fleet: Fleet) -> Iterator[tuple[str, bool]]:
     if fleet.sealed_decisions:
         yield f"Sealed {counted(fleet.sealed_decisions, 'decision')} after the fact", False
     if fleet.unknown_runs:
-        runs = counted(fleet.unknown_runs, "run")
-        yield f"{runs} could not be read; each counts as one unknown decision", True
+        yield f"{counted(fleet.unknown_runs, 'run')} could not be read", True
     if fleet.failed_steps:
         yield f"{counted(fleet.failed_steps, 'step')} of sealing, replaying or attaching failed", True
 
@@ -110,7 +123,7 @@ def scope_sentence(fleet: Fleet) -> str:
 
 def decisions_with_gaps(row: RunRow, fleet: Fleet) -> int:
     complete = row.replayable if fleet.level == "replayable" else row.reconstructable
-    return row.audit.decisions - complete[-1] if row.audit else 1
+    return row.audit.decisions - complete[-1] if row.audit else 0
 
 
 def is_alarming(row: RunRow) -> bool:
@@ -118,12 +131,18 @@ def is_alarming(row: RunRow) -> bool:
 
 
 def worst_runs(rows: Iterable[RunRow], fleet: Fleet, most: int) -> list[RunRow]:
-    """Return the worst runs: those that failed or diverged, then failed gates, then by decisions lacking evidence."""
+    """Return the worst runs: those that failed or diverged, then failed gates, then by decisions lost or lacking evidence."""
     deciding = (row for row in rows if is_alarming(row) or not (row.audit and row.audit.training))
     return heapq.nlargest(
         most,
         deciding,
-        key=lambda row: (is_alarming(row), bool(gate_failure(row)), decisions_with_gaps(row, fleet)),
+        key=lambda row: (
+            is_alarming(row),
+            bool(gate_failure(row)),
+            bool(row.audit and row.audit.has_losses),
+            decisions_with_gaps(row, fleet),
+            row.is_count_unknown,
+        ),
     )
 
 
@@ -136,10 +155,11 @@ def problem_summary(row: RunRow, fleet: Fleet) -> str:
     if row.audit is None:
         return f"unknown: {row.error}"
     replay = row.audit.replay
-    gaps = dict.fromkeys(component for cause in row.causes for component in cause.components)
+    gaps = dict.fromkeys(each for cause in row.causes if cause.decisions for each in cause.components)
     found = [f"{replay.diverged:,} DIVERGED"] if replay and replay.diverged else []
     if replay and replay.verdict == "not_replayable":
         found.append("not replayable")
+    found += [f"decisions: {decision_count(row)} ({located(each)})" for each in row.audit.uncounted[:1]]
     if gaps:
         total = counted(row.audit.decisions, "decision")
         found.append(f"{decisions_with_gaps(row, fleet):,} of {total} lack {', '.join(gaps)}")

@@ -5,12 +5,21 @@ import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from tracebench.report.model import Audit, FixReport, GapReport, GateReport, HorizonReport, TrainingReport
+from tracebench.report.model import (
+    Audit,
+    FixReport,
+    GapReport,
+    GateReport,
+    HorizonReport,
+    TrainingReport,
+    UncountedReport,
+)
 from tracebench.report.training import users_sentence
 from tracebench.text.safe_text import counted
 
 DISCLAIMER = "An audit checks that the evidence exists. Only a replay shows that it gives the same answer."
 FIXES_HEADING = "Fixes, by the share of evidence that each restores"
+UNCOUNTED_HEADING = "Why the number of decisions is unknown"
 GAPS_HEADING = "Gaps: what the decisions used, and was not recorded"
 LASTING_HEADER = ("Item", "Lasts", "State", "Source")
 USER_HEADER = ("Used by", "Id", "Traces")
@@ -22,10 +31,14 @@ def profile_sentence(audit: Audit) -> str:
     return f"Profile: {name}. {reason[:1].upper()}{reason[1:]}."
 
 
+def decision_count(audit: Audit) -> str:
+    return counted(audit.decisions, "known decision" if audit.uncounted else "decision")
+
+
 def replay_sentence(audit: Audit) -> str | None:
     if (replay := audit.replay) is None:
         return None
-    decisions = counted(audit.decisions, "decision")
+    decisions = decision_count(audit)
     if replay.diverged:
         return f"Replay: {replay.diverged:,} of {decisions} DIVERGED, and no later replay was exact"
     if replay.problems or not replay.verdict:
@@ -33,13 +46,16 @@ def replay_sentence(audit: Audit) -> str | None:
     return f"Replay: {replay.verdict}, on {replay.covered:,} of {decisions}"
 
 
-def gain_text(fix: FixReport) -> str:
-    return f"+{fix.gain_pct:.0f}%" if fix.gain_pct else ""
+def gain_text(fix: FixReport, audit: Audit) -> str:
+    return f"+{fix.gain_pct:.0f}%" if fix.gain_pct and not audit.uncounted else ""
+
+
+def located(gap: GapReport | UncountedReport) -> str:
+    return f"{gap.file}:{gap.line}: {gap.what}" if gap.file and gap.line else gap.what
 
 
 def gap_sentence(gap: GapReport, audit: Audit) -> str:
-    place = f"{gap.file}:{gap.line}: " if gap.file and gap.line else ""
-    return f"{place}{gap.what} ({gap.decisions:,} of {counted(audit.decisions, 'decision')})"
+    return f"{located(gap)} ({gap.decisions:,} of {decision_count(audit)})"
 
 
 def lasting_cells(report: TrainingReport) -> list[list[str]]:
@@ -94,7 +110,13 @@ def as_csv(audit: Audit) -> str:
     }
     states = {str(name): each.state for name, each in audit.components.items()}
     proof = audit.proof and audit.proof.state
-    return csv_table([{**run, **each.model_dump(), **states, "proof": proof} for each in audit.horizons])
+    end = {**states, "proof": proof, "count_known": not audit.uncounted}
+    return csv_table([{**run, **horizon_record(each, audit), **end} for each in audit.horizons])
+
+
+def horizon_record(horizon: HorizonReport, audit: Audit) -> dict[str, object]:
+    """Return a horizon's cells in a table of data. Shares of an unknown number are left empty."""
+    return {name: None if audit.has_losses and isinstance(value, float) else value for name, value in horizon}
 
 
 def markdown_text(value: object) -> str:
@@ -143,7 +165,10 @@ def _scored_lines(audit: Audit) -> list[str]:
             for name, each in audit.components.items()
         ),
     )
-    lines += markdown_table(HORIZON_HEADER, map(horizon_cells, audit.horizons))
+    lines += markdown_table(HORIZON_HEADER, horizon_rows(audit))
+    if audit.has_losses:
+        reasons = (f"- {markdown_text(located(each))}" for each in audit.uncounted)
+        lines += [f"## {UNCOUNTED_HEADING}", "", *reasons, ""]
     if audit.gaps:
         items = (
             f"- {markdown_text(gap_sentence(gap, audit))}. Fix: {markdown_code(gap.fix)}"
@@ -153,7 +178,7 @@ def _scored_lines(audit: Audit) -> list[str]:
     if audit.fixes:
         lines += [f"## {FIXES_HEADING}", ""]
         for number, fix in enumerate(audit.fixes, 1):
-            gain = f" ({gain_text(fix)})" if fix.gain_pct else ""
+            gain = f" ({text})" if (text := gain_text(fix, audit)) else ""
             lines.append(f"{number}. {', '.join(fix.components)}{gain}: {markdown_code(fix.fix)}")
         lines.append("")
     return lines
@@ -172,7 +197,23 @@ def format_pct(value: float) -> str:
     return f"{value:g}%" if value > 99 or value < 1 else f"{value:.0f}%"
 
 
-def horizon_cells(horizon: HorizonReport) -> list[str]:
+def horizon_rows(audit: Audit) -> list[list[str]]:
+    """Return the table of scores. If the number of decisions is unknown, it has counts in place of shares."""
+    if not audit.uncounted:
+        return list(map(_horizon_cells, audit.horizons))
+    return [
+        [
+            f"{each.days} days",
+            each.basis,
+            *"???",
+            f"{known.reconstructable:,} of ?",
+            f"{known.replayable:,} of ?",
+        ]
+        for each, known in zip(audit.horizons, audit.known, strict=True)
+    ]
+
+
+def _horizon_cells(horizon: HorizonReport) -> list[str]:
     shares = (
         horizon.artifact_coverage_pct,
         horizon.control_coverage_pct,

@@ -62,6 +62,27 @@ class HorizonReport(Section):
     replay_sufficient_pct: float
 
 
+class KnownReport(Section):
+    """How many of a run's known decisions have their evidence at one horizon."""
+
+    days: int
+    replayable: int
+    reconstructable: int
+
+
+UncountedCause = Literal["unfinished", "unreadable", "not_recorded", "no_decisions"]
+
+
+class UncountedReport(Section):
+    """A reason why the number of a run's decisions is unknown."""
+
+    cause: UncountedCause
+    what: str
+    fix: str | None = None
+    file: str | None = Field(None, description="The user's source file, by its path within the application.")
+    line: int | None = None
+
+
 class FixReport(Section):
     """One change that would close gaps, and how much evidence it would restore."""
 
@@ -170,7 +191,11 @@ class Audit(Section):
     as_of: datetime
     profile: ProfileReport
     strict: bool
-    decisions: int
+    decisions: int = Field(description="The known decisions. If `uncounted` is not empty, there may be more.")
+    uncounted: list[UncountedReport] = Field(
+        [], description="Why the number is unknown. The shares of decisions are then 0, and every gate fails."
+    )
+    known: list[KnownReport] = Field([], description="Counts of the known decisions, at each horizon.")
     erased: int = Field(0, description="Erased decisions that had no gap. They are not among `decisions`.")
     components: dict[Component, ComponentReport]
     horizons: list[HorizonReport]
@@ -188,3 +213,8 @@ class Audit(Section):
         False, description="Every decision's packages are in its capsule. If false, they are at most listed."
     )
     training: TrainingReport | None = Field(None, description="Set if the run made no decisions.")
+
+    @property
+    def has_losses(self) -> bool:
+        """Whether the run shows that an unknown number of its decisions is absent."""
+        return any(each.cause != "no_decisions" for each in self.uncounted)

@@ -84,7 +84,7 @@ def templates() -> Any:
         lstrip_blocks=True,
     )
     environment.filters.update(number="{:,}".format, readable=_readable)
-    environment.filters.update(horizon_cells=formats.horizon_cells, expiry_cells=fleet_words.expiry_cells)
+    environment.filters.update(expiry_cells=fleet_words.expiry_cells)
     environment.globals.update(
         asset=_asset,
         digest=lambda text: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(),

@@ -27,7 +27,7 @@ def _component_line(name: str, report: ComponentReport, decisions: int) -> Text:
     line = Text(f"{name:<18}").append(f"{report.state:<15}", _COLOURS.get(report.state, "red"))
     if report.expires and report.expiry_basis:
         line.append(f"until {report.expires} ({report.expiry_basis.split(':')[0]}); ", "yellow")
-    if report.decisions < decisions:
+    if 0 < report.decisions < decisions:
         line.append(f"{report.decisions:,} of {decisions:,}: ")
     return line.append(report.source)
 
@@ -63,8 +63,10 @@ def _score_lines(audit: Audit, width: int | None) -> Iterator[Text]:
         yield line
     yield Text()
     yield _horizon_line(formats.HORIZON_HEADER, "bold")
-    for horizon in audit.horizons:
-        yield _horizon_line(formats.horizon_cells(horizon))
+    yield from map(_horizon_line, formats.horizon_rows(audit))
+    if audit.has_losses:
+        yield Text(f"\n{formats.UNCOUNTED_HEADING}", "bold")
+        yield from (Text(f"  {formats.located(each)}", "red") for each in audit.uncounted[:_MAX_GAPS])
     if audit.gaps:
         yield Text(f"\n{formats.GAPS_HEADING}", "bold")
     for gap in audit.gaps[:_MAX_GAPS]:
@@ -77,7 +79,7 @@ def _score_lines(audit: Audit, width: int | None) -> Iterator[Text]:
     for fix in audit.fixes:
         count = len(fix.components)
         components = f"{count} components" if count > _MAX_NAMED else ", ".join(fix.components)
-        yield Text(f"{formats.gain_text(fix):>5} ", "green") + Text(f"{components}: {fix.fix}")
+        yield Text(f"{formats.gain_text(fix, audit):>5} ", "green") + Text(f"{components}: {fix.fix}")
 
 
 def _training_lines(report: TrainingReport) -> Iterator[Text]:

@@ -3,7 +3,16 @@
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
-from tracebench.evidence.record import ALWAYS_NEEDED, CUT_SHORT, Component, Evidence, Needs, Signal, State
+from tracebench.evidence.record import (
+    ALWAYS_NEEDED,
+    CUT_SHORT,
+    Component,
+    Evidence,
+    Gap,
+    Needs,
+    Signal,
+    State,
+)
 
 ProfileName = Literal["auto", "generic", "tabular", "classifier", "llm", "rag"]
 
@@ -50,8 +59,9 @@ def choose(requested: ProfileName, signals: Collection[Signal], absent: Collecti
 def complete(needs: Needs, profile: Profile, blind_spots: Mapping[Component, Evidence]) -> Needs:
     """Mark each component with no evidence as waived, unknown or missing. Existing evidence is kept."""
     completed = dict(needs)
-    if unsealed := [part for part in needs.get(Component.REQUEST, ()) if part.gap in CUT_SHORT]:
-        blind_spots = dict.fromkeys(Component, unsealed[0])  # The unsealed data may hold any component.
+    requests = needs.get(Component.REQUEST, ())
+    if unseen := [part for part in requests if part.gap in (*CUT_SHORT, Gap.UNCOUNTED)]:
+        blind_spots = dict.fromkeys(Component, unseen[0])  # The unseen decisions may have any component.
     for component in Component:
         parts = needs.get(component, ())
         if any(part.state is not State.MISSING for part in parts):

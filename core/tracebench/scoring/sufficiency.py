@@ -31,6 +31,16 @@ class Cohort(NamedTuple):
     times: Sequence[int]
     """When each decision was made, in ascending order."""
 
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether it stands for an unknown number of decisions."""
+        return any(part.is_count_unknown for part in self.needs.get(Component.REQUEST, ()))
+
+    @property
+    def size(self) -> int:
+        """The number of its decisions that are known to have been made."""
+        return 0 if self.is_placeholder else len(self.times)
+
 
 class Gaps(NamedTuple):
     """The components that apply to a decision, and those of them that do not count."""

@@ -80,6 +80,17 @@ class LoadedFiles(SessionState):
                 if frame.f_code.co_name == "<module>":
                     self.reads[path].read_by.add((os.path.abspath(frame.f_code.co_filename), frame.f_lineno))
 
+    def note_earlier_read(
+        self, path: str, stamp: tuple[int, int], read_by: set[tuple[str, int]], is_storable: bool
+    ) -> None:
+        """Note a read from before autologging began. `stamp` is the size and the mtime that the file had then."""
+        data, earlier = None, self.reads.get(path)
+        with suppress(OSError):
+            if is_storable and stamp[0] and stamp == size_and_mtime(path):
+                data = _read(path, _MAX_KEPT_BYTES)
+        if earlier or len(self.reads) < _MAX_READS:
+            self.reads[path] = FileRead(stamp, data, read_by | earlier.read_by if earlier else read_by)
+
 
 def user_modules() -> list[ModuleType]:
     """List the user's modules that have been imported."""

@@ -81,11 +81,11 @@ class CallerIndex(SessionState):
 
     def kind_of(self, frame: FrameType) -> Caller:
         if (kind := self._kinds.get(module := frame.f_globals.get("__name__"))) is None:
-            kind = self._classify(str(module), str(frame.f_globals.get("__file__") or "<"))
+            kind = self.kind_of_module(str(module), str(frame.f_globals.get("__file__") or "<"))
             self._kinds[module] = kind
         return kind
 
-    def _classify(self, module: str, file: str) -> Caller:
+    def kind_of_module(self, module: str, file: str) -> Caller:
         package = module.partition(".")[0]
         if package in ("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"):
             return Caller.IMPORT

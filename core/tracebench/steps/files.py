@@ -17,10 +17,11 @@ from tracebench.environment.files import component_of, is_model_file, is_secret_
 from tracebench.environment.installed import PYTHON_DATA, installed_paths, is_below
 from tracebench.evidence.names import Names
 from tracebench.process import known_secrets
+from tracebench.process.early_reads import EarlyRead, EarlyReads
 from tracebench.process.mode import Mode
 from tracebench.process.session import SessionState
 from tracebench.source.loaded_files import LoadedFiles
-from tracebench.steps.callers import Caller, find_caller, user_frames
+from tracebench.steps.callers import Caller, CallerIndex, find_caller, user_frames
 from tracebench.steps.context import current_tape, open_position, unrecorded
 from tracebench.steps.file_parts import (
     LONGEST_SECRET,
@@ -144,11 +145,13 @@ class OpenSteps(StepInstrumentor):
     is_early = True
 
     def patch(self, library: Any) -> None:
+        early_reads = EarlyReads.current().take()
         installed_paths()  # Its first call opens files.
         for module in (builtins, io):
             self.patches.wrap(module, "open", self._open)
         if not self.is_replay:
             LoadedFiles.current().note_earlier_imports()
+            _note_early_reads(early_reads)
             self.patches.wrap(SourceFileLoader, "get_code", _import_module)
 
     def _open(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
@@ -195,6 +198,20 @@ def _open_live(run: Callable[..., Any], path: str, mode: str, args: Any, kwargs:
     elif not os.path.exists(mirror):
         return run(*args, **kwargs)  # The clean room refuses this, and reports the path.
     return run(mirror, *args[1:], **{key: value for key, value in kwargs.items() if key != "file"})
+
+
+def _note_early_reads(reads: dict[EarlyRead, tuple[int, int]]) -> None:
+    """Note the files that start-up read before `open` was patched, as `OpenSteps` would have."""
+    kind_of = CallerIndex.current().kind_of_module
+    for (path, stack), stamp in reads.items():
+        callers = [(kind_of(module, file), file, function, line) for module, file, function, line in stack]
+        first = next(
+            (kind for kind, *_ in callers if kind in (Caller.USER, Caller.IGNORED, Caller.IMPORT)), None
+        )
+        if first is Caller.USER and user_path(path):
+            top_level = (each for each in callers if each[0] is Caller.USER and each[2] == "<module>")
+            read_by = {(os.path.abspath(file), line) for _, file, _, line in top_level}
+            LoadedFiles.current().note_earlier_read(path, stamp, read_by, _may_be_stored(path))
 
 
 def _import_module(run: Callable[..., Any], loader: Any, args: Any, kwargs: Any) -> Any:

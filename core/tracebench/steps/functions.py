@@ -4,7 +4,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from enum import Enum
 from functools import partial, wraps
-from types import CodeType, NoneType
+from types import CodeType, FunctionType, NoneType
 from typing import Any
 
 from tracebench.capsule.format.steps import Kind
@@ -101,6 +101,25 @@ def wrap_like(function: Callable[..., Any], call: Callable[..., Any]) -> Callabl
         (inspect.isasyncgenfunction, async_generator),
     )
     return wraps(function)(next((wrapper for is_sort, wrapper in sorts if is_sort(function)), call))
+
+
+def is_generator_function(function: Callable[..., Any]) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def wrap_eagerly(function: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `call`, which returns a generator, so that it passes for a generator function like `function`.
+
+    A real generator function would run nothing until it is read. `inspect` tells one by a flag on its code, while the
+    interpreter goes by its first instruction, so a plain function that has the flag still runs at once.
+    """
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    flag = inspect.CO_ASYNC_GENERATOR if inspect.isasyncgenfunction(function) else inspect.CO_GENERATOR
+    code = plain.__code__.replace(co_flags=plain.__code__.co_flags | flag)
+    return wraps(function)(FunctionType(code, plain.__globals__, closure=plain.__closure__))
 
 
 def as_step(function: Callable[..., Any], kind: Kind, name: str) -> Callable[..., Any]:

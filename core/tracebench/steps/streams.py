@@ -9,20 +9,30 @@ from typing import Any
 from tracebench.steps.context import TapePosition, at_position
 
 OnItem = Callable[[Any], object]
+OnResume = Callable[[], object]
 OnEnd = Callable[[BaseException | None], object]
 
 
-def relay(source: Any, here: TapePosition | None, on_item: OnItem, on_end: OnEnd) -> Any:
-    """Return a generator like `source`, plain or async, that also calls `on_item` and `on_end`."""
-    return (_relay_async if hasattr(source, "asend") else _relay_plain)(source, here, on_item, on_end)
+def relay(
+    source: Any, here: TapePosition | None, on_item: OnItem, on_end: OnEnd, on_resume: OnResume = tuple
+) -> Any:
+    """Return a generator like `source`, plain or async, that also calls `on_resume`, `on_item` and `on_end`."""
+    return (_relay_async if hasattr(source, "asend") else _relay_plain)(
+        source, here, on_item, on_end, on_resume
+    )
 
 
 def _relay_plain(
-    source: Generator[Any, Any, Any], here: TapePosition | None, on_item: OnItem, on_end: OnEnd
+    source: Generator[Any, Any, Any],
+    here: TapePosition | None,
+    on_item: OnItem,
+    on_end: OnEnd,
+    on_resume: OnResume,
 ) -> Generator[Any, Any, Any]:
     resume: Callable[[Any], Any] = source.send
     sent = None
     while True:
+        on_resume()
         try:
             with at_position(here):
                 item = resume(sent)
@@ -40,11 +50,16 @@ def _relay_plain(
 
 
 async def _relay_async(
-    source: AsyncGenerator[Any, Any], here: TapePosition | None, on_item: OnItem, on_end: OnEnd
+    source: AsyncGenerator[Any, Any],
+    here: TapePosition | None,
+    on_item: OnItem,
+    on_end: OnEnd,
+    on_resume: OnResume,
 ) -> AsyncGenerator[Any, Any]:
     resume: Callable[[Any], Awaitable[Any]] = source.asend
     sent = None
     while True:
+        on_resume()
         try:
             with at_position(here):
                 item = await resume(sent)

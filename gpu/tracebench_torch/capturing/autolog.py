@@ -107,7 +107,7 @@ class TransformersInstrumentor(Instrumentor):
         if (method == "generate" or not is_learning) and not (
             is_inside_call() or getattr(vars(model).get(method), "tracebench_patch", False)
         ):
-            with self.capture.faults.guard("record a model's call"):
+            with self.capture.dropping_on_failure(args, kwargs):
                 name = type(model).__name__
                 if method == "generate" or name.endswith(_HEADS) or pipeline_call:
                     watcher = self._watcher(model)
@@ -115,7 +115,8 @@ class TransformersInstrumentor(Instrumentor):
                     "For" in name or not is_called_from(_MODULE_CALL)
                 ) and not self.capture.is_training_or_explaining():
                     self.capture.report_uncounted(
-                        f"a call of a {name} is recorded only inside tracebench_torch.capture()"
+                        f"a call of a {name} is recorded only inside tracebench_torch.capture()",
+                        "with tracebench_torch.capture(model): ...",
                     )
         if watcher is None:
             return run(*args, **kwargs)

@@ -14,6 +14,7 @@ from tracebench import record
 from tracebench.adapter.custom_calls import (
     CallWriter,
     Capsule,
+    Loss,
     Part,
     Parts,
     WatchedCall,
@@ -21,6 +22,8 @@ from tracebench.adapter.custom_calls import (
     given_subjects,
     open_writer,
     prove_on_close,
+    tensor_rows,
+    unwatched_library,
 )
 from tracebench.adapter.models import outermost_call
 from tracebench.adapter.steps import open_position
@@ -166,11 +169,12 @@ class _TorchCall(WatchedCall):
         with logit_tap.tapping(None if self._call.own_generate else self._model) as self._tap:
             return run(*self._args, **self._kwargs)
 
-    def count_dropped(self) -> int:
+    def count_dropped(self) -> Loss:
         """The dropped rows use up their queued subjects, or later rows would get them."""
-        for _ in range(min(self._call.size, len(self._watcher.subjects))):
+        rows = self._call.size if self._call.tensors else tensor_rows(self._args, self._kwargs)
+        for _ in range(min(rows if isinstance(rows, int) else 1, len(self._watcher.subjects))):
             self._watcher.subjects.popleft()
-        return self._call.size
+        return rows
 
     def write(self, writer: CallWriter, result: Any, error: BaseException | None) -> None:
         call, model, watcher, rng = self._call, self._model, self._watcher, self._torch_rng
@@ -278,10 +282,9 @@ class Capture:
             require_supported(model)
             if encoding:
                 require_versions(sentences.SentenceTransformersInstrumentor.versions)
-        except Unsupported as error:  # Its calls cannot be counted, so they show as one dropped decision.
-            with writer.faults.guard("count a call that is not recorded"):
-                writer.recording()
-            writer.drop(1, error)
+        except Unsupported as error:
+            writer.lose(unwatched_library(error.library, error))
+            writer.faults.report("record a decision", error)
             return self
 
         def watch(

@@ -166,14 +166,14 @@ class TorchInstrumentor(Instrumentor):
                 ModelCall(kind, model, "forward", run, args, kwargs).watch() if kind else run(*args, **kwargs)
             )
         call = partial(run, *args, **kwargs)
-        with self.capture.faults.guard("record a torch module's call"):
+        with self.capture.dropping_on_failure(args, kwargs):
             if self._may_decide(model, args, kwargs) and (watcher := self._watcher(model)):
                 call = partial(watcher.watch, model, "forward", run, args, kwargs)
         return call()
 
     def _on_compiled_call(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if not self._is_being_traced():
-            with self.capture.faults.guard("record a torch module's call"):
+            with self.capture.dropping_on_failure(args, kwargs):
                 if self._may_decide(model._orig_mod, args, kwargs):
                     self.capture.report_uncounted(_COMPILED)
         return run(*args, **kwargs)

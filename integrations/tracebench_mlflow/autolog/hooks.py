@@ -14,6 +14,7 @@ from tracebench.adapter.hooks import TrackerHooks
 from tracebench.adapter.models import JobCapture, ModelCall, ModelKind, outermost_call
 from tracebench.adapter.steps import unrecorded
 from tracebench.adapter.trackers import ActiveRun
+from tracebench.process.exit_notice import ExitNotice
 from tracebench.process.patches import Wrapper, wrap_again
 from tracebench.store.blobs import digest_of
 from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc, pin_model, pin_prompt, served
@@ -102,6 +103,7 @@ class MlflowHooks(TrackerHooks):
 
     def _turn_off(self, absent: str) -> None:
         self._is_on = False
+        ExitNotice.current().stop()
         self.capture.faults.report("watch this job, so autologging is off", f"this MLflow has no {absent}")
 
     def _is_watching(self) -> bool:
@@ -229,7 +231,7 @@ class MlflowHooks(TrackerHooks):
 
     def _predict_unwrapped(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:
         self.capture.report_uncounted(
-            "a call of an unwrapped PythonModel is not recorded: call the loaded model"
+            "a call of an unwrapped PythonModel is not recorded", "call the loaded model's own predict"
         )
         with outermost_call():
             return original(*args, **kwargs)

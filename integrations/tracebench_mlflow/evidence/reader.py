@@ -314,5 +314,5 @@ class RunReader:
 
     def _unread(self, why: str | Evidence) -> Decision:
         why = Evidence(State.UNKNOWN, why) if isinstance(why, str) else why
-        self._evidence.notes.append(f"{why.source}; its decisions count as one")
+        self._evidence.notes.append(f"{why.source}; the number of its decisions is unknown")
         return tables.unread_decision(self._run.started, self._found, why)

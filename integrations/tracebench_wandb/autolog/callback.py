@@ -17,6 +17,7 @@ from tracebench.adapter.custom_calls import CallWriter
 from tracebench.adapter.hooks import RunWriter
 from tracebench.adapter.models import JobCapture, is_inside_call
 from tracebench.errors import BadInput
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.record import Component
 from tracebench.process.library_versions import require_versions
 from tracebench.process.session import SessionState
@@ -29,6 +30,10 @@ from tracebench_wandb.supported import WANDB
 
 _EVALUATION_METHODS = ("evaluate", "predict", "evaluation_loop", "prediction_step")
 _TRAINING_METHODS = ("train", "_inner_training_loop")
+_UNSEEN_BATCH = CaptureGap(
+    what="a batch was not seen: the model was compiled or replicated, or the callback was added late",
+    fix="pass the callback to Trainer(callbacks=…), and evaluate with no torch.compile, on one device for each process",
+)
 
 
 class _CallbackState(SessionState):
@@ -57,7 +62,7 @@ def _on_call(method: Method, original: Callable[..., Any], model: Any, args: Any
     if is_being_traced() or model is None or model.training or model not in _CallbackState.current().models:
         return original(*args, **kwargs)
     callback = None
-    with JobCapture.current().faults.guard("find the Trainer that is evaluating this batch"):
+    with JobCapture.current().dropping_on_failure(args, kwargs):
         callback = _callback_for(model)
     if callback is None:
         return original(*args, **kwargs)
@@ -136,10 +141,10 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
             self._skipped_batches += 1
         elif not saw_call:
             self._attach_to_trainer(args, kwargs)
-            with JobCapture.current().faults.guard("count a batch that was not recorded"):
+            with JobCapture.current().dropping_on_failure((), {}):
                 if watcher := self._current_watcher():
-                    why = "the model was compiled or replicated, or the callback was added late"
-                    watcher.writer.run_writer.drop(args.eval_batch_size, BadInput(why))
+                    watcher.writer.run_writer.lose(_UNSEEN_BATCH)
+                    watcher.writer.faults.report("record a decision", BadInput(_UNSEEN_BATCH.what))
 
     def _attach_to_trainer(self, args: Any, objects: dict[str, Any]) -> None:
         with JobCapture.current().faults.guard("watch the trainer's model"):
@@ -160,7 +165,7 @@ class TraceBenchCallback(TrainerCallback):  # type: ignore[misc]
             self._generated_from = [inputs]
         watcher = None
         if self._is_recording() and not (is_for_loss or is_inside_call()):
-            with JobCapture.current().faults.guard("record a batch"):
+            with JobCapture.current().dropping_on_failure(args, kwargs):
                 watcher = (
                     self._current_watcher() if method == "generate" or not torch.is_grad_enabled() else None
                 )

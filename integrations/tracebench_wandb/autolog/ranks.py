@@ -55,7 +55,7 @@ class Ranks(SessionState):
 
     def follow(self, rank: int) -> RunWriter | None:
         """On any other rank, wait for rank 0's invitation and return a writer, or None if there is no run."""
-        if self._is_abandoned or (self._writer and not self._writer.recording().is_closed()):
+        if self._is_abandoned or (self._writer and self._writer.takes_decisions):
             return self._writer
         self._is_abandoned, self._writer, key = True, None, f"tracebench/{next(self._rounds)}"
         _store().wait([key], _WAIT)

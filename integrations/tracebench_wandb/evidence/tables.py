@@ -214,9 +214,9 @@ class TableReader:
             for column, cell in row.items()
         )
 
-    def _unread(self, why: Evidence) -> Decision:
+    def _unread(self, why: Evidence, is_counted: bool = False) -> Decision:
         """Return a placeholder decision, so that rows that could not be read count as a gap."""
-        return tables.unread_decision(self.source.metadata.started, self.findings, why)
+        return tables.unread_decision(self.source.metadata.started, self.findings, why, is_counted)
 
     def _read_declared(self, place: str, data: bytes, ends: int | None, label: str) -> Iterator[Decision]:
         """Read a table that is declared under `tables`. `label` tells apart the versions of one path."""
@@ -266,7 +266,10 @@ class TableReader:
         else:
             if 0 < count < total:
                 cut = Evidence(State.UNKNOWN, f"{name} has {total:,} rows, and only {count:,} could be read")
-                yield from repeat(self._unread(cut), min(total - count, _MAX_PLACEHOLDER_ROWS))
+                if total - count > _MAX_PLACEHOLDER_ROWS:
+                    yield self._unread(cut)
+                else:
+                    yield from repeat(self._unread(cut, is_counted=True), total - count)
 
     def _longer_copy(self, truncated: bytes, total: int) -> tuple[bytes, int | None] | None:
         """Find the artifact with more rows of a table that W&B truncated.

@@ -84,7 +84,7 @@ def attached(run):
 @on_server
 def test_an_unmodified_scoring_script_outlives_its_alias_and_its_version(lab, cli):
     job(lab, ROOT / "examples/train_credit_model.py")
-    assert attached(newest(lab)) == "none" and cli.audit(newest(lab).info.run_id)["decisions"] == 1
+    assert attached(newest(lab)) == "none" and cli.audit(newest(lab).info.run_id)["decisions"] == 0
     assert job(lab, ROOT / "examples/score_applications.py").warnings == []
     scoring = newest(lab)
     assert (scoring.info.status, attached(scoring)) == ("FINISHED", "all")
@@ -299,7 +299,7 @@ def test_a_store_that_cannot_be_written_warns_once_and_the_audit_shows_the_gap(l
     assert done.stdout.count("[0 1]") == 3 and len(done.warnings) == 1
     assert (
         states(cli.audit(newest(lab).info.run_id))["request_input"] == "unknown"
-        and attached(newest(lab)) == "none"
+        and attached(newest(lab)) == "unknown"
     )
     assert "Error" in job(lab, SCORING, code=1, TRACEBENCH_RAISE_ERRORS="1").stderr
 
@@ -309,7 +309,7 @@ def test_a_shared_store_that_is_down_leaves_a_gap_that_seal_closes(lab, cli, her
     down = {"TRACEBENCH_STORE": "s3://evidence", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
     [warning] = here(SCORING, **down).warnings
     run = newest(lab)
-    assert "tracebench seal" in warning and attached(run) == "none"
+    assert "tracebench seal" in warning and attached(run) == "unknown"
     cli.json("seal", run.info.run_id)
     assert shares(cli.audit(run.info.run_id)) == [100] * 3
 

@@ -36,7 +36,7 @@ def test_autologged_classifier_is_asked_for_no_prompt(lab, cli, seed, state):
 def test_silence_is_never_not_applicable(lab, cli):
     audit = cli.audit(lab.run_with())
     assert set(states(audit).values()) == {"missing"}
-    assert audit["decisions"] == 1
+    assert (audit["decisions"], audit["uncounted"][0]["cause"]) == (0, "no_decisions")
 
 
 def test_a_rag_chain_is_marked_down_for_its_index_whatever_the_profile(lab, cli):
@@ -209,13 +209,14 @@ def test_a_dataset_is_no_payload(lab, cli):
     assert request["state"] == "missing" and "no rows" in request["source"]
 
 
-def test_a_table_that_is_gone_stays_in_the_denominator(lab, cli):
+def test_a_table_that_is_gone_held_an_unknown_number(lab, cli):
     with lab.run() as run:
         lab.mlflow.log_table({"inputs": ["a"], "outputs": ["b"]}, "kept.parquet")
         lab.mlflow.log_table({"inputs": ["a"], "outputs": ["b"]}, "gone.json")
     (lab.folder_of(run) / "gone.json").unlink()
     audit = cli.audit(run)
-    assert (states(audit)["request_input"], shares(audit, "payload_complete_pct")[0]) == ("lost", 50)
+    assert (states(audit)["request_input"], shares(audit, "payload_complete_pct")[0]) == ("lost", 0)
+    assert (audit["decisions"], audit["uncounted"][0]["cause"]) == (1, "unreadable")
 
 
 def test_a_project_maps_its_own_names(lab, cli):

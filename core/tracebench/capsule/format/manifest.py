@@ -151,6 +151,8 @@ class Manifest(Predicate):
     """Decisions that were made, and are not in the ledger."""
     damaged: NonNegativeInt
     """How many of the dropped decisions were written, but found damaged during sealing."""
+    uncounted: tuple[CaptureGap, ...] = ()
+    """Calls that made decisions, and could be neither recorded nor counted."""
     root: Digest
     stretches: list[IdRange]
     chunks: list[Chunk]

@@ -20,6 +20,7 @@ from tracebench.capsule.read.key_store import NOT_SET, KeyFile, KeyStore
 from tracebench.capsule.read.location import Excerpt, Export, Location, SegmentStorage
 from tracebench.capsule.read.problems import Problem, problem_of, without_untrusted
 from tracebench.errors import Damaged, TraceBenchError, Unreachable
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.store import strict_json
 from tracebench.store.objects import Objects
 
@@ -208,6 +209,10 @@ class Contents:
             if self.is_trusted(each) and (self.location.excerpts or set(each.predicate.positions) <= capsules)
         ]
         return trusted, [each for each in signed if each not in trusted]
+
+    def uncounted(self) -> list[CaptureGap]:
+        """List the calls whose decisions were neither recorded nor counted."""
+        return list(dict.fromkeys(gap for each in self.segments for gap in each.manifest.uncounted))
 
     def erased_batches(self) -> set[str]:
         return {batch for signed in self.tombstones.values() for batch in signed.predicate.batches}

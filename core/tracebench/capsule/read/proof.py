@@ -115,7 +115,9 @@ def sampled_segments(contents: Contents, summary: VerdictSummary) -> set[str]:
     return digests
 
 
-def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0) -> Proof:
+def proof_of(
+    contents: Contents, fresh: Verdict | None = None, unsealed: int = 0, has_uncounted: bool = False
+) -> Proof:
     """Work out a run's proof. Neither dropped decisions nor `unsealed` ones (in no capsule) can be proved."""
     summary = verdicts_of(contents, fresh)
     counts = {"diverged": len(summary.diverged), "not_replayable": len(summary.blocked)}
@@ -140,7 +142,8 @@ def proof_of(contents: Contents, fresh: Verdict | None = None, unsealed: int = 0
     if coverage is None or contents.problems or contents.verdict_problems:
         return UNVERIFIED
     unprovable = unsealed + sum(each.manifest.dropped for each in contents.segments)
-    return _proof_by_coverage(contents, coverage, unprovable + coverage.counts[_Standing.NO_REPLAYER])
+    unprovable += coverage.counts[_Standing.NO_REPLAYER]
+    return _proof_by_coverage(contents, coverage, unprovable, has_uncounted or bool(contents.uncounted()))
 
 
 def _why_none_passed(contents: Contents, fresh: Verdict | None) -> str:
@@ -151,7 +154,9 @@ def _why_none_passed(contents: Contents, fresh: Verdict | None) -> str:
     return why
 
 
-def _proof_by_coverage(contents: Contents, coverage: "_Coverage", unprovable: int) -> Proof:
+def _proof_by_coverage(
+    contents: Contents, coverage: "_Coverage", unprovable: int, has_uncounted: bool
+) -> Proof:
     counts = coverage.counts
     replayed, total = counts[_Standing.REPLAYED], counts.total()
     done = f"{replayed:,} of {counted(total, 'decision')} replayed from the capsule alone"
@@ -170,6 +175,8 @@ def _proof_by_coverage(contents: Contents, coverage: "_Coverage", unprovable: in
         return short_of_proof("untried", "more may be unsealed", _HOW_TO_TRY)
     if with_gap := counts[_Standing.HAS_GAP]:
         return short_of_proof("untried", f"a gap keeps {with_gap:,} more from being proved", _HOW_TO_CLOSE)
+    if has_uncounted:
+        return short_of_proof("no_replayer", "nothing can replay an unknown number more", _HOW_TO_CLOSE)
     if unprovable:
         return short_of_proof("no_replayer", f"nothing can replay {unprovable:,} more", _HOW_TO_RECORD)
     if not replayed:

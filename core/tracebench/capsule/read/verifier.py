@@ -53,7 +53,8 @@ class Verification(Document):
     dropped: int = 0
     blobs: int = 0
     complete: bool = Field(
-        False, description="Every recording has its final segment, and none dropped a decision."
+        False,
+        description="Every recording has its final segment, and none dropped a decision or left calls uncounted.",
     )
     has_capsule: bool = True
     timestamped: bool = Field(False, description="Every segment has a verified timestamp.")
@@ -92,6 +93,7 @@ def verify(
     dropped = sum(segment.manifest.dropped for _, segment in segments)
     stamps = [each.stamp(f"{segment.folder}/{ENVELOPE}") for each, segment in segments]
     is_partial = any(each.unfinished or each.problems or each.location.excerpts for each in all_contents)
+    is_partial |= any(each.uncounted() for each in all_contents)
     last = {each.manifest.recording: (each, stamp) for (_, each), stamp in zip(segments, stamps, strict=True)}
     notes = dict.fromkeys(chain(*map(capsule_notes, all_contents), _timestamp_notes(stamps, trust)))
     runs, export = {each.run for each in locations}, first.location.export
@@ -152,6 +154,9 @@ def capsule_notes(contents: Contents) -> list[str]:
             notes.append(f"{name} was recovered from the journal of a job that did not seal it")
         if manifest.dropped:
             notes.append(f"{name} dropped {counted(manifest.dropped, 'decision')}")
+    notes += [
+        f"an unknown number of decisions were not recorded: {gap.sentence()}" for gap in contents.uncounted()
+    ]
     if contents.location.excerpts:
         notes.append("this file holds only some decisions of the run, each with proof that it was sealed")
     if contents.location.export:

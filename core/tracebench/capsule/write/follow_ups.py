@@ -10,6 +10,7 @@ from tracebench.capsule.format.entry import EncodedDecision
 from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.write import publisher
 from tracebench.capsule.write.faults import Faults
+from tracebench.capsule.write.losses import Loss
 from tracebench.capsule.write.recording import Recording
 from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.capsule.write.stamper import Stamper
@@ -27,6 +28,8 @@ class FollowUps:
         self._run, self._settings, self._faults = run, settings, faults
         self._write_lock, self._seal_lock = threading.RLock(), threading.RLock()
         self._recording: Recording | None = None
+        self._announced: str | None = None
+        """The name of the next recording, if it could not be started. It shows as a gap meanwhile."""
         self._has_timer = False
         self._wait = FIRST_WAIT
 
@@ -34,13 +37,14 @@ class FollowUps:
         self,
         decisions: Sequence[EncodedDecision] = (),
         contexts: Mapping[str, Context] = {},
-        dropped: int = 0,
+        loss: Loss = 0,
     ) -> list[str]:
-        """Append decisions, or count dropped ones. Return the ids of those appended."""
+        """Append decisions, or note a loss. Return the ids of those appended."""
         try:
             with self._write_lock:
                 recording = self._recording or self._start()
-                recording.drop(dropped)
+                if loss:
+                    recording.lose(loss)
                 for digest in {each.context for each in decisions}:
                     if context := contexts.get(digest):
                         recording.bind(context)
@@ -50,13 +54,15 @@ class FollowUps:
                 self.seal()
 
     def _start(self) -> Recording:
-        name = os.urandom(8).hex()
+        if not (name := self._announced):
+            self._announced = name = os.urandom(8).hex()
+            with self._faults.guard("tell the tracker about late decisions", always=True):
+                publisher.announce(self._run.open(), name)
         self._recording = recording = Recording(name, self._run.identity, self._settings.key_store)
+        self._announced = None
         WriterRegistry.current().follow_ups.add(self)
         if workers := sys.modules.get("multiprocessing.util"):  # Its workers exit without running `atexit`.
             workers.Finalize(None, self.seal, exitpriority=0)
-        with self._faults.guard("tell the tracker about late decisions", always=True):
-            publisher.announce(self._run.open(), name)
         timer = threading.Timer(self._wait, self.seal)
         timer.daemon = True
         self._has_timer, self._wait = False, min(2 * self._wait, _LONGEST_WAIT)

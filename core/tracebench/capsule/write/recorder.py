@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -191,7 +191,7 @@ def _seed_text(seed: object) -> str | None:
 
 
 def _split_rows(values: Any) -> list[Any]:
-    if isinstance(values, str | bytes | dict):
+    if isinstance(values, str | bytes | Mapping):
         kind = type(values).__name__
         raise BadInput(f"a batch is a list, array or data frame with a row for each decision, not a {kind}")
     return payloads.split_batch(values)

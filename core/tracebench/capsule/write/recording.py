@@ -13,11 +13,13 @@ from tracebench.capsule.format.key_file import subject_digests
 from tracebench.capsule.format.ledger import Batch, Record, to_line
 from tracebench.capsule.format.manifest import Context, Manifest
 from tracebench.capsule.write import journal, publisher
+from tracebench.capsule.write.losses import Loss
 from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.capsule.write.sealer import Sealer
 from tracebench.capsule.write.spool import CLOSED, DROPPED, TURN, Spool
 from tracebench.errors import BadInput
 from tracebench.evidence.record import RunIdentity
+from tracebench.process.exit_notice import ExitNotice
 from tracebench.store import locks
 from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
@@ -50,8 +52,12 @@ class Recording:
         run = RunName.of(identity)
         publisher.note_run(self.store, run, identity.address)
         self._owner_lock: int | None = Spool.create(self.store, recording, run, after_the_fact, key_store)
-        self.spool = Spool(self.store, recording)
-        self._counters = self.spool.counters()
+        try:
+            self.spool = Spool(self.store, recording)
+            self._counters = self.spool.counters()
+        except BaseException:
+            self._release_owner_lock()  # Or the next attempt to start this recording would wait for it.
+            raise
         self._sealer = Sealer(self.spool)
         self._lock = threading.RLock()
         self._journal: journal.JournalWriter | None = None
@@ -97,10 +103,13 @@ class Recording:
     def batch(self, members: bytes, size: int) -> Batch:
         return Batch(sha256(self._batch_key + members).hexdigest()[:32], size)
 
-    def drop(self, count: int) -> None:
-        """Count decisions that were made and could not be recorded."""
-        with self._lock:
-            self._counters[DROPPED] += count
+    def lose(self, loss: Loss) -> None:
+        """Note decisions that were made and could not be recorded."""
+        if isinstance(loss, int):
+            with self._lock:
+                self._counters[DROPPED] += loss
+        else:
+            self.spool.add_uncounted(loss)
 
     def append(self, decisions: Sequence[EncodedDecision]) -> list[str]:
         """Write decisions and return their ids. Once it returns, they survive a kill of this process."""
@@ -127,6 +136,7 @@ class Recording:
                     self._end_journal()
                     self._turn, self._journal_count = self._counters[TURN], self._journal_count + 1
                     self._journal = journal.JournalWriter(self.spool.folder, self._journal_count)
+                    ExitNotice.current().note_recorded()
                 writer = self._journal
                 writer.append(frames(writer, data), count)
                 if self.is_closed():  # The last seal may have read the journal just before this write.

@@ -192,7 +192,9 @@ class Sealer:
             stage.end_chunk()
         reported = sum(each.predicate.dropped - each.predicate.damaged for each in self.segments)
         dropped = max(0, spool.counters()[DROPPED] - reported) + stage.damaged
-        if not (final or stage.chunks or dropped):
+        known = {gap for each in self.segments for gap in each.predicate.uncounted}
+        uncounted = tuple(gap for gap in spool.uncounted() if gap not in known)
+        if not (final or stage.chunks or dropped or uncounted):
             return False
         key = keys.signing_key()
         kept = spool.kept().difference(*(each.predicate.contexts for each in self.segments))
@@ -210,6 +212,7 @@ class Sealer:
             decisions=sum(each.count for each in stage.id_ranges),
             dropped=dropped,
             damaged=stage.damaged,
+            uncounted=uncounted,
             root=merkle.root([bytes.fromhex(chunk.root) for chunk in stage.chunks]).hex(),
             stretches=stage.id_ranges,
             chunks=stage.chunks,

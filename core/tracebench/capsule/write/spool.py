@@ -15,6 +15,7 @@ from tracebench.capsule.crypto.envelope import RunName
 from tracebench.capsule.format.manifest import Context
 from tracebench.capsule.write import journal
 from tracebench.errors import Damaged
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.store import durable, strict_json
 from tracebench.store.blobs import digest_of
 from tracebench.store.folder import FolderObjects
@@ -24,6 +25,7 @@ CLOSED, TURN, DROPPED = range(3)
 
 Their file is memory-mapped, so forks share them and a full disk cannot stop them."""
 _COUNTERS_SIZE = 3 * 8
+_DAMAGED_NOTE = CaptureGap(what="calls whose note was damaged before it was sealed", fix="see the job's log")
 
 
 class _Header(strict_json.Document):
@@ -105,6 +107,17 @@ class Spool:
 
     def kept(self) -> set[str]:
         return {path.name for path in self.folder.glob("kept/[0-9a-f]*")}
+
+    def add_uncounted(self, gap: CaptureGap) -> None:
+        durable.write(self.folder / "uncounted" / digest_of(data := gap.canonical()), data)
+
+    def uncounted(self) -> list[CaptureGap]:
+        """List the calls that the job could not count. A damaged note still shows that there were some."""
+        notes = ((path.name, path.read_bytes()) for path in sorted(self.folder.glob("uncounted/[0-9a-f]*")))
+        return [
+            strict_json.parse(CaptureGap, data, name) if digest_of(data) == name else _DAMAGED_NOTE
+            for name, data in notes
+        ]
 
     @contextmanager
     def sealing(self) -> Iterator[None]:

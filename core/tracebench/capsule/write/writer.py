@@ -27,15 +27,19 @@ from tracebench.capsule.read.untracked import untracked_run
 from tracebench.capsule.write import publisher
 from tracebench.capsule.write.faults import Faults
 from tracebench.capsule.write.follow_ups import FollowUps
+from tracebench.capsule.write.losses import Loss, Losses
 from tracebench.capsule.write.packages import runtime_part
 from tracebench.capsule.write.recording import Closed, Recording
-from tracebench.capsule.write.registry import WriterRegistry
+from tracebench.capsule.write.registry import WriterRegistry, open_calls
 from tracebench.capsule.write.sealer import count_sealed
 from tracebench.capsule.write.stamper import Stamper
 from tracebench.environment import local_settings
 from tracebench.environment.distributions import InstalledPackage, packages_in_use
 from tracebench.errors import BadInput
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.record import Component, State
+from tracebench.process.activity import note_call
+from tracebench.process.exit_notice import ExitNotice
 from tracebench.settings.config import Settings
 from tracebench.store import instants
 from tracebench.store.blobs import digest_of
@@ -43,7 +47,9 @@ from tracebench.store.ingest import Ingest
 from tracebench.trackers.runs import ActiveRun
 
 _MAX_CONTEXTS = 2048
+_MAX_UNCOUNTED = 16
 _MIN_PACKED_ROWS = 8
+_QUICK_RETRIES = 8
 _UNREDACTED = frozenset({"full", "partial"})
 
 
@@ -69,6 +75,7 @@ class RunWriter:
 
     With no `run`, the recording stays in the local store. `announced` is the name of a recording that another process
     announces to the tracker and seals. Decisions that arrive after the recording has closed go to a follow-up recording.
+    If the recording cannot be started, as on a full disk, each later decision tries again.
     """
 
     def __init__(
@@ -96,22 +103,29 @@ class RunWriter:
         self._stamper = Stamper(settings.timestamp_url, faults, self.run.locator or self.run.identity.id)
         self._contexts: dict[str, Context] = {}
         """The latest contexts. Late decisions need them once the final seal has removed the spool's copies."""
+        self.name, self._is_announced = name, bool(announced)
+        self._losses, self._uncounted = Losses(), set[CaptureGap]()
         WriterRegistry.current().reset_on_fork.add(self)
         with faults.guard("start recording"):
             self._recording = Recording(name, self.run.identity, settings.key_store)
-        with faults.guard("reach the tracker"):
-            if not announced:
-                publisher.announce(self.run.open(), name)
+        self._announce()
         self._packages: tuple[InstalledPackage, ...] = ()
         self._runtime_key: tuple[int, Hashable] = (0, None)
         self._runtime_parts: dict[Hashable, Part] = {}
+        self._runtime_tries = 0
         self.note_imports()
         if segment_seconds:
             with suppress(RuntimeError):  # From Python 3.12, no thread starts at exit.
                 threading.Thread(target=self._seal_every, args=(segment_seconds,), daemon=True).start()
 
+    def _announce(self) -> None:
+        if not self._is_announced:
+            with self.faults.guard("reach the tracker"):
+                publisher.announce(self.run.open(), self.name)
+                self._is_announced = True
+
     def after_fork(self) -> None:
-        self._context_lock = threading.RLock()
+        self._context_lock, self._losses = threading.RLock(), Losses()
         self._follow_ups = FollowUps(self.run, self.settings, self.faults)
 
     def note_imports(self) -> None:
@@ -121,13 +135,19 @@ class RunWriter:
         """
         if self._runtime_key != (key := (len(sys.modules), local_settings.fingerprint())):
             with self._context_lock, self.faults.guard(f"store the {Component.RUNTIME}"):
+                # A fault may pass, so try again. One that stays is tried ever less often, since this is slow.
+                self._runtime_tries += self._recording is not None
+                if self._runtime_tries > _QUICK_RETRIES and self._runtime_tries.bit_count() > 1:
+                    return
                 is_same_local = self._runtime_key[1] == key[1]
                 used = self._packages if self._runtime_key[0] == key[0] else packages_in_use()
                 if used != self._packages:
                     self._packages, self._runtime_parts = used, {}
-                if not (is_same_local and self._runtime_parts):
-                    self.change(Component.RUNTIME, partial(self._runtime_part, key[1]))
-                self._runtime_key = key
+                is_current = is_same_local and self._runtime_parts
+                if is_current or self.change(Component.RUNTIME, partial(self._runtime_part, key[1])):
+                    self._runtime_key, self._runtime_tries = key, 0
+                else:
+                    self._runtime_key = (0, None)
 
     def _runtime_part(self, local: Hashable, ingest: Ingest) -> Part:
         """A service may switch to each user's time zone, so the part for each zone is stored only once."""
@@ -139,15 +159,29 @@ class RunWriter:
     def is_open(self) -> bool:
         return not self._closed.is_set()
 
+    @property
+    def takes_decisions(self) -> bool:
+        """False once any process has closed the recording."""
+        return not self._recording.is_closed() if self._recording else self.is_open
+
     def seal(self) -> bool:
         """Seal and attach the decisions recorded so far, and keep recording. Return whether that succeeded."""
+        self.count_losses()
         return self.is_open and self._seal(final=False)
 
     def close(self) -> None:
         """Seal and attach the remaining decisions. In a forked worker, do nothing: the parent seals for all."""
+        if os.getpid() != self.process:
+            return
+        for call in open_calls():
+            if call.owner is self:
+                call.on_run_end()
+        self.count_losses()
         with self._context_lock:
-            if not self.is_open or os.getpid() != self.process:
+            if not self.is_open:
                 return
+            with self.faults.guard("start recording"):
+                self.recording()
             self._closed.set()
         self._seal(final=True)
         if self.after_close:
@@ -217,6 +251,7 @@ class RunWriter:
 
     def append(self, decisions: Sequence[EncodedDecision]) -> list[str]:
         """Write decisions, each exactly once, and return their ids."""
+        note_call()
         recording = self.recording()
         ids: list[str] = []
         try:
@@ -265,8 +300,8 @@ class RunWriter:
         error = payloads.Unsupported(f"a {lost[0]} cannot be stored without pickle")
         self.faults.report("store a request or an output", error)
 
-    def change(self, component: Component, store_part: Callable[[Ingest], Part]) -> None:
-        """Store a new version of a component, which later decisions bind."""
+    def change(self, component: Component, store_part: Callable[[Ingest], Part]) -> bool:
+        """Store a new version of a component, which later decisions bind. Return whether that succeeded."""
         changed = False
         with self.faults.guard(f"store the {component}"):
             try:
@@ -277,6 +312,7 @@ class RunWriter:
                 if not changed:  # Later decisions must not bind the version that this one replaced.
                     missing = Part(state=State.MISSING, source="the recorder could not store it")
                     self._set_component(component, missing)
+        return changed
 
     def _set_component(self, component: Component, part: Part) -> None:
         with self._context_lock:
@@ -317,13 +353,47 @@ class RunWriter:
     def recording(self) -> Recording:
         if self._recording:
             return self._recording
-        raise BadInput("the recording could not be started")
+        with self._context_lock:
+            if not self._recording:
+                if not self._may_start():
+                    raise BadInput("the recording could not be started")
+                self._recording = Recording(self.name, self.run.identity, self.settings.key_store)
+                self._announce()
+                self.count_losses()
+                self.bind(self.context)
+        return self._recording
+
+    def _may_start(self) -> bool:
+        return self.is_open and os.getpid() == self.process
 
     def drop(self, count: int, error: Exception) -> None:
         """Count decisions that `error` kept from being recorded, and warn."""
-        if self._recording:
-            self._recording.drop(count)
-            if self._recording.is_closed():
-                with self.faults.guard("count a dropped decision", always=True):
-                    self._follow_ups.add(dropped=count)
+        self.lose(count)
         self.faults.report("record a decision", error)
+
+    def lose(self, loss: Loss) -> None:
+        """Note decisions that were made and not recorded. Only the first few kinds of uncounted call are kept."""
+        if isinstance(loss, CaptureGap):
+            if loss in self._uncounted or len(self._uncounted) >= _MAX_UNCOUNTED:
+                return
+            self._uncounted.add(loss)
+        else:
+            ExitNotice.current().note_recorded()  # The job has been warned of the fault instead.
+        self._losses.add(loss)
+        self.count_losses()
+
+    def count_losses(self) -> None:
+        """Put the losses into the recording. If that fails, it is tried again at each seal, and at exit."""
+        if self._losses:
+            waiting = WriterRegistry.current().with_losses
+            waiting.add(self)
+            with self.faults.guard("count a decision that was not recorded"):
+                self._losses.hand_to(self._count)
+                waiting.discard(self)
+
+    def _count(self, loss: Loss) -> None:
+        if self.takes_decisions and (self._recording or self._may_start()):
+            self.recording().lose(loss)
+            if self.takes_decisions:  # If it has just closed, its last seal may have missed the loss.
+                return
+        self._follow_ups.add(loss=loss)

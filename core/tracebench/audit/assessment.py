@@ -14,7 +14,7 @@ from tracebench.capsule.read.integrity import BlobChecker
 from tracebench.capsule.read.proof import NO_CAPSULE, UNVERIFIED, proof_of, proved_combinations, verdicts_of
 from tracebench.discovery.training_runs import only_trained
 from tracebench.errors import BadInput
-from tracebench.evidence.record import Component, Evidence, Needs, RunEvidence, State
+from tracebench.evidence.record import PAYLOADS, Component, Evidence, Needs, RunEvidence, State
 from tracebench.report import build, counts, training
 from tracebench.report.advice import Advisor, failures, gap_reports, without_gaps
 from tracebench.report.model import Audit, ProfileReport, RunReport
@@ -95,8 +95,12 @@ def assess(
     if not tally.is_watched:
         advisor = advisor.with_autolog(gaps, profile.name)
     shown = without_gaps(cohorts)
+    counted = [each for each in shown if each.size] or shown  # An unknown number shows in the payloads only.
     components = {
-        component: build.component_report(component, shown, rules, advisor) for component in Component
+        component: build.component_report(
+            component, shown if component in PAYLOADS else counted, rules, advisor
+        )
+        for component in Component
     }
     replay, proof, gate = None, NO_CAPSULE, None
     if isinstance(capsules, Contents):

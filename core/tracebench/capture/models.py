@@ -71,7 +71,7 @@ class ModelCall(NamedTuple):
 
 def _stream_inside_call(stream: Iterable[Any]) -> Generator[Any, Any, None]:
     """Relay a model's stream. The call counts as running only while it makes an item, since its reader may call models."""
-    source, ended = iter(stream), object()
+    source, ended, is_finalizing = iter(stream), object(), sys.is_finalizing
     try:
         while True:
             with outermost_call():
@@ -80,8 +80,9 @@ def _stream_inside_call(stream: Iterable[Any]) -> Generator[Any, Any, None]:
                 return
             yield item
     finally:
-        with outermost_call():
-            getattr(source, "close", list)()
+        if not is_finalizing():  # By then this module's globals may be cleared, and the source closes itself.
+            with outermost_call():
+                getattr(source, "close", list)()
 
 
 def _step_request(call: ModelCall, pin: Pin | None = None) -> StepRequest:

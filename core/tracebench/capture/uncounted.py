@@ -38,5 +38,7 @@ def unwatched_library(name: str, error: Exception) -> CaptureGap:
 
 def tensor_rows(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Loss:
     """Count the decisions of a network's call from its tensors. A vector alone is one row."""
-    tensors: list[Any] = [each for each in (kwargs.get("input_ids"), *args, *kwargs.values()) if hasattr(each, "ndim")]
+    tensors: list[Any] = [
+        each for each in (kwargs.get("input_ids"), *args, *kwargs.values()) if hasattr(each, "ndim")
+    ]
     return next((len(each) for each in tensors if each.ndim > 1), 1) if tensors else FAILED_CALL

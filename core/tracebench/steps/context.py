@@ -60,16 +60,18 @@ def position_inside_step(kind: str) -> TapePosition | None:
 class at_position:
     """Run a block at a position. It is a class because `contextmanager` would set attributes on the job's errors."""
 
+    _variable = position  # Python may close a generator after it has cleared this module's globals.
+
     def __init__(self, here: TapePosition | None) -> None:
         self._here = here
 
     def __enter__(self) -> None:
-        self._before = position.get()
-        position.set(self._here)
+        self._before = self._variable.get()
+        self._variable.set(self._here)
 
     def __exit__(self, *_: object) -> None:
         # Resetting a token would fail, since an event loop may close a generator from another task.
-        position.set(self._before)
+        self._variable.set(self._before)
 
 
 def unrecorded() -> at_position:

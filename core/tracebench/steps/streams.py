@@ -1,6 +1,7 @@
 """Relays a generator to its reader, item by item, while we observe it.
 
 The generator is at its tape position only while it computes an item, since its reader may be in another decision.
+A generator that the job still holds is closed after Python has cleared the modules, so the loops read no global.
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
@@ -30,11 +31,11 @@ def _relay_plain(
     on_resume: OnResume,
 ) -> Generator[Any, Any, Any]:
     resume: Callable[[Any], Any] = source.send
-    sent = None
+    sent, in_call = None, at_position(here)
     while True:
         on_resume()
         try:
-            with at_position(here):
+            with in_call:
                 item = resume(sent)
         except StopIteration as stop:
             on_end(None)
@@ -57,11 +58,11 @@ async def _relay_async(
     on_resume: OnResume,
 ) -> AsyncGenerator[Any, Any]:
     resume: Callable[[Any], Awaitable[Any]] = source.asend
-    sent = None
+    sent, in_call = None, at_position(here)
     while True:
         on_resume()
         try:
-            with at_position(here):
+            with in_call:
                 item = await resume(sent)
         except StopAsyncIteration:
             on_end(None)

@@ -14,7 +14,7 @@ import pytest
 import tracebench
 from tests.support.cli import shares
 from tests.support.jobs import estimator
-from tracebench.audit import prover
+from tracebench.audit import automatic_proof, prover
 from tracebench.audit.service_proof import LONGEST_WAIT, SampleSchedule
 from tracebench.process import resources
 from tracebench.process.session import SESSION
@@ -131,6 +131,13 @@ def test_a_sample_that_cannot_run_leaves_the_run_untried_and_says_why(
     hinder(monkeypatch)
     proof = cli.audit(decided(checkout(rules=RULES % "income")), "--require", "1", code=1)["proof"]
     assert proof["state"] == "untried" and why in proof["summary"]
+
+
+def test_a_job_of_many_runs_stops_sampling_once_its_budget_is_spent(cli, checkout, monkeypatch):
+    monkeypatch.setenv("TRACEBENCH_PROVE_SECONDS", "0.001")
+    monkeypatch.setattr(automatic_proof, "CPU_SHARE", 0)
+    rules = checkout(rules=RULES % "income")
+    assert [(decided(rules).path / "labels/untried").read_text() for _ in range(2)] == ["time", "budget"]
 
 
 def test_no_sample_is_taken_after_a_sigterm_that_the_job_handles_itself(ran):

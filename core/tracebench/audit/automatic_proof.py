@@ -40,24 +40,16 @@ class ProofBudget(SessionState):
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._began, self._waited = time.monotonic(), 0.0
+        self._began, self._spent = time.monotonic(), 0.0
         self._background: ThreadPoolExecutor | None = None
 
-    def seconds_left(self, settings: Settings) -> float:
-        """All the runs of a job share `prove_seconds`, which grows by a share of the time that the job has run."""
-        left = settings.prove_seconds + CPU_SHARE * (time.monotonic() - self._began) - self._waited
-        return min(left, settings.prove_seconds, settings.finish_seconds / 2)
-
     def attempt(self, order: ProofOrder, settings: Settings) -> ProofAttempt:
-        if (seconds := self.seconds_left(settings)) < min(
-            settings.prove_seconds, settings.finish_seconds
-        ) / 10:
+        """All the runs of a job share `prove_seconds` of CPU time, plus a share of the time that the job has run."""
+        if self._spent > settings.prove_seconds + CPU_SHARE * (time.monotonic() - self._began):
             return ProofAttempt(obstacle=Obstacle.BUDGET)
-        started = time.monotonic()
-        try:
-            return run_prover(order, seconds, _NICENESS)
-        finally:
-            self._waited += time.monotonic() - started
+        attempt = run_prover(order, min(settings.prove_seconds, settings.finish_seconds / 2), _NICENESS)
+        self._spent += attempt.cpu_seconds
+        return attempt
 
     def in_background(self, work: Callable[[], None]) -> None:
         """The process waits for this work before it exits."""

@@ -34,6 +34,7 @@ from tracebench.replay.progress import Replayed
 _MAX_SEEDS = 10
 """A set of two items keeps its order under ten seeds once in 512 times."""
 _SEEDS_FOR_SETS = 4
+_MAX_PROBED = 32
 _MAX_ROWS_HELD = 100_000
 _SET_NAMES = {"set", "frozenset", "hash"}
 _PICKLES = (".pkl", ".pickle")
@@ -136,21 +137,21 @@ class ProbingReplay(Replay):
         diverged = [each for each in group if each.result.outcome == "diverged"]
         if not (self._options.trust_code and (diverged or self._thoroughness)):
             return False
-        probed = sorted((diverged or group)[:SAMPLE_SIZE], key=lambda each: each[:2])
-        seeds = self._seeds_to_try(segments[probed[0].capsule], probed[0].position, diverged)
+        # Start as the replay did, so that a model which keeps state meets the same calls.
+        probed = {each[:2]: each.result for each in (*group[:_MAX_PROBED], *diverged[:_MAX_PROBED])}
+        capsule, position = (diverged or group)[0][:2]
+        seeds = self._seeds_to_try(segments[capsule], position, diverged)
 
         def run_with(seed: int) -> list[Result]:
+            found: dict[tuple[str, int], Result] = {}
             with Replay(self._options._replace(hash_seed=seed)) as session:
                 session._environments = self._environments
-                found = {
-                    each[:2]: each.result
-                    for digest in {each.capsule for each in probed}
-                    for batch in session.run(segments[digest], [p.position for p in probed if p[0] == digest])
-                    for each in batch
-                }
-            return [found[each[:2]] for each in probed]
+                for digest, segment in segments.items():
+                    for batch in session.run(segment, sorted(at for each, at in probed if each == digest)):
+                        found |= {each[:2]: each.result for each in batch}
+            return [found[each] for each in probed]
 
-        return _varies_with_seed([each.result for each in probed], run_with, seeds)
+        return _varies_with_seed(list(probed.values()), run_with, seeds)
 
     def _seeds_to_try(self, segment: Segment, position: int, diverged: list[Replayed]) -> int:
         context = segment.manifest.contexts[next(at_positions(segment, {position})).record.context]

@@ -2,9 +2,10 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 from tracebench.capsule.format.combinations import can_prove, combination
-from tracebench.capsule.format.verdicts import SAMPLE_SIZE, Verdict
+from tracebench.capsule.format.verdicts import PASSING, SAMPLE_SIZE, Verdict
 from tracebench.capsule.read.contents import Contents, Segment
 from tracebench.capsule.read.entries import at_positions, scan
 from tracebench.replay import runner
@@ -50,31 +51,33 @@ def draw(segments: Sequence[Segment], source: random.Random) -> dict[str, list[i
 def replay_sample(contents: Contents, options: ReplayOptions) -> Verdict:
     """Draw a sample from all the segments of `contents`, replay and probe it, and return the verdict."""
 
-    def replay(among: Mapping[str, Sequence[int]] | None) -> list[Replayed]:
+    def replay(among: Mapping[str, Sequence[int]]) -> list[Replayed]:
         selection = runner.Selection(among=among)
         return runner.replay(contents, options, selection, thoroughness=Thoroughness.SAMPLE)[0]
 
     results = replay(draw(contents.segments, random.Random()))
-    # A model may keep state from call to call. It then replays only in order, so the sample's gaps are filled in.
-    if earlier := _up_to_last_divergence(contents.segments, results):
-        in_order = {each[:2]: each for each in replay(earlier)}
+    # A model may keep state from call to call, and then replays only in order. Find out on the shortest stretch.
+    diverged = _diverged_calls(contents.segments, results)
+    for last in dict.fromkeys(diverged[:1] + diverged[-1:]):
+        in_order = {each[:2]: each for each in replay(_up_to(contents.segments, *last))}
         results = [in_order.get(each[:2], each) for each in results]
+        if in_order[last].result.outcome not in PASSING:
+            break
     return runner.make_verdict(contents, results, None).model_copy(update={"drawn": True})
 
 
-def _up_to_last_divergence(segments: Sequence[Segment], results: list[Replayed]) -> dict[str, range]:
-    """Return the positions up to the last divergence of a model's call. A whole decision always runs alone."""
-    positions: dict[str, range] = {}
-    whole: dict[str, range] = {}
-    for segment in segments:
-        diverged = {
-            at
-            for capsule, at, _, result in results
-            if capsule == segment.digest and result.outcome == "diverged"
-        }
-        for entry in at_positions(segment, diverged) if diverged else ():
-            is_model_call = segment.manifest.contexts[entry.record.context].replayer != APPLICATION
-            if is_model_call and (whole or entry.position):
-                positions = {**whole, segment.digest: range(entry.position + 1)}
-        whole[segment.digest] = range(segment.manifest.decisions)
-    return positions
+def _diverged_calls(segments: Sequence[Segment], results: list[Replayed]) -> list[tuple[str, int]]:
+    """List the models' calls that diverged, in order. A whole decision always runs alone, so it is left out."""
+    diverged = [each for each in results if each.result.outcome == "diverged"]
+    return [
+        (segment.digest, entry.position)
+        for segment in segments
+        if (positions := {each.position for each in diverged if each.capsule == segment.digest})
+        for entry in at_positions(segment, positions)
+        if segment.manifest.contexts[entry.record.context].replayer != APPLICATION
+    ]
+
+
+def _up_to(segments: Sequence[Segment], capsule: str, position: int) -> dict[str, list[int]]:
+    earlier = takewhile(lambda each: each.digest != capsule, segments)
+    return {**{each.digest: list(each.positions()) for each in earlier}, capsule: list(range(position + 1))}

@@ -107,8 +107,9 @@ def mask_shapes(text: str) -> str:
     for pattern, ending in _WORD_ENDINGS:
         marked = pattern.sub(ending, marked)
     for pattern in _AFTER_WORD if "W" in marked else ():
-        spans = _find(pattern, marked)
-        text, marked = _cut(text, spans), marked if pattern is _AFTER_WORD[-1] else _cut(marked, spans)
+        text = _cut(text, spans := _find(pattern, marked))
+        if pattern is not _AFTER_WORD[-1]:  # The next pattern needs the copy in step with the text.
+            marked = _cut(marked, spans)
     text = _cut(text, sorted(span for pattern in _VENDOR_KEYS for span in _find(pattern, text)))
     for pattern in (_ELEMENT, *_TOKENS) if may_have_element else _TOKENS:
         text = _cut(text, _find(pattern, text))

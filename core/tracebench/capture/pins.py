@@ -174,10 +174,7 @@ class Pins:
         name = type(model).__name__
         pin = Pin(Component.MODEL, Part(state=State.MISSING, source=""), signals=kind.signals, call=call)
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                kind.snapshot(model, Path(folder))
-                part = self.store(Component.MODEL, f"{name} as it was in memory", list_files(Path(folder)))
-            pin = replace(pin, part=part)
+            pin = replace(pin, part=self.store_snapshot(model, kind))
             if kind.needs_code:
                 pin = self.with_code(pin, model)
         except Exception as error:
@@ -196,6 +193,12 @@ class Pins:
             return False
         self._calls_since_fault[id(model)] = calls + 1
         return (calls + 1).bit_count() == 1
+
+    def store_snapshot(self, model: Any, kind: ModelKind) -> Part:
+        with tempfile.TemporaryDirectory() as folder:
+            kind.snapshot(model, Path(folder))
+            source = f"{type(model).__name__} as it was in memory"
+            return self.store(Component.MODEL, source, list_files(Path(folder)))
 
     def latest(self, model: Any) -> Pin | None:
         return self._models.get(id(model), (None, None))[0]

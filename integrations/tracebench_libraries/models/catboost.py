@@ -79,7 +79,11 @@ class CatboostInstrumentor(BoostingInstrumentor):
 
     def snapshot(self, model: Any, folder: Path) -> None:
         model.save_model(str(folder / "model.cbm"))
-        (folder / "model.json").write_text(json.dumps({"class": self.class_name(model)}))
+        description = {"class": self.class_name(model)}
+        # `load_model` reads the loss from a file, but not from a blob or a stream, and the default depends on it.
+        if hasattr(model, "_get_default_prediction_type"):
+            description["prediction_type"] = model._get_default_prediction_type()
+        (folder / "model.json").write_text(json.dumps(description))
 
     def open_saved(self, file: Path, trust_code: bool) -> Any:
         has_classes = len(self.library.CatBoost().load_model(str(file)).classes_) > 0
@@ -88,5 +92,8 @@ class CatboostInstrumentor(BoostingInstrumentor):
         )
 
     def load(self, folder: Path, trust_code: bool) -> Any:
-        model = self.class_named(json.loads((folder / "model.json").read_bytes())["class"])()
-        return model.load_model(str(folder / "model.cbm"))
+        description = json.loads((folder / "model.json").read_bytes())
+        model = self.class_named(description["class"])().load_model(str(folder / "model.cbm"))
+        if default := description.get("prediction_type"):
+            model._get_default_prediction_type = lambda: default
+        return model

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +22,26 @@ _EXTENDING_METHODS = ("register_custom_ops_library", "add_initializer", "add_ext
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 """How protobuf writes the key that names a file of external weights, and the length of that name."""
 _MAX_CELLS_AS_LISTS = 256
+_CONFIG_KEYS = (
+    "mlas.disable_kleidiai",
+    "mlas.enable_gemm_fastmath_arm64_bfloat16",
+    "mlas.use_lut_gemm",
+    "optimization.disable_specified_optimizers",
+    "optimization.enable_cast_chain_elimination",
+    "optimization.enable_gelu_approximation",
+    "session.disable_aot_function_inlining",
+    "session.disable_double_qdq_remover",
+    "session.disable_prepacking",
+    "session.disable_qdq_constant_folding",
+    "session.disable_quant_qdq",
+    "session.enable_quant_qdq_cleanup",
+    "session.qdq_matmulnbits_accuracy_level",
+    "session.qdqisint8allowed",
+    "session.set_denormal_as_zero",
+    "session.x64quantprecision",
+)
+"""The session's settings that can change an answer. A replay sets no other, since some make a session write files."""
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class OnnxruntimeInstrumentor(ModelInstrumentor):
@@ -36,6 +57,7 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
     def patch(self) -> None:
         self._load_tokens: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
         """A token for each time that a session read its model."""
+        self._disabled_optimizers: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
         self._extended: WeakSet[Any] = WeakSet()
         library = import_module("onnxruntime")
         self.watch_class(library.InferenceSession)
@@ -52,6 +74,8 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
         run(*args, **kwargs)
         with self.capture.faults.guard("store a model"):
             self._load_tokens[model] = object()
+            disabled = args[2] if len(args) > 2 else kwargs.get("disabled_optimizers")
+            self._disabled_optimizers[model] = sorted(disabled or ())
             if not Mode.current().is_replay:
                 self.capture.pins.pin_model(model, self)
 
@@ -91,16 +115,20 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
             raise BadInput("has operators or weights that are not in its file")
         data = model._model_bytes or Path(model._model_path).read_bytes()
         (folder / ("model.ort" if data[4:8] == b"ORTM" else "model.onnx")).write_bytes(data)
+        options = model.get_session_options()
+        weights = _config(options, [_WEIGHTS_FOLDER]).get(_WEIGHTS_FOLDER)
+        weights = weights or (model._model_path and os.path.dirname(os.path.abspath(model._model_path)))
         for name in set(_external_files(data)):
-            if not (model._model_path and is_safe_key(name)):
+            if not (weights and is_safe_key(name)):
                 raise BadInput("has external weights that cannot be found")
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(Path(model._model_path).parent / name, folder / name)
-        options = model.get_session_options()
+            shutil.copyfile(Path(weights, name), folder / name)
         description = {
             "providers": model.get_providers(),
             "optimization": int(options.graph_optimization_level),
             "threads": options.intra_op_num_threads,
+            "config": _config(options, _CONFIG_KEYS),
+            "disabled_optimizers": self._disabled_optimizers.get(model, []),
         }
         (folder / "session.json").write_text(json.dumps(description))
 
@@ -123,7 +151,20 @@ class OnnxruntimeInstrumentor(ModelInstrumentor):
         options.graph_optimization_level = library.GraphOptimizationLevel(description["optimization"])
         options.intra_op_num_threads = description["threads"]
         file = folder / "model.onnx" if (folder / "model.onnx").exists() else folder / "model.ort"
-        return library.InferenceSession(file, options, providers, read_config_from_model=0)
+        for key in description.get("config", {}).keys() & _CONFIG_KEYS:
+            options.add_session_config_entry(key, description["config"][key])
+        disabled = description.get("disabled_optimizers")
+        return library.InferenceSession(
+            file, options, providers, read_config_from_model=0, disabled_optimizers=disabled
+        )
+
+
+def _config(options: Any, keys: Sequence[str]) -> dict[str, str]:
+    entries = {}
+    for key in keys:
+        with suppress(RuntimeError):  # It is not set.
+            entries[key] = options.get_session_config_entry(key)
+    return entries
 
 
 def _external_files(model: bytes) -> Iterator[str]:

@@ -142,11 +142,7 @@ class SklearnInstrumentor(ModelInstrumentor):
     def snapshot(self, model: Any, folder: Path) -> None:
         """skops cannot hold the user's own code, nor every library's objects. A pickle can, and replays only with trust."""
         code = ModelCode(model)
-        params = model.get_params() if hasattr(model, "get_params") else {}
-        has_secret = any(
-            value and is_secret_name(name) for name, value in params.items() if isinstance(value, str)
-        )
-        if not (code.modules or code.unimportable or has_secret):
+        if not (code.modules or code.unimportable or _has_secret_name(model)):
             with suppress(Exception):
                 (folder / _SAFE).write_bytes(_skops().dumps(model))
                 return
@@ -166,6 +162,23 @@ class SklearnInstrumentor(ModelInstrumentor):
         if is_pickle:
             return import_module("joblib").load(file)
         return _skops().load(file, _skops().get_untrusted_types(file=file))
+
+
+def _has_secret_name(model: Any) -> bool:
+    """Read the attributes of an estimator and of those inside it. `get_params` raises if an old pickle lacks one."""
+    waiting, seen = [model], set()
+    for value in waiting:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, list | tuple):
+            waiting += value
+        elif hasattr(type(value), "get_params"):
+            for name, each in getattr(value, "__dict__", {}).items():
+                if isinstance(each, str) and each and is_secret_name(name):
+                    return True
+                waiting.append(each)
+    return False
 
 
 def _fit(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:

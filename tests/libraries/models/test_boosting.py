@@ -1,3 +1,6 @@
+import io
+from pathlib import Path
+
 import catboost
 import lightgbm
 import numpy as np
@@ -82,6 +85,29 @@ def test_catboost_replays_with_no_trust(watched, cli):
         binary.predict(X[:9, :2])
         catboost.CatBoost(CAT).fit(X, Y).predict(X[:5], "Probability")
     assert_exact(cli, run, 35)
+
+
+def test_a_model_loaded_from_bytes_replays_with_the_settings_that_it_had(watched, cli):
+    counts = catboost.CatBoostRegressor(loss_function="Poisson", **CAT).fit(X, Y)
+    counts.save_model("counts.cbm")
+    blob = Path("counts.cbm").read_bytes()
+    stopped = xgboost.XGBClassifier(n_estimators=9, early_stopping_rounds=1, base_score=0.2, n_jobs=1)
+    raw = stopped.fit(X, Y, eval_set=[(X, 1 - Y)], verbose=False).get_booster().save_raw()
+    text = lightgbm.train(LIGHT | {"objective": "poisson"}, lightgbm.Dataset(FRAME, Y), 3).model_to_string()
+    with watched() as run:
+        raw_scores = catboost.CatBoostRegressor().load_model(blob=blob).predict(X[:2])
+        assert not np.allclose(raw_scores, counts.predict(X[:2]))
+        catboost.CatBoostRegressor().load_model(stream=io.BytesIO(blob)).predict(X[:2])
+        catboost.CatBoostRegressor(objective="RMSE").load_model(blob=blob).predict(X[:2])
+        for estimator in (xgboost.XGBClassifier(missing=X[0, 0]), xgboost.XGBRegressor()):
+            estimator.load_model(raw)
+            estimator.predict(X[:2])
+        booster = xgboost.Booster({"nthread": 1}, model_file=raw)
+        for setting in ({"objective": "binary:logitraw"}, {"base_score": 0.7}, {"device": "cpu"}):
+            booster.set_param(setting)
+            booster.inplace_predict(X[:2])
+        lightgbm.Booster(model_str=text).predict(FRAME[:2])
+    assert_exact(cli, run, 20)
 
 
 def test_a_column_with_many_categories_replays_from_a_few_rows(watched, cli):

@@ -68,3 +68,28 @@ def test_a_call_with_bound_buffers_is_a_gap(watched, cli):
         values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(each) for name, each in FEED.items()}
         session.run_with_ort_values(["score"], values)
     assert shares(cli.audit(run)) == [75] * 3
+
+
+def test_a_session_made_from_bytes_replays_with_its_options(watched, cli):
+    """By default ONNX Runtime merges two quantisations into one, which rounds differently."""
+    nodes = [
+        helper.make_node(kind, [f"x{at}", f"scale{at // 2}", "zero"], [f"x{at + 1}"])
+        for at, kind in enumerate(["QuantizeLinear", "DequantizeLinear"] * 2)
+    ]
+    constants = {"scale0": np.array(0.3, "f4"), "scale1": np.array(0.07, "f4"), "zero": np.array(0, "u1")}
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, 2])] for name in ("x0", "x4")]
+    weights = [numpy_helper.from_array(value, name) for name, value in constants.items()]
+    graph = helper.make_graph(nodes, "rounder", *ends, weights)
+    data = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])
+    unmerged, with_folder = onnxruntime.SessionOptions(), onnxruntime.SessionOptions()
+    unmerged.add_session_config_entry("session.disable_double_qdq_remover", "1")
+    with_folder.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
+    with watched() as run:
+        usual, *others = (
+            onnxruntime.InferenceSession(data.SerializeToString(), **each).run(None, {"x0": FEED["rows"]})
+            for each in ({}, {"sess_options": unmerged}, {"disabled_optimizers": ["DoubleQDQPairsRemover"]})
+        )
+        external = Path(saved(save_as_external_data=True)).read_bytes()
+        onnxruntime.InferenceSession(external, with_folder).run(["score"], FEED)
+    assert not any(np.array_equal(usual, each) for each in others)
+    assert_exact(cli, run, 12)

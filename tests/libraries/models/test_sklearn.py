@@ -1,4 +1,9 @@
 import pytest
+from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from tests.support.cli import assert_exact
 
 
 @pytest.mark.cold
@@ -14,3 +19,15 @@ def test_sealing_a_model_imports_no_array_library_and_leaves_them_importable(ran
         """
     )
     assert job.out == "['skops']\n"
+
+
+def test_an_old_pickle_that_lacks_a_parameter_is_kept(watched, cli):
+    rows = [[0.0], [1.0], [2.0]]
+    model = make_pipeline(StandardScaler(), LinearRegression()).fit(rows, [1, 2, 4])
+    del model[-1].copy_X  # As in a pickle from before that parameter was added.
+    with pytest.raises(AttributeError):
+        model.get_params()
+    with watched() as run:
+        model.predict(rows)
+        model[-1].predict(rows)
+    assert_exact(cli, run, 6)

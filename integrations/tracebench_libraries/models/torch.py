@@ -1,11 +1,14 @@
 """Finds the calls of plain torch modules. `tracebench_torch` records them, and is imported at the first decision."""
 
+import gc
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -20,6 +23,7 @@ from tracebench.adapter.models import (
 from tracebench.adapter.steps import open_position
 
 _MODULE_CALL = ("torch.nn.modules.module",)
+_DYNAMO_CALL = "torch._dynamo.eval_frame"
 _WATCHED_ELSEWHERE = ("transformers", "peft", "sentence_transformers")
 _STORED_MODULES = "tracebench_torch.capturing.application_models"
 _MAX_VERSIONS = 3
@@ -55,6 +59,8 @@ class TorchInstrumentor(Instrumentor):
         self._torch = torch = sys.modules["torch"]
         self._models: WeakKeyDictionary[Any, _WatchedModule] = WeakKeyDictionary()
         self._layers: WeakSet[Any] = WeakSet()
+        self._prepared: WeakSet[Any] = WeakSet()
+        """The `_models`, and those that another instrumentor records."""
         self._usual_call = torch.nn.Module.__call__
         for name in ("eval", "load_state_dict"):
             self.patches.wrap(torch.nn.Module, name, self._on_prepare)
@@ -63,12 +69,33 @@ class TorchInstrumentor(Instrumentor):
             "torch.export.exported_program",
             lambda module: self.patches.wrap(module.ExportedProgram, "module", self._on_load),
         )
-        for module in (torch, torch.jit):
-            self.patches.wrap(module, "load", self._on_load)
+        self.patches.wrap(torch.nn.Module, "__setstate__", self._on_copy)
+        for module, name in (
+            (torch, "load"),
+            (torch.jit, "load"),
+            (torch.jit, "trace"),
+            (torch.jit._recursive, "create_script_module"),
+        ):
+            self.patches.wrap(module, name, self._on_load)
         self.patches.when_imported(
-            "torch._dynamo.eval_frame",
+            _DYNAMO_CALL,
             lambda module: self.patches.wrap(module.OptimizedModule, "__call__", self._on_compiled_call),
         )
+        self.patches.when_imported(
+            "torch._dynamo.output_graph",
+            lambda module: self.patches.wrap(module.OutputGraph, "install_global_unsafe", self._on_graph),
+        )
+        self._watch_existing()
+
+    def _watch_existing(self) -> None:
+        """Watch the modules that were put in eval mode before autologging began."""
+        base = self._torch.nn.Module
+        modules = (each for each in gc.get_objects() if issubclass(type(each), base))
+        ready = [each for each in modules if vars(each).get("training") is False]
+        parts = {id(part) for each in ready for part in each.children()}
+        for each in ready:
+            if id(each) not in parts:
+                self._watch(each)
 
     def kind_of(self, value: object) -> ModelKind | None:
         if not issubclass(type(value), self._torch.nn.Module) or _package(value) == "sentence_transformers":
@@ -83,9 +110,20 @@ class TorchInstrumentor(Instrumentor):
 
     def _on_prepare(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         """transformers 4 loads a model layer by layer, and those layers are no models."""
-        if not (self._is_being_traced() or is_called_from(("transformers.modeling_utils",))):
+        if not self._is_being_traced() and (
+            _package(model) in _WATCHED_ELSEWHERE or not is_called_from(("transformers.modeling_utils",))
+        ):
             self._watch(model)
         return run(*args, **kwargs)
+
+    def _on_copy(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
+        """A module that is unpickled or copied keeps its eval mode. Its parts came first, and are no models."""
+        run(*args, **kwargs)
+        if vars(model).get("training") is False and not self._is_being_traced():
+            self._watch(model)
+            for part in model.children():
+                self._models.pop(part, None)
+                self._prepared.discard(part)
 
     def _on_train(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         """`train(False)` is `eval()`. A module also calls it on each of its parts."""
@@ -105,9 +143,14 @@ class TorchInstrumentor(Instrumentor):
             return
         with self.capture.faults.guard("watch a torch module"):
             model = getattr(model, "_orig_mod", model)  # Look inside torch.compile's wrapper.
-            if model not in self._models and self._is_model(model):
+            if _package(model) in _WATCHED_ELSEWHERE:
+                self._prepared.add(model)
+            elif model not in self._models and self._is_model(model):
+                self._prepared.add(model)
                 self._models[model], self.expects_calls = _WatchedModule(), True
                 self._layers.update(layers := list(self._top_layers(model)))
+                if not layers and inspect.isfunction(inspect.getattr_static(type(model), "forward", None)):
+                    self.patches.wrap(type(model), "forward", self._on_forward)
                 for cls in {type(each) for each in (model, *layers)} - {self._torch.nn.Module}:
                     self.patches.wrap(cls, "__call__", self._on_call)
 
@@ -144,10 +187,14 @@ class TorchInstrumentor(Instrumentor):
             not is_learning
             and self.capture.is_autologging
             and kwargs.get("labels") is None
-            and (model in self._models or model in self._layers)
-            and not (
-                is_inside_call() or is_called_from(_MODULE_CALL) or self.capture.is_training_or_explaining()
-            )
+            and not (is_inside_call() or self.capture.is_training_or_explaining())
+        )
+
+    def _is_decision(self, model: Any, args: Any, kwargs: Any) -> bool:
+        return (
+            (model in self._models or model in self._layers)
+            and not is_called_from(_MODULE_CALL)
+            and self._may_decide(model, args, kwargs)
             and not getattr(vars(model).get("forward"), "tracebench_patch", False)
         )
 
@@ -167,16 +214,58 @@ class TorchInstrumentor(Instrumentor):
             )
         call = partial(run, *args, **kwargs)
         with self.capture.dropping_on_failure(args, kwargs):
-            if self._may_decide(model, args, kwargs) and (watcher := self._watcher(model)):
+            if self._is_decision(model, args, kwargs) and (watcher := self._watcher(model)):
                 call = partial(watcher.watch, model, "forward", run, args, kwargs)
         return call()
+
+    def _on_forward(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        """A module with no layers has no other call that would show that its `forward` was called by name."""
+        if self._is_being_traced() or is_called_from(_MODULE_CALL):
+            return run(*args, **kwargs)
+        return self._on_call(run, model, args, kwargs)
 
     def _on_compiled_call(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if not self._is_being_traced():
             with self.capture.dropping_on_failure(args, kwargs):
-                if self._may_decide(model._orig_mod, args, kwargs):
+                if self._is_decision(model._orig_mod, args, kwargs):
                     self.capture.report_uncounted(_COMPILED)
         return run(*args, **kwargs)
+
+    def _on_graph(self, install: Callable[..., Any], output: Any, args: Any, kwargs: Any) -> Any:
+        """A compiled function runs a graph in place of its modules' calls, so the finished graph is watched."""
+        with self.capture.faults.guard("watch a compiled function"):
+            if args[0].startswith("__compiled_fn") and not output.export:
+                args = args[0], self._watched_graph(args[1], output)
+        return install(*args, **kwargs)
+
+    def _watched_graph(self, graph: Callable[..., Any], output: Any) -> Any:
+        calls_modules = any(node.meta.get("nn_module_stack") for node in output.graph.nodes)
+        # Weights are the graph's inputs, except in torch 2.4, where it holds the modules.
+        held = [each for each in output.nn_modules.values() if isinstance(each, self._torch.nn.Module)]
+        held_ids = {id(weight) for each in held for weight in each.parameters()}
+        if not (held or any(isinstance(each.example, self._torch.nn.Parameter) for each in output.graphargs)):
+            return graph
+
+        def run(*args: Any) -> Any:
+            with self.capture.faults.guard("record a torch module's call"):
+                self._count_graph_call(args, held_ids, calls_modules)
+            return graph(*args)
+
+        return self._torch.compiler.disable(run)
+
+    def _count_graph_call(self, args: Any, held_ids: set[int], calls_modules: bool) -> None:
+        """An optimizer's graph has the weights too, but calls no module."""
+        ids = held_ids.union(map(id, args))
+        for model in list(self._prepared):
+            if (
+                (calls_modules or not model.training)
+                and self._may_decide(model, (), {})
+                and not ids.isdisjoint(map(id, model.parameters()))
+            ):
+                inputs = [each for each in args if not isinstance(each, self._torch.nn.Parameter)]
+                if self._may_decide(model, inputs, {}) and not _is_inside_module_call():
+                    self.capture.report_uncounted(_COMPILED)
+                return
 
     def _watcher(self, model: Any) -> Any:
         """Return the module's `Watcher`, or report a gap and return None."""
@@ -205,6 +294,19 @@ class TorchInstrumentor(Instrumentor):
                 "a torch module's weights keep changing: put its validation inside tracebench.exclude()"
             )
         return watched.watcher
+
+
+def _is_inside_module_call() -> bool:
+    """Whether the running graph is part of a module's own call, which has been judged, and not of a compiled function."""
+    is_inside = False
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if (module := frame.f_globals.get("__name__")) in _MODULE_CALL:
+            is_inside = True
+        elif module == _DYNAMO_CALL and frame.f_code.co_name != "__call__":
+            is_inside = False
+        frame = frame.f_back
+    return is_inside
 
 
 def _package(module: object) -> str:

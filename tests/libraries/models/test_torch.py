@@ -83,8 +83,10 @@ def test_a_model_still_compiles_into_one_graph_and_its_calls_are_a_gap(watched, 
     [
         lambda model: torch.export.export(model, (ROWS,)).module(),
         lambda model: torch.jit.script(model).eval(),
+        lambda model: torch.jit.script(model),
+        lambda model: torch.jit.trace(model, ROWS, check_trace=False),
     ],
-    ids=["export", "script"],
+    ids=["export", "script and eval", "script", "trace"],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.slow
@@ -165,3 +167,73 @@ def test_a_transformers_call_that_is_not_recorded_is_a_gap(watched, cli, call, s
         (model := cls.from_pretrained(saved_bert(cls)))(ids)
         call(model, ids)
     assert shares(cli.audit(run)) == [share] * 3
+
+
+class Weighted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.ones(3))
+
+    def forward(self, rows):
+        return nn.functional.relu(rows @ self.weights)
+
+
+@pytest.mark.slow
+def test_a_module_that_was_ready_before_autologging_or_is_a_copy_is_recorded(watched, cli):
+    early, bare = network().eval(), Weighted().eval()
+    saved = pickle.dumps(early)
+    with watched() as run:
+        early(ROWS)
+        pickle.loads(saved)(ROWS)
+        copy.deepcopy(early)(ROWS)
+        bare(ROWS)
+        bare.forward(ROWS[:1])
+    assert_exact(cli, run, 17, "--trust-code")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("make", [Weighted, lambda: nn.Linear(3, 1)], ids=["own", "Linear"])
+def test_a_module_with_no_layers_still_converts(watched, make):
+    code = torch.fx.symbolic_trace(model := make()).code
+    with watched(), tracebench.exclude():
+        expected = model.eval()(ROWS)
+        assert torch.fx.symbolic_trace(model).code == code
+        for converted in (
+            torch.jit.script(model),
+            torch.export.export(model, (ROWS,)).module(),
+            torch.compile(model, backend="eager", fullgraph=True),
+            torch.compile(lambda rows: model.forward(rows), backend="eager", fullgraph=True),
+        ):
+            assert torch.equal(converted(ROWS), expected)
+
+
+class Broken(Stack):
+    def forward(self, rows):
+        torch._dynamo.graph_break()
+        return self.layers[0](rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [network, Broken, models.classifier])
+def test_a_call_inside_a_compiled_function_is_a_gap_unless_it_trains_or_is_excluded(lab, cli, make):
+    def share_after(call):
+        with lab.run() as run:
+            other(ROWS)
+            call()
+        return shares(cli.audit(run))[0]
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    tracebench.autolog()
+    torch.compiler.reset()
+    graphs, model, other = [], make().eval(), network().eval()
+    rows = torch.tensor([[3, 4]]) if make is models.classifier else ROWS
+    compiled = torch.compile(lambda: model(rows)[0].sum(), backend=backend, fullgraph=make is not Broken)
+    assert share_after(tracebench.exclude()(compiled)) == 100
+    graphs.clear()
+    assert share_after(compiled) < 100 and not graphs
+    model.train()
+    assert share_after(lambda: compiled().backward()) == 100

@@ -11,6 +11,6 @@ from tracebench.capture.interface import Instrumentor, ModelKind, PlainCall
 from tracebench.capture.job import JobCapture
 from tracebench.capture.model_instrumentor import ModelInstrumentor
 from tracebench.capture.models import ModelCall
-from tracebench.capture.pickles import pickled
+from tracebench.capture.pickles import cloudpickle, pickled, without_secret
 from tracebench.replay.interface import NotReplayable
 from tracebench.steps.context import is_called_from, is_inside_call, outermost_call

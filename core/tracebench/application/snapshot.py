@@ -102,8 +102,10 @@ class Application:
 
     def pinned_model(self, value: object) -> tuple[ModelKind, Pin] | None:
         kind = self._capture.kind_of(value)
+        if not (kind and kind.is_sufficient(value, self.words)):
+            return None
         with unrecorded():
-            return (kind, self._capture.pins.pin_model(value, kind)) if kind else None
+            return kind, self._capture.pins.pin_model(value, kind)
 
     def stand_in(self, value: object) -> tuple[str, dict[str, Any]] | None:
         return self._capture.steps.describe(value)

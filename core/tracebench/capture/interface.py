@@ -1,7 +1,7 @@
 """The base classes for code that watches a model library or a tracker inside a job."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +41,10 @@ class ModelKind(ABC):
     def state(self, model: Any) -> Hashable:
         """Return a cheap value that changes whenever the model does. By default every call takes a new snapshot."""
         return object()
+
+    def is_sufficient(self, model: Any, words: Collection[object]) -> bool:
+        """Return whether the snapshot can stand in for the model in code that has these names. If not, start-up builds it."""
+        return True
 
     def keeps_order(self, model: Any) -> bool:
         """Return whether the model is sure to answer its rows in the order given. If not, that is checked."""

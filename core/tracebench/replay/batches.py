@@ -44,7 +44,7 @@ from tracebench.store import blobs, strict_json
 
 _ROOMS_KEPT = 3
 _MAX_RESTARTS = 3
-_DATA_SUFFIXES = (".safetensors", ".json", ".skops", ".ubj", ".txt", ".cbm", ".onnx")
+_DATA_SUFFIXES = (".safetensors", ".json", ".skops", ".ubj", ".txt", ".cbm", ".onnx", ".statsmodels")
 _UNPACKED = (Component.MODEL, Component.CONFIG, Component.RUNTIME, Component.SEED)
 _FROM_ABSENT_ROWS = (None, Reason.ANSWER_DIFFERS, Reason.STEP_DIFFERS, Reason.RAISED, Reason.PARTIAL_BATCH)
 _NO_REPLAYER = "no runnable model was recorded: capture the model's calls with tracebench.autolog()"

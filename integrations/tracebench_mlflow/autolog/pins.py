@@ -117,8 +117,11 @@ def _watch(capture: JobCapture, model: Any, flavor: str, pin: Pin, config: objec
     pin = replace(
         pin, call={"schema": versions.newest(versions.MLFLOW_CALL), "flavor": flavor, "model_config": config}
     )
-    if library := library_of(model):  # Its library's own format replays with no trust, whatever its flavor.
-        own = capture.pins.pin_model(model, kind := capture.instrumentor(library))
+    if flavor == "statsmodels":  # Its calls are made on the results inside the wrapper.
+        model = vars(model).get("_results", model)
+    # A booster's own format replays with no trust, whatever its flavor. statsmodels' snapshot has no training rows.
+    if (library_of(model) or flavor == "statsmodels") and (kind := capture.kind_of(model)):
+        own = capture.pins.pin_model(model, kind)
         part = own.part.model_copy(update={"source": pin.part.source}) if own.part.tree else own.part
         capture.pins.attach(model, replace(own, part=part, uris=pin.uris, run=pin.run), kind.state(model))
     elif flavor == "sklearn":

@@ -1,11 +1,11 @@
 """Records one call of a decision function: its request, its steps, its answer, and the application as it found it."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tracebench.application.arguments import PLAIN_TYPES, take_object_arguments
+from tracebench.application.loaded_parts import LoadedPins
 from tracebench.application.snapshot import Application, ApplicationSnapshot, CallDetails
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import NOT_KEPT, EncodedDecision, Payload, origins, within_limit
@@ -13,12 +13,12 @@ from tracebench.capsule.format.ledger import Batch
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.write.writer import RunWriter
 from tracebench.capture import step_parts
-from tracebench.capture.call_writer import CallWriter, Parts, files_part
+from tracebench.capture.call_writer import CallWriter, Parts
 from tracebench.capture.subjects import as_subject
 from tracebench.capture.watched_call import WatchedCall
 from tracebench.evidence.capture_gap import AS_PLAIN_DATA, CaptureGap
 from tracebench.evidence.record import Component, State
-from tracebench.replay.interface import APPLICATION, LOADED
+from tracebench.replay.interface import APPLICATION
 from tracebench.steps.recording_tape import RecordingTape, digest_trail, redact_trail, why_not_stored
 from tracebench.steps.requests import describe_error
 from tracebench.store import instants
@@ -139,23 +139,13 @@ class DecisionInProgress(WatchedCall):
         if snapshot is None:
             return writer.context_id(APPLICATION, None, lambda _: _NO_APPLICATION, gaps)
         stored = snapshot.stored
-        loaded = [
-            pin
-            for pin in (pins.of_run(self.capture.runs.active_key()) if pins.loaded else ())
-            if pin.component is Component.PROMPT or "load_model" in stored.words
-        ]
+        loaded = LoadedPins.of(self.capture, stored.words, tape.loaded_versions, self.pins)
 
         def store_parts(ingest: Ingest) -> Parts:
-            parts = dict(stored.parts)
-            for pin in dict.fromkeys((*self.pins, *loaded)):
-                parts[pin.component] = (*parts.get(pin.component, ()), *pin.called, pin.part)
-            if loaded:
-                trees = json.dumps({uri: pin.part.tree for pin in loaded for uri in pin.uris}).encode()
-                part = files_part(ingest, "what each name gave when it was loaded", {LOADED: trees})
-                parts[Component.CONFIG] = (part, *parts[Component.CONFIG])
+            parts = loaded.added_to(stored.parts, self.pins, pins, ingest)
             return step_parts.with_steps(parts, tape, writer.run_writer, ingest)
 
-        state = stored, self.pins, tuple(loaded), step_parts.cache_key(tape)
+        state = stored, self.pins, loaded, step_parts.cache_key(tape)
         return writer.context_id(
             APPLICATION, state, store_parts, [*stored.blockers, *snapshot.blockers, *gaps]
         )

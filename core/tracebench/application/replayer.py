@@ -154,7 +154,7 @@ class ApplicationReplayer(Replayer):
             file = artifacts(LOADED) / LOADED
             Mode.current().loaded_folders.update(
                 {
-                    uri: file.parent.with_name(tree)
+                    uri: file.parent.parent / tree
                     for uri, tree in json.loads(file.read_bytes()).items()
                     if tree
                 }

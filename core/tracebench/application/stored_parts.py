@@ -3,9 +3,10 @@
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tracebench.application.requirements import Requirements
@@ -13,7 +14,7 @@ from tracebench.application.slices import Slice
 from tracebench.application.start_up_files import StartUpFiles
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.format.state import STATE, Key, encode_values
-from tracebench.capture.pins import Pins
+from tracebench.capture.pins import MAX_SEPARATE_PARTS, Pins
 from tracebench.evidence.record import Component
 from tracebench.source.modules import masked_files
 from tracebench.store import versions
@@ -51,17 +52,34 @@ def _store_source(pins: Pins, code: Slice) -> Part:
     return part.model_copy(update={"warning": "secrets in its source were masked"})
 
 
+def _store_files(
+    pins: Pins, component: Component, files: Mapping[str, Path | bytes]
+) -> Iterator[tuple[Part, dict[str, str]]]:
+    """Yield each part, and by path the folder that holds a file."""
+    if len(files) > MAX_SEPARATE_PARTS:
+        contents = {f"{at}/file": content for at, content in enumerate(files.values())}
+        part = pins.store(component, f"{counted(len(files), 'file')}, as they were read", contents)
+        yield part, {path: f"{part.tree}/{at}" for at, path in enumerate(files)}
+    else:
+        for path, content in files.items():
+            part = pins.store(component, f"{os.path.basename(path)}, as it was read", {"file": content})
+            yield part, {path: str(part.tree)}
+
+
 def store_application(
     pins: Pins, needs: Requirements, files: StartUpFiles, variables: Mapping[str, str], blockers: list[str]
 ) -> StoredApplication:
     code = needs.slice
     source = _store_source(pins, code)
     parts: dict[Component, tuple[Part, ...]] = {Component.MODEL: (source,)}
-    file_trees = {}
-    for path, (component, content) in files.storable.items():
-        part = pins.store(component, f"{os.path.basename(path)}, as it was read", {"file": content})
-        parts[component] = (*parts.get(component, ()), part)
-        file_trees[path] = part.tree
+    file_trees: dict[str, str] = {}
+    for component in Component:
+        of_component = {
+            path: content for path, (kind, content) in files.storable.items() if kind is component
+        }
+        for part, folders in _store_files(pins, component, of_component):
+            parts[component] = (*parts.get(component, ()), part)
+            file_trees |= folders
     modules = {
         name: {
             "source": module.stored_path,

@@ -222,9 +222,11 @@ class _Prediction(WatchedCall):
         generators: bytes | None,
         unstored: list[str],
     ) -> str:
-        loaded = self.capture.pins.of_run(self.capture.runs.active_key())
-        prompts = tuple(each for each in loaded if each.component is Component.PROMPT)
-        tape = self.tape
+        pins, tape = self.capture.pins, self.tape
+        prompts: tuple[Pin, ...] = ()
+        if pins.loaded:
+            loaded = pins.of_run(self.capture.runs.active_key())
+            prompts = tuple(pins.uses.prompts(loaded, tape.loaded_versions if tape else ()))
         if tape and not tape.gaps and all(step.use == "optional" for step in tape.steps):
             tape = None
 

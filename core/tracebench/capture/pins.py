@@ -7,9 +7,10 @@ import tempfile
 import weakref
 from bisect import bisect_right, insort
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,8 +21,9 @@ from tracebench.capsule.write.artifacts import list_files
 from tracebench.capsule.write.faults import Faults
 from tracebench.capture.changes import state_of
 from tracebench.capture.interface import ModelKind
+from tracebench.capture.load_uses import LoadUses
 from tracebench.errors import BadInput
-from tracebench.evidence.findings import Findings
+from tracebench.evidence.findings import Findings, mark_doubted
 from tracebench.evidence.record import Component, Signal, State
 from tracebench.source.model_code import ModelCode
 from tracebench.steps.files import ModelFolders
@@ -31,6 +33,8 @@ from tracebench.store.ingest import Ingest
 from tracebench.store.locations import local_store
 from tracebench.text.safe_text import one_line, shorten
 
+MAX_SEPARATE_PARTS = 16
+"""More files or models than this share one part. Each context lists its parts, and each customer's model has a context."""
 _SEARCHED_UP_TO = 256 << 20
 _MAX_LABELS = 1000
 _LABEL_ATTRIBUTES = {
@@ -115,6 +119,13 @@ class Pin:
             return [*self.code.blockers, "a top-level value of the job's own modules, which has changed"]
         return list(self.code.blockers)
 
+    @cached_property
+    def doubted(self) -> "Pin":
+        """This prompt, as it is listed for a decision that may have used another version."""
+        evidence = mark_doubted(self.part.as_evidence())
+        part = self.part.model_copy(update={"source": evidence.source, "warning": evidence.warning})
+        return replace(self, part=part)
+
     def parts(self) -> tuple[Part, ...]:
         return (*self.called, *filter(None, [self.code_part]), self.part)
 
@@ -133,6 +144,8 @@ class Pins:
         self._faults = faults
         self.loaded: dict[tuple[Hashable, tuple[str, ...]], Pin] = {}
         """The pins of what was loaded, by run key and URIs."""
+        self.uses = LoadUses()
+        self._last_bundle: tuple[Sequence[Pin], Part] | None = None
         self._times: dict[Hashable, tuple[int, int]] = {}
         self._models: dict[int, tuple[Pin, Hashable]] = {}  # By id, since not every model can be hashed.
         self._calls_since_fault: dict[int, int] = {}
@@ -150,20 +163,23 @@ class Pins:
         self._times[key] = self._times.get(key, (now,))[0], now
         self.loaded.pop(key, None)  # The latest to be loaded comes last.
         self.loaded[key] = pin
+        self.uses.note_load(pin)
 
     def periods(self, run: Hashable) -> dict[Pin, range]:
         """Return when each of a run's pins can have been in use: from its first load until its alias gave another."""
         pins = {pin: self._times[pin.run, pin.uris] for pin in self.of_run(run)}
         firsts: dict[str, list[int]] = defaultdict(list)
+        starts: dict[str, int] = {}  # By version, since one version may be loaded under several names.
         for pin, (first, _) in pins.items():
             insort(firsts[pin.uris[0]], first)
+            starts[pin.uris[-1]] = min(first, starts.get(pin.uris[-1], first))
 
-        def period(pin: Pin, first: int, last: int) -> range:
+        def period(pin: Pin, last: int) -> range:
             # A model's period has no end, since the job may go on calling the old object.
             later = firsts[pin.uris[0]] if pin.component is Component.PROMPT else []
-            return range(first, next(iter(later[bisect_right(later, last) :]), instants.NEVER))
+            return range(starts[pin.uris[-1]], next(iter(later[bisect_right(later, last) :]), instants.NEVER))
 
-        return {pin: period(pin, *times) for pin, times in pins.items()}
+        return {pin: period(pin, last) for pin, (_, last) in pins.items()}
 
     def pin_model(self, model: Any, kind: ModelKind) -> Pin:
         """Return the pin of a model as it is now. The model is stored, unless it is already known in this state."""
@@ -237,6 +253,19 @@ class Pins:
             data = Context(components={component: (part,)}).canonical()
             FolderObjects(self._notes_folder()).put(f"contexts/{blobs.digest_of(data)}", data)
         return part
+
+    def bundle(self, models: Sequence[Pin], ingest: Ingest) -> Part:
+        """Return one part that holds these models, each in a folder named by its position. No bytes are copied."""
+        if not (last := self._last_bundle) or last[0] != models:
+            files = {
+                f"{at}/{name}": blob
+                for at, pin in enumerate(models)
+                for name, blob in blobs.read_tree(local_store(), str(pin.part.tree)).files.items()
+            }
+            source = f"{len(models):,} models that the job had loaded"
+            last = models, Part(state=State.PRESERVED, source=source, tree=ingest.tree(files))
+            self._last_bundle = last
+        return last[1]
 
     def store_model_folder(self, source: str, folder: Path, without: str) -> Part:
         """Store a model that the job downloaded, except for one file. A decision that reads it then takes no step."""

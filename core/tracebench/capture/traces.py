@@ -63,7 +63,12 @@ class JobFacts(NamedTuple):
         return findings
 
     def stored_parts(self) -> dict[Evidence, Part]:
-        parts = (self.runtime, self.seeds, *(part for pin in self.periods for part in pin.parts()))
+        doubted = [pin.doubted for pin in self.periods if pin.component is Component.PROMPT]
+        parts = (
+            self.runtime,
+            self.seeds,
+            *(part for pin in (*self.periods, *doubted) for part in pin.parts()),
+        )
         return {part.as_evidence(): part for part in parts if part}
 
 

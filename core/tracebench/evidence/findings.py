@@ -98,3 +98,11 @@ def mark_deleted(evidence: Evidence, deleted_run: str | None) -> Evidence:
     if not deleted_run:
         return evidence
     return replace(evidence, collectable=True, source=f"{evidence.source}, in deleted {deleted_run}")
+
+
+def mark_doubted(evidence: Evidence) -> Evidence:
+    """Mark one of several versions of a prompt, where nothing shows which of them a decision used."""
+    warning = "several versions of a prompt were loaded: load or format it inside the decision, to show which one it used"
+    return replace(
+        evidence, source=f"{evidence.source}; the decision may not have used this version", warning=warning
+    )

@@ -144,6 +144,8 @@ class RecordingTape(Tape):
         self.traces: dict[str, None] = {}
         self.subjects: dict[str, None] = {}
         self.session: str | None = None
+        self.loaded_versions: set[str] = set()
+        """The URIs of the tracker's prompts and models that were loaded or read."""
         self.model_pins: dict[Any, None] = {}
         """The pins of the models that were called, other than those in `pinned_ids`."""
         self.pinned_ids: Collection[int] = ()

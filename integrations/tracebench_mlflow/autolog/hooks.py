@@ -18,6 +18,7 @@ from tracebench.process.exit_notice import ExitNotice
 from tracebench.process.patches import Wrapper, wrap_again
 from tracebench.store.blobs import digest_of
 from tracebench_mlflow.autolog.pins import FLAVORS, Pyfunc, pin_model, pin_prompt, served
+from tracebench_mlflow.autolog.prompts import PromptReads
 from tracebench_mlflow.autolog.traces import MlflowTrace
 from tracebench_mlflow.job import MlflowJob, open_service_run, runtime_tags
 from tracebench_mlflow.supported import MLFLOW
@@ -77,10 +78,12 @@ class MlflowHooks(TrackerHooks):
 
     def patch(self) -> None:
         self.capture = JobCapture.current()
+        self._prompts = PromptReads(self.capture, self.patches)
         if run := self.active_run():
             self.capture.runs.start(run)
         for name, wrappers in self._wrappers().items():
             self.patches.when_imported(name, partial(self._wrap_all, wrappers))
+        self.patches.when_imported("mlflow.entities.model_registry.prompt_version", self._prompts.watch)
         self.patches.when_imported("mlflow.pyfunc.backend", self._watch_serving)
 
     def _watch_serving(self, module: Any) -> None:
@@ -186,6 +189,8 @@ class MlflowHooks(TrackerHooks):
                     manager.get_mlflow_trace_id_from_otel_id(span.context.trace_id)
                 ) as trace:
                     ended = trace and MlflowTrace(trace)
+                    if trace:
+                        self._prompts.tag(trace.info)
                 if ended:
                     self._has_had_run = True
                     self.capture.runs.traces.on_end(ended)
@@ -216,6 +221,7 @@ class MlflowHooks(TrackerHooks):
         with self.capture.faults.guard("store a prompt that the job loaded"):
             if prompt is not None and self._is_watching():
                 pin_prompt(self.capture, str(args[0] if args else kwargs.get("name_or_uri")), prompt)
+                self._prompts.note(prompt)
         return prompt
 
     def on_predict(self, original: Original, model: Any, args: Any, kwargs: Any) -> Any:

@@ -23,8 +23,11 @@ class _PinResolver:
         return pin.findings() if (pin := self._pins.get(value)) else None
 
     def linked_prompts(self, tags: Mapping[str, str], holder: str) -> list[Evidence]:
-        uris = (f"prompts:/{link['name']}/{link['version']}" for link in json.loads(tags[LINKED_PROMPTS]))
-        return [self._pins[uri].part.as_evidence() for uri in uris if uri in self._pins]
+        return [
+            (pin.doubted if link.get("is_doubted") else pin).part.as_evidence()
+            for link in json.loads(tags[LINKED_PROMPTS])
+            if (pin := self._pins.get(f"prompts:/{link['name']}/{link['version']}"))
+        ]
 
 
 class MlflowTrace(EndedTrace):

@@ -96,7 +96,10 @@ class RunReader:
         return evidence
 
     def _with_period(self, prompt: Evidence) -> Evidence:
-        """Date a linked prompt. A run links all that it loads, but a trace cannot use one created after it."""
+        """Date a linked prompt. A run links all that it loads, but a trace cannot use one created or loaded after it."""
+        for seen in self._found.hints.get(Component.PROMPT, ()):
+            if seen == prompt and seen.period:
+                return replace(prompt, period=range(seen.period.start, instants.NEVER))
         if uri := parse_registry_uri(prompt.target or ""):
             with suppress(TraceBenchError):
                 registered = self._backend.registered(uri.name)

@@ -8,7 +8,7 @@ from functools import cache, partial
 from tracebench.discovery.logged_files import environment_file, stored_files
 from tracebench.discovery.logged_values import text_contents
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.findings import Findings, mark_deleted
+from tracebench.evidence.findings import Findings, mark_deleted, mark_doubted
 from tracebench.evidence.record import Component, Evidence, State
 from tracebench.store import instants
 from tracebench_mlflow.backends.interface import PROMPT_FLAG, PROMPT_TEXT, Backend, Registered, Run, Version
@@ -86,11 +86,14 @@ class UriResolver:
         source = f"the linked prompts of {holder}"
         try:
             links = json.loads(tags.get("mlflow.linkedPrompts", "[]"))
-            uris = [f"prompts:/{link['name']}/{link['version']}" for link in links]
+            uris = {f"prompts:/{link['name']}/{link['version']}": link.get("is_doubted") for link in links}
         except (ValueError, TypeError, KeyError):
             return [Evidence(State.LOST, f"{source} are cut short or malformed")]
-        prompts = (self.uri(Component.PROMPT, uri, source) for uri in uris)
-        return [part for prompt in prompts for part in prompt.needed[Component.PROMPT]]
+        return [
+            mark_doubted(part) if is_doubted else part
+            for uri, is_doubted in uris.items()
+            for part in self.uri(Component.PROMPT, uri, source).needed[Component.PROMPT]
+        ]
 
     def _follow(self, component: Component, uri: str, source: str, hops: int = 0) -> Findings:
         if uri.startswith("runs:/"):

@@ -1,6 +1,7 @@
 """Turn a trace into a decision. Its spans give the payloads, the model calls and any retrieval."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple, Protocol
@@ -8,7 +9,7 @@ from typing import NamedTuple, Protocol
 from tracebench.discovery import logged_values
 from tracebench.discovery.timeline import in_period
 from tracebench.errors import TraceBenchError
-from tracebench.evidence.findings import Findings
+from tracebench.evidence.findings import Findings, mark_doubted
 from tracebench.evidence.record import PAYLOADS, Component, Decision, Evidence, Needs, Signal, State
 from tracebench.evidence.sampling import UNSEEDED, is_unseeded
 from tracebench.text.safe_text import shorten
@@ -18,6 +19,8 @@ from tracebench_mlflow.evidence.spans import SpanReader, as_tree, in_order
 
 _SPAN_FILE_LIMIT = 512 << 20
 LINKED_PROMPTS = "mlflow.linkedPrompts"
+PROMPTS_TAG = "tracebench.prompts"
+"""Has the form of `LINKED_PROMPTS`. Autologging sets it if the job has loaded several versions of a prompt."""
 PARTIAL_TAG = "tracebench.partial"
 _VERSIONS = (MODEL_ID, LINKED_PROMPTS, "mlflow.source.git.commit")
 _HOSTED_PROVIDERS = (
@@ -79,7 +82,8 @@ class TraceReader:
         self._needs = lru_cache(1024)(self._read_summary)
 
     def decision(self, trace: Trace, raw: list[RawSpan] | Evidence) -> Decision:
-        summarise = partial(_TraceSummary, trace.metadata.get(MODEL_ID), trace.tags.get(LINKED_PROMPTS))
+        prompts = trace.tags.get(PROMPTS_TAG) or trace.tags.get(LINKED_PROMPTS)
+        summarise = partial(_TraceSummary, trace.metadata.get(MODEL_ID), prompts)
         labels = {**trace.tags, **trace.metadata}
         user, session = labels.get("mlflow.trace.user"), labels.get("mlflow.trace.session")
         if isinstance(raw, Evidence):
@@ -91,11 +95,12 @@ class TraceReader:
         tags = {
             name: value
             for name, value in labels.items()
-            if name.startswith(_VERSIONS) or not name.startswith("mlflow.")
+            if name.startswith(_VERSIONS) or not name.startswith(("mlflow.", PROMPTS_TAG))
         }
+        needs = in_period(needs, trace.time, max(trace.time, spans[0].ended // 1000))
         return Decision(
             trace.time,
-            in_period(needs, trace.time, max(trace.time, spans[0].ended // 1000)),
+            needs if prompts else _with_rivals_doubted(needs),
             trace.id,
             request,
             output,
@@ -147,6 +152,18 @@ class TraceReader:
             own.default(Component.MODEL, model)
         if call.seed:
             own.default(Component.SEED, call.seed)
+
+
+def _with_rivals_doubted(needs: Needs) -> Needs:
+    """A trace that links no prompt gets those of its run, among which may be several versions of one prompt."""
+    if len(prompts := needs.get(Component.PROMPT, ())) < 2:
+        return needs
+    names = [(each.target or "").rpartition("/")[0] if each.period else "" for each in prompts]
+    counts = Counter(filter(None, names))
+    marked = (
+        mark_doubted(each) if counts[name] > 1 else each for each, name in zip(prompts, names, strict=True)
+    )
+    return {**needs, Component.PROMPT: tuple(marked)}
 
 
 def spans_of(trace: Trace, backend: Backend) -> list[RawSpan] | Evidence:

@@ -105,7 +105,8 @@ def component_report(
     worst, _, worst_needs = max(parts, key=lambda each: (_RANK[each[0].state], -each[1].time))
     expiry = min((each for _, each, _ in parts), key=lambda each: each.time)
     settled = _RANK[worst.state] <= _RANK[State.PRESERVED] and expiry.time == NEVER
-    warning = worst.warning or _WARNINGS.get(worst.state)
+    as_bad = (part.warning for part, *_ in parts if part.warning and part.state is worst.state)
+    warning = worst.warning or next(as_bad, None) or _WARNINGS.get(worst.state)
     fix = advisor.fix(component, worst, worst_needs) or advisor.by_autolog(component, worst, worst_needs)
     affected = (each for each in cohorts if worst.state in (part.state for part in each.needs[component]))
     return ComponentReport(

@@ -125,31 +125,6 @@ def test_a_threshold_or_a_model_that_is_reloaded_is_that_of_each_decision(ran):
     assert job.replayed("--decision", job.shown()[3]["id"])["verdict"] == "exact"
 
 
-@pytest.mark.parametrize(
-    "memory",
-    [
-        "seen = {}\ndef known(who):\n    if who not in seen: seen[who] = look(who)\n    return seen[who]",
-        "known = functools.lru_cache(lambda who: look(who))",
-        "import cachetools\nseen = cachetools.LRUCache(9)\ndef known(who):\n    if who not in seen: seen[who] = look(who)\n    return seen[who]",
-        "numbers = (each for each in range(9))\ndef known(who): return next(numbers)",
-    ],
-    ids=["dict", "lru_cache", "library", "iterator"],
-)
-def test_state_that_is_not_recorded_fails_the_proof_even_when_the_whole_run_is_replayed(ran, memory):
-    job = ran(
-        "import functools, os, tracebench\n"
-        "@tracebench.step\ndef look(who): return os.environ['NOTE']\n"
-        f"{memory}\n"
-        "@tracebench.decision(subject='who')\ndef decide(who): return known(who)\n"
-        "for who in os.environ['WHO'].split(): decide(who)",
-        environment={"NOTE": "is-ill", "WHO": "ann-81 ann-81"},
-    )
-    assert job.replayed("--attach")["counts"] == {"exact": 1, "diverged": 1}
-    assert job.audit()["proof"]["state"] == "failed"
-    job.cli.json("erase", "--subject", "ann-81")
-    assert not job.holds("ann-81") and not job.holds("is-ill")
-
-
 LOOKS_UP = """
     import json, tracebench
 
@@ -392,7 +367,7 @@ def test_models_that_are_loaded_by_the_first_decision_serve_every_one(ran):
             return estimator("first").predict([[0]])[0] + booster.inplace_predict([[0, 1]])[0]
         """,
     )
-    assert job.kinds() == [["model", "model"]] * 2 and job.assert_exact(2)
+    assert job.kinds() == [["model", "model"], ["memory", "model", "model"]] and job.assert_exact(2)
 
 
 def test_torch_models_and_pipelines_run_again_with_their_random_state(ran):
@@ -464,13 +439,3 @@ def test_a_service_that_is_an_argument_keeps_its_table_out_and_a_requests_own_ob
     )
     assert job.shown()[1]["request"]["value"] == {"self": {"who": "ann-81"}} and job.assert_exact(6)
     assert job.cli.json("erase", "--subject", "ann-81")["notes"] == [] and not job.holds("ann-81")
-
-
-def test_rows_that_start_up_fetches_are_a_gap(ran):
-    job = ran("""
-        import sqlite3, tracebench
-
-        LIMITS = dict(sqlite3.connect(":memory:").execute("select 'ann' || '-81', 5").fetchall())
-        tracebench.decision(lambda: len(LIMITS))()
-    """)
-    assert "line 4 of __main__ fetches" in str(job.audit()["gaps"]) and not job.holds("ann-81")

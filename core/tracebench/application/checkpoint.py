@@ -11,6 +11,8 @@ from operator import is_
 from types import CellType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
+from tracebench.source.modules import is_patch
+
 _MAX_OBJECTS = 200_000
 _MAX_ARRAY_BYTES = 1 << 20
 
@@ -52,8 +54,10 @@ class StartUpCheckpoint:
             return list(value)
         if kind is GeneratorType or kind.__module__ == "itertools" or kind.__name__.endswith("_iterator"):
             self.is_restorable = False
-        if hasattr(kind, "cache_clear"):
+        if hasattr(kind, "cache_clear") and not kind.__module__.startswith("cachetools"):
             self._caches.append(value)
+            return [value.__wrapped__]
+        if is_patch(value):
             return [value.__wrapped__]
         if kind is MethodType:
             return [value.__self__]

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tracebench.application.arguments import PLAIN_TYPES, take_object_arguments
+from tracebench.application.cache_reads import RecordedCacheReads
+from tracebench.application.changes import CallDetails
 from tracebench.application.loaded_parts import LoadedPins
-from tracebench.application.snapshot import Application, ApplicationSnapshot, CallDetails
+from tracebench.application.overlaps import StateReader
+from tracebench.application.snapshot import Application, ApplicationSnapshot
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import NOT_KEPT, EncodedDecision, Payload, origins, within_limit
 from tracebench.capsule.format.ledger import Batch
@@ -38,6 +41,7 @@ class DecisionInProgress(WatchedCall):
     failures = (Exception, SystemExit)
     tape: RecordingTape
     _snapshot: ApplicationSnapshot | None = None
+    _state_reader: StateReader | None = None
 
     def __init__(
         self,
@@ -61,11 +65,16 @@ class DecisionInProgress(WatchedCall):
             if not PLAIN_TYPES.issuperset(map(type, self._arguments.values())):
                 self.capture.watch_decisions()
                 object_arguments = take_object_arguments(self.capture, self._arguments)
-            self._details = CallDetails(object_arguments, tape.subjects)
+            self._details = CallDetails(object_arguments, tape.subjects, self._arguments)
             self._application = self._application_for(object_arguments)
             self._snapshot = snapshot = self._application.snapshot(self._details)
             tape.code_words = snapshot.stored.words
             tape.pinned_ids, tape.application_ids = snapshot.model_ids, snapshot.object_ids
+            tape.cache_reads = RecordedCacheReads(
+                tape, self._application, self._details, self._application.need
+            )
+            if snapshot.reads:
+                self._state_reader = StateReader(snapshot.reads)
             if snapshot.may_draw:
                 self.watch_overlaps()
                 self.watch_generators(of_python=False)  # Draws from Python's own generator are steps.
@@ -87,6 +96,14 @@ class DecisionInProgress(WatchedCall):
 
     def copy_item(self, item: object) -> bytes:
         return self._encode(item, "its answer")[1] or payloads.encode(None)
+
+    def stop_watching(self, error: BaseException | None) -> None:
+        self.tape.cache_reads = (
+            None  # It refers to the tape, and a cycle would keep the cached objects alive.
+        )
+        if self._state_reader:
+            self.tape.gaps.update(dict.fromkeys(self._state_reader.end()))
+        super().stop_watching(error)
 
     def has_decided(self, error: BaseException | None) -> bool:
         return not self.tape.is_superseded
@@ -146,9 +163,7 @@ class DecisionInProgress(WatchedCall):
             return step_parts.with_steps(parts, tape, writer.run_writer, ingest)
 
         state = stored, self.pins, loaded, step_parts.cache_key(tape)
-        return writer.context_id(
-            APPLICATION, state, store_parts, [*stored.blockers, *snapshot.blockers, *gaps]
-        )
+        return writer.context_id(APPLICATION, state, store_parts, [*stored.blockers, *snapshot.gaps, *gaps])
 
 
 def _restricted(payload: Payload, writer: RunWriter) -> Payload:

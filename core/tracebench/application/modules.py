@@ -33,20 +33,36 @@ class Module(SourceModule):
     def __init__(self, name: str, file: str | None, running: Mapping[str, int], steps: StepLines) -> None:
         super().__init__(name, file)
         # A script that has run to its end has also run its `__main__` guard, unlike an imported module.
-        self._running_line = running.get(file or "") or (sys.maxsize if name == SCRIPT else None)
+        self.running_line = running.get(file or "") or (sys.maxsize if name == SCRIPT else None)
         self._step_lines = steps.get(file or "", ())
         self.undecorated: list[int] = []
         """The statement number of the decision's function, if this module defines it."""
 
     @cached_property
     def statements(self) -> list[Statement]:
-        start_up = top_level_statements(self.tree, self.package, self._running_line, self._step_lines)
+        start_up = top_level_statements(self.tree, self.package, self.running_line, self._step_lines)
         for statement in start_up:
             for module, name in statement.imports if isinstance(statement.node, ast.ImportFrom) else ():
                 if name == "*" and module in sys.modules:
                     public = (key for key in vars(sys.modules[module]) if not key.startswith("_"))
                     statement.on_import.binds.update(public)
         return start_up
+
+    @cached_property
+    def running_loop(self) -> ast.stmt | None:
+        """The innermost top-level loop that was running at the first decision."""
+        return self._running_loops[-1] if self._running_loops else None
+
+    @cached_property
+    def _running_loops(self) -> list[ast.stmt]:
+        line, nodes = self.running_line or 0, statements.outside_functions(self.tree)
+        loops = (each for each in nodes if isinstance(each, ast.For | ast.While))
+        return [each for each in loops if each.lineno <= line <= (each.end_lineno or 0)]
+
+    @cached_property
+    def start_up_end(self) -> int:
+        """The first line that may run again, or for the first time, after the first decision."""
+        return self._running_loops[0].lineno if self._running_loops else self.running_line or sys.maxsize
 
     @cached_property
     def binders(self) -> dict[str, list[int]]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tracebench.application.cache_reads import ReplayedCacheReads
 from tracebench.application.checkpoint import StartUpCheckpoint
 from tracebench.application.replayed_models import CandidateModel, SealedModels
 from tracebench.application.requirements import DECISION_FUNCTION, ENTRY
@@ -179,6 +180,7 @@ class ApplicationReplayer(Replayer):
         tape = ReplayingTape(
             trail, partial(self._is_close, artifacts), candidate.method_for if candidate else None
         )
+        tape.cache_reads = ReplayedCacheReads(tape, trail, self._restorer)
         answer, error, refusal = None, None, None
         signal.setitimer(signal.ITIMER_REAL, _BASE_TIMEOUT_SECONDS + 10 * trail.seconds)
         try:

@@ -6,17 +6,20 @@ Each feeds the other. The slice asks for a global to be recorded, and a recorded
 import builtins
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
 from types import FunctionType
 from typing import Any
 
+from tracebench.application.changes import CallDetails
+from tracebench.application.form_values import form_names
 from tracebench.application.modules import Module
 from tracebench.application.slices import Slice
 from tracebench.application.state import ABSENT, DEFINITIONS, FUNCTION, MODULE, RecordedValue, ValueContext
 from tracebench.capsule.format.state import Key
 from tracebench.source.loaded_files import user_modules
 from tracebench.source.modules import ModuleReader
-from tracebench.source.ownership import canonical_name
+from tracebench.source.ownership import SCRIPT, canonical_name
 from tracebench.steps.functions import StepFunctions
 from tracebench.steps.interface import StepInstrumentor
 
@@ -41,6 +44,12 @@ def step_lines(instrumentors: Iterable[StepInstrumentor]) -> dict[str, set[int]]
     return lines
 
 
+def _is_other_run(script: Module, function: FunctionType) -> bool:
+    """Streamlit runs a script anew for each visitor, and `__main__` is that of the run which began last."""
+    own = function.__globals__
+    return own is not script.globals and own.get("__file__") == script.globals.get("__file__")
+
+
 class Requirements:
     """One analysis of an application. `discovered` are the globals that only running it has shown to be needed."""
 
@@ -49,10 +58,11 @@ class Requirements:
         context: ValueContext,
         reader: ModuleReader[Module],
         function: Callable[..., Any],
-        object_arguments: Mapping[str, Any],
+        call: CallDetails,
         discovered: Collection[Key],
     ) -> None:
         self._context, self.slice = context, Slice(reader.read, self._record_global)
+        self._call, self._form_names = call, cache(form_names)
         self.values: dict[Key, RecordedValue] = {}
         self.requested: set[Key] = set()
         """The globals that were asked for by a recorded value, or as `discovered`."""
@@ -60,24 +70,26 @@ class Requirements:
         if type(inner := inspect.unwrap(function)) is FunctionType:
             if module := reader.read(canonical_name(inner.__globals__["__name__"])):
                 module.undecorate(inner)
+                if module.name == SCRIPT and _is_other_run(module, inner):
+                    self.blockers.append("the script's variables, since another run of the script has begun")
             else:
                 self.blockers.append(f"the source of {inner.__name__}, which is in none of the job's files")
-        self._add((ENTRY, DECISION_FUNCTION), RecordedValue(context, function, FUNCTION, is_local=True))
-        for name, value in object_arguments.items():
-            self._add((ENTRY, name), RecordedValue(context, value, name, is_local=True))
+        self._add((ENTRY, DECISION_FUNCTION), RecordedValue(context, call, function, FUNCTION, is_local=True))
+        for name, value in call.object_arguments.items():
+            self._add((ENTRY, name), RecordedValue(context, call, value, name, is_local=True))
         self.slice.complete()
         called_by_decision = {getattr(inner, "__name__", ""), *self.slice.names_used_by_functions()}
         for key in discovered:
             self._need(*key)
         self.slice.complete()
-        unrecorded = [
+        self.unrecorded = [
             label
             for (module_name, name), value in self.values.items()
             if not value.is_local
             for label, _ in value.unrecorded
             if label != name or self.slice.modules[module_name].starts_as_none(name)
         ]
-        self.slice.add_initializers(unrecorded, called_by_decision)
+        self.slice.add_initializers(self.unrecorded, called_by_decision)
         imported = {name.partition(".")[0] for _, each in self.slice.statements() for name, _ in each.imports}
         self.libraries = imported - self.slice.modules.keys()
         for library in sorted(self.libraries & _FRAMEWORKS.keys()):
@@ -89,7 +101,9 @@ class Requirements:
         value = module.globals.get(name, ABSENT)
         if not module.globals or name.startswith("__") or (value is ABSENT and hasattr(builtins, name)):
             return False
-        self._add((module.name, name), recorded := RecordedValue(self._context, value, name))
+        is_own = name in self._form_names(module)
+        recorded = RecordedValue(self._context, self._call, value, name, is_own=is_own)
+        self._add((module.name, name), recorded)
         return recorded.node is not None and recorded.is_complete
 
     def _add(self, key: Key, value: RecordedValue) -> None:

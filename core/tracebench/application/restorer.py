@@ -4,7 +4,9 @@ A record may be partial. So where start-up has already built a value, the record
 the rest of it stays as it is.
 """
 
+import collections
 import inspect
+import itertools
 import pkgutil
 import random
 import sys
@@ -15,6 +17,7 @@ from itertools import dropwhile
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from tracebench.application.function_state import cells_of, defaults_of, kept_by, user_functions_behind
 from tracebench.application.state import ABSENT, Node
 from tracebench.capsule.format import objects
 from tracebench.steps.functions import as_step
@@ -41,6 +44,18 @@ class Restorer:
                 return value
             case ["dict", items, has_all_keys]:
                 return self._dict(items, has_all_keys, built if isinstance(built, dict) else {})
+            case ["members", members]:
+                built = built if isinstance(built, set) else set()
+                built.difference_update(key for key, _ in members)
+                built.update(key for key, is_member in members if is_member)
+            case ["collection", name, arguments, contents]:
+                return self._collection(getattr(collections, name), arguments, contents, built)
+            case ["count", *arguments]:
+                return itertools.count(*arguments)
+            case ["absent"]:
+                return ABSENT
+            case ["functions", kept]:
+                self._fill_functions(kept, built)
             case ["object", name, fields]:
                 return self._object(name, fields, built)
             case ["class", fields] if isinstance(built, type):
@@ -80,8 +95,29 @@ class Restorer:
         values = self._values(nodes, built)
         if has_all_keys:
             built.clear()
-        built.update(values)
+        _remove_absent(nodes, built)
+        for key, value in values.items():  # A Counter's `update` would add to the counts.
+            built[key] = value
         return built
+
+    def _collection(self, cls: Any, arguments: list[Node], contents: Node, built: Any) -> Any:
+        if type(built) is not cls:
+            built = cls(*map(self.value, arguments))
+        if cls is not collections.deque:
+            return self.value(contents, built)
+        items = self.value(contents, list(built))
+        built.clear()
+        built.extend(items)
+        return built
+
+    def _fill_functions(self, kept: Mapping[str, Mapping[str, Node]], built: Any) -> None:
+        for name, function in user_functions_behind(built).items():
+            cells, defaults = cells_of(function), defaults_of(function)
+            for key, value in self._values(kept.get(name, {}), kept_by(function)).items():
+                if key in cells:
+                    cells[key].cell_contents = value
+                elif key not in defaults:  # A default was changed in place.
+                    setattr(function, key, value)
 
     def _sequence(self, kind: Any, nodes: list[Node], built: Any) -> Any:
         can_reuse = type(built) is kind and len(built) == len(nodes)
@@ -90,6 +126,10 @@ class Restorer:
         if type(built) is list:
             built[:] = items
             return built
+        if type(built) is kind is set:
+            built.clear()
+            built.update(items)
+            return built
         return kind(items)
 
     def _object(self, name: str, nodes: Mapping[str, Node], built: Any) -> Any:
@@ -97,6 +137,7 @@ class Restorer:
         values = self._values(nodes, (objects.fields_of(built) or {}) if is_same_class else {})
         if not is_same_class or isinstance(built, tuple):
             return objects.build(name, values)
+        _remove_absent(nodes, getattr(built, "__dict__", {}))
         for field, value in values.items():
             object.__setattr__(built, field, value)
         return built
@@ -116,6 +157,12 @@ class Restorer:
             if (value := function if node == ["itself"] else self.value(node)) is not ABSENT:
                 closure[each].cell_contents = value
         return function
+
+
+def _remove_absent(nodes: Mapping[Any, Node], built: dict[Any, Any]) -> None:
+    for key, node in nodes.items():
+        if node and node[0] == "absent":
+            built.pop(key, None)
 
 
 def _random_generator(cls: Any, state: Any, built: Any) -> Any:

@@ -31,7 +31,7 @@ class Slice:
     """`record(module, name)` tries to record a global's value, and returns whether all of it was recorded."""
 
     def __init__(self, read: Callable[[str], Module | None], record: Callable[[Module, str], bool]) -> None:
-        self._read, self._record = read, record
+        self.read, self._record = read, record
         self.modules: dict[str, Module] = {}
         self._included: dict[str, dict[int, Statement]] = {}  # By module, and by index in its `statements`.
         self.needed: dict[tuple[str, str], bool] = {}
@@ -47,7 +47,7 @@ class Slice:
         """The arguments of the `_resolve` calls that are still to be made."""
 
     def add_module(self, name: str) -> Module | None:
-        if name not in self.modules and (module := self._read(name)):
+        if name not in self.modules and (module := self.read(name)):
             self.modules[name], self._included[name] = module, {}
             self.add_module(name.rpartition(".")[0])
         return self.modules.get(name)
@@ -140,7 +140,7 @@ class Slice:
         if not isinstance(binder.node, ast.ImportFrom) or isinstance(value, str | int | float | None):
             return False
         [(imported, original)] = binder.imports or [("", None)]
-        origin = self._read(imported)
+        origin = self.read(imported)
         return bool(origin and origin.globals.get(name if original == "*" else str(original)) is value)
 
     def _mutable_ids(self) -> set[int]:
@@ -165,7 +165,7 @@ class Slice:
         for imported in user_modules():
             name, values = canonical_name(imported.__name__), list(vars(imported).values())
             is_related = name in self.modules or not mutable.isdisjoint(map(id, values))
-            if not (is_related and (module := self._read(name))):
+            if not (is_related and (module := self.read(name))):
                 continue
             for index, statement in enumerate(module.statements):
                 chains = () if index in self._included.get(name, ()) else statement.on_import.changes
@@ -185,7 +185,7 @@ class Slice:
             name = canonical_name(imported.__name__)
             functions = (each for each in list(vars(imported).values()) if type(each) is FunctionType)
             is_related = name in self.modules or any(each.__module__ in self.modules for each in functions)
-            if not (is_related and (module := self._read(name))):
+            if not (is_related and (module := self.read(name))):
                 continue
             for statement in module.statements:
                 if not isinstance(node := statement.node, FUNCTIONS) or node.name in called:

@@ -4,27 +4,35 @@ Analysing and storing an application is slow, so it is repeated only when the co
 Most calls only check that no recorded value has changed, and reuse the last snapshot.
 """
 
+import inspect
 import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tracebench.application.caches import UserCaches
+from tracebench.application.changes import CallDetails, ChangeRules
+from tracebench.application.fetches import start_up_gaps
 from tracebench.application.modules import Module, running_lines
+from tracebench.application.overlaps import StateRead
 from tracebench.application.requirements import ENTRY, Requirements, step_lines
 from tracebench.application.start_up_files import StartUpFiles, mentions
 from tracebench.application.state import ABSENT, DEFINITIONS, RecordedValue
 from tracebench.application.stored_parts import StoredApplication, store_application
+from tracebench.application.usage import Usage
+from tracebench.application.watches import StartUpBaseline
 from tracebench.capsule.format import objects
 from tracebench.capsule.format.state import Key, encode_values
 from tracebench.capture.interface import ModelKind
 from tracebench.capture.job import JobCapture
 from tracebench.capture.pins import Pin
 from tracebench.environment.variables import variables_for
-from tracebench.source.loaded_files import LoadedFiles
+from tracebench.evidence.capture_gap import CaptureGap
+from tracebench.source.loaded_files import LoadedFiles, user_modules
 from tracebench.source.modules import ModuleReader
 from tracebench.steps.context import unrecorded
 from tracebench.steps.functions import application_object_ids
@@ -34,16 +42,9 @@ _MAX_PASSES = 5
 _SHORT_TEXT = 24
 _FILES_REMEMBERED = 256
 _RANDOM_CALLS = set("random rand randn randint choice sample shuffle multinomial normal uniform".split())  # noqa: SIM905
+_IMPORT_EARLY = "import that module at the top of the file"
 _Location = tuple[dict[str, Any], str, RecordedValue]
 """The namespace and name under which a recorded value is found."""
-
-
-class CallDetails(NamedTuple):
-    """The facts about one call that affect its snapshot."""
-
-    object_arguments: Mapping[str, Any]
-    """The arguments that are part of the application and not data, such as `self`."""
-    subjects: Collection[str]
 
 
 class ApplicationSnapshot(NamedTuple):
@@ -51,9 +52,11 @@ class ApplicationSnapshot(NamedTuple):
 
     stored: StoredApplication
     values: Mapping[Key, bytes]
+    undefined: frozenset[Key]  # The globals that did not exist yet.
     entry_state: bytes  # The values that `stored` does not have. They go into the decision's own entry.
     pins: tuple[Pin, ...]
-    blockers: tuple[str, ...]
+    gaps: tuple[CaptureGap, ...]
+    reads: tuple[StateRead, ...]
     may_draw: bool  # Whether the code or its models may draw random numbers.
     model_ids: frozenset[int]  # The ids of the models that `pins` describe.
     object_ids: frozenset[int]  # The ids of the application's own objects, as opposed to a request's data.
@@ -78,6 +81,7 @@ class Application:
         self._function, self._capture, self._lock = function, capture, threading.RLock()
         self.words: set[Any] = set()
         self.assigned: set[str] = set()
+        self.rules, self._baseline = ChangeRules(), StartUpBaseline()
         self._constants: set[Any] = set()
         """The strings and numbers in the stored source and environment variables."""
         self._file_texts: list[str] = []
@@ -111,7 +115,7 @@ class Application:
         return self._capture.steps.describe(value)
 
     def _version(self) -> object:
-        return LoadedFiles.current().revision, len(self._discovered)
+        return LoadedFiles.current().revision, len(self._discovered), len(self.rules.changed)
 
     def _is_stale(self) -> bool:
         return self._stored_version != self._version()
@@ -124,12 +128,12 @@ class Application:
                 if namespace.get(name, ABSENT) is not recorded.value or recorded.has_changed():
                     break
             else:
-                return latest[0]
+                if not self._baseline.has_changed():
+                    return latest[0]
         with self._lock, unrecorded():
             if not self._is_stale():
-                self._refresh(call.object_arguments)
-            if self._is_stale():
-                self._store(call)
+                self._refresh(call)
+            self._store_if_stale(call)
             return self._take_snapshot()
 
     def update_snapshot(
@@ -156,11 +160,44 @@ class Application:
         if not self._is_stale():
             return snapshot
         with self._lock, unrecorded():
-            self._store(call)
-            values = {**self._take_snapshot().values, **snapshot.values}
-            return snapshot._replace(stored=self._stored, entry_state=_entry_state(values, self._stored))
+            self._store_if_stale(call)
+            now = {
+                key: data
+                for key, data in self._take_snapshot().values.items()
+                if key not in snapshot.undefined
+            }
+            values = {**now, **snapshot.values}
+            late = (self._requirements.values[key] for key in now if key not in snapshot.values)
+            gaps = [
+                self.rules.gap(label, f"{label} as it was before this decision imported it", _IMPORT_EARLY)
+                for each in late
+                for label in each.changing
+                if self.rules.is_changed_by_decision(label)
+            ]
+            entry_state = _entry_state(values, self._stored)
+            return snapshot._replace(
+                stored=self._stored, entry_state=entry_state, gaps=(*snapshot.gaps, *gaps)
+            )
 
-    def _refresh(self, object_arguments: Mapping[str, Any]) -> None:
+    def need(self, keys: Iterable[Key]) -> None:
+        """Have a replay provide these globals too."""
+        self._discovered.update(set(keys) - self._requirements.requested)
+
+    def _store_if_stale(self, call: CallDetails) -> None:
+        """A hidden part that has changed makes the application stale, since it is then recorded in another way."""
+        for _ in range(_MAX_PASSES):
+            if self._is_stale():
+                self._store(call)
+                self._note_changes()
+
+    def _note_changes(self) -> None:
+        changed = self._baseline.changed_in_place()
+        for key, recorded in self._requirements.values.items():
+            if not recorded.is_local:
+                changed.update(part.label for part in self._baseline.new_parts(key, recorded.hidden))
+        self.rules.changed |= changed
+
+    def _refresh(self, call: CallDetails) -> None:
         """Record the changed values again, or mark the application as stale if a variable that it reads has changed."""
         requirements = self._requirements
         if self._environment != _environ():
@@ -170,37 +207,67 @@ class Application:
                 return
         for (module, name), old in list(requirements.values.items()):
             if module == ENTRY:
-                value = object_arguments.get(name, old.value)
+                value = call.object_arguments.get(name, old.value)
             else:
                 value = vars(sys.modules[module]).get(name, ABSENT)
-            if value is not old.value or old.has_changed():
-                new = requirements.values[module, name] = RecordedValue(self, value, old.label, old.is_local)
-                self._discovered |= new.needs - requirements.requested
+            if value is not old.value or old.is_for_one_call or old.has_changed():
+                new = requirements.values[module, name] = old.again(value, call)
+                self.need(new.needs)
+                if not (new.is_complete or requirements.slice.needed.get((module, name), True)):
+                    self._stored_version = None  # Start-up must now build it.
+        self._note_changes()
 
     def _take_snapshot(self) -> ApplicationSnapshot:
         recorded = self._requirements.values
         values = {key: each.data for key, each in recorded.items() if each.node}
         models = [model for each in recorded.values() for model in each.models]
-        snapshot = ApplicationSnapshot(
-            self._stored,
-            values,
-            _entry_state(values, self._stored),
-            tuple(dict.fromkeys(pin for *_, pin in models)),
-            tuple(
-                f"the {cls} in {shorten(label, 40)}, which a replay cannot build: make it at the top of a module"
-                for each in recorded.values()
-                for label, cls in each.missing_in_replay()
-            ),
-            not _RANDOM_CALLS.isdisjoint(self.words) or any(kind.may_draw for _, kind, _ in models),
-            frozenset(id(model) for model, *_ in models),
-            application_object_ids(each.value for each in recorded.values()),
-        )
         places = [
             ({name: each.value} if module == ENTRY else vars(sys.modules[module]), name, each)
             for (module, name), each in recorded.items()
         ]
-        self._latest = snapshot, places
+        snapshot = ApplicationSnapshot(
+            self._stored,
+            values,
+            frozenset(key for key, each in recorded.items() if each.value is ABSENT),
+            _entry_state(values, self._stored),
+            tuple(dict.fromkeys(pin for *_, pin in models)),
+            tuple(
+                dict.fromkeys([*(gap for each in recorded.values() for gap in each.gaps()), *self._twins()])
+            ),
+            tuple(self._read(place, label) for place in places for label in place[2].changing),
+            not _RANDOM_CALLS.isdisjoint(self.words) or any(kind.may_draw for _, kind, _ in models),
+            frozenset(id(model) for model, *_ in models),
+            application_object_ids(each.value for each in recorded.values()),
+        )
+        self._latest = None if any(each.is_for_one_call for each in recorded.values()) else (snapshot, places)
         return snapshot
+
+    def _twins(self) -> Iterator[CaptureGap]:
+        """A container that is recorded under two names is two in a replay, and a change to one misses the other."""
+        labels: dict[int, str] = {}
+        for recorded in self._requirements.values.values():
+            is_rebuilt = recorded.is_complete or recorded.is_local
+            for identity, label in recorded.container_labels.items() if is_rebuilt else ():
+                if (other := labels.setdefault(identity, label)) != label and any(
+                    map(self.rules.is_changed_by_decision, (label, other))
+                ):
+                    what = f"that {shorten(label, 40)} and {shorten(other, 40)} are one object"
+                    yield self.rules.gap(label, what, "use only one of the two names")
+
+    def _read(self, location: _Location, label: str) -> StateRead:
+        namespace, name, before = location
+
+        def gap_if_changed() -> CaptureGap | None:
+            if (value := namespace.get(name, ABSENT)) is before.value and not before.has_changed():
+                return None
+            with unrecorded():
+                nodes = (each.changing.get(label) for each in (before, before.again(value, before.call)))
+                if len({objects.encode(each, []) for each in nodes}) == 1:
+                    return None
+            return self.rules.gap(label, f"a change that a step or another call made to {label} meanwhile")
+
+        claims = frozenset((label, key) for key in before.keys.get(label, [None]))
+        return StateRead(claims, self.rules.is_changed_from_outside(label), gap_if_changed)
 
     def _store(self, call: CallDetails) -> None:
         """Analyse and store the application.
@@ -209,13 +276,21 @@ class Application:
         needed. So the analysis is repeated until it finds nothing new.
         """
         self._environment, capture = dict(_environ()), self._capture
-        arguments, subjects = call
+        subjects, code_of_decision = call.subjects, getattr(inspect.unwrap(self._function), "__code__", None)
+        for module in user_modules():
+            UserCaches.current().watch(module)
         steps = step_lines(list(capture.steps.installed.values()))
         reader = ModuleReader(partial(Module, running=self._running, steps=steps))
         for _ in range(_MAX_PASSES):
             before = self._progress()
-            requirements = Requirements(self, reader, self._function, arguments, list(self._discovered))
+            requirements = Requirements(self, reader, self._function, call, list(self._discovered))
             code = requirements.slice
+            nested = (
+                function.__code__
+                for each in requirements.values.values()
+                for function in each.nested_functions
+            )
+            usage = self.rules.usage = Usage(code, code_of_decision, nested, steps)
             variables = variables_for(code.words, requirements.libraries)
             safe = {key: text for key, text in variables.items() if not mentions(os.fsencode(text), subjects)}
             values = (each.value for each in requirements.values.values())
@@ -227,7 +302,8 @@ class Application:
             self._file_texts = list(dict.fromkeys([*self._file_texts[-_FILES_REMEMBERED:], *files.texts()]))
             if self._progress() == before:
                 break
-        blockers = [*reader.blockers, *requirements.blockers]
+        blockers: list[CaptureGap | str] = [*reader.blockers, *requirements.blockers]
+        blockers += start_up_gaps(usage, requirements.unrecorded)
         self._stored = store_application(capture.pins, requirements, files, safe, blockers)
         self._requirements, self._variables, self._stored_version = requirements, variables, self._version()
 

@@ -20,6 +20,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from tracebench.application.caches import UserCaches
 from tracebench.process.mode import Mode
 from tracebench.source import statements
 from tracebench.source.bytecode import nested_code
@@ -29,6 +30,7 @@ from tracebench.steps.context import position
 from tracebench.text.safe_text import shorten
 
 _MAX_COPIED_BYTES = 1 << 20
+_WITHOUT_CACHE_STEPS = "tracebench/application/v1"
 
 
 class StartUp(SealedImporter):
@@ -41,6 +43,7 @@ class StartUp(SealedImporter):
         paths = {name: plan["file"] for name, plan in self._plans.items()}
         super().__init__({name: path and Mode.current().mirror_path(path) for name, path in paths.items()})
         self._initializers, self._assign = description["initializers"], assign
+        self._has_cache_steps = description["schema"] != _WITHOUT_CACHE_STEPS
         self.failures: list[str] = []
         """The statements that raised. Most do no harm, so they are shown only if a decision then raises."""
         self.cause: Exception | None = None
@@ -88,6 +91,8 @@ class StartUp(SealedImporter):
     def finish(self) -> None:
         """Note which modules start-up imported, and which are left for a decision to import."""
         self.modules = [sys.modules[name] for name in self._plans if name in sys.modules]
+        for module in self.modules:
+            self._watch_caches(module)
         self._late = [name for name in self._plans if name not in sys.modules]
 
     def forget_late_imports(self) -> None:
@@ -141,6 +146,11 @@ class StartUp(SealedImporter):
                 with self._noting_failure(f"line {node.lineno} of {os.path.basename(file)}"):
                     code = compile(ast.Module([node], []), file, "exec", flags, dont_inherit=True)
                     exec(code, vars(module))
+        self._watch_caches(module)
+
+    def _watch_caches(self, module: ModuleType) -> None:
+        if self._has_cache_steps:
+            UserCaches.current().watch(module)
 
 
 def _future_flags(tree: ast.Module) -> int:

@@ -1,7 +1,7 @@
 """Finds the files that an application's start-up reads, and decides which of them may be stored.
 
 Models, prompts, indexes and config are stored. Any other file is data, which may be personal and could not be erased from
-a part that all decisions share. If start-up needs such a file, or rows from a database, that is a replay blocker.
+a part that all decisions share. If start-up needs such a file, that is a replay blocker.
 """
 
 import ast
@@ -19,7 +19,7 @@ from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component
 from tracebench.process import known_secrets
 from tracebench.source.loaded_files import LoadedFiles, size_and_mtime
-from tracebench.source.statements import IMPORTS, Statement
+from tracebench.source.statements import IMPORTS
 from tracebench.steps.files import ModelFolders, user_path
 from tracebench.store import blobs
 from tracebench.text.safe_text import one_line
@@ -29,7 +29,6 @@ _MAX_DATA_BLOCKERS = 5
 _MAX_SUBJECTS = 5
 _MAX_TEXT_BYTES = 16 << 20
 _WRITE_MODES = {"a", "w", "x", "ab", "wb", "a+", "w+"}
-_FETCHES = re.compile(r"read_sql(?:_query|_table)?|read_database|fetch(?:all|many|one)")
 _DATA_FILE = re.compile(
     r"\.(?:csv|tsv|parquet|feather|arrow|xlsx?|jsonl?|ndjson|txt|md|np[yz]|pkl|pickle|joblib|xml|pdf)(?:\.gz)?$"
 )
@@ -126,10 +125,6 @@ class StartUpFiles:
     def blockers(self) -> Iterator[str]:
         for path in self._changed_files:
             yield f"the file {one_line(os.path.basename(path))}, which has changed or gone since it was read"
-        for module, statement in self._statements:
-            if _fetches_rows(statement):
-                where = f"line {statement.node.lineno} of {module.name}"
-                yield f"the rows that {where} fetches at start-up: fetch them inside the decision"
         for path in self._data_files[:_MAX_DATA_BLOCKERS]:
             yield (
                 f"the data file {one_line(os.path.basename(path))} ({_digest(path)}), which may hold personal data: "
@@ -139,16 +134,6 @@ class StartUpFiles:
 
 def _may_be_path(text: object) -> bool:
     return isinstance(text, str) and 2 < len(text) < 256 and text.isprintable() and bool(text.strip("./"))
-
-
-def _fetches_rows(statement: Statement) -> bool:
-    """Whether a statement takes a value from a database. Start-up's rows are not recorded, since they may be anyone's."""
-    if not isinstance(statement.node, ast.Assign | ast.AnnAssign | ast.For):
-        return False
-    texts = (str(each).lstrip().lower() for each in statement.on_import.constants)
-    has_select = any(text.startswith("select ") for text in texts)
-    fetches = any(map(_FETCHES.fullmatch, statement.attributes))
-    return fetches or (has_select and "execute" in statement.attributes)
 
 
 def mentions(content: Path | bytes, subjects: Collection[str]) -> bool:

@@ -15,6 +15,7 @@ from tracebench.application.start_up_files import StartUpFiles
 from tracebench.capsule.format.manifest import Part
 from tracebench.capsule.format.state import STATE, Key, encode_values
 from tracebench.capture.pins import MAX_SEPARATE_PARTS, Pins
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.record import Component
 from tracebench.source.modules import masked_files
 from tracebench.store import versions
@@ -28,7 +29,7 @@ class StoredApplication:
     """The stored parts that many decisions share."""
 
     parts: Mapping[Component, tuple[Part, ...]]
-    blockers: tuple[str, ...]
+    blockers: tuple[CaptureGap | str, ...]
     shared_values: Mapping[Key, bytes]
     """The recorded values that are stored with the parts. Any others go into each decision's own entry."""
     words: frozenset[Any]
@@ -67,7 +68,11 @@ def _store_files(
 
 
 def store_application(
-    pins: Pins, needs: Requirements, files: StartUpFiles, variables: Mapping[str, str], blockers: list[str]
+    pins: Pins,
+    needs: Requirements,
+    files: StartUpFiles,
+    variables: Mapping[str, str],
+    blockers: list[CaptureGap | str],
 ) -> StoredApplication:
     code = needs.slice
     source = _store_source(pins, code)

@@ -1,5 +1,6 @@
 """Describes the runtime of a job. It reads only a fixed list of facts, so that it cannot pick up a secret."""
 
+import inspect
 import os
 import platform
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tracebench.environment.distributions import installed
+from tracebench.environment.installed import installed_paths, is_below
 from tracebench.environment.local_settings import current_settings
 from tracebench.store import versions
 
@@ -98,11 +100,27 @@ def gpu_names() -> list[str]:
     return [name for card in cards for name in re.findall(r"Model:\s*(.*)", card.read_text())]
 
 
+def _application_folders() -> list[Path]:
+    """Return the folder of the user's script and the working folder. Under a launcher such as uvicorn, that of their module."""
+
+    def own_file(module: object) -> Path | None:
+        file = inspect.getattr_static(module, "__file__", None)
+        if not isinstance(file, str) or is_below(file, libraries):  # Resolving every module's path is slow.
+            return None
+        return None if is_below(path := os.path.realpath(file), libraries) else Path(path)
+
+    libraries = (*installed_paths(), os.path.realpath(sysconfig.get_path("scripts")))
+    if script := own_file(sys.modules.get("__main__")):
+        return [script.parent, Path.cwd()]
+    # A launcher puts the application's folder first on the path.
+    roots = [os.path.realpath(each) for each in (*sys.path[:1], ".")]
+    files = list(filter(None, map(own_file, list(sys.modules.values()))))
+    return [file.parent for root in roots for file in files if file.is_relative_to(root)][:1] or [Path.cwd()]
+
+
 def _git_commit() -> dict[str, Any] | None:
-    """Describe the checkout that holds the user's script, or else the working folder."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    is_user_script = script and not Path(script).is_relative_to(sys.prefix)
-    for folder in dict.fromkeys([Path(str(script)).parent if is_user_script else Path.cwd(), Path.cwd()]):
+    """Describe the checkout that holds the application."""
+    for folder in dict.fromkeys(_application_folders()):
         with suppress(OSError, subprocess.SubprocessError):
             git = subprocess.run(_GIT_STATUS, cwd=folder, capture_output=True, check=True, timeout=3)
             lines = git.stdout.splitlines()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from importlib.machinery import ModuleSpec, PathFinder
+from types import MethodType
 from typing import Any
 from weakref import WeakSet
 
@@ -72,6 +73,49 @@ class _Patch(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 def in_place_of(function: Any, call: Callable[..., Any]) -> Any:
     """Return an object that passes for a function, and pickles as that function, but whose calls go to `call`."""
     return _Patch(function, lambda _, __, args, kwargs: call(*args, **kwargs))
+
+
+class NamedProxy:
+    """Passes for a callable that binds as a function does and pickles by its name, as an `lru_cache` does.
+
+    wrapt's proxy will not do: its `__wrapped__` would be the cache, and jobs call `__wrapped__` to get past that.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_call", "_original")
+
+    def __init__(self, original: Any, call: Callable[..., Any]) -> None:
+        self._original, self._call, self.__dict__ = original, call, vars(original)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return self._original.__reduce__()
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self
 
 
 class Patches:

@@ -54,6 +54,14 @@ def all_statements(tree: ast.Module) -> list[ast.stmt]:
     return [each for each in ast.walk(tree) if isinstance(each, ast.stmt)]
 
 
+def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield a node and all that is inside it, outermost first, except for what is in a function or a class."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, (*FUNCTIONS, ast.Lambda, ast.ClassDef)):
+            yield from outside_functions(child)
+
+
 def statement_part(statement: ast.stmt, part: int | None) -> ast.stmt:
     """Return a statement that imports just one name of an import, or enters just one item of a `with`."""
     if isinstance(statement, IMPORTS) and part is not None:
@@ -74,7 +82,7 @@ def statement_part(statement: ast.stmt, part: int | None) -> ast.stmt:
 def strip_outer_decorators(definition: ast.stmt) -> None:
     """Remove the decorator that makes a function a decision, and those above it, such as a web framework's route."""
     assert isinstance(definition, FUNCTIONS)
-    names = [(_name_chain(each) or ("",))[-1] for each in definition.decorator_list]
+    names = list(map(last_name, definition.decorator_list))
     first_kept = next((names.index(each) + 1 for each in ("decision", "trace") if each in names), 0)
     definition.decorator_list = [
         each
@@ -85,7 +93,7 @@ def strip_outer_decorators(definition: ast.stmt) -> None:
 
 def first_line(definition: Any) -> int:
     """Return the line of a definition's first decorator, or else its own, as `co_firstlineno` does."""
-    return int(min(each.lineno for each in (definition, *definition.decorator_list)))
+    return int(min(each.lineno for each in (definition, *getattr(definition, "decorator_list", ()))))
 
 
 def top_level_statements(
@@ -167,12 +175,12 @@ def _scan_tree(node: ast.AST, statement: Statement, uses: NameUses) -> None:
             ast.Attribute(ctx=ast.Store(), attr=key)
             | ast.Subscript(ctx=ast.Store(), slice=ast.Constant(value=key))
         ):
-            uses.changes.add((*_name_chain(node.value), "="))
+            uses.changes.add((*name_chain(node.value), "="))
             uses.assigned_fields.add(str(key))
         case ast.Subscript(ctx=ast.Store() | ast.Del()):
-            uses.changes.add((*_name_chain(node.value), "="))
+            uses.changes.add((*name_chain(node.value), "="))
         case ast.Expr(value=ast.Call() | ast.Await() as call):
-            uses.changes.add(_name_chain(call))
+            uses.changes.add(name_chain(call))
             uses.assigned_fields.update(each.arg or "" for each in getattr(call, "keywords", ()))
     if isinstance(node, FUNCTIONS) and node.name in ("__init__", "__post_init__"):
         # A field that only the constructor assigns does not change afterwards, so it does not count as assigned.
@@ -181,7 +189,7 @@ def _scan_tree(node: ast.AST, statement: Statement, uses: NameUses) -> None:
             _scan_tree(line, statement, statement.on_call)
         statement.on_call.assigned_fields = before
         return
-    uses.changes.update(map(_name_chain, getattr(node, "decorator_list", ())))
+    uses.changes.update(map(name_chain, getattr(node, "decorator_list", ())))
     for name, value in ast.iter_fields(node):
         is_function_body = name == "body" and isinstance(node, (*FUNCTIONS, ast.Lambda))
         for child in value if isinstance(value, list) else [value]:
@@ -189,10 +197,14 @@ def _scan_tree(node: ast.AST, statement: Statement, uses: NameUses) -> None:
                 _scan_tree(child, statement, statement.on_call if is_function_body else uses)
 
 
-def _name_chain(node: ast.AST) -> NameChain:
+def name_chain(node: ast.AST) -> NameChain:
     match node:
-        case ast.Attribute(value=inner, attr=name) if base := _name_chain(inner):
+        case ast.Attribute(value=inner, attr=name) if base := name_chain(inner):
             return *base, name
         case ast.Call(func=inner) | ast.Subscript(value=inner) | ast.Await(value=inner):
-            return _name_chain(inner)
+            return name_chain(inner)
     return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def last_name(node: ast.AST) -> str:
+    return (name_chain(node) or ("",))[-1]

@@ -57,6 +57,7 @@ _IGNORED = [
     "tracebench.trackers",
     "tracebench.settings",
 ]
+_CACHE_WRAPPERS = ("tracebench.application.caches", "tracebench.application.cache_reads")
 _DECISION_WRAPPERS = (
     "tracebench.application",
     "tracebench.capture.models",
@@ -91,7 +92,7 @@ class CallerIndex(SessionState):
             return Caller.IMPORT
         if f"{module}.".startswith(tuple(self._ignored_prefixes)):
             return Caller.IGNORED
-        if module.startswith(_DECISION_WRAPPERS):
+        if module.startswith(_DECISION_WRAPPERS) and not module.startswith(_CACHE_WRAPPERS):
             return Caller.DECISION
         if module == "__main__" or (not file.startswith("<") and is_user_file(file)):
             return Caller.USER

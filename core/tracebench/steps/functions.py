@@ -13,6 +13,8 @@ from tracebench.steps.context import current_tape, position_inside_step
 from tracebench.steps.streams import as_async, relay
 from tracebench.steps.tape import OpenStep, ResultCodec, StepRequest, Tape
 
+_IMMUTABLE = (str, bytes, int, float, Enum, NoneType)
+
 
 class StepFunctions(SessionState):
     """The functions that are steps. A replay never runs them, so the values that they use need not be stored."""
@@ -24,8 +26,12 @@ class StepFunctions(SessionState):
 
 def application_object_ids(values: Iterable[object]) -> frozenset[int]:
     """For `Tape.application_ids`. Python shares equal numbers, strings and tuples, so their ids are left out."""
-    shared = (str, bytes, int, float, tuple, Enum, NoneType)
-    return frozenset(id(value) for value in values if not isinstance(value, shared))
+    return frozenset(id(value) for value in values if not isinstance(value, (*_IMMUTABLE, tuple)))
+
+
+def changeable_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """For `StepRequest.changeable`."""
+    return {name: each for name, each in arguments.items() if not isinstance(each, _IMMUTABLE)}
 
 
 def argument_namer(function: Callable[..., Any]) -> Callable[[Any, dict[str, Any]], dict[str, Any]]:
@@ -135,7 +141,7 @@ def as_step(function: Callable[..., Any], kind: Kind, name: str) -> Callable[...
             for key, value in name_arguments(args, kwargs).items()
             if key not in ("self", "cls") and id(value) not in tape.application_ids
         }
-        return StepRequest(name, arguments)
+        return StepRequest(name, arguments, changeable=changeable_among(arguments))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if (tape := current_tape()) is None:

@@ -26,6 +26,7 @@ _READ_LESS = (
     "read less in one decision, or do the reading in a @tracebench.step that returns only what is needed"
 )
 _FEWER_STEPS = "move the loop that makes these calls into one function, with @tracebench.step above it"
+_RETURN_IT = "have it change a copy and return that, and use the returned value"
 _unpatched_clock = partial(time.clock_gettime, time.CLOCK_MONOTONIC)  # freezegun leaves this one alone.
 
 
@@ -39,10 +40,24 @@ def why_not_stored(error: Exception) -> str:
 class StepRecorder:
     """Fills in one step as it runs. It implements `OpenStep`."""
 
-    __slots__ = ("_size", "_tape", "step")
+    __slots__ = ("_size", "_tape", "step", "watched")
 
     def __init__(self, tape: "RecordingTape", step: Step) -> None:
         self._tape, self.step, self._size = tape, step, 0
+        self.watched: tuple[object, bytes] | None = None
+        """The step's changeable arguments, and their encoding before it ran."""
+
+    def _check_arguments(self) -> None:
+        arguments, before = self.watched or (None, b"")
+        try:
+            is_changed = objects.encode(arguments, []) != before
+        except Exception:
+            is_changed = True
+        if is_changed:
+            what = (
+                f"the change that the {self.step.kind} {shorten(self.step.name, 60)} makes to its arguments"
+            )
+            self._tape.gap(what, _RETURN_IT)
 
     def give_up(self, why: str, fix: str = AS_PLAIN_DATA) -> None:
         """Discard the step's output, and report a gap."""
@@ -103,6 +118,8 @@ class StepRecorder:
     def record_error(self, error: BaseException) -> None:
         if self._tape.is_open and isinstance(error, Exception):
             self.step.ending = "raised"
+            if self.watched:
+                self._check_arguments()
             self.end(error)
             self._tape.rank_step(self.step)
 
@@ -114,6 +131,8 @@ class StepRecorder:
         step.ending = "returned"
         if self in self._tape.unfinished:
             self.finish_request()
+        if self.watched:
+            self._check_arguments()
         self._tape.rank_step(step)
         if codec is not PLAIN_RESULT:
             try:
@@ -174,6 +193,8 @@ class RecordingTape(Tape):
                 data = encode_request(kind, asked.request)
                 step.where, step.use = asked.host, asked.use
                 step.details = objects.encode(asked.details) if asked.details else b""
+                if asked.changeable and not here.inside_step:
+                    recorder.watched = asked.changeable, objects.encode(asked.changeable, [])
                 if asked.is_unfinished:
                     self.unfinished[recorder] = request
                 elif recorder.count_bytes(len(data)):

@@ -27,6 +27,8 @@ class StepRequest(NamedTuple):
     """Extra facts to show to a reader. A replay does not compare them."""
     is_unfinished: bool = False
     """Whether the request is still being read, as an upload is. A recording then asks for it again later."""
+    changeable: object = None
+    """The caller's own objects that the step gets. A replay would not repeat a change to them, so that is a gap."""
 
 
 LazyRequest = Callable[[], StepRequest]
@@ -74,6 +76,8 @@ class Tape(ABC):
     """The attribute names and string literals in the application's code."""
     application_ids: Collection[int] = ()
     """The ids of the application's own objects and tables. They may hold anyone's data, so requests leave them out."""
+    cache_reads: Any = None
+    """For a whole decision, the `application.cache_reads.CacheReads` that records or answers its caches' hits."""
 
     def __init__(self) -> None:
         self.temporary_paths: list[str] = []

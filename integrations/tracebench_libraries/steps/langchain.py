@@ -31,11 +31,16 @@ def _arguments_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, An
 def _tool_request(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:
     """Leave out the arguments that LangGraph injects, such as the whole state."""
     arguments = _arguments_of(args, kwargs)
+    changeable = {name: each for name, each in arguments.items() if isinstance(each, dict | list | set)}
     if hasattr(tool, "_filter_injected_args"):
-        return StepRequest(tool.name, tool._filter_injected_args(arguments))
+        return StepRequest(tool.name, tool._filter_injected_args(arguments), changeable=changeable)
     # LangChain 0.3 has only the schema that the model sees.
     injected = tool.args.keys() - getattr(tool.tool_call_schema, "model_fields", tool.args).keys()
-    return StepRequest(tool.name, {name: each for name, each in arguments.items() if name not in injected})
+    return StepRequest(
+        tool.name,
+        {name: each for name, each in arguments.items() if name not in injected},
+        changeable=changeable,
+    )
 
 
 def _retriever_request(retriever: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepRequest:

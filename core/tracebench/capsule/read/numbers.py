@@ -41,5 +41,7 @@ def _numbers(path: str, node: Any) -> Iterator[tuple[str, Any]]:
         case ["list" | "tuple", list(items)]:
             for at, each in enumerate(items):
                 yield from _numbers(f"{path}[{at}]", each)
+        case ["collection", _, _, contents]:
+            yield from _numbers(path, contents)
         case ["method", owner, _]:
             yield from _numbers("self", owner)

@@ -1,0 +1,90 @@
+"""Finds the lines that take data from a server, a database or a step, in code that runs outside any decision.
+
+Such data is recorded nowhere, since it may be anyone's. The source is searched, because the fetch may have happened before
+TraceBench was imported.
+"""
+
+import ast
+import re
+from collections.abc import Collection, Iterable, Iterator
+from types import FunctionType, ModuleType
+
+from tracebench.application.usage import Usage
+from tracebench.evidence.capture_gap import CaptureGap
+from tracebench.source.accesses import Access, Scope
+from tracebench.source.statements import name_chain
+
+_CLIENT_PACKAGES = {
+    *("requests", "httpx", "httpx2", "urllib3", "aiohttp", "boto3", "botocore", "redis", "pymongo"),
+    *("elasticsearch", "sqlalchemy", "openai", "anthropic"),
+}
+_CLIENT_NAME = re.compile(r"(?:\w*_)?(?:client|session|redis)")
+_ALWAYS_FETCHES = re.compile(r"read_sql(?:_query|_table)?|read_database|fetch(?:all|many|one)|urlopen")
+_CLIENT_FETCHES = re.compile(
+    r"[hm]?get|hgetall|smembers|lrange|post|request|get_object|get_item|get_parameters?|scan|query|search|find"
+    r"|find_one|execute|scalars?|create"
+)
+_FILE_READS = re.compile(r"open|read\w*")
+_FETCH_INSIDE = "fetch what one decision needs inside that decision, where it is recorded as a step"
+
+
+def first_fetch(usage: Usage, accesses: Iterable[Access], or_file: bool = False) -> Access | None:
+    """Return a call that fetches, among these accesses or in the functions that they call."""
+    waiting, entered = list(accesses), set[Scope]()
+    for access in waiting:
+        if not access.call:
+            continue
+        if not access.is_discarded and (
+            _fetches(usage, access) or (or_file and _FILE_READS.fullmatch(access.name))
+        ):
+            return access
+        for scope in usage.functions[access.name]:
+            if scope not in entered and scope.name not in usage.step_names:
+                entered.add(scope)
+                waiting += scope.accesses
+    return None
+
+
+def accesses_within(scope: Scope, node: ast.AST) -> list[Access]:
+    inside = set(ast.walk(node))
+    return [each for each in scope.accesses if each.node in inside]
+
+
+def start_up_gaps(usage: Usage, unrecorded: Collection[str]) -> Iterator[CaptureGap]:
+    """Yield a gap if a replay's start-up would have to fetch. An initializer matters only until it has built `unrecorded`."""
+    accesses = list(usage.run_at_start_up)
+    for scope in usage.initializers:
+        built = (each.node.lineno for each in scope.accesses if each.rebinds and each.name in unrecorded)
+        last_line = max(built, default=0)
+        accesses += (each for each in scope.accesses if each.node.lineno <= last_line)
+    if fetch := first_fetch(usage, accesses):
+        file, line = usage.line_of(fetch)
+        what = f"the data that start-up fetches with {fetch.name}()"
+        yield CaptureGap(what=what, fix=_FETCH_INSIDE, file=file, line=line, blocks=True)
+
+
+def _fetches(usage: Usage, access: Access) -> bool:
+    if access.name in usage.step_names or _ALWAYS_FETCHES.fullmatch(access.name):
+        return True
+    match access.call:
+        case ast.Call(args=[ast.Constant(value=str(text)), *_]) if access.name == "execute":
+            return text.lstrip().lower().startswith(("select", "with"))
+    return bool(_CLIENT_FETCHES.fullmatch(access.name)) and _is_client(usage, access.scope, access.node)
+
+
+def _is_client(usage: Usage, scope: Scope, node: ast.AST, depth: int = 3) -> bool:
+    root, *attributes = name_chain(node) or ("",)
+    if root in scope.bindings:
+        sources = (
+            getattr(each, "value", getattr(each, "context_expr", None)) for each in scope.bindings[root]
+        )
+        is_named = any(map(_CLIENT_NAME.fullmatch, (root, *attributes[:-1])))
+        return is_named or any(
+            each and depth and _is_client(usage, scope, each, depth - 1) for each in sources
+        )
+    value = usage.globals_of(scope).get(root)
+    if isinstance(value, ModuleType):
+        root = value.__name__
+    elif value is not None:
+        root = value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__
+    return str(root).partition(".")[0] in _CLIENT_PACKAGES

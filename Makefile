@@ -7,7 +7,7 @@ export MLFLOW_MODEL_CATALOG_URI :=
 # Installs skip compiling, to save time, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check quick lint test matrix matrix-smoke bench live gpu
+.PHONY: demo check quick lint test matrix matrix-smoke cpython bench live gpu
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py
@@ -33,6 +33,10 @@ matrix:
 
 matrix-smoke:
 	$(PYTHON) -m tests.matrix --smoke $(STACK)
+
+# CPython's own tests of the modules that we wrap, with and without capture. CPYTHON names a Python that has them.
+cpython: .venv/dev-installed
+	CPYTHON=$(CPYTHON) $(BIN)/python -m tests.cpython $(ONLY)
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(SCALE),--scale $(SCALE))

@@ -183,7 +183,7 @@ def test_the_clock_ids_and_random_numbers_come_back(ran):
             return [
                 Answer(), uuid4(), cards, choice("abcdef"), chance(), seconds(), perf_counter(), time.time_ns(), dt.date.today(),
                 dt.datetime.now(dt.UTC), time.strftime("%c"), time.gmtime().tm_sec, own.random(), fast.random(),
-                np.random.rand(), np.random.default_rng().random(), STARTED,
+                np.random.rand(), np.random.default_rng().random(), STARTED, random.gauss(),
             ]
 
         decide(), decide()

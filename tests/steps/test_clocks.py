@@ -1,11 +1,17 @@
 """The clock is recorded under any spelling, and beside the libraries that fake it."""
 
+import datetime
 import random
 from unittest import mock
 
 import pytest
 
 import tracebench
+from tracebench.capsule.format import payloads
+from tracebench.capsule.format.steps import Step, Trail
+from tracebench.capture.job import JobCapture
+from tracebench.steps.context import TapePosition, at_position
+from tracebench.steps.replaying_tape import ReplayingTape
 
 
 @pytest.mark.cold
@@ -104,6 +110,14 @@ def test_the_job_sees_a_faked_time_and_the_replay_sees_it_too(ran, library, firs
     assert faked == again == ["2001-02-03 04:05:06+00:00", 2001, 981_173_106, 981_173_106, 2001]
     assert real[1] > 2001 and min(real[2:4]) > 1e9
     job.assert_exact(3)
+
+
+def test_a_date_that_was_recorded_as_a_reading_of_time_still_replays():
+    trail = Trail([Step(1, "clock", "time.time", output=payloads.encode([1e9]), use="optional")])
+    JobCapture.current().steps.install_all()
+    with at_position(TapePosition(ReplayingTape(trail, lambda *_: False))):
+        today = datetime.date.today()  # noqa: DTZ011
+    assert (today.year, today.month) == (2001, 9)
 
 
 def test_a_patch_of_the_random_class_is_obeyed_after_a_decision():

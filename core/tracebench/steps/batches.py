@@ -23,7 +23,7 @@ _MAX_SEARCHES = 2_000_000
 _REPEATED_UP_TO = 4096
 _NONCE = bytes(12)  # Each key encrypts one message.
 _WORD = re.compile(r"[^\W_]+")
-_PROTOCOL_WORDS = {"GET", "read"}
+_PROTOCOL_WORDS = {"GET", "read", "stat", "lstat", "listdir", "scandir"}
 
 
 def _unique_strings(texts: Sequence[Collection[str]]) -> list[set[bytes]]:

@@ -15,7 +15,7 @@ from tracebench.steps.context import position, unrecorded
 from tracebench.steps.interface import StepInstrumentor
 from tracebench.steps.tape import Tape
 
-_SKIPPED_CALLERS = {"random", "uuid", "wrapt.wrappers", "tracebench.capture.startup"}
+_SKIPPED_CALLERS = {"random", "uuid", "wrapt.wrappers", "tracebench.capture.startup", __name__}
 
 
 def drawing_tape(only_for_user: bool = False) -> tuple[Tape | None, str]:
@@ -66,6 +66,14 @@ def _call_method(generator: random.Random, name: str, built_in: Callable[..., An
     return method(*args)
 
 
+def _draw_gauss(run: Any, _: object, args: Any, kwargs: Any) -> Any:
+    """`gauss` makes two numbers at a time, and keeps one for its next call, which may be another decision's."""
+    if tape := drawing_tape()[0]:
+        generator = run.__self__
+        generator.gauss_next = tape.draw("random", "random.gauss", __name__, lambda: generator.gauss_next)
+    return run(*args, **kwargs)
+
+
 class RandomSteps(StepInstrumentor):
     """The `random` module, whose functions all call `random` or `getrandbits`. `secrets` has a generator of its own, and is left alone."""
 
@@ -76,6 +84,7 @@ class RandomSteps(StepInstrumentor):
             self.patches.wrap(random, name, wrapper)
             method = partial(_call_method, generator, name, built_in)
             self.patches.replace(generator, name, wrapt.FunctionWrapper(method, wrapper))
+        self.patches.wrap(random, "gauss", _draw_gauss)
         self.patches.when_imported("numpy.random.bit_generator", self._watch_seeds)
 
     def _watch_seeds(self, module: Any) -> None:

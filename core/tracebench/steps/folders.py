@@ -88,8 +88,14 @@ def _path_and_use(name: Any, action: str) -> tuple[str | None, Use | None]:
         if not (path and tape) or tape.is_start_up or (caller := file_user(tape, path)) is Caller.IGNORED:
             return path, None
         if action not in _CHANGES:
-            return path, "optional"
+            return path, None if caller is Caller.LIBRARY and _is_settings_file(path) else "optional"
         return path, "answered" if caller is Caller.USER and not is_model_file(path) else None
+
+
+def _is_settings_file(path: str) -> bool:
+    """Libraries look for their own hidden files, as requests does for `.netrc` and `_netrc` at every call."""
+    in_home = path.removeprefix(os.path.expanduser("~"))
+    return in_home.startswith("/.") or os.path.basename(path).startswith((".", "_netrc"))
 
 
 def _is_mirrored(path: str, action: str, use: Use | None) -> bool:

@@ -155,6 +155,7 @@ def test_psycopg_replays_with_its_pools_and_its_row_factories(ran, postgres):
         @tracebench.decision
         async def waiting():
             async with await psycopg.AsyncConnection.connect(URL) as connection, connection.cursor() as cursor:
+                await cursor.executemany("update paid set amount = %s", ((each,) for each in range(2)))
                 await cursor.execute("select who from paid order by id")
                 first = await cursor.fetchone()
                 await connection.commit()

@@ -27,10 +27,10 @@ class LoadedPins(NamedTuple):
         if not (pins := capture.pins).loaded:
             return cls()
         loaded = pins.of_run(capture.runs.active_key())
-        prompts = pins.uses.prompts(loaded, used, "load_prompt" in words)
+        prompts = capture.loads.prompts(loaded, used, "load_prompt" in words)
         if "load_model" not in words:
             return cls(tuple(prompts))
-        own, others = pins.uses.models(loaded, used, called)
+        own, others = capture.loads.models(loaded, used, called)
         if len(others) <= MAX_SEPARATE_PARTS:
             return cls((*others, *own, *prompts))
         # The bundle has the called model too, so that it is the same bundle for every decision.

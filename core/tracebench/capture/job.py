@@ -9,6 +9,7 @@ from typing import Any
 from tracebench.capsule.write.faults import Faults
 from tracebench.capture.interface import Instrumentor, ModelKind, TrackerHooks
 from tracebench.capture.job_runs import JobRuns
+from tracebench.capture.load_uses import LoadUses
 from tracebench.capture.pins import Pins
 from tracebench.capture.uncounted import AS_A_DECISION, at_users_line, tensor_rows, unwatched_library
 from tracebench.errors import BadInput
@@ -34,6 +35,7 @@ class JobCapture(SessionState):
     def __init__(self) -> None:
         self.faults, self.patches = Faults(False), Patches()
         self.pins = Pins(self.faults)
+        self.loads = LoadUses(self.pins)
         self.runs = JobRuns(lambda: self.settings, self.faults, self.pins)
         self.steps = StepInstrumentors(self._warn_unwatched)
         self.has_decisions = False

@@ -5,14 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING
 
+from tracebench.capture.pins import Pin, Pins
 from tracebench.evidence.record import Component
 from tracebench.steps.context import open_position
 from tracebench.steps.recording_tape import RecordingTape
-
-if TYPE_CHECKING:
-    from tracebench.capture.pins import Pin
 
 
 @dataclass
@@ -31,7 +28,8 @@ def _name(version: str) -> str:
 class LoadUses:
     """Where each version was loaded or read. A version is named by the last of its pin's URIs."""
 
-    def __init__(self) -> None:
+    def __init__(self, pins: Pins) -> None:
+        self._pins = pins
         self._turns: ContextVar[Mapping[str, _Turn]] = ContextVar("tracebench_prompt_turns")
         self._ticks, self._last_use = count(), dict[str, int]()
         self._loaded_outside: set[str] = set()
@@ -39,7 +37,8 @@ class LoadUses:
         self._called: set[str] = set()
         """The versions of the models that some decision has called."""
 
-    def note_load(self, pin: "Pin") -> None:
+    def note_load(self, pin: Pin) -> None:
+        self._pins.note_load(pin)
         if not open_position():
             self._loaded_outside.add(pin.uris[-1])
         self.note_use(pin.uris[-1], pin.component is Component.PROMPT)
@@ -55,7 +54,7 @@ class LoadUses:
             earlier = turn.versions if turn and not turn.has_decided else frozenset()
             self._turns.set({**turns, _name(version): _Turn(earlier | {version}, tick)})
 
-    def prompts(self, loaded: Sequence["Pin"], used: Collection[str], may_load: bool = False) -> list["Pin"]:
+    def prompts(self, loaded: Sequence[Pin], used: Collection[str], may_load: bool = False) -> list[Pin]:
         """Return the prompts of a decision that has just ended, and that `used` these versions itself.
 
         `may_load` says that its code loads prompts, so that its start-up may hold the text of an earlier version.
@@ -89,14 +88,14 @@ class LoadUses:
         return set() if is_stale else versions & turn.versions
 
     def models(
-        self, loaded: Sequence["Pin"], used: Collection[str], called: Iterable["Pin"]
-    ) -> tuple[list["Pin"], list["Pin"]]:
+        self, loaded: Sequence[Pin], used: Collection[str], called: Iterable[Pin]
+    ) -> tuple[list[Pin], list[Pin]]:
         """Return the loaded models that a decision used, and the others that its replay may load.
 
         A model that other decisions loaded and called is left out, or each decision would list all earlier ones.
         """
         self._called.update(called_versions := {pin.uris[-1] for pin in called if pin.uris})
-        own, others = list["Pin"](), list["Pin"]()
+        own, others = list[Pin](), list[Pin]()
         for pin in loaded:
             if pin.component is not Component.MODEL:
                 continue

@@ -226,7 +226,7 @@ class _Prediction(WatchedCall):
         prompts: tuple[Pin, ...] = ()
         if pins.loaded:
             loaded = pins.of_run(self.capture.runs.active_key())
-            prompts = tuple(pins.uses.prompts(loaded, tape.loaded_versions if tape else ()))
+            prompts = tuple(self.capture.loads.prompts(loaded, tape.loaded_versions if tape else ()))
         if tape and not tape.gaps and all(step.use == "optional" for step in tape.steps):
             tape = None
 

@@ -21,7 +21,6 @@ from tracebench.capsule.write.artifacts import list_files
 from tracebench.capsule.write.faults import Faults
 from tracebench.capture.changes import state_of
 from tracebench.capture.interface import ModelKind
-from tracebench.capture.load_uses import LoadUses
 from tracebench.errors import BadInput
 from tracebench.evidence.findings import Findings, mark_doubted
 from tracebench.evidence.record import Component, Signal, State
@@ -144,7 +143,6 @@ class Pins:
         self._faults = faults
         self.loaded: dict[tuple[Hashable, tuple[str, ...]], Pin] = {}
         """The pins of what was loaded, by run key and URIs."""
-        self.uses = LoadUses()
         self._last_bundle: tuple[Sequence[Pin], Part] | None = None
         self._times: dict[Hashable, tuple[int, int]] = {}
         self._models: dict[int, tuple[Pin, Hashable]] = {}  # By id, since not every model can be hashed.
@@ -163,7 +161,6 @@ class Pins:
         self._times[key] = self._times.get(key, (now,))[0], now
         self.loaded.pop(key, None)  # The latest to be loaded comes last.
         self.loaded[key] = pin
-        self.uses.note_load(pin)
 
     def periods(self, run: Hashable) -> dict[Pin, range]:
         """Return when each of a run's pins can have been in use: from its first load until its alias gave another."""

@@ -111,7 +111,8 @@ class StatsmodelsInstrumentor(ModelInstrumentor):
 
     def is_sufficient(self, model: Any, words: Collection[object]) -> bool:
         """Residuals, R² and the like are computed from the training rows when they are first read."""
-        return _names_needing_rows(type(_results(model))).isdisjoint(words)
+        cls: type = type(_results(model))
+        return _names_needing_rows(cls).isdisjoint(words)
 
     def state(self, model: Any) -> Hashable:
         """Leave out the rows, which are large, and the cache, which `summary` fills."""

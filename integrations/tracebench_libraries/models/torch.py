@@ -5,8 +5,9 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
+from itertools import compress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -61,6 +62,8 @@ class TorchInstrumentor(Instrumentor):
         self._layers: WeakSet[Any] = WeakSet()
         self._prepared: WeakSet[Any] = WeakSet()
         """The `_models`, and those that another instrumentor records."""
+        self._revision = 0
+        """The number of modules that have been added to `_prepared`."""
         self._usual_call = torch.nn.Module.__call__
         for name in ("eval", "load_state_dict"):
             self.patches.wrap(torch.nn.Module, name, self._on_prepare)
@@ -120,8 +123,10 @@ class TorchInstrumentor(Instrumentor):
         """A module that is unpickled or copied keeps its eval mode. Its parts came first, and are no models."""
         run(*args, **kwargs)
         if vars(model).get("training") is False and not self._is_being_traced():
-            self._watch(model)
-            for part in model.children():
+            parts = list(model.children())
+            # Patching the class of each of torch's own layers would slow every model down.
+            self._watch(model, patches_class=bool(parts) or _package(model) != "torch")
+            for part in parts:
                 self._models.pop(part, None)
                 self._prepared.discard(part)
 
@@ -138,21 +143,29 @@ class TorchInstrumentor(Instrumentor):
             self._watch(loaded)
         return loaded
 
-    def _watch(self, model: Any) -> None:
+    def _watch(self, model: Any, patches_class: bool = True) -> None:
         if self._is_being_traced():
             return
         with self.capture.faults.guard("watch a torch module"):
             model = getattr(model, "_orig_mod", model)  # Look inside torch.compile's wrapper.
             if _package(model) in _WATCHED_ELSEWHERE:
-                self._prepared.add(model)
-            elif model not in self._models and self._is_model(model):
-                self._prepared.add(model)
-                self._models[model], self.expects_calls = _WatchedModule(), True
+                self._add_prepared(model)
+            elif (model not in self._models or "__call__" not in vars(type(model))) and self._is_model(model):
+                self._add_prepared(model)
+                self._models.setdefault(model, _WatchedModule())
+                self.expects_calls = True
                 self._layers.update(layers := list(self._top_layers(model)))
+                if not patches_class:
+                    return
                 if not layers and inspect.isfunction(inspect.getattr_static(type(model), "forward", None)):
                     self.patches.wrap(type(model), "forward", self._on_forward)
                 for cls in {type(each) for each in (model, *layers)} - {self._torch.nn.Module}:
                     self.patches.wrap(cls, "__call__", self._on_call)
+
+    def _add_prepared(self, model: Any) -> None:
+        if model not in self._prepared:
+            self._prepared.add(model)
+            self._revision += 1
 
     def _top_layers(self, module: Any) -> Iterator[Any]:
         for each in module.children():
@@ -239,33 +252,37 @@ class TorchInstrumentor(Instrumentor):
         return install(*args, **kwargs)
 
     def _watched_graph(self, graph: Callable[..., Any], output: Any) -> Any:
-        calls_modules = any(node.meta.get("nn_module_stack") for node in output.graph.nodes)
-        # Weights are the graph's inputs, except in torch 2.4, where it holds the modules.
-        held = [each for each in output.nn_modules.values() if isinstance(each, self._torch.nn.Module)]
+        """One graph serves every module of a class, so the module is found by the weights that the graph is given."""
+        nn = self._torch.nn
+        # torch 2.4 keeps the modules in the graph, and later versions pass their weights to it.
+        held = [each for each in output.nn_modules.values() if isinstance(each, nn.Module)]
         held_ids = {id(weight) for each in held for weight in each.parameters()}
-        if not (held or any(isinstance(each.example, self._torch.nn.Parameter) for each in output.graphargs)):
+        is_weight = [isinstance(each.example, nn.Parameter) for each in output.graphargs]
+        if not (held_ids or any(is_weight)):
             return graph
+        # An optimizer's graph has the weights too, but calls no module.
+        calls_modules = any(node.meta.get("nn_module_stack") for node in output.graph.nodes)
+
+        @lru_cache(maxsize=8)
+        def owners(weight_ids: tuple[int, ...], _revision: int) -> "WeakSet[Any]":
+            ids = held_ids.union(weight_ids)
+            return WeakSet(each for each in self._prepared if not ids.isdisjoint(map(id, each.parameters())))
 
         def run(*args: Any) -> Any:
-            with self.capture.faults.guard("record a torch module's call"):
-                self._count_graph_call(args, held_ids, calls_modules)
+            try:
+                inputs = [each for each, is_one in zip(args, is_weight, strict=False) if not is_one]
+                models = owners(tuple(map(id, compress(args, is_weight))), self._revision)
+                candidates = (each for each in models if calls_modules or not each.training)
+                if (
+                    any(self._may_decide(each, inputs, {}) for each in candidates)
+                    and not _is_inside_module_call()
+                ):
+                    self.capture.report_uncounted(_COMPILED)
+            except Exception as error:
+                self.capture.faults.report("count a compiled function's calls", error)
             return graph(*args)
 
         return self._torch.compiler.disable(run)
-
-    def _count_graph_call(self, args: Any, held_ids: set[int], calls_modules: bool) -> None:
-        """An optimizer's graph has the weights too, but calls no module."""
-        ids = held_ids.union(map(id, args))
-        for model in list(self._prepared):
-            if (
-                (calls_modules or not model.training)
-                and self._may_decide(model, (), {})
-                and not ids.isdisjoint(map(id, model.parameters()))
-            ):
-                inputs = [each for each in args if not isinstance(each, self._torch.nn.Parameter)]
-                if self._may_decide(model, inputs, {}) and not _is_inside_module_call():
-                    self.capture.report_uncounted(_COMPILED)
-                return
 
     def _watcher(self, model: Any) -> Any:
         """Return the module's `Watcher`, or report a gap and return None."""

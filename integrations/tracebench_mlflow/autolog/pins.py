@@ -109,7 +109,7 @@ def pin_model(capture: JobCapture, model: Any, flavor: str, load: Mapping[str, A
                     f"{pin.code.unimportable[0]}, which the model's file names and only the job's script defines"
                 )
     finally:
-        capture.pins.note_load(pin)
+        capture.loads.note_load(pin)
         _watch(capture, model, flavor, pin, payloads.plain(config))
 
 
@@ -142,4 +142,4 @@ def pin_prompt(capture: JobCapture, asked: str, prompt: Any) -> None:
         text = (template if isinstance(template, str) else json.dumps(template)).encode()
         part = capture.pins.store(Component.PROMPT, _source(uris), {"prompt.txt": text})
         pin = Pin(Component.PROMPT, part, uris, key[0], call={"template": template})
-    capture.pins.note_load(pin)
+    capture.loads.note_load(pin)

@@ -36,7 +36,7 @@ class PromptReads:
 
     def note(self, prompt: Any) -> None:
         with self._capture.faults.guard("tell which version of a prompt is used"):
-            self._capture.pins.uses.note_use(prompt.uri)
+            self._capture.loads.note_use(prompt.uri)
             if span := sys.modules["mlflow"].get_current_active_span():
                 self._by_trace.setdefault(span.trace_id, set()).add(prompt.uri)
 
@@ -46,7 +46,7 @@ class PromptReads:
         if not pins.loaded:
             return
         loaded = pins.of_run(self._capture.runs.active_key())
-        own = {pin.uris[-1]: pin not in loaded for pin in pins.uses.prompts(loaded, used)}
+        own = {pin.uris[-1]: pin not in loaded for pin in self._capture.loads.prompts(loaded, used)}
         versions = {pin.uris[-1] for pin in loaded if pin.uris[-1].startswith("prompts:/")}
         if len({each.split("/")[1] for each in versions}) < len(versions):
             links = [

@@ -234,6 +234,6 @@ def test_a_call_inside_a_compiled_function_is_a_gap_unless_it_trains_or_is_exclu
     compiled = torch.compile(lambda: model(rows)[0].sum(), backend=backend, fullgraph=make is not Broken)
     assert share_after(tracebench.exclude()(compiled)) == 100
     graphs.clear()
-    assert share_after(compiled) < 100 and not graphs
+    assert share_after(compiled) != 100 and not graphs
     model.train()
     assert share_after(lambda: compiled().backward()) == 100

@@ -53,6 +53,13 @@ KEPT = """
         earlier[name] = earlier.get(name, 0) + 1
         return earlier[name]
 
+    class Bureau:
+        @tracebench.step
+        def get(self, who):
+            return who
+
+    WORDS = [each * 3 for each in os.environ.get("NO_SUCH_VARIABLE", "x y").split()]
+
     def use(key):
         row = BIG[key]
         row["uses"] += 1
@@ -77,7 +84,7 @@ KEPT = """
         STATE["names"][who] = STATE.get("names").get(who, "") + who
         logging.debug("%d people", len(LOGGED))
         counts = number(), repeats(who), use(product), next(TICKETS), tallies.bump(who)
-        return list(NOTES[who]), is_new, ledger.charge(who), counts, pattern.findall(who), STATE.get("names")[who], sys.maxsize
+        return list(NOTES[who]), is_new, ledger.charge(who), counts, pattern.findall(who), STATE.get("names")[who], sys.maxsize, WORDS[0]
 
     def main():
         class_of_one, visits = tallies.Desk(), {}

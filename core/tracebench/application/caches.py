@@ -96,7 +96,8 @@ def _is_users(function: Any) -> bool:
 def _is_made_by_user(cache: Any) -> bool:
     """The user may cache a library's function. A library's own cache is found in that library under its name."""
     home = getattr(sys.modules.get(getattr(cache, "__module__", "")), "__dict__", {})
-    return _is_users(cache) or home.get(getattr(cache, "__name__", "")) is cache.__wrapped__
+    is_named_there = home.get(getattr(cache, "__name__", "")) is cache.__wrapped__
+    return _is_users(cache) or (is_named_there and all(each is not cache for each in list(home.values())))
 
 
 def _name_of(function: object) -> str:

@@ -38,8 +38,8 @@ def first_fetch(usage: Usage, accesses: Iterable[Access], or_file: bool = False)
             _fetches(usage, access) or (or_file and _FILE_READS.fullmatch(access.name))
         ):
             return access
-        for scope in usage.functions[access.name]:
-            if scope not in entered and scope.name not in usage.step_names:
+        for scope in usage.functions_named(access):
+            if scope not in entered and not usage.is_step(scope):
                 entered.add(scope)
                 waiting += scope.accesses
     return None
@@ -64,7 +64,7 @@ def start_up_gaps(usage: Usage, unrecorded: Collection[str]) -> Iterator[Capture
 
 
 def _fetches(usage: Usage, access: Access) -> bool:
-    if access.name in usage.step_names or _ALWAYS_FETCHES.fullmatch(access.name):
+    if any(map(usage.is_step, usage.functions_named(access))) or _ALWAYS_FETCHES.fullmatch(access.name):
         return True
     match access.call:
         case ast.Call(args=[ast.Constant(value=str(text)), *_]) if access.name == "execute":

@@ -14,6 +14,7 @@ from tracebench.source.statements import Statement, outside_functions
 
 _FORM_PACKAGES = {"streamlit", "marimo", "panel", "ipywidgets", "questionary"}
 _READS_DATA = re.compile(r"open|read\w*|load|load_\w+|from_pretrained|fetch\w*|execute|query|join|connect")
+_PLAIN_TYPES = (str, int, float, bool, dict, list, tuple)
 _MAX_FIELD_LENGTH = 1000
 
 
@@ -24,11 +25,13 @@ def form_names(module: Module) -> set[str]:
     names: set[str] = set()
     for statement in module.statements:
         uses = statement.on_import
-        if statement.imports or statement.on_call.reads or _reads_data(statement):
+        if statement.imports or statement.on_call.reads or _reads_data(module, statement):
             continue
         if "input" in uses.reads or uses.reads & fields or any(_is_form(module, each) for each in uses.reads):
             fields |= {name for name in uses.binds if not _is_form(module, name)}
-        elif "argv" in statement.attributes or (module.name == SCRIPT and _may_be_field(module, statement)):
+        elif "argv" in statement.attributes:
+            names |= {name for name in uses.binds if type(module.globals.get(name)) in _PLAIN_TYPES}
+        elif module.name == SCRIPT and _may_be_field(module, statement):
             names |= uses.binds
     if not module.running_loop:
         return fields | names
@@ -55,8 +58,12 @@ def _set_in_each_turn(loop: ast.stmt, running_line: int) -> Iterator[str]:
     yield from bound - carried
 
 
-def _reads_data(statement: Statement) -> bool:
-    return any(map(_READS_DATA.fullmatch, statement.attributes | statement.on_import.reads))
+def _reads_data(module: Module, statement: Statement) -> bool:
+    """Whether a statement, or a function of its module that it calls, reads a file or a table, which may be everyone's."""
+    reads = statement.on_import.reads
+    called = [each for each in module.statements if getattr(each.node, "name", None) in reads]
+    names = reads.union(statement.attributes, *(each.attributes | each.on_call.reads for each in called))
+    return any(map(_READS_DATA.fullmatch, names))
 
 
 def _is_form(module: Module, name: str) -> bool:

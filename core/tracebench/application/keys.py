@@ -8,14 +8,13 @@ import datetime
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from itertools import product
-from types import ModuleType, NoneType
+from types import NoneType
 from typing import Any
 from uuid import UUID
 
 from tracebench.application.usage import Usage
 from tracebench.capsule.format import objects
 from tracebench.source.accesses import Access, Scope
-from tracebench.source.statements import name_chain
 
 _KEY_TYPES = (str, int, float, bytes, NoneType, UUID, datetime.date, Enum)
 _TEXT_METHODS = ("lower", "upper", "casefold", "strip")
@@ -99,22 +98,13 @@ class _KeyFinder:
             raise _UnknownKey
         return found
 
-    def _may_name(self, mention: Access, function: Scope) -> bool:
-        """Tell a function from a method of the same name. A function is an attribute only of a module."""
-        if isinstance(mention.node, ast.Name):
-            return not function.owner
-        root = (name_chain(mention.node) or ("",))[0]
-        value = self._usage.globals_of(mention.scope).get(root)
-        is_object = root in mention.scope.bindings or not isinstance(value, ModuleType | None)
-        return bool(function.owner) or not is_object
-
     def _argument(self, name: str, scope: Scope, depth: int) -> list[Any]:
         """Collect what the decision's caller, and each call in the replayed code, passes under a name."""
         usage, found = self._usage, list[Any]()
         mentions = [
             each
             for each in usage.mentions.get(scope.name, ())
-            if each.reading and self._may_name(each, scope)
+            if each.reading and scope in usage.functions_named(each)
         ]
         if scope is usage.decision and name in self._arguments:
             found.append(self._arguments[name])

@@ -9,14 +9,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, ModuleType
 
 from tracebench.application.modules import StepLines
 from tracebench.application.slices import Slice
 from tracebench.source.accesses import CONSTRUCTORS, RESULT, Access, Reading, Scope, Slot, scopes_of
 from tracebench.source.loaded_files import LoadedFiles, user_modules
-from tracebench.source.ownership import SCRIPT, canonical_name, user_module_file
-from tracebench.source.statements import first_line
+from tracebench.source.ownership import SCRIPT, canonical_name, is_user_object, user_module_file
+from tracebench.source.statements import first_line, name_chain
 from tracebench.steps.callers import SourceLine, source_line
 from tracebench.steps.functions import application_object_ids
 
@@ -70,7 +70,7 @@ class Usage:
         self._steps = {
             each for each in functions if first_line(each.node) in steps.get(self._files[each.module], ())
         }
-        self.step_names = {each.name for each in self._steps}
+        self._step_names = {each.name for each in self._steps}
         self.decision = next(self._scopes_of([decision] if decision else []), None)
 
         top_level = [access for each in self.scopes if not each.outer for access in each.accesses]
@@ -175,6 +175,23 @@ class Usage:
         is_changed = access.changes or not self.changed_slots.isdisjoint(access.flows_to)
         return access.rebinds or (is_changed and not access.call)
 
+    def functions_named(self, access: Access) -> list[Scope]:
+        """Return the functions that an access may name. Unlike `functions`, it knows that `json.load` is not the user's."""
+        named = self.functions.get(access.name, [])
+        if not named or isinstance(access.node, ast.Name):
+            return [each for each in named if not each.owner or each.name in CONSTRUCTORS]
+        root, *attributes = name_chain(access.node) or ("",)
+        is_local = root in access.scope.bindings or not root
+        value = None if is_local else self.globals_of(access.scope).get(root)
+        if isinstance(value, ModuleType):
+            return named if user_module_file(value) else []
+        if len(attributes) == 1 and isinstance(value, dict | list | set | str) and not is_user_object(value):
+            return []
+        return named if value is None and not is_local else [each for each in named if each.owner]
+
+    def is_step(self, function: Scope) -> bool:
+        return function in self._steps
+
     def writers(self, name: str) -> list[Access]:
         """Return the accesses that may rebind or change a holder after start-up."""
         return self._writers.get(name, [])
@@ -189,7 +206,7 @@ class Usage:
 
     def _is_for_step(self, access: Access, value: object) -> bool:
         """A step's request leaves out `self` and the application's own objects, so only the step reads those."""
-        if access.receiver not in self.step_names:
+        if access.receiver not in self._step_names:
             return False
         is_global = self.globals_of(access.scope).get(access.name) is value
         return access.reading is Reading.ATTRIBUTE or (is_global and bool(application_object_ids([value])))
@@ -209,7 +226,7 @@ class Usage:
         return access.scope in self._replayed
 
     def is_in_step(self, access: Access) -> bool:
-        return access.scope in self._in_steps or access.receiver in self.step_names
+        return access.scope in self._in_steps or access.receiver in self._step_names
 
     def passes_arguments_on(self, scope: Scope) -> bool:
         """A decision's arguments are recorded below its outer decorators, so those do not count."""

@@ -202,15 +202,15 @@ class _Scanner:
         if self._is_added_to(node):
             access.blind_for = (object,)
         elif called := self._method_call(node):
-            access.receiver, call = called
+            method, call = called
             access.is_discarded |= self._is_statement(call)
-            if access.receiver in _BY_KEY and call.args:
+            if method in _BY_KEY and call.args:
                 access.reading, access.key = Reading.KEY, call.args[0]
-                is_filled = access.receiver == "setdefault" and self._is_added_to(call)
-                if is_filled or (access.receiver == "get" and self._is_written_back(node, call)):
+                is_filled = method == "setdefault" and self._is_added_to(call)
+                if is_filled or (method == "get" and self._is_written_back(node, call)):
                     access.blind_for = (dict,)
-            elif access.receiver not in _BUILT_IN_METHODS:
-                access.reading = Reading.ATTRIBUTE
+            elif method not in _BUILT_IN_METHODS:
+                access.reading, access.receiver = Reading.ATTRIBUTE, method
         elif isinstance(parent, ast.Attribute):
             access.reading = Reading.WHOLE if parent.attr in _BUILT_IN_METHODS else Reading.ATTRIBUTE
         elif isinstance(parent, ast.Compare) and parent.comparators == [node]:

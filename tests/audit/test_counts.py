@@ -2,12 +2,13 @@
 
 import csv
 import io
+import os
 import re
 
 import pytest
 
 import tracebench
-from tests.support.cli import shares
+from tests.support.cli import ROOT, shares
 from tests.support.lab import classifier
 from tests.support.recordings import bind_all, die, fork, home, wait
 from tracebench.capture.job import JobCapture
@@ -112,3 +113,10 @@ def test_a_fleet_counts_runs_with_an_unknown_number_apart(lab, cli, other):
     for form in ("table", "markdown", "html"):
         text = cli("audit", *scope, "--format", form).out
         assert f"{known} known, and an unknown number" in text and not percentages(text), form
+
+
+def test_a_stored_capsule_of_version_3_names_its_uncounted_calls(cli):
+    os.environ["TRACEBENCH_TRUSTED_KEYS"] = str(ROOT / "tests/draft/uncounted-key-v3.pem")
+    verified = cli.json("verify", ROOT / "tests/draft/uncounted-v3.tar")
+    assert (verified["decisions"], verified["complete"]) == (1, False)
+    assert "job.py:3: a subjects() block" in str(verified["notes"])

@@ -8,6 +8,7 @@ from tests.support.recordings import recorded
 from tracebench.audit.capsules import SealedEvidence, open_capsules
 from tracebench.audit.tally import Tally
 from tracebench.capsule.crypto import keys
+from tracebench.capsule.format.verdicts import summarise_verdicts
 from tracebench.capsule.read.integrity import BlobChecker
 from tracebench.capsule.read.untracked import untracked_run
 from tracebench.evidence.record import Component, Decision, RunEvidence, Signal
@@ -19,7 +20,9 @@ def capsules_with(decisions):
 
 
 def tally_of(evidence, capsules):
-    return Tally(evidence, capsules, SealedEvidence(evidence, BlobChecker(), ()), None)
+    return Tally(
+        evidence, capsules, SealedEvidence(evidence, BlobChecker(), summarise_verdicts([], []), ()), None
+    )
 
 
 @pytest.mark.parametrize("sealed", [0, 3])

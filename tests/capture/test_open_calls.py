@@ -169,5 +169,8 @@ def test_a_decorated_generator_function_is_still_one(rules):
 
 @pytest.mark.cold
 def test_what_the_job_still_holds_at_exit_closes_quietly(ran):
-    job = ran(RULES + "next(held := stream(3))\nunread = stream(3)\n(waiting := waits(0)).send(None)")
+    job = ran(
+        RULES.replace('note("closed")', 'print("closed")')
+        + "next(held := stream(3))\nunread = stream(3)\n(waiting := waits(0)).send(None)"
+    )
     assert job.out == "closed\n" and "Exception ignored" not in job.log and len(job.shown()) == 3

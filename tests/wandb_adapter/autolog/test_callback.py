@@ -219,3 +219,13 @@ model(**models.padded())
         env={**os.environ, "PYTHONPATH": str(ROOT)},
     )
     assert cli.audit("wandb/latest-run")["decisions"] == 3 and not Path("mlflow.db").exists()
+
+
+def test_a_batch_that_finds_no_writer_is_counted_as_dropped(wandb, cli, monkeypatch):
+    trainer = trainer_for(models.classifier())
+    trainer.predict(trainer.eval_dataset)
+    with monkeypatch.context() as patch:
+        patch.setattr(TraceBenchCallback, "_writer", None)
+        assert len(trainer.predict(trainer.eval_dataset).predictions) == 6
+    verified = cli.json("verify", finished(wandb))
+    assert (verified["decisions"], verified["dropped"]) == (6, 6)

@@ -68,3 +68,12 @@ def assert_exact(cli, run, decisions, *flags):
     assert (audit["decisions"], shares(audit)) == (decisions, [100] * 3), audit["components"]
     verdict = cli.json("replay", run, *flags)
     assert verdict["counts"] == {"exact": decisions}, verdict
+
+
+def assert_uncounted(cli, run, known):
+    """The run has this many decisions with all their evidence, and an unknown number that were not recorded."""
+    audit = cli.audit(run)
+    assert (audit["decisions"], audit["known"][0]["replayable"], shares(audit)) == (known, known, [0] * 3), (
+        str(audit)
+    )
+    assert {each["cause"] for each in audit["uncounted"]} == {"not_recorded"}

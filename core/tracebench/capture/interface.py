@@ -55,7 +55,10 @@ class ModelKind(ABC):
         return False
 
     def to_plain_call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PlainCall:
-        """Unpack a call whose rows are in a container of the library's own. If this raises, the call is a gap."""
+        """Unpack a call whose rows are in a container of the library's own.
+
+        If this raises `BadInput`, the call's decisions are uncounted, and the message is sealed as the cause.
+        """
         return PlainCall(args, kwargs)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from tracebench.capture.interface import Instrumentor, ModelKind
 from tracebench.capture.job import JobCapture
 from tracebench.capture.models import ModelCall
+from tracebench.capture.uncounted import AS_A_DECISION
 from tracebench.process.patches import Wrapper
 
 
@@ -39,12 +40,12 @@ class ModelInstrumentor(Instrumentor, ModelKind):
         """The wrapper of each of the `methods`."""
         return ModelCall(self, model, run.__name__, run, args, kwargs).watch()
 
-    def uncounted(self, why: str) -> Wrapper:
+    def uncounted(self, why: str, fix: str = AS_A_DECISION) -> Wrapper:
         """Return a wrapper for a method that makes decisions which cannot be recorded. Its calls show as a gap."""
 
         def report(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
             if not self.capture.is_training_or_explaining():
-                self.capture.report_uncounted(why)
+                self.capture.report_uncounted(why, fix)
             return run(*args, **kwargs)
 
         return report

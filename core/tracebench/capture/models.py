@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from tracebench.capsule.format import payloads, rows
+from tracebench.capsule.write.losses import Loss
 from tracebench.capture import step_parts
 from tracebench.capture.call_writer import CallWriter, Parts, files_part
 from tracebench.capture.interface import ModelKind
@@ -15,6 +16,7 @@ from tracebench.capture.job import JobCapture
 from tracebench.capture.pins import Pin
 from tracebench.capture.predictions import RequestBatch, split_arguments, with_trails
 from tracebench.capture.subjects import every_given_subject, names_in, subjects_in_table
+from tracebench.capture.uncounted import AS_A_DECISION, at_users_line
 from tracebench.capture.watched_call import WatchedCall
 from tracebench.environment.variables import variables_for
 from tracebench.errors import BadInput
@@ -172,10 +174,15 @@ class _Prediction(WatchedCall):
         """Record a failed call only if it streamed, or if it has steps, since its code may have had side effects."""
         return error is None or self.items is not None or (self._has_steps and isinstance(error, Exception))
 
-    def count_dropped(self) -> int:
+    def count_dropped(self) -> Loss:
         if self._requests:
             return self._requests.size
-        args, kwargs = self._call.args, self._call.kwargs
+        try:
+            args, kwargs, _ = self._call.kind.to_plain_call(
+                self._call.model, self._call.args, self._call.kwargs
+            )
+        except BadInput as error:  # The rows are in a file, or in a container that cannot be read.
+            return at_users_line(f"a call of {self._call.method} is not recorded: {error}", AS_A_DECISION)
         return rows.count(split_arguments(args, kwargs)[0]) if args or kwargs else 1
 
     def write(self, writer: CallWriter, result: Any, error: BaseException | None) -> None:

@@ -28,6 +28,7 @@ from tracebench.adapter.custom_calls import (
 from tracebench.adapter.models import outermost_call
 from tracebench.adapter.steps import open_position
 from tracebench.errors import BadInput
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.record import Component, State
 from tracebench.evidence.subjects import subject_name
 from tracebench.process.library_versions import Unsupported, require_versions
@@ -41,6 +42,10 @@ from tracebench_torch.supported import require_supported
 from tracebench_torch.wrappers import as_returned
 
 _IN_THE_REQUEST = Part(state=State.NOT_APPLICABLE, source="all that the model saw is in the request")
+_IN_A_GRAPH = CaptureGap(
+    what="a CUDA graph holds a call of the model, and the graph's runs are not seen",
+    fix="call the model itself, and not through a CUDA graph",
+)
 
 
 def can_generate(model: Any) -> bool:
@@ -155,7 +160,7 @@ class _TorchCall(WatchedCall):
         model, is_forward = self._model, self._call.method == "forward"
         self.watch_overlaps()
         if torch_runtime.is_capturing_graph():
-            raise BadInput("a CUDA graph holds this call, and the graph's runs are not seen")
+            raise BadInput(_IN_A_GRAPH.what)
         self._call = (calls.forward_call if is_forward else calls.generate_call)(
             self._args, self._kwargs, model
         )
@@ -171,6 +176,8 @@ class _TorchCall(WatchedCall):
 
     def count_dropped(self) -> Loss:
         """The dropped rows use up their queued subjects, or later rows would get them."""
+        if torch_runtime.is_capturing_graph():
+            return _IN_A_GRAPH
         rows = self._call.size if self._call.tensors else tensor_rows(self._args, self._kwargs)
         for _ in range(min(rows if isinstance(rows, int) else 1, len(self._watcher.subjects))):
             self._watcher.subjects.popleft()

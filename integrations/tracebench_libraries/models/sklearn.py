@@ -38,7 +38,7 @@ _SETTINGS = {
     "sparse_interface": "spmatrix",
 }
 """scikit-learn's global settings that can change an answer, with their defaults."""
-_PARALLEL = "calls under sklearn.utils.parallel are taken for training: use joblib.Parallel"
+_PARALLEL = "calls under sklearn.utils.parallel are taken for training"
 _SAFE, _PICKLED = "model.skops", "model.pkl"
 
 
@@ -63,7 +63,9 @@ class SklearnInstrumentor(ModelInstrumentor):
         self.patches.when_imported("sklearn.base", self._watch_estimators)
         self.patches.when_imported(
             "sklearn.utils.parallel",
-            lambda module: self.patches.wrap(module.Parallel, "__call__", self.uncounted(_PARALLEL)),
+            lambda module: self.patches.wrap(
+                module.Parallel, "__call__", self.uncounted(_PARALLEL, "use joblib.Parallel instead")
+            ),
         )
 
     def on_predict(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:

@@ -288,18 +288,20 @@ class TorchInstrumentor(Instrumentor):
         """Return the module's `Watcher`, or report a gap and return None."""
         if model not in self._models:
             return self.capture.report_uncounted(
-                "a layer of a torch module was called by itself: call model(…), not its methods"
+                "a layer of a torch module was called by itself", "call model(…), not its methods"
             )
         if isinstance(model, self._torch.fx.GraphModule | self._torch.jit.ScriptModule):
             return self.capture.report_uncounted(_COMPILED)
         if model.training:
             return self.capture.report_uncounted(
-                "a torch module was called in training mode: call its eval()"
+                "a torch module was called in training mode", "call its eval() first"
             )
         try:
             watcher_type = import_module("tracebench_torch.capturing.watcher").Watcher
         except ImportError:
-            return self.capture.report_uncounted("recording a torch module needs TraceBench's `torch` extra")
+            return self.capture.report_uncounted(
+                "recording a torch module needs TraceBench's `torch` extra", 'pip install "tracebench[torch]"'
+            )
         watched, writer = self._models[model], self.capture.runs.writer()
         if watched.watcher is None or watched.watcher.writer is not writer:
             watched.watcher, watched.versions = watcher_type(writer, None), set()
@@ -308,7 +310,7 @@ class TorchInstrumentor(Instrumentor):
         # Storing each epoch's weights would slow training, and fill the store.
         if len(watched.versions) > _MAX_VERSIONS:
             return self.capture.report_uncounted(
-                "a torch module's weights keep changing: put its validation inside tracebench.exclude()"
+                "a torch module's weights keep changing", "put its validation inside tracebench.exclude()"
             )
         return watched.watcher
 

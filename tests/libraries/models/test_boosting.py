@@ -12,7 +12,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import tracebench
-from tests.support.cli import assert_exact, shares
+from tests.support.cli import assert_exact, assert_uncounted
 from tracebench.capture.pins import Part, Pins
 from tracebench.evidence.record import State
 
@@ -230,4 +230,4 @@ def test_rows_that_cannot_be_known_are_a_gap(watched, cli, call):
     with watched() as run:
         ESTIMATORS["xgboost"]().fit(X, Y).predict(X[:1])
         assert len(call()) == 100
-    assert shares(cli.audit(run)) == [50] * 3
+    assert_uncounted(cli, run, 1)

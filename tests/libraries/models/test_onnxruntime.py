@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import tracebench
-from tests.support.cli import assert_exact, shares
+from tests.support.cli import assert_exact, assert_uncounted, shares
 
 FEED = {"rows": np.arange(6, dtype="f4").reshape(3, 2) / 7, "scale": np.array(2, "f4")}
 
@@ -67,7 +67,7 @@ def test_a_call_with_bound_buffers_is_a_gap(watched, cli):
         session.run(["score"], FEED)
         values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(each) for name, each in FEED.items()}
         session.run_with_ort_values(["score"], values)
-    assert shares(cli.audit(run)) == [75] * 3
+    assert_uncounted(cli, run, 3)
 
 
 def test_a_session_made_from_bytes_replays_with_its_options(watched, cli):

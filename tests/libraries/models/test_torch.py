@@ -8,7 +8,7 @@ from torch import nn
 
 import tracebench
 from tests.support import models
-from tests.support.cli import assert_exact, shares
+from tests.support.cli import assert_exact, assert_uncounted, shares
 
 ROWS = torch.arange(12.0).reshape(4, 3)
 
@@ -63,7 +63,7 @@ def test_a_model_left_in_training_mode_is_a_gap(watched, cli):
         network().train(False)(ROWS)
         (model := network()).load_state_dict(network().state_dict())
         model(ROWS)
-    assert shares(cli.audit(run)) == [80] * 3
+    assert_uncounted(cli, run, 4)
 
 
 @pytest.mark.slow
@@ -75,7 +75,7 @@ def test_a_model_still_compiles_into_one_graph_and_its_calls_are_a_gap(watched, 
             is_whole = torch.__version__ >= "2.5"
             compiled = torch.compile(lambda rows: model.eval()(rows), backend="eager", fullgraph=is_whole)
             assert torch.equal(compiled(ROWS), expected)
-    assert shares(cli.audit(run)) == [80] * 3
+    assert_uncounted(cli, run, 4)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_model_still_converts_and_the_calls_of_the_result_are_a_gap(watched, c
     with watched() as run:
         expected = (model := network().eval())(ROWS)
         assert torch.equal(convert(model)(ROWS), expected)
-    assert shares(cli.audit(run)) == [80] * 3
+    assert_uncounted(cli, run, 4)
 
 
 def saved_bert(cls):
@@ -140,7 +140,7 @@ def test_a_call_that_goes_round_the_model_is_a_gap(watched, cli, method):
     with watched() as run:
         (model := Stack().eval())(ROWS)
         getattr(model, method)(ROWS)
-    assert shares(cli.audit(run)) == [80] * 3
+    assert_uncounted(cli, run, 4)
 
 
 def test_fx_traces_a_watched_model_into_the_same_graph(watched, cli):
@@ -154,8 +154,8 @@ def test_fx_traces_a_watched_model_into_the_same_graph(watched, cli):
 @pytest.mark.parametrize(
     ("call", "share"),
     [
-        (lambda model, ids: model.bert(ids), 50),
-        (lambda model, ids: model.forward(ids), 50),
+        (lambda model, ids: model.bert(ids), 0),
+        (lambda model, ids: model.forward(ids), 0),
         (lambda model, ids: model(ids, labels=torch.zeros(1)), 100),
     ],
     ids=["no head", "forward", "validation"],

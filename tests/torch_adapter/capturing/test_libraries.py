@@ -17,7 +17,7 @@ from torch import nn
 
 import tracebench
 from tests.support import models
-from tests.support.cli import ROOT, assert_exact, shares
+from tests.support.cli import ROOT, assert_exact, assert_uncounted, shares
 from tracebench.capture.call_writer import CallWriter
 from tracebench_torch import capture
 
@@ -168,7 +168,7 @@ def test_a_head_that_is_not_recorded_is_a_gap_inside_another_module_too(watched,
     with watched() as run, torch.no_grad():
         models.classifier()(**models.padded(["w5"]))
         nn.Sequential(models.llama()).eval()(torch.tensor([[3, 4]]))
-    assert shares(cli.audit(run)) == [50] * 3
+    assert_uncounted(cli, run, 1)
 
 
 def test_rows_that_are_pieces_of_one_input_are_not_given_to_the_next_subject(watched, cli):

@@ -14,7 +14,7 @@ from torch import nn
 
 import tracebench
 from tests.support import models
-from tests.support.cli import assert_exact, shares
+from tests.support.cli import assert_exact, assert_uncounted
 from tracebench.capture.call_writer import CallWriter
 from tracebench_torch import capture, tensors, torch_runtime
 from tracebench_torch.replay import hub_kernels, model_builder, nondeterminism
@@ -174,7 +174,8 @@ def test_no_tensor_is_read_while_a_cuda_graph_is_captured_and_the_call_is_a_gap(
             graph.setattr("tracebench_torch.calls.Call.add_argument", lambda *given: read.append(given))
             graph.setattr("tracebench_torch.snapshot.fingerprint", read.append)
             layer(ids), classifier(ids)
-    assert not read and shares(cli.audit(run)) == [50] * 3
+    assert not read
+    assert_uncounted(cli, run, 2)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +200,8 @@ def test_a_cuda_graph_still_works_and_is_a_gap(cli):
         with torch.cuda.graph(graph):
             answer = model(rows)
         graph.replay()
-    assert torch.allclose(answer, expected) and shares(cli.audit(watching.capsule)) == [50] * 3
+    assert torch.allclose(answer, expected)
+    assert_uncounted(cli, watching.capsule, 1)
 
 
 @cards(1)

@@ -23,6 +23,12 @@ _MUTATING_METHODS = (
     "set_scale_and_bias",
     "set_feature_names",
 )
+_UNRECORDED_METHODS = {
+    "virtual_ensembles_predict",
+    "staged_predict",
+    "staged_predict_proba",
+    "staged_predict_log_proba",
+}
 
 
 class CatboostInstrumentor(BoostingInstrumentor):
@@ -41,10 +47,10 @@ class CatboostInstrumentor(BoostingInstrumentor):
         self.watch_changes(self.library.core._CatBoostBase, _MUTATING_METHODS)
         self.watch_changes(self.library.CatBoostClassifier, ["set_probability_threshold"])
         self.watch_matrices(self.library.Pool)
-        for name in ("virtual_ensembles_predict", "_staged_predict"):
-            self.patches.wrap(
-                self.library.CatBoost, name, self.uncounted(f"CatBoost's {name} is not recorded")
-            )
+        # Wrap the public methods, since a call from inside CatBoost is taken for training.
+        for cls in (getattr(self.library, name) for name in self.classes):
+            for name in vars(cls).keys() & _UNRECORDED_METHODS:
+                self.patches.wrap(cls, name, self.uncounted(f"CatBoost's {name} is not recorded"))
 
     def state(self, model: Any) -> Hashable:
         """The job can write to the metadata, which holds a classifier's threshold."""

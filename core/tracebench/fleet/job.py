@@ -18,7 +18,7 @@ from tracebench.store.blobs import digest_of
 from tracebench.store.dependencies import Dependencies
 from tracebench.trackers.scope import ListedRun, ScopeHandle
 
-_SCORING_VERSION = 2
+_SCORING_VERSION = 3
 """Increase this when the same evidence would give a different audit, so that cached audits are not reused."""
 
 

@@ -7,7 +7,7 @@ export MLFLOW_MODEL_CATALOG_URI :=
 # Installs skip compiling, to save time, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check quick lint test matrix matrix-smoke cpython bench live gpu
+.PHONY: demo check quick lint test matrix matrix-smoke cpython switches bench live gpu
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,10 @@ matrix-smoke:
 # CPython's own tests of the modules that we wrap, with and without capture. CPYTHON names a Python that has them.
 cpython: .venv/dev-installed
 	CPYTHON=$(CPYTHON) $(BIN)/python -m tests.cpython $(ONLY)
+
+# Every job of the corpus, with each kind of step that it uses switched off in turn. ONLY=NAME picks jobs.
+switches: .venv/dev-installed
+	CORPUS_SWITCHES=1 $(BIN)/pytest -q tests/corpus -k "switched_off $(if $(ONLY),and ($(ONLY)))"
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(SCALE),--scale $(SCALE))

@@ -78,6 +78,7 @@ class Snapshot:
         require_supported(model)
         self._model, self.tokenizer = model, tokenizer
         self._source = None if is_stock(model) else SourceExcerpt(to_json)
+        self.has_own_code = self._source is not None
         self._tensors: dict[str, torch.Tensor] = {}
         self._names: dict[object, str] = {}
         self.blockers: list[str] = []

@@ -108,6 +108,7 @@ def test_the_job_sees_a_faked_time_and_the_replay_sees_it_too(ran, library, firs
     )
     faked, real, again = job.answers()
     assert faked == again == ["2001-02-03 04:05:06+00:00", 2001, 981_173_106, 981_173_106, 2001]
+    assert not job.audit()["gaps"]
     assert real[1] > 2001 and min(real[2:4]) > 1e9
     job.assert_exact(3)
 

@@ -56,6 +56,7 @@ class DecisionInProgress(WatchedCall):
         self._application_for, self._arguments = application_for, arguments
         self._positional = list(arguments)[: len(arguments) - keywords]
         self._time, self.tape = instants.now(), RecordingTape()
+        self.tape.stores_model_files = True
         self.tape.subjects.update(dict.fromkeys(subjects))
 
     def prepare(self) -> None:
@@ -152,7 +153,10 @@ class DecisionInProgress(WatchedCall):
 
     def _context_id(self, writer: CallWriter) -> str:
         snapshot, tape, pins = self._snapshot, self.tape, self.capture.pins
-        gaps: list[CaptureGap | str] = [*tape.gaps, *self.generator_blockers(self.drawn)]
+        gaps: list[CaptureGap | str] = [
+            *tape.all_gaps(snapshot.stored.variables if snapshot else ()),
+            *self.generator_blockers(self.drawn),
+        ]
         if snapshot is None:
             return writer.context_id(APPLICATION, None, lambda _: _NO_APPLICATION, gaps)
         stored = snapshot.stored

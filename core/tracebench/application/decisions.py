@@ -181,7 +181,7 @@ class DecisionFunction:
             call = DecisionInProgress(writer, self._application, named, len(kwargs), subjects)
         except Exception as error:
             return DroppedCall(writer, error)
-        call.tape.is_implied = is_implied
+        call.tape.is_implied, call.tape.function = is_implied, self._function
         return call
 
     def _subjects(self, named: dict[str, Any], args: Any, kwargs: Any) -> list[str]:

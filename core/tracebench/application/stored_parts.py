@@ -34,6 +34,8 @@ class StoredApplication:
     """The recorded values that are stored with the parts. Any others go into each decision's own entry."""
     words: frozenset[Any]
     """The attribute names, strings and numbers in the code, with a lower-case copy of each string."""
+    variables: frozenset[str]
+    """The names of the environment variables that a replay gets."""
 
 
 @cache
@@ -113,4 +115,6 @@ def store_application(
     for module in code.modules.values():
         blockers = [*blockers, *module.edits([name for owner, name in code.needed if owner == module.name])]
     words = code.words | {each.lower() for each in code.words if isinstance(each, str)}
-    return StoredApplication(parts, (*blockers, *files.blockers()), shared, frozenset(words))
+    return StoredApplication(
+        parts, (*blockers, *files.blockers()), shared, frozenset(words), frozenset(variables)
+    )

@@ -128,6 +128,7 @@ class _Prediction(WatchedCall):
 
     _requests: RequestBatch | None = None
     _has_steps = False
+    _variables: Mapping[str, str] = {}
 
     def __init__(self, call: ModelCall, scope: ModelCallScope, writer: CallWriter | None) -> None:
         super().__init__(writer)
@@ -157,6 +158,7 @@ class _Prediction(WatchedCall):
         self._blockers = pin.blockers()
         if kind.may_draw:
             self.watch_generators()
+        self.has_own_code = _has_own_code(pin)
         if self._has_steps:
             capture.steps.install_all()
             self.tape = RecordingTape()
@@ -199,6 +201,7 @@ class _Prediction(WatchedCall):
         batch, form, answer_kind = requests.to_decisions(answers, is_per_row, writer.faults)
         if tape:
             batch = with_trails(batch, self.trail, tape)
+            self._variables = variables_for(tape.code_words, sys.modules.keys() & tape.code_words)
         generators = None
         if self.drawn and len(batch.subjects) > 1:  # In the context, they outlive the erasure of any row.
             generators = payloads.encode(self.drawn)
@@ -217,8 +220,8 @@ class _Prediction(WatchedCall):
         )
         if self._scope.uses_threads:  # A replay may have no threads: joblib runs serially in the clean room.
             fields["threads"] = True
-        if tape := self.tape:
-            fields["variables"] = variables_for(tape.code_words, sys.modules.keys() & tape.code_words)
+        if self.tape:
+            fields["variables"] = self._variables
         return json.dumps(fields, sort_keys=True).encode()
 
     def _context_id(
@@ -248,7 +251,7 @@ class _Prediction(WatchedCall):
             return step_parts.with_steps(parts, tape, writer.run_writer, ingest) if tape else parts
 
         gaps: list[CaptureGap | str] = [
-            *(tape.gaps if tape else ()),
+            *self.gap_tape.all_gaps(self._variables),
             *self._blockers,
             *self.generator_blockers(self.drawn),
             *(f"a {name} among its arguments or dtypes" for name in unstored[:1]),
@@ -265,4 +268,8 @@ def _keep_pin(capture: JobCapture, call: ModelCall, pin: Pin | None) -> None:
 
 def _changes_itself(pin: Pin, kind: ModelKind) -> bool:
     """The user's own code may keep a cache of requests. Storing the model again would copy those requests."""
-    return kind.changes_itself or bool(pin.code and (pin.code.modules or pin.code.unimportable))
+    return kind.changes_itself or _has_own_code(pin)
+
+
+def _has_own_code(pin: Pin) -> bool:
+    return bool(pin.code and (pin.code.modules or pin.code.unimportable))

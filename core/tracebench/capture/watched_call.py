@@ -20,7 +20,10 @@ from tracebench.capture.uncounted import FAILED_CALL
 from tracebench.environment import rng
 from tracebench.process.activity import note_call
 from tracebench.process.session import SessionState
-from tracebench.steps.context import TapePosition, at_position, outermost_call, position
+from tracebench.steps.audit_hook import add_audit_hook
+from tracebench.steps.context import TapePosition, at_position, outermost_call
+from tracebench.steps.gap_tape import GapTape
+from tracebench.steps.model_tape import ModelTape
 from tracebench.steps.recording_tape import RecordingTape
 
 _FOLLOWED = frozenset({CoroutineType, GeneratorType, AsyncGeneratorType})
@@ -50,8 +53,12 @@ class WatchedCall(ABC):
     """Records the call's steps."""
     pins: tuple[Pin, ...] = ()
     """The models that answer the call."""
+    has_own_code = False
+    """Whether a call with no `tape` runs the user's code, whose use of clocks and variables is then watched too."""
 
     # These are set by the time of `write`.
+    gap_tape: GapTape
+    """Has the call's gaps. It is the `tape`, if there is one."""
     trail: Trail
     """The steps on the `tape`."""
     items: list[Any] | None = None
@@ -109,6 +116,7 @@ class WatchedCall(ABC):
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Make the call, record it, and return or raise exactly as `function` does."""
         here = self.begin()
+        self.gap_tape.function = function
         try:
             with at_position(here):
                 result = function(*args, **kwargs)
@@ -120,15 +128,19 @@ class WatchedCall(ABC):
         self.end(None, result)
         return result
 
-    def begin(self) -> TapePosition | None:
+    def begin(self) -> TapePosition:
         """Prepare, and return the position at which the call's code is to run."""
         self.has_begun = True
         note_call()
         try:
             self.prepare()
+            add_audit_hook()
+            if self.has_own_code:
+                self.capture.steps.install_all()
         except Exception as error:
             self._fault = error
-        return TapePosition(self.tape) if self.tape else position.get()
+        self.gap_tape = self.tape or ModelTape()
+        return TapePosition(self.gap_tape)
 
     def follow(self, source: Any, here: TapePosition | None) -> Any:
         """Return a stand-in for the call's coroutine or generator. If the call has not begun, it begins when first read."""
@@ -152,8 +164,7 @@ class WatchedCall(ABC):
         except Exception as fault:
             self._fault = self._fault or fault
         finally:
-            if self.tape:
-                self.tape.is_open = False
+            self.gap_tape.is_open = False
         if self.has_decided(error):
             self._write_or_drop(result, error)
 
@@ -167,6 +178,8 @@ class WatchedCall(ABC):
             self.trail.yielded = None if self.items is None else len(self.items)
             if error is not None:
                 self.trail.ending = "raised" if isinstance(error, self.failures) else "stopped"
+        elif self.has_own_code:
+            self.capture.steps.report_replaced_patches(self.gap_tape)
         if self.generators:
             after = rng.states("random" in self.generators)
             self.drawn = {name: state for name, state in self.generators.items() if after[name] != state}

@@ -137,6 +137,10 @@ class Patches:
             patch._self_name = f"{owner.__name__}:{name}"
         self.replace(owner, name, patch)
 
+    def wrapped(self) -> list[tuple[Any, str]]:
+        """Return the owner and the name of each function that is wrapped."""
+        return list(self._wrappers)
+
     def replace(self, owner: Any, name: str, value: object) -> None:
         """Set an attribute until `undo`."""
         self._applied.append((owner, name, _own_attribute(owner, name), value))

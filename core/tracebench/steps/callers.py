@@ -47,6 +47,9 @@ _IGNORED = [
     "opentelemetry.sdk",
     "langsmith",
     "sentry_sdk",
+    "prometheus_client",
+    "statsd",
+    "datadog.dogstatsd",
     "dotenv",
     "tracebench.store",
     "tracebench.capsule",
@@ -64,6 +67,12 @@ _DECISION_WRAPPERS = (
     "tracebench.capture.watched_call",
     "tracebench.replay",
 )
+CALL_BOUNDARIES = (
+    "tracebench.capture.watched_call",
+    "tracebench.capture.open_calls",
+    "tracebench.steps.streams",
+)
+"""The modules that start or resume a watched call. The frames above them belong to its caller."""
 
 
 class CallerIndex(SessionState):
@@ -131,14 +140,15 @@ def direct_caller(skipped_modules: Container[str], depth: int = 2) -> tuple[Fram
     return frame, CallerIndex.current().kind_of(frame)
 
 
-def innermost_user_frame() -> FrameType | None:
-    """Return the user's frame that is running within the watched call, if there is one."""
+def frames_in_call() -> list[FrameType]:
+    """Return the frames of the user's code that are running within the watched call, innermost first."""
+    frames = []
     for frame, kind in walk_stack():
         if kind is Caller.USER:
-            return frame
-        if kind is Caller.DECISION:
+            frames.append(frame)
+        elif frame.f_globals.get("__name__") in CALL_BOUNDARIES:
             break
-    return None
+    return frames
 
 
 def source_line(module: object, file: str, line: int) -> SourceLine:

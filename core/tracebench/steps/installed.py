@@ -11,11 +11,14 @@ from tracebench.process.mode import Mode
 from tracebench.process.patches import Patches
 from tracebench.process.plugins import plugins
 from tracebench.source.loaded_files import user_modules
-from tracebench.steps import clocks, draws, files, folders, outside_access
+from tracebench.steps import clocks, draws, files, folders, hand_offs, outside_access
+from tracebench.steps.audit_hook import CoveredEvents
 from tracebench.steps.callers import CallerIndex
 from tracebench.steps.concurrency import follow_tasks, follow_threads
 from tracebench.steps.interface import StepInstrumentor
+from tracebench.steps.replaced_patches import PatchCheck
 from tracebench.steps.tape import Tape
+from tracebench.text.safe_text import shorten
 
 _STANDARD_LIBRARY: dict[str, type[StepInstrumentor]] = {
     "io": files.OpenSteps,
@@ -25,7 +28,12 @@ _STANDARD_LIBRARY: dict[str, type[StepInstrumentor]] = {
     "random": draws.RandomSteps,
     "uuid": draws.UuidSteps,
     "socket": outside_access.OutsideAccessSteps,
+    "platform": outside_access.MachineSteps,
+    "queue": hand_offs.HandOffSteps,
 }
+_RESTORE_PATCH = (
+    "undo that replacement while the job decides, or make it with a wrapper that calls the original"
+)
 
 
 class StepInstrumentors:
@@ -37,6 +45,7 @@ class StepInstrumentors:
         self._has_early = self._has_all = False
         self._unwatched_packages: set[str] = set()
         self._with_end_hook: list[StepInstrumentor] = []
+        self._patch_check: tuple[object, PatchCheck] = None, PatchCheck(())
 
     def install_early(self) -> None:
         if not self._has_early:
@@ -65,13 +74,16 @@ class StepInstrumentors:
     def _install(self, name: str, load_class: Callable[[], Any], library: Any) -> None:
         cls: Any = None
         try:
-            if name in self.installed or not ((cls := load_class()).is_early or self._has_all):
+            if name in self.installed:
                 return
-            CallerIndex.current().ignore(cls.ignored_modules)
+            CallerIndex.current().ignore((cls := load_class()).ignored_modules)
+            if not (cls.is_early or self._has_all):
+                return
             if not (instrumentor := cls(name)).is_replay:
                 require_versions(cls.versions)
             self.installed[name] = instrumentor
             instrumentor.patch(library)
+            CoveredEvents.current().names.update(cls.covered_events)
             if cls.on_decision_end is not StepInstrumentor.on_decision_end:
                 self._with_end_hook.append(instrumentor)
         except Exception as error:
@@ -86,7 +98,22 @@ class StepInstrumentors:
                 return name, description
         return None
 
+    def report_replaced_patches(self, tape: Tape) -> None:
+        """A call may have gone past a patch that another library replaced. Sockets would show that, so theirs are left out."""
+        if self._patch_check[0] != (version := (len(sys.modules), len(self.installed))):
+            unseen = (each for each in list(self.installed.values()) if not each.uses_sockets)
+            self._patch_check = (
+                version,
+                PatchCheck(place for each in unseen for place in each.patches.wrapped()),
+            )
+        if names := self._patch_check[1].replaced():
+            listed = shorten(", ".join(names), 100)
+            tape.gap(
+                f"any call of a function that other code has replaced: {listed}", _RESTORE_PATCH, blocks=False
+            )
+
     def on_decision_end(self, tape: Tape) -> None:
+        self.report_replaced_patches(tape)
         for package in sorted(self._unwatched_packages):
             tape.gap(
                 f"any use of {package}, whose installed version is not supported",

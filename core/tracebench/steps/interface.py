@@ -29,6 +29,8 @@ class StepInstrumentor(ABC):
     """Whether to install it as soon as autologging begins, and not only once the job defines a decision."""
     ignored_modules: tuple[str, ...] = ()
     """A tracker's own modules, whose traffic is never a step."""
+    covered_events: tuple[str, ...] = ()
+    """Audit events, such as opening a database, that are no gap because all that follows from them is a step."""
 
     def __init__(self, name: str) -> None:
         self.name, self.patches = name, Patches()

@@ -9,19 +9,18 @@ from typing import Any
 
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import MAX_STEPS, STEP_LIMIT, TRAIL_LIMIT, Kind, Step, Trail, Use
-from tracebench.evidence.capture_gap import AS_PLAIN_DATA, IN_A_STEP, CaptureGap
+from tracebench.evidence.capture_gap import AS_PLAIN_DATA
 from tracebench.evidence.record import Component
-from tracebench.steps.callers import SourceLine, innermost_user_frame, line_of
-from tracebench.steps.context import TapePosition, at_position, current_branch, position
+from tracebench.steps.context import TapePosition, at_position, current_branch, position, unrecorded
+from tracebench.steps.gap_tape import GapTape
 from tracebench.steps.requests import encode_error, encode_model_value, encode_request, mask_step_name
 from tracebench.steps.servers import ServerSnapshot
-from tracebench.steps.tape import PLAIN_RESULT, LazyRequest, ResultCodec, Tape
+from tracebench.steps.tape import PLAIN_RESULT, LazyRequest, ResultCodec
 from tracebench.text.safe_text import shorten
 
 _NAMED_IN_CODE = ("step", "tool")
 """The kinds of step whose names come from the code, and so hold no personal data."""
 _MAX_DRAWS = 1_000_000
-_MAX_GAPS = 32
 _READ_LESS = (
     "read less in one decision, or do the reading in a @tracebench.step that returns only what is needed"
 )
@@ -143,7 +142,7 @@ class StepRecorder:
         return result
 
 
-class RecordingTape(Tape):
+class RecordingTape(GapTape):
     """Everything that one running decision has done so far."""
 
     is_implied = False
@@ -157,7 +156,7 @@ class RecordingTape(Tape):
         self.size = 0
         self.deferred: list[tuple[StepRecorder, Callable[[], object]]] = []
         self.unfinished: dict[StepRecorder, LazyRequest] = {}
-        self.gaps: dict[CaptureGap, None] = {}
+
         self.remote_models: dict[tuple[str, ServerSnapshot | None], None] = {}
         self.lacking: dict[Component, str] = {}
         self.traces: dict[str, None] = {}
@@ -261,15 +260,11 @@ class RecordingTape(Tape):
             self.gap(f"its calls of {name} past the limit of {_MAX_DRAWS:,}", _FEWER_STEPS)
         return value
 
-    def gap(
-        self, what: str, fix: str = IN_A_STEP, *, blocks: bool = True, at: SourceLine | None = None
-    ) -> None:
-        if len(self.gaps) >= _MAX_GAPS and (not blocks or any(each.blocks for each in self.gaps)):
-            return
-        if at is None and (frame := innermost_user_frame()):
-            at = line_of(frame)
-        file, line = at or (None, None)
-        self.gaps[CaptureGap(what=what, fix=fix, file=file, line=line or None, blocks=blocks)] = None
+    def has_read(self, real_path: str) -> bool:
+        read = "file", encode_request("file", "read")
+        names = [step.name for step in self.steps if (step.kind, step.request) == read]
+        with unrecorded():
+            return real_path in map(os.path.realpath, names)
 
     def answered_by(
         self, model: str, server: ServerSnapshot | None, lacking: Mapping[Component, str]

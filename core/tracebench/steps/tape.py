@@ -133,6 +133,11 @@ class Tape(ABC):
     def cannot_compare(self, why: str) -> None:  # noqa: B027
         """Stop a replay, since its record lacks a part of a request. The decision is then not replayable."""
 
+    @property
+    def has_branches(self) -> bool:
+        """Whether the decision has started a thread or a task, or has given work to a thread pool."""
+        return self._branch_counts is not None
+
     def new_branch(self, parent: str, work: object) -> str:
         """Name a new task or thread. Each function is counted apart, so a library's helpers do not shift the others."""
         name = f"{parent}.{crc32(str(getattr(work, '__qualname__', '')).encode()) % 4096:x}"

@@ -110,7 +110,9 @@ class Watcher:
         )
         self.writer.run_writer.recording().spool.keep(context)
 
-    def context_id(self, call: Call, snapshot: Snapshot, runtime: dict[str, Any]) -> str:
+    def context_id(
+        self, call: Call, snapshot: Snapshot, runtime: dict[str, Any], gaps: Sequence[CaptureGap | str] = ()
+    ) -> str:
         called, settings = (
             json.dumps(each, sort_keys=True).encode() for each in (call.description(), runtime)
         )
@@ -134,8 +136,8 @@ class Watcher:
                 )
             return {component: (part,) for component, part in parts.items()}
 
-        blockers = list(dict.fromkeys(call.blockers + snapshot.blockers))
-        return self.writer.context_id("torch", (snapshot.state, called, settings), store, blockers)
+        gaps = [*call.blockers, *snapshot.blockers, *gaps]
+        return self.writer.context_id("torch", (snapshot.state, called, settings), store, gaps)
 
 
 class _TorchCall(WatchedCall):
@@ -167,6 +169,7 @@ class _TorchCall(WatchedCall):
         self._call.is_condensed = self._watcher.condense and is_forward
         self._model_state = Snapshot(model, self._tokenizer), torch_runtime.describe(model)
         self._context_id = self._watcher.context_id(self._call, *self._model_state)
+        self.has_own_code = self._model_state[0].has_own_code
         self._torch_rng = torch_runtime.rng_states(torch_runtime.device_of(model))
         self.watch_generators()
 
@@ -201,9 +204,9 @@ class _TorchCall(WatchedCall):
             common["other_rng"] = {name: state for name, state in self.generators.items() if name != "torch"}
         if rng != torch_runtime.rng_states(torch_runtime.device_of(model)):
             common["rng"] = rng
-        if blockers := self.generator_blockers(common.keys() & {"rng", "other_rng"}):
-            call.blockers += blockers
-            self._context_id = watcher.context_id(call, *self._model_state)
+        blockers = self.generator_blockers(common.keys() & {"rng", "other_rng"})
+        if gaps := list[CaptureGap | str]([*self.gap_tape.all_gaps(), *blockers]):
+            self._context_id = watcher.context_id(call, *self._model_state, gaps)
         # Every row has all that a replay needs, so that it can be run after the first row is erased.
         details = [{**each, **common} for each in details]
         details[0] |= {"inputs": shared, "rng": rng}

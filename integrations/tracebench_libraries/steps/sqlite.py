@@ -65,6 +65,7 @@ class SqliteSteps(StepInstrumentor):
     """It is installed early, since a job may keep a cursor from its first lines on."""
 
     is_early = True
+    covered_events = ("sqlite3.connect",)
 
     def patch(self, library: Any) -> None:
         set_codec(

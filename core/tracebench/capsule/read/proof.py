@@ -128,7 +128,8 @@ def proof_of(
     with_decisions = [each for each in contents.segments if each.manifest.decisions]
     contexts = [context for each in with_decisions for context in each.manifest.contexts.values()]
     if not any(map(can_replay, contexts)):
-        return NO_CAPSULE
+        is_blocked = any(context.not_replayable for context in contexts)
+        return NO_CAPSULE.model_copy(update={"next": _HOW_TO_CLOSE}) if is_blocked else NO_CAPSULE
     if all(each.erased.issuperset(each.positions()) for each in with_decisions):
         return Proof(state="no_replayer", summary="every decision was erased")
     if any(summary.traits[trait] for trait in PROBED_GAPS):

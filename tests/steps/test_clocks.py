@@ -71,7 +71,7 @@ def test_subclasses_and_defaults_that_were_bound_early_replay(ran):
         environment={"TRACEBENCH_AUTOLOG": ""},
     )
     assert job.answers()[0][0].startswith("20") and job.answers()[0][4] == "at 2020-01-02 00:00:00"
-    job.assert_exact(4)
+    assert job.assert_exact(4) and not job.audit()["gaps"]
 
 
 FAKES = {
@@ -110,7 +110,7 @@ def test_the_job_sees_a_faked_time_and_the_replay_sees_it_too(ran, library, firs
     assert faked == again == ["2001-02-03 04:05:06+00:00", 2001, 981_173_106, 981_173_106, 2001]
     assert not job.audit()["gaps"]
     assert real[1] > 2001 and min(real[2:4]) > 1e9
-    job.assert_exact(3)
+    assert job.assert_exact(3) and not job.audit()["gaps"]
 
 
 def test_a_date_that_was_recorded_as_a_reading_of_time_still_replays():

@@ -61,7 +61,7 @@ def test_every_way_to_list_a_folder_replays_without_the_folder(ran):
     )
     assert sorted(job.answers()[5][0]) == ["in/a.txt", "in/deep/b.txt", "in/door/b.txt"]
     os.remove("note")
-    job.assert_exact(12)
+    assert job.assert_exact(12) and not job.audit()["gaps"]
 
 
 def test_a_listing_is_lazy_and_a_replay_stops_where_it_stopped(tmp_path):

@@ -23,18 +23,22 @@ SCORING = """
 
     DECORATOR
     def decide(customer):
-        return MODELS[customer].predict([[0]])[0]
+        return MODELS[KEY].predict([[0]])[0]
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("decorator", ["", "@tracebench.decision"], ids=["bare", "whole"])
-def test_bytes_grow_no_faster_than_the_customers(ran, decorator, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("decorator", "key"),
+    [("", "customer"), ("@tracebench.decision", "customer"), ("@tracebench.decision", "customer[:]")],
+    ids=["bare", "whole", "whole, with a key that only start-up can look up"],
+)
+def test_bytes_grow_no_faster_than_the_customers(ran, decorator, key, tmp_path, monkeypatch):
     sizes = []
-    for customers in (18, 54):
+    for customers in (17, 34):
         monkeypatch.setenv("TRACEBENCH_HOME", str(tmp_path / str(customers)))
         main, scoring = (each.replace("CUSTOMERS", str(customers)) for each in (MAIN, SCORING))
-        job = ran(main, scoring=scoring.replace("DECORATOR", decorator))
+        job = ran(main, scoring=scoring.replace("DECORATOR", decorator).replace("KEY", key))
         sizes.append(sum(each.stat().st_size for each in home().rglob("*") if each.is_file()))
-    assert sizes[1] <= 3 * sizes[0]
-    job.assert_exact(54)
+    assert sizes[1] <= 2 * sizes[0]
+    assert job.replayed("--sample", "3")["counts"] == {"exact": 3}

@@ -34,7 +34,7 @@ from tracebench.application.function_state import closure_of, defaults_of, kept_
 from tracebench.application.watches import CONTAINERS, MAX_ITEMS, HiddenPart, any_differs, copy_of, is_large
 from tracebench.capsule.format import objects, payloads
 from tracebench.capture.interface import ModelKind
-from tracebench.capture.pins import Pin
+from tracebench.capture.pins import MAX_SEPARATE_PARTS, Pin
 from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.process import known_secrets
 from tracebench.source.loaded_files import user_modules
@@ -329,7 +329,9 @@ class RecordedValue:
             self.container_labels[id(value)] = label
         is_shared_table = issubclass(type(value), dict | set) and not (place.is_own or place.is_exposed)
         is_argument = self.is_local and self.label != FUNCTION and not place.is_setting
-        may_differ = is_shared_table and (is_argument or rules.may_change(label))
+        may_differ = is_shared_table and (
+            is_argument or rules.may_change(label) or self._has_many_models(value)
+        )
         if may_differ and (keys := rules.keys_read(label, value, self.call)) is not None:
             return self._items_read(value, keys, place)
         if len(value) > (_MAX_OWN_ITEMS if place.is_own else MAX_ITEMS):
@@ -340,6 +342,12 @@ class RecordedValue:
             node = self._sequence(value, place)
             return node and self._collection(value, node)
         return self._instance(value, place)
+
+    def _has_many_models(self, table: Any) -> bool:
+        """With one model for each customer, checking them all for changes at each decision would take quadratic time."""
+        if not isinstance(table, dict) or len(table) <= MAX_SEPARATE_PARTS:
+            return False
+        return self.context.pinned_model(next(iter(dict.values(table)))) is not None
 
     def _collection(self, value: Any, contents: Node) -> Node:
         """Add to a record of items the way to make the `Counter`, `defaultdict`, `OrderedDict` or `deque` that has them."""

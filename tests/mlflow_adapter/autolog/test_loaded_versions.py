@@ -116,7 +116,7 @@ def test_a_decision_does_not_list_every_other_customers_model(ran, lab):
 
         @tracebench.decision
         def early(customer):
-            return MODELS[customer].predict([[0]])[0]
+            return MODELS[customer[:]].predict([[0]])[0]  # Only start-up can tell which model that is.
 
         @tracebench.decision
         def late(number):

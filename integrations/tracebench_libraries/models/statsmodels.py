@@ -20,7 +20,7 @@ from tracebench.adapter.models import (
     state_of,
     without_secret,
 )
-from tracebench.adapter.steps import open_position
+from tracebench.adapter.steps import current_tape
 from tracebench.errors import BadInput
 from tracebench_libraries.models.statsmodels_pickle import pickle_without_rows
 
@@ -90,16 +90,22 @@ class StatsmodelsInstrumentor(ModelInstrumentor):
     def _on_unrecorded(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if not self.capture.is_training_or_explaining():
             self.capture.report_uncounted(_UNRECORDED)
+            if self.kind_of(model):
+                self._check_has_rows(args, kwargs)
         with outermost_call():
             return run(*args, **kwargs)
 
     def on_predict(self, run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if not self.kind_of(model):
             return self._on_unrecorded(run, model, args, kwargs)
-        is_in_sample = (args[0] if args else kwargs.get("exog")) is None
-        if is_in_sample and (here := open_position()) and not self.capture.is_training_or_explaining():
-            here.tape.gap("the training rows that `predict()` answers for", "pass the rows to `predict`")
+        self._check_has_rows(args, kwargs)
         return super().on_predict(run, model, args, kwargs)
+
+    def _check_has_rows(self, args: Any, kwargs: Any) -> None:
+        """With no rows a model answers for its training rows, which a replayed decision does not have."""
+        is_in_sample = (args[0] if args else kwargs.get("exog")) is None
+        if is_in_sample and (tape := current_tape()) and not self.capture.is_training_or_explaining():
+            tape.gap("the training rows of a statsmodels model", "pass the rows to predict for")
 
     def kind_of(self, value: object) -> ModelKind | None:
         """A class with a `predict` of its own takes other arguments, and may need its training rows."""

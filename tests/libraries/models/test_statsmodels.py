@@ -150,3 +150,20 @@ def test_a_whole_decision_replays_whether_or_not_it_reads_the_training_rows(ran)
             upper(5), spread(6)
         """
     ).assert_exact(2)
+
+
+def test_a_whole_decision_that_predicts_for_the_training_rows_has_a_gap(watched, cli, checkout):
+    with watched() as run:
+        scoring = checkout(
+            scoring="""
+            import statsmodels.api as sm, tracebench
+
+            MODEL = sm.OLS([1, 3, 2], [1, 2, 3]).fit()
+
+            @tracebench.decision
+            def decide(row):
+                return MODEL.get_prediction().conf_int()[row, 1]
+            """
+        )
+        scoring.decide(0)
+    assert "the training rows of a statsmodels model" in str(cli.audit(run))

@@ -77,3 +77,17 @@ def test_a_listing_is_lazy_and_a_replay_stops_where_it_stopped(tmp_path):
         with pytest.raises(UnrecordedStep):
             next(listing)
     assert "list past entry 1" in replaying.close()["difference"]["texts"][1]
+
+
+def test_the_search_for_the_temporary_folder_is_no_step(ran):
+    job = ran("""
+        import tempfile, tracebench
+
+        @tracebench.decision
+        def decide():
+            tempfile.tempdir = None  # As it is until a process first uses `tempfile`.
+            tempfile.TemporaryFile().close()
+
+        decide()
+    """)
+    assert job.kinds() == [[]] and job.audit()["gaps"] == [] and job.assert_exact(1)

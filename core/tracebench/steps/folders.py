@@ -50,6 +50,7 @@ class FolderSteps(StepInstrumentor):
         self.patches.wrap(os.DirEntry, "stat", _stat_entry)
         for name in ("mkdtemp", "_mkstemp_inner"):
             self.patches.wrap(tempfile, name, _make_temporary)
+        self.patches.wrap(tempfile, "_get_default_tempdir", _find_temporary_folder)
         rebind(
             glob, [self.patches]
         )  # From Python 3.13, a class there holds `scandir` and `lstat` for pathlib.
@@ -229,3 +230,9 @@ def _make_temporary(run: Callable[..., Any], _: object, args: Any, kwargs: Any) 
         created = run(*args, **kwargs)
     here.tape.temporary_paths.append(os.fsdecode(created[1] if isinstance(created, tuple) else created))
     return created
+
+
+def _find_temporary_folder(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    """A process's first use of `tempfile` writes and removes a trial file. In a replay, that use came earlier."""
+    with unrecorded():
+        return run(*args, **kwargs)

@@ -191,6 +191,54 @@ def test_state_that_cannot_be_recorded_is_a_gap_with_its_name_file_and_line(ran,
     assert not job.holds("ann-81")
 
 
+SET_FOR_EACH = [
+    ("form = {}", "global form; form = {'remark': text}", "form['remark']"),
+    ("form = {}", "form['remark'] = text", "form['remark']"),
+    ("remark = ''", "global remark; remark = text", "remark"),
+    ("form = None", "global form; form = types.SimpleNamespace(remark=text)", "form.remark"),
+    ("form = {'remark': ''}", "form.update(remark=text)", "form['remark']"),
+    ("form = {'remark': ''}", "for key in form: form[key] = text", "form['remark']"),
+    ("page = types.SimpleNamespace(form={})", "page.form = {'remark': text}", "page.form['remark']"),
+]
+
+
+def test_a_text_that_a_handler_sets_before_the_first_decision_is_a_gap(ran):
+    modules = {
+        f"case{number}": _module(f"import types\n{start_up}", f"return {read}")
+        + f"def handle(text):\n    {write}\n    decide('ann-81', 'tea')\n"
+        for number, (start_up, write, read) in enumerate(SET_FOR_EACH)
+    }
+    main = "".join(f"import os, {name}\n{name}.handle(os.environ['PEOPLE'][::-1])\n" for name in modules)
+    gaps = ran(main, environment=PEOPLE, **modules).audit()["gaps"]
+    assert sorted(each["file"] for each in gaps if "remark" in each["what"]) == [
+        f"{name}.py" for name in modules
+    ]
+
+
+def test_a_key_is_followed_into_a_function_that_runs_in_a_thread(ran):
+    job = ran("""
+        import asyncio, concurrent.futures, tracebench
+
+        SPENT, POOL = {}, concurrent.futures.ThreadPoolExecutor(1)
+
+        def spend(amount, card):
+            SPENT[card] = SPENT.get(card, 0) + amount
+            return SPENT[card]
+
+        @tracebench.decision(subject="card")
+        async def authorise(card):
+            return [
+                POOL.submit(spend, 1, card).result(),
+                await asyncio.to_thread(spend, 2, card=f"{card} abroad"),
+                await asyncio.get_running_loop().run_in_executor(POOL, spend, 3, card.upper()),
+            ]
+
+        for each in "aba":
+            asyncio.run(authorise(each))
+    """)
+    assert job.audit()["gaps"] == [] and job.assert_exact(3)
+
+
 def test_the_fix_that_a_gap_names_works(ran):
     start_ups, bodies = zip(*list(LOST.values())[:9], strict=True)
     steps = [f"@tracebench.step\ndef ask{at}(who, product):\n    {body}" for at, body in enumerate(bodies)]

@@ -75,10 +75,16 @@ class ChangeRules:
 
     def is_read_whole(self, label: str, value: object) -> bool:
         """Whether the code may reach a value's parts without naming them."""
+        return not all(map(_names_a_part, self._readers(label, value)))
+
+    def is_written_whole(self, label: str, value: object) -> bool:
+        """Whether code that a replay's start-up does not run may replace a value's parts without naming them."""
+        usage = self.usage
         return any(
-            each.reading is not Reading.ATTRIBUTE and not isinstance(getattr(each.key, "value", None), str)
-            for each in self._readers(label, value)
-        )
+            usage and not usage.is_also_start_up(each)
+            for each in self._writers(label)
+            if each.rebinds or (each.changes and not _names_a_part(each))
+        ) and not self.is_built_on_demand(label, value)
 
     def is_write_only(self, label: str, value: object) -> bool:
         return bool(self.usage and label in self.usage.mentions) and not self.is_read(label, value)
@@ -182,6 +188,10 @@ class ChangeRules:
         first = min(mentions, key=lambda each: bool(each.blind_for or not each.reading), default=None)
         file, line = self.usage.line_of(first) if self.usage and first else (None, None)
         return CaptureGap(what=what, fix=fix, file=file, line=line)
+
+
+def _names_a_part(access: Access) -> bool:
+    return access.reading is Reading.ATTRIBUTE or isinstance(getattr(access.key, "value", None), str)
 
 
 def _is_used_up(value: object) -> bool:

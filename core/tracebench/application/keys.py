@@ -18,6 +18,8 @@ from tracebench.source.accesses import Access, Scope
 
 _KEY_TYPES = (str, int, float, bytes, NoneType, UUID, datetime.date, Enum)
 _TEXT_METHODS = ("lower", "upper", "casefold", "strip")
+_FUNCTION_POSITIONS = {"submit": 0, "to_thread": 0, "run_in_threadpool": 0, "run_in_executor": 1}
+"""These call one of their arguments in a thread, and give it the arguments that follow."""
 _MAX_DEPTH, _MAX_KEYS = 12, 500
 
 
@@ -113,12 +115,23 @@ class _KeyFinder:
         if not usage.passes_arguments_on(scope):
             raise _UnknownKey
         for each in mentions:
-            if not each.call or any(isinstance(item, ast.Starred) for item in each.call.args):
+            call = each.call or self._call_in_thread(each)
+            if not call or any(isinstance(item, ast.Starred) for item in call.args):
                 raise _UnknownKey
-            given = dict(zip(scope.positional, each.call.args, strict=False))
-            given |= {str(item.arg): item.value for item in each.call.keywords}
+            given = dict(zip(scope.positional, call.args, strict=False))
+            given |= {str(item.arg): item.value for item in call.keywords}
             found += self.values(given.get(name), each.scope, depth)
         return found
+
+    def _call_in_thread(self, function: Access) -> ast.Call | None:
+        """Read `pool.submit(count, card)` as `count(card)`, unless the user has a `submit` of their own."""
+        for each in function.scope.accesses:
+            position = _FUNCTION_POSITIONS.get(each.name)
+            if each.call and position is not None and not self._usage.functions[each.name]:
+                arguments = each.call.args[position:]
+                if arguments and arguments[0] is function.node:
+                    return ast.Call(function.node, arguments[1:], each.call.keywords)
+        return None
 
 
 def _field(record: object, name: str) -> Any:

@@ -192,7 +192,7 @@ class Slice:
                     continue
                 required = [each.arg for each in node.args.args[: -len(node.args.defaults) or None]]
                 assigned = statement.on_call.binds | statement.on_call.assigned_fields
-                if unbuilt & assigned and len(required) < 2:
+                if unbuilt & assigned and len(required) < 2 and not _is_handler(module, node, required):
                     self.initializers.append((name, node.name, required))
                     self.need(name, node.name)
         self.complete()
@@ -213,6 +213,12 @@ class Slice:
     def statements(self) -> Iterator[tuple[Module, Statement]]:
         for name, included in self._included.items():
             yield from ((self.modules[name], statement) for statement in included.values())
+
+
+def _is_handler(module: Module, function: ast.AST, required: Collection[str]) -> bool:
+    """Whether a function uses an argument that a replay cannot give. A replay gives only a global object, such as `app`."""
+    used = {each.id for each in ast.walk(function) if isinstance(each, ast.Name)}.intersection(required)
+    return not all(hasattr(module.globals.get(name), "__dict__") for name in used)
 
 
 def _is_decision(value: object) -> bool:

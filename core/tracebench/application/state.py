@@ -186,7 +186,14 @@ class RecordedValue:
             return self._plain_node(value, place)
         if place.is_exposed or (node := self._written_only(value, label)) is None:
             # Whoever changed it may have put a person's data there, even if that is a word which the code has too.
+            first = len(self.hidden)
             node, self.is_private = self._plain_node(value, place), True
+            if self.hidden[first:] and rules.is_written_whole(label, value):
+                # The baseline is taken at the first decision, and so cannot show a change that came before it.
+                self.hidden[first:] = [
+                    each._replace(is_changed=True) if each.label != label and is_data(each.value) else each
+                    for each in self.hidden[first:]
+                ]
             is_read = not place.is_changed and (place.is_exposed or rules.is_read(label, value))
             if is_read and not rules.is_built_on_demand(label, value):
                 # The parts that the code names, such as an object's fields, answer for themselves.

@@ -19,6 +19,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import time
 import types
 from contextlib import suppress
 
@@ -77,6 +78,7 @@ def take_over(request, files):
     os.environ.update(request["env"])
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     tempfile.tempdir = None
+    time.tzset()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     site.addpackage(sysconfig.get_path("purelib"), "tracebench.pth", None)

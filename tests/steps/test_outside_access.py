@@ -280,3 +280,38 @@ def test_a_file_that_the_job_leaves_open_is_still_flushed_at_exit(ran):
         left_open.write(tracebench.decision(lambda: "yes")())
     """)
     assert Path("answers").read_text() == "yes"
+
+
+UNSEEN = """
+import time, numpy as np, tracebench
+LINES, LOG = open("prompt.txt"), open("log", "a+")
+with open("prompt.txt") as closed:
+    FIRST = closed.readline()
+
+@tracebench.decision
+def from_open_file():
+    return LINES.readline()
+
+@tracebench.decision
+def from_numpy():
+    return str(np.datetime64("now"))
+
+@tracebench.decision
+def harmless():
+    return LOG.write(FIRST), str(np.datetime64("2020"))
+
+from_open_file(), from_numpy(), harmless()
+"""
+
+
+def test_a_file_that_is_already_open_and_numpys_clock_are_gaps(ran, tmp_path, monkeypatch):
+    from_file, [from_numpy], harmless = (
+        each["gaps"] for each in ran(UNSEEN, {"prompt.txt": "a\nb\n"}).shown()
+    )
+    assert ([gap["line"] for gap in from_file], from_numpy["line"], harmless) == ([9], 13, [])
+    monkeypatch.setenv("TRACEBENCH_HOME", str(tmp_path / "second"))
+    fixed = UNSEEN.replace('"now"', from_numpy["fix"].partition(" with: ")[2]).replace(
+        "from_open_file(), ", ""
+    )
+    job = ran(fixed, {"prompt.txt": "a\nb\n"})
+    assert job.audit()["gaps"] == [] and job.assert_exact(2)

@@ -195,8 +195,14 @@ def _names_a_part(access: Access) -> bool:
 
 
 def _is_used_up(value: object) -> bool:
-    """Reading an iterator changes it. A file's reads are steps, and its writes go nowhere."""
-    return issubclass(type(value), Iterator) and not isinstance(value, io.IOBase)
+    """Reading an iterator changes it. So does reading a file that is already open, which is no step."""
+    if isinstance(value, io.IOBase):  # A file that is open for writing is taken for a log.
+        return (
+            not value.closed
+            and value.readable()
+            and (not value.writable() or "r" in str(getattr(value, "mode", "")))
+        )
+    return issubclass(type(value), Iterator)
 
 
 def _is_unwatched_cache(value: object) -> bool:

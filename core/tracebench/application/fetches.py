@@ -25,6 +25,7 @@ _CLIENT_FETCHES = re.compile(
     r"|find_one|execute|scalars?|create"
 )
 _FILE_READS = re.compile(r"open|read\w*")
+_MOMENTS = {"now": 'time.strftime("%FT%T", time.gmtime())', "today": "datetime.date.today()"}
 _FETCH_INSIDE = "fetch what one decision needs inside that decision, where it is recorded as a step"
 
 
@@ -61,6 +62,19 @@ def start_up_gaps(usage: Usage, unrecorded: Collection[str]) -> Iterator[Capture
         file, line = usage.line_of(fetch)
         what = f"the data that start-up fetches with {fetch.name}()"
         yield CaptureGap(what=what, fix=_FETCH_INSIDE, file=file, line=line, blocks=True)
+
+
+def numpy_clock_gaps(usage: Usage) -> Iterator[CaptureGap]:
+    """NumPy reads the clock from C, where no wrapper sees it. Only the source shows such a read."""
+    for access in usage.mentions.get("datetime64", ()):
+        match access.call:
+            case ast.Call(args=[ast.Constant(value="now" | "today" as moment), *_]):
+                file, line = usage.line_of(access)
+                what, fix = (
+                    f'the result of datetime64("{moment}")',
+                    f"replace that text with: {_MOMENTS[moment]}",
+                )
+                yield CaptureGap(what=what, fix=fix, file=file, line=line, blocks=False)
 
 
 def _fetches(usage: Usage, access: Access) -> bool:

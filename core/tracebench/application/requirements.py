@@ -17,9 +17,11 @@ from tracebench.application.modules import Module
 from tracebench.application.slices import Slice
 from tracebench.application.state import ABSENT, DEFINITIONS, FUNCTION, MODULE, RecordedValue, ValueContext
 from tracebench.capsule.format.state import Key
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.source.loaded_files import user_modules
 from tracebench.source.modules import ModuleReader
 from tracebench.source.ownership import SCRIPT, canonical_name
+from tracebench.steps.callers import source_line
 from tracebench.steps.functions import StepFunctions
 from tracebench.steps.interface import StepInstrumentor
 
@@ -66,7 +68,7 @@ class Requirements:
         self.values: dict[Key, RecordedValue] = {}
         self.requested: set[Key] = set()
         """The globals that were asked for by a recorded value, or as `discovered`."""
-        self.blockers: list[str] = []
+        self.blockers: list[CaptureGap | str] = []
         if type(inner := inspect.unwrap(function)) is FunctionType:
             if module := reader.read(canonical_name(inner.__globals__["__name__"])):
                 module.undecorate(inner)
@@ -93,9 +95,14 @@ class Requirements:
         imported = {name.partition(".")[0] for _, each in self.slice.statements() for name, _ in each.imports}
         self.libraries = imported - self.slice.modules.keys()
         for library in sorted(self.libraries & _FRAMEWORKS.keys()):
-            self.blockers.append(
-                f"{_FRAMEWORKS[library]}, which a replay does not start: use it only inside a @tracebench.step"
+            file, line = next(
+                source_line(module.name, module.file or "", each.node.lineno)
+                for module, each in self.slice.statements()
+                if any(name.partition(".")[0] == library for name, _ in each.imports)
             )
+            what = f"{_FRAMEWORKS[library]}, which a replay does not start"
+            fix = "use what this line imports only inside a @tracebench.step"
+            self.blockers.append(CaptureGap(what=what, fix=fix, file=file, line=line))
 
     def _record_global(self, module: Module, name: str) -> bool:
         value = module.globals.get(name, ABSENT)

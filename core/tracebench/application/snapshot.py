@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from tracebench.application.caches import UserCaches
 from tracebench.application.changes import CallDetails, ChangeRules
-from tracebench.application.fetches import start_up_gaps
+from tracebench.application.fetches import numpy_clock_gaps, start_up_gaps
 from tracebench.application.modules import Module, running_lines
 from tracebench.application.overlaps import StateRead
 from tracebench.application.requirements import ENTRY, Requirements, step_lines
@@ -304,6 +304,7 @@ class Application:
                 break
         blockers: list[CaptureGap | str] = [*reader.blockers, *requirements.blockers]
         blockers += start_up_gaps(usage, requirements.unrecorded)
+        blockers += numpy_clock_gaps(usage)
         self._stored = store_application(capture.pins, requirements, files, safe, blockers)
         self._requirements, self._variables, self._stored_version = requirements, variables, self._version()
 

@@ -5,6 +5,7 @@ a part that all decisions share. If start-up needs such a file, that is a replay
 """
 
 import ast
+import json
 import os
 import re
 import sys
@@ -15,11 +16,13 @@ from typing import Any
 from tracebench.application.slices import Slice
 from tracebench.environment.files import component_of, declared_component, is_secret_file
 from tracebench.environment.installed import is_below
+from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.evidence.names import Names
 from tracebench.evidence.record import Component
 from tracebench.process import known_secrets
 from tracebench.source.loaded_files import LoadedFiles, size_and_mtime
 from tracebench.source.statements import IMPORTS
+from tracebench.steps.callers import source_line
 from tracebench.steps.files import ModelFolders, user_path
 from tracebench.store import blobs
 from tracebench.text.safe_text import one_line
@@ -122,14 +125,29 @@ class StartUpFiles:
         contents = (content for _, content in self.storable.values() if isinstance(content, bytes))
         return [content.decode(errors="replace") for content in contents if b"\0" not in content]
 
-    def blockers(self) -> Iterator[str]:
+    def blockers(self) -> Iterator[CaptureGap]:
         for path in self._changed_files:
-            yield f"the file {one_line(os.path.basename(path))}, which has changed or gone since it was read"
+            what = f"the file {one_line(os.path.basename(path))}, which has changed or gone since it was read"
+            yield self._gap(path, what, "leave that file as it is while the job runs")
         for path in self._data_files[:_MAX_DATA_BLOCKERS]:
-            yield (
-                f"the data file {one_line(os.path.basename(path))} ({_digest(path)}), which may hold personal data: "
-                "read it in a @tracebench.step, or list it under names.config.artifacts"
+            name = one_line(os.path.basename(path))
+            what = f"the data file {name} ({_digest(path)}), which may hold personal data"
+            setting = f"names.config.artifacts = [{json.dumps(name)}]"
+            yield self._gap(
+                path, what, f"{setting}  # in tracebench.toml, if it holds none; else read it in a step"
             )
+
+    def _gap(self, path: str, what: str, fix: str) -> CaptureGap:
+        """Place the gap at a statement that was seen to read the file."""
+        read_by = list(read.read_by) if (read := self._loaded.reads.get(path)) else []
+        places = (
+            source_line(module.name, file, line)
+            for module, statement in self._statements
+            for file, line in sorted(read_by)
+            if file == module.file and statement.has_line(line)
+        )
+        file, line = next(places, (None, None))
+        return CaptureGap(what=what, fix=fix, file=file, line=line)
 
 
 def _may_be_path(text: object) -> bool:

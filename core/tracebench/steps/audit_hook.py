@@ -89,30 +89,27 @@ def _always(what: str, blame: Blame = Blame.ANYONE) -> _Judge:
     return lambda *_: notice(what, blame)
 
 
-_JUDGES: dict[str, _Judge] = {
-    event: judge
-    for events, judge in {
-        "open": _open,
-        "mmap.__new__": _map_file,
-        "sqlite3.connect": _open_database,
-        "os.listdir os.scandir": partial(_use_path, "a folder's listing", Blame.ANYONE),
-        "os.mkdir os.rmdir os.remove os.rename os.link os.symlink os.truncate os.chmod os.chown os.utime "
-        "shutil.rmtree": partial(_use_path, "a change to a file or a folder", Blame.USER),
-        "tempfile.mkstemp tempfile.mkdtemp": _make_temporary,
-        "os.putenv": _set_variable,
-        "subprocess.Popen os.posix_spawn os.exec": _start_program,
-        "os.system os.fork os.forkpty os.spawn pty.spawn": _always(PROCESS),
-        "_posixsubprocess.fork_exec": lambda *_: None,  # Its callers are judged, and know the program.
-        "socket.connect socket.sendto socket.sendmsg socket.getaddrinfo socket.gethostbyname "
-        "socket.gethostbyaddr socket.getnameinfo": _always(CONNECTION),
-        "socket.bind": _always(CONNECTION, Blame.USER),
-        "socket.gethostname": _always("the machine's name", Blame.USER),
-        "os.kill os.killpg": _always("a signal to a process", Blame.USER),
-        "ctypes.dlopen ctypes.dlsym ctypes.call_function": _always("a call into C, by ctypes", Blame.USER),
-        "builtins.input": _always(STANDARD_INPUT),
-    }.items()
-    for event in events.split()
+_JUDGES_BY_GROUP: dict[str, _Judge] = {
+    "open": _open,
+    "mmap.__new__": _map_file,
+    "sqlite3.connect": _open_database,
+    "os.listdir os.scandir": partial(_use_path, "a folder's listing", Blame.ANYONE),
+    "os.mkdir os.rmdir os.remove os.rename os.link os.symlink os.truncate os.chmod os.chown os.utime "
+    "shutil.rmtree": partial(_use_path, "a change to a file or a folder", Blame.USER),
+    "tempfile.mkstemp tempfile.mkdtemp": _make_temporary,
+    "os.putenv": _set_variable,
+    "subprocess.Popen os.posix_spawn os.exec": _start_program,
+    "os.system os.fork os.forkpty os.spawn pty.spawn": _always(PROCESS),
+    "_posixsubprocess.fork_exec": lambda *_: None,  # Its callers are judged, and know the program.
+    "socket.connect socket.sendto socket.sendmsg socket.getaddrinfo socket.gethostbyname "
+    "socket.gethostbyaddr socket.getnameinfo": _always(CONNECTION),
+    "socket.bind": _always(CONNECTION, Blame.USER),
+    "socket.gethostname": _always("the machine's name", Blame.USER),
+    "os.kill os.killpg": _always("a signal to a process", Blame.USER),
+    "ctypes.dlopen ctypes.dlsym ctypes.call_function": _always("a call into C, by ctypes", Blame.USER),
+    "builtins.input": _always(STANDARD_INPUT),
 }
+_JUDGES = {event: judge for events, judge in _JUDGES_BY_GROUP.items() for event in events.split()}
 
 
 @cache

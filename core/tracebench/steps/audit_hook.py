@@ -2,6 +2,7 @@
 
 import os
 import sys
+import zoneinfo
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -48,6 +49,7 @@ def _use_path(what: str, blame: Blame, tape: GapTape, arguments: _Arguments) -> 
         return  # Opening the descriptor was an event of its own.
     path = os.path.abspath(os.fsdecode(name))
     harmless = (*tape.temporary_paths, *ModelFolders.current().paths, *installed_paths(), *_OUTPUT_DEVICES)
+    harmless += tuple(zoneinfo.TZPATH)  # `ZoneInfo` opens its file from C, so the user seems to.
     if not (is_below(path, harmless) or (tape.stores_model_files and is_model_file(path))):
         notice(what, blame if user_path(path) else Blame.USER)
 

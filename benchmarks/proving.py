@@ -1,6 +1,7 @@
 """The default proof in a service under steady load: the CPU time of its samples, beside the service's own.
 
-Segments are sealed every 10 seconds, not every 60, so that a short run has its first sample early.
+Segments are sealed every 20 seconds, not every 60, so that a short run has its first sample early. It ends with that sample,
+where the share is highest, since no other is taken until the share has room for it.
 """
 
 import os
@@ -35,9 +36,9 @@ def main():
         in_threads.append(time.thread_time())
 
     ServiceProof._sample = timed_sample
-    with tracebench.record(segment_seconds=10):
+    with tracebench.record(segment_seconds=20):
         customer = 0
-        while time.process_time() < 75 * SCALE or not in_threads:
+        while time.process_time() < 100 * SCALE or not in_threads:
             service.decide(customer := customer + 1)
         times = os.times()
     proof = times.children_user + times.children_system + sum(in_threads)

@@ -178,11 +178,11 @@ def test_a_service_takes_a_sample_while_it_runs(cli, checkout):
 
 @pytest.mark.parametrize(("load", "cost"), [(1, 3), (0.05, 3), (4, 40), (0, 2)])
 def test_a_service_keeps_sampling_within_its_share_of_cpu(load, cost):
-    schedule, times = SampleSchedule(60), []
+    schedule, times = SampleSchedule(0, 240), []
     for now in range(60, 7 * 86400, 60):
         if schedule.is_due(now, load * now):
             schedule.note_sample(now, cost)
             is_overdue = not times or now - times[-1] >= LONGEST_WAIT
             times.append(now)
             assert is_overdue or cost * len(times) <= 0.03 * load * now
-    assert times[0] == 60 and 28 <= len(times) <= 40
+    assert times[0] == 240 and 28 <= len(times) <= 40

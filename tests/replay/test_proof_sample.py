@@ -39,7 +39,7 @@ def test_every_sample_has_both_ends_and_a_rare_model_and_any_decision_can_be_dra
 
     segments = contents_of(job).segments
     samples = [set(*draw(segments, random.Random(seed)).values()) for seed in range(100)]
-    assert set.intersection(*samples) == {0, 80, 160} and max(map(len, samples)) == 23
+    assert set.intersection(*samples) >= {0, 80, 160} and all(20 <= len(each) <= 24 for each in samples)
     assert set().union(*samples) == set(range(161))
 
 

@@ -36,7 +36,7 @@ _START = "import os, sys; os.nice(int(sys.argv[1])); from tracebench.audit.prove
 _OWN_MEMORY = 150 << 20
 """The prover's own needs. Its worker is expected to need no more than the job."""
 _LEAST_FREE_MEMORY = 64 << 20
-_POLL_SECONDS, _GRACE_SECONDS = 0.2, 2
+_POLL_SECONDS, _GRACE_SECONDS = 1, 2
 _NO_GPU = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
 
 
@@ -86,8 +86,8 @@ def run_prover(order: ProofOrder, seconds: float, niceness: int) -> ProofAttempt
             while process.poll() is None and not (
                 obstacle := _obstacle(_LEAST_FREE_MEMORY, started + seconds)
             ):
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_POLL_SECONDS)
+                # Each look takes the job's GIL, so look less often as the replay goes on.
+                time.sleep(min(_POLL_SECONDS, 0.01 + (time.monotonic() - started) / 20))
         finally:
             _stop(process)
         reply.seek(0)

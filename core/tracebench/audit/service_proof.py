@@ -17,6 +17,8 @@ from tracebench.store.locks import folder_lock
 
 LONGEST_WAIT = 6 * 3600
 """A service takes a sample at least this often, in seconds, even if it is idle or forked workers do its work."""
+_SEALS_BEFORE_SAMPLE = 4
+"""Seals that pass after the first, so that a short job takes only the sample at its end."""
 _NICENESS = 19
 _PATIENCE = 5
 """A sample may take this many times `prove_seconds`, since it gets only spare CPU and nothing waits for it."""
@@ -25,11 +27,12 @@ _PATIENCE = 5
 class SampleSchedule:
     """Decides when a service takes its next sample. All times are in seconds.
 
-    The first is due at once. The wait then doubles, and the samples so far, with one more, must fit the share of CPU.
+    The first is due after `first_wait`, whatever it will cost. The wait then doubles, and the samples so far, with one
+    more, must fit the share of CPU.
     """
 
-    def __init__(self, first_wait: float) -> None:
-        self._wait, self._last = first_wait, -float("inf")
+    def __init__(self, now: float, first_wait: float) -> None:
+        self._wait, self._last = first_wait, now
         self._spent = self._last_cost = 0.0
 
     def is_due(self, now: float, service_cpu: float) -> bool:
@@ -46,7 +49,9 @@ class ServiceProof:
 
     def __init__(self, writer: RunWriter) -> None:
         self._writer, self._segments_sampled = writer, 0
-        self._schedule = SampleSchedule(writer.settings.segment_seconds)
+        self._schedule = SampleSchedule(
+            time.monotonic(), _SEALS_BEFORE_SAMPLE * writer.settings.segment_seconds
+        )
         self._thread: threading.Thread | None = None
 
     def on_seal(self, segments: Sequence[Manifest]) -> None:
@@ -68,7 +73,7 @@ class ServiceProof:
                 folder
             ):  # A server's workers take turns, so that memory holds one replay at a time.
                 attempt = run_prover(order, _PATIENCE * settings.prove_seconds, _NICENESS)
-            self._schedule.note_sample(time.monotonic(), attempt.cpu_seconds)
+            self._schedule.note_sample(time.monotonic(), attempt.cpu_seconds + time.thread_time())
             if writer.is_open:  # Otherwise the run's last sample covers these segments.
                 run = writer.run.open()
                 contents = read_verdicts(tracker_location(run), keys.load_trust(settings=settings))

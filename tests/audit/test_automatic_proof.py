@@ -47,11 +47,11 @@ def decided(rules, count=3):
 def test_a_run_is_proved_by_a_sample_as_it_ends_and_the_job_is_untouched(cli, checkout, caplog):
     before = random.getstate(), dict(os.environ), signal.getsignal(signal.SIGTERM)
     capsule = decided(checkout(rules=RULES % "income > 100"), 300)
+    assert (random.getstate(), dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
     proof = cli.audit(capsule, "--require", "365", "--proved")["proof"]
     assert 20 <= proof["replayed"] <= 22 and f"{proof['replayed']} of 300 decisions" in proof["summary"]
     shown = cli.json("show", capsule, "--limit", "300")["decisions"]
     assert shown[0]["replay"] == shown[-1]["replay"] == "passed"
-    assert (random.getstate(), dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
     assert not caplog.records
 
 

@@ -3,7 +3,6 @@
 # tracker: wandb
 # replay: exact within_tolerance
 # unsteady: yes
-# warm: yes
 
 from sklearn.ensemble import RandomForestClassifier
 

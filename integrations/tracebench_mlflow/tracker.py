@@ -4,7 +4,15 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.adapter.trackers import AccessOptions, ActiveRun, Scope, ScopeHandle, TrackedRun, Tracker
+from tracebench.adapter.trackers import (
+    AccessOptions,
+    ActiveRun,
+    RunIdentity,
+    Scope,
+    ScopeHandle,
+    TrackedRun,
+    Tracker,
+)
 from tracebench.errors import BadInput
 from tracebench.store.folder import is_absent
 from tracebench.text.safe_text import mask_secrets
@@ -26,6 +34,14 @@ class MlflowTracker(Tracker):
         from tracebench_mlflow.job import MlflowJob
 
         return MlflowJob(mlflow.get_tracking_uri(), run.info.run_id)
+
+    def arguments_for(self, run: RunIdentity) -> list[str]:
+        from tracebench_mlflow.backends.connect import address_of
+
+        # Only the variable can have a password. Otherwise it proves nothing, since `set_tracking_uri` sets it too.
+        uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+        has_password = mask_secrets(uri) != uri and address_of(uri) == run.address
+        return [run.id] if has_password or not run.address else [run.id, "--tracking-uri", run.address]
 
     def scope(self, locator: str, access: AccessOptions) -> Scope | None:
         from tracebench_mlflow.backends.connect import connect

@@ -4,11 +4,23 @@ import os
 import sys
 from pathlib import Path
 
-from tracebench.adapter.trackers import AccessOptions, ActiveRun, Scope, ScopeHandle, TrackedRun, Tracker
+from tracebench.adapter.trackers import (
+    AccessOptions,
+    ActiveRun,
+    RunIdentity,
+    Scope,
+    ScopeHandle,
+    TrackedRun,
+    Tracker,
+)
 from tracebench.errors import BadInput, Unreachable, import_extra
 from tracebench.store.folder import is_absent
 from tracebench_wandb.evidence.source import NAMESPACE
 from tracebench_wandb.locators import find_log, is_mistyped_path, parse_project_locator, parse_run_locator
+
+
+def _locator_of(run_id: str, address: str) -> str:
+    return f"{address}/runs/{run_id}" if "://" in address else address
 
 
 class WandbTracker(Tracker):
@@ -24,6 +36,9 @@ class WandbTracker(Tracker):
         from tracebench_wandb.autolog.live_run import WandbJob
 
         return WandbJob(run)
+
+    def arguments_for(self, run: RunIdentity) -> list[str]:
+        return [_locator_of(run.id, run.address)]
 
     def scope(self, locator: str, access: AccessOptions) -> Scope | None:
         # A folder wins over a project of the same name, unless a handle names the project's server.
@@ -60,7 +75,7 @@ class WandbTracker(Tracker):
         return None if is_absent(folder) else ScopeHandle("wandb", folder)
 
     def reopen(self, run_id: str, address: str, access: AccessOptions) -> TrackedRun | None:
-        locator = f"{address}/runs/{run_id}" if "://" in address else address
+        locator = _locator_of(run_id, address)
         if not self.recognises(locator):
             raise Unreachable(f"{locator} is not on this machine: give the run's current folder")
         return self.open(locator, access)

@@ -2,10 +2,13 @@
 
 import os
 import random
+import re
+import shlex
 import signal
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +19,8 @@ from tests.support.cli import shares
 from tests.support.jobs import estimator
 from tracebench.audit import automatic_proof, prover
 from tracebench.audit.service_proof import LONGEST_WAIT, SampleSchedule
+from tracebench.capsule.crypto.envelope import open_envelope
+from tracebench.capsule.format.verdicts import Verdict
 from tracebench.process import resources
 from tracebench.process.session import SESSION
 
@@ -61,6 +66,10 @@ def test_what_only_a_replay_can_see_fails_the_proof_and_is_not_blamed_on_the_has
         "Proof: failed (3 decisions diverged)"
     )
     assert "3 FAILED" in caplog.text
+    warned = re.search("`tracebench (.*?)`", caplog.text)[1]
+    advised = re.search("`tracebench (.*?)`", cli.audit(capsule)["proof"]["next"])[1]
+    assert [cli(*shlex.split(each)).code for each in (advised, warned)] == [1, 1]
+    assert cli.audit(capsule.path.name.removeprefix("local-"))["decisions"] == 3
 
 
 def test_the_order_of_a_set_is_a_named_gap_that_no_later_replay_calls_a_divergence(cli, checkout):
@@ -150,6 +159,48 @@ def test_no_sample_is_taken_after_a_sigterm_that_the_job_handles_itself(ran):
         + "signal.raise_signal(signal.SIGTERM)\n"
     )
     assert "SIGTERM" in job.audit()["proof"]["summary"]
+
+
+def test_no_sample_is_taken_after_ctrl_c_until_another_run_begins(cli, checkout, monkeypatch):
+    rules = checkout(rules=RULES % "income")
+    monkeypatch.setattr(resources, "uses_gpu", lambda: True)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with tracebench.record() as swallowed:
+        rules.decide("c1", 1)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        with suppress(KeyboardInterrupt):  # As a development server does.
+            signal.raise_signal(signal.SIGINT)
+    with suppress(KeyboardInterrupt), tracebench.record() as raised:
+        rules.decide("c1", 1)
+        raise KeyboardInterrupt
+    signal.signal(signal.SIGINT, before)
+    capsules = swallowed.capsule, raised.capsule, decided(rules)
+    assert [(each.path / "labels/untried").read_text() for each in capsules] == [
+        "terminated",
+        "terminated",
+        "gpu",
+    ]
+
+
+def test_a_divergence_is_kept_when_the_hash_seed_probe_runs_out_of_time(checkout, monkeypatch):
+    monkeypatch.setattr(prover, "_SHARE_BEFORE_VERDICT", 0)
+    [file] = decided(checkout(rules=RULES % "id(decide)")).path.glob("verdicts/*")
+    verdict = open_envelope(file.read_bytes(), Verdict, "verdict").predicate
+    assert verdict.verdict == "diverged" and any("out of time" in each for each in verdict.notes)
+
+
+def test_the_sample_has_the_packages_of_the_jobs_own_path(ran, tmp_path):
+    for name in ("first", "added"):
+        (about := tmp_path / name / f"{name}-1.dist-info").mkdir(parents=True)
+        (about / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        (about / "RECORD").write_text(f"{name}.py,,\n")
+        (about.parent / f"{name}.py").write_text("def double(n): return 2 * n")
+    head = f"import sys\nsys.path.append('{tmp_path}/added')\nimport first, added\n"
+    job = ran(
+        head + RULES % "first.double(added.double(income))" + "decide('c1', 1)",
+        environment={"PYTHONPATH": str(tmp_path / "first"), "PYTHONHASHSEED": "0"},
+    )
+    assert job.audit()["proof"]["state"] == "proved"
 
 
 def test_a_run_that_ends_in_a_request_does_not_wait_for_its_sample(cli, checkout, monkeypatch):

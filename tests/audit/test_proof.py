@@ -67,7 +67,7 @@ def standing(lab, cli, run):
 def test_decisions_that_the_user_chose_do_not_prove_a_run_or_pass_its_gate(lab, cli, run):
     assert (
         standing(lab, cli, run) == ("untried", 1, 1, "all")
-        and "tracebench replay RUN" in cli("audit-run", run).out
+        and f"tracebench replay {run} --tracking-uri " in cli.audit(run)["proof"]["next"]
     )
     ids = [each.id for each in tracebench.read_decisions(run)]
     cli.json("replay", run, "--attach", "--decision", ids[0])

@@ -126,9 +126,9 @@ def test_a_killed_service_is_told_to_seal_and_not_that_it_has_no_model(lab, cli)
         [*warm.python(script), "-c", script], env=environment, capture_output=True, text=True
     ).stdout
     [fix] = cli.audit(run)["fixes"]
-    assert fix["fix"].startswith("tracebench seal RUN") and set(states(cli.audit(run)).values()) == {
-        "unknown"
-    }
+    assert fix["fix"].startswith(f"tracebench seal {run.strip()}") and set(
+        states(cli.audit(run)).values()
+    ) == {"unknown"}
     lab.run_with()
     assert "tracebench seal" in cli.json("audit", lab.experiment)["causes"][0]["fix"]
     cli.json("seal", run)

@@ -4,6 +4,7 @@ This module is quick to import.
 """
 
 from tracebench.capture.startup import autolog_if_asked
+from tracebench.evidence.record import RunIdentity
 from tracebench.trackers.interface import AccessOptions, Tracker
 from tracebench.trackers.runs import ActiveRun, BlobHolder, NoSuchDecision, TracedRequest, TrackedRun
 from tracebench.trackers.scope import ListedRun, Scope, ScopeHandle

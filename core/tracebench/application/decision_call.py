@@ -10,6 +10,7 @@ from tracebench.application.changes import CallDetails
 from tracebench.application.loaded_parts import LoadedPins
 from tracebench.application.overlaps import StateReader
 from tracebench.application.snapshot import Application, ApplicationSnapshot
+from tracebench.application.tracebacks import TRACEBACK_GAP, gives_out_traceback
 from tracebench.capsule.format import objects, payloads, steps
 from tracebench.capsule.format.entry import NOT_KEPT, EncodedDecision, Payload, origins, within_limit
 from tracebench.capsule.format.ledger import Batch
@@ -119,6 +120,8 @@ class DecisionInProgress(WatchedCall):
         tape, trail, run_writer = self.tape, self.trail, writer.run_writer
         request, answer = self._request, self._answer(result, error)
         trail.positional = self._positional
+        if gives_out_traceback(request[1], answer[1], trail.steps):
+            tape.gaps[TRACEBACK_GAP] = None
         if self.drawn:
             trail.generators = payloads.encode(self.drawn)
         if self._snapshot:

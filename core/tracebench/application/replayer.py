@@ -56,7 +56,7 @@ from tracebench.replay.predictions import (
 from tracebench.steps.context import TapePosition, position
 from tracebench.steps.functions import application_object_ids, call_by_name
 from tracebench.steps.replaying_tape import POLL_SECONDS, ReplayingTape
-from tracebench.steps.requests import describe_error
+from tracebench.steps.requests import describe_error, encode_replayed
 from tracebench.steps.tape import UnrecordedStep
 from tracebench.store import versions
 
@@ -266,7 +266,7 @@ class ApplicationReplayer(Replayer):
         async def read(source: Any) -> None:
             assert items is not None
             while len(items) != wanted and (item := await anext(source, ABSENT)) is not ABSENT:
-                items.append(objects.encode(item, []))
+                items.append(encode_replayed(item))
             with suppress(UnrecordedStep):
                 await source.aclose()
 
@@ -281,12 +281,12 @@ class ApplicationReplayer(Replayer):
                 self._run_async(read(result))
             elif inspect.isgenerator(result):
                 items = []
-                items += (objects.encode(each, []) for each in islice(result, wanted))
+                items += (encode_replayed(each) for each in islice(result, wanted))
                 with suppress(UnrecordedStep):  # A stream that was still open has no steps of its closing.
                     result.close()
-            return (objects.encode(result, []) if items is None else payloads.encode_list(items)), None
+            return (encode_replayed(result) if items is None else payloads.encode_list(items)), None
         except (Exception, SystemExit) as error:
-            raised = objects.encode(describe_error(error))
+            raised = encode_replayed(describe_error(error))
             return (raised if items is None else payloads.encode_list([*items, raised])), error
 
     def _run_async(self, work: Any) -> Any:

@@ -17,12 +17,14 @@ from tracebench.errors import BadInput
 from tracebench.evidence.record import PAYLOADS, Component, Evidence, Needs, RunEvidence, State
 from tracebench.report import build, counts, training
 from tracebench.report.advice import Advisor, failures, gap_reports, without_gaps
+from tracebench.report.commands import with_run_named
 from tracebench.report.model import Audit, ProfileReport, RunReport
 from tracebench.scoring import profiles
 from tracebench.scoring.sufficiency import Cohort, Rules, score
 from tracebench.settings.config import Settings
 from tracebench.store import instants
 from tracebench.text.safe_text import one_line
+from tracebench.trackers.interface import run_arguments
 from tracebench.trackers.runs import TrackedRun
 
 if TYPE_CHECKING:
@@ -30,20 +32,21 @@ if TYPE_CHECKING:
 
 
 def audit_run(run: TrackedRun, settings: Settings, as_of: int | None = None) -> Audit:
-    return assess(run, settings, as_of).audit
+    return with_run_named(assess(run, settings, as_of).audit, run_arguments(run))
 
 
 def audit_and_replay(
     run: TrackedRun, settings: Settings, as_of: int | None, order: "ReplayOrder | None"
 ) -> tuple[Audit, Verdict | None]:
     if order is None:
-        return assess(run, settings, as_of, with_users=True).audit, None
+        return with_run_named(assess(run, settings, as_of, with_users=True).audit, run_arguments(run)), None
     from tracebench.audit.replays import rerun
 
     trust, checker = keys.load_trust(), BlobChecker()
     if (fresh := rerun(run, trust, order, checker)) is None:
         raise BadInput(f"run {run.identity.id} has no capsule to replay")
-    return assess(run, settings, as_of, trust, checker, fresh).audit, fresh.verdict
+    audit = assess(run, settings, as_of, trust, checker, fresh).audit
+    return with_run_named(audit, run_arguments(run)), fresh.verdict
 
 
 def assess(

@@ -14,6 +14,7 @@ from tracebench.evidence.record import Gap
 from tracebench.report import counts, formats
 from tracebench.report.model import Audit
 from tracebench.settings.config import Settings
+from tracebench.trackers.interface import run_arguments
 from tracebench.trackers.runs import TrackedRun
 
 
@@ -61,7 +62,10 @@ def attach_replayed(run: TrackedRun, verdict: Verdict, settings: Settings, as_of
 def attach_stamped_verdict(run: TrackedRun, verdict: Verdict, contents: Contents, settings: Settings) -> None:
     from tracebench.replay.runner import attach_verdict
 
-    key, advice = attach_verdict(run, verdict, contents), f"Run `tracebench seal {run.identity.id}` to do it"
+    key, advice = (
+        attach_verdict(run, verdict, contents),
+        f"Run `tracebench seal {run_arguments(run)}` to do it",
+    )
     with Faults(raise_errors=False).guard("get a timestamp", advice=advice):
         if settings.timestamp_url:
             stamp_run(settings.timestamp_url, run, [key])
@@ -72,7 +76,7 @@ def refresh_audit(run: TrackedRun, settings: Settings) -> None:
 
     The command's own work is done by now, so a failure only warns.
     """
-    advice = f"Run `tracebench audit-run {run.identity.id} --attach` to do it"
+    advice = f"Run `tracebench audit-run {run_arguments(run)} --attach` to do it"
     with Faults(raise_errors=False).guard("renew the run's attached audit", advice=advice):
         run.refresh()
         if "audit.as_of" in run.labels():

@@ -24,6 +24,7 @@ from tracebench.process.session import SessionState
 from tracebench.process.termination import Termination
 from tracebench.settings.config import Settings
 from tracebench.text.safe_text import counted
+from tracebench.trackers.interface import run_arguments
 from tracebench.trackers.runs import UNTRIED_LABEL, ActiveRun, TrackedRun
 
 CPU_SHARE = 0.03
@@ -76,7 +77,7 @@ def prove_and_audit(run: ActiveRun, settings: Settings, faults: Faults, is_in_re
             prove(tracked := run.open())
             attach_audit(tracked, audit_run(tracked, settings))
 
-    is_deferred = is_in_request and not (run.has_one_writer or Termination.current().has_begun)
+    is_deferred = is_in_request and not (run.has_one_writer or Termination.current().is_stopping)
     tracked = run.open()
     if settings.prove and not is_deferred:
         prove(tracked)
@@ -101,7 +102,7 @@ def attach_attempt(
     run: TrackedRun, attempt: ProofAttempt, contents: Contents, settings: Settings, faults: Faults
 ) -> None:
     """Attach the verdict or the obstacle, and tell the user anything that they must act on."""
-    command = f"`tracebench replay {run.identity.id} --trust-code --attach`"
+    command = f"`tracebench replay {run_arguments(run)} --trust-code --attach`"
     if verdict := attempt.verdict:
         follows = sorted(signed.digest for signed in contents.verdicts.values())
         attach_stamped_verdict(run, verdict.model_copy(update={"follows": follows}), contents, settings)

@@ -24,6 +24,7 @@ from tracebench.capsule.format.verdicts import Reason, Verdict
 from tracebench.capsule.read.contents import read_contents
 from tracebench.capsule.read.location import store_location
 from tracebench.capsule.read.proof import Obstacle
+from tracebench.environment.installed import installed_paths
 from tracebench.environment.runtime import gpu_names
 from tracebench.process import resources
 from tracebench.process.termination import Termination
@@ -37,6 +38,8 @@ _OWN_MEMORY = 150 << 20
 """The prover's own needs. Its worker is expected to need no more than the job."""
 _LEAST_FREE_MEMORY = 64 << 20
 _POLL_SECONDS, _GRACE_SECONDS = 1, 2
+_SHARE_BEFORE_VERDICT = 0.8
+"""The hash-seed probe ends after this share of the time limit, so that the verdict is not lost with the process."""
 _NO_GPU = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
 
 
@@ -75,7 +78,11 @@ def run_prover(order: ProofOrder, seconds: float, niceness: int) -> ProofAttempt
         return ProofAttempt(obstacle=Obstacle.UNCONFINED)
     environment = {**os.environ, **_NO_GPU, "TRACEBENCH_HOME": str(home())}
     environment |= dict.fromkeys(("TRACEBENCH_AUTOLOG", "TRACEBENCH_PARENTS"), "")
-    command, started = [sys.executable, "-P", "-c", _START, str(niceness), str(os.getpid())], time.monotonic()
+    # The job may have added a folder of packages to its path, or left the folder that PYTHONPATH is relative to.
+    environment["PYTHONPATH"] = os.pathsep.join(installed_paths())
+    started = time.monotonic()
+    arguments = niceness, os.getpid(), started + _SHARE_BEFORE_VERDICT * seconds
+    command = [sys.executable, "-P", "-c", _START, *map(str, arguments)]
     # Files, since a worker that the job forks meanwhile would hold a pipe open.
     with tempfile.TemporaryFile() as asked, tempfile.TemporaryFile() as reply:
         asked.write(order.canonical())
@@ -97,7 +104,7 @@ def run_prover(order: ProofOrder, seconds: float, niceness: int) -> ProofAttempt
 
 
 def _obstacle(memory: int, deadline: float = float("inf")) -> Obstacle | None:
-    if Termination.current().has_begun:
+    if Termination.current().is_stopping:
         return Obstacle.TERMINATED
     if (free := resources.free_memory()) is not None and free < memory:
         return Obstacle.MEMORY
@@ -122,7 +129,7 @@ def main() -> None:
     reply = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A model's library may print.
     try:
-        attempt = _attempt(ProofOrder.model_validate_json(sys.stdin.buffer.read()))
+        attempt = _attempt(ProofOrder.model_validate_json(sys.stdin.buffer.read()), float(sys.argv[3]))
     except Exception as error:
         attempt = ProofAttempt(obstacle=Obstacle.INTERRUPTED, error=one_line(repr(error)))
     with reply:
@@ -135,7 +142,7 @@ def _end_with_job(job: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _attempt(order: ProofOrder) -> ProofAttempt:
+def _attempt(order: ProofOrder, probes_end: float) -> ProofAttempt:
     from tracebench.replay.interface import CannotConfine, ReplayOptions
     from tracebench.replay.proof_sample import replay_sample
 
@@ -147,9 +154,11 @@ def _attempt(order: ProofOrder) -> ProofAttempt:
     contents = replace(contents, segments=segments, unfinished=[])
     try:
         # The job has just run this code, so it is trusted. The user has not agreed to run it unconfined.
-        verdict = replay_sample(contents, ReplayOptions(trust_code=True, requires_os_isolation=True))
+        verdict = replay_sample(
+            contents, ReplayOptions(trust_code=True, requires_os_isolation=True), probes_end
+        )
     except CannotConfine:
-        verdict = replay_sample(contents, ReplayOptions())
+        verdict = replay_sample(contents, ReplayOptions(), probes_end)
     if not verdict.covered:
         return ProofAttempt()
     # The GPU that was hidden from the replay is the only thing that can differ from the job's runtime.

@@ -31,6 +31,7 @@ from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.process.termination import Termination
 from tracebench.settings.config import Settings
 from tracebench.store.locations import local_store
+from tracebench.trackers.interface import run_arguments
 from tracebench.trackers.runs import ActiveRun
 
 _SEVERAL_RUNS = CaptureGap(
@@ -70,7 +71,6 @@ class JobRuns:
         self._has_no_tracker = False
         """Whether the trackers were asked for such a run, and none opened one."""
         self._local_run = untracked_run(self._workers.untracked_name)
-        self._local_run.locator = f"{TRACKER}:{self._workers.untracked_name}"
         self._has_logged_local_path = False
         self.traces = JobTraces(
             self._pins,
@@ -101,6 +101,7 @@ class JobRuns:
 
     def start(self, run: ActiveRun) -> None:
         """Note that a run has begun. The job's workers record into it from now on."""
+        Termination.current().is_interrupted = False
         with self._faults.guard("tell worker processes which run to record into"):
             self._started[run.key], self._has_no_tracker = run, False
             self._last_tracker = run.identity.tracker
@@ -247,7 +248,7 @@ class JobRuns:
                     if call.owner == run.key:
                         call.on_run_end(self.watch(run))
             with self._faults.guard("seal and audit the run"):
-                _with_time_limit(self._settings().finish_seconds, work, run.locator or run.identity.id)
+                _with_time_limit(self._settings().finish_seconds, work, [run])
 
     def _unfinished(self) -> list[ActiveRun]:
         """List the runs that this process must finish, including those in which only its workers have recorded."""
@@ -273,7 +274,7 @@ class JobRuns:
                 run.wait_for_uploads()
 
         with self._faults.guard("seal and attach the open recordings", always=True):
-            _with_time_limit(self._settings().finish_seconds, work, "RUN")
+            _with_time_limit(self._settings().finish_seconds, work, [*finished, *self._unfinished()])
 
     def on_terminate(self) -> None:
         """Finish every run, since a signal is about to end the process and no exit hook will run.
@@ -329,7 +330,7 @@ class JobRuns:
             self._workers.close_orphans()
 
 
-def _with_time_limit(seconds: float, work: Callable[[], None], locator: str) -> None:
+def _with_time_limit(seconds: float, work: Callable[[], None], runs: Sequence[ActiveRun]) -> None:
     """Do the work in a thread, and raise if it fails or takes longer than `seconds`."""
     errors: list[Exception] = []
 
@@ -347,6 +348,7 @@ def _with_time_limit(seconds: float, work: Callable[[], None], locator: str) -> 
     else:
         thread.join(seconds)
     if thread.is_alive():
-        raise Unreachable(f"it took over {seconds:g} s: `tracebench seal {locator}` finishes it")
+        commands = "; ".join(dict.fromkeys(f"tracebench seal {run_arguments(run)}" for run in runs))
+        raise Unreachable(f"it took over {seconds:g} s: `{commands or 'tracebench seal RUN'}` finishes it")
     if errors:
         raise errors[0]

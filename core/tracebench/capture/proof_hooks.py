@@ -49,5 +49,6 @@ def prove_on_close(writer: RunWriter) -> None:
             prove_and_audit(writer.run, writer.settings, writer.faults, may_be_in_request())
 
     if writer.settings.prove and not writer.after_close:
+        Termination.current().is_interrupted = False
         prove_while_open(writer)
         writer.after_close = prove

@@ -21,6 +21,7 @@ from tracebench.capture.traces import JobFacts, JobTraces, RunTraces
 from tracebench.settings.config import Settings
 from tracebench.store.locations import local_store
 from tracebench.text.safe_text import counted
+from tracebench.trackers.interface import run_arguments
 from tracebench.trackers.runs import ActiveRun
 
 
@@ -51,12 +52,13 @@ class WatchedRun(CallWriter):
         self._seal_workers(close=False)
 
     def _seal_workers(self, close: bool) -> None:
-        advice = "Run `tracebench seal` to do it"
+        locator = run_arguments(self.run)
+        advice = f"Run `tracebench seal {locator}` to do it"
         for spool in spools(local_store()) if self._worker_recordings else ():
             with self.faults.guard("seal another process's decisions", always=True, advice=advice):
                 if spool.recording in self._worker_recordings and (segments := seal_spool(spool, close)):
                     publisher.publish(run := self.run.open(), segments, self._settings.store)
-                    Stamper(self._settings.timestamp_url, self.faults, run.identity.id).stamp(run, segments)
+                    Stamper(self._settings.timestamp_url, self.faults, locator).stamp(run, segments)
 
     def finish(self, traces: JobTraces, periods: Mapping[Pin, range], is_in_request: bool) -> None:
         """`periods` has each model and prompt that the job loaded."""

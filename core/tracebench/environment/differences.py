@@ -47,7 +47,18 @@ def locale_differences(recorded: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def absent_packages(recorded: Mapping[str, Any], module: str) -> str:
-    """Name the recorded packages that are not installed here and might provide a missing module. Empty if none is."""
+    """Name the recorded packages that are not installed here and can provide a top-level module. Empty if none can."""
     absent = sorted(_versions(recorded["packages"]).keys() - _versions(installed_packages()).keys())
-    likely = [name for name in absent if name == canonicalize_name(module)] or absent
+    used = recorded.get("used")
+    if used is None:  # Version 1 does not say which packages the job used.
+        used = {name: {} for name in absent}
+    modules = {library_of(name): each.get("modules") for name, each in used.items()}
+    providers = [
+        name
+        for name in absent
+        if name == canonicalize_name(module)
+        or any(each.partition(".")[0] == module for each in modules.get(name) or ())
+    ]
+    # Earlier releases did not list a package's modules, and `yaml` comes from `pyyaml`.
+    likely = providers or [name for name in absent if name in modules and modules[name] is None]
     return ", ".join(likely[:3]) + (f" or one of {len(likely) - 3} more" if likely[3:] else "")

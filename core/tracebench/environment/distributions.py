@@ -97,6 +97,7 @@ class InstalledPackage:
         files, direct = self.files(), self._direct_url
         return {
             "version": self.version,
+            "modules": sorted(self.modules),
             "files_sha256": files_digest(files) if files and all(files.values()) else None,
             "tags": re.findall(r"^Tag: *(\S+)", self._text("WHEEL"), re.MULTILINE),
             "installer": self._text("INSTALLER").strip() or None,

@@ -28,10 +28,16 @@ def installed_paths() -> tuple[str, ...]:
         if entry in ours or is_below(entry, [standard]) or entry.endswith(("site-packages", "dist-packages")):
             return True
         # `pip install --target` leaves packages in a folder of any name.
-        is_job_folder = entry in (os.getcwd(), os.path.realpath(sys.path[0]))
-        return not is_job_folder and any(Path(entry).glob("*.dist-info"))
+        return entry not in (os.getcwd(), _script_folder()) and any(Path(entry).glob("*.dist-info"))
 
     return tuple(dict.fromkeys([*filter(is_installed, map(os.path.realpath, sys.path)), *sorted(ours)]))
+
+
+def _script_folder() -> str:
+    if not sys.flags.safe_path:
+        return os.path.realpath(sys.path[0])
+    # Under `-P`, as in the prover and its workers, the path starts with PYTHONPATH instead.
+    return os.path.realpath(os.path.dirname(getattr(sys.modules.get("__main__"), "__file__", "")))
 
 
 def is_below(path: str, folders: "list[str] | tuple[str, ...]") -> bool:

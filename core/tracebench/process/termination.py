@@ -1,4 +1,4 @@
-"""Notices a SIGTERM that the job handles itself. It sets no handler where the job has none."""
+"""Notices Ctrl-C, and a SIGTERM that the job handles itself. It sets no handler where the job has none."""
 
 import signal
 import sys
@@ -8,16 +8,22 @@ from typing import Any
 from tracebench.process.patches import Patches
 from tracebench.process.session import SessionState
 
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGACTION_BYTES = 512  # More than any system's `struct sigaction`.
+
 
 class _NotingHandler:
-    """Stands in for the job's handler of SIGTERM."""
+    """Stands in for the job's handler of a signal."""
 
     def __init__(self, handler: Any) -> None:
         self.handler = handler
 
-    def __call__(self, *arguments: Any) -> Any:
-        Termination.current().has_begun = True
-        return self.handler(*arguments)
+    def __call__(self, number: int, frame: Any) -> Any:
+        if number == signal.SIGINT:
+            Termination.current().is_interrupted = True
+        else:
+            Termination.current().has_begun = True
+        return self.handler(number, frame)
 
 
 def _unwrapped(handler: Any) -> Any:
@@ -25,7 +31,7 @@ def _unwrapped(handler: Any) -> Any:
 
 
 def _set_handler(run: Any, _: object, args: Any, kwargs: Any) -> Any:
-    if len(args) == 2 and args[0] == signal.SIGTERM and callable(args[1]):
+    if len(args) == 2 and args[0] in _SIGNALS and callable(args[1]):
         args = args[0], _NotingHandler(args[1])
     return _unwrapped(run(*args, **kwargs))
 
@@ -35,10 +41,18 @@ class Termination(SessionState):
 
     def __init__(self) -> None:
         self.has_begun = False
+        self.is_interrupted = False
+        """Whether Ctrl-C was pressed since the last run began. A notebook lives on after it, and begins another."""
         self._patches: Patches | None = None
 
+    @property
+    def is_stopping(self) -> bool:
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        is_unwinding = any(isinstance(each, KeyboardInterrupt) for each in (uncaught, sys.exception()))
+        return self.has_begun or self.is_interrupted or is_unwinding
+
     def watch(self) -> None:
-        """Wrap the job's handler, now and whenever it sets another. The job still gets its own from `getsignal`."""
+        """Wrap the job's handlers, now and whenever it sets another. The job still gets its own from `getsignal`."""
         if self._patches is None:
             self._patches, in_c = (
                 Patches(),
@@ -48,16 +62,25 @@ class Termination(SessionState):
             self._patches.wrap(
                 in_c, "getsignal", lambda run, _, args, kwargs: _unwrapped(run(*args, **kwargs))
             )
-            _set_again()
+            for number in _SIGNALS:
+                _set_again(number, signal.getsignal(number))
 
     def stop(self) -> None:
         if self._patches:
-            handler = signal.getsignal(signal.SIGTERM)
+            handlers = {number: signal.getsignal(number) for number in _SIGNALS}
             self._patches.undo()
-            _set_again(handler)
+            for number, handler in handlers.items():
+                _set_again(number, handler)
 
 
-def _set_again(handler: Any = None) -> None:
-    if callable(handler := handler or signal.getsignal(signal.SIGTERM)):
+def _set_again(number: int, handler: Any) -> None:
+    """Set Python's handler, and keep the system's: a library such as Polars puts its own in front of Python's."""
+    if callable(handler):
+        import ctypes
+
+        sigaction, before = ctypes.pythonapi.sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+        is_saved = sigaction(number, None, before) == 0
         with suppress(ValueError):  # Only the main thread may set a handler.
-            signal.signal(signal.SIGTERM, handler)
+            signal.signal(number, handler)
+            if is_saved:
+                sigaction(number, before, None)

@@ -1,6 +1,7 @@
 """Runs recorded batches again: whole or in part, in this process or in the clean room."""
 
 import json
+import math
 import tempfile
 from bisect import bisect_left
 from collections import Counter
@@ -66,8 +67,8 @@ class _WorkerSpec(NamedTuple):
 class Replay:
     """Replays the segments of verified capsules. Use it as a context manager, since it unpacks files and starts workers."""
 
-    def __init__(self, options: ReplayOptions) -> None:
-        self._options = options
+    def __init__(self, options: ReplayOptions, answer_by: float = math.inf) -> None:
+        self._options, self._answer_by = options, answer_by
         self._scratch = tempfile.TemporaryDirectory(prefix="tracebench-")
         self._folder = Path(self._scratch.name)
         self._replayers: dict[str, Replayer] = {}
@@ -260,6 +261,7 @@ class Replay:
             if len(self._rooms) >= _ROOMS_KEPT:
                 self._rooms.pop(next(iter(self._rooms))).close()
             room = Room(str(context.replayer), self._options, self._folder, code_folder, variables, paths)
+            room.answer_by = self._answer_by
         self._rooms[key], self._isolation = room, room.isolation
         if (room, model) not in self._warm:
             self._warm.add((room, model))

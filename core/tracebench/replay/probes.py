@@ -2,6 +2,7 @@
 
 import ast
 import json
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -30,10 +31,14 @@ from tracebench.replay.interface import (
 from tracebench.replay.pairing_probe import pairing_trait
 from tracebench.replay.predictions import PredictionReplayer
 from tracebench.replay.progress import Replayed
+from tracebench.replay.room.process import OutOfTime
 
 _MAX_SEEDS = 10
 """A set of two items keeps its order under ten seeds once in 512 times."""
 _SEEDS_FOR_SETS = 4
+_SAMPLE_REPLAYS, _LEAST_SECONDS = 5, 10
+"""In a job's own sample, all seeds together get five times the replay's time: four workers confirm a dependence."""
+_CUT_SHORT = "the probe of other hash seeds ran out of time: a replay by hand has no limit"
 _MAX_PROBED = 32
 _MAX_ROWS_HELD = 100_000
 _SET_NAMES = {"set", "frozenset", "hash"}
@@ -69,7 +74,7 @@ class ProbingReplay(Replay):
         super().__init__(options)
         self._thoroughness, self._known = thoroughness, known
         self._held: dict[str, list[_HeldBatch]] = {}
-        self._rows_held = 0
+        self._rows_held, self._began = 0, time.monotonic()
 
     def _batch(self, segment: Segment, batch: list[Entry]) -> list[Result]:
         results = super()._batch(segment, batch)
@@ -87,16 +92,31 @@ class ProbingReplay(Replay):
                 self._rows_held += len(batch)
         return results
 
-    def probe(self, segments: Sequence[Segment], results: list[Replayed]) -> list[Replayed]:
-        """Return the results with the traits that were found. A harmful trait replaces a decision's outcome."""
+    def probe(self, segments: Sequence[Segment], results: list[Replayed], end: float) -> list[Replayed]:
+        """Return the results with the traits that were found. A harmful trait replaces a decision's outcome.
+
+        Other hash seeds are tried until the monotonic time `end`. The results that they have not explained then stand.
+        """
+        if self._thoroughness is Thoroughness.SAMPLE:
+            now = time.monotonic()
+            end = min(end, now + max(_LEAST_SECONDS, _SAMPLE_REPLAYS * (now - self._began)))
         by_digest = {each.digest: each for each in segments}
         groups: dict[str, list[Replayed]] = {}
         for each in results:
             if each.result.outcome != "not_replayable":
                 groups.setdefault(each.result.combination, []).append(each)
         changed: dict[tuple[str, int], Result] = {}
-        for name, group in groups.items():
-            if name in self._known[Trait.HASH_ORDER] or self._depends_on_hash_seed(by_digest, group):
+        diverged = {each.result.combination for each in results if each.result.outcome == "diverged"}
+        for name in sorted(groups, key=lambda each: each not in diverged):  # Divergences get the time first.
+            group, is_by_seed = groups[name], name in self._known[Trait.HASH_ORDER]
+            try:
+                is_by_seed = is_by_seed or self._depends_on_hash_seed(by_digest, group, end)
+            except OutOfTime:
+                first = changed[group[0][:2]] = replace(
+                    group[0].result, notes=(*group[0].result.notes, _CUT_SHORT)
+                )
+                group[0] = group[0]._replace(result=first)
+            if is_by_seed:
                 changed |= {each[:2]: _as_gap(each.result, Trait.HASH_ORDER) for each in group}
             elif (trait := self._pairing(self._held.get(name, ()))) is Trait.MISPAIRED:
                 changed |= {each[:2]: _as_gap(each.result, trait) for each in group}
@@ -133,7 +153,9 @@ class ProbingReplay(Replay):
             return pairing_trait(recorded, answer, may_reorder=not replayer.keeps_order(artifacts))
         return None
 
-    def _depends_on_hash_seed(self, segments: Mapping[str, Segment], group: list[Replayed]) -> bool:
+    def _depends_on_hash_seed(
+        self, segments: Mapping[str, Segment], group: list[Replayed], end: float
+    ) -> bool:
         diverged = [each for each in group if each.result.outcome == "diverged"]
         if not (self._options.trust_code and (diverged or self._thoroughness)):
             return False
@@ -143,8 +165,10 @@ class ProbingReplay(Replay):
         seeds = self._seeds_to_try(segments[capsule], position, diverged)
 
         def run_with(seed: int) -> list[Result]:
+            if time.monotonic() > end:
+                raise OutOfTime
             found: dict[tuple[str, int], Result] = {}
-            with Replay(self._options._replace(hash_seed=seed)) as session:
+            with Replay(self._options._replace(hash_seed=seed), end) as session:
                 session._environments = self._environments
                 for digest, segment in segments.items():
                     for batch in session.run(segment, sorted(at for each, at in probed if each == digest)):

@@ -1,5 +1,6 @@
 """Draws the sample that stands for a run's decisions, and replays it."""
 
+import math
 import random
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
@@ -48,12 +49,14 @@ def draw(segments: Sequence[Segment], source: random.Random) -> dict[str, list[i
     return {digest: sorted(positions) for digest, positions in chosen.items()}
 
 
-def replay_sample(contents: Contents, options: ReplayOptions) -> Verdict:
+def replay_sample(contents: Contents, options: ReplayOptions, probes_end: float = math.inf) -> Verdict:
     """Draw a sample from all the segments of `contents`, replay and probe it, and return the verdict."""
 
     def replay(among: Mapping[str, Sequence[int]]) -> list[Replayed]:
         selection = runner.Selection(among=among)
-        return runner.replay(contents, options, selection, thoroughness=Thoroughness.SAMPLE)[0]
+        return runner.replay(
+            contents, options, selection, thoroughness=Thoroughness.SAMPLE, probes_end=probes_end
+        )[0]
 
     results = replay(draw(contents.segments, random.Random()))
     # A model may keep state from call to call, and then replays only in order. Find out on the shortest stretch.

@@ -1,5 +1,6 @@
 """Replays a run's capsules batch by batch, and signs the verdict."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -110,6 +111,7 @@ def replay(
     advance: Callable[[int, int], None] = lambda *_: None,
     server: ServerReplay | None = None,
     thoroughness: Thoroughness = Thoroughness.DIVERGENCES,
+    probes_end: float = math.inf,
 ) -> tuple[list[Replayed], Sample | None]:
     """Replay the selected decisions. With a `server`, replay only those whose calls are sent to it."""
     # Reject bad input before a progress file is made.
@@ -128,7 +130,7 @@ def replay(
             for batch in session.run(segment, [at for at in positions if (segment.digest, at) not in done]):
                 progress.add(list(map(server.merge, batch)) if server else batch)
                 advance(len(progress.done), total)
-        results = progress.done if server else session.probe(contents.segments, progress.done)
+        results = progress.done if server else session.probe(contents.segments, progress.done, probes_end)
     progress.finish()
     if selection.sample is None:  # Only a random sample gives an interval.
         return results, None

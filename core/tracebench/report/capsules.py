@@ -67,23 +67,26 @@ def verification_lines(result: Verification) -> Iterator[str]:
         if each.stamped_at:
             yield f"  {_stamp(each.stamped_at, each.timestamped)}"
     if more := result.recordings[_RECORDINGS_SHOWN:]:
-        yield f"  {counted(len(more), 'more recording')} are listed by --format json"
+        yield f"  --format json lists {counted(len(more), 'more recording')}"
     if result.proof:
         yield result.proof.sentence()
     yield from problem_lines(result.problems, result.notes)
 
 
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _payload(payload: PayloadReport) -> str:
     if payload.form not in WITH_VALUE:
         return f"({payload.form})"
-    text = json.dumps(payload.value, ensure_ascii=False)
+    text = _json(payload.value)
     return text if payload.form == "full" else f"{text} ({payload.form})"
 
 
 def _step(step: StepReport) -> str:
     request, result = (
-        shorten(json.dumps(gist(step, each), ensure_ascii=False), _STEP_TEXT)
-        for each in (step.request, step.error or step.output)
+        shorten(_json(gist(step, each)), _STEP_TEXT) for each in (step.request, step.error or step.output)
     )
     if step.gap:
         result = f"(not kept: {step.gap})"
@@ -98,15 +101,26 @@ def _dossier_rows(dossier: Dossier) -> Iterator[tuple[str, object]]:
     yield "asked", _payload(dossier.request)
     yield from ((f"step {step.number}", _step(step)) for step in dossier.steps[:_STEPS_SHOWN])
     if more := dossier.steps[_STEPS_SHOWN:]:
-        yield "", f"{len(more):,} more steps are listed by --format json"
+        yield "", f"--format json lists {counted(len(more), 'more step')}"
+    yield (
+        "numbers",
+        shorten(
+            ", ".join(f"{name} = {_json(each)}" for name, each in dossier.numbers.items()), _LONGEST_TEXT
+        ),
+    )
+    for each in dossier.state[:_STEPS_SHOWN]:
+        value = "had no value on record" if each.absent else f"= {shorten(_json(each.value), _STEP_TEXT)}"
+        yield "in memory", f"{shorten(each.name, _STEP_TEXT)} {value}"
+    if others := dossier.state[_STEPS_SHOWN:]:
+        yield "", f"--format json lists {counted(len(others), 'more value')}"
     yield "raised" if dossier.ending == "raised" else "answered", _payload(dossier.output)
-    yield "other columns", dossier.columns and json.dumps(dossier.columns, ensure_ascii=False)
+    yield "other columns", dossier.columns and _json(dossier.columns)
     yield "session", dossier.session
     for component, parts in dossier.components.items():
         for part in parts:
             tree = f", tree {part.tree[:16]}" if part.tree else ""
             yield component, f"{part.state}: {part.source}{tree}"
-            yield "", part.text and json.dumps(shorten(part.text, _LONGEST_TEXT), ensure_ascii=False)
+            yield "", part.text and _json(shorten(part.text, _LONGEST_TEXT))
     yield from (("not recorded", gap.sentence()) for gap in dossier.gaps)
     yield "seed", dossier.seed
     yield "batch", dossier.batch and f"{dossier.batch}, of {dossier.batch_size}"

@@ -223,13 +223,31 @@ def conversations(decisions: list[Dossier]) -> list[tuple[str | None, list[tuple
     return [(key if isinstance(key, str) else None, members) for key, members in groups.items()]
 
 
+def own_state(dossier: Dossier, subject: str | None) -> dict[str, Any]:
+    """Return the state that is keyed by the subject. The rest may be about other people."""
+    return {
+        each.name: "no value on record" if each.absent else each.value
+        for each in dossier.state
+        if each.is_about(subject)
+    }
+
+
 def dossiers_html(result: Dossiers, query: Query) -> str:
     withheld = [each for each in result.decisions if query.subject is not None and each.subjects > 1]
     disclosed = sorted(
         (each for each in result.decisions if each not in withheld), key=lambda each: each.time
     )
     renderers = render_request, render_answer, render, brief_request, brief_answer, gist
-    helpers = caveat, conversations, format_time, replay_status, step_title, versions, instants.to_datetime
+    helpers = (
+        caveat,
+        conversations,
+        format_time,
+        own_state,
+        replay_status,
+        step_title,
+        versions,
+        instants.to_datetime,
+    )
     functions = {each.__name__: each for each in (*renderers, *helpers)}
     page, now = templates().get_template("dossiers.html"), instants.to_datetime(instants.now())
     return str(

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from tracebench.capsule.format import objects, payloads
 from tracebench.capsule.format.steps import Kind, Step, Trail
 from tracebench.steps.context import current_branch
-from tracebench.steps.requests import encode_model_value, encode_request, mask_step_name
+from tracebench.steps.requests import encode_model_value, encode_replayed, mask_step_name
 from tracebench.steps.tape import (
     PLAIN_RESULT,
     IncompleteRecord,
@@ -91,7 +91,8 @@ class ReplayingTape(Tape):
 
     def _match(self, kind: Kind, request: StepRequest) -> tuple[Step, Step | None]:
         """Return the step as it is asked now, and the first unused recorded step that equals it."""
-        name, data = mask_step_name(kind, request.name), encode_request(kind, request.request)
+        encode = encode_model_value if kind == "model" else encode_replayed
+        name, data = mask_step_name(kind, request.name), encode(request.request)
         branch = current_branch()
         with self._lock:
             self._steps_asked += 1

@@ -6,6 +6,7 @@ from hashlib import sha256
 from tracebench.capsule.format import objects, payloads, sharing
 from tracebench.capsule.format.steps import Kind
 from tracebench.process import known_secrets
+from tracebench.process.mode import Mode
 
 _MODEL_VALUE_LIMIT = 1 << 20
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
@@ -19,6 +20,11 @@ def mask_step_name(kind: Kind, name: str) -> str:
 def encode_request(kind: Kind, request: object) -> bytes:
     """An argument that cannot be stored, such as a connection, is stored as its class name. A replay does not need it."""
     return encode_model_value(request) if kind == "model" else objects.encode(request, [])
+
+
+def encode_replayed(value: object) -> bytes:
+    """Encode an answer or a request as its recording did: `__file__` and the working folder were not in a mirror then."""
+    return objects.encode_without(value, Mode.current().mirror_root)
 
 
 def encode_model_value(value: object) -> bytes:

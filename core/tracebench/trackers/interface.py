@@ -1,11 +1,13 @@
 """`Tracker`, and the functions that pick the right tracker for a locator."""
 
 import os
+import shlex
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cache
 
 from tracebench.errors import BadInput, NoSuchRun, TraceBenchError
+from tracebench.evidence.record import RunIdentity
 from tracebench.process.plugins import plugins
 from tracebench.trackers.runs import ActiveRun, TrackedRun
 from tracebench.trackers.scope import Scope, ScopeHandle
@@ -45,6 +47,10 @@ class Tracker(ABC):
     @abstractmethod
     def open(self, locator: str, access: AccessOptions) -> TrackedRun:
         """Open a run, or raise NoSuchRun."""
+
+    def arguments_for(self, run: RunIdentity) -> list[str]:
+        """Return the words that name a run on the command line, whatever the working folder."""
+        return [run.id]
 
     def scope(self, locator: str, access: AccessOptions) -> Scope | None:
         """Open the set of runs that the locator names, or return None to let the next tracker try."""
@@ -89,6 +95,14 @@ def trackers() -> dict[str, Tracker]:
 
 def active_run() -> ActiveRun | None:
     return next(filter(None, (tracker.active() for tracker in trackers().values())), None)
+
+
+def run_arguments(run: ActiveRun | TrackedRun) -> str:
+    """Name a run for a command that a warning or a report prints, so that the command can be pasted into a shell."""
+    if run.locator:
+        return shlex.quote(run.locator)
+    tracker = trackers().get(run.identity.tracker)
+    return shlex.join(tracker.arguments_for(run.identity) if tracker else [run.identity.id])
 
 
 def open_run(locator: str, access: AccessOptions) -> TrackedRun:

@@ -39,6 +39,8 @@ class TrackedRun(ABC):
     """
 
     identity: RunIdentity
+    locator: str | None = None
+    """The run's name on the command line, if its tracker cannot tell that from `identity`."""
     has_unique_id = True
     """False if two runs can share an id. A local recording under this id may then belong to another run."""
     fixes: Mapping[Component, str]

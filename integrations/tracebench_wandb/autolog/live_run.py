@@ -5,6 +5,7 @@ Writes go through the SDK, which uploads them in the background.
 
 import os
 import secrets
+import shlex
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -89,7 +90,7 @@ class WandbJob(ActiveRun):
 
     def why_unaudited(self) -> str | None:
         # A score of this process's part alone would be mistaken for the whole run's.
-        command = f"`tracebench audit-run {self.locator} --attach`"
+        command = f"`tracebench audit-run {shlex.quote(str(self.locator))} --attach`"
         if self._run.settings.mode == "shared":
             return f"other processes share it: {command} covers them all"
         if self._run.resumed and not self._run.offline:

@@ -128,8 +128,9 @@ class _ObjectWriter(payloads.Writer):
 class _MaskingWriter(_ObjectWriter):
     """Also masks each secret, which it recognises by its shape, its value or its key."""
 
-    def __init__(self, lost: list[str] | None) -> None:
+    def __init__(self, lost: list[str] | None, removed: str = "") -> None:
         super().__init__(lost)
+        self._removed = removed
         self._masked: dict[str, str] = {}
         """A text is met in its container and again as a node, and is searched only once."""
 
@@ -148,7 +149,7 @@ class _MaskingWriter(_ObjectWriter):
         if type(key) is str and key and is_secret(key, value):
             return MASK
         if (masked := self._masked.get(value)) is None:
-            masked = known_secrets.masked(value)
+            masked = known_secrets.masked(value.replace(self._removed, "") if self._removed else value)
             self._masked[value] = self._masked[masked] = masked
         return masked
 
@@ -159,6 +160,14 @@ def encode(value: object, lost: list[str] | None = None) -> bytes:
     if not known_secrets.may_hold_secret(data):
         return data
     writer = _MaskingWriter(None if lost is None else [])
+    return payloads.encode(writer.mask(value), writer=writer)
+
+
+def encode_without(value: object, text: str) -> bytes:
+    """Encode as `encode` does, with `text` removed from every string. A replay removes the path of its mirror."""
+    if text.encode() not in (data := encode(value, [])) or not text:
+        return data
+    writer = _MaskingWriter([], text)
     return payloads.encode(writer.mask(value), writer=writer)
 
 

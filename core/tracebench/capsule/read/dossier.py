@@ -48,6 +48,23 @@ class StepReport(Document):
     names: Names | None = None
 
 
+class StateReport(Document):
+    """A value in the application's memory, as a decision found it."""
+
+    name: str
+    key: Any = Field(
+        None, description="For an item of a table or a set, the key that the decision looked up."
+    )
+    value: Any = None
+    absent: bool = Field(
+        False, description="The table or set lacked that key, or its item could not be recorded."
+    )
+
+    def is_about(self, subject: str | None) -> bool:
+        keys = self.key if isinstance(self.key, list) else [self.key]
+        return self.key is not None and any(str(each) == subject for each in keys)
+
+
 class PartReport(Document):
     """One part of a component in a dossier. A short prompt, config or seed includes its text."""
 
@@ -95,6 +112,7 @@ class Dossier(Document):
     )
     steps: list[StepReport] = []
     numbers: dict[str, Any] = Field({}, description="The code's settings then, such as a threshold.")
+    state: list[StateReport] = Field([], description="The other values in memory that its code read.")
     session: str | None = Field(None, description="The conversation that the decision is part of.")
     columns: dict[str, Any] | None = Field(None, description="For a table's row, its other cells.")
     ending: Ending = Field("returned", description="If it `raised`, its output describes the error.")

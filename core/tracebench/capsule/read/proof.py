@@ -62,7 +62,7 @@ class Obstacle(StrEnum):
 
 
 WHY_UNTRIED: dict[str, str] = {
-    Obstacle.TERMINATED: "the job was stopped by SIGTERM, so it replayed no sample as it ended",
+    Obstacle.TERMINATED: "the job was stopped by SIGTERM or Ctrl-C, so it replayed no sample as it ended",
     Obstacle.MEMORY: "the job's memory limit had no room to replay a sample",
     Obstacle.GPU: "the job uses a GPU, which its own sample never takes",
     Obstacle.UNCONFINED: "the job's system cannot confine its code, so it was not replayed automatically",

@@ -29,9 +29,9 @@ from tracebench.capsule.read.dossier import (
     StepReport,
 )
 from tracebench.capsule.read.integrity import BlobChecker
-from tracebench.capsule.read.numbers import numbers_in
 from tracebench.capsule.read.problems import Problem, report_problems, status_of
 from tracebench.capsule.read.proof import Proof, proof_of, verdicts_of, worst_proof
+from tracebench.capsule.read.state import state_in
 from tracebench.capsule.read.subjects import Search
 from tracebench.capsule.read.verifier import capsule_notes
 from tracebench.errors import BadInput, Damaged, TraceBenchError
@@ -129,8 +129,9 @@ def _trail_fields(entry: Entry, shared_state: bytes) -> dict[str, Any]:
             fields = {"session": trail.session, "ending": trail.ending, "columns": _plain(trail.columns)}
             # A redacted entry lacks the values that differed from the shared ones.
             forms = trail.form, entry.record.request[0], entry.record.output[0]
-            numbers = {} if {"redacted", "digest"} & set(forms) else numbers_in(shared_state, trail.state)
-            return {"steps": list(map(_step_report, steps)), "numbers": numbers, **fields}
+            if not {"redacted", "digest"} & set(forms):
+                fields["numbers"], fields["state"] = state_in(shared_state, trail.state)
+            return {"steps": list(map(_step_report, steps)), **fields}
     return {}
 
 

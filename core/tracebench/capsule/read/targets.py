@@ -21,7 +21,7 @@ from tracebench.capsule.read.location import (
     tracker_location,
 )
 from tracebench.capsule.read.problems import raise_first, without_untrusted
-from tracebench.capsule.read.untracked import TRACKER, stored_run
+from tracebench.capsule.read.untracked import TRACKER, is_untracked_id, stored_run
 from tracebench.errors import BadInput, Damaged, NoSuchRun, TraceBenchError, Unreachable
 from tracebench.store.locations import local_store
 from tracebench.text.safe_text import counted
@@ -89,7 +89,7 @@ def open_target_or_scope(target: str, access: AccessOptions) -> Target | Scope:
 def find_run(locator: str, access: AccessOptions) -> TrackedRun:
     """Open a run. For a trace that its tracker no longer has, search the capsules."""
     try:
-        return open_run(locator, access)
+        return open_run(f"{TRACKER}:{locator}" if is_untracked_id(locator) else locator, access)
     except NoSuchDecision as gone:
         unread = 0
         for run in gone.runs:

@@ -28,6 +28,8 @@ class UntrackedRun(TrackedRun):
         self._files = store.below(run_folder(RunName(tracker=TRACKER, id=run_id)))
         self.identity = RunIdentity(TRACKER, run_id, run_id)
         self.fixes = {}
+        is_here = os.path.realpath(store.root) == os.path.realpath(local_store().root)
+        self.locator = f"{TRACKER}:{run_id}" if is_here else str(self._files.root)
 
     def evidence(self, names: Names) -> RunEvidence:
         return RunEvidence(instants.now(), {}, ())
@@ -84,4 +86,13 @@ class UntrackedTracker(Tracker):
 
 def untracked_run(name: str) -> ActiveRun:
     """Return the stand-in run of a recording that has no tracker."""
-    return ActiveRun(RunIdentity(TRACKER, name), lambda: UntrackedRun(local_store(), name))
+    run = ActiveRun(RunIdentity(TRACKER, name), lambda: UntrackedRun(local_store(), name))
+    run.locator = f"{TRACKER}:{name}"
+    return run
+
+
+def is_untracked_id(locator: str) -> bool:
+    """Return whether this is the whole id of a recording in the local store. It looks like the start of an MLflow id."""
+    return locator.isalnum() and os.path.isdir(
+        local_store().path(run_folder(RunName(tracker=TRACKER, id=locator)))
+    )

@@ -15,6 +15,7 @@ from tracebench.capsule.write.recording import Recording
 from tracebench.capsule.write.registry import WriterRegistry
 from tracebench.capsule.write.stamper import Stamper
 from tracebench.settings.config import Settings
+from tracebench.trackers.interface import run_arguments
 from tracebench.trackers.runs import ActiveRun
 
 FIRST_WAIT, _LONGEST_WAIT = 1.0, 600.0
@@ -83,7 +84,7 @@ class FollowUps:
                     WriterRegistry.current().follow_ups.discard(self)
 
     def _seal_and_publish(self, recording: Recording) -> None:
-        run, store, locator = self._run, self._settings.store, self._run.locator or self._run.identity.id
+        run, store, locator = self._run, self._settings.store, run_arguments(self._run)
         with self._faults.guard(
             "seal late decisions", always=True, advice=f"Run `tracebench seal {locator}` to do it"
         ):

@@ -44,6 +44,7 @@ from tracebench.settings.config import Settings
 from tracebench.store import instants
 from tracebench.store.blobs import digest_of
 from tracebench.store.ingest import Ingest
+from tracebench.trackers.interface import run_arguments
 from tracebench.trackers.runs import ActiveRun
 
 _MAX_CONTEXTS = 2048
@@ -100,7 +101,8 @@ class RunWriter:
         self._closed = threading.Event()
         self._recording: Recording | None = None
         self._follow_ups = FollowUps(self.run, settings, faults)
-        self._stamper = Stamper(settings.timestamp_url, faults, self.run.locator or self.run.identity.id)
+        self._locator = run_arguments(self.run)
+        self._stamper = Stamper(settings.timestamp_url, faults, self._locator)
         self._contexts: dict[str, Context] = {}
         """The latest contexts. Late decisions need them once the final seal has removed the spool's copies."""
         self.name, self._is_announced = name, bool(announced)
@@ -329,7 +331,9 @@ class RunWriter:
                 self.after_periodic_seal(self._attached)
 
     def _seal(self, final: bool) -> bool:
-        with self.faults.guard("seal the recording", advice="Run `tracebench seal` to recover it"):
+        with self.faults.guard(
+            "seal the recording", advice=f"Run `tracebench seal {self._locator}` to recover it"
+        ):
             recording = self.recording()
             recording.seal(final, partial(self._attach, recording))
             return self.capsule is None or self.capsule.attached
@@ -342,9 +346,8 @@ class RunWriter:
         capsule = partial(Capsule, self.run.identity.id, segments[-1].digest, decisions)
         path = recording.store.path(run_folder(recording.spool.run))
         self.capsule = capsule(False, path)
-        locator = self.run.locator or self.run.identity.id
         with self.faults.guard(
-            "attach the capsule", always=True, advice=f"Run `tracebench seal {locator}` to do it"
+            "attach the capsule", always=True, advice=f"Run `tracebench seal {self._locator}` to do it"
         ):
             publisher.publish(run := self.run.open(), segments, self.settings.store)
             self.capsule, self._attached = capsule(True, path), [each.predicate for each in segments]

@@ -1,6 +1,7 @@
 """The parent's handle on one worker of the clean room."""
 
 import json
+import math
 import os
 import select
 import signal
@@ -35,8 +36,15 @@ _GRACE_SECONDS = 2
 """How long a job may continue after a forbidden access. A client might otherwise retry for minutes."""
 
 
+class OutOfTime(Exception):
+    """A worker did not answer by the time that its parent had set."""
+
+
 class Room:
     """A fresh worker for one set of code. `variables` are the recorded environment variables, such as thread counts."""
+
+    answer_by = math.inf
+    """The monotonic time after which a job raises OutOfTime."""
 
     def __init__(
         self,
@@ -126,6 +134,8 @@ class Room:
         if self._supervisor:
             poller.register(self._supervisor.listener, select.POLLIN)
         while deadline is None or time.monotonic() < deadline:
+            if time.monotonic() > self.answer_by:
+                raise OutOfTime
             ready = dict(poller.poll(200))
             if self._supervisor and ready.get(self._supervisor.listener, 0) & select.POLLIN:
                 attempts += filter(None, [self._supervisor.answer()])

@@ -15,7 +15,6 @@ from tracebench.application.restorer import Restorer
 from tracebench.application.state import ABSENT, CACHE_THE_DATA, RecordedValue, ValueContext, global_name
 from tracebench.application.watches import is_large
 from tracebench.capsule.format import objects, payloads
-from tracebench.capsule.format.state import Key
 from tracebench.capsule.format.steps import Trail
 from tracebench.process import known_secrets
 from tracebench.source.ownership import is_user_object
@@ -78,15 +77,13 @@ def _shown(argument: Any) -> object:
 
 
 class RecordedCacheReads(CacheReads):
-    """`need` has the replay provide globals, such as the class of a cached object."""
+    """Stores the value of each hit."""
 
     _tape: RecordingTape
 
-    def __init__(
-        self, tape: RecordingTape, context: ValueContext, call: CallDetails, need: Callable[[set[Key]], None]
-    ) -> None:
+    def __init__(self, tape: RecordingTape, context: ValueContext, call: CallDetails) -> None:
         super().__init__(tape)
-        self._context, self._call, self._need = context, call, need
+        self._context, self._call = context, call
 
     def _read(self, lookup: Lookup, key: Hashable, number: int) -> Any:
         is_hit, had = False, self._had.get(key, ABSENT)
@@ -126,6 +123,8 @@ class RecordedCacheReads(CacheReads):
         recorded = RecordedValue(
             self._context, self._call, result, function, is_own=is_own and not is_for_all
         )
+        if self._context.analyse(recorded.needs, self._call):
+            return self._output(lookup, result)  # Only its class's code says which of its fields are read.
         is_computed = not recorded.is_complete or bool(recorded.nested_functions or global_name(result))
         what = f"the {type(result).__name__} in the cache {lookup.name}"
         if is_computed and not can_compute:
@@ -135,7 +134,6 @@ class RecordedCacheReads(CacheReads):
         elif is_service:
             self._tape.gaps.update(dict.fromkeys(recorded.gaps()))
         self._tape.model_pins.update(dict.fromkeys(pin for *_, pin in recorded.models))
-        self._need(recorded.needs)
         return {_STATE: recorded.node, "computed": is_computed}
 
     def _is_plain_data(self, result: Any) -> bool:

@@ -72,9 +72,7 @@ class DecisionInProgress(WatchedCall):
             self._snapshot = snapshot = self._application.snapshot(self._details)
             tape.code_words = snapshot.stored.words
             tape.pinned_ids, tape.application_ids = snapshot.model_ids, snapshot.object_ids
-            tape.cache_reads = RecordedCacheReads(
-                tape, self._application, self._details, self._application.need
-            )
+            tape.cache_reads = RecordedCacheReads(tape, self._application, self._details)
             if snapshot.reads:
                 self._state_reader = StateReader(snapshot.reads)
             if snapshot.may_draw:
@@ -125,6 +123,8 @@ class DecisionInProgress(WatchedCall):
         if self.drawn:
             trail.generators = payloads.encode(self.drawn)
         if self._snapshot:
+            if tape.unpickled or tape.imported_by_name:
+                self._application.need_named_code(tape.unpickled, tape.imported_by_name)
             results = (data for step in trail.steps for data in (step.output, step.error, *step.items))
             self._snapshot = self._application.update_snapshot(
                 self._snapshot, tape.model_pins, (request[1], *results), self._details

@@ -5,13 +5,17 @@ TraceBench was imported.
 """
 
 import ast
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 
 from tracebench.application.usage import Usage
-from tracebench.evidence.capture_gap import CaptureGap
+from tracebench.environment.files import is_model_file
+from tracebench.evidence.capture_gap import IN_A_STEP, CaptureGap
 from tracebench.source.accesses import Access, Scope
+from tracebench.source.loaded_files import LoadedFiles
 from tracebench.source.statements import name_chain
 
 _CLIENT_PACKAGES = {
@@ -36,7 +40,8 @@ def first_fetch(usage: Usage, accesses: Iterable[Access], or_file: bool = False)
         if not access.call:
             continue
         if not access.is_discarded and (
-            _fetches(usage, access) or (or_file and _FILE_READS.fullmatch(access.name))
+            _fetches(usage, access)
+            or (or_file and _FILE_READS.fullmatch(access.name) and not _reads_model(usage, access))
         ):
             return access
         for scope in usage.functions_named(access):
@@ -77,6 +82,16 @@ def numpy_clock_gaps(usage: Usage) -> Iterator[CaptureGap]:
                 yield CaptureGap(what=what, fix=fix, file=file, line=line, blocks=False)
 
 
+def cache_info_gaps(usage: Usage) -> Iterator[CaptureGap]:
+    """A cache's counts come from earlier decisions, which a replay does not run."""
+    for access in usage.mentions.get("cache_info", ()):
+        if not usage.functions_named(access):
+            file, line = usage.line_of(access)
+            yield CaptureGap(
+                what="the result of cache_info()", fix=IN_A_STEP, file=file, line=line, blocks=False
+            )
+
+
 def _fetches(usage: Usage, access: Access) -> bool:
     if any(map(usage.is_step, usage.functions_named(access))) or _ALWAYS_FETCHES.fullmatch(access.name):
         return True
@@ -84,6 +99,23 @@ def _fetches(usage: Usage, access: Access) -> bool:
         case ast.Call(args=[ast.Constant(value=str(text)), *_]) if access.name == "execute":
             return text.lstrip().lower().startswith(("select", "with"))
     return bool(_CLIENT_FETCHES.fullmatch(access.name)) and _is_client(usage, access.scope, access.node)
+
+
+def _reads_model(usage: Usage, access: Access) -> bool:
+    """Whether a call names a model's file. That is stored with the application, so a replay can read it again."""
+    assert access.call
+    nodes, names = [access.call.func, *access.call.args[:1]], set[str]()
+    for node in (each for root in nodes for each in ast.walk(root)):
+        value = getattr(node, "value", None)
+        if isinstance(node, ast.Name) and (bindings := access.scope.bindings.get(node.id)):
+            sources = (getattr(each, "value", None) for each in bindings if len(bindings) == 1)
+            nodes += (each for each in sources if each and each not in nodes)
+        elif isinstance(node, ast.Name):
+            value = usage.globals_of(access.scope).get(node.id)
+        if isinstance(value, str | PurePath):
+            names.add(os.path.basename(value))
+    files = [path for path in list(LoadedFiles.current().reads) if os.path.basename(path) in names]
+    return bool(files) and all(map(is_model_file, files))
 
 
 def _is_client(usage: Usage, scope: Scope, node: ast.AST, depth: int = 3) -> bool:

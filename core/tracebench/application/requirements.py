@@ -6,6 +6,7 @@ Each feeds the other. The slice asks for a global to be recorded, and a recorded
 import builtins
 import inspect
 import os
+import sys
 from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from types import FunctionType
@@ -20,10 +21,11 @@ from tracebench.capsule.format.state import Key
 from tracebench.evidence.capture_gap import CaptureGap
 from tracebench.source.loaded_files import user_modules
 from tracebench.source.modules import ModuleReader
-from tracebench.source.ownership import SCRIPT, canonical_name
+from tracebench.source.ownership import SCRIPT, canonical_name, is_user_module
 from tracebench.steps.callers import source_line
 from tracebench.steps.functions import StepFunctions
 from tracebench.steps.interface import StepInstrumentor
+from tracebench.steps.named_code import UnpickledNames
 
 ENTRY = "<entry>"
 """The module name under which the decision's own function, and its arguments that are not data, are recorded."""
@@ -31,6 +33,8 @@ DECISION_FUNCTION = ""
 """The name of the decision function itself in that module."""
 _FRAMEWORKS = {"django": "Django", "flask_sqlalchemy": "Flask-SQLAlchemy"}
 """These packages work only once their framework has started, and a replay does not start it."""
+_UNPICKLERS = {"pickle", "joblib", "dill", "cloudpickle", "read_pickle", "allow_pickle", "weights_only"}
+"""Code that uses one of these packages or names may load any pickle that the job has loaded."""
 
 
 def step_lines(instrumentors: Iterable[StepInstrumentor]) -> dict[str, set[int]]:
@@ -53,7 +57,10 @@ def _is_other_run(script: Module, function: FunctionType) -> bool:
 
 
 class Requirements:
-    """One analysis of an application. `discovered` are the globals that only running it has shown to be needed."""
+    """One analysis of an application. `discovered` are the globals that only running it has shown to be needed.
+
+    `unpickled` are the globals that its decisions' pickles have asked for.
+    """
 
     def __init__(
         self,
@@ -62,12 +69,15 @@ class Requirements:
         function: Callable[..., Any],
         call: CallDetails,
         discovered: Collection[Key],
+        unpickled: set[Key],
     ) -> None:
         self._context, self.slice = context, Slice(reader.read, self._record_global)
         self._call, self._form_names = call, cache(form_names)
         self.values: dict[Key, RecordedValue] = {}
         self.requested: set[Key] = set()
         """The globals that were asked for by a recorded value, or as `discovered`."""
+        self.aliases: dict[str, dict[str, Key]] = {}
+        """By the module and name that a pickle asks for, the place where that class is really defined."""
         self.blockers: list[CaptureGap | str] = []
         if type(inner := inspect.unwrap(function)) is FunctionType:
             if module := reader.read(canonical_name(inner.__globals__["__name__"])):
@@ -84,6 +94,11 @@ class Requirements:
         for key in discovered:
             self._need(*key)
         self.slice.complete()
+        if _UNPICKLERS & (self._imported_packages() | self.slice.words):
+            unpickled = unpickled | UnpickledNames.current().keys
+        for key in sorted(unpickled):
+            self._need_unpickled(*key)
+        self.slice.complete()
         self.unrecorded = [
             label
             for (module_name, name), value in self.values.items()
@@ -92,8 +107,7 @@ class Requirements:
             if label != name or self.slice.modules[module_name].starts_as_none(name)
         ]
         self.slice.add_initializers(self.unrecorded, called_by_decision)
-        imported = {name.partition(".")[0] for _, each in self.slice.statements() for name, _ in each.imports}
-        self.libraries = imported - self.slice.modules.keys()
+        self.libraries = self._imported_packages() - self.slice.modules.keys()
         for library in sorted(self.libraries & _FRAMEWORKS.keys()):
             file, line = next(
                 source_line(module.name, module.file or "", each.node.lineno)
@@ -103,6 +117,23 @@ class Requirements:
             what = f"{_FRAMEWORKS[library]}, which a replay does not start"
             fix = "use what this line imports only inside a @tracebench.step"
             self.blockers.append(CaptureGap(what=what, fix=fix, file=file, line=line))
+
+    def _imported_packages(self) -> set[str]:
+        return {name.partition(".")[0] for _, each in self.slice.statements() for name, _ in each.imports}
+
+    def _need_unpickled(self, module: str, name: str) -> None:
+        """Jobs put a class where an old pickle expects it, as with `sys.modules["__main__"].Model = Model`."""
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        if not isinstance(found, type | FunctionType):
+            return
+        home = canonical_name(found.__module__), found.__qualname__
+        if home == (module, name) or "." in home[1]:
+            self._need(module, name)
+        elif is_user_module(module):
+            self._need(*home)
+            self.aliases.setdefault(module, {})[name] = home
+            if canonical_name(sys.modules[module].__name__) == module != SCRIPT:
+                self.slice.add_module(module)
 
     def _record_global(self, module: Module, name: str) -> bool:
         value = module.globals.get(name, ABSENT)

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 from tracebench.application.caches import UserCaches
 from tracebench.application.changes import CallDetails, ChangeRules
-from tracebench.application.fetches import numpy_clock_gaps, start_up_gaps
+from tracebench.application.fetches import cache_info_gaps, numpy_clock_gaps, start_up_gaps
 from tracebench.application.modules import Module, running_lines
 from tracebench.application.overlaps import StateRead
 from tracebench.application.requirements import ENTRY, Requirements, step_lines
 from tracebench.application.start_up_files import StartUpFiles, mentions
-from tracebench.application.state import ABSENT, DEFINITIONS, RecordedValue
+from tracebench.application.state import ABSENT, DEFINITIONS, EVERY_GLOBAL, RecordedValue
 from tracebench.application.stored_parts import StoredApplication, store_application
 from tracebench.application.usage import Usage
 from tracebench.application.watches import StartUpBaseline
@@ -60,6 +60,8 @@ class ApplicationSnapshot(NamedTuple):
     may_draw: bool  # Whether the code or its models may draw random numbers.
     model_ids: frozenset[int]  # The ids of the models that `pins` describe.
     object_ids: frozenset[int]  # The ids of the application's own objects, as opposed to a request's data.
+    locations: Mapping[Key, _Location]
+    discovered: int  # How many globals had been discovered by running the function.
 
 
 def _environ() -> dict[Any, Any]:
@@ -69,6 +71,14 @@ def _environ() -> dict[Any, Any]:
 
 def _entry_state(values: Mapping[Key, bytes], stored: StoredApplication) -> bytes:
     return encode_values({key: data for key, data in values.items() if stored.shared_values.get(key) != data})
+
+
+def _is_as_before(location: _Location, now: RecordedValue) -> bool:
+    """Whether a record made after a decision may replace the earlier one. It has the fields that late code reads."""
+    namespace, name, before = location
+    if any(each.changing or each.is_for_one_call for each in (before, now)):
+        return False
+    return namespace.get(name, ABSENT) is before.value is now.value and not before.has_changed()
 
 
 class Application:
@@ -88,11 +98,12 @@ class Application:
         self._running = running_lines()  # By a later call, a script has moved on into its batch.
         self._discovered: set[Key] = set()
         """The globals that only running the function has shown to be needed."""
+        self._unpickled: set[Key] = set()  # The globals that decisions' pickles have asked for.
         self._known_classes: set[str] = set()
         self._stored_version: object = None
         self._environment: dict[Any, Any] = {}
         self._variables: dict[str, str] = {}
-        self._latest: tuple[ApplicationSnapshot, list[_Location]] | None = None
+        self._latest: ApplicationSnapshot | None = None
 
     def is_stored(self, value: object, is_key: bool = False) -> bool:
         if not isinstance(value, str | int | float):
@@ -114,8 +125,11 @@ class Application:
     def stand_in(self, value: object) -> tuple[str, dict[str, Any]] | None:
         return self._capture.steps.describe(value)
 
+    def _discoveries(self) -> int:
+        return len(self._discovered) + len(self._unpickled)
+
     def _version(self) -> object:
-        return LoadedFiles.current().revision, len(self._discovered), len(self.rules.changed)
+        return LoadedFiles.current().revision, self._discoveries(), len(self.rules.changed)
 
     def _is_stale(self) -> bool:
         return self._stored_version != self._version()
@@ -124,12 +138,12 @@ class Application:
         """Take a snapshot as a decision begins."""
         latest = self._latest
         if latest and not (call.object_arguments or self._is_stale() or self._environment != _environ()):
-            for namespace, name, recorded in latest[1]:
+            for namespace, name, recorded in latest.locations.values():
                 if namespace.get(name, ABSENT) is not recorded.value or recorded.has_changed():
                     break
             else:
                 if not self._baseline.has_changed():
-                    return latest[0]
+                    return latest
         with self._lock, unrecorded():
             if not self._is_stale():
                 self._refresh(call)
@@ -157,21 +171,27 @@ class Application:
                     key = module, name.partition(".")[0]
                     if "<" not in name and key not in self._requirements.slice.needed:
                         self._discovered.add(key)
-        if not self._is_stale():
+        if snapshot.discovered == self._discoveries() and not self._is_stale():
             return snapshot
         with self._lock, unrecorded():
+            self._stored_version = None  # An overlapping decision may have stored it, with its own keys.
             self._store_if_stale(call)
             now = {
                 key: data
                 for key, data in self._take_snapshot().values.items()
                 if key not in snapshot.undefined
             }
-            values = {**now, **snapshot.values}
-            late = (self._requirements.values[key] for key in now if key not in snapshot.values)
+            recorded = self._requirements.values
+            late = {
+                key: data
+                for key, data in now.items()
+                if key not in snapshot.values or _is_as_before(snapshot.locations[key], recorded[key])
+            }
+            values = {**snapshot.values, **late}
             gaps = [
                 self.rules.gap(label, f"{label} as it was before this decision imported it", _IMPORT_EARLY)
-                for each in late
-                for label in each.changing
+                for key in late
+                for label in recorded[key].changing
                 if self.rules.is_changed_by_decision(label)
             ]
             entry_state = _entry_state(values, self._stored)
@@ -182,6 +202,20 @@ class Application:
     def need(self, keys: Iterable[Key]) -> None:
         """Have a replay provide these globals too."""
         self._discovered.update(set(keys) - self._requirements.requested)
+
+    def need_named_code(self, unpickled: set[Key], modules: set[str]) -> None:
+        """Have a replay provide the code that a decision found by a computed name."""
+        self._unpickled |= unpickled
+        self.need((module, EVERY_GLOBAL) for module in list(modules))
+
+    def analyse(self, needs: set[Key], call: CallDetails) -> bool:
+        if needs <= self._requirements.requested:
+            return False
+        with self._lock:
+            self._discovered |= needs
+            self._store(call)
+            self._stored_version = None  # Its values are those of the middle of a decision.
+        return True
 
     def _store_if_stale(self, call: CallDetails) -> None:
         """A hidden part that has changed makes the application stale, since it is then recorded in another way."""
@@ -221,10 +255,10 @@ class Application:
         recorded = self._requirements.values
         values = {key: each.data for key, each in recorded.items() if each.node}
         models = [model for each in recorded.values() for model in each.models]
-        places = [
-            ({name: each.value} if module == ENTRY else vars(sys.modules[module]), name, each)
+        places = {
+            (module, name): ({name: each.value} if module == ENTRY else vars(sys.modules[module]), name, each)
             for (module, name), each in recorded.items()
-        ]
+        }
         snapshot = ApplicationSnapshot(
             self._stored,
             values,
@@ -234,12 +268,14 @@ class Application:
             tuple(
                 dict.fromkeys([*(gap for each in recorded.values() for gap in each.gaps()), *self._twins()])
             ),
-            tuple(self._read(place, label) for place in places for label in place[2].changing),
+            tuple(self._read(place, label) for place in places.values() for label in place[2].changing),
             not _RANDOM_CALLS.isdisjoint(self.words) or any(kind.may_draw for _, kind, _ in models),
             frozenset(id(model) for model, *_ in models),
             application_object_ids(each.value for each in recorded.values()),
+            places,
+            self._discoveries(),
         )
-        self._latest = None if any(each.is_for_one_call for each in recorded.values()) else (snapshot, places)
+        self._latest = None if any(each.is_for_one_call for each in recorded.values()) else snapshot
         return snapshot
 
     def _twins(self) -> Iterator[CaptureGap]:
@@ -281,9 +317,10 @@ class Application:
             UserCaches.current().watch(module)
         steps = step_lines(list(capture.steps.installed.values()))
         reader = ModuleReader(partial(Module, running=self._running, steps=steps))
+        discovered, unpickled = list(self._discovered), set(self._unpickled)
         for _ in range(_MAX_PASSES):
             before = self._progress()
-            requirements = Requirements(self, reader, self._function, call, list(self._discovered))
+            requirements = Requirements(self, reader, self._function, call, discovered, unpickled)
             code = requirements.slice
             nested = (
                 function.__code__
@@ -305,8 +342,11 @@ class Application:
         blockers: list[CaptureGap | str] = [*reader.blockers, *requirements.blockers]
         blockers += start_up_gaps(usage, requirements.unrecorded)
         blockers += numpy_clock_gaps(usage)
+        blockers += cache_info_gaps(usage)
         self._stored = store_application(capture.pins, requirements, files, safe, blockers)
-        self._requirements, self._variables, self._stored_version = requirements, variables, self._version()
+        self._requirements, self._variables = requirements, variables
+        is_current = len(discovered) + len(unpickled) == self._discoveries()  # Other threads add to them.
+        self._stored_version = self._version() if is_current else None
 
     def _progress(self) -> tuple[int, ...]:
         return len(self.words), len(self._constants), len(self._file_texts), len(self.assigned)

@@ -43,6 +43,7 @@ class StartUp(SealedImporter):
         paths = {name: plan["file"] for name, plan in self._plans.items()}
         super().__init__({name: path and Mode.current().mirror_path(path) for name, path in paths.items()})
         self._initializers, self._assign = description["initializers"], assign
+        self._aliases: Mapping[str, Mapping[str, list[str]]] = description.get("aliases", {})
         self._has_cache_steps = description["schema"] != _WITHOUT_CACHE_STEPS
         self.failures: list[str] = []
         """The statements that raised. Most do no harm, so they are shown only if a decision then raises."""
@@ -68,10 +69,24 @@ class StartUp(SealedImporter):
         self.install()
         if SCRIPT in self._plans:
             del sys.modules[SCRIPT]
+        for name in self._aliases.keys() - self._plans.keys():
+            self._add_aliases(name, sys.modules.setdefault(name, ModuleType(name)))
         for name, plan in self._plans.items():
             if plan["imported"]:
                 with self._noting_failure(name):
                     import_module(name)
+
+    def _add_aliases(self, name: str, module: ModuleType) -> None:
+        """Let a pickle find a class under its old name. The class is looked up late, since it may not exist yet."""
+
+        def find(alias: str) -> Any:
+            if alias not in self._aliases[name]:
+                raise AttributeError(f"module {name!r} has no attribute {alias!r}")
+            home, real_name = self._aliases[name][alias]
+            return getattr(import_module(home), real_name)
+
+        if name in self._aliases:
+            vars(module)["__getattr__"] = find
 
     def initialize(self, loop: asyncio.AbstractEventLoop) -> None:
         """Call the functions that a server would call as it starts, such as a lifespan."""
@@ -131,6 +146,7 @@ class StartUp(SealedImporter):
     def exec_module(self, module: ModuleType) -> None:
         plan, file = self._plans[module.__name__], str(module.__file__)
         module.__package__ = plan["package"]
+        self._add_aliases(module.__name__, module)
         with self._noting_failure(module.__name__):
             tree = ast.parse(Path(file).read_bytes())
             module.__doc__ = ast.get_docstring(tree, clean=False)

@@ -44,8 +44,8 @@ from tracebench.steps.functions import StepFunctions
 from tracebench.text.safe_text import MASK, is_secret, shorten
 
 ABSENT = object()
-MODULE, DEFINITIONS = "<module>", "<definitions>"
-"""In `needs`, in place of a global's name: the module object itself, and all of its classes and functions."""
+MODULE, DEFINITIONS, EVERY_GLOBAL = "<module>", "<definitions>", "*"
+"""In `needs`, in place of a global's name: the module object itself, its classes and functions, and all its globals."""
 FUNCTION = "the decision's function"
 _MAX_OWN_ITEMS, _MAX_DEPTH, _MAX_REPEATS = 10_000, 8, 20_000
 _COLLECTIONS = (Counter, OrderedDict, defaultdict, deque)
@@ -93,6 +93,9 @@ class ValueContext(Protocol):
         """Whether the stored code, files or variables contain a string or number, so that recording it reveals nothing."""
 
     def pinned_model(self, value: object) -> tuple[ModelKind, Pin] | None: ...
+
+    def analyse(self, needs: set[tuple[str, str]], call: CallDetails) -> bool:
+        """Have a replay provide these globals. Return whether that added code, and so may have added `words` and `rules`."""
 
     def stand_in(self, value: object) -> tuple[str, dict[str, Any]] | None:
         """For a client or connection, return the instrumentor that replaces it in a replay, and its description."""

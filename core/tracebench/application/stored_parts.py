@@ -103,6 +103,7 @@ def store_application(
         "code": source.tree,
         "modules": modules,
         "initializers": code.initializers,
+        "aliases": needs.aliases,
         "folder": os.getcwd(),
         "files": file_trees,
         "variables": variables,

@@ -16,7 +16,7 @@ from tracebench.application.slices import Slice
 from tracebench.source.accesses import CONSTRUCTORS, RESULT, Access, Reading, Scope, Slot, scopes_of
 from tracebench.source.loaded_files import LoadedFiles, user_modules
 from tracebench.source.ownership import SCRIPT, canonical_name, is_user_object, user_module_file
-from tracebench.source.statements import first_line, name_chain
+from tracebench.source.statements import first_line, last_name, name_chain
 from tracebench.steps.callers import SourceLine, source_line
 from tracebench.steps.functions import application_object_ids
 
@@ -86,7 +86,8 @@ class Usage:
         in_steps = self._reach([], start_inside=self._steps) - replayed
         late = [each for each in top_level if self._is_late(each)]
         called_late = (scope for each in late for scope in self.functions[each.name])
-        later = self._reach([*called_late, *replayed, *(set(functions) - starting)]) | self._steps
+        others = set(functions) - starting - self._unnamed_methods(replayed, top_level)
+        later = self._reach([*called_late, *replayed, *others]) | self._steps | (in_steps - starting)
 
         self.mentions = _by_name(access for each in replayed for access in each.accesses)
         """The accesses of the code that a replayed decision may run."""
@@ -126,6 +127,28 @@ class Usage:
         return not owner or bool(
             owner.bases or set(scope.decorators) - _PLAIN_DECORATORS or scope.name[:2] == "__"
         )
+
+    def _unnamed_methods(self, replayed: set[Scope], top_level: list[Access]) -> set[Scope]:
+        """Return the methods that run only if one of the functions names them, such as an unpickled model's `fit`.
+
+        An object that is made outside a decision may be handed to a framework, which calls methods that no code names.
+        """
+        accesses = [(scope, each) for scope in self.scopes for each in scope.accesses]
+        if any(each.name == "getattr" and not _has_constant_name(each) for _, each in accesses):
+            return set()
+        made = {each.name for scope, each in accesses if each.call and scope not in replayed}
+        classes = (each for scope in self.scopes if scope.owner for each in scope.owner.bases)
+        made.update(map(last_name, classes))
+        named = {each.name for each in top_level}
+        files = set(filter(None, map(user_module_file, user_modules()))) - set(self._files.values())
+        elsewhere = b"".join(filter(None, map(LoadedFiles.current().source_of, files)))
+        return {
+            each
+            for each in self.scopes
+            if each.owner
+            and not (each.owner.bases or each.decorators or each.name.startswith("__"))
+            and not (each.owner.name in made or each.name in named or f".{each.name}".encode() in elsewhere)
+        }
 
     def _reach(
         self,
@@ -241,6 +264,12 @@ class Usage:
 
 def _last_line(scope: Scope) -> int:
     return getattr(scope.node, "end_lineno", 0)
+
+
+def _has_constant_name(getattr_use: Access) -> bool:
+    return bool(
+        getattr_use.call and any(isinstance(each, ast.Constant) for each in getattr_use.call.args[1:2])
+    )
 
 
 def _is_called(access: Access) -> bool:

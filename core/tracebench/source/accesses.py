@@ -162,7 +162,10 @@ class _Scanner:
                 return None
         parent = self._parents[node]
         if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
-            access.rebinds = not isinstance(parent, ast.comprehension)
+            binder = parent
+            while isinstance(binder, ast.Tuple | ast.List | ast.Starred):
+                binder = self._parents[binder]
+            access.rebinds = not isinstance(binder, ast.comprehension)
             access.changes = isinstance(parent, ast.AugAssign) and access.is_shared
             access.guard = self._guard(access, parent)
             return access

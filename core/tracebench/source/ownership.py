@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from inspect import getattr_static
@@ -19,7 +20,15 @@ def canonical_name(module: object) -> str:
 
 @cache
 def is_user_file(file: str) -> bool:
-    return not is_below(os.path.realpath(file), installed_paths())
+    path = os.path.realpath(file)
+    return not (is_below(path, installed_paths()) or _is_launcher(path))
+
+
+def _is_launcher(path: str) -> bool:
+    """Whether a file is a command that an installer wrote, such as `.venv/bin/uvicorn`."""
+    schemes = sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user")
+    folders = (os.path.realpath(sysconfig.get_path("scripts", each)) for each in schemes)
+    return not os.path.splitext(path)[1] and os.path.dirname(path) in folders
 
 
 def is_user_module(name: str) -> bool:

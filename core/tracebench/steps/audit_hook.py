@@ -15,6 +15,7 @@ from tracebench.process.session import SessionState
 from tracebench.steps.blame import Blame, notice, watching_tape
 from tracebench.steps.files import ModelFolders, user_path
 from tracebench.steps.gap_tape import GapTape
+from tracebench.steps.named_code import note_unpickled
 
 CONNECTION, PROCESS, STANDARD_INPUT = "a network connection", "a process that was started", "standard input"
 
@@ -128,6 +129,8 @@ def _on_event(event: str, arguments: _Arguments) -> None:
     tape = None
     try:
         tape = watching_tape()
+        if event == "pickle.find_class":  # Start-up's pickles count too, since a replay loads them again.
+            note_unpickled(*arguments)
         if tape and (judge := _judge_of(event)) and event not in CoveredEvents.current().names:
             judge(tape, arguments)
     except Exception:
@@ -138,6 +141,6 @@ def _on_event(event: str, arguments: _Arguments) -> None:
 
 @cache
 def add_audit_hook() -> None:
-    """Add the hook once. It cannot be removed, so it outlives the session, and does nothing outside a watched call."""
+    """Add the hook once. It cannot be removed, so it outlives the session, and finds no gap outside a watched call."""
     installed_paths()  # Its first call opens files.
     listen(_on_event)

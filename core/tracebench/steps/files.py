@@ -1,6 +1,7 @@
 """Files as steps. A file that a decision opens is a step. One that start-up reads is noted, so that it can be stored."""
 
 import builtins
+import importlib
 import io
 import os
 import re
@@ -32,6 +33,7 @@ from tracebench.steps.file_parts import (
     text_or_bytes,
 )
 from tracebench.steps.interface import StepInstrumentor
+from tracebench.steps.named_code import import_by_name, note_loading
 from tracebench.steps.tape import OpenStep, ResultCodec, StepRequest, Tape, UnrecordedStep
 from tracebench.store.locations import home
 from tracebench.text.safe_text import MASK
@@ -153,6 +155,7 @@ class OpenSteps(StepInstrumentor):
             LoadedFiles.current().note_earlier_imports()
             _note_early_reads(early_reads)
             self.patches.wrap(SourceFileLoader, "get_code", _import_module)
+            self.patches.wrap(importlib, "import_module", import_by_name)
 
     def _open(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         name = args[0] if args else kwargs.get("file")
@@ -216,4 +219,5 @@ def _note_early_reads(reads: dict[EarlyRead, tuple[int, int]]) -> None:
 
 def _import_module(run: Callable[..., Any], loader: Any, args: Any, kwargs: Any) -> Any:
     LoadedFiles.current().note_import(loader.path)
+    note_loading(loader.name, loader.path)
     return run(*args, **kwargs)

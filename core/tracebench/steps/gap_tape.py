@@ -36,6 +36,10 @@ class GapTape(Tape):
         """The environment variables that the user's code read. None for a variable that the call set first."""
         self.filled_queues: set[int] = set()
         """The ids of the queues into which the call has put an item."""
+        self.unpickled: set[tuple[str, str]] = set()
+        """The module and name of each of the user's classes and functions that the call's pickles asked for."""
+        self.imported_by_name: set[str] = set()
+        """The user's modules that the call imported without an `import` statement."""
 
     def gap(
         self, what: str, fix: str = IN_A_STEP, *, blocks: bool = True, at: SourceLine | None = None

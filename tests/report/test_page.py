@@ -72,7 +72,8 @@ def test_both_pages_keep_markup_as_text_fetch_nothing_and_fit_any_medium(lab, cl
             None,
             0,
         )
-        assert page.locator("main > *").first.inner_text().startswith("At 365 days")
+        headline = page.locator("main > *").first.inner_text()
+        assert headline.startswith("Proof: failed" if name == "run.html" else "Proof: 1 failed")
         assert (
             page.locator("dd").first.inner_text() == f"w5 {MARKUP}" and page.locator("dd mark").count() >= 2
         )

@@ -71,7 +71,8 @@ def test_subclasses_and_defaults_that_were_bound_early_replay(ran):
         environment={"TRACEBENCH_AUTOLOG": ""},
     )
     assert job.answers()[0][0].startswith("20") and job.answers()[0][4] == "at 2020-01-02 00:00:00"
-    assert job.assert_exact(4) and not job.audit()["gaps"]
+    job.assert_exact(4)
+    assert not (gaps := job.audit()["gaps"]), str(gaps)
 
 
 FAKES = {

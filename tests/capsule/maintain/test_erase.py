@@ -23,12 +23,9 @@ def test_a_subject_is_erased_from_every_run_and_the_rest_verifies(cli):
     assert not files_holding(home(), b"question-1") and not files_holding(home(), b"answer-1")
     assert [cli.json("verify", each)["erased"] for each in (first, second, without)] == [1, 1, 0]
     assert [each.request for each in tracebench.read_decisions(first)] == ["question-0", None, "question-2"]
-    found = states(cli.audit(first))
-    assert (found["request_input"], found["batch_fingerprint"], found["model"]) == (
-        "erased",
-        "erased",
-        "preserved",
-    )
+    found = states(audit := cli.audit(first))
+    assert (audit["decisions"], audit["erased"], found["batch_fingerprint"]) == (2, 1, "erased")
+    assert found["request_input"] == found["model"] == "preserved"
     cli("show", first, "--subject", "person-1").refused(2, "erased")
     assert cli.json("erase", "--subject", "person-1")["runs"] == []
     cli.json("export", first, "--output", "april.tar")

@@ -108,7 +108,8 @@ def test_a_cut_tail_is_found_against_the_label_or_a_checkpoint(cli):
     label.write_text(earlier)
     assert not cli.json("verify", rec.capsule)["complete"]
     assert "checkpoint" in failure(cli, rec.capsule, "--checkpoint", rec.capsule.digest)
-    assert shares(cli.audit(rec.capsule)) == [50] * 3
+    audit = cli.audit(rec.capsule)
+    assert (audit["decisions"], len(audit["uncounted"]), shares(audit)) == (1, 1, [0] * 3)
 
 
 def test_what_is_not_covered_verifies_but_is_said_and_is_not_complete(cli, monkeypatch):

@@ -3,6 +3,7 @@
 # tracker: wandb
 # replay: exact within_tolerance
 # unsteady: yes
+# warm: yes
 
 from sklearn.ensemble import RandomForestClassifier
 

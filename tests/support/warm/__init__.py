@@ -88,7 +88,9 @@ def room(replayer, options, artifacts, code, variables, paths):
     if paths.command == [sys.executable]:
         texts = [file.read_text(errors="replace") for file in artifacts.rglob("*") if _names_libraries(file)]
         library = "transformers" if replayer == "torch" else replayer
-        paths = paths._replace(command=python(library, *texts, base=_ROOM))
+        # joblib must be imported inside the room, to learn that it has no semaphores there.
+        if not any('"threads": true' in text for text in texts):
+            paths = paths._replace(command=python(library, *texts, base=_ROOM))
     return Room(replayer, options, artifacts, code, variables, paths)
 
 

@@ -157,6 +157,8 @@ LOST = {
         "def load():\n    return sqlite3.connect(':memory:').execute('select 7 || 81, 5').fetchall()\nROWS = dict(load())",
         "return len(ROWS)",
     ),
+    "uuid4()": ("import uuid\nBATCH = uuid.uuid4().hex", "return BATCH"),
+    "listdir()": ("WAITING = {'names': os.listdir('..')}", "return WAITING['names']"),
     "get()": (
         "def download():\n    with requests.Session() as web:\n        return web.get(os.environ['PROVIDER']).text\n"
         "PAGE = [download()]",

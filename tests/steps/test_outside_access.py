@@ -94,6 +94,7 @@ GAPS = {
     "standard input": ["input()", "sys.stdin.readline()"],
     "variable PATH": ["os.environ['PATH']", "os.getenv('PATH')"],
     "variable whose name the code computes": ["os.environ.get('LIMIT_' + who)"],
+    "list of environment variables": ["[*os.environ]", "list(os.environ.keys())"],
     "os.getpid": ["os.getpid()"],
     "os.getloadavg": ["os.getloadavg()"],
     "the machine's name": ["socket.gethostname()"],

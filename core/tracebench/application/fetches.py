@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 
+from tracebench.application.modules import Module
 from tracebench.application.usage import Usage
 from tracebench.environment.files import is_model_file
 from tracebench.evidence.capture_gap import IN_A_STEP, CaptureGap
@@ -30,6 +31,10 @@ _CLIENT_FETCHES = re.compile(
 )
 _FILE_READS = re.compile(r"open|read\w*")
 _MOMENTS = {"now": 'time.strftime("%FT%T", time.gmtime())', "today": "datetime.date.today()"}
+_DIFFERS_EACH_RUN = re.compile(
+    r"uuid[147]|token_(?:hex|urlsafe|bytes)|urandom|now|utcnow|today|strftime|time_ns|getpid|gethostname|check_output"
+    r"|listdir|scandir|iterdir|[ir]?glob"
+)
 _FETCH_INSIDE = "fetch what one decision needs inside that decision, where it is recorded as a step"
 
 
@@ -67,6 +72,27 @@ def start_up_gaps(usage: Usage, unrecorded: Collection[str]) -> Iterator[Capture
         file, line = usage.line_of(fetch)
         what = f"the data that start-up fetches with {fetch.name}()"
         yield CaptureGap(what=what, fix=_FETCH_INSIDE, file=file, line=line, blocks=True)
+
+
+def unrepeatable_value_gaps(usage: Usage, module: Module, name: str) -> Iterator[CaptureGap]:
+    """Yield a gap if a replay's start-up would give a global another value, as it would a batch's id.
+
+    A statement that also reads files is left alone: it lists files that are stored, such as a folder of prompts.
+    """
+    nodes = [module.statements[index].node for index in module.binders.get(name, ())]
+    calls = [
+        each
+        for each in usage.run_at_start_up
+        if each.call and each.scope.module == module.name
+        if any(node.lineno <= each.node.lineno <= (node.end_lineno or 0) for node in nodes)
+    ]
+    call = next((each for each in calls if _DIFFERS_EACH_RUN.fullmatch(each.name)), None)
+    if call and not first_fetch(usage, calls, or_file=True):
+        file, line = usage.line_of(call)
+        fix = f"read {name} only in a function with @tracebench.step above it"
+        yield CaptureGap(
+            what=f"{name}, which start-up makes with {call.name}()", fix=fix, file=file, line=line
+        )
 
 
 def numpy_clock_gaps(usage: Usage) -> Iterator[CaptureGap]:

@@ -15,8 +15,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracebench.application.caches import UserCaches
-from tracebench.application.changes import CallDetails, ChangeRules
-from tracebench.application.fetches import cache_info_gaps, numpy_clock_gaps, start_up_gaps
+from tracebench.application.changes import CallDetails, ChangeRules, is_data
+from tracebench.application.fetches import (
+    cache_info_gaps,
+    numpy_clock_gaps,
+    start_up_gaps,
+    unrepeatable_value_gaps,
+)
 from tracebench.application.modules import Module, running_lines
 from tracebench.application.overlaps import StateRead
 from tracebench.application.requirements import ENTRY, Requirements, step_lines
@@ -343,6 +348,10 @@ class Application:
         blockers += start_up_gaps(usage, requirements.unrecorded)
         blockers += numpy_clock_gaps(usage)
         blockers += cache_info_gaps(usage)
+        for (owner, name), value in requirements.values.items():
+            unrecorded_data = (each for each in value.hidden if is_data(each.value) and not value.is_local)
+            if any(each.is_exposed or self.rules.is_read(each.label, each.value) for each in unrecorded_data):
+                blockers += unrepeatable_value_gaps(usage, code.modules[owner], name)
         self._stored = store_application(capture.pins, requirements, files, safe, blockers)
         self._requirements, self._variables = requirements, variables
         is_current = len(discovered) + len(unpickled) == self._discoveries()  # Other threads add to them.

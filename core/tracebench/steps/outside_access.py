@@ -101,6 +101,7 @@ class MachineSteps(StepInstrumentor):
         for name in ("recv", "recv_into", "recvfrom", "accept"):
             self.patches.wrap(socket.socket, name, _receive)
         self.patches.wrap(type(os.environ), "__getitem__", _read_variable)
+        self.patches.wrap(type(os.environ), "__iter__", _list_variables)
         for stream in (sys.stdin, getattr(sys.stdin, "buffer", None)):
             for name in ("read", "readline", "readlines") if hasattr(stream, "__dict__") else ():
                 if read := getattr(stream, name, None):
@@ -146,6 +147,12 @@ def _read_variable(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -
             is_named = name in frame.f_code.co_consts or name in tape.code_words or name in ("HOME", "USER")
             tape.variables[name] = VariableRead(line_of(frame), is_named)
     return value
+
+
+def _list_variables(run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    if watching_tape() and direct_caller(_VARIABLE_READERS)[1] is Caller.USER:
+        notice("the list of environment variables")
+    return run(*args, **kwargs)
 
 
 def _read_input(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -57,6 +57,7 @@ def isolated(tmp_path, monkeypatch):
     os.environ["TRACEBENCH_HOME"] = str(tmp_path / "home")
     yield
     SESSION.stop()
+    monkeypatch.undo()  # Any later, and it would put back a variable that this test had set.
     os.environ.clear()
     os.environ.update(before)
 

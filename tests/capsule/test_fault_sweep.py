@@ -103,7 +103,8 @@ def test_an_interrupted_erasure_finishes_on_the_next_try(cli):
         assert cli("erase", "--subject", "person-1").code == 0
         assert not files_holding(home(), b"question-1")
         assert cli.json("verify", capsule)["erased"] == 1
-    assert shares(cli.audit(capsule), "reconstructable_pct") == [66.667] * 3
+    audit = cli.audit(capsule)
+    assert (audit["decisions"], audit["erased"], shares(audit, "reconstructable_pct")) == (2, 1, [100] * 3)
 
 
 def test_an_interrupted_erasure_of_keys_finishes_on_the_next_try(cli):

@@ -176,7 +176,8 @@ def test_no_secret_subject_or_batch_member_is_stored():
     assert files_holding(home(), b"top_k: 5") and not files_holding(home(), b"hunter2")
 
 
-def test_the_runtime_has_the_source_revision_and_whether_it_was_clean(cli):
+def test_the_runtime_has_the_source_revision_and_whether_it_was_clean(cli, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", os.path.abspath("job.py"), raising=False)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
     Path("job.py").write_text("one")
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Add the job"]):

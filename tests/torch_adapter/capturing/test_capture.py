@@ -363,7 +363,9 @@ def test_a_fault_in_capture_leaves_the_call_whole_and_the_decisions_counted(cli,
     ],
 )
 def test_log_probabilities_are_the_models_own(monkeypatch, options):
-    monkeypatch.setattr("tracebench_torch.capturing.logit_tap._STEPS", 3)  # So that its buffer must grow.
+    monkeypatch.setattr(
+        "tracebench_torch.capturing.logit_tap._INITIAL_STEPS", 3
+    )  # So that its buffer must grow.
     with capture(model := models.gpt2()) as watching:
         given = generating(**options, output_logits=True, return_dict_in_generate=True)(model)
     expected = model.compute_transition_scores(given.sequences, given.logits, given.get("beam_indices"), True)

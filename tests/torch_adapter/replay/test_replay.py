@@ -160,7 +160,8 @@ def test_across_dtypes_rounding_is_within_tolerance_and_its_error_rates_are_stat
     assert found["verdict"] == "within_tolerance" and found["runtime_differences"] == [
         "dtype float32 -> bfloat16"
     ]
-    assert "bfloat16 rounding" in found["notes"][0] and "error rates" in found["notes"][0]
+    no_proof, rates, *_ = found["notes"]
+    assert "does not count as proof" in no_proof and "bfloat16 rounding" in rates and "error rates" in rates
 
 
 def test_a_change_too_small_for_any_one_tokens_bound_diverges_in_bfloat16(cli, lie):
@@ -236,7 +237,7 @@ def test_a_divergence_fails_the_gate_until_those_decisions_replay_exact(lab, cli
         cli.json("replay", run, "--attach", "--decision", ids[1], code=1)
     cli.json("replay", run, "--attach", "--decision", ids[0])
     gated = cli("audit-run", run, "--require", "365")
-    assert gated.code == 1 and "1 of 3 DIVERGED" in gated.out
+    assert gated.code == 1 and "1 of 3 decisions DIVERGED" in gated.out
 
     [diverged] = [
         name

@@ -102,11 +102,12 @@ def test_a_language_models_logits_are_kept_as_a_digest_that_still_tells(wandb, c
     assert set(cli.json("replay", folder, "--dtype", "float64")["counts"]) == {"within_tolerance"}
 
 
-def test_a_batch_that_was_not_seen_stays_in_the_denominator(wandb, cli):
+def test_a_batch_that_was_not_seen_is_an_unknown_number(wandb, cli):
     trainer = trainer_for(models.classifier(), transformers.TrainerCallback())
     trainer.add_callback(TraceBenchCallback())
     trainer.evaluate()
-    assert shares(cli.audit(finished(wandb))) == [66.667] * 3
+    audit = cli.audit(finished(wandb))
+    assert (len(audit["uncounted"]), shares(audit)) == (1, [0] * 3) and audit["decisions"] > 0
 
 
 def sealed_seeds(cli, folder):

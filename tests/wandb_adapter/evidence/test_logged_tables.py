@@ -122,11 +122,12 @@ def test_a_resumed_online_job_seals_each_row_once_and_scores_no_single_attempt(
     assert "tracebench audit-run team/lab/job --attach" in caplog.text
 
 
-def test_a_joined_table_stays_in_the_denominator(wandb, cli):
+def test_a_joined_table_is_an_unknown_number(wandb, cli):
     with wandb.init(project="lab", mode="offline") as run:
         halves = [wandb.Table(["id", column], [[1, "a"]]) for column in COLUMNS]
         run.log({"plain": wandb.Table(COLUMNS, [["c", "d"]]), "joined": wandb.JoinedTable(*halves, "id")})
-    assert shares(cli.audit(folder_of(run)), "payload_complete_pct")[0] == 50
+    audit = cli.audit(folder_of(run))
+    assert (audit["decisions"], len(audit["uncounted"]), shares(audit)) == (1, 1, [0] * 3)
 
 
 @pytest.mark.parametrize("site", ["wandb-folder", "wandb-server"], indirect=True)

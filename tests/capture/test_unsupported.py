@@ -79,7 +79,12 @@ def test_a_model_library_of_another_version_is_a_gap_and_the_rest_are_captured(
         estimator.predict([[0.5]])
     [warning] = warnings_in(caplog)
     assert f"{library} {version} is installed" in warning
-    assert_gap_beside(cli, run, captured)
+    if library == "peft":  # The adapted model's one request is seen, so it is counted.
+        audit = cli.audit(run, "--require", "30", code=1)
+        assert (audit["decisions"], audit["components"]["request_input"]["gap"]) == (captured + 1, "dropped")
+        assert len(list(tracebench.read_decisions(run))) == captured
+    else:
+        assert_gap_beside(cli, run, captured)
 
 
 @pytest.mark.parametrize(("library", "version"), [("torch", "2.3.1"), ("transformers", "6.0.0")])

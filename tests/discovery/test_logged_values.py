@@ -1,6 +1,7 @@
 import codecs
 import csv
 import io
+import re
 
 import pytest
 from hypothesis import given
@@ -110,6 +111,7 @@ def test_a_damaged_table_is_called_malformed(name, data):
     try:
         rows = list(tables.read_rows(name, data, Names()))
     except BadInput as error:
-        assert ("malformed" if isinstance(error, tables.Malformed) else "compressed") in str(error)
+        causes = "malformed" if isinstance(error, tables.Malformed) else "compressed|save it as UTF-8"
+        assert re.search(causes, str(error))
     else:
         assert all(isinstance(row, dict) for row in rows)

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -36,7 +37,13 @@ def assert_equals_audit_run(cli, fleet, *options):
     alone = [cli.audit(row["label"]["locator"], *options) for row in fleet["runs"]]
     for training in filter(None, (each["training"] for each in alone)):  # A fleet does not search for uses.
         training.update(used_by=None, users=None, unseen_uses=None)
-    assert audits(fleet) == [{**each, "as_of": 0} for each in alone]
+    # The commands in a fleet's report have RUN in place of each run's name and store.
+    unnamed = re.sub(
+        r"(tracebench (?:seal|replay|verify)) [^ `\"]+(?: --tracking-uri [^ `\"]+)?",
+        r"\1 RUN",
+        json.dumps(alone),
+    )
+    assert audits(fleet) == [{**each, "as_of": 0} for each in json.loads(unnamed)]
     for at, horizon in enumerate(fleet["horizons"]):
         for share, level in (
             ("replay_sufficient_pct", "replayable"),

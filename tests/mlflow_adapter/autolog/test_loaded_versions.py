@@ -5,13 +5,14 @@ import pytest
 pytestmark = pytest.mark.slow
 
 START = """
-    import os, pathlib, threading
+    import os, pathlib, threading, time
     import mlflow, tracebench
 
     def load(version):
         return mlflow.genai.load_prompt(f"prompts:/reply/{version}")
 
     def trace(name, work=lambda: ""):
+        time.sleep(0.002)  # A trace's time is in whole milliseconds, and the tests sort by it.
         with mlflow.start_span("ask") as span:
             span.set_inputs({"case": name})
             span.set_outputs(work() + ".")

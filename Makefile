@@ -40,7 +40,7 @@ cpython: .venv/dev-installed
 
 # Every job of the corpus, with each kind of step that it uses switched off in turn. ONLY=NAME picks jobs.
 switches: .venv/dev-installed
-	CORPUS_SWITCHES=1 $(BIN)/pytest -q tests/corpus -k "switched_off $(if $(ONLY),and ($(ONLY)))"
+	$(BIN)/pytest -q tests/corpus/switched_off.py $(if $(ONLY),-k "$(ONLY)")
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(SCALE),--scale $(SCALE))

@@ -248,7 +248,7 @@ def test_a_divergence_fails_the_gate_until_those_decisions_replay_exact(lab, cli
     file = lab.folder_of(run) / f"tracebench/verdicts/{diverged.rpartition('.')[2]}.json"
     file.rename("hidden")
     lab.client.delete_tag(run, diverged)
-    assert "damaged or gone" in cli.audit(run, "--require", "365", code=1)["gate"]["reasons"][0]
+    assert "damaged or gone" in " ".join(cli.audit(run, "--require", "365", code=1)["gate"]["reasons"])
     Path("hidden").rename(file)
 
     cli.json("replay", run, "--attach", "--decision", ids[1])

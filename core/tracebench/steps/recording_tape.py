@@ -20,6 +20,8 @@ from tracebench.text.safe_text import shorten
 
 _NAMED_IN_CODE = ("step", "tool")
 """The kinds of step whose names come from the code, and so hold no personal data."""
+_KEEP_THEIR_NAMES = (*_NAMED_IN_CODE, "model")
+"""The kinds of step whose names survive digests and redaction."""
 _MAX_DRAWS = 1_000_000
 _READ_LESS = (
     "read less in one decision, or do the reading in a @tracebench.step that returns only what is needed"
@@ -46,8 +48,7 @@ class StepRecorder:
         self.watched: tuple[object, bytes] | None = None
         """The step's changeable arguments, and their encoding before it ran."""
 
-    def _check_arguments(self) -> None:
-        arguments, before = self.watched or (None, b"")
+    def _check_arguments(self, arguments: object, before: bytes) -> None:
         try:
             is_changed = objects.encode(arguments, []) != before
         except Exception:
@@ -118,7 +119,7 @@ class StepRecorder:
         if self._tape.is_open and isinstance(error, Exception):
             self.step.ending = "raised"
             if self.watched:
-                self._check_arguments()
+                self._check_arguments(*self.watched)
             self.end(error)
             self._tape.rank_step(self.step)
 
@@ -131,7 +132,7 @@ class StepRecorder:
         if self in self._tape.unfinished:
             self.finish_request()
         if self.watched:
-            self._check_arguments()
+            self._check_arguments(*self.watched)
         self._tape.rank_step(step)
         if codec is not PLAIN_RESULT:
             try:
@@ -307,7 +308,7 @@ def digest_trail(trail: Trail) -> Trail:
         Step(
             step.number,
             step.kind,
-            step.name if step.kind in (*_NAMED_IN_CODE, "model") else "",
+            step.name if step.kind in _KEEP_THEIR_NAMES else "",
             digest(step.request),
             digest(step.output, *step.items),
             use=step.use,
@@ -336,6 +337,6 @@ def redact_trail(trail: Trail, hook: Callable[[Any], Any]) -> Trail:
     for step in trail.steps:
         step.request, step.output, step.error = map(redact, (step.request, step.output, step.error))
         step.items = list(filter(None, map(redact, step.items)))
-        if step.kind not in (*_NAMED_IN_CODE, "model"):  # A path or a statement can name a person.
+        if step.kind not in _KEEP_THEIR_NAMES:  # A path or a statement can name a person.
             step.name = str(payloads.decode(redact(payloads.encode(step.name)) or b"s"))
     return trail if trail.form == "full" else Trail(trail.steps, ending=trail.ending, form="redacted")
